@@ -1,0 +1,116 @@
+"""Build the patched BytePS once for each Python, torch and set of patches."""
+
+import hashlib
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from bench.backends.byteps import source, toolchain
+from bench.backends.byteps.patching import PATCHES, apply_patch
+from bench.cache import cache_dir, exclusively
+from bench.errors import BadInput
+from bench.progress import progress, tell
+
+
+def build_folder(patches: Sequence[Path] = PATCHES) -> Path:
+    """Where the build lies, or will. On `sys.path`, this folder provides `import byteps`."""
+    digest = hashlib.sha256(source.RELEASE.sha256.encode())
+    for path in [*patches, *sorted(toolchain.STAND_INS.rglob("*.h*")), Path(toolchain.__file__)]:
+        digest.update(path.read_bytes())
+    python = sysconfig.get_config_var("SOABI")
+    name = f"{source.RELEASE.version}-{python}-torch{torch.__version__}-{digest.hexdigest()[:12]}"
+    return cache_dir() / "byteps" / name
+
+
+def ensure_built(archive: str | None = None, patches: Sequence[Path] = PATCHES) -> Path:
+    folder = build_folder(patches)
+    archive = archive or os.environ.get(source.ARCHIVE_VARIABLE)
+    content = source.read_archive(source.RELEASE, Path(archive).expanduser()) if archive else None
+    if folder.exists():
+        return folder
+    compiler = toolchain.find_compiler()
+    with exclusively(folder, tell):
+        if not folder.exists():
+            tell(f"Building BytePS {source.RELEASE.version}. This happens once and takes a minute or two.")
+            _build(content or _downloaded(), patches, compiler, folder)
+    return folder
+
+
+def _downloaded() -> bytes:
+    kept = cache_dir() / "byteps" / source.RELEASE.file_name
+    with exclusively(kept, tell):
+        if not (kept.exists() and source.RELEASE.matches(kept.read_bytes())):
+            kept.write_bytes(source.download(source.RELEASE))
+        return kept.read_bytes()
+
+
+def _build(archive: bytes, patches: Sequence[Path], compiler: list[str], folder: Path) -> None:
+    prefix = f"{folder.name}.partial-"
+    for abandoned in folder.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
+        _unpack(archive, Path(scratch))
+        tree = Path(scratch, f"byteps-{source.RELEASE.version}")
+        _unpack((tree / f"{toolchain.ZEROMQ}.tar.gz").read_bytes(), tree)
+        for patch in patches:
+            apply_patch(patch, tree)
+        toolchain.write_ninja_file(tree, compiler)
+        _compile(tree, log=folder.with_name(f"{folder.name}.log"))
+        finished = Path(scratch, "finished")
+        shutil.copytree(tree / "byteps", finished / "byteps", ignore=shutil.ignore_patterns("*.cc", "*.h"))
+        shutil.copy(tree / "LICENSE", finished)
+        # The rename is atomic, so a folder that exists is a whole build.
+        finished.rename(folder)
+
+
+def _unpack(archive: bytes, folder: Path) -> None:
+    """Plain files only, with neither their owners nor their modes. The archive's hash is known."""
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        for member in tar:
+            if member.isfile() and (file := tar.extractfile(member)):
+                (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / member.name).write_bytes(file.read())
+
+
+def _compile(tree: Path, log: Path) -> None:
+    with (
+        log.open("w", encoding="utf-8") as kept,
+        progress("Compiling BytePS") as advance,
+        subprocess.Popen(
+            toolchain.ninja_command(),
+            cwd=tree,
+            env=os.environ | {"NINJA_STATUS": "[%f/%t] "},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as ninja,
+    ):
+        try:
+            for line in ninja.stdout or ():
+                kept.write(line)
+                if status := re.match(r"\[(\d+)/(\d+)\]", line):
+                    advance(int(status[1]), int(status[2]))
+        except BaseException:
+            with suppress(ProcessLookupError):
+                ninja.send_signal(signal.SIGTERM)  # ninja ends its compilers
+            raise
+    if ninja.returncode:
+        errors = re.findall(r"^.*\berror:.*$", log.read_text("utf-8"), flags=re.MULTILINE)
+        raise BadInput(
+            f"BytePS did not compile against torch {torch.__version__}"
+            f"{': ' + errors[0].strip() if errors else ''}. The whole log is {log}. "
+            "Try another compiler with CXX=PATH. The other backends work without BytePS."
+        )
+    log.unlink()

@@ -1,0 +1,32 @@
+"""How a command ends."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    DIFFERENT = 3
+    CLAIM_FAILED = 4
+
+
+class BadInput(Exception):
+    """Something the user can put right. The message names the key, the value and the fix."""
+
+
+class Inapplicable(BadInput):
+    """Values that are each valid but cannot go together. A study leaves such a run out, and says so."""
+
+
+class RunFailure(Exception):
+    """A run cannot go on, for a reason that the message gives in full, without a traceback."""
+
+
+def not_one_of(key: str, value: object, choices: Iterable[str]) -> BadInput:
+    options = [str(choice) for choice in choices]
+    close = difflib.get_close_matches(str(value), options, n=1)
+    guess = f" Did you mean {key}={close[0]}?" if close else ""
+    return BadInput(f"{key}={value} is not available.{guess} Use one of: {', '.join(options)}.")
