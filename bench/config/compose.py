@@ -1,0 +1,192 @@
+"""From command-line overrides to validated configs, through Hydra.
+
+Hydra composes and parses; it does not run anything. A sweep is composed whole before its first
+run, so one bad value costs no time, and workers receive a plain `Config`.
+"""
+
+import dataclasses
+import difflib
+import itertools
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bench.config.schema import Config, keys
+from bench.config.user_files import plain_copy
+from bench.config.validate import validate
+from bench.errors import BadInput, not_one_of
+
+MAX_RUNS = 2000
+GROUPS = ("backend", "model", "dataset", "optimizer", "experiment")
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds conf/ inside the package; a checkout has it beside.
+_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_KEYS = {name: rules for name, rules, _ in keys(Config())}
+
+
+@dataclass(frozen=True)
+class Variant:
+    config: Config
+    # The overrides that tell this run from the others of its sweep.
+    varied: tuple[str, ...] = ()
+
+
+def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
+    """One validated config."""
+    for override in overrides:
+        if len(values := _alternatives(override)) > 1:
+            raise BadInput(
+                f"{override} has {len(values)} values. Add -m to run each of them, or put a list in brackets."
+            )
+    return sweep(overrides, config_dir)[0].config
+
+
+def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Variant]:
+    """Every combination of the overrides' values. A key given twice takes its last value."""
+    axes = [_alternatives(override) for override in {_key_of(o): o for o in overrides}.values()]
+    if math.prod(map(len, axes)) > MAX_RUNS:
+        raise BadInput(f"This sweep has more than {MAX_RUNS} runs. Split it into several commands.")
+    with hydra.initialize_config_dir(str(_CONF), version_base="1.3"), plain_copy(config_dir, GROUPS) as own:
+        return [
+            Variant(
+                _compose(chosen, own),
+                tuple(value for value, axis in zip(chosen, axes, strict=True) if len(axis) > 1),
+            )
+            for chosen in itertools.product(*axes)
+        ]
+
+
+def study_variants(config: Config, overrides: Sequence[str], config_dir: Path | None) -> list[Variant]:
+    """The runs that an experiment lists for its size. The user's overrides win over each line's."""
+    mine = {_key_of(override) for override in overrides}
+    found: dict[str, Variant] = {}
+    for line in getattr(config.experiment, config.size):
+        own = [override for override in shlex.split(line) if _key_of(override) not in mine]
+        fixed = tuple(override for override in own if len(_alternatives(override)) == 1)
+        for variant in sweep([*own, *overrides], config_dir):
+            found.setdefault(repr(variant.config), Variant(variant.config, variant.varied + fixed))
+    return list(found.values())
+
+
+def group_options(group: str, config_dir: Path | None = None) -> dict[str, str]:
+    """A group's options, each with the first comment in its file."""
+    folders = [_CONF, config_dir] if config_dir else [_CONF]
+    files = sorted(path for folder in folders for path in (folder / group).glob("*.y*ml"))
+    comment = re.compile(r"^# (?!@)(.*)", flags=re.MULTILINE)
+    return {path.stem: [*comment.findall(path.read_text("utf-8", "replace")), ""][0] for path in files}
+
+
+def _key_of(override: str) -> str:
+    name, equals, _ = override.lstrip("+").partition("=")
+    if not equals:
+        raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
+    if name not in _KEYS and name not in GROUPS:
+        known = [*GROUPS, *_KEYS]
+        close = [k for k in known if k.endswith(f".{name}")] or difflib.get_close_matches(name, known, n=1)
+        guess = f" Did you mean {close[0]}?" if close else ""
+        raise BadInput(f"{override}: there is no key '{name}'.{guess} python -m bench --help lists the keys.")
+    return name
+
+
+def _is_text(name: str) -> bool:
+    return name in _KEYS and _KEYS[name].text
+
+
+def _alternatives(override: str) -> list[str]:
+    name, override = _key_of(override), override.lstrip("+")
+    if _is_text(name):
+        return [override]
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+        if not parsed.is_sweep_override():
+            return [override]
+        values = list(itertools.islice(parsed.sweep_string_iterator(), MAX_RUNS + 1))
+    except (HydraException, ValueError) as error:
+        raise BadInput(
+            f"Cannot read {override}: {_first_line(error)}. "
+            "Write a value, a list such as [4,3], or a sweep such as 1,2,4 or range(1,5)."
+        ) from error
+    if not values:
+        raise BadInput(f"{override} has no values. Give at least one.")
+    return [f"{name}={value}" for value in values]
+
+
+def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
+    given = dict(override.split("=", 1) for override in overrides)
+    for group in GROUPS:
+        if group in given and given[group].strip("'\"") not in (known := group_options(group, config_dir)):
+            raise not_one_of(group, given[group], known)
+    for_hydra = [f"{name}={value}" for name, value in given.items() if not _is_text(name)]
+    if config_dir:
+        for_hydra.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
+    try:
+        config = cast(Config, OmegaConf.to_object(hydra.compose("config", for_hydra)))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise _explained(error, given) from error
+    for name, value in given.items():
+        if _is_text(name):
+            config = _with(config, name.split("."), _unquoted(value))
+    validate(config)
+    return config
+
+
+def _explained(error: BaseException, given: dict[str, str]) -> BadInput:
+    cause = error.__cause__ or error
+    name = getattr(cause, "full_key", None)
+    if name in given and name in _KEYS:
+        return BadInput(f"{name}={given[name]}: {_first_line(cause)}. Use {_kind_of(name)}.")
+    detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
+    fix = "python -m bench --help lists the keys"
+    if "ExperimentConfig" in detail or "@experiment" in detail:
+        fix = "An experiment file must begin with the line: # @package _global_"
+    return BadInput(f"Cannot compose the config: {detail}. {fix}")
+
+
+def _kind_of(name: str) -> str:
+    if _KEYS[name].choices:
+        return "one of: " + ", ".join(_KEYS[name].choices)
+    *sections, last = name.split(".")
+    owner = getattr(Config(), sections[0]) if sections else Config()
+    annotation = str(type(owner).__annotations__[last])
+    kinds = {"list": "a list", "bool": "true or false", "int": "a whole number", "float": "a number"}
+    return next((words for kind, words in kinds.items() if kind in annotation), "a name")
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _unquoted(text: str) -> str | None:
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]:
+        return text[1:-1]
+    return None if text in ("", "null") else text
+
+
+def _with(section: Any, path: list[str], value: str | None) -> Any:
+    head, *rest = path
+    replacement = _with(getattr(section, head), rest, value) if rest else value
+    return dataclasses.replace(section, **{head: replacement})
+
+
+def _register_schema() -> None:
+    schema = OmegaConf.structured(Config)
+    # OmegaConf makes frozen dataclasses read-only, which would refuse every override.
+    for node in (schema, *(schema[group] for group in GROUPS)):
+        OmegaConf.set_readonly(node, False)
+    ConfigStore.instance().store("schema", schema)
+
+
+_register_schema()

@@ -1,0 +1,49 @@
+"""`python -m bench --help`."""
+
+import textwrap
+from pathlib import Path
+
+from bench.config.compose import GROUPS, compose, group_options
+from bench.config.schema import keys
+
+_OPENING = """\
+Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
+that one plain process would train, and how fast that went.
+
+usage: python -m bench [-m] [KEY=VALUE ...]
+
+  python -m bench                                         two DDP ranks on real MNIST digits
+  python -m bench backend=byteps nodes=2                  the same under BytePS, built on first use
+  python -m bench -m backend=allreduce,ddp nodes=1,2,4    a sweep, ending in one table
+  python -m bench model=resnet18 dataset=cifar10 steps=50
+  python -m bench fault=sum_not_mean                      see a mistake caught
+  python -m bench experiment=faults                       a packaged study
+
+  -m, --multirun      run every combination of comma-separated values
+  --cfg job           print the whole config, and stop
+  --config-dir DIR    also look in DIR for files such as experiment/NAME.yaml
+  --version
+"""
+
+_CLOSING = """\
+A run's folder holds run.json, steps.csv, loss.png and a log for each process.
+Exit status: 0 done, 1 a run failed, diverged or was interrupted, 2 bad input,
+3 the verdict is `different`, 4 a study's claim did not hold."""
+
+
+def help_text(config_dir: Path | None) -> str:
+    config = compose()
+    lines = [_OPENING]
+    for group in GROUPS:
+        default = getattr(config, group).name
+        lines.append(f"{group}=" + (f"  (default {default})" if default else ""))
+        lines += [f"  {name:<20}{text}" for name, text in group_options(group, config_dir).items()]
+    lines.append("\nOther keys, with their defaults:")
+    for name, rules, value in keys(config):
+        shown = "null" if value is None else str(value).lower()
+        choices = f" ({', '.join(rules.choices)})" if len(rules.choices) > 1 else ""
+        left = f"  {name}={shown}".ljust(31) + " "
+        lines.append(
+            textwrap.fill(rules.help + choices, 100, initial_indent=left, subsequent_indent=" " * 32)
+        )
+    return "\n".join([*lines, "", _CLOSING])

@@ -1,0 +1,142 @@
+"""Every key, with its type, default, limits and meaning. `--help` and validation both read this."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_RANKS = 128
+DEFAULT_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class Key:
+    help: str
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    most: float | None = None
+    # Taken from the command line letter for letter, not through Hydra's grammar.
+    text: bool = False
+
+
+def key(default: Any, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"key": Key(help, **rules)})
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    name: str = ""
+    compression: str = key("none", "send gradients as float16", choices=("none", "fp16"))
+    powersgd_rank: int = key(1, "rank of ddp_powersgd's approximation", least=1, most=1024)
+    colocate: bool = key(False, "put BytePS's servers on the workers' hosts")
+    archive: str | None = key(None, "a local copy of BytePS's source release", text=True)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class DatasetConfig:
+    name: str = ""
+    samples: int | None = key(None, "use only the first N training samples", least=1)
+    test_samples: int | None = key(None, "use only the first N test samples; 0 skips the test", least=0)
+    shape: list[int] | None = key(None, "synthetic only: [channels,height,width]")
+    classes: int | None = key(None, "synthetic only: the number of classes", least=2, most=100_000)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: str = ""
+    momentum: float = key(0.0, "SGD's momentum", least=0, most=1)
+    nesterov: bool = key(False, "use Nesterov's form of momentum")
+    weight_decay: float = key(0.0, "weight decay; 0.01 under adamw", least=0)
+
+
+@dataclass(frozen=True)
+class ExperimentConfig:
+    """A study's runs at each size. An entry is a line of overrides, which may be a sweep."""
+
+    name: str = ""
+    quick: list[str] = field(default_factory=list)
+    full: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Config:
+    backend: BackendConfig = field(default_factory=BackendConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
+
+    nodes: Any = key(2, "number of nodes")
+    nproc_per_node: Any = key(1, "ranks on each node; a list such as [4,3] gives uneven nodes")
+    servers: int | None = key(None, "BytePS servers; one, or one a node if colocated", least=1, most=64)
+    launcher: str = key("local", "where the nodes run", choices=("local",))
+    device: str = key("auto", "this version trains on the CPU", choices=("auto", "cpu", "cuda"))
+    gpus: int = key(0, "short for N CUDA processes a node", least=0)
+    threads: int = key(1, "compute threads for each rank", least=1, most=1024)
+
+    data_dir: str | None = key(None, "read the data set from this folder and download nothing", text=True)
+    shuffle: bool = key(True, "draw a new order for each epoch")
+    drop_last: bool = key(False, "drop an epoch's short last step")
+    augment: str = key("none", "random crops and flips", choices=("none", "crop", "flip", "crop_flip"))
+    loader_workers: int = key(0, "data-loading processes for each rank", least=0, most=64)
+    pin_memory: bool = key(False, "load batches into pinned memory, where there is an accelerator")
+
+    batch_size: int = key(32, "samples in a micro-batch", least=1)
+    accumulate: int = key(1, "micro-batches for each rank and step", least=1)
+    global_batch: int | None = key(None, "or: samples in a step, dealt out as micro-batches", least=1)
+    steps: int | None = key(None, "stop after this many steps", least=1, most=10**9)
+    epochs: int | None = key(None, f"stop after this many epochs; {DEFAULT_EPOCHS} without steps", least=1)
+    seed: int = key(1234, "fixes the weights, the order, dropout and augmentation", least=0, most=2**32 - 1)
+    dtype: str = key("float32", "of weights and gradients", choices=("float32", "float64"))
+    lr: float = key(0.0, "learning rate; 0.001 under adamw", least=0)
+    lr_scaling: str = key("none", "scaling of the rate with the batch", choices=("none",))
+    warmup: str = key("none", "warm-up of the rate", choices=("none",))
+    decay: str = key("none", "decay of the rate over the run", choices=("none", "exponential", "cosine"))
+    clip: float | None = key(None, "clip the mean gradient to this norm", least=1e-30)
+    reduction: str = key("native", "exact gives the same bits at any world size", choices=("native", "exact"))
+
+    check: str = key("auto", "which steps are replayed", choices=("auto", "every_step", "none"))
+    fault: str = key("none", "inject a known mistake, such as sum_not_mean")
+    expect: Any = key(None, "causes that are intended, such as [duplicate_samples]")
+
+    out: str | None = key(None, "the run's folder, never overwritten; by default under runs/", text=True)
+    label: str | None = key(None, "your own name for the run", text=True)
+    timeout: float = key(300.0, "seconds without progress before the run is ended", least=1, most=10**6)
+    size: str = key("quick", "of an experiment", choices=("quick", "full"))
+    dry_run: bool = key(False, "print the processes that would start, and stop")
+
+    @property
+    def ranks_per_node(self) -> tuple[int, ...]:
+        for value in (self.nodes, self.nproc_per_node):
+            if isinstance(value, list):
+                return tuple(value)
+        return (int(self.nproc_per_node),) * int(self.nodes)
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.ranks_per_node)
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.global_batch or self.batch_size * self.accumulate * self.world_size
+
+    @property
+    def expected_causes(self) -> tuple[str, ...]:
+        if self.expect in (None, "none"):
+            return ()
+        return tuple(self.expect) if isinstance(self.expect, list) else (self.expect,)
+
+
+def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key, Any]]:
+    """The dotted name, the rules and the value of each key that a user may set."""
+    for member in dataclasses.fields(section):
+        value = getattr(section, member.name)
+        if dataclasses.is_dataclass(value):
+            yield from keys(value, f"{member.name}.")
+        elif member.metadata:
+            yield prefix + member.name, member.metadata["key"], value

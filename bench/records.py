@@ -1,0 +1,200 @@
+"""A run's folder: run.json, steps.csv and the logs. docs/records.md describes the format."""
+
+import csv
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import pandas as pd
+
+from bench.errors import BadInput, Exit
+
+FORMAT_VERSION = 1
+RECORD, STEPS, LOGS, PLOT = "run.json", "steps.csv", "logs", "loss.png"
+SWEEP_TABLE = "summary.csv"
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    OK = "ok"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+
+
+class Verdict(StrEnum):
+    IDENTICAL = "identical"
+    EQUIVALENT = "equivalent"
+    APPROXIMATE = "approximate"
+    DIFFERENT = "different"
+    UNCHECKED = "unchecked"
+
+
+class Cause(StrEnum):
+    REPLICAS_DIFFER = "replicas_differ"
+    BUFFERS_DIFFER = "buffers_differ"
+    DUPLICATE_SAMPLES = "duplicate_samples"
+    ORDER_REPEATS = "order_repeats"
+    SHARED_RANDOMNESS = "shared_randomness"
+    UNEQUAL_WEIGHTING = "unequal_weighting"
+    LOCAL_GRADIENT = "local_gradient"
+    GRADIENT_SCALE = "gradient_scale"
+    NOT_REDUCED = "not_reduced"
+    MISSING_RANK = "missing_rank"
+    STALE_GRADIENT = "stale_gradient"
+    CORRUPT_GRADIENT = "corrupt_gradient"
+    PRECISION_LOSS = "precision_loss"
+    LEARNING_RATE = "learning_rate"
+    OPTIMIZER_UPDATE = "optimizer_update"
+    UNEXPLAINED = "unexplained"
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    step: int
+    rank: int
+    tensor: str | None
+    message: str
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return dataclasses.replace(cls(**fields), cause=Cause(fields["cause"]))
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a verdict rests on."""
+
+    steps_replayed: int
+    steps_watched: int
+    # The largest error of a delivered element, as a share of its bound.
+    worst_share_of_bound: float
+    # The distance of the delivered gradient from the true mean, relative, over the replayed steps.
+    gradient_error: float | None
+    # By all ranks in one step; `bytes_needed` is what their algorithm needs without compression.
+    bytes_sent: float | None
+    bytes_needed: float
+
+
+@dataclass(frozen=True)
+class Record:
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    started: str
+    world_size: int
+    origin: str = "local"
+    status: Status = Status.RUNNING
+    error: str | None = None
+    verdict: Verdict = Verdict.UNCHECKED
+    finding: Finding | None = None
+    basis: Basis | None = None
+    notes: list[str] = field(default_factory=list)
+    weights_sha256: str | None = None
+    steps: int = 0
+    loss: float | None = None
+    test_accuracy: float | None = None
+    steps_timed: int = 0
+    step_seconds: float | None = None
+    samples_per_second: float | None = None
+    training_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+
+    @property
+    def exit_status(self) -> Exit:
+        if self.verdict == Verdict.DIFFERENT:
+            return Exit.DIFFERENT
+        return Exit.DONE if self.status == Status.OK else Exit.FAILED
+
+
+class StepRow(NamedTuple):
+    step: int
+    epoch: int
+    loss: float
+    lr: float
+    seconds: float
+    samples: int
+    timed: int
+    checked: int
+
+
+def write_record(folder: Path, record: Record) -> None:
+    """Atomically: a reader, or a crash, finds the old record or the new one."""
+    fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(record)
+    partial = folder / f".{RECORD}.partial"
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(fields, indent=2, allow_nan=False) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(folder / RECORD)
+
+
+def read_record(folder: Path) -> Record:
+    path = folder / RECORD
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise BadInput(f"{path} has format {version}, from a newer Lockstep. Upgrade to read it.")
+        typed = {
+            "status": Status(fields["status"]),
+            "verdict": Verdict(fields["verdict"]),
+            "finding": fields["finding"] and Finding.from_json(fields["finding"]),
+            "basis": fields["basis"] and Basis(**fields["basis"]),
+        }
+        return Record(**fields | typed)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BadInput(f"{path} is not a whole run record: {error}") from error
+
+
+def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:
+    with (folder / STEPS).open("a", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if not file.tell():
+            writer.writerow(StepRow._fields)
+        writer.writerows(rows)
+
+
+def read_steps(folder: Path) -> pd.DataFrame:
+    steps = pd.read_csv(folder / STEPS, converters=dict.fromkeys(("loss", "lr", "seconds"), _number))
+    # A writer that was killed may have left part of a line.
+    return steps[steps["checked"].notna()]
+
+
+def _number(text: str) -> float:
+    """To the last bit, which pandas's own parser is not in every version."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def refuse_if_taken(folder: Path) -> None:
+    if any((folder / name).exists() for name in (RECORD, STEPS, LOGS, PLOT, SWEEP_TABLE)):
+        raise _taken(folder)
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise BadInput(f"out={folder} cannot be a folder, because {existing} is a file. Choose another out.")
+
+
+def claim(folder: Path, marker: str = STEPS) -> None:
+    """Take `folder` by creating `marker`, which only one of two simultaneous runs can do."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / marker).touch(exist_ok=False)
+    except FileExistsError:
+        raise _taken(folder) from None
+    except OSError as error:
+        raise BadInput(f"Cannot write to out={folder}: {error.strerror}. Choose another out.") from error
+
+
+def _taken(folder: Path) -> BadInput:
+    return BadInput(
+        f"out={folder} already holds a run, and runs are never overwritten. "
+        "Choose another folder, or leave out unset to get a new one under runs/."
+    )

@@ -1,0 +1,57 @@
+"""Fetch a data set into the cache, once, from torchvision's addresses and by its checksums."""
+
+import http.client
+import socket
+from pathlib import Path
+
+from torchvision import datasets
+from torchvision.datasets.utils import download_url
+
+from bench.cache import cache_dir, exclusively
+from bench.errors import BadInput
+from bench.progress import tell
+
+_TIMEOUT_SECONDS = 60
+
+
+def fetched(name: str) -> Path:
+    folder = cache_dir() / "data" / name
+    files = _files(name)
+    if not all((folder / file).exists() for file in files):
+        with exclusively(folder, tell):
+            for file, (urls, md5) in files.items():
+                if not (folder / file).exists():
+                    _fetch(name, urls, md5, folder / file)
+    return folder
+
+
+def _files(name: str) -> dict[str, tuple[list[str], str]]:
+    if name.startswith("cifar"):
+        cifar = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
+        return {cifar.filename: ([cifar.url], cifar.tgz_md5)}
+    idx = datasets.MNIST if name == "mnist" else datasets.FashionMNIST
+    return {file: ([mirror + file for mirror in idx.mirrors], md5) for file, md5 in idx.resources}
+
+
+def _fetch(name: str, urls: list[str], md5: str, target: Path) -> None:
+    partial = target.with_name(f"{target.name}.partial")
+    tried = []
+    previous = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torchvision sets none, and would wait for ever
+    try:
+        for url in urls:
+            tell(f"Downloading {url}")
+            try:
+                download_url(url, target.parent, partial.name, md5)
+            except (OSError, RuntimeError, http.client.HTTPException) as error:
+                tried.append(f"{url} ({error})")
+            else:
+                partial.rename(target)
+                return
+    finally:
+        socket.setdefaulttimeout(previous)
+        partial.unlink(missing_ok=True)
+    raise BadInput(
+        f"dataset={name} could not be downloaded: {'; '.join(tried)}. "
+        "Give data_dir=FOLDER with a copy that you have, or use dataset=mnist_sample."
+    )

@@ -1,0 +1,35 @@
+"""A rank's micro-batches as tensors, in the plan's order."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from bench.lifetime import die_with_parent
+from bench.workloads.plan import MicroBatch, Plan
+from bench.workloads.workload import Batch, Workload
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+
+    def __getitem__(self, index: MicroBatch) -> Batch:
+        return self._workload.load(index)
+
+
+def feed(workload: Workload, plan: Plan, ranks: range, workers: int, pin_memory: bool) -> Iterator[Batch]:
+    batches = (batch for step in plan.steps() for batch in step.micro_batches(ranks))
+    if not workers and not pin_memory:
+        return map(workload.load, batches)
+    loader = DataLoader(
+        _Batches(workload),
+        sampler=batches,
+        batch_size=None,
+        num_workers=workers,
+        pin_memory=pin_memory,
+        multiprocessing_context="fork" if workers else None,
+        worker_init_fn=lambda _: die_with_parent(),
+        generator=torch.Generator(),
+    )
+    return iter(loader)

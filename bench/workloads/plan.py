@@ -1,0 +1,147 @@
+"""What each step consists of: a pure function of the config, so one process can replay any of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from bench.config.schema import DEFAULT_EPOCHS, Config
+from bench.errors import BadInput
+
+Indices = NDArray[np.int64]
+
+
+class Slot(NamedTuple):
+    """A micro-batch's place in the run."""
+
+    step: int
+    epoch: int
+    position: int  # among the step's micro-batches
+    rank: int
+    start: int  # in the epoch's order
+    size: int
+
+
+class SampleSource(Protocol):
+    def indices(self, slot: Slot) -> Indices: ...
+
+    def seed(self, slot: Slot) -> int:
+        """For the micro-batch's dropout and augmentation."""
+
+
+@dataclass(frozen=True)
+class SeededSource:
+    """Never looks at the rank, so a step has the same samples and masks at every world size."""
+
+    run_seed: int
+    samples: int
+    shuffle: bool
+
+    def indices(self, slot: Slot) -> Indices:
+        if not self.shuffle:
+            return np.arange(slot.start, slot.start + slot.size)
+        return _order(self.run_seed, slot.epoch, self.samples)[slot.start : slot.start + slot.size]
+
+    def seed(self, slot: Slot) -> int:
+        # torch's generator keeps 32 bits. Counting up from the step's seed keeps its micro-batches apart.
+        return (xxhash.xxh3_64_intdigest(b"%d,%d" % (self.run_seed, slot.step)) + slot.position) % 2**32
+
+
+@lru_cache(maxsize=3)
+def _order(seed: int, epoch: int, samples: int) -> Indices:
+    # RandomState, because numpy promises that its stream will never change.
+    return np.random.RandomState([seed, epoch]).permutation(samples)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rank: int
+    position: int
+    indices: Indices
+    seed: int
+    weight: float  # of its mean loss
+    is_last: bool  # of its rank in this step
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    epoch: int
+    samples: int
+    batches: tuple[MicroBatch, ...]  # rank by rank
+
+    def micro_batches(self, ranks: range) -> list[MicroBatch]:
+        return [batch for batch in self.batches if batch.rank in ranks]
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: SampleSource
+    samples_per_epoch: int
+    steps_per_epoch: int
+    total_steps: int
+    batch_size: int
+    samples_per_step: int
+    world_size: int
+    # The step's gradient is the sum over its weighted micro-batches, divided by this.
+    divisor: int
+
+    @classmethod
+    def of(cls, config: Config, samples: int) -> Self:
+        per_step = config.samples_per_step
+        full, rest = divmod(samples, per_step)
+        if config.drop_last and not full:
+            raise BadInput(
+                f"drop_last=true drops everything, as a step has {per_step} samples and the data {samples}. "
+                "Use a smaller batch, or drop_last=false."
+            )
+        rest = 0 if config.drop_last else rest
+        # One sample left over joins the step before it.
+        per_epoch = full + (rest > (1 if full and config.batch_size > 1 else 0))
+        epochs = config.epochs or (None if config.steps else DEFAULT_EPOCHS)
+        return cls(
+            source=SeededSource(config.seed, samples, config.shuffle),
+            samples_per_epoch=full * per_step + rest,
+            steps_per_epoch=per_epoch,
+            total_steps=min(limit for limit in (config.steps, epochs and epochs * per_epoch) if limit),
+            batch_size=config.batch_size,
+            samples_per_step=per_step,
+            world_size=config.world_size,
+            # An exact run must weigh its micro-batches in the same way at every world size.
+            divisor=per_step // config.batch_size if config.reduction == "exact" else config.world_size,
+        )
+
+    def steps(self) -> Iterator[Step]:
+        return map(self.step, range(self.total_steps))
+
+    def step(self, index: int) -> Step:
+        epoch, within = divmod(index, self.steps_per_epoch)
+        start = within * self.samples_per_step
+        is_last = within == self.steps_per_epoch - 1
+        samples = self.samples_per_epoch - start if is_last else self.samples_per_step
+        sizes = self._cut(samples)
+        batches = []
+        for rank in range(self.world_size):
+            for position in range(rank, len(sizes), self.world_size):
+                slot = Slot(index, epoch, position, rank, start + position * self.batch_size, sizes[position])
+                batches.append(
+                    MicroBatch(
+                        rank,
+                        position,
+                        self.source.indices(slot),
+                        self.source.seed(slot),
+                        weight=slot.size * self.divisor / samples,
+                        is_last=position + self.world_size >= len(sizes),
+                    )
+                )
+        return Step(index, epoch, samples, tuple(batches))
+
+    def _cut(self, samples: int) -> list[int]:
+        full, rest = divmod(samples, self.batch_size)
+        if rest == 1 and full:  # batch norm cannot train on one sample
+            return [self.batch_size] * (full - 1) + [self.batch_size + 1]
+        return [self.batch_size] * full + [rest] * (rest > 0)

@@ -1,0 +1,2 @@
+# All-reduce by hand, tensor by tensor.
+name: allreduce

@@ -1,0 +1,2 @@
+# BytePS's push-pull, called directly.
+name: byteps

@@ -1,0 +1,2 @@
+# BytePS's DistributedDataParallel.
+name: byteps_ddp

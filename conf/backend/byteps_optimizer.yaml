@@ -1,0 +1,2 @@
+# BytePS's DistributedOptimizer.
+name: byteps_optimizer

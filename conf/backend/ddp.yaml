@@ -1,0 +1,2 @@
+# torch's DistributedDataParallel.
+name: ddp

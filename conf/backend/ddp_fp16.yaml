@@ -1,0 +1,3 @@
+# DDP with its float16 hook. Lossy.
+name: ddp_fp16
+compression: fp16

@@ -1,0 +1,2 @@
+# DDP with its PowerSGD hook. Lossy.
+name: ddp_powersgd

@@ -1,0 +1,2 @@
+# One plain process that plays every rank: the reference.
+name: serial

@@ -1,0 +1,9 @@
+# `schema` is bench/config/schema.py: each key's type, default and meaning.
+defaults:
+  - schema
+  - _self_
+  - backend: ddp
+  - model: convnet
+  - dataset: mnist_sample
+  - optimizer: sgd
+  - experiment: null

@@ -1,0 +1,2 @@
+# CIFAR-100, with its fine labels.
+name: cifar100

@@ -1,0 +1,2 @@
+# All of MNIST.
+name: mnist

@@ -1,0 +1,2 @@
+# Two convolutions and two linear layers, with dropout.
+name: convnet

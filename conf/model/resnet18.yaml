@@ -1,0 +1,2 @@
+# torchvision's ResNet-18.
+name: resnet18

@@ -1,0 +1,2 @@
+# torchvision's ResNet-50.
+name: resnet50

@@ -1,0 +1,2 @@
+# torchvision's VGG-16.
+name: vgg16
