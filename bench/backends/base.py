@@ -1,0 +1,108 @@
+"""What a backend is. Its contract: after `finish_gradients()` every gradient is the mean over the ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.config.schema import Config
+
+
+class Replica(Protocol):
+    """A model attached to a backend, on one rank."""
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        """What the forward pass must call."""
+
+    @property
+    def optimizer(self) -> Optimizer: ...
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        """Encloses one micro-batch's forward and backward pass.
+
+        The step's first forward pass sees rank 0's buffers. The exchange may begin during the last.
+        """
+
+    def finish_gradients(self) -> None:
+        """Exchange whatever is not yet exchanged, also on a rank that had no micro-batch.
+
+        A gradient that some ranks lack counts as zero there. One that all lack stays None.
+        """
+
+
+class KeepsResiduals(Protocol):
+    """A lossy replica that carries what it left out into its next step."""
+
+    def residuals(self) -> Sequence[Tensor | None]:
+        """One for each trainable parameter. They must not be changed in place later."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How one process's replica is connected to the others."""
+
+    ranks: range  # the ranks that this process plays
+    ranks_per_node: tuple[int, ...]
+    sometimes_unused: bool = False  # finding unused parameters costs an exchange, so a model declares them
+    average: bool = True  # or else leave the sum
+    half_precision: bool = False
+    powersgd_rank: int = 1
+    broadcast_weights: bool = True
+    broadcast_buffers: bool = True
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.ranks_per_node)
+
+
+Attach = Callable[[nn.Module, Optimizer, Wiring], AbstractContextManager[Replica]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a run's processes are, for a backend that has its own services."""
+
+    interface: str
+    worker_addresses: tuple[str, ...]  # by rank
+    server_addresses: tuple[str, ...]
+    free_port: int  # at the first worker's address
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    command: tuple[str, ...]
+    environment: Mapping[str, str]
+
+
+class Runtime(Protocol):
+    """What a backend needs beyond torch."""
+
+    def prepare(self, config: Config) -> dict[str, Any]:
+        """Make it ready, or raise `BadInput`. Returns what the record should say of it."""
+
+    def services(self, site: Site) -> list[Service]: ...
+
+    def worker_environment(self, site: Site, rank: int) -> dict[str, str]: ...
+
+
+def ring_traffic(ranks_per_node: Sequence[int]) -> float:
+    return 2 * (sum(ranks_per_node) - 1)
+
+
+@dataclass(frozen=True)
+class Backend:
+    attach: Attach
+    runtime: Runtime | None = None
+    # How many whole gradients all ranks together must send in a step.
+    traffic: Callable[[Sequence[int]], float] = field(default=ring_traffic)
+    single_process: bool = False
+    can_sum: bool = True
+    can_compress: bool = True
+    keeps_residuals: bool = False

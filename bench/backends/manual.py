@@ -1,0 +1,86 @@
+"""What a replica must do for itself when no wrapper does it: the broadcasts, and unused parameters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, cast
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.backends.base import Wiring
+from bench.backends.tensors import broadcast, drop_unused_gradients, trainable
+
+
+class Pending(Protocol):
+    def wait(self) -> object: ...
+
+
+class Transport(Protocol):
+    """Collectives in place. A name always stands for a tensor of the same size and type."""
+
+    def start_sum(self, tensor: Tensor, name: str) -> Pending: ...
+
+    def broadcast(self, tensor: Tensor, name: str) -> None: ...
+
+
+def own_group() -> dist.ProcessGroup:
+    """All ranks, on new connections: the checker's evidence must not travel with what it checks."""
+    return cast(dist.ProcessGroup, dist.new_group())
+
+
+class TorchTransport:
+    def __init__(self) -> None:
+        self.group = own_group()
+
+    def start_sum(self, tensor: Tensor, name: str) -> Pending:
+        return cast(Pending, dist.all_reduce(tensor, group=self.group, async_op=True))
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        dist.broadcast(tensor, src=0, group=self.group)
+
+
+class ManualReplica(ABC):
+    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring, transport: Transport) -> None:
+        self.model: Callable[..., Any] = model
+        self.optimizer = optimizer
+        self._module = model
+        self._wiring = wiring
+        self._transport = transport
+        self._parameters = trainable(model)
+        self._has_buffers = any(True for _ in model.buffers())
+        self._in_step = False
+        if wiring.broadcast_weights:
+            state = [*model.parameters(), *model.buffers()]
+            broadcast(state, lambda flat: transport.broadcast(flat, "weights"))
+
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        self._begin_step()
+        self._before_micro_batch(last)
+        yield
+
+    def finish_gradients(self) -> None:
+        self._begin_step()
+        self._exchange()
+        self._in_step = False
+
+    def _begin_step(self) -> None:
+        if not self._in_step and self._has_buffers and self._wiring.broadcast_buffers:
+            self._broadcast_buffers()
+        self._in_step = True
+
+    def _broadcast_buffers(self) -> None:
+        broadcast(self._module.buffers(), lambda flat: self._transport.broadcast(flat, "buffers"))
+
+    def _before_micro_batch(self, last: bool) -> None:  # noqa: B027
+        """For replicas that start the exchange during the last backward pass."""
+
+    @abstractmethod
+    def _exchange(self) -> None: ...
+
+    def _drop_unused(self, used: Tensor) -> None:
+        if self._wiring.sometimes_unused:
+            self._transport.start_sum(used, "used").wait()
+            drop_unused_gradients(self._parameters, used)

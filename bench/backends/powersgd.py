@@ -1,0 +1,44 @@
+"""DDP with torch's PowerSGD hook: low-rank gradients, with error feedback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.optim import Optimizer
+
+from bench.backends.base import Replica, Wiring
+from bench.backends.ddp import DdpReplica
+from bench.backends.tensors import trainable
+
+# DDP lays its buckets out again after the first step, so this is the earliest that torch allows.
+FIRST_COMPRESSED_STEP = 2
+
+
+class PowerSgdReplica(DdpReplica):
+    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> None:
+        super().__init__(model, optimizer, wiring)
+        self._parameters = trainable(model)
+        self._residuals: dict[Tensor, Tensor] = {}
+        state = PowerSGDState(self.model.process_group, wiring.powersgd_rank, FIRST_COMPRESSED_STEP)
+        self.model.register_comm_hook(state, self._compress)
+
+    def _compress(self, state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        done = powerSGD_hook(state, bucket)
+        # The hook starts collectives from callbacks. With two buckets under way, ranks could start
+        # them in different orders and hang.
+        done.wait()
+        if (residual := state.error_dict.get(bucket.index())) is not None:
+            pieces = residual.split([parameter.numel() for parameter in bucket.parameters()])
+            self._residuals.update(zip(bucket.parameters(), pieces, strict=True))
+        return done
+
+    def residuals(self) -> list[Tensor | None]:
+        return [self._residuals.get(parameter) for parameter in self._parameters]
+
+
+@contextmanager
+def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
+    yield PowerSgdReplica(model, optimizer, wiring)

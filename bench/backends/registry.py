@@ -1,0 +1,40 @@
+"""The backends by name."""
+
+from bench.backends import allreduce, ddp, powersgd, serial
+from bench.backends.base import Backend
+from bench.backends.byteps import push_pull, wrappers
+from bench.backends.byteps.runtime import BytePS
+from bench.config.schema import Config
+from bench.errors import BadInput, Inapplicable, not_one_of
+
+BACKENDS = {
+    "serial": Backend(serial.attach, traffic=lambda _: 0, single_process=True, can_compress=False),
+    "allreduce": Backend(allreduce.attach),
+    "ddp": Backend(ddp.attach),
+    "ddp_fp16": Backend(ddp.attach, can_sum=False),
+    "ddp_powersgd": Backend(powersgd.attach, can_sum=False, can_compress=False, keeps_residuals=True),
+    "byteps": Backend(push_pull.attach, BytePS(), traffic=sum),
+    "byteps_optimizer": Backend(wrappers.attach_optimizer, BytePS(), wrappers.traffic, can_sum=False),
+    "byteps_ddp": Backend(wrappers.attach_ddp, BytePS(), wrappers.traffic, can_sum=False),
+}
+
+
+def backend_for(config: Config, sometimes_unused: bool) -> Backend:
+    name, compression = config.backend.name, config.backend.compression
+    if name not in BACKENDS:
+        raise not_one_of("backend", name, BACKENDS)
+    backend = BACKENDS[name]
+    if config.reduction == "exact" and not backend.can_sum:
+        able = ", ".join(other for other, candidate in BACKENDS.items() if candidate.can_sum)
+        raise BadInput(f"reduction=exact needs a plain sum, which backend={name} cannot give. Use {able}.")
+    if compression != "none" and (config.reduction == "exact" or not backend.can_compress):
+        other = "reduction=exact" if backend.can_compress else f"backend={name}"
+        raise BadInput(f"backend.compression={compression} does not go with {other}. Leave it out.")
+    if name == "ddp_fp16" and compression == "none":
+        raise BadInput("backend.compression=none does not go with backend=ddp_fp16. Use backend=ddp.")
+    if backend.keeps_residuals and sometimes_unused:
+        raise Inapplicable(
+            f"backend={name} cannot train model={config.model.name}: DDP discards the residual of a "
+            "parameter that no rank used. Use backend=ddp_fp16, or another model."
+        )
+    return backend

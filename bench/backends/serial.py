@@ -1,0 +1,56 @@
+"""The reference: one plain process that plays every rank in turn.
+
+It sums each rank's micro-batches and then the ranks, as a real run does. With two ranks that leaves
+one addition, which has no order, so every correct backend must give the same bits.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.backends.base import Replica, Wiring
+from bench.backends.tensors import restore, snapshot, trainable
+
+
+class SerialReplica:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self._wiring = wiring
+        self._parameters = trainable(model)
+        self._sums: dict[Tensor, Tensor] = {}
+        self._buffers_at_start: list[Tensor] | None = None
+        self._buffers_of_rank_0: list[Tensor] | None = None
+
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        if self._wiring.world_size > 1 and self._buffers_at_start is None:
+            self._buffers_at_start = snapshot(self.model.buffers())
+        yield
+        if last and self._buffers_at_start is not None:
+            self._next_rank(self._buffers_at_start)
+
+    def _next_rank(self, buffers_at_start: list[Tensor]) -> None:
+        for parameter in self._parameters:
+            if (gradient := parameter.grad) is not None:
+                so_far = self._sums.get(parameter)
+                self._sums[parameter] = gradient if so_far is None else so_far.add_(gradient)
+                parameter.grad = None
+        if self._buffers_of_rank_0 is None:
+            self._buffers_of_rank_0 = snapshot(self.model.buffers())
+        restore(self.model.buffers(), buffers_at_start)
+
+    def finish_gradients(self) -> None:
+        for parameter, total in self._sums.items():
+            parameter.grad = total.div_(self._wiring.world_size) if self._wiring.average else total
+        if self._buffers_of_rank_0 is not None:
+            restore(self.model.buffers(), self._buffers_of_rank_0)
+        self._sums = {}
+        self._buffers_at_start = self._buffers_of_rank_0 = None
+
+
+@contextmanager
+def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
+    yield SerialReplica(model, optimizer, wiring)
