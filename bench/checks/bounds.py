@@ -1,0 +1,56 @@
+"""How far a delivered gradient may lie from the true mean, given only what the config declares."""
+
+from dataclasses import dataclass
+
+import torch
+
+# The grid of reduction=exact, stated again here so that the check shares nothing with what it checks.
+GRID = 2.0**-36
+
+
+@dataclass(frozen=True)
+class Bound:
+    """An element may err by `relative * sum(|terms|) / divisor + absolute`."""
+
+    relative: float
+    absolute: float
+    # From this sum of magnitudes on, the format may overflow and nothing can be said.
+    largest: float
+
+
+def unit_roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def compressed_bound(dtype: torch.dtype, ranks: int) -> Bound:
+    """An element meets one cast, one division and n - 1 additions, and perhaps one last division."""
+    info, roundings = torch.finfo(dtype), ranks + 2
+    relative = roundings * unit_roundoff(dtype)
+    return Bound(relative, roundings * info.tiny * unit_roundoff(dtype), info.max / (1 + relative))
+
+
+@dataclass(frozen=True)
+class Promise:
+    dtype: torch.dtype
+    ranks: int
+    divisor: int
+    exact: bool = False
+    half_precision: bool = False
+    error_feedback: bool = False
+    traffic: float = 0  # whole gradients that all ranks must send in a step
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.half_precision or self.error_feedback
+
+    @property
+    def bound(self) -> Bound:
+        if self.half_precision:
+            return compressed_bound(torch.float16, self.ranks)
+        info = torch.finfo(self.dtype)
+        if self.exact:  # for checksums and diagnosis; the exchange itself is held to every bit
+            return Bound(4 * unit_roundoff(self.dtype), GRID, info.max)
+        # n - 1 additions in any order and a multiplication by a rounded 1/n, and room to average the
+        # result once more. In float64 the checker's own mean rounds as much as the backend's.
+        roundings = 2 * (self.ranks + 1) * (2 if self.dtype == torch.float64 else 1)
+        return Bound(roundings * unit_roundoff(self.dtype), roundings * info.tiny, info.max / 2)

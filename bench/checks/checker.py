@@ -1,0 +1,189 @@
+"""Watches a run from inside each rank, and reaches its verdict.
+
+Every rank judges the same gathered evidence, so all agree on what to do next without being told.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from bench.checks.close_check import check_exchange
+from bench.checks.evidence import Evidence, Recorder, Residuals
+from bench.checks.exchange import Tally, relative_error
+from bench.checks.judge import Judge
+from bench.checks.reference import FIRST_STEPS, Reference
+from bench.checks.replay import Replay
+from bench.checks.update import Outcome, check_update, foresee_update
+from bench.peers import gather_json
+from bench.records import Basis, Finding, Verdict
+from bench.workloads.plan import MicroBatch, Step
+
+# Evidence waits until there is this much, from all ranks together, or until a step is replayed.
+_EVIDENCE_AT_ONCE = 128
+# A generous allowance for the headers that a ring sends with one tensor, for each pair of ranks.
+_HEADER_BYTES = 600
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    finding: Finding | None
+    basis: Basis
+    notes: list[str]
+
+
+class Checker:
+    """Make it before a backend is attached to the model, and call `watch` afterwards."""
+
+    def __init__(
+        self, model: nn.Module, reference: Reference, ranks: range, on_finding: Callable[[Finding], None]
+    ) -> None:
+        self._reference = reference
+        self._on_finding = on_finding
+        self._replay = Replay(model, reference, ranks)
+        self._recorder = Recorder(model, reference.promise.exact)
+        sizes = {name: parameter.numel() for name, parameter in self._recorder.named.items()}
+        self._judge = Judge(
+            reference, list(dict(model.named_parameters())), self._recorder.buffer_names, sizes
+        )
+        self._waiting: list[Evidence] = []
+        self._delivered_before: Sequence[int | None] = ()
+        self._replaying: Step | None = None
+        self._foreseen: list[Outcome] = []
+        self._tally = Tally()
+        self._steps_replayed = self._steps_watched = 0
+        self._bytes_sent = self._steps_counted = 0
+        self._finding: Finding | None = None
+        self._expected: dict[str, Finding] = {}
+        self._active = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._recorder.close()
+
+    def watch(self, optimizer: Optimizer, residuals: Residuals) -> None:
+        self._optimizer = optimizer
+        self._recorder.residuals = residuals
+
+    def before_step(self, step: Step) -> bool:
+        if not self._active:
+            return False
+        self._replaying = step if self._reference.replays(step.index) else None
+        if self._replaying:
+            self._replay.foresee(step)
+        self._waiting.append(self._recorder.begin(step, keep_gradient=bool(self._replaying)))
+        return bool(self._replaying)
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        if self._active:
+            self._recorder.before_forward(batch)
+
+    def after_exchange(self) -> None:
+        if not self._active:
+            return
+        evidence = self._waiting[-1]
+        local = self._recorder.after_exchange(evidence)
+        if step := self._replaying:
+            _keep(evidence, "local", self._replay.check(step, local))
+            tally, found = check_exchange(
+                self._reference, self._recorder, local, evidence, self._delivered_before
+            )
+            _keep(evidence, "exchange", found)
+            self._tally += tally
+            del local
+            parameters = list(self._recorder.named.values())
+            self._foreseen = foresee_update(parameters, self._optimizer, self._reference.recipe, step.index)
+        self._delivered_before = evidence.delivered
+
+    def after_update(self) -> None:
+        if not self._active:
+            return
+        evidence = self._waiting[-1]
+        evidence.rates = [float(group["lr"]) for group in self._optimizer.param_groups]
+        if self._replaying:
+            named, rank = self._recorder.named, dist.get_rank()
+            _keep(
+                evidence, "update", check_update(named, self._optimizer, self._foreseen, evidence.step, rank)
+            )
+        if self._replaying or len(self._waiting) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
+            self._judge_waiting()
+
+    def conclude(self, diverged: bool) -> Conclusion:
+        """Collective."""
+        if self._active:
+            self._judge_waiting()
+        promise, tally = self._reference.promise, self._tally
+        bit_equal = all(gather_json(self._replay.always_bit_equal)) and tally.bit_equal
+        # A sum of three has an order. That it was the reference's on some steps says nothing of the rest.
+        order_is_known = promise.exact or dist.get_world_size() <= 2 or self._reference.every_step
+        if self._finding:
+            verdict = Verdict.DIFFERENT
+        elif diverged or self._judge.overflowed_at is not None:
+            verdict = Verdict.UNCHECKED
+        elif promise.is_lossy:
+            verdict = Verdict.APPROXIMATE
+        elif bit_equal and order_is_known:
+            verdict = Verdict.IDENTICAL
+        else:
+            verdict = Verdict.EQUIVALENT
+        basis = Basis(
+            steps_replayed=self._steps_replayed,
+            steps_watched=self._steps_watched,
+            worst_share_of_bound=tally.worst_share,
+            gradient_error=relative_error(tally.squared_error, tally.squared_mean),
+            bytes_sent=self._bytes_sent / self._steps_counted if self._steps_counted else None,
+            bytes_needed=promise.traffic * sum(p.nbytes for p in self._recorder.named.values()),
+        )
+        return Conclusion(verdict, self._finding, basis, self._notes(basis))
+
+    def _judge_waiting(self) -> None:
+        gathered = gather_json([evidence.to_json() for evidence in self._waiting])
+        self._waiting = []
+        for fields in zip(*gathered, strict=True):
+            ranks = [Evidence.from_json(own) for own in fields]
+            self._count(ranks)
+            for finding in self._judge.findings(ranks):
+                if finding.cause not in self._reference.expected_causes:
+                    self._finding = finding
+                    self._on_finding(finding)
+                    break
+                self._expected.setdefault(finding.cause, finding)
+            if self._finding or self._judge.overflowed_at is not None:
+                # The run goes on, but all that follows would be a consequence.
+                self._active = False
+                self._recorder.close()
+                return
+
+    def _count(self, ranks: Sequence[Evidence]) -> None:
+        self._steps_watched += 1
+        self._steps_replayed += self._reference.replays(ranks[0].step)
+        sent = [evidence.bytes_sent for evidence in ranks]
+        # The first steps also set up keys and buckets, and PowerSGD does not compress them.
+        if ranks[0].step >= FIRST_STEPS - 1 and None not in sent:
+            self._bytes_sent += sum(count or 0 for count in sent)
+            self._steps_counted += 1
+
+    def _notes(self, basis: Basis) -> list[str]:
+        notes = [f"Expected, {cause}: {finding.message}" for cause, finding in self._expected.items()]
+        if (step := self._judge.overflowed_at) is not None:
+            notes.append(f"The gradients overflowed at step {step}, and nothing after it could be checked.")
+        promise = self._reference.promise
+        needed = basis.bytes_needed * (8 / promise.dtype.itemsize if promise.exact else 1)
+        headers = _HEADER_BYTES * len(self._recorder.named) * promise.ranks * (promise.ranks - 1)
+        if basis.bytes_sent and needed and basis.bytes_sent - headers > 1.5 * needed:
+            notes.append(
+                f"The ranks sent {basis.bytes_sent / needed:.1f} times the bytes that one exchange needs. "
+                "The gradients are probably averaged twice, which is harmless but slow."
+            )
+        return notes
+
+
+def _keep(evidence: Evidence, stage: str, finding: Finding | None) -> None:
+    if finding:
+        evidence.findings[stage] = finding

@@ -1,0 +1,172 @@
+"""What one process saw of one step. It is gathered on every step, so it is small and cheap."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from bench.checks.fingerprints import fingerprint, fingerprints
+from bench.checks.local_sum import LocalSum
+from bench.checks.traffic import Traffic
+from bench.records import Finding
+from bench.workloads.plan import MicroBatch, Step
+
+Residuals = Callable[[], Sequence[Tensor | None]]
+# Up to this size, copying a gradient costs the step less than summing it, which can wait.
+_COPY_UP_TO = 1 << 15
+_CONNECTIONS_SETTLE_BY_STEP = 2
+
+
+class Drawn(NamedTuple):
+    rank: int
+    indices: list[int]
+    seed: int
+    random_state: int
+
+
+@dataclass
+class Evidence:
+    step: int
+    epoch: int
+    weights: list[int | None]
+    buffers_before: list[int | None]
+    weights_as_built: list[int | None] | None = None  # at step 0
+    buffers_in_forward: list[int | None] | None = None
+    drawn: list[Drawn] = field(default_factory=list)
+    uses_randomness: bool = False
+    # For each trainable tensor: whether it had a gradient, the sum of the elements put into the
+    # exchange, and the terms' norms added up.
+    used: list[bool] = field(default_factory=list)
+    local_sums: list[float] = field(default_factory=list)
+    local_norms: list[float] = field(default_factory=list)
+    delivered: list[int | None] = field(default_factory=list)
+    delivered_sums: list[float] = field(default_factory=list)
+    bytes_sent: int | None = None
+    rates: list[float] = field(default_factory=list)
+    # On replayed steps, by stage.
+    findings: dict[str, Finding] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"findings": {stage: vars(finding) for stage, finding in self.findings.items()}}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        fields["drawn"] = [Drawn(*drawn) for drawn in fields["drawn"]]
+        fields["findings"] = {stage: Finding.from_json(found) for stage, found in fields["findings"].items()}
+        return cls(**fields)
+
+
+class Recorder:
+    """Hooks on the model itself. They see each gradient before autograd accumulates it or a backend can."""
+
+    def __init__(self, model: nn.Module, exact: bool) -> None:
+        self.named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.residuals: Residuals = tuple
+        self.residuals_before: Sequence[Tensor | None] = ()
+        self._exact = exact
+        self._parameters = list(model.parameters())
+        self._buffer_owners = [module for module in model.modules() if module._buffers]
+        self._as_built = fingerprints(self._parameters)
+        self._traffic = Traffic()
+        self._sent_before: int | None = None
+        self._local: LocalSum | None = None
+        self._terms: list[tuple[int, Tensor | tuple[Tensor, Tensor]]] = []
+        self._states: list[tuple[MicroBatch, Tensor]] = []
+        self._buffers_in_forward: list[int | None] | None = None
+        self._hooks = [
+            p.register_hook(partial(self._see_gradient, n)) for n, p in enumerate(self.named.values())
+        ]
+        if self._buffer_owners:
+            self._hooks.append(model.register_forward_pre_hook(self._see_buffers))
+        self.buffer_names = [
+            f"{path}.{name}".lstrip(".")
+            for path, module in model.named_modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._traffic.close()
+
+    def begin(self, step: Step, keep_gradient: bool) -> Evidence:
+        evidence = Evidence(step.index, step.epoch, fingerprints(self._parameters), self._buffers())
+        if step.index == 0:
+            evidence.weights_as_built = self._as_built
+        self._local = LocalSum(len(self.named), self._exact) if keep_gradient else None
+        self._buffers_in_forward = None
+        self.residuals_before = self.residuals()
+        if step.index <= _CONNECTIONS_SETTLE_BY_STEP:
+            self._traffic.find_connections()
+        self._sent_before = self._traffic.bytes_sent()
+        return evidence
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        self._states.append((batch, torch.default_generator.get_state()))
+        if self._local:
+            self._local.begin_micro_batch(batch.rank)
+
+    def after_exchange(self, evidence: Evidence) -> Sequence[Tensor | None]:
+        """Completes `evidence`. Returns this process's own gradient, if it was to be kept."""
+        if (sent := self._traffic.bytes_sent()) is not None and self._sent_before is not None:
+            evidence.bytes_sent = sent - self._sent_before
+        evidence.buffers_in_forward = self._buffers_in_forward
+        evidence.drawn = [Drawn(b.rank, b.indices.tolist(), b.seed, fingerprint(s)) for b, s in self._states]
+        if evidence.drawn:
+            now = fingerprint(torch.default_generator.get_state())
+            evidence.uses_randomness = now != evidence.drawn[-1].random_state
+        self._add_checksums(evidence)
+        local = self._local.total() if self._local else ()
+        self._states, self._terms, self._local = [], [], None
+        return local
+
+    def _add_checksums(self, evidence: Evidence) -> None:
+        count = len(self.named)
+        used, sums, norms = [False] * count, [0.0] * count, [0.0] * count
+
+        def add(index: int, term: Tensor | tuple[Tensor, Tensor], sign: int = 1) -> None:
+            total, squares = term if isinstance(term, tuple) else _sum_and_squares(term)
+            sums[index] += sign * total.item()
+            norms[index] += math.sqrt(squares.item())
+
+        for index, term in self._terms:
+            used[index] = True
+            add(index, term)
+        for sign, residuals in ((1, self.residuals_before), (-1, self.residuals())):
+            for index, residual in enumerate(residuals):
+                if residual is not None:
+                    add(index, residual, sign)
+        gradients = [parameter.grad for parameter in self.named.values()]
+        evidence.used, evidence.local_sums, evidence.local_norms = used, sums, norms
+        evidence.delivered = fingerprints(gradients)
+        evidence.delivered_sums = [
+            0.0 if gradient is None else gradient.sum().item() for gradient in gradients
+        ]
+
+    def _see_gradient(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        is_small = gradient.numel() <= _COPY_UP_TO
+        self._terms.append((index, gradient.clone() if is_small else _sum_and_squares(gradient)))
+        if self._local:
+            self._local.add(index, gradient)
+
+    def _see_buffers(self, *_: object) -> None:
+        if self._buffers_in_forward is None:
+            self._buffers_in_forward = self._buffers()
+
+    def _buffers(self) -> list[int | None]:
+        # Not model.buffers(), which walks the whole model each time.
+        return fingerprints(
+            b for module in self._buffer_owners for b in module._buffers.values() if b is not None
+        )
+
+
+def _sum_and_squares(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    flat = tensor.reshape(-1)
+    return flat.sum(), flat.dot(flat)

@@ -1,0 +1,100 @@
+"""All ranks' evidence of a step, gone through in the order in which things can go wrong."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from bench.checks.checksums import Checksums
+from bench.checks.evidence import Evidence
+from bench.checks.fingerprints import first_difference
+from bench.checks.reference import Reference
+from bench.checks.samples import SampleAudit
+from bench.records import Cause, Finding
+
+
+class Judge:
+    def __init__(
+        self, reference: Reference, parameters: Sequence[str], buffers: Sequence[str], sizes: dict[str, int]
+    ) -> None:
+        self._recipe = reference.recipe
+        self._parameters, self._buffers, self._trainable = parameters, buffers, list(sizes)
+        self._samples = SampleAudit(reference.plan, len(reference.workload.images.train))
+        self._checksums = Checksums(reference, self._trainable, list(sizes.values()))
+        # From here on the numbers were not finite, and NaN never counts as agreement.
+        self.overflowed_at: int | None = None
+
+    def findings(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
+        """Weights, data, randomness, local gradient, exchange, update."""
+        yield from self._weights(ranks)
+        yield from self._buffers_in_forward(ranks)
+        yield from self._samples.findings(ranks)
+        if self._checksums.overflows(ranks):
+            self.overflowed_at = ranks[0].step
+            return
+        yield from _replayed(ranks, "local")
+        by_checksum = self._checksums.finding(ranks)
+        yield from _replayed(ranks, "exchange") or ([by_checksum] if by_checksum else [])
+        yield from self._rates(ranks)
+        yield from self._unused(ranks)
+        yield from _replayed(ranks, "update")
+
+    def _weights(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
+        step, as_built = ranks[0].step, ranks[0].weights_as_built
+        for rank, evidence in enumerate(ranks):
+            if (index := first_difference(evidence.weights, as_built or ranks[0].weights)) is None:
+                continue
+            name = self._parameters[index]
+            if rank == 0:
+                text = f"rank 0's {name} is not as it was built. Attaching the backend must not move weights."
+            elif step == 0:
+                text = f"rank {rank}'s {name} differs from rank 0's. Broadcast the weights before training."
+            else:
+                text = (
+                    f"rank {rank}'s {name} differs from rank 0's, though they agreed a step before. "
+                    "Look for anything that changes weights on some ranks only."
+                )
+            yield Finding(Cause.REPLICAS_DIFFER, step, rank, name, f"at step {step} {text}")
+            return
+
+    def _buffers_in_forward(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
+        for rank, evidence in enumerate(ranks):
+            if evidence.buffers_in_forward is None:
+                continue
+            if (index := first_difference(evidence.buffers_in_forward, ranks[0].buffers_before)) is not None:
+                step, name = evidence.step, self._buffers[index]
+                message = (
+                    f"at step {step} rank {rank}'s {name} is not what rank 0 ended the last step with. "
+                    "Broadcast rank 0's buffers before each step's first forward pass."
+                )
+                yield Finding(Cause.BUFFERS_DIFFER, step, rank, name, message)
+                return
+
+    def _rates(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
+        step = ranks[0].step
+        right = self._recipe.rate(step)
+        for rank, evidence in enumerate(ranks):
+            for rate in (rate for rate in evidence.rates if not math.isclose(rate, right, rel_tol=1e-12)):
+                message = (
+                    f"at step {step} rank {rank}'s learning rate is {rate:.9g}, where the schedule gives "
+                    f"{right:.9g}. Advance the schedule once a step, however many ranks there are."
+                )
+                yield Finding(Cause.LEARNING_RATE, step, rank, None, message)
+                return
+
+    def _unused(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
+        if not self._recipe.moves_on_zero_gradient:
+            return
+        step = ranks[0].step
+        for index, name in enumerate(self._trainable):
+            used = any(evidence.used[index] for evidence in ranks)
+            for rank in (r for r, e in enumerate(ranks) if (e.delivered[index] is not None) != used):
+                if used:
+                    text = f"{name} was used but has no gradient on rank {rank}, so the optimizer skips it."
+                else:
+                    text = f"no rank used {name}, yet it got zeros, so decay and momentum move it."
+                remedy = "A gradient should be None exactly when no rank has one."
+                yield Finding(Cause.OPTIMIZER_UPDATE, step, rank, name, f"at step {step} {text} {remedy}")
+                return
+
+
+def _replayed(ranks: Sequence[Evidence], stage: str) -> list[Finding]:
+    return [evidence.findings[stage] for evidence in ranks if stage in evidence.findings]

@@ -1,0 +1,69 @@
+"""The optimizer's step, replayed from the delivered gradient.
+
+Not from the true mean: Adam turns a rounding error in a gradient near zero into a whole step.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.checks.fingerprints import fingerprints
+from bench.records import Cause, Finding
+from bench.training.recipe import Recipe
+
+_ELEMENTS_AT_ONCE = 1 << 20
+Outcome = list[int | None]
+
+
+def foresee_update(
+    parameters: Sequence[Tensor], optimizer: Optimizer, recipe: Recipe, step: int
+) -> list[Outcome]:
+    """Fingerprints of each parameter and its optimizer state, as a fresh optimizer would leave them."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = nn.utils.get_total_norm(gradients) if recipe.clip is not None else None
+    outcomes = []
+    for group in _groups(parameters):
+        copies = [parameter.detach().clone() for parameter in group]
+        fresh = recipe.build_optimizer(copies)
+        fresh.param_groups[0]["lr"] = recipe.rate(step)
+        for parameter, copy in zip(group, copies, strict=True):
+            copy.grad = None if parameter.grad is None else parameter.grad.clone()
+            state = optimizer.state.get(parameter, {})
+            fresh.state[copy] = {key: v.clone() if torch.is_tensor(v) else v for key, v in state.items()}
+        if recipe.clip is not None and norm is not None:
+            nn.utils.clip_grads_with_norm_(copies, recipe.clip, norm)
+        fresh.step()
+        outcomes += [_outcome(copy, fresh.state[copy]) for copy in copies]
+        fresh.state.clear()  # an optimizer is freed only by the cycle collector, so empty it now
+        fresh.param_groups.clear()
+    return outcomes
+
+
+def check_update(
+    named: Mapping[str, Tensor], optimizer: Optimizer, foreseen: list[Outcome], step: int, rank: int
+) -> Finding | None:
+    for (name, parameter), expected in zip(named.items(), foreseen, strict=True):
+        if _outcome(parameter, optimizer.state.get(parameter, {})) != expected:
+            message = (
+                f"at step {step} rank {rank}'s update of {name} is not what the optimizer makes of the "
+                "delivered gradient. Look at its settings, and at whatever runs between exchange and update."
+            )
+            return Finding(Cause.OPTIMIZER_UPDATE, step, rank, name, message)
+    return None
+
+
+def _outcome(parameter: Tensor, state: Mapping[str, Any]) -> Outcome:
+    return fingerprints([parameter, *(state[key] for key in sorted(state) if torch.is_tensor(state[key]))])
+
+
+def _groups(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    group: list[Tensor] = []
+    for parameter in parameters:
+        if group and sum(p.numel() for p in group) + parameter.numel() > _ELEMENTS_AT_ONCE:
+            yield group
+            group = []
+        group.append(parameter)
+    yield group

@@ -1,0 +1,89 @@
+"""Mistakes in what the ranks train on."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bench.training.parts import Parts
+from bench.workloads.plan import Indices, Plan, SampleSource, Slot, Step
+
+
+@dataclass(frozen=True)
+class _Source:
+    right: SampleSource
+    plan: Plan
+
+    def indices(self, slot: Slot) -> Indices:
+        return self.right.indices(slot)
+
+    def seed(self, slot: Slot) -> int:
+        return self.right.seed(slot)
+
+
+class _NoSampler(_Source):
+    """Every rank walks through the whole shuffled set from its start."""
+
+    def indices(self, slot: Slot) -> Indices:
+        plan = self.plan
+        rounds_a_step = -(-plan.samples_per_step // (plan.batch_size * plan.world_size))
+        own_batches = slot.step % plan.steps_per_epoch * rounds_a_step + slot.position // plan.world_size
+        return self.right.indices(slot._replace(start=own_batches * plan.batch_size))
+
+
+class _Padded(_Source):
+    """Like DistributedSampler, it goes on with the epoch's first samples once it runs out."""
+
+    def indices(self, slot: Slot) -> Indices:
+        order = self.right.indices(slot._replace(start=0, size=self.plan.samples_per_epoch))
+        return order.take(np.arange(slot.start, slot.start + slot.size), mode="wrap")
+
+
+class _NoSetEpoch(_Source):
+    def indices(self, slot: Slot) -> Indices:
+        return self.right.indices(slot._replace(epoch=0))
+
+
+class _OneSeed(_Source):
+    def seed(self, slot: Slot) -> int:
+        return self.right.seed(slot._replace(position=slot.position - slot.rank))
+
+
+class _MeanOfMeans(Plan):
+    """Each rank takes the mean over its own samples, however many they are."""
+
+    def step(self, index: int) -> Step:
+        step = super().step(index)
+        own = np.bincount([b.rank for b in step.batches], [len(b.indices) for b in step.batches]).astype(int)
+        weights = (len(b.indices) * self.divisor / (self.world_size * int(own[b.rank])) for b in step.batches)
+        batches = (replace(batch, weight=weight) for batch, weight in zip(step.batches, weights, strict=True))
+        return replace(step, batches=tuple(batches))
+
+
+def _drawing_from(source: type[_Source], parts: Parts, extra_samples: int = 0) -> Parts:
+    plan = parts.plan
+    samples = plan.samples_per_epoch + extra_samples
+    return replace(parts, plan=replace(plan, source=source(plan.source, plan), samples_per_epoch=samples))
+
+
+def same_data(parts: Parts) -> Parts:
+    return _drawing_from(_NoSampler, parts)
+
+
+def padded_sampler(parts: Parts) -> Parts:
+    return _drawing_from(_Padded, parts, -parts.plan.samples_per_epoch % parts.plan.world_size)
+
+
+def no_set_epoch(parts: Parts) -> Parts:
+    return _drawing_from(_NoSetEpoch, parts)
+
+
+def same_dropout(parts: Parts) -> Parts:
+    return _drawing_from(_OneSeed, parts)
+
+
+def mean_of_means(parts: Parts) -> Parts:
+    return replace(parts, plan=_MeanOfMeans(**vars(parts.plan)))
+
+
+def scheduler_per_rank(parts: Parts) -> Parts:
+    return replace(parts, rate=lambda step: parts.rate(step * parts.plan.world_size))
