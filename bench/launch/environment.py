@@ -1,0 +1,71 @@
+"""What a record says of the machine and the software. Nothing here identifies a user."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import bench
+
+# Named one by one, because other variables with these prefixes hold paths, addresses or keys.
+_SETTINGS = re.compile(
+    r"NCCL_(ALGO|PROTO|BUFFSIZE|DEBUG|NTHREADS|(IB|P2P|SHM)_DISABLE|(MIN|MAX)_NCHANNELS|SOCKET_IFNAME)"
+    r"|GLOO_(SOCKET_IFNAME|DEVICE_TRANSPORT)"
+    r"|BYTEPS_(PARTITION_BYTES|SCHEDULING_CREDIT|KEY_HASH_FN|ENABLE_ASYNC|ENABLE_MIXED_MODE|MIXED_MODE_BOUND"
+    r"|FORCE_DISTRIBUTED|LOCAL_SIZE|OMP_THREAD_PER_GPU|ZMQ_NTHREADS|NCCL_GROUP_SIZE|THREADPOOL_SIZE"
+    r"|SERVER_(ENGINE_THREAD|ENGINE_BLOCKING|ENABLE_SCHEDULE))"
+)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@cache
+def machine() -> dict[str, Any]:
+    models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), flags=re.MULTILINE)
+    return {
+        "lockstep": bench.__version__,
+        "commit": _commit(),
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("torch", "torchvision", "numpy")},
+        "system": f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}",
+        "cpu": models[0] if models else platform.machine(),
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def settings(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in sorted(variables.items()) if _SETTINGS.fullmatch(name)}
+
+
+def without_home(value: Any) -> Any:
+    """`value`, a text or nested dicts of them, with the home folder written as ~."""
+    if isinstance(value, dict):
+        return {key: without_home(item) for key, item in value.items()}
+    home = os.path.expanduser("~").rstrip("/")  # noqa: PTH111 (Path.home() raises for a user with none)
+    if isinstance(value, str) and home:
+        return re.sub(rf"(?<![\w/.~-]){re.escape(home)}(?=/|$)", "~", value)
+    return value
+
+
+def _commit() -> str | None:
+    root = Path(bench.__file__).parent.parent
+    if (root / ".git").exists() and (root / "conf").is_dir():
+        command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        with suppress(OSError):
+            return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    with suppress(metadata.PackageNotFoundError):
+        origin = json.loads(metadata.distribution("lockstep-bench").read_text("direct_url.json") or "{}")
+        return origin.get("vcs_info", {}).get("commit_id")  # type: ignore[no-any-return]
+    return None

@@ -1,0 +1,30 @@
+"""What a study's analysis returns."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from bench.report.runs import Run
+
+
+@dataclass(frozen=True)
+class Claim:
+    text: str
+    holds: bool
+
+    def __str__(self) -> str:
+        return f"{'holds' if self.holds else 'DOES NOT HOLD'}: {self.text}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tables: dict[str, pd.DataFrame]  # by file name
+    claims: Sequence[Claim]
+    remarks: Sequence[str] = ()
+
+
+def same_but_for(run: Run, *keys: str) -> str:
+    """A key that is equal for runs whose configs differ in nothing but `keys`."""
+    return json.dumps({key: value for key, value in run.record.config.items() if key not in keys})

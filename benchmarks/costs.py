@@ -1,0 +1,83 @@
+"""What the harness and the checker cost."""
+
+import contextlib
+import threading
+from functools import partial
+
+import psutil
+
+from bench.analysis.statistics import estimate, ratio
+from benchmarks import bare_ddp
+from benchmarks.harness import interleaved, launch, launch_command, module_json, report
+
+STEPS = {"convnet": 400, "resnet18": 14}
+
+
+def overhead(rounds):
+    """backend=ddp with its default checks, against a bare DDP script"""
+    for model, steps in STEPS.items():
+        variants = {
+            "bare": lambda model=model, steps=steps: bare_ddp.launch(model, steps)["step_seconds"],
+            "ours": lambda model=model, steps=steps: launch(f"model={model} steps={steps}").step_seconds,
+        }
+        seconds = interleaved(variants, rounds * (3 if model == "convnet" else 1))
+        report(f"{model}: step time", ratio(seconds["ours"], seconds["bare"]), at_most=1.03)
+        bare = module_json("benchmarks.bare_ddp", model, str(steps))["peak_memory_bytes"]
+        ours, _, _ = launch_command(f"model={model} steps={steps}")
+        report(f"{model}: a worker's peak memory", ours.peak_memory_bytes / bare, at_most=1.15)
+
+
+def startup(rounds):
+    """python -m bench backend=byteps nodes=2, with BytePS built"""
+    seconds = [launch_command("backend=byteps nodes=2")[1] for _ in range(3)]
+    report("seconds", estimate(seconds), at_most=25, form=".1f")
+
+
+def checking(rounds):
+    """check=auto against check=none, 1,000 steps of convnet on two DDP ranks"""
+    runs = interleaved(
+        {check: partial(launch, f"steps=1000 check={check}") for check in ("auto", "none")}, 3 * rounds
+    )
+    for what, field, bound in (
+        ("time in the training loop", "training_seconds", 1.15),
+        ("reported step time", "step_seconds", 1.03),
+    ):
+        auto, none = ([getattr(record, field) for record in runs[check]] for check in ("auto", "none"))
+        report(what, ratio(auto, none), at_most=bound)
+
+
+def growth(rounds):
+    """Memory and disk, with check=auto"""
+    for backend in ("ddp", "byteps"):
+        (short, _, short_disk), (long, _, long_disk) = (
+            launch_command(f"backend={backend} steps={n}") for n in (400, 4000)
+        )
+        report(
+            f"{backend}: peak memory at 4,000 steps over 400",
+            long.peak_memory_bytes / short.peak_memory_bytes,
+        )
+        report(f"{backend}: disk beside steps.csv and the plot, likewise", long_disk / short_disk)
+    few, many = (launch(f"model=resnet18 batch_size=8 steps=4 nodes={n}").peak_memory_bytes for n in (2, 8))
+    report("ResNet-18: a worker's peak memory at 8 ranks over 2", many / few)
+    total = _peak_of_all_processes("model=resnet50 nodes=4 steps=4 optimizer=adamw check=every_step")
+    report("ResNet-50, 4 ranks, AdamW: GB resident in all processes", total / 1e9, at_most=12, form=".1f")
+
+
+def _peak_of_all_processes(line):
+    """Each process's own peak, added up, which overstates: shared pages count once for each."""
+    peaks, done = {}, threading.Event()
+
+    def watch():
+        while not done.wait(0.05):
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    peaks[child.pid] = max(peaks.get(child.pid, 0), child.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        launch_command(f"{line} dataset.test_samples=0")
+    finally:
+        done.set()
+        watcher.join()
+    return sum(peaks.values())

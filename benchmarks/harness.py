@@ -1,0 +1,66 @@
+"""Launch variants side by side, and hold a figure against its target."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench.analysis.statistics import Estimate, estimate
+from bench.config.compose import compose
+from bench.launch.job import prepare
+from bench.launch.run import execute
+from bench.records import read_record
+
+
+def launch(line):
+    """A run's record, forked from this process."""
+    job = prepare(compose(["dataset.test_samples=0", *line.split()]))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+        record = execute(job, Path(scratch))
+    if record.exit_status:
+        raise SystemExit(f"{line}: {record.status}, {record.verdict}. {record.error or record.finding}")
+    return record
+
+
+def launch_command(line):
+    """A run as a user starts it: its record, the seconds it took, and the bytes in its folder but steps.csv."""
+    with tempfile.TemporaryDirectory() as scratch:
+        started = time.perf_counter()
+        module_output("bench", *line.split(), f"out={scratch}")
+        seconds = time.perf_counter() - started
+        kept = [path for path in Path(scratch).rglob("*.*") if path.suffix not in (".csv", ".png")]
+        return read_record(Path(scratch)), seconds, sum(path.stat().st_size for path in kept)
+
+
+def module_output(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", *arguments], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def module_json(*arguments):
+    return json.loads(module_output(*arguments))
+
+
+def interleaved(variants, rounds):
+    """Each variant's results. Every round launches all of them, in an order that rotates."""
+    names, results = list(variants), {name: [] for name in variants}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            results[name].append(variants[name]())
+    return results
+
+
+def report(what, figure, at_most=None, at_least=None, form=".3f"):
+    figure = figure if isinstance(figure, Estimate) else estimate([figure])
+    target = ""
+    if at_most is not None or at_least is not None:
+        bound, sign = (at_most, 1) if at_least is None else (at_least, -1)
+        outcome = "met" if sign * figure.median <= sign * bound else "MISSED"
+        doubt = ", within the interval" if figure.low < bound < figure.high else ""
+        target = f"target {'at most' if sign > 0 else 'at least'} {bound}: {outcome}{doubt}"
+    print(f"  {what:<74} {format(figure, form):<24} {target}".rstrip(), flush=True)

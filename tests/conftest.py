@@ -1,0 +1,41 @@
+import dataclasses
+import itertools
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from bench.config.compose import compose
+from bench.launch.job import prepare
+from bench.launch.run import execute
+from bench.report.runs import Run
+
+# Runs fork from this process, which therefore must never start a thread pool.
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def train(tmp_path):
+    """A real run, without the seconds that a new interpreter needs to import torch."""
+    numbers = itertools.count()
+
+    def train(line="", **changes):
+        job = prepare(compose(["dataset.test_samples=0", "timeout=120", *line.split()]))
+        folder = tmp_path / f"run{next(numbers)}"
+        record = execute(dataclasses.replace(job, **changes), folder)
+        assert record.error is None or changes or "exact" in line, record.error
+        return Run(folder, record)
+
+    return train
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CACHE", os.fspath(tmp_path / "cache"))
+    return tmp_path / "cache"

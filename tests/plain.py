@@ -1,0 +1,81 @@
+"""Data-parallel training written out by hand, as docs/training.md defines it, with nothing from `bench`."""
+
+import gzip
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+import xxhash
+from torch import nn
+from torchvision.transforms import functional as transforms
+
+DIGITS = Path(__file__).parent.parent / "bench/workloads/mnist_sample"
+
+
+def digits(split, count):
+    pixels = np.frombuffer(gzip.decompress((DIGITS / f"{split}-images-idx3-ubyte.gz").read_bytes()), np.uint8)
+    labels = np.frombuffer(gzip.decompress((DIGITS / f"{split}-labels-idx1-ubyte.gz").read_bytes()), np.uint8)
+    images = [transforms.to_tensor(image.copy()) for image in pixels[16:].reshape(-1, 28, 28, 1)[:count]]
+    return transforms.normalize(torch.stack(images), [0.1307], [0.3081]), torch.tensor(
+        labels[8:][:count]
+    ).long()
+
+
+def convnet():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(10, 20, 5), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(320, 50), nn.ReLU(), nn.Dropout(), nn.Linear(50, 10), nn.LogSoftmax(1)),
+    )
+
+
+def resnet18():
+    model = torchvision.models.resnet18(num_classes=10)
+    model.conv1 = nn.Conv2d(1, 64, 7, stride=2, padding=3, bias=False)
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    return model
+
+
+def train(build, optimize, *, samples, batch, per_step, epochs, ranks=2, clip=None, schedule=None, seed=1234):
+    """Returns the weights' hash, each step's loss, and the accuracy on 200 test digits."""
+    images, labels = digits("train", samples)
+    torch.manual_seed(seed)
+    model = build()
+    parameters = list(model.parameters())
+    optimizer = optimize(parameters)
+    scheduler = schedule(optimizer) if schedule else None
+    losses = []
+    for epoch in range(epochs):
+        for chosen in torch.from_numpy(np.random.RandomState([seed, epoch]).permutation(samples)).split(
+            per_step
+        ):
+            step_seed = xxhash.xxh3_64_intdigest(f"{seed},{len(losses)}".encode())
+            micro_batches = list(enumerate(chosen.split(batch)))
+            before = [buffer.clone() for buffer in model.buffers()]
+            totals, loss_sum = [torch.zeros_like(p) for p in parameters], 0.0
+            for rank in reversed(range(ranks)):  # rank 0 last, since its buffers are kept
+                for buffer, value in zip(model.buffers(), before, strict=True):
+                    buffer.copy_(value)
+                model.zero_grad()
+                for position, indices in micro_batches[rank::ranks]:
+                    torch.manual_seed((step_seed + position) % 2**32)
+                    loss = nn.functional.cross_entropy(model(images[indices]), labels[indices])
+                    (loss * (len(indices) * ranks / len(chosen))).backward()
+                    loss_sum += loss.item() * len(indices)
+                totals = [
+                    t if p.grad is None else t + p.grad for t, p in zip(totals, parameters, strict=True)
+                ]
+            for parameter, total in zip(parameters, totals, strict=True):
+                parameter.grad = total / ranks
+            if clip:
+                nn.utils.clip_grad_norm_(parameters, clip)
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+            losses.append(loss_sum / len(chosen))
+    digest = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in parameters)).hexdigest()
+    images, labels = digits("t10k", 200)
+    with torch.no_grad():
+        return digest, losses, int((model.eval()(images).argmax(1) == labels).sum()) / 200

@@ -1,0 +1,91 @@
+"""Helpers that several test files share."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import bench.commands  # noqa: F401 (so that forked commands find it loaded)
+from bench.cli import main
+from bench.config.compose import compose
+from bench.faults.exchange import Mistake
+from bench.launch.job import prepare
+from bench.launch.processes import run_processes
+from bench.launch.topology import local_site, processes_of
+from bench.launch.worker import join
+
+ROOT = Path(__file__).parent.parent
+LOSSLESS = ["allreduce", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
+LOSSY = ["ddp_fp16", "ddp_powersgd"]
+
+
+def on_every_rank(line, body, logs, build=None, timeout=120):
+    """Run `body(job, rank)` in each of a job's workers, beside its services. Returns the results by rank."""
+    job = prepare(compose(line.split()))
+    if job.backend.runtime:
+        job.backend.runtime.prepare(job.config)
+    results = {}
+    with local_site(job) as site:
+
+        def work(rank, send):
+            torch.set_num_threads(1)
+            join(site, rank, timeout)
+            send({rank: body(job, rank)})
+            torch.distributed.barrier()
+
+        processes = processes_of(job, site, work)
+        if build:
+            other = {"PYTHONPATH": str(build), "LOCKSTEP_BYTEPS_BUILD": str(build)}
+            processes = [dataclasses.replace(p, environment={**p.environment, **other}) for p in processes]
+        run_processes(processes, logs, timeout, results.update)
+    return [results[rank] for rank in sorted(results)]
+
+
+def lockstep(*arguments, cwd, **options):
+    """The command in a new interpreter."""
+    command = [sys.executable, "-m", "bench", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
+
+
+def start_command(*arguments, cwd, output):
+    """The command in a forked process, which spares it the import of torch. `output` is a descriptor."""
+
+    def command():
+        os.chdir(cwd)
+        sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, encoding="utf-8")
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+        sys.exit(main(arguments))
+
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    return process
+
+
+def run_command(*arguments, cwd):
+    """Its exit status, and all that it printed."""
+    with tempfile.TemporaryFile("w+") as printed:
+        process = start_command(*arguments, cwd=cwd, output=printed.fileno())
+        process.join()
+        printed.seek(0)
+        return process.exitcode, printed.read()
+
+
+def at(step, ranks, change):
+    """Inject `change(gradients, parameters)` after one step's exchange, on some ranks."""
+
+    class Once(Mistake):
+        steps = 0
+
+        def spoil(self, gradients):
+            if self.steps == step and self.parts.wiring.ranks[0] in ranks:
+                with torch.no_grad():
+                    change(gradients, self.parameters)
+            self.steps += 1
+
+    return Once.inject

@@ -1,0 +1,130 @@
+import signal
+
+import pytest
+import torch
+
+from bench.cli import main
+from bench.config.compose import compose, sweep
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    def refusal(line):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        before = sorted(tmp_path.rglob("*"))
+        assert main(line.split()) == 2
+        assert sorted(tmp_path.rglob("*")) == before
+        return capsys.readouterr().err
+
+    return refusal
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"),
+    [
+        ("bakend=ddp", "Did you mean backend?"),
+        ("+momentum=0.9", "optimizer.momentum"),
+        ("backend=horovod", "byteps_ddp"),
+        ("model=resnet", "resnet18"),
+        ("experiment=nope", "faults"),
+        ("nodes=0", "from 1 to 128"),
+        ("nodes=true", "whole number"),
+        ("nodes=1000000000", "from 1 to 128"),
+        ("nodes=1,2", "Add -m"),
+        ("nproc_per_node=[4,0]", "from 1 to 128"),
+        ("nproc_per_node=[1,1,1]", "Use nodes=3"),
+        ("nproc_per_node=100", "at most 128"),
+        ("global_batch=100", "Use global_batch=96 or 128"),
+        ("accumulate=2 global_batch=64", "only one of the two"),
+        ("batch_size=1 model=resnet18", "batch_size=2 or more"),
+        ("batch_size=many", "whole number"),
+        ("steps=-1", "steps=1 or more"),
+        ("steps=", "whole number"),
+        ("lr=nan", "finite"),
+        ("lr=(", "Write a value"),
+        ("shuffle=maybe", "true or false"),
+        ("check=off", "every_step"),
+        ("dtype=float16", "float64"),
+        ("device=cuda", "Use device=cpu"),
+        ("gpus=1", "Use gpus=0"),
+        ("optimizer.nesterov=true", "optimizer.momentum=0.9"),
+        ("optimizer.momentum=0.9 optimizer=adamw", "optimizer=sgd"),
+        ("data_dir=nowhere dataset=mnist", "Point data_dir"),
+        ("dataset.samples=5000", "4000 or fewer"),
+        ("dataset.samples=1000000000 dataset=synthetic", "fewer samples"),
+        ("drop_last=true batch_size=3000", "drop_last=false"),
+        ("reduction=exact backend=byteps_ddp", "serial, allreduce"),
+        ("threads=2 reduction=exact", "threads=1"),
+        ("backend.compression=fp16 backend=serial", "Leave it out"),
+        ("backend=ddp_powersgd model=branchnet", "another model"),
+        ("expect=same_data", "duplicate_samples"),
+        ("fault=sum_not_meen", "Did you mean fault=sum_not_mean?"),
+        ("fault=sum_not_mean nodes=1", "nodes=2"),
+        ("fault=sum_not_mean backend=serial", "backend=ddp"),
+        ("fault=no_set_epoch epochs=1", "epochs=2"),
+        ("fault=unsynced_buffers", "model=branchnet"),
+        ("fault=same_dropout model=resnet18", "model=convnet"),
+        ("fault=mean_of_means steps=5", "global_batch=96"),
+        ("fault=padded_sampler", "dataset.samples=999"),
+        ("fault=zero_for_unused model=branchnet", "weight_decay"),
+        ("fault=hidden_fp16 backend=ddp_fp16", "lossless"),
+        ("nonsense", "KEY=VALUE"),
+        ("--nodes=2", "KEY=VALUE"),
+    ],
+)
+def test_bad_input_names_the_key_the_value_and_the_fix(refusal, line, fix):
+    message = refusal(line)
+    assert line.split()[0] in message
+    assert fix in message
+    assert message.count("\n") == 1
+
+
+def test_one_bad_run_stops_a_sweep_before_its_first(refusal):
+    assert "global_batch=100" in refusal("-m global_batch=64,100")
+    assert "more than 2000 runs" in refusal("-m seed=range(1000000000)")
+
+
+def test_a_run_is_never_overwritten(refusal, train, tmp_path):
+    folder = train("steps=1").folder
+    record = (folder / "run.json").read_bytes()
+    for line in (f"out={folder}", f"-m seed=1,2 out={folder}"):
+        assert f"out={folder} already holds a run" in refusal(line)
+    assert "is a file" in refusal(f"out={folder}/run.json/below")
+    assert (folder / "run.json").read_bytes() == record
+
+
+def test_cuda_is_refused_and_not_swapped_for_the_cpu_where_there_is_a_gpu(refusal, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert "CPU only" in refusal("device=cuda")
+
+
+@pytest.mark.parametrize("text", ["a, b (c) é", "${oc.env:HOME}", "[bold]x=1", "007", "'a' or 'b'"])
+def test_a_label_stays_as_typed(text):
+    assert compose([f"label={text}"]).label == text
+    assert [variant.config.label for variant in sweep([f"label={text}"])] == [text]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        str.encode,
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    ],
+)
+def test_a_users_experiment_file_sets_keys_however_it_was_saved(tmp_path, encode):
+    (tmp_path / "experiment").mkdir()
+    text = "# @package _global_\ndefaults:\n  - override /backend: allreduce\nnodes: 3\nlr: 1e-2\n"
+    (tmp_path / "experiment/mine.yaml").write_bytes(encode(text))
+    config = compose(["experiment=mine"], tmp_path)
+    assert (config.backend.name, config.nodes, config.lr) == ("allreduce", 3, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("nodez: 3", "nodez"), ("nodes: [", "line"), ("check: off", "check=False")]
+)
+def test_a_mistake_in_a_users_file_is_bad_input(refusal, tmp_path, text, said):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n")
+    assert said in refusal(f"--config-dir {tmp_path} experiment=mine")

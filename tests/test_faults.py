@@ -1,0 +1,123 @@
+"""Every fault, on every backend where it can occur."""
+
+import pytest
+import torch
+from support import LOSSLESS, LOSSY
+
+from bench.config.compose import compose
+from bench.errors import Inapplicable
+from bench.faults.catalogue import FAULTS
+from bench.launch.job import prepare
+
+# Three ranks, and epochs of three full steps and one of 14 samples, dealt as 8, 6 and none.
+SET_UP = "nodes=3 batch_size=8 dataset.samples=86 epochs=2"
+# The fault's own settings; then the cause, the step, the rank and words of the message.
+CASES = {
+    "sum_not_mean": ("", "gradient_scale", 0, 0, "3.000 times the mean over 3 ranks. They are being summed"),
+    "divide_twice": ("", "gradient_scale", 0, 0, "0.333 times"),
+    "skip_reduce": ("", "not_reduced", 0, 0, "nothing was exchanged"),
+    "dropped_rank": ("", "missing_rank", 0, 2, "rank 2's share"),
+    "stale_gradient": ("", "stale_gradient", 1, 0, "conv1.weight is the previous step's"),
+    "corrupt_elements": ("", "corrupt_gradient", 0, 2, "of fc1.weight"),
+    "hidden_fp16": ("", "precision_loss", 0, 0, "float16"),
+    "mean_of_means": ("", "unequal_weighting", 3, 0, "8 of the step's 14 samples"),
+    "clip_before_reduce": ("clip=0.1", "local_gradient", 0, 0, "Clip after"),
+    "no_broadcast": ("", "replicas_differ", 0, 1, "Broadcast the weights"),
+    "unsynced_buffers": ("model=branchnet", "buffers_differ", 1, 1, "norm.running_mean"),
+    "same_data": ("", "duplicate_samples", 0, 1, "ranks 0, 1 and 2 drew the same 8"),
+    "padded_sampler": ("", "duplicate_samples", 3, 1, "1 sample was drawn a second time"),
+    "no_set_epoch": ("", "order_repeats", 4, 0, "set_epoch"),
+    "same_dropout": ("", "shared_randomness", 0, 1, "ranks 0, 1 and 2"),
+    "scheduler_per_rank": ("decay=cosine", "learning_rate", 1, 0, "once a step"),
+    "zero_for_unused": (
+        "model=branchnet optimizer=adamw",
+        "optimizer_update",
+        None,
+        0,
+        "no rank used branch.weight",
+    ),
+}
+
+
+def can_occur(line):
+    try:
+        prepare(compose(line.split()))
+    except Inapplicable:
+        return False
+    return True
+
+
+def test_every_fault_has_a_case():
+    assert {*CASES, "double_reduce"} == set(FAULTS)
+
+
+def cannot(fault, backend):
+    if backend == "serial":
+        return CASES[fault][1] not in (
+            *("unequal_weighting", "duplicate_samples", "order_repeats", "shared_randomness"),
+            *("learning_rate", "optimizer_update"),
+        )
+    return (fault, backend) in {
+        *(("hidden_fp16", lossy) for lossy in LOSSY),
+        ("no_broadcast", "byteps_ddp"),
+        ("zero_for_unused", "ddp_powersgd"),
+    }
+
+
+@pytest.mark.parametrize("backend", ["serial", *LOSSLESS, *LOSSY])
+@pytest.mark.parametrize("fault", CASES)
+def test_a_fault_is_caught_where_it_first_acts_with_its_cause(train, fault, backend):
+    settings, cause, step, rank, words = CASES[fault]
+    if (fault, backend) == ("unsynced_buffers", "ddp_powersgd"):
+        settings, words = "model=resnet18", "bn1.running_mean"
+    line = f"{SET_UP} {settings} fault={fault} backend={backend}"
+    if step is not None:
+        line += f" steps={step + 1}" * (fault != "scheduler_per_rank")
+    if cannot(fault, backend):
+        assert not can_occur(line)
+        return
+    record = train(line).record
+    finding = record.finding
+    assert (record.verdict, record.exit_status) == ("different", 3)
+    assert (finding.cause, finding.rank) == (cause, rank)
+    assert finding.step == (first_step_without_the_branch(line) if step is None else step)
+    assert words in finding.message
+
+
+def first_step_without_the_branch(line):
+    for step in prepare(compose(line.split())).plan.steps():
+        draws = [
+            torch.rand((), generator=torch.Generator().manual_seed(batch.seed)) for batch in step.batches
+        ]
+        if min(draws) >= 0.3:
+            return step.index
+    raise AssertionError("the branch is always used")
+
+
+@pytest.mark.parametrize(
+    "settings", ["optimizer=adamw accumulate=3 model=branchnet", "dtype=float64 nodes=4", "reduction=exact"]
+)
+@pytest.mark.parametrize(
+    "fault", ["divide_twice", "dropped_rank", "corrupt_elements", "stale_gradient", "same_data"]
+)
+def test_causes_hold_under_other_training(train, fault, settings):
+    assert train(f"{SET_UP} steps=2 {settings} fault={fault}").record.finding.cause == CASES[fault][1]
+
+
+@pytest.mark.parametrize(("backend", "nodes"), [("ddp", 2), ("ddp", 3), ("allreduce", 5), ("byteps", 2)])
+def test_averaging_twice_is_harmless_but_its_bytes_are_noted(train, backend, nodes):
+    record = train(f"backend={backend} nodes={nodes} steps=6 fault=double_reduce").record
+    assert record.verdict == ("identical" if nodes == 2 else "equivalent")
+    assert 2 < record.basis.bytes_sent / record.basis.bytes_needed < 2.5  # with the messages' headers
+    assert "averaged twice" in record.notes[0]
+
+
+def test_an_expected_cause_is_a_note_and_hides_no_other(train):
+    record = train("steps=3 fault=same_data expect=[duplicate_samples]").record
+    assert (record.verdict, record.finding) == ("identical", None)
+    assert "ranks 0 and 1 drew the same 32 samples" in record.notes[0]
+
+    def both(parts):
+        return FAULTS["divide_twice"].make(None)(FAULTS["same_data"].make(None)(parts))
+
+    assert train("steps=3 expect=duplicate_samples", inject=both).record.finding.cause == "gradient_scale"

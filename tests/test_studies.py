@@ -1,0 +1,81 @@
+"""Each packaged study at a tiny size, and its claims when they should not hold."""
+
+import math
+import signal
+
+import pandas as pd
+import pytest
+
+from bench.cli import main
+from bench.config.compose import _alternatives, compose, study_variants
+from bench.faults.catalogue import FAULTS
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch, capsys):
+    def study(line):
+        monkeypatch.setattr(signal, "signal", lambda *_: signal.SIG_DFL)
+        status = main([*line.split(), f"out={tmp_path}", "dataset.test_samples=50"])
+        return status, capsys.readouterr().out
+
+    return study
+
+
+def configs(line):
+    return [variant.config for variant in study_variants(compose(line.split()), line.split(), None)]
+
+
+def test_the_studies_cover_what_they_promise():
+    assert {config.fault for config in configs("experiment=faults")} == {"none", *FAULTS}
+    lines = compose(["experiment=equivalence"]).experiment.full
+    assert sum(math.prod(len(_alternatives(override)) for override in line.split()) for line in lines) >= 200
+
+
+def test_faults_sets_each_verdict_beside_the_loss_curve(study, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    lines = "[backend=serial, 'fault=none,sum_not_mean,hidden_fp16']"
+    (tmp_path / "experiment/few.yaml").write_text(
+        f"# @package _global_\nexperiment: {{name: faults, quick: {lines}}}"
+    )
+    status, printed = study(f"--config-dir {tmp_path} experiment=few steps=20 nodes=4")
+    table = pd.read_csv(tmp_path / "faults.csv", index_col="fault")
+    assert status == 0
+    assert table["cause"].to_dict() == {
+        "none": "-",
+        "sum_not_mean": "gradient_scale",
+        "hidden_fp16": "precision_loss",
+    }
+    assert table["curve at 10%"]["sum_not_mean"].startswith("at step")
+    assert table["curve at 1%"]["hidden_fp16"] == "silent"
+    assert "holds: 2 of 2 faults" in printed
+
+
+def test_equivalence_draws_its_band(study, tmp_path):
+    status, printed = study(
+        "experiment=equivalence model=convnet steps=3 nodes=3 optimizer=sgd global_batch=24"
+    )
+    assert status == 0
+    assert "holds: 0 of 6 correct runs" in printed
+    assert (tmp_path / "equivalence.png").stat().st_size > 10_000
+
+
+def test_exact_shows_one_hash_and_its_cost(study, tmp_path):
+    status, _ = study("experiment=exact model=convnet steps=6 nodes=2 global_batch=24")
+    hashes = pd.read_csv(tmp_path / "hashes.csv").groupby("reduction")["2 ranks"]
+    assert status == 0
+    assert (hashes.count()["exact"], hashes.nunique()["exact"]) == (4, 1)
+    assert pd.read_csv(tmp_path / "costs.csv")["bytes"].tolist() == pytest.approx([2], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "experiment=equivalence backend=ddp fault=divide_twice",
+        "experiment=exact backend=ddp reduction=exact fault=divide_twice",
+        "experiment=faults backend=ddp fault=sum_not_mean check=none clip=1 decay=none dataset.samples=99",
+    ],
+)
+def test_a_claim_that_does_not_hold_exits_4(study, line):
+    status, printed = study(f"{line} model=convnet optimizer=sgd steps=2 nodes=2 global_batch=64")
+    assert status == 4
+    assert "DOES NOT HOLD" in printed
