@@ -10,13 +10,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_FIRST_BYTES = 8192
+
 
 def gather_json(value: Any) -> list[Any]:
     """Every process's value, on every process."""
-    encoded = bytearray(json.dumps(value, separators=(",", ":")).encode())
-    sizes = gather_rows(torch.tensor([len(encoded)])).view(-1).tolist()
-    rows = gather_rows(torch.frombuffer(encoded.ljust(max(sizes)), dtype=torch.uint8))
-    return [json.loads(row.tobytes()) for row in rows.numpy()]
+    encoded = json.dumps(value, separators=(",", ":")).encode()
+    # Most values fit in the first message, with their length.
+    head = len(encoded).to_bytes(8) + encoded[:_FIRST_BYTES].ljust(_FIRST_BYTES)
+    heads = _gather_bytes(head)
+    sizes, texts = [int.from_bytes(head[:8]) for head in heads], [head[8:] for head in heads]
+    if (rest := max(sizes) - _FIRST_BYTES) > 0:
+        texts = list(map(bytes.__add__, texts, _gather_bytes(encoded[_FIRST_BYTES:].ljust(rest))))
+    return [json.loads(text[:size]) for text, size in zip(texts, sizes, strict=True)]
+
+
+def _gather_bytes(content: bytes) -> list[bytes]:
+    return [
+        row.tobytes() for row in gather_rows(torch.frombuffer(bytearray(content), dtype=torch.uint8)).numpy()
+    ]
 
 
 def gather_rows(row: Tensor) -> Tensor:

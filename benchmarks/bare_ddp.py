@@ -1,4 +1,4 @@
-"""The baseline: a bare DDP script on two ranks, with Lockstep's model and data but none of its machinery.
+"""The baseline: a bare DDP script on two ranks, with the same model, data and gloo tuning, and no more.
 
 usage: python -m benchmarks.bare_ddp MODEL STEPS
 """
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from bench.gloo import calm_event_threads
 from bench.workloads import idx
 from bench.workloads.models import MODELS
 
@@ -27,6 +28,7 @@ def train(rank, name, steps, store, results):
     torch.set_num_threads(1)
     torch.manual_seed(1234)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    calm_event_threads()
     digits, _ = idx.read_idx_set("mnist", Path(idx.__file__).parent / "mnist_sample")
     pixels, labels = torch.tensor(digits.pixels).view(-1, 1, 28, 28), torch.tensor(digits.labels)
     model = DistributedDataParallel(MODELS[name].build((1, 28, 28), 10), gradient_as_bucket_view=True)

@@ -27,7 +27,7 @@ def launch(line):
 
 
 def launch_command(line):
-    """A run as a user starts it: its record, the seconds it took, and the bytes in its folder but steps.csv."""
+    """A run as a user starts it: its record, its seconds, and the bytes of its record and logs."""
     with tempfile.TemporaryDirectory() as scratch:
         started = time.perf_counter()
         module_output("bench", *line.split(), f"out={scratch}")

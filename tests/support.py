@@ -9,9 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import seaborn  # noqa: F401 (so that forked commands find it loaded)
 import torch
 
-import bench.commands  # noqa: F401 (so that forked commands find it loaded)
+import bench.commands  # noqa: F401 (likewise)
 from bench.cli import main
 from bench.config.compose import compose
 from bench.faults.exchange import Mistake

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
-from bench.backends.manual import own_group
 from bench.backends.tensors import loss_with_gradients, trainable
+from bench.gloo import own_group
 
 
 class _Joinable(nn.Module):

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from bench.backends.base import Wiring
 from bench.backends.tensors import broadcast, drop_unused_gradients, trainable
+from bench.gloo import own_group
 
 
 class Pending(Protocol):
@@ -23,11 +24,6 @@ class Transport(Protocol):
     def start_sum(self, tensor: Tensor, name: str) -> Pending: ...
 
     def broadcast(self, tensor: Tensor, name: str) -> None: ...
-
-
-def own_group() -> dist.ProcessGroup:
-    """All ranks, on new connections: the checker's evidence must not travel with what it checks."""
-    return cast(dist.ProcessGroup, dist.new_group())
 
 
 class TorchTransport:

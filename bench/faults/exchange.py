@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
 from bench.backends.byteps.session import library
-from bench.backends.manual import own_group
 from bench.backends.tensors import fill_missing_gradients, trainable
+from bench.gloo import own_group
 from bench.training.parts import Parts
 
 

@@ -17,6 +17,7 @@ from bench.backends.base import KeepsResiduals, Site
 from bench.checks.bounds import Promise
 from bench.checks.checker import Checker
 from bench.checks.reference import Reference
+from bench.gloo import calm_event_threads
 from bench.launch.job import Job
 from bench.launch.processes import Send
 from bench.peers import gather_json
@@ -42,6 +43,7 @@ def join(site: Site, rank: int, timeout: float) -> None:
         # Longer than the launcher's, whose message is the clearer one.
         timeout=timedelta(seconds=2 * timeout),
     )
+    calm_event_threads()
 
 
 def work(job: Job, site: Site, folder: Path, rank: int, send: Send) -> None:

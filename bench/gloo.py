@@ -1,0 +1,27 @@
+"""Groups of ranks on gloo."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+import torch.distributed as dist
+
+
+def own_group() -> dist.ProcessGroup:
+    """All ranks, on new connections: the checker's evidence must not travel with what it checks."""
+    group = cast(dist.ProcessGroup, dist.new_group())
+    calm_event_threads()
+    return group
+
+
+def calm_event_threads() -> None:
+    """Keep gloo's event threads from preempting others when they wake.
+
+    Such a thread spins while a sender holds its lock. On a busy core it would push that very sender
+    aside and spin away its whole time slice, which adds milliseconds to a small all-reduce at random.
+    """
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if (task / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))

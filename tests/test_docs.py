@@ -1,0 +1,41 @@
+"""The docs name all that is public, and their links lead somewhere."""
+
+import dataclasses
+import re
+
+import pytest
+from support import ROOT
+
+from bench.backends.byteps.patching import PATCHES
+from bench.config.compose import GROUPS, group_options
+from bench.config.schema import Config, keys
+from bench.faults.catalogue import FAULTS
+from bench.records import Basis, Cause, Record, StepRow
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("interface", [name for name, _, _ in keys(Config())]),
+        ("interface", [option for group in GROUPS for option in group_options(group)]),
+        ("records", [field.name for kind in (Record, Basis) for field in dataclasses.fields(kind)]),
+        ("records", StepRow._fields),
+        ("verdicts", [*FAULTS, *Cause]),
+        ("byteps", [patch.stem for patch in PATCHES]),
+    ],
+)
+def test_a_page_names_everything_of_its_kind(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), flags=re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
