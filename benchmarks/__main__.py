@@ -4,9 +4,11 @@ import argparse
 
 from bench.backends.byteps.builder import ensure_built
 from bench.launch.environment import machine
-from benchmarks import costs
+from benchmarks import costs, tuned
 
-BENCHMARKS = {f.__name__: f for f in (costs.overhead, costs.startup, costs.checking, costs.growth)}
+BENCHMARKS = {
+    f.__name__: f for f in (costs.overhead, costs.startup, costs.checking, costs.growth, tuned.loopback)
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; all by default")

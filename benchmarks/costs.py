@@ -11,6 +11,8 @@ from benchmarks import bare_ddp
 from benchmarks.harness import interleaved, launch, launch_command, module_json, report
 
 STEPS = {"convnet": 100, "resnet18": 14}
+# Many short launches, because a shared machine's speed drifts within seconds.
+ROUNDS = {"convnet": 8, "resnet18": 2}
 
 
 def overhead(rounds):
@@ -20,7 +22,7 @@ def overhead(rounds):
             "bare": lambda model=model, steps=steps: bare_ddp.launch(model, steps)["step_seconds"],
             "ours": lambda model=model, steps=steps: launch(f"model={model} steps={steps}").step_seconds,
         }
-        seconds = interleaved(variants, rounds * (10 if model == "convnet" else 1))
+        seconds = interleaved(variants, rounds * ROUNDS[model])
         report(f"{model}: step time", ratio(seconds["ours"], seconds["bare"]), at_most=1.03)
         bare = module_json("benchmarks.bare_ddp", model, str(steps))["peak_memory_bytes"]
         ours, _, _ = launch_command(f"model={model} steps={steps}")
@@ -44,8 +46,9 @@ def checking(rounds):
     )
     loops = ([run[0].training_seconds for run in runs[check]] for check in checks)
     report("1,000 steps: the training loop alone", ratio(*loops))
-    # Many short launches, because a shared machine's speed drifts within seconds.
-    runs = interleaved({check: partial(launch, f"steps=100 check={check}") for check in checks}, 10 * rounds)
+    runs = interleaved(
+        {check: partial(launch, f"steps=100 check={check}") for check in checks}, rounds * ROUNDS["convnet"]
+    )
     report(
         "reported step time", ratio(*([run.step_seconds for run in runs[c]] for c in checks)), at_most=1.03
     )

@@ -22,7 +22,7 @@ from bench.launch.topology import local_site, processes_of
 from bench.launch.worker import join
 
 ROOT = Path(__file__).parent.parent
-LOSSLESS = ["allreduce", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
+LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
 LOSSY = ["ddp_fp16", "ddp_powersgd"]
 
 

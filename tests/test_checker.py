@@ -139,7 +139,7 @@ def test_kernels_that_do_not_repeat_are_measured_and_raise_no_alarm(train):
     "line",
     [
         "nodes=1",
-        "nodes=3 model=branchnet optimizer=adamw accumulate=2 clip=0.5 decay=exponential",
+        "nodes=3 model=branchnet optimizer=adamw accumulate=2 clip=0.5 decay=cosine backend.bucket_mb=0.001",
         "nodes=5 model=branchnet dtype=float64 global_batch=56 optimizer.momentum=0.9 servers=2",
         "nproc_per_node=[5,3] global_batch=40 augment=crop threads=2",
     ],

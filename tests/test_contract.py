@@ -57,7 +57,8 @@ def exercise(job, process):
     [
         *(f"backend={name}" for name in ["serial", *LOSSLESS, "ddp_fp16"]),
         *(f"backend={name} backend.compression=fp16" for name in LOSSLESS if name != "ddp"),
-        *(f"backend={name} reduction=exact" for name in ("serial", "allreduce", "ddp", "byteps")),
+        *(f"backend={name} reduction=exact" for name in ("serial", "allreduce", "bucketed", "ddp", "byteps")),
+        *(f"backend={name} backend.bucket_mb=1e-6" for name in ("bucketed", "ddp", "byteps")),
     ],
 )
 def test_every_gradient_is_the_mean_over_the_ranks(choice, tmp_path):

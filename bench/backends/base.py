@@ -52,6 +52,7 @@ class Wiring:
     average: bool = True  # or else leave the sum
     half_precision: bool = False
     powersgd_rank: int = 1
+    bucket_mb: float | None = None  # None leaves it to the backend
     broadcast_weights: bool = True
     broadcast_buffers: bool = True
 

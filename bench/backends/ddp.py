@@ -35,7 +35,7 @@ class DdpReplica:
     def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> None:
         known = inspect.signature(DistributedDataParallel).parameters
         sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        options: dict[str, Any] = {sync_buffers: wiring.broadcast_buffers}
+        options: dict[str, Any] = {sync_buffers: wiring.broadcast_buffers, "bucket_cap_mb": wiring.bucket_mb}
         self.model = DistributedDataParallel(
             _Joinable(model),
             process_group=own_group(),

@@ -1,6 +1,6 @@
 """The backends by name."""
 
-from bench.backends import allreduce, ddp, powersgd, serial
+from bench.backends import allreduce, bucketed, ddp, powersgd, serial
 from bench.backends.base import Backend
 from bench.backends.byteps import push_pull, wrappers
 from bench.backends.byteps.runtime import BytePS
@@ -10,6 +10,7 @@ from bench.errors import BadInput, Inapplicable, not_one_of
 BACKENDS = {
     "serial": Backend(serial.attach, traffic=lambda _: 0, single_process=True, can_compress=False),
     "allreduce": Backend(allreduce.attach),
+    "bucketed": Backend(bucketed.attach),
     "ddp": Backend(ddp.attach),
     "ddp_fp16": Backend(ddp.attach, can_sum=False),
     "ddp_powersgd": Backend(powersgd.attach, can_sum=False, can_compress=False, keeps_residuals=True),

@@ -27,6 +27,9 @@ def key(default: Any, help: str, **rules: Any) -> Any:
 class BackendConfig:
     name: str = ""
     compression: str = key("none", "send gradients as float16", choices=("none", "fp16"))
+    bucket_mb: float | None = key(
+        None, "MiB in a bucket: 25 for ddp, 4 for bucketed and byteps", least=1e-6, most=2000
+    )
     powersgd_rank: int = key(1, "rank of ddp_powersgd's approximation", least=1, most=1024)
     colocate: bool = key(False, "put BytePS's servers on the workers' hosts")
     archive: str | None = key(None, "a local copy of BytePS's source release", text=True)

@@ -52,6 +52,7 @@ class Job:
             ranks_per_node=config.ranks_per_node,
             sometimes_unused=self.workload.architecture.sometimes_unused,
             half_precision=config.backend.compression == "fp16",
+            bucket_mb=config.backend.bucket_mb,
             powersgd_rank=config.backend.powersgd_rank,
         )
         attach = self.backend.attach

@@ -43,6 +43,8 @@ def verdict(record: Record) -> str:
             f"unchecked: {reason if record.status in (Status.OK, Status.DIVERGED) else 'the run did not end'}"
         )
     rests_on = f"{basis.steps_replayed} steps replayed, invariants on all {basis.steps_watched}"
+    if record.config["expect"] and any(note.startswith("Expected") for note in record.notes):
+        return f"{record.verdict}, apart from the expected causes in the notes ({rests_on})"
     if record.verdict == Verdict.IDENTICAL:
         return f"identical to the serial reference in every bit ({rests_on})"
     if record.verdict == Verdict.EQUIVALENT:

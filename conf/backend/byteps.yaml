@@ -1,2 +1,2 @@
-# BytePS's push-pull, called directly.
+# BytePS's push-pull, in buckets that overlap the backward pass.
 name: byteps

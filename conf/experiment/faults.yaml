@@ -23,16 +23,16 @@ experiment:
     - backend=serial decay=cosine
     - backend=serial model=branchnet optimizer.weight_decay=0.01
     - fault=none,double_reduce,sum_not_mean,divide_twice,skip_reduce,dropped_rank,stale_gradient,corrupt_elements
-      backend=allreduce,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
+      backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
     - fault=hidden_fp16,mean_of_means,no_broadcast,same_data,no_set_epoch,same_dropout
-      backend=allreduce,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
+      backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
     - fault=clip_before_reduce clip=0.25
-      backend=allreduce,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
+      backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
     - fault=padded_sampler dataset.samples=3999
-      backend=allreduce,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
+      backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
     - fault=scheduler_per_rank decay=cosine
-      backend=allreduce,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
+      backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
     - fault=unsynced_buffers,zero_for_unused model=branchnet optimizer.weight_decay=0.01
-      backend=allreduce,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
+      backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp
     - fault=unsynced_buffers model=resnet18 dataset.samples=256 backend=ddp_powersgd
     - backend=serial model=resnet18 dataset.samples=256

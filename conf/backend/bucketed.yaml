@@ -1,0 +1,2 @@
+# All-reduce by hand, in buckets that overlap the backward pass.
+name: bucketed
