@@ -15,7 +15,7 @@ from bench.launch.run import describe, execute
 from bench.progress import tell
 from bench.records import Status
 from bench.report import plots, summary
-from bench.report.runs import Run
+from bench.report.runs import Run, by_config
 from bench.report.tables import print_table
 from bench.studies.registry import STUDIES
 from bench.workloads.datasets import load_images
@@ -23,6 +23,8 @@ from bench.workloads.images import Images
 
 
 def run_one(config: Config) -> Exit:
+    if config.repeats > 1:
+        return run_sweep([Variant(config)])
     _refuse_taken_out(config)
     job = prepare(config)
     if config.dry_run:
@@ -68,8 +70,10 @@ def _sweep_and_show(variants: Sequence[Variant], skip_inapplicable: bool) -> Exi
     folder, runs, left_undone = _sweep(jobs, "sweep")
     if runs:
         print_table(summary.sweep_table(runs))
-        plots.loss_curves(runs, folder / records.PLOT)
-        print(*summary.remarks(runs), f"Loss curves: {folder / records.PLOT}", sep="\n")
+        closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
+        if trained := [launches.first for launches in by_config(runs) if _has_curve(launches.first)]:
+            plots.loss_curves(trained, folder / records.PLOT)
+        print(*closing, *summary.remarks(runs), f"Runs{' and loss.png' * bool(trained)}: {folder}", sep="\n")
     return max([left_undone, *(run.record.exit_status for run in runs)])
 
 
@@ -114,9 +118,9 @@ def _sweep(jobs: Sequence[tuple[Variant, Job]], kind: str) -> tuple[Path, list[R
     records.claim(folder, records.SWEEP_TABLE)
     runs, left_undone = [], Exit.BAD_INPUT if refusal else Exit.DONE
     try:
-        for number, (variant, job) in enumerate(ready):
+        for number, (variant, job) in enumerate(launches := _interleaved(ready)):
             name = re.sub(r"[^\w=.+-]+", "_", "_".join(variant.varied))[:100]
-            title = f"Run {number + 1} of {len(ready)}"
+            title = f"Run {number + 1} of {len(launches)}"
             tell(f"{title}: {' '.join(variant.varied) or job.headline}")
             runs.append(_finished(job, folder / f"{number:03d}_{name}".rstrip("_"), title, variant.varied))
             if runs[-1].record.status == Status.INTERRUPTED:
@@ -133,9 +137,20 @@ def _sweep(jobs: Sequence[tuple[Variant, Job]], kind: str) -> tuple[Path, list[R
 
 def _finished(job: Job, folder: Path, title: str, varied: tuple[str, ...]) -> Run:
     run = Run(folder, execute(job, folder, title), varied)
-    if run.record.steps and run.record.status != Status.INTERRUPTED:
+    if _has_curve(run) and run.record.status != Status.INTERRUPTED:
         plots.loss_curves([run], folder / records.PLOT)
     return run
+
+
+def _has_curve(run: Run) -> bool:
+    return bool(run.record.steps) and not run["paced"] and run["model"] != "payload"
+
+
+def _interleaved(jobs: Sequence[tuple[Variant, Job]]) -> list[tuple[Variant, Job]]:
+    """Round after round of all the jobs, each round starting one later, so that a drift hits all alike."""
+    rounds = range(max(job.config.repeats for _, job in jobs))
+    turns = ((turn, jobs[(turn + n) % len(jobs)]) for turn in rounds for n in range(len(jobs)))
+    return [(variant, job) for turn, (variant, job) in turns if turn < job.config.repeats]
 
 
 def _refuse_taken_out(config: Config) -> None:

@@ -8,9 +8,9 @@ from typing import cast
 import torch.distributed as dist
 
 
-def own_group() -> dist.ProcessGroup:
-    """All ranks, on new connections: the checker's evidence must not travel with what it checks."""
-    group = cast(dist.ProcessGroup, dist.new_group())
+def own_group(ranks: range | None = None) -> dist.ProcessGroup:
+    """These ranks or all, on new connections: the checker's evidence must not travel with what it checks."""
+    group = cast(dist.ProcessGroup, dist.new_group(list(ranks) if ranks else None))
     calm_event_threads()
     return group
 

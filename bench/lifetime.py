@@ -1,10 +1,15 @@
-"""Tie a process to the one that started it."""
+"""Child processes that cannot outlive their parent."""
 
 import ctypes
 import multiprocessing
 import os
 import signal
+from collections.abc import Callable
+from typing import TypeVar
 
+from bench.errors import RunFailure
+
+T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -14,3 +19,33 @@ def die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     if parent and os.getppid() != parent.pid:  # too late: it has died already
         os._exit(1)
+
+
+def in_child(function: Callable[[], T]) -> T:
+    """Call `function` in a forked process, for work that would change this one."""
+    context = multiprocessing.get_context("fork")
+    answers, outbox = context.Pipe(duplex=False)
+
+    def call() -> None:
+        die_with_parent()
+        os.setsid()
+        try:
+            outbox.send((function(), None))
+        except Exception as error:
+            outbox.send((None, error))
+
+    child = context.Process(target=call)
+    child.start()
+    try:
+        outbox.close()
+        result: T
+        result, error = answers.recv()
+    except EOFError:
+        raise RunFailure("a helper process was killed, perhaps because memory ran out") from None
+    finally:
+        answers.close()
+        child.kill()
+        child.join()
+    if error:
+        raise error
+    return result

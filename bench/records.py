@@ -17,7 +17,9 @@ from bench.errors import BadInput, Exit
 
 FORMAT_VERSION = 1
 RECORD, STEPS, LOGS, PLOT = "run.json", "steps.csv", "logs", "loss.png"
-SWEEP_TABLE = "summary.csv"
+TRACE, TIMELINE, SWEEP_TABLE = "trace.json", "timeline.json", "summary.csv"
+# "exchange" is the exposed part: what the backward pass did not hide.
+PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 
 
 class Status(StrEnum):
@@ -81,6 +83,32 @@ class Basis:
     # By all ranks in one step; `bytes_needed` is what their algorithm needs without compression.
     bytes_sent: float | None
     bytes_needed: float
+    wrong_elements: int = 0
+
+
+@dataclass(frozen=True)
+class MeasuredLink:
+    host: str
+    bits_per_second: float
+    delay: float
+    # TCP's payload, between the host and the switch, before the run.
+    achieved_up: float
+    achieved_down: float
+    round_trip: float
+    # On the wire, during the whole run.
+    bytes_sent: int | None = None
+    bytes_received: int | None = None
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A lasting change in the step time."""
+
+    step: int
+    cause: str  # network, compute or rank
+    rank: int | None
+    seconds_before: float
+    seconds_after: float
 
 
 @dataclass(frozen=True)
@@ -105,6 +133,10 @@ class Record:
     samples_per_second: float | None = None
     training_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    phases: dict[str, dict[str, float]] = field(default_factory=dict)
+    slowest_rank: int | None = None
+    shift: Shift | None = None
+    links: list[MeasuredLink] = field(default_factory=list)
 
     @property
     def exit_status(self) -> Exit:
@@ -122,6 +154,14 @@ class StepRow(NamedTuple):
     samples: int
     timed: int
     checked: int
+    # The phases of the rank that computed longest, which therefore waited for no other.
+    data: float
+    forward: float
+    backward: float
+    exchange: float
+    optimizer: float
+    slowest_rank: int
+    least_compute: float
 
 
 def write_record(folder: Path, record: Record) -> None:
@@ -146,6 +186,8 @@ def read_record(folder: Path) -> Record:
             "verdict": Verdict(fields["verdict"]),
             "finding": fields["finding"] and Finding.from_json(fields["finding"]),
             "basis": fields["basis"] and Basis(**fields["basis"]),
+            "shift": fields.get("shift") and Shift(**fields["shift"]),
+            "links": [MeasuredLink(**link) for link in fields.get("links", [])],
         }
         return Record(**fields | typed)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -163,7 +205,7 @@ def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:
 def read_steps(folder: Path) -> pd.DataFrame:
     steps = pd.read_csv(folder / STEPS, converters=dict.fromkeys(("loss", "lr", "seconds"), _number))
     # A writer that was killed may have left part of a line.
-    return steps[steps["checked"].notna()]
+    return steps[steps.iloc[:, -1].notna()]
 
 
 def _number(text: str) -> float:
@@ -175,7 +217,7 @@ def _number(text: str) -> float:
 
 
 def refuse_if_taken(folder: Path) -> None:
-    if any((folder / name).exists() for name in (RECORD, STEPS, LOGS, PLOT, SWEEP_TABLE)):
+    if any((folder / name).exists() for name in (RECORD, STEPS, LOGS, PLOT, TRACE, TIMELINE, SWEEP_TABLE)):
         raise _taken(folder)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():

@@ -7,7 +7,17 @@ from bench.launch.environment import machine
 from benchmarks import costs, tuned
 
 BENCHMARKS = {
-    f.__name__: f for f in (costs.overhead, costs.startup, costs.checking, costs.growth, tuned.loopback)
+    f.__name__: f
+    for f in (
+        costs.overhead,
+        costs.startup,
+        costs.checking,
+        costs.growth,
+        tuned.loopback,
+        tuned.wire,
+        tuned.overlap,
+        tuned.idle,
+    )
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

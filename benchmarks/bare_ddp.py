@@ -1,4 +1,4 @@
-"""The baseline: a bare DDP script on two ranks, with the same model, data and gloo tuning, and no more.
+"""The baseline: a bare DDP script on two ranks, with the same model, data, allocator and gloo settings, and no more.
 
 usage: python -m benchmarks.bare_ddp MODEL STEPS
 """
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.gloo import calm_event_threads
+from bench.launch.allocator import keep_freed_memory
 from bench.workloads import idx
 from bench.workloads.models import MODELS
 
@@ -26,6 +27,7 @@ RANKS, BATCH, WARM_UP = 2, 32, 3
 def train(rank, name, steps, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    keep_freed_memory()
     torch.manual_seed(1234)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     calm_event_threads()

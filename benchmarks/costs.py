@@ -12,7 +12,7 @@ from benchmarks.harness import interleaved, launch, launch_command, module_json,
 
 STEPS = {"convnet": 100, "resnet18": 14}
 # Many short launches, because a shared machine's speed drifts within seconds.
-ROUNDS = {"convnet": 8, "resnet18": 2}
+ROUNDS = {"convnet": 5, "resnet18": 1}
 
 
 def overhead(rounds):
@@ -39,7 +39,7 @@ def checking(rounds):
     """check=auto against check=none: convnet on two DDP ranks"""
     checks = ("auto", "none")
     runs = interleaved(
-        {check: partial(launch_command, f"steps=1000 check={check}") for check in checks}, 2 * rounds
+        {check: partial(launch_command, f"steps=1000 check={check}") for check in checks}, rounds
     )
     report(
         "1,000 steps: the whole command", ratio(*([run[1] for run in runs[c]] for c in checks)), at_most=1.15

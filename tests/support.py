@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import seaborn  # noqa: F401 (so that forked commands find it loaded)
@@ -16,9 +17,10 @@ import bench.commands  # noqa: F401 (likewise)
 from bench.cli import main
 from bench.config.compose import compose
 from bench.faults.exchange import Mistake
+from bench.launch.emulated.network import emulated_network
 from bench.launch.job import prepare
 from bench.launch.processes import run_processes
-from bench.launch.topology import local_site, processes_of
+from bench.launch.topology import processes_of, site_of
 from bench.launch.worker import join
 
 ROOT = Path(__file__).parent.parent
@@ -32,7 +34,7 @@ def on_every_rank(line, body, logs, build=None, timeout=120):
     if job.backend.runtime:
         job.backend.runtime.prepare(job.config)
     results = {}
-    with local_site(job) as site:
+    with site_of(job) as site, emulated_network(job.links) if job.links else nullcontext() as network:
 
         def work(rank, send):
             torch.set_num_threads(1)
@@ -40,7 +42,7 @@ def on_every_rank(line, body, logs, build=None, timeout=120):
             send({rank: body(job, rank)})
             torch.distributed.barrier()
 
-        processes = processes_of(job, site, work)
+        processes = processes_of(job, site, work, network)
         if build:
             other = {"PYTHONPATH": str(build), "LOCKSTEP_BYTEPS_BUILD": str(build)}
             processes = [dataclasses.replace(p, environment={**p.environment, **other}) for p in processes]

@@ -41,6 +41,17 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("batch_size=many", "whole number"),
         ("steps=-1", "steps=1 or more"),
         ("steps=", "whole number"),
+        ("lr=1e+39", "or less"),
+        ("size=full", "Add an experiment"),
+        ("link=200mbit", "launcher=emulated"),
+        ("launcher=emulated", "link=200mbit"),
+        ("link=200 launcher=emulated", "mbit"),
+        ("link=['1mbit'] launcher=emulated", "node0, node1"),
+        ("link_delay=5 link=1gbit launcher=emulated", "ms"),
+        ("link_changes=[1] link=1gbit launcher=emulated", "step:10"),
+        ("nodes=17 link=1gbit launcher=emulated", "at most 16"),
+        ("paced_speed=100", "paced=true"),
+        ("model.mb=4", "model=payload"),
         ("lr=nan", "finite"),
         ("lr=(", "Write a value"),
         ("shuffle=maybe", "true or false"),
@@ -109,6 +120,8 @@ def test_a_label_stays_as_typed(text):
     "encode",
     [
         str.encode,
+        lambda text: f"# A title\n---\n{text}".encode(),
+        lambda text: text.partition("\n")[2].encode(),
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     ],
@@ -122,7 +135,16 @@ def test_a_users_experiment_file_sets_keys_however_it_was_saved(tmp_path, encode
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [("nodez: 3", "nodez"), ("nodes: [", "line"), ("check: off", "check=False")]
+    ("text", "said"),
+    [
+        ("nodez: 3", "nodez"),
+        ("nodes: [", "line"),
+        ("check: off", "check=False"),
+        ("nodes: '3'", "nodes='3'"),
+        ("backend: ddp", "override /backend"),
+        ("experiment: {full: [seed=1]}", "size=full"),
+        ('experiment: {quick: ["label=it\'s"]}', "open quote"),
+    ],
 )
 def test_a_mistake_in_a_users_file_is_bad_input(refusal, tmp_path, text, said):
     (tmp_path / "experiment").mkdir()

@@ -44,6 +44,15 @@ def sums_back_to_back(job, rank):
     return not wrong
 
 
+def sums_on_uneven_links(job, rank):
+    """While the sum crawls to the slow worker, the fast one pushes again."""
+    with session() as link:
+        sums = [
+            summed(link, torch.full((2_000_000,), 3.0 * turn + rank)).unique().tolist() for turn in range(2)
+        ]
+    return sums == [[1], [7]]
+
+
 def whole_job():
     """This worker, the scheduler and the server."""
     own = psutil.Process()
@@ -91,35 +100,35 @@ def frees_messages(job, rank):
     return max(b - a for a, b in zip(settled, later, strict=True)) < 2**21
 
 
-CASES = {
-    "01-release-gil": (2, finishes_many_tensors),
-    "02-private-buffers": (2, keeps_workers_apart),
-    "03-snapshot-sums": (3, sums_back_to_back),
-    "04-sleep-when-idle": (1, sleeps_when_idle),
-    "05-out-of-place": (2, leaves_its_input_alone),
-    "06-free-messages": (1, frees_messages),
-}
+CASES = [
+    ("01-release-gil", "nodes=2", finishes_many_tensors),
+    ("02-private-buffers", "nodes=2", keeps_workers_apart),
+    ("03-snapshot-sums", "nodes=3", sums_back_to_back),
+    ("03-snapshot-sums", "nodes=2 launcher=emulated link=[50mbit,1gbit,1gbit]", sums_on_uneven_links),
+    ("04-sleep-when-idle", "nodes=1", sleeps_when_idle),
+    ("05-out-of-place", "nodes=2", leaves_its_input_alone),
+    ("06-free-messages", "nodes=1", frees_messages),
+]
 
 
-@pytest.mark.parametrize("patch", CASES)
-def test_patched_byteps_is_free_of_the_fault(patch, tmp_path):
-    ranks, body = CASES[patch]
-    assert on_every_rank(f"backend=byteps nodes={ranks}", body, tmp_path) == [True] * ranks
+@pytest.mark.parametrize(("patch", "layout", "body"), CASES)
+def test_patched_byteps_is_free_of_the_fault(patch, layout, body, tmp_path):
+    assert set(on_every_rank(f"backend=byteps_optimizer {layout}", body, tmp_path)) == {True}
 
 
 @pytest.mark.unpatched
-@pytest.mark.parametrize("patch", CASES)
-def test_the_fault_shows_without_its_patch(patch, tmp_path):
-    ranks, body = CASES[patch]
+@pytest.mark.parametrize(("patch", "layout", "body"), CASES)
+def test_the_fault_shows_without_its_patch(patch, layout, body, tmp_path):
     build = ensure_built(patches=[other for other in PATCHES if other.stem != patch])
+    line = f"backend=byteps_optimizer {layout}"
     if patch == "01-release-gil":
         with pytest.raises(RunFailure, match="No rank made progress"):
-            on_every_rank(f"backend=byteps nodes={ranks}", body, tmp_path, build, timeout=20)
+            on_every_rank(line, body, tmp_path, build, timeout=20)
     else:
-        assert not all(on_every_rank(f"backend=byteps nodes={ranks}", body, tmp_path, build))
+        assert not all(on_every_rank(line, body, tmp_path, build))
 
 
 def test_the_record_lists_the_patches(train):
     byteps = train("backend=byteps steps=1").record.environment["byteps"]
     assert byteps["version"] == "0.2.5.post15"
-    assert set(CASES) < set(byteps["patches"])
+    assert {patch for patch, _, _ in CASES} < set(byteps["patches"])

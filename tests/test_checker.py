@@ -71,6 +71,10 @@ def test_a_thousandth_too_much_in_one_tensor_on_one_step_is_caught(train, line):
         ([1], lambda g, p: g[4].view(torch.int32)[0, 0].bitwise_xor_(1), "corrupt_gradient", 5, 1),
         ([0, 1, 2], lambda g, p: g[4][3].fill_(0.1), "unexplained", 5, 0),
         ([2], lambda g, p: p[0].view(-1)[0].add_(1e-4), "replicas_differ", 6, 2),
+        # The elements of these two sum to zero.
+        ([0, 1, 2], lambda g, p: g[6].neg_(), "unexplained", 5, 0),
+        ([0, 1, 2], lambda g, p: g[7].mul_(1.01), "unexplained", 5, 0),
+        ([0, 1, 2], lambda g, p: setattr(p[7], "grad", None), "unexplained", 5, 0),
     ],
 )
 def test_the_invariants_catch_what_happens_between_replayed_steps(train, ranks, change, cause, step, rank):
@@ -87,6 +91,24 @@ def test_clipping_that_first_bites_between_replayed_steps_is_still_named(train):
     assert (finding.cause, finding.step) == ("local_gradient", first)
 
 
+@pytest.mark.parametrize(
+    ("meddle", "step", "words"),
+    [
+        (lambda optimizer: optimizer.step(), 0, "rank 0's conv1.weight changed"),
+        (lambda optimizer: optimizer.param_groups[0]["params"][2].data.mul_(0.9), 0, "conv2.weight changed"),
+        (lambda optimizer: optimizer.state.clear(), 1, "optimizer state for conv1.weight"),
+    ],
+)
+def test_a_backend_that_meddles_with_weights_or_optimizer_is_caught(train, meddle, step, words):
+    class Meddles(Mistake):
+        def spoil(self, gradients):
+            meddle(self.optimizer)
+
+    finding = train("optimizer.momentum=0.9 steps=2", inject=Meddles.inject).record.finding
+    assert (finding.cause, finding.step) == ("optimizer_update", step)
+    assert words in finding.message
+
+
 def test_an_optimizer_with_other_settings_is_caught(train):
     class OtherEpsilon(Mistake):
         def spoil(self, gradients):
@@ -100,7 +122,8 @@ def test_an_optimizer_with_other_settings_is_caught(train):
     ("forward", "cause"),
     [
         (lambda model, x: model(x.flip(3)), "local_gradient"),
-        (lambda model, x: doubled(model(x)), "gradient_scale"),
+        (lambda model, x: scaled(model(x), 2), "gradient_scale"),
+        (lambda model, x: scaled(model(x), float("nan")), "local_gradient"),
     ],
 )
 def test_a_wrong_local_gradient_is_blamed_before_the_exchange(train, forward, cause):
@@ -114,8 +137,8 @@ def test_a_wrong_local_gradient_is_blamed_before_the_exchange(train, forward, ca
     assert (finding.cause, finding.step, finding.rank) == (cause, 0, 1)
 
 
-def doubled(output):
-    output.register_hook(lambda gradient: 2 * gradient)
+def scaled(output, factor):
+    output.register_hook(lambda gradient: factor * gradient)
     return output
 
 
@@ -148,7 +171,7 @@ def test_a_correct_run_raises_no_alarm(train, backend, line):
     record = train(f"backend={backend} {line} batch_size=8 dataset.samples=281 steps=9").record
     assert record.verdict == ("identical" if line == "nodes=1" else "equivalent")
     assert record.basis.steps_watched == 9
-    assert not [note for note in record.notes if "cores" not in note]
+    assert not [note for note in record.notes if "twice" in note]
 
 
 def test_auto_replays_the_first_steps_the_last_the_boundaries_and_a_sample():

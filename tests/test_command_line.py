@@ -68,7 +68,7 @@ def test_a_dry_run_names_the_processes_and_builds_and_writes_nothing(tmp_path, e
     status, printed = run_command(*arguments.split(), cwd=tmp_path)
     names = [line.split()[0] for line in printed.splitlines() if not line.startswith(" ")]
     assert (status, names) == (0, ["scheduler", "server0", "server1", "rank0", "rank1", "rank2"])
-    assert "DMLC_NUM_WORKER=3" in printed
+    assert "DMLC_NUM_WORKER=2" in printed
     assert not list(tmp_path.iterdir())
 
 

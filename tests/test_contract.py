@@ -58,11 +58,12 @@ def exercise(job, process):
         *(f"backend={name}" for name in ["serial", *LOSSLESS, "ddp_fp16"]),
         *(f"backend={name} backend.compression=fp16" for name in LOSSLESS if name != "ddp"),
         *(f"backend={name} reduction=exact" for name in ("serial", "allreduce", "bucketed", "ddp", "byteps")),
+        "backend=byteps nproc_per_node=[2,1] nodes=2 backend.bucket_mb=1e-6",
         *(f"backend={name} backend.bucket_mb=1e-6" for name in ("bucketed", "ddp", "byteps")),
     ],
 )
 def test_every_gradient_is_the_mean_over_the_ranks(choice, tmp_path):
-    results = on_every_rank(f"{choice} model=branchnet nodes={RANKS}", exercise, tmp_path)
+    results = on_every_rank(f"model=branchnet nodes={RANKS} {choice}", exercise, tmp_path)
     # Rank 0's running total, which an exact run moves in a step's first micro-batch only.
     totals = [0, 3, 6, 30] if "exact" in choice else [0, 3, 12, 36]
     for rank, (means, first_seen, weight, frozen) in enumerate(results):

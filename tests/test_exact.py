@@ -89,7 +89,7 @@ SOME = [
     [
         ("batch_size=4 global_batch=48 dataset.samples=113 epochs=2", ALL),
         ("model=branchnet optimizer=adamw batch_size=4 global_batch=20 dataset.samples=47 epochs=3", SOME),
-        ("model=resnet18 batch_size=2 global_batch=8 steps=2 lr=0.001", SOME),
+        ("model=resnet18 batch_size=2 global_batch=6 steps=2 lr=0.001", [SOME[0], "backend=byteps nodes=2"]),
     ],
     ids=["convnet", "branchnet", "resnet18"],
 )

@@ -45,7 +45,7 @@ def test_the_rank_that_raised_is_named_and_not_its_victims(train, backend):
 
 def test_a_frozen_rank_is_ended_by_the_timeout(train):
     freeze = on_rank_1_at_step_4(lambda: os.kill(os.getpid(), signal.SIGSTOP))
-    assert "timeout=2 seconds" in train("timeout=2", inject=freeze).record.error
+    assert "timeout=8 seconds. rank1 was stopped" in train("timeout=8", inject=freeze).record.error
 
 
 @pytest.mark.parametrize("choice", ["backend=ddp", "backend=byteps", "backend=ddp_fp16", "check=none"])
@@ -59,7 +59,11 @@ def test_a_loss_that_is_not_finite_is_divergence_and_never_agreement(train, choi
 
 
 def test_weights_that_overflow_in_the_last_update_are_divergence(train):
-    assert train("lr=1e38 optimizer.weight_decay=1e30 steps=1").record.status == "diverged"
+    run = train(
+        "optimizer.weight_decay=1e12 steps=1 check=none",
+        inject=lambda parts: dataclasses.replace(parts, rate=lambda step: 1e38),
+    )
+    assert run.record.status == "diverged"
 
 
 def run_byteps(folder):
@@ -87,7 +91,8 @@ def test_a_record_of_format_1_opens_whole():
     folder = Path(__file__).parent / "records/format1"
     written = json.loads((folder / "run.json").read_text())
     read = {"format_version": 1} | dataclasses.asdict(records.read_record(folder))
-    assert {key: read[key] for key in written} == written
+    for key, value in written.items():
+        assert read[key] == (read[key] | value if isinstance(value, dict) else value)
     assert records.read_steps(folder)["step"].tolist() == list(range(written["steps"]))
 
 

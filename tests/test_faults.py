@@ -20,7 +20,7 @@ CASES = {
     "stale_gradient": ("", "stale_gradient", 1, 0, "conv1.weight is the previous step's"),
     "corrupt_elements": ("", "corrupt_gradient", 0, 2, "of fc1.weight"),
     "hidden_fp16": ("", "precision_loss", 0, 0, "float16"),
-    "mean_of_means": ("", "unequal_weighting", 3, 0, "8 of the step's 14 samples"),
+    "mean_of_means": ("", "unequal_weighting", 3, 0, "8 of the step's 14"),
     "clip_before_reduce": ("clip=0.1", "local_gradient", 0, 0, "Clip after"),
     "no_broadcast": ("", "replicas_differ", 0, 1, "Broadcast the weights"),
     "unsynced_buffers": ("model=branchnet", "buffers_differ", 1, 1, "norm.running_mean"),
@@ -121,3 +121,18 @@ def test_an_expected_cause_is_a_note_and_hides_no_other(train):
         return FAULTS["divide_twice"].make(None)(FAULTS["same_data"].make(None)(parts))
 
     assert train("steps=3 expect=duplicate_samples", inject=both).record.finding.cause == "gradient_scale"
+
+
+@pytest.mark.parametrize("fault", [fault for fault in CASES if fault != "same_data"])
+def test_an_expected_cause_raises_no_alarm_through_its_consequences(train, fault):
+    settings, cause, *_ = CASES[fault]
+    record = train(f"{SET_UP} {settings} fault={fault} expect={cause}").record
+    replayable = cause in ("duplicate_samples", "order_repeats", "shared_randomness", "buffers_differ")
+    assert (record.verdict, record.exit_status) == ("equivalent" if replayable else "unchecked", 0)
+    assert record.notes[0].startswith(f"Expected, {cause}")
+
+
+def test_a_fault_that_happens_not_to_act_says_so(train):
+    record = train("fault=clip_before_reduce clip=1000 steps=2").record
+    assert record.verdict == "identical"
+    assert "left no trace" in record.notes[0]

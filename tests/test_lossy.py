@@ -74,3 +74,12 @@ def test_powersgd_with_a_wrong_scale_inside_the_hook_is_different(train, monkeyp
     finding = train("backend=ddp_powersgd steps=3").record.finding
     assert finding.step == 2
     assert "not a projection" in finding.message
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("line", ["dataset.samples=1 lr=0.1 optimizer=adamw", "batch_size=1 global_batch=1"])
+def test_powersgd_raises_no_alarm_on_zero_or_rank_one_gradients(train, line, rank):
+    record = train(
+        f"backend=ddp_powersgd backend.powersgd_rank={rank} {line} steps=12 check=every_step"
+    ).record
+    assert (record.status, record.verdict, record.finding) == ("ok", "approximate", None)

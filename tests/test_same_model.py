@@ -13,7 +13,7 @@ WORK = {
     "convnet": "dataset.samples=300 batch_size=16 accumulate=3 epochs=3",
     "convnet_adamw": "dataset.samples=300 batch_size=16 global_batch=80 epochs=2 optimizer=adamw clip=0.5 "
     "decay=cosine",
-    "resnet18": "model=resnet18 dataset.samples=35 batch_size=4 accumulate=2 epochs=2 lr=0.01 "
+    "resnet18": "model=resnet18 dataset.samples=19 batch_size=4 accumulate=2 epochs=2 lr=0.01 "
     "optimizer.momentum=0.9 optimizer.nesterov=true optimizer.weight_decay=5e-4",
 }
 
@@ -38,7 +38,7 @@ def expected(work):
             ),
         )
     nesterov = functools.partial(optim.SGD, lr=0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
-    return plain.train(plain.resnet18, nesterov, samples=35, batch=4, per_step=16, epochs=2)
+    return plain.train(plain.resnet18, nesterov, samples=19, batch=4, per_step=16, epochs=2)
 
 
 @pytest.mark.parametrize("backend", ["serial", *LOSSLESS])

@@ -19,4 +19,4 @@ def test_few_launches_do_not_claim_95_percent():
 
 
 def test_a_ratio_is_taken_round_by_round():
-    assert f"{ratio([2, 20, 200], [1, 10, 100]):.1f}" == "2.0 [2.0, 2.0]"
+    assert f"{ratio([2, 30, 400], [1, 10, 100]):.1f}" == "3.0 [2.0, 4.0]"

@@ -9,6 +9,7 @@ import pytest
 from bench.cli import main
 from bench.config.compose import _alternatives, compose, study_variants
 from bench.faults.catalogue import FAULTS
+from bench.records import read_record
 
 
 @pytest.fixture
@@ -79,3 +80,37 @@ def test_a_claim_that_does_not_hold_exits_4(study, line):
     status, printed = study(f"{line} model=convnet optimizer=sgd steps=2 nodes=2 global_batch=64")
     assert status == 4
     assert "DOES NOT HOLD" in printed
+
+
+def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(study, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    lines = [
+        "backend=serial nodes=1 global_batch=null,64",
+        "backend=ddp global_batch=null,64",
+        "backend=byteps_ddp nproc_per_node=[2,1]",
+    ]
+    text = f"{{paced: true, paced_speed: 2000, steps: 5, experiment: {{name: scaling, quick: {lines}}}}}"
+    (tmp_path / "experiment/few.yaml").write_text(text)
+    status, _ = study(f"--config-dir {tmp_path} experiment=few launcher=emulated link=100mbit")
+    table = pd.read_csv(tmp_path / "scaling.csv")
+    seconds = [read_record(path.parent).step_seconds for path in sorted(tmp_path.glob("*/run.json"))]
+    assert status == 0
+    assert table["scaling"].tolist() == ["weak", "strong", "weak"]
+    weak, strong = seconds[0] / seconds[2], seconds[1] / (2 * seconds[3])
+    assert table["efficiency"].tolist() == [
+        f"{weak:.2f}",
+        f"{strong:.2f}",
+        "not ranked: no reduction in the node",
+    ]
+    assert (tmp_path / "scaling.png").exists()
+
+
+def test_collectives_gives_bandwidth_and_the_share_of_the_limit(study, tmp_path):
+    status, _ = study("experiment=collectives model.mb=1 backend=allreduce nodes=4 steps=5")
+    (row,) = pd.read_csv(tmp_path / "collectives.csv").to_dict("records")
+    (seconds,) = (
+        pd.read_csv(next(tmp_path.glob("000*/steps.csv"))).query("timed == 1").eval("seconds - least_compute")
+    )
+    assert (status, row["wrong"], row["verdict"]) == (0, 0, "equivalent")
+    assert (row["algbw MB/s"], row["busbw MB/s"]) == pytest.approx((1 / seconds, 1.5 / seconds), abs=0.006)
+    assert row["of the limit"] == f"{0.06 / seconds:.0%}"

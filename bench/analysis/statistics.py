@@ -17,7 +17,7 @@ class Estimate:
     confidence: float
 
     def __format__(self, form: str) -> str:
-        if not self.confidence:
+        if self.low == self.high:
             return format(self.median, form)
         return f"{self.median:{form}} [{self.low:{form}}, {self.high:{form}}]"
 

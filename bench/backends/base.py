@@ -53,6 +53,9 @@ class Wiring:
     half_precision: bool = False
     powersgd_rank: int = 1
     bucket_mb: float | None = None  # None leaves it to the backend
+    server_hosts: tuple[int, ...] = ()  # the nodes are the first hosts
+    link_bytes_per_second: float | None = None  # of the slowest link, where it is known
+    link_delay: float = 0
     broadcast_weights: bool = True
     broadcast_buffers: bool = True
 
@@ -66,18 +69,21 @@ Attach = Callable[[nn.Module, Optimizer, Wiring], AbstractContextManager[Replica
 
 @dataclass(frozen=True)
 class Site:
-    """Where a run's processes are, for a backend that has its own services."""
+    """Where a run's processes are."""
 
     interface: str
-    worker_addresses: tuple[str, ...]  # by rank
-    server_addresses: tuple[str, ...]
-    free_port: int  # at the first worker's address
+    side_interface: str  # for bookkeeping and the checker's evidence
+    addresses: tuple[str, ...]  # by host
+    worker_hosts: tuple[int, ...]  # by rank
+    server_hosts: tuple[int, ...]
+    free_port: int  # on the first host
     scratch: Path
 
 
 @dataclass(frozen=True)
 class Service:
     name: str
+    host: int
     command: tuple[str, ...]
     environment: Mapping[str, str]
 
@@ -103,6 +109,7 @@ class Backend:
     runtime: Runtime | None = None
     # How many whole gradients all ranks together must send in a step.
     traffic: Callable[[Sequence[int]], float] = field(default=ring_traffic)
+    sends_for_each_rank: bool = False  # over the node's link, without first summing within the node
     single_process: bool = False
     can_sum: bool = True
     can_compress: bool = True

@@ -15,6 +15,8 @@ from bench.backends.tensors import trainable
 
 # DDP lays its buckets out again after the first step, so this is the earliest that torch allows.
 FIRST_COMPRESSED_STEP = 2
+# With torch's default of 0, a gradient of zeros comes back as NaN.
+_EPSILON = 1e-15
 
 
 class PowerSgdReplica(DdpReplica):
@@ -22,7 +24,12 @@ class PowerSgdReplica(DdpReplica):
         super().__init__(model, optimizer, wiring)
         self._parameters = trainable(model)
         self._residuals: dict[Tensor, Tensor] = {}
-        state = PowerSGDState(self.model.process_group, wiring.powersgd_rank, FIRST_COMPRESSED_STEP)
+        state = PowerSGDState(
+            self.model.process_group,
+            wiring.powersgd_rank,
+            FIRST_COMPRESSED_STEP,
+            orthogonalization_epsilon=_EPSILON,
+        )
         self.model.register_comm_hook(state, self._compress)
 
     def _compress(self, state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

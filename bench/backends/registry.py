@@ -1,11 +1,16 @@
 """The backends by name."""
 
 from bench.backends import allreduce, bucketed, ddp, powersgd, serial
-from bench.backends.base import Backend
+from bench.backends.base import Attach, Backend
 from bench.backends.byteps import push_pull, wrappers
 from bench.backends.byteps.runtime import BytePS
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of
+
+
+def _wrapper(attach: Attach) -> Backend:
+    return Backend(attach, BytePS(tuned=False), wrappers.traffic, sends_for_each_rank=True, can_sum=False)
+
 
 BACKENDS = {
     "serial": Backend(serial.attach, traffic=lambda _: 0, single_process=True, can_compress=False),
@@ -14,9 +19,9 @@ BACKENDS = {
     "ddp": Backend(ddp.attach),
     "ddp_fp16": Backend(ddp.attach, can_sum=False),
     "ddp_powersgd": Backend(powersgd.attach, can_sum=False, can_compress=False, keeps_residuals=True),
-    "byteps": Backend(push_pull.attach, BytePS(), traffic=sum),
-    "byteps_optimizer": Backend(wrappers.attach_optimizer, BytePS(), wrappers.traffic, can_sum=False),
-    "byteps_ddp": Backend(wrappers.attach_ddp, BytePS(), wrappers.traffic, can_sum=False),
+    "byteps": Backend(push_pull.attach, BytePS(tuned=True), push_pull.traffic),
+    "byteps_optimizer": _wrapper(wrappers.attach_optimizer),
+    "byteps_ddp": _wrapper(wrappers.attach_ddp),
 }
 
 

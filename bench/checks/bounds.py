@@ -37,6 +37,7 @@ class Promise:
     exact: bool = False
     half_precision: bool = False
     error_feedback: bool = False
+    projects: bool = False  # delivers an orthogonal projection of the mean
     traffic: float = 0  # whole gradients that all ranks must send in a step
 
     @property

@@ -12,14 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bench.checks.close_check import check_exchange
-from bench.checks.evidence import Evidence, Recorder, Residuals
+from bench.checks.evidence import Evidence, Recorder, Residuals, Stage
 from bench.checks.exchange import Tally, relative_error
 from bench.checks.judge import Judge
 from bench.checks.reference import FIRST_STEPS, Reference
 from bench.checks.replay import Replay
-from bench.checks.update import Outcome, check_update, foresee_update
+from bench.checks.update import Outcome, check_untouched, check_update, foresee_update, outcomes
 from bench.peers import gather_json
-from bench.records import Basis, Finding, Verdict
+from bench.records import Basis, Cause, Finding, Verdict
 from bench.workloads.plan import MicroBatch, Step
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
@@ -59,6 +59,7 @@ class Checker:
         self._bytes_sent = self._steps_counted = 0
         self._finding: Finding | None = None
         self._expected: dict[str, Finding] = {}
+        self._waived: set[Stage] = set()
         self._active = True
 
     def __enter__(self) -> Self:
@@ -77,6 +78,7 @@ class Checker:
         self._replaying = step if self._reference.replays(step.index) else None
         if self._replaying:
             self._replay.foresee(step)
+            self._foreseen = outcomes(self._recorder.named.values(), self._optimizer)
         self._waiting.append(self._recorder.begin(step, keep_gradient=bool(self._replaying)))
         return bool(self._replaying)
 
@@ -90,14 +92,21 @@ class Checker:
         evidence = self._waiting[-1]
         local = self._recorder.after_exchange(evidence)
         if step := self._replaying:
-            _keep(evidence, "local", self._replay.check(step, local))
+            named, rank = self._recorder.named, dist.get_rank()
+            _keep(
+                evidence,
+                Stage.UPDATE,
+                check_untouched(named, self._optimizer, self._foreseen, step.index, rank),
+            )
+            _keep(evidence, Stage.LOCAL, self._replay.check(step, local))
+            _keep(evidence, Stage.BUFFERS, self._replay.check_buffers(step))
             tally, found = check_exchange(
                 self._reference, self._recorder, local, evidence, self._delivered_before
             )
-            _keep(evidence, "exchange", found)
+            _keep(evidence, Stage.EXCHANGE, found)
             self._tally += tally
             del local
-            parameters = list(self._recorder.named.values())
+            parameters = list(named.values())
             self._foreseen = foresee_update(parameters, self._optimizer, self._reference.recipe, step.index)
         self._delivered_before = evidence.delivered
 
@@ -109,7 +118,9 @@ class Checker:
         if self._replaying:
             named, rank = self._recorder.named, dist.get_rank()
             _keep(
-                evidence, "update", check_update(named, self._optimizer, self._foreseen, evidence.step, rank)
+                evidence,
+                Stage.UPDATE,
+                check_update(named, self._optimizer, self._foreseen, evidence.step, rank),
             )
         if self._replaying or len(self._waiting) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
             self._judge_waiting()
@@ -124,7 +135,7 @@ class Checker:
         order_is_known = promise.exact or dist.get_world_size() <= 2 or self._reference.every_step
         if self._finding:
             verdict = Verdict.DIFFERENT
-        elif diverged or self._judge.overflowed_at is not None:
+        elif diverged or self._waived or self._judge.overflowed_at is not None:
             verdict = Verdict.UNCHECKED
         elif promise.is_lossy:
             verdict = Verdict.APPROXIMATE
@@ -138,6 +149,7 @@ class Checker:
             worst_share_of_bound=tally.worst_share,
             gradient_error=relative_error(tally.squared_error, tally.squared_mean),
             bytes_sent=self._bytes_sent / self._steps_counted if self._steps_counted else None,
+            wrong_elements=tally.wrong,
             bytes_needed=promise.traffic * sum(p.nbytes for p in self._recorder.named.values()),
         )
         return Conclusion(verdict, self._finding, basis, self._notes(basis))
@@ -148,17 +160,27 @@ class Checker:
         for fields in zip(*gathered, strict=True):
             ranks = [Evidence.from_json(own) for own in fields]
             self._count(ranks)
-            for finding in self._judge.findings(ranks):
-                if finding.cause not in self._reference.expected_causes:
+            for stage, finding in self._judge.findings(ranks):
+                if finding.cause in self._reference.expected_causes:
+                    self._expect(stage, finding)
+                elif stage not in self._waived:
                     self._finding = finding
                     self._on_finding(finding)
                     break
-                self._expected.setdefault(finding.cause, finding)
             if self._finding or self._judge.overflowed_at is not None:
                 # The run goes on, but all that follows would be a consequence.
                 self._active = False
                 self._recorder.close()
                 return
+
+    def _expect(self, stage: Stage, finding: Finding) -> None:
+        self._expected.setdefault(finding.cause, finding)
+        # Other samples, masks or buffers can be replayed as they are. An intended difference in any other
+        # stage hides every further one in it, and some also drive the replicas apart.
+        if stage not in (Stage.DATA, Stage.BUFFERS):
+            self._waived.add(stage)
+        if finding.cause in (Cause.NOT_REDUCED, Cause.CORRUPT_GRADIENT):
+            self._waived |= {Stage.WEIGHTS, Stage.UPDATE}
 
     def _count(self, ranks: Sequence[Evidence]) -> None:
         self._steps_watched += 1
@@ -171,6 +193,10 @@ class Checker:
 
     def _notes(self, basis: Basis) -> list[str]:
         notes = [f"Expected, {cause}: {finding.message}" for cause, finding in self._expected.items()]
+        if not self._finding and (waived := [stage for stage in Stage if stage in self._waived]):
+            notes.append(
+                f"That left the {' and the '.join(waived)} unchecked. The other stages showed nothing."
+            )
         if (step := self._judge.overflowed_at) is not None:
             notes.append(f"The gradients overflowed at step {step}, and nothing after it could be checked.")
         promise = self._reference.promise
@@ -184,6 +210,6 @@ class Checker:
         return notes
 
 
-def _keep(evidence: Evidence, stage: str, finding: Finding | None) -> None:
+def _keep(evidence: Evidence, stage: Stage, finding: Finding | None) -> None:
     if finding:
-        evidence.findings[stage] = finding
+        evidence.findings.setdefault(stage, finding)

@@ -1,6 +1,6 @@
-"""The exchange on every step: the delivered elements must sum to the mean of the ranks' sums.
+"""The exchange on every step: a delivered tensor's checksum must be the mean of the ranks' checksums.
 
-A sum lets small errors through, but it covers every element and costs one pass over the gradient.
+A checksum lets small errors through, but it covers every element and costs one pass over the gradient.
 """
 
 from collections import Counter
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from bench.checks.bounds import unit_roundoff
 from bench.checks.diagnosis import Scene, corruption, fitted_cause
@@ -15,9 +16,9 @@ from bench.checks.evidence import Evidence
 from bench.checks.reference import Reference
 from bench.records import Cause, Finding
 
-# torch sums in a cascade of four levels, each of at most 64 additions below a billion elements.
-# That holds once for the ranks' sums and once for the delivered one.
-_ROUNDINGS_IN_SUMS = 2 * 4 * 64
+# Under random signs a running sum stays near the norm, so even a plain loop over 32,749 elements errs by
+# under this many roundings of norm times root of size: half for the ranks' checksums, half for the result's.
+_ROUNDINGS_IN_SUMS = 512
 
 
 class Checksums:
@@ -43,7 +44,9 @@ class Checksums:
         divisor, bound = self._reference.promise.divisor, self._bound
         local = np.array([evidence.local_sums for evidence in ranks])
         # The sum of a tensor's magnitudes is at most its norm times the root of its size.
-        magnitude = np.sum([evidence.local_norms for evidence in ranks], axis=0) * np.sqrt(self._sizes)
+        magnitude = np.sum([(e.local_norms, e.residual_norms) for e in ranks], axis=(0, 1)) * np.sqrt(
+            self._sizes
+        )
         accumulations = max(len(evidence.drawn) for evidence in ranks)
         relative = bound.relative + self._in_sums * (1 + accumulations / _ROUNDINGS_IN_SUMS)
         allowed = relative * (magnitude / divisor + self._unseen) + self._sizes * bound.absolute
@@ -56,21 +59,16 @@ class Checksums:
 
         columns = list(zip(*prints, strict=True))
         index = next(n for n, column in enumerate(columns) if shares[:, n].max() > 1 or len(set(column)) > 1)
-        column, is_off = columns[index], shares[:, index] > 1
-        votes = Counter(column)
-        # The first rank whose sum is off. If none is: the one in the minority, or furthest from the mean.
-        rank = min(
-            range(len(ranks)), key=lambda r: (0, r) if is_off[r] else (votes[column[r]], -shares[r, index])
-        )
-        scene = Scene(
-            step=ranks[0].step,
-            rank=rank,
-            tensor=self._names[index],
+        rank = _culprit(columns[index], shares[:, index])
+        scene = Scene.of(
+            self._reference,
+            ranks[0].step,
+            rank,
+            self._names[index],
+            received=columns[index],
+            received_before=previous[rank][index] if previous else None,
+            # A checksum may miss a tensor or two.
             everywhere=bool((shares[rank] > 1).sum() > len(columns) / 2),
-            ranks_agree=len(votes) == 1,
-            is_stale=bool(previous) and column[rank] is not None and previous[rank][index] == column[rank],
-            divisor=divisor,
-            clip=self._reference.recipe.clip,
         )
         if scene.is_stale or (shares[rank] > 1).sum() > 1:
             rows = np.vstack([local, errors[rank]]) / allowed
@@ -84,3 +82,11 @@ class Checksums:
             f"the checksum of {scene.tensor} shows that its gradient is not the mean over the ranks. "
             "This step was not replayed: use check=every_step to learn more.",
         )
+
+
+def _culprit(fingerprints: Sequence[int | None], shares: NDArray[np.float64]) -> int:
+    """The first rank whose checksum is off; or else the one in the minority, or furthest from the mean."""
+    if (shares > 1).any():
+        return int((shares > 1).argmax())
+    votes = Counter(fingerprints)
+    return min(range(len(shares)), key=lambda rank: (votes[fingerprints[rank]], -shares[rank]))

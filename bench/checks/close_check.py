@@ -34,7 +34,7 @@ def check_exchange(
     tally, prints = exchange.verify(), gather_json(evidence.delivered)
 
     if not tally.wrong and all(own == prints[0] for own in prints):
-        index = first_oblique(delivered, recorder.residuals()) if promise.error_feedback else None
+        index = first_oblique(delivered, recorder.residuals()) if promise.projects else None
         if index is None:
             return tally, None
         message = (
@@ -47,15 +47,13 @@ def check_exchange(
     index = next((n for n, tensor in enumerate(errors) if tensor.wrong), None)
     if index is None:
         return tally, None
-    own = evidence.delivered[index]
-    scene = Scene(
-        step=evidence.step,
-        rank=rank,
-        tensor=names[index],
+    scene = Scene.of(
+        reference,
+        evidence.step,
+        rank,
+        names[index],
+        received=[own[index] for own in prints],
+        received_before=delivered_before[index] if delivered_before else None,
         everywhere=all(tensor.wrong or not tensor.nonzero for tensor in errors),
-        ranks_agree=all(other[index] == own for other in prints),
-        is_stale=own is not None and bool(delivered_before) and delivered_before[index] == own,
-        divisor=promise.divisor,
-        clip=reference.recipe.clip,
     )
     return tally, diagnose(scene, errors)

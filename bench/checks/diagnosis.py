@@ -7,11 +7,13 @@ ranks' gradients, and the weights that fit say which mistake it is.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.checks.exchange import TensorErrors
+from bench.checks.reference import Reference
 from bench.records import Cause, Finding
 
 Vector = NDArray[np.float64]
@@ -29,6 +31,27 @@ class Scene:
     is_stale: bool  # bit for bit the previous step's
     divisor: int
     clip: float | None
+
+    @classmethod
+    def of(
+        cls,
+        reference: Reference,
+        step: int,
+        rank: int,
+        tensor: str,
+        *,
+        received: Sequence[int | None],
+        received_before: int | None,
+        everywhere: bool,
+    ) -> Self:
+        """`received` is the tensor's fingerprint on each rank, and `received_before` this rank's last one."""
+        agree, is_stale = (
+            len(set(received)) == 1,
+            received_before is not None and received_before == received[rank],
+        )
+        return cls(
+            step, rank, tensor, everywhere, agree, is_stale, reference.promise.divisor, reference.recipe.clip
+        )
 
     def finding(self, cause: Cause, text: str, rank: int | None = None) -> Finding:
         blamed = self.rank if rank is None else rank

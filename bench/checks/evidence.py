@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from bench.checks.fingerprints import fingerprint, fingerprints
+from bench.checks.fingerprints import checksum, fingerprint, fingerprints
 from bench.checks.local_sum import LocalSum
 from bench.checks.traffic import Traffic
 from bench.records import Finding
@@ -19,6 +20,17 @@ Residuals = Callable[[], Sequence[Tensor | None]]
 # Up to this size, copying a gradient costs the step less than summing it, which can wait.
 _COPY_UP_TO = 1 << 15
 _CONNECTIONS_SETTLE_BY_STEP = 2
+
+
+class Stage(StrEnum):
+    """In the order in which a step can go wrong."""
+
+    WEIGHTS = "weights"
+    BUFFERS = "buffers"
+    DATA = "data"
+    LOCAL = "local gradient"
+    EXCHANGE = "exchange"
+    UPDATE = "update"
 
 
 class Drawn(NamedTuple):
@@ -38,17 +50,18 @@ class Evidence:
     buffers_in_forward: list[int | None] | None = None
     drawn: list[Drawn] = field(default_factory=list)
     uses_randomness: bool = False
-    # For each trainable tensor: whether it had a gradient, the sum of the elements put into the
-    # exchange, and the terms' norms added up.
+    # For each trainable tensor: whether it had a gradient, the checksum of what was put into the
+    # exchange, and the norms of its micro-batches and of its residuals, each added up.
     used: list[bool] = field(default_factory=list)
     local_sums: list[float] = field(default_factory=list)
     local_norms: list[float] = field(default_factory=list)
+    residual_norms: list[float] = field(default_factory=list)
     delivered: list[int | None] = field(default_factory=list)
     delivered_sums: list[float] = field(default_factory=list)
     bytes_sent: int | None = None
     rates: list[float] = field(default_factory=list)
-    # On replayed steps, by stage.
-    findings: dict[str, Finding] = field(default_factory=dict)
+    # From the replay.
+    findings: dict[Stage, Finding] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"findings": {stage: vars(finding) for stage, finding in self.findings.items()}}
@@ -56,7 +69,9 @@ class Evidence:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         fields["drawn"] = [Drawn(*drawn) for drawn in fields["drawn"]]
-        fields["findings"] = {stage: Finding.from_json(found) for stage, found in fields["findings"].items()}
+        fields["findings"] = {
+            Stage(stage): Finding.from_json(found) for stage, found in fields["findings"].items()
+        }
         return cls(**fields)
 
 
@@ -127,32 +142,30 @@ class Recorder:
 
     def _add_checksums(self, evidence: Evidence) -> None:
         count = len(self.named)
-        used, sums, norms = [False] * count, [0.0] * count, [0.0] * count
+        evidence.used = [False] * count
+        evidence.local_sums, evidence.local_norms, evidence.residual_norms = ([0.0] * count for _ in range(3))
 
-        def add(index: int, term: Tensor | tuple[Tensor, Tensor], sign: int = 1) -> None:
-            total, squares = term if isinstance(term, tuple) else _sum_and_squares(term)
-            sums[index] += sign * total.item()
+        def add(index: int, term: Tensor | tuple[Tensor, Tensor], norms: list[float], sign: int = 1) -> None:
+            total, squares = term if isinstance(term, tuple) else _checksum_and_squares(term)
+            evidence.local_sums[index] += sign * total.item()
             norms[index] += math.sqrt(squares.item())
 
         for index, term in self._terms:
-            used[index] = True
-            add(index, term)
+            evidence.used[index] = True
+            add(index, term, evidence.local_norms)
         for sign, residuals in ((1, self.residuals_before), (-1, self.residuals())):
             for index, residual in enumerate(residuals):
                 if residual is not None:
-                    add(index, residual, sign)
+                    add(index, residual, evidence.residual_norms, sign)
         gradients = [parameter.grad for parameter in self.named.values()]
-        evidence.used, evidence.local_sums, evidence.local_norms = used, sums, norms
         evidence.delivered = fingerprints(gradients)
-        evidence.delivered_sums = [
-            0.0 if gradient is None else gradient.sum().item() for gradient in gradients
-        ]
+        evidence.delivered_sums = [0.0 if g is None else checksum(g.reshape(-1)).item() for g in gradients]
 
     def _see_gradient(self, index: int, gradient: Tensor | None) -> None:
         if gradient is None:
             return
         is_small = gradient.numel() <= _COPY_UP_TO
-        self._terms.append((index, gradient.clone() if is_small else _sum_and_squares(gradient)))
+        self._terms.append((index, gradient.clone() if is_small else _checksum_and_squares(gradient)))
         if self._local:
             self._local.add(index, gradient)
 
@@ -167,6 +180,6 @@ class Recorder:
         )
 
 
-def _sum_and_squares(tensor: Tensor) -> tuple[Tensor, Tensor]:
+def _checksum_and_squares(tensor: Tensor) -> tuple[Tensor, Tensor]:
     flat = tensor.reshape(-1)
-    return flat.sum(), flat.dot(flat)
+    return checksum(flat), flat.dot(flat)

@@ -1,9 +1,14 @@
 """Short stand-ins for tensors, cheap enough to take on every step."""
 
 from collections.abc import Iterable
+from functools import cache
 
+import torch
 import xxhash
 from torch import Tensor
+
+# A prime, so that the signs do not repeat in step with a tensor's rows.
+_SIGNS = 32_749
 
 
 def fingerprint(tensor: Tensor) -> int:
@@ -19,3 +24,20 @@ def first_difference(left: list[int | None], right: list[int | None]) -> int | N
     if left == right:
         return None
     return next(index for index, pair in enumerate(zip(left, right, strict=True)) if pair[0] != pair[1])
+
+
+def checksum(flat: Tensor) -> Tensor:
+    """The sum of the elements under fixed random signs. It is linear, so it commutes with the exchange.
+
+    A plain sum would miss any multiple of a classifier's gradient, whose elements add up to zero.
+    """
+    rows, rest = divmod(flat.numel(), _SIGNS)
+    if not rows:
+        return flat.dot(_signs(rest, flat.dtype))
+    whole = flat[: rows * _SIGNS].view(rows, _SIGNS).mv(_signs(_SIGNS, flat.dtype)).sum()
+    return whole + checksum(flat[rows * _SIGNS :])
+
+
+@cache
+def _signs(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.randint(2, [count], generator=torch.Generator().manual_seed(0)).to(dtype) * 2 - 1

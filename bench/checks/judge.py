@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from bench.checks.checksums import Checksums
-from bench.checks.evidence import Evidence
+from bench.checks.evidence import Evidence, Stage
 from bench.checks.fingerprints import first_difference
 from bench.checks.reference import Reference
 from bench.checks.samples import SampleAudit
@@ -22,20 +22,24 @@ class Judge:
         # From here on the numbers were not finite, and NaN never counts as agreement.
         self.overflowed_at: int | None = None
 
-    def findings(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
-        """Weights, data, randomness, local gradient, exchange, update."""
-        yield from self._weights(ranks)
-        yield from self._buffers_in_forward(ranks)
-        yield from self._samples.findings(ranks)
+    def findings(self, ranks: Sequence[Evidence]) -> Iterator[tuple[Stage, Finding]]:
+        def of(stage: Stage, *found: Finding) -> Iterator[tuple[Stage, Finding]]:
+            return ((stage, finding) for finding in found)
+
+        def replayed(stage: Stage) -> list[Finding]:
+            return [evidence.findings[stage] for evidence in ranks if stage in evidence.findings]
+
+        yield from of(Stage.WEIGHTS, *self._weights(ranks))
+        yield from of(Stage.BUFFERS, *self._buffers_in_forward(ranks))
+        yield from of(Stage.DATA, *self._samples.findings(ranks))
+        yield from of(Stage.LOCAL, *replayed(Stage.LOCAL))
+        yield from of(Stage.BUFFERS, *replayed(Stage.BUFFERS))
         if self._checksums.overflows(ranks):
             self.overflowed_at = ranks[0].step
             return
-        yield from _replayed(ranks, "local")
         by_checksum = self._checksums.finding(ranks)
-        yield from _replayed(ranks, "exchange") or ([by_checksum] if by_checksum else [])
-        yield from self._rates(ranks)
-        yield from self._unused(ranks)
-        yield from _replayed(ranks, "update")
+        yield from of(Stage.EXCHANGE, *replayed(Stage.EXCHANGE), *([by_checksum] if by_checksum else []))
+        yield from of(Stage.UPDATE, *self._rates(ranks), *self._unused(ranks), *replayed(Stage.UPDATE))
 
     def _weights(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
         step, as_built = ranks[0].step, ranks[0].weights_as_built
@@ -81,11 +85,12 @@ class Judge:
                 return
 
     def _unused(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
-        if not self._recipe.moves_on_zero_gradient:
-            return
         step = ranks[0].step
         for index, name in enumerate(self._trainable):
             used = any(evidence.used[index] for evidence in ranks)
+            is_zero = not any(evidence.local_norms[index] for evidence in ranks)
+            if is_zero and not self._recipe.moves_on_zero_gradient:
+                continue
             for rank in (r for r, e in enumerate(ranks) if (e.delivered[index] is not None) != used):
                 if used:
                     text = f"{name} was used but has no gradient on rank {rank}, so the optimizer skips it."
@@ -94,7 +99,3 @@ class Judge:
                 remedy = "A gradient should be None exactly when no rank has one."
                 yield Finding(Cause.OPTIMIZER_UPDATE, step, rank, name, f"at step {step} {text} {remedy}")
                 return
-
-
-def _replayed(ranks: Sequence[Evidence], stage: str) -> list[Finding]:
-    return [evidence.findings[stage] for evidence in ranks if stage in evidence.findings]

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from bench.peers import gather_json
 
-# On the cosine of that angle. In float32, correct runs stay below a hundredth of it.
+# On the cosine of that angle.
 _TOLERANCE = 1e-3
+# Below this norm, the epsilon that keeps PowerSGD from dividing by zero bends the projection.
+_LEAST_NORM = 1e-10
 
 
 def first_oblique(delivered: Sequence[Tensor | None], residuals: Sequence[Tensor | None]) -> int | None:
@@ -23,5 +25,8 @@ def first_oblique(delivered: Sequence[Tensor | None], residuals: Sequence[Tensor
             kept, left = gradient.reshape(-1).double(), residual.double()
             own[index] = kept.dot(left).item(), kept.norm().item(), left.norm().item()
     overlap, kept_norm, left_norm = np.mean(gather_json(own.tolist()), axis=0).T
-    oblique = np.flatnonzero(np.abs(overlap) > _TOLERANCE * kept_norm * np.hypot(kept_norm, left_norm))
+    oblique = np.flatnonzero(
+        (np.abs(overlap) > _TOLERANCE * kept_norm * np.hypot(kept_norm, left_norm))
+        & (kept_norm > _LEAST_NORM)
+    )
     return int(oblique[0]) if len(oblique) else None

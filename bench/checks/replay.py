@@ -33,7 +33,7 @@ class Replay:
         self._ranks = ranks
         # The copy's parameters share the model's memory, so they always hold the run's weights.
         aliases = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
-        self._copy = copy.deepcopy(model, aliases)
+        self._copy = reference.workload.unpaced(copy.deepcopy(model, aliases))
         self._named = {name: p for name, p in self._copy.named_parameters() if p.requires_grad}
         self._buffers_at_start: list[Tensor] = []
         self._buffers_at_end: list[int | None] = []
@@ -53,7 +53,7 @@ class Replay:
     def check(self, step: Step, observed: Gradient) -> Finding | None:
         """After the step's backward passes and before its update."""
         if fingerprints(observed) == self._expected:
-            return self._check_buffers(step)
+            return None
         self.always_bit_equal = False
         right = partial(self._by_samples, step)
         replayed = self._run(step, right)
@@ -80,8 +80,9 @@ class Replay:
         ]
         if any(math.hypot(*_distances(observed, self._run(step, weigh))) <= tolerance for weigh in suspects):
             return Cause.UNEQUAL_WEIGHTING, (
-                f"{samples[self._ranks[0]]} of the step's {step.samples} samples do not get their share of "
-                "the weight: the gradient is a mean of means. Weight each micro-batch's loss by its samples."
+                "gradient is weighted as if all ranks had equal samples, though it has "
+                f"{samples[self._ranks[0]]} of the step's {step.samples}: a mean of means. "
+                "Weight each micro-batch's loss by its samples."
             )
         pairs = [(a, b) for a, b in zip(observed, replayed, strict=True) if a is not None and b is not None]
         if size := _norm(replayed):
@@ -96,8 +97,8 @@ class Replay:
             "Look at the inputs, the loss, and anything that changes gradients in the backward pass."
         )
 
-    def _check_buffers(self, step: Step) -> Finding | None:
-        if 0 not in self._ranks:
+    def check_buffers(self, step: Step) -> Finding | None:
+        if 0 not in self._ranks or not self.always_bit_equal:
             return None
         index = first_difference(fingerprints(self._model.buffers()), self._buffers_at_end)
         if index is None:

@@ -3,7 +3,7 @@
 Not from the true mean: Adam turns a rounding error in a gradient near zero into a whole step.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ Outcome = list[int | None]
 def foresee_update(
     parameters: Sequence[Tensor], optimizer: Optimizer, recipe: Recipe, step: int
 ) -> list[Outcome]:
-    """Fingerprints of each parameter and its optimizer state, as a fresh optimizer would leave them."""
+    """The `outcomes` that a fresh optimizer would leave."""
     gradients = [p.grad for p in parameters if p.grad is not None]
     norm = nn.utils.get_total_norm(gradients) if recipe.clip is not None else None
-    outcomes = []
+    foreseen = []
     for group in _groups(parameters):
         copies = [parameter.detach().clone() for parameter in group]
         fresh = recipe.build_optimizer(copies)
@@ -36,17 +36,36 @@ def foresee_update(
         if recipe.clip is not None and norm is not None:
             nn.utils.clip_grads_with_norm_(copies, recipe.clip, norm)
         fresh.step()
-        outcomes += [_outcome(copy, fresh.state[copy]) for copy in copies]
+        foreseen += outcomes(copies, fresh)
         fresh.state.clear()  # an optimizer is freed only by the cycle collector, so empty it now
         fresh.param_groups.clear()
-    return outcomes
+    return foreseen
+
+
+def outcomes(parameters: Iterable[Tensor], optimizer: Optimizer) -> list[Outcome]:
+    """Fingerprints of each parameter and its optimizer state."""
+    return [_outcome(parameter, optimizer.state.get(parameter, {})) for parameter in parameters]
+
+
+def check_untouched(
+    named: Mapping[str, Tensor], optimizer: Optimizer, at_start: list[Outcome], step: int, rank: int
+) -> Finding | None:
+    for name, before, now in zip(named, at_start, outcomes(named.values(), optimizer), strict=True):
+        if before != now:
+            what = name if before[0] != now[0] else f"optimizer state for {name}"
+            message = (
+                f"at step {step} rank {rank}'s {what} changed before the update. "
+                "Nothing in the forward pass, the backward pass or the exchange should step or reset it."
+            )
+            return Finding(Cause.OPTIMIZER_UPDATE, step, rank, name, message)
+    return None
 
 
 def check_update(
     named: Mapping[str, Tensor], optimizer: Optimizer, foreseen: list[Outcome], step: int, rank: int
 ) -> Finding | None:
-    for (name, parameter), expected in zip(named.items(), foreseen, strict=True):
-        if _outcome(parameter, optimizer.state.get(parameter, {})) != expected:
+    for name, expected, now in zip(named, foreseen, outcomes(named.values(), optimizer), strict=True):
+        if now != expected:
             message = (
                 f"at step {step} rank {rank}'s update of {name} is not what the optimizer makes of the "
                 "delivered gradient. Look at its settings, and at whatever runs between exchange and update."

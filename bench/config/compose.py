@@ -74,7 +74,12 @@ def study_variants(config: Config, overrides: Sequence[str], config_dir: Path | 
     mine = {_key_of(override) for override in overrides}
     found: dict[str, Variant] = {}
     for line in getattr(config.experiment, config.size):
-        own = [override for override in shlex.split(line) if _key_of(override) not in mine]
+        try:
+            own = [override for override in shlex.split(line) if _key_of(override) not in mine]
+        except ValueError as error:
+            raise BadInput(
+                f"The experiment's line {line!r} has an open quote. Quote it as for a shell."
+            ) from error
         fixed = tuple(override for override in own if len(_alternatives(override)) == 1)
         for variant in sweep([*own, *overrides], config_dir):
             found.setdefault(repr(variant.config), Variant(variant.config, variant.varied + fixed))
@@ -150,8 +155,8 @@ def _explained(error: BaseException, given: dict[str, str]) -> BadInput:
         return BadInput(f"{name}={given[name]}: {_first_line(cause)}. Use {_kind_of(name)}.")
     detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
     fix = "python -m bench --help lists the keys"
-    if "ExperimentConfig" in detail or "@experiment" in detail:
-        fix = "An experiment file must begin with the line: # @package _global_"
+    if group := re.search(r"is not a subclass of (\w+)Config", detail):
+        fix = f"To choose an option in a file, write: defaults: [override /{group[1].lower()}: NAME]"
     return BadInput(f"Cannot compose the config: {detail}. {fix}")
 
 

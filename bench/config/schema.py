@@ -31,13 +31,14 @@ class BackendConfig:
         None, "MiB in a bucket: 25 for ddp, 4 for bucketed and byteps", least=1e-6, most=2000
     )
     powersgd_rank: int = key(1, "rank of ddp_powersgd's approximation", least=1, most=1024)
-    colocate: bool = key(False, "put BytePS's servers on the workers' hosts")
+    colocate: bool = key(False, "put a server on each node; any more get hosts of their own")
     archive: str | None = key(None, "a local copy of BytePS's source release", text=True)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = ""
+    mb: float | None = key(None, "payload only: megabytes of gradient; 16", least=1e-5, most=1024)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class OptimizerConfig:
     name: str = ""
     momentum: float = key(0.0, "SGD's momentum", least=0, most=1)
     nesterov: bool = key(False, "use Nesterov's form of momentum")
-    weight_decay: float = key(0.0, "weight decay; 0.01 under adamw", least=0)
+    weight_decay: float = key(0.0, "weight decay; 0.01 under adamw", least=0, most=10**12)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,12 @@ class Config:
     nodes: Any = key(2, "number of nodes")
     nproc_per_node: Any = key(1, "ranks on each node; a list such as [4,3] gives uneven nodes")
     servers: int | None = key(None, "BytePS servers; one, or one a node if colocated", least=1, most=64)
-    launcher: str = key("local", "where the nodes run", choices=("local",))
+    launcher: str = key("local", "where the nodes run", choices=("local", "emulated"))
+    link: Any = key(None, "emulated: each host's rate, such as 200mbit, or a list by host")
+    link_delay: Any = key(None, "emulated: each link's one-way delay, such as 5ms, or a list by host")
+    link_changes: Any = key(None, "emulated: new rates, such as [{step:10,host:1,link:50mbit}]")
+    paced: bool = key(False, "wait out the model's recorded timeline in place of computing")
+    paced_speed: float | None = key(None, "replay it at this many samples a second for each rank", least=0.01)
     device: str = key("auto", "this version trains on the CPU", choices=("auto", "cpu", "cuda"))
     gpus: int = key(0, "short for N CUDA processes a node", least=0)
     threads: int = key(1, "compute threads for each rank", least=1, most=1024)
@@ -96,7 +102,7 @@ class Config:
     epochs: int | None = key(None, f"stop after this many epochs; {DEFAULT_EPOCHS} without steps", least=1)
     seed: int = key(1234, "fixes the weights, the order, dropout and augmentation", least=0, most=2**32 - 1)
     dtype: str = key("float32", "of weights and gradients", choices=("float32", "float64"))
-    lr: float = key(0.0, "learning rate; 0.001 under adamw", least=0)
+    lr: float = key(0.0, "learning rate; 0.001 under adamw", least=0, most=10**12)
     lr_scaling: str = key("none", "scaling of the rate with the batch", choices=("none",))
     warmup: str = key("none", "warm-up of the rate", choices=("none",))
     decay: str = key("none", "decay of the rate over the run", choices=("none", "exponential", "cosine"))
@@ -104,12 +110,13 @@ class Config:
     reduction: str = key("native", "exact gives the same bits at any world size", choices=("native", "exact"))
 
     check: str = key("auto", "which steps are replayed", choices=("auto", "every_step", "none"))
-    fault: str = key("none", "inject a known mistake, such as sum_not_mean")
+    fault: str = key("none", "inject a mistake, such as sum_not_mean; any unknown name lists them")
     expect: Any = key(None, "causes that are intended, such as [duplicate_samples]")
 
     out: str | None = key(None, "the run's folder, never overwritten; by default under runs/", text=True)
     label: str | None = key(None, "your own name for the run", text=True)
     timeout: float = key(300.0, "seconds without progress before the run is ended", least=1, most=10**6)
+    repeats: int = key(1, "independent launches of each run, interleaved", least=1, most=100)
     size: str = key("quick", "of an experiment", choices=("quick", "full"))
     dry_run: bool = key(False, "print the processes that would start, and stop")
 

@@ -22,7 +22,11 @@ def plain_copy(config_dir: Path | None, groups: tuple[str, ...]) -> Iterator[Pat
             for path in config_dir.glob(pattern):
                 copy = Path(scratch, path.relative_to(config_dir)).with_suffix(".yaml")
                 copy.parent.mkdir(exist_ok=True)
-                copy.write_text("\n".join(_text(path).splitlines()) + "\n", "utf-8")
+                # Hydra reads `# @package` only on the first line, and an experiment is always global.
+                lines = sorted(_text(path).splitlines(), key=lambda line: not line.startswith("# @package"))
+                if copy.parent.name == "experiment" and not "".join(lines[:1]).startswith("# @package"):
+                    lines.insert(0, "# @package _global_")
+                copy.write_text("\n".join(lines) + "\n", "utf-8")
         yield Path(scratch)
 
 

@@ -26,6 +26,16 @@ def validate(config: Config) -> None:
     _validate_topology(config)
     _validate_batch(config)
     _validate_optimizer(config)
+    sizes = [size for size in ("quick", "full") if getattr(config.experiment, size)]
+    if config.size not in (sizes or ["quick"]):
+        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
+        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
+    if config.paced_speed and not config.paced:
+        raise BadInput(f"paced_speed={config.paced_speed:g} applies only to paced compute. Add paced=true.")
+    if config.model.name == "payload" and (config.paced or config.model.mb is None):
+        raise BadInput("model=payload has a size and no compute. Use model.mb=16, say, and paced=false.")
+    if config.model.name != "payload" and config.model.mb:
+        raise BadInput(f"model.mb={config.model.mb:g} applies only to model=payload. Leave it out.")
     if config.reduction == "exact" and config.threads != 1:
         raise BadInput(
             f"threads={config.threads} does not go with reduction=exact, since a kernel's result depends on "
@@ -89,4 +99,4 @@ def _validate_optimizer(config: Config) -> None:
 
 
 def _typed(value: Any) -> str:
-    return str(value).replace(" ", "").lower()
+    return repr(value).replace(" ", "").lower()

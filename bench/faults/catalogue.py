@@ -59,7 +59,7 @@ def _summing(setup: SetUp) -> Injection:
 _RANKS = Need(lambda s: s.plan.world_size > 1, "more than one rank. Use nodes=2")
 _BUSY_RANKS = Need(
     lambda s: s.plan.step(0).batches[-1].rank > 0,
-    "a micro-batch for more than one rank. Use nodes=2, and a global_batch of at least twice batch_size",
+    "a micro-batch for more than one rank. Use nodes=2, and a global_batch and data of two batches or more",
 )
 _EXCHANGE = Need(lambda s: not s.backend.single_process, "a real exchange. Use backend=ddp")
 _NATIVE = Need(lambda s: s.config.reduction == "native", "a floating-point exchange. Use reduction=native")
@@ -103,6 +103,7 @@ FAULTS = {
         Cause.REPLICAS_DIFFER,
         _always(exchange.rewired(broadcast_weights=False)),
         (
+            Need(lambda s: not s.workload.timeline, "random weights. Use model=convnet paced=false"),
             *_AN_EXCHANGE,
             Need(
                 lambda s: s.config.backend.name != "byteps_ddp",

@@ -18,6 +18,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from bench.errors import RunFailure
 from bench.lifetime import die_with_parent
 
@@ -32,6 +34,7 @@ class Process:
     # A worker is a function, and the run ends when all have returned. A service is a command.
     body: Callable[[Send], None] | Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
+    enter_host: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ def _live(spec: Process, log: Path, outbox: Connection) -> NoReturn:
         os.dup2(sys.stdout.fileno(), 1)
         os.dup2(sys.stdout.fileno(), 2)
         os.environ.update(spec.environment)
+        if spec.enter_host:
+            spec.enter_host()
         if not callable(spec.body):
             os.execv(spec.body[0], list(spec.body))
         spec.body(outbox.send)
@@ -131,10 +136,14 @@ def _watch(children: list[_Child], timeout: float, receive: Callable[[object], N
         if failed:
             raise RunFailure(_first_cause(children, receive))
         if time.monotonic() - heard_at > timeout:
-            raise RunFailure(
-                f"No rank made progress for timeout={timeout:g} seconds. If a step or the start-up takes "
-                f"that long, raise timeout; otherwise see the logs in {children[0].log.parent}."
-            )
+            raise RunFailure(f"No rank made progress for timeout={timeout:g} seconds. {_why_stuck(children)}")
+
+
+def _why_stuck(children: list[_Child]) -> str:
+    for child in (child for child in children if child.handle.exitcode is None):
+        if psutil.Process(child.handle.pid).status() == psutil.STATUS_STOPPED:
+            return f"{child.spec.name} was stopped, as by SIGSTOP, and the others waited for it."
+    return f"If a step or the start-up takes that long, raise timeout, or else see {children[0].log.parent}."
 
 
 def _read(children: list[_Child], receive: Callable[[object], None], patience: float) -> bool:

@@ -79,3 +79,35 @@ def curves_over_bands(groups: Mapping[str, Sequence[Run]], path: Path) -> None:
             whole.set(xlabel="step", ylabel="training loss")
             close.set(xlabel="step", ylabel="minus the references' median")
         figure.legend(list(handles.values()), list(handles), loc="outside upper center", ncols=len(handles))
+
+
+def efficiency_curves(points: pd.DataFrame, path: Path) -> None:
+    points = points.assign(each=points["ranks"] / points["nodes"])
+    panels = list(points.groupby("scaling", sort=False))
+    with figure_at(path, 1 + 5 * len(panels), 4.5) as figure:
+        for axes, (kind, panel) in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+        ):
+            axes.axhline(1, color="0.4", linewidth=0.8)
+            for number, (_, line) in enumerate(panel.sort_values("ranks").groupby(["backend", "each"])):
+                backend, each = line["backend"].iloc[0], line["each"].iloc[0]
+                axes.errorbar(
+                    line["ranks"] * (1 + 0.006 * number),  # apart, or equal figures would hide each other
+                    line["median"],
+                    [line["median"] - line["low"], line["high"] - line["median"]],
+                    fmt="o-" if each == 1 else "s--",
+                    color=colour_of(backend),
+                    label=backend if each == 1 else f"{backend}, {each:g} a node",
+                )
+            title = f"{kind} scaling ({panel['origin'].iloc[0]})"
+            axes.set(xlabel="ranks", ylabel="efficiency", ylim=0, xticks=panel["ranks"].unique(), title=title)
+            axes.legend(fontsize="small", ncols=2)
+
+
+def bandwidth_curves(points: pd.DataFrame, path: Path) -> None:
+    with figure_at(path, 8, 4.5) as figure:
+        axes = figure.subplots()
+        for backend, line in points.sort_values("bytes").groupby("backend"):
+            axes.plot(line["bytes"], line["busbw"], "o-", color=colour_of(str(backend)), label=backend)
+        axes.set(xscale="log", xlabel="bytes", ylabel="busbw, MB/s", ylim=0, title=points["origin"].iloc[0])
+        axes.legend()

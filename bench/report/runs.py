@@ -1,12 +1,13 @@
 """A finished run, as tables and plots see it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from bench.records import Record, read_steps
+from bench.records import Record, Status, read_steps
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Run:
         return " ".join(self.varied) or str(self.record.config["label"] or self["backend"])
 
     @property
+    def origin(self) -> str:
+        return self.record.origin + (", paced" if self.record.config.get("paced") else "")
+
+    @property
     def steps(self) -> pd.DataFrame:
         return read_steps(self.folder)
 
@@ -30,3 +35,34 @@ class Run:
         for part in key.split("."):
             value = value[part]
         return value["name"] if isinstance(value, dict) else value
+
+
+@dataclass(frozen=True)
+class Launches:
+    """The independent launches of one config, in the order of their rounds."""
+
+    runs: Sequence[Run]
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def timed(self) -> list[Run]:
+        return [run for run in self.runs if run.record.step_seconds]
+
+    @property
+    def verdict(self) -> str:
+        records = [run.record for run in self.runs]
+        said = (r.verdict if r.status == Status.OK or r.finding else f"({r.status})" for r in records)
+        return "/".join(dict.fromkeys(said))
+
+    def figures(self, field: str) -> list[float]:
+        return [value for run in self.runs if (value := getattr(run.record, field)) is not None]
+
+
+def by_config(runs: Sequence[Run]) -> list[Launches]:
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(repr(run.record.config), []).append(run)
+    return [Launches(group) for group in groups.values()]

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from bench.records import PLOT, Record, Status, Verdict
-from bench.report.runs import Run
+from bench.analysis.statistics import estimate
+from bench.records import PHASES, PLOT, Record, Shift, Status, Verdict
+from bench.report.runs import Run, by_config
+
+INTERVALS = "[Intervals] hold the median over launches with 75% confidence for 3 launches, and 95% from 6 on."
 
 
 def of_run(run: Run) -> str:
@@ -20,7 +23,15 @@ def of_run(run: Run) -> str:
             f"{record.test_accuracy:.2%} of {record.environment['data']['test']:,} test samples"
         )
     if record.steps:
-        lines["speed"] = _speed(record)
+        lines["speed"] = _speed(run)
+    if record.phases:
+        split = ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
+        lines["step, ms"] = f"{split} (rank {record.slowest_rank} was most often the slowest)"
+    if record.shift:
+        lines["shift"] = _shift(record.shift)
+    if record.links:
+        rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
+        lines["links"] = f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
     lines["verdict"] = verdict(record)
     if record.weights_sha256:
         lines["weights"] = f"sha256 {record.weights_sha256[:16]}"
@@ -36,11 +47,12 @@ def verdict(record: Record) -> str:
     if record.finding:
         return f"different: {record.finding.message} ({record.finding.cause})"
     if record.verdict == Verdict.UNCHECKED or basis is None:
-        reason = (
-            "check=none" if record.config["check"] == "none" else "the run did not end with finite numbers"
-        )
-        return (
-            f"unchecked: {reason if record.status in (Status.OK, Status.DIVERGED) else 'the run did not end'}"
+        if record.status not in (Status.OK, Status.DIVERGED):
+            return "unchecked: the run did not end"
+        if record.config["check"] == "none":
+            return "unchecked: check=none"
+        return "unchecked: " + (
+            "see the notes" if record.status == Status.OK else "the numbers were not finite"
         )
     rests_on = f"{basis.steps_replayed} steps replayed, invariants on all {basis.steps_watched}"
     if record.config["expect"] and any(note.startswith("Expected") for note in record.notes):
@@ -53,49 +65,58 @@ def verdict(record: Record) -> str:
     if basis.gradient_error is not None:
         facts.append(f"gradients err by {100 * basis.gradient_error:.3g}%")
     if basis.bytes_sent is not None and basis.bytes_needed:
-        facts.append(f"{1 - basis.bytes_sent / basis.bytes_needed:.0%} of the bytes saved")
+        saved = 1 - basis.bytes_sent / basis.bytes_needed
+        facts.append(f"{saved:.0%} of the bytes saved" if saved > 0 else "no bytes saved")
     return f"approximate: {', '.join(facts)} ({rests_on})"
 
 
 def sweep_figures(runs: Sequence[Run]) -> pd.DataFrame:
     fields = ("status", "verdict", "loss", "test_accuracy", "samples_per_second", "origin", "weights_sha256")
     rows = [[run.folder.name, *(getattr(run.record, field) for field in fields)] for run in runs]
-    return pd.DataFrame(rows, columns=["run", *fields])
+    return pd.DataFrame(rows, columns=["run", *fields]).assign(
+        notes=[" ".join(run.record.notes) for run in runs]
+    )
 
 
 def sweep_table(runs: Sequence[Run]) -> pd.DataFrame:
+    variants = by_config(runs)
+    settings = [dict(override.split("=", 1) for override in variant.first.varied) for variant in variants]
+    keys = dict.fromkeys(key for own in settings for key in own)
     rows = []
-    for run in runs:
-        record = run.record
-        varied = dict(override.split("=", 1) for override in run.varied)
-        rows.append({"backend": run["backend"], **varied})
-        rows[-1] |= {
-            "ranks": record.world_size,
-            "verdict": record.verdict
-            if record.status == Status.OK or record.finding
-            else f"({record.status})",
-            "loss": shown(record.loss, ".4f"),
-            "accuracy": shown(record.test_accuracy, ".2%"),
-            "samples/s": shown(record.samples_per_second, ",.0f"),
-            "origin": record.origin,
-            "weights": (record.weights_sha256 or "-")[:12],
+    for variant, own in zip(variants, settings, strict=True):
+        run = variant.first
+        hashes = {(launch.record.weights_sha256 or "-")[:12] for launch in variant.runs}
+        figures = {
+            title: shown(estimate(values) if (values := variant.figures(field)) else None, form)
+            for title, field, form in (
+                ("loss", "loss", ".4f"),
+                ("accuracy", "test_accuracy", ".2%"),
+                ("samples/s", "samples_per_second", ",.0f"),
+            )
         }
-    return pd.DataFrame(rows).fillna("-")
+        rows.append(
+            {"backend": run["backend"]}
+            | {key: own.get(key, "-") for key in keys if key != "backend"}
+            | {"ranks": run.record.world_size, "verdict": variant.verdict, **figures, "origin": run.origin}
+            | {"weights": hashes.pop() if len(hashes) == 1 else "vary"}
+        )
+    return pd.DataFrame(rows)
 
 
 def remarks(runs: Sequence[Run]) -> list[str]:
     """What a table has no room for. A remark that several runs share is made once."""
-    said: dict[str, list[str]] = {}
+    said: dict[str, dict[str, None]] = {}
     for run in runs:
         record = run.record
         own = [_trouble(record)] if record.status != Status.OK else []
         own += [verdict(record)] if record.verdict in (Verdict.DIFFERENT, Verdict.APPROXIMATE) else []
+        own += [_shift(record.shift)] if record.shift else []
         for text in own + record.notes:
-            said.setdefault(text, []).append(run.name)
+            said.setdefault(text, {})[run.name] = None
     return [f"{'; '.join(names)}\n  {text}" for text, names in said.items()]
 
 
-def shown(value: float | None, form: str) -> str:
+def shown(value: object, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
@@ -105,10 +126,23 @@ def _trouble(record: Record) -> str:
     return f"{record.status} after {record.steps} steps" + (f": {record.error}" if record.error else "")
 
 
-def _speed(record: Record) -> str:
+def _shift(shift: Shift) -> str:
+    what = {
+        "network": "the network",
+        "compute": "every rank's compute",
+        "rank": f"rank {shift.rank}'s compute",
+    }
+    return (
+        f"From step {shift.step} on, a step took {1000 * shift.seconds_after:,.1f} ms and not "
+        f"{1000 * shift.seconds_before:,.1f}: {what[shift.cause]} changed. The median mixes the two."
+    )
+
+
+def _speed(run: Run) -> str:
+    record = run.record
     if record.step_seconds is None:
         return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
     return (
         f"{record.samples_per_second:,.0f} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
-        f"({record.origin}, median of {record.steps_timed} steps)"
+        f"({run.origin}, median of {record.steps_timed} steps)"
     )

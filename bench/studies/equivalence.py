@@ -9,7 +9,7 @@ from bench.records import Verdict
 from bench.report.plots import curves_over_bands
 from bench.report.runs import Run
 from bench.report.summary import remarks
-from bench.studies.outcome import Claim, Outcome, same_but_for
+from bench.studies.outcome import Outcome, all_agree, same_but_for
 
 # With one global batch, none of these changes the mathematics.
 _ROUNDING_ONLY = ("backend", "nodes", "nproc_per_node", "servers", "threads", "accumulate", "global_batch")
@@ -47,9 +47,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     if banded:
         curves_over_bands(banded, folder / "equivalence.png")
     bad = [run for run in runs if run.record.verdict in (Verdict.DIFFERENT, Verdict.UNCHECKED)]
-    claim = Claim(f"{len(bad)} of {len(runs)} correct runs are different or unchecked", not bad)
     key = (
         "Share of bound: the worst rounding error in a delivered gradient, where 1 would be an alarm.\n"
         "Drift of loss: the widest gap between two of these correct runs at one step."
     )
-    return Outcome({"equivalence": pd.DataFrame(rows)}, [claim], [key, *remarks(bad)])
+    return Outcome({"equivalence": pd.DataFrame(rows)}, [all_agree(runs)], [key, *remarks(bad)])

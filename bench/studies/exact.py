@@ -12,14 +12,16 @@ from bench.studies.outcome import Claim, Outcome, same_but_for
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    hashes: dict[tuple[str, str, str], dict[str, str]] = {}
+    hashes: dict[tuple[str, int, str, str], dict[str, str]] = {}
     for run in sorted(runs, key=lambda run: run.record.world_size):
         ranks = run.record.world_size
-        row = hashes.setdefault((run["model"], run["reduction"], run["backend"]), {})
+        row = hashes.setdefault(
+            (run["model"], run["global_batch"] or 0, run["reduction"], run["backend"]), {}
+        )
         row[f"{ranks} rank{'s' * (ranks > 1)}"] = (run.record.weights_sha256 or "-")[:10]
     table = pd.DataFrame(
         [
-            dict(zip(("model", "reduction", "backend"), key, strict=True)) | row
+            dict(zip(("model", "global_batch", "reduction", "backend"), key, strict=True)) | row
             for key, row in sorted(hashes.items())
         ]
     )
@@ -27,7 +29,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     works: dict[str, list[Run]] = {}
     for run in exact:
         works.setdefault(same_but_for(run, "backend", "nodes", "nproc_per_node", "servers"), []).append(run)
-    claims = []
+    claims = [] if exact else [Claim("there is a run with reduction=exact", False)]
     for group in works.values():
         distinct = len({run.record.weights_sha256 for run in group})
         identical = sum(run.record.verdict == Verdict.IDENTICAL for run in group)
@@ -49,7 +51,7 @@ def _cost(run: Run, native: Record) -> dict[str, object]:
         above, below = figure(exact), figure(native)
         return above / below if above and below else None
 
-    fits = run["backend"] == "serial" or exact.world_size <= exact.environment["cores"]
+    fits = not exact.environment["crowded"]
     return {
         "model": run["model"],
         "backend": run["backend"],

@@ -40,7 +40,10 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
             }
         )
     claims = [
-        Claim(f"{missed.count(False)} of {len(missed)} faults are caught with their cause", not any(missed)),
+        Claim(
+            f"{missed.count(False)} of {len(missed)} faults are caught with their cause",
+            bool(missed) and not any(missed),
+        ),
         Claim(
             f"{sum(false_alarms)} of {len(false_alarms)} correct runs raise an alarm", not any(false_alarms)
         ),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from bench.records import Verdict
 from bench.report.runs import Run
 
 
@@ -28,3 +29,8 @@ class Outcome:
 def same_but_for(run: Run, *keys: str) -> str:
     """A key that is equal for runs whose configs differ in nothing but `keys`."""
     return json.dumps({key: value for key, value in run.record.config.items() if key not in keys})
+
+
+def all_agree(runs: Sequence[Run]) -> Claim:
+    bad = sum(run.record.verdict in (Verdict.DIFFERENT, Verdict.UNCHECKED) for run in runs)
+    return Claim(f"{bad} of {len(runs)} correct runs are different or unchecked", not bad)

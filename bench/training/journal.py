@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from bench.peers import gather_json
-from bench.records import StepRow
+from bench.records import PHASES, StepRow
+from bench.training.stopwatch import Stopwatch
 from bench.workloads.plan import Plan, Step
 
 WARM_UP_STEPS = 3
@@ -13,30 +15,43 @@ _MOST_STEPS_BETWEEN_GATHERS = 128
 
 
 class Journal:
-    def __init__(self, plan: Plan, deliver: Callable[[list[StepRow]], None]) -> None:
+    def __init__(self, plan: Plan, stopwatch: Stopwatch, deliver: Callable[[list[StepRow]], None]) -> None:
+        self.stopwatch = stopwatch
+        self.diverged = False
         self._plan = plan
         self._deliver = deliver
-        self._rows: list[StepRow] = []
-        self._own: list[tuple[list[float], float]] = []
+        self._rows: list[dict[str, Any]] = []
+        self._own: list[tuple[list[float], list[float]]] = []
         self._window = 1
-        self.diverged = False
 
-    def add(self, step: Step, loss_sums: list[float], rate: float, seconds: float, checked: bool) -> None:
+    def add(self, step: Step, loss_sums: list[float], rate: float, checked: bool) -> None:
         is_full = step.samples >= min(self._plan.samples_per_step, self._plan.samples_per_epoch)
         timed = is_full and not checked and step.index >= WARM_UP_STEPS
-        self._rows.append(StepRow(step.index, step.epoch, 0, rate, 0, step.samples, int(timed), int(checked)))
-        self._own.append((loss_sums, seconds))
+        known = {"step": step.index, "epoch": step.epoch, "lr": rate, "samples": step.samples}
+        self._rows.append(known | {"timed": int(timed), "checked": int(checked)})
+        self._own.append((loss_sums, self.stopwatch.finish(step.index)))
         if len(self._rows) >= self._window or step.index == self._plan.total_steps - 1:
             self._gather()
 
     def _gather(self) -> None:
         rows = []
-        for row, *ranks in zip(self._rows, *gather_json(self._own), strict=True):
+        for known, *ranks in zip(self._rows, *gather_json(self._own), strict=True):
             losses = [loss for loss_sums, _ in ranks for loss in loss_sums]
             self.diverged = not all(map(math.isfinite, losses))
-            # fsum has no order, so the figure is the same however the micro-batches were dealt.
-            loss = sum(losses) if self.diverged else math.fsum(losses) / row.samples
-            rows.append(row._replace(loss=loss, seconds=max(seconds for _, seconds in ranks)))
+            phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds in ranks]
+            compute = [sum(own.values()) - own["exchange"] for own in phases]
+            slowest = compute.index(max(compute))
+            rows.append(
+                StepRow(
+                    **known,
+                    # fsum has no order, so the figure is the same however the micro-batches were dealt.
+                    loss=sum(losses) if self.diverged else math.fsum(losses) / known["samples"],
+                    seconds=max(sum(own.values()) for own in phases),
+                    **phases[slowest],
+                    slowest_rank=slowest,
+                    least_compute=min(compute),
+                )
+            )
             if self.diverged:
                 break
         # Every rank has the same times, and so chooses the same step for the next gather.

@@ -1,7 +1,6 @@
 """The one training loop."""
 
-from collections.abc import Iterator
-from time import perf_counter
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -44,41 +43,48 @@ def train(
     replica: Replica,
     data: Iterator[Batch],
     clip: float | None,
-    observer: Observer,
+    observers: Sequence[Observer],
     journal: Journal,
 ) -> None:
-    optimizer = replica.optimizer
+    optimizer, watch = replica.optimizer, journal.stopwatch
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     optimizer.zero_grad()
     for step in parts.plan.steps():
         batches, losses, rate = step.micro_batches(parts.wiring.ranks), [], parts.rate(step.index)
-        checked = observer.before_step(step)
+        checked = [observer.before_step(step) for observer in observers]
 
-        started = perf_counter()
+        watch.start()
         for batch in batches:
             tensors = next(data)
             torch.default_generator.manual_seed(batch.seed)
-            observer.before_forward(batch)
+            for observer in observers:
+                observer.before_forward(batch)
+            watch.lap("data")
             with replica.accumulating(last=batch.is_last):
                 loss = workload.loss(replica.model, tensors)
+                watch.lap("forward")
                 (loss * batch.weight).backward()
+                watch.lap_backward()
+            watch.lap("exchange")
             losses.append(loss.detach())
         replica.finish_gradients()
-        seconds = perf_counter() - started
+        watch.lap("exchange")
 
-        observer.after_exchange()
+        for observer in observers:
+            observer.after_exchange()
 
-        started = perf_counter()
+        watch.start()
         if clip is not None:
             nn.utils.clip_grad_norm_(parameters, clip)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
-        seconds += perf_counter() - started
+        watch.lap("optimizer")
 
-        observer.after_update()
+        for observer in observers:
+            observer.after_update()
         loss_sums = [float(loss) * len(batch.indices) for loss, batch in zip(losses, batches, strict=True)]
-        journal.add(step, loss_sums, rate, seconds, checked)
+        journal.add(step, loss_sums, rate, any(checked))
         if journal.diverged:
             return

@@ -1,7 +1,7 @@
 """A model, its data and its loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -15,6 +15,7 @@ from bench.config.schema import Config
 from bench.errors import BadInput, not_one_of
 from bench.workloads.images import Images
 from bench.workloads.models import MODELS, Architecture
+from bench.workloads.paced import Layer, PacedModel, Timeline
 from bench.workloads.plan import MicroBatch
 
 Batch = tuple[Tensor, Tensor]
@@ -29,12 +30,17 @@ class Workload:
     dtype: torch.dtype
     crop: bool = False
     flip: bool = False
+    # With one, the model only stands in for compute: it has no loss or accuracy to speak of.
+    timeline: Timeline | None = None
 
     @classmethod
     def of(cls, config: Config, images: Images) -> Self:
-        name = config.model.name
+        name, dtype = config.model.name, getattr(torch, config.dtype)
+        if name == "payload":
+            size = max(1, round(1e6 * (config.model.mb or 0) / dtype.itemsize))
+            return cls(MODELS["convnet"], images, dtype).paced(Timeline(1, (Layer("payload", (size,)),)))
         if name not in MODELS:
-            raise not_one_of("model", name, MODELS)
+            raise not_one_of("model", name, [*MODELS, "payload"])
         architecture = MODELS[name]
         if min(images.shape[1:]) < (side := architecture.smallest_side):
             raise BadInput(
@@ -44,8 +50,17 @@ class Workload:
         if architecture.batch_norm and min(config.batch_size, len(images.train)) == 1:
             key = "batch_size" if config.batch_size == 1 else "dataset.samples"
             raise BadInput(f"{key}=1 is too few for the batch norm in model={name}. Use {key}=2 or more.")
-        dtype = getattr(torch, config.dtype)
         return cls(architecture, images, dtype, "crop" in config.augment, "flip" in config.augment)
+
+    def paced(self, timeline: Timeline) -> Self:
+        stand_in = Architecture(lambda shape, classes: PacedModel(timeline, self.dtype))
+        return replace(self, architecture=stand_in, timeline=timeline)
+
+    def unpaced(self, model: nn.Module) -> nn.Module:
+        """`model`, giving the same gradients without waiting."""
+        if isinstance(model, PacedModel):
+            model.waits = False
+        return model
 
     def build_model(self, seed: int) -> nn.Module:
         torch.default_generator.manual_seed(seed)
@@ -59,7 +74,7 @@ class Workload:
 
     def loss(self, model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
         inputs, labels = batch
-        return F.cross_entropy(model(inputs), labels)
+        return model(inputs) if self.timeline else F.cross_entropy(model(inputs), labels)
 
     @torch.no_grad()
     def test_accuracy(self, model: nn.Module, on_batch: Callable[[], None]) -> float | None:

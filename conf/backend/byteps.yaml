@@ -1,2 +1,2 @@
-# BytePS's push-pull, in buckets that overlap the backward pass.
+# BytePS's push-pull, tuned.
 name: byteps

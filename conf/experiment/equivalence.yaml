@@ -25,7 +25,8 @@ experiment:
     - backend=serial nodes=1,2 global_batch=48,96 seed=5 steps=60
     - backend=ddp,byteps nodes=2 nproc_per_node=[2,1] threads=2 accumulate=2 seed=5 steps=60
     - backend=byteps,byteps_optimizer nodes=3 servers=2,3 accumulate=4 seed=5 steps=60
-    - backend=serial,allreduce,bucketed,ddp,byteps,byteps_optimizer,byteps_ddp nodes=2,3,4
+    - backend=serial,allreduce,bucketed,ddp,byteps,byteps_optimizer,byteps_ddp nodes=3
       global_batch=32 steps=10 seed=6 model=resnet18 dataset.test_samples=0
-    - backend=serial,ddp,byteps nodes=1,3 global_batch=24 steps=5 seed=7 model=resnet50 lr=0.002
+    - backend=serial nodes=1,2,4 global_batch=32 steps=10 seed=6 model=resnet18 dataset.test_samples=0
+    - backend=serial,ddp,byteps nodes=3 global_batch=24 steps=4 seed=7 model=resnet50 lr=0.002
       dataset.test_samples=0

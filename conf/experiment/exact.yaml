@@ -14,5 +14,5 @@ experiment:
     - reduction=exact backend=serial,allreduce,ddp,byteps nodes=1,2,3,4,7 global_batch=96 steps=150
     - reduction=native backend=ddp,byteps nodes=1,2,3,4,7 global_batch=96 steps=150
     - reduction=exact backend=serial,allreduce,ddp,byteps nodes=1,2,3,4,7
-      model=resnet18 global_batch=64 steps=8 lr=0.01
-    - reduction=native backend=ddp nodes=1,2,3,4,7 model=resnet18 global_batch=64 steps=8 lr=0.01
+      model=resnet18 global_batch=56 steps=6 lr=0.01
+    - reduction=native backend=ddp nodes=1,2,3,4,7 model=resnet18 global_batch=56 steps=6 lr=0.01

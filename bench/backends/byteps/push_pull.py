@@ -1,7 +1,8 @@
-"""BytePS's push-pull, called directly on buckets of gradients as the backward pass fills them."""
+"""BytePS, tuned: buckets that overlap the backward pass, summed within the node and then by push-pull."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from torch import nn
 from torch.optim import Optimizer
@@ -9,9 +10,27 @@ from torch.optim import Optimizer
 from bench.backends.base import Replica, Wiring
 from bench.backends.bucketed import BucketedReplica
 from bench.backends.byteps.session import session
+from bench.backends.byteps.transport import ChunkedTransport, NodeTransport
+from bench.backends.manual import Transport
+from bench.gloo import own_group
+
+
+def traffic(ranks_per_node: Sequence[int]) -> float:
+    """A push from each node; within it, gloo's reduce (a scatter, then a gather) and a broadcast."""
+    return sum(1 + 2 * (ranks - 1) + (ranks - 1) / ranks for ranks in ranks_per_node)
 
 
 @contextmanager
 def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    with session() as transport:
+    rank = wiring.ranks[0]
+    nodes = list(
+        itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(wiring.ranks_per_node)]))
+    )
+    # Every rank takes part in making every group.
+    groups = {node: own_group(node) for node in nodes if len(node) > 1}
+    own = next(node for node in nodes if rank in node)
+    with ExitStack() as stack:
+        outside = ChunkedTransport(stack.enter_context(session()), wiring) if rank == own[0] else None
+        transport: Transport | None = NodeTransport(groups[own], outside) if own in groups else outside
+        assert transport is not None
         yield BucketedReplica(model, optimizer, wiring, transport)

@@ -1,7 +1,8 @@
-"""The processes and variables of a BytePS job. Each rank is one BytePS worker."""
+"""The processes and variables of a BytePS job."""
 
 import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from bench.backends.base import Service, Site
@@ -14,31 +15,33 @@ BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
 
 # The user's own settings win. BytePS's defaults have four threads sum each tensor, spinning in between.
 _DEFAULTS = {"BYTEPS_OMP_THREAD_PER_GPU": "1"}
+_TUNED = {"BYTEPS_DIRECT": "1", "BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGINE_THREAD": "1"}
 
 
+@dataclass(frozen=True)
 class BytePS:
+    # Tuned, each node is one BytePS worker and keys are placed by hand. Otherwise each rank is one.
+    tuned: bool
+
     def prepare(self, config: Config) -> dict[str, Any]:
         builder.ensure_built(config.backend.archive)
         patches = [patch.stem for patch in PATCHES]
         return {"byteps": {"version": RELEASE.version, "sha256": RELEASE.sha256, "patches": patches}}
 
     def services(self, site: Site) -> list[Service]:
-        hosts = {"scheduler": site.worker_addresses[0]}
-        hosts |= {f"server{index}": address for index, address in enumerate(site.server_addresses)}
+        hosts = {"scheduler": 0} | {f"server{index}": host for index, host in enumerate(site.server_hosts)}
+        # Importing it serves until the job ends. It needs no site-packages, and no torch.
+        command = (sys.executable, "-S", "-P", "-c", "import byteps.server")
+        path = {"PYTHONPATH": str(builder.build_folder())}
         return [
-            Service(
-                name,
-                # Importing it serves until the job ends. It needs no site-packages, and no torch.
-                (sys.executable, "-S", "-P", "-c", "import byteps.server"),
-                _shared(site, name.rstrip("0123456789"), address)
-                | {"PYTHONPATH": str(builder.build_folder())},
-            )
-            for name, address in hosts.items()
+            Service(name, host, command, self._shared(site, name.rstrip("0123456789"), host) | path)
+            for name, host in hosts.items()
         ]
 
     def worker_environment(self, site: Site, rank: int) -> dict[str, str]:
-        return _shared(site, "worker", site.worker_addresses[rank]) | {
-            "DMLC_WORKER_ID": str(rank),
+        host = site.worker_hosts[rank]
+        return self._shared(site, "worker", host) | {
+            "DMLC_WORKER_ID": str(host if self.tuned else rank),
             "BYTEPS_LOCAL_RANK": "0",
             "BYTEPS_LOCAL_SIZE": "1",
             "BYTEPS_FORCE_DISTRIBUTED": "1",  # or a single worker would skip the servers
@@ -46,14 +49,18 @@ class BytePS:
             BUILD_VARIABLE: str(builder.build_folder()),
         }
 
-
-def _shared(site: Site, role: str, address: str) -> dict[str, str]:
-    return {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()} | {
-        "DMLC_ROLE": role,
-        "DMLC_PS_ROOT_URI": site.worker_addresses[0],
-        "DMLC_PS_ROOT_PORT": str(site.free_port),
-        "DMLC_NUM_WORKER": str(len(site.worker_addresses)),
-        "DMLC_NUM_SERVER": str(len(site.server_addresses)),
-        "DMLC_NODE_HOST": address,
-        "DMLC_INTERFACE": site.interface,
-    }
+    def _shared(self, site: Site, role: str, host: int) -> dict[str, str]:
+        defaults = _DEFAULTS | _TUNED if self.tuned else _DEFAULTS
+        variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+            "DMLC_ROLE": role,
+            "DMLC_PS_ROOT_URI": site.addresses[0],
+            "DMLC_PS_ROOT_PORT": str(site.free_port),
+            "DMLC_NUM_WORKER": str(len(set(site.worker_hosts) if self.tuned else site.worker_hosts)),
+            "DMLC_NUM_SERVER": str(len(site.server_hosts)),
+            "DMLC_NODE_HOST": site.addresses[host],
+            "DMLC_INTERFACE": site.interface,
+        }
+        if self.tuned:  # so that a key's server, and that server's host, are known
+            variables["BYTEPS_KEY_HASH_FN"] = "naive"
+            variables["BYTEPS_ORDERED_HOSTS"] = ",".join(dict.fromkeys(site.addresses))
+        return variables

@@ -1,0 +1,65 @@
+"""Weak and strong scaling efficiency, against one plain process."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from bench.analysis.statistics import ratio
+from bench.records import PHASES
+from bench.report.plots import efficiency_curves
+from bench.report.runs import Launches, Run, by_config
+from bench.report.summary import INTERVALS, remarks
+from bench.studies.outcome import Claim, Outcome, all_agree, same_but_for
+
+_LAYOUT = ("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay")
+
+
+def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+    variants = by_config(runs)
+    alone = [v for v in variants if v.first["backend"] == "serial" and v.first.record.world_size == 1]
+    baselines = {same_but_for(v.first, *_LAYOUT): v for v in alone}
+    rows, points = [], []
+    for variant in (v for v in variants if v not in alone):
+        run, record = variant.first, variant.first.record
+        nodes, ranks = len(record.environment["ranks_per_node"]), record.world_size
+        kind = "strong" if run["global_batch"] else "weak"
+        row = {"scaling": kind, "backend": run["backend"], "nodes": nodes, "ranks": ranks}
+        baseline = baselines.get(same_but_for(run, *_LAYOUT))
+        if not (shown := _why_not(variant, baseline)) and baseline:
+            # For strong scaling T(1) / (n T(n)) is the same ratio, since both steps have the same samples.
+            ideal = [ranks * speed for speed in baseline.figures("samples_per_second")]
+            efficiency = ratio(variant.figures("samples_per_second"), ideal)
+            shown = format(efficiency, ".2f")
+            points.append(row | vars(efficiency) | {"origin": run.origin})
+        phases = pd.DataFrame(
+            {phase: r.record.phases[phase]["p50"] for phase in PHASES} for r in variant.timed
+        )
+        rows.append(
+            row
+            | {"hosts": max(len(record.links), 1), "verdict": variant.verdict, "efficiency": shown}
+            | {f"{phase} ms": f"{1000 * seconds:.1f}" for phase, seconds in phases.median().items()}
+            | {"origin": run.origin}
+        )
+    if points:
+        efficiency_curves(pd.DataFrame(points), folder / "scaling.png")
+    claims = [
+        all_agree(runs),
+        Claim(f"{len(points)} of {len(rows)} layouts have an efficiency", bool(points)),
+    ]
+    table = pd.DataFrame(rows).fillna("-")
+    shifted = [run for run in runs if run.record.shift]
+    return Outcome({"scaling": table}, claims, [INTERVALS, *remarks(shifted)])
+
+
+def _why_not(variant: Launches, baseline: Launches | None) -> str:
+    record = variant.first.record
+    if any(run.record.exit_status for run in variant.runs):
+        return "not ranked: it went wrong"
+    if record.environment["crowded"]:
+        return "none: more ranks than cores"
+    if record.environment["sends_for_each_rank"]:
+        return "not ranked: no reduction in the node"
+    if baseline is None:
+        return "none: no serial run"
+    return "" if len(variant.timed) == len(baseline.timed) == len(variant.runs) else "none: not timed"

@@ -1,0 +1,142 @@
+"""Paced compute: a model's real tensor shapes, with waiting in place of arithmetic.
+
+Eight ranks that compute on two cores measure the cores. Eight that wait out a recorded timeline leave
+the cores to the exchange, and still drive the unmodified backends through autograd.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WARM_UP_PASSES, _TIMED_PASSES = 2, 5
+_OFFSETS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One parameter tensor, and the seconds since the one before it in each pass."""
+
+    name: str
+    shape: tuple[int, ...]
+    forward: float = 0
+    backward: float = 0
+    turn: int = 0  # its place in the backward pass
+
+
+@dataclass(frozen=True)
+class Timeline:
+    samples: int  # in the micro-batch that it was recorded for
+    layers: tuple[Layer, ...]
+    buffer_bytes: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(layer.forward + layer.backward for layer in self.layers)
+
+    def at(self, samples_per_second: float) -> "Timeline":
+        scale = self.samples / samples_per_second / self.seconds
+        layers = (replace(x, forward=x.forward * scale, backward=x.backward * scale) for x in self.layers)
+        return replace(self, layers=tuple(layers))
+
+
+def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int) -> Timeline:
+    """Time `loss()` and its backward pass, layer by layer. The hooks stay on the model."""
+    spans: dict[tuple[str, str], list[float]] = defaultdict(list)
+    orders: list[list[str]] = []
+    last = 0.0
+
+    def mark(which: str, name: str, *_: object) -> None:
+        nonlocal last
+        now = time.perf_counter()
+        spans[which, name].append(now - last)
+        last = now
+        if which == "backward":
+            orders[-1].append(name)
+
+    for path, module in model.named_modules():
+        for name, _ in list(module.named_parameters(path, recurse=False))[:1]:
+            module.register_forward_hook(partial(mark, "forward", name))
+    for name, parameter in model.named_parameters():
+        parameter.register_hook(partial(mark, "backward", name))
+    for number in range(_WARM_UP_PASSES + _TIMED_PASSES):
+        if number == _WARM_UP_PASSES:
+            spans.clear()
+        model.zero_grad()
+        orders.append([])
+        last = time.perf_counter()
+        loss().backward()
+    order = max(orders, key=len)  # some passes may skip a branch
+    layers = (
+        Layer(
+            name,
+            tuple(parameter.shape),
+            forward=median(spans["forward", name] or [0]),
+            backward=median(spans["backward", name] or [0]),
+            turn=order.index(name) if name in order else 0,
+        )
+        for name, parameter in model.named_parameters()
+    )
+    return Timeline(samples, tuple(layers), sum(buffer.nbytes for buffer in model.buffers()))
+
+
+class PacedModel(nn.Module):
+    """Returns a constant. Its gradients are noise that differs by micro-batch and element."""
+
+    def __init__(self, timeline: Timeline, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.waits = True
+        self._timeline = timeline
+        self._late = 0.0
+        for layer in timeline.layers:
+            self.register_parameter(
+                layer.name.replace(".", "/"), nn.Parameter(torch.zeros(layer.shape, dtype=dtype))
+            )
+        if timeline.buffer_bytes:
+            self.register_buffer("buffers_", torch.zeros(timeline.buffer_bytes, dtype=torch.uint8))
+        size = max(math.prod(layer.shape) for layer in timeline.layers) + _OFFSETS
+        self._noise = torch.rand(size, dtype=dtype, generator=torch.Generator().manual_seed(0)).sub_(0.5)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        started, layers = time.perf_counter(), self._timeline.layers
+        share = len(inputs) / self._timeline.samples
+        offsets = torch.randint(_OFFSETS, [len(layers)]).tolist()
+        output = self._noise.new_ones(())
+        for layer, parameter, offset in sorted(
+            zip(layers, self.parameters(), offsets, strict=True), key=lambda entry: -entry[0].turn
+        ):
+            noise = self._noise[offset : offset + parameter.numel()].view(parameter.shape)
+            output = _Wait.apply(output, parameter, noise, partial(self._wait, share * layer.backward))
+        self._late = 0.0
+        self._wait(share * sum(layer.forward for layer in layers), started)
+        return output
+
+    def _wait(self, seconds: float, since: float) -> None:
+        """Makes up for its own oversleeping, but never for time that a backend's hooks took."""
+        until = since + seconds - self._late
+        if self.waits and (left := until - time.perf_counter()) > 0:
+            time.sleep(left)
+        self._late = max(0.0, time.perf_counter() - until)
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, so_far: Tensor, parameter: Tensor, noise: Tensor, wait: Callable[..., None]
+    ) -> Tensor:
+        ctx.noise, ctx.wait = noise, wait
+        return so_far.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        started = time.perf_counter()
+        gradient = ctx.noise * upstream[0]
+        ctx.wait(started)
+        return upstream[0], gradient, None, None

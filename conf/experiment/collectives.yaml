@@ -1,0 +1,16 @@
+# @package _global_
+# The exchange alone, by message size, on emulated links.
+defaults:
+  - override /model: payload
+launcher: emulated
+link: 200mbit
+nodes: 4
+servers: 4
+steps: 7
+experiment:
+  name: collectives
+  quick:
+    - model.mb=0.001,0.016,0.256,4,16 backend=allreduce,byteps,byteps_optimizer
+  full:
+    - model.mb=0.001,0.004,0.016,0.064,0.256,1,4,16,64,256 backend=allreduce,ddp,byteps,byteps_optimizer
+      repeats=3

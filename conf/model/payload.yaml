@@ -1,0 +1,3 @@
+# model.mb megabytes of gradient, and no compute.
+name: payload
+mb: 16
