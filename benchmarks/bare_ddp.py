@@ -1,4 +1,4 @@
-"""The baseline: a bare DDP script on two ranks, with the same model, data, allocator and gloo settings, and no more.
+"""The baseline: a bare DDP script on two ranks, with the same model, data and process settings.
 
 usage: python -m benchmarks.bare_ddp MODEL STEPS
 """

@@ -55,7 +55,8 @@ def wire(rounds):
 
 def overlap(rounds):
     """ResNet-50 paced on 8 emulated hosts, over forward + max(backward, wire time) + optimizer"""
-    line = f"model=resnet50 paced=true nodes=8 backend.colocate=true launcher=emulated link={OVERLAP_MBIT}mbit steps=6"
+    line = "model=resnet50 paced=true nodes=8 backend.colocate=true steps=6"
+    line += f" launcher=emulated link={OVERLAP_MBIT}mbit"
     timeline = prepare(compose(["dataset.test_samples=0", *line.split()])).workload.timeline
     size = 4 * sum(math.prod(layer.shape) for layer in timeline.layers)
     wire_seconds = limits.ring([1] * 8) * size * 8 / (OVERLAP_MBIT * 1e6)

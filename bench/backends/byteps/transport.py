@@ -8,7 +8,6 @@ and only a window of them is under way at once.
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from bench.backends.base import Wiring
 from bench.backends.byteps.session import BytePSTransport
-from bench.backends.manual import Pending
+from bench.backends.manual import InTurn, Pending
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
 _NAIVE_HASH = 9973
@@ -36,15 +35,6 @@ def best_shares(nodes: int, server_hosts: Sequence[int]) -> list[float]:
     if not any(weights):
         weights = [1] * len(server_hosts)
     return [weight / sum(weights) for weight in weights]
-
-
-@dataclass(frozen=True)
-class _All:
-    waits: Sequence[Callable[[], object]]
-
-    def wait(self) -> None:
-        for wait in self.waits:
-            wait()
 
 
 class ChunkedTransport:
@@ -66,10 +56,10 @@ class ChunkedTransport:
             self._chunks[name] = self._place(tensor, name)
         starts = [partial(self._plain.start_sum, tensor[part], key) for key, part in self._chunks[name]]
         if self._window:
-            return _All([self._window.submit(_run, after, start).result for start in starts])
+            return InTurn([self._window.submit(_run, after, start).result for start in starts])
         if after:
             after.wait()
-        return _All([start().wait for start in starts])
+        return InTurn([start().wait for start in starts])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         if self._plain.bps.rank():
@@ -119,7 +109,7 @@ class NodeTransport:
         pending: Any = dist.reduce(tensor, self._first, group=self._node, async_op=True)
         if self._outside:
             pending = self._outside.start_sum(tensor, name, after=pending)
-        return _All([pending.wait, partial(dist.broadcast, tensor, self._first, group=self._node)])
+        return InTurn([pending.wait, partial(dist.broadcast, tensor, self._first, group=self._node)])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         if self._outside:
