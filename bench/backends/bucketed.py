@@ -10,16 +10,14 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
-from bench.backends.manual import InTurn, ManualReplica, Pending, TorchTransport, Transport
+from bench.backends.manual import ManualReplica, Pending, TorchTransport, Transport
 from bench.backends.tensors import fill_missing_gradients
 
 DEFAULT_BUCKET_MB = 4
-_LARGEST_SWAP = 2**20
 
 
 class _Bucket:
@@ -96,25 +94,6 @@ def _grouped(parameters: Sequence[Tensor], most_bytes: float) -> list[list[Tenso
     return groups
 
 
-class _PairTransport(TorchTransport):
-    """Two ranks swap their tensors and add: the bytes of a ring, in one trip and on the caller's thread."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._peer = 1 - dist.get_rank()
-        self._inboxes: dict[str, Tensor] = {}
-
-    def start_sum(self, tensor: Tensor, name: str) -> Pending:
-        if name not in self._inboxes:
-            self._inboxes[name] = torch.empty_like(tensor)
-        inbox = self._inboxes[name]
-        works = (dist.irecv(inbox, self._peer, self.group), dist.isend(tensor, self._peer, self.group))
-        return InTurn([*(work.wait for work in works if work), partial(tensor.add_, inbox)])
-
-
 @contextmanager
 def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    # A large model would pay for the inboxes with a second copy of its gradients, and gain nothing.
-    is_small = sum(parameter.nbytes for parameter in model.parameters()) <= _LARGEST_SWAP
-    transport = _PairTransport() if wiring.world_size == 2 and is_small else TorchTransport()
-    yield BucketedReplica(model, optimizer, wiring, transport)
+    yield BucketedReplica(model, optimizer, wiring, TorchTransport())

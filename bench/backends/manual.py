@@ -1,9 +1,8 @@
 """What a replica must do for itself when no wrapper does it: the broadcasts, and unused parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 import torch.distributed as dist
@@ -17,17 +16,6 @@ from bench.gloo import own_group
 
 class Pending(Protocol):
     def wait(self) -> object: ...
-
-
-@dataclass(frozen=True)
-class InTurn:
-    """Pending until each of these calls has returned."""
-
-    calls: Sequence[Callable[[], object]]
-
-    def wait(self) -> None:
-        for call in self.calls:
-            call()
 
 
 class Transport(Protocol):

@@ -1,12 +1,13 @@
 """Whether `reduction=exact` gives one model at every world size, and what it costs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from bench.records import Record, Verdict
-from bench.report.runs import Run
+from bench.analysis.statistics import ratio
+from bench.records import Verdict
+from bench.report.runs import Launches, Run, by_config
 from bench.report.summary import shown
 from bench.studies.outcome import Claim, Outcome, same_but_for
 
@@ -37,27 +38,28 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         claims.append(
             Claim(f"{text}, and {identical} are identical", distinct == 1 and identical == len(group))
         )
-    native = {same_but_for(run, "reduction"): run.record for run in runs if run["reduction"] == "native"}
-    costs = [_cost(run, native[key]) for run in exact if (key := same_but_for(run, "reduction")) in native]
-    key = "Time and bytes: exact over native, one launch each. No time is given with more ranks than cores."
+    variants = {(same_but_for(v.first, "reduction"), v.first["reduction"]): v for v in by_config(runs)}
+    costs = [
+        _cost(variant, variants[work, "native"])
+        for (work, reduction), variant in variants.items()
+        if reduction == "exact" and (work, "native") in variants
+    ]
+    key = "Time and bytes: exact over native; repeats=6 adds an interval. Crowded cores give no time."
     tables = {"hashes": table.fillna("-")} | ({"costs": pd.DataFrame(costs)} if costs else {})
     return Outcome(tables, claims, [key])
 
 
-def _cost(run: Run, native: Record) -> dict[str, object]:
-    exact = run.record
-
-    def ratio(figure: Callable[[Record], float | None]) -> float | None:
-        above, below = figure(exact), figure(native)
-        return above / below if above and below else None
-
-    fits = not exact.environment["crowded"]
+def _cost(exact: Launches, native: Launches) -> dict[str, object]:
+    run, both = exact.first, (exact, native)
+    seconds = [side.figures("step_seconds") for side in both]
+    is_timed = len(seconds[0]) == len(seconds[1]) > 0 and not run.record.environment["crowded"]
+    above, below = (side.first.record.basis and side.first.record.basis.bytes_sent for side in both)
     return {
         "model": run["model"],
         "backend": run["backend"],
-        "ranks": exact.world_size,
-        "time": shown(ratio(lambda record: record.step_seconds) if fits else None, ".2f"),
-        "bytes": shown(ratio(lambda record: record.basis.bytes_sent if record.basis else None), ".2f"),
-        "exact accuracy": shown(exact.test_accuracy, ".1%"),
-        "native accuracy": shown(native.test_accuracy, ".1%"),
+        "ranks": run.record.world_size,
+        "time": shown(ratio(*seconds) if is_timed else None, ".2f"),
+        "bytes": shown(above / below if above and below else None, ".2f"),
+        "exact accuracy": shown(run.record.test_accuracy, ".1%"),
+        "native accuracy": shown(native.first.record.test_accuracy, ".1%"),
     }

@@ -8,6 +8,7 @@ and only a window of them is under way at once.
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from bench.backends.base import Wiring
 from bench.backends.byteps.session import BytePSTransport
-from bench.backends.manual import InTurn, Pending
+from bench.backends.manual import Pending
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
 _NAIVE_HASH = 9973
@@ -35,6 +36,15 @@ def best_shares(nodes: int, server_hosts: Sequence[int]) -> list[float]:
     if not any(weights):
         weights = [1] * len(server_hosts)
     return [weight / sum(weights) for weight in weights]
+
+
+@dataclass(frozen=True)
+class _All:
+    waits: Sequence[Callable[[], object]]
+
+    def wait(self) -> None:
+        for wait in self.waits:
+            wait()
 
 
 class ChunkedTransport:
@@ -56,10 +66,10 @@ class ChunkedTransport:
             self._chunks[name] = self._place(tensor, name)
         starts = [partial(self._plain.start_sum, tensor[part], key) for key, part in self._chunks[name]]
         if self._window:
-            return InTurn([self._window.submit(_run, after, start).result for start in starts])
+            return _All([self._window.submit(_run, after, start).result for start in starts])
         if after:
             after.wait()
-        return InTurn([start().wait for start in starts])
+        return _All([start().wait for start in starts])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         if self._plain.bps.rank():
@@ -109,7 +119,7 @@ class NodeTransport:
         pending: Any = dist.reduce(tensor, self._first, group=self._node, async_op=True)
         if self._outside:
             pending = self._outside.start_sum(tensor, name, after=pending)
-        return InTurn([pending.wait, partial(dist.broadcast, tensor, self._first, group=self._node)])
+        return _All([pending.wait, partial(dist.broadcast, tensor, self._first, group=self._node)])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         if self._outside:
