@@ -30,3 +30,14 @@ def not_one_of(key: str, value: object, choices: Iterable[str]) -> BadInput:
     close = difflib.get_close_matches(str(value), options, n=1)
     guess = f" Did you mean {key}={close[0]}?" if close else ""
     return BadInput(f"{key}={value} is not available.{guess} Use one of: {', '.join(options)}.")
+
+
+def as_typed(value: object) -> str:
+    """A value as it would be written on the command line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str):
+        return repr(value) if value.isdigit() else value
+    return "null" if value is None else str(value).lower()

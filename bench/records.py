@@ -137,6 +137,8 @@ class Record:
     slowest_rank: int | None = None
     shift: Shift | None = None
     links: list[MeasuredLink] = field(default_factory=list)
+    # The links or the paced compute fell short of what was asked; the notes say how.
+    emulation_fell_short: bool = False
 
     @property
     def exit_status(self) -> Exit:

@@ -23,14 +23,20 @@ OVERLAP_MBIT = 400
 
 
 def loopback(rounds):
-    """Step time over DDP's, two ranks on loopback"""
+    """Step time over DDP's at its better bucket size, two ranks on loopback"""
     for model, targets in TARGETS.items():
         line = f"model={model} steps={STEPS[model]}"
-        variants = {backend: partial(launch, f"{line} backend={backend}") for backend in ("ddp", *targets)}
+        ddps = (
+            ["ddp"] if model == "convnet" else ["ddp", "ddp backend.bucket_mb=4"]
+        )  # convnet fills one bucket
+        variants = {backend: partial(launch, f"{line} backend={backend}") for backend in (*ddps, *targets)}
         runs = interleaved(variants, rounds * ROUNDS[model])
         seconds = {backend: [record.step_seconds for record in records] for backend, records in runs.items()}
+        best = min(ddps, key=lambda ddp, seconds=seconds: ratio(seconds[ddp], seconds["ddp"]).median)
+        for other in ddps[1:]:
+            report(f"{model}: {other}, over its default buckets", ratio(seconds[other], seconds["ddp"]))
         for backend, target in targets.items():
-            report(f"{model}: {backend}", ratio(seconds[backend], seconds["ddp"]), at_most=target)
+            report(f"{model}: {backend}", ratio(seconds[backend], seconds[best]), at_most=target)
 
 
 def wire(rounds):

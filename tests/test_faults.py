@@ -135,4 +135,4 @@ def test_an_expected_cause_raises_no_alarm_through_its_consequences(train, fault
 def test_a_fault_that_happens_not_to_act_says_so(train):
     record = train("fault=clip_before_reduce clip=1000 steps=2").record
     assert record.verdict == "identical"
-    assert "left no trace" in record.notes[0]
+    assert any("left no trace" in note for note in record.notes)

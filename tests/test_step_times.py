@@ -79,4 +79,10 @@ def test_repeats_interleave_independent_launches_and_give_one_row_each(tmp_path)
     assert (status, order) == (0, ["ddp", "bucketed", "bucketed", "ddp"])
     rows = [line for line in printed.splitlines() if line.startswith(("ddp ", "bucketed "))]
     assert len(rows) == 2
+    assert rows[1].strip().endswith(("no detectable difference", "times as fast"))
     assert all("identical" in row and "[" in row for row in rows)
+
+
+def test_an_idle_rank_does_not_count_as_the_quickest(train):
+    steps = train("nodes=3 global_batch=64 paced=true paced_speed=320 steps=2").steps
+    assert (steps["least_compute"] >= 0.099).all()

@@ -9,6 +9,7 @@ import pytest
 from bench.cli import main
 from bench.config.compose import _alternatives, compose, study_variants
 from bench.faults.catalogue import FAULTS
+from bench.launch import recording
 from bench.records import read_record
 
 
@@ -82,7 +83,21 @@ def test_a_claim_that_does_not_hold_exits_4(study, line):
     assert "DOES NOT HOLD" in printed
 
 
-def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(study, tmp_path):
+@pytest.fixture
+def however_slow(monkeypatch):
+    """For tests of the arithmetic, which a busy machine must not keep from being done."""
+    monkeypatch.setattr(recording, "_shortfalls", lambda job, record: ())
+
+
+def test_no_efficiency_is_given_for_a_pace_that_the_machine_cannot_keep(study):
+    line = "experiment=scaling backend=serial,ddp nodes=1 nproc_per_node=1 global_batch=null repeats=1"
+    status, printed = study(f"-m {line} link=1gbit paced_speed=1e9 steps=5")
+    assert status == 4
+    assert "none: the emulation fell short" in printed
+    assert "Paced compute took" in printed
+
+
+def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(study, tmp_path, however_slow):
     (tmp_path / "experiment").mkdir()
     lines = [
         "backend=serial nodes=1 global_batch=null,64",
@@ -105,12 +120,12 @@ def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(stud
     assert (tmp_path / "scaling.png").exists()
 
 
-def test_collectives_gives_bandwidth_and_the_share_of_the_limit(study, tmp_path):
-    status, _ = study("experiment=collectives model.mb=1 backend=allreduce nodes=4 steps=5")
+def test_collectives_gives_bandwidth_and_the_share_of_the_limit(study, tmp_path, however_slow):
+    status, _ = study("experiment=collectives model.mb=1 backend=allreduce nodes=4 steps=5 link=100mbit")
     (row,) = pd.read_csv(tmp_path / "collectives.csv").to_dict("records")
     (seconds,) = (
         pd.read_csv(next(tmp_path.glob("000*/steps.csv"))).query("timed == 1").eval("seconds - least_compute")
     )
     assert (status, row["wrong"], row["verdict"]) == (0, 0, "equivalent")
     assert (row["algbw MB/s"], row["busbw MB/s"]) == pytest.approx((1 / seconds, 1.5 / seconds), abs=0.006)
-    assert row["of the limit"] == f"{0.06 / seconds:.0%}"
+    assert row["of the limit"] == f"{0.12 / seconds:.0%}"

@@ -1,11 +1,12 @@
 """The hosts of an emulated cluster and their links, as the config describes them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from bench.config.schema import Config
-from bench.errors import BadInput
+from bench.errors import BadInput, as_typed
 
 MAX_HOSTS = 16
 _BITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
@@ -38,7 +39,9 @@ def links_of(config: Config, hosts: int) -> list[Link]:
     if config.launcher == "local":
         for key in ("link", "link_delay", "link_changes"):
             if (value := getattr(config, key)) is not None:
-                raise BadInput(f"{key}={value} would have no effect on loopback. Add launcher=emulated.")
+                raise BadInput(
+                    f"{key}={as_typed(value)} would have no effect on loopback. Add launcher=emulated."
+                )
         return []
     if config.link is None:
         raise BadInput("launcher=emulated needs a rate. Add link=200mbit, for example.")
@@ -48,46 +51,48 @@ def links_of(config: Config, hosts: int) -> list[Link]:
             f"nodes={nodes} and {hosts - nodes} server hosts make {hosts} hosts. Use at most {MAX_HOSTS}."
         )
     names = [f"node{n}" if n < nodes else f"server{n - nodes}" for n in range(hosts)]
-    rates, delays = (_for_each(key, getattr(config, key) or 0, names) for key in ("link", "link_delay"))
-    return [
-        Link(name, _rate("link", rate), delay and _quantity("link_delay", delay, _SECONDS, "0ms", "1s"))
-        for name, rate, delay in zip(names, rates, delays, strict=False)
-    ]
+    rates = _for_each("link", config.link, names, _rate)
+    delays = _for_each("link_delay", "0ms" if config.link_delay is None else config.link_delay, names, _delay)
+    return list(map(Link, names, rates, delays))
 
 
 def link_changes(config: Config, hosts: int, steps: int) -> list[LinkChange]:
-    given = config.link_changes or []
-    changes = []
+    given = [] if config.link_changes is None else config.link_changes
+    said = f"link_changes={as_typed(given)}"
+    changes = {}
     for change in given if isinstance(given, list) else [given]:
-        is_whole = isinstance(change, dict) and set(change) == {"step", "host", "link"}
-        if not is_whole or change["step"] not in range(steps) or change["host"] not in range(hosts):
-            raise BadInput(
-                f"link_changes={given} is not a list like [{{step:10,host:1,link:50mbit}}], with steps "
-                f"from 0 to {steps - 1} and hosts from 0 to {hosts - 1}. Write it so."
-            )
-        changes.append(LinkChange(change["step"], int(change["host"]), _rate("link_changes", change["link"])))
-    return changes
+        if not isinstance(change, dict) or set(change) != {"step", "host", "link"}:
+            raise BadInput(f"{said} is not a list of changes. Write [{{step:10,host:1,link:50mbit}}].")
+        for name, count in (("step", steps), ("host", hosts)):
+            if type(change[name]) is not int or not 0 <= change[name] < count:
+                raise BadInput(f"{said}: there is no {name} {change[name]}. Use 0 to {count - 1}.")
+        if (place := (change["step"], change["host"])) in changes:
+            raise BadInput(f"{said} changes host {change['host']} twice at one step. Keep one of the two.")
+        changes[place] = LinkChange(*place, _rate(said, change["link"]))
+    return list(changes.values())
 
 
-def _for_each(key: str, value: Any, hosts: list[str]) -> list[Any]:
-    if not isinstance(value, list):
-        return [value] * len(hosts)
-    if len(value) < len(hosts):
-        raise BadInput(f"{key}={value} is too short. Give one value, or one for each of {', '.join(hosts)}.")
-    return value
+def _for_each(key: str, value: Any, hosts: list[str], parse: Callable[[str, Any], float]) -> list[float]:
+    said, values = f"{key}={as_typed(value)}", value if isinstance(value, list) else [value] * len(hosts)
+    if len(values) < len(hosts):
+        raise BadInput(f"{said} is too short. Give one value, or one for each of {', '.join(hosts)}.")
+    return [parse(said, own) for own in values]
 
 
-def _rate(key: str, value: Any) -> float:
-    return _quantity(key, value, _BITS, "1mbit", "10gbit")
+def _rate(said: str, value: Any) -> float:
+    return _quantity(said, value, _BITS, "1mbit", "10gbit", example="200mbit")
 
 
-def _quantity(key: str, value: Any, units: dict[str, float], least: str, most: str) -> float:
+def _delay(said: str, value: Any) -> float:
+    return _quantity(said, "0ms" if value == 0 else value, _SECONDS, "0ms", "1s", example="5ms")
+
+
+def _quantity(said: str, value: Any, units: dict[str, float], least: str, most: str, example: str) -> float:
     def parsed(text: str) -> float:
-        match = re.fullmatch(rf"(\d+(?:\.\d+)?) ?({'|'.join(units)})(?:/s)?", text.lower())
-        return float(match[1]) * units[match[2]] if match else -1
+        if match := re.fullmatch(rf"(\d+(?:\.\d+)?) ?({'|'.join(units)})(?:/s)?", text.lower()):
+            return float(match[1]) * units[match[2]]
+        raise BadInput(f"{said}: {text} needs one of the units {', '.join(units)}. Write {example}, say.")
 
     if not parsed(least) <= parsed(str(value)) <= parsed(most):
-        raise BadInput(
-            f"{key}={value} is not from {least} to {most}. Use a number with {' or '.join(units)}."
-        )
+        raise BadInput(f"{said}: {value} is out of range. Use from {least} to {most}.")
     return parsed(str(value))

@@ -1,10 +1,9 @@
 """What can be said against a config without looking at the machine or the data."""
 
 import math
-from typing import Any
 
 from bench.config.schema import MAX_RANKS, Config, keys
-from bench.errors import BadInput, not_one_of
+from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
 
 
@@ -49,21 +48,21 @@ def _validate_topology(config: Config) -> None:
         counts = value if isinstance(value, list) else [value]
         if not counts or not all(type(count) is int and 1 <= count <= MAX_RANKS for count in counts):
             raise BadInput(
-                f"{name}={_typed(value)} is not a whole number from 1 to {MAX_RANKS}, or a list of them. "
+                f"{name}={as_typed(value)} is not a whole number from 1 to {MAX_RANKS}, or a list of them. "
                 f"Use {name}=2, for example."
             )
     if isinstance(nodes, list) and each != 1:
         raise BadInput(
-            f"nodes={_typed(nodes)} already gives each node's ranks. Leave nproc_per_node={_typed(each)} out."
+            f"nodes={as_typed(nodes)} gives each node's ranks. Leave nproc_per_node={as_typed(each)} out."
         )
     if isinstance(each, list) and len(each) != nodes:
         raise BadInput(
-            f"nproc_per_node={_typed(each)} describes {len(each)} nodes, but nodes={nodes}. "
+            f"nproc_per_node={as_typed(each)} describes {len(each)} nodes, but nodes={nodes}. "
             f"Use nodes={len(each)}."
         )
     if config.world_size > MAX_RANKS:
         raise BadInput(
-            f"nodes={_typed(nodes)} with nproc_per_node={_typed(each)} makes {config.world_size} ranks. "
+            f"nodes={as_typed(nodes)} with nproc_per_node={as_typed(each)} makes {config.world_size} ranks. "
             f"Use at most {MAX_RANKS}."
         )
 
@@ -96,7 +95,3 @@ def _validate_optimizer(config: Config) -> None:
         )
     if optimizer.nesterov and not optimizer.momentum:
         raise BadInput("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
-
-
-def _typed(value: Any) -> str:
-    return repr(value).replace(" ", "").lower()

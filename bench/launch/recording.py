@@ -73,13 +73,12 @@ def closing_record(job: Job, record: Record, learned: dict[str, Any], steps: pd.
     if fields["status"] != Status.OK and not fields.get("finding"):
         fields["verdict"] = Verdict.UNCHECKED
     closed = dataclasses.replace(record, **fields)
-    return dataclasses.replace(
-        closed, notes=[*learned.get("notes", []), *record.notes, *_doubts(job, closed)]
-    )
+    shortfalls = list(_shortfalls(job, closed))
+    notes = [*learned.get("notes", []), *record.notes, *_idle_fault(job, closed), *shortfalls]
+    return dataclasses.replace(closed, notes=notes, emulation_fell_short=bool(shortfalls))
 
 
-def _doubts(job: Job, record: Record) -> Iterator[str]:
-    """Where the run fell short of what was asked."""
+def _idle_fault(job: Job, record: Record) -> Iterator[str]:
     fault = FAULTS.get(job.config.fault)
     is_clean = record.verdict not in (Verdict.DIFFERENT, Verdict.UNCHECKED)
     if fault and fault.cause and is_clean and fault.cause not in job.config.expected_causes:
@@ -87,6 +86,9 @@ def _doubts(job: Job, record: Record) -> Iterator[str]:
             f"fault={job.config.fault} left no trace. Whether it acts depends on the numbers, such as a clip "
             "that is reached or a step where no rank uses a parameter. Try more steps, or check=every_step."
         )
+
+
+def _shortfalls(job: Job, record: Record) -> Iterator[str]:
     for link in record.links:
         if (
             achieved := min(link.achieved_up, link.achieved_down)

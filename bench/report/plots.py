@@ -89,7 +89,8 @@ def efficiency_curves(points: pd.DataFrame, path: Path) -> None:
             figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
         ):
             axes.axhline(1, color="0.4", linewidth=0.8)
-            for number, (_, line) in enumerate(panel.sort_values("ranks").groupby(["backend", "each"])):
+            lines = panel.sort_values("ranks").groupby(["backend", "each", "line"])
+            for number, (_, line) in enumerate(lines):
                 backend, each = line["backend"].iloc[0], line["each"].iloc[0]
                 axes.errorbar(
                     line["ranks"] * (1 + 0.006 * number),  # apart, or equal figures would hide each other
@@ -97,7 +98,7 @@ def efficiency_curves(points: pd.DataFrame, path: Path) -> None:
                     [line["median"] - line["low"], line["high"] - line["median"]],
                     fmt="o-" if each == 1 else "s--",
                     color=colour_of(backend),
-                    label=backend if each == 1 else f"{backend}, {each:g} a node",
+                    label=f"{backend} {line['line'].iloc[0]}".strip() + f", {each:g} a node" * int(each != 1),
                 )
             title = f"{kind} scaling ({panel['origin'].iloc[0]})"
             axes.set(xlabel="ranks", ylabel="efficiency", ylim=0, xticks=panel["ranks"].unique(), title=title)
@@ -107,7 +108,9 @@ def efficiency_curves(points: pd.DataFrame, path: Path) -> None:
 def bandwidth_curves(points: pd.DataFrame, path: Path) -> None:
     with figure_at(path, 8, 4.5) as figure:
         axes = figure.subplots()
-        for backend, line in points.sort_values("bytes").groupby("backend"):
-            axes.plot(line["bytes"], line["busbw"], "o-", color=colour_of(str(backend)), label=backend)
+        for label, line in points.sort_values("bytes").groupby("line"):
+            axes.plot(
+                line["bytes"], line["busbw"], "o-", color=colour_of(line["backend"].iloc[0]), label=label
+            )
         axes.set(xscale="log", xlabel="bytes", ylabel="busbw, MB/s", ylim=0, title=points["origin"].iloc[0])
         axes.legend()

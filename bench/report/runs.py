@@ -57,6 +57,11 @@ class Launches:
         said = (r.verdict if r.status == Status.OK or r.finding else f"({r.status})" for r in records)
         return "/".join(dict.fromkeys(said))
 
+    @property
+    def fell_short(self) -> bool:
+        """In most launches, and so in their median."""
+        return 2 * sum(run.record.emulation_fell_short for run in self.runs) >= len(self.runs)
+
     def figures(self, field: str) -> list[float]:
         return [value for run in self.runs if (value := getattr(run.record, field)) is not None]
 
@@ -66,3 +71,10 @@ def by_config(runs: Sequence[Run]) -> list[Launches]:
     for run in runs:
         groups.setdefault(repr(run.record.config), []).append(run)
     return [Launches(group) for group in groups.values()]
+
+
+def settings(variants: Sequence[Launches], *but: str) -> list[dict[str, str]]:
+    """For each variant, the overrides that are not the same for all of them."""
+    given = [dict(override.split("=", 1) for override in variant.first.varied) for variant in variants]
+    keys = dict.fromkeys(key for own in given for key in own if key not in but)
+    return [{key: own.get(key, "-") for key in keys if len({x.get(key) for x in given}) > 1} for own in given]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from bench.analysis.statistics import estimate
+from bench.analysis.statistics import estimate, ratio
 from bench.records import PHASES, PLOT, Record, Shift, Status, Verdict
-from bench.report.runs import Run, by_config
+from bench.report.runs import Launches, Run, by_config, settings
 
 INTERVALS = "[Intervals] hold the median over launches with 75% confidence for 3 launches, and 95% from 6 on."
 
@@ -80,10 +80,8 @@ def sweep_figures(runs: Sequence[Run]) -> pd.DataFrame:
 
 def sweep_table(runs: Sequence[Run]) -> pd.DataFrame:
     variants = by_config(runs)
-    settings = [dict(override.split("=", 1) for override in variant.first.varied) for variant in variants]
-    keys = dict.fromkeys(key for own in settings for key in own)
     rows = []
-    for variant, own in zip(variants, settings, strict=True):
+    for variant, own in zip(variants, settings(variants, "backend"), strict=True):
         run = variant.first
         hashes = {(launch.record.weights_sha256 or "-")[:12] for launch in variant.runs}
         figures = {
@@ -96,11 +94,35 @@ def sweep_table(runs: Sequence[Run]) -> pd.DataFrame:
         }
         rows.append(
             {"backend": run["backend"]}
-            | {key: own.get(key, "-") for key in keys if key != "backend"}
+            | own
             | {"ranks": run.record.world_size, "verdict": variant.verdict, **figures, "origin": run.origin}
             | {"weights": hashes.pop() if len(hashes) == 1 else "vary"}
         )
+        if len(variants) > 1 and any(len(other.runs) > 1 for other in variants):
+            rows[-1]["against the first"] = _against(variant, variants[0])
     return pd.DataFrame(rows)
+
+
+def _against(variant: Launches, first: Launches) -> str:
+    speeds = [side.figures("samples_per_second") for side in (variant, first)]
+    if variant is first or not len(speeds[0]) == len(speeds[1]) > 1:
+        return "-"
+    records = [run.record for side in (variant, first) for run in side.runs]
+    if any(record.exit_status or record.environment["sends_for_each_rank"] for record in records):
+        return "not ranked"
+    speed = ratio(*speeds)
+    return "no detectable difference" if speed.low <= 1 <= speed.high else f"{speed:.2f} times as fast"
+
+
+def set_up(runs: Sequence[Run]) -> str:
+    """The models and links of a study's runs, which its table would repeat in every row."""
+    models = dict.fromkeys(
+        run["model"] + (f" paced at {run['paced_speed']:g} samples/s" if run["paced_speed"] else "")
+        for run in runs
+    )
+    rates = sorted({link.bits_per_second / 1e6 for run in runs for link in run.record.links})
+    links = f"emulated links of {', '.join(f'{rate:g}' for rate in rates)} Mbit/s" if rates else "loopback"
+    return f"{', '.join(models)}, on {links}." + (f" {INTERVALS}" if runs[0]["repeats"] > 1 else "")
 
 
 def remarks(runs: Sequence[Run]) -> list[str]:

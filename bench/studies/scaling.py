@@ -8,8 +8,8 @@ import pandas as pd
 from bench.analysis.statistics import ratio
 from bench.records import PHASES
 from bench.report.plots import efficiency_curves
-from bench.report.runs import Launches, Run, by_config
-from bench.report.summary import INTERVALS, remarks
+from bench.report.runs import Launches, Run, by_config, settings
+from bench.report.summary import remarks, set_up
 from bench.studies.outcome import Claim, Outcome, all_agree, same_but_for
 
 _LAYOUT = ("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay")
@@ -20,18 +20,20 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     alone = [v for v in variants if v.first["backend"] == "serial" and v.first.record.world_size == 1]
     baselines = {same_but_for(v.first, *_LAYOUT): v for v in alone}
     rows, points = [], []
-    for variant in (v for v in variants if v not in alone):
+    others = [variant for variant in variants if variant not in alone]
+    named = settings(others, "backend", "nodes", "nproc_per_node", "global_batch")
+    for variant, own in zip(others, named, strict=True):
         run, record = variant.first, variant.first.record
         nodes, ranks = len(record.environment["ranks_per_node"]), record.world_size
         kind = "strong" if run["global_batch"] else "weak"
-        row = {"scaling": kind, "backend": run["backend"], "nodes": nodes, "ranks": ranks}
+        row = {"scaling": kind, "backend": run["backend"], **own, "nodes": nodes, "ranks": ranks}
         baseline = baselines.get(same_but_for(run, *_LAYOUT))
         if not (shown := _why_not(variant, baseline)) and baseline:
             # For strong scaling T(1) / (n T(n)) is the same ratio, since both steps have the same samples.
             ideal = [ranks * speed for speed in baseline.figures("samples_per_second")]
             efficiency = ratio(variant.figures("samples_per_second"), ideal)
             shown = format(efficiency, ".2f")
-            points.append(row | vars(efficiency) | {"origin": run.origin})
+            points.append(row | vars(efficiency) | {"origin": run.origin, "line": " ".join(own.values())})
         phases = pd.DataFrame(
             {phase: r.record.phases[phase]["p50"] for phase in PHASES} for r in variant.timed
         )
@@ -47,9 +49,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         all_agree(runs),
         Claim(f"{len(points)} of {len(rows)} layouts have an efficiency", bool(points)),
     ]
-    table = pd.DataFrame(rows).fillna("-")
-    shifted = [run for run in runs if run.record.shift]
-    return Outcome({"scaling": table}, claims, [INTERVALS, *remarks(shifted)])
+    return Outcome({"scaling": pd.DataFrame(rows).fillna("-")}, claims, [set_up(runs), *remarks(runs)])
 
 
 def _why_not(variant: Launches, baseline: Launches | None) -> str:
@@ -62,4 +62,6 @@ def _why_not(variant: Launches, baseline: Launches | None) -> str:
         return "not ranked: no reduction in the node"
     if baseline is None:
         return "none: no serial run"
+    if variant.fell_short or baseline.fell_short:
+        return "none: the emulation fell short"
     return "" if len(variant.timed) == len(baseline.timed) == len(variant.runs) else "none: not timed"

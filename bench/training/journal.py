@@ -40,6 +40,9 @@ class Journal:
             self.diverged = not all(map(math.isfinite, losses))
             phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds in ranks]
             compute = [sum(own.values()) - own["exchange"] for own in phases]
+            most = max(
+                len(loss_sums) for loss_sums, _ in ranks
+            )  # a rank with fewer micro-batches is not quicker
             slowest = compute.index(max(compute))
             rows.append(
                 StepRow(
@@ -49,7 +52,9 @@ class Journal:
                     seconds=max(sum(own.values()) for own in phases),
                     **phases[slowest],
                     slowest_rank=slowest,
-                    least_compute=min(compute),
+                    least_compute=min(
+                        own for own, (done, _) in zip(compute, ranks, strict=True) if len(done) == most
+                    ),
                 )
             )
             if self.diverged:

@@ -10,7 +10,7 @@ steps: 7
 experiment:
   name: collectives
   quick:
-    - model.mb=0.001,0.016,0.256,4,16 backend=allreduce,byteps,byteps_optimizer
+    - model.mb=0.001,0.016,0.256,4,16 backend=bucketed,byteps,byteps_optimizer
   full:
-    - model.mb=0.001,0.004,0.016,0.064,0.256,1,4,16,64,256 backend=allreduce,ddp,byteps,byteps_optimizer
+    - model.mb=0.001,0.004,0.016,0.064,0.256,1,4,16,64,256 backend=allreduce,bucketed,ddp,byteps,byteps_optimizer
       repeats=3

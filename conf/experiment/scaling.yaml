@@ -5,6 +5,7 @@ paced: true
 repeats: 3
 backend:
   colocate: true
+  bucket_mb: 4  # DDP gets the same overlap as the tuned backends
 experiment:
   name: scaling
   # convnet's 87 kB take about as long on this link as its paced forward and backward passes.

@@ -18,7 +18,7 @@ from bench.lifetime import in_child
 SHAPED, UNSHAPED = "eth0", "eth1"
 SWITCH = -1  # the namespace after the hosts'
 SWITCH_ADDRESS = "10.77.0.254"
-BURST_SECONDS = 0.004
+_BURST_SECONDS = 0.004
 _FRAME_BYTES = 1514
 
 
@@ -26,9 +26,9 @@ def address_of(host: int) -> str:
     return f"10.77.0.{host + 1}"
 
 
-def _burst_bytes(bits_per_second: float) -> int:
+def burst_bytes(bits_per_second: float) -> int:
     """What passes at once after a pause. With much less, a late timer would cost the link its rate."""
-    return max(int(BURST_SECONDS * bits_per_second / 8), 2 * _FRAME_BYTES)
+    return max(int(_BURST_SECONDS * bits_per_second / 8), 2 * _FRAME_BYTES)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Network:
 
     def shape(self, host: int, bits_per_second: float) -> None:
         rate = bits_per_second / 8
-        burst = _burst_bytes(bits_per_second)
+        burst = burst_bytes(bits_per_second)
         shaper = f"root tbf rate {bits_per_second:.0f}bit burst {burst} limit {max(int(0.1 * rate), 2**18)}"
         self.spaces.configure(host, "tc", [f"qdisc replace dev {SHAPED} {shaper}"])
         self.spaces.configure(SWITCH, "tc", [f"qdisc replace dev port{host} {shaper}"])
@@ -62,7 +62,7 @@ def emulated_network(links: Sequence[Link]) -> Iterator[Network]:
         network = Network(spaces, links)
         # The shaper would cut a packet larger than its burst into single frames, which costs far more CPU.
         slowest = min(link.bits_per_second for link in links)
-        small = f"gso_max_segs {min(_burst_bytes(slowest) // (2 * _FRAME_BYTES), 64)}"
+        small = f"gso_max_segs {min(burst_bytes(slowest) // (2 * _FRAME_BYTES), 64)}"
         spaces.configure(SWITCH, "ip", [f"link set dev shaped {small}"])
         for host, link in enumerate(links):
             addresses = {SHAPED: address_of(host), UNSHAPED: f"10.78.0.{host + 1}"}
