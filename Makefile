@@ -8,7 +8,7 @@ run: $(READY)
 	$(BIN)/python -m bench -m backend=serial,allreduce,ddp,byteps $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

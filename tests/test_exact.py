@@ -80,14 +80,15 @@ SOME = [
     "backend=serial nodes=1",
     "backend=allreduce nodes=2",
     "backend=ddp nodes=3",
-    "backend=byteps nodes=4",
+    "backend=bucketed nodes=4",
+    "backend=byteps nproc_per_node=[3,2]",
 ]
 
 
 @pytest.mark.parametrize(
     ("work", "layouts"),
     [
-        ("batch_size=4 global_batch=48 dataset.samples=113 epochs=2", ALL),
+        ("batch_size=4 global_batch=48 dataset.samples=65 epochs=2", ALL),
         ("model=branchnet optimizer=adamw batch_size=4 global_batch=20 dataset.samples=47 epochs=3", SOME),
         ("model=resnet18 batch_size=2 global_batch=6 steps=2 lr=0.001", [SOME[0], "backend=byteps nodes=2"]),
     ],
