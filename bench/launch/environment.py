@@ -48,10 +48,17 @@ def settings(variables: Mapping[str, str]) -> dict[str, str]:
 def _commit() -> str | None:
     root = Path(bench.__file__).parent.parent
     if (root / ".git").exists() and (root / "conf").is_dir():
-        command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         with suppress(OSError):
-            return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+            commit = _git(root, "rev-parse", "--verify", "--quiet", "HEAD")
+            # New results or docs, which `make results` writes as it goes, are no other code.
+            is_changed = _git(root, "status", "--porcelain", "--", "bench", "conf")
+            return commit + "-dirty" * bool(is_changed) if commit else None
     with suppress(metadata.PackageNotFoundError):
         origin = json.loads(metadata.distribution("lockstep-bench").read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")  # type: ignore[no-any-return]
     return None
+
+
+def _git(root: Path, *arguments: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
