@@ -23,7 +23,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 results: $(READY)
-	$(BIN)/python -m benchmarks.results '$(MACHINE)' $(if $(DATA),--data '$(DATA)') $(if $(SIZE),--size $(SIZE)) $(ARGS)
+	$(BIN)/python -m benchmarks.results $(if $(MACHINE),--machine '$(MACHINE)') $(if $(DATA),--data '$(DATA)') \
+		$(if $(SIZE),--size $(SIZE)) $(ARGS)
 	$(BIN)/python -m benchmarks.tables
 
 tables: $(READY)

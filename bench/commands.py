@@ -13,9 +13,10 @@ from bench.launch.launcher import Launcher
 from bench.launch.run import describe
 from bench.progress import tell
 from bench.records import Status
-from bench.report import plots, summary
+from bench.report import summary
 from bench.report.formats import csv
 from bench.report.runs import Run, by_config
+from bench.report.sameness_plots import loss_curves
 from bench.report.tables import print_table
 from bench.resume import replayed, resumed
 from bench.series import Series
@@ -81,6 +82,6 @@ def _show(folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:
         print_table(summary.sweep_table(runs))
         closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
         if trained := [launches.first for launches in by_config(runs) if launches.first.has_curve]:
-            plots.loss_curves(trained, folder / records.PLOT)
+            loss_curves(trained, folder / records.PLOT)
         print(*closing, *summary.remarks(runs), f"Runs{' and loss.png' * bool(trained)}: {folder}", sep="\n")
     return max([left_undone, *(run.record.exit_status for run in runs)])

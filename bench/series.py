@@ -19,8 +19,9 @@ from bench.launch.launcher import Launcher
 from bench.launch.run import execute
 from bench.progress import tell
 from bench.records import Status
-from bench.report import plots, summary
+from bench.report import summary
 from bench.report.runs import Run
+from bench.report.sameness_plots import loss_curves
 from bench.resume import write_sweep
 
 Jobs = Sequence[tuple[Variant, Job]]
@@ -90,7 +91,7 @@ class Series:
         run = Run(folder, execute(job, folder, title, self.launcher, bool(self.resuming)), varied)
         if run.has_curve and run.record.status != Status.INTERRUPTED:
             with suppress(OSError):  # a full disk, which the summary must still be able to name
-                plots.loss_curves([run], folder / records.PLOT)
+                loss_curves([run], folder / records.PLOT)
         return run
 
 

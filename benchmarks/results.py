@@ -13,6 +13,7 @@ from bench import records
 from bench.config.compose import compose
 from bench.config.schema import SIZES
 from bench.errors import Exit
+from bench.launch.placement import this_machine
 from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent
@@ -22,7 +23,7 @@ STUDIES = {
     "faults": "quick",
     "exact": "full",
     "collectives": "medium",
-    "scaling": "quick",
+    "scaling": "medium",
     "prediction": "quick",
     "byteps_loss_curve": "medium",
     "duplicate_data": "medium",
@@ -30,6 +31,7 @@ STUDIES = {
     "large_batch": "medium",
     "adaptive_batch": "medium",
 }
+_OUTCOMES = {Exit.DONE: "its claims hold", Exit.CLAIM_FAILED: "a claim does not hold"}
 _TIMES = ["seconds", *records.PHASES, "least_compute"]
 _PATHS = dict.fromkeys(("out", "data_dir", "resume", "replay"))
 
@@ -64,35 +66,62 @@ def _kept(path):
     return path.read_bytes() if path.name == records.SAMPLES else None
 
 
-def main():
+def named_after_its_hardware():
+    machine = this_machine()
+    name = (
+        f"{len(machine.gpus)}x {machine.gpus[0].name}"
+        if machine.gpus
+        else f"{len(machine.cores)} cores {machine.cpu}"
+    )
+    return "-".join(re.findall(r"[A-Za-z0-9.]+", re.sub(r"\((R|TM)\)", "", name)))
+
+
+def carry_out(study, sweep, size=None, data=None, overrides=()):
+    """Start it in the folder `sweep`, or carry it on there. Returns its exit status."""
+    config = compose([f"experiment={study}"])
+    size = size if getattr(config.experiment, size or "", None) else STUDIES[study]
+    arguments = [f"experiment={study}", f"size={size}", *overrides]
+    if data and config.dataset.name in ("mnist", "cifar10"):
+        arguments.append(f"data_dir={data}")
+    arguments.append(f"{'resume' if (sweep / records.SWEEP).exists() else 'out'}={sweep}")
+    with subprocess.Popen([sys.executable, "-m", "bench", *arguments]) as process:
+        try:
+            return process.wait()
+        except KeyboardInterrupt:  # the study got it too, and needs a moment to save its runs
+            process.wait()
+            sys.exit("Interrupted. Run this again to carry on.")
+
+
+def main(arguments, root=ROOT):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.results", description=__doc__)
-    parser.add_argument("machine", help="a name for this machine, such as 8xA100")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--machine", help="its folder in results/; by default named after the hardware")
     parser.add_argument(
         "--data", help="a folder that holds MNIST and CIFAR-10; by default they are downloaded"
     )
     parser.add_argument("--size", choices=SIZES, help="for every study that has it")
-    parser.add_argument("--only", action="append", choices=STUDIES, metavar="STUDY")
-    options = parser.parse_intermixed_args()
-    if not re.fullmatch(r"\w[\w.-]*", options.machine):
+    parser.add_argument("--only", action="append", choices=STUDIES, metavar="STUDY", help="may be repeated")
+    options = parser.parse_intermixed_args(arguments)
+    machine = options.machine or named_after_its_hardware()
+    if not re.fullmatch(r"\w[\w.-]*", machine):
         parser.error("name the machine with letters, digits and dashes, as in: make results MACHINE=8xA100")
-    scratch, statuses = ROOT / "runs/results" / options.machine, {}
-    for name in options.only or STUDIES:
-        config, sweep = compose([f"experiment={name}"]), scratch / name
-        size = options.size if getattr(config.experiment, options.size or "", None) else STUDIES[name]
-        arguments = [f"experiment={name}", f"size={size}", *options.overrides]
-        if options.data and config.dataset.name in ("mnist", "cifar10"):
-            arguments.append(f"data_dir={options.data}")
-        arguments.append(f"{'resume' if (sweep / records.SWEEP).exists() else 'out'}={sweep}")
-        statuses[name] = subprocess.run([sys.executable, "-m", "bench", *arguments]).returncode
-        if statuses[name] not in (Exit.DONE, Exit.CLAIM_FAILED):
-            sys.exit(
-                f"{name} did not finish. Run this again to carry on, or delete {sweep} to start it anew."
-            )
-        pack(sweep, ROOT / "results" / options.machine / name)
-    for name in statuses:
-        shutil.rmtree(scratch / name)
+    scratch, said = root / "runs/results" / machine, {}
+    for study in dict.fromkeys(options.only or STUDIES):
+        print(f"\n== {study}", flush=True)
+        status = carry_out(study, scratch / study, options.size, options.data, options.overrides)
+        if status in _OUTCOMES:
+            pack(scratch / study, root / "results" / machine / study)
+        said[study] = status
+    print()
+    for study, status in said.items():
+        print(f"{study:<18} {_OUTCOMES.get(status, 'did not finish')}")
+    if unfinished := [study for study, status in said.items() if status not in _OUTCOMES]:
+        sys.exit(f"Run this again to carry on, or delete {scratch / unfinished[0]} to start that study anew.")
+    # Only now, or carrying on would run them again.
+    for study in said:
+        shutil.rmtree(scratch / study)
+    print(f"The records are in results/{machine}/.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

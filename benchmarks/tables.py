@@ -14,7 +14,7 @@ from bench.report.runs import Run
 from bench.studies.registry import STUDIES
 from benchmarks.results import ROOT
 
-QUOTED_MACHINE = "two-cores"
+QUOTED_MACHINE = "2-cores-AMD-EPYC"
 # <!-- STUDY/TABLE: columns | a pandas query -->, or <!-- STUDY/claims -->, up to <!-- end -->.
 _QUOTE = re.compile(r"(<!-- (\w+)/(\w+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
 

@@ -13,14 +13,8 @@ from bench.errors import BadInput, Exit, as_typed, listed
 from bench.records import DAMAGE, Status, Verdict
 from bench.report.collect import collected
 from bench.report.formats import one_line
-from bench.report.runs import ROUNDING_ONLY, Launches, Run, by_config, grouped, varying
+from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, by_config, grouped, varying
 
-# Besides those, these leave the model as it is.
-_SPEED_ONLY = (
-    *("launcher", "link", "link_delay", "link_changes", "transport", "gpus", "device", "reduction", "label"),
-    *("loader_workers", "pin_memory", "check", "statistics", "test_every", "record_samples", "expect"),
-    *("deterministic", "paced_speed", "pace_changes", "model.find_unused"),
-)
 _FIRST_LOSS_TOLERANCE = 1e-4
 
 
@@ -165,7 +159,7 @@ def _speed(pair: Pair, confidence: float) -> str:
 
 
 def _mathematics(run: Run) -> Fields:
-    others, config = {*ROUNDING_ONLY, *_SPEED_ONLY, "steps", "epochs"}, run.config
+    others, config = {*ROUNDING_ONLY, *SPEED_ONLY, "gpus", "device", "steps", "epochs"}, run.config
     own = {
         k: v
         for k, v in (run.work | run.inputs).items()

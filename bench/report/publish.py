@@ -10,10 +10,10 @@ from bench.analysis.statistics import Estimate
 from bench.errors import BadInput, Exit
 from bench.progress import tell
 from bench.records import DAMAGE
-from bench.report import plots
+from bench.report import plots, sameness_plots, speed_plots
 from bench.report.collect import collected
 from bench.report.formats import Table, is_numeric, one_line
-from bench.report.runs import ROUNDING_ONLY, Run, grouped
+from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, grouped
 from bench.report.sections import RIVALS, Sections
 
 PAGE = "index.html"
@@ -26,7 +26,12 @@ _PLOTS = {
     "split": ("Where a step's time goes.", "split"),
     "bandwidth": ("Bus bandwidth against message size.", "bandwidth"),
 }
-_MOST_CURVES = 40
+_MOST_CURVES = 60
+# What a table that is not there would take.
+_NEEDS = {
+    "scaling": "a run with backend=serial nodes=1 beside the others, as in experiment=scaling",
+    "bandwidth": "runs with model=payload, as in experiment=collectives",
+}
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
@@ -59,39 +64,43 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
 
 
 def _draw(sections: Sections, out: Path) -> None:
-    plots.verdict_counts(sections.found.runs, out / "verdicts.png")
+    sameness_plots.verdict_counts(sections.found.runs, out / "verdicts.png")
     if curves := _curves(sections):
-        plots.curves_over_bands(curves, out / "loss.png")
+        sameness_plots.curves_over_bands(curves, out / "loss.png")
     if given := [own for own in sections.efficiencies if not own.obstacle]:
-        plots.efficiency_curves(given, out / "scaling.png")
+        speed_plots.efficiency_curves(given, out / "scaling.png")
     if timed := [variant for variant in sections.variants if variant.timed]:
         rivals = grouped(timed, lambda variant: variant.first.work_but(*RIVALS))
-        plots.step_splits(
+        speed_plots.step_splits(
             sorted(rivals, key=lambda own: (-sum(not v.obstacle for v in own), -len(own))), out / "split.png"
         )
     if sections.bandwidths:
-        plots.bandwidth_curves(sections.bandwidths, out / "bandwidth.png")
+        speed_plots.bandwidth_curves(sections.bandwidths, out / "bandwidth.png")
 
 
 def _curves(sections: Sections) -> dict[str, list[Run]]:
     """The computations that have the most references, and then the most runs."""
     trained = (variant.first for variant in sections.variants if variant.first.has_curve)
-    groups = grouped(
-        trained, lambda r: (r.work_but(*ROUNDING_ONLY, "fault", "label"), r.config.samples_per_step)
-    )
+    alike = (*ROUNDING_ONLY, *SPEED_ONLY, "fault")
+    groups = grouped(trained, lambda run: (run.work_but(*alike), run.config.samples_per_step))
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
-    found = {}
-    for number, runs in enumerate(groups[: plots.MOST_PANELS], 1):
+    groups, found = groups[: plots.MOST_PANELS], {}
+    apart = plots.distinctions(
+        [runs[0] for runs in groups], *alike, "model", "dataset.name", "steps", "epochs"
+    )
+    for number, (runs, own) in enumerate(zip(groups, apart, strict=True), 1):
         readable = []
-        for run in sorted(runs, key=lambda run: run["backend"] != "serial")[:_MOST_CURVES]:
+        # The band first, then what went wrong, so that neither is cut off.
+        runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.finding))
+        for run in runs[:_MOST_CURVES]:
             try:
                 readable += [run] * bool(len(run.steps["loss"]))
             except DAMAGE as error:
                 sections.lacks_steps(run, error)
         if readable:
             run = readable[0]
-            work = plots.short(f"{run['model']} on {run['dataset']}, batch {run.config.samples_per_step}")
-            found[f"{number}.{work}"] = readable
+            work = f"{run['model']} on {run['dataset']}, batch {run.config.samples_per_step}"
+            found[f"{number}.{plots.short(' '.join([work, *own]), 110)}"] = readable
     return found
 
 
@@ -122,4 +131,5 @@ def _page(tables: Sequence[Table], images: dict[str, bytes], runs: int) -> str:
     ]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string((Path(__file__).parent / "page.html").read_text("utf-8"))
-    return template.render(sections=sections, runs=runs, most_panels=plots.MOST_PANELS)
+    absent = {name: needs for name, needs in _NEEDS.items() if all(table.name != name for table in tables)}
+    return template.render(sections=sections, runs=runs, absent=absent, most_panels=plots.MOST_PANELS)

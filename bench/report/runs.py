@@ -16,9 +16,15 @@ from bench.records import PHASES, TIMELINE, Record, Status, Verdict, read_steps
 
 T = TypeVar("T")
 # Runs that differ in any of these are never averaged, nor set against each other.
-_MACHINE = ("cpu", "cpus", "cores", "gpus", "torch", "lockstep", "commit", "launcher")
+_MACHINE = ("cpu", "cpus", "cores", "gpus", "python", "torch", "lockstep", "commit", "launcher")
 # With one global batch, none of these changes the mathematics.
 ROUNDING_ONLY = ("backend", "nodes", "nproc_per_node", "servers", "threads", "accumulate", "global_batch")
+# Nor do these.
+SPEED_ONLY = (
+    *("launcher", "link", "link_delay", "link_changes", "transport", "reduction", "label", "check", "expect"),
+    *("loader_workers", "pin_memory", "statistics", "test_every", "record_samples", "deterministic"),
+    *("paced_speed", "pace_changes", "model.find_unused"),
+)
 # These say how a run came to be launched, and nothing of what it did.
 _OCCASION = ("repeats", "size", "experiment.name")
 
@@ -39,7 +45,7 @@ class Run:
     def arm(self) -> str:
         return str(self["label"] or self["backend"])
 
-    @property
+    @cached_property
     def config(self) -> Config:
         return from_fields(self.record.config)
 
@@ -68,7 +74,8 @@ class Run:
 
     @cached_property
     def machine(self) -> Fields:
-        return {key: self.record.environment.get(key) for key in _MACHINE}
+        facts = self.record.environment
+        return {key: facts.get(key) for key in _MACHINE} | {"GiB": round(facts["memory_bytes"] / 2**30)}
 
     @cached_property
     def inputs(self) -> Fields:
@@ -84,10 +91,12 @@ class Run:
 
     def work_but(self, *keys: str) -> str:
         """Equal for runs on one kind of machine whose work differs in nothing but these keys and groups."""
+        return repr([item for item in self._identity if item[0] not in keys and item[1] not in keys])
+
+    @cached_property
+    def _identity(self) -> list[tuple[str, str, object]]:
         every = (*self.work.items(), *self.inputs.items(), *self.machine.items())
-        return repr(
-            [(key, value) for key, value in every if key not in keys and key.partition(".")[0] not in keys]
-        )
+        return [(key, key.partition(".")[0], value) for key, value in every]
 
     @property
     def steps(self) -> pd.DataFrame:

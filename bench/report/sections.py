@@ -74,6 +74,7 @@ class Sections:
             "backend": run["backend"],
             "model": run["model"],
             "ranks": run.record.world_size,
+            "hosts": run.hosts,
             "verdict": variant.verdict,
             **figures,
             "launches": len(variant.runs),
@@ -84,9 +85,13 @@ class Sections:
 
     def _runs(self) -> Table:
         rows = []
-        for rivals in grouped(self.variants, lambda variant: variant.first.work_but(*RIVALS)):
+        for work, rivals in enumerate(grouped(self.variants, lambda own: own.first.work_but(*RIVALS)), 1):
             for variant, rank in zip(rivals, _ranks(rivals), strict=True):
-                figures: Row = {"rank": rank, "step ms": _estimate(variant, "step_seconds", 1000)}
+                figures: Row = {
+                    "work": work,
+                    "rank": rank,
+                    "step ms": _estimate(variant, "step_seconds", 1000),
+                }
                 figures |= {name: _estimate(variant, field) for name, field in _FIELDS.items()}
                 rows.append(self._row(variant, figures | {"dataset": variant.first["dataset"]}))
         forms = {"step ms": ",.1f", "samples/s": ",.0f", "loss": ".4f", "accuracy": ".1%"}
@@ -107,8 +112,7 @@ class Sections:
         rows = [
             self._row(
                 own.variant,
-                {"scaling": own.kind, "hosts": own.variant.first.hosts, "efficiency": own.value}
-                | {"none because": own.obstacle or None},
+                {"scaling": own.kind, "efficiency": own.value} | {"none because": own.obstacle or None},
             )
             for own in self.efficiencies
         ]
@@ -161,7 +165,10 @@ class Sections:
         rows = []
         for number, runs in enumerate(self._machines, 1):
             facts = runs[0].machine
-            row = {key: facts[key] and str(facts[key]) for key in ("cpu", "cores", "torch", "launcher")}
+            row = {
+                key: facts[key] and str(facts[key])
+                for key in ("cpu", "cores", "GiB", "python", "torch", "launcher")
+            }
             row |= {
                 "gpus": ", ".join(map(str, facts["gpus"] or ())) or None,
                 "lockstep": str(facts["lockstep"]),

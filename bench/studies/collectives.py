@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from bench.report.bandwidth import Bandwidth
-from bench.report.plots import bandwidth_curves
 from bench.report.runs import Run, by_config, settings
+from bench.report.speed_plots import bandwidth_curves
 from bench.report.summary import remarks, set_up, shown
 from bench.studies.outcome import Claim, Outcome, all_agree
 

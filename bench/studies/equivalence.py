@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from bench.records import Verdict
-from bench.report.plots import curves_over_bands
 from bench.report.runs import ROUNDING_ONLY, Run
+from bench.report.sameness_plots import curves_over_bands
 from bench.report.summary import remarks
 from bench.studies.outcome import Outcome, all_agree
 
