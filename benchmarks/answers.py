@@ -3,7 +3,6 @@
 import dataclasses
 import multiprocessing
 import os
-import random
 import statistics
 import tempfile
 import time
@@ -15,13 +14,13 @@ import torch.distributed as dist
 
 import bench
 from bench import records
-from bench.analysis.statistics import estimate, unpaired_ratio
+from bench.analysis.statistics import estimate
 from bench.groups import calm_event_threads
 from bench.report.compare import is_regression
+from bench.report.pair import Pair
+from bench.report.runs import Launches, Run
 from bench.workloads.models import MODELS
 from benchmarks.harness import launch, module_output, report
-
-_LAUNCHES = 6
 
 
 def watching(rounds):
@@ -103,23 +102,19 @@ def reporting(rounds):
 
 
 def alarms(rounds):
-    """compare on launches of one config, six against six: the share of comparisons with a false alarm"""
-    speeds = [launch("steps=16").samples_per_second for _ in range(40 * rounds)]
-    windows = [speeds[start : start + 2 * _LAUNCHES] for start in range(len(speeds) - 2 * _LAUNCHES + 1)]
-    draw = random.Random(0)
-    ways = {
-        "launched in turns": [(window[::2], window[1::2]) for window in windows],
-        "all of A, then all of B": [(window[:_LAUNCHES], window[_LAUNCHES:]) for window in windows],
-        "drawn at random": [
-            (own[::2], own[1::2]) for own in (draw.sample(speeds, 2 * _LAUNCHES) for _ in range(5000))
-        ],
-    }
-    for name, pairs in ways.items():
-        found = [unpaired_ratio(b, a) for a, b in pairs]
-        said = statistics.fmean(not speed.low <= 1 <= speed.high for speed in found)
-        report(f"{name}: one is called faster", said, at_most=0.05)
-        report(
-            f"{name}: the gate fails at 5%",
-            statistics.fmean(is_regression(own, 0.05) for own in found),
-            at_most=0.05,
-        )
+    """compare on consecutive launches of one config: the share of comparisons with a false alarm"""
+    runs = [Run(Path(), launch("steps=16")) for _ in range(40 * rounds)]
+    for count in (6, 15):
+        windows = [runs[start : start + 2 * count] for start in range(len(runs) - 2 * count + 1)]
+        ways = {
+            "in turns": [(window[::2], window[1::2]) for window in windows],
+            "A, then B": [(window[:count], window[count:]) for window in windows],
+        }
+        for name, sides in ways.items():
+            found = [Pair(Launches(a), Launches(b)).speed() for a, b in sides]
+            alarming = {
+                "one is called faster": [not speed.low <= 1 <= speed.high for speed in found],
+                "the gate fails at 5%": [is_regression(speed, 0.05) for speed in found],
+            }
+            for what, raised in alarming.items():
+                report(f"{count} a side, {name}: {what}", statistics.fmean(raised), at_most=0.05)

@@ -85,7 +85,7 @@ def test_rows_are_ranked_only_against_the_same_work_and_never_when_different(
     launches("in", [40, 100, 100], of="serial")
     shutil.copytree(real / "failed", tmp_path / "in/failed")
     tables = report()
-    assert {row["samples/s"]: (row["launches"], row["rank"]) for row in tables["runs"]} == {
+    assert {row["samples/s"]: (row["launches"], row["place"]) for row in tables["runs"]} == {
         110: (3, "1 of 3"),
         130: (3, "1 of 3"),
         60: (3, "3 of 3"),

@@ -1,5 +1,6 @@
 """Estimates from independent launches. They assume no distribution, since timings have long tails."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -50,6 +51,11 @@ def unpaired_ratio(
     trimmed = max(0, int(np.searchsorted(missing, 1 - confidence, "right")) - 1)
     low, high = float(ratios[trimmed]), float(ratios[-1 - trimmed])
     return Estimate(float(np.median(ratios)), low, high, 1 - float(missing[trimmed]))
+
+
+def launches_for(confidence: float) -> int:
+    """The fewest a side with which `unpaired_ratio` reaches it."""
+    return next(n for n in itertools.count(2) if 2 / math.comb(2 * n, n) <= 1 - confidence)
 
 
 def _rank_sum_cdf(n: int, m: int) -> np.ndarray:

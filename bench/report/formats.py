@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,25 +12,18 @@ import pandas as pd
 from bench.analysis.statistics import Estimate
 
 Row = dict[str, Any]
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"}
-_LATEX |= {
-    char: f"\\text{name}{{}}"
-    for char, name in zip(
-        "\\~^<>|'\"`",
-        [
-            "backslash",
-            "asciitilde",
-            "asciicircum",
-            "less",
-            "greater",
-            "bar",
-            "quotesingle",
-            "quotedbl",
-            "asciigrave",
-        ],
-        strict=True,
-    )
-}
+_NAMED = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+_NAMED |= {"'": "quotesingle", '"': "quotedbl", "`": "asciigrave"}
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {char: f"{{{char}}}" for char in "[]*"}
+    | {char: f"\\text{name}{{}}" for char, name in _NAMED.items()}
+)
+# On paper a column with longer text gets a line of its own under each row.
+_WIDEST_COLUMN = 32
+_LATEX_HEAD = r"""% Needs \usepackage{booktabs,longtable}, and LuaLaTeX or \usepackage[T1]{fontenc}.
+% Wide tables need a landscape page.
+{\scriptsize\setlength{\tabcolsep}{3pt}"""
 
 
 @dataclass(frozen=True)
@@ -119,19 +112,31 @@ def csv(frame: pd.DataFrame) -> str:
 
 
 def latex(frame: pd.DataFrame) -> str:
-    def line(cells: Any) -> str:
-        texts = ("".join(_LATEX.get(char, char) for char in str(cell)) for cell in cells)
-        return " & ".join(re.sub("([-,])(?=\\1)", r"\1{}", text) for text in texts) + r" \\"
+    def text(cell: object) -> str:
+        return re.sub("([-,])(?=\\1)", r"\1{}", str(cell).translate(_LATEX))
 
-    alignment = "".join("r" if is_numeric(column) else "l" for _, column in frame.items())
-    head = [r"% Needs \usepackage{booktabs,longtable}, and LuaLaTeX or \usepackage[T1]{fontenc}."]
-    head += [
+    def line(cells: Iterable[object]) -> str:
+        return " & ".join(map(text, cells)) + r" \\"
+
+    long = [name for name, column in frame.items() if column.str.len().max() > _WIDEST_COLUMN]
+    long = long[1:] if len(long) == len(frame.columns) else long
+    short = frame.drop(columns=long)
+    alignment = "".join("r" if is_numeric(column) else "l" for _, column in short.items())
+    lines = [
+        _LATEX_HEAD,
         rf"\begin{{longtable}}{{{alignment}}}",
         r"\toprule",
-        line(frame.columns),
+        line(short),
         r"\midrule",
         r"\endhead",
     ]
-    return "\n".join(
-        [*head, *map(line, frame.itertuples(index=False)), r"\bottomrule", r"\end{longtable}", ""]
-    )
+    across = rf"\multicolumn{{{len(alignment)}}}{{p{{0.96\linewidth}}}}"
+    for cells, below in zip(short.to_numpy(), frame[long].to_numpy(), strict=True):
+        lines.append(line(cells) + "*" * bool(long))  # no page break before the row's own lines
+        for name, cell in zip(long, below, strict=True):
+            font = r"\ttfamily" if name == "command" else ""
+            lines += [rf"{across}{{\raggedright\emph{{{text(name)}:}}{font}{{}} {text(cell)}}} \\"] * (
+                cell != "-"
+            )
+        lines += [r"\addlinespace"] * bool(long)
+    return "\n".join([*lines, r"\bottomrule", r"\end{longtable}}", ""])

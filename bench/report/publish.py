@@ -1,49 +1,33 @@
 """`python -m bench report`: the tables in four formats, the plots, and one page that holds them all."""
 
-import base64
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
-
-from bench.analysis.statistics import Estimate
 from bench.errors import BadInput, Exit
 from bench.progress import tell
 from bench.records import DAMAGE
 from bench.report import plots, sameness_plots, speed_plots
 from bench.report.collect import collected
-from bench.report.formats import Table, is_numeric, one_line
+from bench.report.formats import one_line
+from bench.report.page import PLOTS, page
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, grouped
 from bench.report.sections import RIVALS, Sections
 
 PAGE = "index.html"
 _TABLES = ("runs", "findings", "scaling", "split", "bandwidth", "failed", "unreadable", "machines")
-# Each plot's caption, and the table that it stands above.
-_PLOTS = {
-    "verdicts": ("How many runs of each backend had each verdict.", "runs"),
-    "loss": ("Loss curves. Grey is the band of serial runs that differ only in summation order.", "runs"),
-    "scaling": ("Efficiency against one plain process. Bars are the intervals.", "scaling"),
-    "split": ("Where a step's time goes.", "split"),
-    "bandwidth": ("Bus bandwidth against message size.", "bandwidth"),
-}
 _MOST_CURVES = 60
-# What a table that is not there would take.
-_NEEDS = {
-    "scaling": "a run with backend=serial nodes=1 beside the others, as in experiment=scaling",
-    "bandwidth": "runs with model=payload, as in experiment=collectives",
-}
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
     own = [out / f"{name}.{ending}" for name in _TABLES for ending in ("md", "csv", "json", "tex")]
-    own += [out / f"{name}.png" for name in _PLOTS]
+    own += [out / f"{name}.png" for name in PLOTS]
     is_a_report = (out / PAGE).is_file() and b'content="Lockstep"' in (out / PAGE).read_bytes()[:500]
     if not is_a_report and (taken := [path for path in (out / PAGE, *own) if path.exists()]):
         raise BadInput(f"{taken[0]} is not from a report, and would be overwritten. Choose another --out.")
     with collected(roots) as found:
         try:
             out.mkdir(parents=True, exist_ok=True)
-            (out / PAGE).write_text(_page([], {}, 0), "utf-8")  # so that a report cut short is known as one
+            (out / PAGE).write_text(page([], {}, 0), "utf-8")  # so that a report cut short is known as one
         except OSError as error:
             raise BadInput(
                 f"Cannot write to --out {out}: {error.strerror}. Choose another folder."
@@ -55,8 +39,8 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
         tables = sections.tables()
     for name, text in (entry for table in tables for entry in table.files().items()):
         (out / name).write_text(text, "utf-8")
-    images = {name: (out / f"{name}.png").read_bytes() for name in _PLOTS if (out / f"{name}.png").exists()}
-    (out / PAGE).write_text(_page(tables, images, len(found.runs)), "utf-8")
+    images = {name: (out / f"{name}.png").read_bytes() for name in PLOTS if (out / f"{name}.png").exists()}
+    (out / PAGE).write_text(page(tables, images, len(found.runs)), "utf-8")
     for name, why in found.unreadable.items():
         tell(one_line(f"{name}: {why}"))
     print(f"{len(found.runs):,} runs: {', '.join(table.name for table in tables)}. Open {out / PAGE}")
@@ -102,34 +86,3 @@ def _curves(sections: Sections) -> dict[str, list[Run]]:
             work = f"{run['model']} on {run['dataset']}, batch {run.config.samples_per_step}"
             found[f"{number}.{plots.short(' '.join([work, *own]), 110)}"] = readable
     return found
-
-
-def _page(tables: Sequence[Table], images: dict[str, bytes], runs: int) -> str:
-    def cells(table: Table) -> list[list[tuple[str, object]]]:
-        """Each cell's text, and the number that it sorts by."""
-        keys = ([row.get(column) for column in table.columns] for row in table.rows)
-        return [
-            [
-                (text, key.median if isinstance(key, Estimate) else key)
-                for text, key in zip(texts, own, strict=True)
-            ]
-            for texts, own in zip(table.shown.itertuples(index=False), keys, strict=True)
-        ]
-
-    sections = [
-        {
-            "table": table,
-            "rows": cells(table),
-            "numeric": [is_numeric(column) for _, column in table.shown.items()],
-            "plots": [
-                (_PLOTS[name][0], base64.b64encode(image).decode())
-                for name, image in images.items()
-                if _PLOTS[name][1] == table.name
-            ],
-        }
-        for table in tables
-    ]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string((Path(__file__).parent / "page.html").read_text("utf-8"))
-    absent = {name: needs for name, needs in _NEEDS.items() if all(table.name != name for table in tables)}
-    return template.render(sections=sections, runs=runs, absent=absent, most_panels=plots.MOST_PANELS)

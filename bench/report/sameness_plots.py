@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from bench.config.schema import BackendConfig
 from bench.records import Verdict
 from bench.report.plots import DASHES, MOST_LEGEND_ENTRIES, colour_of, figure_at, short
 from bench.report.runs import Run
@@ -97,8 +98,7 @@ def verdict_counts(runs: Sequence[Run], path: Path) -> None:
     import seaborn as sns
 
     said = pd.Categorical([str(run.record.verdict) for run in runs], list(map(str, Verdict)))
-    # A mistake that was put in on purpose says nothing of the backend.
-    names = [short(run["backend"] + ", mistake injected" * _is_spoilt(run)) for run in runs]
+    names = list(map(_accountable, runs))
     counts = pd.crosstab(names, said, dropna=False).head(MOST_LEGEND_ENTRIES)
     with figure_at(path, 8, 1.3 + 0.4 * len(counts)) as figure:
         axes = figure.subplots()
@@ -118,5 +118,8 @@ def verdict_counts(runs: Sequence[Run], path: Path) -> None:
         axes.grid(False)
 
 
-def _is_spoilt(run: Run) -> bool:
-    return run["fault"] != "none" or run["sampler"] not in ("seeded", "distributed")
+def _accountable(run: Run) -> str:
+    """A mistake that was put in on purpose says nothing of the backend, nor one release of another."""
+    is_spoilt = run["fault"] != "none" or not (run["sampler"] in ("seeded", "distributed") or run["expect"])
+    release = f" {run['backend.release']}" * (run["backend.release"] != BackendConfig.release)
+    return short(run["backend"] + release + ", mistake injected" * is_spoilt)

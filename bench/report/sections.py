@@ -86,14 +86,11 @@ class Sections:
     def _runs(self) -> Table:
         rows = []
         for work, rivals in enumerate(grouped(self.variants, lambda own: own.first.work_but(*RIVALS)), 1):
-            for variant, rank in zip(rivals, _ranks(rivals), strict=True):
-                figures: Row = {
-                    "work": work,
-                    "rank": rank,
-                    "step ms": _estimate(variant, "step_seconds", 1000),
-                }
+            for variant, place in zip(rivals, _places(rivals), strict=True):
+                figures: Row = {"step ms": _estimate(variant, "step_seconds", 1000)}
                 figures |= {name: _estimate(variant, field) for name, field in _FIELDS.items()}
-                rows.append(self._row(variant, figures | {"dataset": variant.first["dataset"]}))
+                figures |= {"work": work, "place": place, "dataset": variant.first["dataset"]}
+                rows.append(self._row(variant, figures))
         forms = {"step ms": ",.1f", "samples/s": ",.0f", "loss": ".4f", "accuracy": ".1%"}
         return Table("runs", "Runs", rows, forms)
 
@@ -191,7 +188,7 @@ def _estimate(variant: Launches, field: str, unit: float = 1) -> Estimate | None
     return estimate([unit * value for value in values]) if (values := variant.figures(field)) else None
 
 
-def _ranks(rivals: Sequence[Launches]) -> list[str]:
+def _places(rivals: Sequence[Launches]) -> list[str]:
     """Among runs of one work: 1, plus the number whose interval lies wholly above its own."""
 
     def why_not(variant: Launches) -> str:

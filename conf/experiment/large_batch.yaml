@@ -12,17 +12,17 @@ optimizer:
   weight_decay: 5e-4
 experiment:
   name: large_batch
-  # Below the full size: convnet on a subset, at a tenth of the rate, since it has no batch norm.
+  # Below the full size: convnet on a subset, at a lower rate, since it has no batch norm.
   quick:
     - lr_scaling=linear,adascale,lena warmup=none,fixed,adaptive accumulate=2,32 seed=1,2
-      batch_size=16 lr=0.01 epochs=5 dataset.samples=4096 dataset.test_samples=500
+      batch_size=16 lr=0.03 epochs=5 dataset.samples=4096 dataset.test_samples=500
     - lr_scaling=none accumulate=2,32 seed=1,2
-      batch_size=16 lr=0.01 epochs=5 dataset.samples=4096 dataset.test_samples=500
+      batch_size=16 lr=0.03 epochs=5 dataset.samples=4096 dataset.test_samples=500
   medium:
     - lr_scaling=linear,adascale,lena warmup=none,fixed,adaptive accumulate=2,32 seed=1,2,3
-      batch_size=16 lr=0.01 dataset.samples=6144 dataset.test_samples=1000
+      batch_size=16 lr=0.03 dataset.samples=6144 dataset.test_samples=1000
     - lr_scaling=none accumulate=2,32 seed=1,2,3
-      batch_size=16 lr=0.01 dataset.samples=6144 dataset.test_samples=1000
+      batch_size=16 lr=0.03 dataset.samples=6144 dataset.test_samples=1000
     - model=resnet18,resnet50 lr_scaling=lena warmup=adaptive accumulate=2 seed=1
       batch_size=32 lr=0.01 epochs=1 dataset.samples=1024 dataset.test_samples=200
   full:
