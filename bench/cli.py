@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import os
 import re
 import signal
@@ -18,6 +19,9 @@ from bench.config.request import Request
 from bench.ending import ending
 from bench.errors import BadInput, Exit
 from bench.launch.cluster.membership import detect, of_a_server
+
+# Thousands of records are millions of objects, which Python would search for cycles again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +61,7 @@ def _report(arguments: Sequence[str]) -> Exit:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="by default report/")
     options = parser.parse_intermixed_args(arguments)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     return report(options.folders, options.out.expanduser())
 
 

@@ -318,10 +318,13 @@ def keep_steps(folder: Path, count: int) -> None:
         file.truncate(sum(whole) if count else 0)
 
 
-def read_steps(folder: Path) -> pd.DataFrame:
+def steps_text(folder: Path) -> io.StringIO:
     content = (folder / STEPS).read_bytes()
-    text = io.StringIO(content.decode(json.detect_encoding(content)))
-    steps = pd.read_csv(text, converters=dict.fromkeys(("loss", "lr", "seconds"), _number))
+    return io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
+
+
+def read_steps(folder: Path) -> pd.DataFrame:
+    steps = pd.read_csv(steps_text(folder), converters=dict.fromkeys(("loss", "lr", "seconds"), _number))
     # A writer that was killed may have left part of a line.
     return steps[steps.iloc[:, -1].notna()]
 

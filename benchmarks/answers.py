@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,13 +15,15 @@ import torch.distributed as dist
 
 import bench
 from bench import records
-from bench.analysis.statistics import estimate
+from bench.analysis.statistics import estimate, ratio
 from bench.groups import calm_event_threads
+from bench.report.collect import collected
 from bench.report.compare import is_regression
 from bench.report.pair import Pair
 from bench.report.runs import Launches, Run
 from bench.workloads.models import MODELS
-from benchmarks.harness import launch, module_output, report
+from benchmarks.harness import interleaved, launch, module_output, report
+from benchmarks.results import ROOT
 
 
 def watching(rounds):
@@ -87,18 +90,25 @@ def predicting(rounds):
 
 
 def reporting(rounds):
-    """python -m bench report, on copies of a real record with as many seeds as make four launches each"""
-    record, seconds = launch("steps=20"), {}
-    for count in (2500, 10_000):
-        with tempfile.TemporaryDirectory() as scratch:
-            for number in range(count):
-                (folder := Path(scratch, "runs", str(number))).mkdir(parents=True)
-                own = dataclasses.replace(record, config=record.config | {"seed": number // 4})
-                (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(own)))
-                (folder / records.STEPS).write_text("step,loss\n0,2.3\n1,2.2\n")
-            seconds[count] = _seconds("report", f"{scratch}/runs", "--out", f"{scratch}/out")
-    report("seconds for 10,000 records", seconds[10_000], at_most=30, form=".1f")
-    report("over those for 2,500", seconds[10_000] / seconds[2500], at_most=4, form=".1f")
+    """python -m bench report, on copies of the published runs, each with its own seed and so its own rows"""
+    with tempfile.TemporaryDirectory() as scratch, collected([ROOT / "results"]) as published:
+        variants = {}
+        for count in (2500, 10_000):
+            _copy(published.runs, count, Path(scratch, str(count)))
+            variants[count] = partial(_seconds, "report", f"{scratch}/{count}", "--out", f"{scratch}/out")
+        seconds = interleaved(variants, min(rounds, 3))
+    report("seconds for 10,000 records", estimate(seconds[10_000]), at_most=30, form=".1f")
+    report("over those for 2,500", ratio(seconds[10_000], seconds[2500]), at_most=4, form=".1f")
+
+
+def _copy(runs, count, root):
+    for number in range(count):
+        turn, place = divmod(number, len(runs))
+        record = runs[place].record
+        (folder := root / str(turn) / str(place)).mkdir(parents=True)
+        own = dataclasses.replace(record, config=record.config | {"seed": record.config["seed"] + 10 * turn})
+        (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(own)))
+        (folder / records.STEPS).hardlink_to(runs[place].folder / records.STEPS)
 
 
 def alarms(rounds):

@@ -18,7 +18,7 @@ from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent
 # Sizes that two cores manage in half an hour at most.
-STUDIES = {
+SIZE_OF = {
     "equivalence": "full",
     "faults": "quick",
     "exact": "full",
@@ -79,7 +79,7 @@ def named_after_its_hardware():
 def carry_out(study, sweep, size=None, data=None, overrides=()):
     """Start it in the folder `sweep`, or carry it on there. Returns its exit status."""
     config = compose([f"experiment={study}"])
-    size = size if getattr(config.experiment, size or "", None) else STUDIES[study]
+    size = size if getattr(config.experiment, size or "", None) else SIZE_OF[study]
     arguments = [f"experiment={study}", f"size={size}", *overrides]
     if data and config.dataset.name in ("mnist", "cifar10"):
         arguments.append(f"data_dir={data}")
@@ -100,13 +100,13 @@ def main(arguments, root=ROOT):
         "--data", help="a folder that holds MNIST and CIFAR-10; by default they are downloaded"
     )
     parser.add_argument("--size", choices=SIZES, help="for every study that has it")
-    parser.add_argument("--only", action="append", choices=STUDIES, metavar="STUDY", help="may be repeated")
+    parser.add_argument("--only", action="append", choices=SIZE_OF, metavar="STUDY", help="may be repeated")
     options = parser.parse_intermixed_args(arguments)
     machine = options.machine or named_after_its_hardware()
     if not re.fullmatch(r"\w[\w.-]*", machine):
         parser.error("name the machine with letters, digits and dashes, as in: make results MACHINE=8xA100")
     scratch, said = root / "runs/results" / machine, {}
-    for study in dict.fromkeys(options.only or STUDIES):
+    for study in dict.fromkeys(options.only or SIZE_OF):
         print(f"\n== {study}", flush=True)
         status = carry_out(study, scratch / study, options.size, options.data, options.overrides)
         if status in _OUTCOMES:

@@ -1,84 +1,151 @@
-"""`make tables`: all of results/ but the records, and the tables that the README and docs/ quote from it."""
+"""`make tables`: all of results/ but the records, and the figures that the README and docs/ quote from it."""
 
 import re
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+
+import pandas as pd
 
 from bench import records
 from bench.analysis.calibration import PACKAGED
 from bench.config.fields import work_of
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import csv, markdown, markdown_text
-from bench.report.runs import Run
+from bench.report.runs import Run, grouped
+from bench.studies.outcome import Outcome
 from bench.studies.registry import STUDIES
-from benchmarks.results import ROOT
+from benchmarks.headlines import headlines
+from benchmarks.results import ROOT, SIZE_OF
 
 QUOTED_MACHINE = "2-cores-AMD-EPYC"
-# <!-- STUDY/TABLE: columns | a pandas query -->, or <!-- STUDY/claims -->, up to <!-- end -->.
-_QUOTE = re.compile(r"(<!-- (\w+)/(\w+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
+# <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
+# and all up to <!-- end -->.
+_QUOTE = re.compile(r"(<!-- (?!end)([\w/]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
+_INDEX = """# Results
+
+`make tables` writes everything here from each study's `records.tar.xz`.
+`make results` reruns the studies.
+[Reports](../docs/reports.md#published-results) says how to add your machine.
+"""
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    records: list[records.Record]
+    outcome: Outcome
+
+    @property
+    def size(self):
+        return self.records[0].config["size"]
+
+    @property
+    def machine(self):
+        facts = self.records[0].environment
+        gpus = [f"{len(own)} {own[0]}" for own in grouped(facts["gpus"], str)]
+        return ", ".join([f"{facts['cores']} cores of {facts['cpu']}", *gpus, f"torch {facts['torch']}"])
+
+    @property
+    def commits(self):
+        found = (record.environment["commit"] or "unknown" for record in self.records)
+        return ", ".join(dict.fromkeys(re.sub(r"^(\w{7})\w*", r"\1", commit) for commit in found))
+
+    @property
+    def claims(self):
+        return "".join(f"- {markdown_text(str(claim))}\n" for claim in self.outcome.claims)
 
 
 def rebuild(root):
-    outcomes = {}
-    for archive in sorted((root / "results").glob(f"*/*/{ARCHIVE}")):
-        outcomes[archive.parent.parent.name, archive.parent.name] = _analysed(archive)
-    shutil.copy(
-        root / "results" / QUOTED_MACHINE / "prediction/calibration.json", root / PACKAGED.relative_to(ROOT)
-    )
-
-    def quoted(match):
-        opening, study, name, columns, query, end = match.groups()
-        outcome = outcomes[QUOTED_MACHINE, study]
-        if name == "claims":
-            return opening + _claims(outcome) + end
-        table = outcome.tables[name].query(query) if query else outcome.tables[name]
-        return opening + markdown(table[columns.split(", ")] if columns else table) + end
-
+    archives = sorted((root / "results").glob(f"*/*/{ARCHIVE}"))
+    studies = [_analysed(archive) for archive in archives]
+    for study in studies:
+        _write_page(study)
+    (root / "results/README.md").write_text(_index(studies), "utf-8")
+    quoted = {study.folder.name: study for study in studies if study.folder.parent.name == QUOTED_MACHINE}
+    shutil.copy(quoted["prediction"].folder / "calibration.json", root / PACKAGED.relative_to(ROOT))
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
-        page.write_text(_QUOTE.sub(quoted, page.read_text("utf-8")), "utf-8")
+        page.write_text(_QUOTE.sub(lambda match: _quotation(match, quoted), page.read_text("utf-8")), "utf-8")
+
+
+def _quotation(match, studies):
+    opening, source, columns, query, end = match.groups()
+    if source == "headlines":
+        return opening + headlines({name: study.outcome.tables for name, study in studies.items()}) + end
+    name, title = source.split("/")
+    if title == "claims":
+        return opening + studies[name].claims + end
+    table = studies[name].outcome.tables[title]
+    table = table.query(query) if query else table
+    assert len(table), f"{opening} selects no row"
+    return opening + markdown(table[columns.split(", ")] if columns else table) + end
 
 
 def _analysed(archive):
-    folder, name = archive.parent, archive.parent.name
+    folder = archive.parent
     for stale in set(folder.iterdir()) - {archive}:
         stale.unlink()
     with tempfile.TemporaryDirectory() as scratch:
         sweep = unpacked(archive, Path(scratch))
-        varied = {
-            repr(work_of(run["config"])): run["varied"]
-            for run in records.read_json(sweep / records.SWEEP)["runs"]
-        }
-        found = {
-            path.parent: records.read_record(path.parent)
-            for path in sorted(sweep.glob(f"*/{records.RECORD}"))
-        }
-        runs = [
-            Run(own, record, tuple(varied[repr(work_of(record.config))])) for own, record in found.items()
-        ]
-        outcome = STUDIES[name](runs, folder)
-    facts = runs[0].record.environment
-    machine = ", ".join(
-        [f"{facts['cores']} cores of {facts['cpu']}", *facts["gpus"], f"torch {facts['torch']}"]
-    )
+        planned = records.read_json(sweep / records.SWEEP)["runs"]
+        varied = {repr(work_of(run["config"])): tuple(run["varied"]) for run in planned}
+        runs = []
+        for path in sorted(
+            sweep.glob(f"*/{records.RECORD}"), key=lambda path: int(path.parent.name.partition("_")[0])
+        ):
+            record = records.read_record(path.parent)
+            runs.append(Run(path.parent, record, varied[repr(work_of(record.config))]))
+        return Study(folder, [run.record for run in runs], STUDIES[folder.name](runs, folder))
+
+
+def _write_page(study):
+    folder, name = study.folder, study.folder.name
+    command = f"`python -m bench experiment={name} size={study.size}`"
     parts = [
         f"# {name}\n",
-        f"`python -m bench experiment={name} size={runs[0]['size']}`: {len(runs)} runs on {machine}.\n",
+        f"{command}: {len(study.records)} runs on {markdown_text(study.machine)}, at commit "
+        f"{study.commits}.\n",
+        study.claims,
     ]
-    parts.append(_claims(outcome))
-    for title, table in outcome.tables.items():
+    for title, table in study.outcome.tables.items():
         (folder / f"{title}.csv").write_text(csv(table), "utf-8")
         parts.append(markdown(table))
     parts += [f"![{plot.stem}]({plot.name})\n" for plot in sorted(folder.glob("*.png"))]
     parts += [
-        markdown_text(" ".join(remark.replace("\n  ", ": ").split())) + "\n" for remark in outcome.remarks
+        markdown_text(" ".join(own.replace("\n  ", ": ").split())) + "\n" for own in study.outcome.remarks
     ]
     (folder / "README.md").write_text("\n".join(parts), "utf-8")
-    return outcome
 
 
-def _claims(outcome):
-    return "".join(f"- {markdown_text(str(claim))}\n" for claim in outcome.claims)
+def _index(studies):
+    parts = [_INDEX]
+    for own in grouped(studies, lambda study: study.folder.parent):
+        machine = own[0].folder.parent.name
+        own.sort(key=lambda study: list(SIZE_OF).index(study.folder.name))
+        table = markdown(pd.DataFrame(map(_entry, own)))
+        linked = re.sub(
+            rf"^\| ({'|'.join(SIZE_OF)}) ", rf"| [\1]({machine}/\1/README.md) ", table, flags=re.MULTILINE
+        )
+        parts += [f"## {machine}\n", f"{markdown_text(own[0].machine)}.\n", linked]
+    return "\n".join(parts)
+
+
+def _entry(study):
+    def every(key):
+        return ", ".join(dict.fromkeys(record.config[key]["name"] for record in study.records))
+
+    holding = [claim.holds for claim in study.outcome.claims]
+    return {
+        "study": study.folder.name,
+        "size": study.size,
+        "runs": len(study.records),
+        "models": every("model"),
+        "data": every("dataset"),
+        "origin": ", ".join(dict.fromkeys(record.origin for record in study.records)),
+        "claims that hold": f"{sum(holding)} of {len(holding)}",
+        "commit": study.commits,
+    }
 
 
 if __name__ == "__main__":

@@ -3,21 +3,25 @@
 import csv
 import getpass
 import html.parser
+import itertools
 import json
 import os
 import shlex
 import shutil
 
 import pytest
+import seaborn
 from markdown_it import MarkdownIt
+from matplotlib.colors import to_rgb
 from support import lockstep, run_command
 
 from bench.config.command import command_for
-from bench.config.compose import compose
+from bench.config.compose import compose, group_options
 from bench.config.fields import to_fields, work_of
 from bench.launch.job import prepare
 from bench.launch.run import execute
 from bench.privacy import anonymous, restored
+from bench.report.plots import colour_of, figure_at
 
 NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --"
 
@@ -36,11 +40,12 @@ def real(tmp_path_factory):
 
 @pytest.fixture
 def launches(real, tmp_path):
-    def launches(folder, speeds, of="ddp", backend=None, label=None, **environment):
-        for speed in speeds:
+    def launches(folder, speeds, of="ddp", backend=None, label=None, minutes=(), **environment):
+        for speed, minute in itertools.zip_longest(speeds, minutes, fillvalue=0):
             own = tmp_path / folder / str(len(list((tmp_path / folder).glob("*"))))
             record = json.loads((shutil.copytree(real / of, own) / "run.json").read_text())
             record |= {"samples_per_second": speed, "step_seconds": 64 / speed}
+            record |= {"started": f"2026-01-01T00:{minute:02}:00+00:00"}
             record["config"] |= {"label": label}
             record["config"]["backend"]["name"] = backend or record["config"]["backend"]["name"]
             record["environment"] |= {"crowded": False} | environment
@@ -81,6 +86,7 @@ def test_rows_are_ranked_only_against_the_same_work_and_never_when_different(
     launches("in", [50, 60, 70], backend="allreduce")
     launches("in", [900, 900, 900], of="wrong")
     launches("in", [1, 2, 3], cpu="another")
+    launches("in", [5], memory_bytes=2**40)
     launches("in", [7], of="seed")
     launches("in", [40, 100, 100], of="serial")
     shutil.copytree(real / "failed", tmp_path / "in/failed")
@@ -91,13 +97,18 @@ def test_rows_are_ranked_only_against_the_same_work_and_never_when_different(
         60: (3, "3 of 3"),
         900: (3, "none: different"),
         2: (3, "1 of 1"),
+        5: (1, "none: under 3 launches"),
         7: (1, "none: under 3 launches"),
         100: (3, "none: the reference"),
     }
     assert [row["cause"] for row in tables["findings"]] == ["gradient_scale"]
     assert [row["what happened"][:8] for row in tables["failed"]] == ["diverged"]
     assert [row["cpu"] for row in tables["machines"]].count("another") == 1
-    assert {row["backend"] for row in tables["scaling"]} == {"ddp", "bucketed", "allreduce"}
+    # The median of the rounds' ratios to twice the serial speed.
+    efficiencies = {"ddp": 120 / 200, "bucketed": 140 / 200, "allreduce": 70 / 200}
+    assert {
+        row["backend"]: row["efficiency"] for row in tables["scaling"] if row["efficiency"]
+    } == efficiencies
     for name in ("runs", "findings", "scaling", "split", "failed"):
         assert all({"verdict", "launches", "origin", "command"} <= set(row) for row in tables[name])
 
@@ -136,11 +147,20 @@ def test_damage_is_named_and_an_editors_changes_do_not_matter(launches, report, 
         path.write_text(damage(path.read_text()))
     path = launches("in", [10]) / "run.json"
     path.write_text(path.read_text().replace("{", '{"added later": 1, ', 1))
+    path = launches("in", [10]) / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True).replace(".0,", ","))
     tables = report()
-    assert [row["launches"] for row in tables["runs"]] == [5]
+    assert [row["launches"] for row in tables["runs"]] == [6]
     assert [row["folder"] for row in tables["unreadable"]] == [f"in/{n}" for n in range(4, 10)]
     assert "newer Lockstep. Upgrade" in tables["unreadable"][-1]["why"]
     assert str(tmp_path) not in (tmp_path / "report/index.html").read_text()
+
+
+def test_a_backend_keeps_a_colour_of_its_own_from_the_colour_blind_palette(tmp_path):
+    with figure_at(tmp_path / "colours.png", 1, 1):
+        colours = {to_rgb(colour_of(backend)) for backend in group_options("backend")}
+    assert len(colours) == len(group_options("backend"))
+    assert colours <= set(seaborn.color_palette("colorblind"))
 
 
 def test_a_report_overwrites_nothing_but_a_report(launches, tmp_path):
@@ -227,3 +247,21 @@ def test_two_sweeps_are_compared_variant_by_variant(launches, tmp_path):
     launches("a", [1], of="seed")
     status, printed = run_command("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
     assert (status, "seed=2 is only in A" in printed) == (1, True)
+
+
+@pytest.mark.parametrize(("in_turns", "said"), [(True, "B is faster"), (False, "no detectable difference")])
+def test_one_side_after_the_other_needs_more_evidence_than_launches_in_turns(
+    launches, tmp_path, in_turns, said
+):
+    """Four of the 36 pairs are out of order: a chance of 2.6% for sides that are alike."""
+    launches("a", [100, 101, 102, 103, 106, 107], minutes=range(0, 12, 2))
+    launches("b", [104, 105, 108, 109, 110, 111], minutes=range(1, 12, 2) if in_turns else range(20, 26))
+    printed = run_command("compare", "a", "b", cwd=tmp_path)[1]
+    assert (said in printed, "not launched in turns" in printed) == (True, not in_turns), printed
+
+
+def test_one_slow_spell_of_the_machine_is_no_regression_however_many_launches_it_holds(launches, tmp_path):
+    launches("a", [100, 101, 99] * 6, minutes=range(18))
+    launches("b", [80, 81, 79] * 4 + [100, 101, 99] * 2, minutes=range(18, 36))
+    status, printed = run_command("compare", "a", "b", "--threshold", "0%", cwd=tmp_path)
+    assert (status, "no detectable difference" in printed) == (0, True), printed

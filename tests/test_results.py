@@ -2,11 +2,16 @@
 
 import re
 import shutil
+import subprocess
 import tarfile
 
 from support import ROOT
 
-from benchmarks import tables
+import bench
+from bench.launch import environment
+from bench.report.collect import collected
+from bench.studies.registry import STUDIES
+from benchmarks import results, tables
 
 
 def texts(root):
@@ -35,3 +40,55 @@ def test_the_results_are_small_and_name_no_path():
         with tarfile.open(archive) as tar:
             for member in (own for own in tar if not own.name.endswith(".csv")):
                 assert not re.search(rb"(?<![\w])[/~]\w+/", tar.extractfile(member).read()), member.name
+
+
+def test_every_study_is_published_from_finished_runs_of_committed_code():
+    folder = ROOT / "results" / tables.QUOTED_MACHINE
+    assert {path.name for path in folder.iterdir()} == set(STUDIES) == set(results.SIZE_OF)
+    with collected([folder]) as found:
+        assert not found.unreadable
+        assert all(run.record.is_finished for run in found.runs)
+        assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
+
+
+def test_make_results_carries_on_where_it_stopped(tmp_path):
+    overrides = [
+        "model=convnet",
+        "backend=ddp",
+        "steps=2",
+        "nodes=2",
+        "global_batch=16",
+        "lr=0.01",
+        "dataset.test_samples=0",
+    ]
+    sweep = tmp_path / "runs/results/mine/exact"
+    assert results.carry_out("exact", sweep, overrides=overrides) == 0
+    kept, lost = sorted(path.parent for path in sweep.glob("*/run.json"))
+    shutil.rmtree(lost)
+    (kept / "run.json").write_text((kept / "run.json").read_text().replace('"started": "2', '"started": "1'))
+    results.main(["--machine", "mine", "--only", "exact", *overrides], tmp_path)
+    with collected([tmp_path / "results/mine"]) as found:
+        assert [(run.record.status, run.record.started[0]) for run in found.runs] == [
+            ("ok", "1"),
+            ("ok", "2"),
+        ]
+    assert not sweep.exists()
+
+
+def test_new_results_do_not_make_the_commit_dirty_but_new_code_does(tmp_path, monkeypatch):
+    files = [tmp_path / name for name in ("results/README.md", "conf/config.yaml")]
+    for path in files:
+        path.parent.mkdir()
+        path.touch()
+    for command in (
+        "init -q",
+        "add .",
+        "-c user.name=a -c user.email=a@b -c commit.gpgsign=false commit -qm a",
+    ):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
+    monkeypatch.setattr(bench, "__file__", str(tmp_path / "bench/__init__.py"))
+    commits = []
+    for path in files:
+        path.write_text("changed")
+        commits.append(environment._commit())
+    assert (len(commits[0]), commits[1]) == (40, f"{commits[0]}-dirty")

@@ -37,10 +37,8 @@ def overrides_for(work: Fields) -> list[str]:
     return overrides + ["data_dir=FOLDER"] * (work["dataset.name"] == "folder")
 
 
-def command_for(work: Fields, launches: int = 1) -> str:
-    return shlex.join(
-        ["python", "-m", "bench", *overrides_for(work), *[f"repeats={launches}"] * (launches > 1)]
-    )
+def command_for(work: Fields) -> str:
+    return shlex.join(["python", "-m", "bench", *overrides_for(work)])
 
 
 @cache

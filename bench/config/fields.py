@@ -34,11 +34,14 @@ def flat(fields: Fields) -> Fields:
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
     """`values` are by dotted key."""
+    own: Fields = {}
+    sections: dict[str, Fields] = {}
     for name, value in values.items():
         head, _, rest = name.partition(".")
-        own = dataclasses.replace(getattr(config, head), **{rest: value}) if rest else value
-        config = dataclasses.replace(config, **{head: own})
-    return config
+        (sections.setdefault(head, {}) if rest else own)[rest or head] = value
+    for head, section in sections.items():
+        own[head] = dataclasses.replace(own.get(head, getattr(config, head)), **section)
+    return dataclasses.replace(config, **own)
 
 
 def with_defaults(fields: Fields) -> Fields:
@@ -48,6 +51,11 @@ def with_defaults(fields: Fields) -> Fields:
 def work_of(fields: Fields) -> Fields:
     """The dotted keys that decide what is computed, and how."""
     return {name: value for name, value in with_defaults(fields).items() if name not in INCIDENTAL}
+
+
+def unusual(work: Fields) -> Fields:
+    """Without the keys that have the schema's default."""
+    return {name: value for name, value in work.items() if value != _DEFAULTS.get(name)}
 
 
 def differences(left: Fields, right: Fields) -> dict[str, tuple[Any, Any]]:

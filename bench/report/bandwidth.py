@@ -1,10 +1,13 @@
 """The exchange alone, with bandwidths as nccl-tests defines them."""
 
+import csv
 from dataclasses import dataclass
+from statistics import median
 from typing import Self
 
 from bench import limits
 from bench.analysis.statistics import Estimate, estimate
+from bench.records import steps_text
 from bench.report.runs import Launches, Run
 
 # After a pause a link lets a burst through at once, which flatters an exchange of only a few bursts.
@@ -35,8 +38,9 @@ class Bandwidth:
 
 def _exchange_seconds(run: Run) -> float:
     """All of a step that was not compute even on the quickest rank, so a head start cannot flatter it."""
-    timed = run.steps.query("timed == 1")
-    return float((timed["seconds"] - timed["least_compute"]).median())
+    # Not through pandas, whose millisecond a file would outweigh all else in a report of thousands.
+    timed = (row for row in csv.DictReader(steps_text(run.folder)) if row["timed"] == "1")
+    return median(float(row["seconds"]) - float(row["least_compute"]) for row in timed)
 
 
 def _limit_seconds(run: Run, size: float) -> float:

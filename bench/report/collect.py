@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench import records
-from bench.config.command import command_for
 from bench.errors import BadInput, in_words
 from bench.report.runs import Launches, Run
 
@@ -74,7 +73,7 @@ def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: 
 def _usable(run: Run) -> Run:
     """Raises here whatever a table would stumble over later."""
     launches, facts = Launches([run]), run.record.environment
-    _ = run.work_but(), run.hosts, launches.obstacle, launches.phases, command_for(run.work)
+    _ = run.work_but(), run.hosts, launches.obstacle, launches.phases, run.command
     _ = run.config.samples_per_step, int(facts["data"]["train"]), str.join("", run.record.notes)
     if bool(run.record.step_seconds) != bool(run.record.samples_per_second):
         raise ValueError("it has only one of step_seconds and samples_per_second")

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pandas as pd
@@ -21,6 +21,8 @@ _LATEX = str.maketrans(
 )
 # On paper a column with longer text gets a line of its own under each row.
 _WIDEST_COLUMN = 32
+_CELLS_REMEMBERED = 2**16  # most of a large table's cells are repeats
+_FIGURE = re.compile(r"~?[-+\d.,%e]*( \[.*\])?")
 _LATEX_HEAD = r"""% Needs \usepackage{booktabs,longtable}, and LuaLaTeX or \usepackage[T1]{fontenc}.
 % Wide tables need a landscape page.
 {\scriptsize\setlength{\tabcolsep}{3pt}"""
@@ -74,15 +76,17 @@ class Table:
         }
 
 
+@lru_cache(_CELLS_REMEMBERED)
 def one_line(text: str) -> str:
     """Without control characters, those that turn the writing's direction, or bytes that were no UTF-8."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
 
 
 def is_numeric(column: pd.Series) -> bool:
-    return bool(column.astype(str).str.fullmatch(r"~?[-+\d.,%e]*( \[.*\])?").all())
+    return all(_FIGURE.fullmatch(str(cell)) for cell in column.unique())
 
 
+@lru_cache(_CELLS_REMEMBERED)
 def markdown_text(text: str) -> str:
     # Brackets make a link only before a parenthesis, and an underscore within a word is no emphasis.
     return re.sub(
@@ -111,12 +115,15 @@ def csv(frame: pd.DataFrame) -> str:
     return pd.DataFrame(columns, dtype=object).to_csv(index=False, lineterminator="\n")
 
 
-def latex(frame: pd.DataFrame) -> str:
-    def text(cell: object) -> str:
-        return re.sub("([-,])(?=\\1)", r"\1{}", str(cell).translate(_LATEX))
+@lru_cache(_CELLS_REMEMBERED)
+def _latex_text(text: str) -> str:
+    """A repeated dash or comma would become one sign."""
+    return re.sub("([-,])(?=\\1)", r"\1{}", text.translate(_LATEX))
 
-    def line(cells: Iterable[object]) -> str:
-        return " & ".join(map(text, cells)) + r" \\"
+
+def latex(frame: pd.DataFrame) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(map(_latex_text, cells)) + r" \\"
 
     long = [name for name, column in frame.items() if column.str.len().max() > _WIDEST_COLUMN]
     long = long[1:] if len(long) == len(frame.columns) else long
@@ -126,7 +133,7 @@ def latex(frame: pd.DataFrame) -> str:
         _LATEX_HEAD,
         rf"\begin{{longtable}}{{{alignment}}}",
         r"\toprule",
-        line(short),
+        line(map(str, short)),
         r"\midrule",
         r"\endhead",
     ]
@@ -134,9 +141,8 @@ def latex(frame: pd.DataFrame) -> str:
     for cells, below in zip(short.to_numpy(), frame[long].to_numpy(), strict=True):
         lines.append(line(cells) + "*" * bool(long))  # no page break before the row's own lines
         for name, cell in zip(long, below, strict=True):
-            font = r"\ttfamily" if name == "command" else ""
-            lines += [rf"{across}{{\raggedright\emph{{{text(name)}:}}{font}{{}} {text(cell)}}} \\"] * (
-                cell != "-"
-            )
+            if cell != "-":
+                font = r"\ttfamily" * (name == "command")
+                lines.append(rf"{across}{{\raggedright\emph{{{name}:}}{font}{{}} {_latex_text(cell)}}} \\")
         lines += [r"\addlinespace"] * bool(long)
     return "\n".join([*lines, r"\bottomrule", r"\end{longtable}}", ""])

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from bench.config.fields import Fields, from_fields, with_defaults, work_of
+from bench.config.command import command_for
+from bench.config.fields import Fields, from_fields, unusual, with_defaults, work_of
 from bench.config.schema import GROUPS, Config
 from bench.records import PHASES, TIMELINE, Record, Status, Verdict, read_steps
 
@@ -73,6 +74,10 @@ class Run:
         return {key: value for key, value in work_of(self.record.config).items() if key not in _OCCASION}
 
     @cached_property
+    def command(self) -> str:
+        return command_for(self.work)
+
+    @cached_property
     def machine(self) -> Fields:
         facts = self.record.environment
         return {key: facts.get(key) for key in _MACHINE} | {"GiB": round(facts["memory_bytes"] / 2**30)}
@@ -91,12 +96,14 @@ class Run:
 
     def work_but(self, *keys: str) -> str:
         """Equal for runs on one kind of machine whose work differs in nothing but these keys and groups."""
-        return repr([item for item in self._identity if item[0] not in keys and item[1] not in keys])
+        return ", ".join(
+            [text for key, group, text in self._identity if key not in keys and group not in keys]
+        )
 
     @cached_property
-    def _identity(self) -> list[tuple[str, str, object]]:
-        every = (*self.work.items(), *self.inputs.items(), *self.machine.items())
-        return [(key, key.partition(".")[0], value) for key, value in every]
+    def _identity(self) -> list[tuple[str, str, str]]:
+        every = (*unusual(self.work).items(), *self.inputs.items(), *self.machine.items())
+        return [(key, key.partition(".")[0], f"{key}={_canonical(value)!r}") for key, value in every]
 
     @property
     def steps(self) -> pd.DataFrame:
@@ -126,6 +133,10 @@ class Launches:
         return [run for run in self.runs if run.record.step_seconds]
 
     @property
+    def command(self) -> str:
+        return self.first.command + f" repeats={len(self.runs)}" * (len(self.runs) > 1)
+
+    @cached_property
     def verdict(self) -> str:
         records = [run.record for run in self.runs]
         said = (r.verdict if r.status == Status.OK or r.finding else f"({r.status})" for r in records)
@@ -136,7 +147,7 @@ class Launches:
         """In most launches, and so in their median."""
         return 2 * sum(run.record.emulation_fell_short for run in self.runs) >= len(self.runs)
 
-    @property
+    @cached_property
     def phases(self) -> dict[str, float]:
         """The median over the launches of each phase's median seconds."""
         return {
@@ -145,7 +156,7 @@ class Launches:
             if self.timed
         }
 
-    @property
+    @cached_property
     def obstacle(self) -> str:
         """Why its speed may not be set against another's, if it may not."""
         records, facts = [run.record for run in self.runs], self.first.record.environment
@@ -162,6 +173,15 @@ class Launches:
 
     def figures(self, field: str) -> list[float]:
         return [value for run in self.runs if (value := getattr(run.record, field)) is not None]
+
+
+def _canonical(value: object) -> object:
+    """An editor may have sorted a record's keys, or written 1 for 1.0."""
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return list(map(_canonical, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

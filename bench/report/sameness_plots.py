@@ -109,7 +109,7 @@ def verdict_counts(runs: Sequence[Run], path: Path) -> None:
             cmap="Greys",
             cbar=False,
             linewidths=1,
-            vmin=-counts.max(axis=None) / 4,
+            vmin=-counts.to_numpy().max() / 4,
             mask=counts == 0,
             ax=axes,
         )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from bench.analysis.statistics import Estimate, estimate
-from bench.config.command import command_for
 from bench.errors import in_words
 from bench.records import DAMAGE, PHASES, Status, Verdict
 from bench.report import summary
@@ -80,7 +79,7 @@ class Sections:
             "launches": len(variant.runs),
             "origin": run.origin,
             "machine": self._machine_of[run.folder],
-            "command": command_for(run.work, len(variant.runs)),
+            "command": variant.command,
         }
 
     def _runs(self) -> Table:
