@@ -26,7 +26,7 @@ SAMPLES = "samples.csv"
 PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 
 # What reading a file that is cut short or edited wrongly may raise.
-DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 class Status(StrEnum):
@@ -192,8 +192,12 @@ class Record:
         return self.verdict not in (Verdict.DIFFERENT, Verdict.UNCHECKED)
 
     @property
+    def is_different(self) -> bool:
+        return self.verdict == Verdict.DIFFERENT or self.finding is not None
+
+    @property
     def exit_status(self) -> Exit:
-        if self.verdict == Verdict.DIFFERENT:
+        if self.is_different:
             return Exit.DIFFERENT
         return Exit.DONE if self.status == Status.OK else Exit.FAILED
 
@@ -271,6 +275,8 @@ def _well_typed(record: Record) -> Record:
     for name, kind in (kinds | {"origin": str, "started": str}).items():
         if type(getattr(record, name)) is not kind:
             raise ValueError(f"{name} is {getattr(record, name)!r}")
+    if record.world_size < 1 or not all(math.isfinite(own["p50"]) for own in record.phases.values()):
+        raise ValueError("its world_size or its phases are impossible")
     return record
 
 

@@ -17,6 +17,7 @@ from bench.launch.folder import held
 from bench.launch.job import Job
 from bench.launch.launcher import Launcher
 from bench.launch.run import execute
+from bench.privacy import anonymous
 from bench.progress import tell
 from bench.records import Status
 from bench.report import summary
@@ -59,13 +60,8 @@ class Series:
                         continue
                     if not self.launcher.is_whole():
                         raise RunFailure("A host is gone, so the other runs cannot start.")
-                    own = re.sub(
-                        r"[^\w=.+-]+",
-                        "_",
-                        job.config.label
-                        if kind == Kind.STUDY and job.config.label
-                        else "_".join(variant.varied),
-                    )[:100]
+                    words = [job.config.label] if kind == Kind.STUDY and job.config.label else variant.varied
+                    own = re.sub(r"[^\w=.+-]+", "_", "_".join(anonymous(list(words))))[:100]
                     title = f"Run {number + 1} of {len(launches)}"
                     tell(f"{title}: {' '.join(variant.varied) or job.headline}")
                     runs.append(

@@ -114,7 +114,7 @@ def _copy(runs, count, root):
 def alarms(rounds):
     """compare on consecutive launches of one config: the share of comparisons with a false alarm"""
     runs = [Run(Path(), launch("steps=16")) for _ in range(40 * rounds)]
-    for count in (6, 15):
+    for count in (count for count in (6, 10, 30) if 2 * count <= len(runs)):
         windows = [runs[start : start + 2 * count] for start in range(len(runs) - 2 * count + 1)]
         ways = {
             "in turns": [(window[::2], window[1::2]) for window in windows],
@@ -128,3 +128,5 @@ def alarms(rounds):
             }
             for what, raised in alarming.items():
                 report(f"{count} a side, {name}: {what}", statistics.fmean(raised), at_most=0.05)
+            caught = [is_regression(dataclasses.replace(own, high=0.8 * own.high), 0.05) for own in found]
+            report(f"{count} a side, {name}: it would, were B 20% slower", statistics.fmean(caught))

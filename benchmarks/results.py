@@ -3,6 +3,7 @@
 import argparse
 import io
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from bench.config.compose import compose
 from bench.config.schema import SIZES
 from bench.errors import Exit
 from bench.launch.placement import this_machine
+from bench.privacy import anonymous
 from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent
@@ -31,6 +33,7 @@ SIZE_OF = {
     "large_batch": "medium",
     "adaptive_batch": "medium",
 }
+OVERRIDES = "overrides.txt"
 _OUTCOMES = {Exit.DONE: "its claims hold", Exit.CLAIM_FAILED: "a claim does not hold"}
 _TIMES = ["seconds", *records.PHASES, "least_compute"]
 _PATHS = dict.fromkeys(("out", "data_dir", "resume", "replay"))
@@ -63,7 +66,7 @@ def _kept(path):
         return b"".join(line for line in path.read_bytes().splitlines(keepends=True) if b"/" not in line)
     if path.name == records.TIMELINE:
         return path.read_bytes() if records.read_record(path.parent).config["paced"] else None
-    return path.read_bytes() if path.name == records.SAMPLES else None
+    return path.read_bytes() if path.name in (records.SAMPLES, OVERRIDES) else None
 
 
 def named_after_its_hardware():
@@ -110,6 +113,7 @@ def main(arguments, root=ROOT):
         print(f"\n== {study}", flush=True)
         status = carry_out(study, scratch / study, options.size, options.data, options.overrides)
         if status in _OUTCOMES:
+            (scratch / study / OVERRIDES).write_text(shlex.join(anonymous(options.overrides)), "utf-8")
             pack(scratch / study, root / "results" / machine / study)
         said[study] = status
     print()

@@ -12,12 +12,12 @@ from bench import records
 from bench.analysis.calibration import PACKAGED
 from bench.config.fields import work_of
 from bench.report.collect import ARCHIVE, unpacked
-from bench.report.formats import csv, markdown, markdown_text
+from bench.report.formats import csv, markdown, markdown_text, one_line
 from bench.report.runs import Run, grouped
 from bench.studies.outcome import Outcome
 from bench.studies.registry import STUDIES
 from benchmarks.headlines import headlines
-from benchmarks.results import ROOT, SIZE_OF
+from benchmarks.results import OVERRIDES, ROOT, SIZE_OF
 
 QUOTED_MACHINE = "2-cores-AMD-EPYC"
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
@@ -36,6 +36,7 @@ class Study:
     folder: Path
     records: list[records.Record]
     outcome: Outcome
+    overrides: str
 
     @property
     def size(self):
@@ -84,10 +85,9 @@ def _quotation(match, studies):
 
 def _analysed(archive):
     folder = archive.parent
-    for stale in set(folder.iterdir()) - {archive}:
-        stale.unlink()
     with tempfile.TemporaryDirectory() as scratch:
-        sweep = unpacked(archive, Path(scratch))
+        sweep, made = unpacked(archive, Path(scratch, "sweep")), Path(scratch, "made")
+        made.mkdir()
         planned = records.read_json(sweep / records.SWEEP)["runs"]
         varied = {repr(work_of(run["config"])): tuple(run["varied"]) for run in planned}
         runs = []
@@ -96,16 +96,21 @@ def _analysed(archive):
         ):
             record = records.read_record(path.parent)
             runs.append(Run(path.parent, record, varied[repr(work_of(record.config))]))
-        return Study(folder, [run.record for run in runs], STUDIES[folder.name](runs, folder))
+        outcome = STUDIES[folder.name](runs, made)
+        for stale in (*folder.glob("*.csv"), *folder.glob("*.png")):
+            stale.unlink()
+        shutil.copytree(made, folder, dirs_exist_ok=True)
+        overrides = (sweep / OVERRIDES).read_text("utf-8") if (sweep / OVERRIDES).exists() else ""
+    return Study(folder, [run.record for run in runs], outcome, overrides)
 
 
 def _write_page(study):
     folder, name = study.folder, study.folder.name
-    command = f"`python -m bench experiment={name} size={study.size}`"
+    command = f"python -m bench experiment={name} size={study.size} {study.overrides}".strip()
     parts = [
         f"# {name}\n",
-        f"{command}: {len(study.records)} runs on {markdown_text(study.machine)}, at commit "
-        f"{study.commits}.\n",
+        f"    {one_line(command)}\n",
+        f"{len(study.records)} runs on {markdown_text(study.machine)}, at commit {study.commits}.\n",
         study.claims,
     ]
     for title, table in study.outcome.tables.items():

@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 import os
+import shutil
 import signal
 
 import hypothesis
@@ -74,3 +75,37 @@ def own_lines(tmp_path):
         return f"--config-dir {tmp_path} experiment=few"
 
     return own_lines
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """A folder of short real runs, by name."""
+    lines = {"ddp": "", "serial": "backend=serial nodes=1", "wrong": "fault=sum_not_mean", "failed": "lr=1e9"}
+    lines |= {"three": "nodes=3 global_batch=64 batch_size=32 accumulate=1 dtype=float32", "seed": "seed=2"}
+    lines |= {"lossy": "backend=ddp_fp16"}
+    root = tmp_path_factory.mktemp("real")
+    for name, line in lines.items():
+        execute(
+            prepare(compose(["steps=8", "device=cpu", "dataset.test_samples=0", *line.split()])), root / name
+        )
+    return root
+
+
+@pytest.fixture
+def launches(real, tmp_path):
+    """Copies of a real run, with these speeds."""
+    seconds = itertools.count(1)
+
+    def launches(folder, speeds, of="ddp", backend=None, label=None, minutes=(), **environment):
+        for speed, minute in itertools.zip_longest(speeds, minutes, fillvalue=0):
+            own = tmp_path / folder / str(len(list((tmp_path / folder).glob("*"))))
+            record = json.loads((shutil.copytree(real / of, own) / "run.json").read_text())
+            record |= {"samples_per_second": speed, "step_seconds": 64 / speed}
+            record |= {"started": f"2026-01-01T00:{minute:02}:00+00:00", "training_seconds": next(seconds)}
+            record["config"] |= {"label": label}
+            record["config"]["backend"]["name"] = backend or record["config"]["backend"]["name"]
+            record["environment"] |= {"crowded": False} | environment
+            (own / "run.json").write_text(json.dumps(record))
+        return own
+
+    return launches

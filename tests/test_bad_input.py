@@ -22,6 +22,7 @@ def refusal(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("line", "fix"),
     [
+        ("model.args.url=${oc.env:HOME} model=custom model.factory=a:b", "read the variable itself"),
         ("bakend=ddp", "Did you mean backend?"),
         ("+momentum=0.9", "optimizer.momentum"),
         ("backend=horovod", "byteps_ddp"),

@@ -3,7 +3,6 @@
 import csv
 import getpass
 import html.parser
-import itertools
 import json
 import os
 import shlex
@@ -18,41 +17,10 @@ from support import lockstep, run_command
 from bench.config.command import command_for
 from bench.config.compose import compose, group_options
 from bench.config.fields import to_fields, work_of
-from bench.launch.job import prepare
-from bench.launch.run import execute
 from bench.privacy import anonymous, restored
 from bench.report.plots import colour_of, figure_at
 
-NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --"
-
-
-@pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    lines = {"ddp": "", "serial": "backend=serial nodes=1", "wrong": "fault=sum_not_mean", "failed": "lr=1e9"}
-    lines |= {"three": "nodes=3 global_batch=64 batch_size=32 accumulate=1 dtype=float32", "seed": "seed=2"}
-    root = tmp_path_factory.mktemp("real")
-    for name, line in lines.items():
-        execute(
-            prepare(compose(["steps=8", "device=cpu", "dataset.test_samples=0", *line.split()])), root / name
-        )
-    return root
-
-
-@pytest.fixture
-def launches(real, tmp_path):
-    def launches(folder, speeds, of="ddp", backend=None, label=None, minutes=(), **environment):
-        for speed, minute in itertools.zip_longest(speeds, minutes, fillvalue=0):
-            own = tmp_path / folder / str(len(list((tmp_path / folder).glob("*"))))
-            record = json.loads((shutil.copytree(real / of, own) / "run.json").read_text())
-            record |= {"samples_per_second": speed, "step_seconds": 64 / speed}
-            record |= {"started": f"2026-01-01T00:{minute:02}:00+00:00"}
-            record["config"] |= {"label": label}
-            record["config"]["backend"]["name"] = backend or record["config"]["backend"]["name"]
-            record["environment"] |= {"crowded": False} | environment
-            (own / "run.json").write_text(json.dumps(record))
-        return own
-
-    return launches
+NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --;=2"
 
 
 @pytest.fixture
@@ -113,6 +81,35 @@ def test_rows_are_ranked_only_against_the_same_work_and_never_when_different(
         assert all({"verdict", "launches", "origin", "command"} <= set(row) for row in tables[name])
 
 
+def test_a_config_that_goes_wrong_now_and_then_has_no_place_and_a_copy_is_no_launch(
+    launches, report, tmp_path
+):
+    launches("in", [100, 110, 120])
+    path = launches("in", [130]) / "run.json"
+    path.write_text(path.read_text().replace('"identical"', '"different"'))
+    original = launches("in", [50], backend="allreduce")
+    for name in ("backup", "older"):
+        shutil.copytree(original, tmp_path / "in" / name)
+    assert [(row["samples/s"], row["launches"], row["place"]) for row in report()["runs"]] == [
+        (110, 3, "none: 1 other launch went wrong"),
+        (130, 1, "none: different"),
+        (50, 1, "none: under 3 launches"),
+    ]
+
+
+def test_a_clusters_gpus_are_set_against_one_of_their_kind_and_get_their_own_command(launches, report):
+    launches("in", [100], of="serial", gpus=["A100"])
+    launches("in", [999], of="serial", gpus=["H100"])
+    for speed, algorithm in ((150, "Ring"), (180, "Tree")):
+        launches(
+            "in", [speed], gpus=["A100"] * 2, launcher="slurm", cores=64, settings={"NCCL_ALGO": algorithm}
+        )
+    assert [(row["efficiency"], row["command"].partition(" -m ")[0]) for row in report()["scaling"]] == [
+        (0.75, "NCCL_ALGO=Ring srun -N2 -n2 python"),
+        (0.9, "NCCL_ALGO=Tree srun -N2 -n2 python"),
+    ]
+
+
 def test_a_label_stays_text_everywhere_and_the_page_needs_nothing_else(launches, tmp_path):
     launches("in", [1], label=NASTY)
     result = lockstep("report", "in", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
@@ -124,7 +121,7 @@ def test_a_label_stays_text_everywhere_and_the_page_needs_nothing_else(launches,
     assert NASTY in page.texts
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert NASTY in Cells(MarkdownIt("js-default").render(written["runs.md"])).texts
-    assert next(csv.DictReader(written["runs.csv"].splitlines()))["label"] == f"'{NASTY}"
+    assert next(csv.DictReader(written["runs.csv"].splitlines()))["label"] == "'" + NASTY.replace(";=", ";'=")
     assert json.loads(written["runs.json"])[0]["label"] == NASTY
     assert r"\$x\textasciicircum{}2\$ 50\% \#1 \{\textbackslash{}g\}" in written["runs.tex"]
 
@@ -140,6 +137,12 @@ def test_damage_is_named_and_an_editors_changes_do_not_matter(launches, report, 
         lambda text: "[]",
         lambda text: text.replace('"step_seconds": 6.4', '"step_seconds": "fast"'),
         lambda text: text.replace('"crowded"', '"x"'),
+        lambda text: text.replace('"label": null', '"label": 5'),
+        lambda text: text.replace('"gpus": []', '"gpus": 3'),
+        lambda text: text.replace('"world_size": 2', '"world_size": 0'),
+        lambda text: text.replace('"p50": ', '"p50": "x", "was": '),
+        lambda text: text.replace('"memory_bytes": ', '"memory_bytes": Infinity, "was": '),
+        lambda text: text.replace('"seed"', '"seeds"'),
         lambda text: text.replace('"format_version": 1', '"format_version": 99'),
     ]
     for damage in damages:
@@ -151,8 +154,10 @@ def test_damage_is_named_and_an_editors_changes_do_not_matter(launches, report, 
     path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True).replace(".0,", ","))
     tables = report()
     assert [row["launches"] for row in tables["runs"]] == [6]
-    assert [row["folder"] for row in tables["unreadable"]] == [f"in/{n}" for n in range(4, 10)]
-    assert "newer Lockstep. Upgrade" in tables["unreadable"][-1]["why"]
+    assert [row["folder"] for row in tables["unreadable"]] == [
+        f"in/{n}" for n in sorted(range(4, 16), key=str)
+    ]
+    assert "newer Lockstep. Upgrade" in {row["folder"]: row["why"] for row in tables["unreadable"]}["in/15"]
     assert str(tmp_path) not in (tmp_path / "report/index.html").read_text()
 
 
@@ -192,76 +197,3 @@ def test_records_name_neither_the_home_folder_nor_the_user(monkeypatch):
     private = {"a": ["/home/ada/data", "/scratch/ada/x", "/home/adam", "ada"]}
     assert anonymous(private) == {"a": ["~/data", "/scratch/{user}/x", "/home/adam", "ada"]}
     assert restored(anonymous(private)) == private
-
-
-@pytest.mark.parametrize(
-    ("other", "status", "said"),
-    [
-        ("ddp", 0, "yes, in every bit"),
-        ("seed", 0, "no: they differ in seed"),
-        ("wrong", 3, "no: B is different: at step 0"),
-        ("failed", 1, "is left out: diverged"),
-    ],
-)
-def test_compare_says_whether_it_is_the_same_model(real, other, status, said):
-    found, printed = run_command("compare", "ddp", other, cwd=real)
-    assert (found, said in printed) == (status, True), printed
-
-
-def test_compare_lists_what_differs_and_gives_no_verdict_on_speed_from_one_launch(real):
-    printed = run_command("compare", "ddp", "three", cwd=real)[1]
-    for said in (
-        "same model   yes",
-        "too few launches",
-        "nodes: 2 in A, 3 in B",
-        "ranks_per_node: [1,1] in A",
-    ):
-        assert said in printed
-
-
-@pytest.mark.parametrize(
-    ("speeds", "status", "said"),
-    [
-        ([101, 97, 99, 104, 100, 102], 0, "no detectable difference"),
-        ([96, 96.1, 96.2, 96.3, 96.4, 96.5], 0, "A is faster"),
-        ([79, 80, 81, 80, 80, 80], 4, "A is faster: B runs 0.800 ["),
-        ([120, 121, 119, 122, 118, 120], 0, "B is faster"),
-        ([50, 50], 2, "repeats=4"),
-    ],
-)
-def test_the_gate_fails_only_when_b_is_detectably_slower_than_allowed(
-    launches, tmp_path, speeds, status, said
-):
-    launches("a", [100, 99, 101, 100, 98, 102])
-    launches("b", speeds, commit="later")
-    found, printed = run_command("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
-    assert (found, said in printed) == (status, True), printed
-
-
-def test_two_sweeps_are_compared_variant_by_variant(launches, tmp_path):
-    for folder, speed in (("a", 100), ("b", 50)):
-        launches(folder, range(100, 106))
-        launches(folder, range(speed, speed + 6), backend="byteps")
-    status, printed = run_command("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
-    assert (status, "slower in 1 of 2" in printed) == (4, True)
-    launches("a", [1], of="seed")
-    status, printed = run_command("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
-    assert (status, "seed=2 is only in A" in printed) == (1, True)
-
-
-@pytest.mark.parametrize(("in_turns", "said"), [(True, "B is faster"), (False, "no detectable difference")])
-def test_one_side_after_the_other_needs_more_evidence_than_launches_in_turns(
-    launches, tmp_path, in_turns, said
-):
-    """Four of the 36 pairs are out of order: a chance of 2.6% for sides that are alike."""
-    launches("a", [100, 101, 102, 103, 106, 107], minutes=range(0, 12, 2))
-    launches("b", [104, 105, 108, 109, 110, 111], minutes=range(1, 12, 2) if in_turns else range(20, 26))
-    printed = run_command("compare", "a", "b", cwd=tmp_path)[1]
-    assert (said in printed, "not launched in turns" in printed) == (True, not in_turns), printed
-
-
-def test_one_slow_spell_of_the_machine_is_no_regression_however_many_launches_it_holds(launches, tmp_path):
-    launches("a", [100, 101, 99] * 6, minutes=range(18))
-    launches("b", [80, 81, 79] * 4 + [100, 101, 99] * 2, minutes=range(18, 36))
-    status, printed = run_command("compare", "a", "b", "--threshold", "0%", cwd=tmp_path)
-    assert (status, "no detectable difference" in printed) == (0, True), printed

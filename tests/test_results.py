@@ -73,6 +73,7 @@ def test_make_results_carries_on_where_it_stopped(tmp_path):
             ("ok", "2"),
         ]
     assert not sweep.exists()
+    assert tables._analysed(tmp_path / "results/mine/exact/records.tar.xz").overrides.split() == overrides
 
 
 def test_new_results_do_not_make_the_commit_dirty_but_new_code_does(tmp_path, monkeypatch):
@@ -91,4 +92,4 @@ def test_new_results_do_not_make_the_commit_dirty_but_new_code_does(tmp_path, mo
     for path in files:
         path.write_text("changed")
         commits.append(environment._commit())
-    assert (len(commits[0]), commits[1]) == (40, f"{commits[0]}-dirty")
+    assert (len(commits[0]), commits[1][:46]) == (40, f"{commits[0]}-dirty")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -37,8 +38,15 @@ def overrides_for(work: Fields) -> list[str]:
     return overrides + ["data_dir=FOLDER"] * (work["dataset.name"] == "folder")
 
 
-def command_for(work: Fields) -> str:
-    return shlex.join(["python", "-m", "bench", *overrides_for(work)])
+def command_for(work: Fields, launcher: str = "local", layout: Sequence[int] = (1,)) -> str:
+    """`layout` is the ranks on each node. Where the nodes meet is for the cluster's own flags to say."""
+    nodes, ranks = len(layout), sum(layout)
+    start = {
+        "torchrun": f"torchrun --nnodes {nodes} --nproc-per-node {layout[0]}",
+        "slurm": f"srun -N{nodes} -n{ranks} python",
+        "mpirun": f"mpirun -n {ranks} python",
+    }
+    return f"{start.get(launcher, 'python')} -m bench {shlex.join(overrides_for(work))}"
 
 
 @cache

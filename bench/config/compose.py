@@ -19,14 +19,14 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.config.fields import TEXT, changed
 from bench.config.layout import settled
 from bench.config.schema import GROUPS, PLUGGABLE, Config, keys
 from bench.config.user_files import plain_copy
-from bench.config.validate import validate_keys
+from bench.config.validate import validate_keys, validate_size
 from bench.errors import BadInput, not_one_of
 
 MAX_RUNS = 2000
@@ -165,7 +165,9 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     if config_dir:
         for_hydra.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
     try:
-        config = cast(Config, OmegaConf.to_object(hydra.compose("config", for_hydra)))
+        composed = hydra.compose("config", for_hydra)
+        _refuse_variables_in_args(composed)
+        config = cast(Config, OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise _explained(error, given) from error
     config = changed(config, {name: _unquoted(value) for name, value in given.items() if name in TEXT})
@@ -176,7 +178,19 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
         if group in PLUGGABLE and getattr(config, group).name == getattr(Config(), group).name
     }
     validate_keys(config := changed(config, names))
+    validate_size(config)
     return config
+
+
+def _refuse_variables_in_args(composed: DictConfig) -> None:
+    for group in PLUGGABLE:
+        arguments = cast(dict[str, object], OmegaConf.to_container(composed[group]))["args"]
+        for name, value in arguments.items() if isinstance(arguments, dict) else ():
+            if "oc.env" in str(value):
+                raise BadInput(
+                    f"{group}.args.{name}={value} would write what may be a secret into the record. "
+                    "Have your code read the variable itself."
+                )
 
 
 def _explained(error: BaseException, given: dict[str, str]) -> BadInput:

@@ -1,10 +1,12 @@
 """A config as plain fields, which is how records keep it and hosts compare it."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from bench.config.schema import GROUPS, Config, keys
+from bench.errors import BadInput
 
 Fields = dict[str, Any]
 INCIDENTAL = frozenset(name for name, rules, _ in keys(Config()) if rules.incidental)
@@ -53,6 +55,28 @@ def work_of(fields: Fields) -> Fields:
     return {name: value for name, value in with_defaults(fields).items() if name not in INCIDENTAL}
 
 
+def refuse_odd_values(fields: Fields) -> None:
+    """Of a record, which may have been edited. Only types, since its version may have had other ranges."""
+    if missing := [name for name in ("backend", "model", "dataset", "steps", "seed") if name not in fields]:
+        raise ValueError(f"its config has no {missing[0]}")
+    for name, value in flat(fields).items():
+        if name not in _TYPES:
+            raise BadInput(f"It has the key {name}, perhaps from a newer Lockstep. Upgrade to read it.")
+        if not isinstance(value, _TYPES[name]):
+            raise ValueError(f"{name} is {value!r}")
+
+
+def _types(section: type, prefix: str = "") -> Iterator[tuple[str, tuple[type, ...]]]:
+    for name, hint in get_type_hints(section).items():
+        if name in GROUPS and not prefix:
+            yield from _types(hint, f"{name}.")
+            continue
+        kinds = [
+            get_origin(own) or own for own in (get_args(hint) if isinstance(hint, UnionType) else [hint])
+        ]
+        yield prefix + name, (object,) if Any in kinds else (*kinds, *[int] * (float in kinds))
+
+
 def unusual(work: Fields) -> Fields:
     """Without the keys that have the schema's default."""
     return {name: value for name, value in work.items() if value != _DEFAULTS.get(name)}
@@ -68,3 +92,4 @@ def differences(left: Fields, right: Fields) -> dict[str, tuple[Any, Any]]:
 
 
 _DEFAULTS = flat(to_fields(Config()))
+_TYPES = dict(_types(Config))

@@ -24,6 +24,14 @@ def validate_keys(config: object) -> None:
             raise BadInput(f"{name}={value} is too large. Use {name}={rules.most} or less.")
 
 
+def validate_size(config: Config) -> None:
+    """Only of a composed config. A recorded one keeps its experiment's name, and not its runs."""
+    sizes = [size for size in SIZES if getattr(config.experiment, size)]
+    if config.size not in (sizes or ["quick"]):
+        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
+        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
+
+
 def validate(config: Config) -> None:
     validate_keys(config)
     for cause in config.expected_causes:
@@ -35,10 +43,6 @@ def validate(config: Config) -> None:
     _validate_optimizer(config)
     _validate_sampler(config)
     _validate_adaptation(config)
-    sizes = [size for size in SIZES if getattr(config.experiment, size)]
-    if config.size not in (sizes or ["quick"]):
-        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
-        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
     if config.paced_speed and not config.paced:
         raise BadInput(f"paced_speed={config.paced_speed:g} applies only to paced compute. Add paced=true.")
     if config.pace_changes is not None and not config.paced:

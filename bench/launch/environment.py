@@ -1,5 +1,6 @@
 """What a record says of the machine and the software. Nothing here identifies a user."""
 
+import hashlib
 import json
 import os
 import platform
@@ -51,8 +52,12 @@ def _commit() -> str | None:
         with suppress(OSError):
             commit = _git(root, "rev-parse", "--verify", "--quiet", "HEAD")
             # New results or docs, which `make results` writes as it goes, are no other code.
-            is_changed = _git(root, "status", "--porcelain", "--", "bench", "conf")
-            return commit + "-dirty" * bool(is_changed) if commit else None
+            code = ("--", "bench", "conf")
+            changes = _git(root, "status", "--porcelain", *code) + _git(
+                root, "diff", "--no-ext-diff", "HEAD", *code
+            )
+            dirty = f"-dirty-{hashlib.sha256(changes.encode()).hexdigest()[:8]}" if changes else ""
+            return commit + dirty if commit else None
     with suppress(metadata.PackageNotFoundError):
         origin = json.loads(metadata.distribution("lockstep-bench").read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")  # type: ignore[no-any-return]
@@ -61,4 +66,4 @@ def _commit() -> str | None:
 
 def _git(root: Path, *arguments: str) -> str:
     command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.strip()

@@ -28,7 +28,11 @@ class Bandwidth:
         exchanges = (
             run["model"] == "payload" and not run["paced"] and ranks > 1 and run["backend"] != "serial"
         )
-        if not (exchanges and variant.timed) or any(r.record.exit_status for r in variant.runs):
+        if (
+            not (exchanges and variant.timed)
+            or variant.others_wrong
+            or any(r.record.exit_status for r in variant.runs)
+        ):
             return None
         size, latency = 1e6 * run["model.mb"], estimate([1000 * _exchange_seconds(r) for r in variant.timed])
         algbw, limit = size / latency.median / 1000, _limit_seconds(run, size)

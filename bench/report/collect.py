@@ -2,7 +2,7 @@
 
 import os
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from lzma import LZMAError
@@ -10,8 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench import records
+from bench.config.fields import refuse_odd_values
 from bench.errors import BadInput, in_words
-from bench.report.runs import Launches, Run
+from bench.report.runs import Launches, Run, grouped
 
 ARCHIVE = "records.tar.xz"
 _MOST_BYTES_UNPACKED = 2**31
@@ -23,6 +24,7 @@ class Collection:
     # By folder, as it is to be shown: without the path to it, which may name a user.
     names: dict[Path, str] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
+    copies: int = 0  # of other records, which would count as launches of their own
 
 
 @contextmanager
@@ -37,11 +39,24 @@ def collected(roots: Sequence[Path]) -> Iterator[Collection]:
                 )
             root = root.parent if root.is_file() else root
             _walk(root, Path(root.resolve().name), found, seen, Path(scratch))
+        originals = [same[0] for same in grouped(found.runs, _launch_of)]
+        found.runs, found.copies = originals, len(found.runs) - len(originals)
         if not found.runs:
             why = " ".join(f"{name}: {why}" for name, why in list(found.unreadable.items())[:3])
             fix = "Give the folder of a run or a sweep, or one above it."
             raise BadInput(f"No record could be read under {', '.join(map(str, roots))}. {why or fix}")
         yield found
+
+
+def _launch_of(run: Run) -> Hashable:
+    """No two launches take the same seconds to the last bit. One that was not timed stands for itself."""
+    record = run.record
+    times = record.started, record.training_seconds, record.step_seconds, record.samples_per_second
+    return (
+        repr([run.work_but(), *times, record.status, record.verdict])
+        if record.training_seconds
+        else run.folder
+    )
 
 
 def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: Path) -> None:
@@ -72,9 +87,14 @@ def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: 
 
 def _usable(run: Run) -> Run:
     """Raises here whatever a table would stumble over later."""
+    refuse_odd_values(run.record.config)
     launches, facts = Launches([run]), run.record.environment
     _ = run.work_but(), run.hosts, launches.obstacle, launches.phases, run.command
-    _ = run.config.samples_per_step, int(facts["data"]["train"]), str.join("", run.record.notes)
+    _ = (
+        run.config.samples_per_step,
+        int(facts["data"]["train"]),
+        "".join([*run.record.notes, *facts["gpus"], *facts["settings"].values()]),
+    )
     if bool(run.record.step_seconds) != bool(run.record.samples_per_second):
         raise ValueError("it has only one of step_seconds and samples_per_second")
     return run

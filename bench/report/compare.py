@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.analysis.statistics import CONFIDENCE, Estimate, launches_for
+from bench.analysis.statistics import CONFIDENCE, Estimate, estimate, launches_for
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
@@ -26,13 +26,15 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
         for name, found in (("A", left), ("B", right)):
             troubles += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
             unfinished = (
-                run for run in found.runs if run.record.status != Status.OK and not run.record.finding
+                run for run in found.runs if run.record.status != Status.OK and not run.record.is_different
             )
             troubles += [
                 f"{name}: {found.names[run.folder]} is left out: {run.record.status}." for run in unfinished
             ]
             sides.append(
-                by_config([run for run in found.runs if run.record.status == Status.OK or run.record.finding])
+                by_config(
+                    [run for run in found.runs if run.record.status == Status.OK or run.record.is_different]
+                )
             )
         pairs, lone = _paired(*sides)
         # With several pairs each needs more, or one of them would raise an alarm by chance.
@@ -46,7 +48,7 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
             raise BadInput(
                 "No run in A has a counterpart in B. Give two runs, or two sweeps of the same values."
             )
-        if any(run.record.finding for run in (*left.runs, *right.runs)):
+        if any(run.record.is_different for run in (*left.runs, *right.runs)):
             return Exit.DIFFERENT
         if threshold is None:
             return Exit.DONE if pairs else Exit.FAILED
@@ -61,12 +63,14 @@ def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
     if len(speeds) < len(pairs):
         least = launches_for(confidence)
         raise BadInput(f"With so few timed launches the gate could never fail. Use repeats={least} or more.")
-    slower = sum(is_regression(speed, threshold) for speed in speeds)
-    print(
-        f"\nThe gate {'fails' if slower else 'passes'}: B is detectably over {100 * threshold:g}% slower in "
-        f"{slower} of {len(pairs)}."
-    )
-    return Exit.CLAIM_FAILED if slower else Exit.DONE
+    if slower := sum(is_regression(speed, threshold) for speed in speeds):
+        where = f" in {slower} of {len(pairs)} pairs" * (len(pairs) > 1)
+        print(f"\nThe gate fails: B is more than {100 * threshold:g}% slower{where}.")
+        return Exit.CLAIM_FAILED
+    print(f"\nThe gate passes: B is not detectably more than {100 * threshold:g}% slower.")
+    if (worst := 1 - min(speed.low for speed in speeds)) > threshold:
+        print(f"It could still be up to {worst:.0%} slower. More launches, in turns, would narrow that.")
+    return Exit.DONE
 
 
 def _paired(left: Sequence[Launches], right: Sequence[Launches]) -> tuple[list[Pair], list[str]]:
@@ -93,10 +97,15 @@ def _described(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
     if titled:
         yield " ".join(overrides_for(a.work))
     yield f"same model   {pair.sameness()[1]}"
+    for title, field, form in (("loss", "loss", ".4f"), ("accuracy", "test_accuracy", ".2%")):
+        if all(figures := [side.figures(field) for side in (pair.a, pair.b)]):
+            yield f"{title:<12} {estimate(figures[0]):{form}} in A, {estimate(figures[1]):{form}} in B"
     yield f"speed        {_speed(pair, confidence)}"
     for name, side in (("A", pair.a), ("B", pair.b)):
         if side.obstacle and side.obstacle not in ("different", "not timed"):
             yield f"caution      {name}: {side.obstacle}"
+    if any(a.machine[key] != b.machine[key] for key in ("cpu", "cores", "gpus")):
+        yield "caution      A and B ran on different hardware, so the speed compares that too"
     if (speed := pair.speed(confidence)) and speed.confidence >= confidence and not pair.in_turns:
         yield f"caution      {_NOT_IN_TURNS}"
     for title, sides in (("config", [a.work, b.work]), ("environment", [_environment(a), _environment(b)])):
@@ -106,7 +115,7 @@ def _described(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
 
 
 def _speed(pair: Pair, confidence: float) -> str:
-    if any(run.record.finding for run in (*pair.a.runs, *pair.b.runs)):
+    if any(run.record.is_different for run in (*pair.a.runs, *pair.b.runs)):
         return "not compared, since a run is different"
     if (speed := pair.speed(confidence)) is None:
         return "not compared, since a side has no timed steps"
@@ -118,7 +127,9 @@ def _speed(pair: Pair, confidence: float) -> str:
     said = (
         "no detectable difference" if speed.low <= 1 <= speed.high else f"{'AB'[speed.median > 1]} is faster"
     )
-    return f"{said}: B runs {speed:.3f} times as fast as A ({speed.confidence:.0%} interval, {basis})"
+    return (
+        f"{said}: B runs {speed:.3f} times as fast as A ({min(speed.confidence, 0.99):.0%} interval, {basis})"
+    )
 
 
 def _environment(run: Run) -> Fields:

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.analysis.statistics import Estimate, ratio, unpaired_ratio
-from bench.report.runs import Launches
+from bench.report.runs import Launches, Run, grouped
 
-LAYOUT = ("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay", "label")
+_LAYOUT = (
+    *("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay", "label"),
+    *("launcher", "transport", "device", "gpus", "cpus", "cores"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,5 +42,22 @@ def efficiencies(variants: Sequence[Launches]) -> list[Efficiency]:
     def is_alone(variant: Launches) -> bool:
         return variant.first["backend"] == "serial" and variant.first.record.world_size == 1
 
-    baselines = {variant.first.work_but(*LAYOUT): variant for variant in variants if is_alone(variant)}
-    return [Efficiency(v, baselines.get(v.first.work_but(*LAYOUT))) for v in variants if not is_alone(v)]
+    def baseline(run: Run) -> Launches | None:
+        """Of several, the one that was launched most like it."""
+        return max(
+            baselines.get(_one_ranks_work(run), []),
+            key=lambda own: (not own.obstacle, own.first.machine == run.machine, len(own.runs)),
+            default=None,
+        )
+
+    alone = grouped(filter(is_alone, variants), lambda variant: _one_ranks_work(variant.first))
+    baselines = {_one_ranks_work(own[0].first): own for own in alone}
+    return [
+        Efficiency(own, baseline(own.first) if baselines else None) for own in variants if not is_alone(own)
+    ]
+
+
+def _one_ranks_work(run: Run) -> str:
+    """With the kinds of hardware, but not how much of it there was or what launched it."""
+    kinds = sorted({*run.record.environment["gpus"], *(run.machine["cpus"] or ())}, key=str)
+    return repr([run.work_but(*_LAYOUT), kinds])

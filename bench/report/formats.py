@@ -22,6 +22,8 @@ _LATEX = str.maketrans(
 # On paper a column with longer text gets a line of its own under each row.
 _WIDEST_COLUMN = 32
 _CELLS_REMEMBERED = 2**16  # most of a large table's cells are repeats
+# Many spreadsheets split a line at semicolons.
+_AFTER_SEMICOLON = re.compile(r"""(?<=;)(?=[\s"]*[-=+@])""")
 _FIGURE = re.compile(r"~?[-+\d.,%e]*( \[.*\])?")
 _LATEX_HEAD = r"""% Needs \usepackage{booktabs,longtable}, and LuaLaTeX or \usepackage[T1]{fontenc}.
 % Wide tables need a landscape page.
@@ -107,7 +109,9 @@ def csv(frame: pd.DataFrame) -> str:
         if not isinstance(cell, str):
             return cell
         is_formula = cell.lstrip().startswith(tuple("=+-@")) and not re.fullmatch(r"[-+][\d.,]*%?", cell)
-        return "'" * (is_formula or (is_label and not cell[:1].isalpha())) + one_line(cell)
+        return "'" * (is_formula or (is_label and not cell[:1].isalpha())) + _AFTER_SEMICOLON.sub(
+            "'", one_line(cell)
+        )
 
     columns = {
         name: [inert(cell, name in ("label", "arm")) for cell in column] for name, column in frame.items()

@@ -14,14 +14,18 @@ from bench.report.plots import MOST_PANELS
 # Each plot's caption, and the table that it stands below.
 PLOTS = {
     "verdicts": ("How many runs of each backend had each verdict.", "runs"),
-    "loss": ("Loss curves. Grey is the band of serial runs that differ only in summation order.", "runs"),
+    "loss": (
+        "Loss curves. Two or more serial runs that differ only in summation order make a grey band.",
+        "runs",
+    ),
     "scaling": ("Efficiency against one plain process. Bars are the intervals.", "scaling"),
     "split": ("Where a step's time goes.", "split"),
     "bandwidth": ("Bus bandwidth against message size.", "bandwidth"),
 }
 # What a table that is not there would take.
 _NEEDS = {
-    "scaling": "a run with backend=serial nodes=1 beside the others, as in experiment=scaling",
+    "scaling": "a run with backend=serial nodes=1 beside the others, on the same kind of hardware and with "
+    "the same other keys, as in experiment=scaling",
     "bandwidth": "runs with model=payload, as in experiment=collectives",
 }
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +10,13 @@ import numpy as np
 from bench.analysis.statistics import CONFIDENCE, Estimate, launches_for, unpaired_ratio
 from bench.config.fields import Fields
 from bench.errors import listed
-from bench.records import DAMAGE, Verdict
+from bench.records import DAMAGE, STEPS, Verdict
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, varying
 
-_FIRST_LOSS_TOLERANCE = 1e-4
+_LOSS_TOLERANCES = (1e-4, 1e-3)  # at steps 0 and 1
 # A machine's speed drifts, so launches in a row are more alike than chance. Where one side follows the
-# other, neighbours are merged until this many are left, and this many times less is left to chance.
-_STRETCHES, _CAUTION = 6, 5
+# other, less is left to chance. Many launches span more drift, so they are merged, and still less is left.
+_CAUTION, _STRETCHES, _CAUTION_WHEN_MERGED = 5, 6, 20
 
 
 @dataclass(frozen=True)
@@ -26,23 +25,41 @@ class Pair:
     b: Launches
 
     def sameness(self) -> tuple[bool, str]:
+        """Whether B is shown to train A's model, and the answer in words."""
         sides = {"A": self.a, "B": self.b}
         for name, side in sides.items():
-            if found := next((run.record.finding for run in side.runs if run.record.finding), None):
-                return False, f"no: {name} is different: {found.message}"
-        runs = [*self.a.runs, *self.b.runs]
+            if wrong := [run.record for run in side.runs if run.record.is_different]:
+                return False, f"no: {name} is different" + (
+                    f": {found.message}" if (found := wrong[0].finding) else ""
+                )
+        runs, a, b = [*self.a.runs, *self.b.runs], self.a.first, self.b.first
         if len(hashes := {run.record.weights_sha256 for run in runs}) == 1 and None not in hashes:
             return True, "yes, in every bit"
         if keys := varying([_mathematics(run) for run in runs]):
             return False, f"no: they differ in {listed(key.removesuffix('.name') for key in keys)}"
-        if any(run.record.verdict == Verdict.UNCHECKED for run in runs):
+        verdicts = {run.record.verdict for run in runs}
+        if Verdict.UNCHECKED in verdicts:
             return False, "unknown: the weights differ, and a run is unchecked"
-        if not _begin_alike(self.a.first, self.b.first):
-            return False, "no: each follows its own reference, but their first losses differ"
+        # Each verdict is against the reference of its own code, and the two references may differ.
+        try:
+            if gap := _early_gap(a, b, is_lossy=Verdict.APPROXIMATE in verdicts):
+                return False, f"no: each follows its own reference, but {gap}"
+        except DAMAGE:
+            return False, f"unknown: the weights differ, and a {STEPS} cannot be read"
+        if verdicts == {Verdict.IDENTICAL} and _differ_in_code_alone(a, b):
+            return (
+                False,
+                "unknown: each is identical to its own reference and only the code differs, but so do the "
+                "weights",
+            )
         if lossy := [
             name for name, side in sides.items() if side.first.record.verdict == Verdict.APPROXIMATE
         ]:
-            return True, f"approximately: {listed(lossy)} is lossy by declaration"
+            is_alike = len(lossy) == 2 and not varying([_compression(a), _compression(b)])
+            return (
+                is_alike,
+                f"approximately: {listed(lossy)} {'are' if len(lossy) > 1 else 'is'} lossy by declaration",
+            )
         return True, "yes, apart from rounding: the weights differ, but each step follows the same reference"
 
     @property
@@ -51,7 +68,7 @@ class Pair:
             (run.record.started, side) for side, own in enumerate((self.a, self.b)) for run in own.timed
         ]
         streaks = sum(1 for _ in itertools.groupby(side for _, side in sorted(starts)))
-        return streaks > min(len(self.a.timed), len(self.b.timed))
+        return streaks > max(2, min(len(self.a.timed), len(self.b.timed)))
 
     def speed(self, confidence: float = CONFIDENCE) -> Estimate | None:
         """B's over A's."""
@@ -64,7 +81,8 @@ class Pair:
         if self.in_turns:
             return unpaired_ratio(b, a, confidence)
         most = max(_STRETCHES, launches_for(confidence))
-        return unpaired_ratio(_merged(b, most), _merged(a, most), 1 - (1 - confidence) / _CAUTION)
+        caution = _CAUTION_WHEN_MERGED if max(len(a), len(b)) > most else _CAUTION
+        return unpaired_ratio(_merged(b, most), _merged(a, most), 1 - (1 - confidence) / caution)
 
 
 def _merged(speeds: Sequence[float], most: int) -> list[float]:
@@ -87,8 +105,27 @@ def _mathematics(run: Run) -> Fields:
     }
 
 
-def _begin_alike(a: Run, b: Run) -> bool:
-    """Another device or torch may draw other weights or masks from the same seed."""
-    with suppress(*DAMAGE):
-        return math.isclose(a.steps["loss"].iloc[0], b.steps["loss"].iloc[0], rel_tol=_FIRST_LOSS_TOLERANCE)
-    return True
+def _differ_in_code_alone(a: Run, b: Run) -> bool:
+    code = ("commit", "lockstep")
+    return a.work_but("label") != b.work_but("label") and a.work_but("label", *code) == b.work_but(
+        "label", *code
+    )
+
+
+def _compression(run: Run) -> Fields:
+    return {key: run[key] for key in ("backend", "backend.compression", "backend.powersgd_rank")}
+
+
+def _early_gap(a: Run, b: Run, is_lossy: bool) -> str:
+    """Only what rounding cannot have amplified: the plan of the steps, and the first losses."""
+    left, right = a.steps, b.steps
+    for step, tolerance in enumerate(_LOSS_TOLERANCES[: 1 if is_lossy else a.record.steps]):
+        if not math.isclose(left["loss"].iloc[step], right["loss"].iloc[step], rel_tol=tolerance):
+            return f"their losses differ at step {step}"
+    follows_gradients = (
+        a["lr_scaling"] in ("adascale", "lena") or a["warmup"] == "adaptive" or a["adaptive_batch"]
+    )
+    for column, words in ({"samples": "batches"} | ({} if follows_gradients else {"lr": "rates"})).items():
+        if not (alike := np.isclose(left[column], right[column], rtol=1e-9, atol=0)).all():
+            return f"their {words} differ at step {alike.argmin()}"
+    return ""

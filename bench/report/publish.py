@@ -1,14 +1,16 @@
 """`python -m bench report`: the tables in four formats, the plots, and one page that holds them all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from bench.errors import BadInput, Exit
 from bench.progress import tell
 from bench.records import DAMAGE
 from bench.report import plots, sameness_plots, speed_plots
 from bench.report.collect import collected
-from bench.report.formats import one_line
+from bench.report.formats import Table, one_line
 from bench.report.page import PLOTS, page
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, grouped
 from bench.report.sections import RIVALS, Sections
@@ -19,32 +21,46 @@ _MOST_CURVES = 60
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
-    own = [out / f"{name}.{ending}" for name in _TABLES for ending in ("md", "csv", "json", "tex")]
-    own += [out / f"{name}.png" for name in PLOTS]
+    own = [PAGE, *(f"{name}.png" for name in PLOTS)]
+    own += [f"{name}.{ending}" for name in _TABLES for ending in ("md", "csv", "json", "tex")]
     is_a_report = (out / PAGE).is_file() and b'content="Lockstep"' in (out / PAGE).read_bytes()[:500]
-    if not is_a_report and (taken := [path for path in (out / PAGE, *own) if path.exists()]):
-        raise BadInput(f"{taken[0]} is not from a report, and would be overwritten. Choose another --out.")
-    with collected(roots) as found:
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            (out / PAGE).write_text(page([], {}, 0), "utf-8")  # so that a report cut short is known as one
-        except OSError as error:
-            raise BadInput(
-                f"Cannot write to --out {out}: {error.strerror}. Choose another folder."
-            ) from error
-        for path in own:
-            path.unlink(missing_ok=True)
-        sections = Sections(found)
-        _draw(sections, out)
-        tables = sections.tables()
-    for name, text in (entry for table in tables for entry in table.files().items()):
-        (out / name).write_text(text, "utf-8")
-    images = {name: (out / f"{name}.png").read_bytes() for name in PLOTS if (out / f"{name}.png").exists()}
-    (out / PAGE).write_text(page(tables, images, len(found.runs)), "utf-8")
+    if not is_a_report and (taken := [name for name in own if (out / name).exists()]):
+        raise BadInput(
+            f"{out / taken[0]} is not from a report, and would be overwritten. Choose another --out."
+        )
+    with collected(roots) as found, _staging(out) as staged:
+        tables = _write(Sections(found), staged)
+        for name in own:  # the page first, by which a report is known
+            if (staged / name).exists():
+                (staged / name).replace(out / name)
+            else:
+                (out / name).unlink(missing_ok=True)
     for name, why in found.unreadable.items():
         tell(one_line(f"{name}: {why}"))
-    print(f"{len(found.runs):,} runs: {', '.join(table.name for table in tables)}. Open {out / PAGE}")
+    copies = f", and {found.copies:,} copies of them that are left out" * bool(found.copies)
+    print(f"{len(found.runs):,} runs{copies}: {', '.join(table.name for table in tables)}. Open {out / PAGE}")
     return Exit.DONE
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """An earlier report stays until this one is whole."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=out) as staged:
+            yield Path(staged)
+    except OSError as error:
+        raise BadInput(f"Cannot write to --out {out}: {error.strerror}. Choose another folder.") from error
+
+
+def _write(sections: Sections, out: Path) -> list[Table]:
+    _draw(sections, out)
+    tables = sections.tables()
+    for name, text in (entry for table in tables for entry in table.files().items()):
+        (out / name).write_text(text, "utf-8")
+    images = {path.stem: path.read_bytes() for path in out.glob("*.png")}
+    (out / PAGE).write_text(page(tables, images, len(sections.found.runs)), "utf-8")
+    return tables
 
 
 def _draw(sections: Sections, out: Path) -> None:
@@ -75,7 +91,7 @@ def _curves(sections: Sections) -> dict[str, list[Run]]:
     for number, (runs, own) in enumerate(zip(groups, apart, strict=True), 1):
         readable = []
         # The band first, then what went wrong, so that neither is cut off.
-        runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.finding))
+        runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.is_different))
         for run in runs[:_MOST_CURVES]:
             try:
                 readable += [run] * bool(len(run.steps["loss"]))

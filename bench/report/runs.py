@@ -13,7 +13,7 @@ import pandas as pd
 from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, unusual, with_defaults, work_of
 from bench.config.schema import GROUPS, Config
-from bench.records import PHASES, TIMELINE, Record, Status, Verdict, read_steps
+from bench.records import PHASES, TIMELINE, Record, Status, read_steps
 
 T = TypeVar("T")
 # Runs that differ in any of these are never averaged, nor set against each other.
@@ -75,7 +75,8 @@ class Run:
 
     @cached_property
     def command(self) -> str:
-        return command_for(self.work)
+        layout = self.config.ranks_per_node
+        return command_for(self.work, self.record.environment["launcher"], layout)
 
     @cached_property
     def machine(self) -> Fields:
@@ -123,6 +124,8 @@ class Launches:
     """The independent launches of one config, in the order of their rounds."""
 
     runs: Sequence[Run]
+    # Further launches of the config that were different, failed or diverged.
+    others_wrong: int = 0
 
     @property
     def first(self) -> Run:
@@ -139,7 +142,7 @@ class Launches:
     @cached_property
     def verdict(self) -> str:
         records = [run.record for run in self.runs]
-        said = (r.verdict if r.status == Status.OK or r.finding else f"({r.status})" for r in records)
+        said = (r.verdict if r.status == Status.OK or r.is_different else f"({r.status})" for r in records)
         return "/".join(dict.fromkeys(said))
 
     @property
@@ -161,7 +164,8 @@ class Launches:
         """Why its speed may not be set against another's, if it may not."""
         records, facts = [run.record for run in self.runs], self.first.record.environment
         reasons = {
-            "different": any(record.verdict == Verdict.DIFFERENT for record in records),
+            "different": any(record.is_different for record in records),
+            f"{self.others_wrong} other launch{'es' * (self.others_wrong > 1)} went wrong": self.others_wrong,
             "it went wrong": any(record.exit_status for record in records),
             "more ranks than cores": facts["crowded"],
             "ranks share a GPU": facts.get("shared_gpus"),

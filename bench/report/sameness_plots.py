@@ -65,7 +65,7 @@ def curves_over_bands(groups: Mapping[str, Sequence[Run]], path: Path) -> None:
                     xlabel=along, ylabel=f"minus {'the serial median' if references else 'the first run'}"
                 )
         figure.legend(
-            list(handles.values()), list(handles), loc="outside upper center", ncols=min(5, len(handles))
+            list(handles.values()), list(handles), loc="outside upper center", ncols=min(4, len(handles))
         )
 
 
@@ -80,8 +80,8 @@ def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> dict[s
         )
         curves = [(run, loss) for run, loss in curves if run["backend"] != "serial"]
     for run, loss in curves:
-        is_wrong = run.record.verdict == Verdict.DIFFERENT
-        (handles[short(run["backend"] + ": different" * is_wrong)],) = axes.plot(
+        is_wrong = run.record.is_different
+        (handles[_accountable(run) + ": different" * is_wrong],) = axes.plot(
             loss,
             ":" if is_wrong else "-",
             marker="o" if len(loss) == 1 else "",

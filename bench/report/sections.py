@@ -1,18 +1,21 @@
 """A report's tables. A row is the launches of one config on one kind of machine."""
 
+import re
+import shlex
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 from bench.analysis.statistics import Estimate, estimate
 from bench.errors import in_words
-from bench.records import DAMAGE, PHASES, Status, Verdict
+from bench.records import DAMAGE, LOGS, PHASES, Status, Verdict
 from bench.report import summary
 from bench.report.bandwidth import Bandwidth
 from bench.report.collect import Collection
 from bench.report.efficiency import Efficiency, efficiencies
 from bench.report.formats import Row, Table
-from bench.report.runs import Launches, Run, grouped
+from bench.report.runs import Launches, Run, grouped, varying
 
 _LEAST_LAUNCHES_RANKED = 3
 RIVALS = ("backend", "servers", "label")
@@ -21,13 +24,22 @@ RIVALS = ("backend", "servers", "label")
 class Sections:
     def __init__(self, found: Collection) -> None:
         self.found = found
-        self._finished = [run for run in found.runs if run.record.status == Status.OK]
-        # A launch that went wrong is never averaged with those that did not.
-        self.variants = list(
-            map(Launches, grouped(self._finished, lambda r: (r.work_but(), bool(r.record.finding))))
-        )
+        self.variants = [own for runs in grouped(found.runs, Run.work_but) for own in _sorted_out(runs)]
         self._machines = grouped(found.runs, lambda run: repr(run.machine))
         self._machine_of = {run.folder: n for n, runs in enumerate(self._machines, 1) for run in runs}
+
+    @cached_property
+    def _variables(self) -> dict[Path, str]:
+        """For each run, the tuning variables that tell it from others with its command."""
+        found = {}
+        for runs in grouped(self.found.runs, lambda run: run.command):
+            given = [run.record.environment["settings"] for run in runs]
+            names = varying(given)
+            for run, own in zip(runs, given, strict=True):
+                found[run.folder] = "".join(
+                    f"{name}={shlex.quote(own[name])} " for name in names if name in own
+                )
+        return found
 
     @cached_property
     def efficiencies(self) -> list[Efficiency]:
@@ -79,7 +91,7 @@ class Sections:
             "launches": len(variant.runs),
             "origin": run.origin,
             "machine": self._machine_of[run.folder],
-            "command": variant.command,
+            "command": self._variables[run.folder] + variant.command,
         }
 
     def _runs(self) -> Table:
@@ -119,7 +131,8 @@ class Sections:
             self._row(
                 variant,
                 {"step ms": _estimate(variant, "step_seconds", 1000)}
-                | {f"{phase} ms": 1000 * seconds for phase, seconds in variant.phases.items()},
+                | {f"{phase} ms": 1000 * seconds for phase, seconds in variant.phases.items()}
+                | {"caution": variant.obstacle or None},
             )
             for variant in self.variants
             if variant.timed
@@ -150,7 +163,10 @@ class Sections:
         rows = [
             self._row(
                 Launches([run]),
-                {"folder": self.found.names[run.folder], "what happened": summary.trouble(run.record)},
+                {
+                    "folder": self.found.names[run.folder],
+                    "what happened": _without_paths(summary.trouble(run.record)),
+                },
             )
             for run in self.found.runs
             if run.record.status != Status.OK
@@ -183,6 +199,21 @@ class Sections:
 _FIELDS = {"samples/s": "samples_per_second", "loss": "loss", "accuracy": "test_accuracy"}
 
 
+def _without_paths(trouble: str) -> str:
+    return re.sub(rf"(Its log is |The logs are in ).*/(?={LOGS}\b)", r"\1", trouble)
+
+
+def _sorted_out(runs: Sequence[Run]) -> list[Launches]:
+    """A launch that went wrong is not averaged with those that did not, and costs them their place."""
+    wrong = sum(
+        run.record.is_different or run.record.status in (Status.FAILED, Status.DIVERGED) for run in runs
+    )
+    finished = grouped(
+        (run for run in runs if run.record.status == Status.OK), lambda run: run.record.is_different
+    )
+    return [Launches(own, 0 if own[0].record.is_different else wrong) for own in finished]
+
+
 def _estimate(variant: Launches, field: str, unit: float = 1) -> Estimate | None:
     return estimate([unit * value for value in values]) if (values := variant.figures(field)) else None
 
@@ -191,17 +222,13 @@ def _places(rivals: Sequence[Launches]) -> list[str]:
     """Among runs of one work: 1, plus the number whose interval lies wholly above its own."""
 
     def why_not(variant: Launches) -> str:
-        verdict = variant.first.record.verdict
-        return (
-            variant.obstacle
-            or ("the reference" if variant.first["backend"] == "serial" else "")
-            or (str(verdict) if verdict in (Verdict.APPROXIMATE, Verdict.UNCHECKED) else "")
-            or (
-                f"under {_LEAST_LAUNCHES_RANKED} launches"
-                if len(variant.runs) < _LEAST_LAUNCHES_RANKED
-                else ""
-            )
-        )
+        verdicts = {run.record.verdict for run in variant.runs}
+        reasons = {
+            "the reference": variant.first["backend"] == "serial",
+            **{str(verdict): verdict in verdicts for verdict in (Verdict.APPROXIMATE, Verdict.UNCHECKED)},
+            f"under {_LEAST_LAUNCHES_RANKED} launches": len(variant.runs) < _LEAST_LAUNCHES_RANKED,
+        }
+        return variant.obstacle or next((reason for reason, applies in reasons.items() if applies), "")
 
     speeds = [why_not(variant) or estimate(variant.figures("samples_per_second")) for variant in rivals]
     lows = sorted(speed.low for speed in speeds if isinstance(speed, Estimate))

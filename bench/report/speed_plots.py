@@ -21,7 +21,7 @@ from bench.report.plots import (
 )
 from bench.report.runs import Launches, Run, grouped
 
-_MARKERS = "osD^v"
+_MARKERS = "os^DvP"
 
 
 def _title(run: Run, with_size: bool = True) -> str:
@@ -42,16 +42,16 @@ def _size(panels: int, height: float = 4.4) -> tuple[float, float]:
     return 11 if panels > 1 else 8, height * -(-panels // 2)
 
 
-def _styles(runs: Sequence[Run]) -> list[dict[str, str]]:
-    """Lines of one backend differ in their markers. A lossy backend's are hollow."""
-    backends = [run["backend"] for run in runs]
+def _styles(runs: Sequence[Run]) -> list[dict[str, object]]:
+    """Several ranks a node are squares, a backend's further lines get other markers, and lossy is hollow."""
+    kinds = [(run["backend"], max(run.config.ranks_per_node) > 1) for run in runs]
     return [
         {
             "color": colour_of(run["backend"]),
-            "marker": _MARKERS[backends[:number].count(run["backend"]) % len(_MARKERS)],
+            "marker": _MARKERS[(2 * kinds[:number].count(kind) + kind[1]) % len(_MARKERS)],
             "fillstyle": "none" if run.record.verdict == Verdict.APPROXIMATE else "full",
         }
-        for number, run in enumerate(runs)
+        for number, (run, kind) in enumerate(zip(runs, kinds, strict=True))
     ]
 
 
@@ -75,7 +75,7 @@ def efficiency_curves(found: Sequence[Efficiency], path: Path) -> None:
                 line.sort(key=lambda own: own.variant.first.record.world_size)
                 run, values = line[0].variant.first, [own.value for own in line if own.value]
                 each = max(run.config.ranks_per_node)
-                apart = 1 + 0.008 * (number - len(lines) / 2)  # or equal figures would hide each other
+                apart = 1 + 0.016 * (number - len(lines) / 2)  # or equal figures would hide each other
                 axes.errorbar(
                     [own.variant.first.record.world_size * apart for own in line],
                     [value.median for value in values],
@@ -123,6 +123,10 @@ def bandwidth_curves(found: Sequence[Bandwidth], path: Path) -> None:
             _legend_below(axes)
 
 
+def _caution(variant: Launches) -> str:
+    return f"\n({variant.obstacle})" * (variant.obstacle not in ("", "different"))
+
+
 def step_splits(panels: Sequence[Sequence[Launches]], path: Path) -> None:
     """The exposed exchange is in the backend's colour, and the compute in greys."""
     from matplotlib.patches import Patch
@@ -131,7 +135,7 @@ def step_splits(panels: Sequence[Sequence[Launches]], path: Path) -> None:
         zip(("data", "forward", "backward", "optimizer"), ("0.9", "0.75", "0.58", "0.35"), strict=True)
     )
     panels = [panel[:MOST_LEGEND_ENTRIES] for panel in panels[:MOST_PANELS]]
-    with figure_at(path, *_size(len(panels), 1.7 + 0.28 * max(map(len, panels)))) as figure:
+    with figure_at(path, *_size(len(panels), 1.7 + 0.36 * max(map(len, panels)))) as figure:
         for axes, panel in zip(_panels(figure, len(panels)), panels, strict=True):
             firsts, left = [variant.first for variant in panel], pd.Series([0.0] * len(panel))
             for phase in (*greys, PHASES[3]):
@@ -145,7 +149,7 @@ def step_splits(panels: Sequence[Sequence[Launches]], path: Path) -> None:
                 left += widths
             names = zip(names_of(firsts), panel, strict=True)
             axes.set_yticks(
-                left.index, [f"{name}: {variant.verdict}" for name, variant in names], fontsize="small"
+                left.index, [f"{name}: {own.verdict}{_caution(own)}" for name, own in names], fontsize="small"
             )
             axes.set(xlabel="ms", ylim=(len(panel) - 0.5, -0.5))
             axes.set_title(f"{firsts[0].record.world_size} ranks:{_title(firsts[0])}", fontsize="medium")
