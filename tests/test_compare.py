@@ -89,7 +89,8 @@ def edited(folder, change):
 @pytest.mark.parametrize(
     ("column", "step", "said"),
     [
-        ("loss", 1, "no: each follows its own reference, but their losses differ at step 1"),
+        ("loss", 0, "no: each follows its own reference, but their first losses differ"),
+        ("loss", 1, "unknown: the code differs, and after one update so do the losses"),
         ("lr", 7, "no: each follows its own reference, but their rates differ at step 7"),
         ("loss", 7, "unknown: each is identical to its own reference and only the code differs"),
         (None, 0, "unknown: the weights differ, and a steps.csv cannot be read"),

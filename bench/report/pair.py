@@ -1,7 +1,6 @@
 """The launches of two configs: did they train the same model, and how do their speeds compare?"""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from bench.errors import listed
 from bench.records import DAMAGE, STEPS, Verdict
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, varying
 
-_LOSS_TOLERANCES = (1e-4, 1e-3)  # at steps 0 and 1
+_FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 # A machine's speed drifts, so launches in a row are more alike than chance. Where one side follows the
 # other, less is left to chance. Many launches span more drift, so they are merged, and still less is left.
 _CAUTION, _STRETCHES, _CAUTION_WHEN_MERGED = 5, 6, 20
@@ -43,7 +42,7 @@ class Pair:
         # Each verdict is against the reference of its own code, and the two references may differ.
         try:
             if gap := _early_gap(a, b, is_lossy=Verdict.APPROXIMATE in verdicts):
-                return False, f"no: each follows its own reference, but {gap}"
+                return False, gap
         except DAMAGE:
             return False, f"unknown: the weights differ, and a {STEPS} cannot be read"
         if verdicts == {Verdict.IDENTICAL} and _differ_in_code_alone(a, b):
@@ -117,15 +116,22 @@ def _compression(run: Run) -> Fields:
 
 
 def _early_gap(a: Run, b: Run, is_lossy: bool) -> str:
-    """Only what rounding cannot have amplified: the plan of the steps, and the first losses."""
+    """Looks only at what rounding has had no time to amplify: the plan of the steps, and the first losses."""
     left, right = a.steps, b.steps
-    for step, tolerance in enumerate(_LOSS_TOLERANCES[: 1 if is_lossy else a.record.steps]):
-        if not math.isclose(left["loss"].iloc[step], right["loss"].iloc[step], rel_tol=tolerance):
-            return f"their losses differ at step {step}"
     follows_gradients = (
         a["lr_scaling"] in ("adascale", "lena") or a["warmup"] == "adaptive" or a["adaptive_batch"]
     )
     for column, words in ({"samples": "batches"} | ({} if follows_gradients else {"lr": "rates"})).items():
         if not (alike := np.isclose(left[column], right[column], rtol=1e-9, atol=0)).all():
-            return f"their {words} differ at step {alike.argmin()}"
+            return f"no: each follows its own reference, but their {words} differ at step {alike.argmin()}"
+    gaps = (left["loss"] / right["loss"] - 1).abs()
+    if gaps.iloc[0] > _FIRST_LOSS_TOLERANCE:
+        return "no: each follows its own reference, but their first losses differ"
+    # A deep model's first update may amplify rounding this much, so it is no proof.
+    if (
+        a.machine["commit"] != b.machine["commit"]
+        and not is_lossy
+        and (gaps[1:2] > _SECOND_LOSS_TOLERANCE).any()
+    ):
+        return "unknown: the code differs, and after one update so do the losses"
     return ""
