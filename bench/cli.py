@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 import gc
+import io
 import os
 import re
 import signal
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -38,6 +40,8 @@ def main(arguments: Sequence[str]) -> int:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     return ending(lambda: _run(arguments))[0]
 
 

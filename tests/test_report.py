@@ -126,6 +126,15 @@ def test_a_label_stays_text_everywhere_and_the_page_needs_nothing_else(launches,
     assert r"\$x\textasciicircum{}2\$ 50\% \#1 \{\textbackslash{}g\}" in written["runs.tex"]
 
 
+def test_a_label_survives_an_ascii_locale(launches, tmp_path):
+    launches("a", [1], label="Zoë")
+    launches("b", [1])
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert r"label: Zo\xeb in A" in lockstep("compare", "a", "b", cwd=tmp_path, env=plain).stdout
+    assert lockstep("report", "a", cwd=tmp_path, env=plain).returncode == 0
+    assert "Zoë" in (tmp_path / "report/runs.md").read_text("utf-8")
+
+
 def test_damage_is_named_and_an_editors_changes_do_not_matter(launches, report, tmp_path):
     for name in ("run.json", "steps.csv"):
         for encoding in ("utf-8-sig", "utf-16"):

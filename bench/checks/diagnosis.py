@@ -55,7 +55,8 @@ class Scene:
 
     def finding(self, cause: Cause, text: str, rank: int | None = None) -> Finding:
         blamed = self.rank if rank is None else rank
-        return Finding(cause, self.step, blamed, self.tensor, f"at step {self.step} {text}")
+        comma = "," * text[0].isdigit()  # or two numbers would read as one
+        return Finding(cause, self.step, blamed, self.tensor, f"at step {self.step}{comma} {text}")
 
     @property
     def subject(self) -> str:

@@ -71,9 +71,7 @@ def _draw(sections: Sections, out: Path) -> None:
         speed_plots.efficiency_curves(given, out / "scaling.png")
     if timed := [variant for variant in sections.variants if variant.timed]:
         rivals = grouped(timed, lambda variant: variant.first.work_but(*RIVALS))
-        speed_plots.step_splits(
-            sorted(rivals, key=lambda own: (-sum(not v.obstacle for v in own), -len(own))), out / "split.png"
-        )
+        speed_plots.step_splits(rivals, out / "split.png")
     if sections.bandwidths:
         speed_plots.bandwidth_curves(sections.bandwidths, out / "bandwidth.png")
 

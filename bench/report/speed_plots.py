@@ -14,6 +14,7 @@ from bench.report.plots import (
     MOST_LEGEND_ENTRIES,
     MOST_PANELS,
     colour_of,
+    distinctions,
     figure_at,
     names_of,
     plain_ticks,
@@ -29,6 +30,26 @@ def _title(run: Run, with_size: bool = True) -> str:
     delay = f", {run['link_delay']}" if run["link_delay"] else ""
     size = f" of {run['model.mb']:g} MB" if with_size and run["model.mb"] else ""
     return f"{short(run['model'])}{size}{short(link + delay)[1:]}\n({run.origin})"
+
+
+def _told_apart(titles: Sequence[str], runs: Sequence[Run]) -> list[str]:
+    """Titles that are alike get a line with what differs between their runs."""
+    found = list(titles)
+    for alike in grouped(range(len(titles)), titles.__getitem__):
+        apart = distinctions([runs[number] for number in alike], "backend", "nodes", "label")
+        for number, own in zip(alike, apart, strict=True):
+            found[number] += f"\n{short(' '.join(own), 48)}" * bool(own)
+    return found
+
+
+def _weight(variants: Sequence[Launches]) -> tuple[int, int, int]:
+    """Where not all panels fit, speeds with an interval come first, then those that mean something."""
+    usable = [own for own in variants if not own.obstacle]
+    return sum(len(own.runs) > 1 for own in usable), len(usable), len(variants)
+
+
+def _ranks(run: Run) -> str:
+    return f"{run.record.world_size} rank{'s' * (run.record.world_size > 1)}"
 
 
 def _panels(figure: Any, count: int) -> list[Any]:
@@ -63,9 +84,15 @@ def efficiency_curves(found: Sequence[Efficiency], path: Path) -> None:
     def network(own: Efficiency) -> tuple[int, str]:
         return id(own.baseline), repr([own.variant.first["link"], own.variant.first["link_delay"]])
 
-    panels = sorted(grouped(found, network), key=len, reverse=True)[:MOST_PANELS]
+    panels = grouped(found, network)
+    panels.sort(key=lambda panel: _weight([own.variant for own in panel]), reverse=True)
+    del panels[MOST_PANELS:]
+    titles = _told_apart(
+        [f"{own.kind} scaling:{_title(own.variant.first)}" for own, *_ in panels],
+        [own.variant.first for own, *_ in panels],
+    )
     with figure_at(path, *_size(len(panels), 5)) as figure:
-        for axes, panel in zip(_panels(figure, len(panels)), panels, strict=True):
+        for axes, panel, title in zip(_panels(figure, len(panels)), panels, titles, strict=True):
             axes.axhline(1, color="0.4", linewidth=0.8, label=" ideal")
             lines = grouped(panel, lambda own: own.variant.first.work_but("nodes", "backend.settings"))
             lines = lines[:MOST_LEGEND_ENTRIES]
@@ -84,7 +111,6 @@ def efficiency_curves(found: Sequence[Efficiency], path: Path) -> None:
                     **style,
                 )
             ticks = sorted({own.variant.first.record.world_size for own in panel})
-            title = f"{panel[0].kind} scaling:{_title(panel[0].variant.first)}"
             axes.set(xscale="log", xlabel="ranks", ylabel="efficiency", title=title)
             axes.set(
                 xticks=ticks,
@@ -103,8 +129,10 @@ def _doubt(variant: Launches) -> str:
 def bandwidth_curves(found: Sequence[Bandwidth], path: Path) -> None:
     panels = grouped(found, lambda own: own.variant.first.work_but("backend", "model.mb", "steps", "servers"))
     panels = sorted(panels, key=len, reverse=True)[:MOST_PANELS]
+    heads = [panel[0].variant.first for panel in panels]
+    titles = _told_apart([f"{_ranks(run)}:{_title(run, with_size=False)}" for run in heads], heads)
     with figure_at(path, *_size(len(panels), 5)) as figure:
-        for axes, panel in zip(_panels(figure, len(panels)), panels, strict=True):
+        for axes, panel, title in zip(_panels(figure, len(panels)), panels, titles, strict=True):
             panel.sort(key=lambda own: own.variant.first["model.mb"])
             lines = grouped(panel, lambda own: own.variant.first.work_but("model.mb", "steps"))
             lines = lines[:MOST_LEGEND_ENTRIES]
@@ -117,7 +145,6 @@ def bandwidth_curves(found: Sequence[Bandwidth], path: Path) -> None:
                     label=name + f", {run.hosts} hosts" * (run.hosts > 1) + _doubt(line[0].variant),
                     **style,
                 )
-            title = f"{firsts[0].record.world_size} ranks:{_title(firsts[0], with_size=False)}"
             axes.set(xscale="log", xlabel="message size", ylabel="bus bandwidth, MB/s", ylim=0, title=title)
             plain_ticks(axes.xaxis, "B")
             _legend_below(axes)
@@ -134,9 +161,13 @@ def step_splits(panels: Sequence[Sequence[Launches]], path: Path) -> None:
     greys = dict(
         zip(("data", "forward", "backward", "optimizer"), ("0.9", "0.75", "0.58", "0.35"), strict=True)
     )
-    panels = [panel[:MOST_LEGEND_ENTRIES] for panel in panels[:MOST_PANELS]]
+    panels = [
+        panel[:MOST_LEGEND_ENTRIES] for panel in sorted(panels, key=_weight, reverse=True)[:MOST_PANELS]
+    ]
+    heads = [panel[0].first for panel in panels]
+    titles = _told_apart([f"{_ranks(run)}:{_title(run)}" for run in heads], heads)
     with figure_at(path, *_size(len(panels), 1.7 + 0.36 * max(map(len, panels)))) as figure:
-        for axes, panel in zip(_panels(figure, len(panels)), panels, strict=True):
+        for axes, panel, title in zip(_panels(figure, len(panels)), panels, titles, strict=True):
             firsts, left = [variant.first for variant in panel], pd.Series([0.0] * len(panel))
             for phase in (*greys, PHASES[3]):
                 widths = pd.Series([1000 * variant.phases[phase] for variant in panel])
@@ -152,7 +183,7 @@ def step_splits(panels: Sequence[Sequence[Launches]], path: Path) -> None:
                 left.index, [f"{name}: {own.verdict}{_caution(own)}" for name, own in names], fontsize="small"
             )
             axes.set(xlabel="ms", ylim=(len(panel) - 0.5, -0.5))
-            axes.set_title(f"{firsts[0].record.world_size} ranks:{_title(firsts[0])}", fontsize="medium")
+            axes.set_title(title, fontsize="medium")
             axes.grid(False, axis="y")
         handles = [Patch(color=grey, label=phase) for phase, grey in greys.items()]
         handles.append(Patch(color="C0", label="exposed exchange, in the backend's colour"))
