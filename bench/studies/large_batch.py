@@ -103,11 +103,8 @@ def _claims(work: str, finals: pd.DataFrame) -> list[Claim]:
         ]
 
     contests = {
-        f"unscaled, S={large} learns less than S={small}": ((small, "none", "none"), (large, "none", "none")),
-        "linear scaling without warm-up is worse than none": (
-            (large, "none", "none"),
-            (large, "linear", "none"),
-        ),
+        f"unscaled, S={small} beats S={large}": ((small, "none", "none"), (large, "none", "none")),
+        "without warm-up, no scaling beats linear": ((large, "none", "none"), (large, "linear", "none")),
         "without warm-up, AdaScale beats linear": ((large, "adascale", "none"), (large, "linear", "none")),
         "LENA with adaptive warm-up beats no scaling": ((large, "lena", "adaptive"), (large, "none", "none")),
     }
@@ -115,8 +112,10 @@ def _claims(work: str, finals: pd.DataFrame) -> list[Claim]:
     for text, arms in contests.items():
         better, worse = (scores(*arm) for arm in arms)
         if len(better) and len(worse):
-            figures = f"{better.mean():.1%} against {worse.mean():.1%}"
-            claims.append(Claim(f"{work}: {text} ({figures})", bool(better.min() > worse.max())))
+            figures = f"{spread(better.tolist())} against {spread(worse.tolist())}"
+            claims.append(
+                Claim(f"{work}: {text}, for all seeds: {figures}", bool(better.min() > worse.max()))
+            )
     return claims
 
 
