@@ -189,7 +189,7 @@ def test_a_checkpoint_of_format_1_is_carried_on(tmp_path):
     ],
 )
 def test_a_replay_changes_what_was_typed_and_no_more(tmp_path, original, typed, same_as):
-    record = records.Record(to_fields(compose(original.split())), {}, "", 0, status=records.Status.OK)
+    record = records.Record(to_fields(compose(original.split())), {}, "", 1, status=records.Status.OK)
     records.write_record(tmp_path, record)
     assert replayed(Request.of(typed.split(), False, None), tmp_path).config == compose(same_as.split())
 
