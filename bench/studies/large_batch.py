@@ -143,3 +143,5 @@ def _plot(grids: Sequence[tuple[str, pd.DataFrame]], path: Path) -> None:
                 )
                 axes.set(ylabel="test accuracy, %, for each seed", ylim=(0, 110 * own["test"].max()))
                 axes.set_title(f"S = {size}: {work}", fontsize="medium")
+                # Inside the axes, its dots would pass for results.
+                sns.move_legend(axes, "upper center", bbox_to_anchor=(0.5, -0.16), ncols=3, frameon=False)
