@@ -11,7 +11,7 @@ import tarfile
 from pathlib import Path
 
 from bench import records
-from bench.config.compose import compose
+from bench.config.compose import single
 from bench.config.schema import SIZES
 from bench.errors import Exit
 from bench.launch.placement import this_machine
@@ -79,13 +79,17 @@ def named_after_its_hardware():
     return "-".join(re.findall(r"[A-Za-z0-9.]+", re.sub(r"\((R|TM)\)", "", name)))
 
 
+def arguments_for(study, size=None, data=None):
+    # Not validated: a study's own keys need not make a run until one of its lines is added.
+    config = single([f"experiment={study}"], None).config
+    size = size if getattr(config.experiment, size or "", None) else SIZE_OF[study]
+    reads_files = data and config.dataset.name in ("mnist", "cifar10")
+    return [f"experiment={study}", f"size={size}", *([f"data_dir={data}"] if reads_files else [])]
+
+
 def carry_out(study, sweep, size=None, data=None, overrides=()):
     """Start it in the folder `sweep`, or carry it on there. Returns its exit status."""
-    config = compose([f"experiment={study}"])
-    size = size if getattr(config.experiment, size or "", None) else SIZE_OF[study]
-    arguments = [f"experiment={study}", f"size={size}", *overrides]
-    if data and config.dataset.name in ("mnist", "cifar10"):
-        arguments.append(f"data_dir={data}")
+    arguments = [*arguments_for(study, size, data), *overrides]
     arguments.append(f"{'resume' if (sweep / records.SWEEP).exists() else 'out'}={sweep}")
     with subprocess.Popen([sys.executable, "-m", "bench", *arguments]) as process:
         try:

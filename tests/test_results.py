@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import tarfile
 
+import pytest
 from support import ROOT
 
 import bench
+from bench.config.compose import single
 from bench.launch import environment
 from bench.report.collect import collected
 from bench.studies.registry import STUDIES
@@ -49,6 +51,13 @@ def test_every_study_is_published_from_finished_runs_of_committed_code():
         assert not found.unreadable
         assert all(run.record.is_finished for run in found.runs)
         assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
+
+
+@pytest.mark.parametrize("study", results.SIZE_OF)
+def test_make_results_gives_every_study_a_size_that_it_has(study):
+    for size in (None, "quick", "medium", "full"):
+        config = single(results.arguments_for(study, size), None).config
+        assert getattr(config.experiment, config.size)
 
 
 def test_make_results_carries_on_where_it_stopped(tmp_path):
