@@ -76,7 +76,7 @@ def named_after_its_hardware():
         if machine.gpus
         else f"{len(machine.cores)} cores {machine.cpu}"
     )
-    return "-".join(re.findall(r"[A-Za-z0-9.]+", re.sub(r"\((R|TM)\)", "", name)))
+    return "-".join(re.findall(r"[A-Za-z0-9.]+", re.sub(r"\(.*?\)", "", name)))
 
 
 def arguments_for(study, size=None, data=None):

@@ -29,17 +29,25 @@ _SETTINGS = re.compile(
 
 @cache
 def machine() -> dict[str, Any]:
-    models = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), flags=re.MULTILINE)
     return {
         "lockstep": bench.__version__,
         "commit": _commit(),
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("torch", "torchvision", "numpy")},
         "system": f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}",
-        "cpu": models[0] if models else platform.machine(),
+        "cpu": cpu_name(Path("/proc/cpuinfo").read_text()),
         "cores": len(os.sched_getaffinity(0)),
         "memory_bytes": psutil.virtual_memory().total,
     }
+
+
+def cpu_name(cpuinfo: str) -> str:
+    """With its numbers, since a hypervisor may give several generations one name, and Arm gives none."""
+    facts = dict(re.findall(r"^(.+?)[ \t]*: (.+)", cpuinfo.partition("\n\n")[0], flags=re.MULTILINE))
+    keys = ("cpu family", "model", "CPU implementer", "CPU part")
+    numbers = ", ".join(f"{key.split()[-1]} {facts[key]}" for key in keys if key in facts)
+    name: str = facts.get("model name", platform.machine())
+    return f"{name} ({numbers})" if numbers else name
 
 
 def settings(variables: Mapping[str, str]) -> dict[str, str]:
