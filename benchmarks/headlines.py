@@ -58,6 +58,6 @@ def _collectives(table):
 def _prediction(table):
     errors = _percent(table.loc[table["use"] == "unseen", "error"]).abs()
     return (
-        f"`predict` is off by {errors.median():.0f}% in the median and by {errors.max():.0f}% at worst, "
+        f"`predict` is off by {errors.median():.1f}% in the median and by {errors.max():.0f}% at worst, "
         f"on {len(errors)} emulated clusters that it was not fitted on."
     )
