@@ -61,7 +61,7 @@ def _gather_bytes(content: bytes) -> list[bytes]:
 
 def broadcast_bytes(content: bytes) -> bytes:
     """The first process's, on every process."""
-    size = gather_json(len(content))[0]
+    size = int(from_first(torch.tensor([len(content)])))
     buffer = bytearray(size if dist.get_rank() else content)
     from_first(torch.frombuffer(buffer, dtype=torch.uint8))
     return bytes(buffer)

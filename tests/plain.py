@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import random
 from pathlib import Path
 
 import numpy as np
@@ -39,41 +40,54 @@ def resnet18():
 def train(build, optimize, *, samples, batch, per_step, epochs, ranks=2, clip=None, schedule=None, seed=1234):
     """Returns the weights' hash, each step's loss, and the accuracy on 200 test digits."""
     images, labels = digits("train", samples)
-    torch.manual_seed(seed)
-    model = build()
-    parameters = list(model.parameters())
-    optimizer = optimize(parameters)
-    scheduler = schedule(optimizer) if schedule else None
+    models = [seeded(seed, build) for _ in range(ranks)]
+    optimizers = [optimize([p for p in model.parameters() if p.requires_grad]) for model in models]
+    schedulers = [schedule(optimizer) for optimizer in optimizers] if schedule else []
     losses = []
     for epoch in range(epochs):
         for chosen in torch.from_numpy(np.random.RandomState([seed, epoch]).permutation(samples)).split(
             per_step
         ):
             step_seed = xxhash.xxh3_64_intdigest(f"{seed},{len(losses)}".encode())
-            micro_batches = list(enumerate(chosen.split(batch)))
-            before = [buffer.clone() for buffer in model.buffers()]
-            totals, loss_sum = [torch.zeros_like(p) for p in parameters], 0.0
-            for rank in reversed(range(ranks)):  # rank 0 last, since its buffers are kept
-                for buffer, value in zip(model.buffers(), before, strict=True):
-                    buffer.copy_(value)
+            micro_batches, loss_sum = list(enumerate(chosen.split(batch))), 0.0
+            for model in models[1:]:
+                take_buffers(model, models[0])
+            for rank, model in enumerate(models):
                 model.zero_grad()
                 for position, indices in micro_batches[rank::ranks]:
-                    torch.manual_seed((step_seed + position) % 2**32)
-                    loss = nn.functional.cross_entropy(model(images[indices]), labels[indices])
+                    output = seeded((step_seed + position) % 2**32, model, images[indices])
+                    loss = nn.functional.cross_entropy(output, labels[indices])
                     (loss * (len(indices) * ranks / len(chosen))).backward()
                     loss_sum += loss.item() * len(indices)
-                totals = [
-                    t if p.grad is None else t + p.grad for t, p in zip(totals, parameters, strict=True)
-                ]
-            for parameter, total in zip(parameters, totals, strict=True):
-                parameter.grad = total / ranks
-            if clip:
-                nn.utils.clip_grad_norm_(parameters, clip)
-            optimizer.step()
-            if scheduler:
+            for replicas in zip(*(model.parameters() for model in models), strict=True):
+                if gradients := [parameter.grad for parameter in replicas if parameter.grad is not None]:
+                    mean = sum(gradients[1:], gradients[0]) / ranks
+                    for parameter in replicas:
+                        parameter.grad = mean.clone()
+            for model, optimizer in zip(models, optimizers, strict=True):
+                if clip:
+                    nn.utils.clip_grad_norm_(model.parameters(), clip)
+                optimizer.step()
+            for scheduler in schedulers:
                 scheduler.step()
             losses.append(loss_sum / len(chosen))
-    digest = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in parameters)).hexdigest()
+    model = models[0]
+    digest = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
     images, labels = digits("t10k", 200)
     with torch.no_grad():
         return digest, losses, int((model.eval()(images).argmax(1) == labels).sum()) / 200
+
+
+def seeded(seed, function, *arguments):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    with torch.jit.optimized_execution(False):
+        return function(*arguments)
+
+
+def take_buffers(model, first):
+    for module, source in zip(model.modules(), first.modules(), strict=True):
+        for name, value in source._buffers.items():
+            if value is not None:
+                module._buffers[name] = value.detach().clone()

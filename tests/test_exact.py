@@ -100,6 +100,13 @@ def test_one_global_batch_gives_one_model_on_every_backend_and_world_size(train,
     assert len({(run.record.weights_sha256, run.record.test_accuracy, run.record.loss) for run in runs}) == 1
 
 
+def test_shared_masks_are_the_same_at_every_world_size_too(train):
+    line = "reduction=exact same_masks=true expect=shared_randomness global_batch=128 steps=2"
+    records = [train(f"{line} nodes={nodes}").record for nodes in (1, 2, 3)]
+    assert len({(record.verdict, record.weights_sha256) for record in records}) == 1
+    assert all("same dropout masks" in record.notes[0] for record in records)
+
+
 def test_exact_is_the_same_training_for_twice_the_bytes(train):
     native, exact = (
         train(f"reduction={how} accumulate=2 dataset.samples=300 epochs=2") for how in ("native", "exact")

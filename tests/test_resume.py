@@ -106,6 +106,14 @@ def test_a_finding_outlives_a_resume(train):
     assert (record.status, record.verdict, record.finding) == ("ok", "different", cut.record.finding)
 
 
+def test_samples_drawn_before_a_resume_still_count_as_drawn(train):
+    """A DistributedSampler pads 100 samples to 102, in the last of three steps."""
+    line = "sampler=distributed nodes=3 dataset.samples=100 batch_size=16 epochs=1"
+    record = carried_on(line, train(f"{line} checkpoint_every=2", inject=killed_at(2)).folder)
+    assert (record.resumed[0].step, record.finding.cause, record.finding.step) == (2, "duplicate_samples", 2)
+    assert record.finding == train(line).record.finding
+
+
 def test_a_resume_that_would_train_another_model_is_refused_and_changes_nothing(train, tmp_path):
     digits = shutil.copytree(ROOT / "bench/workloads/mnist_sample", tmp_path / "digits")
     other = shutil.copytree(digits, tmp_path / "other")
@@ -160,6 +168,15 @@ def test_a_resumed_sweep_skips_what_finished_and_keeps_its_timeline(tmp_path):
     assert [records.read_record(folder).steps for folder in sorted(out.glob("00*"))] == [30] * 3
     assert len({path.read_bytes() for path in out.glob("*/timeline.json")}) == 1
     assert len((out / "summary.csv").read_text().splitlines()) == 4
+
+
+def test_a_models_attributes_are_read_from_a_checkpoint_of_format_1(tmp_path):
+    """It was taken after 5 of 9 steps, with the model's count of its calls."""
+    folder = shutil.copytree(ROOT / "tests/records/checkpoint1_attributes", tmp_path / "run")
+    status, printed = resume(folder, "checkpoint_every=7")
+    taken = checkpoint.Checkpoint.from_bytes((folder / "checkpoint.safetensors").read_bytes())
+    assert (status, records.read_record(folder).verdict) == (0, "identical"), printed
+    assert taken.states["attributes"] == [{"model": {"calls": 7}}] * 2
 
 
 def test_a_checkpoint_of_format_1_is_carried_on(tmp_path):

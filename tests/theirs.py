@@ -33,15 +33,6 @@ class Noisy(torch.utils.data.Dataset):
         return {"x": np.full(3, index / 40 + random.gauss(0, 0.1)), "y": torch.rand(1), "name": str(index)}
 
 
-class OwnGenerator(nn.Linear):
-    def __init__(self):
-        super().__init__(784, 10)
-        self.random = np.random.default_rng(0)
-
-    def forward(self, x):
-        return super().forward(x.flatten(1) * self.random.uniform())
-
-
 def linear(inputs=784):
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 10))
 

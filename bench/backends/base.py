@@ -54,6 +54,7 @@ class Wiring:
     ranks_per_node: tuple[int, ...]
     transport: str = "gloo"
     sometimes_unused: bool = False  # finding unused parameters costs an exchange, so a model declares them
+    writes_parameters: bool = False  # in the forward pass
     average: bool = True  # or else leave the sum
     half_precision: bool = False
     powersgd_rank: int = 1
@@ -124,6 +125,8 @@ class Backend:
     traffic: Callable[[Sequence[int]], float] = field(default=ring_traffic)
     sends_for_each_rank: bool = False  # over the node's link, without first summing within the node
     single_process: bool = False
+    wraps_ddp: bool = False
+    overlaps: bool = True  # it sends a gradient as soon as the backward pass has given it
     can_sum: bool = True
     can_compress: bool = True
     keeps_residuals: bool = False

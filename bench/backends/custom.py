@@ -18,8 +18,11 @@ _PROTOCOL = ("model", "optimizer", "accumulating", "finish_gradients")
 
 
 def backend_of(factory: Factory) -> Backend:
-    attach = _attach_hook if factory.key == "backend.hook" else _attach_class
-    return Backend(partial(attach, factory), traffic=lambda _: 0, can_sum=False, plug_in=factory)
+    is_hook = factory.key == "backend.hook"
+    attach = partial(_attach_hook if is_hook else _attach_class, factory)
+    return Backend(
+        attach, traffic=lambda _: 0, wraps_ddp=is_hook, overlaps=is_hook, can_sum=False, plug_in=factory
+    )
 
 
 @contextmanager

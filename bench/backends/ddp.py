@@ -1,7 +1,7 @@
 """torch's DistributedDataParallel."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,8 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
-from bench.backends.tensors import loss_with_gradients, trainable
+from bench.backends.tensors import broadcast, hooks_suspended, loss_with_gradients, trainable
 from bench.groups import own_group
+from bench.state.tensors import is_dense
+
+_BROADCAST_TYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+}
 
 
 class _Joinable(nn.Module):
@@ -23,12 +29,22 @@ class _Joinable(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        tensors = dict(self.named_parameters()) | dict(self.named_buffers())
+        self._ddp_params_and_buffers_to_ignore = list(_refused_by_ddp(tensors))
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if inputs or named:
             return self.model(*inputs, **named)
         parameters = trainable(self.model)
         return loss_with_gradients(parameters, [None] * len(parameters))
+
+
+def _refused_by_ddp(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor.dtype not in _BROADCAST_TYPES or not is_dense(tensor) or 0 in tensor.stride()
+    }
 
 
 class DdpReplica:
@@ -45,16 +61,34 @@ class DdpReplica:
             **options,
         )
         self.optimizer = optimizer
-        self._exchanged = False
+        self._wiring = wiring
+        self._in_step = self._exchanged = False
+        if wiring.broadcast_weights:
+            self._broadcast(_refused_by_ddp(dict(self.model.module.named_parameters())).values())
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        self._begin_step()
         self._exchanged = last
         return nullcontext() if last else self.model.no_sync()
 
     def finish_gradients(self) -> None:
+        self._begin_step()
         if not self._exchanged:
-            self.model().backward()
-        self._exchanged = False
+            with hooks_suspended(self.model.parameters()):
+                self.model().backward()
+        self._in_step = self._exchanged = False
+
+    def _begin_step(self) -> None:
+        """DDP cannot send every buffer, and sends none if the model had none when it was wrapped."""
+        if not self._in_step and self._wiring.broadcast_buffers:
+            buffers = dict(self.model.module.named_buffers())
+            unsent = _refused_by_ddp(buffers) if self.model.modules_buffers else buffers
+            self.model.parameters_to_ignore.update(unsent)
+            self._broadcast(unsent.values())
+        self._in_step = True
+
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        broadcast(tensors, lambda flat: dist.broadcast(flat, src=0, group=self.model.process_group))
 
 
 def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from bench.backends.base import Wiring
 from bench.backends.tensors import broadcast, drop_unused_gradients, trainable
 from bench.groups import own_group
+from bench.state.buffers import named_buffers
 
 
 class Pending(Protocol):
@@ -45,7 +46,6 @@ class ManualReplica(ABC):
         self._wiring = wiring
         self._transport = transport
         self._parameters = trainable(model)
-        self._has_buffers = any(True for _ in model.buffers())
         self._in_step = False
         if wiring.broadcast_weights:
             state = [*model.parameters(), *model.buffers()]
@@ -63,12 +63,13 @@ class ManualReplica(ABC):
         self._in_step = False
 
     def _begin_step(self) -> None:
-        if not self._in_step and self._has_buffers and self._wiring.broadcast_buffers:
+        if not self._in_step and self._wiring.broadcast_buffers:
             self._broadcast_buffers()
         self._in_step = True
 
     def _broadcast_buffers(self) -> None:
-        broadcast(self._module.buffers(), lambda flat: self._transport.broadcast(flat, "buffers"))
+        buffers = named_buffers(self._module).values()
+        broadcast(buffers, lambda flat: self._transport.broadcast(flat, f"buffers.{len(flat)}"))
 
     def _before_micro_batch(self, last: bool) -> None:  # noqa: B027
         """For replicas that start the exchange during the last backward pass."""

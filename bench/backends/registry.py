@@ -19,12 +19,16 @@ def _wrapper(attach: Attach) -> Backend:
 
 
 BACKENDS = {
-    "serial": Backend(serial.attach, traffic=lambda _: 0, single_process=True, can_compress=False),
-    "allreduce": Backend(allreduce.attach),
+    "serial": Backend(
+        serial.attach, traffic=lambda _: 0, single_process=True, overlaps=False, can_compress=False
+    ),
+    "allreduce": Backend(allreduce.attach, overlaps=False),
     "bucketed": Backend(bucketed.attach),
-    "ddp": Backend(ddp.attach),
-    "ddp_fp16": Backend(ddp.attach, can_sum=False),
-    "ddp_powersgd": Backend(powersgd.attach, can_sum=False, can_compress=False, keeps_residuals=True),
+    "ddp": Backend(ddp.attach, wraps_ddp=True),
+    "ddp_fp16": Backend(ddp.attach, wraps_ddp=True, can_sum=False),
+    "ddp_powersgd": Backend(
+        powersgd.attach, wraps_ddp=True, can_sum=False, can_compress=False, keeps_residuals=True
+    ),
     "byteps": Backend(push_pull.attach, BytePS(tuned=True), push_pull.traffic),
     "byteps_optimizer": _wrapper(wrappers.attach_optimizer),
     "byteps_ddp": _wrapper(wrappers.attach_ddp),

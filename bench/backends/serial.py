@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
-from bench.backends.tensors import restore, snapshot, trainable
+from bench.backends.tensors import trainable
+from bench.state.buffers import Buffers
 
 
 class SerialReplica:
@@ -21,32 +22,32 @@ class SerialReplica:
         self._wiring = wiring
         self._parameters = trainable(model)
         self._sums: dict[Tensor, Tensor] = {}
-        self._buffers_at_start: list[Tensor] | None = None
-        self._buffers_of_rank_0: list[Tensor] | None = None
+        self._buffers_at_start: Buffers | None = None
+        self._buffers_of_rank_0: Buffers | None = None
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
         if self._wiring.world_size > 1 and self._buffers_at_start is None:
-            self._buffers_at_start = snapshot(self.model.buffers())
+            self._buffers_at_start = Buffers.of(self.model, self._wiring.writes_parameters)
         yield
         if last and self._buffers_at_start is not None:
             self._next_rank(self._buffers_at_start)
 
-    def _next_rank(self, buffers_at_start: list[Tensor]) -> None:
+    def _next_rank(self, buffers_at_start: Buffers) -> None:
         for parameter in self._parameters:
             if (gradient := parameter.grad) is not None:
                 so_far = self._sums.get(parameter)
                 self._sums[parameter] = gradient if so_far is None else so_far.add_(gradient)
                 parameter.grad = None
         if self._buffers_of_rank_0 is None:
-            self._buffers_of_rank_0 = snapshot(self.model.buffers())
-        restore(self.model.buffers(), buffers_at_start)
+            self._buffers_of_rank_0 = Buffers.of(self.model, self._wiring.writes_parameters)
+        buffers_at_start.restore(self.model)
 
     def finish_gradients(self) -> None:
         for parameter, total in self._sums.items():
             parameter.grad = total.div_(self._wiring.world_size) if self._wiring.average else total
         if self._buffers_of_rank_0 is not None:
-            restore(self.model.buffers(), self._buffers_of_rank_0)
+            self._buffers_of_rank_0.restore(self.model)
         self._sums = {}
         self._buffers_at_start = self._buffers_of_rank_0 = None
 

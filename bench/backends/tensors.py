@@ -1,36 +1,25 @@
 """Small jobs on a model's tensors that several backends share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from bench.state.tensors import flatten, is_dense
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def snapshot(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor.detach().clone() for tensor in tensors]
-
-
-@torch.no_grad()
-def restore(tensors: Iterable[Tensor], values: Iterable[Tensor]) -> None:
-    for tensor, value in zip(tensors, values, strict=True):
-        tensor.copy_(value)
-
-
 def broadcast(tensors: Iterable[Tensor], send: Callable[[Tensor], object]) -> None:
-    """Give every rank rank 0's tensors, whatever their types, through one flat run of bytes."""
-    # The widest first, so that each tensor's bytes stay aligned.
-    ordered = sorted(tensors, key=Tensor.element_size, reverse=True)
-    if not ordered:
-        return
-    flat = torch.cat([tensor.detach().reshape(-1).view(torch.uint8) for tensor in ordered])
-    send(flat)
-    pieces = zip(flat.split([tensor.nbytes for tensor in ordered]), ordered, strict=True)
-    restore(ordered, (piece.view(tensor.dtype).view(tensor.shape) for piece, tensor in pieces))
+    """Give every rank rank 0's dense tensors, whatever their types, through one flat run of bytes."""
+    flat, write_back = flatten(filter(is_dense, tensors))
+    if len(flat):
+        send(flat)
+        write_back(flat)
 
 
 def fill_missing_gradients(parameters: Sequence[Tensor]) -> Tensor:
@@ -57,6 +46,18 @@ class _GivenGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.gradients
+
+
+@contextmanager
+def hooks_suspended(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """For a backward pass that is none of the model's, whose own hooks would be handed None."""
+    kinds = (hooks for p in parameters for hooks in (p._backward_hooks, p._post_accumulate_grad_hooks))
+    suspended = [(hooks, dict(hooks)) for hooks in kinds if hooks]
+    for hooks, _ in suspended:
+        hooks.clear()
+    yield
+    for hooks, items in suspended:
+        hooks.update(items)
 
 
 def loss_with_gradients(parameters: Sequence[Tensor], gradients: Iterable[Tensor | None]) -> Tensor:

@@ -21,6 +21,7 @@ from bench.checks.update import Outcome, check_untouched, check_update, foresee_
 from bench.peers import gather_json
 from bench.records import Basis, Cause, Finding, Verdict
 from bench.training.observer import Observer
+from bench.training.rank_state import RankState
 from bench.workloads.plan import MicroBatch, Step
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
@@ -41,16 +42,19 @@ class Checker(Observer):
     """Make it before a backend is attached to the model, and call `watch` afterwards."""
 
     def __init__(
-        self, model: nn.Module, reference: Reference, ranks: range, on_finding: Callable[[Finding], None]
+        self,
+        model: nn.Module,
+        state: RankState,
+        reference: Reference,
+        ranks: range,
+        on_finding: Callable[[Finding], None],
     ) -> None:
         self._reference = reference
         self._on_finding = on_finding
-        self._replay = Replay(model, reference, ranks)
+        self._replay = Replay(model, state, reference, ranks)
         self._recorder = Recorder(model, reference)
         sizes = {name: parameter.numel() for name, parameter in self._recorder.named.items()}
-        self._judge = Judge(
-            reference, list(dict(model.named_parameters())), self._recorder.buffer_names, sizes
-        )
+        self._judge = Judge(reference, list(dict(model.named_parameters())), sizes)
         self._waiting: list[Evidence] = []
         self._delivered_before: Sequence[int | None] = ()
         self._replaying: Step | None = None
@@ -61,6 +65,7 @@ class Checker(Observer):
         self._finding: Finding | None = None
         self._expected: dict[str, Finding] = {}
         self._waived: set[Stage] = set()
+        self._unrepeatable_at: int | None = None
         self._active = True
 
     def __enter__(self) -> Self:
@@ -79,7 +84,10 @@ class Checker(Observer):
         self._replaying = step if self._reference.replays(step.index) else None
         if self._replaying:
             self._replay.foresee(step)
-            self._foreseen = outcomes(self._recorder.named.values(), self._optimizer)
+            # The forward pass may write to a weight, as max_norm does.
+            before = outcomes(self._recorder.named.values(), self._optimizer)
+            pairs = zip(self._replay.weights_at_end, before, strict=True)
+            self._foreseen = [[weight, *state] for weight, (_, *state) in pairs]
         self._waiting.append(self._recorder.begin(step, keep_gradient=bool(self._replaying)))
         return bool(self._replaying)
 
@@ -100,6 +108,7 @@ class Checker(Observer):
                 check_untouched(named, self._optimizer, self._foreseen, step.index, rank),
             )
             _keep(evidence, Stage.LOCAL, self._replay.check(step, local))
+            evidence.is_repeatable = self._replay.is_repeatable
             _keep(evidence, Stage.BUFFERS, self._replay.check_buffers(step))
             tally, found = check_exchange(
                 self._reference, self._recorder, local, evidence, self._delivered_before
@@ -139,6 +148,7 @@ class Checker(Observer):
             "expected": [vars(finding) for finding in self._expected.values()],
             "waived": sorted(self._waived),
             "overflowed_at": self._judge.overflowed_at,
+            "unrepeatable_at": self._unrepeatable_at,
             "scaling": self._judge.scaling.state(),
         }
 
@@ -148,6 +158,8 @@ class Checker(Observer):
         self._expected = {found.cause: found for found in map(Finding.from_json, state["expected"])}
         self._waived = set(map(Stage, state["waived"]))
         self._judge.overflowed_at = state["overflowed_at"]
+        self._unrepeatable_at = state.get("unrepeatable_at")
+        self._judge.samples.resume()
         if "scaling" in state:
             self._judge.scaling.restore(state["scaling"])
         if state["finding"]:
@@ -165,7 +177,7 @@ class Checker(Observer):
         order_is_known = promise.exact or dist.get_world_size() <= 2 or self._reference.every_step
         if self._finding:
             verdict = Verdict.DIFFERENT
-        elif diverged or self._waived or self._judge.overflowed_at is not None:
+        elif diverged or self._waived or (self._judge.overflowed_at, self._unrepeatable_at) != (None, None):
             verdict = Verdict.UNCHECKED
         elif promise.is_lossy:
             verdict = Verdict.APPROXIMATE
@@ -219,6 +231,8 @@ class Checker(Observer):
     def _count(self, ranks: Sequence[Evidence]) -> None:
         self._steps_watched += 1
         self._steps_replayed += self._reference.replays(ranks[0].step)
+        if self._unrepeatable_at is None and not all(evidence.is_repeatable for evidence in ranks):
+            self._unrepeatable_at = ranks[0].step
         sent = [evidence.bytes_sent for evidence in ranks]
         # The first steps also set up keys and buckets, and PowerSGD does not compress them.
         if ranks[0].step >= self._reference.plan.first_step + FIRST_STEPS - 1 and None not in sent:
@@ -233,6 +247,11 @@ class Checker(Observer):
             )
         if (step := self._judge.overflowed_at) is not None:
             notes.append(f"The gradients overflowed at step {step}, and nothing after it could be checked.")
+        if self._unrepeatable_at is not None:
+            notes.append(
+                f"At step {self._unrepeatable_at} the same samples and seed gave another gradient each time, "
+                "so a wrong one would not have shown. Look for state or randomness that no seed fixes."
+            )
         promise = self._reference.promise
         needed = basis.bytes_needed * (8 / promise.dtype.itemsize if promise.exact else 1)
         headers = _HEADER_BYTES * len(self._recorder.named) * promise.ranks * (promise.ranks - 1)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from bench.checks.fingerprints import checksum, fingerprint, fingerprints
+from bench.checks.fingerprints import by_name, checksum, fingerprint, fingerprints
 from bench.checks.local_sum import LocalSum
 from bench.checks.reference import Reference
 from bench.checks.traffic import Traffic
 from bench.records import Finding
+from bench.state.buffers import Buffers, named_buffers
 from bench.training.norms import squared_norm
 from bench.workloads.plan import MicroBatch, Step
 
@@ -46,9 +47,11 @@ class Evidence:
     step: int
     epoch: int
     weights: list[int | None]
-    buffers_before: list[int | None]
+    buffers_before: list[int]
     weights_as_built: list[int | None] | None = None  # at step 0
-    buffers_in_forward: list[int | None] | None = None
+    buffers_in_forward: list[int] | None = None
+    # Their names before the step and in its forward pass, unless those are the names last given.
+    buffer_names: tuple[list[str], list[str]] | None = None
     drawn: list[Drawn] = field(default_factory=list)
     uses_randomness: bool = False
     # For each trainable tensor: whether it had a gradient, the checksum of what was put into the
@@ -65,6 +68,7 @@ class Evidence:
     bytes_sent: int | None = None
     rates: list[float] = field(default_factory=list)
     # From the replay.
+    is_repeatable: bool = True
     findings: dict[Stage, Finding] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
@@ -88,7 +92,7 @@ class Recorder:
         self.residuals_before: Sequence[Tensor | None] = ()
         self._reference = reference
         self._parameters = list(model.parameters())
-        self._buffer_owners = [module for module in model.modules() if module._buffers]
+        self._model = model
         self._as_built = fingerprints(self._parameters)
         self._traffic = Traffic()
         self._sent_before: int | None = None
@@ -96,18 +100,23 @@ class Recorder:
         self._terms: list[tuple[int, float, Tensor | tuple[Tensor, Tensor]]] = []
         self._weight = 1.0
         self._states: list[tuple[MicroBatch, Tensor]] = []
-        self._buffers_in_forward: list[Tensor] | None = None
+        # By part and tensor: the sum so far, where the model's own hooks change it after it is accumulated.
+        self._rewritten: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._part = 0
+        self._buffers_in_forward: dict[str, Tensor] | None = None
+        self._names_before: list[str] = []
+        self._names_given: tuple[list[str], list[str]] = ([], [])
         self._hooks = [
             p.register_hook(partial(self._see_gradient, n)) for n, p in enumerate(self.named.values())
         ]
-        if self._buffer_owners:
-            self._hooks.append(model.register_forward_pre_hook(self._see_buffers))
-        self.buffer_names = [
-            f"{path}.{name}".lstrip(".")
-            for path, module in model.named_modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
+        self._hooks += [
+            p.register_post_accumulate_grad_hook(partial(self._see_sum, n))
+            for n, p in enumerate(self.named.values())
+            if p._post_accumulate_grad_hooks
         ]
+        if named_buffers(model) or reference.workload.architecture.from_factory:
+            # Through the class, since TorchScript hides the method. First, since a hook may move buffers.
+            self._hooks.append(nn.Module.register_forward_pre_hook(model, self._see_buffers, prepend=True))
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -115,12 +124,13 @@ class Recorder:
         self._traffic.close()
 
     def begin(self, step: Step, keep_gradient: bool) -> Evidence:
-        weights, buffers = fingerprints(self._parameters), fingerprints(self._buffers())
-        evidence = Evidence(step.index, step.epoch, weights, buffers)
+        buffers = by_name(named_buffers(self._model))
+        evidence = Evidence(step.index, step.epoch, fingerprints(self._parameters), list(buffers.values()))
+        self._names_before = list(buffers)
         if step.index == 0:
             evidence.weights_as_built = self._as_built
         self._local = LocalSum(len(self.named), self._reference.promise.exact) if keep_gradient else None
-        self._terms, self._buffers_in_forward = [], None
+        self._terms, self._rewritten, self._buffers_in_forward = [], {}, None
         self.residuals_before = self.residuals()
         if self._reference.promise.over_tcp:
             if step.index <= self._reference.plan.first_step + _CONNECTIONS_SETTLE_BY_STEP:
@@ -131,15 +141,19 @@ class Recorder:
     def before_forward(self, batch: MicroBatch) -> None:
         self._weight = batch.weight
         self._states.append((batch, self._reference.workload.device.random_state()))
-        if self._local:
-            self._local.begin_micro_batch(batch.rank)
+        part = batch.position if self._reference.promise.exact else batch.rank
+        if self._local and part != self._part:
+            self._local.end_part()
+        self._part = part
 
     def after_exchange(self, evidence: Evidence) -> Sequence[Tensor | None]:
         """Completes `evidence`. Returns this process's own gradient, if it was to be kept."""
         if (sent := self._traffic.bytes_sent()) is not None and self._sent_before is not None:
             evidence.bytes_sent = sent - self._sent_before
         if self._buffers_in_forward is not None:
-            evidence.buffers_in_forward = fingerprints(self._buffers_in_forward)
+            evidence.buffers_in_forward = list(by_name(self._buffers_in_forward).values())
+        if (names := (self._names_before, list(self._buffers_in_forward or ()))) != self._names_given:
+            evidence.buffer_names = self._names_given = names
         evidence.drawn = [Drawn(b.rank, b.indices.tolist(), b.seed, fingerprint(s)) for b, s in self._states]
         if evidence.drawn:
             now = fingerprint(self._reference.workload.device.random_state())
@@ -166,6 +180,10 @@ class Recorder:
         for index, weight, term in self._terms:
             evidence.used[index] = True
             local_squares[index] += add(index, term, evidence.local_norms) / weight**2
+        for _, index in self._rewritten:
+            evidence.local_sums[index] = 0
+        for (_, index), term in self._rewritten.items():
+            add(index, term, evidence.local_norms)
         for sign, residuals in ((1, self.residuals_before), (-1, self.residuals())):
             for index, residual in enumerate(residuals):
                 if residual is not None:
@@ -190,11 +208,13 @@ class Recorder:
         if self._local:
             self._local.add(index, gradient)
 
+    def _see_sum(self, index: int, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            self._rewritten[self._part, index] = self._summed(parameter.grad)
+            if self._local:
+                self._local.replace(index, parameter.grad)
+
     def _see_buffers(self, *_: object) -> None:
         if self._buffers_in_forward is None:
             # Copies, since hashing would wait for a GPU while the clock runs.
-            self._buffers_in_forward = [buffer.clone() for buffer in self._buffers()]
-
-    def _buffers(self) -> list[Tensor]:
-        # Not model.buffers(), which walks the whole model each time.
-        return [b for module in self._buffer_owners for b in module._buffers.values() if b is not None]
+            self._buffers_in_forward = Buffers.of(self._model).values

@@ -1,13 +1,14 @@
 """All ranks' evidence of a step, gone through in the order in which things can go wrong."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from bench.checks.checksums import Checksums
 from bench.checks.evidence import Evidence, Stage
-from bench.checks.fingerprints import first_difference
+from bench.checks.fingerprints import first_difference, first_unlike
 from bench.checks.reference import Reference
 from bench.checks.samples import SampleAudit
 from bench.records import Cause, Finding
@@ -16,12 +17,11 @@ from bench.training.scaling import Scaling
 
 
 class Judge:
-    def __init__(
-        self, reference: Reference, parameters: Sequence[str], buffers: Sequence[str], sizes: dict[str, int]
-    ) -> None:
+    def __init__(self, reference: Reference, parameters: Sequence[str], sizes: dict[str, int]) -> None:
         self._recipe = reference.recipe
-        self._parameters, self._buffers, self._trainable = parameters, buffers, list(sizes)
-        self._samples = SampleAudit(reference.plan, len(reference.workload.data.train))
+        self._parameters, self._trainable = parameters, list(sizes)
+        self._buffer_names: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        self.samples = SampleAudit(reference.plan, len(reference.workload.data.train))
         self._checksums = Checksums(reference, self._trainable, list(sizes.values()))
         self.scaling = Scaling(reference.recipe, reference.plan)  # its own, fed from its own evidence
         # From here on the numbers were not finite, and NaN never counts as agreement.
@@ -36,7 +36,7 @@ class Judge:
 
         yield from of(Stage.WEIGHTS, *self._weights(ranks))
         yield from of(Stage.BUFFERS, *self._buffers_in_forward(ranks))
-        yield from of(Stage.DATA, *self._samples.findings(ranks))
+        yield from of(Stage.DATA, *self.samples.findings(ranks))
         yield from of(Stage.LOCAL, *replayed(Stage.LOCAL))
         yield from of(Stage.BUFFERS, *replayed(Stage.BUFFERS))
         if self._checksums.overflows(ranks):
@@ -65,11 +65,14 @@ class Judge:
             return
 
     def _buffers_in_forward(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
+        self._buffer_names.update((rank, e.buffer_names) for rank, e in enumerate(ranks) if e.buffer_names)
+        before = dict(zip(self._buffer_names[0][0], ranks[0].buffers_before, strict=True))
         for rank, evidence in enumerate(ranks):
             if evidence.buffers_in_forward is None:
                 continue
-            if (index := first_difference(evidence.buffers_in_forward, ranks[0].buffers_before)) is not None:
-                step, name = evidence.step, self._buffers[index]
+            seen = dict(zip(self._buffer_names[rank][1], evidence.buffers_in_forward, strict=True))
+            if (name := first_unlike(seen, before)) is not None:
+                step = evidence.step
                 message = (
                     f"at step {step} rank {rank}'s {name} is not what rank 0 ended the last step with. "
                     "Broadcast rank 0's buffers before each step's first forward pass."

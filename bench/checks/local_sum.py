@@ -7,33 +7,29 @@ from bench.checks.bounds import GRID
 
 
 class LocalSum:
-    """First over each rank's micro-batches, then over the ranks, where one process plays several."""
+    """Each part is summed by itself: a rank's micro-batches, or under `reduction=exact` a single one."""
 
     def __init__(self, tensors: int, exact: bool) -> None:
         self._exact = exact
-        self._rank: int | None = None
-        self._current: list[Tensor | None] = [None] * tensors
-        self._earlier: list[Tensor | None] = [None] * tensors
-
-    def begin_micro_batch(self, rank: int) -> None:
-        if rank != self._rank:
-            self._fold()
-            self._rank = rank
+        self._part: list[Tensor | None] = [None] * tensors
+        self._total: list[Tensor | None] = [None] * tensors
 
     def add(self, index: int, gradient: Tensor) -> None:
-        if self._exact:
-            gradient = torch.round(gradient.double() / GRID) * GRID
-        if (so_far := self._current[index]) is None:
-            self._current[index] = gradient.clone(memory_format=torch.contiguous_format)
+        if (so_far := self._part[index]) is None:
+            self.replace(index, gradient)
         else:
             so_far.add_(gradient)
 
-    def total(self) -> list[Tensor | None]:
-        self._fold()
-        return self._earlier
+    def replace(self, index: int, gradient: Tensor) -> None:
+        self._part[index] = gradient.detach().clone(memory_format=torch.contiguous_format)
 
-    def _fold(self) -> None:
-        for index, (earlier, current) in enumerate(zip(self._earlier, self._current, strict=True)):
-            if current is not None:
-                self._earlier[index] = current if earlier is None else earlier.add_(current)
-                self._current[index] = None
+    def end_part(self) -> None:
+        for index, (total, part) in enumerate(zip(self._total, self._part, strict=True)):
+            if part is not None:
+                term = torch.round(part.double() / GRID) * GRID if self._exact else part
+                self._total[index] = term if total is None else total.add_(term)
+                self._part[index] = None
+
+    def total(self) -> list[Tensor | None]:
+        self.end_part()
+        return self._total

@@ -1,58 +1,67 @@
 """A step's local gradient, computed again by a plain loop from the run's own weights."""
 
-import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from bench.checks.fingerprints import fingerprints, first_difference
+from bench.checks.fingerprints import by_name, fingerprints, first_unlike
 from bench.checks.local_sum import LocalSum
+from bench.checks.model_copy import ModelCopy
 from bench.checks.reference import Reference
 from bench.peers import from_first
 from bench.records import Cause, Finding
-from bench.workloads.plain_state import PlainState
+from bench.state.attributes import Snapshot
+from bench.state.buffers import Buffers, named_buffers
+from bench.state.tensors import flatten, is_dense
+from bench.training.rank_state import RankState
 from bench.workloads.plan import MicroBatch, Step
 
 Gradient = Sequence[Tensor | None]
 # Where replays differ from each other, the run may differ from them by this many times as much.
 NOISE_MARGIN = 8
+# If that allows more than this share of the gradient, the step says nothing.
+_MOST_ALLOWED_SHARE = 0.1
 _NOISE_REPLAYS = 3
 # A suspected mistake is named if replaying it accounts for all but this share of the difference.
 _UNEXPLAINED_SHARE = 0.01
 
 
 class Replay:
-    """Make it before anything is attached to the model: its copy must carry no hooks."""
+    """Make it before anything is attached to the model."""
 
-    def __init__(self, model: nn.Module, reference: Reference, ranks: range) -> None:
+    def __init__(self, model: nn.Module, state: RankState, reference: Reference, ranks: range) -> None:
         self._model = model
+        self._state = state
         self._reference = reference
         self._ranks = ranks
-        # The copy's parameters share the model's memory, so they always hold the run's weights.
-        aliases = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
-        self._copy = reference.workload.unpaced(copy.deepcopy(model, aliases))
-        self._named = {name: p for name, p in self._copy.named_parameters() if p.requires_grad}
-        self._buffers_at_start: list[Tensor] = []
-        self._plain_state = PlainState([])
-        self._buffers_at_end: list[int | None] = []
+        self._copy = ModelCopy(model, state.attributes, reference.workload, reference.seed)
+        self._named = {name: p for name, p in self._copy.model.named_parameters() if p.requires_grad}
+        # As the step begins.
+        self._buffers = Buffers({}, {}, [])
+        self._attributes: Mapping[int, Snapshot] = {}
+        self._trains: list[bool] = []
+        # As its passes should leave them.
+        self._buffers_at_end: dict[str, int] = {}
         self._expected: list[int | None] = []
-        self._sum = LocalSum(0, exact=False)
-        for index, parameter in enumerate(self._named.values()):
-            parameter.register_post_accumulate_grad_hook(partial(self._take, index))
+        self.weights_at_end: list[int | None] = []
         self.always_bit_equal = True
+        self.is_repeatable = True
 
     def foresee(self, step: Step) -> None:
         """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
-        for alias, parameter in zip(self._copy.parameters(), self._model.parameters(), strict=True):
-            alias.data = parameter.data
-        if not self._reference.workload.timeline:
-            self._plain_state = PlainState.of(self._model)
-        self._buffers_at_start = _from_rank_0(list(self._model.buffers()))
+        self._attributes = self._state.by_rank()
+        self._trains = [parameter.requires_grad for parameter in self._model.parameters()]
+        self._buffers = Buffers.of(self._model, self._reference.workload.architecture.writes_parameters)
+        flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
+        if len(flat):
+            write_back(from_first(flat.cpu()))
         self._expected = fingerprints(self._run(step, partial(self._by_samples, step)))
+        self._buffers_at_end = by_name(named_buffers(self._copy.model))
+        self.weights_at_end = fingerprints(self._named.values())
 
     def check(self, step: Step, observed: Gradient) -> Finding | None:
         """After the step's backward passes and before its update."""
@@ -64,6 +73,7 @@ class Replay:
         noise = [0.0] * len(replayed)
         for _ in range(_NOISE_REPLAYS):
             noise = list(map(max, noise, _distances(replayed, self._run(step, right))))
+        self.is_repeatable &= not NOISE_MARGIN * math.hypot(*noise) > _MOST_ALLOWED_SHARE * _norm(replayed)
         errors = _distances(observed, replayed)
         wrong = [index for index, error in enumerate(errors) if not error <= NOISE_MARGIN * noise[index]]
         if not wrong or not math.isfinite(_norm(replayed)):
@@ -104,10 +114,8 @@ class Replay:
     def check_buffers(self, step: Step) -> Finding | None:
         if 0 not in self._ranks or not self.always_bit_equal:
             return None
-        index = first_difference(fingerprints(self._model.buffers()), self._buffers_at_end)
-        if index is None:
+        if (name := first_unlike(by_name(named_buffers(self._model)), self._buffers_at_end)) is None:
             return None
-        name = [name for name, _ in self._model.named_buffers()][index]
         message = (
             f"at step {step.index} rank 0's {name} is not what its forward passes leave. "
             "Something else writes to the buffers; only rank 0's should be broadcast."
@@ -118,37 +126,28 @@ class Replay:
         return len(batch.indices) * self._reference.promise.divisor / step.samples
 
     def _run(self, step: Step, weigh: Callable[[MicroBatch], float]) -> Gradient:
-        workload, exact = self._reference.workload, self._reference.promise.exact
-        self._sum = LocalSum(len(self._named), exact)
-        self._plain_state.put_into(self._copy)
-        is_first = True
-        for batch in step.micro_batches(self._ranks):
-            if is_first or exact:
-                for buffer, value in zip(self._copy.buffers(), self._buffers_at_start, strict=True):
-                    buffer.copy_(value)
-            is_first = batch.is_last
-            self._sum.begin_micro_batch(batch.rank)
-            tensors = workload.on_device(workload.load(batch))
-            workload.seed(batch.seed)
-            (workload.loss(self._copy, tensors) * weigh(batch)).backward()
-            if batch.position == 0 if exact else batch.rank == 0:
-                self._buffers_at_end = fingerprints(self._copy.buffers())
-        total, self._sum = self._sum.total(), LocalSum(0, exact)
-        return total
-
-    def _take(self, index: int, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            self._sum.add(index, parameter.grad)
-            parameter.grad = None
-
-
-def _from_rank_0(buffers: list[Tensor]) -> list[Tensor]:
-    copies: dict[Tensor, Tensor] = {}
-    for dtype in dict.fromkeys(buffer.dtype for buffer in buffers):
-        alike = [buffer for buffer in buffers if buffer.dtype == dtype]
-        flat = from_first(torch.cat([buffer.reshape(-1) for buffer in alike]).cpu())
-        copies.update(zip(alike, flat.split([buffer.numel() for buffer in alike]), strict=True))
-    return [copies[buffer].view(buffer.shape) for buffer in buffers]
+        """It leaves the copy with the buffers of the first rank's passes, or of an exact step's first."""
+        workload, exact, copy = self._reference.workload, self._reference.promise.exact, self._copy
+        batches, local, kept = step.micro_batches(self._ranks), LocalSum(len(self._named), exact), None
+        with copy.with_the_models_weights():
+            copy.load(self._buffers, self._attributes[self._ranks[0]], self._trains)
+            for batch, following in zip(batches, [*batches[1:], None], strict=False):
+                tensors = workload.on_device(workload.load(batch))
+                workload.seed(batch.seed)
+                (workload.loss(copy.model, tensors) * weigh(batch)).backward()
+                if not (exact or batch.is_last):
+                    continue
+                for index, parameter in enumerate(self._named.values()):
+                    if parameter.grad is not None:
+                        local.add(index, parameter.grad)
+                        parameter.grad = None
+                local.end_part()
+                if following:
+                    kept = kept or Buffers.of(copy.model, workload.architecture.writes_parameters)
+                    copy.load(self._buffers, self._attributes[following.rank], self._trains)
+            if kept:
+                kept.restore(copy.model)
+        return local.total()
 
 
 def _norm(gradient: Gradient) -> float:

@@ -19,6 +19,16 @@ class SampleAudit:
         # Once a departure from the plan has been named, and the user expects it, the plan is no guide.
         self._follows_order = self._follows_seeds = True
 
+    def resume(self) -> None:
+        """Mark what the epoch drew before the checkpoint. A run that takes one follows its plan."""
+        plan = self._plan
+        self._epoch = plan.place(plan.first_step - 1).epoch
+        for step in map(plan.step, reversed(range(plan.first_step))):
+            if step.epoch != self._epoch:
+                break
+            for batch in step.batches:
+                self._seen[batch.indices] = True
+
     def findings(self, ranks: Sequence[Evidence]) -> Iterator[Finding]:
         step, epoch = ranks[0].step, ranks[0].epoch
         drawn = [batch for evidence in ranks for batch in evidence.drawn]

@@ -64,7 +64,9 @@ class Job:
     @property
     def headline(self) -> str:
         config, ranks = self.config, self.config.world_size
-        what, device = f"{config.model.name} on {config.dataset.name}", self.placement.device.upper()
+        what, device = config.model.name, self.placement.device.upper()
+        if not self.workload.timeline:  # a stand-in learns nothing from the data
+            what += f" on {config.dataset.name}"
         return f"{what} under {config.backend.name}, {ranks} {device} rank{'s' * (ranks > 1)}"
 
     def from_step(self, step: int) -> "Job":
@@ -80,6 +82,7 @@ class Job:
             ranks_per_node=config.ranks_per_node,
             transport=self.placement.transport,
             sometimes_unused=self.workload.architecture.sometimes_unused,
+            writes_parameters=self.workload.architecture.writes_parameters,
             half_precision=config.backend.compression == "fp16",
             bucket_mb=config.backend.bucket_mb,
             server_hosts=self.server_hosts,
@@ -113,12 +116,12 @@ def prepare(
     backend = backend_for(config, gpus)
     kind = AdaptivePlan if config.adaptive_batch else Plan if config.sampler == "seeded" else LoaderPlan
     plan = kind.of(config, len(workload.data.train))
-    workload = tried(config, workload, backend, plan.step(0).batches[0], gpus[:1])
+    recipe = Recipe.of(config, plan.progress)
+    workload = tried(config, workload, backend, recipe, plan.step(0).batches[0], gpus[:1])
     if backend.keeps_residuals and workload.architecture.has_scalars:
         raise Inapplicable(
             f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
         )
-    recipe = Recipe.of(config, plan.progress)
     _refuse_what_cannot_be_measured(config, workload, recipe)
     paces = pace_changes(config, plan.total_steps, len(placement.machines))
     servers = tuple(server_hosts(config)) if backend.runtime else ()

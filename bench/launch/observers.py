@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -14,11 +13,12 @@ from bench.config.links import LinkChange
 from bench.launch.emulated.network import Network
 from bench.launch.job import Job
 from bench.launch.processes import Outbox
-from bench.peers import barrier, gather_json
+from bench.peers import barrier
 from bench.training.adaptdl import AdaptDlStatistics
 from bench.training.goodput import BatchChooser
 from bench.training.journal import Journal
 from bench.training.observer import Observer
+from bench.training.rank_state import RankState
 from bench.training.readings import SampleLog, Tester
 from bench.training.saving import Stateful
 from bench.training.scaling import Scaling
@@ -26,7 +26,6 @@ from bench.training.schedule import Schedule
 from bench.training.statistics import Statistics
 from bench.workloads.adaptive import AdaptivePlan
 from bench.workloads.paced import PacedModel
-from bench.workloads.plain_state import PlainState
 from bench.workloads.plan import Step
 
 
@@ -70,19 +69,6 @@ class Whereabouts(Observer):
         self.send.entering("bookkeeping")
 
 
-@dataclass(frozen=True)
-class PlainAttributes:
-    """Of the user's model, on each rank."""
-
-    model: nn.Module
-
-    def state(self) -> list[Any]:
-        return gather_json(PlainState.of(self.model).by_module)
-
-    def restore(self, state: list[Any]) -> None:
-        PlainState(state[dist.get_rank() % len(state)]).put_into(self.model)
-
-
 @dataclass
 class Company:
     """The loop's schedule and observers, and those of them that a checkpoint must keep."""
@@ -95,6 +81,7 @@ class Company:
 def company_for(
     job: Job,
     model: nn.Module,
+    rank_state: RankState,
     journal: Journal,
     network: Network | None,
     folder: Path,
@@ -102,11 +89,11 @@ def company_for(
     learn: Callable[..., None],
 ) -> Company:
     config, plan, workload = job.config, job.plan, job.workload
-    observers: list[Observer] = [Whereabouts(send)]
+    observers: list[Observer] = [Whereabouts(send), rank_state]
     scaling = Scaling(job.recipe, plan)
     stateful: dict[str, Stateful] = {"scaling": scaling}
-    if config.model.factory and not workload.timeline:
-        stateful["attributes"] = PlainAttributes(model)
+    if workload.may_keep_state:
+        stateful["attributes"] = rank_state
     if network:
         observers.append(LinkChanger(list(job.link_changes), network))
     if isinstance(model, PacedModel) and job.pace_changes:

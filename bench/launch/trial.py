@@ -1,58 +1,266 @@
-"""Code that is not ours is tried once, in a child, so that a mistake in it is bad input and no failed run."""
+"""Code that is not ours is tried in a child, so that a mistake in it is bad input and no failed run."""
 
-import copy
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends.base import Backend, Wiring
-from bench.backends.tensors import restore, snapshot, trainable
+from bench.backends import ddp
+from bench.backends.base import Attach, Backend, Wiring
+from bench.backends.tensors import trainable
 from bench.checks.fingerprints import fingerprints
+from bench.checks.model_copy import ModelCopy
 from bench.config.schema import Config
 from bench.devices import use_gpu
-from bench.errors import BadInput
+from bench.errors import BadInput, in_words, listed
 from bench.factories import blaming, kind_of
 from bench.lifetime import in_child
-from bench.workloads.plain_state import PlainState
+from bench.state.attributes import Attributes
+from bench.state.buffers import Buffers
+from bench.state.tensors import is_dense
+from bench.training.recipe import Recipe
 from bench.workloads.plan import MicroBatch
 from bench.workloads.workload import Workload
 
-# Three, so that something which alternates shows.
-_PASSES = 3
+# Whether the copy replays each pass. It skips some, as in a run, so that state which it cannot reach shows.
+_PASSES = (True, False, False, True)
+_RATE = 1e-4
+_MOST_NAMES = 3
+_UNREPEATABLE = (
+    "gives another gradient when a pass is repeated, so no step could be replayed. Look for randomness that "
+    "no seed fixes, or state in a Python generator or another library's object; or use check=none."
+)
+_UNCOPYABLE = (
+    "hands out the same layers each time it is called, and a copy of them gives another gradient, so no step "
+    "could be replayed. Build the layers and their hooks inside the factory, or use check=none."
+)
 
 
 def tried(
-    config: Config, workload: Workload, backend: Backend, batch: MicroBatch, gpus: Sequence[str]
+    config: Config,
+    workload: Workload,
+    backend: Backend,
+    recipe: Recipe,
+    batch: MicroBatch,
+    gpus: Sequence[str],
 ) -> Workload:
     """`workload`, with what the trial showed of its model."""
 
-    def trial() -> tuple[dict[str, Any], tuple[str, ...]]:
+    def trial(workload: Workload) -> tuple[dict[str, Any], tuple[str, ...]]:
         for uuid in gpus:
             use_gpu(uuid, config.deterministic, config.tf32)
-        name = (
-            f"model.factory={config.model.factory}" if config.model.factory else f"model={config.model.name}"
-        )
-        with blaming(f"{name} cannot be built", "Mend that, or model.args"):
-            model = workload.build_model(config.seed)
-        _refuse_odd_parameters(name, model)
-        suited = replace(workload, objective=workload.objective.suited_to(model, workload.load(batch)))
-        traits = _try_the_work(name, config, suited, model, batch)
-        if backend.plug_in:
-            _try_the_backend(backend, suited, model, batch)
-        return traits, suited.objective.keywords
+        trial = _Trial(config, workload, backend, recipe, batch)
+        return trial.traits(), trial.workload.objective.keywords
 
     if not (workload.is_foreign or backend.plug_in):
         return workload
-    traits, keywords = in_child(trial)
+    traits, keywords = in_child(partial(trial, workload))
+    if not traits.get("builds_anew", True):  # the second call may have changed the first model
+        workload = replace(workload, architecture=replace(workload.architecture, builds_anew=False))
+        traits, keywords = in_child(partial(trial, workload))
     architecture = replace(workload.architecture, **traits)
     return replace(
         workload, architecture=architecture, objective=replace(workload.objective, keywords=keywords)
     )
+
+
+@dataclass
+class _Trial:
+    config: Config
+    workload: Workload
+    backend: Backend
+    recipe: Recipe
+    batch: MicroBatch
+
+    def __post_init__(self) -> None:
+        config, factory = self.config, self.config.model.factory
+        self._name = f"model.factory={factory}" if factory else f"model={config.model.name}"
+        self._with_loss = self._name + (
+            f" with loss.factory={config.loss.factory}" if config.loss.factory else ""
+        )
+        with blaming(f"{self._name} cannot be built", "Mend that, or model.args"):
+            self._model = self.workload.build_model(config.seed)
+        _refuse_odd_parameters(self._name, self._model)
+        objective = self.workload.objective.suited_to(self._model, self.workload.load(self.batch))
+        self.workload = replace(self.workload, objective=objective)
+        self._draws = self._writes = False
+        self._arrivals = Counter[str]()  # the most in one backward pass
+
+    def traits(self) -> dict[str, Any]:
+        config, workload, model = self.config, self.workload, self._model
+        attributes, copy = workload.attributes_of(model), None
+        if config.check != "none" and workload.may_keep_state:
+            with blaming(f"{self._name} cannot be made a second time, for the replay", "Use check=none"):
+                copy = ModelCopy(model, attributes, workload, config.seed)
+            if not set(model.modules()).isdisjoint(m for m in copy.model.modules() if list(m.parameters())):
+                return {"builds_anew": False}
+        self._train(attributes, copy if workload.device.name == "cpu" else None)
+        if not workload.timeline:
+            with self._blaming_the_model():
+                workload.accuracy(model, min(2, len(workload.data.test)), True, lambda: None)
+        self._try_the_backend()
+        return {
+            "dropout": self._draws,
+            "batch_norm": any(
+                isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()
+            ),
+            "has_scalars": any(not parameter.dim() for parameter in trainable(model)),
+            "writes_parameters": self._writes,
+        }
+
+    def _train(self, attributes: Attributes, copy: ModelCopy | None) -> None:
+        model, parameters = self._model, trainable(self._model)
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        for number, is_replayed in enumerate(_PASSES if self.workload.may_keep_state else _PASSES[:1]):
+            expected = self._replayed(copy, attributes, is_first=not number) if copy and is_replayed else []
+            weights, arrivals = fingerprints(model.parameters()), list[str]()
+            hooks = [
+                parameter.register_hook(partial(lambda name, _: arrivals.append(name), name))  # noqa: B023
+                for name, parameter in named.items()
+                if parameter.requires_grad
+            ]
+            with self._blaming_the_model():
+                self._draws |= self._backward(model)
+            for hook in hooks:
+                hook.remove()
+            self._arrivals |= Counter(arrivals)
+            self._refuse_odd_gradients(named)
+            self._writes |= weights != fingerprints(model.parameters())
+            for gradient, reason in expected:
+                if gradient != fingerprints(p.grad for p in model.parameters()):
+                    raise BadInput(f"{self._with_loss} {reason}")
+            torch.optim.SGD(parameters, _RATE).step()
+            model.zero_grad()
+
+    def _replayed(self, copy: ModelCopy, attributes: Attributes, is_first: bool) -> list[tuple[Any, str]]:
+        """The coming pass's gradient, as the copy gives it in several ways, each with why it would differ."""
+        buffers, snapshot = Buffers.of(self._model), attributes.snapshot()
+        trains = [parameter.requires_grad for parameter in self._model.parameters()]
+
+        def gradient(change: Callable[[], None] = lambda: None) -> object:
+            with copy.with_the_models_weights():
+                copy.load(buffers, snapshot, trains)
+                change()
+                try:
+                    self._backward(copy.model)
+                except Exception as error:  # if the model itself raises too, that is reported first
+                    return error
+            found = fingerprints(p.grad for p in copy.model.parameters())
+            copy.model.zero_grad()
+            return found
+
+        reason = _UNREPEATABLE if self.workload.architecture.builds_anew else _UNCOPYABLE
+        found = [(gradient(), reason), (gradient(), reason)]
+        if (
+            is_first
+            and self.workload.architecture.builds_anew
+            and (names := attributes.differences(copy.attributes))
+        ):
+            reason = (
+                f"builds another {_some(names)} each time under one seed, so the ranks would hold different "
+                "models. Draw it from torch's, numpy's or Python's global generator, or make it a buffer."
+            )
+            found.append((gradient(lambda: copy.attributes.apply({})), reason))
+        config = self.config
+        if (config.checkpoint_every or config.reduction == "exact") and (names := attributes.unsaveable()):
+            key = "reduction=exact" if config.reduction == "exact" else "checkpoint_every"
+            reason = (
+                f"keeps state in {_some(names)}, which {key} would have to save or send, and cannot. Keep it "
+                f"in numbers, tensors, lists or dicts, or leave {key} out."
+            )
+            found.append((gradient(lambda: copy.attributes.apply(attributes.changes(snapshot))), reason))
+        return found
+
+    def _backward(self, model: Callable[..., Any]) -> bool:
+        """Returns whether it drew random numbers."""
+        workload = self.workload
+        tensors = workload.on_device(workload.load(self.batch))
+        workload.seed(self.batch.seed)
+        before = workload.device.random_state()
+        loss = workload.loss(model, tensors)
+        if not isinstance(loss, Tensor) or loss.dim():
+            found = f"of shape {list(loss.shape)}" if isinstance(loss, Tensor) else kind_of(loss)
+            raise TypeError(
+                f"the loss is {found}, and must be a tensor of one number: the mean over the samples"
+            )
+        loss.backward()
+        return not torch.equal(before, workload.device.random_state())
+
+    def _blaming_the_model(self) -> Any:
+        return blaming(f"{self._with_loss} failed on dataset={self.config.dataset.name}", "Mend that")
+
+    def _refuse_odd_gradients(self, as_built: dict[str, nn.Parameter]) -> None:
+        for path, parameter in self._model.named_parameters():
+            if parameter.requires_grad and parameter is not as_built.get(path):
+                raise BadInput(
+                    f"{self._name} makes {path} trainable in its forward pass, when no optimizer or backend "
+                    "can learn of it. Return it from the factory with requires_grad=True."
+                )
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                raise BadInput(f"{self._name} gives {path} a sparse gradient. Use sparse=False.")
+
+    def _try_the_backend(self) -> None:
+        config, backend = self.config, self.backend
+        is_attached_to_it = config.reduction != "exact" and not config.paced
+        needs_one_arrival = self.recipe.needs_norms or (backend.overlaps and is_attached_to_it)
+        if needs_one_arrival and (twice := [name for name, count in self._arrivals.items() if count > 1]):
+            who = (
+                f"lr_scaling={config.lr_scaling}"
+                if self.recipe.needs_norms
+                else f"backend={config.backend.name}"
+            )
+            raise BadInput(
+                f"{self._name} gives {twice[0]} its gradient in several parts, and {who} would take the "
+                "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
+            )
+        if backend.wraps_ddp and is_attached_to_it and self.workload.architecture.from_factory:
+            self._try_ddp()
+        if backend.plug_in:
+            with blaming(f"{backend.plug_in} failed on one rank", "Mend that"):
+                self._steps_under(backend.attach, self._model, self.workload.architecture.sometimes_unused)
+
+    def _try_ddp(self) -> None:
+        def failure(find_unused: bool) -> str | None:
+            model = (
+                self.workload.build_model(self.config.seed)
+                if self.workload.architecture.builds_anew
+                else self._model
+            )
+            try:
+                self._steps_under(ddp.attach, model, find_unused)
+            except RuntimeError as error:
+                return in_words(error).removeprefix("RuntimeError: ").partition(". ")[0]
+            return None
+
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # DDP's advice on speed is for the ranks' logs
+        find_unused = self.config.model.find_unused
+        if (said := failure(find_unused)) is None:
+            return
+        if failure(not find_unused):
+            fix = "Use backend=bucketed"
+        elif find_unused:
+            fix = "It hides from DDP what it uses, as reentrant checkpoints do. Use model.find_unused=false"
+        else:
+            fix = "It leaves parameters unused. Use model.find_unused=true"
+        raise BadInput(f"{self._name} trains by itself, but not under torch's DDP ({said}). {fix}.")
+
+    def _steps_under(self, attach: Attach, model: nn.Module, sometimes_unused: bool) -> None:
+        if not dist.is_initialized():
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        wiring = Wiring(range(1), (1,), sometimes_unused=sometimes_unused)
+        with attach(model, torch.optim.SGD(trainable(model), 0), wiring) as replica:
+            for _ in range(2):  # DDP complains of a step only in the next
+                with replica.accumulating(last=True):
+                    self._backward(replica.model)
+                replica.finish_gradients()
+                model.zero_grad()
 
 
 def _refuse_odd_parameters(name: str, model: nn.Module) -> None:
@@ -67,62 +275,9 @@ def _refuse_odd_parameters(name: str, model: nn.Module) -> None:
             raise BadInput(f"{name} leaves {path} without a shape. Call the model once before returning it.")
         if parameter.requires_grad and parameter.is_complex():
             raise BadInput(f"{name} has the complex parameter {path}. Keep it as two real ones.")
+        if parameter.requires_grad and not is_dense(parameter):
+            raise BadInput(f"{name} has the sparse parameter {path}. Keep it dense, with a mask.")
 
 
-def _backward(workload: Workload, model: Callable[..., Any], batch: MicroBatch) -> bool:
-    """Returns whether it drew random numbers."""
-    tensors = workload.on_device(workload.load(batch))
-    workload.seed(batch.seed)
-    before = workload.device.random_state()
-    loss = workload.loss(model, tensors)
-    if not isinstance(loss, Tensor) or loss.dim():
-        found = f"of shape {list(loss.shape)}" if isinstance(loss, Tensor) else kind_of(loss)
-        raise TypeError(f"the loss is {found}, and must be a tensor of one number: the mean over the samples")
-    loss.backward()
-    return not torch.equal(before, workload.device.random_state())
-
-
-def _try_the_work(
-    name: str, config: Config, workload: Workload, model: nn.Module, batch: MicroBatch
-) -> dict[str, Any]:
-    loss = f" and loss.factory={config.loss.factory}" if config.loss.factory else ""
-    if config.check != "none":
-        with blaming(f"{name} cannot be copied for the replay", "Mend that, or use check=none"):
-            copy.deepcopy(model)
-    must_repeat = config.check != "none" and workload.device.name == "cpu" and not workload.timeline
-    state, buffers, outcomes = PlainState.of(model), snapshot(model.buffers()), []
-    with blaming(f"{name} with dataset={config.dataset.name}{loss} failed", "Mend that"):
-        for _ in range(_PASSES if must_repeat else 1):
-            state.put_into(model)
-            restore(model.buffers(), buffers)
-            draws = _backward(workload, model, batch)
-            if sparse := [n for n, p in model.named_parameters() if p.grad is not None and p.grad.is_sparse]:
-                raise BadInput(f"{name} gives {sparse[0]} a sparse gradient. Use sparse=False.")
-            outcomes.append(fingerprints(p.grad for p in model.parameters()))
-            model.zero_grad()
-        if not workload.timeline:
-            workload.accuracy(model, min(2, len(workload.data.test)), True, lambda: None)
-    if any(outcome != outcomes[0] for outcome in outcomes):
-        raise BadInput(
-            f"{name}{loss} gives another gradient for the same samples and seed, so no step could be "
-            f"replayed. Keep its state in buffers and draw from the global generators, or use check=none."
-        )
-    parameters = trainable(model)
-    return {
-        "dropout": draws,
-        "batch_norm": any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
-        "has_scalars": any(not parameter.dim() for parameter in parameters),
-    }
-
-
-def _try_the_backend(backend: Backend, workload: Workload, model: nn.Module, batch: MicroBatch) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    wiring = Wiring(range(1), (1,), sometimes_unused=workload.architecture.sometimes_unused)
-    with (
-        blaming(f"{backend.plug_in} failed on one rank", "Mend that"),
-        backend.attach(model, torch.optim.SGD(trainable(model), 0), wiring) as replica,
-    ):
-        with replica.accumulating(last=True):
-            _backward(workload, replica.model, batch)
-        replica.finish_gradients()
+def _some(names: Sequence[str]) -> str:
+    return listed(names[:_MOST_NAMES])

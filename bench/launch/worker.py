@@ -32,9 +32,11 @@ from bench.launch.processes import Outbox
 from bench.peers import gather_json, talking_on
 from bench.records import TRACE, Finding, Status, StepRow, Verdict, append_steps
 from bench.report.trace import write_trace
+from bench.state.tensors import assign, host_bytes, is_dense
 from bench.training.journal import Journal
 from bench.training.loop import train
 from bench.training.parts import Parts
+from bench.training.rank_state import RankState
 from bench.training.saving import Checkpointer, RunState, carry_on, save_model
 from bench.training.stopwatch import Stopwatch
 from bench.workloads.data import Batch
@@ -120,15 +122,19 @@ def _train(
     def found(finding: Finding) -> None:
         learn(verdict=Verdict.DIFFERENT, finding=finding)
 
-    # Each rank starts from other weights, so that a backend that fails to broadcast is found out.
-    model = workload.build_model(config.seed + rank)
+    model = workload.build_model(config.seed)
+    rank_state = RankState(model, workload, parts.wiring.ranks, config.reduction == "exact")
+    if rank:
+        _scramble(model, rank)
     with ExitStack() as stack:
         checker = None
         if config.check != "none":
-            checker = stack.enter_context(Checker(model, _reference(job), parts.wiring.ranks, found))
+            checker = stack.enter_context(
+                Checker(model, rank_state, _reference(job), parts.wiring.ranks, found)
+            )
         journal = Journal(parts.plan, Stopwatch(model, workload.device, send.entering))
         journal.listeners.append(deliver)
-        company = company_for(job, model, journal, network, folder, send, learn)
+        company = company_for(job, model, rank_state, journal, network, folder, send, learn)
         optimizer = job.recipe.build_optimizer(trainable(model))
         replica = stack.enter_context(parts.attach(model, optimizer, parts.wiring))
         lossy = cast(KeepsResiduals, replica) if job.backend.keeps_residuals else None
@@ -136,7 +142,7 @@ def _train(
             checker.watch(replica.optimizer, lossy.residuals if lossy else tuple)
             company.observers.append(checker)
             company.stateful["checker"] = checker
-        state = RunState(model, replica, lossy.memory if lossy else dict, company.stateful)
+        state = RunState(model, replica, lossy.memory if lossy else dict, company.stateful, rank_state)
         if parts.plan.first_step:
             carry_on(state, parts, workload, folder, send)
         if config.checkpoint_every:
@@ -145,7 +151,7 @@ def _train(
         train(parts, workload, replica, data, company.schedule, company.observers, journal)
         seconds = time.perf_counter() - started
         send.entering("end")
-        ends = gather_json([_peak_memory(), all(bool(p.isfinite().all()) for p in model.parameters())])
+        ends = gather_json([_peak_memory(), all(bool(p.isfinite().all()) for p in trainable(model))])
         diverged = journal.diverged or not all(finite for _, finite in ends)
         learn(training_seconds=seconds, peak_memory_bytes=max(peak for peak, _ in ends))
         if checker:
@@ -164,6 +170,16 @@ def _train(
         learn(status=Status.DIVERGED if diverged else Status.OK)
 
 
+def _scramble(model: nn.Module, rank: int) -> None:
+    """So that a backend that fails to broadcast the weights is found out.
+
+    Another seed would also change what no backend sends, such as a random table in a plain attribute.
+    """
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and is_dense(parameter):
+            assign(parameter, parameter.detach().roll(rank))
+
+
 def _refuse_unequal_steps(own: int) -> None:
     steps = gather_json(own)
     if dist.get_rank() == 0 and (least := min(steps)) < (most := max(steps)):
@@ -176,7 +192,7 @@ def _refuse_unequal_steps(own: int) -> None:
 def weights_sha256(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for parameter in model.parameters():
-        digest.update(parameter.detach().reshape(-1).cpu().numpy().data)
+        digest.update(host_bytes(parameter).data)
     return digest.hexdigest()
 
 

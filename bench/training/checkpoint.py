@@ -12,9 +12,16 @@ from torch import Tensor
 
 from bench.errors import BadInput
 from bench.records import CHECKPOINT
+from bench.state.encoding import decode, encode
+from bench.state.tensors import host_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "header.json"
+# Those that every version of safetensors takes.
+_PLAIN_TYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,21 @@ class Checkpoint:
     states: dict[str, Any]
 
     def to_bytes(self) -> bytes:
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
-        header = {"format_version": FORMAT_VERSION, "step": self.step, "states": self.states}
+        tensors, encoded, storages = {}, {}, set[int]()
+        for name, tensor in self.tensors.items():
+            if tensor.dtype not in _PLAIN_TYPES:
+                encoded[name] = encode(tensor.cpu(), {})
+                continue
+            tensor = tensor.detach().cpu().contiguous()
+            storage = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses to share
+            storages.add(storage)
+        header = {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "states": self.states,
+            "tensors": encoded,
+        }
         text = json.dumps(header | {"xxh3": _digest(header, tensors)}).encode()
         return safetensors.torch.save(
             tensors | {_HEADER: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
@@ -41,6 +61,8 @@ class Checkpoint:
             )
         if header.pop("xxh3") != _digest(header, tensors):
             raise ValueError("its checksum is wrong")
+        for name, encoded in header.get("tensors", {}).items():
+            tensors[name] = decode(encoded, {}, torch.device("cpu"))
         return cls(header["step"], tensors, header["states"])
 
 
@@ -59,5 +81,5 @@ def _digest(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     digest = xxhash.xxh3_64(json.dumps(header).encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(host_bytes(tensors[name]).data)
     return digest.hexdigest()

@@ -14,10 +14,14 @@ from torch import Tensor, nn
 from bench import records
 from bench.backends.base import Replica
 from bench.peers import barrier, broadcast_bytes, collect
+from bench.state.buffers import buffer_slots, named_buffers, set_buffers
+from bench.state.tensors import assign, is_dense
 from bench.training.checkpoint import Checkpoint
 from bench.training.journal import Journal
 from bench.training.observer import Observer
 from bench.training.parts import Parts
+from bench.training.rank_state import RankState
+from bench.workloads.data import mapped
 from bench.workloads.plan import Step
 from bench.workloads.workload import Workload
 
@@ -39,10 +43,12 @@ class RunState:
     replica: Replica
     memory: Callable[[], Mapping[str, Tensor]]  # the backend's, on this rank
     others: Mapping[str, Stateful]
+    rank_state: RankState
 
     def taken(self, step: int) -> Checkpoint:
         """Collective, and whole only on rank 0."""
-        tensors = self._of_model()
+        of_model = dict(self.model.named_parameters()) | named_buffers(self.model)
+        tensors = {f"model/{name}": tensor for name, tensor in of_model.items() if is_dense(tensor)}
         for name, parameter in self.model.named_parameters():
             state = self.replica.optimizer.state.get(parameter, {})
             tensors |= {f"optimizer/{key}/{name}": value for key, value in state.items() if value is not None}
@@ -53,9 +59,10 @@ class RunState:
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
         own = {f"rank{dist.get_rank()}/{name}": tensor for name, tensor in self.memory().items()}
-        for name, tensor in (self._of_model() | own).items():
+        for name, tensor in own.items():
             tensor.copy_(checkpoint.tensors[name])
         parameters = dict(self.model.named_parameters())
+        self._restore_model(checkpoint, parameters)
         for path, value in checkpoint.tensors.items():
             if path.startswith("optimizer/"):
                 _, key, name = path.split("/", 2)
@@ -65,10 +72,19 @@ class RunState:
             if name in checkpoint.states:  # an earlier version's has none for what it could not do
                 other.restore(checkpoint.states[name])
 
-    def _of_model(self) -> dict[str, Tensor]:
-        return {
-            f"model/{name}": t for name, t in (*self.model.named_parameters(), *self.model.named_buffers())
-        }
+    def _restore_model(self, checkpoint: Checkpoint, parameters: Mapping[str, Tensor]) -> None:
+        saved = {path[6:]: value for path, value in checkpoint.tensors.items() if path.startswith("model/")}
+        for name, parameter in parameters.items():
+            if is_dense(parameter):
+                assign(parameter, saved.pop(name))
+        # Since the start, a buffer may have been created or resized.
+        slots, device = buffer_slots(self.model), next(self.model.parameters()).device
+        for name, value in saved.items():
+            if (buffer := slots.get(name)) is None:
+                slots[name] = value.to(device, copy=True)
+            else:
+                assign(buffer, value)
+        set_buffers(self.model, slots)
 
 
 @dataclass(frozen=True)
@@ -98,6 +114,7 @@ def carry_on(
     """Collective. The first steps are rehearsed, since the order of a backend's sums depends on them."""
     replica = state.replica
     for step in map(parts.plan.step, range(min(parts.plan.first_step, _STEPS_TO_SETTLE))):
+        state.rank_state.before_step(step)
         for batch in step.micro_batches(parts.wiring.ranks):
             workload.seed(batch.seed)
             with replica.accumulating(last=batch.is_last):
@@ -111,5 +128,5 @@ def carry_on(
 
 def save_model(model: nn.Module, folder: Path) -> None:
     content = io.BytesIO()
-    torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()}, content)
+    torch.save(mapped(Tensor.cpu, model.state_dict()), content)
     records.write_atomically(folder / records.MODEL, content.getvalue())

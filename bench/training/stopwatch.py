@@ -11,6 +11,7 @@ from torch import nn
 
 from bench.devices import Cpu
 from bench.records import PHASES
+from bench.state.buffers import buffer_bytes
 from bench.timeline import Layer, Timeline
 
 TRACED_STEPS = 50
@@ -32,10 +33,12 @@ class Stopwatch:
         self._gradients: list[tuple[str, Any]] = []
         self._warm_pass: list[tuple[str, Any]] = []
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self._model = model
         self._hooks = {n: p.register_hook(partial(self._see_gradient, n)) for n, p in self._named.items()}
-        if any(True for _ in model.buffers()):
-            model.register_forward_pre_hook(self._see_forward)
+        if any(module._buffers.items() for module in model.modules()):
+            nn.Module.register_forward_pre_hook(
+                model, self._see_forward, prepend=True
+            )  # TorchScript hides it
 
     def begin(self, phase: str) -> None:
         self._add(phase, self._device.mark())
@@ -76,7 +79,7 @@ class Stopwatch:
         arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
         seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
         layers = (Layer(n, tuple(p.shape), 0, *seen.get(n, (0, len(seen)))) for n, p in self._named.items())
-        return Timeline(samples, tuple(layers), self._buffer_bytes)
+        return Timeline(samples, tuple(layers), buffer_bytes(self._model))
 
     def on_the_wall_clock(self) -> list[tuple[int, list[Lap]]]:
         """The last steps' laps, in the one time that hosts roughly agree on."""

@@ -81,7 +81,7 @@ class LoaderPlan(Plan):
         world = config.world_size
         each = -(-samples // world) if config.sampler == "distributed" else samples
         one_rank = Plan.of(replace(config, global_batch=config.samples_per_step // world), each)
-        source = LoaderSource(config, SeededSource(config.seed, samples, config.shuffle, config.same_masks))
+        source = LoaderSource(config, SeededSource.of(config, samples))
         whole = replace(
             one_rank,
             source=source,

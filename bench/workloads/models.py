@@ -87,6 +87,9 @@ class Architecture:
     has_scalars: bool = False  # parameters without an axis
     is_foreign: bool = False  # so that the above is known only once it has been tried
     takes_images: bool = True
+    from_factory: bool = False
+    builds_anew: bool = True  # two calls of the factory share no layer
+    writes_parameters: bool = False  # in the forward pass
 
 
 MODELS = {

@@ -25,6 +25,9 @@ class Objective:
         inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
         if not isinstance(inputs, Mapping):
             return self
+        if schema := getattr(model.forward, "schema", None):  # TorchScript
+            named = {argument.name for argument in schema.arguments}
+            return replace(self, keywords=tuple(key for key in inputs if key in named))
         known = inspect.signature(model.forward).parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
         return replace(self, keywords=tuple(key for key in inputs if takes_any or key in known))

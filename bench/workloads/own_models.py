@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from bench.config.schema import ModelConfig
 from bench.errors import not_one_of
 from bench.factories import Factory, factory_of
+from bench.state.tensors import is_dense
 from bench.workloads.models import MODELS, Architecture, Shape
 
 # By the start of a name: the smallest side that it can take, or the only one.
@@ -21,7 +22,9 @@ def architecture_of(config: ModelConfig) -> Architecture:
     name = config.name
     if factory := factory_of("model", config, built_in=name in (*MODELS, "payload")):
         build = partial(_built_by, factory)
-        return Architecture(build, sometimes_unused=config.find_unused, is_foreign=True, takes_images=False)
+        return Architecture(
+            build, sometimes_unused=config.find_unused, is_foreign=True, takes_images=False, from_factory=True
+        )
     if name in MODELS or name == "payload":
         return MODELS.get(name, MODELS["convnet"])
     if name not in (theirs := torchvision.models.list_models(torchvision.models)):
@@ -33,8 +36,10 @@ def _built_by(factory: Factory, shape: Shape, classes: int) -> nn.Module:
     if not isinstance(model := factory(), nn.Module):
         raise factory.wrong(model, "an nn.Module")
     for parameter in model.parameters():
-        if not nn.parameter.is_lazy(parameter):
-            parameter.data = parameter.data.contiguous()  # BytePS sends nothing else
+        if nn.parameter.is_lazy(parameter) or not parameter.requires_grad or not is_dense(parameter):
+            continue
+        parameter.data = parameter.data.contiguous()  # BytePS sends nothing else
+        parameter.requires_grad_(parameter.numel() > 0)  # an empty one has nothing to learn or to send
     return model
 
 

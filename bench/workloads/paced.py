@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.devices import Cpu
+from bench.state.buffers import buffer_bytes
 from bench.timeline import Layer, Timeline
 
 _WARM_UP_PASSES, _TIMED_PASSES = 2, 5
@@ -35,7 +36,7 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for path, module in model.named_modules():
         for name in [name for name, _ in module.named_parameters(path, recurse=False) if name in named][:1]:
-            module.register_forward_hook(partial(mark, "forward", name))
+            nn.Module.register_forward_hook(module, partial(mark, "forward", name))  # TorchScript hides it
     for name, parameter in named.items():
         parameter.register_hook(partial(mark, "backward", name))
 
@@ -64,7 +65,7 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
         )
         for name, parameter in named.items()
     )
-    return Timeline(samples, tuple(layers), sum(buffer.nbytes for buffer in model.buffers()))
+    return Timeline(samples, tuple(layers), buffer_bytes(model))
 
 
 class PacedModel(nn.Module):

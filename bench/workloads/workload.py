@@ -13,6 +13,7 @@ from bench.config.schema import Config
 from bench.devices import Cpu, Cuda
 from bench.errors import BadInput, not_one_of
 from bench.factories import factory_of
+from bench.state.attributes import Attributes
 from bench.timeline import Layer, Timeline
 from bench.workloads.data import Batch, Data, mapped, seed_everything, tensors_in
 from bench.workloads.images import Images
@@ -80,10 +81,21 @@ class Workload:
         shape = self.data.shape
         seed_everything(seed)  # on the CPU, so that every device gets the same weights
         model = self.architecture.build(shape, self.data.classes or 0)
-        model.to(self.device.name, self.dtype).train()
-        if isinstance(self.objective.own_loss, nn.Module):  # it may hold class weights
-            self.objective.own_loss.to(self.device.name, self.dtype)
+        for module in (model, self.objective.own_loss):  # a loss may hold class weights
+            if isinstance(module, nn.Module):
+                # Not to(dtype), which would also cast complex tensors, and drop their imaginary parts.
+                (module.double() if self.dtype == torch.float64 else module.float()).to(self.device.name)
+        model.train()
         return model
+
+    @property
+    def may_keep_state(self) -> bool:
+        """Outside its buffers, or in buffers that come and go."""
+        return self.architecture.from_factory or bool(self.objective.own_loss and not self.timeline)
+
+    def attributes_of(self, model: nn.Module) -> Attributes:
+        loss = None if self.timeline else self.objective.own_loss
+        return Attributes(model, loss, of_model=self.architecture.from_factory)
 
     def load(self, batch: MicroBatch) -> Batch:
         return self.data.batch(
@@ -94,7 +106,8 @@ class Workload:
         return mapped(lambda tensor: tensor.to(self.device.name, non_blocking=True), batch)
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
-        with self._precision():
+        # TorchScript would switch to other kernels after a few calls, and so at other steps on each rank.
+        with self._precision(), torch.jit.optimized_execution(False):
             return model(next(tensors_in(batch))) if self.timeline else self.objective.loss(model, batch)
 
     @torch.no_grad()
@@ -124,6 +137,7 @@ def _objective(config: Config) -> Objective:
         if not is_ours:
             raise not_one_of("loss", config.loss.name, ("cross_entropy", "custom"))
         return Objective()
+    seed_everything(config.seed)
     if not callable(loss := factory()) or (isinstance(loss, nn.Module) and list(loss.parameters())):
         raise factory.wrong(loss, "a function of (output, target), and any parameters belong in the model")
     return Objective(loss)

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
 from bench.backends.byteps.session import BytePSTransport, library, session
 from bench.backends.manual import ManualReplica
-from bench.backends.tensors import fill_missing_gradients
+from bench.backends.tensors import broadcast, fill_missing_gradients
+from bench.state.buffers import named_buffers
 
 
 def traffic(ranks_per_node: Sequence[int]) -> float:
@@ -43,15 +45,28 @@ class OptimizerReplica(ManualReplica):
         self._drop_unused(used)
 
 
+class _Trainable(nn.Module):
+    """All that the wrapper is shown. It would send the whole state dict, and BytePS knows few types."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.forward = model.__call__
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                self.register_parameter(name.replace(".", "/"), parameter)
+
+
 class DdpReplica(ManualReplica):
     def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring, link: BytePSTransport) -> None:
-        # This wrapper does its own broadcasts.
+        # This wrapper broadcasts the weights that it is shown.
         super().__init__(model, optimizer, replace(wiring, broadcast_weights=False), link)
-        self.wrapper = library("byteps.torch.parallel").DistributedDataParallel(
-            model, [link.bps.local_rank()], wiring.broadcast_buffers, _compression(link, wiring)
+        broadcast(
+            (p for p in model.parameters() if not p.requires_grad),
+            lambda flat: link.broadcast(flat, "frozen"),
         )
-        # It would broadcast the buffers in every forward pass, and hang when ranks differ in their number.
-        self.wrapper.require_forward_param_sync = False
+        self.wrapper = library("byteps.torch.parallel").DistributedDataParallel(
+            _Trainable(model), [link.bps.local_rank()], False, _compression(link, wiring)
+        )
         self.model = self.wrapper
         self._ran_last = False
 
@@ -62,7 +77,12 @@ class DdpReplica(ManualReplica):
         self._ran_last = last
 
     def _broadcast_buffers(self) -> None:
-        self.wrapper._sync_params()
+        """One by one, as the wrapper would. It would do so in every pass, and hang on ranks with fewer."""
+        for name, buffer in named_buffers(self._module).items():
+            broadcast([buffer], partial(self._send_buffer, name))
+
+    def _send_buffer(self, name: str, flat: Tensor) -> None:
+        self._transport.broadcast(flat, f"{name}.{len(flat)}")
 
     def _exchange(self) -> None:
         used = fill_missing_gradients(self._parameters)

@@ -1,0 +1,216 @@
+"""The Python objects in which a model can keep state, and how each kind is read and written.
+
+Of a library's objects only containers, arrays and generators count. A logger or a file is no state.
+"""
+
+import functools
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bench.state.tensors import assign
+
+Slots = dict[str, Any]
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+# The one slot of an object that has no attributes, such as a list or a tensor.
+CONTENT = ""
+
+_CONTAINERS = (dict, list, set, deque)
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# They are seeded for each micro-batch.
+_GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
+
+
+def walk(roots: Mapping[str, object], packages: Set[str]) -> dict[str, Any]:
+    """Each object under the first path that reaches it. Two builds of one model give the same paths."""
+    found: dict[str, Any] = {}
+    seen: dict[int, object] = {}  # which keeps them alive, and so their ids apart
+    queue = deque(roots.items())
+    while queue:
+        path, value = queue.popleft()
+        if isinstance(value, (*SCALARS, np.generic)) or id(value) in seen or _is_copied_whole(value):
+            continue
+        seen[id(value)] = value
+        if not isinstance(value, tuple):
+            found[path] = value
+        queue.extend((path + step, child) for step, child in _children(value, packages))
+    return found
+
+
+def has_state(value: Any, packages: Set[str]) -> bool:
+    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return not isinstance(value, random.SystemRandom) and all(value is not g for g in _GLOBAL_GENERATORS)
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable and not isinstance(value, np.memmap)
+    if isinstance(value, types.FunctionType | type):
+        return not _is_installed(value.__module__)
+    if isinstance(value, Tensor | nn.Module | types.CellType | types.SimpleNamespace):
+        return True
+    module = type(value).__module__
+    if isinstance(value, _CONTAINERS) and module in ("builtins", "collections"):
+        return True
+    return hasattr(value, "__dict__") and _is_the_models(module, packages)
+
+
+def read(value: Any) -> Slots:
+    """Shallow: the slots hold the very objects that `value` refers to."""
+    match value:
+        case Tensor():
+            return {CONTENT: value.detach()}
+        case np.ndarray():
+            return {CONTENT: value.view()}
+        case torch.Generator():
+            return {CONTENT: value.get_state()}
+        case np.random.Generator():
+            return {CONTENT: value.bit_generator.state}
+        case np.random.RandomState():
+            return {CONTENT: value.get_state()}
+        case random.Random():
+            return {CONTENT: value.getstate()}
+        case dict():
+            return {CONTENT: dict(value)}
+        case list() | set() | deque():
+            return {CONTENT: list(value)}
+        case types.CellType():
+            with suppress(ValueError):  # it is empty
+                return {CONTENT: value.cell_contents}
+            return {}
+        case types.FunctionType():
+            return {
+                name: value.__globals__[name] for name in _names(value.__code__) & value.__globals__.keys()
+            }
+        case type():
+            members = vars(value).items()
+            return {key: item for key, item in members if key[:2] != "__" and not hasattr(item, "__get__")}
+        case torch.jit.ScriptModule():
+            keys = value._concrete_type.get_attributes().keys() - _OF_EVERY_MODULE
+            return {
+                k: getattr(value, k) for k in keys if k not in value._parameters and k not in value._buffers
+            }
+    return {key: item for key, item in vars(value).items() if key not in _OF_EVERY_MODULE}
+
+
+def write(value: Any, slots: Slots) -> None:
+    match value:
+        case Tensor():
+            assign(value, slots[CONTENT])
+        case np.ndarray():
+            value[...] = slots[CONTENT]
+        case torch.Generator():
+            value.set_state(slots[CONTENT])
+        case np.random.Generator():
+            value.bit_generator.state = slots[CONTENT]
+        case np.random.RandomState():
+            value.set_state(slots[CONTENT])
+        case random.Random():
+            value.setstate(slots[CONTENT])
+        case dict() | set():
+            value.clear()
+            value.update(slots[CONTENT])
+        case list() | deque():
+            value.clear()
+            value.extend(slots[CONTENT])
+        case types.CellType():
+            if slots:
+                value.cell_contents = slots[CONTENT]
+        case types.FunctionType():
+            value.__globals__.update(slots)
+        case type() | torch.jit.ScriptModule():
+            for key, item in slots.items():
+                if getattr(value, key, None) is not item:
+                    setattr(value, key, item)
+        case _:
+            for key in read(value).keys() - slots.keys():
+                del vars(value)[key]
+            vars(value).update(slots)
+
+
+def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
+    match value:
+        case Tensor():
+            hooks = (value._backward_hooks or {}, value._post_accumulate_grad_hooks or {})
+            yield from _numbered(".__hooks__", [hook for kind in hooks for hook in kind.values()])
+        case dict():
+            for place, (key, item) in enumerate(value.items()):
+                yield f"[{key!r}]" if isinstance(key, SCALARS) else f"[#{place}]", item
+        case list() | tuple() | deque() | set():
+            yield from _numbered("", value)
+        case functools.partial():
+            yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+        case types.MethodType():
+            yield from ((".__self__", value.__self__), (".__func__", value.__func__))
+        case types.BuiltinMethodType():
+            yield ".__self__", value.__self__
+        case staticmethod() | classmethod():
+            yield ".__func__", value.__func__
+        case property():
+            yield ".fget", value.fget
+        case types.FunctionType():
+            yield ".__wrapped__", getattr(value, "__wrapped__", None)
+            if _is_the_models(value.__module__, packages):
+                cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+                yield from ((f".{name}", cell) for name, cell in cells)
+                yield from ((".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__))
+            if has_state(value, packages):
+                yield from ((f".{name}", item) for name, item in sorted(read(value).items()))
+        case types.CellType():
+            yield from ((".value", item) for item in read(value).values())
+        case type():
+            if has_state(value, packages):
+                yield from _numbered(".__bases__", value.__bases__)
+                yield from ((f".{key}", item) for key, item in vars(value).items() if _may_run_later(key))
+        case np.ndarray() | torch.Generator() | np.random.Generator() | np.random.RandomState():
+            pass
+        case _ if has_state(value, packages) and not isinstance(value, random.Random):
+            yield from ((f".{key}", item) for key, item in sorted(read(value).items()))
+            yield ".__class__", type(value)
+            if isinstance(value, nn.Module):
+                yield from _numbered(
+                    ".__hooks__", [h for kind in _MODULE_HOOKS for h in vars(value)[kind].values()]
+                )
+                yield from ((f".{key}", item) for key, item in value.named_children())
+                yield from ((f".{key}", item) for key, item in value.named_parameters(recurse=False))
+                yield "._buffers", value._buffers
+
+
+def _numbered(step: str, items: Any) -> Iterator[tuple[str, Any]]:
+    return ((f"{step}[{place}]", item) for place, item in enumerate(items))
+
+
+def _may_run_later(name: str) -> bool:
+    return name == "__call__" or not name.startswith("__")
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names, inner))
+
+
+def _is_copied_whole(value: object) -> bool:
+    """An iterator such as `itertools.count()` can be copied, but not written to."""
+    is_standard = type(value).__module__ in ("builtins", "itertools")
+    return is_standard and isinstance(value, Iterator) and not isinstance(value, types.GeneratorType)
+
+
+def _is_the_models(module: str | None, packages: Set[str]) -> bool:
+    return not _is_installed(module) or str(module).partition(".")[0] in packages
+
+
+@functools.cache
+def _is_installed(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    if package == "__main__":
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in (*sys.stdlib_module_names, "bench") or path.startswith(_INSTALLED)

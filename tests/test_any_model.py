@@ -1,0 +1,170 @@
+"""What trains in a plain loop gets that loop's weights and a true verdict, or is refused with the reason."""
+
+import functools
+import os
+import random
+import signal
+
+import features
+import plain
+import pytest
+import torch
+from support import LOSSLESS, when_rank_reaches
+
+from bench.config.compose import compose
+from bench.errors import BadInput
+from bench.launch.job import prepare
+from bench.launch.run import execute
+from bench.lifetime import in_child
+
+BACKENDS = ["serial", *LOSSLESS]
+# Samples, the micro-batch, and a step's samples. Each epoch of the last two ends with rank 1 idle.
+EVEN, UNEVEN, IDLE = (48, 4, 16), (30, 4, 12), (12, 4, 4)
+
+
+def model(*names, factory="build"):
+    return f"model=custom model.factory=features:{factory} model.args.names=[{','.join(names)}]"
+
+
+def work(steps):
+    samples, batch, per_step = steps
+    sizes = f"dataset.samples={samples} batch_size={batch} global_batch={per_step}"
+    return f"{sizes} epochs=3 lr=0.01 optimizer.momentum=0.5"
+
+
+def plain_weights(build, steps, ranks=2):
+    samples, batch, per_step = steps
+    optimize = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.5)
+    sizes = {"samples": samples, "batch": batch, "per_step": per_step, "ranks": ranks}
+    return in_child(lambda: plain.train(build, optimize, epochs=3, **sizes))[0]
+
+
+def composed(seed):
+    """Five features, such that six seeds in a row have all thirty."""
+    names = list(features.FEATURES)
+    random.Random(seed // 6).shuffle(names)
+    return names[seed % 6 :: 6]
+
+
+def outcome(record):
+    return record.verdict, record.finding and record.finding.message, record.weights_sha256
+
+
+# LOCKSTEP_TEST_SEEDS=600 searches further.
+SEEDS = int(os.environ.get("LOCKSTEP_TEST_SEEDS", 6))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("turn", range(SEEDS))
+def test_a_composed_model_trains_as_in_a_plain_loop(train, turn, backend):
+    seed = turn + SEEDS * BACKENDS.index(backend)
+    names, pick = composed(seed), random.Random(seed)
+    steps = EVEN if features.NEED_EVEN_STEPS & set(names) else pick.choice([EVEN, UNEVEN, IDLE])
+    steps = (24, 4, 8) if "teacher" in names and pick.random() < 0.5 else steps
+    check = pick.choice(["auto", "every_step"])
+    record = train(f"{model(*names)} {work(steps)} backend={backend} check={check}").record
+    expected = plain_weights(functools.partial(features.build, names), steps)
+    assert outcome(record) == ("identical", None, expected), (names, steps)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_composed_model_is_one_model_under_exact_reduction(train, seed):
+    names = [name for name in composed(1002 + seed) if name not in features.NEED_EVEN_STEPS]
+    layouts = ["backend=serial nodes=2", f"backend={LOSSLESS[seed % 4]} nodes={3 + seed % 2}"]
+    outcomes = {outcome(train(f"{model(*names)} {work(UNEVEN)} reduction=exact {x}").record) for x in layouts}
+    assert [found[:2] for found in outcomes] == [("identical", None)], names
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_composed_model_resumes_as_if_it_had_not_stopped(train, seed):
+    names = composed(2004 + seed)
+    steps = EVEN if features.NEED_EVEN_STEPS & set(names) else UNEVEN
+    line = f"{model(*names)} {work(steps)} backend={BACKENDS[seed % 5]} dataset.test_samples=0"
+    kill = when_rank_reaches(0, 6, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    cut = train(f"{line} checkpoint_every=5", inject=kill)
+    record = execute(prepare(compose(line.split())), cut.folder, resume=True)
+    expected = plain_weights(functools.partial(features.build, names), steps)
+    assert (record.resumed[0].step, record.finding) == (5, None)
+    assert outcome(record) == ("identical", None, expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "line"),
+    [
+        (["stream"], "backend=serial"),
+        (["reentrant"], "backend=ddp model.find_unused=false"),
+        (["reentrant"], "backend=bucketed"),
+        (["reentrant_twice"], "backend=allreduce"),
+        (["batch_norm"], "backend=ddp model.args.script=true"),
+        (["hidden"], "backend=ddp check=none"),
+    ],
+)
+def test_a_model_with_limits_trains_within_them(train, names, line):
+    record = train(f"{model(*names)} {work(UNEVEN)} {line}").record
+    expected = plain_weights(functools.partial(features.build, names, "script" in line), UNEVEN)
+    assert outcome(record) == ("unchecked" if "none" in line else "identical", None, expected)
+
+
+def test_a_factory_that_hands_out_one_model_is_replayed_on_a_copy(train):
+    names = ["masked", "tapped", "closure", "counter", "old_weight_norm", "average"]
+    record = train(f"{model(*names, factory='built_once')} {work(UNEVEN)}").record
+    assert outcome(record) == ("identical", None, plain_weights(lambda: features.build(names), UNEVEN))
+
+
+@pytest.mark.parametrize("line", [model("global"), "loss=custom loss.factory=features:AnnealedLoss"])
+def test_state_that_the_replay_shares_is_not_moved_by_it(train, line):
+    runs = [train(f"{line} steps=6 {other}").record for other in ("check=none", "", "backend=serial")]
+    assert [record.verdict for record in runs] == ["unchecked", "identical", "identical"]
+    assert len({record.weights_sha256 for record in runs}) == 1
+
+
+def test_a_complex_buffer_keeps_its_imaginary_part_in_float64():
+    workload = prepare(compose([*model("rotary").split(), "dtype=float64"])).workload
+    assert workload.build_model(0)[2].table[1].imag.item() == pytest.approx(0.841471)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (model("hidden"), "another gradient when a pass is repeated.*check=none"),
+        (model("unseeded"), r"builds another model\.2\.table"),
+        (f"{model('stream')} checkpoint_every=2", r"state in model\.2\.calls, which checkpoint_every"),
+        (f"{model('stream')} reduction=exact", "which reduction=exact"),
+        (model("helpers", factory="built_once"), "cannot be made a second time.*check=none"),
+        (model("reentrant"), "not under torch's DDP.*model.find_unused=false"),
+        (f"{model('reentrant_twice')} backend=byteps", "2.layers.0.bias.*use_reentrant=False"),
+        (f"{model(*['skipping'] * 4)} model.find_unused=false", "model.find_unused=true"),
+        (model("unfreezing"), "makes 2.layer.weight trainable"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_the_start_with_the_real_reason(line, said):
+    with pytest.raises(BadInput, match=said):
+        prepare(compose(line.split()))
+
+
+def test_a_model_that_stops_repeating_is_unchecked(train):
+    record = train(f"{model('late_noise')} steps=16 check=every_step").record
+    assert (record.verdict, "At step 12 the same samples" in record.notes[0]) == ("unchecked", True)
+
+
+def test_a_layer_that_is_unfrozen_later_ends_the_run(tmp_path):
+    record = execute(prepare(compose(f"{model('late_unfreezing')} steps=12".split())), tmp_path)
+    assert (record.status, "made 2.layer.weight trainable" in record.error) == ("failed", True)
+
+
+def test_weights_that_a_forward_pass_moves_on_some_ranks_only_are_named(train):
+    finding = train(f"{model('teacher')} {work(UNEVEN)}").record.finding
+    assert (finding.cause, finding.step, finding.tensor) == ("replicas_differ", 1, "2.teacher.weight")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no_broadcast", "replicas_differ"),
+        ("unsynced_buffers", "buffers_differ"),
+        ("mean_of_means", "unequal_weighting"),
+    ],
+)
+def test_a_mistake_is_still_caught_on_such_a_model(train, fault, cause):
+    line = f"{model('closure', 'masked', 'filled_late', 'batch_norm')} {work(UNEVEN)} fault={fault}"
+    assert train(line).record.finding.cause == cause
