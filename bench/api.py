@@ -28,6 +28,7 @@ _FIGURES = (
     "test_accuracy",
     "step_seconds",
     "samples_per_second",
+    "sustained_samples_per_second",
     "peak_memory_bytes",
     "weights_sha256",
 )

@@ -112,10 +112,20 @@ class Shift:
     """A lasting change in the step time."""
 
     step: int
-    cause: str  # network, compute or rank
+    cause: str  # network, compute, rank or unknown
     rank: int | None
     seconds_before: float
     seconds_after: float
+    # With a rank, as for a straggler.
+    host: str | None = None
+    ratio: float | None = None
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    host: str
+    ratio: float  # of its compute to that of the quickest rank
 
 
 @dataclass(frozen=True)
@@ -170,10 +180,12 @@ class Record:
     steps_timed: int = 0
     step_seconds: float | None = None
     samples_per_second: float | None = None
+    sustained_samples_per_second: float | None = None
     training_seconds: float | None = None
     peak_memory_bytes: int | None = None
     phases: dict[str, dict[str, float]] = field(default_factory=dict)
     slowest_rank: int | None = None
+    straggler: Straggler | None = None
     shift: Shift | None = None
     links: list[MeasuredLink] = field(default_factory=list)
     # The links or the paced compute fell short of what was asked; the notes say how.
@@ -220,6 +232,7 @@ class StepRow(NamedTuple):
     optimizer: float
     slowest_rank: int
     least_compute: float
+    cpu_wait: float
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -255,7 +268,10 @@ def write_record(folder: Path, record: Record) -> None:
 
 
 _RECORD_FIELDS = {member.name for member in dataclasses.fields(Record)}
-_FIGURES = ("loss", "test_accuracy", "step_seconds", "samples_per_second", "peak_memory_bytes")
+_FIGURES = (
+    *("loss", "test_accuracy", "step_seconds", "peak_memory_bytes"),
+    *("samples_per_second", "sustained_samples_per_second"),
+)
 
 
 def _well_typed(record: Record) -> Record:
@@ -289,6 +305,7 @@ def read_record(folder: Path) -> Record:
             "verdict": Verdict(fields["verdict"]),
             "finding": fields["finding"] and Finding.from_json(fields["finding"]),
             "basis": fields["basis"] and Basis(**fields["basis"]),
+            "straggler": fields.get("straggler") and Straggler(**fields["straggler"]),
             "shift": fields.get("shift") and Shift(**fields["shift"]),
         }
         lists = {"links": MeasuredLink, "resumed": Resumption, "decisions": Decision, "readings": Reading}

@@ -4,7 +4,7 @@ import argparse
 
 from bench.backends.byteps.builder import ensure_built
 from bench.launch.environment import machine
-from benchmarks import answers, costs, norms, tuned
+from benchmarks import answers, costs, diagnoses, norms, tuned
 
 BENCHMARKS = {
     f.__name__: f
@@ -22,6 +22,7 @@ BENCHMARKS = {
         answers.predicting,
         answers.reporting,
         answers.alarms,
+        diagnoses.diagnoses,
     )
 }
 

@@ -1,47 +1,154 @@
 """The split of a step, the trace, and shifts in speed."""
 
+import dataclasses
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from support import run_command
 
-from bench.analysis.steps import find_shift
+from bench.analysis.steps import Hosts, find_shift, find_straggler
 from bench.config.compose import compose
 from bench.launch.job import prepare
-from bench.records import PHASES
+from bench.launch.recording import closing_record, opening_record
+from bench.launch.topology import site_of
+from bench.records import PHASES, Shift, Status, read_record
+from bench.report import summary
+from bench.report.pair import Pair
+from bench.report.runs import Launches, Run
+
+NODES = ["node0", "node0", "node1", "node1"]
+REAL, EMULATED, LOOPBACK = Hosts(NODES, True, False), Hosts(NODES, True, True), Hosts(NODES, False, True)
 
 
-def steps_with(change=None, at=25, count=60, seed=0):
+def steps_with(*changes, at=25, count=60, seed=0):
     """Steps of 10 ms of compute and 5 of exchange, with noise and a few that are far slower."""
     random = np.random.RandomState(seed)
     least, behind, exchange = (mean * random.lognormal(0, 0.1, count) for mean in (0.009, 0.001, 0.005))
     exchange[random.randint(count, size=3)] *= 10
-    if change:
-        {"compute": least, "rank": behind, "network": exchange}[change][at:] += 0.015
+    wait = np.zeros(count)
+    for change in changes:
+        {"compute": least, "rank": behind, "network": exchange, "wait": wait}[change][at:] += 0.015
     frame = pd.DataFrame(dict.fromkeys(PHASES, 0.0) | {"backward": least + behind, "exchange": exchange})
     return frame.assign(
-        step=np.arange(count) + 3, seconds=least + behind + exchange, least_compute=least, slowest_rank=2
+        step=np.arange(count) + 3,
+        seconds=least + behind + exchange,
+        least_compute=least,
+        slowest_rank=2,
+        cpu_wait=wait,
     )
 
 
 @pytest.mark.parametrize("at", [6, 25, 54])
 @pytest.mark.parametrize("cause", ["network", "compute", "rank"])
-def test_a_shift_is_found_at_its_step_with_its_cause(cause, at):
-    shift = find_shift(steps_with(cause, at))
+@pytest.mark.parametrize("hosts", [REAL, EMULATED])
+def test_a_shift_is_found_at_its_step_with_its_cause(cause, at, hosts):
+    shift = find_shift(steps_with(cause, at=at), hosts)
     assert (shift.step, shift.cause, shift.rank) == (at + 3, cause, 2 if cause == "rank" else None)
     assert shift.seconds_after / shift.seconds_before == pytest.approx(2, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("changes", "hosts", "cause"),
+    [
+        (["network"], LOOPBACK, "unknown"),
+        (["network", "compute"], REAL, "unknown"),
+        (["network", "wait"], EMULATED, "unknown"),
+        (["rank", "wait"], LOOPBACK, "unknown"),
+        (["rank", "wait"], REAL, "rank"),  # there it is that host's cores which are busy
+        (["rank"], LOOPBACK, "rank"),
+    ],
+)
+def test_a_cause_is_named_only_if_it_is_singled_out(changes, hosts, cause):
+    assert find_shift(steps_with(*changes), hosts).cause == cause
+
+
 def test_a_recovery_is_a_shift_too():
-    shift = find_shift(steps_with("network").iloc[::-1].assign(step=range(60)))
+    shift = find_shift(steps_with("network").iloc[::-1].assign(step=range(60)), REAL)
     assert (shift.step, shift.cause) == (35, "network")
 
 
 def test_noise_and_single_slow_steps_are_no_shift():
-    assert not any(find_shift(steps_with(seed=seed, count=10 + seed)) for seed in range(200))
+    assert not any(find_shift(steps_with(seed=seed, count=10 + seed), REAL) for seed in range(200))
+
+
+def test_a_rank_is_a_straggler_only_if_it_stands_out():
+    slow = steps_with("rank", at=0)
+    found = find_straggler(slow, REAL)
+    assert (found.rank, found.host, found.ratio) == (2, "node1", pytest.approx(25 / 9, rel=0.05))
+    assert find_straggler(steps_with(), REAL) is None  # always the slowest, but by a ninth
+    assert find_straggler(steps_with("network", at=0), REAL) is None
+    assert find_straggler(slow.assign(slowest_rank=[0, 1, 2] * 20), REAL) is None
+    assert find_straggler(slow[:4], REAL) is None
+    assert find_straggler(slow.assign(seconds=1.0), REAL) is None  # the step hardly waits for it
+    assert find_straggler(slow.drop(columns="cpu_wait"), LOOPBACK) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "unknown"),
+        ("launcher=emulated link=1gbit", "network"),
+        ("launcher=emulated link=1gbit nodes=1", "unknown"),
+    ],
+)
+def test_the_network_is_blamed_only_where_there_is_one(line, cause):
+    record = closed(line, steps_with("network"))
+    assert record.shift.cause == cause
+    assert ("network" in summary.of_run(Run(Path(), dataclasses.replace(record, steps=0)))) == (
+        cause == "network"
+    )
+
+
+def test_a_step_that_is_slow_once_in_ten_lowers_the_sustained_speed_and_not_the_median():
+    record = closed("", steps_with().assign(seconds=[10.0] * 9 * 6 + [110.0] * 6))
+    assert (record.samples_per_second, record.sustained_samples_per_second) == (0.7, 0.35)
+    assert "0.700 samples/s" in summary._speed(Run(Path(), record))
+    assert "0.350 samples/s sustained" in summary._speed(Run(Path(), record))
+
+
+def closed(line, steps):
+    job = prepare(compose(line.split()))
+    with site_of(job) as site:
+        record = opening_record(job, site, {})
+    return closing_record(
+        job, record, {"status": Status.OK}, steps.assign(epoch=0, loss=1.0, samples=7, timed=1)
+    )
+
+
+def test_a_remark_on_one_launch_of_several_names_it(real):
+    record = dataclasses.replace(read_record(real / "ddp"), notes=["Of all."], shift=None, straggler=None)
+    old = dataclasses.replace(record, shift=Shift(5, "network", None, 1, 2))  # as 1a064ee wrote on loopback
+    runs = [Run(Path(f"00{n}"), launch) for n, launch in enumerate([record, old, record])]
+    of_all, of_one = summary.remarks(runs)
+    assert (of_all, of_one.splitlines()[0], "network" in of_one) == (
+        "ddp\n  Of all.",
+        "ddp (only 001)",
+        False,
+    )
+
+
+def test_identical_runs_of_one_work_with_other_weights_are_never_shown_in_silence(real):
+    ddp, seed = (Run(real / name, read_record(real / name)) for name in ("ddp", "seed"))
+    config = ddp.record.config | {"backend": ddp.record.config["backend"] | {"name": "serial"}}
+    same, other = (
+        Run(ddp.folder, dataclasses.replace(ddp.record, config=config, weights_sha256=digest))
+        for digest in (ddp.record.weights_sha256, "0" * 64)
+    )
+    assert not summary.conflicts([ddp, seed, same])
+    assert f"ddp; serial\n  {summary.CONFLICT}" in summary.remarks([ddp, other])
+    assert not Pair(Launches([ddp]), Launches([other])).sameness()[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "varies"), [("nodes=3", True), ("nodes=2", False), ("nodes=3 reduction=exact", False)]
+)
+def test_weights_that_vary_between_launches_are_said_to(line, varies):
+    notes = closed(f"backend=byteps {line}", steps_with()).notes
+    assert any("reduction=exact" in note for note in notes) == varies
 
 
 @pytest.mark.parametrize("backend", ["ddp", "byteps_ddp"])

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from bench.analysis.steps import find_shift, percentiles
+from bench.analysis.steps import Hosts, find_shift, find_straggler, percentiles
 from bench.backends.base import Site
 from bench.config.fields import to_fields
 from bench.config.schema import PLUGGABLE, Config
@@ -83,6 +83,13 @@ def _caveats(job: Job, facts: Mapping[str, Any]) -> Iterator[str]:
         yield f"The {nodes} nodes were on {facts['machines']} machines, so some had no network between them."
     if facts["sends_for_each_rank"]:
         yield "This wrapper cannot sum within a node, as BytePS does on GPUs: do not rank its speed."
+    senders = config.world_size if job.backend.sends_for_each_rank else nodes
+    if job.backend.runtime and senders > 2 and config.reduction != "exact" and not job.workload.timeline:
+        fix = "" if job.backend.can_sum else "backend=byteps "
+        yield (
+            "BytePS's server adds in order of arrival, so the weights differ by rounding from launch to "
+            f"launch. With {fix}reduction=exact they repeat."
+        )
     for key in ("pin_memory", "tf32"):
         if getattr(config, key) and not placement.gpus:
             yield f"{key}=true had no effect: it needs a GPU."
@@ -121,14 +128,16 @@ def closing_record(job: Job, record: Record, learned: dict[str, Any], steps: pd.
     if len(timed := steps[(steps["timed"] == 1) & (steps["step"] >= job.plan.first_step)]):
         if job.config.adaptive_batch:  # steps of other sizes would only blur the figures
             timed = timed[timed["samples"] == timed["samples"].iloc[-1]]
-        seconds = float(timed["seconds"].median())
+        seconds, hosts = float(timed["seconds"].median()), _hosts(job, record)
         fields |= {
             "steps_timed": len(timed),
             "step_seconds": seconds,
             "samples_per_second": float(timed["samples"].median()) / seconds,
+            "sustained_samples_per_second": float(timed["samples"].sum() / timed["seconds"].sum()),
             "phases": percentiles(timed),
             "slowest_rank": int(timed["slowest_rank"].mode()[0]),
-            "shift": find_shift(timed),
+            "straggler": find_straggler(timed, hosts),
+            "shift": find_shift(timed, hosts),
         }
     if fields["status"] != Status.OK and not fields.get("finding"):
         fields["verdict"] = Verdict.UNCHECKED
@@ -136,6 +145,14 @@ def closing_record(job: Job, record: Record, learned: dict[str, Any], steps: pd.
     shortfalls = list(_shortfalls(job, closed))
     notes = [*learned.get("notes", []), *record.notes, *_idle_fault(job, closed), *shortfalls]
     return dataclasses.replace(closed, notes=notes, emulation_fell_short=bool(shortfalls))
+
+
+def _hosts(job: Job, record: Record) -> Hosts:
+    return Hosts(
+        by_rank=[job.hosts[host] for host in job.worker_hosts],
+        have_network=record.origin != "local" and len({*job.worker_hosts, *job.server_hosts}) > 1,
+        share_a_machine=record.origin != "measured",
+    )
 
 
 def _idle_fault(job: Job, record: Record) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """A table as Markdown, CSV, JSON and LaTeX. In each, the user's text stays text."""
 
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -35,7 +36,7 @@ class Table:
     name: str
     title: str
     rows: Sequence[Row]  # of text, numbers, estimates and None
-    forms: Mapping[str, str] = field(default_factory=dict)
+    forms: Mapping[str, str | Callable[[float], str]] = field(default_factory=dict)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -48,7 +49,8 @@ class Table:
         def text(value: Any, column: str) -> str:
             if value is None or isinstance(value, str):
                 return "-" if value is None else one_line(value)
-            return format(value, self.forms.get(column, ""))
+            form = self.forms.get(column, "")
+            return format(value, form if isinstance(form, str) else form(getattr(value, "median", value)))
 
         cells = [[text(row.get(column), column) for column in self.columns] for row in self.rows]
         return pd.DataFrame(cells, columns=self.columns)
@@ -82,6 +84,11 @@ class Table:
 def one_line(text: str) -> str:
     """Without control characters, those that turn the writing's direction, or bytes that were no UTF-8."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
+
+
+def speed_form(speed: float) -> str:
+    """Whole numbers, but never fewer than three digits."""
+    return f",.{max(0, 2 - math.floor(math.log10(speed)))}f"
 
 
 def is_numeric(column: pd.Series) -> bool:

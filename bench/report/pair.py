@@ -11,6 +11,7 @@ from bench.config.fields import Fields
 from bench.errors import listed
 from bench.records import DAMAGE, STEPS, Verdict
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, varying
+from bench.report.summary import conflicts
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 # A machine's speed drifts, so launches in a row are more alike than chance. Where one side follows the
@@ -51,6 +52,8 @@ class Pair:
                 "unknown: each is identical to its own reference and only the code differs, but so do the "
                 "weights",
             )
+        if conflicts(runs):
+            return False, "unknown: the work is the same and each run is identical, but the weights differ"
         if lossy := [
             name for name, side in sides.items() if side.first.record.verdict == Verdict.APPROXIMATE
         ]:

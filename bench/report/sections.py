@@ -14,7 +14,7 @@ from bench.report import summary
 from bench.report.bandwidth import Bandwidth
 from bench.report.collect import Collection
 from bench.report.efficiency import Efficiency, efficiencies
-from bench.report.formats import Row, Table
+from bench.report.formats import Row, Table, speed_form
 from bench.report.runs import Launches, Run, grouped, varying
 
 _LEAST_LAUNCHES_RANKED = 3
@@ -69,6 +69,7 @@ class Sections:
         every = [
             self._runs(),
             self._findings(),
+            self._conflicts(),
             self._scaling(),
             self._split(),
             self._bandwidth(),
@@ -102,8 +103,8 @@ class Sections:
                 figures |= {name: _estimate(variant, field) for name, field in _FIELDS.items()}
                 figures |= {"work": work, "place": place, "dataset": variant.first["dataset"]}
                 rows.append(self._row(variant, figures))
-        forms = {"step ms": ",.1f", "samples/s": ",.0f", "loss": ".4f", "accuracy": ".1%"}
-        return Table("runs", "Runs", rows, forms)
+        forms = {"step ms": ",.1f", "loss": ".4f", "accuracy": ".1%"}
+        return Table("runs", "Runs", rows, {**forms, "samples/s": speed_form, "sustained": speed_form})
 
     def _findings(self) -> Table:
         wrong = grouped((run for run in self.found.runs if run.record.finding), Run.work_but)
@@ -115,6 +116,17 @@ class Sections:
             if (found := runs[0].record.finding)
         ]
         return Table("findings", "Runs that trained another model", rows)
+
+    def _conflicts(self) -> Table:
+        rows = [
+            self._row(
+                Launches([run]),
+                {"folder": self.found.names[run.folder], "weights": str(run.record.weights_sha256)[:12]},
+            )
+            for conflict in summary.conflicts(self.found.runs)
+            for run in conflict
+        ]
+        return Table("conflicts", "Identical runs of one work whose weights differ: trust none of them", rows)
 
     def _scaling(self) -> Table:
         rows = [
@@ -196,7 +208,12 @@ class Sections:
         return Table("machines", "Machines", rows)
 
 
-_FIELDS = {"samples/s": "samples_per_second", "loss": "loss", "accuracy": "test_accuracy"}
+_FIELDS = {
+    "samples/s": "samples_per_second",
+    "sustained": "sustained_samples_per_second",
+    "loss": "loss",
+    "accuracy": "test_accuracy",
+}
 
 
 def _without_paths(trouble: str) -> str:

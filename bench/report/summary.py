@@ -1,16 +1,29 @@
 """What is said when a run or a sweep ends."""
 
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from bench.analysis.statistics import estimate, ratio
-from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Verdict
-from bench.report.runs import Launches, Run, by_config, settings
+from bench.errors import listed
+from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
+from bench.report.formats import speed_form
+from bench.report.runs import Launches, Run, by_config, grouped, settings
 
 INTERVALS = (
     "[Intervals] hold the median over launches with 50% confidence for 2, 75% for 3, and 95% from 6 on."
+)
+CONFLICT = (
+    "These runs did the same work, and each is identical to its reference, yet their weights differ. So do "
+    "not trust that they trained one model: something changes between launches, such as randomness that no "
+    "seed fixes, or a step that was not replayed went wrong. Try check=every_step."
+)
+# With one global batch and number of ranks, none of these changes a bit of an identical run.
+_SAME_BITS = (
+    *("backend", "nodes", "nproc_per_node", "servers", "accumulate", "global_batch", "label", "check"),
+    *("link", "link_delay", "link_changes", "loader_workers", "pin_memory", "model.find_unused"),
 )
 
 
@@ -29,7 +42,9 @@ def of_run(run: Run) -> str:
         lines["speed"] = _speed(run)
     if record.phases:
         split = ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
-        lines["step, ms"] = f"{split} (rank {record.slowest_rank} was most often the slowest)"
+        lines["step, ms"] = split
+    if record.straggler:
+        lines["straggler"] = _straggler(record.straggler)
     if record.steps and (scales := run.steps.get("noise_scale")) is not None and scales.notna().any():
         lines["noise"] = f"the gradient noise scale ended at {scales.dropna().iloc[-1]:,.0f} samples"
     if record.config.get("adaptive_batch"):
@@ -43,7 +58,7 @@ def of_run(run: Run) -> str:
     if record.resumed:
         lines["resumed"] = f"at step {record.resumed[-1].step}; the speed is that of the steps since"
     if record.shift:
-        lines["shift"] = _shift(record.shift)
+        lines["shift"] = _shift(record.shift, record.origin)
     if record.links:
         rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
         lines["links"] = f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
@@ -65,7 +80,7 @@ def of_reading(reading: Reading) -> str:
     return (
         f"Epoch {reading.epochs:.4g}: {reading.updates} updates, loss {reading.loss:.4f}, accuracy "
         f"{reading.train_accuracy:.1%} in training and {reading.test_accuracy:.1%} in the test, "
-        f"{reading.samples_per_second:,.0f} samples/s"
+        f"{reading.samples_per_second:{speed_form(reading.samples_per_second)}} samples/s"
     )
 
 
@@ -99,10 +114,16 @@ def verdict(record: Record) -> str:
 
 def sweep_figures(runs: Sequence[Run]) -> pd.DataFrame:
     fields = ("status", "verdict", "loss", "test_accuracy", "samples_per_second", "origin", "weights_sha256")
-    rows = [[run.folder.name, *(getattr(run.record, field) for field in fields)] for run in runs]
-    return pd.DataFrame(rows, columns=["run", *fields]).assign(
-        notes=[" ".join(run.record.notes) for run in runs]
-    )
+    rows = [
+        [
+            run.folder.name,
+            *(getattr(run.record, field) for field in fields),
+            " ".join(run.record.notes),
+            run.record.sustained_samples_per_second,
+        ]
+        for run in runs
+    ]
+    return pd.DataFrame(rows, columns=["run", *fields, "notes", "sustained_samples_per_second"])
 
 
 def sweep_table(runs: Sequence[Run]) -> pd.DataFrame:
@@ -111,12 +132,14 @@ def sweep_table(runs: Sequence[Run]) -> pd.DataFrame:
     for variant, own in zip(variants, settings(variants, "backend"), strict=True):
         run = variant.first
         hashes = {(launch.record.weights_sha256 or "-")[:12] for launch in variant.runs}
+        form = speed_form(min(variant.figures("samples_per_second"), default=1))
         figures = {
-            title: shown(estimate(values) if (values := variant.figures(field)) else None, form)
-            for title, field, form in (
+            title: shown(estimate(values) if (values := variant.figures(field)) else None, its_form)
+            for title, field, its_form in (
                 ("loss", "loss", ".4f"),
                 ("accuracy", "test_accuracy", ".2%"),
-                ("samples/s", "samples_per_second", ",.0f"),
+                ("samples/s", "samples_per_second", form),
+                ("sustained", "sustained_samples_per_second", form),
             )
         }
         rows.append(
@@ -162,15 +185,38 @@ def trained_on(runs: Sequence[Run]) -> str:
 
 def remarks(runs: Sequence[Run]) -> list[str]:
     """What a table has no room for. A remark that several runs share is made once."""
-    said: dict[str, dict[str, None]] = {}
+    about: dict[str, list[Run]] = {}
     for run in runs:
         record = run.record
-        own = [trouble(record)] if record.status != Status.OK else []
-        own += [verdict(record)] if record.verdict in (Verdict.DIFFERENT, Verdict.APPROXIMATE) else []
-        own += [_shift(record.shift)] if record.shift else []
-        for text in own + record.notes:
-            said.setdefault(text, {})[run.name] = None
-    return [f"{'; '.join(names)}\n  {text}" for text, names in said.items()]
+        texts = [trouble(record)] if record.status != Status.OK else []
+        texts += [verdict(record)] if record.verdict in (Verdict.DIFFERENT, Verdict.APPROXIMATE) else []
+        texts += [_straggler(record.straggler)] if record.straggler else []
+        texts += [_shift(record.shift, record.origin)] if record.shift else []
+        for text in texts + record.notes:
+            about.setdefault(text, []).append(run)
+    for conflict in conflicts(runs):
+        about.setdefault(CONFLICT, []).extend(conflict)
+    launches = Counter(run.name for run in runs)
+
+    def names(some: list[Run]) -> Iterator[str]:
+        for alike in grouped(some, lambda run: run.name):
+            name, folders = alike[0].name, listed(run.folder.name for run in alike)
+            yield name if len(alike) == launches[name] else f"{name} (only {folders})"
+
+    return [f"{'; '.join(names(some))}\n  {text}" for text, some in about.items()]
+
+
+def conflicts(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs of one work that are each identical to their reference, and yet end in different weights."""
+
+    def work(run: Run) -> str:
+        ranks = None if run["reduction"] == "exact" else run.record.world_size
+        return f"{run.config.samples_per_step} {ranks} {run.work_but(*_SAME_BITS)}"
+
+    candidates = (r for r in runs if r.record.verdict == Verdict.IDENTICAL and not r["adaptive_batch"])
+    return [
+        same for same in grouped(candidates, work) if len({run.record.weights_sha256 for run in same}) > 1
+    ]
 
 
 def spread(values: Sequence[float | None], form: str = ".1%") -> str:
@@ -191,23 +237,34 @@ def trouble(record: Record) -> str:
     return f"{record.status} after {record.steps} steps" + (f": {record.error}" if record.error else "")
 
 
-def _shift(shift: Shift) -> str:
-    what = {
-        "network": "the network",
-        "compute": "every rank's compute",
-        "rank": f"rank {shift.rank}'s compute",
-    }
+def _straggler(found: Straggler) -> str:
+    return (
+        f"Rank {found.rank}, on {found.host}, computed {found.ratio:.2f} times as long as the quickest rank."
+    )
+
+
+def _shift(shift: Shift, origin: str) -> str:
+    why = "The measurements single out no cause."
+    if shift.cause == "network" and origin != "local":  # an earlier version's record may blame loopback
+        why = "The network changed: the exchange accounts for it."
+    elif shift.cause == "compute":
+        why = "Every rank's compute changed."
+    elif shift.rank is not None and shift.host and shift.ratio:
+        why = f"In the slower part: {_straggler(Straggler(shift.rank, shift.host, shift.ratio))}"
+    elif shift.cause == "rank" and origin != "local":
+        why = f"Rank {shift.rank}'s compute changed."
     return (
         f"From step {shift.step} on, a step took {1000 * shift.seconds_after:,.1f} ms and not "
-        f"{1000 * shift.seconds_before:,.1f}: {what[shift.cause]} changed. The median mixes the two."
+        f"{1000 * shift.seconds_before:,.1f}, so the median mixes two speeds. {why}"
     )
 
 
 def _speed(run: Run) -> str:
     record = run.record
-    if record.step_seconds is None:
+    if record.step_seconds is None or record.samples_per_second is None:
         return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
+    form, sustained = speed_form(record.samples_per_second), record.sustained_samples_per_second
     return (
-        f"{record.samples_per_second:,.0f} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
+        f"{record.samples_per_second:{form}} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
         f"({run.origin}, median of {record.steps_timed} steps)"
-    )
+    ) + (f"; {sustained:{form}} samples/s sustained" if sustained else "")

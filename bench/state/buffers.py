@@ -14,7 +14,7 @@ Layout = dict[str, list[Any] | None]
 
 
 def buffer_slots(model: nn.Module) -> dict[str, Tensor | None]:
-    """Unlike torch's `named_buffers`, it has those that are None, and a shared one under each of its names."""
+    """Unlike torch's `named_buffers`, with those that are None, and a shared one under each name."""
     return {
         f"{path}.{key}" if path else key: buffer
         for path, module in model.named_modules()

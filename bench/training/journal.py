@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from bench.peers import gather_json
@@ -13,6 +14,14 @@ _SECONDS_BETWEEN_GATHERS = 0.25
 _MOST_STEPS_BETWEEN_GATHERS = 128
 
 
+def _cpu_wait() -> float | None:
+    """The seconds that this thread has spent ready to run, while other threads had the cores."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    except FileNotFoundError:
+        return None
+
+
 class Journal:
     def __init__(self, plan: Plan, stopwatch: Stopwatch) -> None:
         self.stopwatch = stopwatch
@@ -20,7 +29,8 @@ class Journal:
         self.listeners: list[Callable[[list[StepRow]], None]] = []
         self._plan = plan
         self._rows: list[dict[str, Any]] = []
-        self._own: list[tuple[list[float], list[float]]] = []
+        self._own: list[tuple[list[float], list[float], float | None]] = []
+        self._cpu_wait = _cpu_wait()
         self._window = 1
 
     def add(
@@ -35,7 +45,9 @@ class Journal:
             "noise_scale": noise,
         }
         self._rows.append(known | {"timed": int(timed), "checked": int(checked)})
-        self._own.append((loss_sums, self.stopwatch.finish(step.index)))
+        before, self._cpu_wait = self._cpu_wait, _cpu_wait()
+        waited = None if before is None or self._cpu_wait is None else self._cpu_wait - before
+        self._own.append((loss_sums, self.stopwatch.finish(step.index), waited))
         if len(self._rows) >= self._window or step.place.ends_run:
             self.flush()
 
@@ -45,24 +57,26 @@ class Journal:
             return
         rows = []
         for known, *ranks in zip(self._rows, *gather_json(self._own), strict=True):
-            losses = [loss for loss_sums, _ in ranks for loss in loss_sums]
+            losses = [loss for loss_sums, *_ in ranks for loss in loss_sums]
             self.diverged = not all(map(math.isfinite, losses))
-            phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds in ranks]
+            phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds, _ in ranks]
             compute = [sum(own.values()) - own["exchange"] for own in phases]
             # A rank with fewer micro-batches is not quicker.
-            most = max(len(loss_sums) for loss_sums, _ in ranks)
-            slowest = compute.index(max(compute))
+            most = max(len(loss_sums) for loss_sums, *_ in ranks)
+            slowest, seconds = compute.index(max(compute)), max(sum(own.values()) for own in phases)
+            waited = ranks[slowest][2]
             rows.append(
                 StepRow(
                     **known,
                     # fsum has no order, so the figure is the same however the micro-batches were dealt.
                     loss=sum(losses) if self.diverged else math.fsum(losses) / known["samples"],
-                    seconds=max(sum(own.values()) for own in phases),
+                    seconds=seconds,
                     **phases[slowest],
                     slowest_rank=slowest,
                     least_compute=min(
-                        own for own, (done, _) in zip(compute, ranks, strict=True) if len(done) == most
+                        own for own, (done, *_) in zip(compute, ranks, strict=True) if len(done) == most
                     ),
+                    cpu_wait=seconds if waited is None else waited,  # unknown, so it may be the whole step
                 )
             )
             if self.diverged:

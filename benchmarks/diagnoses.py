@@ -1,0 +1,56 @@
+"""How often a healthy run is given a cause for its speed, and whether a slow rank still is."""
+
+import multiprocessing
+import random
+import time
+from contextlib import contextmanager, nullcontext
+
+from benchmarks.harness import launch, report
+
+_HEALTHY = [
+    *(f"backend={backend}" for backend in ("allreduce", "bucketed", "ddp", "byteps")),
+    *("backend=serial", "nodes=1", "nodes=3", "nodes=4 backend=byteps", "nodes=3 global_batch=128"),
+    "model=branchnet",
+]
+
+
+def diagnoses(rounds):
+    """healthy local runs of 189 steps, alone and beside a busy process: the share that name a cause"""
+    for name, neighbour in (("alone", nullcontext), ("beside a busy CPU", _busy_cpu)):
+        found = []
+        for seed, line in enumerate(_HEALTHY * rounds):
+            with neighbour(seed):
+                found.append(launch(f"{line} steps=189"))
+        shifts = [record.shift for record in found if record.shift]
+        named = [record for record in found if record.straggler or (record.shift and record.shift.host)]
+        what = f"of {len(found)} runs {name}"
+        report(
+            f"{what}: blame the network", sum(s.cause == "network" for s in shifts) / len(found), at_most=0
+        )
+        report(f"{what}: name a rank", len(named) / len(found), at_most=0.05)
+        report(f"{what}: say that the speed shifted", len(shifts) / len(found))
+    line = "paced=true paced_speed=1600 steps=30 pace_changes=[{step:0,rank:1,times:2.5}]"
+    found = [launch(line).straggler for _ in range(2 * rounds)]
+    named = [straggler for straggler in found if straggler and straggler.rank == 1]
+    report(f"of {len(found)} runs whose rank 1 is 2.5 times slower: name it", len(named) / len(found))
+
+
+@contextmanager
+def _busy_cpu(seed):
+    """For every second seed it is busy throughout, and for the others it comes and goes."""
+
+    def spin():
+        pick = random.Random(seed)
+        while True:
+            until = time.monotonic() + pick.uniform(0.3, 2)
+            while time.monotonic() < until:
+                pass
+            time.sleep(pick.uniform(0.3, 2) if (seed + seed // len(_HEALTHY)) % 2 else 0)
+
+    process = multiprocessing.get_context("fork").Process(target=spin, daemon=True)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
