@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import xxhash
@@ -50,6 +51,7 @@ class Attributes:
             path
             for path, value in found.items()
             if graph.has_state(value, packages)
+            and (graph.read(value) or not isinstance(value, type | FunctionType))
             and id(value) not in elsewhere
             and _storage(value) not in storages
         ]

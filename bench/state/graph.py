@@ -6,7 +6,6 @@ Of a library's objects only containers, arrays and generators count. A logger or
 import functools
 import random
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
@@ -25,7 +24,7 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes)
 CONTENT = ""
 
 _CONTAINERS = (dict, list, set, deque)
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # They are seeded for each micro-batch.
@@ -79,7 +78,7 @@ def read(value: Any) -> Slots:
         case random.Random():
             return {CONTENT: value.getstate()}
         case dict():
-            return {CONTENT: dict(value)}
+            return {CONTENT: dict(value.items())}  # not by its __getitem__, which may compute
         case list() | set() | deque():
             return {CONTENT: list(value)}
         case types.CellType():
@@ -87,9 +86,7 @@ def read(value: Any) -> Slots:
                 return {CONTENT: value.cell_contents}
             return {}
         case types.FunctionType():
-            return {
-                name: value.__globals__[name] for name in _names(value.__code__) & value.__globals__.keys()
-            }
+            return {name: item for name, item in _globals(value).items() if not isinstance(item, _CODE)}
         case type():
             members = vars(value).items()
             return {key: item for key, item in members if key[:2] != "__" and not hasattr(item, "__get__")}
@@ -115,6 +112,8 @@ def write(value: Any, slots: Slots) -> None:
             value.set_state(slots[CONTENT])
         case random.Random():
             value.setstate(slots[CONTENT])
+        case dict() if _ids(value) == _ids(slots[CONTENT]):  # some refuse to be written to
+            pass
         case dict() | set():
             value.clear()
             value.update(slots[CONTENT])
@@ -143,7 +142,8 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
             yield from _numbered(".__hooks__", [hook for kind in hooks for hook in kind.values()])
         case dict():
             for place, (key, item) in enumerate(value.items()):
-                yield f"[{key!r}]" if isinstance(key, SCALARS) else f"[#{place}]", item
+                if not isinstance(item, type):  # a registry, which would lead into all of its package
+                    yield f"[{key!r}]" if isinstance(key, SCALARS) else f"[#{place}]", item
         case list() | tuple() | deque() | set():
             yield from _numbered("", value)
         case functools.partial():
@@ -163,7 +163,7 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
                 yield from ((f".{name}", cell) for name, cell in cells)
                 yield from ((".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__))
             if has_state(value, packages):
-                yield from ((f".{name}", item) for name, item in sorted(read(value).items()))
+                yield from ((f".{name}", item) for name, item in _globals(value).items())
         case types.CellType():
             yield from ((".value", item) for item in read(value).values())
         case type():
@@ -184,12 +184,29 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
                 yield "._buffers", value._buffers
 
 
+def _ids(mapping: Mapping[Any, Any]) -> list[tuple[int, int]]:
+    return [(id(key), id(item)) for key, item in mapping.items()]
+
+
 def _numbered(step: str, items: Any) -> Iterator[tuple[str, Any]]:
     return ((f"{step}[{place}]", item) for place, item in enumerate(items))
 
 
 def _may_run_later(name: str) -> bool:
     return name == "__call__" or not name.startswith("__")
+
+
+def _globals(function: types.FunctionType) -> Slots:
+    """Those that it names, but of code only what its own module defines."""
+    found = {
+        name: function.__globals__[name]
+        for name in sorted(_names(function.__code__) & function.__globals__.keys())
+    }
+    return {
+        name: item
+        for name, item in found.items()
+        if not isinstance(item, _CODE) or getattr(item, "__module__", None) == function.__module__
+    }
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -213,4 +230,8 @@ def _is_installed(module: str | None) -> bool:
     if package == "__main__":
         return False
     path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in (*sys.stdlib_module_names, "bench") or path.startswith(_INSTALLED)
+    return (
+        package in (*sys.stdlib_module_names, "bench")
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
+    )
