@@ -152,6 +152,8 @@ def test_one_process_is_unchecked_and_bad_arguments_are_refused():
         bench.watch(model, optimizer, expect="duplicates"),
     ):
         pass
+    with pytest.raises(bench.BadInput, match="timeout=0"), bench.watch(model, optimizer, timeout=0):
+        pass
 
 
 def test_the_script_in_the_docs_runs_under_torchrun(tmp_path):

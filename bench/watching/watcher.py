@@ -1,54 +1,33 @@
 """`bench.watch`: the checks that can be made from inside someone else's training loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from numbers import Real
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
+from torch.compiler import disable as uncompiled
 from torch.optim import Optimizer
 
 from bench.checks.bounds import COMPRESSIONS
-from bench.checks.fingerprints import fingerprints
 from bench.errors import BadInput, in_words, not_one_of
-from bench.peers import gather_json, talking_on
 from bench.progress import tell
-from bench.records import Cause, Finding, Verdict
-from bench.watching import invariants
-from bench.watching.backward import Scaled
-from bench.watching.exchange import ExchangeCheck
-from bench.watching.factors import Circumstances
-from bench.watching.witness import Witness
+from bench.records import Cause
+from bench.watching import snapshots
+from bench.watching.invariants import Replica
+from bench.watching.judge import Judge
+from bench.watching.meetings import Meetings, Unwatchable
+from bench.watching.subjects import optimized, require_replica, unwrapped_model, unwrapped_optimizer
+from bench.watching.watched import Watched
+from bench.watching.witness import Hook, Witness
 
-# Expecting these hides nothing else.
-_HARMLESS = {Cause.DUPLICATE_SAMPLES, Cause.BUFFERS_DIFFER}
-_UNEQUAL = "The ranks have not all taken the same number of steps."
-_NO_BACKWARD = "A step had no backward pass before it, as with a closure, and its exchange was not checked."
-_BLIND = "All ranks' own gradients were equal. If a hook exchanges them, it ran before they could be seen."
-_NO_FORWARD = "The model was not called as a whole, so its inputs and buffers were not seen."
-_SAME_MASKS = "The ranks draw the same dropout masks. Seed each differently once the model is built."
+__all__ = ["Watched", "watch"]
 
-
-@dataclass
-class Watched:
-    """The same on every rank. The verdict is final when the `with` block ends."""
-
-    verdict: Verdict = Verdict.UNCHECKED
-    finding: Finding | None = None
-    notes: list[str] = field(default_factory=list)
-    steps: int = 0
-    steps_checked: int = 0
-
-    def __str__(self) -> str:
-        said = f"{self.verdict}: {self.steps_checked} of {self.steps} steps were checked"
-        if self.finding:
-            said = f"different: {self.finding.message} ({self.finding.cause})"
-        elif self.verdict != Verdict.UNCHECKED:
-            said += ", and the ranks had the same weights and the mean of their gradients"
-        return "\n".join(f"lockstep: {line}" for line in (said, *(f"note: {note}" for note in self.notes)))
+# Gloo and threads cannot wait for ever.
+_LONGEST_TIMEOUT = 1e6
+_DESTROYED = "The process group was destroyed inside the block, so the final weights were not compared."
 
 
 @contextmanager
@@ -64,225 +43,194 @@ def watch(
     """Check the training loop inside this block. Every rank must enter it. Rank 0 prints what is found.
 
     Step 0, the powers of two and each `every`-th step are checked. `expect` names causes that are intended,
-    and `compression` declares a 16-bit exchange. It waits `timeout` seconds for the other ranks.
+    and `compression` declares a 16-bit exchange. It waits at most `timeout` seconds for the other ranks.
+    Bad arguments raise `BadInput`. After that, whatever goes wrong ends the watching and not the training.
     """
-    expected = [expect] if isinstance(expect, str) else list(expect)
-    _refuse_bad_arguments(model, optimizer, every, expected, compression)
-    result = Watched()
-    is_first = not dist.is_initialized() or not dist.get_rank()
-    with ExitStack() as stack:
-        stack.callback(lambda: tell(str(result)) if is_first else None)
-        if not dist.is_initialized() or dist.get_world_size() == 1:
-            result.notes.append("There is one rank, or init_process_group has yet to be called.")
-            yield result
-            return
-        group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-        stack.callback(lambda: dist.destroy_process_group(group) if dist.is_initialized() else None)
-        exchange = ExchangeCheck(COMPRESSIONS[compression])
-        watcher = _Watcher(_plain(model), optimizer, group, every, expected, exchange, result)
-        stack.callback(watcher.stop)
-        stack.callback(optimizer.register_step_pre_hook(watcher.before_update).remove)
-        stack.callback(optimizer.register_step_post_hook(watcher.after_update).remove)
-        yield result
-        watcher.conclude()
+    expected, optimizer = (
+        [expect] if isinstance(expect, str) else list(expect),
+        unwrapped_optimizer(optimizer),
+    )
+    _refuse_bad_arguments(model, optimizer, every, expected, compression, timeout)
+    watcher, seconds = _Watcher(model, optimizer, every), min(float(timeout), _LONGEST_TIMEOUT)
+    try:
+        watcher.guarded(watcher.start)(expected, COMPRESSIONS[compression], seconds)
+        yield watcher.result
+        watcher.guarded(watcher.conclude)()
+    finally:
+        watcher.close()
 
 
-def _plain(model: nn.Module) -> nn.Module:
-    """What DDP calls once it has broadcast the buffers."""
-    inner = getattr(model, "_orig_mod", model)
-    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
+def _is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
 
 
 def _refuse_bad_arguments(
-    model: Any, optimizer: Any, every: int, expected: list[str], compression: str
+    model: Any, optimizer: Any, every: int, expected: list[str], compression: str, timeout: Any
 ) -> None:
     if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
         raise BadInput("watch takes an nn.Module and a torch optimizer. Call bench.watch(model, optimizer).")
     if type(every) is not int or every < 1:
         raise BadInput(f"every={every} is not a whole number from 1 on. Use every=100, say.")
+    if not (isinstance(timeout, Real) and float(timeout) > 0):
+        raise BadInput(f"timeout={timeout} is not a number of seconds above 0. Use timeout=120, say.")
     for key, values, known in (
         ("expect", expected, list(Cause)),
         ("compression", [compression], list(COMPRESSIONS)),
     ):
         if unknown := [value for value in values if value not in known]:
             raise not_one_of(key, unknown[0], known)
-    named = _optimized(model, optimizer)
-    if set(model.parameters()).isdisjoint(named.values()):
+    # Among several ranks, or if all are flat, they may be shards of this model's.
+    held = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+    if _is_alone() and set(model.parameters()).isdisjoint(held) and any(p.dim() > 1 for p in held):
         raise BadInput(
             "The optimizer holds none of this model's parameters. Pass the two that belong together."
         )
-    group = getattr(model, "process_group", None)
-    in_subgroup = group is not None and group.size() != dist.get_world_size()
-    if in_subgroup or any(type(parameter.data) is not Tensor for parameter in named.values()):
-        raise BadInput("watch needs a whole replica on every rank. Use it with plain data parallelism.")
 
 
-def _optimized(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """With those that are not the model's, such as a head that was left outside DDP."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return {
-        names.get(parameter, f"optimizer.param_groups[{number}]['params'][{place}]"): parameter
-        for number, group in enumerate(optimizer.param_groups)
-        for place, parameter in enumerate(group["params"])
-    }
-
-
-@dataclass
 class _Watcher:
-    model: nn.Module
-    optimizer: Optimizer
-    group: dist.ProcessGroup
-    every: int
-    expected: Sequence[str]
-    exchange: ExchangeCheck
-    result: Watched
+    """The hooks in the script, and the guard through which each of them runs."""
 
-    def __post_init__(self) -> None:
-        self._witness: Witness | None = Witness(self.model, _optimized(self.model, self.optimizer))
-        self._is_on = self._saw_all = True
-        self._waived: set[Cause] = set()
+    _judge: Judge
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, every: int) -> None:
+        self.result = Watched()
+        self._model, self._optimizer, self._every = model, optimizer, every
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._meetings: Meetings | None = None
+        self._witness: Witness | None = None
+        self._block, self._step = ExitStack(), ExitStack()  # what to undo when each ends
+        self._is_on = True
         self._depth = 0  # an optimizer's step may call its parent class's
 
-    def before_update(self, *_: object) -> None:
-        self._depth += 1
-        if (witness := self._witness) and self._depth == 1:
-            self._together(lambda: self._check_step(witness))
+    def guarded(self, action: Hook) -> Hook:
+        """Nothing that goes wrong in a check may reach the training, or keep the other ranks waiting."""
 
-    def after_update(self, *_: object) -> None:
-        self._depth -= 1
+        def run(*arguments: Any) -> Any:
+            if not self._is_on:
+                return None
+            try:
+                outcome = action(*arguments)
+            except Unwatchable as reason:
+                self._end(str(reason))
+            except Exception as error:
+                self._end(f"watch itself failed on rank {self._rank}, with {in_words(error)}")
+            else:
+                if self.result.finding:
+                    self._stop()
+                    self._tell(str(self.result).partition("\n")[0])
+                return outcome
+            return None
+
+        hook: Hook = uncompiled(run)
+        return hook
+
+    def start(self, expected: list[str], compressed_to: torch.dtype | None, timeout: float) -> None:
+        if _is_alone():
+            self.result.notes.append("There is one rank, or init_process_group has yet to be called.")
+            self._stop()
+            return
+        self._meetings = Meetings(timeout, self._block)
+        self._judge = Judge(self._meetings, expected, compressed_to, self.result)
+        if not hasattr(optimizer := self._optimizer, "_optimizer_step_pre_hooks"):
+            raise Unwatchable(f"{type(optimizer).__name__} takes no step hooks.")
+        # They count the steps even after watching has ended, and guard all else that they do.
+        self._block.enter_context(optimizer.register_step_pre_hook(uncompiled(self._before_update)))
+        self._block.enter_context(optimizer.register_step_post_hook(uncompiled(self._after_update)))
+        self._begin_checked_step()
+        self._meetings.connect()
+
+    def conclude(self) -> None:
+        assert self._meetings
+        if self._depth:
+            raise Unwatchable("an optimizer step did not return.")
+        if self._meetings.world_exists:
+            self._judge.conclude(self._weights())
+        elif (reason := self._meetings.end(_DESTROYED)) == _DESTROYED:
+            self._judge.note(_DESTROYED)
+            self._judge.conclude(None)
+        else:
+            raise Unwatchable(reason)
+        self._stop()
+
+    def close(self) -> None:
+        if self._is_on:
+            self._end(f"rank {self._rank} left the block with an exception.")
+        for stack in (self._step, self._block):
+            with suppress(Exception):
+                stack.close()
+        self._tell(str(self.result))
+
+    def _end(self, reason: str) -> None:
+        with suppress(Exception):
+            reason = self._meetings.end(reason) if self._meetings else reason
+            self._judge.abandon()
+        self.result.notes.append(f"Watching ended: {reason}")
+        self._stop()
+
+    def _stop(self) -> None:
+        """The hooks stay until the step ends, since torch may be going through them now."""
+        self._is_on = False
+        if self._meetings:
+            self._meetings.leave()
+
+    def _tell(self, text: str) -> None:
+        with suppress(OSError, ValueError):  # standard error may be closed
+            if not self._rank:
+                tell(text)
+
+    def _weights(self) -> Replica:
+        return snapshots.of_weights(self._model, self._optimizer)
+
+    def _begin_checked_step(self) -> None:
+        require_replica(self._model, self._optimizer)
+        model = unwrapped_model(self._model)
+        self._witness = Witness(model, optimized(model, self._optimizer))
+        self._witness.attach(self.guarded, self._step)
+
+    def _before_update(self, _: Optimizer, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        self._depth += 1
+        if self._witness and self._depth == 1:
+            return self.guarded(self._check_step)(self._witness, arguments, named)
+        return None
+
+    def _check_step(self, witness: Witness, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        weights = self._weights()
+
+        def check() -> None:
+            with torch.no_grad():
+                self._judge.step(weights, snapshots.of_step(self._model, self._optimizer, witness), witness)
+
+        # With a closure, as under Lightning, the last backward pass is still to come.
+        if callable(closure := named.get("closure")):
+            return arguments, named | {"closure": _followed_once(closure, self.guarded(check))}
+        if len(arguments) > 1 and callable(arguments[1]):
+            return (arguments[0], _followed_once(arguments[1], self.guarded(check)), *arguments[2:]), named
+        check()
+        return None
+
+    def _after_update(self, *_: object) -> None:
+        self._depth = max(0, self._depth - 1)  # the block may begin inside a step
         if self._depth:
             return
         if self._witness:
-            self._drop_witness()
-            self._together(self._check_update)
-        self.result.steps = step = self.result.steps + 1
-        if self._is_on and (step.bit_count() == 1 or not step % self.every):
-            self._witness = Witness(self.model, _optimized(self.model, self.optimizer))
+            self._witness = None
+            with suppress(Exception):
+                self._step.close()
+            self.guarded(lambda: self._judge.update(self._weights()))()
+        self.result.steps += 1
+        step = self.result.steps
+        if self._is_on and (step.bit_count() == 1 or not step % self._every or self._judge.needs_next_step):
+            self.guarded(self._begin_checked_step)()
 
-    def conclude(self) -> None:
-        if self._is_on and dist.is_initialized():
-            self._together(lambda: self._report(self._replicas("end")))
-        for note, leaves_it_open in self.exchange.factors.notes.items():
-            self._note(note)
-            self._saw_all &= not leaves_it_open
-        if not self.result.finding and self.result.steps_checked and self._saw_all:
-            self.result.verdict = Verdict.APPROXIMATE if self.exchange.compressed_to else Verdict.EQUIVALENT
 
-    def stop(self) -> None:
-        self._is_on = False
-        self._drop_witness()
+def _followed_once(closure: Callable[..., Any], check: Hook) -> Callable[..., Any]:
+    """L-BFGS calls its closure again for other weights."""
+    checks = [check]
 
-    def _drop_witness(self) -> None:
-        if self._witness:
-            self._witness.close()
-        self._witness = None
+    def followed(*arguments: Any, **named: Any) -> Any:
+        loss = closure(*arguments, **named)
+        if checks:
+            checks.pop()()
+        return loss
 
-    def _together(self, check: Callable[[], None]) -> None:
-        """A check that cannot go on must never take the training with it."""
-        try:
-            with talking_on(self.group), torch.no_grad():
-                check()
-        except (RuntimeError, ValueError) as error:
-            self._saw_all = False
-            self._note(
-                f"Watching ended at step {self.result.steps}: "
-                f"{in_words(error).removeprefix('RuntimeError: ')}"
-            )
-            self.stop()
-
-    def _gathered(self, moment: str, own: Any) -> list[Any]:
-        here = [moment, self.result.steps]
-        places, values = zip(*gather_json([here, own]), strict=True)
-        if any(place != here for place in places):
-            raise RuntimeError(_UNEQUAL)
-        return list(values)
-
-    def _replicas(self, moment: str) -> list[Finding]:
-        named = dict(self.model.named_parameters()) | _optimized(self.model, self.optimizer)
-        own = fingerprints(named.values()), not any(bool(p.isnan().any()) for p in named.values())
-        weights, are_numbers = zip(*self._gathered(moment, own), strict=True)
-        if not all(are_numbers):
-            raise RuntimeError(f"rank {are_numbers.index(False)}'s weights hold NaN.")
-        return list(invariants.replicas(weights, list(named), self.result.steps))
-
-    def _check_step(self, witness: Witness) -> None:
-        step, ranks = (
-            self.result.steps,
-            [invariants.Seen(**f) for f in self._gathered("step", vars(self._seen(witness)))],
-        )
-        self._report(self._replicas("step"))
-        self._report(
-            invariants.before_the_exchange(ranks, [name for name, _ in self.model.named_buffers()], step)
-        )
-        if overflowed := [
-            rank for rank, seen in enumerate(ranks) if not seen.is_finite and seen.loss[0] == 1
-        ]:
-            self._note(f"At step {step} rank {overflowed[0]}'s own gradient was not finite.")
-        if not self._is_on or not all(seen.is_finite for seen in ranks):
-            return
-        for note, applies in (
-            (_SAME_MASKS, invariants.share_randomness(ranks)),
-            (_NO_FORWARD, ranks[0].buffers is None),
-        ):
-            if applies:
-                self._note(note)
-        busiest = max(ranks, key=lambda seen: seen.passes)
-        is_blind = (
-            all(seen.gradient == busiest.gradient for seen in ranks)
-            and Cause.DUPLICATE_SAMPLES not in self._waived
-        )
-        if not busiest.passes:
-            self._note(_NO_BACKWARD)
-            return
-        samples, elements = sum(seen.samples for seen in ranks), sum(seen.elements for seen in ranks)
-        circumstances = Circumstances(len(ranks), busiest.passes, samples, elements, Scaled(*busiest.loss))
-        found = self.exchange.finding(witness, step, circumstances)
-        self._report([*filter(None, [found]), *invariants.rates(ranks, step)])
-        if is_blind and not found:
-            self._note(_BLIND)
-        else:
-            self.result.steps_checked += 1
-
-    def _seen(self, witness: Witness) -> invariants.Seen:
-        loss = witness.passes[-1] if witness.passes else Scaled(1, [])
-        return invariants.Seen(
-            buffers=witness.buffers,
-            inputs=witness.inputs,
-            random_state=witness.random_state,
-            rates=[float(group.get("lr") or 0) for group in self.optimizer.param_groups],
-            left_over=witness.left_over,
-            gradient=fingerprints(witness.sums.values()),
-            is_finite=all(bool(own.isfinite().all()) for own in witness.magnitudes.values()),
-            passes=len(witness.passes),
-            samples=witness.samples,
-            elements=witness.elements,
-            # A scaler leaves the unscaling to a fused optimizer.
-            loss=loss if getattr(self.optimizer, "grad_scale", None) is None else (1, loss.by_script),
-        )
-
-    def _check_update(self) -> None:
-        for found in self._replicas("update") if not self._waived - _HARMLESS else ():
-            message = (
-                f"at step {found.step} rank {found.rank}'s update of {found.tensor} is not rank 0's. Look at "
-                f"the optimizer's settings and state, and at whatever changes gradients on some ranks only."
-            )
-            self._report([Finding(Cause.OPTIMIZER_UPDATE, found.step, found.rank, found.tensor, message)])
-
-    def _report(self, findings: Iterable[Finding]) -> None:
-        for found in findings if self._is_on else ():
-            if found.cause == Cause.REPLICAS_DIFFER and self._waived - _HARMLESS - {Cause.GRADIENT_SCALE}:
-                continue  # a consequence of what is expected
-            if found.cause not in self.expected:
-                self.result.verdict, self.result.finding = Verdict.DIFFERENT, found
-                if not dist.get_rank():
-                    tell(f"lockstep: different: {found.message} ({found.cause})")
-                self.stop()
-                return
-            if found.cause not in self._waived:
-                self._note(f"Expected, {found.cause}: {found.message}")
-            self._waived.add(found.cause)
-            self._saw_all &= found.cause in _HARMLESS
-
-    def _note(self, text: str) -> None:
-        if text not in self.result.notes:
-            self.result.notes.append(text)
+    return followed

@@ -1,20 +1,25 @@
 """What one rank sees of one checked step. Its hooks exist only during that step, and change nothing."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from bench.checks.fingerprints import fingerprint, fingerprints
-from bench.watching.backward import PASSES, Scaled
+from bench.watching.backward import PASSES, Loss, described
+from bench.watching.subjects import is_ordinary, require_whole_world
 from bench.workloads.data import tensors_in
 
 # Smaller inputs may be equal by chance.
 _LEAST_ELEMENTS = 16
+
+Hook = Callable[..., Any]
 
 
 class Witness:
@@ -23,47 +28,75 @@ class Witness:
         # This rank's own gradient since it was last zeroed, and the magnitudes of its terms, on the CPU.
         self.sums: dict[str, Tensor] = {}
         self.magnitudes: dict[str, Tensor] = {}
-        self.passes: list[Scaled] = []
-        self.left_over: str | None = None  # a gradient that was there before the first pass
-        self.buffers: list[int | None] | None = None
+        self.passes: list[Loss] = []
+        # Gradients that were there before the first pass, and whether just as the last update left them.
+        self.left_over: dict[str, bool] = {}
+        self.buffers: dict[str, int] = {}
         self.inputs: list[list[int | None]] = []
         self.samples = self.elements = 0
         self.random_state: int | None = None  # if the first forward pass drew from it
+        self.saw_forward = self.saw_ddp = False
         self._model = model
+        self._norms = {layer: name for name, layer in model.named_modules() if hasattr(layer, "running_mean")}
+        self._last_gradients = self.gradient_prints()
         self._state_before: int | None = None
-        self._coming: Scaled | None = None
+        self._coming: Loss | None = None
+
+    def attach(self, guarded: Callable[[Hook], Hook], cleanup: ExitStack) -> None:
+        def outside_graphs(hook: Hook) -> Hook:
+            # A compiler must find nothing here to trace.
+            return lambda *seen: None if torch.compiler.is_compiling() or PASSES.depth else hook(*seen)
+
         # Hooks for all modules, since one on the model would be copied and pickled with it.
-        self._hooks = [
-            register_module_forward_pre_hook(self._before_forward),
-            register_module_forward_hook(self._after_forward, with_kwargs=True),
-            *(p.register_hook(partial(self._see_gradient, name)) for name, p in self.named.items()),
-        ]
-        PASSES.listen(self._before_backward)
-
-    def close(self) -> None:
-        PASSES.forget(self._before_backward)
-        for hook in self._hooks:
-            hook.remove()
+        cleanup.enter_context(register_module_forward_pre_hook(outside_graphs(guarded(self._before_forward))))
+        after = register_module_forward_hook(outside_graphs(guarded(self._after_forward)), with_kwargs=True)
+        cleanup.enter_context(after)
         # The handle leaves this entry, which makes torch take its slow path for every module.
-        nn.modules.module._global_forward_hooks_with_kwargs.pop(self._hooks[1].id, None)
+        cleanup.callback(nn.modules.module._global_forward_hooks_with_kwargs.pop, after.id, None)
+        for name, parameter in self.named.items():
+            cleanup.enter_context(parameter.register_hook(guarded(partial(self._see_gradient, name))))
+        PASSES.listen(listener := guarded(self._before_backward))
+        cleanup.callback(PASSES.forget, listener)
 
-    def _is_ours(self, module: nn.Module) -> bool:
-        # A compiler must find nothing here to trace.
-        return not torch.compiler.is_compiling() and module is self._model and not PASSES.depth
+    def delivered(self) -> list[Tensor | None]:
+        return [None if p.grad is None else p.grad.detach().to_dense() for p in self.named.values()]
+
+    def gradient_prints(self) -> dict[str, int]:
+        """Of the gradients that are not zero."""
+        pairs = zip(self.named, self.delivered(), strict=True)
+        return {name: fingerprint(grad) for name, grad in pairs if grad is not None and grad.any()}
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
-        if self._is_ours(module) and self.buffers is None and (module.training or torch.is_grad_enabled()):
-            self.buffers, self._state_before = fingerprints(module.buffers()), self._random_state()
+        # Frameworks hand out the module inside DDP, so the wrapper may show only here.
+        if isinstance(module, DistributedDataParallel) and set(module.parameters()) & {*self.named.values()}:
+            self.saw_ddp = True
+            require_whole_world(module)
+        if not (module.training or torch.is_grad_enabled()):
+            return
+        if module is self._model and not self.saw_forward:
+            self.saw_forward, self._state_before = True, self._random_state()
+            self._see_buffers(module, "")
+        elif hasattr(module, "running_mean") and module in self._norms:
+            # Again, since the model itself may have broadcast them by now.
+            self._see_buffers(module, self._norms.pop(module))
+
+    def _see_buffers(self, module: nn.Module, prefix: str) -> None:
+        named = module.named_buffers(prefix)
+        self.buffers |= {name: fingerprint(buffer) for name, buffer in named if is_ordinary(buffer)}
 
     def _after_forward(self, module: nn.Module, inputs: Any, named: Any, output: Any) -> None:
-        if not (self._is_ours(module) and torch.is_grad_enabled()):
+        if not (module is self._model and torch.is_grad_enabled()):
             return
         if self._state_before not in (None, self._random_state()):
             self.random_state = self._state_before
         self._state_before = None
-        tensors = [tensor for tensor in tensors_in([inputs, named]) if tensor.dim() and not tensor.is_sparse]
+        tensors = [
+            tensor
+            for tensor in tensors_in([inputs, named])
+            if is_ordinary(tensor) and tensor.layout == torch.strided and tensor.dim()
+        ]
         for first in tensors[:1]:
-            self.samples, self.elements = self.samples + len(first), self.elements + first.numel()
+            self.samples, self.elements = self.samples + first.size(0), self.elements + first.numel()
         if sum(tensor.numel() for tensor in tensors) >= _LEAST_ELEMENTS:
             with suppress(RuntimeError):  # under vmap they have no memory of their own
                 self.inputs.append(fingerprints(tensors))
@@ -74,15 +107,16 @@ class Witness:
             torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
         )
 
-    def _before_backward(self, scaled: Scaled) -> None:
-        self._coming = scaled
-        there = [
-            name for name, p in self.named.items() if p.grad is not None and bool(p.grad.to_dense().any())
-        ]
-        if not there:  # zeroed, perhaps after a step that a scaler skipped
-            self.sums, self.magnitudes, self.passes, self.left_over = {}, {}, [], None
-        elif not self.passes:
-            self.left_over = there[0]
+    def _before_backward(self, loss: object, scaler: GradScaler | None) -> None:
+        self._coming = described(loss, scaler)
+        for name, gradient in zip(self.named, self.delivered(), strict=True):
+            if gradient is None or not gradient.any():  # zeroed, perhaps after a step that a scaler skipped
+                for seen in (self.sums, self.magnitudes, self.left_over):
+                    seen.pop(name, None)
+            elif not self.passes:
+                self.left_over[name] = fingerprint(gradient) == self._last_gradients.get(name)
+        if not self.sums:
+            self.passes = []
 
     def _see_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is None or not PASSES.depth:  # torch.autograd.grad accumulates nothing
@@ -90,6 +124,6 @@ class Witness:
         if self._coming:
             self.passes.append(self._coming)
             self._coming = None
-        own = gradient.detach().to_dense().to("cpu", torch.promote_types(gradient.dtype, torch.float32))
-        self.sums[name] = own + self.sums.get(name, 0)
-        self.magnitudes[name] = own.abs() + self.magnitudes.get(name, 0)
+        local = gradient.detach().to_dense().to("cpu", torch.promote_types(gradient.dtype, torch.float32))
+        self.sums[name] = local + self.sums.get(name, 0)
+        self.magnitudes[name] = local.abs() + self.magnitudes.get(name, 0)
