@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
 import pandas as pd
@@ -32,7 +33,7 @@ class Question:
     model: str | None = key(None, "in place of a run: convnet, resnet18, resnet50, vgg16 or payload")
     mb: float | None = key(None, "megabytes of gradient in payload", least=1e-5, most=10**6)
     speed: float | None = key(
-        None, "samples a second of one rank alone; by default the run's", least=1e-6, most=1e12
+        None, "samples a second of one rank alone, at this batch; the run's", least=1e-6, most=1e12
     )
     batch_size: int | None = key(None, "samples in a micro-batch; the run's, or 32", least=1, most=2**24)
     accumulate: int | None = key(
@@ -112,23 +113,30 @@ def _work(question: Question, folders: Sequence[Path]) -> tuple[Work, int, list[
         raise BadInput(f"{folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
     work, cautions = recorded_work(folder, record), []
-    speed = work.timeline.samples / work.timeline.seconds
-    if question.speed:  # of a whole step, whose update speeds up alike
-        faster = question.speed * work.alone() / work.timeline.samples
-        work, speed = replace(work, update_seconds=work.update_seconds / faster), speed * faster
+    config, recorded = record.config, work.timeline
+    accumulate = (
+        question.accumulate
+        or -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
+        or config["accumulate"]
+    )
+    batch_size = question.batch_size or recorded.samples
+    # The passes grow with the batch, and the update does not.
+    timeline = replace(recorded, samples=batch_size).at(recorded.samples / recorded.seconds)
+    work = replace(work, timeline=timeline)
+    if question.speed:
+        work = work.at(question.speed, accumulate)
     elif record.environment["crowded"]:
         cautions.append(
             "That run had more ranks than cores, so its compute was too slow. Record one rank, or give speed."
         )
+    elif batch_size != recorded.samples:
+        cautions.append(
+            f"That run had batch_size={recorded.samples}, and its passes were scaled in proportion, which "
+            f"real ones seldom follow. Record batch_size={batch_size}, or give speed."
+        )
     if record.finding:
         cautions.append(f"That run's verdict was different: {record.finding.message}")
-    timeline = replace(work.timeline, samples=question.batch_size or work.timeline.samples).at(speed)
-    config = record.config
-    accumulate = (
-        -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
-        or config["accumulate"]
-    )
-    return replace(work, timeline=timeline), question.accumulate or accumulate, cautions
+    return work, accumulate, cautions
 
 
 def _rows(adviser: Adviser, cluster: Cluster, accumulate: int) -> list[dict[str, object]]:
@@ -155,33 +163,47 @@ def _rows(adviser: Adviser, cluster: Cluster, accumulate: int) -> list[dict[str,
 
 
 def _advice(question: Question, adviser: Adviser, clusters: Sequence[Cluster], accumulate: int) -> list[str]:
-    bests = [adviser.best(cluster, accumulate) for cluster in clusters]
     one_node = adviser.tuned(replace(clusters[0], nodes=1), Choice("ddp", accumulate=accumulate))
-    paying = [best for best in bests if best.efficiency >= question.pays * one_node.efficiency]
-    chosen = next((best for best in bests if best.cluster.nodes == question.nodes), (paying or bests[:1])[-1])
-    lines = [f"Best on {chosen.cluster.nodes} nodes: {_in_words(chosen)}"]
-    if (enough := adviser.accumulating_to(question.target, chosen.cluster, accumulate)) is None:
-        lines.append(
-            f"No accumulation within reason reaches {question.target:.0%} there. The link is too slow."
+
+    def last_to_pay(forecasts: Sequence[Forecast]) -> Forecast | None:
+        least = question.pays * one_node.efficiency
+        return next((forecast for forecast in reversed(forecasts) if forecast.efficiency >= least), None)
+
+    bests = {cluster.nodes: adviser.best(cluster, accumulate) for cluster in clusters}
+    furthest = last_to_pay(list(bests.values()))
+    chosen = bests[question.nodes] if question.nodes else furthest or bests[2]
+    # How far the advised backend goes, since another's reach is no reason to buy nodes for this one.
+    last = last_to_pay([adviser.resized(chosen, nodes) for nodes in bests])
+    if last and not question.nodes:
+        chosen = last
+    name, bar = _name(chosen), f"pays={question.pays:g} of one node's efficiency"
+    if not last:
+        reach = f"a second node does not pay: it keeps less than {bar} {_label(adviser.resized(chosen, 2))}."
+    elif (nodes := last.cluster.nodes) == max(bests):
+        reach = f"more nodes still pay at {nodes:,}: they keep {bar} {_label(last)}."
+    else:
+        twice = adviser.resized(chosen, 2 * nodes)
+        reach = (
+            f"more nodes stop paying after {nodes:,}, the most in the table that keep {bar}. Twice as many "
+            f"would give {twice.samples_per_second / last.samples_per_second:.2f} times the samples "
+            f"{_label(twice)}."
         )
+    if furthest and furthest.cluster.nodes > (last.cluster.nodes if last else 1):
+        reach += f" For {furthest.cluster.nodes:,} nodes to pay, change to {_name(furthest)}."
+    lines = [f"Best on {chosen.cluster.nodes} nodes: {_in_words(chosen)}", f"With {name}, {reach}"]
+    goal = f"{question.target:.0%} on {chosen.cluster.nodes} nodes"
+    if (enough := adviser.accumulating_to(question.target, chosen.cluster, accumulate)) is None:
+        lines.append(f"No accumulation within reason reaches {goal}. The exchange is too slow.")
     elif enough.choice.accumulate > accumulate:
         batch = round(enough.samples_per_second * enough.seconds)
-        lines.append(
-            f"For {question.target:.0%}, if a global batch of {batch:,} still trains well: "
-            f"{_in_words(enough)}"
-        )
-    bar = f"pays={question.pays:g} of one node's efficiency"
-    if not paying:
-        return [*lines, f"A second node does not pay: it keeps less than {bar} {_label(bests[0])}."]
-    if (last := paying[-1]) is bests[-1]:
-        return [*lines, f"More nodes still pay at {last.cluster.nodes:,}: they keep {bar} {_label(last)}."]
-    twice = adviser.best(replace(last.cluster, nodes=2 * last.cluster.nodes), accumulate)
-    return [
-        *lines,
-        f"More nodes stop paying after {last.cluster.nodes}, the most that keep {bar}. Twice as many would "
-        f"still give {twice.samples_per_second / last.samples_per_second:.2f} times the samples "
-        f"{_label(twice)}.",
-    ]
+        lines.append(f"For {goal}, if a global batch of {batch:,} still trains well: {_in_words(enough)}")
+    return lines
+
+
+def _name(forecast: Forecast) -> str:
+    choice = forecast.choice
+    share = Fraction(choice.server_hosts, forecast.cluster.nodes)
+    return f"backend={choice.backend}" + (f" and extra server hosts ({share} a node)" if share else "")
 
 
 def _label(forecast: Forecast) -> str:

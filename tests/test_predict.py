@@ -79,6 +79,30 @@ def test_a_recorded_run_gives_its_own_compute_and_is_validated_only_in_range(tra
     assert table["nodes"][~table["extrapolated"]].tolist() == [2, 4, 8]
 
 
+@pytest.mark.parametrize(("batch_size", "accumulate"), [(32, 1), (1024, 1), (2, 1), (64, 4)])
+def test_speed_holds_for_the_batch_asked_about(real, tmp_path, batch_size, accumulate):
+    line = f"speed=200 batch_size={batch_size} accumulate={accumulate} link=100gbit out=all.csv"
+    assert run_command("predict", str(real / "serial"), *line.split(), cwd=tmp_path)[0] == 0
+    table = pd.read_csv(tmp_path / "all.csv").query("server_hosts == 0")
+    ideal = table["samples_per_second"] / table["efficiency"]
+    assert ideal.tolist() == pytest.approx((200 * table["nodes"]).tolist())
+
+
+@pytest.mark.parametrize("asked", [["nodes=4"], []])
+def test_the_nodes_that_pay_are_those_of_the_advised_backend(tmp_path, asked):
+    line = "predict model=resnet50 speed=350 link=25gbit out=all.csv"
+    printed = run_command(*line.split(), *asked, cwd=tmp_path)[1]
+    most = pd.read_csv(tmp_path / "all.csv").query("efficiency >= 0.5").groupby("variant")["nodes"].max()
+    assert most["ddp"] < most["byteps"] == 1024
+    if asked:
+        assert "Best on 4 nodes: backend=ddp " in printed
+        assert f"With backend=ddp, more nodes stop paying after {most['ddp']}," in printed
+        assert "For 1,024 nodes to pay, change to backend=byteps." in printed
+    else:
+        assert "Best on 1024 nodes: backend=byteps " in printed
+        assert "With backend=byteps, more nodes still pay at 1,024" in printed
+
+
 @pytest.mark.parametrize(
     ("line", "fix"),
     [

@@ -51,6 +51,13 @@ class Adviser:
         choices += [Choice("byteps", server_hosts=extra, accumulate=accumulate) for extra in extras]
         return _best(self.tuned(cluster, choice) for choice in choices)
 
+    def resized(self, forecast: Forecast, nodes: int) -> Forecast:
+        """The same backend on that many nodes, with server hosts in proportion."""
+        hosts = nodes * forecast.choice.server_hosts // forecast.cluster.nodes
+        return self.tuned(
+            replace(forecast.cluster, nodes=nodes), replace(forecast.choice, server_hosts=hosts)
+        )
+
     def accumulating_to(self, efficiency: float, cluster: Cluster, accumulate: int) -> Forecast | None:
         """With the least doubling of `accumulate` that reaches `efficiency`."""
         while (forecast := self.best(cluster, accumulate)).efficiency < efficiency:

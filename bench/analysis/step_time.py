@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from bench import limits
@@ -78,6 +78,13 @@ class Work:
 
     def alone(self, accumulate: int = 1) -> float:
         return accumulate * (self.forward + self.backward) + self.update_seconds
+
+    def at(self, samples_per_second: float, accumulate: int) -> "Work":
+        """On hardware that takes whole steps at this speed, whose passes and update are faster alike."""
+        timeline = self.timeline
+        faster = samples_per_second * self.alone(accumulate) / (accumulate * timeline.samples)
+        timeline = timeline.at(faster * timeline.samples / timeline.seconds)
+        return replace(self, timeline=timeline, update_seconds=self.update_seconds / faster)
 
 
 def step_seconds(work: Work, cluster: Cluster, choice: Choice, constants: Constants) -> float:
