@@ -1,5 +1,7 @@
 """The README's headline figures, from the tables of the published studies."""
 
+from bench.faults.catalogue import FAULTS
+
 
 def headlines(tables):
     lines = [
@@ -17,8 +19,10 @@ def _percent(column):
 
 
 def _faults(table):
-    harmful = table[~table["fault"].isin(["none", "double_reduce"])]
-    caught, silent = (harmful["cause"] != "-").sum(), (harmful["curve at 10%"] == "silent").sum()
+    expected = {name: fault.cause for name, fault in FAULTS.items() if fault.cause}
+    harmful = table[table["fault"].isin(expected)]
+    caught = (harmful["cause"] == harmful["fault"].map(expected)).sum()
+    silent = (harmful["curve at 10%"] == "silent").sum()
     return (
         f"{caught} of {len(harmful)} injected mistakes are caught and named. "
         f"A 10% tolerance on the loss curve misses {silent} of them."

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tarfile
 
+import pandas as pd
 import pytest
 from support import ROOT
 
@@ -13,7 +14,7 @@ from bench.config.compose import single
 from bench.launch import environment
 from bench.report.collect import collected
 from bench.studies.registry import STUDIES
-from benchmarks import results, tables
+from benchmarks import headlines, results, tables
 
 
 def texts(root):
@@ -116,3 +117,10 @@ def test_new_results_do_not_make_the_commit_dirty_but_new_code_does(tmp_path, mo
 def test_generations_of_a_cpu_that_share_a_name_are_other_hardware(cpuinfo, name, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     assert environment.cpu_name(f"processor\t: 0\n{cpuinfo}\nprocessor\t: 1\n") == name
+
+
+def test_a_mistake_counts_as_named_only_with_its_expected_cause():
+    causes = ["gradient_scale", "unexplained", "not_reduced", "-", "-", "-"]
+    faults = ["sum_not_mean"] * 4 + ["none", "double_reduce"]
+    table = pd.DataFrame({"fault": faults, "cause": causes, "curve at 10%": "silent"})
+    assert headlines._faults(table).startswith("1 of 4 injected mistakes are caught and named.")
