@@ -13,9 +13,9 @@ from bench.analysis.calibration import PACKAGED, Calibration
 from bench.analysis.step_time import LOSSLESS, LOSSY, WRAPPERS, Choice, Cluster, Work
 from bench.analysis.works import known_work, recorded_work
 from bench.config.help import key_lines
-from bench.config.links import delay_of, rate_of
 from bench.config.plain import parsed
 from bench.config.schema import key
+from bench.config.units import delay_of, rate_of
 from bench.errors import BadInput, Exit
 from bench.report.tables import print_table
 

@@ -22,6 +22,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bench.config.counts import value_in_digits
 from bench.config.fields import TEXT, changed
 from bench.config.layout import settled
 from bench.config.schema import GROUPS, PLUGGABLE, Config, keys
@@ -133,6 +134,7 @@ def _alternatives(override: str) -> list[str]:
     name, override = key_of(override), override.lstrip("+")
     if name in TEXT:
         return [override]
+    override = f"{name}={value_in_digits(name, override.partition('=')[2])}"
     try:
         parsed = OverridesParser.create().parse_override(override)
         if not parsed.is_sweep_override():

@@ -6,11 +6,13 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from bench.config.schema import GROUPS, Config, keys
+from bench.config.units import canonical
 from bench.errors import BadInput
 
 Fields = dict[str, Any]
 INCIDENTAL = frozenset(name for name, rules, _ in keys(Config()) if rules.incidental)
 TEXT = frozenset(name for name, rules, _ in keys(Config()) if rules.text)
+_WITH_UNITS = ("link", "link_delay", "link_changes")
 
 
 def to_fields(config: Config) -> Fields:
@@ -47,7 +49,8 @@ def changed(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def with_defaults(fields: Fields) -> Fields:
-    return _DEFAULTS | flat(fields)
+    found = _DEFAULTS | flat(fields)
+    return found | {name: canonical(name, found[name]) for name in _WITH_UNITS if found[name] is not None}
 
 
 def work_of(fields: Fields) -> Fields:
@@ -60,9 +63,9 @@ def refuse_odd_values(fields: Fields) -> None:
     if missing := [name for name in ("backend", "model", "dataset", "steps", "seed") if name not in fields]:
         raise ValueError(f"its config has no {missing[0]}")
     for name, value in flat(fields).items():
-        if name not in _TYPES:
+        if name not in TYPES:
             raise BadInput(f"It has the key {name}, perhaps from a newer Lockstep. Upgrade to read it.")
-        if not isinstance(value, _TYPES[name]):
+        if not isinstance(value, TYPES[name]):
             raise ValueError(f"{name} is {value!r}")
 
 
@@ -92,4 +95,4 @@ def differences(left: Fields, right: Fields) -> dict[str, tuple[Any, Any]]:
 
 
 _DEFAULTS = flat(to_fields(Config()))
-_TYPES = dict(_types(Config))
+TYPES = dict(_types(Config))

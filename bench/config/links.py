@@ -1,17 +1,15 @@
 """The hosts of an emulated cluster and their links, as the config describes them."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bench.config.changes import entries
 from bench.config.schema import Config
+from bench.config.units import delay_of, rate_of
 from bench.errors import BadInput, as_typed
 
 MAX_HOSTS = 16
-_BITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
 
 
 @dataclass(frozen=True)
@@ -74,22 +72,3 @@ def _for_each(key: str, value: Any, hosts: list[str], parse: Callable[[str, Any]
     if len(values) < len(hosts):
         raise BadInput(f"{said} is too short. Give one value, or one for each of {', '.join(hosts)}.")
     return [parse(said, own) for own in values]
-
-
-def rate_of(said: str, value: Any, most: str = "10gbit") -> float:
-    return _quantity(said, value, _BITS, "1mbit", most, example="200mbit")
-
-
-def delay_of(said: str, value: Any) -> float:
-    return _quantity(said, "0ms" if value in (0, "0") else value, _SECONDS, "0ms", "1s", example="5ms")
-
-
-def _quantity(said: str, value: Any, units: dict[str, float], least: str, most: str, example: str) -> float:
-    def parsed(text: str) -> float:
-        if match := re.fullmatch(rf"(\d+(?:\.\d+)?) ?({'|'.join(units)})(?:/s)?", text.lower()):
-            return float(match[1]) * units[match[2]]
-        raise BadInput(f"{said}: {text} needs one of the units {', '.join(units)}. Write {example}, say.")
-
-    if not parsed(least) <= parsed(str(value)) <= parsed(most):
-        raise BadInput(f"{said}: {value} is out of range. Use from {least} to {most}.")
-    return parsed(str(value))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from bench.config.counts import in_digits
 from bench.config.schema import keys
 from bench.config.validate import validate_keys
 from bench.errors import BadInput
@@ -21,7 +22,7 @@ def parsed(schema: type[T], arguments: Sequence[str], command: str) -> tuple[T, 
         name, equals, text = argument.partition("=")
         if equals and name in types:
             try:
-                values[name] = types[name](text)
+                values[name] = types[name](in_digits(text) if types[name] is int else text)
             except ValueError:
                 kind = "whole number" if types[name] is int else "number"
                 raise BadInput(f"{argument} is not a {kind}. Use one.") from None

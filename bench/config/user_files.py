@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from bench.config.counts import yaml_in_digits
 from bench.errors import BadInput
 
 MAX_FILE_BYTES = 2**20
@@ -26,7 +27,9 @@ def plain_copy(config_dir: Path | None, groups: tuple[str, ...]) -> Iterator[Pat
                 lines = sorted(_text(path).splitlines(), key=lambda line: not line.startswith("# @package"))
                 if copy.parent.name == "experiment" and not "".join(lines[:1]).startswith("# @package"):
                     lines.insert(0, "# @package _global_")
-                copy.write_text("\n".join(lines) + "\n", "utf-8")
+                text = "\n".join(lines) + "\n"
+                package = "" if text.startswith("# @package _global_") else f"{copy.parent.name}."
+                copy.write_text(yaml_in_digits(text, package), "utf-8")
         yield Path(scratch)
 
 

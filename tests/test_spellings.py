@@ -1,0 +1,58 @@
+"""Values as people type them."""
+
+import pytest
+from support import run_command
+
+from bench.config.compose import compose, sweep
+from bench.config.fields import to_fields, work_of
+from bench.config.links import link_changes, links_of
+from bench.config.plain import parsed
+from bench.config.request import Request
+from bench.predict import Question
+from bench.records import Record, write_record
+from bench.resume import resumed
+
+
+def emulated(rate, delay="2ms"):
+    changes = f"link_changes=[{{step:1,host:0,link:{rate}}}]"
+    return ["launcher=emulated", f"link={rate}", f"link_delay={delay}", changes]
+
+
+@pytest.mark.parametrize(
+    "rate",
+    ["2.5G", "2.5Gbps", "2.5gbps", "2.5GbE", "2.5 Gbit/s", "2.5Gb/s", "2500Mbps", "2.50GBIT", "312.5MByte/s"],
+)
+def test_each_spelling_of_a_rate_is_that_rate_and_the_same_work(rate):
+    config = compose(emulated(rate, "2000us"))
+    assert links_of(config, ["node0"])[0].bits_per_second == 2.5e9
+    assert link_changes(config, 1, 2)[0].bits_per_second == 2.5e9
+    assert work_of(to_fields(config)) == work_of(to_fields(compose(emulated("2.5gbit"))))
+
+
+def test_a_resume_takes_another_spelling_of_its_rate(tmp_path):
+    write_record(tmp_path, Record(to_fields(compose(emulated("1000mbit"))), {}, "", 2))
+    request = resumed(Request.of(emulated("1GbE"), False, None), tmp_path, None)
+    assert links_of(request.config, ["node0"])[0].bits_per_second == 1e9
+
+
+def test_predict_gives_one_answer_for_two_spellings(tmp_path):
+    lines = ("link=25gbit node_link=1000gbit nodes=10", "link=25GbE node_link=1Tbps nodes=1e1")
+    first, second = (
+        run_command("predict", "model=convnet", "speed=100", "gpus=2", *line.split(), cwd=tmp_path)
+        for line in lines
+    )
+    assert (first[0], first) == (0, second)
+
+
+def test_a_count_may_have_an_exponent(tmp_path):
+    line = "steps={0} nodes=[{1},1] dataset.samples={0} lr=1e0 paced=true model=alexnet model.args.x=1e4"
+    line += " pace_changes=[{{step:{1},rank:0,times:2e0}}]"
+    config = compose(line.format("1.5e4", "1E+1").split())
+    assert repr(config) == repr(compose(line.format(15000, 10).split()))
+    assert repr(config.model.args) == "{'x': 10000.0}"
+    assert [variant.config.steps for variant in sweep(["steps=1e2,1e3"])] == [100, 1000]
+    assert parsed(Question, ["batch_size=1e3"], "predict")[0].batch_size == 1000
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("label: 1e4x\nsteps: 1e4\ndataset: {samples: 2e3}\n")
+    config = compose(["experiment=mine"], tmp_path)
+    assert (config.label, config.steps, config.dataset.samples) == ("1e4x", 10_000, 2000)
