@@ -2,8 +2,11 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
+
+_MOST_GUESSES = 4
 
 
 class Exit(IntEnum):
@@ -41,11 +44,26 @@ def listed(items: Iterable[object]) -> str:
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
-def not_one_of(key: str, value: object, choices: Iterable[str]) -> BadInput:
+def not_one_of(key: str, value: object, choices: Iterable[str], meant: str | None = None) -> BadInput:
     options = [str(choice) for choice in choices]
-    close = difflib.get_close_matches(str(value), options, n=1)
-    guess = f" Did you mean {key}={close[0]}?" if close else ""
+    guess = did_you_mean([meant] if meant else [f"{key}={name}" for name in near(str(value), options)])
     return BadInput(f"{key}={value} is not available.{guess} Use one of: {', '.join(options)}.")
+
+
+def near(word: str, names: Iterable[str]) -> list[str]:
+    """The names of which `word` may be a slip or a part.
+
+    A word with other digits or another first letter is another thing: float16, ddp_bf16, kmnist.
+    """
+    word, names = word.lower(), list(names)
+    numbers = re.compile(r"(?:bf|fp)?\d+").findall
+    alike = [name for name in names if name[:1] == word[:1] and numbers(word) in ([], numbers(name))]
+    parts = [name for name in names if word in re.split(r"[._]", name)]
+    return difflib.get_close_matches(word, alike, n=1, cutoff=0.8) or parts
+
+
+def did_you_mean(guesses: Sequence[str]) -> str:
+    return f" Did you mean {' or '.join(guesses)}?" if 0 < len(guesses) <= _MOST_GUESSES else ""
 
 
 def as_typed(value: object) -> str:

@@ -8,6 +8,7 @@ from bench.config.fields import to_fields, work_of
 from bench.config.links import link_changes, links_of
 from bench.config.plain import parsed
 from bench.config.request import Request
+from bench.errors import BadInput
 from bench.predict import Question
 from bench.records import Record, write_record
 from bench.resume import resumed
@@ -56,3 +57,33 @@ def test_a_count_may_have_an_exponent(tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text("label: 1e4x\nsteps: 1e4\ndataset: {samples: 2e3}\n")
     config = compose(["experiment=mine"], tmp_path)
     assert (config.label, config.steps, config.dataset.samples) == ("1e4x", 10_000, 2000)
+
+
+def test_a_swept_factory_is_shown_as_typed():
+    variants = sweep(["model=custom", "model.factory=m:a,m:b", r"model.args={f:m:c},{f:'x\:y'}"])
+    assert variants[0].varied == ("model.factory=m:a", "model.args={f:m:c}")
+    assert (variants[3].config.model.factory, variants[3].config.model.args) == ("m:b", {"f": r"x\:y"})
+
+
+@pytest.mark.parametrize(
+    ("typed", "guess"),
+    [
+        ("dtype=bfloat16", "autocast=bfloat16"),
+        ("dtype=flaot64", "dtype=float64"),
+        ("device=gpu", "device=cuda"),
+        ("backend=nccl", "transport=nccl"),
+        ("backend=DDP", "backend=ddp"),
+        ("dataset=cifar", "dataset=cifar10"),
+        ("optimizer.lr=1", "lr"),
+        ("dataset.sampels=1", "dataset.samples"),
+        ("precision=16", "autocast"),
+        ("delay=5ms", "link_delay"),
+        ("epoch=3", "epochs"),
+        *((typed, "") for typed in ("dtype=float128", "backend=ddp_bf16", "dataset=kmnist", "dropout=0.1")),
+        *((typed, "") for typed in ("autocast=float16", "schedule=cosine", "dataset.path=x", "log_every=3")),
+    ],
+)
+def test_a_guess_is_what_was_meant_or_there_is_none(typed, guess):
+    with pytest.raises(BadInput) as refusal:
+        compose([typed])
+    assert str(refusal.value).partition("Did you mean ")[2].partition("?")[0] == guess

@@ -4,12 +4,12 @@ Hydra composes and parses; it does not run anything. A sweep is composed whole b
 run, so one bad value costs no time, and workers receive a plain `Config`.
 """
 
-import difflib
 import itertools
 import math
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -22,13 +22,14 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bench.config import hints
 from bench.config.counts import value_in_digits
 from bench.config.fields import TEXT, changed
 from bench.config.layout import settled
 from bench.config.schema import GROUPS, PLUGGABLE, Config, keys
 from bench.config.user_files import plain_copy
 from bench.config.validate import validate_keys, validate_size
-from bench.errors import BadInput, not_one_of
+from bench.errors import BadInput, did_you_mean
 
 MAX_RUNS = 2000
 
@@ -118,9 +119,7 @@ def key_of(override: str) -> str:
     if not equals:
         raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
     if owner_of(name) not in _KEYS and name not in GROUPS:
-        known = [*GROUPS, *_KEYS]
-        close = [k for k in known if k.endswith(f".{name}")] or difflib.get_close_matches(name, known, n=1)
-        guess = f" Did you mean {close[0]}?" if close else ""
+        guess = did_you_mean(hints.keys_like(name, [*GROUPS, *_KEYS]))
         raise BadInput(f"{override}: there is no key '{name}'.{guess} python -m bench --help lists the keys.")
     return name
 
@@ -147,7 +146,16 @@ def _alternatives(override: str) -> list[str]:
         ) from error
     if not values:
         raise BadInput(f"{override} has no values. Give at least one.")
-    return [f"{name}={value}" for value in values]
+    return [_with_plain_colons(f"{name}={value}") for value in values]
+
+
+def _with_plain_colons(override: str) -> str:
+    """Hydra writes a sweep's `module:name` with a backslash, which it needs only in a dict's key."""
+    plain, parse = override.replace(r"\:", ":"), OverridesParser.create().parse_override
+    with suppress(HydraException):
+        if plain != override and parse(plain).value() == parse(override).value():
+            return plain
+    return override
 
 
 def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
@@ -157,7 +165,7 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     for group, option in options.items():
         if option not in (known := group_options(group, config_dir)):
             if group != "model" or not option.isidentifier():
-                raise not_one_of(group, given[group], known)
+                raise hints.unavailable(group, given[group], known)
             given["model"], names["model.name"] = "custom", option  # only torchvision knows its names
     for_hydra = [
         f"{'++' * owner_of(name).endswith('.args')}{name}={value}"

@@ -70,5 +70,6 @@ def _seconds(said: str, value: Any) -> Decimal:
 
 
 def _spelled(amount: Decimal, units: Mapping[str, Decimal]) -> str:
-    unit = max((name for name in units if units[name] <= amount), key=units.__getitem__, default=[*units][0])
+    smallest, *larger = units
+    unit = [smallest, *(name for name in larger if units[name] <= amount)][-1]
     return f"{(amount / units[unit]).normalize():f}{unit}"

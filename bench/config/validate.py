@@ -2,6 +2,7 @@
 
 import math
 
+from bench.config.hints import unavailable
 from bench.config.schema import MAX_RANKS, PLUGGABLE, SIZES, Config, keys
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
@@ -15,7 +16,7 @@ def validate_keys(config: object) -> None:
         if value is None:
             continue
         if rules.choices and value not in rules.choices:
-            raise not_one_of(name, value, rules.choices)
+            raise unavailable(name, value, rules.choices)
         if isinstance(value, float) and not math.isfinite(value):
             raise BadInput(f"{name}={value} is not a finite number. Use one, or leave {name} out.")
         if rules.least is not None and value < rules.least:
