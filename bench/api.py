@@ -19,7 +19,7 @@ from bench.config.fields import TEXT
 from bench.config.schema import GROUPS, PLUGGABLE
 from bench.errors import BadInput, Exit, RunFailure
 from bench.records import DAMAGE, PHASES
-from bench.report.collect import collected
+from bench.report.collect import collected, unreadable_steps
 from bench.report.runs import Run
 
 _GIVEN = "given_in_python"
@@ -79,7 +79,7 @@ def load(folder: str | os.PathLike[str]) -> Results:
             try:
                 steps[found.names[own.folder]] = own.steps
             except DAMAGE as error:
-                found.unreadable[found.names[own.folder]] = f"steps.csv cannot be read: {error}"
+                found.unreadable[found.names[own.folder]] = unreadable_steps(error)
         index = pd.Index([found.names[own.folder] for own in found.runs], name="run")
         runs = pd.DataFrame([_row(own) for own in found.runs], index)
     every = (

@@ -7,11 +7,12 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, get_type_hints
 
 import pandas as pd
 
@@ -329,27 +330,98 @@ def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:
         writer.writerows(row._asdict() for row in rows)
 
 
+class BadSteps(BadInput, ValueError):
+    """A steps.csv that was changed by hand or by a spreadsheet, so that its figures cannot be trusted."""
+
+    def __init__(self, folder: Path, cause: str, fix: str = "Restore the file") -> None:
+        super().__init__(f"{folder / STEPS} cannot be read: {cause}. {fix}.")
+        self.strerror = cause  # without the path, as an OSError has it
+
+
+_HEADER = re.compile(r'[ "]*(?:step[ "]*([,;\t])|.*([,;\t])[ "]*step[ "]*(?:\2|$))', re.IGNORECASE)
+_COLUMNS = get_type_hints(StepRow)
+_IN_EVERY_VERSION = ("step", "epoch", "loss", "lr", "seconds", "samples", "timed", "checked")
+# With a loss or a rate that is nan, which pandas saves as nothing.
+_MAY_BE_BLANK = {"loss", "lr", *(name for name, kind in _COLUMNS.items() if kind not in (int, float))}
+_WHOLE = re.compile(r"(\d+)(?:[.,]00?)?", re.ASCII)  # three zeros may be a thousand
+_NUMBER = re.compile(r"(-?(?:\d*[.,]?\d+(?:e[-+]?\d+)?|inf|nan))", re.ASCII | re.IGNORECASE)
+
+
 def keep_steps(folder: Path, count: int) -> None:
     """Cut off the rows after the first `count`, which a resumed run will write again."""
-    with (folder / STEPS).open("r+b") as file:
-        whole = [len(line) for line in itertools.islice(file, count + 1) if line.endswith(b"\n")]
-        if count and len(whole) <= count:
-            raise BadInput(
-                f"{folder / STEPS} lacks some of the {count} steps before the checkpoint. "
-                f"Restore it, or delete {CHECKPOINT} to start from step 0."
-            )
-        file.truncate(sum(whole) if count else 0)
+    rows = list(itertools.islice(_step_rows(folder), count + 1)) if count else []
+    if count and len(rows) <= count:
+        fix = f"Restore it, or delete {CHECKPOINT} to start from step 0"
+        raise BadSteps(folder, f"it lacks some of the {count} steps before the checkpoint", fix)
+    # In place, since the file is the folder's lock. Unless it was edited, these are the bytes that it has.
+    with (folder / STEPS).open("r+", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
+        file.truncate()
 
 
 def steps_text(folder: Path) -> io.StringIO:
-    content = (folder / STEPS).read_bytes()
-    return io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
+    """As `append_steps` wrote it, however it has been saved since."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(_step_rows(folder))
+    text.seek(0)
+    return text
 
 
 def read_steps(folder: Path) -> pd.DataFrame:
-    steps = pd.read_csv(steps_text(folder), converters=dict.fromkeys(("loss", "lr", "seconds"), _number))
-    # A writer that was killed may have left part of a line.
-    return steps[steps.iloc[:, -1].notna()]
+    return pd.read_csv(steps_text(folder), converters=dict.fromkeys(("loss", "lr", "seconds"), _number))
+
+
+def _step_rows(folder: Path) -> Iterator[list[str]]:
+    """The header, and then each step's cells. Columns that the user has added stay as they are."""
+    lines = _filled_lines(folder)
+    names = [n if (plain := n.lower().replace(" ", "_")) not in _COLUMNS else plain for n in next(lines)[1]]
+    for name in _COLUMNS:
+        if names.count(name) > 1 or (name in _IN_EVERY_VERSION and name not in names):
+            raise BadSteps(folder, f"its header must name the column {name} once")
+    yield [name for name in names if name]
+    known, marks = [(n, name) for n, name in enumerate(names) if name in _COLUMNS], set[str]()
+    for step, (line, cells, has_end) in enumerate(lines):
+        is_short = len(cells) <= known[-1][0]
+        if not has_end and (is_short or _plain(known[-1][1], cells[known[-1][0]]) is None):
+            return  # a writer that was killed has left part of a line
+        if is_short or any(cells[len(names) :]):
+            raise BadSteps(folder, f"line {line} has {len(cells)} cells, and the header {len(names)}")
+        marks.update(re.findall("[.,]", "".join([cells[n] for n, _ in known])))
+        for n, name in known:
+            if (number := _plain(name, cells[n])) is None:
+                raise BadSteps(folder, f"line {line} has {name}={cells[n][:40]!r}, not a plain number")
+            cells[n] = number
+        if len(marks) > 1:
+            raise BadSteps(folder, f"up to line {line} its numbers mix . and , so one may mark thousands")
+        if (found := cells[names.index("step")]) != str(step):
+            raise BadSteps(folder, f"line {line} has step {found}, not {step}: rows were moved or removed")
+        yield [cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name]
+
+
+def _plain(column: str, cell: str) -> str | None:
+    if match := (_WHOLE if _COLUMNS[column] is int else _NUMBER).fullmatch(cell):
+        return match[1].replace(",", ".")
+    return "" if not cell and column in _MAY_BE_BLANK else None
+
+
+def _filled_lines(folder: Path) -> Iterator[tuple[int, list[str], bool]]:
+    """From the header on: each line's number, its cells, and whether it has its end."""
+    content = (folder / STEPS).read_bytes()
+    if not content:  # the disk was full from the start
+        yield 1, list(StepRow._fields), True
+        return
+    lines = io.StringIO(content.decode(json.detect_encoding(content), "replace"), newline=None).readlines()
+    headers = ((n, found[1] or found[2]) for n, line in enumerate(lines) if (found := _HEADER.match(line)))
+    if not (header := next(headers, None)):
+        raise BadSteps(folder, "no line names its columns between commas, semicolons or tabs")
+    titles, reader = header[0], csv.reader(lines[header[0] :], delimiter=header[1], skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                line = titles + reader.line_num
+                yield line, cells, lines[line - 1].endswith("\n")
+    except csv.Error as error:
+        raise BadSteps(folder, f"line {titles + reader.line_num} is not CSV: {error}") from error
 
 
 def _number(text: str) -> float:

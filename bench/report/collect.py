@@ -48,6 +48,10 @@ def collected(roots: Sequence[Path]) -> Iterator[Collection]:
         yield found
 
 
+def unreadable_steps(error: Exception) -> str:
+    return f"{records.STEPS} cannot be read: {getattr(error, 'strerror', None) or in_words(error)}"
+
+
 def _launch_of(run: Run) -> Hashable:
     """No two launches take the same seconds to the last bit. One that was not timed stands for itself."""
     record = run.record

@@ -7,8 +7,8 @@ from bench.analysis.statistics import CONFIDENCE, Estimate, estimate, launches_f
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
-from bench.records import Status
-from bench.report.collect import collected
+from bench.records import DAMAGE, Status
+from bench.report.collect import collected, unreadable_steps
 from bench.report.formats import one_line
 from bench.report.pair import Pair
 from bench.report.runs import Launches, Run, by_config, grouped, varying
@@ -104,6 +104,10 @@ def _described(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
     for name, side in (("A", pair.a), ("B", pair.b)):
         if side.obstacle and side.obstacle not in ("different", "not timed"):
             yield f"caution      {name}: {side.obstacle}"
+        try:
+            _ = side.first.steps
+        except DAMAGE as error:
+            yield f"caution      {name}: {unreadable_steps(error)}"
     if any(a.machine[key] != b.machine[key] for key in ("cpu", "cores", "gpus")):
         yield "caution      A and B ran on different hardware, so the speed compares that too"
     if (speed := pair.speed(confidence)) and speed.confidence >= confidence and not pair.in_turns:

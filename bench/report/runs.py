@@ -13,7 +13,7 @@ import pandas as pd
 from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, unusual, with_defaults, work_of
 from bench.config.schema import GROUPS, Config
-from bench.records import PHASES, TIMELINE, Record, Status, read_steps
+from bench.records import PHASES, TIMELINE, BadSteps, Record, Status, read_steps
 
 T = TypeVar("T")
 # Runs that differ in any of these are never averaged, nor set against each other.
@@ -108,7 +108,9 @@ class Run:
 
     @property
     def steps(self) -> pd.DataFrame:
-        return read_steps(self.folder)
+        if len(steps := read_steps(self.folder)) < self.record.steps:
+            raise BadSteps(self.folder, f"it has {len(steps)} of the run's {self.record.steps} steps")
+        return steps
 
     def __getitem__(self, key: str) -> Any:
         """A config value by its dotted key. A group, such as `backend`, gives the option's name."""
