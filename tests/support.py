@@ -145,3 +145,17 @@ def mount_privately(*arguments):
 def with_small_disk(path, size):
     namespaces._unshare(0)
     mount_privately("-t", "tmpfs", "-o", f"size={size}", "tmpfs", path)
+
+
+def suspend(launchers, seconds, folder):
+    """Stop them with all their processes, as Slurm does. Returns once their run has gone on, or ended."""
+    processes = [psutil.Process(launcher.pid) for launcher in launchers]
+    processes += [child for process in processes for child in process.children(recursive=True)]
+    for process in processes:
+        process.suspend()
+    time.sleep(seconds)
+    steps = len((folder / "steps.csv").read_text().splitlines())
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # a launcher that gives up ends the others
+            process.resume()
+    until(lambda: has_steps(folder, steps + 50) or not all(launcher.is_alive() for launcher in launchers))

@@ -24,6 +24,7 @@ from support import (
     mount_privately,
     named_children,
     start_command,
+    suspend,
     until,
     when_rank_reaches,
 )
@@ -246,9 +247,11 @@ def test_the_others_end_when_rank_0s_launcher_dies(cluster):
     until(lambda: all(map(is_gone, family)))
 
 
-def test_both_sides_of_a_link_that_goes_down_end(cluster):
+def test_both_sides_outlast_a_suspension_and_end_when_their_link_goes_down(cluster):
     cluster.both("backend=byteps steps=100000 timeout=8")
     until(lambda: has_steps(cluster.out, 1))
+    suspend(cluster.members, 8.5, cluster.out)
+    assert all(member.is_alive() for member in cluster.members), cluster.printed()
     cluster.network.spaces.configure(1, "ip", ["link set eth0 down"])
     assert cluster.statuses() == [1, 1]
     assert records.read_record(cluster.out).error.startswith("rank1 on node1 failed: its launcher")

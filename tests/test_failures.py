@@ -21,6 +21,7 @@ from support import (
     named_children,
     run_command,
     start_command,
+    suspend,
     until,
     when_rank_reaches,
     with_small_disk,
@@ -166,8 +167,10 @@ def test_a_rank_that_hangs_in_its_own_code_is_the_one_waited_for(train, impatien
     assert "The others waited for rank1: rank1 was between steps, after step 3; rank0 and rank2" in error
 
 
-def test_a_frozen_server_is_ended_by_the_timeout(endless, tmp_path):
+def test_the_timeout_ends_a_frozen_server_but_not_a_job_that_was_suspended(endless, tmp_path):
     run = endless("backend=byteps timeout=8")
+    suspend([run], 8.5, tmp_path / "out")
+    assert run.is_alive(), (tmp_path / "printed").read_text()
     named_children(run.pid)["server0"].send_signal(SIGSTOP)
     run.join()
     assert "timeout=8 seconds. server0 was stopped" in records.read_record(tmp_path / "out").error

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench.errors import RunFailure
 from bench.launch.blame import first_cause, why_stuck
+from bench.launch.clock import Deadline
 from bench.launch.processes import Crew, Process, started
 from bench.launch.sightings import Sighting
 
@@ -58,10 +59,10 @@ def run_processes(
 
 
 def _watch(crew: Crew, elsewhere: Elsewhere, timeout: float) -> list[Sighting]:
-    heard_at = time.monotonic()
-    while time.monotonic() - heard_at < timeout:
+    deadline = Deadline(timeout)
+    while not deadline.has_passed():
         if crew.listen(POLL_SECONDS):
-            heard_at = time.monotonic()
+            deadline = Deadline(timeout)
         seen = crew.sightings() + elsewhere.sightings()
         if _are_done(seen):
             return seen

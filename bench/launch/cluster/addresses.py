@@ -10,6 +10,7 @@ from dataclasses import replace
 import psutil
 
 from bench.errors import BadInput, RunFailure, not_one_of
+from bench.launch.clock import Deadline
 from bench.launch.cluster.membership import NODES, Membership
 
 
@@ -47,9 +48,9 @@ def resolved(name: str) -> list[str]:
 
 def among_containers(membership: Membership, timeout: float) -> Membership:
     """Replicas have no numbers, but their service's name gives all their addresses. The lowest leads."""
-    deadline = time.monotonic() + timeout
+    deadline = Deadline(timeout, longest_gap=timeout / 4)  # a look-up blocks
     while len(found := resolved(membership.lead_host)) != membership.members:
-        if time.monotonic() > deadline or len(found) > membership.members:
+        if deadline.has_passed() or len(found) > membership.members:
             raise RunFailure(
                 f"The name {membership.lead_host} gives {len(found)} containers, where {NODES} is "
                 f"{membership.members}. See that just that many start, or raise timeout."

@@ -3,11 +3,12 @@
 import json
 import socket
 import threading
-import time
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
+
+from bench.launch.clock import LONGEST_SLEEP, Deadline
 
 Message = dict[str, Any]
 _LONGEST_LINE = 2**24
@@ -20,11 +21,11 @@ class Channel:
         self.lost: str | None = None  # how the other end went, once it has
         self._inbox: deque[Message] = deque()
         self._partial = b""
-        self._heard_at = time.monotonic()
+        self._silence = Deadline(timeout)
         self._sending = threading.Lock()
         self._closed = threading.Event()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(timeout)
+        connection.settimeout(LONGEST_SLEEP)
 
     def fileno(self) -> int:
         return self.connection.fileno()
@@ -39,22 +40,22 @@ class Channel:
             while not self._closed.wait(min(1.0, timeout / 4)):
                 self._write(b"\n")
 
-        self.timeout = timeout
-        self.connection.settimeout(timeout)
+        self.timeout, self._silence = timeout, Deadline(timeout)
         threading.Thread(target=pulse, daemon=True).start()
 
     def send(self, kind: str, **fields: Any) -> None:
         """It never fails: a loss shows when receiving."""
         self._write(json.dumps({"kind": kind} | fields).encode() + b"\n")
 
-    def receive(self, patience: float = 0) -> Message | None:
-        deadline = time.monotonic() + patience
+    def receive(self, deadline: Deadline | None = None) -> Message | None:
+        """Without a deadline, only what has come already."""
+        deadline = deadline or Deadline(0)
         while not self._inbox and not self.lost:
-            if wait([self.connection], max(0.0, min(deadline - time.monotonic(), 0.5))):
+            if wait([self.connection], min(deadline.seconds_left(), LONGEST_SLEEP)):
                 self._read()
-            elif time.monotonic() - self._heard_at > self.timeout:
+            elif self._silence.has_passed():
                 self.lost = f"was silent for timeout={self.timeout:g} seconds: it froze, or its link is down"
-            elif time.monotonic() >= deadline:
+            elif deadline.has_passed():
                 break
         return self._inbox.popleft() if self._inbox else None
 
@@ -67,8 +68,10 @@ class Channel:
 
     def _write(self, content: bytes) -> None:
         with self._sending, suppress(OSError):
-            if not self.lost:
-                self.connection.sendall(content)
+            deadline = Deadline(self.timeout)  # sendall's own would run on while the job is suspended
+            while content and not self.lost and not deadline.has_passed():
+                with suppress(TimeoutError):
+                    content = content[self.connection.send(content) :]
 
     def _read(self) -> None:
         try:
@@ -78,7 +81,7 @@ class Channel:
         if not content:
             self.lost = "died, or its host did"
             return
-        self._heard_at = time.monotonic()
+        self._silence = Deadline(self.timeout)
         *lines, self._partial = (self._partial + content).split(b"\n")
         try:
             messages = [json.loads(line) for line in lines if line]

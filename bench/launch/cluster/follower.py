@@ -16,6 +16,7 @@ from bench.config.fields import changed, from_fields
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, in_words
 from bench.launch import pacing
+from bench.launch.clock import Deadline
 from bench.launch.cluster.channel import Channel, Message
 from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.lead import site_and_share
@@ -49,9 +50,9 @@ def follow(membership: Membership, greeting: Greeting, own: Config) -> Exit:
 
 
 def _connect(membership: Membership, timeout: float) -> Channel:
-    host, ports, deadline = membership.lead_host, list(membership.ports), time.monotonic() + timeout
-    reason = "nothing answered"
-    while ports and time.monotonic() < deadline:
+    host, ports, reason = membership.lead_host, list(membership.ports), "nothing answered"
+    deadline = Deadline(timeout, longest_gap=timeout / 4)  # connecting blocks
+    while ports and not deadline.has_passed():
         connection = socket.socket()
         try:
             connection.settimeout(min(timeout, _SECONDS_TO_GREET))
@@ -63,7 +64,7 @@ def _connect(membership: Membership, timeout: float) -> Channel:
             continue
         channel = Channel(connection, timeout)
         # A server may come while the lead is busy with something else, and has no other port to try.
-        first = channel.receive(timeout if membership.index is None else _SECONDS_TO_GREET) or {}
+        first = channel.receive(Deadline(timeout if membership.index is None else _SECONDS_TO_GREET)) or {}
         if first.get("kind") == "lead" and membership.job in ("", first["job"]):
             channel.keep_alive(first["timeout"])
             return channel
@@ -105,7 +106,7 @@ class _Orders:
         return order
 
     def _next(self, patience: float) -> Message | None:
-        order = self._channel.receive(patience)
+        order = self._channel.receive(Deadline(patience))
         if order is None and self._channel.lost:
             raise RunFailure(f"Rank 0's launcher {self._channel.lost}. Carry the run on with resume=FOLDER.")
         return order

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from bench.config.fields import to_fields
 from bench.config.layout import Allocation
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, Inapplicable, RunFailure, as_typed
+from bench.launch.clock import Deadline
 from bench.launch.cluster.addresses import card_of
 from bench.launch.cluster.channel import Message
 from bench.launch.cluster.membership import SERVERS, Membership
@@ -173,8 +173,8 @@ class Lead(Launcher):
 
 def _answers(followers: Sequence[Follower], patience: float) -> Iterator[tuple[Follower, Message]]:
     # All are read before any is judged, so that none is left to be taken for the answer to a later question.
-    deadline = time.monotonic() + patience
-    answers = [(follower, follower.channel.receive(deadline - time.monotonic())) for follower in followers]
+    deadline = Deadline(patience)
+    answers = [(follower, follower.channel.receive(deadline)) for follower in followers]
     for follower, answer in answers:
         who = f"{follower.name} ({follower.greeting.hostname})"
         if answer is None and not follower.channel.lost:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from bench.launch.clock import Deadline
 from bench.launch.cluster.channel import Message
 from bench.launch.cluster.roster import Follower
 from bench.launch.processes import stop_signals_held
@@ -58,13 +59,13 @@ class Remote(Elsewhere):
 
     def _ask(self, question: str, answer: str, patience: float) -> list[Follower]:
         """Returns those that are not lost, and yet did not answer."""
-        deadline, self._last = time.monotonic() + patience, {}
+        deadline, self._last = Deadline(patience), {}
         for member in self._orders:
             member.channel.send(question)
         while True:
             self._read()
             waiting = [m for m in self._orders if not m.channel.lost and self._last.get(m) != answer]
-            if not waiting or time.monotonic() > deadline:
+            if not waiting or deadline.has_passed():
                 return waiting
             time.sleep(POLL_SECONDS / 5)
 

@@ -3,13 +3,13 @@
 import errno
 import os
 import socket
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 from bench.errors import BadInput, RunFailure, listed
+from bench.launch.clock import LONGEST_SLEEP, Deadline
 from bench.launch.cluster.addresses import is_loopback
 from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.greeting import Greeting
@@ -64,14 +64,14 @@ class Roster:
 
     def admit(self, server_hosts: int) -> None:
         """Wait for every member and this many server hosts, and refuse any that does not fit."""
-        started, said = time.monotonic(), False
+        deadline, said = Deadline(self._timeout), False
         while missing := self._missing(server_hosts):
-            if (waited := time.monotonic() - started) > self._timeout:
+            if deadline.has_passed():
                 raise RunFailure(
                     f"{missing} did not join within timeout={self._timeout:g} seconds. See that every host "
                     f"runs its command, and can reach port {self.port} of rank 0's."
                 )
-            if waited > _SECONDS_BEFORE_SAYING_SO and not said:
+            if self._timeout - deadline.seconds_left() > _SECONDS_BEFORE_SAYING_SO and not said:
                 tell(f"Waiting for {missing}")
                 said = True
             self._hear_newcomers()
@@ -105,7 +105,7 @@ class Roster:
         return " and ".join(parts)
 
     def _hear_newcomers(self) -> None:
-        if self._listener in wait([self._listener, *(c.connection for c in self._strangers)], 0.2):
+        if self._listener in wait([self._listener, *(c.connection for c in self._strangers)], LONGEST_SLEEP):
             self._strangers.append(channel := Channel(self._listener.accept()[0], self._timeout))
             channel.send("lead", job=self._membership.job, timeout=self._timeout)
         for channel in list(self._strangers):
