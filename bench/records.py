@@ -339,12 +339,14 @@ class BadSteps(BadInput, ValueError):
 
 
 _HEADER = re.compile(r'[ "]*(?:step[ "]*([,;\t])|.*([,;\t])[ "]*step[ "]*(?:\2|$))', re.IGNORECASE)
-_COLUMNS = get_type_hints(StepRow)
 _IN_EVERY_VERSION = ("step", "epoch", "loss", "lr", "seconds", "samples", "timed", "checked")
-# With a loss or a rate that is nan, which pandas saves as nothing.
-_MAY_BE_BLANK = {"loss", "lr", *(name for name, kind in _COLUMNS.items() if kind not in (int, float))}
-_WHOLE = re.compile(r"(\d+)(?:[.,]00?)?", re.ASCII)  # three zeros may be a thousand
-_NUMBER = re.compile(r"(-?(?:\d*[.,]?\d+(?:e[-+]?\d+)?|inf|nan))", re.ASCII | re.IGNORECASE)
+_WHOLE = r"([0-9]+)(?:[.,]00?)?"  # three zeros may be a thousand
+_NUMBER = r"-?(?:(?:[0-9]+(?:[.,][0-9]+)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:inf|nan))"
+# A cell of each column, with its plain form as the one group. pandas saves a diverged run's nan as nothing.
+_COLUMNS = {
+    name: _WHOLE if kind is int else f"({_NUMBER})" if kind is float else f"({_NUMBER}|)"
+    for name, kind in (get_type_hints(StepRow) | dict.fromkeys(("loss", "lr"), float | None)).items()
+}
 
 
 def keep_steps(folder: Path, count: int) -> None:
@@ -379,29 +381,25 @@ def _step_rows(folder: Path) -> Iterator[list[str]]:
         if names.count(name) > 1 or (name in _IN_EVERY_VERSION and name not in names):
             raise BadSteps(folder, f"its header must name the column {name} once")
     yield [name for name in names if name]
-    known, marks = [(n, name) for n, name in enumerate(names) if name in _COLUMNS], set[str]()
+    known, marks = [n for n, name in enumerate(names) if name in _COLUMNS], set[str]()
+    whole_row = re.compile(";".join(_COLUMNS[names[n]] for n in known))  # far quicker than cell by cell
     for step, (line, cells, has_end) in enumerate(lines):
-        is_short = len(cells) <= known[-1][0]
-        if not has_end and (is_short or _plain(known[-1][1], cells[known[-1][0]]) is None):
-            return  # a writer that was killed has left part of a line
-        if is_short or any(cells[len(names) :]):
+        if any(cells[len(names) :]) or (has_end and len(cells) <= known[-1]):
             raise BadSteps(folder, f"line {line} has {len(cells)} cells, and the header {len(names)}")
-        marks.update(re.findall("[.,]", "".join([cells[n] for n, _ in known])))
-        for n, name in known:
-            if (number := _plain(name, cells[n])) is None:
-                raise BadSteps(folder, f"line {line} has {name}={cells[n][:40]!r}, not a plain number")
-            cells[n] = number
+        cells += [""] * (len(names) - len(cells))
+        if not (match := whole_row.fullmatch(text := ";".join([cells[n] for n in known]))):
+            n = next(n for n in known if not re.fullmatch(_COLUMNS[names[n]], cells[n]))
+            if not has_end and not any(cells[n + 1 :]):
+                return  # a writer that was killed has left part of a line
+            raise BadSteps(folder, f"line {line} has {names[n]}={cells[n][:40]!r}, not a plain number")
+        marks |= {mark for mark in ".," if mark in text}
         if len(marks) > 1:
             raise BadSteps(folder, f"up to line {line} its numbers mix . and , so one may mark thousands")
+        for n, number in zip(known, match.groups(), strict=True):
+            cells[n] = number.replace(",", ".")
         if (found := cells[names.index("step")]) != str(step):
             raise BadSteps(folder, f"line {line} has step {found}, not {step}: rows were moved or removed")
-        yield [cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name]
-
-
-def _plain(column: str, cell: str) -> str | None:
-    if match := (_WHOLE if _COLUMNS[column] is int else _NUMBER).fullmatch(cell):
-        return match[1].replace(",", ".")
-    return "" if not cell and column in _MAY_BE_BLANK else None
+        yield list(itertools.compress(cells, names))
 
 
 def _filled_lines(folder: Path) -> Iterator[tuple[int, list[str], bool]]:
