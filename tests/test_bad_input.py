@@ -130,6 +130,17 @@ def test_one_bad_run_stops_a_sweep_before_its_first(refusal):
     assert "more than 2000 runs" in refusal("-m seed=range(1000000000)")
 
 
+def test_a_data_set_past_the_limit_is_refused_and_its_first_samples_are_not(refusal, train, tmp_path):
+    (tmp_path / "endless.py").write_text(
+        "import torch\nclass Data:\n    def __len__(self): return 10**10\n"
+        "    def __getitem__(self, index): return torch.zeros(1, 28, 28), 0\n"
+    )
+    line = f"dataset=custom dataset.factory={tmp_path}/endless.py:Data dataset.classes=10 steps=1 nodes=1"
+    assert "has 10,000,000,000 samples, and the limit is" in refusal(line)
+    assert train(f"{line} dataset.samples=1000000").record.status == "ok"
+    assert "the limit is" in refusal("dataset=synthetic dataset.shape=[1,1,1] dataset.samples=2e9")
+
+
 def test_a_run_is_never_overwritten(refusal, train, tmp_path):
     folder = train("steps=1").folder
     record = (folder / "run.json").read_bytes()

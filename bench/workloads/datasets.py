@@ -9,7 +9,7 @@ from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, not_one_of
 from bench.factories import factory_of
 from bench.workloads.cifar import read_cifar
-from bench.workloads.data import Data
+from bench.workloads.data import Data, refuse_too_many
 from bench.workloads.download import fetched
 from bench.workloads.folder import read_folder
 from bench.workloads.idx import read_idx_set
@@ -110,6 +110,8 @@ def _synthetic(config: DatasetConfig) -> Images:
             f"dataset.samples={counts[0]} of dataset.shape={shape} is more than {MAX_SYNTHETIC_BYTES >> 30} "
             "GiB. Use fewer samples and more epochs."
         )
+    refuse_too_many("samples", counts[0], "dataset=synthetic")
+    refuse_too_many("test_samples", counts[1], "dataset=synthetic")
     # Like a real set, it does not depend on the run's seed.
     patterns = np.random.RandomState(0).randint(0, 128, (classes, *shape), np.uint8)
 

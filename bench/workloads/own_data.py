@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput
 from bench.factories import Factory, blaming
-from bench.workloads.data import Batch, mapped, seed_everything, tensors_in
+from bench.workloads.data import Batch, mapped, refuse_too_many, seed_everything, tensors_in
 
 _SAMPLES_HASHED = 32
 # So that a sample's augmentation and the model's dropout do not draw the same numbers.
@@ -63,6 +63,7 @@ class OwnData:
             if (most or 0) > count:
                 raise BadInput(f"dataset.{key}={most} is more than {factory} has. Use {count} or fewer.")
             parts.append(_Part(own, count if most is None else most))
+            refuse_too_many(key, parts[-1].count, factory)
         if not parts[0]:
             raise BadInput(f"{factory} has no training samples. Mend that, or dataset.args.")
         named = getattr(train, "classes", None)  # as torchvision's sets have
