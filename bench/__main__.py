@@ -1,6 +1,11 @@
 import sys
 
-from bench.cli import main
+from bench.launch.signals import ignore_stop_signals, importing
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with importing():
+        from bench.cli import main
+
+    status = main(sys.argv[1:])
+    ignore_stop_signals()
+    sys.exit(status)

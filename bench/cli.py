@@ -21,6 +21,9 @@ from bench.config.request import Request
 from bench.ending import ending
 from bench.errors import BadInput, Exit
 from bench.launch.cluster.membership import detect, of_a_server
+from bench.launch.signals import importing
+from bench.launch.streams import unfailing_streams
+from bench.progress import tell
 
 # Thousands of records are millions of objects, which Python would search for cycles again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
@@ -42,13 +45,21 @@ def main(arguments: Sequence[str]) -> int:
             signal.signal(stop, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    return ending(lambda: _run(arguments))[0]
+    with unfailing_streams() as output:
+        status, _ = ending(lambda: _run(arguments))
+        output.flush()
+        # A reader that has left wanted no more, but a file that is cut short must not pass for whole.
+        if output.error and not isinstance(output.error, BrokenPipeError):
+            tell(f"error: standard output could not be written: {output.error.strerror}.")
+            return status or Exit.FAILED
+    return status
 
 
 def _run(arguments: Sequence[str]) -> Exit:
     command, rest = "".join(arguments[:1]), arguments[1:]
     if command == "predict":
-        from bench.predict import predict
+        with importing():
+            from bench.predict import predict
 
         return predict(rest)
     if command in ("report", "compare"):
@@ -57,7 +68,8 @@ def _run(arguments: Sequence[str]) -> Exit:
 
 
 def _report(arguments: Sequence[str]) -> Exit:
-    from bench.report.publish import report
+    with importing():
+        from bench.report.publish import report
 
     parser = _Plain(
         "python -m bench report", description="Tables, plots and a page from all records under DIR."
@@ -70,7 +82,8 @@ def _report(arguments: Sequence[str]) -> Exit:
 
 
 def _compare(arguments: Sequence[str]) -> Exit:
-    from bench.report.compare import compare
+    with importing():
+        from bench.report.compare import compare
 
     parser = _Plain(
         "python -m bench compare", description="Did A and B train the same model, and is one faster?"
@@ -110,7 +123,8 @@ def _train(arguments: Sequence[str]) -> Exit:
     address = overrides.pop(0) if command == "server" and overrides and "=" not in overrides[0] else None
     request = Request.of(overrides, options.multirun, config_dir)
     if command == "contract":
-        from bench.contract import examine_contract
+        with importing():
+            from bench.contract import examine_contract
 
         return examine_contract(request.config)
     membership = of_a_server(address, os.environ) if command == "server" else detect(os.environ)
@@ -122,12 +136,14 @@ def _train(arguments: Sequence[str]) -> Exit:
         request.settled()  # since importing torch takes seconds, and a mistake should not wait for it
 
     if command == "doctor":
-        from bench.doctor import examine
+        with importing():
+            from bench.doctor import examine
 
         return examine(request.settled().config, membership, options.build)
-    from bench.commands import carry_out
-    from bench.launch.cluster.joining import take_part
-    from bench.launch.launcher import Launcher
+    with importing():
+        from bench.commands import carry_out
+        from bench.launch.cluster.joining import take_part
+        from bench.launch.launcher import Launcher
 
     if membership:
         return take_part(membership, request, partial(carry_out, request))

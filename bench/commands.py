@@ -84,4 +84,6 @@ def _show(folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:
         if trained := [launches.first for launches in by_config(runs) if launches.first.has_curve]:
             loss_curves(trained, folder / records.PLOT)
         print(*closing, *summary.remarks(runs), f"Runs{' and loss.png' * bool(trained)}: {folder}", sep="\n")
+    if not left_undone and not all(run.record.is_finished for run in runs):
+        print(f"Carry the failed runs on with resume={folder}")
     return max([left_undone, *(run.record.exit_status for run in runs)])

@@ -1,6 +1,5 @@
 """From what a command raises to what the user reads, and the exit status."""
 
-import os
 import sys
 from collections.abc import Callable
 
@@ -17,9 +16,6 @@ def ending(command: Callable[[], Exit]) -> tuple[Exit, str | None]:
     except KeyboardInterrupt:
         tell("Interrupted.")
         return Exit.FAILED, "It was interrupted."
-    except BrokenPipeError:  # as in `python -m bench --help | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return Exit.FAILED, None
-    except (BadInput, RunFailure, OSError) as error:
+    except (BadInput, RunFailure, OSError, MemoryError) as error:
         tell(f"error: {in_words(error)}")
         return Exit.BAD_INPUT if isinstance(error, BadInput) else Exit.FAILED, in_words(error)

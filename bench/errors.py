@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _MOST_GUESSES = 4
 
 
@@ -31,9 +32,11 @@ class RunFailure(Exception):
 
 def in_words(error: BaseException) -> str:
     """One line, for an error that ended a run."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         where = f" that holds {error.filename}" if error.filename else ""
-        return f"the disk{where} is full. Make room, and carry on with resume=FOLDER"
+        return f"the disk{where} is full. Make room on it"
+    if isinstance(error, MemoryError):
+        return f"memory ran out. {error}".rstrip(". ")
     if isinstance(error, RunFailure | BadInput):
         return str(error)
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0]

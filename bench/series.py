@@ -12,7 +12,7 @@ from bench import records
 from bench.config.compose import Variant
 from bench.config.request import Kind
 from bench.config.schema import Config
-from bench.errors import BadInput, Exit, RunFailure
+from bench.errors import BadInput, Exit, RunFailure, in_words
 from bench.launch.folder import held
 from bench.launch.job import Job
 from bench.launch.launcher import Launcher
@@ -69,8 +69,9 @@ class Series:
                     )
                     if runs[-1].record.status == Status.INTERRUPTED:
                         raise KeyboardInterrupt
-            except (KeyboardInterrupt, RunFailure) as reason:
-                tell(f"{str(reason) or 'Interrupted.'} Carry the sweep on with resume={folder}")
+            except (KeyboardInterrupt, RunFailure, OSError) as reason:
+                why = f"error: {in_words(reason)}." if isinstance(reason, OSError) else str(reason)
+                tell(f"{why or 'Interrupted.'} Carry the sweep on with resume={folder}")
                 left_undone = Exit.FAILED
             finally:
                 summary.sweep_figures(runs).to_csv(folder / records.SWEEP_TABLE, index=False)

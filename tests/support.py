@@ -66,7 +66,8 @@ def start_command(*arguments, cwd, output, before=lambda: None):
     def command():
         before()
         os.chdir(cwd)
-        sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, encoding="utf-8")
+        sys.stdout = os.fdopen(output, "w", buffering=1, encoding="utf-8")
+        sys.stderr = os.fdopen(os.dup(output), "w", buffering=1, encoding="utf-8")  # as 2>&1 gives
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
         sys.exit(main(arguments))
 

@@ -5,11 +5,14 @@ import csv
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
+import pytest
 from support import ROOT, lockstep, run_command, start_command, with_small_disk
 
+import bench
 from bench.config.schema import Config, keys
 
 
@@ -121,3 +124,33 @@ def test_doctor_names_each_lack_and_fails_only_for_what_the_settings_need(tmp_pa
 def test_doctor_refuses_what_the_run_would(tmp_path):
     status, printed = run_command("doctor", "loader_workers=64", "batch_size=100000000", cwd=tmp_path)
     assert (status, "PROBLEM  settings" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(("output", "status"), [("a closed pipe", 0), ("/dev/full", 1)])
+def test_output_that_cannot_be_written_harms_no_run(tmp_path, output, status):
+    if output == "/dev/full":
+        writer = os.open(output, os.O_WRONLY)
+    else:
+        reader, writer = os.pipe()
+        os.close(reader)
+    line = "-m seed=1,2 steps=2 nodes=1 dataset.test_samples=0 out=out"
+    sweep = start_command(*line.split(), cwd=tmp_path, output=writer)
+    os.close(writer)
+    sweep.join()
+    assert (sweep.exitcode, bench.load(tmp_path / "out").runs["status"].tolist()) == (status, ["ok", "ok"])
+
+
+def test_a_command_needs_no_output_at_all(tmp_path):
+    command = f"{sys.executable} -m bench predict model=convnet speed=1 link=1G out=all.csv >&- 2>&-"
+    assert subprocess.run(command, shell=True, cwd=tmp_path).returncode == 0
+    assert (tmp_path / "all.csv").read_text().startswith("nodes,")
+
+
+@pytest.mark.parametrize("module", ["hydra", "torch"])
+def test_ctrl_c_during_the_imports_is_an_interruption(tmp_path, module):
+    # As an extension module does, it turns what is raised inside it into an error of its own.
+    (tmp_path / f"{module}.py").write_text(
+        "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    raise ImportError\n"
+    )
+    result = lockstep(cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert (result.returncode, result.stderr) == (1, "Interrupted.\n")

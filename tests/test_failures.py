@@ -225,7 +225,22 @@ def test_a_full_disk_is_named_and_what_was_measured_is_kept(tmp_path, backend):
 
     status, printed, record, step = in_child(fill_up)
     assert (status, record.status, record.steps, step) == (1, "failed", 20, 10)
-    assert "is full. Make room, and carry on with resume=" in record.error
+    assert "is full. Make room" in record.error
+    assert "python -m bench resume=out\n" in printed
+    assert "Traceback" not in printed
+
+
+@pytest.mark.parametrize(("line", "free"), [("", 0), ("", 8192), ("-m seed=1,2", 0)])
+def test_a_disk_that_is_full_from_the_start_is_named(tmp_path, line, free):
+    def on_a_full_disk():
+        with_small_disk(tmp_path, "16k")
+        (tmp_path / "filling").write_bytes(bytes(16384 - free))
+        ended = run_command(*line.split(), "steps=2", "out=out", cwd=tmp_path)
+        return *ended, [records.read_record(path.parent).status for path in tmp_path.rglob("run.json")]
+
+    status, printed, statuses = in_child(on_a_full_disk)
+    assert (status, statuses) == (1, ["failed"] if free else [])
+    assert ("is full. Make room" if free else "the disk that holds out is full") in printed
     assert "Traceback" not in printed
 
 

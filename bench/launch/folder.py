@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bench import records
-from bench.errors import BadInput
+from bench.errors import DISK_FULL, BadInput
 
 _OURS = (
     *(records.RECORD, records.STEPS, records.LOGS, records.PLOT, records.TRACE, records.TIMELINE),
@@ -57,7 +57,12 @@ def held(folder: Path, marker: str, again: bool) -> Iterator[None]:
             raise _taken(folder)
         if not again and _is_taken(folder):
             raise _taken(folder)
-        yield
+        try:
+            yield
+        except OSError as error:
+            if error.errno in DISK_FULL:  # a write that fails names no file
+                error.filename = error.filename or folder
+            raise
 
 
 @contextmanager

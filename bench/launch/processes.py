@@ -22,9 +22,8 @@ from typing import NoReturn
 
 from bench.errors import in_words
 from bench.launch.sightings import STAGES, Sighting, is_stopped, unanswered_peers
+from bench.launch.signals import STOP_SIGNALS, stop_signals_held
 from bench.lifetime import die_with_parent
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Outbox:
@@ -122,27 +121,6 @@ def started(processes: Sequence[Process], logs: Path, receive: Callable[[object]
     finally:
         with stop_signals_held():
             _end(children)
-
-
-@contextmanager
-def stop_signals_held() -> Iterator[None]:
-    """Put off Ctrl-C and its kin until the block is done."""
-    held: list[int] = []
-    # Handlers, not a mask: a mask holds for one thread, and the signal would reach one of numpy's.
-    previous = {stop: signal.signal(stop, lambda number, _: held.append(number)) for stop in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for stop, handler in previous.items():
-            signal.signal(stop, handler)
-        if held:
-            signal.raise_signal(held[0])
-
-
-def ignore_stop_signals() -> None:
-    """Once the status is known: torchrun and compose end the rest when one exits, which would change it."""
-    for stop in STOP_SIGNALS:
-        signal.signal(stop, signal.SIG_IGN)
 
 
 def _start(spec: Process, log: Path) -> _Child:

@@ -13,8 +13,8 @@ from bench.launch.emulated.probe import measure
 from bench.launch.folder import held, room_kept
 from bench.launch.job import Job
 from bench.launch.launcher import Launcher, Venue
-from bench.launch.processes import stop_signals_held
 from bench.launch.recording import closing_record, opening_record, resumed_record
+from bench.launch.signals import stop_signals_held
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of
 from bench.launch.worker import Learned, Progress, work
@@ -45,10 +45,10 @@ def execute(
             records.keep_steps(folder, job.plan.first_step)
             learned: dict[str, Any] = {}
             try:
-                with stop_signals_held():
-                    records.write_record(folder, record)
-                    records.append_steps(folder)
-                with room_kept(folder):
+                with room_kept(folder):  # first, so that a record that says `running` can always be closed
+                    with stop_signals_held():
+                        records.write_record(folder, record)
+                        records.append_steps(folder)
                     _train(job, venue, folder, title, learned)
             except KeyboardInterrupt:
                 learned["status"] = Status.INTERRUPTED

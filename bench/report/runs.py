@@ -108,7 +108,7 @@ class Run:
 
     @property
     def steps(self) -> pd.DataFrame:
-        if len(steps := read_steps(self.folder)) < self.record.steps:
+        if len(steps := read_steps(self.folder)) < self.record.steps and self.record.is_finished:
             raise BadSteps(self.folder, f"it has {len(steps)} of the run's {self.record.steps} steps")
         return steps
 

@@ -23,8 +23,9 @@ from bench.launch.cluster.lead import site_and_share
 from bench.launch.cluster.membership import LEAD, Membership
 from bench.launch.job import Job, prepare, remembering_loader
 from bench.launch.placement import Machine
-from bench.launch.processes import Outbox, Process, ignore_stop_signals, started
+from bench.launch.processes import Outbox, Process, started
 from bench.launch.sightings import Sighting
+from bench.launch.signals import ignore_stop_signals
 from bench.launch.topology import processes_of
 from bench.launch.worker import work
 from bench.progress import tell
@@ -108,7 +109,7 @@ class _Orders:
     def _next(self, patience: float) -> Message | None:
         order = self._channel.receive(Deadline(patience))
         if order is None and self._channel.lost:
-            raise RunFailure(f"Rank 0's launcher {self._channel.lost}. Carry the run on with resume=FOLDER.")
+            raise RunFailure(f"Rank 0's launcher {self._channel.lost}. Resume from the folder it printed.")
         return order
 
     def _config(self, order: Message) -> Config:

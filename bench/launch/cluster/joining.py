@@ -13,8 +13,8 @@ from bench.launch.cluster.lead import Lead
 from bench.launch.cluster.membership import Membership
 from bench.launch.cluster.roster import listening
 from bench.launch.launcher import Launcher
-from bench.launch.processes import ignore_stop_signals
 from bench.launch.scratch import scratch_folder
+from bench.launch.signals import ignore_stop_signals
 from bench.launch.topology import LOOPBACK
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from bench.launch.clock import Deadline
 from bench.launch.cluster.channel import Message
 from bench.launch.cluster.roster import Follower
-from bench.launch.processes import stop_signals_held
 from bench.launch.sightings import Sighting
+from bench.launch.signals import stop_signals_held
 from bench.launch.supervision import POLL_SECONDS, Elsewhere
 
 INTERRUPTED = "was interrupted"
