@@ -7,26 +7,47 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+TEMPLATES = "config_templates"  # where a record and a sweep keep what `templates` gives
 _USER = "{user}"
+_START = r"(?<![\w/.~-])"  # of a path
 
 
 def anonymous(value: Any) -> Any:
     """The home folder becomes ~, and any other folder that is named after the user {user}."""
+    return _each_text(lambda text: _hidden(text, "~"), value)
+
+
+def templates(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those fields that `anonymous` leaves in doubt, such as a typed ~, in a form that leaves none.
+
+    It is that of `str.format`: {home} and {user} stand for the two, and a typed brace is doubled.
+    """
+
+    def template(text: str) -> str:
+        return _hidden(re.sub("[{}]", r"\g<0>\g<0>", text), "{home}")
+
+    guessed = restored(anonymous(fields))
+    return {key: _each_text(template, value) for key, value in fields.items() if guessed[key] != value}
+
+
+def restored(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> dict[str, Any]:
+    """For carrying a run on, as whoever does so. `exact` is what `templates` gave."""
     home, user = _home(), _user()
+    marks = {"{{": "{", "}}": "}", "{home}": home, _USER: user}
 
-    def hide(text: str) -> str:
-        text = re.sub(rf"(?<![\w/.~-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
-        return re.sub(rf"(?<=/){re.escape(user)}(?![\w.-])", _USER, text) if user else text
+    def guess(text: str) -> str:
+        return re.sub(rf"^~$|{_START}~(?=/)", lambda _: home, text).replace(f"/{_USER}", f"/{user}")
 
-    return _each_text(hide, value)
+    def fill(text: str) -> str:
+        return re.sub("|".join(map(re.escape, marks)), lambda found: marks[found[0]], text)
+
+    return {**_each_text(guess, fields), **_each_text(fill, exact or {})}
 
 
-def restored(value: Any) -> Any:
-    """For carrying a run on, as whoever does so."""
+def _hidden(text: str, for_home: str) -> str:
     home, user = _home(), _user()
-    return _each_text(
-        lambda text: re.sub("^~(?=/|$)", lambda _: home, text).replace(f"/{_USER}", f"/{user}"), value
-    )
+    text = re.sub(rf"{_START}{re.escape(home)}(?![\w.-])", for_home, text) if home else text
+    return re.sub(rf"(?<=/){re.escape(user)}(?![\w.-])", _USER, text) if user else text
 
 
 def _each_text(change: Callable[[str], str], value: Any) -> Any:

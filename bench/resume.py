@@ -22,7 +22,7 @@ from bench.config.request import Kind, Request
 from bench.config.schema import GROUPS, Config
 from bench.errors import BadInput, as_typed
 from bench.launch import pacing
-from bench.privacy import anonymous, restored
+from bench.privacy import TEMPLATES, anonymous, restored, templates
 from bench.timeline import Timeline
 
 # Under reduction=exact none of these changes a bit.
@@ -34,7 +34,12 @@ _LAYOUT = {
 
 
 def write_sweep(folder: Path, kind: Kind, variants: Sequence[Variant]) -> None:
-    runs = [{"config": anonymous(to_fields(v.config)), "varied": anonymous(list(v.varied))} for v in variants]
+    runs = []
+    for variant in variants:
+        fields = to_fields(variant.config)
+        runs.append(anonymous({"config": fields, "varied": list(variant.varied)}))
+        if exact := templates(fields):
+            runs[-1][TEMPLATES] = exact
     records.write_json(folder / records.SWEEP, {"kind": kind, "runs": runs})
 
 
@@ -49,7 +54,7 @@ def resumed(request: Request, folder: Path, allocation: Allocation | None) -> Re
         if request.given - INCIDENTAL and not _works(saved) <= _works(request.settled(allocation)):
             raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     elif (folder / records.RECORD).exists():
-        config = from_fields(restored((record := records.read_record(folder)).config))
+        config = _config_of(record := records.read_record(folder))
         if incidental.get("save_model") and record.is_finished and not (folder / records.MODEL).exists():
             raise BadInput(
                 f"resume={folder} has finished without saving. Use replay={folder} save_model=true."
@@ -73,7 +78,7 @@ def replayed(request: Request, folder: Path) -> Request:
     if not (folder / records.RECORD).exists():
         raise BadInput(f"replay={folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
-    config = replace(from_fields(restored(record.config)), out=None)
+    config = replace(_config_of(record), out=None)
     if config.adaptive_batch and not record.is_finished:
         raise BadInput(f"replay={folder} has yet to make all its decisions. Finish it with resume={folder}.")
     if config.adaptive_batch:
@@ -86,6 +91,10 @@ def replayed(request: Request, folder: Path) -> Request:
         own = changed(own, {key: typed[key] for key in request.given & INCIDENTAL})
         variants.append(replace(variant, config=own))
     return replace(request, variants=variants).settled()
+
+
+def _config_of(record: records.Record) -> Config:
+    return from_fields(restored(record.config, record.environment.get(TEMPLATES)))
 
 
 def _with_typed(config: Config, typed: Config, given: frozenset[str]) -> Config:
@@ -136,7 +145,8 @@ def _sweep_in(folder: Path) -> Request:
     try:
         saved = records.read_json(path)
         variants = [
-            Variant(from_fields(restored(run["config"])), tuple(run["varied"])) for run in saved["runs"]
+            Variant(from_fields(restored(run["config"], run.get(TEMPLATES))), tuple(run["varied"]))
+            for run in saved["runs"]
         ]
         return Request(Kind(saved["kind"]), variants)
     except records.DAMAGE as error:
@@ -151,7 +161,7 @@ def _works(request: Request) -> set[str]:
 def _remember_timelines(folder: Path) -> None:
     """So that the rest of a paced run or sweep waits out what its beginning did."""
     for path in (*folder.glob(records.TIMELINE), *folder.glob(f"*/{records.TIMELINE}")):
-        config = from_fields(restored(records.read_record(path.parent).config))
+        config = _config_of(records.read_record(path.parent))
         if not config.paced:
             continue
         try:

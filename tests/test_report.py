@@ -10,6 +10,8 @@ import shutil
 
 import pytest
 import seaborn
+from hypothesis import given
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.colors import to_rgb
 from support import lockstep, run_command
@@ -17,7 +19,7 @@ from support import lockstep, run_command
 from bench.config.command import command_for
 from bench.config.compose import compose, group_options
 from bench.config.fields import to_fields, work_of
-from bench.privacy import anonymous, restored
+from bench.privacy import anonymous, restored, templates
 from bench.report.plots import colour_of, figure_at
 
 NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --;=2"
@@ -206,3 +208,16 @@ def test_records_name_neither_the_home_folder_nor_the_user(monkeypatch):
     private = {"a": ["/home/ada/data", "/scratch/ada/x", "/home/adam", "ada"]}
     assert anonymous(private) == {"a": ["~/data", "/scratch/{user}/x", "/home/adam", "ada"]}
     assert restored(anonymous(private)) == private
+    # All that an earlier version wrote, which has no templates.
+    assert restored({"a": ["~", "~/a,~/b", "x~/c"]}) == {
+        "a": ["/home/ada", "/home/ada/a,/home/ada/b", "x~/c"]
+    }
+
+    @given(st.lists(st.sampled_from(["/home/ada", "ada", "{user}", "{home}", *"~/{}, x"])).map("".join))
+    def comes_back_as_typed(text):
+        fields = {"model": {"args": {"a": [text]}}}
+        assert restored(anonymous(fields), templates(fields)) == fields
+
+    comes_back_as_typed()
+    mixed = {"a": "/home/ada/{user}", "b": "/home/ada"}
+    assert templates(mixed) == {"a": "{home}/{{user}}"}

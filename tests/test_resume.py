@@ -19,7 +19,7 @@ from bench.config.request import Request
 from bench.launch.job import prepare
 from bench.launch.run import execute
 from bench.launch.worker import weights_sha256
-from bench.resume import replayed
+from bench.resume import replayed, resumed
 from bench.training import checkpoint
 
 HARD = "model=branchnet optimizer=adamw decay=cosine augment=crop dataset.samples=300 batch_size=8 steps=20"
@@ -218,3 +218,19 @@ def test_what_a_folder_cannot_give_is_refused_and_an_empty_one_is_free(train, tm
     (tmp_path / "out/steps.csv").touch()
     assert run_command("out=out", "steps=1", "nodes=1", "dataset.test_samples=0", cwd=tmp_path)[0] == 0
     assert "Use replay=" in resume(tmp_path / "out", "save_model=true")[1]
+
+
+@pytest.mark.parametrize("flags", [[], ["-m"]])
+def test_a_typed_tilde_comes_back_as_typed_and_a_real_path_as_it_was(tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "tilde.py").write_text(
+        "from torch.nn import *\nf = lambda **_: Sequential(Flatten(), Linear(784, 10))\n"
+    )
+    line = f"label=~ model=custom model.factory={tmp_path}/tilde.py:f model.args={{a:'~',b:'/{{user}}'}}"
+    arguments = [*line.split(), "steps=1", "nodes=1", "dataset.test_samples=0", "out=out"]
+    assert run_command(*flags, *arguments, cwd=tmp_path)[0] == 0
+    (record,) = (tmp_path / "out").rglob("run.json")
+    assert not any(str(tmp_path) in path.read_text() for path in (tmp_path / "out").rglob("*.json"))
+    nothing, typed = Request.of([], False, None), compose(arguments)
+    assert resumed(nothing, tmp_path / "out", None).config == typed
+    assert dataclasses.replace(replayed(nothing, record.parent).config, out="out") == typed

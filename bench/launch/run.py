@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import records
+from bench.config.fields import to_fields
 from bench.errors import RunFailure, in_words
 from bench.launch.emulated.probe import measure
 from bench.launch.folder import held, room_kept
@@ -18,7 +19,7 @@ from bench.launch.signals import stop_signals_held
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of
 from bench.launch.worker import Learned, Progress, work
-from bench.privacy import anonymous
+from bench.privacy import TEMPLATES, anonymous, templates
 from bench.progress import progress, tell
 from bench.records import Record, Status
 from bench.report.summary import of_reading
@@ -39,6 +40,8 @@ def execute(
         job = job.from_step(checkpoint.first_step(folder))
         with launcher.venue(job) as venue:
             record = opening_record(job, venue.site, built)
+            if exact := templates(to_fields(job.config)):
+                record.environment[TEMPLATES] = exact
             if before:
                 record = resumed_record(before, record, job.plan.first_step)
                 tell(f"Carrying on from step {job.plan.first_step}")
