@@ -29,11 +29,13 @@ def train(tmp_path):
     """A real run, without the seconds that a new interpreter needs to import torch."""
     numbers = itertools.count()
 
-    def train(line="", **changes):
+    def train(line="", fails=False, **changes):
+        """With `changes`, such as an injected mistake, it is for the test to say how the run must end."""
         job = prepare(compose(["dataset.test_samples=0", "timeout=120", *line.split()]))
         folder = tmp_path / f"run{next(numbers)}"
         record = execute(dataclasses.replace(job, **changes), folder)
-        assert record.error is None or changes or "exact" in line, record.error
+        if fails or not changes:
+            assert (record.error is not None) == fails, record.error
         return Run(folder, record)
 
     return train

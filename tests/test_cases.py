@@ -1,11 +1,13 @@
 """The five public cases and the prediction study, each at a tiny size."""
 
 import json
+import re
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 
-from bench.records import read_record
+from bench.records import read_record, write_record
 
 MNIST = "dataset=mnist_sample dataset.test_samples=50"
 
@@ -13,6 +15,13 @@ MNIST = "dataset=mnist_sample dataset.test_samples=50"
 def table(folder, name):
     assert (folder / f"{name}.png").stat().st_size > 10_000
     return pd.read_csv(folder / f"{name}.csv")
+
+
+def assert_concluded(status, printed, certain, claims):
+    """For a study whose other claims rest on speeds or on luck: its status must follow from what it said."""
+    said = re.findall(r"^(holds|DOES NOT HOLD): ", printed, flags=re.MULTILINE)
+    assert (len(said), f"holds: {certain}" in printed) == (claims, True), printed
+    assert status == (0 if set(said) == {"holds"} else 4)
 
 
 def test_the_faulty_byteps_release_sums_and_the_later_one_does_not(study, tmp_path):
@@ -45,17 +54,27 @@ def test_multi_node_finds_the_break_even_between_its_measured_rates(study, own_l
         "label=two nproc_per_node=[1,1] link=1gbit,20mbit",
         "label=slowed nproc_per_node=[1,1] pace_changes=[{step:2,rank:1,times:3}]",
     )
-    _, printed = study(f"{own} model.mb=1 paced_speed=640 steps=5")
-    rows = table(tmp_path, "multi_node")
-    one, fast, slow, slowed = (read_record(path.parent) for path in sorted(tmp_path.glob("*/run.json")))
-    assert rows["throughput over one node's"][2] == round(slow.samples_per_second / one.samples_per_second, 2)
-    assert (slowed.slowest_rank, slowed.phases["backward"]["p50"] >= 0.99 * 3 * 0.05 * 2 / 3) == (1, True)
+    line = f"{own} model.mb=1 paced_speed=640 steps=5"
+    status, printed = study(line)
+    assert status == 4, printed
     assert "DOES NOT HOLD: slowed: the slowdown is found at step 2" in printed  # too short a run to tell
-    if slow.samples_per_second < one.samples_per_second <= fast.samples_per_second:
-        share = (2 * one.step_seconds - fast.step_seconds) / (slow.step_seconds - fast.step_seconds)
-        assert f"stops paying below {1 / (share / 20 + (1 - share) / 1000):.0f} Mbit/s" in printed
-    else:
-        assert "DOES NOT HOLD: the rates span" in printed
+    assert "holds: 0 of 4 correct runs are different or unchecked" in printed
+    one, fast, slow, slowed = sorted(path.parent for path in tmp_path.glob("*/run.json"))
+    assert read_record(slowed).phases["backward"]["p50"] >= 0.99 * 3 * 0.05 * 2 / 3  # a sleep is never short
+
+    def concluded_from(seconds):
+        for folder, (step, samples) in zip((one, fast, slow), seconds, strict=True):
+            record = replace(read_record(folder), step_seconds=step, samples_per_second=samples / step)
+            write_record(folder, record)
+        status, printed = study(f"{line} resume={tmp_path}")
+        assert status == 4, printed
+        return printed
+
+    # Two nodes' steps take 0.05 s + 10 Mbit / rate, and so twice one node's at 200 Mbit/s.
+    printed = concluded_from([(0.05, 32), (0.06, 64), (0.55, 64)])
+    assert "holds: the second node stops paying below 200 Mbit/s" in printed
+    assert table(tmp_path, "multi_node")["throughput over one node's"][:3].tolist() == [1, 1.67, 0.18]
+    assert "DOES NOT HOLD: the rates span" in concluded_from([(0.5, 32), (0.06, 64), (0.55, 64)])
 
 
 def test_large_batch_reports_every_epoch_and_counts_divergence_as_guessing(study, own_lines, tmp_path):
@@ -64,7 +83,8 @@ def test_large_batch_reports_every_epoch_and_counts_divergence_as_guessing(study
         "lr_scaling=none,lena accumulate=1,2 seed=1",
         "lr_scaling=linear accumulate=2 seed=1,2 lr=1e9",
     )
-    study(f"{own} {MNIST} dataset.samples=64 batch_size=8 epochs=2")
+    status, printed = study(f"{own} {MNIST} dataset.samples=64 batch_size=8 epochs=2")
+    assert_concluded(status, printed, "0 of 6 runs are different, or unchecked without diverging", claims=3)
     rows = table(tmp_path, "large_batch").set_index(["S", "scaling"])
     assert rows["updates"][[(2, "lena"), (4, "lena")]].tolist() == [8, 4]
     assert rows.loc[(4, "linear"), ["diverged", "test accuracy"]].tolist() == [2, "10.0% [10.0%, 10.0%]"]
@@ -73,7 +93,9 @@ def test_large_batch_reports_every_epoch_and_counts_divergence_as_guessing(study
 
 
 def test_adaptive_batch_times_each_arm_and_races_to_an_accuracy(study, tmp_path):
-    study(f"experiment=adaptive_batch {MNIST} model=convnet batch_size=8 steps=24 dataset.samples=400 seed=1")
+    line = f"experiment=adaptive_batch {MNIST} model=convnet batch_size=8 steps=24 dataset.samples=400 seed=1"
+    status, printed = study(line)
+    assert_concluded(status, printed, "0 of 2 correct runs are different or unchecked", claims=3)
     costs, race = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("statistics_cost", "time_to_accuracy"))
     records = [read_record(path.parent) for path in sorted(tmp_path.glob("*/run.json"))]
     assert costs["step over DDP's"].tolist() == [
