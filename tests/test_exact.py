@@ -123,6 +123,6 @@ def test_an_exact_exchange_is_held_to_the_last_bit(train):
 
 
 def test_a_gradient_past_the_range_ends_the_run_with_its_name(train):
-    record = train("reduction=exact lr=1000 steps=20").record
+    record = train("reduction=exact lr=1000 steps=20", fails=True).record
     assert record.status == "failed"
     assert "reduction=exact cannot sum the gradient of" in record.error

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -58,13 +57,12 @@ class Progress:
 
 @contextmanager
 def joined(job: Job, site: Site, rank: int) -> Iterator[None]:
-    # Longer than the launcher's, whose message is the clearer one.
-    world, patience = len(site.worker_hosts), timedelta(seconds=2 * job.config.timeout)
+    world = len(site.worker_hosts)
     store: dist.Store
     if site.store_port:
         listener = None if rank else site.store_descriptor
         store = dist.TCPStore(
-            site.addresses[0], site.store_port, world, not rank, patience, master_listen_fd=listener
+            site.addresses[0], site.store_port, world, not rank, PATIENCE, master_listen_fd=listener
         )
     else:
         store = dist.FileStore(str(site.scratch / "store"), world)

@@ -14,6 +14,7 @@ from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, varying
 from bench.report.summary import conflicts
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
+_RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
 # A machine's speed drifts, so launches in a row are more alike than chance. Where one side follows the
 # other, less is left to chance. Many launches span more drift, so they are merged, and still less is left.
 _CAUTION, _STRETCHES, _CAUTION_WHEN_MERGED = 5, 6, 20
@@ -125,7 +126,7 @@ def _early_gap(a: Run, b: Run, is_lossy: bool) -> str:
         a["lr_scaling"] in ("adascale", "lena") or a["warmup"] == "adaptive" or a["adaptive_batch"]
     )
     for column, words in ({"samples": "batches"} | ({} if follows_gradients else {"lr": "rates"})).items():
-        if not (alike := np.isclose(left[column], right[column], rtol=1e-9, atol=0)).all():
+        if not (alike := np.isclose(left[column], right[column], rtol=_RATE_TOLERANCE, atol=0)).all():
             return f"no: each follows its own reference, but their {words} differ at step {alike.argmin()}"
     gaps = (left["loss"] / right["loss"] - 1).abs()
     if gaps.iloc[0] > _FIRST_LOSS_TOLERANCE:
