@@ -252,7 +252,7 @@ def _shift(shift: Shift, origin: str) -> str:
     elif shift.rank is not None and shift.host and shift.ratio:
         why = f"In the slower part: {_straggler(Straggler(shift.rank, shift.host, shift.ratio))}"
     elif shift.cause == "rank" and origin != "local":
-        why = f"Rank {shift.rank}'s compute changed."
+        why = f"The version that recorded it blamed rank {shift.rank}, on less evidence than is needed now."
     return (
         f"From step {shift.step} on, a step took {1000 * shift.seconds_after:,.1f} ms and not "
         f"{1000 * shift.seconds_before:,.1f}, so the median mixes two speeds. {why}"
