@@ -60,7 +60,7 @@ def download(release: Release) -> bytes:
     tried = []
     for page in _pages(pip, release.project):
         try:
-            content = _fetch(release, page, pip.get("cert"))
+            content = _fetch(release, page, pip)
         except (OSError, ValueError, http.client.HTTPException) as error:
             tried.append(f"{_without_credentials(page)} ({getattr(error, 'reason', error)})")
             continue
@@ -101,7 +101,7 @@ def _pages(pip: dict[str, str], project: str) -> Iterator[str]:
         yield from (f"{as_url(index).rstrip('/')}/{project}/" for index in indexes)
 
 
-def _fetch(release: Release, page: str, certificates: str | None) -> bytes:
+def _fetch(release: Release, page: str, pip: dict[str, str]) -> bytes:
     login = urlsplit(page)
     page = _without_credentials(page)
 
@@ -110,8 +110,7 @@ def _fetch(release: Release, page: str, certificates: str | None) -> bytes:
         if login.username and urlsplit(url).netloc == urlsplit(page).netloc:
             token = base64.b64encode(unquote(f"{login.username}:{login.password or ''}").encode()).decode()
             request.add_unredirected_header("Authorization", f"Basic {token}")
-        context = ssl.create_default_context(cafile=certificates)
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS, context=context) as response:
+        with _opener(pip, url).open(request, timeout=_TIMEOUT_SECONDS) as response:
             return response.read(), response.url
 
     if login.scheme == "file" and (folder := Path(unquote(login.path))).is_dir():
@@ -127,6 +126,22 @@ def _fetch(release: Release, page: str, certificates: str | None) -> bytes:
         if urlsplit(link).path.endswith(release.file_name):
             return get(urljoin(base, link).partition("#")[0])[0]
     raise FileNotFoundError("not listed")
+
+
+def _opener(pip: dict[str, str], url: str) -> urllib.request.OpenerDirector:
+    """With pip's proxy and certificates. Even a host that is only trusted must give the right hash."""
+    context = ssl.create_default_context()
+    bundles = (pip.get("cert"), os.environ.get("REQUESTS_CA_BUNDLE"), os.environ.get("CURL_CA_BUNDLE"))
+    for path in (Path(bundle).expanduser() for bundle in bundles if bundle):
+        context.load_verify_locations(*((None, path) if path.is_dir() else (path, None)))
+    if "client-cert" in pip:
+        context.load_cert_chain(Path(pip["client-cert"]).expanduser())
+    if {urlsplit(url).netloc, urlsplit(url).hostname} & set(pip.get("trusted-host", "").split()):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    proxies = dict.fromkeys(("http", "https"), pip["proxy"]) if pip.get("proxy") else None
+    return urllib.request.build_opener(
+        urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=context)
+    )
 
 
 def _without_credentials(url: str) -> str:
