@@ -1,6 +1,7 @@
 """What differs between computing on a CPU and on a GPU: the random state, the clock, and pinned memory."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -54,20 +55,27 @@ def pinned_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
 
 
-def start_copy(target: Tensor, source: Tensor) -> Callable[[], object]:
-    """From a GPU to pinned memory. Returns a function that waits for it, in any thread."""
-    target.copy_(source, non_blocking=True)
-    done = torch.cuda.Event(blocking=True)
-    done.record()
-    return done.synchronize
+def copy_aside(target: Tensor, source: Tensor, after: Callable[[], object]) -> Callable[[], None]:
+    """From a GPU to pinned memory, once the work asked for so far is done and `after` has returned.
+
+    Call the result in another thread. It uses a stream of its own, so compute waits neither for the copy
+    nor for a collective that `after` waits for.
+    """
+    ready, stream = torch.cuda.Event(), _side_stream(source.device)
+    ready.record()
+
+    def copy() -> None:
+        with torch.cuda.device(source.device), torch.cuda.stream(stream):
+            stream.wait_event(ready)
+            after()
+            target.copy_(source, non_blocking=True)
+            done = torch.cuda.Event(blocking=True)
+            done.record()
+        done.synchronize()
+
+    return copy
 
 
-def use_gpu(uuid: str, deterministic: bool, tf32: bool) -> None:
-    visible = [str(torch.cuda.get_device_properties(n).uuid) for n in range(torch.cuda.device_count())]
-    torch.cuda.set_device(visible.index(uuid))
-    torch.backends.cudnn.benchmark = not deterministic
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
-    torch.backends.cudnn.conv.fp32_precision = "tf32" if tf32 else "ieee"  # type: ignore[attr-defined]
-    # An operation with no such kernel still runs, and the checker measures how much it varies.
-    torch.use_deterministic_algorithms(deterministic, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)

@@ -1,10 +1,13 @@
 """`python -m bench doctor`: what this machine can run, and the fix for what it cannot."""
 
+import io
 import shutil
 import socket
+import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,6 +15,7 @@ import torch.distributed as dist
 from bench.backends.byteps import builder, source, toolchain
 from bench.backends.byteps.cuda import find_cuda
 from bench.backends.registry import backend_for
+from bench.config.compose import compose
 from bench.config.links import Link
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure
@@ -21,12 +25,14 @@ from bench.launch.cluster.membership import Membership
 from bench.launch.emulated.network import emulated_network
 from bench.launch.job import prepare
 from bench.launch.placement import place, this_machine
+from bench.launch.run import execute
 from bench.launch.scratch import SHARED_MEMORY
 from bench.lifetime import in_child
 from bench.workloads import download
 from bench.workloads.datasets import load_data
 
 _AMPLE_SHARED_MEMORY = 256e6
+_LONGEST_WAIT = 60
 
 
 def examine(config: Config, membership: Membership | None, build: bool) -> Exit:
@@ -38,6 +44,7 @@ def examine(config: Config, membership: Membership | None, build: bool) -> Exit:
         "torch": (_torch, True),
         # An image may be built for GPUs on a machine that has none.
         "GPUs": (lambda: _gpus(config), (on_gpu and not build) or config.transport in ("nccl", "mpi")),
+        "training": (lambda: "not tried" if status or build else _training(config), True),
         "compiler": (_compiler, needs_byteps and not builder.Build(cuda=needs_cuda).folder.exists()),
         "BytePS": (lambda: _byteps(config, build, cuda=False), needs_byteps),
         "BytePS, CUDA": (lambda: _byteps(config, build and on_gpu, cuda=True), needs_cuda),
@@ -88,10 +95,35 @@ def _gpus(config: Config) -> str:
             f"CUDA {torch.version.cuda}, and that CUDA_VISIBLE_DEVICES does not hide it."
         )
     placement = place(config, config.launcher, [machine] * config.world_size)
+    if placement.notes and not placement.gpus:
+        raise BadInput(" ".join(placement.notes))
     names, shared = ", ".join(gpu.name for gpu in machine.gpus), ", shared" * placement.shares_gpus
     return (
         f"{names}; {config.world_size} ranks would use {placement.device}{shared} over {placement.transport}"
     )
+
+
+def _training(config: Config) -> str:
+    """A real run, with a rank on each GPU that these settings could use, and otherwise two on the CPU."""
+    machine = this_machine()
+    on_gpu = place(config, config.launcher, [machine] * config.world_size).gpus
+    ranks = sum(not gpu.obstacle for gpu in machine.gpus) if on_gpu else 2
+    transport = config.transport if config.transport in ("gloo", "nccl") else "auto"  # MPI needs its launcher
+    line = f"backend=allreduce nodes=1 nproc_per_node={ranks} transport={transport} timeout={_LONGEST_WAIT}"
+    job = prepare(
+        compose([*line.split(), f"device={'cuda' if on_gpu else 'cpu'}", "steps=2", "dataset.test_samples=0"])
+    )
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, redirect_stderr(io.StringIO()):
+        record = execute(job, Path(scratch))
+    what = f"{ranks} {job.placement.device.upper()} rank{'s' * (ranks > 1)} over {job.placement.transport}"
+    if not record.agrees:
+        why = (
+            record.finding.message
+            if record.finding
+            else (record.error or record.status).partition(" Its log")[0]
+        )
+        raise BadInput(f"Two steps on {what} went wrong: {why} For the logs, run: python -m bench {line}")
+    return f"{what} ran their kernels and all-reduced their gradients correctly"
 
 
 def _compiler() -> str:

@@ -1,11 +1,13 @@
 """The backends' own groups of ranks."""
 
+import ctypes
 import os
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
 
+import torch
 import torch.distributed as dist
 
 # The launcher ends a run that makes no progress, and says why. A collective's own limit would be in its way.
@@ -17,6 +19,20 @@ def own_group(transport: str, ranks: range | None = None) -> dist.ProcessGroup:
     group = cast(dist.ProcessGroup, dist.new_group(list(ranks) if ranks else None, PATIENCE, transport))
     calm_event_threads()
     return group
+
+
+def finalize_mpi() -> None:
+    """torch would do so as the process exits, but a worker skips that, and mpirun then fails the job."""
+    dist.destroy_process_group()
+    library, is_initialized = _mpi_library(), ctypes.c_int()
+    library.MPI_Initialized(ctypes.byref(is_initialized))
+    if is_initialized:
+        library.MPI_Finalize()
+
+
+def _mpi_library() -> ctypes.CDLL:
+    """A name is also looked up in what a library links, and so in the very MPI that torch was built with."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def calm_event_threads() -> None:

@@ -42,21 +42,22 @@ class Series:
 
     def many(self, jobs: Jobs, kind: Kind, name: str) -> tuple[Path, list[Run], Exit]:
         """The sweep's folder, its runs, and the status for whatever could not be run."""
-        refusal = None
-        try:
-            for job in {job.backend.runtime: job for _, job in jobs}.values():
+        refusals = {}
+        for runtime, job in {job.backend.runtime: job for _, job in jobs}.items():
+            try:
                 self.launcher.build(job)
-        except BadInput as error:  # BytePS cannot be built here; the other backends still work
-            if all(job.backend.runtime for _, job in jobs):
-                raise
-            refusal = error
+            except BadInput as error:  # this BytePS cannot be built here; the other runs still work
+                refusals[runtime] = error
+        refused = sum(job.backend.runtime in refusals for _, job in jobs)
+        if refused == len(jobs):
+            raise next(iter(refusals.values()))
         folder = self.resuming or _new_folder(jobs[0][1].config, name)
-        runs, left_undone = [], Exit.BAD_INPUT if refusal else Exit.DONE
+        runs, left_undone = [], Exit.BAD_INPUT if refusals else Exit.DONE
         with held(folder, records.SWEEP_TABLE, again=bool(self.resuming)):
             write_sweep(folder, kind, [variant for variant, _ in jobs])
             try:
                 for number, (variant, job) in enumerate(launches := _interleaved(jobs)):
-                    if refusal and job.backend.runtime:
+                    if job.backend.runtime in refusals:
                         continue
                     if not self.launcher.is_whole():
                         raise RunFailure("A host is gone, so the other runs cannot start.")
@@ -75,9 +76,9 @@ class Series:
                 left_undone = Exit.FAILED
             finally:
                 summary.sweep_figures(runs).to_csv(folder / records.SWEEP_TABLE, index=False)
-        if refusal:
-            count = sum(bool(job.backend.runtime) for _, job in jobs)
-            tell(f"error: {count} of {len(jobs)} runs could not start. {refusal}")
+        if refusals:
+            reasons = " ".join(dict.fromkeys(map(str, refusals.values())))
+            tell(f"error: {refused} of {len(jobs)} runs could not start. {reasons}")
         return folder, runs, left_undone
 
     def _finished(self, job: Job, folder: Path, title: str, varied: tuple[str, ...]) -> Run:

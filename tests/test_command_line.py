@@ -8,11 +8,13 @@ import pty
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import ROOT, lockstep, run_command, start_command, with_small_disk
 
 import bench
+from bench.backends.manual import TorchTransport
 from bench.config.schema import Config, keys
 
 
@@ -100,7 +102,9 @@ def test_doctor_names_each_lack_and_fails_only_for_what_the_settings_need(tmp_pa
     status, printed = run_command("doctor", cwd=tmp_path)
     rows = {line[9:23].strip(): line for line in printed.splitlines()}
     assert status == 0
-    assert all(rows[name].startswith("ok") for name in ("torch", "namespaces", "interface", "data"))
+    assert all(
+        rows[name].startswith("ok") for name in ("torch", "training", "namespaces", "interface", "data")
+    )
     assert rows["compiler"].startswith("lacking")
     assert rows["GPUs"].startswith("lacking")
 
@@ -119,6 +123,12 @@ def test_doctor_names_each_lack_and_fails_only_for_what_the_settings_need(tmp_pa
     for fix in ("apt install g++", "Use one of: lo", "Point data_dir", "--shm-size"):
         assert fix in printed
     assert not list(tmp_path.iterdir())
+
+
+def test_doctor_finds_a_collective_that_sums_wrongly(tmp_path, monkeypatch):
+    monkeypatch.setattr(TorchTransport, "start_sum", lambda *_: SimpleNamespace(wait=lambda: None))
+    status, printed = run_command("doctor", cwd=tmp_path)
+    assert (status, "PROBLEM  training" in printed, "nothing was exchanged" in printed) == (2, True, True)
 
 
 def test_doctor_refuses_what_the_run_would(tmp_path):

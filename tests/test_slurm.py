@@ -114,3 +114,19 @@ def test_the_sbatch_example_is_cancelled_cleanly_and_carried_on(slurm, train, tm
     record = records.read_record(folder)
     assert record.resumed[0].step >= 20
     assert record.weights_sha256 == train(line).record.weights_sha256
+
+
+@pytest.mark.parametrize(("typed", "launcher"), [("", "local"), ("srun --overlap -n2", "slurm")])
+def test_a_command_typed_into_an_interactive_shell_does_not_wait_for_its_tasks(
+    slurm, tmp_path, typed, launcher
+):
+    command = f"{typed} python -m bench steps=2 timeout=30 dataset.test_samples=0 out=out; exit $?"
+    ours, theirs = os.openpty()
+    # As a shell that reads commands would, the tasks without a terminal end at once.
+    shell = ("bash", "-c", f"[ -t 0 ] || exit 0; {command}")
+    job = slurm(
+        "srun", "-N1", "-n2", "--pty", *shell, cwd=tmp_path, stdin=theirs, stdout=theirs, stderr=theirs
+    )
+    assert job.wait(300) == 0, os.read(ours, 9999)
+    record = records.read_record(tmp_path / "out")
+    assert (record.environment["launcher"], record.verdict) == (launcher, "identical")

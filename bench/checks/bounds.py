@@ -41,6 +41,7 @@ class Promise:
     error_feedback: bool = False
     projects: bool = False  # delivers an orthogonal projection of the mean
     traffic: float = 0  # whole gradients that all ranks must send in a step
+    product_roundoff: float = 0  # where a GPU's products are coarser than `dtype`
     over_tcp: bool = True  # and so the kernel counts them
 
     @property

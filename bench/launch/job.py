@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
@@ -51,6 +51,7 @@ class Job:
     links: Sequence[Link]
     link_changes: Sequence[LinkChange]
     pace_changes: Sequence[PaceChange]
+    code: Mapping[str, str | None]  # the hash of each factory's module
 
     @property
     def worker_hosts(self) -> tuple[int, ...]:
@@ -98,9 +99,15 @@ class Job:
 
 
 def prepare(
-    config: Config, load: Load = load_data, cluster: tuple[str, Sequence[Machine]] | None = None
+    config: Config,
+    load: Load = load_data,
+    cluster: tuple[str, Sequence[Machine]] | None = None,
+    rank: int = 0,
 ) -> Job:
-    """`cluster` names the launcher that started the ranks, and gives each one's machine."""
+    """`cluster` names the launcher that started the ranks, and gives each one's machine.
+
+    The user's code is tried on the GPU of `rank`, which must be on this machine.
+    """
     if platform.system() != "Linux":
         raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
     if config.interface not in (None, "lo") and not cluster:
@@ -110,14 +117,16 @@ def prepare(
         )
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
     launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
-    placement = place(config, launcher, machines[:1] if backend_for(config).single_process else machines)
+    placement = place(config, launcher, machines, backend_for(config).single_process)
     workload = Workload.of(config, load(config.dataset, config.data_dir), on_gpu=bool(placement.gpus))
     gpus = [gpu.uuid for gpu in placement.gpus]
     backend = backend_for(config, gpus)
     kind = AdaptivePlan if config.adaptive_batch else Plan if config.sampler == "seeded" else LoaderPlan
     plan = kind.of(config, len(workload.data.train))
     recipe = Recipe.of(config, plan.progress)
-    workload = tried(config, workload, backend, recipe, plan.step(0).batches[0], gpus[:1])
+    workload, code = tried(
+        config, workload, backend, recipe, plan.step(0).batches[0], placement.uuid_of(rank)
+    )
     if backend.keeps_residuals and workload.architecture.has_scalars:
         raise Inapplicable(
             f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
@@ -129,13 +138,15 @@ def prepare(
     links, changes = links_of(config, hosts), link_changes(config, len(hosts), plan.total_steps)
     _refuse_small_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
     if config.paced and not workload.timeline and not config.dry_run:
-        workload = workload.paced(timeline_for(config, workload, plan, gpus[:1]))
+        workload = workload.paced(timeline_for(config, workload, plan, placement.uuid_of(rank)))
     inject = injection(config, backend, workload, plan, recipe)
     if config.statistics == "adaptdl" and not config.dry_run:
         fetched(adaptdl.RELEASE)
     if links and not config.dry_run:
         _try_emulation()
-    return Job(config, backend, workload, plan, recipe, inject, placement, servers, links, changes, paces)
+    return Job(
+        config, backend, workload, plan, recipe, inject, placement, servers, links, changes, paces, code
+    )
 
 
 def remembering_loader() -> Load:

@@ -1,12 +1,10 @@
 """Record the timeline that a paced run replays."""
 
-from collections.abc import Sequence
-
 import torch
 
 from bench.config.schema import Config
-from bench.devices import use_gpu
 from bench.launch.allocator import keep_freed_memory
+from bench.launch.placement import take_device
 from bench.lifetime import in_child
 from bench.progress import tell
 from bench.timeline import Timeline
@@ -19,14 +17,14 @@ from bench.workloads.workload import Workload
 _known: dict[str, dict[float | None, Timeline]] = {}
 
 
-def timeline_for(config: Config, workload: Workload, plan: Plan, gpus: Sequence[str]) -> Timeline:
+def timeline_for(config: Config, workload: Workload, plan: Plan, gpu: str | None) -> Timeline:
     batch = plan.step(0).batches[0]
 
     def record() -> Timeline:
         torch.set_num_threads(config.threads)
         keep_freed_memory()
-        for uuid in gpus:
-            use_gpu(uuid, config.deterministic, config.tf32)
+        take_device(config, workload, gpu)
+        workload.open()
         model, tensors = workload.build_model(config.seed), workload.on_device(workload.load(batch))
         samples = len(batch.indices)
         return record_timeline(model, lambda: workload.loss(model, tensors), samples, workload.device)

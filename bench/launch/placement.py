@@ -5,22 +5,17 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
 from bench.config.schema import Config
 from bench.errors import BadInput
+from bench.gpus import NO_GPUS, Gpu, choose_kernels, use_gpu, visible_gpus
 from bench.launch import environment
-from bench.lifetime import in_child
-
-
-class Gpu(NamedTuple):
-    uuid: str
-    name: str
+from bench.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -39,21 +34,7 @@ class Machine:
 
 def this_machine() -> Machine:
     boot = hashlib.sha256(Path("/proc/sys/kernel/random/boot_id").read_bytes()).hexdigest()[:16]
-    gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return Machine(boot, environment.machine()["cpu"], sorted(os.sched_getaffinity(0)), gpus)
-
-
-@cache
-def visible_gpus(chosen: str | None) -> Sequence[Gpu]:
-    """Asked in a child, because CUDA does not work in a fork of a process that has touched it."""
-
-    def ask() -> list[Gpu]:
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return [
-            Gpu(str(found.uuid), found.name) for found in map(torch.cuda.get_device_properties, range(count))
-        ]
-
-    return in_child(ask) if torch.version.cuda and chosen != "" else []
+    return Machine(boot, environment.machine()["cpu"], sorted(os.sched_getaffinity(0)), visible_gpus())
 
 
 @dataclass(frozen=True)
@@ -62,6 +43,7 @@ class Placement:
     machines: Sequence[Machine]  # by worker process
     gpus: Sequence[Gpu]  # likewise; none on the CPU
     transport: str
+    notes: Sequence[str] = ()
 
     @property
     def device(self) -> str:
@@ -71,6 +53,9 @@ class Placement:
     def shares_gpus(self) -> bool:
         return len(set(self.gpus)) < len(self.gpus)
 
+    def uuid_of(self, process: int) -> str | None:
+        return self.gpus[process].uuid if self.gpus else None
+
     def crowding(self, threads: int) -> tuple[int, int]:
         """The busy threads and the cores of the machine that is shortest of cores."""
         ranks = Counter(machine.id for machine in self.machines)
@@ -78,23 +63,75 @@ class Placement:
         return max(((ranks[one] * threads, cores[one]) for one in ranks), key=lambda pair: pair[0] / pair[1])
 
 
-def place(config: Config, launcher: str, machines: Sequence[Machine]) -> Placement:
-    without = [rank for rank, machine in enumerate(machines) if not machine.gpus]
-    if without and config.device == "cuda":
-        asked, fix = (f"gpus={config.gpus}", "gpus=0") if config.gpus else ("device=cuda", "device=cpu")
-        whose = f" for rank {without[0]}" if len(without) < len(machines) else ""
-        raise BadInput(
-            f"{asked} cannot be used: torch finds no GPU{whose}. Use {fix}, or see python -m bench doctor."
+def place(
+    config: Config, launcher: str, machines: Sequence[Machine], single_process: bool = False
+) -> Placement:
+    """`machines` has each rank's. A single process gets the device that the ranks it plays would."""
+    gpus, notes = _gpus_for(config, launcher, machines, single_process)
+    if single_process:
+        machines, gpus = machines[:1], gpus[:1]
+    transport = _transport(config, launcher, gpus)
+    views = {(machine.id, frozenset(machine.gpus)) for machine in machines}
+    if transport == "nccl" and len(views) > len({machine.id for machine in machines}):
+        notes.append(
+            "Ranks on one machine see different GPUs, as under --gpus-per-task. NCCL may then fail with "
+            "'invalid device ordinal', or go through host memory. Use --gpus-per-node."
         )
-    if config.device == "auto" and 0 < len(without) < len(machines):
+    return Placement(launcher, machines, gpus, transport, notes)
+
+
+def take_device(config: Config, workload: Workload, uuid: str | None) -> None:
+    """In a process that is about to compute, before any of the user's code runs there."""
+    if uuid is None:
+        os.environ.update(NO_GPUS)
+        return
+    use_gpu(uuid)
+    # Our own models have no attention, and gain nothing by strictness.
+    strictly = workload.is_foreign and not workload.architecture.nondeterministic_op
+    choose_kernels(deterministic=config.deterministic, strictly=strictly, tf32=config.tf32)
+
+
+def _gpus_for(
+    config: Config, launcher: str, machines: Sequence[Machine], single_process: bool
+) -> tuple[list[Gpu], list[str]]:
+    """Each rank's, or none; and why a GPU that is there goes unused."""
+    is_free = config.device == "auto"
+    # Ranks that wait, or that stand for hosts of their own, would only queue for a GPU.
+    if config.device == "cpu" or (
+        is_free and config.transport != "nccl" and (config.paced or launcher == "emulated")
+    ):
+        return [], []
+    usable = [[gpu for gpu in machine.gpus if not gpu.obstacle] for machine in machines]
+    without = [rank for rank, gpus in enumerate(usable) if not gpus]
+    if 0 < len(without) < len(machines) and is_free:
         raise BadInput(
             f"device=auto is unclear: rank {without[0]} has no GPU, and others do. Use device=cpu."
         )
-    gpus, before = [], Counter[str]()
-    for machine in machines if config.device != "cpu" and not without else ():
-        gpus.append(machine.gpus[before[machine.id] % len(machine.gpus)])
-        before[machine.id] += 1
-    return Placement(launcher, machines, gpus, _transport(config, launcher, gpus))
+    gpus = [] if without else _dealt(usable)
+    if without and machines[without[0]].gpus:
+        obstacle = machines[without[0]].gpus[0].obstacle
+    elif without:
+        whose = f" for rank {without[0]}" if len(without) < len(machines) else ""
+        obstacle = "" if is_free else f"torch finds no GPU{whose}"
+    elif (is_free or not single_process) and (
+        shared := [g for g in gpus if g.is_exclusive and gpus.count(g) > 1]
+    ):
+        obstacle = f"{gpus.count(shared[0])} ranks would share {shared[0].name}, which is in exclusive mode"
+    else:
+        return gpus, []
+    if is_free:
+        return [], [f"device=auto took the CPU: {obstacle}."] if obstacle else []
+    asked, fix = (f"gpus={config.gpus}", "gpus=0") if config.gpus else ("device=cuda", "device=cpu")
+    raise BadInput(f"{asked} cannot be used: {obstacle}. Use {fix}, or see python -m bench doctor.")
+
+
+def _dealt(usable: Sequence[Sequence[Gpu]]) -> list[Gpu]:
+    """Each rank takes the least used of those that it sees. A rank with less choice goes first."""
+    users, chosen = Counter[Gpu](), {}
+    for rank in sorted(range(len(usable)), key=lambda rank: len(usable[rank])):
+        chosen[rank] = min(usable[rank], key=users.__getitem__)
+        users[chosen[rank]] += 1
+    return [chosen[rank] for rank in range(len(usable))]
 
 
 def _transport(config: Config, launcher: str, gpus: Sequence[Gpu]) -> str:

@@ -12,9 +12,7 @@ import pandas as pd
 from bench.analysis.steps import Hosts, find_shift, find_straggler, percentiles
 from bench.backends.base import Site
 from bench.config.fields import to_fields
-from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, listed
-from bench.factories import Factory, factory_of
 from bench.faults.catalogue import FAULTS
 from bench.launch import environment
 from bench.launch.job import Job
@@ -55,7 +53,7 @@ def opening_record(job: Job, site: Site, built: dict[str, Any]) -> Record:
         },
         "settings": environment.settings({**os.environ, **worker.environment}),
         "byteps": None,
-        "code": {own.key: own.sha256() for own in _factories(config)},
+        "code": dict(job.code),
     }
     return Record(
         config=anonymous(to_fields(config)),
@@ -67,13 +65,11 @@ def opening_record(job: Job, site: Site, built: dict[str, Any]) -> Record:
     )
 
 
-def _factories(config: Config) -> list[Factory]:
-    found = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
-    return [factory for factory in found if factory]
-
-
 def _caveats(job: Job, facts: Mapping[str, Any]) -> Iterator[str]:
     config, placement, nodes = job.config, job.placement, len(set(job.worker_hosts))
+    yield from placement.notes
+    if operation := job.workload.architecture.nondeterministic_op:
+        yield f"{operation} has no deterministic kernel, so bits may vary, and attention's too."
     if facts["crowded"]:
         busy, cores = placement.crowding(config.threads)
         yield f"{busy} busy threads shared {cores} cores: the speed is the CPU's, not the backend's."

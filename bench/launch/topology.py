@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bench.backends.base import Runtime, Site
+from bench.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.launch import allocator
 from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of
 from bench.launch.job import Job
@@ -80,6 +81,7 @@ def processes_of(
 
 
 def _gpu_variables(site: Site) -> dict[str, str]:
-    """The user's own settings win. cuBLAS is deterministic only with a fixed workspace."""
-    defaults = {"NCCL_SOCKET_IFNAME": f"={site.interface}", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-    return {name: os.environ.get(name, value) for name, value in defaults.items() if site.gpus}
+    if not site.gpus:
+        return NO_GPUS
+    defaults = {"NCCL_SOCKET_IFNAME": f"={site.interface}", **FIXED_WORKSPACE}  # the user's own settings win
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -1,12 +1,14 @@
 """Code that is not ours is tried in a child, so that a mistake in it is bad input and no failed run."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -16,10 +18,11 @@ from bench.backends.base import Attach, Backend, Wiring
 from bench.backends.tensors import trainable
 from bench.checks.fingerprints import fingerprints
 from bench.checks.model_copy import ModelCopy
-from bench.config.schema import Config
-from bench.devices import use_gpu
+from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, in_words, listed
-from bench.factories import blaming, kind_of
+from bench.factories import blaming, factory_of, kind_of
+from bench.gpus import visible_gpus
+from bench.launch.placement import take_device
 from bench.lifetime import in_child
 from bench.state.attributes import Attributes
 from bench.state.buffers import Buffers
@@ -32,6 +35,9 @@ from bench.workloads.workload import Workload
 _PASSES = (True, False, False, True)
 _RATE = 1e-4
 _MOST_NAMES = 3
+# A GPU's kernels may vary, so there a repeated pass need only give the gradients' norms this closely.
+_TOLERANCE_ON_GPUS = 0.05
+_NO_SUCH_KERNEL = re.compile(r"(\S+) does not have a deterministic implementation")
 _UNREPEATABLE = (
     "gives another gradient when a pass is repeated, so no step could be replayed. Look for randomness that "
     "no seed fixes, or state in a Python generator or another library's object; or use check=none."
@@ -43,31 +49,33 @@ _UNCOPYABLE = (
 
 
 def tried(
-    config: Config,
-    workload: Workload,
-    backend: Backend,
-    recipe: Recipe,
-    batch: MicroBatch,
-    gpus: Sequence[str],
-) -> Workload:
-    """`workload`, with what the trial showed of its model."""
+    config: Config, workload: Workload, backend: Backend, recipe: Recipe, batch: MicroBatch, gpu: str | None
+) -> tuple[Workload, dict[str, str | None]]:
+    """`workload`, with what the trial showed of its model; and the hash of each factory's module."""
 
-    def trial(workload: Workload) -> tuple[dict[str, Any], tuple[str, ...]]:
-        for uuid in gpus:
-            use_gpu(uuid, config.deterministic, config.tf32)
+    def trial(workload: Workload) -> tuple[dict[str, Any], tuple[str, ...], dict[str, str | None]]:
+        take_device(config, workload, gpu)
         trial = _Trial(config, workload, backend, recipe, batch)
-        return trial.traits(), trial.workload.objective.keywords
+        return trial.traits(), trial.workload.objective.keywords, {f.key: f.sha256() for f in factories}
 
     if not (workload.is_foreign or backend.plug_in):
-        return workload
-    traits, keywords = in_child(partial(trial, workload))
-    if not traits.get("builds_anew", True):  # the second call may have changed the first model
-        workload = replace(workload, architecture=replace(workload.architecture, builds_anew=False))
-        traits, keywords = in_child(partial(trial, workload))
-    architecture = replace(workload.architecture, **traits)
-    return replace(
-        workload, architecture=architecture, objective=replace(workload.objective, keywords=keywords)
-    )
+        return workload, {}
+    found = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
+    factories = [factory for factory in found if factory]
+    for factory in factories if not visible_gpus() else ():
+        factory.imported()  # once, for the trial and all ranks
+    while True:
+        try:
+            traits, keywords, code = in_child(partial(trial, workload))
+        except BadInput as error:
+            if workload.architecture.nondeterministic_op or not (
+                lacking := _NO_SUCH_KERNEL.search(str(error))
+            ):
+                raise
+            traits = {"nondeterministic_op": lacking[1]}
+        workload = replace(workload, architecture=replace(workload.architecture, **traits))
+        if not traits.keys() & {"builds_anew", "nondeterministic_op"}:  # after these the trial starts again
+            return replace(workload, objective=replace(workload.objective, keywords=keywords)), code
 
 
 @dataclass
@@ -84,6 +92,7 @@ class _Trial:
         self._with_loss = self._name + (
             f" with loss.factory={config.loss.factory}" if config.loss.factory else ""
         )
+        self.workload.open()
         with blaming(f"{self._name} cannot be built", "Mend that, or model.args"):
             self._model = self.workload.build_model(config.seed)
         _refuse_odd_parameters(self._name, self._model)
@@ -98,9 +107,11 @@ class _Trial:
         if config.check != "none" and workload.may_keep_state:
             with blaming(f"{self._name} cannot be made a second time, for the replay", "Use check=none"):
                 copy = ModelCopy(model, attributes, workload, config.seed)
-            if not set(model.modules()).isdisjoint(m for m in copy.model.modules() if list(m.parameters())):
-                return {"builds_anew": False}
-        self._train(attributes, copy if workload.device.name == "cpu" else None)
+            if workload.architecture.builds_anew and not set(model.modules()).isdisjoint(
+                m for m in copy.model.modules() if list(m.parameters())
+            ):
+                return {"builds_anew": False}  # and the second call may have changed the first model
+        self._train(attributes, copy)
         if not workload.timeline:
             with self._blaming_the_model():
                 workload.accuracy(model, min(2, len(workload.data.test)), True, lambda: None)
@@ -133,7 +144,7 @@ class _Trial:
             self._refuse_odd_gradients(named)
             self._writes |= weights != fingerprints(model.parameters())
             for gradient, reason in expected:
-                if gradient != fingerprints(p.grad for p in model.parameters()):
+                if not self._are_alike(gradient, self._gradient_of(model)):
                     raise BadInput(f"{self._with_loss} {reason}")
             torch.optim.SGD(parameters, _RATE).step()
             model.zero_grad()
@@ -151,7 +162,7 @@ class _Trial:
                     self._backward(copy.model)
                 except Exception as error:  # if the model itself raises too, that is reported first
                     return error
-            found = fingerprints(p.grad for p in copy.model.parameters())
+            found = self._gradient_of(copy.model)
             copy.model.zero_grad()
             return found
 
@@ -176,6 +187,18 @@ class _Trial:
             )
             found.append((gradient(lambda: copy.attributes.apply(attributes.changes(snapshot))), reason))
         return found
+
+    def _gradient_of(self, model: nn.Module) -> Any:
+        gradients = [parameter.grad for parameter in model.parameters()]
+        if self.workload.device.name == "cpu":
+            return fingerprints(gradients)
+        return np.array([0 if gradient is None else float(gradient.norm()) for gradient in gradients])
+
+    def _are_alike(self, replayed: Any, seen: Any) -> bool:
+        if isinstance(replayed, np.ndarray):
+            allowed = _TOLERANCE_ON_GPUS * np.linalg.norm(seen)
+            return not np.linalg.norm(replayed - seen) > allowed
+        return not isinstance(replayed, Exception) and replayed == seen
 
     def _backward(self, model: Callable[..., Any]) -> bool:
         """Returns whether it drew random numbers."""

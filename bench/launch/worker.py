@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,16 +16,16 @@ from torch import nn
 
 from bench.backends.base import KeepsResiduals, Site
 from bench.backends.tensors import trainable
-from bench.checks.bounds import COMPRESSIONS, Promise
+from bench.checks.bounds import COMPRESSIONS, Promise, unit_roundoff
 from bench.checks.checker import Checker
 from bench.checks.reference import Reference
-from bench.devices import use_gpu
 from bench.errors import RunFailure
-from bench.groups import PATIENCE, calm_event_threads, own_group
+from bench.groups import PATIENCE, calm_event_threads, finalize_mpi, own_group
 from bench.launch.allocator import keep_freed_memory
 from bench.launch.emulated.network import Network
 from bench.launch.job import Job
 from bench.launch.observers import company_for
+from bench.launch.placement import take_device
 from bench.launch.processes import Outbox
 from bench.peers import gather_json, talking_on
 from bench.records import TRACE, Finding, Status, StepRow, Verdict, append_steps
@@ -66,19 +65,17 @@ def joined(job: Job, site: Site, rank: int) -> Iterator[None]:
         )
     else:
         store = dist.FileStore(str(site.scratch / "store"), world)
-    meet = partial(dist.init_process_group, store=store, rank=rank, world_size=world, timeout=PATIENCE)
-    side = None
-    if job.backend.plug_in:  # its collectives take the default group, which must be on the real link
-        meet(job.placement.transport)
-        os.environ["GLOO_SOCKET_IFNAME"] = site.side_interface
-        side = own_group("gloo")
-    else:
-        os.environ["GLOO_SOCKET_IFNAME"] = site.side_interface
-        meet("gloo")
-        calm_event_threads()
+    os.environ["GLOO_SOCKET_IFNAME"] = site.side_interface
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=PATIENCE)
+    calm_event_threads()
+    side = dist.group.WORLD
     os.environ["GLOO_SOCKET_IFNAME"] = site.interface  # for the backend's own groups
+    if job.backend.plug_in:  # its collectives take the default group, which must be on the real link
+        dist.group.WORLD = own_group(job.placement.transport)
     with talking_on(side):
         yield
+    if job.placement.transport == "mpi":
+        finalize_mpi()
 
 
 def work(job: Job, site: Site, network: Network | None, folder: Path, rank: int, send: Outbox) -> None:
@@ -86,8 +83,8 @@ def work(job: Job, site: Site, network: Network | None, folder: Path, rank: int,
     config, workload, parts = job.config, job.workload, job.parts(rank)
     torch.set_num_threads(config.threads)
     keep_freed_memory()
-    if site.gpus:
-        use_gpu(site.gpus[rank], config.deterministic, config.tf32)
+    take_device(config, workload, job.placement.uuid_of(rank))
+    workload.open()
     # Early, because it may fork, which is unsafe once the backends' threads run.
     pinned = config.pin_memory and bool(site.gpus)
     data = feed(workload, parts.plan, parts.wiring.ranks, config.loader_workers, pinned)
@@ -207,12 +204,21 @@ def _reference(job: Job) -> Reference:
         # At rank 2 torch uses Gram-Schmidt, which loses orthogonality on a gradient of rank 1.
         projects=job.backend.keeps_residuals and config.backend.powersgd_rank != 2,
         traffic=job.backend.traffic(config.ranks_per_node),
+        product_roundoff=_product_roundoff(job),
         over_tcp=job.placement.transport == "gloo",
     )
     every_step = config.check == "every_step"
     return Reference(
         job.workload, job.plan, job.recipe, promise, config.seed, every_step, config.expected_causes
     )
+
+
+def _product_roundoff(job: Job) -> float:
+    if not job.placement.gpus:
+        return 0
+    if job.workload.autocast:
+        return unit_roundoff(job.workload.autocast)
+    return unit_roundoff(torch.float16) if job.config.tf32 else 0  # TF32 has as many digits
 
 
 def _peak_memory() -> int:

@@ -90,6 +90,7 @@ class Architecture:
     from_factory: bool = False
     builds_anew: bool = True  # two calls of the factory share no layer
     writes_parameters: bool = False  # in the forward pass
+    nondeterministic_op: str | None = None  # the first for which a GPU has no deterministic kernel
 
 
 MODELS = {

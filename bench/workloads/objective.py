@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.workloads.data import Batch
+from bench.factories import Factory
+from bench.workloads.data import Batch, seed_everything
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _IGNORED = -100  # as in torch's cross_entropy
@@ -17,9 +18,26 @@ _IGNORED = -100  # as in torch's cross_entropy
 
 @dataclass(frozen=True)
 class Objective:
-    own_loss: Callable[[Any, Any], Tensor] | None = None
+    factory: Factory | None = None  # of the user's loss
+    seed: int = 0
     # The keys of a dict that the model takes by name. With none, it takes the dict whole.
     keywords: tuple[str, ...] = ()
+    _made: list[Callable[[Any, Any], Tensor]] = field(default_factory=list)
+
+    @property
+    def own_loss(self) -> Callable[[Any, Any], Tensor] | None:
+        return self._made[0] if self.factory else None
+
+    def open(self) -> None:
+        if self.factory and not self._made:
+            seed_everything(self.seed)
+            if not callable(loss := self.factory()) or (
+                isinstance(loss, nn.Module) and list(loss.parameters())
+            ):
+                raise self.factory.wrong(
+                    loss, "a function of (output, target), and any parameters belong in the model"
+                )
+            self._made.append(loss)
 
     def suited_to(self, model: nn.Module, batch: Batch) -> Self:
         inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
@@ -40,8 +58,8 @@ class Objective:
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         output = self.output(model, batch)
-        if self.own_loss:
-            return self.own_loss(output, batch[-1] if isinstance(batch, list | tuple) else batch)
+        if (loss := self.own_loss) is not None:
+            return loss(output, batch[-1] if isinstance(batch, list | tuple) else batch)
         if (own := _models_loss(output)) is not None:
             return own
         if (pair := _scores_and_labels(output, batch)) is None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput
 from bench.factories import Factory, blaming
+from bench.gpus import visible_gpus
+from bench.lifetime import in_child
+from bench.state.tensors import host_bytes
 from bench.workloads.data import Batch, mapped, refuse_too_many, seed_everything, tensors_in
 
 _SAMPLES_HASHED = 32
@@ -33,6 +36,43 @@ class _Part:
 
 @dataclass(frozen=True)
 class OwnData:
+    """Where there are GPUs, the launcher learns only these facts, and each rank calls the factory itself."""
+
+    factory: Factory
+    config: DatasetConfig
+    train: range
+    test: range
+    classes: int | None
+    shape: tuple[int, ...]
+    sha256: str
+    _samples: list["_Samples"] = field(default_factory=list)  # once this process has them
+
+    @classmethod
+    def of(cls, factory: Factory, config: DatasetConfig) -> "OwnData":
+        def made() -> "OwnData":
+            found = _Samples.of(factory, config)
+            counts = range(len(found.train)), range(len(found.test))
+            return cls(factory, config, *counts, found.classes, found.shape, found.sha256, [found])
+
+        return in_child(lambda: replace(made(), _samples=[])) if visible_gpus() else made()
+
+    def open(self) -> None:
+        if not self._samples:
+            if (found := _Samples.of(self.factory, self.config)).sha256 != self.sha256:
+                raise BadInput(
+                    f"{self.factory} gives other samples each time it is called, so the ranks would not "
+                    "agree. Draw only from torch's, numpy's or Python's global generator."
+                )
+            self._samples.append(found)
+
+    def batch(
+        self, indices: NDArray[np.int64], *, test: bool, seed: int, dtype: torch.dtype, augment: str
+    ) -> Batch:
+        return self._samples[0].batch(indices, test=test, seed=seed, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class _Samples:
     factory: Factory
     train: _Part
     test: _Part
@@ -87,9 +127,7 @@ class OwnData:
         """Of its sizes and of a few samples spread over it: reading all might take hours."""
         return self._digest()
 
-    def batch(
-        self, indices: NDArray[np.int64], *, test: bool, seed: int, dtype: torch.dtype, augment: str = "none"
-    ) -> Batch:
+    def batch(self, indices: NDArray[np.int64], *, test: bool, seed: int, dtype: torch.dtype) -> Batch:
         samples = (self.test if test else self.train).samples
         seed_everything(seed ^ _OTHER_STREAM)
         batch = getattr(samples, "collate_fn", default_collate)(
@@ -105,5 +143,5 @@ class OwnData:
                 with blaming(f"{self.factory} gave no batch", fix):
                     batch = self.batch(np.array(indices), test=bool(test), seed=0, dtype=torch.float64)
                     for tensor in tensors_in(batch):
-                        digest.update(tensor.numpy().tobytes())
+                        digest.update(host_bytes(tensor).data)
         return digest.hexdigest()

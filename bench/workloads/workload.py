@@ -19,6 +19,7 @@ from bench.workloads.data import Batch, Data, mapped, seed_everything, tensors_i
 from bench.workloads.images import Images
 from bench.workloads.models import Architecture
 from bench.workloads.objective import Objective
+from bench.workloads.own_data import OwnData
 from bench.workloads.own_models import architecture_of
 from bench.workloads.paced import PacedModel
 from bench.workloads.plan import MicroBatch
@@ -58,9 +59,15 @@ class Workload:
     @property
     def is_foreign(self) -> bool:
         """Whether any of it is code that is not ours."""
-        return bool(self.architecture.is_foreign or self.objective.own_loss) or not isinstance(
+        return bool(self.architecture.is_foreign or self.objective.factory) or not isinstance(
             self.data, Images
         )
+
+    def open(self) -> None:
+        """Make the user's data and loss, in a process that has taken its device and will use them."""
+        if isinstance(self.data, OwnData):
+            self.data.open()
+        self.objective.open()
 
     def paced(self, timeline: Timeline) -> Self:
         stand_in = Architecture(lambda shape, classes: PacedModel(timeline, self.dtype))
@@ -91,7 +98,7 @@ class Workload:
     @property
     def may_keep_state(self) -> bool:
         """Outside its buffers, or in buffers that come and go."""
-        return self.architecture.from_factory or bool(self.objective.own_loss and not self.timeline)
+        return self.architecture.from_factory or bool(self.objective.factory and not self.timeline)
 
     def attributes_of(self, model: nn.Module) -> Attributes:
         loss = None if self.timeline else self.objective.own_loss
@@ -137,10 +144,7 @@ def _objective(config: Config) -> Objective:
         if not is_ours:
             raise not_one_of("loss", config.loss.name, ("cross_entropy", "custom"))
         return Objective()
-    seed_everything(config.seed)
-    if not callable(loss := factory()) or (isinstance(loss, nn.Module) and list(loss.parameters())):
-        raise factory.wrong(loss, "a function of (output, target), and any parameters belong in the model")
-    return Objective(loss)
+    return Objective(factory, config.seed)
 
 
 def _refuse_a_misfit(config: Config, architecture: Architecture, data: Data) -> None:

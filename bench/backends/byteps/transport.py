@@ -101,7 +101,7 @@ def _run(after: Pending | None, start: Callable[[], Pending]) -> None:
 
 
 class StagedTransport(ChunkedTransport):
-    """For GPU tensors, which pass through pinned memory. The backward pass never waits for a copy."""
+    """For GPU tensors, which pass through pinned memory. The backward pass waits for none of it."""
 
     def __init__(self, plain: BytePSTransport, wiring: Wiring) -> None:
         super().__init__(plain, wiring)
@@ -111,11 +111,14 @@ class StagedTransport(ChunkedTransport):
     def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
         if name not in self._pinned:
             self._pinned[name] = devices.pinned_like(tensor)
-        if after:
-            after.wait()  # under NCCL this only orders the streams
-        pinned = self._pinned[name]
-        copied = _All([devices.start_copy(pinned, tensor)])
-        started = self._sender.submit(super().start_sum, pinned, name, copied)
+        pinned, start_sum = self._pinned[name], super().start_sum
+        copy = devices.copy_aside(pinned, tensor, after.wait if after else lambda: None)
+
+        def copy_and_start() -> Pending:
+            copy()
+            return start_sum(pinned, name)
+
+        started = self._sender.submit(copy_and_start)
         return _All([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])
 
 

@@ -125,7 +125,8 @@ class _Orders:
         if order["timeline"]:
             pacing.remember(config, Timeline.from_json(order["timeline"]))
         machines = [Machine.from_json(fields) for fields in order["machines"]]
-        return prepare(config, self._load, (order["launcher"], machines)).from_step(order["first_step"])
+        job = prepare(config, self._load, (order["launcher"], machines), order["ranks"][0])
+        return job.from_step(order["first_step"])
 
     def _processes(self, order: Message) -> list[Process]:
         site, share = site_and_share(order, self._scratch)

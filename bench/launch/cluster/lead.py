@@ -164,7 +164,8 @@ class Lead(Launcher):
         """Sends at once, and waits for the answers only when they are read."""
         followers, order = [m for m in dict.fromkeys(members) if isinstance(m, Follower)], self._order(job)
         for follower in followers:
-            follower.channel.send(kind, **order)
+            ranks = [rank for rank, seat in enumerate(self._seats(job.config)) if seat is follower]
+            follower.channel.send(kind, **order, ranks=ranks)
         # A build takes what it takes, but data that does not load is a hang.
         return _answers(
             followers, math.inf if kind == "build" else max(job.config.timeout, LEAST_WAIT_FOR_DATA)

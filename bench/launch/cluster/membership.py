@@ -1,10 +1,14 @@
 """Whether another launcher started this process as one of a job's ranks, read from its variables."""
 
+import os
 import re
 import socket
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+
+import psutil
 
 from bench.errors import BadInput
 
@@ -66,7 +70,11 @@ def detect(variables: Mapping[str, str]) -> Membership | None:
             on_one_node=alone,
         )
     # A batch script has Slurm's other variables too. It, like a step of one task, just uses its machine.
-    if "SLURM_STEP_NUM_TASKS" in variables and (tasks := number("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    if (
+        "SLURM_STEP_NUM_TASKS" in variables
+        and (tasks := number("SLURM_STEP_NUM_TASKS", 1)) > 1
+        and not _is_in_slurms_shell(variables)
+    ):
         job = f"{variables.get('SLURM_JOB_ID')}.{variables.get('SLURM_STEP_ID')}"
         host = master or first_host(variables.get("SLURM_STEP_NODELIST", ""))
         found = member("slurm", job, number("SLURM_PROCID"), tasks, str(number("SLURM_NODEID")), host)
@@ -74,6 +82,19 @@ def detect(variables: Mapping[str, str]) -> Membership | None:
     if service := variables.get(SERVICE):
         return member("compose", service, None, number(NODES, 1), hostname, service)
     return None
+
+
+def _is_in_slurms_shell(variables: Mapping[str, str]) -> bool:
+    """Whether this was typed into the shell of `srun --pty bash`, whose other tasks will never come.
+
+    An `srun` typed there hands the variable on, but its tasks have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in variables:
+        return False
+    with suppress(KeyError, ValueError, psutil.Error):
+        task = psutil.Process(int(variables["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    return True
 
 
 def of_a_server(lead: str | None, variables: Mapping[str, str]) -> Membership:
