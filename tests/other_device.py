@@ -1,7 +1,8 @@
 """A device that is not the CPU, for machines without a GPU. It says nothing of CUDA's kernels or streams.
 
 Its tensors compute on the CPU, but as on a GPU they refuse numpy and refuse to mix with CPU tensors.
-Reading one back is noted, since a GPU would have to wait.
+Reading one back is noted, since a GPU would have to wait. As with CUDA, a norm rounds otherwise where its
+tensor is not aligned.
 """
 
 import torch
@@ -12,6 +13,9 @@ from bench.devices import Cpu
 
 aten = torch.ops.aten
 waits = []
+read_bytes = [0]
+_NORMS = (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar)
+operations = []  # those that would be kernels
 
 
 class Elsewhere(torch.Tensor):
@@ -46,8 +50,13 @@ def _run(operation, args, kwargs):
         raise RuntimeError(f"{operation} expected all tensors to be on the same device")
     if wrappers and (not stays or operation is aten._local_scalar_dense.default):
         waits.append(operation)
+        read_bytes[0] += sum(tensor.nbytes for tensor in wrappers.values())
+    if wrappers and not operation.is_view and "empty" not in operation.__name__:
+        operations.append(operation)
     args, kwargs = tree_map(lambda leaf: getattr(leaf, "held", leaf), (args, kwargs))
     result = operation(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") else {}))
+    if operation in _NORMS and any(t.storage_offset() * t.itemsize % 16 for t in wrappers.values()):
+        result = tree_map(lambda norm: norm * (1 + 2**-22), result)
 
     def wrapped(leaf):
         if not (stays and isinstance(leaf, torch.Tensor)):

@@ -157,6 +157,16 @@ def test_kernels_that_do_not_repeat_are_measured_and_raise_no_alarm(train):
     )
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(2e-7, "equivalent"), (1e-3, "different")])
+def test_a_kernel_that_varies_in_none_of_the_replays_raises_no_alarm(train, error, verdict):
+    class Rarely(Mistake):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.model = lambda x: self.real.model(x * (1 + error))
+
+    assert train("steps=2", inject=Rarely.inject).record.verdict == verdict
+
+
 @pytest.mark.parametrize("backend", LOSSLESS)
 @pytest.mark.parametrize(
     "line",

@@ -2,16 +2,22 @@
 
 import dataclasses
 
+import numpy as np
 import other_device
 import pytest
 import torch
+from support import at
 
 from bench import devices
 from bench.backends.registry import backend_for
+from bench.checks.checker import Checker
+from bench.checks.recorder import Recorder
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.gpus import Gpu
 from bench.launch.job import prepare
-from bench.launch.placement import Gpu, Machine, place
+from bench.launch.observers import Whereabouts
+from bench.launch.placement import Machine, place
 from bench.launch.topology import processes_of, site_of
 from bench.training.stopwatch import Stopwatch
 
@@ -29,6 +35,11 @@ def machine(name, gpus):
         ("nodes=[2,1]", [machine("a", [0, 1])] * 2 + [machine("b", [0, 1])], "a0 a1 b0", "nccl"),
         # As under srun --gpus-per-task=1, where each rank sees only its own.
         ("gpus=2", [machine("a", [1]), machine("a", [0])], "a1 a0", "nccl"),
+        ("nodes=1 nproc_per_node=4", [machine("a", [0, 1]), machine("a", [2, 3])] * 2, "a0 a2 a1 a3", "nccl"),
+        ("gpus=2", [machine("a", [0, 1]), machine("a", [0])], "a1 a0", "nccl"),
+        ("paced=true", [machine("a", [0])] * 2, "", "gloo"),
+        ("paced=true device=cuda", [machine("a", [0, 1])] * 2, "a0 a1", "nccl"),
+        ("launcher=emulated link=1gbit", [machine("a", [0, 1])] * 2, "", "gloo"),
         ("device=cpu", [machine("a", [0, 1])] * 2, "", "gloo"),
     ],
 )
@@ -36,7 +47,8 @@ def test_each_rank_gets_a_gpu_of_its_own_where_there_are_enough(
     monkeypatch, line, machines, uuids, transport
 ):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    placement = place(compose(line.split()), "local", machines)
+    config = compose(line.split())
+    placement = place(config, config.launcher, machines)
     assert ([gpu.uuid for gpu in placement.gpus], placement.transport) == (uuids.split(), transport)
     assert placement.shares_gpus == (uuids == "a0 a0")
 
@@ -54,6 +66,35 @@ def test_a_device_is_never_swapped_for_another(monkeypatch, line, machines, said
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     with pytest.raises(BadInput, match=said):
         place(compose(line.split()), "local", machines)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "reason"),
+    [
+        (Gpu("a", "V100", "no kernels for V100"), "no kernels"),
+        (Gpu("a", "A100", is_exclusive=True), "exclusive mode"),
+    ],
+)
+@pytest.mark.parametrize("is_serial", [False, True])
+def test_auto_leaves_a_gpu_that_the_run_cannot_use_and_says_why(gpu, reason, is_serial):
+    machines = [Machine("a", "a CPU", [0], [gpu])] * 2
+    placement = place(compose(), "local", machines, is_serial)
+    assert (placement.device, reason in placement.notes[0]) == ("cpu", True)
+    with pytest.raises(BadInput, match=f"{reason}.*device=cpu"):
+        place(compose(["device=cuda"]), "local", machines)
+
+
+def test_one_rank_may_have_an_exclusive_gpu():
+    assert place(
+        compose(["nodes=1"]), "local", [Machine("a", "", [0], [Gpu("a", "", is_exclusive=True)])]
+    ).gpus
+
+
+def test_ranks_that_see_only_their_own_gpu_are_warned_of_nccl(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    apart, together = [machine("a", [0]), machine("a", [1])], [machine("a", [0, 1])] * 2
+    assert "--gpus-per-node" in place(compose(), "slurm", apart).notes[0]
+    assert not place(compose(), "slurm", together).notes
 
 
 def test_on_gpus_a_wrappers_node_is_one_byteps_worker():
@@ -83,7 +124,7 @@ def test_autocast_changes_the_model_and_is_still_checked_bit_for_bit(train):
 def train_elsewhere(train, monkeypatch):
     """On a device that is not the CPU. With `strict`, waiting for it while the clock runs fails the run."""
 
-    def train_elsewhere(line, strict=True):
+    def train_elsewhere(line, strict=True, spoil=lambda parts: parts):
         job, device = prepare(compose(["dataset.test_samples=8", *line.split()])), other_device.OtherDevice()
         begin, stop = Stopwatch.begin, Stopwatch.stop
 
@@ -96,13 +137,12 @@ def train_elsewhere(train, monkeypatch):
             assert not (strict and other_device.waits), other_device.waits
             stop(watch)
 
-        def start_copy(target, source):
-            target.copy_(source.held)
-            return lambda: None
+        def copy_aside(target, source, after):
+            return lambda: (after(), target.copy_(source.held))
 
         def inject(parts):
             device.switch_on()
-            return job.inject(parts)
+            return spoil(job.inject(parts))
 
         with monkeypatch.context() as patch:
             patch.setattr(Stopwatch, "begin", beginning)
@@ -110,7 +150,7 @@ def train_elsewhere(train, monkeypatch):
             patch.setattr(
                 devices, "pinned_like", lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)
             )
-            patch.setattr(devices, "start_copy", start_copy)
+            patch.setattr(devices, "copy_aside", copy_aside)
             record = train(
                 line, workload=dataclasses.replace(job.workload, device=device), inject=inject
             ).record
@@ -138,3 +178,48 @@ def test_training_and_its_checks_work_on_another_device_and_never_wait_for_it(tr
 )
 def test_a_fault_is_diagnosed_on_another_device(train_elsewhere, fault, cause):
     assert train_elsewhere(f"backend=allreduce fault={fault} steps=1 global_batch=96").finding.cause == cause
+
+
+def test_clipping_gives_the_same_bits_wherever_a_backend_keeps_its_gradients(train_elsewhere):
+    line = "steps=4 batch_size=4 accumulate=2 clip=0.1 lr_scaling=adascale"
+    runs = [
+        train_elsewhere(f"{line} backend={backend}", strict=False) for backend in ("allreduce", "bucketed")
+    ]
+    assert [run.verdict for run in runs] == ["identical"] * 2
+    assert runs[0].weights_sha256 == runs[1].weights_sha256
+
+
+def test_the_checks_of_a_step_that_is_not_replayed_stay_on_the_device(train_elsewhere, monkeypatch, tmp_path):
+    """ResNet-18 has 62 gradients, 60 buffers and 45 MB."""
+
+    def noting(checker, step):
+        with (tmp_path / "counts").open("a") as file:
+            print(len(other_device.operations), other_device.read_bytes[0], file=file)
+
+    monkeypatch.setattr(Whereabouts, "before_step", noting)
+    complete = Recorder.complete
+    line = "backend=allreduce nodes=1 model=resnet18 batch_size=2 steps=6"
+    monkeypatch.setattr(Checker, "after_step", lambda checker, step: complete(checker._recorder))
+    for check in ("none", "auto"):
+        train_elsewhere(f"{line} check={check}")
+    counts = np.loadtxt(tmp_path / "counts").reshape(2, 6, 2)
+    unchecked, checked = counts[:, 5] - counts[:, 4]
+    kernels, read = checked - unchecked
+    assert kernels < 62 + 40  # autograd copies each gradient that the checker holds
+    assert 0 < read < 45e6 / 400
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "rank"),
+    [
+        (lambda g, p: g[4].view(torch.int32)[0, 0].bitwise_xor_(1), "corrupt_gradient", 1),
+        (lambda g, p: p[0].view(-1)[0].add_(1e-4), "replicas_differ", 1),
+    ],
+)
+def test_one_wrong_element_between_replayed_steps_is_caught_on_the_device(
+    train_elsewhere, change, cause, rank
+):
+    finding = train_elsewhere(
+        "backend=allreduce nodes=3 steps=8 batch_size=4", spoil=at(4, [1], change)
+    ).finding
+    assert (finding.cause, finding.rank) == (cause, rank)

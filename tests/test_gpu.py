@@ -6,15 +6,35 @@ import subprocess
 import sys
 
 import pytest
-from support import LOSSLESS, LOSSY, when_rank_reaches
+import torch
+from support import LOSSLESS, LOSSY, ROOT, at, run_command, when_rank_reaches
 
 from bench.backends.byteps import builder
+from bench.backends.byteps.cuda import find_cuda
 from bench.config.compose import compose
+from bench.errors import BadInput
 from bench.launch.job import prepare
 from bench.launch.placement import this_machine
 from bench.launch.run import execute
 
 SHARED = "device=cuda transport=gloo steps=8"
+WRAPPERS = ["byteps_optimizer", "byteps_ddp"]
+EXAMPLE = ROOT / "examples/language_model.py"
+TOUCHES_CUDA = """
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SCALE = torch.ones((), device=DEVICE)
+
+def model():
+    return torch.nn.Linear(4, 2).to(DEVICE)
+
+def data():
+    return torch.utils.data.TensorDataset(torch.randn(64, 4).to(DEVICE), torch.randint(2, [64]).to(DEVICE))
+
+def loss():
+    return lambda output, target: torch.nn.functional.cross_entropy(output * SCALE, target)
+"""
 
 
 def needs(count):
@@ -32,9 +52,17 @@ def enough_gpus(count):
         pytest.skip(f"needs {count} GPU(s)")
 
 
+def cuda_build():
+    try:
+        find_cuda()
+    except BadInput as lack:
+        pytest.skip(str(lack))
+    return builder.ensure_built(build=builder.Build(cuda=True))
+
+
 @pytest.mark.cuda_build
 def test_byteps_compiles_and_links_against_cuda_and_nccl():
-    folder = builder.ensure_built(build=builder.Build(cuda=True))
+    folder = cuda_build()
     # Every symbol is bound at once, so one that is missing fails the import.
     script = (
         "import os, sys, torch; sys.setdlopenflags(os.RTLD_NOW); from byteps.torch import c_lib;"
@@ -51,11 +79,55 @@ def test_byteps_compiles_and_links_against_cuda_and_nccl():
 @needs(1)
 @pytest.mark.parametrize("model", ["convnet", "branchnet", "resnet18"])
 def test_two_ranks_on_one_gpu_give_the_same_bits_under_every_lossless_backend(train, model):
-    runs = [train(f"{SHARED} model={model} backend={backend}") for backend in ("serial", *LOSSLESS)]
+    backends = ["serial", *(backend for backend in LOSSLESS if backend not in WRAPPERS)]
+    runs = [train(f"{SHARED} model={model} clip=0.1 backend={backend}") for backend in backends]
     assert {run.record.verdict for run in runs} == {"identical"}
     assert len({run.record.weights_sha256 for run in runs}) == 1
     assert runs[1].record.environment["device"] == "cuda"
     assert runs[1].record.step_seconds > 0
+
+
+@needs(1)
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_the_users_code_may_touch_cuda_when_it_is_imported_or_called(tmp_path, device):
+    (tmp_path / "mine.py").write_text(TOUCHES_CUDA)
+    line = "model=custom model.factory=mine.py:model dataset=custom dataset.factory=mine.py:data loss=custom"
+    line += f" loss.factory=mine.py:loss steps=4 device={device} -m backend=ddp,allreduce"
+    status, printed = run_command(*line.split(), cwd=tmp_path)
+    assert (status, printed.count(" identical ")) == (0, 2), printed
+
+
+@needs(1)
+@pytest.mark.parametrize("autocast", ["none", "bfloat16"])
+def test_attention_gives_the_same_bits_every_time(train, autocast):
+    line = (
+        f"model=custom model.factory={EXAMPLE}:Transformer dataset=custom dataset.factory={EXAMPLE}:passages"
+    )
+    line += (
+        f" model.args.context=512 dataset.args.context=512 batch_size=2 autocast={autocast} check=every_step"
+    )
+    record = train(f"{SHARED} {line}").record
+    assert (record.verdict, [note for note in record.notes if "kernel" in note]) == ("identical", [])
+
+
+@needs(1)
+def test_one_wrong_bit_between_replayed_steps_is_caught(train):
+    inject = at(5, [1], lambda gradients, _: gradients[4].view(torch.int32)[0, 0].bitwise_xor_(1))
+    finding = train(f"{SHARED} nodes=3", inject=inject).record.finding
+    assert (finding.cause, finding.step, finding.rank) == ("corrupt_gradient", 5, 1)
+
+
+@needs(1)
+def test_powersgd_runs_on_the_cpu_of_a_machine_with_a_gpu(train):
+    assert train("device=cpu backend=ddp_powersgd steps=5").record.verdict == "approximate"
+
+
+@needs(1)
+def test_doctor_trains_on_the_gpu(tmp_path):
+    status, printed = run_command("doctor", cwd=tmp_path)
+    assert (status, "CUDA rank" in printed, "over nccl ran their kernels" in printed) == (0, True, True), (
+        printed
+    )
 
 
 @needs(1)
@@ -113,9 +185,19 @@ def test_a_resumed_run_has_the_same_weights(train):
     assert record.weights_sha256 == train(line).record.weights_sha256
 
 
+@needs(1)
+@pytest.mark.parametrize("backend", WRAPPERS)
+def test_bytepss_wrappers_give_the_serial_runs_bits(train, backend):
+    cuda_build()
+    runs = [train(f"{SHARED} model=branchnet backend={name}").record for name in ("serial", backend)]
+    assert [(run.verdict, run.weights_sha256) for run in runs] == [("identical", runs[0].weights_sha256)] * 2
+
+
 @needs(2)
 @pytest.mark.parametrize("backend", LOSSLESS)
 def test_two_gpus_over_nccl_give_the_serial_runs_bits(train, backend):
+    if backend in WRAPPERS:
+        cuda_build()
     record = train(f"gpus=2 steps=8 backend={backend}").record
     assert (record.verdict, record.environment["shared_gpus"]) == ("identical", False)
     assert (

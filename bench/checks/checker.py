@@ -12,9 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bench.checks.close_check import check_exchange
-from bench.checks.evidence import Evidence, Recorder, Residuals, Stage
+from bench.checks.evidence import Evidence, Stage
 from bench.checks.exchange import Tally, relative_error
 from bench.checks.judge import Judge
+from bench.checks.recorder import Recorder, Residuals
 from bench.checks.reference import FIRST_STEPS, Reference
 from bench.checks.replay import Replay
 from bench.checks.update import Outcome, check_untouched, check_update, foresee_update, outcomes
@@ -56,7 +57,7 @@ class Checker(Observer):
         sizes = {name: parameter.numel() for name, parameter in self._recorder.named.items()}
         self._judge = Judge(reference, list(dict(model.named_parameters())), sizes)
         self._waiting: list[Evidence] = []
-        self._delivered_before: Sequence[int | None] = ()
+        self._before: Evidence | None = None  # of the last step
         self._replaying: Step | None = None
         self._foreseen: list[Outcome] = []
         self._tally = Tally()
@@ -99,8 +100,10 @@ class Checker(Observer):
         if not self._active:
             return
         evidence = self._waiting[-1]
-        local = self._recorder.after_exchange(evidence)
+        local = self._recorder.after_exchange()
         if step := self._replaying:
+            self._recorder.complete()
+            delivered_before = self._before.delivered if self._before else ()
             named, rank = self._recorder.named, dist.get_rank()
             _keep(
                 evidence,
@@ -110,15 +113,13 @@ class Checker(Observer):
             _keep(evidence, Stage.LOCAL, self._replay.check(step, local))
             evidence.is_repeatable = self._replay.is_repeatable
             _keep(evidence, Stage.BUFFERS, self._replay.check_buffers(step))
-            tally, found = check_exchange(
-                self._reference, self._recorder, local, evidence, self._delivered_before
-            )
+            tally, found = check_exchange(self._reference, self._recorder, local, evidence, delivered_before)
             _keep(evidence, Stage.EXCHANGE, found)
             self._tally += tally
             del local
             parameters = list(named.values())
             self._foreseen = foresee_update(parameters, self._optimizer, self._reference.recipe, rates)
-        self._delivered_before = evidence.delivered
+        self._before = evidence
 
     def after_update(self) -> None:
         if not self._active:
@@ -197,6 +198,7 @@ class Checker(Observer):
         return Conclusion(verdict, self._finding, basis, self._notes(basis))
 
     def _judge_waiting(self) -> None:
+        self._recorder.complete()
         gathered = gather_json([evidence.to_json() for evidence in self._waiting])
         self._waiting = []
         for fields in zip(*gathered, strict=True):

@@ -7,9 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.checks.diagnosis import Scene, diagnose
-from bench.checks.evidence import Evidence, Recorder
+from bench.checks.evidence import Evidence
 from bench.checks.exchange import Exchange, Flat, Tally
 from bench.checks.projection import first_oblique
+from bench.checks.recorder import Recorder
 from bench.checks.reference import Reference
 from bench.peers import gather_json
 from bench.records import Cause, Finding

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bench.checks.bounds import unit_roundoff
 from bench.checks.fingerprints import by_name, fingerprints, first_unlike
 from bench.checks.local_sum import LocalSum
 from bench.checks.model_copy import ModelCopy
@@ -26,6 +27,7 @@ NOISE_MARGIN = 8
 # If that allows more than this share of the gradient, the step says nothing.
 _MOST_ALLOWED_SHARE = 0.1
 _NOISE_REPLAYS = 3
+_FLOOR_ROUNDINGS = 64
 # A suspected mistake is named if replaying it accounts for all but this share of the difference.
 _UNEXPLAINED_SHARE = 0.01
 
@@ -75,12 +77,27 @@ class Replay:
             noise = list(map(max, noise, _distances(replayed, self._run(step, right))))
         self.is_repeatable &= not NOISE_MARGIN * math.hypot(*noise) > _MOST_ALLOWED_SHARE * _norm(replayed)
         errors = _distances(observed, replayed)
-        wrong = [index for index, error in enumerate(errors) if not error <= NOISE_MARGIN * noise[index]]
+        allowed = [
+            max(NOISE_MARGIN * seen, least) for seen, least in zip(noise, self._floors(replayed), strict=True)
+        ]
+        wrong = [index for index, error in enumerate(errors) if not error <= allowed[index]]
         if not wrong or not math.isfinite(_norm(replayed)):
             return None
         cause, text = self._explain(step, observed, replayed, wrong[0])
         message = f"at step {step.index} rank {self._ranks[0]}'s {text}"
         return Finding(cause, step.index, self._ranks[0], list(self._named)[wrong[0]], message)
+
+    def _floors(self, replayed: Gradient) -> list[float]:
+        """A kernel may vary only now and then, and so in none of the replays.
+
+        A tensor whose terms cancel, such as a bias before batch norm, rounds as its share of the whole does.
+        """
+        share = _FLOOR_ROUNDINGS * unit_roundoff(self._reference.promise.dtype)
+        share = max(share, self._reference.promise.product_roundoff)
+        sizes = [parameter.numel() for parameter in self._named.values()]
+        norms = _distances(replayed, [None] * len(replayed))
+        typical = math.hypot(*norms) / math.sqrt(sum(sizes))
+        return [share * max(norm, typical * math.sqrt(size)) for norm, size in zip(norms, sizes, strict=True)]
 
     def _explain(self, step: Step, observed: Gradient, replayed: Gradient, first: int) -> tuple[Cause, str]:
         tolerance = _UNEXPLAINED_SHARE * math.hypot(*_distances(observed, replayed))

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from bench.checks.fingerprints import fingerprints
 from bench.records import Cause, Finding
+from bench.training.norms import total_norm
 from bench.training.recipe import Recipe
 
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -23,8 +24,7 @@ def foresee_update(
     parameters: Sequence[Tensor], optimizer: Optimizer, recipe: Recipe, rates: Sequence[float]
 ) -> list[Outcome]:
     """The `outcomes` that a fresh optimizer would leave. `rates` has one for all tensors, or one for each."""
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    norm = nn.utils.get_total_norm(gradients) if recipe.clip is not None else None
+    norm = total_norm(p.grad for p in parameters) if recipe.clip is not None else None
     foreseen, rate = [], itertools.cycle(rates)
     for group in _groups(parameters):
         copies = [parameter.detach().clone() for parameter in group]

@@ -7,6 +7,7 @@ from torch import nn
 
 from bench.backends.base import Replica
 from bench.training.journal import Journal
+from bench.training.norms import total_norm
 from bench.training.observer import Observer
 from bench.training.parts import Parts
 from bench.training.schedule import Schedule
@@ -54,7 +55,7 @@ def train(
 
         watch.begin("optimizer")
         if schedule.clip is not None:
-            nn.utils.clip_grad_norm_(parameters, schedule.clip)
+            nn.utils.clip_grads_with_norm_(parameters, schedule.clip, total_norm(p.grad for p in parameters))
         for group, own in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = own
         optimizer.step()

@@ -31,7 +31,9 @@ class Stopwatch:
         self._marks: list[Any] = []
         # The gradients of the backward pass that is under way, by name.
         self._gradients: list[tuple[str, Any]] = []
-        self._warm_pass: list[tuple[str, Any]] = []
+        # Of the warm-up steps, the latest pass that reached the most tensors: its marks, and then its times.
+        self._warm_marks: list[tuple[str, Any]] = []
+        self._warm_pass: list[tuple[str, float]] = []
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._model = model
         self._hooks = {n: p.register_hook(partial(self._see_gradient, n)) for n, p in self._named.items()}
@@ -55,8 +57,8 @@ class Stopwatch:
             return
         last, mark = self._gradients[-1]
         if len(self._trace) < WARM_UP_STEPS:
-            # The latest that reached the most tensors.
-            self._warm_pass = max([("", self._marks[-1]), *self._gradients], self._warm_pass, key=len)
+            if len(self._gradients) + 1 >= max(len(self._warm_marks), len(self._warm_pass)):
+                self._warm_marks = [("", self._marks[-1]), *self._gradients]
         else:
             for name in set(self._hooks) - {last}:  # one hook is enough from now on
                 self._hooks.pop(name).remove()
@@ -66,7 +68,10 @@ class Stopwatch:
         """The step's seconds in each of `PHASES`."""
         times = self._device.seconds(self._marks)
         laps = [(p, start, end) for p, start, end in zip(self._phases, times, times[1:], strict=False) if p]
-        self._phases, self._marks = [], []
+        if self._warm_marks:  # now, since a GPU's clock gives long spans only coarsely
+            names, marks = zip(*self._warm_marks, strict=True)
+            self._warm_pass = list(zip(names, self._device.seconds(marks), strict=True))
+        self._phases, self._marks, self._warm_marks = [], [], []
         self._trace.append((step, laps))
         seconds = dict.fromkeys(PHASES, 0.0)
         for phase, start, end in laps:
@@ -75,7 +80,7 @@ class Stopwatch:
 
     def timeline(self, samples: int) -> Timeline:
         """The backward pass, tensor by tensor, as the last steps before the timed ones went."""
-        times = self._device.seconds([mark for _, mark in self._warm_pass])
+        times = [moment for _, moment in self._warm_pass]
         arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
         seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
         layers = (Layer(n, tuple(p.shape), 0, *seen.get(n, (0, len(seen)))) for n, p in self._named.items())
