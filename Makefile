@@ -5,7 +5,7 @@ READY := .venv/.installed
 COMPOSE ?= $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
 COMPOSE_FLAGS ?= --build
 
-.PHONY: run test lint bench results tables compose test-patches test-cluster test-gpu setup
+.PHONY: run test lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
 
 run: $(READY)
 	$(BIN)/python -m bench -m backend=serial,allreduce,ddp,byteps $(ARGS)
@@ -28,7 +28,10 @@ results: $(READY)
 	$(BIN)/python -m benchmarks.tables
 
 tables: $(READY)
-	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.tables $(if $(KIT),'$(KIT)')
+
+gpu-kit: $(READY)
+	$(BIN)/python -m benchmarks.kit.build $(ARGS)
 
 test-patches: $(READY)
 	$(BIN)/python -m pytest -m unpatched $(ARGS)

@@ -1,4 +1,4 @@
-"""The baseline: a bare DDP script on two ranks, with the same model, data and process settings.
+"""The baseline: a bare DDP script, with the same model, data and process settings.
 
 usage: python -m benchmarks.bare_ddp MODEL STEPS
 """
@@ -7,56 +7,98 @@ import json
 import multiprocessing
 import os
 import re
+import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from bench.gpus import NO_GPUS, choose_kernels, use_gpu
 from bench.groups import calm_event_threads
 from bench.launch.allocator import keep_freed_memory
 from bench.workloads import idx
 from bench.workloads.models import MODELS
 
-RANKS, BATCH, WARM_UP = 2, 32, 3
+WARM_UP = 3
 
 
-def train(rank, name, steps, store, results):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    torch.manual_seed(1234)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-    calm_event_threads()
+def _digits():
     digits, _ = idx.read_idx_set("mnist", Path(idx.__file__).parent / "mnist_sample")
     pixels, labels = torch.tensor(digits.pixels).view(-1, 1, 28, 28), torch.tensor(digits.labels)
-    model = DistributedDataParallel(MODELS[name].build((1, 28, 28), 10), gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+    def load(chosen):
+        return pixels[chosen].float().div_(255).sub_(0.1307).div_(0.3081), labels[chosen]
+
+    return (1, 28, 28), len(labels), load
+
+
+@dataclass(frozen=True)
+class Work:
+    ranks: int = 2
+    batch: int = 32
+    classes: int = 10
+    lr: float = 0.05
+    data: Callable = _digits  # gives a sample's shape, their number, and a function from indices to a batch
+    gpu: str | None = None  # for one rank
+
+
+def train(rank, name, steps, work, store, results):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    if work.gpu:
+        use_gpu(work.gpu)
+        choose_kernels(deterministic=True, strictly=False, tf32=False)
+    else:
+        os.environ.update(NO_GPUS)
+    device, transport = ("cuda", "nccl") if work.gpu else ("cpu", "gloo")
+    torch.manual_seed(1234)
+    dist.init_process_group(transport, init_method=f"file://{store}", rank=rank, world_size=work.ranks)
+    calm_event_threads()
+    shape, samples, load = work.data()
+    model = MODELS[name].build(shape, work.classes).to(device)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=work.lr)
     seconds = []
-    for _ in range(steps):
-        chosen = torch.randint(len(labels), [BATCH])
+    for step in range(steps):
+        if step == WARM_UP:
+            warm = _once_the_gpu_is_done(work)
+        chosen = torch.randint(samples, [work.batch])
         started = time.perf_counter()
-        inputs = pixels[chosen].float().div_(255).sub_(0.1307).div_(0.3081)
-        torch.nn.functional.cross_entropy(model(inputs), labels[chosen]).backward()
+        inputs, labels = load(chosen)
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - started)
-    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    slowest = torch.tensor([peak, *seconds[WARM_UP:]], dtype=torch.float64)
+    wall = (_once_the_gpu_is_done(work) - warm) / (steps - WARM_UP)
+    peak = 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())))
+    slowest = torch.tensor([peak, wall, *seconds[WARM_UP:]], dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    results.put({"peak_memory_bytes": slowest[0].item(), "step_seconds": slowest[1:].quantile(0.5).item()})
+    peak, wall, *seconds = slowest.tolist()
+    # On a GPU a step returns before its work is done, so only the wall clock means anything.
+    results.put({"peak_memory_bytes": peak, "wall_seconds": wall, "step_seconds": statistics.median(seconds)})
+    dist.destroy_process_group()
 
 
-def launch(name, steps):
+def _once_the_gpu_is_done(work):
+    if work.gpu:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def launch(name, steps, work=Work()):
     # Forked, as Lockstep's workers are, so that both count the same pages as resident.
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (name, steps, f"{scratch}/store", results)
-        ranks = [context.Process(target=train, args=(rank, *arguments)) for rank in range(RANKS)]
+        arguments = (name, steps, work, f"{scratch}/store", results)
+        ranks = [context.Process(target=train, args=(rank, *arguments)) for rank in range(work.ranks)]
         for rank in ranks:
             rank.start()
         for rank in ranks:

@@ -33,27 +33,27 @@ SIZE_OF = {
     "large_batch": "medium",
     "adaptive_batch": "medium",
 }
-OVERRIDES = "overrides.txt"
+OVERRIDES, COMMAND = "overrides.txt", "command.txt"
 _OUTCOMES = {Exit.DONE: "its claims hold", Exit.CLAIM_FAILED: "a claim does not hold"}
-_TIMES = ["seconds", *records.PHASES, "least_compute"]
+_TIMES = ["seconds", *records.PHASES, "least_compute", "cpu_wait"]
 _PATHS = dict.fromkeys(("out", "data_dir", "resume", "replay"))
 
 
-def pack(sweep, target):
+def pack(sweep, target, with_timelines=False):
     """All that the tables need. Paths are left out, and the steps' times are kept to the microsecond."""
     target.mkdir(parents=True, exist_ok=True)
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:xz") as tar:
         # Like files side by side compress best.
         for path in sorted(sweep.rglob("*.*"), key=lambda path: (path.name, path)):
-            if (kept := _kept(path)) is not None:
+            if (kept := _kept(path, with_timelines)) is not None:
                 member = tarfile.TarInfo(str(path.relative_to(sweep)))
                 member.size = len(kept)
                 tar.addfile(member, io.BytesIO(kept))
     records.write_atomically(target / ARCHIVE, content.getvalue())
 
 
-def _kept(path):
+def _kept(path, with_timelines):
     if path.name in (records.RECORD, records.SWEEP):
         fields = records.read_json(path)
         for own in fields.get("runs", [fields]):
@@ -65,8 +65,10 @@ def _kept(path):
     if path.match("rank*.log"):
         return b"".join(line for line in path.read_bytes().splitlines(keepends=True) if b"/" not in line)
     if path.name == records.TIMELINE:
-        return path.read_bytes() if records.read_record(path.parent).config["paced"] else None
-    return path.read_bytes() if path.name in (records.SAMPLES, OVERRIDES) else None
+        return (
+            path.read_bytes() if with_timelines or records.read_record(path.parent).config["paced"] else None
+        )
+    return path.read_bytes() if path.name in (records.SAMPLES, OVERRIDES, COMMAND) else None
 
 
 def named_after_its_hardware():

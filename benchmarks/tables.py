@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,15 @@ import pandas as pd
 from bench import records
 from bench.analysis.calibration import PACKAGED
 from bench.config.fields import work_of
+from bench.report import summary
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import csv, markdown, markdown_text, one_line
 from bench.report.runs import Run, grouped
-from bench.studies.outcome import Outcome
+from bench.studies.outcome import Claim, Outcome, all_agree
 from bench.studies.registry import STUDIES
 from benchmarks.headlines import headlines
-from benchmarks.results import OVERRIDES, ROOT, SIZE_OF
+from benchmarks.kit import page as kit
+from benchmarks.results import COMMAND, OVERRIDES, ROOT, SIZE_OF
 
 QUOTED_MACHINE = "2-cores-AMD-EPYC"
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
@@ -37,6 +40,7 @@ class Study:
     records: list[records.Record]
     outcome: Outcome
     overrides: str
+    command: str = ""  # of a kit's case
 
     @property
     def size(self):
@@ -60,9 +64,11 @@ class Study:
 
 def rebuild(root):
     archives = sorted((root / "results").glob(f"*/*/{ARCHIVE}"))
-    studies = [_analysed(archive) for archive in archives]
+    studies = [study for archive in archives if (study := _analysed(archive)).records]
     for study in studies:
         _write_page(study)
+    for cases in (root / "results").glob(f"*/{kit.CASES}"):
+        kit.write_page(cases.parent)
     (root / "results/README.md").write_text(_index(studies), "utf-8")
     quoted = {study.folder.name: study for study in studies if study.folder.parent.name == QUOTED_MACHINE}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / PACKAGED.relative_to(ROOT))
@@ -96,17 +102,35 @@ def _analysed(archive):
         ):
             record = records.read_record(path.parent)
             runs.append(Run(path.parent, record, varied[repr(work_of(record.config))]))
-        outcome = STUDIES[folder.name](runs, made)
+        launches = sum(run["config"].get("repeats", 1) for run in planned)
+        if folder.name in STUDIES and sum(run.record.is_finished for run in runs) == launches:
+            outcome = STUDIES[folder.name](runs, made)
+        else:
+            outcome = _of_a_sweep(runs, launches)
         for stale in (*folder.glob("*.csv"), *folder.glob("*.png")):
             stale.unlink()
         shutil.copytree(made, folder, dirs_exist_ok=True)
-        overrides = (sweep / OVERRIDES).read_text("utf-8") if (sweep / OVERRIDES).exists() else ""
-    return Study(folder, [run.record for run in runs], outcome, overrides)
+        texts = [
+            path.read_text("utf-8") if path.exists() else "" for path in (sweep / OVERRIDES, sweep / COMMAND)
+        ]
+    return Study(folder, [run.record for run in runs], outcome, *texts)
+
+
+def _of_a_sweep(runs, launches):
+    """Also of a study that was cut short, which draws no conclusion."""
+    finished = [run for run in runs if run.record.is_finished]
+    claims = [
+        Claim(f"{len(finished)} of {launches} runs finished", len(finished) == launches),
+        all_agree([run for run in finished if run["fault"] == "none"]),
+    ]
+    return Outcome({"runs": summary.sweep_table(runs)} if runs else {}, claims, summary.remarks(runs))
 
 
 def _write_page(study):
     folder, name = study.folder, study.folder.name
-    command = f"python -m bench experiment={name} size={study.size} {study.overrides}".strip()
+    command = (
+        study.command or f"python -m bench experiment={name} size={study.size} {study.overrides}".strip()
+    )
     parts = [
         f"# {name}\n",
         f"    {one_line(command)}\n",
@@ -127,12 +151,15 @@ def _index(studies):
     parts = [_INDEX]
     for own in grouped(studies, lambda study: study.folder.parent):
         machine = own[0].folder.parent.name
-        own.sort(key=lambda study: list(SIZE_OF).index(study.folder.name))
+        order = [*SIZE_OF, *(study.folder.name for study in own)]
+        own.sort(key=lambda study: order.index(study.folder.name))
         table = markdown(pd.DataFrame(map(_entry, own)))
         linked = re.sub(
-            rf"^\| ({'|'.join(SIZE_OF)}) ", rf"| [\1]({machine}/\1/README.md) ", table, flags=re.MULTILINE
+            rf"^\| ({'|'.join(order)}) ", rf"| [\1]({machine}/\1/README.md) ", table, flags=re.MULTILINE
         )
         parts += [f"## {machine}\n", f"{markdown_text(own[0].machine)}.\n", linked]
+        if (own[0].folder.parent / kit.CASES).exists():
+            parts.append(f"[The kit's cases and costs]({machine}/README.md)\n")
     return "\n".join(parts)
 
 
@@ -154,4 +181,6 @@ def _entry(study):
 
 
 if __name__ == "__main__":
+    for archive in sys.argv[1:]:
+        kit.unpack(archive, ROOT)
     rebuild(ROOT)

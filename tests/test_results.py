@@ -1,9 +1,12 @@
 """What is published follows from the published records."""
 
 import re
+import shlex
 import shutil
+import signal
 import subprocess
 import tarfile
+import time
 
 import pandas as pd
 import pytest
@@ -11,10 +14,14 @@ from support import ROOT
 
 import bench
 from bench.config.compose import single
+from bench.config.request import Request
 from bench.launch import environment
 from bench.report.collect import collected
 from bench.studies.registry import STUDIES
 from benchmarks import headlines, results, tables
+from benchmarks.kit import __main__ as kit
+from benchmarks.kit import page
+from benchmarks.kit.cases import Case, cases
 
 
 def texts(root):
@@ -124,3 +131,39 @@ def test_a_mistake_counts_as_named_only_with_its_expected_cause():
     faults = ["sum_not_mean"] * 4 + ["none", "double_reduce"]
     table = pd.DataFrame({"fault": faults, "cause": causes, "curve at 10%": "silent"})
     assert headlines._faults(table).startswith("1 of 4 injected mistakes are caught and named.")
+
+
+def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path, monkeypatch):
+    brief = "dataset.test_samples=0 out={out}"
+    every = [
+        Case("broken", "-c 'raise SystemExit(7)'", 60),
+        Case("endless", "-c 'import time; time.sleep(600)'", 0.1),
+        Case("sweep", f"-m bench -m backend=serial,ddp steps=5 {brief}", 300, is_timed=True),
+    ]
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    (work := tmp_path / "work").mkdir()
+    outcomes = kit.run_cases(every, work, time.monotonic() + 600, lanes=2)
+    assert outcomes["outcome"].tolist() == ["failed with status 7", "stopped: out of time", "passed"]
+    assert kit.run_cases(every, work, time.monotonic(), 1)["outcome"].str.startswith("not started").all()
+    shutil.rmtree(work / "sweep/001_backend=ddp")  # as if it had been cut short
+    kit.write_archive(tmp_path / "kit.tar.gz", every, outcomes, work, "mine-kit")
+
+    page.unpack(tmp_path / "kit.tar.gz", tmp_path)
+    folder = tmp_path / "results/mine-kit"
+    page.write_page(folder)
+    study = tables._analysed(folder / "sweep/records.tar.xz")
+    tables._write_page(study)
+    assert "| broken | failed with status 7 |" in (folder / "README.md").read_text()
+    assert "DOES NOT HOLD: 1 of 2 runs finished" in (folder / "sweep/README.md").read_text()
+    assert "[sweep](mine-kit/sweep/README.md)" in tables._index([study])
+    assert not (tmp_path / "logs").exists()
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in cases(True, 1) if "tests" not in case.name], ids=lambda c: c.name
+)
+def test_the_kits_settings_for_a_gpu_are_valid(case):
+    words = shlex.split(case.command)
+    config_dir = ROOT / "benchmarks/kit" if "--config-dir" in words else None
+    request = Request.of([word for word in words if "=" in word], "-m" in words[1:], config_dir).settled()
+    assert {variant.config.device for variant in request.variants} == {"cuda"}

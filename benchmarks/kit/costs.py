@@ -1,0 +1,103 @@
+"""One rank's steps by the wall clock: in a bare script, and in the harness without and with its checks.
+
+usage: python -m benchmarks.kit.costs KEY=VALUE ... out=FOLDER
+"""
+
+import dataclasses
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from bench.analysis.statistics import ratio
+from bench.config.compose import compose
+from bench.launch.job import prepare
+from bench.launch.run import execute
+from bench.records import read_steps
+from benchmarks import bare_ddp
+from benchmarks.harness import interleaved
+from benchmarks.kit.data import Resident
+
+COSTS = "costs.csv"
+ROUNDS = 3
+MOST_FOR_CHECKS = 1.03
+
+
+def in_the_harness(job):
+    """From the start of each timed step to that of the next, with all that a step's clock leaves out."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, starts = Path(scratch), []
+
+        def clocked(parts):
+            def rate(step):
+                starts.append(time.perf_counter())
+                if step == job.plan.total_steps - 1:
+                    np.save(folder / "starts.npy", starts)
+                return parts.rate(step)
+
+            return dataclasses.replace(parts, rate=rate)
+
+        record = execute(dataclasses.replace(job, inject=clocked), folder)
+        if record.exit_status:
+            sys.exit(f"{record.status}, {record.verdict}. {record.error or record.finding}")
+        is_timed = read_steps(folder)["timed"].to_numpy()[:-1] == 1
+        return {
+            "wall": np.diff(np.load(folder / "starts.npy"))[is_timed].mean(),
+            "reported": record.step_seconds,
+        }
+
+
+def bare(job):
+    config = job.config
+    work = bare_ddp.Work(
+        ranks=1,
+        batch=config.batch_size,
+        classes=config.dataset.classes,
+        lr=config.lr,
+        data=partial(_resident, config.dataset.args["side"]),
+        gpu=job.placement.uuid_of(0),
+    )
+    return {"wall": bare_ddp.launch(config.model.name, config.steps, work)["wall_seconds"]}
+
+
+def _resident(side):
+    data = Resident(side)
+    return (3, side, side), len(data.labels), lambda chosen: data.collate_fn(chosen.tolist())
+
+
+def table(launches):
+    """From the frame in `COSTS`."""
+    wall, reported = (
+        launches.pivot(index="round", columns="variant", values=v) for v in ("wall", "reported")
+    )
+    figures = {
+        "the reported step, over a bare script's": ratio(reported["auto"], wall["bare"]),
+        "the harness without checks, by the wall clock, over a bare script": ratio(
+            wall["none"], wall["bare"]
+        ),
+        "with the checks of every step, over without": ratio(wall["auto"], wall["none"]),
+    }
+    rows = [{"ResNet-18's step": what, "ratio": f"{figure:.3f}"} for what, figure in figures.items()]
+    return pd.DataFrame(rows), figures["with the checks of every step, over without"].median
+
+
+def main(overrides):
+    jobs = {check: prepare(compose([*overrides, f"check={check}"])) for check in ("none", "auto")}
+    variants = {check: partial(in_the_harness, job) for check, job in jobs.items()}
+    results = interleaved({"bare": partial(bare, jobs["none"]), **variants}, ROUNDS)
+    launches = pd.DataFrame(
+        {"variant": variant, "round": turn, **seconds}
+        for variant, rounds in results.items()
+        for turn, seconds in enumerate(rounds)
+    )
+    (out := Path(jobs["none"].config.out)).mkdir(parents=True, exist_ok=True)
+    launches.to_csv(out / COSTS, index=False)
+    print(table(launches)[0].to_string(index=False))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
