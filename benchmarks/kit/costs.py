@@ -90,7 +90,7 @@ def main(overrides):
     variants = {check: partial(in_the_harness, job) for check, job in jobs.items()}
     results = interleaved({"bare": partial(bare, jobs["none"]), **variants}, ROUNDS)
     launches = pd.DataFrame(
-        {"variant": variant, "round": turn, **seconds}
+        {"variant": variant, "round": turn, "device": jobs["none"].placement.device, **seconds}
         for variant, rounds in results.items()
         for turn, seconds in enumerate(rounds)
     )

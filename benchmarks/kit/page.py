@@ -41,9 +41,10 @@ def write_page(folder):
         markdown(pd.read_csv(folder / CASES)),
     ]
     if (folder / costs.COSTS).exists():
-        table, checks = costs.table(pd.read_csv(folder / costs.COSTS))
-        most = costs.MOST_FOR_CHECKS
-        claim = Claim(f"the checks of every step cost at most {most - 1:.0%}", checks <= most)
-        method = f"The median of {costs.ROUNDS} interleaved launches on one rank, with their range."
-        parts += [markdown(table), f"{method}\n", f"- {claim}\n"]
+        launches, most = pd.read_csv(folder / costs.COSTS), costs.MOST_FOR_CHECKS
+        table, checks = costs.table(launches)
+        parts += [markdown(table), f"The median of {costs.ROUNDS} launches in turns, with their range.\n"]
+        if (launches["device"] == "cuda").all():
+            claim = Claim(f"the checks of every step cost at most {most - 1:.0%}", checks <= most)
+            parts.append(f"- {claim}\n")
     (folder / "README.md").write_text("\n".join(parts), "utf-8")
