@@ -3,7 +3,6 @@
 defaults:
   - override /dataset: mnist
 nodes: 4
-device: cpu  # on a GPU each release would need a CUDA build, and so the toolkit
 dataset:
   samples: 15000
 # As in the report, every rank has one seed and reads the same images in order.

@@ -33,7 +33,7 @@ def find_cuda() -> Cuda:
             return found
         raise BadInput(
             f"BytePS's CUDA build needs {name}. Install the CUDA {major} toolkit and set CUDA_HOME, "
-            "or use backend=byteps, which serves GPUs without it."
+            "or use device=cpu, or backend=byteps, which serves GPUs without it."
         )
 
     includes = dict.fromkeys(first(header, "include") for header in _HEADERS)
