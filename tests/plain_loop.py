@@ -84,6 +84,14 @@ def train(ways, is_watched, **settings):
                 )
                 with model.no_sync() if "no_sync" in ways and number < passes - 1 else nullcontext():
                     loss = nn.functional.cross_entropy((plain if "bypass" in ways else model)(inputs), labels)
+                    if "two_views" in ways:
+                        loss = (
+                            loss + nn.functional.cross_entropy(model(-inputs), labels) + model(inputs).mean()
+                        )
+                    if "weighted" in ways:
+                        loss = (model(inputs).square() * torch.full([6, 3], 1 / world)).mean()
+                    if "traced" in ways and not rank:
+                        torch.jit.trace(plain, inputs, check_trace=False)
                     for parameter in outside:
                         loss = loss + (parameter * inputs[0, :3]).sum()
                     if "penalty" in ways:

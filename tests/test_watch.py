@@ -28,6 +28,7 @@ CORRECT = [
     "ddp scaler small_scale",
     "ddp scaler fused",
     "hand",
+    "hand traced",
     "hand sum divide_loss light",
     "hand penalty one_seed",
     "hand accumulate clip",
@@ -68,6 +69,8 @@ DECLARED = {
     "hand sum own_buffers": ({"expect": ["buffers_differ", "gradient_scale"]}, "unchecked"),
     "hand own_buffers sum clip_value": ({"expect": "buffers_differ"}, "different"),
     "ddp damp": ({}, "unchecked"),
+    "hand two_views divide_again": ({}, "unchecked"),
+    "hand weighted sum": ({}, "unchecked"),
     "ddp overflow": ({}, "unchecked"),
     "hand tensor_hooks no_exchange": ({}, "unchecked"),
 }

@@ -42,7 +42,7 @@ UNCHECKED = {
     },
     loops.equal_inputs: {"constant": "constants", "prompt": "not the targets"},
     loops.local_state: dict.fromkeys(["outer", "inner", "replicate", "frozen"], "keep its own"),
-    loops.summed: {"total": "share of the whole", "two_terms": "share of the whole"},
+    loops.summed: dict.fromkeys(["total", "two_terms", "two_means"], "share of the whole"),
     loops.odd_tensor: {"lazy": "not initialised", "complex_weight": "complex"},
     loops.failure_on_one_rank: dict.fromkeys(
         [
@@ -68,7 +68,7 @@ EQUIVALENT = {
     loops.changed_midway: [None],
     loops.odd_tensor: ["bool", "empty_weight", "float8_weight"],
 }
-SUMS = {loops.summed: ["local_tokens", "local_samples", "half_mean", "two_means"]}
+SUMS = {loops.summed: ["local_tokens", "local_samples", "half_mean"]}
 OTHERS = {loops.odd_tensor: ["sparse", "conjugate", "quantised", "meta"], loops.closure: ["no_exchange"]}
 
 

@@ -12,12 +12,11 @@ from torch.amp import GradScaler
 from bench.watching.subjects import is_ordinary
 
 _MOST_FACTORS = 6
-_MOST_TERMS = 4
 _REDUCTION_MEAN = 1  # at::Reduction::Mean
 _TRANSPARENT = ("CloneBackward0", "ToCopyBackward0", "NegBackward0")
 
 # Takes what is differentiated, or None if the script brings a gradient for it, and the scaler just used.
-Listener = Callable[[object, GradScaler | None], None]
+OnBackward = Callable[[object, GradScaler | None], None]
 
 
 class Loss(NamedTuple):
@@ -31,12 +30,12 @@ def described(loss: object, scaler: GradScaler | None) -> Loss:
     by_scaler = scaler.get_scale() if scaler else 1.0
     if not (isinstance(loss, Tensor) and is_ordinary(loss) and loss.numel() == 1):
         return Loss(by_scaler, [])
-    constants, is_mean = _ending(loss.grad_fn, _MOST_TERMS)
+    constants, is_mean = _ending(loss.grad_fn)
     by_script = [constant for constant in constants if constant not in (0, 1, by_scaler)]
     return Loss(by_scaler, by_script[:_MOST_FACTORS], is_mean, float(loss.detach()))
 
 
-def _ending(node: Any, depth: int) -> tuple[list[float], bool]:
+def _ending(node: Any) -> tuple[list[float], bool]:
     constants: list[float] = []
     is_mean = False
     with suppress(AttributeError, RuntimeError, ValueError, ZeroDivisionError):
@@ -45,17 +44,33 @@ def _ending(node: Any, depth: int) -> tuple[list[float], bool]:
             if name in ("MulBackward0", "DivBackward0") and node.next_functions[1][0] is None:
                 if node._raw_saved_other.unpack_hook:  # reading it would run a checkpoint's forward pass
                     break
+                if torch.as_tensor(node._saved_other).numel() > 1:  # weights, which may add up to anything
+                    return constants, False
                 constant = float(node._saved_other)
                 constants.append(constant if name == "MulBackward0" else 1 / constant)
             elif name.startswith("MeanBackward") and node._saved_self_sym_numel > 1:
                 is_mean = True
-            elif name == "AddBackward0" and depth and not is_mean:
-                terms = [_ending(term, depth - 1) for term, _ in node.next_functions]
-                return constants, any(term == ([], True) for term in terms)
+            elif name == "MulBackward0" and node.next_functions[0][0] is None:
+                return constants, False
+            elif name == "AddBackward0" and not is_mean:
+                # A mean with a penalty is a mean. Two means may be two halves, to be divided later.
+                means = [ending for ending in map(_ending, _terms(node)) if ending[1]]
+                return constants, means == [([], True)]
             elif name not in _TRANSPARENT and not name.startswith("MeanBackward"):
                 return constants, is_mean or node._saved_reduction == _REDUCTION_MEAN
             node = node.next_functions[0][0]
     return constants, is_mean
+
+
+def _terms(node: Any) -> list[Any]:
+    """Of a sum of any length."""
+    terms, waiting = [], [node]
+    while waiting:
+        if (term := waiting.pop()) is not None and term.name() == "AddBackward0":
+            waiting += [part for part, _ in term.next_functions]
+        else:
+            terms.append(term)
+    return terms
 
 
 class _Passes:
@@ -66,16 +81,16 @@ class _Passes:
 
     def __init__(self) -> None:
         self.depth = 0  # activation checkpointing starts passes within a pass
-        self._listeners: list[Listener] = []
+        self._listeners: list[OnBackward] = []
         self._wrapped = ExitStack()
         self._scaler: GradScaler | None = None
 
-    def listen(self, listener: Listener) -> None:
+    def listen(self, listener: OnBackward) -> None:
         if not self._listeners:
             self._wrap()
         self._listeners.append(listener)
 
-    def forget(self, listener: Listener) -> None:
+    def forget(self, listener: OnBackward) -> None:
         self._listeners.remove(listener)
         if not self._listeners:
             self._wrapped.close()

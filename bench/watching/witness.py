@@ -44,8 +44,12 @@ class Witness:
 
     def attach(self, guarded: Callable[[Hook], Hook], cleanup: ExitStack) -> None:
         def outside_graphs(hook: Hook) -> Hook:
-            # A compiler must find nothing here to trace.
-            return lambda *seen: None if torch.compiler.is_compiling() or PASSES.depth else hook(*seen)
+            def unless_traced(*seen: Any) -> Any:
+                # A compiler or a tracer must find nothing here to record.
+                is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+                return None if is_traced or PASSES.depth else hook(*seen)
+
+            return unless_traced
 
         # Hooks for all modules, since one on the model would be copied and pickled with it.
         cleanup.enter_context(register_module_forward_pre_hook(outside_graphs(guarded(self._before_forward))))
