@@ -55,12 +55,13 @@ def module_json(*arguments):
     return json.loads(module_output(*arguments))
 
 
-def interleaved(variants, rounds):
+def interleaved(variants, rounds, after_round=lambda results: None):
     """Each variant's results. Every round launches all of them, in an order that rotates."""
     names, results = list(variants), {name: [] for name in variants}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             results[name].append(variants[name]())
+        after_round(results)
     return results
 
 

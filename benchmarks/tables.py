@@ -4,7 +4,7 @@ import re
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -26,6 +26,7 @@ QUOTED_MACHINE = "2-cores-AMD-EPYC"
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
 # and all up to <!-- end -->.
 _QUOTE = re.compile(r"(<!-- (?!end)([\w/]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
+_NO_SPEEDS = dict.fromkeys(("samples_per_second", "sustained_samples_per_second", "straggler", "shift"))
 _INDEX = """# Results
 
 `make tables` writes everything here from each study's `records.tar.xz`.
@@ -101,6 +102,7 @@ def _analysed(archive):
             sweep.glob(f"*/{records.RECORD}"), key=lambda path: int(path.parent.name.partition("_")[0])
         ):
             record = records.read_record(path.parent)
+            record = replace(record, **_NO_SPEEDS) if kit.shared_the_machine(folder) else record
             runs.append(Run(path.parent, record, varied[repr(work_of(record.config))]))
         launches = sum(run["config"].get("repeats", 1) for run in planned)
         if folder.name in STUDIES and sum(run.record.is_finished for run in runs) == launches:
@@ -137,6 +139,8 @@ def _write_page(study):
         f"{len(study.records)} runs on {markdown_text(study.machine)}, at commit {study.commits}.\n",
         study.claims,
     ]
+    if kit.shared_the_machine(folder):
+        parts.append("Other cases may have run beside this one, so it gives no speeds.\n")
     for title, table in study.outcome.tables.items():
         (folder / f"{title}.csv").write_text(csv(table), "utf-8")
         parts.append(markdown(table))

@@ -157,6 +157,19 @@ def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path
     assert "DOES NOT HOLD: 1 of 2 runs finished" in (folder / "sweep/README.md").read_text()
     assert "[sweep](mine-kit/sweep/README.md)" in tables._index([study])
     assert not (tmp_path / "logs").exists()
+    assert study.outcome.tables["runs"]["samples/s"].tolist() == ["-"]
+
+    (again := tmp_path / "again").mkdir()
+    mended = kit.run_cases([Case("broken", "-c pass", 60)], again, time.monotonic() + 600, 1)
+    outcomes = pd.concat([mended, kit.run_cases(every[2:], again, time.monotonic(), 1)])
+    kit.write_archive(tmp_path / "again.tar.gz", every, outcomes, again, "mine-kit")
+    page.unpack(tmp_path / "again.tar.gz", tmp_path)
+    assert pd.read_csv(folder / "cases.csv")["outcome"].tolist() == [
+        "passed",
+        "stopped: out of time",
+        "passed",
+    ]
+    assert (folder / "sweep/records.tar.xz").exists()
 
 
 @pytest.mark.parametrize(

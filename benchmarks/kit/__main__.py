@@ -23,7 +23,7 @@ from bench.errors import in_words
 from bench.gpus import visible_gpus
 from benchmarks.kit.cases import cases
 from benchmarks.kit.costs import COSTS
-from benchmarks.kit.page import CASES, PASSED
+from benchmarks.kit.page import CASES, NOT_STARTED, PASSED
 from benchmarks.results import COMMAND, named_after_its_hardware, pack
 
 # Of the nine minutes, the rest is for ending the last case and packing.
@@ -35,7 +35,7 @@ _CORES_FOR_A_CASE, _MOST_LANES = 4, 4
 def run_case(case, work, deadline, stop):
     started = time.monotonic()
     if deadline - started < _LEAST_SECONDS_TO_START or stop.is_set():
-        return {"case": case.name, "outcome": "not started: out of time", "seconds": 0}
+        return {"case": case.name, "outcome": f"{NOT_STARTED}: {_why(stop)}", "seconds": 0}
     print(f"{case.name}: started", flush=True)
     arguments = [word.replace("{out}", str(work / case.name)) for word in shlex.split(case.command)]
     log = work / f"{case.name}.log"
@@ -48,9 +48,17 @@ def run_case(case, work, deadline, stop):
     limit = min(deadline, started + case.most_seconds)
     while process.poll() is None and time.monotonic() < limit and not stop.wait(0.2):
         pass
-    outcome = _outcome(process.returncode, log) if process.poll() is not None else _end(process)
+    if process.poll() is None:
+        outcome = f"stopped: {_why(stop)}"
+        _end(process)
+    else:
+        outcome = _outcome(process.returncode, log)
     print(f"{case.name}: {outcome}, after {(seconds := round(time.monotonic() - started))} s", flush=True)
     return {"case": case.name, "outcome": outcome, "seconds": seconds}
+
+
+def _why(stop):
+    return "interrupted" if stop.is_set() else "out of time"
 
 
 def _outcome(status, log):
@@ -69,13 +77,20 @@ def _end(process):
             os.killpg(process.pid, number)
         with suppress(subprocess.TimeoutExpired):
             process.wait(_SECONDS_TO_STOP)
-    return "stopped: out of time"
 
 
 def run_cases(every, work, deadline, lanes):
     stop = threading.Event()
+
+    def hang_up(*_):
+        """Printing to a terminal that is gone would raise, before the archive is written."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stop.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, hang_up)
     rows = []
     for is_timed in (False, True):
         with ThreadPoolExecutor(1 if is_timed else lanes) as pool:

@@ -88,15 +88,18 @@ def table(launches):
 def main(overrides):
     jobs = {check: prepare(compose([*overrides, f"check={check}"])) for check in ("none", "auto")}
     variants = {check: partial(in_the_harness, job) for check, job in jobs.items()}
-    results = interleaved({"bare": partial(bare, jobs["none"]), **variants}, ROUNDS)
-    launches = pd.DataFrame(
-        {"variant": variant, "round": turn, "device": jobs["none"].placement.device, **seconds}
-        for variant, rounds in results.items()
-        for turn, seconds in enumerate(rounds)
-    )
     (out := Path(jobs["none"].config.out)).mkdir(parents=True, exist_ok=True)
-    launches.to_csv(out / COSTS, index=False)
-    print(table(launches)[0].to_string(index=False))
+
+    def save(results):
+        """After each round, since the kit's time may run out."""
+        pd.DataFrame(
+            {"variant": variant, "round": turn, "device": jobs["none"].placement.device, **seconds}
+            for variant, rounds in results.items()
+            for turn, seconds in enumerate(rounds)
+        ).to_csv(out / COSTS, index=False)
+
+    interleaved({"bare": partial(bare, jobs["none"]), **variants}, ROUNDS, save)
+    print(table(pd.read_csv(out / COSTS))[0].to_string(index=False))
 
 
 if __name__ == "__main__":

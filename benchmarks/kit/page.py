@@ -10,13 +10,14 @@ import pandas as pd
 from bench.report.formats import markdown
 from bench.studies.outcome import Claim
 from benchmarks.kit import costs
+from benchmarks.kit.cases import cases
 
 CASES = "cases.csv"
-PASSED = "passed"
+PASSED, NOT_STARTED = "passed", "not started"
 
 
 def unpack(archive, root):
-    """It replaces an earlier kit's results from the same hardware."""
+    """Each case that it started replaces that of an earlier archive from the same hardware."""
     try:
         with tarfile.open(archive) as tar:
             members = [
@@ -27,23 +28,35 @@ def unpack(archive, root):
             ]
             if len(folders) != 1:
                 raise ValueError(f"it has no {CASES}")
-            shutil.rmtree(root / folders[0], ignore_errors=True)
+            folder, new = root / folders[0], pd.read_csv(tar.extractfile(f"{folders[0]}/{CASES}"))
+            old = pd.read_csv(folder / CASES) if (folder / CASES).exists() else new[:0]
+            started = ~new["outcome"].str.startswith(NOT_STARTED)
+            for path in folder.glob("*"):  # a case's records or its table
+                if path.stem in set(new["case"][started]):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
             tar.extractall(root, members, filter="data")
-    except (OSError, EOFError, ValueError, tarfile.TarError) as error:
+            merged = pd.concat([old, new[started | ~new["case"].isin(old["case"])]])
+            merged.groupby("case", sort=False).last().to_csv(folder / CASES)
+    except (OSError, EOFError, KeyError, ValueError, tarfile.TarError) as error:
         sys.exit(f"error: {archive} is not a whole archive of gpu-kit/run: {error}")
+
+
+def shared_the_machine(folder):
+    untimed = [case.name for case in cases(on_gpu=True, lanes=1) if not case.is_timed]
+    return (folder.parent / CASES).exists() and folder.name in untimed
 
 
 def write_page(folder):
     parts = [
         f"# {folder.name}\n",
-        "What [the GPU kit](../../docs/gpus.md#the-kit) ran.",
-        "Cases that are not timed may have run side by side.\n",
+        "What [the GPU kit](../../docs/gpus.md#the-kit) ran.\n",
         markdown(pd.read_csv(folder / CASES)),
     ]
     if (folder / costs.COSTS).exists():
         launches, most = pd.read_csv(folder / costs.COSTS), costs.MOST_FOR_CHECKS
         table, checks = costs.table(launches)
-        parts += [markdown(table), f"The median of {costs.ROUNDS} launches in turns, with their range.\n"]
+        rounds = launches["round"].nunique()
+        parts += [markdown(table), f"The median and the range of {rounds} round(s) of launches in turns.\n"]
         if (launches["device"] == "cuda").all():
             claim = Claim(f"the checks of every step cost at most {most - 1:.0%}", checks <= most)
             parts.append(f"- {claim}\n")
