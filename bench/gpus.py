@@ -72,7 +72,11 @@ def has_kernels(major: int, minor: int, architectures: Sequence[str]) -> bool:
     return False
 
 
-def use_gpu(uuid: str) -> None:
+def use_gpu(uuid: str | None) -> None:
+    """With None, hide them all."""
+    if uuid is None:
+        os.environ.update(NO_GPUS)
+        return
     os.environ.update(FIXED_WORKSPACE | os.environ)
     visible = [str(torch.cuda.get_device_properties(n).uuid) for n in range(torch.cuda.device_count())]
     torch.cuda.set_device(visible.index(uuid))
@@ -85,3 +89,8 @@ def choose_kernels(*, deterministic: bool, strictly: bool, tf32: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.use_deterministic_algorithms(deterministic, warn_only=not strictly)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def is_strictly_deterministic() -> bool:
+    is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not is_lenient

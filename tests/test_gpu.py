@@ -16,6 +16,7 @@ from bench.errors import BadInput
 from bench.launch.job import prepare
 from bench.launch.placement import this_machine
 from bench.launch.run import execute
+from bench.records import RECORD, read_record
 
 SHARED = "device=cuda transport=gloo steps=8"
 WRAPPERS = ["byteps_optimizer", "byteps_ddp"]
@@ -27,10 +28,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SCALE = torch.ones((), device=DEVICE)
 
 def model():
-    return torch.nn.Linear(4, 2).to(DEVICE)
+    return torch.nn.Linear(4, 2, device=DEVICE)
 
 def data():
-    return torch.utils.data.TensorDataset(torch.randn(64, 4).to(DEVICE), torch.randint(2, [64]).to(DEVICE))
+    inputs = torch.randn(64, 4, device=DEVICE)
+    return torch.utils.data.TensorDataset(inputs, torch.randint(2, [64], device=DEVICE))
 
 def loss():
     return lambda output, target: torch.nn.functional.cross_entropy(output * SCALE, target)
@@ -92,9 +94,11 @@ def test_two_ranks_on_one_gpu_give_the_same_bits_under_every_lossless_backend(tr
 def test_the_users_code_may_touch_cuda_when_it_is_imported_or_called(tmp_path, device):
     (tmp_path / "mine.py").write_text(TOUCHES_CUDA)
     line = "model=custom model.factory=mine.py:model dataset=custom dataset.factory=mine.py:data loss=custom"
-    line += f" loss.factory=mine.py:loss steps=4 device={device} -m backend=ddp,allreduce"
+    line += f" loss.factory=mine.py:loss steps=4 device={device} out=out -m backend=ddp,allreduce"
     status, printed = run_command(*line.split(), cwd=tmp_path)
     assert (status, printed.count(" identical ")) == (0, 2), printed
+    first, second = (read_record(path.parent) for path in tmp_path.glob(f"out/*/{RECORD}"))
+    assert first.weights_sha256 == second.weights_sha256
 
 
 @needs(1)

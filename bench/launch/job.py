@@ -33,7 +33,7 @@ from bench.workloads.loaders import LoaderPlan
 from bench.workloads.plan import Plan
 from bench.workloads.workload import Workload
 
-Load = Callable[[DatasetConfig, str | None], Data]
+Load = Callable[[DatasetConfig, str | None, str | None], Data]
 # A loader's process holds two batches ready, and one more is in use.
 _BATCHES_IN_FLIGHT = 3
 
@@ -118,7 +118,8 @@ def prepare(
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
     launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
     placement = place(config, launcher, machines, backend_for(config).single_process)
-    workload = Workload.of(config, load(config.dataset, config.data_dir), on_gpu=bool(placement.gpus))
+    data = load(config.dataset, config.data_dir, placement.uuid_of(rank))
+    workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
     gpus = [gpu.uuid for gpu in placement.gpus]
     backend = backend_for(config, gpus)
     kind = AdaptivePlan if config.adaptive_batch else Plan if config.sampler == "seeded" else LoaderPlan
@@ -153,9 +154,9 @@ def remembering_loader() -> Load:
     """For a sweep, whose runs mostly have the same data."""
     loaded: dict[str, Data] = {}
 
-    def load(dataset: DatasetConfig, data_dir: str | None) -> Data:
-        if (key := repr((dataset, data_dir))) not in loaded:
-            loaded[key] = load_data(dataset, data_dir)
+    def load(dataset: DatasetConfig, data_dir: str | None, gpu: str | None) -> Data:
+        if (key := repr((dataset, data_dir, gpu))) not in loaded:
+            loaded[key] = load_data(dataset, data_dir, gpu)
         return loaded[key]
 
     return load

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from bench.config.schema import Config
 from bench.errors import BadInput
-from bench.gpus import NO_GPUS, Gpu, choose_kernels, use_gpu, visible_gpus
+from bench.gpus import Gpu, choose_kernels, use_gpu, visible_gpus
 from bench.launch import environment
 from bench.workloads.workload import Workload
 
@@ -82,10 +82,9 @@ def place(
 
 def take_device(config: Config, workload: Workload, uuid: str | None) -> None:
     """In a process that is about to compute, before any of the user's code runs there."""
-    if uuid is None:
-        os.environ.update(NO_GPUS)
-        return
     use_gpu(uuid)
+    if uuid is None:
+        return
     # Our own models have no attention, and gain nothing by strictness.
     strictly = workload.is_foreign and not workload.architecture.nondeterministic_op
     choose_kernels(deterministic=config.deterministic, strictly=strictly, tf32=config.tf32)

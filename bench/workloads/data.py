@@ -71,7 +71,9 @@ def tensors_in(batch: Batch) -> Iterator[Tensor]:
 
 
 def seed_everything(seed: int) -> None:
-    """For the user's code, which may draw from any of the three."""
+    """For the user's code, which may draw from any of the global generators."""
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # as it is in a process that has taken a GPU
+        torch.cuda.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)

@@ -28,7 +28,8 @@ _FACTS = {
 }
 
 
-def load_data(config: DatasetConfig, data_dir: str | None) -> Data:
+def load_data(config: DatasetConfig, data_dir: str | None, gpu: str | None = None) -> Data:
+    """`gpu` is the one that the user's factory may use."""
     name, ours = config.name, [*_FACTS, "synthetic", "folder"]
     factory = factory_of("dataset", config, built_in=name in ours)
     if not factory and name not in ours:
@@ -51,7 +52,7 @@ def load_data(config: DatasetConfig, data_dir: str | None) -> Data:
         if value is not None and not applies:
             raise BadInput(f"dataset.{key}={value} does not apply to dataset={name}. Leave it out.")
     if factory:
-        return OwnData.of(factory, config)
+        return OwnData.of(factory, config, gpu)
     if name == "folder":
         return _folder(config, data_dir)
     train, test = _read(name, data_dir)

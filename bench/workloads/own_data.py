@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput
 from bench.factories import Factory, blaming
-from bench.gpus import visible_gpus
+from bench.gpus import use_gpu, visible_gpus
 from bench.lifetime import in_child
 from bench.state.tensors import host_bytes
 from bench.workloads.data import Batch, mapped, refuse_too_many, seed_everything, tensors_in
@@ -48,13 +48,17 @@ class OwnData:
     _samples: list["_Samples"] = field(default_factory=list)  # once this process has them
 
     @classmethod
-    def of(cls, factory: Factory, config: DatasetConfig) -> "OwnData":
+    def of(cls, factory: Factory, config: DatasetConfig, gpu: str | None) -> "OwnData":
         def made() -> "OwnData":
             found = _Samples.of(factory, config)
             counts = range(len(found.train)), range(len(found.test))
             return cls(factory, config, *counts, found.classes, found.shape, found.sha256, [found])
 
-        return in_child(lambda: replace(made(), _samples=[])) if visible_gpus() else made()
+        def facts() -> "OwnData":
+            use_gpu(gpu)
+            return replace(made(), _samples=[])
+
+        return in_child(facts) if visible_gpus() else made()
 
     def open(self) -> None:
         if not self._samples:
