@@ -19,6 +19,7 @@ from bench.launch.job import prepare
 from bench.launch.observers import Whereabouts
 from bench.launch.placement import Machine, place
 from bench.launch.topology import processes_of, site_of
+from bench.training import journal
 from bench.training.stopwatch import Stopwatch
 
 
@@ -187,6 +188,20 @@ def test_clipping_gives_the_same_bits_wherever_a_backend_keeps_its_gradients(tra
     ]
     assert [run.verdict for run in runs] == ["identical"] * 2
     assert runs[0].weights_sha256 == runs[1].weights_sha256
+
+
+def test_the_host_waits_for_the_device_only_when_the_ranks_gather_their_steps(
+    train_elsewhere, monkeypatch, tmp_path
+):
+    def noting(observer, step):
+        with (tmp_path / "counts").open("a") as file:
+            print(other_device.read_bytes[0], file=file)
+
+    monkeypatch.setattr(Whereabouts, "before_step", noting)
+    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_GATHERS", 1e6)
+    train_elsewhere("backend=allreduce nodes=1 batch_size=2 steps=9")
+    counts = np.loadtxt(tmp_path / "counts")
+    assert 0 < counts[3] == counts[8]
 
 
 def test_the_checks_of_a_step_that_is_not_replayed_stay_on_the_device(train_elsewhere, monkeypatch, tmp_path):

@@ -26,7 +26,7 @@ from bench.training.stopwatch import Stopwatch
 NOTES_ITS_PROCESS = """
 import os, pathlib, torch
 
-pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").touch()
+pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").write_text(os.getenv("CUDA_VISIBLE_DEVICES", ""))
 
 def model():
     return torch.nn.Linear(4, 2)
@@ -69,7 +69,16 @@ def test_where_there_is_a_gpu_the_launcher_never_runs_the_users_code(tmp_path, r
     request.getfixturevalue("with_a_gpu")
     status, apart, in_launcher, _ = run_theirs(tmp_path, "loader_workers=1")
     assert (status, in_launcher) == (0, False), apart
+    assert {path.read_text() for path in tmp_path.glob("pid-*")} == {""}  # device=cpu hid the GPU from all
     assert len({line for printed in (alone, apart) for line in printed.splitlines() if "sha256" in line}) == 1
+
+
+def test_what_the_users_code_draws_on_its_gpu_is_seeded(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "manual_seed", seeds.append)
+    prepare(compose(["device=cpu"])).workload.build_model(seed=41)
+    assert seeds[-1] == 41
 
 
 def test_data_that_each_rank_would_make_differently_is_refused(tmp_path, with_a_gpu):
@@ -229,6 +238,6 @@ def test_a_timeline_is_as_fine_after_a_day_as_after_a_second():
     model(torch.ones(2)).sum().backward()
     watch.end_backward()
     watch.stop()
-    watch.finish(0)
+    watch.finish(0)()
     device.now += 86_400
     assert [layer.backward for layer in watch.timeline(1).layers] == pytest.approx([1e-4] * 2)

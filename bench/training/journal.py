@@ -1,9 +1,14 @@
-"""Each step's loss and time, gathered from all ranks a few steps at a time, between timed steps."""
+"""Each step's loss and time, gathered from all ranks a few steps at a time, between timed steps.
+
+Only then are they read from a GPU. In between the host runs ahead of it, and so its own work costs no time.
+"""
 
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from bench.peers import gather_json
 from bench.records import PHASES, StepRow
@@ -12,6 +17,8 @@ from bench.workloads.plan import Plan, Step
 
 _SECONDS_BETWEEN_GATHERS = 0.25
 _MOST_STEPS_BETWEEN_GATHERS = 128
+# Each micro-batch's mean loss, and its samples.
+Losses = list[tuple[Tensor, int]]
 
 
 def _cpu_wait() -> float | None:
@@ -29,13 +36,11 @@ class Journal:
         self.listeners: list[Callable[[list[StepRow]], None]] = []
         self._plan = plan
         self._rows: list[dict[str, Any]] = []
-        self._own: list[tuple[list[float], list[float], float | None]] = []
+        self._own: list[tuple[Losses, Callable[[], list[float]], float | None]] = []
         self._cpu_wait = _cpu_wait()
         self._window = 1
 
-    def add(
-        self, step: Step, loss_sums: list[float], rate: float, noise: float | None, checked: bool
-    ) -> None:
+    def add(self, step: Step, losses: Losses, rate: float, noise: float | None, checked: bool) -> None:
         timed = step.place.is_full and not checked and step.index >= self._plan.first_step + WARM_UP_STEPS
         known = {
             "step": step.index,
@@ -47,7 +52,7 @@ class Journal:
         self._rows.append(known | {"timed": int(timed), "checked": int(checked)})
         before, self._cpu_wait = self._cpu_wait, _cpu_wait()
         waited = None if before is None or self._cpu_wait is None else self._cpu_wait - before
-        self._own.append((loss_sums, self.stopwatch.finish(step.index), waited))
+        self._own.append((losses, self.stopwatch.finish(step.index), waited))
         if len(self._rows) >= self._window or step.place.ends_run:
             self.flush()
 
@@ -56,7 +61,8 @@ class Journal:
         if not self._rows:
             return
         rows = []
-        for known, *ranks in zip(self._rows, *gather_json(self._own), strict=True):
+        read = [([float(mean) * n for mean, n in own], laps(), wait) for own, laps, wait in self._own]
+        for known, *ranks in zip(self._rows, *gather_json(read), strict=True):
             losses = [loss for loss_sums, *_ in ranks for loss in loss_sums]
             self.diverged = not all(map(math.isfinite, losses))
             phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds, _ in ranks]

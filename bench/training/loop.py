@@ -43,7 +43,7 @@ def train(
                 watch.begin("backward")
                 (loss * batch.weight).backward()
                 watch.end_backward()
-            losses.append(loss.detach())
+            losses.append((loss.detach().clone(), len(batch.indices)))
         watch.begin("exchange")
         replica.finish_gradients()
         watch.begin("optimizer")
@@ -64,8 +64,7 @@ def train(
 
         for observer in observers:
             observer.after_update()
-        loss_sums = [float(loss) * len(batch.indices) for loss, batch in zip(losses, batches, strict=True)]
-        journal.add(step, loss_sums, fmean(rates), schedule.noise_scale, any(checked))
+        journal.add(step, losses, fmean(rates), schedule.noise_scale, any(checked))
         for observer in observers:
             observer.after_step(step)
         if journal.diverged:

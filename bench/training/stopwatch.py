@@ -24,6 +24,7 @@ class Stopwatch:
 
     def __init__(self, model: nn.Module, device: Cpu, entering: Callable[[str], None]) -> None:
         self._trace: deque[tuple[int, list[Lap]]] = deque(maxlen=TRACED_STEPS)
+        self._steps = 0
         self._device = device
         self._entering = entering
         # Each mark with the phase that begins there, or None where the clock stops.
@@ -56,7 +57,7 @@ class Stopwatch:
             self.begin("exchange")
             return
         last, mark = self._gradients[-1]
-        if len(self._trace) < WARM_UP_STEPS:
+        if self._steps < WARM_UP_STEPS:
             if len(self._gradients) + 1 >= max(len(self._warm_marks), len(self._warm_pass)):
                 self._warm_marks = [("", self._marks[-1]), *self._gradients]
         else:
@@ -64,19 +65,15 @@ class Stopwatch:
                 self._hooks.pop(name).remove()
         self._add("exchange", mark)
 
-    def finish(self, step: int) -> list[float]:
-        """The step's seconds in each of `PHASES`."""
-        times = self._device.seconds(self._marks)
-        laps = [(p, start, end) for p, start, end in zip(self._phases, times, times[1:], strict=False) if p]
+    def finish(self, step: int) -> Callable[[], list[float]]:
+        """What gives the step's seconds in each of `PHASES`. Only that waits for a GPU."""
         if self._warm_marks:  # now, since a GPU's clock gives long spans only coarsely
             names, marks = zip(*self._warm_marks, strict=True)
             self._warm_pass = list(zip(names, self._device.seconds(marks), strict=True))
+        read = partial(self._read, step, self._phases, self._marks)
         self._phases, self._marks, self._warm_marks = [], [], []
-        self._trace.append((step, laps))
-        seconds = dict.fromkeys(PHASES, 0.0)
-        for phase, start, end in laps:
-            seconds[phase] += end - start
-        return list(seconds.values())
+        self._steps += 1
+        return read
 
     def timeline(self, samples: int) -> Timeline:
         """The backward pass, tensor by tensor, as the last steps before the timed ones went."""
@@ -92,6 +89,15 @@ class Stopwatch:
         return [
             (step, [(p, start + lead, end + lead) for p, start, end in laps]) for step, laps in self._trace
         ]
+
+    def _read(self, step: int, phases: list[str | None], marks: list[Any]) -> list[float]:
+        times = self._device.seconds(marks)
+        laps = [(p, start, end) for p, start, end in zip(phases, times, times[1:], strict=False) if p]
+        self._trace.append((step, laps))
+        seconds = dict.fromkeys(PHASES, 0.0)
+        for phase, start, end in laps:
+            seconds[phase] += end - start
+        return list(seconds.values())
 
     def _add(self, phase: str | None, mark: Any) -> None:
         self._phases.append(phase)
