@@ -1,5 +1,7 @@
 """What ordinary models do besides applying layers. Each feature maps 16 numbers to 16."""
 
+import dataclasses
+import functools
 import itertools
 import logging
 import random
@@ -8,6 +10,7 @@ import warnings
 from collections import deque
 
 import numpy as np
+import theirs
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -293,6 +296,65 @@ def quantised():
     return quantization.prepare_qat(layers)
 
 
+@dataclasses.dataclass(slots=True)
+class Tally:
+    calls: int = 0
+
+
+class Elsewhere(nn.Module):
+    """Counts in slots, in a function's attribute and in an iterator. Each first matters after the trial."""
+
+    def __init__(self):
+        def scale():
+            scale.calls += 1
+            return 1 if scale.calls < 6 else 0.9
+
+        super().__init__()
+        scale.calls = 0
+        self.tally, self.scale, self.stream = Tally(), scale, itertools.count()
+        self.unused = torch.empty(3, device="meta")
+
+    def forward(self, x):
+        self.tally.calls += 1
+        return x * self.scale() * (1 if self.tally.calls < 7 else 0.8) * (1 if next(self.stream) < 7 else 1.1)
+
+
+class Phases(Counter):
+    """In mid-run it freezes a layer, removes a hook and swaps an activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.spare = nn.Sequential(linear(), nn.ReLU()), nn.Tanh()
+        self.handle = self.layers[0].register_forward_hook(lambda module, inputs, output: output / 2)
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 5:
+            self.layers[0].weight.requires_grad_(False)
+            self.handle.remove()
+            self.layers[1] = self.spare
+        return self.layers(x)
+
+
+class InnerGradient(nn.Module):
+    def forward(self, x):
+        if not hasattr(self, "origin"):
+            self.origin = torch.zeros(WIDTH, requires_grad=True)
+        if not self.training:
+            return x
+        return x + torch.autograd.grad((x + self.origin).square().mean(), self.origin, create_graph=True)[0]
+
+
+class MixedTypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = linear().half().requires_grad_(False)
+        self.register_buffer("total", torch.eye(WIDTH, dtype=torch.float64))
+
+    def forward(self, x):
+        return (x.double() @ self.total).float() + self.frozen(x.half()).float()
+
+
 # Those whose ranks stay alike only if all take the same number of passes.
 NEED_EVEN_STEPS = {"teacher", "constrained"}
 FEATURES = {
@@ -320,6 +382,10 @@ FEATURES = {
     "checkpointed": Checkpointed,
     "scripted": scripted,
     "quantised": quantised,
+    "elsewhere": Elsewhere,
+    "phases": Phases,
+    "inner_gradient": InnerGradient,
+    "mixed_types": MixedTypes,
     "batch_norm": lambda: nn.BatchNorm1d(WIDTH, momentum=None),
     "spectral_norm": lambda: parametrizations.spectral_norm(linear()),
     "orthogonal": lambda: parametrizations.orthogonal(linear()),
@@ -332,12 +398,50 @@ FEATURES = {
 class Stream(nn.Module):
     """State that can be copied, but not saved."""
 
-    def __init__(self):
+    def __init__(self, scales=(1, 0.5, 0.25, 2, 3)):
         super().__init__()
-        self.calls = itertools.count(1)
+        self.scales = itertools.cycle(scales)
 
     def forward(self, x):
-        return x / next(self.calls)
+        return x * next(self.scales)
+
+
+class LateHook(Counter):
+    """In mid-run it makes a layer, and adds a hook whose closure it reads."""
+
+    def __init__(self, of_gradient=False):
+        super().__init__()
+        self.layers, self.seen, self.of_gradient = nn.Sequential(linear(), nn.ReLU()), [0], of_gradient
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 6 and self.of_gradient:
+            self.layers[0].weight.register_hook(lambda gradient: gradient / 2)
+        elif self.calls == 6:
+            self.layers[0].register_forward_hook(lambda _, __, output: self.seen.__setitem__(0, output))
+            self.layers[1] = nn.Tanh()
+        return self.layers(x) + self.seen[0]
+
+
+class Cached(nn.Module):
+    def forward(self, x):
+        return x + random_table()
+
+
+@functools.cache
+def random_table():
+    return torch.randn(WIDTH)
+
+
+class FromNumpy(nn.Module):
+    """It trains only once its buffer has been cast."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.from_numpy(np.ones(WIDTH)))
+
+    def forward(self, x):
+        return x - self.mean
 
 
 class Hidden(nn.Module):
@@ -388,11 +492,17 @@ class Global(nn.Module):
         global PASSES
         PASSES += 1
         Global.warmth += 0.1
-        return x * min(1, PASSES / 20) * Global.warmth
+        theirs.PASSES += 1
+        return x * min(1, PASSES / 20) * Global.warmth / theirs.PASSES
 
 
 OTHERS = {
     "stream": Stream,
+    "late_stream": lambda: Stream([1] * 6 + [0.5] * 9),
+    "late_hook": LateHook,
+    "late_gradient_hook": lambda: LateHook(of_gradient=True),
+    "cached": Cached,
+    "from_numpy": FromNumpy,
     "hidden": Hidden,
     "unseeded": Unseeded,
     "late_noise": LateNoise,

@@ -87,7 +87,8 @@ def seeded(seed, function, *arguments):
 
 
 def take_buffers(model, first):
-    for module, source in zip(model.modules(), first.modules(), strict=True):
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, source in first.named_modules():
         for name, value in source._buffers.items():
             if value is not None:
-                module._buffers[name] = value.detach().clone()
+                modules[path]._buffers[name] = value.detach().clone()

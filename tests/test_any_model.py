@@ -40,7 +40,7 @@ def plain_weights(build, steps, ranks=2):
 
 
 def composed(seed):
-    """Five features, such that six seeds in a row have all thirty."""
+    """A sixth of the features, such that six seeds in a row have them all."""
     names = list(features.FEATURES)
     random.Random(seed // 6).shuffle(names)
     return names[seed % 6 :: 6]
@@ -92,6 +92,8 @@ def test_a_composed_model_resumes_as_if_it_had_not_stopped(train, seed):
     ("names", "line"),
     [
         (["stream"], "backend=serial"),
+        (["late_hook"], "backend=serial check=every_step"),
+        (["late_hook"], "backend=ddp"),
         (["reentrant"], "backend=ddp model.find_unused=false"),
         (["reentrant"], "backend=bucketed"),
         (["reentrant_twice"], "backend=allreduce"),
@@ -127,8 +129,9 @@ def test_a_complex_buffer_keeps_its_imaginary_part_in_float64():
     ("line", "said"),
     [
         (model("hidden"), "another gradient when a pass is repeated.*check=none"),
+        (model("cached"), "state in a cache"),
         (model("unseeded"), r"builds another model\.2\.table"),
-        (f"{model('stream')} checkpoint_every=2", r"state in model\.2\.calls, which checkpoint_every"),
+        (f"{model('stream')} checkpoint_every=2", r"state in model\.2\.scales, which checkpoint_every"),
         (f"{model('stream')} reduction=exact", "which reduction=exact"),
         (model("helpers", factory="built_once"), "cannot be made a second time.*check=none"),
         (model("reentrant"), "not under torch's DDP.*model.find_unused=false"),
@@ -145,6 +148,26 @@ def test_what_cannot_be_done_is_refused_before_the_start_with_the_real_reason(li
 def test_a_model_that_stops_repeating_is_unchecked(train):
     record = train(f"{model('late_noise')} steps=16 check=every_step").record
     assert (record.verdict, "At step 12 the same samples" in record.notes[0]) == ("unchecked", True)
+
+
+def test_a_gradient_hook_that_comes_in_mid_run_is_unchecked_and_not_blamed(train):
+    record = train(f"{model('late_gradient_hook')} steps=9").record
+    assert (record.verdict, "At step 5 the model had added" in record.notes[0]) == ("unchecked", True)
+
+
+def test_state_that_cannot_be_saved_or_sent_is_never_dropped_in_silence(train):
+    line = f"{model('late_stream')} steps=9 reduction=exact dataset.test_samples=0"
+    kill = when_rank_reaches(0, 6, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    folder = train(f"{line} checkpoint_every=5", inject=kill).folder
+    notes = execute(prepare(compose(line.split())), folder, resume=True).notes
+    assert sorted(note.partition(". ")[0] for note in notes[:2]) == [
+        "model.2.scales could not be saved in the checkpoint",
+        "model.2.scales could not be sent to the other ranks",
+    ]
+
+
+def test_a_model_that_trains_only_with_one_floating_point_type_is_cast(train):
+    assert train(f"{model('from_numpy')} steps=2").record.verdict == "identical"
 
 
 def test_a_layer_that_is_unfrozen_later_ends_the_run(tmp_path):

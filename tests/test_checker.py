@@ -1,6 +1,7 @@
 """Mistakes that are on no list must be caught, and correct runs left alone."""
 
 import dataclasses
+import os
 import random
 
 import pytest
@@ -165,6 +166,31 @@ def test_a_kernel_that_varies_in_none_of_the_replays_raises_no_alarm(train, erro
             self.model = lambda x: self.real.model(x * (1 + error))
 
     assert train("steps=2", inject=Rarely.inject).record.verdict == verdict
+
+
+class FaintBranch(torch.nn.Module):
+    """Its gradient is far smaller than a rounding of the whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.faint = torch.nn.Linear(784, 10), torch.nn.Linear(784, 10, bias=False)
+
+    def forward(self, x):
+        noise = 1e-6 * random.SystemRandom().random() * ("VARIES" in os.environ)
+        return self.main(x.flatten(1)) * (1 + noise) + 1e-9 * self.faint(x.flatten(1))
+
+
+@pytest.mark.parametrize(("varies", "verdict"), [(False, "different"), (True, "unchecked")])
+def test_a_tensor_that_is_small_but_wholly_wrong_never_passes(train, varies, verdict):
+    class Zeroing(Mistake):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            (model,) = (own for own in self.real.model.modules() if isinstance(own, FaintBranch))
+            model.faint.register_forward_hook(lambda module, inputs, output: output * 0)
+            os.environ.update({"VARIES": ""} if varies else {})  # in the ranks, and so after the trial
+
+    line = "model=custom model.factory=test_checker:FaintBranch"
+    assert train(f"{line} backend=allreduce steps=1", inject=Zeroing.inject).record.verdict == verdict
 
 
 @pytest.mark.parametrize("backend", LOSSLESS)

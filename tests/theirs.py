@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+PASSES = 0  # for a model in another module
+
 
 class Awkward(nn.Module):
     """It counts its calls, draws from numpy, returns its own loss, and has a parameter without an axis."""

@@ -66,7 +66,7 @@ class Checker(Observer):
         self._finding: Finding | None = None
         self._expected: dict[str, Finding] = {}
         self._waived: set[Stage] = set()
-        self._unrepeatable_at: int | None = None
+        self._doubts: list[str] = []
         self._active = True
 
     def __enter__(self) -> Self:
@@ -111,7 +111,9 @@ class Checker(Observer):
                 check_untouched(named, self._optimizer, self._foreseen, step.index, rank),
             )
             _keep(evidence, Stage.LOCAL, self._replay.check(step, local))
-            evidence.is_repeatable = self._replay.is_repeatable
+            if self._replay.doubt:
+                evidence.doubts.setdefault(Stage.LOCAL, self._replay.doubt)
+                evidence.findings.pop(Stage.UPDATE, None)  # what the pass writes to the weights is unknown
             _keep(evidence, Stage.BUFFERS, self._replay.check_buffers(step))
             tally, found = check_exchange(self._reference, self._recorder, local, evidence, delivered_before)
             _keep(evidence, Stage.EXCHANGE, found)
@@ -149,7 +151,7 @@ class Checker(Observer):
             "expected": [vars(finding) for finding in self._expected.values()],
             "waived": sorted(self._waived),
             "overflowed_at": self._judge.overflowed_at,
-            "unrepeatable_at": self._unrepeatable_at,
+            "doubts": self._doubts,
             "scaling": self._judge.scaling.state(),
         }
 
@@ -159,7 +161,7 @@ class Checker(Observer):
         self._expected = {found.cause: found for found in map(Finding.from_json, state["expected"])}
         self._waived = set(map(Stage, state["waived"]))
         self._judge.overflowed_at = state["overflowed_at"]
-        self._unrepeatable_at = state.get("unrepeatable_at")
+        self._doubts = state.get("doubts", [])
         self._judge.samples.resume()
         if "scaling" in state:
             self._judge.scaling.restore(state["scaling"])
@@ -178,7 +180,7 @@ class Checker(Observer):
         order_is_known = promise.exact or dist.get_world_size() <= 2 or self._reference.every_step
         if self._finding:
             verdict = Verdict.DIFFERENT
-        elif diverged or self._waived or (self._judge.overflowed_at, self._unrepeatable_at) != (None, None):
+        elif diverged or self._waived or self._judge.overflowed_at is not None:
             verdict = Verdict.UNCHECKED
         elif promise.is_lossy:
             verdict = Verdict.APPROXIMATE
@@ -204,6 +206,7 @@ class Checker(Observer):
         for fields in zip(*gathered, strict=True):
             ranks = [Evidence.from_json(own) for own in fields]
             self._count(ranks)
+            self._waive_what_is_in_doubt(ranks)
             for stage, finding in self._judge.findings(ranks):
                 if finding.cause in self._reference.expected_causes:
                     self._expect(stage, finding)
@@ -214,6 +217,12 @@ class Checker(Observer):
             self._stop_if_decided()
             if not self._active:
                 return
+
+    def _waive_what_is_in_doubt(self, ranks: Sequence[Evidence]) -> None:
+        for evidence in ranks:
+            if stages := set(map(Stage, evidence.doubts)) - self._waived:
+                self._waived |= stages
+                self._doubts.append(f"At step {evidence.step} {evidence.doubts[min(stages)]}")
 
     def _stop_if_decided(self) -> None:
         if self._finding or self._judge.overflowed_at is not None:
@@ -233,8 +242,6 @@ class Checker(Observer):
     def _count(self, ranks: Sequence[Evidence]) -> None:
         self._steps_watched += 1
         self._steps_replayed += self._reference.replays(ranks[0].step)
-        if self._unrepeatable_at is None and not all(evidence.is_repeatable for evidence in ranks):
-            self._unrepeatable_at = ranks[0].step
         sent = [evidence.bytes_sent for evidence in ranks]
         # The first steps also set up keys and buckets, and PowerSGD does not compress them.
         if ranks[0].step >= self._reference.plan.first_step + FIRST_STEPS - 1 and None not in sent:
@@ -243,17 +250,13 @@ class Checker(Observer):
 
     def _notes(self, basis: Basis) -> list[str]:
         notes = [f"Expected, {cause}: {finding.message}" for cause, finding in self._expected.items()]
+        notes += self._doubts
         if not self._finding and (waived := [stage for stage in Stage if stage in self._waived]):
             notes.append(
                 f"That left the {' and the '.join(waived)} unchecked. The other stages showed nothing."
             )
         if (step := self._judge.overflowed_at) is not None:
             notes.append(f"The gradients overflowed at step {step}, and nothing after it could be checked.")
-        if self._unrepeatable_at is not None:
-            notes.append(
-                f"At step {self._unrepeatable_at} the same samples and seed gave another gradient each time, "
-                "so a wrong one would not have shown. Look for state or randomness that no seed fixes."
-            )
         promise = self._reference.promise
         needed = basis.bytes_needed * (8 / promise.dtype.itemsize if promise.exact else 1)
         headers = _HEADER_BYTES * len(self._recorder.named) * promise.ranks * (promise.ranks - 1)

@@ -50,8 +50,9 @@ class Evidence:
     delivered_squares: list[float] = field(default_factory=list)
     bytes_sent: int | None = None
     rates: list[float] = field(default_factory=list)
+    # Stages that could not be checked, each with the reason.
+    doubts: dict[str, str] = field(default_factory=dict)
     # From the replay.
-    is_repeatable: bool = True
     findings: dict[Stage, Finding] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:

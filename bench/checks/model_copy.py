@@ -20,7 +20,7 @@ class ModelCopy:
 
     def __init__(self, model: nn.Module, attributes: Attributes, workload: Workload, seed: int) -> None:
         architecture = workload.architecture
-        self._original, self._original_attributes = model, attributes
+        self._original_attributes = attributes
         self._borrows_weights = not architecture.from_factory
         if self._borrows_weights:
             aliases = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
@@ -30,27 +30,29 @@ class ModelCopy:
         else:
             self.model = _copy_with_gradient_hooks(model)
         self.attributes = workload.attributes_of(self.model)
+        self._pairs = list(zip(self.model.parameters(), model.parameters(), strict=True))
         self._counterparts = self.attributes.counterparts(attributes)
         self._shared = attributes.shared_with(self.attributes)
 
     @contextmanager
     def with_the_models_weights(self) -> Iterator[None]:
         """Whatever the two have in common, such as a global or the loss, is as before afterwards."""
-        for parameter, original in zip(self.model.parameters(), self._original.parameters(), strict=True):
+        for parameter, original in self._pairs:
+            parameter.grad = None
             if self._borrows_weights:
                 parameter.data = original.data
             else:
                 assign(parameter, original)
         shared = self._original_attributes.snapshot(self._shared)
-        yield
-        self._original_attributes.restore(shared)
+        try:
+            yield
+        finally:
+            self._original_attributes.restore(shared)
 
-    def load(self, buffers: Buffers, attributes: Snapshot, trains: list[bool]) -> None:
-        """The model's state at some moment. `trains` is each parameter's `requires_grad`."""
+    def load(self, buffers: Buffers, attributes: Snapshot) -> None:
+        """The model's state at some moment."""
         self.attributes.restore(attributes)
         buffers.restore(self.model, self._counterparts)
-        for parameter, requires_grad in zip(self.model.parameters(), trains, strict=True):
-            parameter.requires_grad_(requires_grad)
 
 
 def _copy_with_gradient_hooks(model: nn.Module) -> nn.Module:

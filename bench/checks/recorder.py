@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.checks.digests import Hashes, Sums, start_hashes, start_sums
-from bench.checks.evidence import Drawn, Evidence
+from bench.checks.evidence import Drawn, Evidence, Stage
 from bench.checks.fingerprints import fingerprint
 from bench.checks.local_sum import LocalSum
 from bench.checks.reference import Reference
@@ -75,6 +75,9 @@ class Recorder:
         self._weight, self._part = 1.0, 0
         self._states: list[tuple[MicroBatch, Tensor]] = []
 
+        # The keys of the model's own gradient hooks, and later those with ours and the backend's.
+        self._models_hooks = self._gradient_hooks()
+        self._all_hooks: set[int] = set()
         self._hooks = []
         for index, parameter in enumerate(self.named.values()):
             self._hooks.append(parameter.register_hook(partial(self._see_gradient, index)))
@@ -99,6 +102,7 @@ class Recorder:
         weights = start_hashes(self._parameters)
         self._pending.append(_Pending(evidence, weights, start_hashes(list(buffers.values())), list(buffers)))
         self._local = LocalSum(len(self.named), self._reference.promise.exact) if keep_gradient else None
+        self._all_hooks = self._all_hooks or self._gradient_hooks()
         self._is_in_step, self.residuals_before = True, self.residuals()
         if self._reference.promise.over_tcp:
             if step.index <= self._reference.plan.first_step + _CONNECTIONS_SETTLE_BY_STEP:
@@ -124,6 +128,9 @@ class Recorder:
         if evidence.drawn:
             now = fingerprint(self._reference.workload.device.random_state())
             evidence.uses_randomness = now != evidence.drawn[-1].random_state
+        if not self._models_hooks <= self._gradient_hooks() <= self._all_hooks:
+            reason = "the model had added or removed a hook on a parameter, which the checks cannot follow."
+            evidence.doubts = dict.fromkeys((Stage.LOCAL, Stage.EXCHANGE), reason)
         self._sum_what_was_kept()
         for sign, residuals in ((1, self.residuals_before), (-1, self.residuals())):
             pending.residuals += self._terms(_present(residuals), sign)
@@ -147,6 +154,11 @@ class Recorder:
             evidence.delivered = pending.delivered_hashes()
             self._add_sums(evidence, pending)
         self._pending = []
+
+    def _gradient_hooks(self) -> set[int]:
+        parameters = self.named.values() if self._reference.workload.architecture.from_factory else ()
+        tables = (table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
+        return {key for table in tables for key in table or ()}
 
     def _add_sums(self, evidence: Evidence, pending: _Pending) -> None:
         count = len(self.named)

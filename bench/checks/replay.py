@@ -13,6 +13,8 @@ from bench.checks.fingerprints import by_name, fingerprints, first_unlike
 from bench.checks.local_sum import LocalSum
 from bench.checks.model_copy import ModelCopy
 from bench.checks.reference import Reference
+from bench.errors import in_words
+from bench.gpus import is_strictly_deterministic
 from bench.peers import from_first
 from bench.records import Cause, Finding
 from bench.state.attributes import Snapshot
@@ -24,8 +26,9 @@ from bench.workloads.plan import MicroBatch, Step
 Gradient = Sequence[Tensor | None]
 # Where replays differ from each other, the run may differ from them by this many times as much.
 NOISE_MARGIN = 8
-# If that allows more than this share of the gradient, the step says nothing.
-_MOST_ALLOWED_SHARE = 0.1
+# If that allows more than this share of the gradient, the step says nothing. A rounding that
+# flips one ReLU can take over a thousandth.
+_MOST_ALLOWED_SHARE, _MOST_ALLOWED_SHARE_ON_CPUS = 0.1, 0.01
 _NOISE_REPLAYS = 3
 _FLOOR_ROUNDINGS = 64
 # A suspected mistake is named if replaying it accounts for all but this share of the difference.
@@ -45,23 +48,24 @@ class Replay:
         # As the step begins.
         self._buffers = Buffers({}, {}, [])
         self._attributes: Mapping[int, Snapshot] = {}
-        self._trains: list[bool] = []
         # As its passes should leave them.
         self._buffers_at_end: dict[str, int] = {}
         self._expected: list[int | None] = []
         self.weights_at_end: list[int | None] = []
         self.always_bit_equal = True
-        self.is_repeatable = True
+        self.doubt: str | None = None  # why the last step could not be held against its replay
 
     def foresee(self, step: Step) -> None:
         """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
         self._attributes = self._state.by_rank()
-        self._trains = [parameter.requires_grad for parameter in self._model.parameters()]
         self._buffers = Buffers.of(self._model, self._reference.workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
             write_back(from_first(flat.cpu()))
-        self._expected = fingerprints(self._run(step, partial(self._by_samples, step)))
+        try:
+            self._expected, self.doubt = fingerprints(self._run(step, partial(self._by_samples, step))), None
+        except Exception as error:  # if the fault is the model's, its own pass is about to raise too
+            self._expected, self.doubt = [], f"the replay raised {in_words(error).rstrip('.')}."
         self._buffers_at_end = by_name(named_buffers(self._copy.model))
         self.weights_at_end = fingerprints(self._named.values())
 
@@ -70,34 +74,47 @@ class Replay:
         if fingerprints(observed) == self._expected:
             return None
         self.always_bit_equal = False
+        if self.doubt:
+            return None
         right = partial(self._by_samples, step)
         replayed = self._run(step, right)
         noise = [0.0] * len(replayed)
         for _ in range(_NOISE_REPLAYS):
             noise = list(map(max, noise, _distances(replayed, self._run(step, right))))
-        self.is_repeatable &= not NOISE_MARGIN * math.hypot(*noise) > _MOST_ALLOWED_SHARE * _norm(replayed)
-        errors = _distances(observed, replayed)
-        allowed = [
-            max(NOISE_MARGIN * seen, least) for seen, least in zip(noise, self._floors(replayed), strict=True)
-        ]
-        wrong = [index for index, error in enumerate(errors) if not error <= allowed[index]]
+        on_cpu = self._reference.workload.device.name == "cpu"
+        most = _MOST_ALLOWED_SHARE_ON_CPUS if on_cpu else _MOST_ALLOWED_SHARE
+        if NOISE_MARGIN * math.hypot(*noise) > most * _norm(replayed):
+            self.doubt = (
+                "the same samples and seed gave another gradient each time. Look for state or randomness "
+                "that no seed fixes."
+            )
+            return None
+        errors, (floors, wider) = _distances(observed, replayed), self._floors(replayed)
+        wrong = [n for n, error in enumerate(errors) if not error <= max(NOISE_MARGIN * noise[n], floors[n])]
         if not wrong or not math.isfinite(_norm(replayed)):
+            return None
+        may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
+        if may_vary and all(errors[index] <= wider[index] for index in wrong):
+            self.doubt = (
+                f"the gradient of {list(self._named)[wrong[0]]} differed from its replay, but is so small "
+                "that kernels which vary may be the cause."
+            )
             return None
         cause, text = self._explain(step, observed, replayed, wrong[0])
         message = f"at step {step.index} rank {self._ranks[0]}'s {text}"
         return Finding(cause, step.index, self._ranks[0], list(self._named)[wrong[0]], message)
 
-    def _floors(self, replayed: Gradient) -> list[float]:
-        """A kernel may vary only now and then, and so in none of the replays.
+    def _floors(self, replayed: Gradient) -> tuple[list[float], list[float]]:
+        """A kernel may vary only now and then, and so in none of the replays. First by each tensor's norm.
 
-        A tensor whose terms cancel, such as a bias before batch norm, rounds as its share of the whole does.
+        Then by its share of the whole: so rounds one whose terms cancel, such as a bias before batch norm.
         """
         share = _FLOOR_ROUNDINGS * unit_roundoff(self._reference.promise.dtype)
         share = max(share, self._reference.promise.product_roundoff)
         sizes = [parameter.numel() for parameter in self._named.values()]
         norms = _distances(replayed, [None] * len(replayed))
         typical = math.hypot(*norms) / math.sqrt(sum(sizes))
-        return [share * max(norm, typical * math.sqrt(size)) for norm, size in zip(norms, sizes, strict=True)]
+        return [share * norm for norm in norms], [share * typical * math.sqrt(size) for size in sizes]
 
     def _explain(self, step: Step, observed: Gradient, replayed: Gradient, first: int) -> tuple[Cause, str]:
         tolerance = _UNEXPLAINED_SHARE * math.hypot(*_distances(observed, replayed))
@@ -147,7 +164,7 @@ class Replay:
         workload, exact, copy = self._reference.workload, self._reference.promise.exact, self._copy
         batches, local, kept = step.micro_batches(self._ranks), LocalSum(len(self._named), exact), None
         with copy.with_the_models_weights():
-            copy.load(self._buffers, self._attributes[self._ranks[0]], self._trains)
+            copy.load(self._buffers, self._attributes[self._ranks[0]])
             for batch, following in zip(batches, [*batches[1:], None], strict=False):
                 tensors = workload.on_device(workload.load(batch))
                 workload.seed(batch.seed)
@@ -161,7 +178,7 @@ class Replay:
                 local.end_part()
                 if following:
                     kept = kept or Buffers.of(copy.model, workload.architecture.writes_parameters)
-                    copy.load(self._buffers, self._attributes[following.rank], self._trains)
+                    copy.load(self._buffers, self._attributes[following.rank])
             if kept:
                 kept.restore(copy.model)
         return local.total()

@@ -24,7 +24,7 @@ from bench.factories import blaming, factory_of, kind_of
 from bench.gpus import visible_gpus
 from bench.launch.placement import take_device
 from bench.lifetime import in_child
-from bench.state.attributes import Attributes
+from bench.state.attributes import Attributes, lost_in
 from bench.state.buffers import Buffers
 from bench.state.tensors import is_dense
 from bench.training.recipe import Recipe
@@ -34,13 +34,15 @@ from bench.workloads.workload import Workload
 # Whether the copy replays each pass. It skips some, as in a run, so that state which it cannot reach shows.
 _PASSES = (True, False, False, True)
 _RATE = 1e-4
+# Traits that change how the model is built or run.
+_START_AGAIN = {"builds_anew", "needs_one_dtype", "nondeterministic_op"}
 _MOST_NAMES = 3
 # A GPU's kernels may vary, so there a repeated pass need only give the gradients' norms this closely.
 _TOLERANCE_ON_GPUS = 0.05
 _NO_SUCH_KERNEL = re.compile(r"(\S+) does not have a deterministic implementation")
 _UNREPEATABLE = (
     "gives another gradient when a pass is repeated, so no step could be replayed. Look for randomness that "
-    "no seed fixes, or state in a Python generator or another library's object; or use check=none."
+    "no seed fixes, or state in a cache, a Python generator or a library's object; or use check=none."
 )
 _UNCOPYABLE = (
     "hands out the same layers each time it is called, and a copy of them gives another gradient, so no step "
@@ -74,7 +76,7 @@ def tried(
                 raise
             traits = {"nondeterministic_op": lacking[1]}
         workload = replace(workload, architecture=replace(workload.architecture, **traits))
-        if not traits.keys() & {"builds_anew", "nondeterministic_op"}:  # after these the trial starts again
+        if traits.keys().isdisjoint(_START_AGAIN):
             return replace(workload, objective=replace(workload.objective, keywords=keywords)), code
 
 
@@ -111,7 +113,13 @@ class _Trial:
                 m for m in copy.model.modules() if list(m.parameters())
             ):
                 return {"builds_anew": False}  # and the second call may have changed the first model
-        self._train(attributes, copy)
+        try:
+            self._train(attributes, copy)
+        except BadInput as error:
+            types = {t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()}
+            if len(types) > 1 and isinstance(error.__cause__, RuntimeError) and "determin" not in str(error):
+                return {"needs_one_dtype": True}
+            raise
         if not workload.timeline:
             with self._blaming_the_model():
                 workload.accuracy(model, min(2, len(workload.data.test)), True, lambda: None)
@@ -144,6 +152,11 @@ class _Trial:
             self._refuse_odd_gradients(named)
             self._writes |= weights != fingerprints(model.parameters())
             for gradient, reason in expected:
+                if isinstance(gradient, Exception) and reason in (_UNREPEATABLE, _UNCOPYABLE):
+                    raise BadInput(
+                        f"{self._with_loss} trains, but a second model that is given its state raises "
+                        f"{in_words(gradient).rstrip('.')}. So no step could be replayed: use check=none."
+                    )
                 if not self._are_alike(gradient, self._gradient_of(model)):
                     raise BadInput(f"{self._with_loss} {reason}")
             torch.optim.SGD(parameters, _RATE).step()
@@ -152,19 +165,16 @@ class _Trial:
     def _replayed(self, copy: ModelCopy, attributes: Attributes, is_first: bool) -> list[tuple[Any, str]]:
         """The coming pass's gradient, as the copy gives it in several ways, each with why it would differ."""
         buffers, snapshot = Buffers.of(self._model), attributes.snapshot()
-        trains = [parameter.requires_grad for parameter in self._model.parameters()]
 
         def gradient(change: Callable[[], None] = lambda: None) -> object:
             with copy.with_the_models_weights():
-                copy.load(buffers, snapshot, trains)
+                copy.load(buffers, snapshot)
                 change()
                 try:
                     self._backward(copy.model)
                 except Exception as error:  # if the model itself raises too, that is reported first
                     return error
-            found = self._gradient_of(copy.model)
-            copy.model.zero_grad()
-            return found
+            return self._gradient_of(copy.model)
 
         reason = _UNREPEATABLE if self.workload.architecture.builds_anew else _UNCOPYABLE
         found = [(gradient(), reason), (gradient(), reason)]
@@ -179,19 +189,28 @@ class _Trial:
             )
             found.append((gradient(lambda: copy.attributes.apply({})), reason))
         config = self.config
-        if (config.checkpoint_every or config.reduction == "exact") and (names := attributes.unsaveable()):
+        changes = (
+            attributes.changes(snapshot) if config.checkpoint_every or config.reduction == "exact" else {}
+        )
+
+        def resume() -> None:
+            copy.attributes.apply({})
+            copy.attributes.apply(changes)
+
+        if names := lost_in(changes):
             key = "reduction=exact" if config.reduction == "exact" else "checkpoint_every"
             reason = (
                 f"keeps state in {_some(names)}, which {key} would have to save or send, and cannot. Keep it "
                 f"in numbers, tensors, lists or dicts, or leave {key} out."
             )
-            found.append((gradient(lambda: copy.attributes.apply(attributes.changes(snapshot))), reason))
+            found.append((gradient(resume), reason))
         return found
 
     def _gradient_of(self, model: nn.Module) -> Any:
         gradients = [parameter.grad for parameter in model.parameters()]
         if self.workload.device.name == "cpu":
-            return fingerprints(gradients)
+            # A cache of random numbers would give the same gradient here, but be filled by one rank for all.
+            return fingerprints([*gradients, self.workload.device.random_state()])
         return np.array([0 if gradient is None else float(gradient.norm()) for gradient in gradients])
 
     def _are_alike(self, replayed: Any, seen: Any) -> bool:
@@ -216,7 +235,10 @@ class _Trial:
         return not torch.equal(before, workload.device.random_state())
 
     def _blaming_the_model(self) -> Any:
-        return blaming(f"{self._with_loss} failed on dataset={self.config.dataset.name}", "Mend that")
+        fix = "Mend that"
+        if self.workload.architecture.needs_one_dtype or self.config.dtype != "float32":
+            fix += f". Its floating-point parameters and buffers were cast to dtype={self.config.dtype}"
+        return blaming(f"{self._with_loss} failed on dataset={self.config.dataset.name}", fix)
 
     def _refuse_odd_gradients(self, as_built: dict[str, nn.Parameter]) -> None:
         for path, parameter in self._model.named_parameters():

@@ -132,6 +132,7 @@ def _train(
         company = company_for(job, model, rank_state, journal, network, folder, send, learn)
         optimizer = job.recipe.build_optimizer(trainable(model))
         replica = stack.enter_context(parts.attach(model, optimizer, parts.wiring))
+        rank_state.attributes.ignore_added_hooks()
         lossy = cast(KeepsResiduals, replica) if job.backend.keeps_residuals else None
         if checker:
             checker.watch(replica.optimizer, lossy.residuals if lossy else tuple)
@@ -149,8 +150,8 @@ def _train(
         ends = gather_json([_peak_memory(), all(bool(p.isfinite().all()) for p in trainable(model))])
         diverged = journal.diverged or not all(finite for _, finite in ends)
         learn(training_seconds=seconds, peak_memory_bytes=max(peak for peak, _ in ends))
-        if checker:
-            learn(**vars(checker.conclude(diverged)))
+        conclusion = vars(checker.conclude(diverged)) if checker else {"notes": []}
+        learn(**conclusion | {"notes": conclusion["notes"] + rank_state.notes})
     traces = gather_json(journal.stopwatch.on_the_wall_clock())
     print("diverged" if diverged else "finished training")
     if rank == 0:
@@ -171,7 +172,7 @@ def _scramble(model: nn.Module, rank: int) -> None:
     Another seed would also change what no backend sends, such as a random table in a plain attribute.
     """
     for parameter in model.parameters():
-        if parameter.is_floating_point() and is_dense(parameter):
+        if parameter.is_floating_point() and parameter.itemsize > 1 and is_dense(parameter):
             assign(parameter, parameter.detach().roll(rank))
 
 

@@ -17,8 +17,8 @@ INTERVALS = (
 )
 CONFLICT = (
     "These runs did the same work, and each is identical to its reference, yet their weights differ. So do "
-    "not trust that they trained one model: something changes between launches, such as randomness that no "
-    "seed fixes, or a step that was not replayed went wrong. Try check=every_step."
+    "not trust that they trained one model: look for randomness that no "
+    "seed fixes, state that no replay follows, or a step that was not replayed."
 )
 # With one global batch and number of ranks, none of these changes a bit of an identical run.
 _SAME_BITS = (

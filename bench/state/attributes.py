@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import xxhash
@@ -18,17 +18,18 @@ from torch import Tensor, nn
 from bench.state import graph
 from bench.state.buffers import named_buffers
 from bench.state.encoding import decode, encode
+from bench.state.parts import Hooks, RequiresGrad, Slots
 from bench.state.tensors import deep_copy, is_dense
 
-# By an object's path and the slot in it: the encoded value. A slot that is gone has `_GONE`.
+# By an object's path and the slot in it: the encoded value, or that it is gone or cannot be encoded.
 Changes = dict[str, dict[str, Any]]
-_GONE = ["gone"]
+_GONE, _LOST = ["gone"], ["lost"]
 
 
 @dataclass(frozen=True)
 class Snapshot:
     source: "Attributes"
-    slots: dict[str, graph.Slots]
+    slots: dict[str, Slots]
 
 
 class Attributes:
@@ -42,10 +43,13 @@ class Attributes:
         }
         packages = {type(root).__module__.partition(".")[0] for root in (*modules.values(), loss)}
         packages -= {"torch", "builtins", "functools"}
-        found = graph.walk((modules | tensors if of_model else {}) | {"loss": loss}, packages)
+        roots = {**modules, **tensors, "requires_grad": RequiresGrad(model)} if of_model else {}
+        found = graph.walk(roots | {"loss": loss}, packages)
+        self._hooks = [value for value in found.values() if isinstance(value, Hooks)]
         self.objects: dict[str, Any] = modules | tensors | found
         # What shares memory with a parameter or a buffer follows that.
         elsewhere = {id(module._buffers) for module in modules.values()} | set(map(id, tensors.values()))
+        elsewhere |= {id(table) for hooks in self._hooks for table in hooks.tables.values()}
         storages = {_storage(tensor) for tensor in tensors.values()} - {0}
         self._stateful = [
             path
@@ -56,11 +60,20 @@ class Attributes:
             and _storage(value) not in storages
         ]
         self._device = next(model.parameters()).device
+        self._counterparts: dict[Attributes, dict[int, Any]] = {}
         self._as_built = self.snapshot()
+
+    def ignore_added_hooks(self) -> None:
+        """Those added so far are ours or the backend's. Call it before the first pass."""
+        for hooks in self._hooks:
+            hooks.ignore_added()
 
     def counterparts(self, source: "Attributes") -> dict[int, Any]:
         """This model's objects, by the ids of those in the same place in another build of it."""
-        return {id(value): self.objects.get(path, value) for path, value in source.objects.items()}
+        if source not in self._counterparts:
+            pairs = source.objects.items()
+            self._counterparts[source] = {id(value): self.objects.get(path, value) for path, value in pairs}
+        return self._counterparts[source]
 
     def shared_with(self, other: "Attributes") -> list[str]:
         """Globals, say, which two builds have in common."""
@@ -79,31 +92,31 @@ class Attributes:
                 graph.write(self.objects[path], slots)
 
     def changes(self, snapshot: Snapshot) -> Changes:
-        """Since the model was built, as JSON. What is `unsaveable` is left out."""
+        """Since the model was built, as JSON."""
         changes: Changes = {}
-        for path, key, encoded in self._encoded(snapshot):
-            if not isinstance(encoded, TypeError) and _digest(encoded) != self._digests.get((path, key)):
-                changes.setdefault(path, {})[key] = encoded
+        for path, key, encoded, is_whole in self._encoded(snapshot):
+            if _digest(encoded) != self._digests.get((path, key)):
+                changes.setdefault(path, {})[key] = encoded if is_whole else _LOST
         for path, key in self._digests:
             if key not in snapshot.slots[path]:
                 changes.setdefault(path, {})[key] = _GONE
         return changes
 
     def apply(self, changes: Changes) -> None:
+        """A slot whose value was lost keeps what it has."""
+        known = {path: changed for path, changed in changes.items() if path in self._as_built.slots}
+        present = {path: graph.read(self.objects[path]) for path in known}  # the code may have been edited
         self.restore(self._as_built)
-        for path, changed in changes.items():
-            if path in self._as_built.slots:  # the code may have been edited since a checkpoint
-                slots = graph.read(self.objects[path]) | dict.fromkeys(changed)
-                for key, encoded in changed.items():
-                    if encoded == _GONE:
-                        del slots[key]
-                    else:
-                        slots[key] = decode(encoded, self.objects, self._device)
-                graph.write(self.objects[path], slots)
-
-    def unsaveable(self) -> list[str]:
-        encoded = self._encoded(self.snapshot())
-        return [_name(path, key) for path, key, value in encoded if isinstance(value, TypeError)]
+        for path, changed in known.items():
+            slots = graph.read(self.objects[path])
+            for key, encoded in changed.items():
+                if encoded not in (_GONE, _LOST):
+                    slots[key] = decode(encoded, self.objects, self._device)
+                elif encoded == _LOST and key in present[path]:
+                    slots[key] = present[path][key]
+                else:
+                    slots.pop(key, None)
+            graph.write(self.objects[path], slots)
 
     def differences(self, other: "Attributes") -> list[str]:
         """Where two builds were not alike."""
@@ -111,28 +124,36 @@ class Attributes:
 
     @cached_property
     def _digests(self) -> dict[tuple[str, str], int]:
-        encoded = self._encoded(self._as_built)
-        return {
-            (path, key): _digest(value) for path, key, value in encoded if not isinstance(value, TypeError)
-        }
+        return {(path, key): _digest(encoded) for path, key, encoded, _ in self._encoded(self._as_built)}
 
-    def _encoded(self, snapshot: Snapshot) -> Iterator[tuple[str, str, Any]]:
+    def _encoded(self, snapshot: Snapshot) -> Iterator[tuple[str, str, Any, bool]]:
         paths = {id(value): path for path, value in self.objects.items()}
         for path, slots in snapshot.slots.items():
             for key, value in slots.items():
-                try:
-                    yield path, key, encode(value, paths)
-                except (TypeError, RecursionError) as error:
-                    yield path, key, TypeError(error)
+                lost: list[object] = []
+                yield path, key, encode(value, paths, lost), not lost
 
 
-def _copied(slots: dict[str, graph.Slots], memo: dict[int, Any]) -> dict[str, graph.Slots]:
-    """Objects in `memo` are only referred to, and so is one that cannot be copied, such as a lock."""
+def lost_in(changes: Changes) -> list[str]:
+    return [
+        _name(path, key) for path, slots in changes.items() for key, value in slots.items() if value == _LOST
+    ]
+
+
+def _copied(slots: dict[str, Slots], counterparts: dict[int, Any]) -> dict[str, Slots]:
+    """An object is only referred to if it has a counterpart, or if like a lock it cannot be copied."""
+    memo = dict(counterparts)
 
     def copied(value: Any) -> Any:
-        if not isinstance(value, graph.SCALARS):
-            with suppress(Exception):
-                return deep_copy(value, memo)
+        if isinstance(value, graph.SCALARS) or id(value) in memo:
+            return memo.get(id(value), value)
+        with suppress(Exception):
+            if isinstance(value, FunctionType) and value.__closure__:  # such as a hook made in mid-run
+                cells = tuple(CellType(deep_copy(cell.cell_contents, memo)) for cell in value.__closure__)
+                copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+                copy.__kwdefaults__ = value.__kwdefaults__
+                return copy
+            return deep_copy(value, memo)
         return value
 
     return {path: {key: copied(value) for key, value in values.items()} for path, values in slots.items()}

@@ -1,6 +1,6 @@
 """A model's buffers by name. A forward pass may change one in place, reassign it, resize it or create it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -37,7 +37,8 @@ def set_buffers(model: nn.Module, slots: Mapping[str, Tensor | None]) -> None:
     changed = [name for name in slots if name not in present or slots[name] is not present[name]]
     for name in (*changed, *present.keys() - slots.keys()):
         path, _, key = name.rpartition(".")
-        module = dict(model.named_modules())[path]  # TorchScript has no get_submodule
+        if (module := dict(model.named_modules()).get(path)) is None:  # it has been taken out since
+            continue
         if name in slots:
             module._buffers[key] = slots[name]
         else:
@@ -71,16 +72,14 @@ class Buffers:
 
     tensors: dict[str, Tensor | None]
     values: dict[str, Tensor]
-    parameters: list[Tensor]
+    parameters: Sequence[tuple[Tensor, Tensor]]
 
     @classmethod
     def of(cls, model: nn.Module, with_parameters: bool = False) -> Self:
         """A parameter that the forward pass writes to, such as a teacher's average, acts as a buffer."""
         tensors = buffer_slots(model)
         values = {name: tensor.detach().clone() for name, tensor in tensors.items() if tensor is not None}
-        parameters = (
-            [parameter.detach().clone() for parameter in model.parameters()] if with_parameters else []
-        )
+        parameters = [(p, p.detach().clone()) for p in model.parameters()] if with_parameters else []
         return cls(tensors, values, parameters)
 
     def restore(self, model: nn.Module, counterparts: Mapping[int, Any] | None = None) -> None:
@@ -92,6 +91,5 @@ class Buffers:
                 assign(target, value)
             slots[name] = value.clone() if target is None else target
         set_buffers(model, slots)
-        if self.parameters:
-            for parameter, value in zip(model.parameters(), self.parameters, strict=True):
-                assign(parameter, value)
+        for parameter, value in self.parameters:
+            assign(parameter if counterparts is None else counterparts[id(parameter)], value)

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bench.state.parts import Hooks, Part, Slots
 from bench.state.tensors import assign
 
-Slots = dict[str, Any]
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 # The one slot of an object that has no attributes, such as a list or a tensor.
 CONTENT = ""
@@ -26,7 +26,6 @@ CONTENT = ""
 _CONTAINERS = (dict, list, set, deque)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # They are seeded for each micro-batch.
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
@@ -54,17 +53,23 @@ def has_state(value: Any, packages: Set[str]) -> bool:
         return value.flags.writeable and not isinstance(value, np.memmap)
     if isinstance(value, types.FunctionType | type):
         return not _is_installed(value.__module__)
-    if isinstance(value, Tensor | nn.Module | types.CellType | types.SimpleNamespace):
+    if isinstance(value, types.ModuleType):  # a lazy one is an instance of a class of its package
+        return False
+    if isinstance(value, Tensor):
+        return not value.is_meta
+    if isinstance(value, Part | nn.Module | types.CellType | types.SimpleNamespace):
         return True
     module = type(value).__module__
     if isinstance(value, _CONTAINERS) and module in ("builtins", "collections"):
         return True
-    return hasattr(value, "__dict__") and _is_the_models(module, packages)
+    return _is_the_models(module, packages)
 
 
 def read(value: Any) -> Slots:
     """Shallow: the slots hold the very objects that `value` refers to."""
     match value:
+        case Part():
+            return value.read()
         case Tensor():
             return {CONTENT: value.detach()}
         case np.ndarray():
@@ -95,11 +100,16 @@ def read(value: Any) -> Slots:
             return {
                 k: getattr(value, k) for k in keys if k not in value._parameters and k not in value._buffers
             }
-    return {key: item for key, item in vars(value).items() if key not in _OF_EVERY_MODULE}
+    declared = {key: getattr(value, key) for key in _declared(value) if hasattr(value, key)}
+    return declared | {
+        k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _OF_EVERY_MODULE
+    }
 
 
 def write(value: Any, slots: Slots) -> None:
     match value:
+        case Part():
+            value.write(slots)
         case Tensor():
             assign(value, slots[CONTENT])
         case np.ndarray():
@@ -124,19 +134,28 @@ def write(value: Any, slots: Slots) -> None:
             if slots:
                 value.cell_contents = slots[CONTENT]
         case types.FunctionType():
-            value.__globals__.update(slots)
+            for name, item in slots.items():
+                module, _, key = name.rpartition(".")
+                (vars(value.__globals__[module]) if module else value.__globals__)[key] = item
         case type() | torch.jit.ScriptModule():
             for key, item in slots.items():
                 if getattr(value, key, None) is not item:
                     setattr(value, key, item)
         case _:
             for key in read(value).keys() - slots.keys():
-                del vars(value)[key]
-            vars(value).update(slots)
+                object.__delattr__(value, key)
+            for key, item in slots.items():
+                if key in _declared(value):
+                    object.__setattr__(value, key, item)
+                else:
+                    vars(value)[key] = item
 
 
 def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
     match value:
+        case Part():
+            yield from ((f".{key}", item) for key, item in value.read().items())
+            yield from ((f".{key}", table) for key, table in getattr(value, "tables", {}).items())
         case Tensor():
             hooks = (value._backward_hooks or {}, value._post_accumulate_grad_hooks or {})
             yield from _numbered(".__hooks__", [hook for kind in hooks for hook in kind.values()])
@@ -162,6 +181,7 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
                 cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
                 yield from ((f".{name}", cell) for name, cell in cells)
                 yield from ((".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__))
+                yield ".__dict__", vars(value) or None
             if has_state(value, packages):
                 yield from ((f".{name}", item) for name, item in _globals(value).items())
         case types.CellType():
@@ -176,10 +196,7 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
             yield from ((f".{key}", item) for key, item in sorted(read(value).items()))
             yield ".__class__", type(value)
             if isinstance(value, nn.Module):
-                yield from _numbered(
-                    ".__hooks__", [h for kind in _MODULE_HOOKS for h in vars(value)[kind].values()]
-                )
-                yield from ((f".{key}", item) for key, item in value.named_children())
+                yield from ((".__hooks__", Hooks(value)), ("._modules", value._modules))
                 yield from ((f".{key}", item) for key, item in value.named_parameters(recurse=False))
                 yield "._buffers", value._buffers
 
@@ -197,21 +214,26 @@ def _may_run_later(name: str) -> bool:
 
 
 def _globals(function: types.FunctionType) -> Slots:
-    """Those that it names, but of code only what its own module defines."""
-    found = {
-        name: function.__globals__[name]
-        for name in sorted(_names(function.__code__) & function.__globals__.keys())
-    }
-    return {
-        name: item
-        for name, item in found.items()
-        if not isinstance(item, _CODE) or getattr(item, "__module__", None) == function.__module__
-    }
+    """Those that it names, also as attributes of another of the user's modules."""
+    names = _names(function.__code__)
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, module in list(found.items()):
+        if isinstance(module, types.ModuleType) and not _is_installed(module.__name__):
+            found |= {f"{name}.{key}": vars(module)[key] for key in names if key in vars(module)}
+    return found
 
 
-def _names(code: types.CodeType) -> set[str]:
+@functools.cache
+def _names(code: types.CodeType) -> list[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*map(_names, inner))
+    return sorted({name for name in code.co_names if name[:2] != "__"}.union(*map(_names, inner)))
+
+
+def _declared(value: object) -> list[str]:
+    """Its `__slots__`, with those that it inherits."""
+    bases = (vars(base) for base in type(value).__mro__)
+    members = (item for base in bases if "__slots__" in base for item in base.items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _is_copied_whole(value: object) -> bool:

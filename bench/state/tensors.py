@@ -67,7 +67,7 @@ def assign(target: Tensor, value: Tensor) -> None:
 class _Detaching(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.__deepcopy__:
-            return args[0].detach().clone()
+            return args[0].detach().clone().requires_grad_(args[0].is_leaf and args[0].requires_grad)
         return function(*args, **kwargs or {})
 
 

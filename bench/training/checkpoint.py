@@ -34,7 +34,7 @@ class Checkpoint:
         tensors, encoded, storages = {}, {}, set[int]()
         for name, tensor in self.tensors.items():
             if tensor.dtype not in _PLAIN_TYPES:
-                encoded[name] = encode(tensor.cpu(), {})
+                encoded[name] = encode(tensor.detach().cpu(), {}, [])
                 continue
             tensor = tensor.detach().cpu().contiguous()
             storage = tensor.untyped_storage().data_ptr()

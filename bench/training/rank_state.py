@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from bench.errors import RunFailure
+from bench.errors import RunFailure, listed
 from bench.peers import broadcast_bytes, gather_json
-from bench.state.attributes import Snapshot
+from bench.state.attributes import Changes, Snapshot, lost_in
 from bench.state.buffers import Layout, lay_out, layout_of
 from bench.training.observer import Observer
 from bench.workloads.plan import MicroBatch, Step
@@ -38,6 +38,7 @@ class RankState(Observer):
         self._at_start = self.attributes.snapshot(())
         self._after_first: Snapshot | None = None
         self._micro_batches = 0
+        self.notes: list[str] = []
 
     def by_rank(self) -> Mapping[int, Snapshot]:
         """Between steps."""
@@ -86,8 +87,16 @@ class RankState(Observer):
                 paths = (f"model.{path}".rstrip(".") for path, _ in self._model.named_modules())
                 changes = dict(zip(paths, changes, strict=False))
             self.attributes.apply(changes)
+            self._note_losses(changes, "saved in the checkpoint", "are not those of an uninterrupted run")
             if rank in self._waiting:
                 self._waiting[rank] = self.attributes.snapshot()
+
+    def _note_losses(self, changes: Changes, done: str, consequence: str) -> None:
+        if (names := lost_in(changes)) and not any(done in note for note in self.notes):
+            self.notes.append(
+                f"{listed(names[:3])} could not be {done}. If a pass reads what an earlier one left there, "
+                f"the weights {consequence}. Keep such state in numbers, tensors, lists or dicts."
+            )
 
     def _load(self, rank: int) -> None:
         if rank != self._loaded:
@@ -101,6 +110,7 @@ class RankState(Observer):
             layout, before = layout_of(self._model), self._layout
             self._layout = layout
             changes = self.attributes.changes(self.attributes.snapshot()) if self._exact else None
+            self._note_losses(changes or {}, "sent to the other ranks", "depend on the number of ranks")
             broadcast_bytes(json.dumps([None if layout == before else layout, changes]).encode())
             return
         layout, changes = json.loads(broadcast_bytes(b""))

@@ -89,6 +89,7 @@ class Architecture:
     takes_images: bool = True
     from_factory: bool = False
     builds_anew: bool = True  # two calls of the factory share no layer
+    needs_one_dtype: bool = False  # it fails with the floating-point types that it was built with
     writes_parameters: bool = False  # in the forward pass
     nondeterministic_op: str | None = None  # the first for which a GPU has no deterministic kernel
 

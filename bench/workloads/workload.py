@@ -86,12 +86,14 @@ class Workload:
 
     def build_model(self, seed: int) -> nn.Module:
         shape = self.data.shape
-        seed_everything(seed)  # on the CPU, so that every device gets the same weights
+        seed_everything(seed)  # ours are built on the CPU, so that every device gets the same weights
         model = self.architecture.build(shape, self.data.classes or 0)
-        for module in (model, self.objective.own_loss):  # a loss may hold class weights
-            if isinstance(module, nn.Module):
-                # Not to(dtype), which would also cast complex tensors, and drop their imaginary parts.
-                (module.double() if self.dtype == torch.float64 else module.float()).to(self.device.name)
+        is_cast = self.architecture.needs_one_dtype or any(
+            parameter.dtype != self.dtype for parameter in model.parameters() if parameter.requires_grad
+        )
+        self._move(model, is_cast)
+        if isinstance(self.objective.own_loss, nn.Module):  # it may hold class weights
+            self._move(self.objective.own_loss, is_cast=True)
         model.train()
         return model
 
@@ -133,6 +135,14 @@ class Workload:
             on_batch()
         model.train()
         return correct / labels if labels else None
+
+    def _move(self, module: nn.Module, is_cast: bool) -> None:
+        # Not to(dtype), which would also cast complex tensors, and drop their imaginary parts.
+        if is_cast and self.dtype == torch.float64:
+            module.double()
+        elif is_cast:
+            module.float()
+        module.to(self.device.name)
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.name, self.autocast) if self.autocast else nullcontext()
