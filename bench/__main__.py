@@ -1,6 +1,6 @@
 import sys
 
-from bench.launch.signals import ignore_stop_signals, importing
+from bench.system.signals import ignore_stop_signals, importing
 
 if __name__ == "__main__":
     with importing():

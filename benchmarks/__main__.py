@@ -3,7 +3,7 @@
 import argparse
 
 from bench.backends.byteps.builder import ensure_built
-from bench.launch.environment import machine
+from bench.system.environment import machine
 from benchmarks import answers, costs, diagnoses, norms, tuned
 
 BENCHMARKS = {

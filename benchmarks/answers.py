@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 import bench
 from bench import records
-from bench.analysis.statistics import estimate, ratio
-from bench.groups import calm_event_threads
 from bench.report.collect import collected
 from bench.report.compare import is_regression
 from bench.report.pair import Pair
 from bench.report.runs import Launches, Run
+from bench.report.statistics import estimate, ratio
+from bench.system.process_groups import calm_event_threads
 from bench.workloads.models import MODELS
 from benchmarks.harness import interleaved, launch, module_output, report
 from benchmarks.results import ROOT

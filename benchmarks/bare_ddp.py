@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.gpus import NO_GPUS, choose_kernels, use_gpu
-from bench.groups import calm_event_threads
-from bench.launch.allocator import keep_freed_memory
+from bench.system.allocator import keep_freed_memory
+from bench.system.gpus import NO_GPUS, choose_kernels, use_gpu
+from bench.system.process_groups import calm_event_threads
 from bench.workloads import idx
 from bench.workloads.models import MODELS
 

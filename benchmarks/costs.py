@@ -6,7 +6,7 @@ from functools import partial
 
 import psutil
 
-from bench.analysis.statistics import estimate, ratio
+from bench.report.statistics import estimate, ratio
 from benchmarks import bare_ddp
 from benchmarks.harness import interleaved, launch, launch_command, module_json, report
 

@@ -9,11 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.analysis.statistics import Estimate, estimate
 from bench.config.compose import compose
 from bench.launch.job import prepare
 from bench.launch.run import execute
 from bench.records import read_record, read_steps
+from bench.report.statistics import Estimate, estimate
 
 
 def launch(line):

@@ -1,10 +1,10 @@
-"""Writes bench/analysis/layers.json: each tensor's multiplications for one sample, and then its shape."""
+"""Writes bench/predict/layers.json: each tensor's multiplications for one sample, and then its shape."""
 
 import json
 
 import torch
 
-from bench.analysis.works import KNOWN_MODELS
+from bench.predict.profiles import KNOWN_MODELS
 from bench.workloads.models import MODELS
 
 IMAGENET = ((3, 224, 224), 1000)

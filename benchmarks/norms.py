@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from unittest import mock
 
-from bench.analysis.statistics import estimate
+from bench.report.statistics import estimate
 from bench.training.statistics import Statistics
 from benchmarks.harness import launch_steps, report
 

@@ -15,7 +15,7 @@ from bench.config.compose import single
 from bench.config.schema import SIZES
 from bench.errors import Exit
 from bench.launch.placement import this_machine
-from bench.privacy import anonymous
+from bench.records.privacy import anonymous
 from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent

@@ -10,8 +10,8 @@ from pathlib import Path
 import pandas as pd
 
 from bench import records
-from bench.analysis.calibration import PACKAGED
 from bench.config.fields import work_of
+from bench.predict.calibration import PACKAGED
 from bench.report import summary
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import csv, markdown, markdown_text, one_line

@@ -7,13 +7,13 @@ from functools import partial
 import psutil
 import torch
 
-from bench import limits
-from bench.analysis.statistics import estimate, ratio
+from bench.backends import limits
 from bench.backends.byteps.session import session
 from bench.config.compose import compose
 from bench.launch.job import prepare
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of, site_of
+from bench.report.statistics import estimate, ratio
 from benchmarks.costs import ROUNDS, STEPS
 from benchmarks.harness import interleaved, launch, report
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from bench.devices import Cpu
+from bench.system.devices import Cpu
 
 aten = torch.ops.aten
 waits = []

@@ -15,7 +15,7 @@ import psutil
 import seaborn  # noqa: F401 (so that forked commands find it loaded)
 import torch
 
-import bench.commands
+import bench.cli.train
 import bench.launch.cluster.joining  # noqa: F401 (likewise)
 from bench.cli import main
 from bench.config.compose import compose

@@ -15,7 +15,7 @@ from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.job import prepare
 from bench.launch.run import execute
-from bench.lifetime import in_child
+from bench.system.fork import in_child
 
 BACKENDS = ["serial", *LOSSLESS]
 # Samples, the micro-batch, and a step's samples. Each epoch of the last two ends with rank 1 idle.

@@ -15,11 +15,11 @@ import pytest
 import torch
 from support import run_command
 
-from bench import releases
 from bench.backends.byteps import builder, source
 from bench.backends.byteps.patching import PATCHES, apply_patch
 from bench.errors import BadInput
 from bench.launch.topology import reserved_port
+from bench.system import releases
 
 CONTENT = b"not much of an archive"
 SMALL = releases.Release("byteps", "1.0", hashlib.sha256(CONTENT).hexdigest())

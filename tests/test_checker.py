@@ -8,10 +8,10 @@ import pytest
 import torch
 from support import LOSSLESS, at
 
-from bench.checks.reference import Reference
 from bench.config.compose import compose
 from bench.faults.exchange import Mistake
 from bench.launch.job import prepare
+from bench.verify.reference import Reference
 from bench.workloads.models import Architecture, ConvNet
 
 NAMES = [f"{layer}.{kind}" for layer in ("conv1", "conv2", "fc1", "fc2") for kind in ("weight", "bias")]

@@ -31,9 +31,9 @@ from support import (
 
 from bench import records
 from bench.config.links import Link
-from bench.launch import environment
 from bench.launch.cluster.membership import detect, first_host
 from bench.launch.emulated.network import emulated_network
+from bench.system import environment
 from bench.workloads.workload import Workload
 
 BOTH = pytest.mark.parametrize("backend", ["ddp", "byteps"])

@@ -1,10 +1,10 @@
-"""One contract for every backend. bench/contract.py has the gradients, whose means are worked out by hand."""
+"""One contract for every backend. bench/cli/contract.py has the gradients, whose means are worked out by hand."""
 
 import pytest
 from support import LOSSLESS
 
+from bench.cli.contract import contract_claims
 from bench.config.compose import single
-from bench.contract import contract_claims
 
 
 @pytest.mark.parametrize(

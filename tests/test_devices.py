@@ -8,19 +8,19 @@ import pytest
 import torch
 from support import at
 
-from bench import devices
 from bench.backends.registry import backend_for
-from bench.checks.checker import Checker
-from bench.checks.recorder import Recorder
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.gpus import Gpu
 from bench.launch.job import prepare
 from bench.launch.observers import Whereabouts
 from bench.launch.placement import Machine, place
 from bench.launch.topology import processes_of, site_of
+from bench.system import devices
+from bench.system.gpus import Gpu
 from bench.training import journal
 from bench.training.stopwatch import Stopwatch
+from bench.verify.checker import Checker
+from bench.verify.recorder import Recorder
 
 
 def machine(name, gpus):

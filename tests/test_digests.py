@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from other_device import Elsewhere, _Mode
 
-from bench.checks import digests
+from bench.verify import digests
 
 SIZES = st.lists(st.sampled_from([0, 1, 5, 4095, 4096, 4097, 3 * 4096, 20_000]), min_size=1, max_size=4)
 

@@ -8,10 +8,10 @@ import psutil
 import pytest
 from support import LOSSLESS, run_command
 
-from bench import limits
+from bench.backends import limits
+from bench.backends.limits import best_shares
 from bench.launch import job
 from bench.launch.emulated import namespaces
-from bench.limits import best_shares
 
 MB = 1e6
 

@@ -30,11 +30,12 @@ from support import (
 from bench import records
 from bench.config.compose import compose
 from bench.errors import BadInput, RunFailure
-from bench.launch import scratch, supervision
+from bench.launch import supervision
 from bench.launch.job import prepare
 from bench.launch.run import execute
 from bench.launch.sightings import STAGES
-from bench.lifetime import in_child
+from bench.system import scratch
+from bench.system.fork import in_child
 from bench.training import checkpoint
 
 BOTH = pytest.mark.parametrize("backend", ["ddp", "byteps"])

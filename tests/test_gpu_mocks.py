@@ -12,15 +12,15 @@ import torch
 from support import run_command
 from torch import nn
 
-from bench import devices, gpus
 from bench.backends.byteps import builder, transport
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.gpus import Gpu
 from bench.launch import placement
 from bench.launch.cluster.membership import detect
 from bench.launch.job import prepare
-from bench.lifetime import in_child
+from bench.system import devices, gpus
+from bench.system.fork import in_child
+from bench.system.gpus import Gpu
 from bench.training.stopwatch import Stopwatch
 
 NOTES_ITS_PROCESS = """

@@ -16,7 +16,8 @@ BRIEF = "steps=4 batch_size=4 dataset.test_samples=0"
 AS_IF_TORCH_HAD_MPI = """
 import ctypes, sys
 import torch.distributed as dist
-from bench import cli, groups
+from bench import cli
+from bench.system import process_groups as groups
 
 def new_group(ranks, timeout, backend):
     library, is_initialized = groups._mpi_library(), ctypes.c_int()

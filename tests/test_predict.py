@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 from support import lockstep, run_command
 
-from bench.analysis.step_time import Choice, Cluster, Constants, Work, step_seconds
-from bench.analysis.works import KNOWN_MODELS, known_work
-from bench.timeline import Timeline
+from bench.predict.profiles import KNOWN_MODELS, known_work
+from bench.predict.step_time import Choice, Cluster, Constants, Work, step_seconds
+from bench.records.timeline import Timeline
 from benchmarks.layers import INPUTS, layers_of
 
 IDEAL = Constants(1, 1, 1, 0, 0, 1, 2, 0)

@@ -19,7 +19,7 @@ from support import lockstep, run_command
 from bench.config.command import command_for
 from bench.config.compose import compose, group_options
 from bench.config.fields import to_fields, work_of
-from bench.privacy import anonymous, restored, templates
+from bench.records.privacy import anonymous, restored, templates
 from bench.report.plots import colour_of, figure_at
 
 NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --;=2"

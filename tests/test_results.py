@@ -15,9 +15,9 @@ from support import ROOT
 import bench
 from bench.config.compose import single
 from bench.config.request import Request
-from bench.launch import environment
 from bench.report.collect import collected
 from bench.studies.registry import STUDIES
+from bench.system import environment
 from benchmarks import headlines, results, tables
 from benchmarks.kit import __main__ as kit
 from benchmarks.kit import page
@@ -27,7 +27,7 @@ from benchmarks.kit.cases import Case, cases
 def texts(root):
     paths = [
         root / "README.md",
-        root / "bench/analysis/calibration.json",
+        root / "bench/predict/calibration.json",
         *root.glob("docs/**/*"),
         *root.glob("results/**/*"),
     ]
@@ -39,7 +39,7 @@ def test_the_committed_tables_and_quoted_figures_are_what_make_tables_gives(tmp_
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copytree(ROOT / "results", tmp_path / "results")
     shutil.copy(ROOT / "README.md", tmp_path)
-    (tmp_path / "bench/analysis").mkdir(parents=True)
+    (tmp_path / "bench/predict").mkdir(parents=True)
     tables.rebuild(tmp_path)
     assert texts(tmp_path) == texts(ROOT)
 

@@ -13,13 +13,13 @@ import torch
 from support import ROOT, at, has_steps, run_command, start_command, until, when_rank_reaches
 
 from bench import records
+from bench.cli.resume import replayed, resumed
 from bench.config.compose import compose
 from bench.config.fields import to_fields
 from bench.config.request import Request
 from bench.launch.job import prepare
 from bench.launch.run import execute
 from bench.launch.worker import weights_sha256
-from bench.resume import replayed, resumed
 from bench.training import checkpoint
 
 HARD = "model=branchnet optimizer=adamw decay=cosine augment=crop dataset.samples=300 batch_size=8 steps=20"

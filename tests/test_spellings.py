@@ -3,15 +3,15 @@
 import pytest
 from support import run_command
 
+from bench.cli.predict import Question
+from bench.cli.resume import resumed
 from bench.config.compose import compose, sweep
 from bench.config.fields import to_fields, work_of
 from bench.config.links import link_changes, links_of
 from bench.config.plain import parsed
 from bench.config.request import Request
 from bench.errors import BadInput
-from bench.predict import Question
 from bench.records import Record, write_record
-from bench.resume import resumed
 
 
 def emulated(rate, delay="2ms"):

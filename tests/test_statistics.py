@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bench.analysis.statistics import estimate, ratio, unpaired_ratio
+from bench.report.statistics import estimate, ratio, unpaired_ratio
 
 
 @pytest.mark.parametrize("count", [6, 8, 9, 12, 30, 101])

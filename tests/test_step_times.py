@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 from support import run_command
 
-from bench.analysis.steps import Hosts, find_shift, find_straggler
 from bench.config.compose import compose
 from bench.launch.job import prepare
 from bench.launch.recording import closing_record, opening_record
@@ -19,6 +18,7 @@ from bench.records import PHASES, Shift, Status, read_record
 from bench.report import summary
 from bench.report.pair import Pair
 from bench.report.runs import Launches, Run
+from bench.report.step_times import Hosts, find_shift, find_straggler
 
 NODES = ["node0", "node0", "node1", "node1"]
 REAL, EMULATED, LOOPBACK = Hosts(NODES, True, False), Hosts(NODES, True, True), Hosts(NODES, False, True)

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from bench.config.factories import Factory
 from bench.config.schema import Config
-from bench.factories import Factory
 
 
 class Replica(Protocol):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from bench.backends.base import Backend, Replica, Wiring
 from bench.backends.ddp import DdpReplica
-from bench.factories import Factory
+from bench.config.factories import Factory
 
 _PROTOCOL = ("model", "optimizer", "accumulating", "finish_gradients")
 

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from bench.backends.base import Replica, Wiring
 from bench.backends.tensors import broadcast, hooks_suspended, loss_with_gradients, trainable
-from bench.groups import own_group
 from bench.state.tensors import is_dense
+from bench.system.process_groups import own_group
 
 _BROADCAST_TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from bench.backends.base import Wiring
 from bench.backends.tensors import broadcast, drop_unused_gradients, trainable
-from bench.groups import own_group
 from bench.state.buffers import named_buffers
+from bench.system.process_groups import own_group
 
 
 class Pending(Protocol):

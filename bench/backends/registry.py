@@ -8,9 +8,9 @@ from bench.backends.base import Attach, Backend
 from bench.backends.byteps import push_pull, wrappers
 from bench.backends.byteps.runtime import BytePS
 from bench.backends.byteps.source import RELEASE, RELEASES
+from bench.config.factories import factory_of
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of
-from bench.factories import factory_of
 
 
 def _wrapper(attach: Attach) -> Backend:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from bench.backends.base import Replica, Wiring
 from bench.backends.byteps.session import library
 from bench.backends.tensors import fill_missing_gradients, trainable
-from bench.groups import own_group
+from bench.system.process_groups import own_group
 from bench.training.parts import Parts
 
 

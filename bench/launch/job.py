@@ -20,9 +20,9 @@ from bench.faults.catalogue import injection
 from bench.launch.emulated.network import emulated_network
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, Placement, place, this_machine
-from bench.launch.scratch import SHARED_MEMORY
 from bench.launch.trial import tried
-from bench.releases import fetched
+from bench.system.releases import fetched
+from bench.system.scratch import SHARED_MEMORY
 from bench.training import adaptdl
 from bench.training.parts import Parts
 from bench.training.recipe import Recipe

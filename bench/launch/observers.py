@@ -13,7 +13,7 @@ from bench.config.links import LinkChange
 from bench.launch.emulated.network import Network
 from bench.launch.job import Job
 from bench.launch.processes import Outbox
-from bench.peers import barrier
+from bench.system.collectives import barrier
 from bench.training.adaptdl import AdaptDlStatistics
 from bench.training.goodput import BatchChooser
 from bench.training.journal import Journal

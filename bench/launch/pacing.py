@@ -3,11 +3,11 @@
 import torch
 
 from bench.config.schema import Config
-from bench.launch.allocator import keep_freed_memory
 from bench.launch.placement import take_device
-from bench.lifetime import in_child
-from bench.progress import tell
-from bench.timeline import Timeline
+from bench.records.timeline import Timeline
+from bench.system.allocator import keep_freed_memory
+from bench.system.fork import in_child
+from bench.system.progress import tell
 from bench.workloads.paced import record_timeline
 from bench.workloads.plan import Plan
 from bench.workloads.workload import Workload

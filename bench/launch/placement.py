@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from bench.config.schema import Config
 from bench.errors import BadInput
-from bench.gpus import Gpu, choose_kernels, use_gpu, visible_gpus
-from bench.launch import environment
+from bench.system import environment
+from bench.system.gpus import Gpu, choose_kernels, use_gpu, visible_gpus
 from bench.workloads.workload import Workload
 
 

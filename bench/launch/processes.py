@@ -22,8 +22,8 @@ from typing import NoReturn
 
 from bench.errors import in_words
 from bench.launch.sightings import STAGES, Sighting, is_stopped, unanswered_peers
-from bench.launch.signals import STOP_SIGNALS, stop_signals_held
-from bench.lifetime import die_with_parent
+from bench.system.fork import die_with_parent
+from bench.system.signals import STOP_SIGNALS, stop_signals_held
 
 
 class Outbox:

@@ -9,16 +9,16 @@ from typing import Any
 
 import pandas as pd
 
-from bench.analysis.steps import Hosts, find_shift, find_straggler, percentiles
 from bench.backends.base import Site
 from bench.config.fields import to_fields
 from bench.errors import BadInput, listed
 from bench.faults.catalogue import FAULTS
-from bench.launch import environment
 from bench.launch.job import Job
 from bench.launch.topology import processes_of
-from bench.privacy import anonymous
 from bench.records import Record, Resumption, Status, Verdict
+from bench.records.privacy import anonymous
+from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
+from bench.system import environment
 
 # TCP's payload is at most 96% of a link's rate.
 _LEAST_SHARE_OF_RATE = 0.8

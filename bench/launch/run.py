@@ -15,15 +15,15 @@ from bench.launch.folder import held, room_kept
 from bench.launch.job import Job
 from bench.launch.launcher import Launcher, Venue
 from bench.launch.recording import closing_record, opening_record, resumed_record
-from bench.launch.signals import stop_signals_held
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of
 from bench.launch.worker import Learned, Progress, work
-from bench.privacy import TEMPLATES, anonymous, templates
-from bench.progress import progress, tell
 from bench.records import Record, Status
+from bench.records.privacy import TEMPLATES, anonymous, templates
+from bench.records.timeline import Timeline
 from bench.report.summary import of_reading
-from bench.timeline import Timeline
+from bench.system.progress import progress, tell
+from bench.system.signals import stop_signals_held
 from bench.training import checkpoint
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from bench.errors import RunFailure
 from bench.launch.blame import first_cause, why_stuck
-from bench.launch.clock import Deadline
 from bench.launch.processes import Crew, Process, started
 from bench.launch.sightings import Sighting
+from bench.system.clock import Deadline
 
 POLL_SECONDS = 0.05
 # When one process dies its peers raise, and one of them may be the first to be seen.

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from bench.backends.base import Runtime, Site
-from bench.gpus import FIXED_WORKSPACE, NO_GPUS
-from bench.launch import allocator
 from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of
 from bench.launch.job import Job
 from bench.launch.processes import Outbox, Process
-from bench.launch.scratch import also_remove, scratch_folder
+from bench.system import allocator
+from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
+from bench.system.scratch import also_remove, scratch_folder
 
 LOOPBACK = "127.0.0.1"
 

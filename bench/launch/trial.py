@@ -16,18 +16,18 @@ from torch import Tensor, nn
 from bench.backends import ddp
 from bench.backends.base import Attach, Backend, Wiring
 from bench.backends.tensors import trainable
-from bench.checks.fingerprints import fingerprints
-from bench.checks.model_copy import ModelCopy
+from bench.config.factories import blaming, factory_of, kind_of
 from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, in_words, listed
-from bench.factories import blaming, factory_of, kind_of
-from bench.gpus import visible_gpus
 from bench.launch.placement import take_device
-from bench.lifetime import in_child
 from bench.state.attributes import Attributes, lost_in
 from bench.state.buffers import Buffers
 from bench.state.tensors import is_dense
+from bench.system.fork import in_child
+from bench.system.gpus import visible_gpus
 from bench.training.recipe import Recipe
+from bench.verify.fingerprints import fingerprints
+from bench.verify.model_copy import ModelCopy
 from bench.workloads.plan import MicroBatch
 from bench.workloads.workload import Workload
 

@@ -16,27 +16,27 @@ from torch import nn
 
 from bench.backends.base import KeepsResiduals, Site
 from bench.backends.tensors import trainable
-from bench.checks.bounds import COMPRESSIONS, Promise, unit_roundoff
-from bench.checks.checker import Checker
-from bench.checks.reference import Reference
 from bench.errors import RunFailure
-from bench.groups import PATIENCE, calm_event_threads, finalize_mpi, own_group
-from bench.launch.allocator import keep_freed_memory
 from bench.launch.emulated.network import Network
 from bench.launch.job import Job
 from bench.launch.observers import company_for
 from bench.launch.placement import take_device
 from bench.launch.processes import Outbox
-from bench.peers import gather_json, talking_on
 from bench.records import TRACE, Finding, Status, StepRow, Verdict, append_steps
 from bench.report.trace import write_trace
 from bench.state.tensors import assign, host_bytes, is_dense
+from bench.system.allocator import keep_freed_memory
+from bench.system.collectives import gather_json, talking_on
+from bench.system.process_groups import PATIENCE, calm_event_threads, finalize_mpi, own_group
 from bench.training.journal import Journal
 from bench.training.loop import train
 from bench.training.parts import Parts
 from bench.training.rank_state import RankState
 from bench.training.saving import Checkpointer, RunState, carry_on, save_model
 from bench.training.stopwatch import Stopwatch
+from bench.verify.bounds import COMPRESSIONS, Promise, unit_roundoff
+from bench.verify.checker import Checker
+from bench.verify.reference import Reference
 from bench.workloads.data import Batch
 from bench.workloads.feed import feed
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Self
 
-from bench import limits
-from bench.analysis.statistics import Estimate, estimate
+from bench.backends import limits
 from bench.records import steps_text
 from bench.report.runs import Launches, Run
+from bench.report.statistics import Estimate, estimate
 
 # After a pause a link lets a burst through at once, which flatters an exchange of only a few bursts.
 _LEAST_BURSTS = 20

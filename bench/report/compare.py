@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.analysis.statistics import CONFIDENCE, Estimate, estimate, launches_for
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
@@ -12,6 +11,7 @@ from bench.report.collect import collected, unreadable_steps
 from bench.report.formats import one_line
 from bench.report.pair import Pair
 from bench.report.runs import Launches, Run, by_config, grouped, varying
+from bench.report.statistics import CONFIDENCE, Estimate, estimate, launches_for
 
 _NOT_IN_TURNS = "A and B were not launched in turns: a lasting change in the machine would count as B's"
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.analysis.statistics import Estimate, ratio, unpaired_ratio
 from bench.report.runs import Launches, Run, grouped
+from bench.report.statistics import Estimate, ratio, unpaired_ratio
 
 _LAYOUT = (
     *("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay", "label"),

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from bench.analysis.statistics import Estimate
 from bench.records import Verdict
 from bench.report.formats import Table, is_numeric
 from bench.report.plots import MOST_PANELS
+from bench.report.statistics import Estimate
 
 # Each plot's caption, and the table that it stands below.
 PLOTS = {

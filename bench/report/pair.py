@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bench.analysis.statistics import CONFIDENCE, Estimate, launches_for, unpaired_ratio
 from bench.config.fields import Fields
 from bench.errors import listed
 from bench.records import DAMAGE, STEPS, Verdict
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, varying
+from bench.report.statistics import CONFIDENCE, Estimate, launches_for, unpaired_ratio
 from bench.report.summary import conflicts
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3

@@ -6,7 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench.errors import BadInput, Exit
-from bench.progress import tell
 from bench.records import DAMAGE
 from bench.report import plots, sameness_plots, speed_plots
 from bench.report.collect import collected
@@ -14,6 +13,7 @@ from bench.report.formats import Table, one_line
 from bench.report.page import PLOTS, page
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, grouped
 from bench.report.sections import RIVALS, Sections
+from bench.system.progress import tell
 
 PAGE = "index.html"
 _TABLES = ("runs", "findings", "scaling", "split", "bandwidth", "failed", "unreadable", "machines")

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from bench.analysis.statistics import Estimate, estimate
 from bench.errors import in_words
 from bench.records import DAMAGE, LOGS, PHASES, Status, Verdict
 from bench.report import summary
@@ -16,6 +15,7 @@ from bench.report.collect import Collection
 from bench.report.efficiency import Efficiency, efficiencies
 from bench.report.formats import Row, Table, speed_form
 from bench.report.runs import Launches, Run, grouped, varying
+from bench.report.statistics import Estimate, estimate
 
 _LEAST_LAUNCHES_RANKED = 3
 RIVALS = ("backend", "servers", "label")

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from bench.analysis.statistics import estimate, ratio
 from bench.errors import listed
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
 from bench.report.formats import speed_form
 from bench.report.runs import Launches, Run, by_config, grouped, settings
+from bench.report.statistics import estimate, ratio
 
 INTERVALS = (
     "[Intervals] hold the median over launches with 50% confidence for 2, 75% for 3, and 95% from 6 on."

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.analysis.statistics import ratio
 from bench.report.plots import figure_at
 from bench.report.runs import Launches, Run, by_config, grouped
+from bench.report.statistics import ratio
 from bench.report.summary import remarks, spread, trained_on
 from bench.studies.outcome import Claim, Outcome, all_agree
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.analysis.statistics import ratio
 from bench.records import Verdict
 from bench.report.runs import Launches, Run, by_config, grouped
+from bench.report.statistics import ratio
 from bench.report.summary import shown
 from bench.studies.outcome import Claim, Outcome
 

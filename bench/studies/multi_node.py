@@ -8,10 +8,10 @@ from statistics import median
 import numpy as np
 import pandas as pd
 
-from bench.analysis.statistics import estimate
 from bench.records import LOGS
 from bench.report.plots import figure_at, plain_ticks
 from bench.report.runs import Launches, Run, by_config
+from bench.report.statistics import estimate
 from bench.report.summary import remarks, set_up
 from bench.studies.outcome import Claim, Outcome, all_agree
 

@@ -9,10 +9,10 @@ from statistics import median
 import numpy as np
 import pandas as pd
 
-from bench.analysis.advice import Adviser
-from bench.analysis.calibration import Calibration
-from bench.analysis.step_time import Choice, Cluster, Constants, Work, step_seconds
-from bench.analysis.works import known_work, recorded_work
+from bench.predict.advice import Adviser
+from bench.predict.calibration import Calibration
+from bench.predict.profiles import known_work, recorded_work
+from bench.predict.step_time import Choice, Cluster, Constants, Work, step_seconds
 from bench.report.plots import colour_of, figure_at, plain_ticks
 from bench.report.runs import Launches, Run, by_config
 from bench.studies.outcome import Claim, Outcome, all_agree

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, optim
 
-from bench.releases import Release
+from bench.system.releases import Release
 from bench.training.observer import Observer
 from bench.workloads.plan import MicroBatch, Step
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from bench.peers import gather_json
 from bench.records import PHASES, StepRow
+from bench.system.collectives import gather_json
 from bench.training.stopwatch import WARM_UP_STEPS, Stopwatch
 from bench.workloads.plan import Plan, Step
 

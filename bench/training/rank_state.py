@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from bench.errors import RunFailure, listed
-from bench.peers import broadcast_bytes, gather_json
 from bench.state.attributes import Changes, Snapshot, lost_in
 from bench.state.buffers import Layout, lay_out, layout_of
+from bench.system.collectives import broadcast_bytes, gather_json
 from bench.training.observer import Observer
 from bench.workloads.plan import MicroBatch, Step
 from bench.workloads.workload import Workload

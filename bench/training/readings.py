@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from bench.peers import barrier
 from bench.records import SAMPLES, Reading, StepRow, write_atomically
+from bench.system.collectives import barrier
 from bench.training.journal import Journal
 from bench.training.observer import Observer
 from bench.workloads.plan import Plan, Step

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from bench import records
 from bench.backends.base import Replica
-from bench.peers import barrier, broadcast_bytes, collect
 from bench.state.buffers import buffer_slots, named_buffers, set_buffers
 from bench.state.tensors import assign, is_dense
+from bench.system.collectives import barrier, broadcast_bytes, collect
 from bench.training.checkpoint import Checkpoint
 from bench.training.journal import Journal
 from bench.training.observer import Observer

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.peers import add_up
+from bench.system.collectives import add_up
 from bench.training.norms import Norms, inner, squared_norm
 from bench.training.observer import Observer
 from bench.workloads.plan import MicroBatch, Step

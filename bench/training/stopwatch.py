@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from bench.devices import Cpu
 from bench.records import PHASES
+from bench.records.timeline import Layer, Timeline
 from bench.state.buffers import buffer_bytes
-from bench.timeline import Layer, Timeline
+from bench.system.devices import Cpu
 
 TRACED_STEPS = 50
 WARM_UP_STEPS = 3

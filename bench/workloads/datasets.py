@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.config.factories import factory_of
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, not_one_of
-from bench.factories import factory_of
 from bench.workloads.cifar import read_cifar
 from bench.workloads.data import Data, refuse_too_many
 from bench.workloads.download import fetched

@@ -7,9 +7,9 @@ from pathlib import Path
 from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
-from bench.cache import cache_dir, exclusively
 from bench.errors import BadInput
-from bench.progress import tell
+from bench.system.cache import cache_dir, exclusively
+from bench.system.progress import tell
 
 _TIMEOUT_SECONDS = 60
 

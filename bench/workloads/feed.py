@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from bench.lifetime import die_with_parent
+from bench.system.fork import die_with_parent
 from bench.workloads.data import Batch
 from bench.workloads.plan import MicroBatch, Plan
 from bench.workloads.workload import Workload

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, as_typed, listed
-from bench.progress import progress
+from bench.system.progress import progress
 from bench.workloads.images import DataError, Images, Split
 
 MAX_BYTES = 2**33

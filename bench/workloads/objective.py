@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.factories import Factory
+from bench.config.factories import Factory
 from bench.workloads.data import Batch, seed_everything
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")

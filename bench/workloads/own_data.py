@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from bench.config.factories import Factory, blaming
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput
-from bench.factories import Factory, blaming
-from bench.gpus import use_gpu, visible_gpus
-from bench.lifetime import in_child
 from bench.state.tensors import host_bytes
+from bench.system.fork import in_child
+from bench.system.gpus import use_gpu, visible_gpus
 from bench.workloads.data import Batch, mapped, refuse_too_many, seed_everything, tensors_in
 
 _SAMPLES_HASHED = 32

@@ -7,9 +7,9 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bench.config.factories import Factory, factory_of
 from bench.config.schema import ModelConfig
 from bench.errors import not_one_of
-from bench.factories import Factory, factory_of
 from bench.state.tensors import is_dense
 from bench.workloads.models import MODELS, Architecture, Shape
 

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.devices import Cpu
+from bench.records.timeline import Layer, Timeline
 from bench.state.buffers import buffer_bytes
-from bench.timeline import Layer, Timeline
+from bench.system.devices import Cpu
 
 _WARM_UP_PASSES, _TIMED_PASSES = 2, 5
 _OFFSETS = 1 << 16

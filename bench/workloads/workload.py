@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bench.config.factories import factory_of
 from bench.config.schema import Config
-from bench.devices import Cpu, Cuda
 from bench.errors import BadInput, not_one_of
-from bench.factories import factory_of
+from bench.records.timeline import Layer, Timeline
 from bench.state.attributes import Attributes
-from bench.timeline import Layer, Timeline
+from bench.system.devices import Cpu, Cuda
 from bench.workloads.data import Batch, Data, mapped, seed_everything, tensors_in
 from bench.workloads.images import Images
 from bench.workloads.models import Architecture

@@ -20,7 +20,7 @@ import pandas as pd
 
 from bench import records
 from bench.errors import in_words
-from bench.gpus import visible_gpus
+from bench.system.gpus import visible_gpus
 from benchmarks.kit.cases import cases
 from benchmarks.kit.costs import COSTS
 from benchmarks.kit.page import CASES, NOT_STARTED, PASSED

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bench.analysis.statistics import ratio
 from bench.config.compose import compose
 from bench.launch.job import prepare
 from bench.launch.run import execute
 from bench.records import read_steps
+from bench.report.statistics import ratio
 from benchmarks import bare_ddp
 from benchmarks.harness import interleaved
 from benchmarks.kit.data import Resident

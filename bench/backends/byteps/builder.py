@@ -20,10 +20,10 @@ import torch
 from bench.backends.byteps import source, toolchain
 from bench.backends.byteps.cuda import find_cuda
 from bench.backends.byteps.patching import PATCHES, apply_patch
-from bench.cache import cache_dir, exclusively
 from bench.errors import BadInput
-from bench.progress import progress, tell
-from bench.releases import Release
+from bench.system.cache import cache_dir, exclusively
+from bench.system.progress import progress, tell
+from bench.system.releases import Release
 
 
 @dataclass(frozen=True)

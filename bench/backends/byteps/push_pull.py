@@ -12,7 +12,7 @@ from bench.backends.bucketed import BucketedReplica
 from bench.backends.byteps.session import session
 from bench.backends.byteps.transport import ChunkedTransport, NodeTransport, StagedTransport
 from bench.backends.manual import Transport
-from bench.groups import own_group
+from bench.system.process_groups import own_group
 
 
 def traffic(ranks_per_node: Sequence[int]) -> float:

@@ -11,7 +11,7 @@ from bench.backends.byteps import builder
 from bench.backends.byteps.patching import PATCHES
 from bench.backends.byteps.source import RELEASE
 from bench.config.schema import Config
-from bench.releases import Release
+from bench.system.releases import Release
 
 BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
 

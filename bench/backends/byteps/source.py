@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from bench.errors import BadInput
-from bench.releases import Release, fetched
+from bench.system.releases import Release, fetched
 
 ARCHIVE_VARIABLE = "LOCKSTEP_BYTEPS_ARCHIVE"
 RELEASE = Release(

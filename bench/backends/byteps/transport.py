@@ -15,11 +15,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from bench import devices
 from bench.backends.base import Wiring
 from bench.backends.byteps.session import BytePSTransport
+from bench.backends.limits import best_shares
 from bench.backends.manual import Pending
-from bench.limits import best_shares
+from bench.system import devices
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
 _NAIVE_HASH = 9973

@@ -10,8 +10,8 @@ from dataclasses import replace
 import psutil
 
 from bench.errors import BadInput, RunFailure, not_one_of
-from bench.launch.clock import Deadline
 from bench.launch.cluster.membership import NODES, Membership
+from bench.system.clock import Deadline
 
 
 def cards() -> dict[str, list[str]]:

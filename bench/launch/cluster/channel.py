@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-from bench.launch.clock import LONGEST_SLEEP, Deadline
+from bench.system.clock import LONGEST_SLEEP, Deadline
 
 Message = dict[str, Any]
 _LONGEST_LINE = 2**24

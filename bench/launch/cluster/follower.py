@@ -16,7 +16,6 @@ from bench.config.fields import changed, from_fields
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, in_words
 from bench.launch import pacing
-from bench.launch.clock import Deadline
 from bench.launch.cluster.channel import Channel, Message
 from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.lead import site_and_share
@@ -25,11 +24,12 @@ from bench.launch.job import Job, prepare, remembering_loader
 from bench.launch.placement import Machine
 from bench.launch.processes import Outbox, Process, started
 from bench.launch.sightings import Sighting
-from bench.launch.signals import ignore_stop_signals
 from bench.launch.topology import processes_of
 from bench.launch.worker import work
-from bench.progress import tell
-from bench.timeline import Timeline
+from bench.records.timeline import Timeline
+from bench.system.clock import Deadline
+from bench.system.progress import tell
+from bench.system.signals import ignore_stop_signals
 
 _POLL_SECONDS, _SECONDS_TO_GREET = 0.1, 5
 _MOST_LOG_BYTES_AT_ONCE = 2**16

@@ -10,10 +10,10 @@ from typing import Any, Self
 from bench.config.fields import Fields, differences, to_fields, work_of
 from bench.config.request import Request
 from bench.errors import BadInput, as_typed
-from bench.launch import environment
 from bench.launch.cluster.addresses import chosen_address
 from bench.launch.cluster.membership import Membership
 from bench.launch.placement import Machine, this_machine
+from bench.system import environment
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bench.config.request import Request
-from bench.ending import ending
 from bench.errors import Exit
 from bench.launch.cluster.addresses import among_containers
 from bench.launch.cluster.follower import follow
@@ -13,9 +12,10 @@ from bench.launch.cluster.lead import Lead
 from bench.launch.cluster.membership import Membership
 from bench.launch.cluster.roster import listening
 from bench.launch.launcher import Launcher
-from bench.launch.scratch import scratch_folder
-from bench.launch.signals import ignore_stop_signals
 from bench.launch.topology import LOOPBACK
+from bench.system.exit_status import ending
+from bench.system.scratch import scratch_folder
+from bench.system.signals import ignore_stop_signals
 
 
 def take_part(membership: Membership, request: Request, command: Callable[[Launcher], Exit]) -> Exit:

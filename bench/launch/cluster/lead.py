@@ -13,7 +13,6 @@ from bench.config.fields import to_fields
 from bench.config.layout import Allocation
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, Inapplicable, RunFailure, as_typed
-from bench.launch.clock import Deadline
 from bench.launch.cluster.addresses import card_of
 from bench.launch.cluster.channel import Message
 from bench.launch.cluster.membership import SERVERS, Membership
@@ -22,7 +21,8 @@ from bench.launch.cluster.roster import Follower, Member, Roster
 from bench.launch.job import Job, prepare
 from bench.launch.launcher import Launcher, Venue
 from bench.launch.topology import Share, reserved_port
-from bench.progress import tell
+from bench.system.clock import Deadline
+from bench.system.progress import tell
 
 LEAST_WAIT_FOR_DATA = 30
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bench.launch.clock import Deadline
 from bench.launch.cluster.channel import Message
 from bench.launch.cluster.roster import Follower
 from bench.launch.sightings import Sighting
-from bench.launch.signals import stop_signals_held
 from bench.launch.supervision import POLL_SECONDS, Elsewhere
+from bench.system.clock import Deadline
+from bench.system.signals import stop_signals_held
 
 INTERRUPTED = "was interrupted"
 _SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 1, 5

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 from bench.errors import BadInput, RunFailure, listed
-from bench.launch.clock import LONGEST_SLEEP, Deadline
 from bench.launch.cluster.addresses import is_loopback
 from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.membership import LEAD, Membership
 from bench.launch.topology import LOOPBACK
-from bench.progress import tell
+from bench.system.clock import LONGEST_SLEEP, Deadline
+from bench.system.progress import tell
 
 _SECONDS_BEFORE_SAYING_SO = 15
 

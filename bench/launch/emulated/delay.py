@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from bench.lifetime import die_with_parent
+from bench.system.fork import die_with_parent
 
 _EVERY_PROTOCOL = 3
 _SOL_PACKET, _PACKET_VNET_HDR = 263, 15

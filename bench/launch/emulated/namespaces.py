@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.errors import BadInput
-from bench.lifetime import in_child
+from bench.system.fork import in_child
 
 _NEW_USER, _NEW_NET = 0x10000000, 0x40000000
 _LIBC = ctypes.CDLL(None, use_errno=True)

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.backends.limits import FRAME_BYTES, burst_bytes
 from bench.config.links import Link
 from bench.launch.emulated.delay import delay_packets
 from bench.launch.emulated.namespaces import Namespaces, new_namespaces
-from bench.lifetime import in_child
-from bench.limits import FRAME_BYTES, burst_bytes
+from bench.system.fork import in_child
 
 SHAPED, UNSHAPED = "eth0", "eth1"
 SWITCH = -1  # the namespace after the hosts'

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from bench.config.links import Link
 from bench.launch.emulated.network import SWITCH, SWITCH_ADDRESS, Network
-from bench.lifetime import in_child
 from bench.records import MeasuredLink
+from bench.system.fork import in_child
 
 _SECONDS = 0.2
 # TCP needs some round trips to reach the link's rate.

@@ -1,0 +1,145 @@
+"""`python -m bench contract`: a backend on three ranks, with gradients whose mean is known by hand."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.config.layout import settled
+from bench.config.schema import Config
+from bench.errors import BadInput, Exit, RunFailure
+from bench.launch.job import Job, prepare
+from bench.launch.launcher import Launcher
+from bench.launch.processes import Outbox
+from bench.launch.supervision import run_processes
+from bench.launch.topology import processes_of
+from bench.launch.worker import joined
+from bench.studies.outcome import Claim
+from bench.system.collectives import barrier
+
+RANKS, RATE = 3, 0.5
+_LONGEST_WAIT = 30
+
+
+@dataclass(frozen=True)
+class _Case:
+    clause: str
+    # Each rank's micro-batches: the input, and whether the optional parameter is used.
+    batches: list[list[tuple[int, bool]]]
+    means: list[float | None]
+
+
+_CASES = [
+    _Case("each gradient is the mean over the ranks", [[(3, True)], [(6, True)], [(9, True)]], [6, 6]),
+    _Case(
+        "micro-batches add up, and a gradient that some ranks lack counts as zero there",
+        [[(3, False), (6, False)], [(12, True), (3, False)], [(-6, False)]],
+        [6, 4],
+    ),
+    _Case("a gradient that no rank has stays None", [[(24, False)], [(3, False)], []], [9, None]),
+    _Case("a rank without a micro-batch still takes part", [[(6, True)], [], []], [2, 2]),
+]
+
+
+class _Probe(nn.Module):
+    """Each used parameter's gradient is the input. The buffer adds up the inputs."""
+
+    total: Tensor
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.always = nn.Parameter(torch.full((2, 3), 1.0 + rank))
+        self.optional = nn.Parameter(torch.ones(5))
+        self.frozen = nn.Parameter(torch.full((1,), 7.0 + rank), requires_grad=False)
+        self.register_buffer("total", torch.tensor(100 * rank))
+        self.seen: list[int] = []
+
+    def forward(self, value: int, use_optional: bool) -> Tensor:
+        self.seen.append(int(self.total))
+        self.total += value
+        return value * (self.always.sum() + (self.optional.sum() if use_optional else 0))
+
+
+def examine_contract(config: Config) -> Exit:
+    claims = contract_claims(config)
+    print(*claims, sep="\n")
+    return Exit.DONE if all(claim.holds for claim in claims) else Exit.DIFFERENT
+
+
+def contract_claims(config: Config) -> list[Claim]:
+    if config.nodes is config.nproc_per_node is None:
+        config = replace(config, nodes=RANKS)
+    config = settled(replace(config, device="cpu", timeout=min(config.timeout, _LONGEST_WAIT)))
+    if config.world_size != RANKS:
+        raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
+    job, launcher, trouble = prepare(config), Launcher(), None
+    seen: dict[tuple[int, str], Any] = {}
+    launcher.build(job)
+    with launcher.venue(job) as venue:
+
+        def work(rank: int, send: Outbox) -> None:
+            with joined(job, venue.site, rank):
+                for clause, value in _exercise(job, rank):
+                    send({(rank, clause): value})
+                barrier()
+
+        processes = processes_of(job.backend.runtime, venue.site, work, venue.network)
+        try:
+            run_processes(processes, venue.site.scratch, config.timeout, seen.update)  # type: ignore[arg-type]
+        except RunFailure as failure:
+            trouble = str(failure).partition(" Its log")[0].partition(" If a step")[0]
+    return list(_judged(job, seen, trouble))
+
+
+_START, _BUFFERS, _UPDATE = (
+    "every rank starts from rank 0's parameters, frozen ones too",
+    "each step's first forward pass sees rank 0's buffers",
+    "the optimizer applies each gradient once",
+)
+
+
+def _exercise(job: Job, process: int) -> Iterator[tuple[str, Any]]:
+    model, parts, first_seen = _Probe(process), job.parts(process), []
+    wiring = replace(parts.wiring, sometimes_unused=True)
+    with parts.attach(model, torch.optim.SGD(model.parameters(), RATE), wiring) as replica:
+        yield _START, [_value(model.always), _value(model.frozen)]
+        for case in _CASES:
+            replica.optimizer.zero_grad()
+            model.seen.clear()
+            for batches in (case.batches[rank] for rank in wiring.ranks):
+                for number, batch in enumerate(batches, 1):
+                    with replica.accumulating(last=number == len(batches)):
+                        replica.model(*batch).backward()
+            replica.finish_gradients()
+            yield case.clause, [_value(model.always.grad), _value(model.optional.grad)]
+            first_seen += model.seen[:1]
+            replica.optimizer.step()
+    yield _BUFFERS, first_seen
+    yield _UPDATE, _value(model.always)
+
+
+def _value(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().unique().squeeze().tolist()
+
+
+def _judged(job: Job, seen: dict[tuple[int, str], Any], trouble: str | None) -> Iterator[Claim]:
+    # Rank 0's running total, which an exact run moves in a step's first micro-batch only.
+    totals = [0, 3, 6, 30] if job.config.reduction == "exact" else [0, 3, 12, 36]
+    ranks = range(len(job.worker_hosts))
+    right: dict[str, list[Any]] = {_START: [[1, 7]] * RANKS} | {c.clause: [c.means] * RANKS for c in _CASES}
+    right[_BUFFERS] = [[t for t, case in zip(totals, _CASES, strict=True) if case.batches[r]] for r in ranks]
+    right[_UPDATE] = [1 - RATE * (6 + 6 + 9 + 2)] * RANKS
+    for clause, values in right.items():
+        if any((rank, clause) not in seen for rank in ranks):
+            yield Claim(f"{clause}: {trouble} The rest was not tried.", False)
+            return
+        wrong = [
+            f": rank {r} has {seen[r, clause]}, not {values[r]}"
+            for r in ranks
+            if seen[r, clause] != values[r]
+        ]
+        yield Claim(clause + "".join(wrong[:1]), not wrong)
+    if trouble:
+        yield Claim(f"it ends cleanly: {trouble}", False)

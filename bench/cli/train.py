@@ -1,0 +1,89 @@
+"""A run, a sweep and a study, from their request to what is printed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench import records
+from bench.cli.resume import replayed, resumed
+from bench.cli.sweep import Series
+from bench.config.compose import Variant
+from bench.config.request import Kind, Request
+from bench.errors import Exit, Inapplicable
+from bench.launch.folder import refuse_if_taken
+from bench.launch.job import Job
+from bench.launch.launcher import Launcher
+from bench.launch.run import describe
+from bench.records import Status
+from bench.report import summary
+from bench.report.formats import csv
+from bench.report.runs import Run, by_config
+from bench.report.sameness_plots import loss_curves
+from bench.report.tables import print_table
+from bench.studies.registry import STUDIES
+from bench.system.progress import tell
+
+
+def carry_out(request: Request, launcher: Launcher) -> Exit:
+    folder = Path(request.config.resume).expanduser() if request.config.resume else None
+    if folder:
+        request = resumed(request, folder, launcher.allocation)
+    else:
+        if request.config.replay:
+            request = replayed(request, Path(request.config.replay).expanduser())
+        request = request.settled(launcher.allocation)
+        refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
+    jobs = _jobs(request, launcher)
+    if any(job.config.dry_run for _, job in jobs):
+        for variant, job in jobs:
+            print(*[f"# {' '.join(variant.varied)}"] * (len(jobs) > 1), *describe(job, launcher), sep="\n")
+        return Exit.DONE
+    series = Series(launcher, folder)
+    if request.kind == Kind.RUN:
+        run = series.one(jobs[0][1])
+        print(summary.of_run(run))
+        return run.record.exit_status
+    name = request.config.experiment.name
+    if request.kind == Kind.STUDY and name in STUDIES:
+        return _conclude(name, *series.many(jobs, request.kind, name))
+    return _show(*series.many(jobs, request.kind, "sweep"))
+
+
+def _jobs(request: Request, launcher: Launcher) -> list[tuple[Variant, Job]]:
+    jobs, refusals = [], []
+    for variant in request.variants:
+        try:
+            jobs.append((variant, launcher.prepare(variant.config)))
+        except Inapplicable as reason:
+            if request.kind != Kind.STUDY or not request.given:  # a resumed study has left those out already
+                raise
+            refusals.append(reason)
+            tell(f"Leaving out {' '.join(variant.varied)}: {reason}")
+    if not jobs:
+        raise refusals[0]
+    return jobs
+
+
+def _conclude(name: str, folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:
+    if failed := [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]:
+        print(*summary.remarks(failed), sep="\n")
+    if failed or left_undone:
+        print(f"The study is incomplete, so it draws no conclusion. Carry it on with resume={folder}")
+        return left_undone or Exit.FAILED
+    outcome = STUDIES[name](runs, folder)
+    for title, table in outcome.tables.items():
+        (folder / f"{title}.csv").write_text(csv(table), "utf-8")
+        print_table(table)
+    print(*outcome.remarks, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
+    return Exit.DONE if all(claim.holds for claim in outcome.claims) else Exit.CLAIM_FAILED
+
+
+def _show(folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:
+    if runs:
+        print_table(summary.sweep_table(runs))
+        closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
+        if trained := [launches.first for launches in by_config(runs) if launches.first.has_curve]:
+            loss_curves(trained, folder / records.PLOT)
+        print(*closing, *summary.remarks(runs), f"Runs{' and loss.png' * bool(trained)}: {folder}", sep="\n")
+    if not left_undone and not all(run.record.is_finished for run in runs):
+        print(f"Carry the failed runs on with resume={folder}")
+    return max([left_undone, *(run.record.exit_status for run in runs)])

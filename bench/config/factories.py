@@ -1,0 +1,119 @@
+"""The user's own code, named in the config. Whatever it raises is bad input, and points at their line."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from bench.errors import BadInput, as_typed, in_words
+
+_NOT_THEIRS = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    f"{Path(__file__).parents[1]}/",
+    "<",
+)
+
+
+@dataclass(frozen=True)
+class Factory:
+    key: str
+    spec: str
+    args: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.spec}"
+
+    def __call__(self, *given: Any) -> Any:
+        function = self.imported()
+        with blaming(f"{self} failed", f"Mend that, or {self.key.partition('.')[0]}.args"):
+            return function(*given, **self.args or {})
+
+    def imported(self) -> Any:
+        place, name = self._parts()
+        if not (place and name) or name == "py":
+            raise BadInput(f"{self} names no function. Write module:name, or path/to/file.py:name.")
+        if place.endswith(".py"):
+            place = self._module_of(Path(place).expanduser().resolve())
+        importlib.invalidate_caches()
+        with blaming(f"{self} cannot be imported", "Mend that, start in its folder, or set PYTHONPATH"):
+            module = importlib.import_module(place)
+        try:
+            found = reduce(getattr, name.split("."), module)
+        except AttributeError:
+            own = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == place]
+            where = getattr(module, "__file__", None) or place
+            raise BadInput(
+                f"{self}: {where} has no {name}. Use one of: {', '.join(own) or 'none'}."
+            ) from None
+        if not callable(found):
+            raise BadInput(f"{self} is {kind_of(found)}, which cannot be called. Name a function or a class.")
+        return found
+
+    def wrong(self, result: object, wanted: str) -> BadInput:
+        where = ""
+        with suppress(OSError, TypeError):
+            function = inspect.unwrap(self.imported())
+            where = f" ({inspect.getfile(function)}, line {inspect.getsourcelines(function)[1]})"
+        return BadInput(f"{self}{where} returned {kind_of(result)}. It must return {wanted}.")
+
+    def sha256(self) -> str | None:
+        """Of the module that it names, so that records tell two versions apart."""
+        self.imported()
+        place = self._parts()[0]
+        path = getattr(sys.modules[Path(place).stem if place.endswith(".py") else place], "__file__", None)
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path and Path(path).is_file() else None
+
+    def _parts(self) -> tuple[str, str]:
+        return self.spec.rpartition(":" if ":" in self.spec else ".")[::2]
+
+    def _module_of(self, path: Path) -> str:
+        if not path.is_file():
+            raise BadInput(f"{self}: there is no file {path}. Give its path from the current folder.")
+        if str(path.parent) not in sys.path:
+            sys.path.insert(0, str(path.parent))
+        if (loaded := sys.modules.get(path.stem)) and Path(getattr(loaded, "__file__", "")).resolve() != path:
+            raise BadInput(f"{self}: another module is called {path.stem}. Rename the file.")
+        return path.stem
+
+
+def factory_of(group: str, section: Any, built_in: bool) -> Factory | None:
+    """From a group's config. `built_in` says whether its name is one of ours, which takes no such keys."""
+    given = {key: value for key in ("factory", "hook", "args") if (value := getattr(section, key, None))}
+    if given and built_in:
+        key, value = next(iter(given.items()))
+        raise BadInput(
+            f"{group}.{key}={as_typed(value)} would have no effect on {group}={section.name}. Use "
+            f"{group}=custom."
+        )
+    key = "hook" if "hook" in given else "factory"
+    return Factory(f"{group}.{key}", given[key], section.args) if key in given else None
+
+
+@contextmanager
+def blaming(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THEIRS)
+        ]
+        where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in frames[-1:])
+        if isinstance(error, SyntaxError):
+            where = f" at {error.filename}, line {error.lineno}"
+        raise BadInput(f"{what}{where}: {in_words(error).rstrip('.')}. {fix}.") from error
+
+
+def kind_of(value: object) -> str:
+    if value is None or isinstance(value, type):
+        return "None" if value is None else f"the class {value.__name__} itself"
+    return f"an object of type {type(value).__name__}"
