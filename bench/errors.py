@@ -30,7 +30,7 @@ class RunFailure(Exception):
     """A run cannot go on, for a reason that the message gives in full, without a traceback."""
 
 
-def in_words(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """One line, for an error that ended a run."""
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         where = f" that holds {error.filename}" if error.filename else ""

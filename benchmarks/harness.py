@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from bench.config.compose import compose
-from bench.launch.job import prepare
 from bench.launch.run import execute
+from bench.launch.spec import prepare
 from bench.records import read_record, read_steps
 from bench.report.statistics import Estimate, estimate
 
@@ -26,9 +26,9 @@ def launch_steps(line):
 
 
 def _launch(line):
-    job = prepare(compose(["dataset.test_samples=0", *line.split()]))
+    spec = prepare(compose(["dataset.test_samples=0", *line.split()]))
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-        record = execute(job, Path(scratch))
+        record = execute(spec, Path(scratch))
         steps = read_steps(Path(scratch))
     if record.exit_status:
         raise SystemExit(f"{line}: {record.status}, {record.verdict}. {record.error or record.finding}")

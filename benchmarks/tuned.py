@@ -10,7 +10,7 @@ import torch
 from bench.backends import limits
 from bench.backends.byteps.session import session
 from bench.config.compose import compose
-from bench.launch.job import prepare
+from bench.launch.spec import prepare
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of, site_of
 from bench.report.statistics import estimate, ratio
@@ -78,7 +78,7 @@ def overlap(rounds):
 
 def idle(rounds):
     """CPU used in five idle seconds, in percent of a core"""
-    job = prepare(compose(["backend=byteps", "nodes=1"]))
+    spec = prepare(compose(["backend=byteps", "nodes=1"]))
 
     def rest(rank, send):
         with session() as link:
@@ -91,7 +91,7 @@ def idle(rounds):
             send({"worker": own.cpu_percent(), "server": server.cpu_percent()})
 
     shares = {}
-    with site_of(job) as site:
-        run_processes(processes_of(job.backend.runtime, site, rest), site.scratch, 60, shares.update)
+    with site_of(spec) as site:
+        run_processes(processes_of(spec.backend.runtime, site, rest), site.scratch, 60, shares.update)
     for role, share in shares.items():
         report(f"BytePS {role}", share, at_most=2, form=".1f")

@@ -11,8 +11,8 @@ import torch
 
 from bench.cli import main
 from bench.config.compose import compose
-from bench.launch.job import prepare
 from bench.launch.run import execute
+from bench.launch.spec import prepare
 from bench.report.runs import Run
 
 # Runs fork from this process, which therefore must never start a thread pool.
@@ -31,9 +31,9 @@ def train(tmp_path):
 
     def train(line="", fails=False, **changes):
         """With `changes`, such as an injected mistake, it is for the test to say how the run must end."""
-        job = prepare(compose(["dataset.test_samples=0", "timeout=120", *line.split()]))
+        spec = prepare(compose(["dataset.test_samples=0", "timeout=120", *line.split()]))
         folder = tmp_path / f"run{next(numbers)}"
-        record = execute(dataclasses.replace(job, **changes), folder)
+        record = execute(dataclasses.replace(spec, **changes), folder)
         if fails or not changes:
             assert (record.error is not None) == fails, record.error
         return Run(folder, record)

@@ -22,7 +22,7 @@ from bench.config.compose import compose
 from bench.faults.exchange import Mistake
 from bench.launch.emulated import namespaces
 from bench.launch.emulated.network import emulated_network
-from bench.launch.job import prepare
+from bench.launch.spec import prepare
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of, site_of
 from bench.launch.worker import joined
@@ -34,19 +34,19 @@ LOSSY = ["ddp_fp16", "ddp_powersgd"]
 
 def on_every_rank(line, body, logs, build=None, timeout=120):
     """Run `body(job, rank)` in each of a job's workers, beside its services. Returns the results by rank."""
-    job = prepare(compose(line.split()))
-    if job.backend.runtime:
-        job.backend.runtime.prepare(job.config)
+    spec = prepare(compose(line.split()))
+    if spec.backend.runtime:
+        spec.backend.runtime.prepare(spec.config)
     results = {}
-    with site_of(job) as site, emulated_network(job.links) if job.links else nullcontext() as network:
+    with site_of(spec) as site, emulated_network(spec.links) if spec.links else nullcontext() as network:
 
         def work(rank, send):
             torch.set_num_threads(1)
-            with joined(job, site, rank):
-                send({rank: body(job, rank)})
+            with joined(spec, site, rank):
+                send({rank: body(spec, rank)})
                 torch.distributed.barrier()
 
-        processes = processes_of(job.backend.runtime, site, work, network)
+        processes = processes_of(spec.backend.runtime, site, work, network)
         if build:
             other = {"PYTHONPATH": str(build), "LOCKSTEP_BYTEPS_BUILD": str(build)}
             processes = [dataclasses.replace(p, environment={**p.environment, **other}) for p in processes]

@@ -17,8 +17,8 @@ from torch import nn
 
 from bench import records
 from bench.config.compose import compose
-from bench.launch.job import prepare
 from bench.launch.run import execute
+from bench.launch.spec import prepare
 from bench.records import Decision
 from bench.training import scaling
 from bench.training.goodput import best_batch
@@ -98,8 +98,8 @@ def test_exact_lena_gives_one_model_at_every_world_size_and_across_a_resume(trai
     line = f"{SMALL} lr_scaling=lena warmup=adaptive reduction=exact model=branchnet optimizer.momentum=0.9"
     whole = train(f"{line} backend=serial nodes=1").record
     cut = train(f"{line} nodes=4 checkpoint_every=5", inject=when_rank_reaches(0, 6, lambda: 1 / 0))
-    job = prepare(compose(f"{line} backend=bucketed dataset.test_samples=0".split()))
-    record = execute(job, cut.folder, resume=True)
+    spec = prepare(compose(f"{line} backend=bucketed dataset.test_samples=0".split()))
+    record = execute(spec, cut.folder, resume=True)
     assert (record.weights_sha256, record.verdict) == (whole.weights_sha256, "identical")
 
 
@@ -116,8 +116,8 @@ def test_the_checker_notices_statistics_that_are_wrong(train, monkeypatch):
 
 
 def test_more_than_a_thousand_micro_batches_do_not_make_the_average_overshoot():
-    job = prepare(compose(["lr_scaling=adascale", "batch_size=1", "global_batch=3000"]))
-    rule = scaling.Scaling(job.recipe, job.plan)
+    spec = prepare(compose(["lr_scaling=adascale", "batch_size=1", "global_batch=3000"]))
+    rule = scaling.Scaling(spec.recipe, spec.plan)
     for step, ratio in enumerate((50.0, 2.0)):
         assert rule.factors(step, scaling.Norms(np.array([ratio]), np.array([1.0]))) == pytest.approx(
             [ratio], 1e-5
@@ -138,20 +138,20 @@ def test_norms_of_large_tensors_do_not_stall_in_float32():
 def test_the_noise_scale_of_a_problem_where_it_is_known(line, tmp_path):
     """A sample's gradient is itself: the variance of the samples over the squared norm of their mean."""
 
-    def estimate(job, rank):
+    def estimate(spec, rank):
         samples = 0.5 + 2 * torch.randn(
-            len(job.workload.data.train), 200, generator=torch.Generator().manual_seed(0)
+            len(spec.workload.data.train), 200, generator=torch.Generator().manual_seed(0)
         )
         weight = nn.Parameter(torch.zeros(200))
         statistics = Statistics([weight], pairs=True)
-        for step in job.plan.steps():
+        for step in spec.plan.steps():
             statistics.before_step(step)
             weight.grad = torch.zeros(200)
-            for batch in step.micro_batches(job.ranks_of(rank)):
+            for batch in step.micro_batches(spec.ranks_of(rank)):
                 statistics.before_forward(batch)
                 ((samples[batch.indices] @ weight).mean() * batch.weight).backward()
             torch.distributed.all_reduce(weight.grad)
-            weight.grad /= job.config.world_size
+            weight.grad /= spec.config.world_size
             statistics.measure(step)
         return statistics.noise_scale
 
@@ -251,7 +251,7 @@ def test_an_adaptive_run_is_resumed_and_replayed_from_its_decisions(
 
 @pytest.mark.parametrize("sampler", ["none", "distributed"])
 def test_a_samplers_batches_are_those_of_a_plain_script(sampler):
-    job = prepare(
+    spec = prepare(
         compose(f"sampler={sampler} nodes=3 batch_size=8 accumulate=2 dataset.samples=100 epochs=2".split())
     )
     for rank in range(3):
@@ -262,16 +262,16 @@ def test_a_samplers_batches_are_those_of_a_plain_script(sampler):
         )
         script = [batch.tolist() for epoch in range(2) for batch in (shares.set_epoch(epoch), loader)[1]]
         assert [
-            b.indices.tolist() for step in job.plan.steps() for b in step.batches if b.rank == rank
+            b.indices.tolist() for step in spec.plan.steps() for b in step.batches if b.rank == rank
         ] == script
 
 
 def test_the_adaptive_warm_up_does_not_depend_on_the_least_batch():
     def factors(more):
-        job = prepare(
+        spec = prepare(
             compose(f"adaptive_batch=true global_batch=256 epochs=10 warmup=adaptive {more}".split())
         )
-        scaling = Scaling(job.recipe, job.plan)
+        scaling = Scaling(spec.recipe, spec.plan)
         return [scaling.factors(step, None)[0] for step in range(10)]
 
     # 5% of 160 steps is 8.

@@ -19,7 +19,7 @@ def summed(link, tensor, name="t"):
     return tensor
 
 
-def finishes_many_tensors(job, rank):
+def finishes_many_tensors(spec, rank):
     with session() as link:
         for _ in range(20):
             handles = [link.bps.byteps_push_pull(torch.ones(100), False, f"t{n}") for n in range(20)]
@@ -27,14 +27,14 @@ def finishes_many_tensors(job, rank):
     return totals == [200] * 20
 
 
-def keeps_workers_apart(job, rank):
+def keeps_workers_apart(spec, rank):
     with session() as link:
         sums = [summed(link, torch.full((50_000,), 10.0**rank)).unique().tolist() for _ in range(50)]
         shared = "/dev/shm/BytePS" in Path("/proc/self/maps").read_text()
     return sums == [[11]] * 50 and not shared
 
 
-def sums_back_to_back(job, rank):
+def sums_back_to_back(spec, rank):
     """A fast worker's next push must not reach a slow worker's pull. Few rounds in thousands show it."""
     wrong = 0
     with session() as link:
@@ -44,7 +44,7 @@ def sums_back_to_back(job, rank):
     return not wrong
 
 
-def sums_on_uneven_links(job, rank):
+def sums_on_uneven_links(spec, rank):
     """While the sum crawls to the slow worker, the fast one pushes again."""
     with session() as link:
         sums = [
@@ -61,7 +61,7 @@ def whole_job():
     return [own, *services]
 
 
-def sleeps_when_idle(job, rank):
+def sleeps_when_idle(spec, rank):
     """Counts wake-ups and looks at thread states, which a busy machine does not change."""
 
     def threads():
@@ -80,14 +80,14 @@ def sleeps_when_idle(job, rank):
     return rate < 500 and len(always_running) <= 1  # the one that is looking
 
 
-def leaves_its_input_alone(job, rank):
+def leaves_its_input_alone(spec, rank):
     with session() as link:
         given = torch.full((1000,), 1.0 + rank)
         mean = link.bps.push_pull(given, name="t")
     return mean.unique().tolist() == [1.5] and given.unique().tolist() == [1 + rank]
 
 
-def frees_messages(job, rank):
+def frees_messages(spec, rank):
     def exchange(rounds):
         for _ in range(rounds):
             for pending in [link.start_sum(torch.ones(1), f"t{n}") for n in range(50)]:

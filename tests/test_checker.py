@@ -10,7 +10,7 @@ from support import LOSSLESS, at
 
 from bench.config.compose import compose
 from bench.faults.exchange import Mistake
-from bench.launch.job import prepare
+from bench.launch.spec import prepare
 from bench.verify.reference import Reference
 from bench.workloads.models import Architecture, ConvNet
 
@@ -18,9 +18,9 @@ NAMES = [f"{layer}.{kind}" for layer in ("conv1", "conv2", "fc1", "fc2") for kin
 
 
 def replayed_steps(line):
-    job = prepare(compose(line.split()))
-    reference = Reference(job.workload, job.plan, job.recipe, None, job.config.seed, every_step=False)
-    return [step for step in range(job.plan.total_steps) if reference.replays(step)]
+    spec = prepare(compose(line.split()))
+    reference = Reference(spec.workload, spec.plan, spec.recipe, None, spec.config.seed, every_step=False)
+    return [step for step in range(spec.plan.total_steps) if reference.replays(step)]
 
 
 def largest(flat):

@@ -1,4 +1,4 @@
-"""One contract for every backend. bench/cli/contract.py has the gradients, whose means are worked out by hand."""
+"""One contract for every backend. `bench.cli.contract` has the gradients, with means worked out by hand."""
 
 import pytest
 from support import LOSSLESS

@@ -11,9 +11,9 @@ from support import at
 from bench.backends.registry import backend_for
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.launch.job import prepare
-from bench.launch.observers import Whereabouts
+from bench.launch.callbacks import Whereabouts
 from bench.launch.placement import Machine, place
+from bench.launch.spec import prepare
 from bench.launch.topology import processes_of, site_of
 from bench.system import devices
 from bench.system.gpus import Gpu
@@ -100,9 +100,9 @@ def test_ranks_that_see_only_their_own_gpu_are_warned_of_nccl(monkeypatch):
 
 def test_on_gpus_a_wrappers_node_is_one_byteps_worker():
     config = compose(["backend=byteps_optimizer", "nodes=2", "gpus=2"])
-    job = prepare(config, cluster=("torchrun", [machine("a", [0, 1])] * 2 + [machine("b", [0, 1])] * 2))
-    with site_of(job) as site:
-        last = processes_of(job.backend.runtime, site, print)[-1].environment
+    spec = prepare(config, cluster=("torchrun", [machine("a", [0, 1])] * 2 + [machine("b", [0, 1])] * 2))
+    with site_of(spec) as site:
+        last = processes_of(spec.backend.runtime, site, print)[-1].environment
     names = (
         "DMLC_NUM_WORKER",
         "DMLC_WORKER_ID",
@@ -126,7 +126,7 @@ def train_elsewhere(train, monkeypatch):
     """On a device that is not the CPU. With `strict`, waiting for it while the clock runs fails the run."""
 
     def train_elsewhere(line, strict=True, spoil=lambda parts: parts):
-        job, device = prepare(compose(["dataset.test_samples=8", *line.split()])), other_device.OtherDevice()
+        spec, device = prepare(compose(["dataset.test_samples=8", *line.split()])), other_device.OtherDevice()
         begin, stop = Stopwatch.begin, Stopwatch.stop
 
         def beginning(watch, phase):
@@ -143,7 +143,7 @@ def train_elsewhere(train, monkeypatch):
 
         def inject(parts):
             device.switch_on()
-            return spoil(job.inject(parts))
+            return spoil(spec.inject(parts))
 
         with monkeypatch.context() as patch:
             patch.setattr(Stopwatch, "begin", beginning)
@@ -153,7 +153,7 @@ def train_elsewhere(train, monkeypatch):
             )
             patch.setattr(devices, "copy_aside", copy_aside)
             record = train(
-                line, workload=dataclasses.replace(job.workload, device=device), inject=inject
+                line, workload=dataclasses.replace(spec.workload, device=device), inject=inject
             ).record
         assert record.error is None, record.error
         return record
@@ -193,7 +193,7 @@ def test_clipping_gives_the_same_bits_wherever_a_backend_keeps_its_gradients(tra
 def test_the_host_waits_for_the_device_only_when_the_ranks_gather_their_steps(
     train_elsewhere, monkeypatch, tmp_path
 ):
-    def noting(observer, step):
+    def noting(callback, step):
         with (tmp_path / "counts").open("a") as file:
             print(other_device.read_bytes[0], file=file)
 

@@ -10,7 +10,7 @@ from support import LOSSLESS, run_command
 
 from bench.backends import limits
 from bench.backends.limits import best_shares
-from bench.launch import job
+from bench.launch import spec
 from bench.launch.emulated import namespaces
 
 MB = 1e6
@@ -98,7 +98,7 @@ def test_emulation_needs_no_root():
             os.setgid(65534)
             os.setuid(65534)
             namespaces._LIBC.prctl(4, 1)  # PR_SET_DUMPABLE, which a real user's process is
-        job._try_emulation.__wrapped__()
+        spec._try_emulation.__wrapped__()
         return os.geteuid()
 
     assert namespaces.in_child(as_nobody) != 0
@@ -109,7 +109,7 @@ def test_a_kernel_that_refuses_namespaces_is_bad_input_and_nothing_runs_unshaped
         namespaces._unshare(0)
         with open("/proc/sys/user/max_user_namespaces", "w") as limit:  # noqa: PTH123
             limit.write("0")  # for the namespace just made, and no other
-        job._try_emulation.cache_clear()
+        spec._try_emulation.cache_clear()
         return run_command("launcher=emulated", "link=1gbit", cwd=tmp_path)
 
     status, printed = namespaces.in_child(forbidden)

@@ -31,9 +31,9 @@ from bench import records
 from bench.config.compose import compose
 from bench.errors import BadInput, RunFailure
 from bench.launch import supervision
-from bench.launch.job import prepare
+from bench.launch.process_status import STAGES
 from bench.launch.run import execute
-from bench.launch.sightings import STAGES
+from bench.launch.spec import prepare
 from bench.system import scratch
 from bench.system.fork import in_child
 from bench.training import checkpoint

@@ -7,7 +7,7 @@ from support import LOSSLESS, LOSSY
 from bench.config.compose import compose
 from bench.errors import Inapplicable
 from bench.faults.catalogue import FAULTS
-from bench.launch.job import prepare
+from bench.launch.spec import prepare
 
 # Three ranks, and epochs of three full steps and one of 14 samples, dealt as 8, 6 and none.
 SET_UP = "nodes=3 batch_size=8 dataset.samples=86 epochs=2"

@@ -17,7 +17,7 @@ from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch import placement
 from bench.launch.cluster.membership import detect
-from bench.launch.job import prepare
+from bench.launch.spec import prepare
 from bench.system import devices, gpus
 from bench.system.fork import in_child
 from bench.system.gpus import Gpu
@@ -120,10 +120,10 @@ class Scattering(nn.Linear):
 def test_a_followers_trial_has_its_own_gpu_and_is_strictly_deterministic_if_it_can_be(
     gpus_that_are_cpus, scatters, operation
 ):
-    job = gpus_that_are_cpus(
+    spec = gpus_that_are_cpus(
         f"model=custom model.factory=test_gpu_mocks:Scattering model.args.scatters={scatters}"
     )
-    assert job.workload.architecture.nondeterministic_op == operation
+    assert spec.workload.architecture.nondeterministic_op == operation
 
 
 @pytest.mark.parametrize("tf32", [False, True])

@@ -17,8 +17,8 @@ from bench.cli.resume import replayed, resumed
 from bench.config.compose import compose
 from bench.config.fields import to_fields
 from bench.config.request import Request
-from bench.launch.job import prepare
 from bench.launch.run import execute
+from bench.launch.spec import prepare
 from bench.launch.worker import weights_sha256
 from bench.training import checkpoint
 

@@ -11,8 +11,8 @@ import pytest
 from support import run_command
 
 from bench.config.compose import compose
-from bench.launch.job import prepare
 from bench.launch.recording import closing_record, opening_record
+from bench.launch.spec import prepare
 from bench.launch.topology import site_of
 from bench.records import PHASES, Shift, Status, read_record
 from bench.report import summary
@@ -111,11 +111,11 @@ def test_a_step_that_is_slow_once_in_ten_lowers_the_sustained_speed_and_not_the_
 
 
 def closed(line, steps):
-    job = prepare(compose(line.split()))
-    with site_of(job) as site:
-        record = opening_record(job, site, {})
+    spec = prepare(compose(line.split()))
+    with site_of(spec) as site:
+        record = opening_record(spec, site, {})
     return closing_record(
-        job, record, {"status": Status.OK}, steps.assign(epoch=0, loss=1.0, samples=7, timed=1)
+        spec, record, {"status": Status.OK}, steps.assign(epoch=0, loss=1.0, samples=7, timed=1)
     )
 
 

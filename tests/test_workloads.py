@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bench.config.compose import compose
 from bench.config.schema import Config
-from bench.launch.job import prepare
+from bench.launch.spec import prepare
 from bench.training.recipe import Recipe
 from bench.workloads.models import MODELS
 from bench.workloads.plan import Plan
@@ -82,11 +82,11 @@ def test_decay_follows_torchs_scheduler(decay, scheduler):
 
 def test_augmentation_shifts_by_up_to_four_pixels_and_flips_some():
     line = ["dataset=synthetic", "dataset.samples=64", "batch_size=64", "nodes=1"]
-    job, usual = prepare(compose([*line, "augment=crop_flip"])), prepare(compose(line))
-    (batch,) = job.plan.step(0).batches
+    spec, usual = prepare(compose([*line, "augment=crop_flip"])), prepare(compose(line))
+    (batch,) = spec.plan.step(0).batches
     padded = torch.nn.functional.pad(usual.workload.load(batch)[0], [4] * 4, value=-0.5 / 0.2)
     moves = []
-    for image, original in zip(job.workload.load(batch)[0], padded, strict=True):
+    for image, original in zip(spec.workload.load(batch)[0], padded, strict=True):
         (move,) = [
             (top, left, flip)
             for top, left, flip in np.ndindex(9, 9, 2)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from bench.backends.base import Replica, Wiring
 from bench.backends.tensors import broadcast, hooks_suspended, loss_with_gradients, trainable
 from bench.state.tensors import is_dense
-from bench.system.process_groups import own_group
+from bench.system.process_groups import new_group
 
 _BROADCAST_TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
@@ -54,7 +54,7 @@ class DdpReplica:
         options: dict[str, Any] = {sync_buffers: wiring.broadcast_buffers, "bucket_cap_mb": wiring.bucket_mb}
         self.model = DistributedDataParallel(
             _Joinable(model),
-            process_group=own_group(wiring.transport),
+            process_group=new_group(wiring.transport),
             find_unused_parameters=wiring.sometimes_unused,
             gradient_as_bucket_view=True,
             init_sync=wiring.broadcast_weights,

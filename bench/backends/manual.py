@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from bench.backends.base import Wiring
 from bench.backends.tensors import broadcast, drop_unused_gradients, trainable
 from bench.state.buffers import named_buffers
-from bench.system.process_groups import own_group
+from bench.system.process_groups import new_group
 
 
 class Pending(Protocol):
@@ -29,7 +29,7 @@ class Transport(Protocol):
 
 class TorchTransport:
     def __init__(self, wiring: Wiring) -> None:
-        self.group = own_group(wiring.transport)
+        self.group = new_group(wiring.transport)
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         return cast(Pending, dist.all_reduce(tensor, group=self.group, async_op=True))

@@ -20,8 +20,8 @@ from bench.config.help import help_text
 from bench.config.request import Request
 from bench.errors import BadInput, Exit
 from bench.launch.cluster.membership import detect, of_a_server
-from bench.system.exit_status import ending
-from bench.system.progress import tell
+from bench.system.exit_status import run_and_report
+from bench.system.progress import print_stderr
 from bench.system.signals import importing
 from bench.system.streams import unfailing_streams
 
@@ -46,11 +46,11 @@ def main(arguments: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     with unfailing_streams() as output:
-        status, _ = ending(lambda: _run(arguments))
+        status, _ = run_and_report(lambda: _run(arguments))
         output.flush()
         # A reader that has left wanted no more, but a file that is cut short must not pass for whole.
         if output.error and not isinstance(output.error, BrokenPipeError):
-            tell(f"error: standard output could not be written: {output.error.strerror}.")
+            print_stderr(f"error: standard output could not be written: {output.error.strerror}.")
             return status or Exit.FAILED
     return status
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from bench.config.layout import settled
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure
-from bench.launch.job import Job, prepare
 from bench.launch.launcher import Launcher
 from bench.launch.processes import Outbox
+from bench.launch.spec import RunSpec, prepare
 from bench.launch.supervision import run_processes
 from bench.launch.topology import processes_of
 from bench.launch.worker import joined
@@ -74,23 +74,23 @@ def contract_claims(config: Config) -> list[Claim]:
     config = settled(replace(config, device="cpu", timeout=min(config.timeout, _LONGEST_WAIT)))
     if config.world_size != RANKS:
         raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
-    job, launcher, trouble = prepare(config), Launcher(), None
+    spec, launcher, trouble = prepare(config), Launcher(), None
     seen: dict[tuple[int, str], Any] = {}
-    launcher.build(job)
-    with launcher.venue(job) as venue:
+    launcher.build(spec)
+    with launcher.venue(spec) as venue:
 
         def work(rank: int, send: Outbox) -> None:
-            with joined(job, venue.site, rank):
-                for clause, value in _exercise(job, rank):
+            with joined(spec, venue.site, rank):
+                for clause, value in _exercise(spec, rank):
                     send({(rank, clause): value})
                 barrier()
 
-        processes = processes_of(job.backend.runtime, venue.site, work, venue.network)
+        processes = processes_of(spec.backend.runtime, venue.site, work, venue.network)
         try:
             run_processes(processes, venue.site.scratch, config.timeout, seen.update)  # type: ignore[arg-type]
         except RunFailure as failure:
             trouble = str(failure).partition(" Its log")[0].partition(" If a step")[0]
-    return list(_judged(job, seen, trouble))
+    return list(_judged(spec, seen, trouble))
 
 
 _START, _BUFFERS, _UPDATE = (
@@ -100,8 +100,8 @@ _START, _BUFFERS, _UPDATE = (
 )
 
 
-def _exercise(job: Job, process: int) -> Iterator[tuple[str, Any]]:
-    model, parts, first_seen = _Probe(process), job.parts(process), []
+def _exercise(spec: RunSpec, process: int) -> Iterator[tuple[str, Any]]:
+    model, parts, first_seen = _Probe(process), spec.parts(process), []
     wiring = replace(parts.wiring, sometimes_unused=True)
     with parts.attach(model, torch.optim.SGD(model.parameters(), RATE), wiring) as replica:
         yield _START, [_value(model.always), _value(model.frozen)]
@@ -124,10 +124,10 @@ def _value(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().unique().squeeze().tolist()
 
 
-def _judged(job: Job, seen: dict[tuple[int, str], Any], trouble: str | None) -> Iterator[Claim]:
+def _judged(spec: RunSpec, seen: dict[tuple[int, str], Any], trouble: str | None) -> Iterator[Claim]:
     # Rank 0's running total, which an exact run moves in a step's first micro-batch only.
-    totals = [0, 3, 6, 30] if job.config.reduction == "exact" else [0, 3, 12, 36]
-    ranks = range(len(job.worker_hosts))
+    totals = [0, 3, 6, 30] if spec.config.reduction == "exact" else [0, 3, 12, 36]
+    ranks = range(len(spec.worker_hosts))
     right: dict[str, list[Any]] = {_START: [[1, 7]] * RANKS} | {c.clause: [c.means] * RANKS for c in _CASES}
     right[_BUFFERS] = [[t for t, case in zip(totals, _CASES, strict=True) if case.batches[r]] for r in ranks]
     right[_UPDATE] = [1 - RATE * (6 + 6 + 9 + 2)] * RANKS

@@ -22,9 +22,9 @@ from bench.errors import BadInput, Exit, RunFailure
 from bench.launch.cluster import addresses
 from bench.launch.cluster.membership import Membership
 from bench.launch.emulated.network import emulated_network
-from bench.launch.job import prepare
 from bench.launch.placement import place, this_machine
 from bench.launch.run import execute
+from bench.launch.spec import prepare
 from bench.system import environment
 from bench.system.fork import in_child
 from bench.system.scratch import SHARED_MEMORY
@@ -110,12 +110,12 @@ def _training(config: Config) -> str:
     ranks = sum(not gpu.obstacle for gpu in machine.gpus) if on_gpu else 2
     transport = config.transport if config.transport in ("gloo", "nccl") else "auto"  # MPI needs its launcher
     line = f"backend=allreduce nodes=1 nproc_per_node={ranks} transport={transport} timeout={_LONGEST_WAIT}"
-    job = prepare(
+    spec = prepare(
         compose([*line.split(), f"device={'cuda' if on_gpu else 'cpu'}", "steps=2", "dataset.test_samples=0"])
     )
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, redirect_stderr(io.StringIO()):
-        record = execute(job, Path(scratch))
-    what = f"{ranks} {job.placement.device.upper()} rank{'s' * (ranks > 1)} over {job.placement.transport}"
+        record = execute(spec, Path(scratch))
+    what = f"{ranks} {spec.placement.device.upper()} rank{'s' * (ranks > 1)} over {spec.placement.transport}"
     if not record.agrees:
         why = (
             record.finding.message
@@ -193,5 +193,5 @@ def _data(config: Config) -> str:
 def _settings(config: Config) -> str:
     if not config.data_dir and download.is_missing(config.dataset.name):
         return "not tried without the data"
-    job = prepare(replace(config, dry_run=True, interface=None))
-    return f"{job.headline}: {job.plan.total_steps} steps"
+    spec = prepare(replace(config, dry_run=True, interface=None))
+    return f"{spec.headline}: {spec.plan.total_steps} steps"

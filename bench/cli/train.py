@@ -10,9 +10,9 @@ from bench.config.compose import Variant
 from bench.config.request import Kind, Request
 from bench.errors import Exit, Inapplicable
 from bench.launch.folder import refuse_if_taken
-from bench.launch.job import Job
 from bench.launch.launcher import Launcher
 from bench.launch.run import describe
+from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.report import summary
 from bench.report.formats import csv
@@ -20,7 +20,7 @@ from bench.report.runs import Run, by_config
 from bench.report.sameness_plots import loss_curves
 from bench.report.tables import print_table
 from bench.studies.registry import STUDIES
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 
 
 def carry_out(request: Request, launcher: Launcher) -> Exit:
@@ -32,35 +32,35 @@ def carry_out(request: Request, launcher: Launcher) -> Exit:
             request = replayed(request, Path(request.config.replay).expanduser())
         request = request.settled(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
-    jobs = _jobs(request, launcher)
-    if any(job.config.dry_run for _, job in jobs):
-        for variant, job in jobs:
-            print(*[f"# {' '.join(variant.varied)}"] * (len(jobs) > 1), *describe(job, launcher), sep="\n")
+    specs = _specs(request, launcher)
+    if any(spec.config.dry_run for _, spec in specs):
+        for variant, spec in specs:
+            print(*[f"# {' '.join(variant.varied)}"] * (len(specs) > 1), *describe(spec, launcher), sep="\n")
         return Exit.DONE
     series = Series(launcher, folder)
     if request.kind == Kind.RUN:
-        run = series.one(jobs[0][1])
+        run = series.one(specs[0][1])
         print(summary.of_run(run))
         return run.record.exit_status
     name = request.config.experiment.name
     if request.kind == Kind.STUDY and name in STUDIES:
-        return _conclude(name, *series.many(jobs, request.kind, name))
-    return _show(*series.many(jobs, request.kind, "sweep"))
+        return _conclude(name, *series.many(specs, request.kind, name))
+    return _show(*series.many(specs, request.kind, "sweep"))
 
 
-def _jobs(request: Request, launcher: Launcher) -> list[tuple[Variant, Job]]:
-    jobs, refusals = [], []
+def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]]:
+    specs, refusals = [], []
     for variant in request.variants:
         try:
-            jobs.append((variant, launcher.prepare(variant.config)))
+            specs.append((variant, launcher.prepare(variant.config)))
         except Inapplicable as reason:
             if request.kind != Kind.STUDY or not request.given:  # a resumed study has left those out already
                 raise
             refusals.append(reason)
-            tell(f"Leaving out {' '.join(variant.varied)}: {reason}")
-    if not jobs:
+            print_stderr(f"Leaving out {' '.join(variant.varied)}: {reason}")
+    if not specs:
         raise refusals[0]
-    return jobs
+    return specs
 
 
 def _conclude(name: str, folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:

@@ -13,7 +13,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from bench.errors import BadInput, as_typed, in_words
+from bench.errors import BadInput, as_typed, format_error
 
 _NOT_THEIRS = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
@@ -110,7 +110,7 @@ def blaming(what: str, fix: str) -> Iterator[None]:
         where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in frames[-1:])
         if isinstance(error, SyntaxError):
             where = f" at {error.filename}, line {error.lineno}"
-        raise BadInput(f"{what}{where}: {in_words(error).rstrip('.')}. {fix}.") from error
+        raise BadInput(f"{what}{where}: {format_error(error).rstrip('.')}. {fix}.") from error
 
 
 def kind_of(value: object) -> str:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from bench.backends.base import Replica, Wiring
 from bench.backends.byteps.session import library
 from bench.backends.tensors import fill_missing_gradients, trainable
-from bench.system.process_groups import own_group
+from bench.system.process_groups import new_group
 from bench.training.parts import Parts
 
 
@@ -70,7 +70,7 @@ class UndoneMean(Mistake):
 class DoubleReduce(Mistake):
     def __init__(self, real: Replica, module: nn.Module, parts: Parts) -> None:
         super().__init__(real, module, parts)
-        self._group = own_group(parts.wiring.transport)
+        self._group = new_group(parts.wiring.transport)
 
     def spoil(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:

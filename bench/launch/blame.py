@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.errors import listed
-from bench.launch.sightings import STAGES, Sighting
+from bench.launch.process_status import STAGES, ProcessStatus
 
 # What torch's transports raise when a peer has gone.
 _OF_A_VICTIM = re.compile(
@@ -30,10 +30,10 @@ _DOING = {
 }
 
 
-def first_cause(seen: Sequence[Sighting], logs: Path) -> str:
+def first_cause(seen: Sequence[ProcessStatus], logs: Path) -> str:
     """One that died without a word comes first, and a victim last. Hosts' clocks decide only among equals."""
 
-    def is_victim(sighting: Sighting) -> bool:
+    def is_victim(sighting: ProcessStatus) -> bool:
         return bool(_OF_A_VICTIM.search(sighting.error or ""))
 
     culprit, *rest = sorted((s for s in seen if s.status), key=lambda s: (is_victim(s), s.error_at))
@@ -45,7 +45,7 @@ def first_cause(seen: Sequence[Sighting], logs: Path) -> str:
     return f"{fates}. " + (f"Its log is {log}" if log.exists() else f"The logs are in {logs}")
 
 
-def _fate(sighting: Sighting) -> str:
+def _fate(sighting: ProcessStatus) -> str:
     status = sighting.status or 0
     if sighting.error:
         return f"failed: {sighting.error.rstrip('.')}"
@@ -55,7 +55,9 @@ def _fate(sighting: Sighting) -> str:
     return f"was killed by {name}{_HINTS.get(-status, '')}"  # type: ignore[call-overload]
 
 
-def why_stuck(seen: Sequence[Sighting], addresses: Sequence[str], hosts: Sequence[str], logs: Path) -> str:
+def why_stuck(
+    seen: Sequence[ProcessStatus], addresses: Sequence[str], hosts: Sequence[str], logs: Path
+) -> str:
     """`addresses` and `hosts` give each host's address and name."""
     places: dict[tuple[int, int], list[str]] = {}
     for worker in sorted(seen, key=lambda s: (s.step, s.stage)):
@@ -78,7 +80,7 @@ def why_stuck(seen: Sequence[Sighting], addresses: Sequence[str], hosts: Sequenc
     return f"{where} {advice}"
 
 
-def _cut_off(seen: Sequence[Sighting], addresses: Sequence[str]) -> list[int]:
+def _cut_off(seen: Sequence[ProcessStatus], addresses: Sequence[str]) -> list[int]:
     """The hosts that most of the unanswered connections have at one end."""
     known = {address: host for host, address in enumerate(addresses) if addresses.count(address) == 1}
     pairs = {frozenset((s.host, known[peer])) for s in seen for peer in s.unanswered if peer in known}

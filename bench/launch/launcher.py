@@ -9,7 +9,7 @@ from bench.backends.base import Site
 from bench.config.layout import Allocation
 from bench.config.schema import Config
 from bench.launch.emulated.network import Network, emulated_network
-from bench.launch.job import Job, prepare, remembering_loader
+from bench.launch.spec import RunSpec, prepare, remembering_loader
 from bench.launch.supervision import Elsewhere
 from bench.launch.topology import Share, site_of
 
@@ -28,17 +28,17 @@ class Launcher:
     def __init__(self) -> None:
         self._load = remembering_loader()
 
-    def prepare(self, config: Config) -> Job:
+    def prepare(self, config: Config) -> RunSpec:
         return prepare(config, self._load)
 
-    def build(self, job: Job) -> dict[str, Any]:
+    def build(self, spec: RunSpec) -> dict[str, Any]:
         """Make ready what the backend needs beyond torch. Returns what the record should say of it."""
-        return job.backend.runtime.prepare(job.config) if job.backend.runtime else {}
+        return spec.backend.runtime.prepare(spec.config) if spec.backend.runtime else {}
 
     @contextmanager
-    def venue(self, job: Job) -> Iterator[Venue]:
-        is_emulated = job.links and not job.config.dry_run
-        with site_of(job) as site, emulated_network(job.links) if is_emulated else nullcontext() as network:
+    def venue(self, spec: RunSpec) -> Iterator[Venue]:
+        is_emulated = spec.links and not spec.config.dry_run
+        with site_of(spec) as site, emulated_network(spec.links) if is_emulated else nullcontext() as network:
             yield Venue(site, network)
 
     def is_whole(self) -> bool:

@@ -7,7 +7,7 @@ from bench.launch.placement import take_device
 from bench.records.timeline import Timeline
 from bench.system.allocator import keep_freed_memory
 from bench.system.fork import in_child
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 from bench.workloads.paced import record_timeline
 from bench.workloads.plan import Plan
 from bench.workloads.workload import Workload
@@ -31,7 +31,7 @@ def timeline_for(config: Config, workload: Workload, plan: Plan, gpu: str | None
 
     speeds, speed = _speeds(config, len(batch.indices)), config.paced_speed
     if not (speeds if speed else None in speeds):
-        tell(f"Recording the timeline of {config.model.name}")
+        print_stderr(f"Recording the timeline of {config.model.name}")
         speeds[None] = in_child(record)
     if speed and speed not in speeds:
         speeds[speed] = next(iter(speeds.values())).at(speed)

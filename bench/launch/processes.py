@@ -20,8 +20,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
 
-from bench.errors import in_words
-from bench.launch.sightings import STAGES, Sighting, is_stopped, unanswered_peers
+from bench.errors import format_error
+from bench.launch.process_status import STAGES, ProcessStatus, is_stopped, unanswered_peers
 from bench.system.fork import die_with_parent
 from bench.system.signals import STOP_SIGNALS, stop_signals_held
 
@@ -92,14 +92,14 @@ class Crew:
                     self._receive(message)
         return heard
 
-    def sightings(self, closely: bool = False) -> list[Sighting]:
+    def sightings(self, closely: bool = False) -> list[ProcessStatus]:
         # Statuses first, so that all that an ended process said is read before it is judged.
         statuses = [child.handle.exitcode for child in self._children]
         if any(status is not None for status in statuses):
             self.listen(0)
         found = []
         for child, status in zip(self._children, statuses, strict=True):
-            sighting = Sighting(child.spec.name, child.spec.host, callable(child.spec.body), status)
+            sighting = ProcessStatus(child.spec.name, child.spec.host, callable(child.spec.body), status)
             if child.raised:
                 sighting.error, sighting.error_at = child.raised.message, child.raised.at
             if closely and status is None and (pid := child.handle.pid):
@@ -153,7 +153,7 @@ def _live(spec: Process, log: Path, outbox: Outbox) -> NoReturn:
             os.execv(spec.body[0], list(spec.body))
         spec.body(outbox)
     except BaseException as error:
-        raised = _Raised(in_words(error), time.time())
+        raised = _Raised(format_error(error), time.time())
         with suppress(OSError):
             traceback.print_exc()
         outbox(raised)

@@ -13,7 +13,7 @@ from bench.backends.base import Site
 from bench.config.fields import to_fields
 from bench.errors import BadInput, listed
 from bench.faults.catalogue import FAULTS
-from bench.launch.job import Job
+from bench.launch.spec import RunSpec
 from bench.launch.topology import processes_of
 from bench.records import Record, Resumption, Status, Verdict
 from bench.records.privacy import anonymous
@@ -26,11 +26,11 @@ _MOST_SHARE_OF_PACE = 1.1
 _BEFORE_RESUMING = "Before it was resumed"
 
 
-def opening_record(job: Job, site: Site, built: dict[str, Any]) -> Record:
-    config, data, placement = job.config, job.workload.data, job.placement
-    busy, cores = placement.crowding(0 if job.workload.timeline else config.threads)
+def opening_record(spec: RunSpec, site: Site, built: dict[str, Any]) -> Record:
+    config, data, placement = spec.config, spec.workload.data, spec.placement
+    busy, cores = placement.crowding(0 if spec.workload.timeline else config.threads)
     machines = len({machine.id for machine in placement.machines})
-    worker = processes_of(job.backend.runtime, site, lambda rank, send: None)[-1]
+    worker = processes_of(spec.backend.runtime, site, lambda rank, send: None)[-1]
     facts = {
         "launcher": placement.launcher,
         "machines": machines,
@@ -42,9 +42,9 @@ def opening_record(job: Job, site: Site, built: dict[str, Any]) -> Record:
         "threads": config.threads,
         "crowded": busy > cores,
         "ranks_per_node": list(config.ranks_per_node),
-        "servers": len(job.server_hosts),
-        "server_hosts": list(job.server_hosts),
-        "sends_for_each_rank": job.backend.sends_for_each_rank and max(config.ranks_per_node) > 1,
+        "servers": len(spec.server_hosts),
+        "server_hosts": list(spec.server_hosts),
+        "sends_for_each_rank": spec.backend.sends_for_each_rank and max(config.ranks_per_node) > 1,
         "data": {
             "sha256": data.sha256,
             "train": len(data.train),
@@ -53,7 +53,7 @@ def opening_record(job: Job, site: Site, built: dict[str, Any]) -> Record:
         },
         "settings": environment.settings({**os.environ, **worker.environment}),
         "byteps": None,
-        "code": dict(job.code),
+        "code": dict(spec.code),
     }
     return Record(
         config=anonymous(to_fields(config)),
@@ -61,14 +61,14 @@ def opening_record(job: Job, site: Site, built: dict[str, Any]) -> Record:
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         world_size=config.world_size,
         origin="measured" if machines > 1 else config.launcher,
-        notes=list(_caveats(job, facts)),
+        notes=list(_caveats(spec, facts)),
     )
 
 
-def _caveats(job: Job, facts: Mapping[str, Any]) -> Iterator[str]:
-    config, placement, nodes = job.config, job.placement, len(set(job.worker_hosts))
+def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
+    config, placement, nodes = spec.config, spec.placement, len(set(spec.worker_hosts))
     yield from placement.notes
-    if operation := job.workload.architecture.nondeterministic_op:
+    if operation := spec.workload.architecture.nondeterministic_op:
         yield f"{operation} has no deterministic kernel, so bits may vary, and attention's too."
     if facts["crowded"]:
         busy, cores = placement.crowding(config.threads)
@@ -79,9 +79,9 @@ def _caveats(job: Job, facts: Mapping[str, Any]) -> Iterator[str]:
         yield f"The {nodes} nodes were on {facts['machines']} machines, so some had no network between them."
     if facts["sends_for_each_rank"]:
         yield "This wrapper cannot sum within a node, as BytePS does on GPUs: do not rank its speed."
-    senders = config.world_size if job.backend.sends_for_each_rank else nodes
-    if job.backend.runtime and senders > 2 and config.reduction != "exact" and not job.workload.timeline:
-        fix = "" if job.backend.can_sum else "backend=byteps "
+    senders = config.world_size if spec.backend.sends_for_each_rank else nodes
+    if spec.backend.runtime and senders > 2 and config.reduction != "exact" and not spec.workload.timeline:
+        fix = "" if spec.backend.can_sum else "backend=byteps "
         yield (
             "BytePS's server adds in order of arrival, so the weights differ by rounding from launch to "
             f"launch. With {fix}reduction=exact they repeat."
@@ -114,17 +114,17 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
     )
 
 
-def closing_record(job: Job, record: Record, learned: dict[str, Any], steps: pd.DataFrame) -> Record:
+def closing_record(spec: RunSpec, record: Record, learned: dict[str, Any], steps: pd.DataFrame) -> Record:
     fields: dict[str, Any] = learned | {"steps": len(steps)}
-    if len(steps) and not job.workload.timeline:
+    if len(steps) and not spec.workload.timeline:
         last = steps[steps["epoch"] == steps["epoch"].iloc[-1]]
         loss = float((last["loss"] * last["samples"]).sum(skipna=False) / last["samples"].sum())
         fields["loss"] = loss if math.isfinite(loss) else None
     # Only since the last resume: earlier steps may have had another machine or backend.
-    if len(timed := steps[(steps["timed"] == 1) & (steps["step"] >= job.plan.first_step)]):
-        if job.config.adaptive_batch:  # steps of other sizes would only blur the figures
+    if len(timed := steps[(steps["timed"] == 1) & (steps["step"] >= spec.plan.first_step)]):
+        if spec.config.adaptive_batch:  # steps of other sizes would only blur the figures
             timed = timed[timed["samples"] == timed["samples"].iloc[-1]]
-        seconds, hosts = float(timed["seconds"].median()), _hosts(job, record)
+        seconds, hosts = float(timed["seconds"].median()), _hosts(spec, record)
         fields |= {
             "steps_timed": len(timed),
             "step_seconds": seconds,
@@ -138,29 +138,30 @@ def closing_record(job: Job, record: Record, learned: dict[str, Any], steps: pd.
     if fields["status"] != Status.OK and not fields.get("finding"):
         fields["verdict"] = Verdict.UNCHECKED
     closed = dataclasses.replace(record, **fields)
-    shortfalls = list(_shortfalls(job, closed))
-    notes = [*learned.get("notes", []), *record.notes, *_idle_fault(job, closed), *shortfalls]
+    shortfalls = list(_shortfalls(spec, closed))
+    notes = [*learned.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
     return dataclasses.replace(closed, notes=notes, emulation_fell_short=bool(shortfalls))
 
 
-def _hosts(job: Job, record: Record) -> Hosts:
+def _hosts(spec: RunSpec, record: Record) -> Hosts:
     return Hosts(
-        by_rank=[job.hosts[host] for host in job.worker_hosts],
-        have_network=record.origin != "local" and len({*job.worker_hosts, *job.server_hosts}) > 1,
+        by_rank=[spec.hosts[host] for host in spec.worker_hosts],
+        have_network=record.origin != "local" and len({*spec.worker_hosts, *spec.server_hosts}) > 1,
         share_a_machine=record.origin != "measured",
     )
 
 
-def _idle_fault(job: Job, record: Record) -> Iterator[str]:
-    fault = FAULTS.get(job.config.fault)
-    if fault and fault.cause and record.agrees and fault.cause not in job.config.expected_causes:
+def _idle_fault(spec: RunSpec, record: Record) -> Iterator[str]:
+    fault = FAULTS.get(spec.config.fault)
+    if fault and fault.cause and record.agrees and fault.cause not in spec.config.expected_causes:
         yield (
-            f"fault={job.config.fault} left no trace. Whether it acts depends on the numbers, such as a clip "
-            "that is reached or a step where no rank uses a parameter. Try more steps, or check=every_step."
+            f"fault={spec.config.fault} left no trace. Whether it acts depends on the numbers, such as a "
+            "clip that is reached or a step where no rank uses a parameter. Try more steps, or "
+            "check=every_step."
         )
 
 
-def _shortfalls(job: Job, record: Record) -> Iterator[str]:
+def _shortfalls(spec: RunSpec, record: Record) -> Iterator[str]:
     for link in record.links:
         if (
             achieved := min(link.achieved_up, link.achieved_down)
@@ -169,11 +170,11 @@ def _shortfalls(job: Job, record: Record) -> Iterator[str]:
                 f"{link.host}'s link carried only {achieved / 1e6:.0f} of {link.bits_per_second / 1e6:g} "
                 "Mbit/s when measured. This machine may be too slow or busy for it."
             )
-    is_steady = not (job.pace_changes or job.config.adaptive_batch)
-    if job.config.paced and job.workload.timeline and record.phases and is_steady:
-        timeline = job.workload.timeline
-        played = job.ranks_of(0)
-        samples = sum(len(batch.indices) for batch in job.plan.step(0).micro_batches(played))
+    is_steady = not (spec.pace_changes or spec.config.adaptive_batch)
+    if spec.config.paced and spec.workload.timeline and record.phases and is_steady:
+        timeline = spec.workload.timeline
+        played = spec.ranks_of(0)
+        samples = sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(played))
         took = record.phases["forward"]["p50"] + record.phases["backward"]["p50"]
         if (share := took / (timeline.seconds * samples / timeline.samples)) > _MOST_SHARE_OF_PACE:
             yield (

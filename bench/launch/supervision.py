@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bench.errors import RunFailure
 from bench.launch.blame import first_cause, why_stuck
+from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import Crew, Process, started
-from bench.launch.sightings import Sighting
 from bench.system.clock import Deadline
 
 POLL_SECONDS = 0.05
@@ -23,10 +23,10 @@ class Elsewhere:
     def started(self, logs: Path) -> Iterator[None]:
         yield
 
-    def sightings(self, closely: bool = False) -> list[Sighting]:
+    def sightings(self, closely: bool = False) -> list[ProcessStatus]:
         return []
 
-    def lost(self) -> list[Sighting]:
+    def lost(self) -> list[ProcessStatus]:
         """Launchers that died without a word."""
         return []
 
@@ -58,7 +58,7 @@ def run_processes(
     raise RunFailure(f"No rank made progress for timeout={timeout:g} seconds. {why}")
 
 
-def _watch(crew: Crew, elsewhere: Elsewhere, timeout: float) -> list[Sighting]:
+def _watch(crew: Crew, elsewhere: Elsewhere, timeout: float) -> list[ProcessStatus]:
     deadline = Deadline(timeout)
     while not deadline.has_passed():
         if crew.listen(POLL_SECONDS):
@@ -72,5 +72,5 @@ def _watch(crew: Crew, elsewhere: Elsewhere, timeout: float) -> list[Sighting]:
     return crew.sightings(closely=True) + elsewhere.sightings(closely=True)
 
 
-def _are_done(seen: Sequence[Sighting]) -> bool:
+def _are_done(seen: Sequence[ProcessStatus]) -> bool:
     return all(sighting.status == 0 for sighting in seen if sighting.is_worker)

@@ -9,8 +9,8 @@ from functools import partial
 
 from bench.backends.base import Runtime, Site
 from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of
-from bench.launch.job import Job
 from bench.launch.processes import Outbox, Process
+from bench.launch.spec import RunSpec
 from bench.system import allocator
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.scratch import also_remove, scratch_folder
@@ -36,20 +36,20 @@ def reserved_port(address: str) -> Iterator[int]:
 
 
 @contextmanager
-def site_of(job: Job) -> Iterator[Site]:
+def site_of(spec: RunSpec) -> Iterator[Site]:
     """For a job on this machine."""
     with scratch_folder() as scratch, reserved_port(LOOPBACK) as port:
         yield Site(
-            interface=SHAPED if job.links else "lo",
-            side_interface=UNSHAPED if job.links else "lo",
-            addresses=tuple(address_of(host) if job.links else LOOPBACK for host in range(len(job.hosts))),
-            worker_hosts=job.worker_hosts,
-            server_hosts=job.server_hosts,
+            interface=SHAPED if spec.links else "lo",
+            side_interface=UNSHAPED if spec.links else "lo",
+            addresses=tuple(address_of(host) if spec.links else LOOPBACK for host in range(len(spec.hosts))),
+            worker_hosts=spec.worker_hosts,
+            server_hosts=spec.server_hosts,
             # An emulated host is new, so a port below those that the kernel hands out is free.
-            free_port=9000 if job.links else port,
+            free_port=9000 if spec.links else port,
             scratch=scratch,
             node_scratch=scratch,
-            gpus=tuple(gpu.uuid for gpu in job.placement.gpus),
+            gpus=tuple(gpu.uuid for gpu in spec.placement.gpus),
         )
 
 

@@ -17,17 +17,17 @@ from torch import nn
 from bench.backends.base import KeepsResiduals, Site
 from bench.backends.tensors import trainable
 from bench.errors import RunFailure
+from bench.launch.callbacks import company_for
 from bench.launch.emulated.network import Network
-from bench.launch.job import Job
-from bench.launch.observers import company_for
 from bench.launch.placement import take_device
 from bench.launch.processes import Outbox
+from bench.launch.spec import RunSpec
 from bench.records import TRACE, Finding, Status, StepRow, Verdict, append_steps
 from bench.report.trace import write_trace
 from bench.state.tensors import assign, host_bytes, is_dense
 from bench.system.allocator import keep_freed_memory
-from bench.system.collectives import gather_json, talking_on
-from bench.system.process_groups import PATIENCE, calm_event_threads, finalize_mpi, own_group
+from bench.system.collectives import all_gather_json, using_group
+from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads, finalize_mpi, new_group
 from bench.training.journal import Journal
 from bench.training.loop import train
 from bench.training.parts import Parts
@@ -55,45 +55,45 @@ class Progress:
 
 
 @contextmanager
-def joined(job: Job, site: Site, rank: int) -> Iterator[None]:
+def joined(spec: RunSpec, site: Site, rank: int) -> Iterator[None]:
     world = len(site.worker_hosts)
     store: dist.Store
     if site.store_port:
         listener = None if rank else site.store_descriptor
         store = dist.TCPStore(
-            site.addresses[0], site.store_port, world, not rank, PATIENCE, master_listen_fd=listener
+            site.addresses[0], site.store_port, world, not rank, COLLECTIVE_TIMEOUT, master_listen_fd=listener
         )
     else:
         store = dist.FileStore(str(site.scratch / "store"), world)
     os.environ["GLOO_SOCKET_IFNAME"] = site.side_interface
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=PATIENCE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
     calm_event_threads()
     side = dist.group.WORLD
     os.environ["GLOO_SOCKET_IFNAME"] = site.interface  # for the backend's own groups
-    if job.backend.plug_in:  # its collectives take the default group, which must be on the real link
-        dist.group.WORLD = own_group(job.placement.transport)
-    with talking_on(side):
+    if spec.backend.plug_in:  # its collectives take the default group, which must be on the real link
+        dist.group.WORLD = new_group(spec.placement.transport)
+    with using_group(side):
         yield
-    if job.placement.transport == "mpi":
+    if spec.placement.transport == "mpi":
         finalize_mpi()
 
 
-def work(job: Job, site: Site, network: Network | None, folder: Path, rank: int, send: Outbox) -> None:
+def work(spec: RunSpec, site: Site, network: Network | None, folder: Path, rank: int, send: Outbox) -> None:
     """Only rank 0 uses `folder`."""
-    config, workload, parts = job.config, job.workload, job.parts(rank)
+    config, workload, parts = spec.config, spec.workload, spec.parts(rank)
     torch.set_num_threads(config.threads)
     keep_freed_memory()
-    take_device(config, workload, job.placement.uuid_of(rank))
+    take_device(config, workload, spec.placement.uuid_of(rank))
     workload.open()
     # Early, because it may fork, which is unsafe once the backends' threads run.
     pinned = config.pin_memory and bool(site.gpus)
     data = feed(workload, parts.plan, parts.wiring.ranks, config.loader_workers, pinned)
-    with joined(job, site, rank):
-        _train(job, parts, data, network, folder, rank, send)
+    with joined(spec, site, rank):
+        _train(spec, parts, data, network, folder, rank, send)
 
 
 def _train(
-    job: Job,
+    spec: RunSpec,
     parts: Parts,
     data: Iterator[Batch],
     network: Network | None,
@@ -101,7 +101,7 @@ def _train(
     rank: int,
     send: Outbox,
 ) -> None:
-    config, workload = job.config, job.workload
+    config, workload = spec.config, spec.workload
     print(f"rank {rank} of {config.world_size} joined, with {config.threads} thread(s)")
     _refuse_unequal_steps(parts.plan.total_steps)
 
@@ -125,34 +125,34 @@ def _train(
         checker = None
         if config.check != "none":
             checker = stack.enter_context(
-                Checker(model, rank_state, _reference(job), parts.wiring.ranks, found)
+                Checker(model, rank_state, _reference(spec), parts.wiring.ranks, found)
             )
         journal = Journal(parts.plan, Stopwatch(model, workload.device, send.entering))
         journal.listeners.append(deliver)
-        company = company_for(job, model, rank_state, journal, network, folder, send, learn)
-        optimizer = job.recipe.build_optimizer(trainable(model))
+        company = company_for(spec, model, rank_state, journal, network, folder, send, learn)
+        optimizer = spec.recipe.build_optimizer(trainable(model))
         replica = stack.enter_context(parts.attach(model, optimizer, parts.wiring))
         rank_state.attributes.ignore_added_hooks()
-        lossy = cast(KeepsResiduals, replica) if job.backend.keeps_residuals else None
+        lossy = cast(KeepsResiduals, replica) if spec.backend.keeps_residuals else None
         if checker:
             checker.watch(replica.optimizer, lossy.residuals if lossy else tuple)
-            company.observers.append(checker)
+            company.callbacks.append(checker)
             company.stateful["checker"] = checker
         state = RunState(model, replica, lossy.memory if lossy else dict, company.stateful, rank_state)
         if parts.plan.first_step:
             carry_on(state, parts, workload, folder, send)
         if config.checkpoint_every:
-            company.observers.append(Checkpointer(state, journal, folder, config.checkpoint_every))
+            company.callbacks.append(Checkpointer(state, journal, folder, config.checkpoint_every))
         started = time.perf_counter()
-        train(parts, workload, replica, data, company.schedule, company.observers, journal)
+        train(parts, workload, replica, data, company.schedule, company.callbacks, journal)
         seconds = time.perf_counter() - started
         send.entering("end")
-        ends = gather_json([_peak_memory(), all(bool(p.isfinite().all()) for p in trainable(model))])
+        ends = all_gather_json([_peak_memory(), all(bool(p.isfinite().all()) for p in trainable(model))])
         diverged = journal.diverged or not all(finite for _, finite in ends)
         learn(training_seconds=seconds, peak_memory_bytes=max(peak for peak, _ in ends))
         conclusion = vars(checker.conclude(diverged)) if checker else {"notes": []}
         learn(**conclusion | {"notes": conclusion["notes"] + rank_state.notes})
-    traces = gather_json(journal.stopwatch.on_the_wall_clock())
+    traces = all_gather_json(journal.stopwatch.on_the_wall_clock())
     print("diverged" if diverged else "finished training")
     if rank == 0:
         write_trace(folder / TRACE, traces)
@@ -177,7 +177,7 @@ def _scramble(model: nn.Module, rank: int) -> None:
 
 
 def _refuse_unequal_steps(own: int) -> None:
-    steps = gather_json(own)
+    steps = all_gather_json(own)
     if dist.get_rank() == 0 and (least := min(steps)) < (most := max(steps)):
         raise RunFailure(
             f"rank {steps.index(least)}'s data gives {least} steps and rank {steps.index(most)}'s {most}, so "
@@ -192,34 +192,34 @@ def weights_sha256(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _reference(job: Job) -> Reference:
+def _reference(spec: RunSpec) -> Reference:
     """What the config promises. Neither the fault nor the parts that it replaced are in here."""
-    config = job.config
+    config = spec.config
     promise = Promise(
-        dtype=job.workload.dtype,
+        dtype=spec.workload.dtype,
         ranks=config.world_size,
-        divisor=job.plan.divisor,
+        divisor=spec.plan.divisor,
         exact=config.reduction == "exact",
         compressed_to=COMPRESSIONS[config.backend.compression],
-        error_feedback=job.backend.keeps_residuals,
+        error_feedback=spec.backend.keeps_residuals,
         # At rank 2 torch uses Gram-Schmidt, which loses orthogonality on a gradient of rank 1.
-        projects=job.backend.keeps_residuals and config.backend.powersgd_rank != 2,
-        traffic=job.backend.traffic(config.ranks_per_node),
-        product_roundoff=_product_roundoff(job),
-        over_tcp=job.placement.transport == "gloo",
+        projects=spec.backend.keeps_residuals and config.backend.powersgd_rank != 2,
+        traffic=spec.backend.traffic(config.ranks_per_node),
+        product_roundoff=_product_roundoff(spec),
+        over_tcp=spec.placement.transport == "gloo",
     )
     every_step = config.check == "every_step"
     return Reference(
-        job.workload, job.plan, job.recipe, promise, config.seed, every_step, config.expected_causes
+        spec.workload, spec.plan, spec.recipe, promise, config.seed, every_step, config.expected_causes
     )
 
 
-def _product_roundoff(job: Job) -> float:
-    if not job.placement.gpus:
+def _product_roundoff(spec: RunSpec) -> float:
+    if not spec.placement.gpus:
         return 0
-    if job.workload.autocast:
-        return unit_roundoff(job.workload.autocast)
-    return unit_roundoff(torch.float16) if job.config.tf32 else 0  # TF32 has as many digits
+    if spec.workload.autocast:
+        return unit_roundoff(spec.workload.autocast)
+    return unit_roundoff(torch.float16) if spec.config.tf32 else 0  # TF32 has as many digits
 
 
 def _peak_memory() -> int:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, get_type_hints
 
 import pandas as pd
 
-from bench.errors import BadInput, Exit, in_words
+from bench.errors import BadInput, Exit, format_error
 
 FORMAT_VERSION = 1
 RECORD, STEPS, LOGS, PLOT = "run.json", "steps.csv", "logs", "loss.png"
@@ -315,7 +315,7 @@ def read_record(folder: Path) -> Record:
             Record(**{name: v for name, v in (fields | typed).items() if name in _RECORD_FIELDS})
         )
     except DAMAGE as error:
-        raise BadInput(f"{path} is not a whole run record: {in_words(error)}") from error
+        raise BadInput(f"{path} is not a whole run record: {format_error(error)}") from error
 
 
 def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from bench import records
 from bench.config.fields import refuse_odd_values
-from bench.errors import BadInput, in_words
+from bench.errors import BadInput, format_error
 from bench.report.runs import Launches, Run, grouped
 
 ARCHIVE = "records.tar.xz"
@@ -49,7 +49,7 @@ def collected(roots: Sequence[Path]) -> Iterator[Collection]:
 
 
 def unreadable_steps(error: Exception) -> str:
-    return f"{records.STEPS} cannot be read: {getattr(error, 'strerror', None) or in_words(error)}"
+    return f"{records.STEPS} cannot be read: {getattr(error, 'strerror', None) or format_error(error)}"
 
 
 def _launch_of(run: Run) -> Hashable:
@@ -86,7 +86,9 @@ def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: 
         except BadInput as error:
             found.unreadable[str(name)] = str(error).replace(f"{folder}/", "").rstrip(".") + "."
         except records.DAMAGE as error:
-            found.unreadable[str(name)] = f"{records.RECORD} is not a whole run record: {in_words(error)}."
+            found.unreadable[str(name)] = (
+                f"{records.RECORD} is not a whole run record: {format_error(error)}."
+            )
 
 
 def _usable(run: Run) -> Run:

@@ -13,7 +13,7 @@ from bench.report.formats import Table, one_line
 from bench.report.page import PLOTS, page
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, grouped
 from bench.report.sections import RIVALS, Sections
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 
 PAGE = "index.html"
 _TABLES = ("runs", "findings", "scaling", "split", "bandwidth", "failed", "unreadable", "machines")
@@ -36,7 +36,7 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
             else:
                 (out / name).unlink(missing_ok=True)
     for name, why in found.unreadable.items():
-        tell(one_line(f"{name}: {why}"))
+        print_stderr(one_line(f"{name}: {why}"))
     copies = f", and {found.copies:,} copies of them that are left out" * bool(found.copies)
     print(f"{len(found.runs):,} runs{copies}: {', '.join(table.name for table in tables)}. Open {out / PAGE}")
     return Exit.DONE

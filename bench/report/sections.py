@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from bench.errors import in_words
+from bench.errors import format_error
 from bench.records import DAMAGE, LOGS, PHASES, Status, Verdict
 from bench.report import summary
 from bench.report.bandwidth import Bandwidth
@@ -60,7 +60,7 @@ class Sections:
         return found
 
     def lacks_steps(self, run: Run, error: Exception) -> None:
-        why = getattr(error, "strerror", None) or in_words(error)
+        why = getattr(error, "strerror", None) or format_error(error)
         self.found.unreadable[self.found.names[run.folder]] = (
             f"steps.csv cannot be read ({why}). Its record is used."
         )

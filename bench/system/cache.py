@@ -17,7 +17,7 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def exclusively(entry: Path, tell: Callable[[str], None]) -> Iterator[None]:
+def exclusively(entry: Path, report: Callable[[str], None]) -> Iterator[None]:
     """Hold the right to create `entry`. The kernel releases it if the holder is killed."""
     lock = filelock.FileLock(f"{entry}.lock")
     try:
@@ -25,7 +25,7 @@ def exclusively(entry: Path, tell: Callable[[str], None]) -> Iterator[None]:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            tell(f"Waiting for another run that is preparing {entry}")
+            report(f"Waiting for another run that is preparing {entry}")
             lock.acquire()
     except OSError as error:
         raise BadInput(

@@ -19,7 +19,7 @@ _group: ContextVar[dist.ProcessGroup | None] = ContextVar("group", default=None)
 
 
 @contextmanager
-def talking_on(group: dist.ProcessGroup | None) -> Iterator[None]:
+def using_group(group: dist.ProcessGroup | None) -> Iterator[None]:
     token = _group.set(group)
     try:
         yield
@@ -31,17 +31,17 @@ def barrier() -> None:
     dist.barrier(_group.get())
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def all_reduce(tensor: Tensor) -> Tensor:
     dist.all_reduce(tensor, group=_group.get())
     return tensor
 
 
-def from_first(tensor: Tensor) -> Tensor:
+def broadcast_from_rank0(tensor: Tensor) -> Tensor:
     dist.broadcast(tensor, src=0, group=_group.get())
     return tensor
 
 
-def gather_json(value: Any) -> list[Any]:
+def all_gather_json(value: Any) -> list[Any]:
     """Every process's value, on every process."""
     encoded = json.dumps(value, separators=(",", ":")).encode()
     # Most values fit in the first message, with their length.
@@ -55,33 +55,33 @@ def gather_json(value: Any) -> list[Any]:
 
 def _gather_bytes(content: bytes) -> list[bytes]:
     return [
-        row.tobytes() for row in gather_rows(torch.frombuffer(bytearray(content), dtype=torch.uint8)).numpy()
+        row.tobytes() for row in all_gather(torch.frombuffer(bytearray(content), dtype=torch.uint8)).numpy()
     ]
 
 
 def broadcast_bytes(content: bytes) -> bytes:
     """The first process's, on every process."""
-    size = int(from_first(torch.tensor([len(content)])))
+    size = int(broadcast_from_rank0(torch.tensor([len(content)])))
     buffer = bytearray(size if dist.get_rank() else content)
-    from_first(torch.frombuffer(buffer, dtype=torch.uint8))
+    broadcast_from_rank0(torch.frombuffer(buffer, dtype=torch.uint8))
     return bytes(buffer)
 
 
-def collect(tensor: Tensor) -> list[Tensor]:
+def gather(tensor: Tensor) -> list[Tensor]:
     """Every process's tensor, on the first process. The others get an empty list."""
     tensors = [] if dist.get_rank() else [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.gather(tensor, tensors or None, dst=0, group=_group.get())
     return tensors
 
 
-def gather_rows(row: Tensor) -> Tensor:
+def all_gather(row: Tensor) -> Tensor:
     """Every process's vector, stacked, on every process."""
     rows = row.new_empty(dist.get_world_size(), len(row))
     dist.all_gather(list(rows), row, group=_group.get())
     return rows
 
 
-def trade_rows(rows: Tensor) -> Tensor:
+def all_to_all(rows: Tensor) -> Tensor:
     """Send row r to process r. Returns what each process sent to this one."""
     received = torch.empty_like(rows)
     dist.all_to_all_single(received, rows, group=_group.get())

@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 
 # The launcher ends a run that makes no progress, and says why. A collective's own limit would be in its way.
-PATIENCE = timedelta(days=20)
+COLLECTIVE_TIMEOUT = timedelta(days=20)
 
 
-def own_group(transport: str, ranks: range | None = None) -> dist.ProcessGroup:
+def new_group(transport: str, ranks: range | None = None) -> dist.ProcessGroup:
     """These ranks or all, on new connections: the checker's evidence must not travel with what it checks."""
-    group = cast(dist.ProcessGroup, dist.new_group(list(ranks) if ranks else None, PATIENCE, transport))
+    group = cast(
+        dist.ProcessGroup, dist.new_group(list(ranks) if ranks else None, COLLECTIVE_TIMEOUT, transport)
+    )
     calm_event_threads()
     return group
 

@@ -16,7 +16,7 @@ class Advance(Protocol):
     def __call__(self, done: int, total: int, detail: str = "") -> None: ...
 
 
-def tell(message: str) -> None:
+def print_stderr(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
@@ -53,4 +53,4 @@ class _Lines:
         tenth, now = 10 * done // total, time.monotonic()
         if tenth > self._tenth or now - self._printed_at > _SECONDS_BETWEEN_LINES:
             self._tenth, self._printed_at = tenth, now
-            tell(f"{self._title}: {done}/{total}  {detail}".rstrip())
+            print_stderr(f"{self._title}: {done}/{total}  {detail}".rstrip())

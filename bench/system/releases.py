@@ -20,7 +20,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from bench.errors import BadInput
 from bench.system.cache import cache_dir, exclusively
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 
 _TIMEOUT_SECONDS = 60
 
@@ -49,7 +49,7 @@ class Release:
 
 
 def fetched(release: Release) -> Path:
-    with exclusively(release.kept, tell):
+    with exclusively(release.kept, print_stderr):
         if not (release.kept.exists() and release.matches(release.kept.read_bytes())):
             release.kept.write_bytes(download(release))
     return release.kept

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor, optim
 
 from bench.system.releases import Release
-from bench.training.observer import Observer
+from bench.training.callback import Callback
 from bench.workloads.plan import MicroBatch, Step
 
 RELEASE = Release(
@@ -23,7 +23,7 @@ RELEASE = Release(
 )
 
 
-class AdaptDlStatistics(Observer):
+class AdaptDlStatistics(Callback):
     def __init__(self, parameters: Sequence[Tensor], batch_size: int) -> None:
         sys.path.insert(0, str(RELEASE.kept))
         sys.modules["adaptdl.torch"] = package = types.ModuleType("adaptdl.torch")

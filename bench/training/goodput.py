@@ -6,8 +6,8 @@ from statistics import median
 from typing import Any
 
 from bench.records import Decision, StepRow
+from bench.training.callback import Callback
 from bench.training.journal import Journal
-from bench.training.observer import Observer
 from bench.training.statistics import Statistics
 from bench.training.stopwatch import WARM_UP_STEPS
 from bench.workloads.adaptive import AdaptivePlan, adascale_gain
@@ -37,7 +37,7 @@ def _rounds(plan: AdaptivePlan, batch: int) -> int:
     return -(-batch // (plan.batch_size * plan.world_size))
 
 
-class BatchChooser(Observer):
+class BatchChooser(Callback):
     """Every rank has the same times and statistics, and so decides alike."""
 
     def __init__(
@@ -45,12 +45,12 @@ class BatchChooser(Observer):
         plan: AdaptivePlan,
         journal: Journal,
         statistics: Statistics,
-        tell: Callable[[list[Decision]], None],
+        report: Callable[[list[Decision]], None],
     ) -> None:
         self._plan = plan
         self._journal = journal
         self._statistics = statistics
-        self._tell = tell
+        self._report = report
         self._rows: deque[StepRow] = deque(maxlen=5 * STEPS_BETWEEN_DECISIONS)
         journal.listeners.append(self._see)
 
@@ -69,7 +69,7 @@ class BatchChooser(Observer):
         gain = adascale_gain(noise_scale, plan.samples_per_step, batch)
         if batch != now or abs(gain / plan.gain(following) - 1) > _LEAST_CHANGE_OF_RATE:
             plan.decide(Decision(following, batch, noise_scale))
-            self._tell(plan.decisions)
+            self._report(plan.decisions)
 
     def state(self) -> list[dict[str, Any]]:
         return [vars(decision) for decision in self._plan.decisions]
@@ -77,7 +77,7 @@ class BatchChooser(Observer):
     def restore(self, state: list[dict[str, Any]]) -> None:
         for fields in state:
             self._plan.decide(Decision(**fields))
-        self._tell(self._plan.decisions)
+        self._report(self._plan.decisions)
 
     def _see(self, rows: Sequence[StepRow]) -> None:
         self._rows += (row for row in rows if row.step >= self._plan.first_step + WARM_UP_STEPS)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from bench.records import PHASES, StepRow
-from bench.system.collectives import gather_json
+from bench.system.collectives import all_gather_json
 from bench.training.stopwatch import WARM_UP_STEPS, Stopwatch
 from bench.workloads.plan import Plan, Step
 
@@ -62,7 +62,7 @@ class Journal:
             return
         rows = []
         read = [([float(mean) * n for mean, n in own], laps(), wait) for own, laps, wait in self._own]
-        for known, *ranks in zip(self._rows, *gather_json(read), strict=True):
+        for known, *ranks in zip(self._rows, *all_gather_json(read), strict=True):
             losses = [loss for loss_sums, *_ in ranks for loss in loss_sums]
             self.diverged = not all(map(math.isfinite, losses))
             phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds, _ in ranks]

@@ -6,9 +6,9 @@ from statistics import fmean
 from torch import nn
 
 from bench.backends.base import Replica
+from bench.training.callback import Callback
 from bench.training.journal import Journal
 from bench.training.norms import total_norm
-from bench.training.observer import Observer
 from bench.training.parts import Parts
 from bench.training.schedule import Schedule
 from bench.workloads.data import Batch
@@ -21,7 +21,7 @@ def train(
     replica: Replica,
     data: Iterator[Batch],
     schedule: Schedule,
-    observers: Sequence[Observer],
+    callbacks: Sequence[Callback],
     journal: Journal,
 ) -> None:
     optimizer, watch = replica.optimizer, journal.stopwatch
@@ -29,14 +29,14 @@ def train(
     optimizer.zero_grad()
     for step in parts.plan.steps():
         batches, losses, rate = step.micro_batches(parts.wiring.ranks), [], parts.rate(step.index)
-        checked = [observer.before_step(step) for observer in observers]
+        checked = [callback.before_step(step) for callback in callbacks]
 
         for batch in batches:
             watch.begin("data")
             tensors = next(data)
             workload.seed(batch.seed)
-            for observer in observers:
-                observer.before_forward(batch)
+            for callback in callbacks:
+                callback.before_forward(batch)
             watch.begin("forward")
             with replica.accumulating(last=batch.is_last):
                 loss = workload.loss(replica.model, tensors)
@@ -50,8 +50,8 @@ def train(
         rates = schedule.rates(step, rate)
         watch.stop()
 
-        for observer in observers:
-            observer.after_exchange(rates)
+        for callback in callbacks:
+            callback.after_exchange(rates)
 
         watch.begin("optimizer")
         if schedule.clip is not None:
@@ -62,10 +62,10 @@ def train(
         optimizer.zero_grad()
         watch.stop()
 
-        for observer in observers:
-            observer.after_update()
+        for callback in callbacks:
+            callback.after_update()
         journal.add(step, losses, fmean(rates), schedule.noise_scale, any(checked))
-        for observer in observers:
-            observer.after_step(step)
+        for callback in callbacks:
+            callback.after_step(step)
         if journal.diverged:
             return

@@ -10,13 +10,13 @@ from torch import nn
 from bench.errors import RunFailure, listed
 from bench.state.attributes import Changes, Snapshot, lost_in
 from bench.state.buffers import Layout, lay_out, layout_of
-from bench.system.collectives import broadcast_bytes, gather_json
-from bench.training.observer import Observer
+from bench.system.collectives import all_gather_json, broadcast_bytes
+from bench.training.callback import Callback
 from bench.workloads.plan import MicroBatch, Step
 from bench.workloads.workload import Workload
 
 
-class RankState(Observer):
+class RankState(Callback):
     """Make it while the model is as it was built.
 
     Each rank has attributes of its own, as under DDP, also where one process plays several. Under
@@ -78,7 +78,7 @@ class RankState(Observer):
     def state(self) -> list[Any]:
         """Collective."""
         played = [self.attributes.changes(snapshot) for snapshot in self.by_rank().values()]
-        return [changes for process in gather_json(played) for changes in process]
+        return [changes for process in all_gather_json(played) for changes in process]
 
     def restore(self, state: list[Any]) -> None:
         for rank in reversed(self._ranks):

@@ -10,26 +10,26 @@ import torch.distributed as dist
 
 from bench.records import SAMPLES, Reading, StepRow, write_atomically
 from bench.system.collectives import barrier
+from bench.training.callback import Callback
 from bench.training.journal import Journal
-from bench.training.observer import Observer
 from bench.workloads.plan import Plan, Step
 
 
-class Tester(Observer):
+class Tester(Callback):
     def __init__(
         self,
         plan: Plan,
         every: float,
         journal: Journal,
         accuracies: Callable[[], tuple[float, float]],
-        tell: Callable[[list[Reading]], None],
+        report: Callable[[list[Reading]], None],
     ) -> None:
         """`every` is in epochs. `accuracies` gives the training and the test accuracy."""
         self._plan = plan
         self._every = every
         self._journal = journal
         self._accuracies = accuracies
-        self._tell = tell
+        self._report = report
         self._readings: list[Reading] = []
         self._since = dict.fromkeys(("seconds", "samples", "loss"), 0.0)
         journal.listeners.append(self._see)
@@ -48,7 +48,7 @@ class Tester(Observer):
             seconds = since["seconds"] + (self._readings[-1].seconds if self._readings else 0)
             loss, speed = since["loss"] / since["samples"], since["samples"] / since["seconds"]
             self._readings.append(Reading(step.index + 1, after, seconds, loss, speed, *self._accuracies()))
-            self._tell(self._readings)
+            self._report(self._readings)
         barrier()  # so that no rank times its wait for the test
 
     def state(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Tester(Observer):
 
     def restore(self, state: dict[str, Any]) -> None:
         self._readings, self._since = [Reading(**fields) for fields in state["readings"]], state["since"]
-        self._tell(self._readings)
+        self._report(self._readings)
 
     def _intervals_in(self, epochs: float) -> int:
         return math.floor(epochs / self._every + 1e-9)
@@ -68,7 +68,7 @@ class Tester(Observer):
             self._since["loss"] += row.loss * row.samples
 
 
-class SampleLog(Observer):
+class SampleLog(Callback):
     """The plan's samples, which the checker holds against what each rank drew."""
 
     def __init__(self, folder: Path, first_step: int) -> None:

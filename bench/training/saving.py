@@ -15,10 +15,10 @@ from bench import records
 from bench.backends.base import Replica
 from bench.state.buffers import buffer_slots, named_buffers, set_buffers
 from bench.state.tensors import assign, is_dense
-from bench.system.collectives import barrier, broadcast_bytes, collect
+from bench.system.collectives import barrier, broadcast_bytes, gather
+from bench.training.callback import Callback
 from bench.training.checkpoint import Checkpoint
 from bench.training.journal import Journal
-from bench.training.observer import Observer
 from bench.training.parts import Parts
 from bench.training.rank_state import RankState
 from bench.workloads.data import mapped
@@ -53,7 +53,7 @@ class RunState:
             state = self.replica.optimizer.state.get(parameter, {})
             tensors |= {f"optimizer/{key}/{name}": value for key, value in state.items() if value is not None}
         for name, own in self.memory().items():
-            tensors |= {f"rank{rank}/{name}": tensor for rank, tensor in enumerate(collect(own.cpu()))}
+            tensors |= {f"rank{rank}/{name}": tensor for rank, tensor in enumerate(gather(own.cpu()))}
         return Checkpoint(step, tensors, {name: other.state() for name, other in self.others.items()})
 
     @torch.no_grad()
@@ -88,7 +88,7 @@ class RunState:
 
 
 @dataclass(frozen=True)
-class Checkpointer(Observer):
+class Checkpointer(Callback):
     state: RunState
     journal: Journal
     folder: Path

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.system.collectives import add_up
+from bench.system.collectives import all_reduce
+from bench.training.callback import Callback
 from bench.training.norms import Norms, inner, squared_norm
-from bench.training.observer import Observer
 from bench.workloads.plan import MicroBatch, Step
 
 # What is left of an estimate after one more micro-batch.
@@ -41,7 +41,7 @@ class NoiseScale:
         return variance / max(self.signal, variance / LARGEST_NOISE_SCALE) if variance else 0.0
 
 
-class Statistics(Observer):
+class Statistics(Callback):
     """Hooks take each micro-batch's norms as its gradients appear, and one small all-reduce shares them."""
 
     def __init__(self, parameters: Sequence[Tensor], pairs: bool) -> None:
@@ -92,7 +92,7 @@ class Statistics(Observer):
             rows, columns, scales, values = zip(*cells, strict=True)
             table[rows, columns] = torch.stack(values).cpu() / torch.tensor(scales, dtype=torch.float64)
         self._squares, self._overlaps, self._batch = [], [], None
-        add_up(table)  # it only ever adds zeros
+        all_reduce(table)  # it only ever adds zeros
         each, (mean, overlap) = table[:count].numpy(), table[count:].numpy()
         norms = Norms(each.mean(axis=0), mean if count > 1 else each[0])
         self._estimate(step, float(norms.of_each.sum()), float(norms.of_mean.sum()), float(overlap[0]))

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bench.records import Basis, Cause, Finding, Verdict
-from bench.system.collectives import gather_json
-from bench.training.observer import Observer
+from bench.system.collectives import all_gather_json
+from bench.training.callback import Callback
 from bench.training.rank_state import RankState
 from bench.verify.close_check import check_exchange
 from bench.verify.evidence import Evidence, Stage
@@ -39,7 +39,7 @@ class Conclusion:
     notes: list[str]
 
 
-class Checker(Observer):
+class Checker(Callback):
     """Make it before a backend is attached to the model, and call `watch` afterwards."""
 
     def __init__(
@@ -142,7 +142,7 @@ class Checker(Observer):
         """Collective. What the verdict so far rests on, so that a resumed run's covers all its steps."""
         if self._active:
             self._judge_waiting()
-        bit_equal = all(gather_json(self._replay.always_bit_equal)) and self._tally.bit_equal
+        bit_equal = all(all_gather_json(self._replay.always_bit_equal)) and self._tally.bit_equal
         return {
             "tally": vars(self._tally) | {"bit_equal": bit_equal},
             "steps_replayed": self._steps_replayed,
@@ -175,7 +175,7 @@ class Checker(Observer):
         if self._active:
             self._judge_waiting()
         promise, tally = self._reference.promise, self._tally
-        bit_equal = all(gather_json(self._replay.always_bit_equal)) and tally.bit_equal
+        bit_equal = all(all_gather_json(self._replay.always_bit_equal)) and tally.bit_equal
         # A sum of three has an order. That it was the reference's on some steps says nothing of the rest.
         order_is_known = promise.exact or dist.get_world_size() <= 2 or self._reference.every_step
         if self._finding:
@@ -201,7 +201,7 @@ class Checker(Observer):
 
     def _judge_waiting(self) -> None:
         self._recorder.complete()
-        gathered = gather_json([evidence.to_json() for evidence in self._waiting])
+        gathered = all_gather_json([evidence.to_json() for evidence in self._waiting])
         self._waiting = []
         for fields in zip(*gathered, strict=True):
             ranks = [Evidence.from_json(own) for own in fields]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.records import Cause, Finding
-from bench.system.collectives import gather_json
+from bench.system.collectives import all_gather_json
 from bench.verify.diagnosis import Scene, diagnose
 from bench.verify.evidence import Evidence
 from bench.verify.exchange import Exchange, Flat, Tally
@@ -32,7 +32,7 @@ def check_exchange(
         kept_back = [None if residual is None else -residual for residual in recorder.residuals()]
         terms += [Flat(term, sizes, promise.dtype) for term in (recorder.residuals_before, kept_back)]
     exchange = Exchange(terms, Flat(delivered, sizes, promise.dtype), promise)
-    tally, prints = exchange.verify(), gather_json(evidence.delivered)
+    tally, prints = exchange.verify(), all_gather_json(evidence.delivered)
 
     if not tally.wrong and all(own == prints[0] for own in prints):
         index = first_oblique(delivered, recorder.residuals()) if promise.projects else None

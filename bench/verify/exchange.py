@@ -17,7 +17,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bench.system.collectives import gather_json, gather_rows, trade_rows
+from bench.system.collectives import all_gather, all_gather_json, all_to_all
 from bench.verify.bounds import Bound, Promise, compressed_bound
 
 _BLOCK_ELEMENTS = 1 << 18
@@ -89,9 +89,9 @@ class Exchange:
         share = -(-min(_BLOCK_ELEMENTS, total) // world)
         tally = Tally()
         for start in range(0, total, share * world):
-            blocks = [trade_rows(term.read(start, share * world).view(world, share)) for term in self.terms]
+            blocks = [all_to_all(term.read(start, share * world).view(world, share)) for term in self.terms]
             self._add(tally, blocks, self.delivered.read(start + rank * share, share))
-        return sum((Tally(**fields) for fields in gather_json(vars(tally))), Tally())
+        return sum((Tally(**fields) for fields in all_gather_json(vars(tally))), Tally())
 
     def inspect(self) -> list[TensorErrors]:
         """Collective, and slow. Returns what is wrong with each tensor as this rank received it."""
@@ -103,7 +103,7 @@ class Exchange:
             gram = torch.zeros(world + 1, world + 1, dtype=torch.float64)
             for start in range(begin, end, share := max(1, _BLOCK_ELEMENTS // world)):
                 length = min(share, end - start)
-                blocks = [gather_rows(term.read(start, length)) for term in self.terms]
+                blocks = [all_gather(term.read(start, length)) for term in self.terms]
                 delivered = self.delivered.read(start, length)
                 parts, magnitude, error = self._measure(blocks, delivered)
                 wrong += int(self._wrong(blocks, delivered, magnitude, error).sum())

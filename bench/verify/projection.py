@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from bench.system.collectives import gather_json
+from bench.system.collectives import all_gather_json
 
 # On the cosine of that angle.
 _TOLERANCE = 1e-3
@@ -24,7 +24,7 @@ def first_oblique(delivered: Sequence[Tensor | None], residuals: Sequence[Tensor
         if gradient is not None and residual is not None:
             kept, left = gradient.reshape(-1).double(), residual.double()
             own[index] = kept.dot(left).item(), kept.norm().item(), left.norm().item()
-    overlap, kept_norm, left_norm = np.mean(gather_json(own.tolist()), axis=0).T
+    overlap, kept_norm, left_norm = np.mean(all_gather_json(own.tolist()), axis=0).T
     oblique = np.flatnonzero(
         (np.abs(overlap) > _TOLERANCE * kept_norm * np.hypot(kept_norm, left_norm))
         & (kept_norm > _LEAST_NORM)

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bench.errors import in_words
+from bench.errors import format_error
 from bench.records import Cause, Finding
 from bench.state.attributes import Snapshot
 from bench.state.buffers import Buffers, named_buffers
 from bench.state.tensors import flatten, is_dense
-from bench.system.collectives import from_first
+from bench.system.collectives import broadcast_from_rank0
 from bench.system.gpus import is_strictly_deterministic
 from bench.training.rank_state import RankState
 from bench.verify.bounds import unit_roundoff
@@ -61,11 +61,11 @@ class Replay:
         self._buffers = Buffers.of(self._model, self._reference.workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
-            write_back(from_first(flat.cpu()))
+            write_back(broadcast_from_rank0(flat.cpu()))
         try:
             self._expected, self.doubt = fingerprints(self._run(step, partial(self._by_samples, step))), None
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
-            self._expected, self.doubt = [], f"the replay raised {in_words(error).rstrip('.')}."
+            self._expected, self.doubt = [], f"the replay raised {format_error(error).rstrip('.')}."
         self._buffers_at_end = by_name(named_buffers(self._copy.model))
         self.weights_at_end = fingerprints(self._named.values())
 

@@ -9,7 +9,7 @@ from torchvision.datasets.utils import download_url
 
 from bench.errors import BadInput
 from bench.system.cache import cache_dir, exclusively
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 
 _TIMEOUT_SECONDS = 60
 
@@ -17,7 +17,7 @@ _TIMEOUT_SECONDS = 60
 def fetched(name: str) -> Path:
     folder = cache_dir() / "data" / name
     if is_missing(name):
-        with exclusively(folder, tell):
+        with exclusively(folder, print_stderr):
             for file, (urls, md5) in _files(name).items():
                 if not (folder / file).exists():
                     _fetch(name, urls, md5, folder / file)
@@ -45,7 +45,7 @@ def _fetch(name: str, urls: list[str], md5: str, target: Path) -> None:
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torchvision sets none, and would wait for ever
     try:
         for url in urls:
-            tell(f"Downloading {url}")
+            print_stderr(f"Downloading {url}")
             try:
                 download_url(url, target.parent, partial.name, md5)
             except (OSError, RuntimeError, http.client.HTTPException) as error:

@@ -19,7 +19,7 @@ from pathlib import Path
 import pandas as pd
 
 from bench import records
-from bench.errors import in_words
+from bench.errors import format_error
 from bench.system.gpus import visible_gpus
 from benchmarks.kit.cases import cases
 from benchmarks.kit.costs import COSTS
@@ -109,7 +109,7 @@ def write_archive(path, every, outcomes, work, machine):
             try:
                 pack(work / case.name, published / case.name, with_timelines=True)
             except records.DAMAGE as error:
-                print(f"{case.name}: its records cannot be packed: {in_words(error)}")
+                print(f"{case.name}: its records cannot be packed: {format_error(error)}")
         if (work / case.name / COSTS).exists():
             shutil.copy(work / case.name / COSTS, published)
     outcomes.to_csv(published / CASES, index=False)

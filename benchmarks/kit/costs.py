@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from bench.config.compose import compose
-from bench.launch.job import prepare
 from bench.launch.run import execute
+from bench.launch.spec import prepare
 from bench.records import read_steps
 from bench.report.statistics import ratio
 from benchmarks import bare_ddp
@@ -27,7 +27,7 @@ ROUNDS = 3
 MOST_FOR_CHECKS = 1.03
 
 
-def in_the_harness(job):
+def in_the_harness(spec):
     """From the start of each timed step to that of the next, with all that a step's clock leaves out."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, starts = Path(scratch), []
@@ -35,13 +35,13 @@ def in_the_harness(job):
         def clocked(parts):
             def rate(step):
                 starts.append(time.perf_counter())
-                if step == job.plan.total_steps - 1:
+                if step == spec.plan.total_steps - 1:
                     np.save(folder / "starts.npy", starts)
                 return parts.rate(step)
 
             return dataclasses.replace(parts, rate=rate)
 
-        record = execute(dataclasses.replace(job, inject=clocked), folder)
+        record = execute(dataclasses.replace(spec, inject=clocked), folder)
         if record.exit_status:
             sys.exit(f"{record.status}, {record.verdict}. {record.error or record.finding}")
         is_timed = read_steps(folder)["timed"].to_numpy()[:-1] == 1
@@ -51,15 +51,15 @@ def in_the_harness(job):
         }
 
 
-def bare(job):
-    config = job.config
+def bare(spec):
+    config = spec.config
     work = bare_ddp.Work(
         ranks=1,
         batch=config.batch_size,
         classes=config.dataset.classes,
         lr=config.lr,
         data=partial(_resident, config.dataset.args["side"]),
-        gpu=job.placement.uuid_of(0),
+        gpu=spec.placement.uuid_of(0),
     )
     return {"wall": bare_ddp.launch(config.model.name, config.steps, work)["wall_seconds"]}
 
@@ -86,19 +86,19 @@ def table(launches):
 
 
 def main(overrides):
-    jobs = {check: prepare(compose([*overrides, f"check={check}"])) for check in ("none", "auto")}
-    variants = {check: partial(in_the_harness, job) for check, job in jobs.items()}
-    (out := Path(jobs["none"].config.out)).mkdir(parents=True, exist_ok=True)
+    specs = {check: prepare(compose([*overrides, f"check={check}"])) for check in ("none", "auto")}
+    variants = {check: partial(in_the_harness, spec) for check, spec in specs.items()}
+    (out := Path(specs["none"].config.out)).mkdir(parents=True, exist_ok=True)
 
     def save(results):
         """After each round, since the kit's time may run out."""
         pd.DataFrame(
-            {"variant": variant, "round": turn, "device": jobs["none"].placement.device, **seconds}
+            {"variant": variant, "round": turn, "device": specs["none"].placement.device, **seconds}
             for variant, rounds in results.items()
             for turn, seconds in enumerate(rounds)
         ).to_csv(out / COSTS, index=False)
 
-    interleaved({"bare": partial(bare, jobs["none"]), **variants}, ROUNDS, save)
+    interleaved({"bare": partial(bare, specs["none"]), **variants}, ROUNDS, save)
     print(table(pd.read_csv(out / COSTS))[0].to_string(index=False))
 
 

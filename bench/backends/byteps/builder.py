@@ -22,7 +22,7 @@ from bench.backends.byteps.cuda import find_cuda
 from bench.backends.byteps.patching import PATCHES, apply_patch
 from bench.errors import BadInput
 from bench.system.cache import cache_dir, exclusively
-from bench.system.progress import progress, tell
+from bench.system.progress import print_stderr, progress
 from bench.system.releases import Release
 
 
@@ -51,9 +51,11 @@ def ensure_built(archive: str | None = None, build: Build = Build()) -> Path:
     if folder.exists():
         return folder
     tools = toolchain.Tools(toolchain.find_compiler(), find_cuda() if build.cuda else None)
-    with exclusively(folder, tell):
+    with exclusively(folder, print_stderr):
         if not folder.exists():
-            tell(f"Building BytePS {build.release.version}. This happens once and takes a minute or two.")
+            print_stderr(
+                f"Building BytePS {build.release.version}. This happens once and takes a minute or two."
+            )
             _build(content or source.downloaded(source.RELEASE), build, tools, folder)
     return folder
 

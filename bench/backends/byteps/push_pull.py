@@ -12,7 +12,7 @@ from bench.backends.bucketed import BucketedReplica
 from bench.backends.byteps.session import session
 from bench.backends.byteps.transport import ChunkedTransport, NodeTransport, StagedTransport
 from bench.backends.manual import Transport
-from bench.system.process_groups import own_group
+from bench.system.process_groups import new_group
 
 
 def traffic(ranks_per_node: Sequence[int]) -> float:
@@ -27,7 +27,7 @@ def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[R
         itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(wiring.ranks_per_node)]))
     )
     # Every rank takes part in making every group.
-    groups = {node: own_group(wiring.transport, node) for node in nodes if len(node) > 1}
+    groups = {node: new_group(wiring.transport, node) for node in nodes if len(node) > 1}
     own = next(node for node in nodes if rank in node)
     with ExitStack() as stack:
         kind = ChunkedTransport if next(model.parameters()).is_cpu else StagedTransport

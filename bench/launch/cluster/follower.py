@@ -14,21 +14,21 @@ from bench.backends.base import Runtime
 from bench.backends.registry import backend_for
 from bench.config.fields import changed, from_fields
 from bench.config.schema import Config
-from bench.errors import BadInput, Exit, RunFailure, in_words
+from bench.errors import BadInput, Exit, RunFailure, format_error
 from bench.launch import pacing
 from bench.launch.cluster.channel import Channel, Message
 from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.lead import site_and_share
 from bench.launch.cluster.membership import LEAD, Membership
-from bench.launch.job import Job, prepare, remembering_loader
 from bench.launch.placement import Machine
+from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import Outbox, Process, started
-from bench.launch.sightings import Sighting
+from bench.launch.spec import RunSpec, prepare, remembering_loader
 from bench.launch.topology import processes_of
 from bench.launch.worker import work
 from bench.records.timeline import Timeline
 from bench.system.clock import Deadline
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 from bench.system.signals import ignore_stop_signals
 
 _POLL_SECONDS, _SECONDS_TO_GREET = 0.1, 5
@@ -46,7 +46,9 @@ def follow(membership: Membership, greeting: Greeting, own: Config) -> Exit:
             raise
     ignore_stop_signals()
     if end["status"]:
-        tell(f"The job ended with status {end['status']}. {end['message'] or 'Rank 0 has the details.'}")
+        print_stderr(
+            f"The job ended with status {end['status']}. {end['message'] or 'Rank 0 has the details.'}"
+        )
     return Exit(end["status"])
 
 
@@ -103,7 +105,7 @@ class _Orders:
                     runtime.prepare(self._config(order))
                     self._channel.send("built")
             except (BadInput, RunFailure, OSError) as error:
-                self._channel.send("refusal", message=in_words(error))
+                self._channel.send("refusal", message=format_error(error))
         return order
 
     def _next(self, patience: float) -> Message | None:
@@ -120,13 +122,13 @@ class _Orders:
     def _runtime(self, order: Message) -> Runtime | None:
         return backend_for(self._config(order), gpus=order["gpus"]).runtime
 
-    def _job(self, order: Message) -> Job:
+    def _job(self, order: Message) -> RunSpec:
         config = self._config(order)
         if order["timeline"]:
             pacing.remember(config, Timeline.from_json(order["timeline"]))
         machines = [Machine.from_json(fields) for fields in order["machines"]]
-        job = prepare(config, self._load, (order["launcher"], machines), order["ranks"][0])
-        return job.from_step(order["first_step"])
+        spec = prepare(config, self._load, (order["launcher"], machines), order["ranks"][0])
+        return spec.from_step(order["first_step"])
 
     def _processes(self, order: Message) -> list[Process]:
         site, share = site_and_share(order, self._scratch)
@@ -139,14 +141,14 @@ class _Orders:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             logs = _Logs(Path(folder))
 
-            def report(kind: str, seen: list[Sighting], news: dict[str, str]) -> None:
+            def report(kind: str, seen: list[ProcessStatus], news: dict[str, str]) -> None:
                 self._channel.send(kind, seen=[vars(sighting) for sighting in seen], logs=news)
 
             try:
                 processes, trouble = self._processes(order), []
             except (BadInput, OSError) as error:
                 processes = []
-                trouble = [Sighting(f"host{order['host']}", order["host"], True, 1, in_words(error))]
+                trouble = [ProcessStatus(f"host{order['host']}", order["host"], True, 1, format_error(error))]
             with started(processes, Path(folder), lambda message: None) as crew:
                 reported = None
                 while (kind := (self._next(_POLL_SECONDS) or {}).get("kind")) != "stop":

@@ -13,7 +13,7 @@ from bench.launch.cluster.membership import Membership
 from bench.launch.cluster.roster import listening
 from bench.launch.launcher import Launcher
 from bench.launch.topology import LOOPBACK
-from bench.system.exit_status import ending
+from bench.system.exit_status import run_and_report
 from bench.system.scratch import scratch_folder
 from bench.system.signals import ignore_stop_signals
 
@@ -37,7 +37,7 @@ def take_part(membership: Membership, request: Request, command: Callable[[Launc
                 lead.assemble()
                 return command(lead)
 
-            status, message = ending(lead_the_job)
+            status, message = run_and_report(lead_the_job)
             ignore_stop_signals()
             lead.dismiss(status, message)
             return status

@@ -18,11 +18,11 @@ from bench.launch.cluster.channel import Message
 from bench.launch.cluster.membership import SERVERS, Membership
 from bench.launch.cluster.remote import Remote
 from bench.launch.cluster.roster import Follower, Member, Roster
-from bench.launch.job import Job, prepare
 from bench.launch.launcher import Launcher, Venue
+from bench.launch.spec import RunSpec, prepare
 from bench.launch.topology import Share, reserved_port
 from bench.system.clock import Deadline
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 
 LEAST_WAIT_FOR_DATA = 30
 
@@ -39,50 +39,50 @@ class Lead(Launcher):
         nodes = self._roster.nodes
         self.allocation = Allocation(tuple(map(len, nodes)), self._membership.server_hosts)
         for node, address in enumerate(self._roster.addresses([members[0] for members in nodes])):
-            tell(f"node{node} is {nodes[node][0].greeting.hostname}, at {address}")
+            print_stderr(f"node{node} is {nodes[node][0].greeting.hostname}, at {address}")
 
-    def prepare(self, config: Config) -> Job:
+    def prepare(self, config: Config) -> RunSpec:
         seats = self._seats(config)
-        job = prepare(config, self._load, (self._membership.launcher, [m.greeting.machine for m in seats]))
-        if job.placement.transport == "mpi":
-            self._refuse_what_mpi_cannot(job, seats)
-        self._admit_servers(len(job.hosts) - len(config.ranks_per_node))
-        own = job.workload.data
-        for follower, answer in self._ask(seats[: len(job.worker_hosts)], "prepare", job):
+        spec = prepare(config, self._load, (self._membership.launcher, [m.greeting.machine for m in seats]))
+        if spec.placement.transport == "mpi":
+            self._refuse_what_mpi_cannot(spec, seats)
+        self._admit_servers(len(spec.hosts) - len(config.ranks_per_node))
+        own = spec.workload.data
+        for follower, answer in self._ask(seats[: len(spec.worker_hosts)], "prepare", spec):
             if answer["data"] != own.sha256:
                 raise BadInput(
                     f"{follower.name} ({follower.greeting.hostname}) has other data than rank 0: "
                     f"{answer['samples']:,} training samples with sha256 {answer['data'][:12]}, against "
                     f"{len(own.train):,} with {own.sha256[:12]}. Give every host the same copy."
                 )
-        return job
+        return spec
 
-    def build(self, job: Job) -> dict[str, Any]:
-        if not job.backend.runtime:
+    def build(self, spec: RunSpec) -> dict[str, Any]:
+        if not spec.backend.runtime:
             return {}
-        answers = self._ask([*self._seats(job.config), *self._hosts(job)], "build", job)
+        answers = self._ask([*self._seats(spec.config), *self._hosts(spec)], "build", spec)
         try:
-            return super().build(job)  # while the others build theirs
+            return super().build(spec)  # while the others build theirs
         finally:
             list(answers)
 
     @contextmanager
-    def venue(self, job: Job) -> Iterator[Venue]:
-        seats, hosts = self._seats(job.config)[: len(job.worker_hosts)], self._hosts(job)
+    def venue(self, spec: RunSpec) -> Iterator[Venue]:
+        seats, hosts = self._seats(spec.config)[: len(spec.worker_hosts)], self._hosts(spec)
         addresses, own = self._roster.addresses(hosts), self._roster.members[0]
         with reserved_port(addresses[0]) as port, socket.create_server((addresses[0], 0)) as store:
             common = {
                 "addresses": addresses,
-                "worker_hosts": job.worker_hosts,
-                "server_hosts": job.server_hosts,
+                "worker_hosts": spec.worker_hosts,
+                "server_hosts": spec.server_hosts,
                 "free_port": port,
                 "store_port": store.getsockname()[1],
             }
             orders = {}
             for member in dict.fromkeys([*seats, *hosts]):
                 ranks = [rank for rank, seat in enumerate(seats) if seat is member]
-                host = job.worker_hosts[ranks[0]] if ranks else hosts.index(member)
-                orders[member] = self._order(job) | {
+                host = spec.worker_hosts[ranks[0]] if ranks else hosts.index(member)
+                orders[member] = self._order(spec) | {
                     "site": common,
                     "host": host,
                     "ranks": ranks,
@@ -121,10 +121,10 @@ class Lead(Launcher):
             )
         return seats
 
-    def _hosts(self, job: Job) -> list[Member]:
+    def _hosts(self, spec: RunSpec) -> list[Member]:
         """The member that starts each host's services."""
-        nodes = [members[0] for members in self._roster.nodes[: len(job.config.ranks_per_node)]]
-        return [*nodes, *self._roster.servers][: len(job.hosts)]
+        nodes = [members[0] for members in self._roster.nodes[: len(spec.config.ranks_per_node)]]
+        return [*nodes, *self._roster.servers][: len(spec.hosts)]
 
     def _admit_servers(self, count: int) -> None:
         if (lacking := count - len(self._roster.servers)) <= 0:
@@ -135,11 +135,11 @@ class Lead(Launcher):
                 "Start more (SERVERS under compose), or leave servers out."
             )
         address = f"{self._membership.lead_host}:{self._roster.port}"
-        tell(f"Waiting for {lacking} server host(s). On each, run: python -m bench server {address}")
+        print_stderr(f"Waiting for {lacking} server host(s). On each, run: python -m bench server {address}")
         self._roster.admit(count)
 
-    def _refuse_what_mpi_cannot(self, job: Job, seats: Sequence[Member]) -> None:
-        if self._mpi_was_used or job.config.repeats > 1:
+    def _refuse_what_mpi_cannot(self, spec: RunSpec, seats: Sequence[Member]) -> None:
+        if self._mpi_was_used or spec.config.repeats > 1:
             raise BadInput(
                 "transport=mpi starts once in a job, so it cannot sweep. Give each run its own job."
             )
@@ -149,26 +149,26 @@ class Lead(Launcher):
             )
         self._mpi_was_used = True
 
-    def _order(self, job: Job) -> Message:
-        timeline = job.workload.timeline if job.config.paced else None
+    def _order(self, spec: RunSpec) -> Message:
+        timeline = spec.workload.timeline if spec.config.paced else None
         return {
-            "config": to_fields(job.config),
+            "config": to_fields(spec.config),
             "launcher": self._membership.launcher,
-            "machines": [dataclasses.asdict(member.greeting.machine) for member in self._seats(job.config)],
-            "gpus": [gpu.uuid for gpu in job.placement.gpus],
+            "machines": [dataclasses.asdict(member.greeting.machine) for member in self._seats(spec.config)],
+            "gpus": [gpu.uuid for gpu in spec.placement.gpus],
             "timeline": timeline and dataclasses.asdict(timeline),
-            "first_step": job.plan.first_step,
+            "first_step": spec.plan.first_step,
         }
 
-    def _ask(self, members: Sequence[Member], kind: str, job: Job) -> Iterator[tuple[Follower, Message]]:
+    def _ask(self, members: Sequence[Member], kind: str, spec: RunSpec) -> Iterator[tuple[Follower, Message]]:
         """Sends at once, and waits for the answers only when they are read."""
-        followers, order = [m for m in dict.fromkeys(members) if isinstance(m, Follower)], self._order(job)
+        followers, order = [m for m in dict.fromkeys(members) if isinstance(m, Follower)], self._order(spec)
         for follower in followers:
-            ranks = [rank for rank, seat in enumerate(self._seats(job.config)) if seat is follower]
+            ranks = [rank for rank, seat in enumerate(self._seats(spec.config)) if seat is follower]
             follower.channel.send(kind, **order, ranks=ranks)
         # A build takes what it takes, but data that does not load is a hang.
         return _answers(
-            followers, math.inf if kind == "build" else max(job.config.timeout, LEAST_WAIT_FOR_DATA)
+            followers, math.inf if kind == "build" else max(spec.config.timeout, LEAST_WAIT_FOR_DATA)
         )
 
 

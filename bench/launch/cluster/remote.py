@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.launch.cluster.channel import Message
 from bench.launch.cluster.roster import Follower
-from bench.launch.sightings import Sighting
+from bench.launch.process_status import ProcessStatus
 from bench.launch.supervision import POLL_SECONDS, Elsewhere
 from bench.system.clock import Deadline
 from bench.system.signals import stop_signals_held
@@ -20,7 +20,7 @@ _SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 1, 5
 class Remote(Elsewhere):
     def __init__(self, orders: Mapping[Follower, Message]) -> None:
         self._orders = orders
-        self._seen = {member: [Sighting(member.name, 0, is_worker=True)] for member in orders}
+        self._seen = {member: [ProcessStatus(member.name, 0, is_worker=True)] for member in orders}
         self._last: dict[Follower, str] = {}
         self._silent: list[Follower] = []
         self._logs = Path()
@@ -40,7 +40,7 @@ class Remote(Elsewhere):
                 for member in self._ask("stop", "stopped", patience):
                     member.channel.lost = "did not stop its processes"
 
-    def sightings(self, closely: bool = False) -> list[Sighting]:
+    def sightings(self, closely: bool = False) -> list[ProcessStatus]:
         self._read()
         if any(member.channel.lost == INTERRUPTED for member in self._orders) and not self._dead():
             raise KeyboardInterrupt
@@ -48,12 +48,12 @@ class Remote(Elsewhere):
         gone = [_failure(member, "is silent: it froze, or its link is down") for member in self._silent]
         return [sighting for seen in self._seen.values() for sighting in seen] + self._dead() + gone
 
-    def lost(self) -> list[Sighting]:
+    def lost(self) -> list[ProcessStatus]:
         time.sleep(2 * POLL_SECONDS)
         self._read()
         return self._dead()
 
-    def _dead(self) -> list[Sighting]:
+    def _dead(self) -> list[ProcessStatus]:
         fates = ((member, member.channel.lost) for member in self._orders)
         return [_failure(member, how) for member, how in fates if how and how != INTERRUPTED]
 
@@ -78,12 +78,12 @@ class Remote(Elsewhere):
                 if report["kind"] != "report":
                     self._last[member] = report["kind"]
                 if report["kind"] == "looked" or member not in self._last:
-                    self._seen[member] = [Sighting(**fields) for fields in report["seen"]]
+                    self._seen[member] = [ProcessStatus(**fields) for fields in report["seen"]]
                 for name, text in report["logs"].items():
                     if re.fullmatch(r"\w+\.log", name):
                         with suppress(OSError), (self._logs / name).open("a", encoding="utf-8") as log:
                             log.write(text)
 
 
-def _failure(member: Follower, how: str) -> Sighting:
-    return Sighting(member.name, 0, is_worker=True, status=1, error=f"its launcher {how}")
+def _failure(member: Follower, how: str) -> ProcessStatus:
+    return ProcessStatus(member.name, 0, is_worker=True, status=1, error=f"its launcher {how}")

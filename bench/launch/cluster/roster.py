@@ -15,7 +15,7 @@ from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.membership import LEAD, Membership
 from bench.launch.topology import LOOPBACK
 from bench.system.clock import LONGEST_SLEEP, Deadline
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 
 _SECONDS_BEFORE_SAYING_SO = 15
 
@@ -72,7 +72,7 @@ class Roster:
                     f"runs its command, and can reach port {self.port} of rank 0's."
                 )
             if self._timeout - deadline.seconds_left() > _SECONDS_BEFORE_SAYING_SO and not said:
-                tell(f"Waiting for {missing}")
+                print_stderr(f"Waiting for {missing}")
                 said = True
             self._hear_newcomers()
         self._name_members()

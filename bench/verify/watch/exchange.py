@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from bench.records import Cause, Finding
-from bench.system.collectives import talking_on
+from bench.system.collectives import using_group
 from bench.verify.bounds import Promise
 from bench.verify.diagnosis import Scene, Vector, corruption, diagnose, scale_text
 from bench.verify.exchange import Exchange, Flat
@@ -81,7 +81,7 @@ class ExchangeCheck:
             local = [factor * witness.sums[name] if name in witness.sums else None for name in witness.named]
             exchange = Exchange([Flat(local, sizes, promise.dtype)], arrived, promise)
             self.meetings.meet()
-            with talking_on(self.meetings.group):
+            with using_group(self.meetings.group):
                 errors = exchange.inspect()
             gram = np.nan_to_num(np.sum([tensor.gram for tensor in errors], axis=0))
             weights = 1 + np.linalg.lstsq(gram[:-1, :-1], gram[:-1, -1] * step.ranks, rcond=None)[0]

@@ -39,7 +39,7 @@ def fitted(witness: Witness, promise: Promise, meetings: Meetings) -> Iterator[F
     tops = {name: float(g.abs().max()) for name, g in gradients.items() if g is not None and g.numel()}
     for bucket in _buckets(witness.named):
         local = torch.stack([_read(witness.sums, bucket), _read(witness.magnitudes, bucket)])
-        means = meetings.add_up(local).div_(promise.divisor).split([block.length for block in bucket], 1)
+        means = meetings.all_reduce(local).div_(promise.divisor).split([block.length for block in bucket], 1)
         for block, (mean, magnitude) in zip(bucket, means, strict=True):
             allowed, got = magnitude * bound.relative + bound.absolute, _read(gradients, [block])
             if not ((got - mean).abs() <= allowed).all():

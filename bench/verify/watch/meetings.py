@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.system.collectives import add_up, gather_json, talking_on
+from bench.system.collectives import all_gather_json, all_reduce, using_group
 
 _LOOKOUT_SECONDS = 0.2
 # All ranks have just met, so connecting takes longer than this only if one of them cannot.
@@ -66,16 +66,16 @@ class Meetings:
     def gather(self, place: str, value: Any) -> list[Any]:
         """Every rank's value, if all are at the same place in the training."""
         self.meet()
-        with talking_on(self.group):
-            places, values = zip(*gather_json([place, value]), strict=True)
+        with using_group(self.group):
+            places, values = zip(*all_gather_json([place, value]), strict=True)
         if len(set(places)) > 1:
             raise Unwatchable(_UNEQUAL)
         return list(values)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         self.meet()
-        with talking_on(self.group):
-            return add_up(tensor)
+        with using_group(self.group):
+            return all_reduce(tensor)
 
     def meet(self) -> None:
         """Return on all ranks, or raise on all."""

@@ -11,9 +11,9 @@ from torch import nn
 from torch.compiler import disable as uncompiled
 from torch.optim import Optimizer
 
-from bench.errors import BadInput, in_words, not_one_of
+from bench.errors import BadInput, format_error, not_one_of
 from bench.records import Cause
-from bench.system.progress import tell
+from bench.system.progress import print_stderr
 from bench.verify.bounds import COMPRESSIONS
 from bench.verify.watch import snapshots
 from bench.verify.watch.invariants import Replica
@@ -113,7 +113,7 @@ class _Watcher:
             except Unwatchable as reason:
                 self._end(str(reason))
             except Exception as error:
-                self._end(f"watch itself failed on rank {self._rank}, with {in_words(error)}")
+                self._end(f"watch itself failed on rank {self._rank}, with {format_error(error)}")
             else:
                 if self.result.finding:
                     self._stop()
@@ -176,7 +176,7 @@ class _Watcher:
     def _tell(self, text: str) -> None:
         with suppress(OSError, ValueError):  # standard error may be closed
             if not self._rank:
-                tell(text)
+                print_stderr(text)
 
     def _weights(self) -> Replica:
         return snapshots.of_weights(self._model, self._optimizer)

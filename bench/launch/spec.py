@@ -20,7 +20,7 @@ from bench.faults.catalogue import injection
 from bench.launch.emulated.network import emulated_network
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, Placement, place, this_machine
-from bench.launch.trial import tried
+from bench.launch.preflight import preflight
 from bench.system.releases import fetched
 from bench.system.scratch import SHARED_MEMORY
 from bench.training import adaptdl
@@ -39,7 +39,7 @@ _BATCHES_IN_FLIGHT = 3
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSpec:
     config: Config
     backend: Backend
     workload: Workload
@@ -70,7 +70,7 @@ class Job:
             what += f" on {config.dataset.name}"
         return f"{what} under {config.backend.name}, {ranks} {device} rank{'s' * (ranks > 1)}"
 
-    def from_step(self, step: int) -> "Job":
+    def from_step(self, step: int) -> "RunSpec":
         return replace(self, plan=replace(self.plan, first_step=step))
 
     def ranks_of(self, process: int) -> range:
@@ -103,7 +103,7 @@ def prepare(
     load: Load = load_data,
     cluster: tuple[str, Sequence[Machine]] | None = None,
     rank: int = 0,
-) -> Job:
+) -> RunSpec:
     """`cluster` names the launcher that started the ranks, and gives each one's machine.
 
     The user's code is tried on the GPU of `rank`, which must be on this machine.
@@ -125,7 +125,7 @@ def prepare(
     kind = AdaptivePlan if config.adaptive_batch else Plan if config.sampler == "seeded" else LoaderPlan
     plan = kind.of(config, len(workload.data.train))
     recipe = Recipe.of(config, plan.progress)
-    workload, code = tried(
+    workload, code = preflight(
         config, workload, backend, recipe, plan.step(0).batches[0], placement.uuid_of(rank)
     )
     if backend.keeps_residuals and workload.architecture.has_scalars:
@@ -145,7 +145,7 @@ def prepare(
         fetched(adaptdl.RELEASE)
     if links and not config.dry_run:
         _try_emulation()
-    return Job(
+    return RunSpec(
         config, backend, workload, plan, recipe, inject, placement, servers, links, changes, paces, code
     )
 

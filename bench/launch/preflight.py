@@ -18,7 +18,7 @@ from bench.backends.base import Attach, Backend, Wiring
 from bench.backends.tensors import trainable
 from bench.config.factories import blaming, factory_of, kind_of
 from bench.config.schema import PLUGGABLE, Config
-from bench.errors import BadInput, in_words, listed
+from bench.errors import BadInput, format_error, listed
 from bench.launch.placement import take_device
 from bench.state.attributes import Attributes, lost_in
 from bench.state.buffers import Buffers
@@ -50,7 +50,7 @@ _UNCOPYABLE = (
 )
 
 
-def tried(
+def preflight(
     config: Config, workload: Workload, backend: Backend, recipe: Recipe, batch: MicroBatch, gpu: str | None
 ) -> tuple[Workload, dict[str, str | None]]:
     """`workload`, with what the trial showed of its model; and the hash of each factory's module."""
@@ -155,7 +155,7 @@ class _Trial:
                 if isinstance(gradient, Exception) and reason in (_UNREPEATABLE, _UNCOPYABLE):
                     raise BadInput(
                         f"{self._with_loss} trains, but a second model that is given its state raises "
-                        f"{in_words(gradient).rstrip('.')}. So no step could be replayed: use check=none."
+                        f"{format_error(gradient).rstrip('.')}. So no step could be replayed: use check=none."
                     )
                 if not self._are_alike(gradient, self._gradient_of(model)):
                     raise BadInput(f"{self._with_loss} {reason}")
@@ -280,7 +280,7 @@ class _Trial:
             try:
                 self._steps_under(ddp.attach, model, find_unused)
             except RuntimeError as error:
-                return in_words(error).removeprefix("RuntimeError: ").partition(". ")[0]
+                return format_error(error).removeprefix("RuntimeError: ").partition(". ")[0]
             return None
 
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # DDP's advice on speed is for the ranks' logs

@@ -3,7 +3,7 @@
 from bench.workloads.plan import MicroBatch, Step
 
 
-class Observer:
+class Callback:
     """Sees each step and changes nothing. Only `before_forward` runs on the clock."""
 
     def before_step(self, step: Step) -> bool:

@@ -11,13 +11,13 @@ from bench.backends.tensors import trainable
 from bench.config.changes import PaceChange
 from bench.config.links import LinkChange
 from bench.launch.emulated.network import Network
-from bench.launch.job import Job
 from bench.launch.processes import Outbox
+from bench.launch.spec import RunSpec
 from bench.system.collectives import barrier
 from bench.training.adaptdl import AdaptDlStatistics
+from bench.training.callback import Callback
 from bench.training.goodput import BatchChooser
 from bench.training.journal import Journal
-from bench.training.observer import Observer
 from bench.training.rank_state import RankState
 from bench.training.readings import SampleLog, Tester
 from bench.training.saving import Stateful
@@ -30,7 +30,7 @@ from bench.workloads.plan import Step
 
 
 @dataclass
-class LinkChanger(Observer):
+class LinkChanger(Callback):
     coming: list[LinkChange]  # in order
     network: Network
 
@@ -44,7 +44,7 @@ class LinkChanger(Observer):
 
 
 @dataclass(frozen=True)
-class PaceChanger(Observer):
+class PaceChanger(Callback):
     changes: Sequence[PaceChange]  # in order
     model: PacedModel
 
@@ -56,7 +56,7 @@ class PaceChanger(Observer):
 
 
 @dataclass(frozen=True)
-class Whereabouts(Observer):
+class Whereabouts(Callback):
     """With the stopwatch, it lets the launcher say who was waiting for whom."""
 
     send: Outbox
@@ -74,12 +74,12 @@ class Company:
     """The loop's schedule and observers, and those of them that a checkpoint must keep."""
 
     schedule: Schedule
-    observers: list[Observer]
+    callbacks: list[Callback]
     stateful: dict[str, Stateful]
 
 
 def company_for(
-    job: Job,
+    spec: RunSpec,
     model: nn.Module,
     rank_state: RankState,
     journal: Journal,
@@ -88,31 +88,31 @@ def company_for(
     send: Outbox,
     learn: Callable[..., None],
 ) -> Company:
-    config, plan, workload = job.config, job.plan, job.workload
-    observers: list[Observer] = [Whereabouts(send), rank_state]
-    scaling = Scaling(job.recipe, plan)
+    config, plan, workload = spec.config, spec.plan, spec.workload
+    callbacks: list[Callback] = [Whereabouts(send), rank_state]
+    scaling = Scaling(spec.recipe, plan)
     stateful: dict[str, Stateful] = {"scaling": scaling}
     if workload.may_keep_state:
         stateful["attributes"] = rank_state
     if network:
-        observers.append(LinkChanger(list(job.link_changes), network))
-    if isinstance(model, PacedModel) and job.pace_changes:
-        observers.append(PaceChanger(job.pace_changes, model))
+        callbacks.append(LinkChanger(list(spec.link_changes), network))
+    if isinstance(model, PacedModel) and spec.pace_changes:
+        callbacks.append(PaceChanger(spec.pace_changes, model))
 
     gauge: Statistics | AdaptDlStatistics | None = None
     wants_noise_scale = config.statistics == "always" or config.adaptive_batch
     if config.statistics == "adaptdl":
-        observers.append(gauge := AdaptDlStatistics(trainable(model), config.batch_size))
-    elif wants_noise_scale or job.recipe.needs_norms:
+        callbacks.append(gauge := AdaptDlStatistics(trainable(model), config.batch_size))
+    elif wants_noise_scale or spec.recipe.needs_norms:
         stateful["statistics"] = gauge = Statistics(trainable(model), pairs=wants_noise_scale)
-        observers.append(gauge)
+        callbacks.append(gauge)
     if isinstance(plan, AdaptivePlan) and plan.is_replay:
         learn(decisions=plan.decisions)
     elif isinstance(plan, AdaptivePlan) and isinstance(gauge, Statistics):
         stateful["decisions"] = chooser = BatchChooser(
             plan, journal, gauge, lambda made: learn(decisions=made)
         )
-        observers.append(chooser)
+        callbacks.append(chooser)
 
     def accuracies() -> tuple[float, float]:
         on_train, on_test = (
@@ -124,7 +124,7 @@ def company_for(
     if config.test_every:
         tester = Tester(plan, config.test_every, journal, accuracies, lambda taken: learn(readings=taken))
         stateful["readings"] = tester
-        observers.append(tester)
+        callbacks.append(tester)
     if config.record_samples and dist.get_rank() == 0:
-        observers.append(SampleLog(folder, plan.first_step))
-    return Company(Schedule(scaling, gauge, job.recipe.clip), observers, stateful)
+        callbacks.append(SampleLog(folder, plan.first_step))
+    return Company(Schedule(scaling, gauge, spec.recipe.clip), callbacks, stateful)

@@ -13,7 +13,7 @@ STAGES = ("start-up", "data", "forward", "backward", "exchange", "optimizer", "b
 
 
 @dataclass
-class Sighting:
+class ProcessStatus:
     """Plain fields, since another host may have made it."""
 
     name: str
