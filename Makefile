@@ -5,13 +5,16 @@ READY := .venv/.installed
 COMPOSE ?= $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
 COMPOSE_FLAGS ?= --build
 
-.PHONY: run test lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
+.PHONY: run test test-all lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
 
 run: $(READY)
 	$(BIN)/python -m bench -m backend=serial,allreduce,ddp,byteps $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-all: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not (unpatched or cluster or gpu or cuda_build)' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
