@@ -42,6 +42,13 @@ def format_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
 
 
+def plural(count: int, noun: str) -> str:
+    """Such as "1 rank", "2 ranks" and "2 launches"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}es" if noun.endswith(("s", "x", "ch", "sh")) else f"{count} {noun}s"
+
+
 def listed(items: Iterable[object]) -> str:
     *rest, last = map(str, items)
     return f"{', '.join(rest)} and {last}" if rest else last

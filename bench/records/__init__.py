@@ -72,6 +72,8 @@ class Finding:
     rank: int
     tensor: str | None
     message: str
+    # The numbers that the message quotes, by name.
+    figures: dict[str, float] = field(default_factory=dict, hash=False)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -265,7 +267,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    write_json(folder / RECORD, dataclasses.asdict(record))
+    fields = dataclasses.asdict(record)
+    if record.finding:  # JSON has no infinity
+        figures = record.finding.figures.items()
+        fields["finding"]["figures"] = {name: value for name, value in figures if math.isfinite(value)}
+    write_json(folder / RECORD, fields)
 
 
 _RECORD_FIELDS = {member.name for member in dataclasses.fields(Record)}
