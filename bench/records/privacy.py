@@ -31,7 +31,7 @@ def templates(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def restored(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> dict[str, Any]:
-    """For carrying a run on, as whoever does so. `exact` is what `templates` gave."""
+    """With the home folder and the name of whoever resumes the run. `exact` is what `templates` gave."""
     home, user = _home(), _user()
     marks = {"{{": "{", "}}": "}", "{home}": home, _USER: user}
 
@@ -41,7 +41,11 @@ def restored(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> dic
     def fill(text: str) -> str:
         return re.sub("|".join(map(re.escape, marks)), lambda found: marks[found[0]], text)
 
-    return {**_each_text(guess, fields), **_each_text(fill, exact or {})}
+    config: dict[str, Any] = _each_text(guess, fields)
+    for key, value in _each_text(fill, exact or {}).items():
+        # A key that has moved into a group is all that the templates have of that group.
+        config[key] = config[key] | value if isinstance(config.get(key), dict) else value
+    return config
 
 
 def _hidden(text: str, for_home: str) -> str:

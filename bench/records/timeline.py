@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import msgspec
+
 _EVEN_LAYERS = 8
 
 
@@ -40,8 +42,7 @@ class Timeline:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        layers = (Layer(**layer | {"shape": tuple(layer["shape"])}) for layer in fields["layers"])
-        return replace(cls(**fields), layers=tuple(layers))
+        return msgspec.convert(fields, cls)
 
     def at(self, samples_per_second: float) -> "Timeline":
         scale = self.samples / samples_per_second / self.seconds

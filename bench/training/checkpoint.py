@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bench.errors import BadInput
 from bench.records import CHECKPOINT
+from bench.records.formats import CHECKPOINT_FORMAT
 from bench.state.encoding import decode, encode
 from bench.state.tensors import host_bytes
 
-FORMAT_VERSION = 2
 _HEADER = "header.json"
 # Those that every version of safetensors takes.
 _PLAIN_TYPES = {
@@ -40,12 +40,7 @@ class Checkpoint:
             storage = tensor.untyped_storage().data_ptr()
             tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses to share
             storages.add(storage)
-        header = {
-            "format_version": FORMAT_VERSION,
-            "step": self.step,
-            "states": self.states,
-            "tensors": encoded,
-        }
+        header = CHECKPOINT_FORMAT.stamp({"step": self.step, "states": self.states, "tensors": encoded})
         text = json.dumps(header | {"xxh3": _digest(header, tensors)}).encode()
         return safetensors.torch.save(
             tensors | {_HEADER: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
@@ -55,13 +50,11 @@ class Checkpoint:
     def from_bytes(cls, content: bytes) -> Self:
         tensors = safetensors.torch.load(content)
         header = json.loads(tensors.pop(_HEADER).numpy().tobytes())
-        if (version := header["format_version"]) > FORMAT_VERSION:
-            raise BadInput(
-                f"The checkpoint has format {version}, from a newer Lockstep. Upgrade to resume it."
-            )
-        if header.pop("xxh3") != _digest(header, tensors):
+        is_intact = header.pop("xxh3", None) == _digest(header, tensors)
+        header = CHECKPOINT_FORMAT.migrate(header, "The checkpoint")  # a newer one may have another checksum
+        if not is_intact:
             raise ValueError("its checksum is wrong")
-        for name, encoded in header.get("tensors", {}).items():
+        for name, encoded in header["tensors"].items():
             tensors[name] = decode(encoded, {}, torch.device("cpu"))
         return cls(header["step"], tensors, header["states"])
 

@@ -1,0 +1,229 @@
+"""What run.json and steps.csv hold. msgspec checks a record against these types as it decodes it."""
+
+import sys
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Any, NamedTuple, Self
+
+import msgspec
+
+from bench.errors import Exit
+
+# "exchange" is the exposed part: what the backward pass did not hide.
+PHASES = ("data", "forward", "backward", "exchange", "optimizer")
+
+Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    OK = "ok"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+
+
+class Verdict(StrEnum):
+    IDENTICAL = "identical"
+    EQUIVALENT = "equivalent"
+    APPROXIMATE = "approximate"
+    DIFFERENT = "different"
+    UNCHECKED = "unchecked"
+
+
+class Cause(StrEnum):
+    REPLICAS_DIFFER = "replicas_differ"
+    BUFFERS_DIFFER = "buffers_differ"
+    DUPLICATE_SAMPLES = "duplicate_samples"
+    ORDER_REPEATS = "order_repeats"
+    SHARED_RANDOMNESS = "shared_randomness"
+    UNEQUAL_WEIGHTING = "unequal_weighting"
+    LOCAL_GRADIENT = "local_gradient"
+    GRADIENT_SCALE = "gradient_scale"
+    NOT_REDUCED = "not_reduced"
+    MISSING_RANK = "missing_rank"
+    STALE_GRADIENT = "stale_gradient"
+    CORRUPT_GRADIENT = "corrupt_gradient"
+    PRECISION_LOSS = "precision_loss"
+    LEARNING_RATE = "learning_rate"
+    OPTIMIZER_UPDATE = "optimizer_update"
+    UNEXPLAINED = "unexplained"
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    step: int
+    rank: int
+    tensor: str | None
+    message: str
+    # The numbers that the message quotes, by name.
+    figures: dict[str, float] = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return msgspec.convert(fields, cls)
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a verdict rests on."""
+
+    steps_replayed: int
+    steps_watched: int
+    # The largest error of a delivered element, as a share of its bound.
+    worst_share_of_bound: float
+    # The distance of the delivered gradient from the true mean, relative, over the replayed steps.
+    gradient_error: float | None
+    # By all ranks in one step; `bytes_needed` is what their algorithm needs without compression.
+    bytes_sent: float | None
+    bytes_needed: float
+    wrong_elements: int = 0
+
+
+@dataclass(frozen=True)
+class MeasuredLink:
+    host: str
+    bits_per_second: float
+    delay: float
+    # TCP's payload, between the host and the switch, before the run.
+    achieved_up: float
+    achieved_down: float
+    round_trip: float
+    # On the wire, during the whole run.
+    bytes_sent: int | None = None
+    bytes_received: int | None = None
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A lasting change in the step time."""
+
+    step: int
+    cause: str  # network, compute, rank or unknown
+    rank: int | None
+    seconds_before: float
+    seconds_after: float
+    # With a rank, as for a straggler.
+    host: str | None = None
+    ratio: float | None = None
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    host: str
+    ratio: float  # of its compute to that of the quickest rank
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """Where a run was resumed, and what had trained the steps before."""
+
+    step: int
+    started: str
+    backend_before: str
+    world_size_before: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    """From `step` on, an adaptive run has this batch, and the rate that this noise scale gives it."""
+
+    step: int
+    global_batch: int
+    noise_scale: float
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A test during the run. The loss and the speed are those since the reading before."""
+
+    updates: int
+    epochs: int | float  # whole at the end of an epoch, and tables show it so
+    seconds: float  # on the steps' clock, which stops for checks and tests
+    loss: float
+    samples_per_second: float
+    train_accuracy: float
+    test_accuracy: float
+
+
+@dataclass(frozen=True)
+class Record:
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    started: str
+    world_size: Count
+    origin: str = "local"
+    status: Status = Status.RUNNING
+    error: str | None = None
+    verdict: Verdict = Verdict.UNCHECKED
+    finding: Finding | None = None
+    basis: Basis | None = None
+    notes: list[str] = field(default_factory=list)
+    weights_sha256: str | None = None
+    steps: int = 0
+    loss: Finite | None = None
+    test_accuracy: Finite | None = None
+    steps_timed: int = 0
+    step_seconds: Positive | None = None
+    samples_per_second: Positive | None = None
+    sustained_samples_per_second: Positive | None = None
+    training_seconds: float | None = None
+    peak_memory_bytes: Count | None = None
+    phases: dict[str, dict[str, Finite]] = field(default_factory=dict)
+    slowest_rank: int | None = None
+    straggler: Straggler | None = None
+    shift: Shift | None = None
+    links: list[MeasuredLink] = field(default_factory=list)
+    # The links or the paced compute fell short of what was asked; the notes say how.
+    emulation_fell_short: bool = False
+    resumed: list[Resumption] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not all("p50" in percentiles for percentiles in self.phases.values()):
+            raise ValueError("a phase has no p50")
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in (Status.OK, Status.DIVERGED)
+
+    @property
+    def agrees(self) -> bool:
+        """It was checked, and nothing was found."""
+        return self.verdict not in (Verdict.DIFFERENT, Verdict.UNCHECKED)
+
+    @property
+    def is_different(self) -> bool:
+        return self.verdict == Verdict.DIFFERENT or self.finding is not None
+
+    @property
+    def exit_status(self) -> Exit:
+        if self.is_different:
+            return Exit.DIFFERENT
+        return Exit.DONE if self.status == Status.OK else Exit.FAILED
+
+
+class StepRow(NamedTuple):
+    step: int
+    epoch: int
+    loss: float
+    lr: float
+    noise_scale: float | None
+    seconds: float
+    samples: int
+    timed: int
+    checked: int
+    # The phases of the rank that computed longest, which therefore waited for no other.
+    data: float
+    forward: float
+    backward: float
+    exchange: float
+    optimizer: float
+    slowest_rank: int
+    least_compute: float
+    cpu_wait: float
