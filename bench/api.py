@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from bench.config.fields import TEXT
 from bench.config.schema import GROUPS, PLUGGABLE
 from bench.errors import BadInput, Exit, RunFailure
 from bench.records import DAMAGE, PHASES
+from bench.records.aliases import ALIASES, current_key
 from bench.report.collect import collected, unreadable_steps
 from bench.report.runs import Run
 
@@ -50,24 +51,22 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
     Bad input raises `BadInput`. A run that fails, or is different, is a row like any other.
     """
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        arguments = [
-            *overrides,
-            *(own for key, value in settings.items() for own in _overrides(key, value, Path(scratch))),
-        ]
+        arguments = list(overrides)
+        for key, value in settings.items():
+            arguments += _overrides(key, value, Path(scratch))
         given = {key_of(argument): argument.partition("=")[2] for argument in arguments}
         folder = Path(
             given.get("resume") or given.get("out") or f"runs/{datetime.now():%Y%m%d-%H%M%S-%f}"
         ).expanduser()
-        flags = ["--multirun"] * is_sweep(arguments) + ["--config-dir", os.fspath(config_dir or "")] * bool(
-            config_dir
-        )
+        flags = ["--multirun"] if is_sweep(arguments) else []
+        if config_dir:
+            flags += ["--config-dir", os.fspath(config_dir)]
         # The caller's own path, on which pytest or a notebook may have put the factories' folder.
         path = os.pathsep.join([scratch, *(entry or str(Path.cwd()) for entry in sys.path)])
         status, error = _command([*flags, *arguments, f"out={folder}"], path)
     if status == Exit.BAD_INPUT or not folder.exists():
         raise (BadInput if status == Exit.BAD_INPUT else RunFailure)(error or "Nothing was run.")
-    found = load(folder)
-    return Results(found.runs, found.steps, found.unreadable, folder, status)
+    return replace(load(folder), exit_status=status)
 
 
 def load(folder: str | os.PathLike[str]) -> Results:
@@ -75,45 +74,47 @@ def load(folder: str | os.PathLike[str]) -> Results:
     root = Path(folder).expanduser()
     with collected([root]) as found:
         steps = {}
-        for own in found.runs:
+        for launch in found.runs:
             try:
-                steps[found.names[own.folder]] = own.steps
+                steps[found.names[launch.folder]] = launch.steps
             except DAMAGE as error:
-                found.unreadable[found.names[own.folder]] = unreadable_steps(error)
-        index = pd.Index([found.names[own.folder] for own in found.runs], name="run")
-        runs = pd.DataFrame([_row(own) for own in found.runs], index)
-    every = (
+                found.unreadable[found.names[launch.folder]] = unreadable_steps(error)
+        index = pd.Index([found.names[launch.folder] for launch in found.runs], name="run")
+        runs = pd.DataFrame([_row(launch) for launch in found.runs], index)
+    all_steps = (
         pd.concat(steps, names=["run"]).reset_index("run").reset_index(drop=True) if steps else pd.DataFrame()
     )
     return Results(
-        runs, every, found.unreadable, root, int(max(own.record.exit_status for own in found.runs))
+        runs, all_steps, found.unreadable, root, int(max(launch.record.exit_status for launch in found.runs))
     )
 
 
-def _row(own: Run) -> dict[str, Any]:
-    record, found = own.record, own.record.finding
+def _row(launch: Run) -> dict[str, Any]:
+    record, found = launch.record, launch.record.finding
     return {
-        **{key: own[key] for key in ("backend", "model", "dataset", "label")},
+        **{key: launch[key] for key in ("backend", "model", "dataset", "label")},
         "ranks": record.world_size,
         "status": str(record.status),
         "verdict": str(record.verdict),
         "cause": found and str(found.cause),
         "finding": found and found.message,
         "error": record.error,
-        "origin": own.origin,
+        "origin": launch.origin,
         **{name: getattr(record, name) for name in _FIGURES},
         **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
-        "command": command_for(own.work),
-        **{f"config.{key}": value for key, value in own.work.items()},
+        "command": command_for(launch.work),
+        **{f"config.{key}": value for key, value in launch.work.items()},
+        **{f"config.{old}": launch.work[new] for old, new in ALIASES.items() if new in launch.work},
     }
 
 
 def _overrides(key: str, value: Any, scratch: Path) -> Iterator[str]:
-    if callable(value):
-        if key in PLUGGABLE:
-            yield f"{key}=custom"
-        yield f"{key}{'.factory' * (key in PLUGGABLE)}={_importable(key, value, scratch)}"
-    elif (isinstance(value, str) and ".args" not in key) or (key in TEXT and value is not None):
+    if callable(value) and key in PLUGGABLE:
+        yield f"{key}=custom"
+        yield f"{key}.factory={_importable(key, value, scratch)}"
+    elif callable(value):
+        yield f"{key}={_importable(key, value, scratch)}"
+    elif (isinstance(value, str) and ".args" not in key) or (current_key(key) in TEXT and value is not None):
         yield f"{key}={value}"
     elif key in GROUPS:
         raise BadInput(f"{key} takes a name, or a function that makes one. Pass {key}=lambda: ..., say.")

@@ -19,16 +19,16 @@ class PaceChange:
 def entries(config: Config, key: str, example: dict[str, Any], **counts: int) -> list[dict[str, Any]]:
     """Each has the example's fields. Those in `counts` are whole numbers below their count."""
     given = [] if getattr(config, key) is None else getattr(config, key)
-    said, found = f"{key}={as_typed(given)}", given if isinstance(given, list) else [given]
+    setting, found = f"{key}={as_typed(given)}", given if isinstance(given, list) else [given]
     for entry in found:
         if not isinstance(entry, dict) or set(entry) != set(example):
-            raise BadInput(f"{said} is not a list of changes. Write {as_typed([example])}.")
+            raise BadInput(f"{setting} is not a list of changes. Write {as_typed([example])}.")
         for name, count in counts.items():
             if type(entry[name]) is not int or not 0 <= entry[name] < count:
-                raise BadInput(f"{said}: there is no {name} {entry[name]}. Use 0 to {count - 1}.")
+                raise BadInput(f"{setting}: there is no {name} {entry[name]}. Use 0 to {count - 1}.")
     places = [tuple(entry[name] for name in counts) for entry in found]
     if len(set(places)) < len(places):
-        raise BadInput(f"{said} changes one thing twice at one step. Keep one of the two.")
+        raise BadInput(f"{setting} changes one thing twice at one step. Keep one of the two.")
     return sorted(found, key=lambda entry: entry["step"])
 
 

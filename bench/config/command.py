@@ -29,13 +29,16 @@ def overrides_for(work: Fields) -> list[str]:
         option = (
             "custom" if work.get(f"{group}.factory") or work.get(f"{group}.hook") else work[f"{group}.name"]
         )
-        overrides += [f"{group}={option}"] * (option != usual or group == "backend")
+        if option != usual or group == "backend":
+            overrides.append(f"{group}={option}")
         defaults |= _set_by(group, option)
     names = {f"{group}.name" for group in GROUPS}
     for key, value in work.items():
         if key not in names and value != defaults.get(key):
             overrides.append(f"{key}={value if key in TEXT else for_hydra(value)}")
-    return overrides + ["data_dir=FOLDER"] * (work["dataset.name"] == "folder")
+    if work["dataset.name"] == "folder":
+        overrides.append("data_dir=FOLDER")
+    return overrides
 
 
 def command_for(work: Fields, launcher: str = "local", layout: Sequence[int] = (1,)) -> str:

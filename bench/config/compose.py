@@ -17,7 +17,6 @@ from typing import cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -26,17 +25,19 @@ from bench.config import hints
 from bench.config.counts import value_in_digits
 from bench.config.fields import TEXT, changed
 from bench.config.layout import settled
+from bench.config.overrides import parse, reading, unknown_key, unquoted, wrong_type
 from bench.config.schema import GROUPS, PLUGGABLE, Config, keys
 from bench.config.user_files import plain_copy
 from bench.config.validate import validate_keys, validate_size
-from bench.errors import BadInput, did_you_mean
+from bench.errors import BadInput
+from bench.records.aliases import current_key, with_current_references
 
 MAX_RUNS = 2000
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds conf/ inside the package; a checkout has it beside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_KEYS = {name: rules for name, rules, _ in keys(Config())}
+_KEYS = [name for name, _, _ in keys(Config())]
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Vari
     axes = [_alternatives(override) for override in {key_of(o): o for o in overrides}.values()]
     if math.prod(map(len, axes)) > MAX_RUNS:
         raise BadInput(f"This sweep has more than {MAX_RUNS} runs. Split it into several commands.")
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"), plain_copy(config_dir, GROUPS) as own:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"), plain_copy(config_dir) as copy:
         return [
             Variant(
-                _compose(_that_apply(chosen, axes), own),
+                _compose(_that_apply(chosen, axes), copy),
                 tuple(value for value, axis in zip(chosen, axes, strict=True) if len(axis) > 1),
             )
             for chosen in itertools.product(*axes)
@@ -86,23 +87,23 @@ def _that_apply(chosen: Sequence[str], axes: Sequence[Sequence[str]]) -> list[st
     """In `-m backend=ddp,custom backend.hook=...`, the hook is for the custom runs alone."""
     swept = {value for axis in axes for value in axis} - set(chosen)
     others = [group for group in PLUGGABLE if f"{group}=custom" in swept]
-    theirs = {f"{group}.{key}" for group in others for key in ("factory", "hook", "args")}
-    return [override for override in chosen if owner_of(key_of(override)) not in theirs]
+    unused = {f"{group}.{key}" for group in others for key in ("factory", "hook", "args")}
+    return [override for override in chosen if owner_of(key_of(override)) not in unused]
 
 
 def study_variants(config: Config, overrides: Sequence[str], config_dir: Path | None) -> list[Variant]:
     """The runs that an experiment lists for its size. The user's overrides win over each line's."""
-    mine = {key_of(override) for override in overrides}
+    typed = {key_of(override) for override in overrides}
     found = []
     for line in getattr(config.experiment, config.size):
         try:
-            own = [override for override in shlex.split(line) if key_of(override) not in mine]
+            listed = [override for override in shlex.split(line) if key_of(override) not in typed]
         except ValueError as error:
             raise BadInput(
                 f"The experiment's line {line!r} has an open quote. Quote it as for a shell."
             ) from error
-        fixed = tuple(override for override in own if len(_alternatives(override)) == 1)
-        found += [Variant(v.config, v.varied + fixed) for v in sweep([*own, *overrides], config_dir)]
+        fixed = tuple(override for override in listed if len(_alternatives(override)) == 1)
+        found += [Variant(v.config, v.varied + fixed) for v in sweep([*listed, *overrides], config_dir)]
     return found
 
 
@@ -115,12 +116,12 @@ def group_options(group: str, config_dir: Path | None = None) -> dict[str, str]:
 
 
 def key_of(override: str) -> str:
-    name, equals, _ = override.lstrip("+").partition("=")
+    """By its present name."""
+    typed, equals, _ = override.lstrip("+").partition("=")
     if not equals:
         raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
-    if owner_of(name) not in _KEYS and name not in GROUPS:
-        guess = did_you_mean(hints.keys_like(name, [*GROUPS, *_KEYS]))
-        raise BadInput(f"{override}: there is no key '{name}'.{guess} python -m bench --help lists the keys.")
+    if owner_of(name := current_key(typed)) not in _KEYS and name not in GROUPS:
+        raise unknown_key(override, [*GROUPS, *_KEYS], "python -m bench")
     return name
 
 
@@ -130,28 +131,24 @@ def owner_of(name: str) -> str:
 
 
 def _alternatives(override: str) -> list[str]:
-    name, override = key_of(override), override.lstrip("+")
+    """One override for each value. The key stays as typed, since a sweep's folders are named after it."""
+    name, (typed, _, value) = key_of(override), override.lstrip("+").partition("=")
     if name in TEXT:
-        return [override]
-    override = f"{name}={value_in_digits(name, override.partition('=')[2])}"
-    try:
-        parsed = OverridesParser.create().parse_override(override)
+        return [f"{typed}={value}"]
+    override = f"{typed}={value_in_digits(name, value)}"
+    with reading(override):
+        parsed = parse(override)
         if not parsed.is_sweep_override():
             return [override]
         values = list(itertools.islice(parsed.sweep_string_iterator(), MAX_RUNS + 1))
-    except (HydraException, ValueError) as error:
-        raise BadInput(
-            f"Cannot read {override}: {_first_line(error)}. "
-            "Write a value, a list such as [4,3], or a sweep such as 1,2,4 or range(1,5)."
-        ) from error
     if not values:
         raise BadInput(f"{override} has no values. Give at least one.")
-    return [_with_plain_colons(f"{name}={value}") for value in values]
+    return [_with_plain_colons(f"{typed}={value}") for value in values]
 
 
 def _with_plain_colons(override: str) -> str:
     """Hydra writes a sweep's `module:name` with a backslash, which it needs only in a dict's key."""
-    plain, parse = override.replace(r"\:", ":"), OverridesParser.create().parse_override
+    plain = override.replace(r"\:", ":")
     with suppress(HydraException):
         if plain != override and parse(plain).value() == parse(override).value():
             return plain
@@ -159,7 +156,7 @@ def _with_plain_colons(override: str) -> str:
 
 
 def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
-    given = dict(override.split("=", 1) for override in overrides)
+    given = {key_of(override): override.partition("=")[2] for override in overrides}
     options = {group: given[group].strip("'\"") for group in GROUPS if group in given}
     names = {}
     for group, option in options.items():
@@ -167,11 +164,7 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
             if group != "model" or not option.isidentifier():
                 raise hints.unavailable(group, given[group], known)
             given["model"], names["model.name"] = "custom", option  # only torchvision knows its names
-    for_hydra = [
-        f"{'++' * owner_of(name).endswith('.args')}{name}={value}"
-        for name, value in given.items()
-        if name not in TEXT
-    ]
+    for_hydra = [_for_hydra(name, value) for name, value in given.items() if name not in TEXT]
     if config_dir:
         for_hydra.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
     try:
@@ -180,7 +173,7 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
         config = cast(Config, OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise _explained(error, given) from error
-    config = changed(config, {name: _unquoted(value) for name, value in given.items() if name in TEXT})
+    config = changed(config, {name: unquoted(value) for name, value in given.items() if name in TEXT})
     # An option from a user's file is called as the file is, unless it says otherwise.
     names |= {
         f"{group}.name": option
@@ -190,6 +183,11 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     validate_keys(config := changed(config, names))
     validate_size(config)
     return config
+
+
+def _for_hydra(name: str, value: str) -> str:
+    override = f"{name}={with_current_references(value)}"
+    return f"++{override}" if owner_of(name).endswith(".args") else override  # no schema has their names
 
 
 def _refuse_variables_in_args(composed: DictConfig) -> None:
@@ -207,32 +205,12 @@ def _explained(error: BaseException, given: dict[str, str]) -> BadInput:
     cause = error.__cause__ or error
     name = getattr(cause, "full_key", None)
     if name in given and name in _KEYS:
-        return BadInput(f"{name}={given[name]}: {_first_line(cause)}. Use {_kind_of(name)}.")
+        return wrong_type(Config, name, given[name], cause)
     detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
     fix = "python -m bench --help lists the keys"
     if group := re.search(r"is not a subclass of (\w+)Config", detail):
         fix = f"To choose an option in a file, write: defaults: [override /{group[1].lower()}: NAME]"
     return BadInput(f"Cannot compose the config: {detail}. {fix}")
-
-
-def _kind_of(name: str) -> str:
-    if _KEYS[name].choices:
-        return "one of: " + ", ".join(_KEYS[name].choices)
-    *sections, last = name.split(".")
-    owner = getattr(Config(), sections[0]) if sections else Config()
-    annotation = str(type(owner).__annotations__[last])
-    kinds = {"list": "a list", "bool": "true or false", "int": "a whole number", "float": "a number"}
-    return next((words for kind, words in kinds.items() if kind in annotation), "a name")
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
-
-
-def _unquoted(text: str) -> str | None:
-    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]:
-        return text[1:-1]
-    return None if text in ("", "null") else text
 
 
 def _register_schema() -> None:

@@ -1,16 +1,13 @@
 """Whole numbers written as 1e4, which Hydra and YAML read as floats."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from decimal import Decimal
-
-import yaml
+from typing import Any
 
 from bench.config.fields import TYPES
 
 _COUNTS = {
-    *(name for name, kinds in TYPES.items() if int in kinds and float not in kinds),
+    *(name for name, kind in TYPES.items() if kind is int),
     *("nodes", "nproc_per_node", "dataset.shape", "link_changes.step", "link_changes.host"),
     *("pace_changes.step", "pace_changes.rank", "decisions.step", "decisions.global_batch"),
 }
@@ -33,21 +30,10 @@ def value_in_digits(key: str, value: str) -> str:
     return re.sub(rf"(?P<before>(?P<field>\w+) *: *)?(?<![\w.])(?P<number>{_FLOAT})(?![\w.])", change, value)
 
 
-def yaml_in_digits(text: str, package: str) -> str:
-    """Of a config file whose keys stand under `package`, such as `dataset.`."""
-    with suppress(yaml.YAMLError, RecursionError):  # Hydra says what is wrong with it
-        spans = {span for name, span in _scalars(yaml.compose(text), package) if name in _COUNTS}
-        for start, end in sorted(spans, reverse=True):
-            text = text[:start] + in_digits(text[start:end]) + text[end:]
-    return text
-
-
-def _scalars(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, tuple[int, int]]]:
-    if isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            yield from _scalars(value, f"{prefix}{key.value}.")
-    elif isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            yield from _scalars(item, prefix)
-    elif node:
-        yield prefix.removesuffix("."), (node.start_mark.index, node.end_mark.index)
+def counts_as_ints(key: str, value: Any) -> Any:
+    """Of what a YAML file has under the dotted `key`."""
+    if isinstance(value, dict):
+        return {name: counts_as_ints(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [counts_as_ints(key, item) for item in value]
+    return int(value) if key in _COUNTS and isinstance(value, float) and value.is_integer() else value

@@ -15,7 +15,7 @@ from typing import Any
 
 from bench.errors import BadInput, as_typed, format_error
 
-_NOT_THEIRS = (
+_LIBRARY_PATHS = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
     f"{Path(__file__).parents[1]}/",
     "<",
@@ -48,10 +48,10 @@ class Factory:
         try:
             found = reduce(getattr, name.split("."), module)
         except AttributeError:
-            own = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == place]
+            defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == place]
             where = getattr(module, "__file__", None) or place
             raise BadInput(
-                f"{self}: {where} has no {name}. Use one of: {', '.join(own) or 'none'}."
+                f"{self}: {where} has no {name}. Use one of: {', '.join(defined) or 'none'}."
             ) from None
         if not callable(found):
             raise BadInput(f"{self} is {kind_of(found)}, which cannot be called. Name a function or a class.")
@@ -105,7 +105,7 @@ def blaming(what: str, fix: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THEIRS)
+            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARY_PATHS)
         ]
         where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in frames[-1:])
         if isinstance(error, SyntaxError):

@@ -1,17 +1,19 @@
 """A config as plain fields, which is how records keep it and hosts compare it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from collections.abc import Mapping
+from typing import Any
 
-from bench.config.schema import GROUPS, Config, keys
+import msgspec
+
+from bench.config.schema import GROUPS, Config, key_types, keys
 from bench.config.units import canonical
 from bench.errors import BadInput
 
 Fields = dict[str, Any]
 INCIDENTAL = frozenset(name for name, rules, _ in keys(Config()) if rules.incidental)
 TEXT = frozenset(name for name, rules, _ in keys(Config()) if rules.text)
+TYPES = dict(key_types(Config))
 _WITH_UNITS = ("link", "link_delay", "link_changes")
 
 
@@ -36,16 +38,23 @@ def flat(fields: Fields) -> Fields:
     return found
 
 
+def nested(values: Mapping[str, Any]) -> Fields:
+    """The inverse of `flat`."""
+    found: Fields = {}
+    for name, value in values.items():
+        group, _, key = name.rpartition(".")
+        section = found.setdefault(group, {}) if group else found
+        section[key] = value
+    return found
+
+
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
     """`values` are by dotted key."""
-    own: Fields = {}
-    sections: dict[str, Fields] = {}
-    for name, value in values.items():
-        head, _, rest = name.partition(".")
-        (sections.setdefault(head, {}) if rest else own)[rest or head] = value
-    for head, section in sections.items():
-        own[head] = dataclasses.replace(own.get(head, getattr(config, head)), **section)
-    return dataclasses.replace(config, **own)
+    updates: Fields = {}
+    for name, value in nested(values).items():
+        is_section = name in GROUPS and isinstance(value, dict)
+        updates[name] = dataclasses.replace(getattr(config, name), **value) if is_section else value
+    return dataclasses.replace(config, **updates)
 
 
 def with_defaults(fields: Fields) -> Fields:
@@ -62,22 +71,10 @@ def refuse_odd_values(fields: Fields) -> None:
     """Of a record, which may have been edited. Only types, since its version may have had other ranges."""
     if missing := [name for name in ("backend", "model", "dataset", "steps", "seed") if name not in fields]:
         raise ValueError(f"its config has no {missing[0]}")
-    for name, value in flat(fields).items():
-        if name not in TYPES:
-            raise BadInput(f"It has the key {name}, perhaps from a newer Lockstep. Upgrade to read it.")
-        if not isinstance(value, TYPES[name]):
-            raise ValueError(f"{name} is {value!r}")
-
-
-def _types(section: type, prefix: str = "") -> Iterator[tuple[str, tuple[type, ...]]]:
-    for name, hint in get_type_hints(section).items():
-        if name in GROUPS and not prefix:
-            yield from _types(hint, f"{name}.")
-            continue
-        kinds = [
-            get_origin(own) or own for own in (get_args(hint) if isinstance(hint, UnionType) else [hint])
-        ]
-        yield prefix + name, (object,) if Any in kinds else (*kinds, *[int] * (float in kinds))
+    values = flat(fields)
+    if unknown := values.keys() - TYPES.keys():
+        raise BadInput(f"It has the key {min(unknown)}, perhaps from a newer Lockstep. Upgrade to read it.")
+    msgspec.convert(nested(values), Config)
 
 
 def unusual(work: Fields) -> Fields:
@@ -95,4 +92,3 @@ def differences(left: Fields, right: Fields) -> dict[str, tuple[Any, Any]]:
 
 
 _DEFAULTS = flat(to_fields(Config()))
-TYPES = dict(_types(Config))

@@ -29,7 +29,7 @@ _SETTINGS = {
 
 
 def keys_like(name: str, keys: Sequence[str]) -> list[str]:
-    if name in _KEYS:
+    if _KEYS.get(name) in keys:
         return [_KEYS[name]]
     group, dot, last = name.rpartition(".")
     if elsewhere := [key for key in keys if key.rpartition(".")[2] == last]:

@@ -63,12 +63,12 @@ def links_of(config: Config, names: list[str]) -> list[Link]:
 
 def link_changes(config: Config, hosts: int, steps: int) -> list[LinkChange]:
     found = entries(config, "link_changes", {"step": 10, "host": 1, "link": "50mbit"}, step=steps, host=hosts)
-    said = f"link_changes={as_typed(config.link_changes)}"
-    return [LinkChange(entry["step"], entry["host"], rate_of(said, entry["link"])) for entry in found]
+    setting = f"link_changes={as_typed(config.link_changes)}"
+    return [LinkChange(entry["step"], entry["host"], rate_of(setting, entry["link"])) for entry in found]
 
 
 def _for_each(key: str, value: Any, hosts: list[str], parse: Callable[[str, Any], float]) -> list[float]:
-    said, values = f"{key}={as_typed(value)}", value if isinstance(value, list) else [value] * len(hosts)
+    setting, values = f"{key}={as_typed(value)}", value if isinstance(value, list) else [value] * len(hosts)
     if len(values) < len(hosts):
-        raise BadInput(f"{said} is too short. Give one value, or one for each of {', '.join(hosts)}.")
-    return [parse(said, own) for own in values]
+        raise BadInput(f"{setting} is too short. Give one value, or one for each of {', '.join(hosts)}.")
+    return [parse(setting, item) for item in values]

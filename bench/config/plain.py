@@ -1,35 +1,40 @@
-"""KEY=VALUE arguments for the commands that train nothing, and so need no Hydra groups."""
+"""The settings of a command that has keys of its own, and no Hydra groups."""
 
-import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from bench.config.counts import in_digits
-from bench.config.schema import keys
+from bench.config.overrides import parse, unknown_key, unquoted, wrong_type
+from bench.config.schema import key_types
 from bench.config.validate import validate_keys
-from bench.errors import BadInput
 
 T = TypeVar("T")
 
 
 def parsed(schema: type[T], arguments: Sequence[str], command: str) -> tuple[T, list[Path]]:
-    """The settings, and the other arguments as paths."""
-    types = {name: (*typing.get_args(kind), kind)[0] for name, kind in typing.get_type_hints(schema).items()}
+    """The settings, and the other arguments as paths. A `str` is taken letter for letter."""
+    types, node = dict(key_types(schema)), OmegaConf.structured(schema)
+    OmegaConf.set_readonly(node, False)
     values: dict[str, Any] = {}
     paths = []
     for argument in arguments:
         name, equals, text = argument.partition("=")
-        if equals and name in types:
-            try:
-                values[name] = types[name](in_digits(text) if types[name] is int else text)
-            except ValueError:
-                kind = "whole number" if types[name] is int else "number"
-                raise BadInput(f"{argument} is not a {kind}. Use one.") from None
-        elif equals and not Path(argument).expanduser().exists() and "/" not in name:
-            known = ", ".join(name for name, _, _ in keys(schema()))
-            raise BadInput(f"{argument}: {command} has no key '{name}'. Use one of: {known}.")
-        else:
+        if not (equals and name in types):
+            if equals and "/" not in name and not Path(argument).expanduser().exists():
+                raise unknown_key(argument, list(types), f"python -m bench {command}")
             paths.append(Path(argument).expanduser())
+        elif types[name] is str:
+            values[name] = unquoted(text) or getattr(schema, name)
+        else:
+            try:
+                node[name] = parse(f"{name}={in_digits(text) if types[name] is int else text}").value()
+                values |= OmegaConf.to_object(OmegaConf.masked_copy(node, name))  # type: ignore[arg-type]
+            except (HydraException, OmegaConfBaseException) as error:
+                raise wrong_type(schema, name, text, error) from error
     validate_keys(settings := schema(**values))
     return settings, paths

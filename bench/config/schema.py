@@ -1,9 +1,13 @@
-"""Every key, with its type, default, limits and meaning. `--help` and validation both read this."""
+"""Every key, with its type, default, limits and meaning. `--help` and validation both read this.
+
+A released key that moves or is renamed needs a line in bench/records/aliases.py.
+"""
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 MAX_RANKS = 128
 DEFAULT_EPOCHS = 3
@@ -102,6 +106,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
 
+    # Where it runs.
     nodes: Any = key(2, "number of nodes")
     nproc_per_node: Any = key(1, "ranks on each node; a list such as [4,3] gives uneven nodes")
     servers: int | None = key(None, "BytePS servers; one, or one a node if colocated", least=1, most=64)
@@ -121,6 +126,7 @@ class Config:
     autocast: str = key("none", "run the forward pass in this type", choices=("none", "bfloat16"))
     threads: int = key(1, "compute threads for each rank", least=1, most=1024)
 
+    # What the ranks are fed.
     data_dir: str | None = key(
         None, "read the data set from this folder and download nothing", text=True, incidental=True
     )
@@ -133,6 +139,7 @@ class Config:
     loader_workers: int = key(0, "data-loading processes for each rank", least=0, most=64)
     pin_memory: bool = key(False, "load batches into pinned memory, where there is an accelerator")
 
+    # The steps and their updates.
     batch_size: int = key(32, "samples in a micro-batch", least=1)
     accumulate: int = key(1, "micro-batches for each rank and step", least=1)
     global_batch: int | None = key(None, "or: samples in a step, dealt out as micro-batches", least=1)
@@ -150,17 +157,20 @@ class Config:
     clip: float | None = key(None, "clip the mean gradient to this norm", least=1e-30)
     reduction: str = key("native", "exact gives the same bits at any world size", choices=("native", "exact"))
 
+    # Gradient statistics, and the adaptive batch.
     statistics: str = key("needed", "when to gather gradient norms", choices=("needed", "always", "adaptdl"))
     adaptive_batch: bool = key(False, "choose the global batch by goodput as the run goes")
     min_global_batch: int | None = key(None, "adaptive: the least; by default the first", least=1)
     max_global_batch: int = key(1024, "adaptive: the most", least=1, most=2**24)
     decisions: Any = key(None, "adaptive: take these decisions, as replay=DIR does, and make none")
 
+    # Tests and checks.
     test_every: float | None = key(None, "also test after every N epochs, such as 1 or 0.25", least=1e-3)
     check: str = key("auto", "which steps are replayed", choices=("auto", "every_step", "none"))
     fault: str = key("none", "inject a mistake, such as sum_not_mean; any unknown name lists them")
     expect: Any = key(None, "causes that are intended, such as [duplicate_samples]")
 
+    # The launch and its folder.
     out: str | None = key(None, "the run's folder; by default under runs/", text=True, incidental=True)
     label: str | None = key(None, "your own name for the run", text=True)
     timeout: float = key(
@@ -204,3 +214,13 @@ def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key, Any]]:
             yield from keys(value, f"{member.name}.")
         elif member.metadata:
             yield prefix + member.name, member.metadata["key"], value
+
+
+def key_types(section: type, prefix: str = "") -> Iterator[tuple[str, type]]:
+    """Each dotted name, with the type of its value when it has one: `list` for `list[int] | None`."""
+    for name, hint in get_type_hints(section).items():
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            yield from key_types(hint, f"{name}.")
+        else:
+            kind = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+            yield prefix + name, get_origin(kind) or kind

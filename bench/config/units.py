@@ -20,16 +20,16 @@ _OF_BYTES = re.compile(r"bytes?(/s|/sec|ps)?", re.IGNORECASE)
 _OF_EITHER = re.compile(r"b(/s|/sec|ps)?", re.IGNORECASE)
 
 
-def rate_of(said: str, value: Any, most: str = "10gbit") -> float:
-    """In bits a second. `said` is the setting that holds `value`, for messages."""
-    if not _bits(said, "1mbit") <= (rate := _bits(said, value)) <= _bits(said, most):
-        raise BadInput(f"{said}: {value} is out of range. Use from 1mbit to {most}.")
+def rate_of(setting: str, value: Any, most: str = "10gbit") -> float:
+    """In bits a second. `setting` is the KEY=VALUE that holds `value`, for messages."""
+    if not _bits(setting, "1mbit") <= (rate := _bits(setting, value)) <= _bits(setting, most):
+        raise BadInput(f"{setting}: {value} is out of range. Use from 1mbit to {most}.")
     return float(rate)
 
 
-def delay_of(said: str, value: Any) -> float:
-    if (seconds := _seconds(said, value)) > 1:
-        raise BadInput(f"{said}: {value} is out of range. Use from 0ms to 1s.")
+def delay_of(setting: str, value: Any) -> float:
+    if (seconds := _seconds(setting, value)) > 1:
+        raise BadInput(f"{setting}: {value} is out of range. Use from 0ms to 1s.")
     return float(seconds)
 
 
@@ -46,7 +46,7 @@ def canonical(key: str, value: Any) -> Any:
     return value
 
 
-def _bits(said: str, value: Any) -> Decimal:
+def _bits(setting: str, value: Any) -> Decimal:
     if match := _RATE.fullmatch(str(value)):
         number, prefix, unit = match.groups()
         rate = Decimal(number) * _PREFIXES[prefix.lower()]
@@ -57,16 +57,16 @@ def _bits(said: str, value: Any) -> Decimal:
             return 8 * rate
         if _OF_EITHER.fullmatch(unit):
             raise BadInput(
-                f"{said}: {value} may mean bits or bytes. "
+                f"{setting}: {value} may mean bits or bytes. "
                 f"Write {_spelled(rate, _BITS)} for bits, or {_spelled(8 * rate, _BITS)} for bytes."
             )
-    raise BadInput(f"{said}: {value} needs one of the units {', '.join(_BITS)}. Write 200mbit, say.")
+    raise BadInput(f"{setting}: {value} needs one of the units {', '.join(_BITS)}. Write 200mbit, say.")
 
 
-def _seconds(said: str, value: Any) -> Decimal:
+def _seconds(setting: str, value: Any) -> Decimal:
     if match := _DELAY.fullmatch("0ms" if value in (0, "0") else str(value)):
         return Decimal(match[1]) * _SECONDS[match[2].lower()]
-    raise BadInput(f"{said}: {value} needs one of the units {', '.join(_SECONDS)}. Write 5ms, say.")
+    raise BadInput(f"{setting}: {value} needs one of the units {', '.join(_SECONDS)}. Write 5ms, say.")
 
 
 def _spelled(amount: Decimal, units: Mapping[str, Decimal]) -> str:

@@ -72,43 +72,45 @@ def validate(config: Config) -> None:
 
 def _validate_factories(config: Config) -> None:
     for group in PLUGGABLE:
-        own = getattr(config, group)
-        if own.args is not None and not isinstance(own.args, dict):
-            raise BadInput(f"{group}.args={as_typed(own.args)} has no names. Write {group}.args.NAME=VALUE.")
-        if secrets := sorted(_SECRETS.intersection(own.args or ())):
+        section = getattr(config, group)
+        if section.args is not None and not isinstance(section.args, dict):
+            raise BadInput(
+                f"{group}.args={as_typed(section.args)} has no names. Write {group}.args.NAME=VALUE."
+            )
+        if secrets := sorted(_SECRETS.intersection(section.args or ())):
             raise BadInput(
                 f"{group}.args.{secrets[0]} would be written into the record. Have your code read it from a "
                 f"variable."
             )
-        if own.name == "custom" and not (own.factory or getattr(own, "hook", None)):
-            other = ", or backend.hook=module:function" * (group == "backend")
+        if section.name == "custom" and not (section.factory or getattr(section, "hook", None)):
+            other = ", or backend.hook=module:function" if group == "backend" else ""
             raise BadInput(f"{group}=custom needs your code. Add {group}.factory=module:name{other}.")
     if config.backend.factory and config.backend.hook:
         raise BadInput(f"backend.hook={config.backend.hook} does not go with backend.factory. Give one.")
 
 
 def _validate_topology(config: Config) -> None:
-    nodes, each = config.nodes, config.nproc_per_node
-    for name, value in (("nodes", nodes), ("nproc_per_node", each)):
+    nodes, per_node = config.nodes, config.nproc_per_node
+    for name, value in (("nodes", nodes), ("nproc_per_node", per_node)):
         counts = value if isinstance(value, list) else [value]
         if not counts or not all(type(count) is int and 1 <= count <= MAX_RANKS for count in counts):
             raise BadInput(
                 f"{name}={as_typed(value)} is not a whole number from 1 to {MAX_RANKS}, or a list of them. "
                 f"Use {name}=2, for example."
             )
-    if isinstance(nodes, list) and each != 1:
+    if isinstance(nodes, list) and per_node != 1:
         raise BadInput(
-            f"nodes={as_typed(nodes)} gives each node's ranks. Leave nproc_per_node={as_typed(each)} out."
+            f"nodes={as_typed(nodes)} gives each node's ranks. Leave nproc_per_node={as_typed(per_node)} out."
         )
-    if isinstance(each, list) and len(each) != nodes:
+    if isinstance(per_node, list) and len(per_node) != nodes:
         raise BadInput(
-            f"nproc_per_node={as_typed(each)} describes {len(each)} nodes, but nodes={nodes}. "
-            f"Use nodes={len(each)}."
+            f"nproc_per_node={as_typed(per_node)} describes {len(per_node)} nodes, but nodes={nodes}. "
+            f"Use nodes={len(per_node)}."
         )
     if config.world_size > MAX_RANKS:
         raise BadInput(
-            f"nodes={as_typed(nodes)} with nproc_per_node={as_typed(each)} makes {config.world_size} ranks. "
-            f"Use at most {MAX_RANKS}."
+            f"nodes={as_typed(nodes)} with nproc_per_node={as_typed(per_node)} makes {config.world_size} "
+            f"ranks. Use at most {MAX_RANKS}."
         )
 
 

@@ -4,6 +4,7 @@ When a key moves or is renamed, one line here keeps its old name working: on the
 YAML files, in `bench.run`, in the columns of `bench.load`, and in stored records and sweeps.
 """
 
+import re
 from typing import Any
 
 # From the released dotted key to the present one, such as {"clip": "optimizer.max_norm"}.
@@ -16,6 +17,11 @@ def current_key(key: str) -> str:
         if key == old or key.startswith(f"{old}."):
             return new + key.removeprefix(old)
     return key
+
+
+def with_current_references(text: str) -> str:
+    """Of interpolations, such as `${clip}`."""
+    return re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda found: current_key(found[0]), text)
 
 
 def apply_aliases(config: dict[str, Any]) -> None:
