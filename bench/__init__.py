@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bench.api import Results, load, run
     from bench.errors import BadInput
-    from bench.verify.watch.watcher import Watched, watch
+    from bench.verify.watch.context import Watched, watch
 
 __version__ = "0.1.0"
 __all__ = ["BadInput", "Results", "Watched", "load", "run", "watch"]
 
-_HOMES = {"BadInput": "errors", "Watched": "verify.watch.watcher", "watch": "verify.watch.watcher"}
+_HOMES = {"BadInput": "errors", "Watched": "verify.watch.context", "watch": "verify.watch.context"}
 
 
 def __getattr__(name: str) -> Any:

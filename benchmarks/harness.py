@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from bench.config.compose import compose
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.records import read_record, read_steps
 from bench.report.statistics import Estimate, estimate
 

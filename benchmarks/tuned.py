@@ -10,9 +10,8 @@ import torch
 from bench.backends import limits
 from bench.backends.byteps.session import session
 from bench.config.compose import compose
-from bench.launch.spec import prepare
-from bench.launch.supervision import run_processes
-from bench.launch.topology import processes_of, site_of
+from bench.launch.deployment import deploy_locally
+from bench.launch.prepare import prepare
 from bench.report.statistics import estimate, ratio
 from benchmarks.costs import ROUNDS, STEPS
 from benchmarks.harness import interleaved, launch, report
@@ -91,7 +90,7 @@ def idle(rounds):
             send({"worker": own.cpu_percent(), "server": server.cpu_percent()})
 
     shares = {}
-    with site_of(spec) as site:
-        run_processes(processes_of(spec.backend.runtime, site, rest), site.scratch, 60, shares.update)
+    with deploy_locally(spec) as deployment:
+        deployment.run(rest, deployment.scratch, 60, shares.update)
     for role, share in shares.items():
         report(f"BytePS {role}", share, at_most=2, form=".1f")

@@ -11,8 +11,8 @@ import torch
 
 from bench.cli import main
 from bench.config.compose import compose
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.report.runs import Run
 
 # Runs fork from this process, which therefore must never start a thread pool.

@@ -280,7 +280,7 @@ def failure_on_one_rank(where):
         if is_failing and where == "interface":
             stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="missing0"))
         elif is_failing:
-            stack.enter_context(mock.patch(f"bench.verify.watch.{where}", side_effect=KeyError("odd")))
+            stack.enter_context(mock.patch(f"bench.verify.{where}", side_effect=KeyError("odd")))
         return fit(model, before=lambda _: [parameter.grad.mul_(0.9) for parameter in model.parameters()])
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,15 +17,17 @@ import torch
 
 import bench.cli.train
 import bench.launch.cluster.joining  # noqa: F401 (likewise)
+from bench.backends.adapter import ReplicaEngine
+from bench.backends.engine import EngineConfig
+from bench.backends.serial import SerialReplica
 from bench.cli import main
 from bench.config.compose import compose
-from bench.faults.exchange import Mistake
+from bench.faults.engines import FaultyEngine
+from bench.launch.deployment import deploy_locally
 from bench.launch.emulated import namespaces
-from bench.launch.emulated.network import emulated_network
-from bench.launch.spec import prepare
+from bench.launch.prepare import prepare
 from bench.launch.supervision import run_processes
-from bench.launch.topology import processes_of, site_of
-from bench.launch.worker import joined
+from bench.launch.worker import process_group
 
 ROOT = Path(__file__).parent.parent
 LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
@@ -33,25 +35,31 @@ LOSSY = ["ddp_fp16", "ddp_powersgd"]
 
 
 def on_every_rank(line, body, logs, build=None, timeout=120):
-    """Run `body(job, rank)` in each of a job's workers, beside its services. Returns the results by rank."""
+    """Run `body(spec, rank)` in each of a run's workers, beside its services. Returns the results by rank."""
     spec = prepare(compose(line.split()))
     if spec.backend.runtime:
         spec.backend.runtime.prepare(spec.config)
     results = {}
-    with site_of(spec) as site, emulated_network(spec.links) if spec.links else nullcontext() as network:
+    with deploy_locally(spec) as deployment:
 
-        def work(rank, send):
+        def worker(rank, send):
             torch.set_num_threads(1)
-            with joined(spec, site, rank):
+            with process_group(spec, deployment, rank):
                 send({rank: body(spec, rank)})
                 torch.distributed.barrier()
 
-        processes = processes_of(spec.backend.runtime, site, work, network)
+        processes = deployment.processes(worker)
         if build:
             other = {"PYTHONPATH": str(build), "LOCKSTEP_BYTEPS_BUILD": str(build)}
             processes = [dataclasses.replace(p, environment={**p.environment, **other}) for p in processes]
         run_processes(processes, logs, timeout, results.update)
     return [results[rank] for rank in sorted(results)]
+
+
+def engine_of(model):
+    """One that exchanges nothing."""
+    replica = SerialReplica(model, torch.optim.SGD(model.parameters()), EngineConfig(range(1), (1,)))
+    return ReplicaEngine(replica, model, dict(model.named_parameters()), set())
 
 
 def lockstep(*arguments, cwd, **options):
@@ -88,11 +96,11 @@ def run_command(*arguments, cwd, **options):
 def at(step, ranks, change):
     """Inject `change(gradients, parameters)` after one step's exchange, on some ranks."""
 
-    class Once(Mistake):
+    class Once(FaultyEngine):
         steps = 0
 
         def spoil(self, gradients):
-            if self.steps == step and self.parts.wiring.ranks[0] in ranks:
+            if self.steps == step and self.spec.ranks[0] in ranks:
                 with torch.no_grad():
                     change(gradients, self.parameters)
             self.steps += 1
@@ -100,18 +108,22 @@ def at(step, ranks, change):
     return Once.inject
 
 
-def when_rank_reaches(rank, step, act):
-    """Inject `act()` as that step begins."""
+def before_each_step(act):
+    """Inject `act(spec, step)`, by way of the schedule, which the loop asks once for each step."""
 
-    def inject(parts):
-        def rate(now):
-            if now == step and rank in parts.wiring.ranks:
-                act()
-            return parts.rate(now)
+    def inject(spec):
+        def progress(step):
+            act(spec, step)
+            return spec.recipe.progress(step)
 
-        return dataclasses.replace(parts, rate=rate)
+        return dataclasses.replace(spec, recipe=dataclasses.replace(spec.recipe, progress=progress))
 
     return inject
+
+
+def when_rank_reaches(rank, step, act):
+    """Inject `act()` as that step begins."""
+    return before_each_step(lambda spec, now: now == step and rank in spec.ranks and act())
 
 
 def until(condition):

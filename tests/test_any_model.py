@@ -13,8 +13,8 @@ from support import LOSSLESS, when_rank_reaches
 
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.system.fork import in_child
 
 BACKENDS = ["serial", *LOSSLESS]

@@ -12,17 +12,17 @@ import torch
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LOSSLESS, LOSSY, on_every_rank, run_command, when_rank_reaches
+from support import LOSSLESS, LOSSY, engine_of, on_every_rank, run_command, when_rank_reaches
 from torch import nn
 
 from bench import records
 from bench.config.compose import compose
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.records import Decision
+from bench.state.norms import inner, squared_norm
 from bench.training import scaling
-from bench.training.goodput import best_batch
-from bench.training.norms import inner, squared_norm
+from bench.training.adaptive_batch import best_batch
 from bench.training.scaling import Scaling
 from bench.training.statistics import Statistics
 from bench.workloads.adaptive import AdaptivePlan
@@ -142,12 +142,15 @@ def test_the_noise_scale_of_a_problem_where_it_is_known(line, tmp_path):
         samples = 0.5 + 2 * torch.randn(
             len(spec.workload.data.train), 200, generator=torch.Generator().manual_seed(0)
         )
-        weight = nn.Parameter(torch.zeros(200))
-        statistics = Statistics([weight], pairs=True)
+        model, statistics = (
+            nn.ParameterList([weight := nn.Parameter(torch.zeros(200))]),
+            Statistics(pairs=True),
+        )
+        statistics.setup(engine_of(model))
         for step in spec.plan.steps():
             statistics.before_step(step)
             weight.grad = torch.zeros(200)
-            for batch in step.micro_batches(spec.ranks_of(rank)):
+            for batch in step.micro_batches(spec.for_process(rank).ranks):
                 statistics.before_forward(batch)
                 ((samples[batch.indices] @ weight).mean() * batch.weight).backward()
             torch.distributed.all_reduce(weight.grad)
@@ -213,7 +216,7 @@ GROWING = "adaptive_batch=true batch_size=4 max_global_batch=32 dataset.samples=
 @pytest.fixture
 def costly_exchange(monkeypatch):
     """So that a larger batch pays on a machine of any speed."""
-    monkeypatch.setattr("bench.training.goodput.goodput", lambda batch, *_: batch)
+    monkeypatch.setattr("bench.training.adaptive_batch.goodput", lambda batch, *_: batch)
 
 
 @pytest.mark.parametrize("backend", ["serial", *LOSSLESS, *LOSSY])
@@ -236,7 +239,7 @@ def test_an_adaptive_run_is_resumed_and_replayed_from_its_decisions(
     )
     cut = train(line, inject=when_rank_reaches(0, 23, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert run_command(f"resume={cut.folder}", cwd=tmp_path)[0] == 0
-    monkeypatch.setattr("bench.training.goodput.goodput", None)  # a replay decides nothing
+    monkeypatch.setattr("bench.training.adaptive_batch.goodput", None)  # a replay decides nothing
     status, printed = run_command(f"replay={cut.folder}", "backend=byteps", "out=again", cwd=tmp_path)
     resumed, again = records.read_record(cut.folder), records.read_record(tmp_path / "again")
     assert (status, resumed.verdict, again.verdict) == (0, "identical", "identical"), printed

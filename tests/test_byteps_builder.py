@@ -18,7 +18,7 @@ from support import run_command
 from bench.backends.byteps import builder, source
 from bench.backends.byteps.patching import PATCHES, apply_patch
 from bench.errors import BadInput
-from bench.launch.topology import reserved_port
+from bench.launch.deployment import reserved_port
 from bench.system import releases
 
 CONTENT = b"not much of an archive"

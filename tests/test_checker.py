@@ -9,9 +9,9 @@ import torch
 from support import LOSSLESS, at
 
 from bench.config.compose import compose
-from bench.faults.exchange import Mistake
-from bench.launch.spec import prepare
-from bench.verify.reference import Reference
+from bench.faults.engines import FaultyEngine
+from bench.launch.prepare import prepare
+from bench.verify.replay.schedule import is_replayed
 from bench.workloads.models import Architecture, ConvNet
 
 NAMES = [f"{layer}.{kind}" for layer in ("conv1", "conv2", "fc1", "fc2") for kind in ("weight", "bias")]
@@ -19,8 +19,7 @@ NAMES = [f"{layer}.{kind}" for layer in ("conv1", "conv2", "fc1", "fc2") for kin
 
 def replayed_steps(line):
     spec = prepare(compose(line.split()))
-    reference = Reference(spec.workload, spec.plan, spec.recipe, None, spec.config.seed, every_step=False)
-    return [step for step in range(spec.plan.total_steps) if reference.replays(step)]
+    return [step for step in range(spec.plan.total_steps) if is_replayed(spec.plan, spec.config.seed, step)]
 
 
 def largest(flat):
@@ -101,7 +100,7 @@ def test_clipping_that_first_bites_between_replayed_steps_is_still_named(train):
     ],
 )
 def test_a_backend_that_meddles_with_weights_or_optimizer_is_caught(train, meddle, step, words):
-    class Meddles(Mistake):
+    class Meddles(FaultyEngine):
         def spoil(self, gradients):
             meddle(self.optimizer)
 
@@ -111,7 +110,7 @@ def test_a_backend_that_meddles_with_weights_or_optimizer_is_caught(train, meddl
 
 
 def test_an_optimizer_with_other_settings_is_caught(train):
-    class OtherEpsilon(Mistake):
+    class OtherEpsilon(FaultyEngine):
         def spoil(self, gradients):
             self.optimizer.param_groups[0]["eps"] = 1e-7
 
@@ -128,7 +127,7 @@ def test_an_optimizer_with_other_settings_is_caught(train):
     ],
 )
 def test_a_wrong_local_gradient_is_blamed_before_the_exchange(train, forward, cause):
-    class OnLastRank(Mistake):
+    class OnLastRank(FaultyEngine):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             if self.is_last_rank:
@@ -160,7 +159,7 @@ def test_kernels_that_do_not_repeat_are_measured_and_raise_no_alarm(train):
 
 @pytest.mark.parametrize(("error", "verdict"), [(2e-7, "equivalent"), (1e-3, "different")])
 def test_a_kernel_that_varies_in_none_of_the_replays_raises_no_alarm(train, error, verdict):
-    class Rarely(Mistake):
+    class Rarely(FaultyEngine):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             self.model = lambda x: self.real.model(x * (1 + error))
@@ -182,7 +181,7 @@ class FaintBranch(torch.nn.Module):
 
 @pytest.mark.parametrize(("varies", "verdict"), [(False, "different"), (True, "unchecked")])
 def test_a_tensor_that_is_small_but_wholly_wrong_never_passes(train, varies, verdict):
-    class Zeroing(Mistake):
+    class Zeroing(FaultyEngine):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             (model,) = (own for own in self.real.model.modules() if isinstance(own, FaintBranch))

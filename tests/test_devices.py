@@ -11,16 +11,16 @@ from support import at
 from bench.backends.registry import backend_for
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.launch.callbacks import Whereabouts
+from bench.launch.deployment import deploy_locally
 from bench.launch.placement import Machine, place
-from bench.launch.spec import prepare
-from bench.launch.topology import processes_of, site_of
+from bench.launch.prepare import prepare
 from bench.system import devices
 from bench.system.gpus import Gpu
 from bench.training import journal
+from bench.training.reporting import ProgressLog
 from bench.training.stopwatch import Stopwatch
-from bench.verify.checker import Checker
-from bench.verify.recorder import Recorder
+from bench.verify.harness.probe import RunProbe
+from bench.verify.harness.verifier import RunVerifier
 
 
 def machine(name, gpus):
@@ -101,8 +101,8 @@ def test_ranks_that_see_only_their_own_gpu_are_warned_of_nccl(monkeypatch):
 def test_on_gpus_a_wrappers_node_is_one_byteps_worker():
     config = compose(["backend=byteps_optimizer", "nodes=2", "gpus=2"])
     spec = prepare(config, cluster=("torchrun", [machine("a", [0, 1])] * 2 + [machine("b", [0, 1])] * 2))
-    with site_of(spec) as site:
-        last = processes_of(spec.backend.runtime, site, print)[-1].environment
+    with deploy_locally(spec) as deployment:
+        last = deployment.processes()[-1].environment
     names = (
         "DMLC_NUM_WORKER",
         "DMLC_WORKER_ID",
@@ -125,7 +125,7 @@ def test_autocast_changes_the_model_and_is_still_checked_bit_for_bit(train):
 def train_elsewhere(train, monkeypatch):
     """On a device that is not the CPU. With `strict`, waiting for it while the clock runs fails the run."""
 
-    def train_elsewhere(line, strict=True, spoil=lambda parts: parts):
+    def train_elsewhere(line, strict=True, spoil=lambda spec: spec):
         spec, device = prepare(compose(["dataset.test_samples=8", *line.split()])), other_device.OtherDevice()
         begin, stop = Stopwatch.begin, Stopwatch.stop
 
@@ -141,9 +141,9 @@ def train_elsewhere(train, monkeypatch):
         def copy_aside(target, source, after):
             return lambda: (after(), target.copy_(source.held))
 
-        def inject(parts):
+        def inject(of_rank):
             device.switch_on()
-            return spoil(spec.inject(parts))
+            return spoil(spec.inject(of_rank))
 
         with monkeypatch.context() as patch:
             patch.setattr(Stopwatch, "begin", beginning)
@@ -197,7 +197,7 @@ def test_the_host_waits_for_the_device_only_when_the_ranks_gather_their_steps(
         with (tmp_path / "counts").open("a") as file:
             print(other_device.read_bytes[0], file=file)
 
-    monkeypatch.setattr(Whereabouts, "before_step", noting)
+    monkeypatch.setattr(ProgressLog, "before_step", noting)
     monkeypatch.setattr(journal, "_SECONDS_BETWEEN_GATHERS", 1e6)
     train_elsewhere("backend=allreduce nodes=1 batch_size=2 steps=9")
     counts = np.loadtxt(tmp_path / "counts")
@@ -211,10 +211,10 @@ def test_the_checks_of_a_step_that_is_not_replayed_stay_on_the_device(train_else
         with (tmp_path / "counts").open("a") as file:
             print(len(other_device.operations), other_device.read_bytes[0], file=file)
 
-    monkeypatch.setattr(Whereabouts, "before_step", noting)
-    complete = Recorder.complete
+    monkeypatch.setattr(ProgressLog, "before_step", noting)
+    complete = RunProbe.complete
     line = "backend=allreduce nodes=1 model=resnet18 batch_size=2 steps=6"
-    monkeypatch.setattr(Checker, "after_step", lambda checker, step: complete(checker._recorder))
+    monkeypatch.setattr(RunVerifier, "after_step", lambda checker, step: complete(checker._probe))
     for check in ("none", "auto"):
         train_elsewhere(f"{line} check={check}")
     counts = np.loadtxt(tmp_path / "counts").reshape(2, 6, 2)

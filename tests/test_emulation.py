@@ -10,7 +10,7 @@ from support import LOSSLESS, run_command
 
 from bench.backends import limits
 from bench.backends.limits import best_shares
-from bench.launch import spec
+from bench.launch import prepare as spec
 from bench.launch.emulated import namespaces
 
 MB = 1e6

@@ -31,9 +31,9 @@ from bench import records
 from bench.config.compose import compose
 from bench.errors import BadInput, RunFailure
 from bench.launch import supervision
+from bench.launch.prepare import prepare
 from bench.launch.process_status import STAGES
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.system import scratch
 from bench.system.fork import in_child
 from bench.training import checkpoint
@@ -196,9 +196,9 @@ def test_a_link_that_goes_down_is_named(train, impatient, backend):
 
 @BOTH
 def test_ranks_with_unequal_steps_are_refused_and_do_not_hang(train, backend):
-    def one_step_short(parts):
-        plan = dataclasses.replace(parts.plan, total_steps=9 - parts.wiring.ranks[0])
-        return dataclasses.replace(parts, plan=plan)
+    def one_step_short(spec):
+        plan = dataclasses.replace(spec.plan, total_steps=9 - spec.ranks[0])
+        return dataclasses.replace(spec, plan=plan)
 
     error = train(f"backend={backend} steps=9", inject=one_step_short).record.error
     assert "rank 1's data gives 8 steps and rank 0's 9" in error
@@ -258,7 +258,7 @@ def test_a_loss_that_is_not_finite_is_divergence_and_never_agreement(train, choi
 def test_weights_that_overflow_in_the_last_update_are_divergence(train):
     run = train(
         "optimizer.weight_decay=1e12 steps=1 check=none",
-        inject=lambda parts: dataclasses.replace(parts, rate=lambda step: 1e38),
+        inject=lambda spec: dataclasses.replace(spec, recipe=dataclasses.replace(spec.recipe, lr=1e38)),
     )
     assert run.record.status == "diverged"
 

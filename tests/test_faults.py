@@ -7,7 +7,7 @@ from support import LOSSLESS, LOSSY
 from bench.config.compose import compose
 from bench.errors import Inapplicable
 from bench.faults.catalogue import FAULTS
-from bench.launch.spec import prepare
+from bench.launch.prepare import prepare
 
 # Three ranks, and epochs of three full steps and one of 14 samples, dealt as 8, 6 and none.
 SET_UP = "nodes=3 batch_size=8 dataset.samples=86 epochs=2"
@@ -114,8 +114,8 @@ def test_an_expected_cause_is_a_note_and_hides_no_other(train):
     assert (record.verdict, record.finding) == ("identical", None)
     assert "ranks 0 and 1 drew the same 32 samples" in record.notes[0]
 
-    def both(parts):
-        return FAULTS["divide_twice"].make(None)(FAULTS["same_data"].make(None)(parts))
+    def both(spec):
+        return FAULTS["divide_twice"].inject(FAULTS["same_data"].inject(spec))
 
     assert train("steps=3 expect=duplicate_samples", inject=both).record.finding.cause == "gradient_scale"
 

@@ -14,8 +14,8 @@ from bench.backends.byteps.cuda import find_cuda
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.placement import this_machine
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.records import RECORD, read_record
 
 SHARED = "device=cuda transport=gloo steps=8"

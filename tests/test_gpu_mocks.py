@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import run_command
+from support import engine_of, run_command
 from torch import nn
 
 from bench.backends.byteps import builder, transport
@@ -17,7 +17,7 @@ from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch import placement
 from bench.launch.cluster.membership import detect
-from bench.launch.spec import prepare
+from bench.launch.prepare import prepare
 from bench.system import devices, gpus
 from bench.system.fork import in_child
 from bench.system.gpus import Gpu
@@ -208,7 +208,7 @@ def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream
     monkeypatch.setattr(devices, "pinned_like", lambda tensor: SimpleNamespace(copy_=note("copy")))
     monkeypatch.setattr(transport.ChunkedTransport, "start_sum", lambda *_: note("push")() or done)
     staged = transport.StagedTransport(
-        None, dataclasses.replace(prepare(compose()).parts(0).wiring, server_hosts=(2,))
+        None, dataclasses.replace(prepare(compose()).engine_config, server_hosts=(2,))
     )
     staged.start_sum(
         SimpleNamespace(device=0, copy_=note("back")), "name", SimpleNamespace(wait=note("node"))
@@ -234,6 +234,7 @@ def test_a_timeline_is_as_fine_after_a_day_as_after_a_second():
 
     model, device = nn.Linear(2, 2), InFloat32Milliseconds()
     watch = Stopwatch(model, device, lambda phase: None)
+    watch.setup(engine_of(model))
     watch.begin("backward")
     model(torch.ones(2)).sum().backward()
     watch.end_backward()

@@ -10,7 +10,7 @@ from support import LOSSLESS, LOSSY, ROOT, run_command
 import bench
 from bench.config.compose import compose, sweep
 from bench.errors import BadInput
-from bench.launch.spec import prepare
+from bench.launch.prepare import prepare
 from bench.workloads.objective import Objective
 from bench.workloads.own_models import architecture_of
 

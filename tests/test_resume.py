@@ -17,8 +17,8 @@ from bench.cli.resume import replayed, resumed
 from bench.config.compose import compose
 from bench.config.fields import to_fields
 from bench.config.request import Request
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.launch.worker import weights_sha256
 from bench.training import checkpoint
 
@@ -98,8 +98,8 @@ def test_an_exact_run_resumes_on_another_backend_and_number_of_ranks(train):
 
 
 def test_a_finding_outlives_a_resume(train):
-    def spoil_then_die(parts):
-        return killed_at(7)(at(2, [0, 1], lambda gradients, _: gradients[0].mul_(2))(parts))
+    def spoil_then_die(spec):
+        return killed_at(7)(at(2, [0, 1], lambda gradients, _: gradients[0].mul_(2))(spec))
 
     cut = train("steps=9 checkpoint_every=6", inject=spoil_then_die)
     record = carried_on("steps=9", cut.folder)

@@ -11,9 +11,9 @@ import pytest
 from support import run_command
 
 from bench.config.compose import compose
+from bench.launch.deployment import deploy_locally
+from bench.launch.prepare import prepare
 from bench.launch.recording import closing_record, opening_record
-from bench.launch.spec import prepare
-from bench.launch.topology import site_of
 from bench.records import PHASES, Shift, Status, read_record
 from bench.report import summary
 from bench.report.pair import Pair
@@ -112,8 +112,8 @@ def test_a_step_that_is_slow_once_in_ten_lowers_the_sustained_speed_and_not_the_
 
 def closed(line, steps):
     spec = prepare(compose(line.split()))
-    with site_of(spec) as site:
-        record = opening_record(spec, site, {})
+    with deploy_locally(spec) as deployment:
+        record = opening_record(spec, deployment, {})
     return closing_record(
         spec, record, {"status": Status.OK}, steps.assign(epoch=0, loss=1.0, samples=7, timed=1)
     )

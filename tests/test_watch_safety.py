@@ -47,12 +47,12 @@ UNCHECKED = {
     loops.failure_on_one_rank: dict.fromkeys(
         [
             "interface",
-            "witness.tensors_in",
-            "witness.described",
-            "snapshots.of_step",
-            "fit._read",
-            "fit._fit",
-            "factors.Factors.first_wrong",
+            "watch.probe.tensors_in",
+            "watch.probe.describe_loss",
+            "watch.probe.ScriptProbe.evidence",
+            "watch.fit._read",
+            "watch.fit._fit",
+            "rules.scale.ScaleRule.first_wrong",
         ],
         "failed on rank 1",
     ),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bench.config.compose import compose
 from bench.config.schema import Config
-from bench.launch.spec import prepare
+from bench.launch.prepare import prepare
 from bench.training.recipe import Recipe
 from bench.workloads.models import MODELS
 from bench.workloads.plan import Plan

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from torch import nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
+from bench.backends.engine import EngineConfig
 from bench.backends.manual import ManualReplica, TorchTransport
+from bench.backends.replica import Replica
 from bench.backends.tensors import fill_missing_gradients
 
 
@@ -17,15 +18,15 @@ class AllReduceReplica(ManualReplica):
         for index, parameter in enumerate(self._parameters):
             gradient = parameter.grad
             assert gradient is not None
-            message = gradient.half() if self._wiring.half_precision else gradient
+            message = gradient.half() if self._options.half_precision else gradient
             self._transport.start_sum(message, f"gradient.{index}").wait()
             if message is not gradient:
                 gradient.copy_(message)
-            if self._wiring.average:
-                gradient.div_(self._wiring.world_size)
+            if self._options.average:
+                gradient.div_(self._options.world_size)
         self._drop_unused(used)
 
 
 @contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    yield AllReduceReplica(model, optimizer, wiring, TorchTransport(wiring))
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
+    yield AllReduceReplica(model, optimizer, options, TorchTransport(options))

@@ -14,19 +14,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
+from bench.backends.engine import EngineConfig
 from bench.backends.manual import ManualReplica, Pending, TorchTransport, Transport
+from bench.backends.replica import Replica
 from bench.backends.tensors import fill_missing_gradients
 
 DEFAULT_BUCKET_MB = 4
 
 
 class _Bucket:
-    def __init__(self, name: str, parameters: Sequence[Tensor], wiring: Wiring) -> None:
+    def __init__(self, name: str, parameters: Sequence[Tensor], options: EngineConfig) -> None:
         self.name = name
         self.parameters = parameters
         self.missing = len(parameters)
-        self._wiring = wiring
+        self._options = options
         sizes = [parameter.numel() for parameter in parameters]
         # A tensor that fills a bucket alone travels from where the backward pass left it.
         self._is_lone = len(parameters) == 1 and parameters[0].is_contiguous()
@@ -42,9 +43,9 @@ class _Bucket:
         for parameter, view in zip(self.parameters, self._views, strict=True):
             assert parameter.grad is not None
             # Dividing while copying saves a pass over the bucket.
-            torch.div(parameter.grad, self._wiring.world_size if self._wiring.average else 1, out=view)
+            torch.div(parameter.grad, self._options.world_size if self._options.average else 1, out=view)
             parameter.grad = view
-        self._message = self._flat.half() if self._wiring.half_precision else self._flat
+        self._message = self._flat.half() if self._options.half_precision else self._flat
         return transport.start_sum(self._message, self.name)
 
     def receive(self, pending: Pending) -> None:
@@ -57,11 +58,13 @@ class _Bucket:
 
 
 class BucketedReplica(ManualReplica):
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring, transport: Transport) -> None:
-        super().__init__(model, optimizer, wiring, transport)
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, transport: Transport
+    ) -> None:
+        super().__init__(model, optimizer, options, transport)
         # The backward pass reaches a model's last parameters first.
-        groups = _grouped(self._parameters[::-1], (wiring.bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
-        self._buckets = [_Bucket(f"bucket.{n}", group, wiring) for n, group in enumerate(groups)]
+        groups = _grouped(self._parameters[::-1], (options.bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
+        self._buckets = [_Bucket(f"bucket.{n}", group, options) for n, group in enumerate(groups)]
         self._sent: list[Pending] = []
         self._in_last_pass = False
         # The last bucket is full only when the pass ends, so it needs no hooks.
@@ -102,5 +105,5 @@ def _grouped(parameters: Sequence[Tensor], most_bytes: float) -> list[list[Tenso
 
 
 @contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    yield BucketedReplica(model, optimizer, wiring, TorchTransport(wiring))
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
+    yield BucketedReplica(model, optimizer, options, TorchTransport(options))

@@ -10,8 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Backend, Replica, Wiring
+from bench.backends.adapter import replicated
+from bench.backends.backend import Backend
 from bench.backends.ddp import DdpReplica
+from bench.backends.engine import EngineConfig
+from bench.backends.replica import Replica
 from bench.config.factories import Factory
 
 _PROTOCOL = ("model", "optimizer", "accumulating", "finish_gradients")
@@ -21,13 +24,18 @@ def backend_of(factory: Factory) -> Backend:
     is_hook = factory.key == "backend.hook"
     attach = partial(_attach_hook if is_hook else _attach_class, factory)
     return Backend(
-        attach, traffic=lambda _: 0, wraps_ddp=is_hook, overlaps=is_hook, can_sum=False, plug_in=factory
+        replicated(attach),
+        traffic=lambda _: 0,
+        wraps_ddp=is_hook,
+        overlaps=is_hook,
+        can_sum=False,
+        factory=factory,
     )
 
 
 @contextmanager
 def _attach_class(
-    factory: Factory, model: nn.Module, optimizer: Optimizer, wiring: Wiring
+    factory: Factory, model: nn.Module, optimizer: Optimizer, options: EngineConfig
 ) -> Iterator[Replica]:
     replica = factory(model, optimizer)
     if lacking := [name for name in _PROTOCOL if not hasattr(replica, name)]:
@@ -39,16 +47,16 @@ def _attach_class(
 
 @contextmanager
 def _attach_hook(
-    factory: Factory, model: nn.Module, optimizer: Optimizer, wiring: Wiring
+    factory: Factory, model: nn.Module, optimizer: Optimizer, options: EngineConfig
 ) -> Iterator[Replica]:
-    theirs = factory.imported()
+    users_hook = factory.imported()
 
     # DDP inspects a hook's names and annotations, and refuses those that are postponed.
     def hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        if not isinstance(future := theirs(state, bucket), torch.Future):
+        if not isinstance(future := users_hook(state, bucket), torch.Future):
             raise factory.wrong(future, "a torch.futures.Future of the bucket's mean")
         return future  # type: ignore[return-value]
 
-    replica = DdpReplica(model, optimizer, wiring)
+    replica = DdpReplica(model, optimizer, options)
     replica.model.register_comm_hook(factory.args and dict(factory.args), hook)
     yield replica

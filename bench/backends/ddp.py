@@ -12,7 +12,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
+from bench.backends.engine import EngineConfig
+from bench.backends.replica import Replica
 from bench.backends.tensors import broadcast, hooks_suspended, loss_with_gradients, trainable
 from bench.state.tensors import is_dense
 from bench.system.process_groups import new_group
@@ -48,22 +49,25 @@ def _refused_by_ddp(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class DdpReplica:
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
         known = inspect.signature(DistributedDataParallel).parameters
         sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        options: dict[str, Any] = {sync_buffers: wiring.broadcast_buffers, "bucket_cap_mb": wiring.bucket_mb}
+        settings: dict[str, Any] = {
+            sync_buffers: options.broadcast_buffers,
+            "bucket_cap_mb": options.bucket_mb,
+        }
         self.model = DistributedDataParallel(
             _Joinable(model),
-            process_group=new_group(wiring.transport),
-            find_unused_parameters=wiring.sometimes_unused,
+            process_group=new_group(options.transport),
+            find_unused_parameters=options.find_unused,
             gradient_as_bucket_view=True,
-            init_sync=wiring.broadcast_weights,
-            **options,
+            init_sync=options.broadcast_weights,
+            **settings,
         )
         self.optimizer = optimizer
-        self._wiring = wiring
+        self._options = options
         self._in_step = self._exchanged = False
-        if wiring.broadcast_weights:
+        if options.broadcast_weights:
             self._broadcast(_refused_by_ddp(dict(self.model.module.named_parameters())).values())
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
@@ -80,7 +84,7 @@ class DdpReplica:
 
     def _begin_step(self) -> None:
         """DDP cannot send every buffer, and sends none if the model had none when it was wrapped."""
-        if not self._in_step and self._wiring.broadcast_buffers:
+        if not self._in_step and self._options.broadcast_buffers:
             buffers = dict(self.model.module.named_buffers())
             unsent = _refused_by_ddp(buffers) if self.model.modules_buffers else buffers
             self.model.parameters_to_ignore.update(unsent)
@@ -97,10 +101,10 @@ def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.future
 
 
 @contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    replica = DdpReplica(model, optimizer, wiring)
-    if not wiring.average:
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
+    replica = DdpReplica(model, optimizer, options)
+    if not options.average:
         replica.model.register_comm_hook(replica.model.process_group, _sum_hook)
-    elif wiring.half_precision:
+    elif options.half_precision:
         replica.model.register_comm_hook(replica.model.process_group, fp16_compress_hook)
     yield replica

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Attach, Replica, Wiring
+from bench.backends.engine import EngineConfig
 from bench.backends.fixed_point import mean_from_grid, to_grid
 from bench.backends.manual import ManualReplica, TorchTransport
+from bench.backends.replica import Attach, Replica
 from bench.backends.tensors import loss_with_gradients, trainable
 from bench.state.buffers import Buffers
 
@@ -31,8 +32,10 @@ class _Twin(nn.Module):
 class ExactReplica(ManualReplica):
     """The weights and the buffers are broadcast by torch."""
 
-    def __init__(self, model: nn.Module, wiring: Wiring, twin: _Twin, inner: Replica, terms: int) -> None:
-        super().__init__(model, inner.optimizer, wiring, TorchTransport(wiring))
+    def __init__(
+        self, model: nn.Module, options: EngineConfig, twin: _Twin, inner: Replica, terms: int
+    ) -> None:
+        super().__init__(model, inner.optimizer, options, TorchTransport(options))
         self._inner = inner
         self._terms = terms
         self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -43,7 +46,7 @@ class ExactReplica(ManualReplica):
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
         self._begin_step()
-        before = Buffers.of(self._module, self._wiring.writes_parameters)
+        before = Buffers.of(self._module, self._options.writes_parameters)
         yield
         for name, parameter in self._named.items():
             if parameter.grad is not None:
@@ -52,7 +55,7 @@ class ExactReplica(ManualReplica):
                 parameter.grad = None
         # Only the step's first micro-batch, which is rank 0's at every world size, moves the statistics.
         if self._buffers_after_first is None:
-            self._buffers_after_first = Buffers.of(self._module, self._wiring.writes_parameters)
+            self._buffers_after_first = Buffers.of(self._module, self._options.writes_parameters)
         before.restore(self._module)
 
     def _exchange(self) -> None:
@@ -72,9 +75,9 @@ def exactly(attach: Attach, terms: int) -> Attach:
     """`attach`, for steps of at most `terms` micro-batches."""
 
     @contextmanager
-    def attach_exactly(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
+    def attach_exactly(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
         twin = _Twin(model)
-        with attach(twin, optimizer, replace(wiring, average=False, broadcast_weights=False)) as inner:
-            yield ExactReplica(model, wiring, twin, inner, terms)
+        with attach(twin, optimizer, replace(options, average=False, broadcast_weights=False)) as inner:
+            yield ExactReplica(model, options, twin, inner, terms)
 
     return attach_exactly

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Wiring
+from bench.backends.engine import EngineConfig
 from bench.backends.tensors import broadcast, drop_unused_gradients, trainable
 from bench.state.buffers import named_buffers
 from bench.system.process_groups import new_group
@@ -28,8 +28,8 @@ class Transport(Protocol):
 
 
 class TorchTransport:
-    def __init__(self, wiring: Wiring) -> None:
-        self.group = new_group(wiring.transport)
+    def __init__(self, options: EngineConfig) -> None:
+        self.group = new_group(options.transport)
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         return cast(Pending, dist.all_reduce(tensor, group=self.group, async_op=True))
@@ -39,15 +39,17 @@ class TorchTransport:
 
 
 class ManualReplica(ABC):
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring, transport: Transport) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, transport: Transport
+    ) -> None:
         self.model: Callable[..., Any] = model
         self.optimizer = optimizer
         self._module = model
-        self._wiring = wiring
+        self._options = options
         self._transport = transport
         self._parameters = trainable(model)
         self._in_step = False
-        if wiring.broadcast_weights:
+        if options.broadcast_weights:
             state = [*model.parameters(), *model.buffers()]
             broadcast(state, lambda flat: transport.broadcast(flat, "weights"))
 
@@ -63,7 +65,7 @@ class ManualReplica(ABC):
         self._in_step = False
 
     def _begin_step(self) -> None:
-        if not self._in_step and self._wiring.broadcast_buffers:
+        if not self._in_step and self._options.broadcast_buffers:
             self._broadcast_buffers()
         self._in_step = True
 
@@ -78,7 +80,7 @@ class ManualReplica(ABC):
     def _exchange(self) -> None: ...
 
     def _drop_unused(self, used: Tensor) -> None:
-        if self._wiring.sometimes_unused:
+        if self._options.find_unused:
             used = used.to(self._parameters[0].device)
             self._transport.start_sum(used, "used").wait()
             drop_unused_gradients(self._parameters, used)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
 from bench.backends.ddp import DdpReplica
+from bench.backends.engine import EngineConfig
+from bench.backends.replica import ErrorFeedback, Replica
 from bench.backends.tensors import trainable
 
 # DDP lays its buckets out again after the first step, so this is the earliest that torch allows.
@@ -20,16 +21,16 @@ _EPSILON = 1e-15
 _FAINT = 1e-12
 
 
-class PowerSgdReplica(DdpReplica):
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> None:
-        super().__init__(model, optimizer, wiring)
+class PowerSgdReplica(DdpReplica, ErrorFeedback):
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+        super().__init__(model, optimizer, options)
         self._parameters = trainable(model)
         self._residuals: dict[Tensor, Tensor] = {}
         self._residuals_before: dict[Tensor, Tensor] = {}
-        self._sometimes_unused = wiring.sometimes_unused
+        self._find_unused = options.find_unused
         self._state = PowerSGDState(
             self.model.process_group,
-            wiring.powersgd_rank,
+            options.powersgd_rank,
             FIRST_COMPRESSED_STEP,
             orthogonalization_epsilon=_EPSILON,
         )
@@ -47,7 +48,7 @@ class PowerSgdReplica(DdpReplica):
 
     def finish_gradients(self) -> None:
         super().finish_gradients()
-        if not self._sometimes_unused:
+        if not self._find_unused:
             return
         # The hook spends the residual of a parameter that no rank used, and DDP throws the result away.
         for parameter, residual in self._residuals.items():
@@ -62,11 +63,11 @@ class PowerSgdReplica(DdpReplica):
     def residuals(self) -> list[Tensor | None]:
         return [self._residuals.get(parameter) for parameter in self._parameters]
 
-    def memory(self) -> dict[str, Tensor]:
+    def exchange_state(self) -> dict[str, Tensor]:
         kinds = {"residual": self._state.error_dict, "factor": self._state.q_memory_dict}
-        return {f"{kind}.{bucket}": tensor for kind, own in kinds.items() for bucket, tensor in own.items()}
+        return {f"{kind}.{bucket}": tensor for kind, kept in kinds.items() for bucket, tensor in kept.items()}
 
 
 @contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    yield PowerSgdReplica(model, optimizer, wiring)
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
+    yield PowerSgdReplica(model, optimizer, options)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bench.backends import allreduce, bucketed, custom, ddp, powersgd, serial
-from bench.backends.base import Attach, Backend
+from bench.backends.adapter import replicated
+from bench.backends.backend import Backend
 from bench.backends.byteps import push_pull, wrappers
+from bench.backends.byteps.builder import Build
 from bench.backends.byteps.runtime import BytePS
-from bench.backends.byteps.source import RELEASE, RELEASES
+from bench.backends.replica import Attach
 from bench.config.factories import factory_of
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of
@@ -15,21 +17,25 @@ from bench.errors import BadInput, Inapplicable, not_one_of
 
 def _wrapper(attach: Attach) -> Backend:
     runtime = BytePS(tuned=False)
-    return Backend(attach, runtime, wrappers.traffic, sends_for_each_rank=True, can_sum=False)
+    return Backend(replicated(attach), runtime, wrappers.traffic, sends_for_each_rank=True, can_sum=False)
 
 
 BACKENDS = {
     "serial": Backend(
-        serial.attach, traffic=lambda _: 0, single_process=True, overlaps=False, can_compress=False
+        replicated(serial.attach),
+        traffic=lambda _: 0,
+        single_process=True,
+        overlaps=False,
+        can_compress=False,
     ),
-    "allreduce": Backend(allreduce.attach, overlaps=False),
-    "bucketed": Backend(bucketed.attach),
-    "ddp": Backend(ddp.attach, wraps_ddp=True),
-    "ddp_fp16": Backend(ddp.attach, wraps_ddp=True, can_sum=False),
+    "allreduce": Backend(replicated(allreduce.attach), overlaps=False),
+    "bucketed": Backend(replicated(bucketed.attach)),
+    "ddp": Backend(replicated(ddp.attach), wraps_ddp=True),
+    "ddp_fp16": Backend(replicated(ddp.attach), wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
-        powersgd.attach, wraps_ddp=True, can_sum=False, can_compress=False, keeps_residuals=True
+        replicated(powersgd.attach), wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
     ),
-    "byteps": Backend(push_pull.attach, BytePS(tuned=True), push_pull.traffic),
+    "byteps": Backend(replicated(push_pull.attach), BytePS(tuned=True), push_pull.traffic),
     "byteps_optimizer": _wrapper(wrappers.attach_optimizer),
     "byteps_ddp": _wrapper(wrappers.attach_ddp),
 }
@@ -53,27 +59,11 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
         raise BadInput(f"backend.compression={compression} does not go with {other}. Leave it out.")
     if name == "ddp_fp16" and compression == "none":
         raise BadInput("backend.compression=none does not go with backend=ddp_fp16. Use backend=ddp.")
-    if backend.sends_for_each_rank:
-        return _of_release(config, backend, gpus)
-    if config.backend.release != RELEASE.version:
-        raise BadInput(
-            f"backend.release={config.backend.release} is for BytePS's own wrappers. "
-            "Use backend=byteps_ddp or byteps_optimizer."
-        )
-    return backend
+    return _wrapper_on_gpus(config, backend, gpus) if gpus and backend.sends_for_each_rank else backend
 
 
-def _of_release(config: Config, wrapper: Backend, gpus: Sequence[str]) -> Backend:
-    """On GPUs a wrapper needs BytePS's CUDA build, which sums within a node by NCCL."""
-    runtime = BytePS(tuned=False, cuda=bool(gpus), release=RELEASES[config.backend.release])
-    accumulates = config.samples_per_step > config.batch_size * config.world_size
-    if runtime.release != RELEASE and config.backend.name == "byteps_ddp" and accumulates:
-        raise BadInput(
-            f"backend.release={config.backend.release} has no no_sync(), so byteps_ddp cannot accumulate. "
-            "Use backend=byteps_optimizer."
-        )
-    if not gpus:
-        return replace(wrapper, runtime=runtime)
+def _wrapper_on_gpus(config: Config, wrapper: Backend, gpus: Sequence[str]) -> Backend:
+    """It needs BytePS's CUDA build, which sums within a node by NCCL."""
     each = config.ranks_per_node[0]
     nodes = [gpus[first : first + each] for first in range(0, len(gpus), each)]
     if len(set(config.ranks_per_node)) > 1 or any(len(set(node)) < len(node) for node in nodes):
@@ -81,4 +71,5 @@ def _of_release(config: Config, wrapper: Backend, gpus: Sequence[str]) -> Backen
             f"backend={config.backend.name} needs equal nodes on GPUs, and a GPU for each of a node's ranks. "
             "Use backend=byteps, which needs neither."
         )
+    runtime = BytePS(tuned=False, build=Build(cuda=True))
     return replace(wrapper, runtime=runtime, traffic=len, sends_for_each_rank=False)

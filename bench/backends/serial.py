@@ -10,16 +10,17 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
+from bench.backends.engine import EngineConfig
+from bench.backends.replica import Replica
 from bench.backends.tensors import trainable
 from bench.state.buffers import Buffers
 
 
 class SerialReplica:
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
         self.model = model
         self.optimizer = optimizer
-        self._wiring = wiring
+        self._options = options
         self._parameters = trainable(model)
         self._sums: dict[Tensor, Tensor] = {}
         self._buffers_at_start: Buffers | None = None
@@ -27,8 +28,8 @@ class SerialReplica:
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
-        if self._wiring.world_size > 1 and self._buffers_at_start is None:
-            self._buffers_at_start = Buffers.of(self.model, self._wiring.writes_parameters)
+        if self._options.world_size > 1 and self._buffers_at_start is None:
+            self._buffers_at_start = Buffers.of(self.model, self._options.writes_parameters)
         yield
         if last and self._buffers_at_start is not None:
             self._next_rank(self._buffers_at_start)
@@ -40,12 +41,12 @@ class SerialReplica:
                 self._sums[parameter] = gradient if so_far is None else so_far.add_(gradient)
                 parameter.grad = None
         if self._buffers_of_rank_0 is None:
-            self._buffers_of_rank_0 = Buffers.of(self.model, self._wiring.writes_parameters)
+            self._buffers_of_rank_0 = Buffers.of(self.model, self._options.writes_parameters)
         buffers_at_start.restore(self.model)
 
     def finish_gradients(self) -> None:
         for parameter, total in self._sums.items():
-            parameter.grad = total.div_(self._wiring.world_size) if self._wiring.average else total
+            parameter.grad = total.div_(self._options.world_size) if self._options.average else total
         if self._buffers_of_rank_0 is not None:
             self._buffers_of_rank_0.restore(self.model)
         self._sums = {}
@@ -53,5 +54,5 @@ class SerialReplica:
 
 
 @contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    yield SerialReplica(model, optimizer, wiring)
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
+    yield SerialReplica(model, optimizer, options)

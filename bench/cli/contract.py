@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,10 @@ from bench.config.layout import settled
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure
 from bench.launch.launcher import Launcher
+from bench.launch.prepare import prepare
 from bench.launch.processes import Outbox
-from bench.launch.spec import RunSpec, prepare
-from bench.launch.supervision import run_processes
-from bench.launch.topology import processes_of
-from bench.launch.worker import joined
+from bench.launch.spec import RunSpec
+from bench.launch.worker import process_group
 from bench.studies.outcome import Claim
 from bench.system.collectives import barrier
 
@@ -77,17 +77,16 @@ def contract_claims(config: Config) -> list[Claim]:
     spec, launcher, trouble = prepare(config), Launcher(), None
     seen: dict[tuple[int, str], Any] = {}
     launcher.build(spec)
-    with launcher.venue(spec) as venue:
+    with launcher.deploy(spec) as deployment:
 
-        def work(rank: int, send: Outbox) -> None:
-            with joined(spec, venue.site, rank):
+        def worker(rank: int, send: Outbox) -> None:
+            with process_group(spec, deployment, rank):
                 for clause, value in _exercise(spec, rank):
                     send({(rank, clause): value})
                 barrier()
 
-        processes = processes_of(spec.backend.runtime, venue.site, work, venue.network)
         try:
-            run_processes(processes, venue.site.scratch, config.timeout, seen.update)  # type: ignore[arg-type]
+            deployment.run(worker, deployment.scratch, config.timeout, seen.update)  # type: ignore[arg-type]
         except RunFailure as failure:
             trouble = str(failure).partition(" Its log")[0].partition(" If a step")[0]
     return list(_judged(spec, seen, trouble))
@@ -101,23 +100,25 @@ _START, _BUFFERS, _UPDATE = (
 
 
 def _exercise(spec: RunSpec, process: int) -> Iterator[tuple[str, Any]]:
-    model, parts, first_seen = _Probe(process), spec.parts(process), []
-    wiring = replace(parts.wiring, sometimes_unused=True)
-    with parts.attach(model, torch.optim.SGD(model.parameters(), RATE), wiring) as replica:
-        yield _START, [_value(model.always), _value(model.frozen)]
+    trained = spec.inject(spec.for_process(process))
+    model, first_seen = _Probe(process), []
+    options = replace(trained.engine_config, find_unused=True)
+    with trained.engine(model, partial(torch.optim.SGD, lr=RATE), options) as engine:
+        weights = engine.full_parameters()
+        yield _START, [_value(weights["always"]), _value(weights["frozen"])]
         for case in _CASES:
-            replica.optimizer.zero_grad()
             model.seen.clear()
-            for batches in (case.batches[rank] for rank in wiring.ranks):
+            for batches in (case.batches[rank] for rank in trained.ranks):
                 for number, batch in enumerate(batches, 1):
-                    with replica.accumulating(last=number == len(batches)):
-                        replica.model(*batch).backward()
-            replica.finish_gradients()
-            yield case.clause, [_value(model.always.grad), _value(model.optional.grad)]
+                    with engine.accumulating(last=number == len(batches)):
+                        engine.backward(engine.model(*batch))
+            engine.finish_gradients()
+            yield case.clause, [_value(gradient) for gradient in engine.full_gradients().values()]
             first_seen += model.seen[:1]
-            replica.optimizer.step()
+            engine.step([RATE], clip=None)
+        updated = _value(engine.full_parameters()["always"])
     yield _BUFFERS, first_seen
-    yield _UPDATE, _value(model.always)
+    yield _UPDATE, updated
 
 
 def _value(tensor: Tensor | None) -> Any:

@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from bench.backends.byteps import builder, source, toolchain
 from bench.backends.byteps.cuda import find_cuda
-from bench.backends.registry import backend_for
 from bench.config.compose import compose
 from bench.config.links import Link
 from bench.config.schema import Config
@@ -23,8 +22,8 @@ from bench.launch.cluster import addresses
 from bench.launch.cluster.membership import Membership
 from bench.launch.emulated.network import emulated_network
 from bench.launch.placement import place, this_machine
+from bench.launch.prepare import backend_of, prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.system import environment
 from bench.system.fork import in_child
 from bench.system.scratch import SHARED_MEMORY
@@ -37,7 +36,7 @@ _LONGEST_WAIT = 60
 
 def examine(config: Config, membership: Membership | None, build: bool) -> Exit:
     """A lack is a problem only if a run with `config` would meet it."""
-    backend, on_gpu = backend_for(config), config.device == "cuda"
+    backend, on_gpu = backend_of(config), config.device == "cuda"
     needs_byteps = build or bool(backend.runtime)
     needs_cuda = on_gpu and (build or backend.sends_for_each_rank)
     checks: dict[str, tuple[Callable[[], str], bool]] = {

@@ -4,41 +4,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.backends.base import Backend
-from bench.config.schema import Config
+from bench.backends.registry import backend_for
 from bench.errors import Inapplicable, not_one_of
-from bench.faults import data, exchange
+from bench.faults import data, engines
 from bench.records import Cause
-from bench.training.parts import Parts
-from bench.training.recipe import Recipe
-from bench.workloads.plan import Plan
-from bench.workloads.workload import Workload
+from bench.training.spec import TrainSpec
 
-Injection = Callable[[Parts], Parts]
-
-
-class SetUp(NamedTuple):
-    config: Config
-    backend: Backend
-    workload: Workload
-    plan: Plan
-    recipe: Recipe
+Injection = Callable[[TrainSpec], TrainSpec]
 
 
 class Need(NamedTuple):
-    is_met: Callable[[SetUp], object]
+    is_met: Callable[[TrainSpec], object]
     text: str  # what is needed, and how to get it
 
 
 @dataclass(frozen=True)
 class Fault:
-    cause: Cause | None  # what the checker should name; None for a harmless mistake
-    make: Callable[[SetUp], Injection]
+    cause: Cause | None  # what the verifier should name; None for a harmless mistake
+    inject: Injection
     needs: tuple[Need, ...]
 
 
-def _has_uneven_step(setup: SetUp) -> bool:
-    plan = setup.plan
+def _has_uneven_step(spec: TrainSpec) -> bool:
+    plan = spec.plan
     for step in map(plan.step, {0, min(plan.steps_per_epoch, plan.total_steps) - 1}):
         if (
             sum(len(batch.indices) for batch in step.batches if batch.rank == 0) * plan.world_size
@@ -48,12 +36,13 @@ def _has_uneven_step(setup: SetUp) -> bool:
     return False
 
 
-def _summing(setup: SetUp) -> Injection:
-    if setup.backend.can_sum and setup.config.backend.compression == "none":
-        return exchange.rewired(average=False)
-    if setup.backend.runtime and not setup.backend.can_sum:
-        return exchange.byteps_that_sums
-    return exchange.UndoneMean.inject
+def _sum_not_mean(spec: TrainSpec) -> TrainSpec:
+    backend = backend_for(spec.config)
+    if backend.can_sum and spec.config.backend.compression == "none":
+        return engines.reconfigured(average=False)(spec)
+    if backend.runtime and not backend.can_sum:
+        return engines.byteps_that_sums(spec)
+    return engines.UndoneMean.inject(spec)
 
 
 _RANKS = Need(lambda s: s.plan.world_size > 1, "more than one rank. Use nodes=2")
@@ -61,47 +50,41 @@ _BUSY_RANKS = Need(
     lambda s: s.plan.step(0).batches[-1].rank > 0,
     "a micro-batch for more than one rank. Use nodes=2, and a global_batch and data of two batches or more",
 )
-_EXCHANGE = Need(lambda s: not s.backend.single_process, "a real exchange. Use backend=ddp")
+_EXCHANGE = Need(lambda s: not backend_for(s.config).single_process, "a real exchange. Use backend=ddp")
 _NATIVE = Need(lambda s: s.config.reduction == "native", "a floating-point exchange. Use reduction=native")
 _LOSSLESS = Need(
-    lambda s: s.config.backend.compression == "none" and not s.backend.keeps_residuals,
+    lambda s: s.config.backend.compression == "none" and not backend_for(s.config).error_feedback,
     "a lossless exchange. Use backend=ddp without compression",
 )
 _TWO_STEPS = Need(lambda s: s.plan.total_steps > 1, "a second step. Use steps=2 or more")
 _AN_EXCHANGE = (_RANKS, _EXCHANGE)
 
 
-def _always(inject: Injection) -> Callable[[SetUp], Injection]:
-    return lambda _: inject
-
-
 FAULTS = {
-    "sum_not_mean": Fault(Cause.GRADIENT_SCALE, _summing, (*_AN_EXCHANGE, _NATIVE)),
-    "divide_twice": Fault(Cause.GRADIENT_SCALE, _always(exchange.DivideTwice.inject), _AN_EXCHANGE),
-    "skip_reduce": Fault(Cause.NOT_REDUCED, _always(exchange.SkipReduce.inject), (*_AN_EXCHANGE, _NATIVE)),
-    "dropped_rank": Fault(Cause.MISSING_RANK, _always(exchange.DroppedRank.inject), (_BUSY_RANKS, _EXCHANGE)),
-    "stale_gradient": Fault(
-        Cause.STALE_GRADIENT, _always(exchange.StaleGradient.inject), (_EXCHANGE, _TWO_STEPS)
-    ),
-    "corrupt_elements": Fault(Cause.CORRUPT_GRADIENT, _always(exchange.CorruptElements.inject), (_EXCHANGE,)),
+    "sum_not_mean": Fault(Cause.GRADIENT_SCALE, _sum_not_mean, (*_AN_EXCHANGE, _NATIVE)),
+    "divide_twice": Fault(Cause.GRADIENT_SCALE, engines.DivideTwice.inject, _AN_EXCHANGE),
+    "skip_reduce": Fault(Cause.NOT_REDUCED, engines.SkipReduce.inject, (*_AN_EXCHANGE, _NATIVE)),
+    "dropped_rank": Fault(Cause.MISSING_RANK, engines.DroppedRank.inject, (_BUSY_RANKS, _EXCHANGE)),
+    "stale_gradient": Fault(Cause.STALE_GRADIENT, engines.StaleGradient.inject, (_EXCHANGE, _TWO_STEPS)),
+    "corrupt_elements": Fault(Cause.CORRUPT_GRADIENT, engines.CorruptElements.inject, (_EXCHANGE,)),
     "hidden_fp16": Fault(
         Cause.PRECISION_LOSS,
-        _always(exchange.rewired(half_precision=True)),
+        engines.reconfigured(half_precision=True),
         (*_AN_EXCHANGE, _NATIVE, _LOSSLESS),
     ),
     "mean_of_means": Fault(
         Cause.UNEQUAL_WEIGHTING,
-        _always(data.mean_of_means),
+        data.mean_of_means,
         (Need(_has_uneven_step, "a step whose ranks have unequal samples. Use nodes=2 global_batch=96"),),
     ),
     "clip_before_reduce": Fault(
         Cause.LOCAL_GRADIENT,
-        lambda s: lambda parts: exchange.ClipBeforeReduce.inject(parts, s.recipe.clip),
+        engines.ClipBeforeReduce.inject,
         (*_AN_EXCHANGE, _NATIVE, Need(lambda s: s.recipe.clip, "clipping. Add clip=0.1")),
     ),
     "no_broadcast": Fault(
         Cause.REPLICAS_DIFFER,
-        _always(exchange.rewired(broadcast_weights=False)),
+        engines.reconfigured(broadcast_weights=False),
         (
             Need(lambda s: not s.workload.timeline, "random weights. Use model=convnet paced=false"),
             *_AN_EXCHANGE,
@@ -113,7 +96,7 @@ FAULTS = {
     ),
     "unsynced_buffers": Fault(
         Cause.BUFFERS_DIFFER,
-        _always(exchange.rewired(broadcast_buffers=False)),
+        engines.reconfigured(broadcast_buffers=False),
         (
             _BUSY_RANKS,
             _EXCHANGE,
@@ -121,10 +104,10 @@ FAULTS = {
             Need(lambda s: s.workload.architecture.batch_norm, "batch norm. Use model=branchnet or resnet18"),
         ),
     ),
-    "same_data": Fault(Cause.DUPLICATE_SAMPLES, _always(data.same_data), (_BUSY_RANKS,)),
+    "same_data": Fault(Cause.DUPLICATE_SAMPLES, data.same_data, (_BUSY_RANKS,)),
     "padded_sampler": Fault(
         Cause.DUPLICATE_SAMPLES,
-        _always(data.padded_sampler),
+        data.padded_sampler,
         (
             Need(
                 lambda s: s.plan.samples_per_epoch % s.plan.world_size and not s.config.drop_last,
@@ -135,7 +118,7 @@ FAULTS = {
     ),
     "no_set_epoch": Fault(
         Cause.ORDER_REPEATS,
-        _always(data.no_set_epoch),
+        data.no_set_epoch,
         (
             Need(lambda s: s.plan.total_steps > s.plan.steps_per_epoch, "a second epoch. Use epochs=2 alone"),
             Need(lambda s: s.config.shuffle, "shuffling. Use shuffle=true"),
@@ -143,12 +126,12 @@ FAULTS = {
     ),
     "same_dropout": Fault(
         Cause.SHARED_RANDOMNESS,
-        _always(data.same_dropout),
+        data.same_dropout,
         (_BUSY_RANKS, Need(lambda s: s.workload.architecture.dropout, "dropout. Use model=convnet")),
     ),
     "scheduler_per_rank": Fault(
         Cause.LEARNING_RATE,
-        _always(data.scheduler_per_rank),
+        data.scheduler_per_rank,
         (
             _RANKS,
             _TWO_STEPS,
@@ -157,7 +140,7 @@ FAULTS = {
     ),
     "zero_for_unused": Fault(
         Cause.OPTIMIZER_UPDATE,
-        _always(exchange.ZeroForUnused.inject),
+        engines.ZeroForUnused.inject,
         (
             Need(
                 lambda s: s.workload.architecture.sometimes_unused, "unused parameters. Use model=branchnet"
@@ -165,17 +148,17 @@ FAULTS = {
             Need(lambda s: s.recipe.moves_on_zero_gradient, "decay. Add optimizer.weight_decay=0.01"),
         ),
     ),
-    "double_reduce": Fault(None, _always(exchange.DoubleReduce.inject), (*_AN_EXCHANGE, _NATIVE, _LOSSLESS)),
+    "double_reduce": Fault(None, engines.DoubleReduce.inject, (*_AN_EXCHANGE, _NATIVE, _LOSSLESS)),
 }
 
 
-def injection(config: Config, backend: Backend, workload: Workload, plan: Plan, recipe: Recipe) -> Injection:
-    if config.fault == "none":
-        return lambda parts: parts
-    if config.fault not in FAULTS:
-        raise not_one_of("fault", config.fault, ["none", *FAULTS])
-    fault, setup = FAULTS[config.fault], SetUp(config, backend, workload, plan, recipe)
-    for need in fault.needs:
-        if not need.is_met(setup):
-            raise Inapplicable(f"fault={config.fault} cannot act here: it needs {need.text}.")
-    return fault.make(setup)
+def injection(spec: TrainSpec) -> Injection:
+    name = spec.config.fault
+    if name == "none":
+        return lambda spec: spec
+    if name not in FAULTS:
+        raise not_one_of("fault", name, ["none", *FAULTS])
+    for need in FAULTS[name].needs:
+        if not need.is_met(spec):
+            raise Inapplicable(f"fault={name} cannot act here: it needs {need.text}.")
+    return FAULTS[name].inject

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bench.training.parts import Parts
+from bench.training.spec import TrainSpec
 from bench.workloads.plan import Indices, Plan, SampleSource, Slot, Step
 
 
@@ -26,8 +26,8 @@ class _NoSampler(_Source):
     def indices(self, slot: Slot) -> Indices:
         plan = self.plan
         rounds_a_step = -(-plan.samples_per_step // (plan.batch_size * plan.world_size))
-        own_batches = slot.step % plan.steps_per_epoch * rounds_a_step + slot.position // plan.world_size
-        return self.right.indices(slot._replace(start=own_batches * plan.batch_size))
+        batches_before = slot.step % plan.steps_per_epoch * rounds_a_step + slot.position // plan.world_size
+        return self.right.indices(slot._replace(start=batches_before * plan.batch_size))
 
 
 class _Padded(_Source):
@@ -53,37 +53,44 @@ class _MeanOfMeans(Plan):
 
     def step(self, index: int) -> Step:
         step = super().step(index)
-        own = np.bincount([b.rank for b in step.batches], [len(b.indices) for b in step.batches]).astype(int)
-        weights = (len(b.indices) * self.divisor / (self.world_size * int(own[b.rank])) for b in step.batches)
+        by_rank = np.bincount([b.rank for b in step.batches], [len(b.indices) for b in step.batches]).astype(
+            int
+        )
+        weights = (
+            len(b.indices) * self.divisor / (self.world_size * int(by_rank[b.rank])) for b in step.batches
+        )
         batches = (replace(batch, weight=weight) for batch, weight in zip(step.batches, weights, strict=True))
         return replace(step, batches=tuple(batches))
 
 
-def _drawing_from(source: type[_Source], parts: Parts, extra_samples: int = 0) -> Parts:
-    plan = parts.plan
+def _drawing_from(source: type[_Source], spec: TrainSpec, extra_samples: int = 0) -> TrainSpec:
+    plan = spec.plan
     samples = plan.samples_per_epoch + extra_samples
-    return replace(parts, plan=replace(plan, source=source(plan.source, plan), samples_per_epoch=samples))
+    return replace(spec, plan=replace(plan, source=source(plan.source, plan), samples_per_epoch=samples))
 
 
-def same_data(parts: Parts) -> Parts:
-    return _drawing_from(_NoSampler, parts)
+def same_data(spec: TrainSpec) -> TrainSpec:
+    return _drawing_from(_NoSampler, spec)
 
 
-def padded_sampler(parts: Parts) -> Parts:
-    return _drawing_from(_Padded, parts, -parts.plan.samples_per_epoch % parts.plan.world_size)
+def padded_sampler(spec: TrainSpec) -> TrainSpec:
+    return _drawing_from(_Padded, spec, -spec.plan.samples_per_epoch % spec.plan.world_size)
 
 
-def no_set_epoch(parts: Parts) -> Parts:
-    return _drawing_from(_NoSetEpoch, parts)
+def no_set_epoch(spec: TrainSpec) -> TrainSpec:
+    return _drawing_from(_NoSetEpoch, spec)
 
 
-def same_dropout(parts: Parts) -> Parts:
-    return _drawing_from(_OneSeed, parts)
+def same_dropout(spec: TrainSpec) -> TrainSpec:
+    return _drawing_from(_OneSeed, spec)
 
 
-def mean_of_means(parts: Parts) -> Parts:
-    return replace(parts, plan=_MeanOfMeans(**vars(parts.plan)))
+def mean_of_means(spec: TrainSpec) -> TrainSpec:
+    return replace(spec, plan=_MeanOfMeans(**vars(spec.plan)))
 
 
-def scheduler_per_rank(parts: Parts) -> Parts:
-    return replace(parts, rate=lambda step: parts.rate(step * parts.plan.world_size))
+def scheduler_per_rank(spec: TrainSpec) -> TrainSpec:
+    def progress(step: int) -> float:
+        return spec.recipe.progress(step * spec.plan.world_size)
+
+    return replace(spec, recipe=replace(spec.recipe, progress=progress))

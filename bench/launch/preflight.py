@@ -1,4 +1,4 @@
-"""Code that is not ours is tried in a child, so that a mistake in it is bad input and no failed run."""
+"""Code that is not ours first runs in a child, so that a mistake in it is bad input and no failed run."""
 
 import os
 import re
@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.backends import ddp
-from bench.backends.base import Attach, Backend, Wiring
+from bench.backends.adapter import replicated
+from bench.backends.backend import Backend
+from bench.backends.engine import EngineConfig, EngineFactory
 from bench.backends.tensors import trainable
 from bench.config.factories import blaming, factory_of, kind_of
 from bench.config.schema import PLUGGABLE, Config
@@ -27,7 +29,7 @@ from bench.system.fork import in_child
 from bench.system.gpus import visible_gpus
 from bench.training.recipe import Recipe
 from bench.verify.fingerprints import fingerprints
-from bench.verify.model_copy import ModelCopy
+from bench.verify.replay.model_copy import ModelCopy
 from bench.workloads.plan import MicroBatch
 from bench.workloads.workload import Workload
 
@@ -57,10 +59,10 @@ def preflight(
 
     def trial(workload: Workload) -> tuple[dict[str, Any], tuple[str, ...], dict[str, str | None]]:
         take_device(config, workload, gpu)
-        trial = _Trial(config, workload, backend, recipe, batch)
+        trial = _Preflight(config, workload, backend, recipe, batch)
         return trial.traits(), trial.workload.objective.keywords, {f.key: f.sha256() for f in factories}
 
-    if not (workload.is_foreign or backend.plug_in):
+    if not (workload.is_foreign or backend.factory):
         return workload, {}
     found = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
     factories = [factory for factory in found if factory]
@@ -81,7 +83,7 @@ def preflight(
 
 
 @dataclass
-class _Trial:
+class _Preflight:
     config: Config
     workload: Workload
     backend: Backend
@@ -98,6 +100,7 @@ class _Trial:
         with blaming(f"{self._name} cannot be built", "Mend that, or model.args"):
             self._model = self.workload.build_model(config.seed)
         _refuse_odd_parameters(self._name, self._model)
+        self._parameters = list(self._model.parameters())
         objective = self.workload.objective.suited_to(self._model, self.workload.load(self.batch))
         self.workload = replace(self.workload, objective=objective)
         self._draws = self._writes = False
@@ -167,7 +170,7 @@ class _Trial:
         buffers, snapshot = Buffers.of(self._model), attributes.snapshot()
 
         def gradient(change: Callable[[], None] = lambda: None) -> object:
-            with copy.with_the_models_weights():
+            with copy.with_weights(self._parameters):
                 copy.load(buffers, snapshot)
                 change()
                 try:
@@ -266,9 +269,9 @@ class _Trial:
             )
         if backend.wraps_ddp and is_attached_to_it and self.workload.architecture.from_factory:
             self._try_ddp()
-        if backend.plug_in:
-            with blaming(f"{backend.plug_in} failed on one rank", "Mend that"):
-                self._steps_under(backend.attach, self._model, self.workload.architecture.sometimes_unused)
+        if backend.factory:
+            with blaming(f"{backend.factory} failed on one rank", "Mend that"):
+                self._steps_under(backend.engine, self._model, self.workload.architecture.sometimes_unused)
 
     def _try_ddp(self) -> None:
         def failure(find_unused: bool) -> str | None:
@@ -278,7 +281,7 @@ class _Trial:
                 else self._model
             )
             try:
-                self._steps_under(ddp.attach, model, find_unused)
+                self._steps_under(replicated(ddp.attach), model, find_unused)
             except RuntimeError as error:
                 return format_error(error).removeprefix("RuntimeError: ").partition(". ")[0]
             return None
@@ -295,16 +298,16 @@ class _Trial:
             fix = "It leaves parameters unused. Use model.find_unused=true"
         raise BadInput(f"{self._name} trains by itself, but not under torch's DDP ({said}). {fix}.")
 
-    def _steps_under(self, attach: Attach, model: nn.Module, sometimes_unused: bool) -> None:
+    def _steps_under(self, make_engine: EngineFactory, model: nn.Module, find_unused: bool) -> None:
         if not dist.is_initialized():
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        wiring = Wiring(range(1), (1,), sometimes_unused=sometimes_unused)
-        with attach(model, torch.optim.SGD(trainable(model), 0), wiring) as replica:
+        options = EngineConfig(range(1), (1,), find_unused=find_unused)
+        with make_engine(model, partial(torch.optim.SGD, lr=0), options) as engine:
             for _ in range(2):  # DDP complains of a step only in the next
-                with replica.accumulating(last=True):
-                    self._backward(replica.model)
-                replica.finish_gradients()
+                with engine.accumulating(last=True):
+                    self._backward(engine.model)
+                engine.finish_gradients()
                 model.zero_grad()
 
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from bench.backends.base import Site
 from bench.config.fields import to_fields
 from bench.errors import BadInput, listed
 from bench.faults.catalogue import FAULTS
+from bench.launch.deployment import Deployment
 from bench.launch.spec import RunSpec
-from bench.launch.topology import processes_of
 from bench.records import Record, Resumption, Status, Verdict
 from bench.records.privacy import anonymous
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
@@ -26,11 +25,10 @@ _MOST_SHARE_OF_PACE = 1.1
 _BEFORE_RESUMING = "Before it was resumed"
 
 
-def opening_record(spec: RunSpec, site: Site, built: dict[str, Any]) -> Record:
+def opening_record(spec: RunSpec, deployment: Deployment, built: dict[str, Any]) -> Record:
     config, data, placement = spec.config, spec.workload.data, spec.placement
     busy, cores = placement.crowding(0 if spec.workload.timeline else config.threads)
     machines = len({machine.id for machine in placement.machines})
-    worker = processes_of(spec.backend.runtime, site, lambda rank, send: None)[-1]
     facts = {
         "launcher": placement.launcher,
         "machines": machines,
@@ -51,7 +49,9 @@ def opening_record(spec: RunSpec, site: Site, built: dict[str, Any]) -> Record:
             "test": len(data.test),
             "classes": data.classes,
         },
-        "settings": environment.settings({**os.environ, **worker.environment}),
+        "settings": environment.settings(
+            {**os.environ, **deployment.environment(len(spec.worker_hosts) - 1)}
+        ),
         "byteps": None,
         "code": dict(spec.code),
     }
@@ -99,7 +99,7 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
     notes = [note for note in before.notes if note.startswith(_BEFORE_RESUMING)]
     others = [key for key in ("torch", "cpu", "device") if then[key] != now[key]]
     others += [
-        f"version of {key}" for key, own in then.get("code", {}).items() if own != now["code"].get(key)
+        f"version of {key}" for key, sha in then.get("code", {}).items() if sha != now["code"].get(key)
     ]
     if step and others:
         notes.append(
@@ -114,8 +114,8 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
     )
 
 
-def closing_record(spec: RunSpec, record: Record, learned: dict[str, Any], steps: pd.DataFrame) -> Record:
-    fields: dict[str, Any] = learned | {"steps": len(steps)}
+def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps: pd.DataFrame) -> Record:
+    fields: dict[str, Any] = updates | {"steps": len(steps)}
     if len(steps) and not spec.workload.timeline:
         last = steps[steps["epoch"] == steps["epoch"].iloc[-1]]
         loss = float((last["loss"] * last["samples"]).sum(skipna=False) / last["samples"].sum())
@@ -139,7 +139,7 @@ def closing_record(spec: RunSpec, record: Record, learned: dict[str, Any], steps
         fields["verdict"] = Verdict.UNCHECKED
     closed = dataclasses.replace(record, **fields)
     shortfalls = list(_shortfalls(spec, closed))
-    notes = [*learned.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
+    notes = [*updates.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
     return dataclasses.replace(closed, notes=notes, emulation_fell_short=bool(shortfalls))
 
 
@@ -173,8 +173,7 @@ def _shortfalls(spec: RunSpec, record: Record) -> Iterator[str]:
     is_steady = not (spec.pace_changes or spec.config.adaptive_batch)
     if spec.config.paced and spec.workload.timeline and record.phases and is_steady:
         timeline = spec.workload.timeline
-        played = spec.ranks_of(0)
-        samples = sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(played))
+        samples = sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(spec.ranks))
         took = record.phases["forward"]["p50"] + record.phases["backward"]["p50"]
         if (share := took / (timeline.seconds * samples / timeline.samples)) > _MOST_SHARE_OF_PACE:
             yield (

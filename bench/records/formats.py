@@ -54,14 +54,26 @@ def _sweep_configs(sweep: Json) -> list[Json]:
     return [config for run in sweep["runs"] for config in (run["config"], run.get(TEMPLATES, {}))]
 
 
-def _add_encoded_tensors(header: Json) -> Json:
-    """Format 1 held only the types that safetensors has."""
+def _checkpoint_1_to_2(header: Json) -> Json:
+    """Format 1 held only the types that safetensors has, and the verifier's state had no ledger."""
+    if checker := header["states"].pop("checker", None):
+        notes = {
+            old["cause"]: f"Expected, {old['cause']}: {old['message']}" for old in checker.pop("expected")
+        }
+        waived = checker.pop("waived")
+        if (step := checker.pop("overflowed_at")) is not None:
+            notes["overflow"] = (
+                f"The gradients overflowed at step {step}, and nothing after it could be checked."
+            )
+            waived = ["weights", "buffers", "data", "local gradient", "exchange", "update"]
+        ledger = {"finding": checker.pop("finding"), "waived": waived, "notes_by_topic": notes}
+        header["states"]["verifier"] = {"ledger": ledger, "errors": checker.pop("tally")} | checker
     return header | {"tensors": {}}
 
 
 RUN_FORMAT = Format(configs=_run_configs)
 SWEEP_FORMAT = Format(configs=_sweep_configs)
-CHECKPOINT_FORMAT = Format([_add_encoded_tensors])
+CHECKPOINT_FORMAT = Format([_checkpoint_1_to_2])
 CALIBRATION_FORMAT = Format()
 
 

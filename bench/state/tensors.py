@@ -75,3 +75,9 @@ def deep_copy(value: T, memo: dict[int, Any]) -> T:
     """`copy.deepcopy`, which by itself refuses a tensor that has a graph."""
     with _Detaching():
         return copy.deepcopy(value, memo)
+
+
+def gradient_hook_keys(parameters: Iterable[Tensor]) -> set[int]:
+    """The ids of their hooks of both kinds."""
+    tables = (table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
+    return {key for table in tables for key in table or ()}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.backends.byteps.source import FAULTY
 from bench.records import Cause
 from bench.report.plots import DASHES, figure_at
 from bench.report.runs import Run
 from bench.report.summary import remarks, shown, trained_on
 from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.plugins.summing_byteps import RELEASE as FAULTY
 
 # The mean loss by epoch of the report's all-reduce arm, on GPUs.
 PUBLISHED = pd.Series({0: 0.970, 1: 0.444, 2: 0.362, 3: 0.306, 7: 0.228, 15: 0.168})

@@ -1,14 +1,14 @@
 """Bookkeeping between a run's processes, on a gloo group that no backend uses.
 
-It is JSON and plain tensors: nothing that arrives is unpickled.
+It is MessagePack and plain tensors: nothing that arrives is unpickled.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,16 +41,20 @@ def broadcast_from_rank0(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def all_gather_json(value: Any) -> list[Any]:
-    """Every process's value, on every process."""
-    encoded = json.dumps(value, separators=(",", ":")).encode()
+def encode(value: object) -> bytes:
+    return msgspec.msgpack.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
+
+
+def all_gather_object(value: object, kind: Any = Any) -> list[Any]:
+    """Every process's value, on every process, decoded as that type."""
+    encoded = encode(value)
     # Most values fit in the first message, with their length.
     head = len(encoded).to_bytes(8) + encoded[:_FIRST_BYTES].ljust(_FIRST_BYTES)
     heads = _gather_bytes(head)
-    sizes, texts = [int.from_bytes(head[:8]) for head in heads], [head[8:] for head in heads]
+    sizes, bodies = [int.from_bytes(head[:8]) for head in heads], [head[8:] for head in heads]
     if (rest := max(sizes) - _FIRST_BYTES) > 0:
-        texts = list(map(bytes.__add__, texts, _gather_bytes(encoded[_FIRST_BYTES:].ljust(rest))))
-    return [json.loads(text[:size]) for text, size in zip(texts, sizes, strict=True)]
+        bodies = list(map(bytes.__add__, bodies, _gather_bytes(encoded[_FIRST_BYTES:].ljust(rest))))
+    return [msgspec.msgpack.decode(body[:size], type=kind) for body, size in zip(bodies, sizes, strict=True)]
 
 
 def _gather_bytes(content: bytes) -> list[bytes]:

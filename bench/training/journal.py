@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from bench.records import PHASES, StepRow
-from bench.system.collectives import all_gather_json
+from bench.system.collectives import all_gather_object
 from bench.training.stopwatch import WARM_UP_STEPS, Stopwatch
 from bench.workloads.plan import Plan, Step
 
@@ -30,13 +30,13 @@ def _cpu_wait() -> float | None:
 
 
 class Journal:
-    def __init__(self, plan: Plan, stopwatch: Stopwatch) -> None:
-        self.stopwatch = stopwatch
+    def __init__(self, plan: Plan, stopwatch: Stopwatch, on_rows: Callable[[list[StepRow]], None]) -> None:
+        self._stopwatch = stopwatch
         self.diverged = False
-        self.listeners: list[Callable[[list[StepRow]], None]] = []
+        self._on_rows = on_rows
         self._plan = plan
         self._rows: list[dict[str, Any]] = []
-        self._own: list[tuple[Losses, Callable[[], list[float]], float | None]] = []
+        self._local: list[tuple[Losses, Callable[[], list[float]], float | None]] = []
         self._cpu_wait = _cpu_wait()
         self._window = 1
 
@@ -52,7 +52,7 @@ class Journal:
         self._rows.append(known | {"timed": int(timed), "checked": int(checked)})
         before, self._cpu_wait = self._cpu_wait, _cpu_wait()
         waited = None if before is None or self._cpu_wait is None else self._cpu_wait - before
-        self._own.append((losses, self.stopwatch.finish(step.index), waited))
+        self._local.append((losses, self._stopwatch.finish(step.index), waited))
         if len(self._rows) >= self._window or step.place.ends_run:
             self.flush()
 
@@ -61,15 +61,15 @@ class Journal:
         if not self._rows:
             return
         rows = []
-        read = [([float(mean) * n for mean, n in own], laps(), wait) for own, laps, wait in self._own]
-        for known, *ranks in zip(self._rows, *all_gather_json(read), strict=True):
+        read = [([float(mean) * n for mean, n in losses], laps(), wait) for losses, laps, wait in self._local]
+        for known, *ranks in zip(self._rows, *all_gather_object(read), strict=True):
             losses = [loss for loss_sums, *_ in ranks for loss in loss_sums]
             self.diverged = not all(map(math.isfinite, losses))
             phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds, _ in ranks]
-            compute = [sum(own.values()) - own["exchange"] for own in phases]
+            compute = [sum(laps.values()) - laps["exchange"] for laps in phases]
             # A rank with fewer micro-batches is not quicker.
             most = max(len(loss_sums) for loss_sums, *_ in ranks)
-            slowest, seconds = compute.index(max(compute)), max(sum(own.values()) for own in phases)
+            slowest, seconds = compute.index(max(compute)), max(sum(laps.values()) for laps in phases)
             waited = ranks[slowest][2]
             rows.append(
                 StepRow(
@@ -80,7 +80,7 @@ class Journal:
                     **phases[slowest],
                     slowest_rank=slowest,
                     least_compute=min(
-                        own for own, (done, *_) in zip(compute, ranks, strict=True) if len(done) == most
+                        spent for spent, (done, *_) in zip(compute, ranks, strict=True) if len(done) == most
                     ),
                     cpu_wait=seconds if waited is None else waited,  # unknown, so it may be the whole step
                 )
@@ -90,6 +90,5 @@ class Journal:
         # Every rank has the same times, and so chooses the same step for the next gather.
         steps = int(_SECONDS_BETWEEN_GATHERS * len(rows) / sum(row.seconds for row in rows))
         self._window = max(1, min(steps, _MOST_STEPS_BETWEEN_GATHERS))
-        self._rows, self._own = [], []
-        for listener in self.listeners:
-            listener(rows)
+        self._rows, self._local = [], []
+        self._on_rows(rows)

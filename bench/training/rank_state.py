@@ -10,7 +10,7 @@ from torch import nn
 from bench.errors import RunFailure, listed
 from bench.state.attributes import Changes, Snapshot, lost_in
 from bench.state.buffers import Layout, lay_out, layout_of
-from bench.system.collectives import all_gather_json, broadcast_bytes
+from bench.system.collectives import all_gather_object, broadcast_bytes
 from bench.training.callback import Callback
 from bench.workloads.plan import MicroBatch, Step
 from bench.workloads.workload import Workload
@@ -27,6 +27,7 @@ class RankState(Callback):
         self.attributes = workload.attributes_of(model)
         self._model = model
         self._is_fixed = not workload.may_keep_state
+        self.checkpoint_key = None if self._is_fixed else "attributes"
         self._ranks = ranks
         self._exact = exact
         self._trainable = _trainable(model)
@@ -75,12 +76,13 @@ class RankState(Callback):
             self.attributes.restore(self._after_first)
         self._load(self._ranks[0])
 
-    def state(self) -> list[Any]:
+    def state_dict(self) -> list[Any]:
         """Collective."""
         played = [self.attributes.changes(snapshot) for snapshot in self.by_rank().values()]
-        return [changes for process in all_gather_json(played) for changes in process]
+        # As JSON, since a generator's state has integers beyond 64 bits.
+        return [changes for text in all_gather_object(json.dumps(played)) for changes in json.loads(text)]
 
-    def restore(self, state: list[Any]) -> None:
+    def load_state_dict(self, state: list[Any]) -> None:
         for rank in reversed(self._ranks):
             changes = state[rank % len(state)]
             if isinstance(changes, list):  # checkpoint format 1: each module's plain numbers, in order

@@ -2,66 +2,65 @@
 
 import csv
 import math
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from bench.records import SAMPLES, Reading, StepRow, write_atomically
 from bench.system.collectives import barrier
 from bench.training.callback import Callback
-from bench.training.journal import Journal
-from bench.workloads.plan import Plan, Step
+from bench.training.trainer import Trainer
+from bench.workloads.plan import Step
 
 
-class Tester(Callback):
-    def __init__(
-        self,
-        plan: Plan,
-        every: float,
-        journal: Journal,
-        accuracies: Callable[[], tuple[float, float]],
-        report: Callable[[list[Reading]], None],
-    ) -> None:
-        """`every` is in epochs. `accuracies` gives the training and the test accuracy."""
-        self._plan = plan
+class Evaluator(Callback):
+    checkpoint_key = "readings"
+
+    def __init__(self, trainer: Trainer, every: float) -> None:
+        """`every` is in epochs."""
+        self._trainer = trainer
         self._every = every
-        self._journal = journal
-        self._accuracies = accuracies
-        self._report = report
         self._readings: list[Reading] = []
         self._since = dict.fromkeys(("seconds", "samples", "loss"), 0.0)
-        journal.listeners.append(self._see)
 
     def after_step(self, step: Step) -> None:
-        place, whole = step.place, self._plan.samples_per_epoch
+        place, whole = step.place, self._trainer.spec.plan.samples_per_epoch
         before = place.epoch + place.start / whole
         after = place.epoch + (1 if place.ends_epoch else (place.start + place.samples) / whole)
         if self._intervals_in(after) == self._intervals_in(before) and not place.ends_run:
             return
-        self._journal.flush()
-        if self._journal.diverged:
+        self._trainer.journal.flush()
+        if self._trainer.journal.diverged:
             return
         since, self._since = self._since, dict.fromkeys(self._since, 0.0)
+        model = self._trainer.engine.full_model()
         if dist.get_rank() == 0:
             seconds = since["seconds"] + (self._readings[-1].seconds if self._readings else 0)
             loss, speed = since["loss"] / since["samples"], since["samples"] / since["seconds"]
-            self._readings.append(Reading(step.index + 1, after, seconds, loss, speed, *self._accuracies()))
-            self._report(self._readings)
+            accuracies = self._accuracy(model, test=False), self._accuracy(model, test=True)
+            self._readings.append(Reading(step.index + 1, after, seconds, loss, speed, *accuracies))
+            self._trainer.record(readings=self._readings)
         barrier()  # so that no rank times its wait for the test
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"readings": [vars(reading) for reading in self._readings], "since": self._since}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._readings, self._since = [Reading(**fields) for fields in state["readings"]], state["since"]
-        self._report(self._readings)
+        self._trainer.record(readings=self._readings)
+
+    def _accuracy(self, model: nn.Module, test: bool) -> float:
+        """On as many samples as the test set has."""
+        workload = self._trainer.spec.workload
+        samples = min(len(workload.data.test), len(workload.data.test if test else workload.data.train))
+        return workload.accuracy(model, samples, test, self._trainer.reporter) or 0.0
 
     def _intervals_in(self, epochs: float) -> int:
         return math.floor(epochs / self._every + 1e-9)
 
-    def _see(self, rows: Sequence[StepRow]) -> None:
+    def on_rows(self, rows: Sequence[StepRow]) -> None:
         for row in rows:
             self._since["seconds"] += row.seconds
             self._since["samples"] += row.samples
@@ -69,10 +68,10 @@ class Tester(Callback):
 
 
 class SampleLog(Callback):
-    """The plan's samples, which the checker holds against what each rank drew."""
+    """The plan's samples, which the verifier holds against what each rank drew."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._path = folder / SAMPLES
+    def __init__(self, trainer: Trainer) -> None:
+        self._path, first_step = trainer.folder / SAMPLES, trainer.spec.plan.first_step
         lines = self._path.read_text().splitlines(keepends=True)[1:] if self._path.exists() else []
         kept = (line for line in lines if line.endswith("\n") and int(line.partition(",")[0]) < first_step)
         write_atomically(self._path, "".join(["step,epoch,rank,seed,samples\n", *kept]).encode())

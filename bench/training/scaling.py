@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.training.norms import Norms, Vector
+from bench.state.norms import Norms, Vector
 from bench.training.recipe import Recipe
 from bench.workloads.plan import Plan
 
@@ -41,10 +41,10 @@ class Scaling:
             self._progress = self._progress + advance
         return [float(factor) for factor in scale]
 
-    def state(self) -> Any:
+    def state_dict(self) -> Any:
         return [vector.tolist() for vector in (self._of_each, self._of_mean, self._progress)]
 
-    def restore(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self._of_each, self._of_mean, self._progress = map(np.array, state)
 
     def _ratio(self, norms: Norms) -> Vector:

@@ -1,7 +1,6 @@
 """The gradients' statistics, gathered once for AdaScale, LENA and the noise scale alike."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bench.backends.engine import Engine
+from bench.state.norms import Norms, inner, squared_norm
 from bench.system.collectives import all_reduce
-from bench.training.callback import Callback
-from bench.training.norms import Norms, inner, squared_norm
+from bench.training.callback import GradientStatistics
 from bench.workloads.plan import MicroBatch, Step
 
 # What is left of an estimate after one more micro-batch.
@@ -41,13 +41,14 @@ class NoiseScale:
         return variance / max(self.signal, variance / LARGEST_NOISE_SCALE) if variance else 0.0
 
 
-class Statistics(Callback):
+class Statistics(GradientStatistics):
     """Hooks take each micro-batch's norms as its gradients appear, and one small all-reduce shares them."""
 
-    def __init__(self, parameters: Sequence[Tensor], pairs: bool) -> None:
+    checkpoint_key = "statistics"
+
+    def __init__(self, pairs: bool) -> None:
         """With `pairs`, steps of one micro-batch are compared two by two, at the cost of a copy."""
         self.noise = NoiseScale()
-        self._parameters = parameters
         self._pairs = pairs
         self._batch: MicroBatch | None = None
         self._squares: list[tuple[MicroBatch, int, Tensor]] = []
@@ -57,8 +58,11 @@ class Statistics(Callback):
         self._kept_weight = 1.0
         self._in_pair: set[int] = set()
         self._overlaps: list[Tensor] = []
-        for index, parameter in enumerate(parameters):
-            parameter.register_hook(partial(self._see, index))
+
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
+        for index, name in enumerate(engine.full_gradients()):
+            engine.register_gradient_hook(name, partial(self._see, index))
 
     @property
     def noise_scale(self) -> float | None:
@@ -77,13 +81,12 @@ class Statistics(Callback):
 
     def measure(self, step: Step) -> Norms:
         """Collective, after the exchange. Every rank gets the same bits, however the step was dealt."""
-        count = len(step.batches)
+        count, gradients = len(step.batches), self._engine.full_gradients().values()
         # A row for each micro-batch, one for the mean, and one for the overlap with the step before.
-        table = torch.zeros(count + 2, len(self._parameters), dtype=torch.float64)
+        table = torch.zeros(count + 2, len(gradients), dtype=torch.float64)
         cells = [(batch.position, index, batch.weight**2, square) for batch, index, square in self._squares]
         if dist.get_rank() == 0 and count > 1:
-            gradients = ((index, p.grad) for index, p in enumerate(self._parameters) if p.grad is not None)
-            cells += [(count, index, 1.0, squared_norm(gradient)) for index, gradient in gradients]
+            cells += [(count, n, 1.0, squared_norm(g)) for n, g in enumerate(gradients) if g is not None]
         if self._overlaps:
             cells.append(
                 (count + 1, 0, self._kept_weight * step.batches[0].weight, torch.stack(self._overlaps).sum())
@@ -98,10 +101,10 @@ class Statistics(Callback):
         self._estimate(step, float(norms.of_each.sum()), float(norms.of_mean.sum()), float(overlap[0]))
         return norms
 
-    def state(self) -> dict[str, float]:
+    def state_dict(self) -> dict[str, float]:
         return vars(self.noise)
 
-    def restore(self, state: dict[str, float]) -> None:
+    def load_state_dict(self, state: dict[str, float]) -> None:
         self.noise = NoiseScale(**state)
 
     def _estimate(self, step: Step, of_each: float, of_mean: float, overlap: float) -> None:
@@ -116,8 +119,8 @@ class Statistics(Callback):
         elif self._pairs:
             self._earlier, self._kept_weight = (of_each, step.samples), step.batches[0].weight
 
-    def _see(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is None or self._batch is None:
+    def _see(self, index: int, gradient: Tensor) -> None:
+        if self._batch is None:
             return
         self._squares.append((self._batch, index, squared_norm(gradient)))
         if self._is_lone and not self._earlier:

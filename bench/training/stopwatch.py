@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from bench.backends.engine import Engine
 from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
 from bench.state.buffers import buffer_bytes
@@ -35,13 +37,16 @@ class Stopwatch:
         # Of the warm-up steps, the latest pass that reached the most tensors: its marks, and then its times.
         self._warm_marks: list[tuple[str, Any]] = []
         self._warm_pass: list[tuple[str, float]] = []
-        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
         self._model = model
-        self._hooks = {n: p.register_hook(partial(self._see_gradient, n)) for n, p in self._named.items()}
-        if any(module._buffers.items() for module in model.modules()):
-            nn.Module.register_forward_pre_hook(
-                model, self._see_forward, prepend=True
-            )  # TorchScript hides it
+        self._hooks: dict[str, RemovableHandle] = {}
+
+    def setup(self, engine: Engine) -> None:
+        for name in self._shapes:
+            self._hooks[name] = engine.register_gradient_hook(name, partial(self._see_gradient, name))
+        if any(module._buffers.items() for module in self._model.modules()):
+            # Through the class, since TorchScript hides the method.
+            nn.Module.register_forward_pre_hook(self._model, self._see_forward, prepend=True)
 
     def begin(self, phase: str) -> None:
         self._add(phase, self._device.mark())
@@ -80,7 +85,7 @@ class Stopwatch:
         times = [moment for _, moment in self._warm_pass]
         arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
         seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
-        layers = (Layer(n, tuple(p.shape), 0, *seen.get(n, (0, len(seen)))) for n, p in self._named.items())
+        layers = (Layer(n, shape, 0, *seen.get(n, (0, len(seen)))) for n, shape in self._shapes.items())
         return Timeline(samples, tuple(layers), buffer_bytes(self._model))
 
     def on_the_wall_clock(self) -> list[tuple[int, list[Lap]]]:

@@ -32,7 +32,9 @@ def compressed_bound(dtype: torch.dtype, ranks: int) -> Bound:
 
 
 @dataclass(frozen=True)
-class Promise:
+class Reduction:
+    """The exchange, as it is declared."""
+
     dtype: torch.dtype
     ranks: int
     divisor: int
@@ -41,7 +43,6 @@ class Promise:
     error_feedback: bool = False
     projects: bool = False  # delivers an orthogonal projection of the mean
     traffic: float = 0  # whole gradients that all ranks must send in a step
-    product_roundoff: float = 0  # where a GPU's products are coarser than `dtype`
     over_tcp: bool = True  # and so the kernel counts them
 
     @property
@@ -56,6 +57,6 @@ class Promise:
         if self.exact:  # for checksums and diagnosis; the exchange itself is held to every bit
             return Bound(4 * unit_roundoff(self.dtype), GRID, info.max)
         # n - 1 additions in any order and a multiplication by a rounded 1/n, and room to average the
-        # result once more. In float64 the checker's own mean rounds as much as the backend's.
+        # result once more. In float64 the verifier's own mean rounds as much as the backend's.
         roundings = 2 * (self.ranks + 1) * (2 if self.dtype == torch.float64 else 1)
         return Bound(roundings * unit_roundoff(self.dtype), roundings * info.tiny, info.max / 2)

@@ -5,7 +5,7 @@ each row to one number. Only those numbers ever reach the host, and only when th
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -19,7 +19,6 @@ from torch._utils import _flatten_dense_tensors
 from bench.state.tensors import as_bytes, is_dense
 from bench.verify.fingerprints import fingerprint
 
-Hashes = Callable[[], list[int | None]]
 # A row for each tensor: its checksum, and its squared norm.
 Sums = Callable[[], NDArray[np.float64]]
 
@@ -30,7 +29,7 @@ _ROW = 4096
 _ROWS_AT_ONCE = 4096
 
 
-def start_hashes(tensors: Sequence[Tensor | None]) -> Hashes:
+def start_hashes(tensors: Sequence[Tensor | None]) -> Callable[[], list[int | None]]:
     """Two tensors on one kind of device have equal hashes only if every bit is equal."""
     hashes = [fingerprint(tensor) if tensor is not None and tensor.is_cpu else None for tensor in tensors]
     elsewhere = {n: t for n, t in enumerate(tensors) if t is not None and not t.is_cpu}
@@ -49,20 +48,26 @@ def start_hashes(tensors: Sequence[Tensor | None]) -> Hashes:
     return result
 
 
+def start_named_hashes(tensors: Mapping[str, Tensor | None]) -> Callable[[], dict[str, int]]:
+    """Of those that are not None."""
+    names, hashes = list(tensors), start_hashes(list(tensors.values()))
+    return lambda: {name: found for name, found in zip(names, hashes(), strict=True) if found is not None}
+
+
 def start_sums(tensors: Sequence[Tensor]) -> Sums:
     """A checksum is the sum of the elements under fixed random signs, and so commutes with the exchange.
 
     A plain sum would miss any multiple of a classifier's gradient, whose elements add up to zero.
     """
     flats = {place: tensor.reshape(-1) for place, tensor in enumerate(tensors) if tensor.is_cpu}
-    known = [(place, _checksum(flat), flat.dot(flat)) for place, flat in flats.items()]
+    known = [(place, _checksum(flat).item(), flat.dot(flat).item()) for place, flat in flats.items()]
     elsewhere = {place: tensor for place, tensor in enumerate(tensors) if place not in flats}
     started, count = [(block, _summed_rows(matrix)) for block, matrix in _in_rows(elsewhere)], len(tensors)
 
     def result() -> NDArray[np.float64]:
         sums = np.zeros((count, 2))
         for place, checksum, squares in known:
-            sums[place] = checksum.item(), squares.item()
+            sums[place] = checksum, squares
         for block, rows in started:
             checksums, norms = rows.cpu().double().numpy()
             with np.errstate(all="ignore"):  # what is not finite is judged later

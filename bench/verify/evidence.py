@@ -1,67 +1,92 @@
-"""What one process saw of one step. It is gathered on every step, so it is small and cheap."""
+"""What one process saw of one step. It is plain data, and small enough to gather on every step."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
-from bench.records import Finding
+from bench.verify.observations import Doubt, Observation, Violation
 
-
-class Stage(StrEnum):
-    """In the order in which a step can go wrong."""
-
-    WEIGHTS = "weights"
-    BUFFERS = "buffers"
-    DATA = "data"
-    LOCAL = "local gradient"
-    EXCHANGE = "exchange"
-    UPDATE = "update"
+# By the tensor's name. Two are equal only if every bit is.
+Hashes = dict[str, int]
 
 
-class Drawn(NamedTuple):
+class Samples(NamedTuple):
+    """Those of one micro-batch."""
+
     rank: int
     indices: list[int]
     seed: int
-    random_state: int
+
+
+class Loss(NamedTuple):
+    """How the loss of one backward pass was made."""
+
+    by_scaler: float = 1
+    by_script: tuple[float, ...] = ()  # the constants with which its graph ends; a division gives its inverse
+    is_mean: bool = False  # what they multiply is known to be a mean
+    value: float | None = None
+
+
+class Fit(NamedTuple):
+    """The delivered gradient of (a block of) one tensor, as a multiple of the ranks' mean."""
+
+    tensor: str
+    factor: float | None  # None if none fits
+    precision: float = 0  # relative; 0 for the mean itself, infinite where the elements show no factor
+
+
+@dataclass
+class GradientSums:
+    """One number for each trainable tensor."""
+
+    used: list[bool]  # whether it had a gradient
+    local: list[float]  # the checksum of what was put into the exchange
+    local_norms: list[float]  # of its micro-batches, added up
+    residual_norms: list[float]
+    delivered: list[float]
+    # Where the rates depend on them: the unweighted micro-batches' squared norms, added up, and the mean's.
+    local_squares: list[float] = field(default_factory=list)
+    delivered_squares: list[float] = field(default_factory=list)
 
 
 @dataclass
 class Evidence:
+    """A probe fills in what it can see."""
+
     step: int
-    epoch: int
-    weights: list[int | None] = field(default_factory=list)
-    buffers_before: list[int | None] = field(default_factory=list)
-    weights_as_built: list[int | None] | None = None  # at step 0
-    buffers_in_forward: list[int | None] | None = None
-    # Their names before the step and in its forward pass, unless those are the names last given.
-    buffer_names: tuple[list[str], list[str]] | None = None
-    drawn: list[Drawn] = field(default_factory=list)
+    weights: Hashes = field(default_factory=dict)  # before the update
+    buffers: Hashes | None = None  # as the first forward pass sees them
+    may_differ: list[str] = field(default_factory=list)  # tensors that each rank may be meant to keep apart
+    random_states: list[tuple[int, int]] = field(default_factory=list)  # a rank and a hash, for each pass
     uses_randomness: bool = False
-    # For each trainable tensor: whether it had a gradient, the checksum of what was put into the
-    # exchange, and the norms of its micro-batches and of its residuals, each added up.
-    used: list[bool] = field(default_factory=list)
-    local_sums: list[float] = field(default_factory=list)
-    local_norms: list[float] = field(default_factory=list)
-    residual_norms: list[float] = field(default_factory=list)
-    delivered: list[int | None] = field(default_factory=list)
-    delivered_sums: list[float] = field(default_factory=list)
-    # Where the rates depend on them: the unweighted micro-batches' squared norms, added up, and the mean's.
-    local_squares: list[float] = field(default_factory=list)
-    delivered_squares: list[float] = field(default_factory=list)
-    bytes_sent: int | None = None
+    gradients: Hashes = field(default_factory=dict)  # as delivered to the optimizer
     rates: list[float] = field(default_factory=list)
-    # Stages that could not be checked, each with the reason.
-    doubts: dict[str, str] = field(default_factory=dict)
-    # From the replay.
-    findings: dict[Stage, Finding] = field(default_factory=dict)
+    # From the checks that need whole tensors, and are therefore made on the spot.
+    violations: list[Violation] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"findings": {stage: vars(finding) for stage, finding in self.findings.items()}}
+    # Only from a loop whose plan is known.
+    epoch: int = 0
+    initial_weights: Hashes | None = None  # as built, on the first step
+    buffers_before: Hashes | None = None  # as the last step left them
+    samples: list[Samples] = field(default_factory=list)
+    sums: GradientSums | None = None
+    bytes_sent: int | None = None
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        fields["drawn"] = [Drawn(*drawn) for drawn in fields["drawn"]]
-        fields["findings"] = {
-            Stage(stage): Finding.from_json(found) for stage, found in fields["findings"].items()
-        }
-        return cls(**fields)
+    # Only from someone else's loop.
+    layout: int = 0  # a digest of the parameters' names, shapes and types, and of the optimizer's groups
+    has_nan_weights: bool = False
+    saw_forward: bool = False  # of the model as a whole
+    inputs: list[tuple[int, ...]] = field(default_factory=list)  # hashes, for each forward pass
+    input_samples: int = 0  # the length of each pass's first input, added up
+    input_elements: int = 0
+    passes: int = 0  # backward ones
+    loss: Loss = field(default_factory=Loss)  # of the last
+    local_gradients: Hashes = field(default_factory=dict)
+    is_finite: bool = True  # the local gradient
+    # Gradients that were there before the first pass, and whether just as the last update left them.
+    left_over: dict[str, bool] = field(default_factory=dict)
+
+
+# It gets one step's evidence from each process. All ranks apply it to the same, and so agree.
+Rule = Callable[[Sequence[Evidence]], Iterable[Observation]]

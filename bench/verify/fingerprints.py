@@ -21,12 +21,6 @@ def by_name(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     return {name: fingerprint(tensor) for name, tensor in tensors.items()}
 
 
-def first_difference(left: list[int | None], right: list[int | None]) -> int | None:
-    if left == right:
-        return None
-    return next(index for index, pair in enumerate(zip(left, right, strict=True)) if pair[0] != pair[1])
-
-
-def first_unlike(left: Mapping[str, object], right: Mapping[str, object]) -> str | None:
-    """The first name that only one of them has, or for which they differ."""
-    return next((name for name in {**left, **right} if left.get(name) != right.get(name)), None)
+def differing(left: Mapping[str, int], right: Mapping[str, int]) -> list[str]:
+    """The names that only one of them has, or for which they differ."""
+    return [] if left == right else [name for name in {**left, **right} if left.get(name) != right.get(name)]

@@ -36,19 +36,11 @@ class SampleSource(Protocol):
 
 @dataclass(frozen=True)
 class SeededSource:
-    """A step has the same samples at every world size, and the same masks unless ranks share theirs."""
+    """A step has the same samples and masks at every world size."""
 
     run_seed: int
     samples: int
     shuffle: bool
-    # Micro-batches share their masks in runs of this many: one for each rank.
-    sharing_masks: int = 1
-
-    @classmethod
-    def of(cls, config: Config, samples: int) -> Self:
-        # An exact run is the same at any number of ranks, and so as if each micro-batch had one to itself.
-        ranks = 2**32 if config.reduction == "exact" else config.world_size
-        return cls(config.seed, samples, config.shuffle, ranks if config.same_masks else 1)
 
     def indices(self, slot: Slot) -> Indices:
         if not self.shuffle:
@@ -57,8 +49,7 @@ class SeededSource:
 
     def seed(self, slot: Slot) -> int:
         # torch's generator keeps 32 bits. Counting up from the step's seed keeps its micro-batches apart.
-        position = slot.position - slot.position % self.sharing_masks
-        return (xxhash.xxh3_64_intdigest(b"%d,%d" % (self.run_seed, slot.step)) + position) % 2**32
+        return (xxhash.xxh3_64_intdigest(b"%d,%d" % (self.run_seed, slot.step)) + slot.position) % 2**32
 
 
 @lru_cache(maxsize=3)
@@ -127,7 +118,7 @@ class Plan:
         per_epoch = full + (rest > (1 if full and config.batch_size > 1 else 0))
         epochs = config.epochs or (None if config.steps else DEFAULT_EPOCHS)
         return cls(
-            source=SeededSource.of(config, samples),
+            source=SeededSource(config.seed, samples, config.shuffle),
             samples_per_epoch=full * per_step + rest,
             steps_per_epoch=per_epoch,
             total_steps=min(limit for limit in (config.steps, epochs and epochs * per_epoch) if limit),
@@ -187,4 +178,4 @@ class Plan:
         full, rest = divmod(samples, self.batch_size)
         if rest == 1 and full:  # batch norm cannot train on one sample
             return [self.batch_size] * (full - 1) + [self.batch_size + 1]
-        return [self.batch_size] * full + [rest] * (rest > 0)
+        return [self.batch_size] * full + ([rest] if rest else [])

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from bench.config.compose import compose
+from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import prepare
 from bench.records import read_steps
 from bench.report.statistics import ratio
+from bench.training.callback import Callback
 from benchmarks import bare_ddp
 from benchmarks.harness import interleaved
 from benchmarks.kit.data import Resident
@@ -32,16 +33,14 @@ def in_the_harness(spec):
     with tempfile.TemporaryDirectory() as scratch:
         folder, starts = Path(scratch), []
 
-        def clocked(parts):
-            def rate(step):
+        class Clock(Callback):
+            def before_step(self, step):
                 starts.append(time.perf_counter())
-                if step == spec.plan.total_steps - 1:
+                if step.place.ends_run:
                     np.save(folder / "starts.npy", starts)
-                return parts.rate(step)
+                return False
 
-            return dataclasses.replace(parts, rate=rate)
-
-        record = execute(dataclasses.replace(spec, inject=clocked), folder)
+        record = execute(dataclasses.replace(spec, callbacks=[lambda trainer: Clock()]), folder)
         if record.exit_status:
             sys.exit(f"{record.status}, {record.verdict}. {record.error or record.finding}")
         is_timed = read_steps(folder)["timed"].to_numpy()[:-1] == 1

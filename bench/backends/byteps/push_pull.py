@@ -7,11 +7,12 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
 from bench.backends.bucketed import BucketedReplica
 from bench.backends.byteps.session import session
 from bench.backends.byteps.transport import ChunkedTransport, NodeTransport, StagedTransport
+from bench.backends.engine import EngineConfig
 from bench.backends.manual import Transport
+from bench.backends.replica import Replica
 from bench.system.process_groups import new_group
 
 
@@ -21,17 +22,19 @@ def traffic(ranks_per_node: Sequence[int]) -> float:
 
 
 @contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
-    rank = wiring.ranks[0]
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
+    rank = options.ranks[0]
     nodes = list(
-        itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(wiring.ranks_per_node)]))
+        itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(options.ranks_per_node)]))
     )
     # Every rank takes part in making every group.
-    groups = {node: new_group(wiring.transport, node) for node in nodes if len(node) > 1}
-    own = next(node for node in nodes if rank in node)
+    groups = {node: new_group(options.transport, node) for node in nodes if len(node) > 1}
+    my_node = next(node for node in nodes if rank in node)
     with ExitStack() as stack:
         kind = ChunkedTransport if next(model.parameters()).is_cpu else StagedTransport
-        outside = kind(stack.enter_context(session()), wiring) if rank == own[0] else None
-        transport: Transport | None = NodeTransport(groups[own], outside) if own in groups else outside
+        outside = kind(stack.enter_context(session()), options) if rank == my_node[0] else None
+        transport: Transport | None = (
+            NodeTransport(groups[my_node], outside) if my_node in groups else outside
+        )
         assert transport is not None
-        yield BucketedReplica(model, optimizer, wiring, transport)
+        yield BucketedReplica(model, optimizer, options, transport)

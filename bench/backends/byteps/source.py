@@ -1,4 +1,4 @@
-"""The releases of BytePS that we can build."""
+"""The release of BytePS that we build."""
 
 from pathlib import Path
 
@@ -9,9 +9,6 @@ ARCHIVE_VARIABLE = "LOCKSTEP_BYTEPS_ARCHIVE"
 RELEASE = Release(
     "byteps", "0.2.5.post15", "9d6a3c5be4c4b5a172739744bb32725c433f9a9f63794e1885e7376ff4eea99f"
 )
-# Its "average" is the sum: it divides out of place, and drops the result.
-FAULTY = Release("byteps", "0.2.5.post1", "78a8f581c8db6c4c6d9044f88f7d6f6c15757f5d56a7912449dec5aa94c4c7a7")
-RELEASES = {release.version: release for release in (RELEASE, FAULTY)}
 
 
 def read_archive(release: Release, path: Path) -> bytes:

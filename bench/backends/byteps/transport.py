@@ -15,8 +15,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.backends.base import Wiring
 from bench.backends.byteps.session import BytePSTransport
+from bench.backends.engine import EngineConfig
 from bench.backends.limits import best_shares
 from bench.backends.manual import Pending
 from bench.system import devices
@@ -41,15 +41,15 @@ class _All:
 
 
 class ChunkedTransport:
-    def __init__(self, plain: BytePSTransport, wiring: Wiring) -> None:
+    def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
         self._plain = plain
-        self._shares = best_shares(len(wiring.ranks_per_node), wiring.server_hosts)
+        self._shares = best_shares(len(options.ranks_per_node), options.server_hosts)
         self._declared = itertools.count()
         self._chunks: dict[str, list[tuple[str, slice]]] = {}
         self._chunk_bytes, self._window = _LARGEST_CHUNK, None
-        if rate := wiring.link_bytes_per_second:
+        if rate := options.link_bytes_per_second:
             self._chunk_bytes = min(max(int(_CHUNK_SECONDS * rate), _SMALLEST_CHUNK), _LARGEST_CHUNK)
-            in_transit = 4 * wiring.link_delay * rate  # there and back, across two links each way
+            in_transit = 4 * options.link_delay * rate  # there and back, across two links each way
             width = _CHUNKS_FOR_EACH_SERVER * max(2, len(self._shares)) + int(in_transit / self._chunk_bytes)
             # All ranks start their chunks in one order, so the oldest is always under way everywhere.
             self._window = ThreadPoolExecutor(min(width, _WIDEST_WINDOW))
@@ -103,8 +103,8 @@ def _run(after: Pending | None, start: Callable[[], Pending]) -> None:
 class StagedTransport(ChunkedTransport):
     """For GPU tensors, which pass through pinned memory. The backward pass waits for none of it."""
 
-    def __init__(self, plain: BytePSTransport, wiring: Wiring) -> None:
-        super().__init__(plain, wiring)
+    def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
+        super().__init__(plain, options)
         self._pinned: dict[str, Tensor] = {}
         self._sender = ThreadPoolExecutor(1)
 

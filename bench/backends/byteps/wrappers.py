@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.base import Replica, Wiring
 from bench.backends.byteps.session import BytePSTransport, library, session
+from bench.backends.engine import EngineConfig
 from bench.backends.manual import ManualReplica
+from bench.backends.replica import Replica
 from bench.backends.tensors import broadcast, fill_missing_gradients
 from bench.state.buffers import named_buffers
 
@@ -22,18 +23,20 @@ def traffic(ranks_per_node: Sequence[int]) -> float:
     return ranks if ranks > 1 else 0
 
 
-def _compression(transport: BytePSTransport, wiring: Wiring) -> Any:
-    return transport.bps.Compression.fp16 if wiring.half_precision else transport.bps.Compression.none
+def _compression(transport: BytePSTransport, options: EngineConfig) -> Any:
+    return transport.bps.Compression.fp16 if options.half_precision else transport.bps.Compression.none
 
 
 class OptimizerReplica(ManualReplica):
     """The wrapper never broadcasts anything, so the base class does. Optimizer state starts empty."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring, link: BytePSTransport) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, link: BytePSTransport
+    ) -> None:
         self.wrapper = link.bps.DistributedOptimizer(
-            optimizer, model.named_parameters(), _compression(link, wiring)
+            optimizer, model.named_parameters(), _compression(link, options)
         )
-        super().__init__(model, self.wrapper, wiring, link)
+        super().__init__(model, self.wrapper, options, link)
 
     def _before_micro_batch(self, last: bool) -> None:
         # It pushes when a countdown ends. Ranks differ in their micro-batches, so restart it for each.
@@ -57,15 +60,17 @@ class _Trainable(nn.Module):
 
 
 class DdpReplica(ManualReplica):
-    def __init__(self, model: nn.Module, optimizer: Optimizer, wiring: Wiring, link: BytePSTransport) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, link: BytePSTransport
+    ) -> None:
         # This wrapper broadcasts the weights that it is shown.
-        super().__init__(model, optimizer, replace(wiring, broadcast_weights=False), link)
+        super().__init__(model, optimizer, replace(options, broadcast_weights=False), link)
         broadcast(
             (p for p in model.parameters() if not p.requires_grad),
             lambda flat: link.broadcast(flat, "frozen"),
         )
         self.wrapper = library("byteps.torch.parallel").DistributedDataParallel(
-            _Trainable(model), [link.bps.local_rank()], False, _compression(link, wiring)
+            _Trainable(model), [link.bps.local_rank()], False, _compression(link, options)
         )
         self.model = self.wrapper
         self._ran_last = False
@@ -94,14 +99,14 @@ class DdpReplica(ManualReplica):
 
 
 @contextmanager
-def attach_optimizer(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
+def attach_optimizer(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
     with session() as transport:
-        replica = OptimizerReplica(model, optimizer, wiring, transport)
+        replica = OptimizerReplica(model, optimizer, options, transport)
         with replica.wrapper.skip_synchronize():  # finish_gradients() has, and step() must not again
             yield replica
 
 
 @contextmanager
-def attach_ddp(model: nn.Module, optimizer: Optimizer, wiring: Wiring) -> Iterator[Replica]:
+def attach_ddp(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
     with session() as transport:
-        yield DdpReplica(model, optimizer, wiring, transport)
+        yield DdpReplica(model, optimizer, options, transport)

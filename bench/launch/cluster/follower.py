@@ -5,27 +5,25 @@ import math
 import socket
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from bench.backends.base import Runtime
-from bench.backends.registry import backend_for
+from bench.backends.backend import Runtime
 from bench.config.fields import changed, from_fields
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
 from bench.launch import pacing
 from bench.launch.cluster.channel import Channel, Message
 from bench.launch.cluster.greeting import Greeting
-from bench.launch.cluster.lead import site_and_share
+from bench.launch.cluster.lead import deployment_of
 from bench.launch.cluster.membership import LEAD, Membership
 from bench.launch.placement import Machine
+from bench.launch.prepare import backend_of, prepare, remembering_loader
 from bench.launch.process_status import ProcessStatus
-from bench.launch.processes import Outbox, Process, started
-from bench.launch.spec import RunSpec, prepare, remembering_loader
-from bench.launch.topology import processes_of
-from bench.launch.worker import work
+from bench.launch.processes import Process, started
+from bench.launch.spec import RunSpec
+from bench.launch.worker import run_worker
 from bench.records.timeline import Timeline
 from bench.system.clock import Deadline
 from bench.system.progress import print_stderr
@@ -120,7 +118,7 @@ class _Orders:
         return changed(config, {key: value for key, value in self._own.items() if value})
 
     def _runtime(self, order: Message) -> Runtime | None:
-        return backend_for(self._config(order), gpus=order["gpus"]).runtime
+        return backend_of(self._config(order), gpus=order["gpus"]).runtime
 
     def _job(self, order: Message) -> RunSpec:
         config = self._config(order)
@@ -131,11 +129,10 @@ class _Orders:
         return spec.from_step(order["first_step"])
 
     def _processes(self, order: Message) -> list[Process]:
-        site, share = site_and_share(order, self._scratch)
-        body: Callable[[int, Outbox], None] = lambda rank, send: None  # noqa: E731
-        if order["ranks"]:
-            body = partial(work, self._job(order), site, None, self._scratch)
-        return processes_of(self._runtime(order), site, body, None, share)
+        deployment = deployment_of(order, self._runtime(order), self._scratch)
+        if not order["ranks"]:
+            return deployment.processes()
+        return deployment.processes(partial(run_worker, self._job(order), deployment, self._scratch))
 
     def _run(self, order: Message) -> None:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:

@@ -11,8 +11,8 @@ from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.lead import Lead
 from bench.launch.cluster.membership import Membership
 from bench.launch.cluster.roster import listening
+from bench.launch.deployment import LOOPBACK
 from bench.launch.launcher import Launcher
-from bench.launch.topology import LOOPBACK
 from bench.system.exit_status import run_and_report
 from bench.system.scratch import scratch_folder
 from bench.system.signals import ignore_stop_signals

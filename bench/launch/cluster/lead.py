@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bench.backends.base import Site
+from bench.backends.backend import Runtime
 from bench.config.fields import to_fields
 from bench.config.layout import Allocation
 from bench.config.schema import Config
@@ -18,9 +18,10 @@ from bench.launch.cluster.channel import Message
 from bench.launch.cluster.membership import SERVERS, Membership
 from bench.launch.cluster.remote import Remote
 from bench.launch.cluster.roster import Follower, Member, Roster
-from bench.launch.launcher import Launcher, Venue
-from bench.launch.spec import RunSpec, prepare
-from bench.launch.topology import Share, reserved_port
+from bench.launch.deployment import Deployment, reserved_port
+from bench.launch.launcher import Launcher
+from bench.launch.prepare import prepare
+from bench.launch.spec import RunSpec
 from bench.system.clock import Deadline
 from bench.system.progress import print_stderr
 
@@ -67,7 +68,7 @@ class Lead(Launcher):
             list(answers)
 
     @contextmanager
-    def venue(self, spec: RunSpec) -> Iterator[Venue]:
+    def deploy(self, spec: RunSpec) -> Iterator[Deployment]:
         seats, hosts = self._seats(spec.config)[: len(spec.worker_hosts)], self._hosts(spec)
         addresses, own = self._roster.addresses(hosts), self._roster.members[0]
         with reserved_port(addresses[0]) as port, socket.create_server((addresses[0], 0)) as store:
@@ -75,6 +76,7 @@ class Lead(Launcher):
                 "addresses": addresses,
                 "worker_hosts": spec.worker_hosts,
                 "server_hosts": spec.server_hosts,
+                "host_names": spec.hosts,
                 "free_port": port,
                 "store_port": store.getsockname()[1],
             }
@@ -83,17 +85,17 @@ class Lead(Launcher):
                 ranks = [rank for rank, seat in enumerate(seats) if seat is member]
                 host = spec.worker_hosts[ranks[0]] if ranks else hosts.index(member)
                 orders[member] = self._order(spec) | {
-                    "site": common,
+                    "topology": common,
                     "host": host,
                     "ranks": ranks,
                     "serves": hosts[host] is member,
                     "node_scratch": hosts[host].greeting.scratch,
                 }
-            site, share = site_and_share(orders.pop(own), Path(own.greeting.scratch))
+            deployment = deployment_of(orders.pop(own), spec.backend.runtime, Path(own.greeting.scratch))
             remote = Remote(
                 {member: order for member, order in orders.items() if isinstance(member, Follower)}
             )
-            yield Venue(dataclasses.replace(site, store_descriptor=store.fileno()), None, share, remote)
+            yield dataclasses.replace(deployment, store_descriptor=store.fileno(), remote=remote)
 
     def is_whole(self) -> bool:
         return not any(follower.channel.lost for follower in self._roster.followers)
@@ -191,16 +193,18 @@ def _answers(followers: Sequence[Follower], patience: float) -> Iterator[tuple[F
         yield follower, answer
 
 
-def site_and_share(order: Message, scratch: Path) -> tuple[Site, Share]:
+def deployment_of(order: Message, runtime: Runtime | None, scratch: Path) -> Deployment:
     """One member's view of a run."""
-    common: Message = {name: tuple(v) if isinstance(v, list) else v for name, v in order["site"].items()}
+    common: Message = {name: tuple(v) if isinstance(v, list) else v for name, v in order["topology"].items()}
     card = card_of(common["addresses"][order["host"]])
-    site = Site(
-        card,
-        card,
+    return Deployment(
         **common,
+        interface=card,
+        side_interface=card,
         scratch=scratch,
         node_scratch=Path(order["node_scratch"]),
         gpus=tuple(order["gpus"]),
+        runtime=runtime,
+        local_ranks=order["ranks"],
+        local_hosts=[order["host"]] if order["serves"] else [],
     )
-    return site, Share(order["ranks"], [order["host"]] if order["serves"] else [])

@@ -13,7 +13,7 @@ from bench.launch.cluster.addresses import is_loopback
 from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.membership import LEAD, Membership
-from bench.launch.topology import LOOPBACK
+from bench.launch.deployment import LOOPBACK
 from bench.system.clock import LONGEST_SLEEP, Deadline
 from bench.system.progress import print_stderr
 

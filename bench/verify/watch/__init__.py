@@ -1,0 +1,1 @@
+"""The probe for someone else's loop, whose intent is unknown: `bench.watch`."""

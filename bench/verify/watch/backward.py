@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from bench.verify.watch.subjects import is_ordinary
+from bench.verify.evidence import Loss
+from bench.verify.watch.unwrap import is_ordinary
 
 _MOST_FACTORS = 6
 _REDUCTION_MEAN = 1  # at::Reduction::Mean
@@ -19,23 +20,16 @@ _TRANSPARENT = ("CloneBackward0", "ToCopyBackward0", "NegBackward0")
 OnBackward = Callable[[object, GradScaler | None], None]
 
 
-class Loss(NamedTuple):
-    by_scaler: float
-    by_script: list[float]  # the constants with which the loss's graph ends; a division gives its inverse
-    is_mean: bool = False  # what they multiply is known to be a mean
-    value: float | None = None
-
-
-def described(loss: object, scaler: GradScaler | None) -> Loss:
+def describe_loss(loss: object, scaler: GradScaler | None) -> Loss:
     by_scaler = scaler.get_scale() if scaler else 1.0
     if not (isinstance(loss, Tensor) and is_ordinary(loss) and loss.numel() == 1):
-        return Loss(by_scaler, [])
-    constants, is_mean = _ending(loss.grad_fn)
+        return Loss(by_scaler)
+    constants, is_mean = _last_constants(loss.grad_fn)
     by_script = [constant for constant in constants if constant not in (0, 1, by_scaler)]
-    return Loss(by_scaler, by_script[:_MOST_FACTORS], is_mean, float(loss.detach()))
+    return Loss(by_scaler, tuple(by_script[:_MOST_FACTORS]), is_mean, float(loss.detach()))
 
 
-def _ending(node: Any) -> tuple[list[float], bool]:
+def _last_constants(node: Any) -> tuple[list[float], bool]:
     constants: list[float] = []
     is_mean = False
     with suppress(AttributeError, RuntimeError, ValueError, ZeroDivisionError):
@@ -54,7 +48,7 @@ def _ending(node: Any) -> tuple[list[float], bool]:
                 return constants, False
             elif name == "AddBackward0" and not is_mean:
                 # A mean with a penalty is a mean. Two means may be two halves, to be divided later.
-                means = [ending for ending in map(_ending, _terms(node)) if ending[1]]
+                means = [term for term in map(_last_constants, _terms(node)) if term[1]]
                 return constants, means == [([], True)]
             elif name not in _TRANSPARENT and not name.startswith("MeanBackward"):
                 return constants, is_mean or node._saved_reduction == _REDUCTION_MEAN

@@ -11,20 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.verify.bounds import Promise
-from bench.verify.exchange import Flat
-from bench.verify.watch.meetings import Meetings
-from bench.verify.watch.witness import Witness
+from bench.verify.bounds import Reduction
+from bench.verify.elementwise import Flat
+from bench.verify.evidence import Fit
+from bench.verify.watch.probe import ScriptProbe
+from bench.verify.watch.rendezvous import Rendezvous
 
 _BLOCK_ELEMENTS = 1 << 22
 # Where the mean stands less than this many bounds above rounding, it cannot show a factor.
 _LEAST_SIGNAL = 30
-
-
-class Fit(NamedTuple):
-    tensor: str
-    factor: float | None  # None if none fits
-    precision: float = 0  # relative; 0 for the mean itself, infinite where the elements show no factor
 
 
 class _Block(NamedTuple):
@@ -33,17 +28,21 @@ class _Block(NamedTuple):
     length: int
 
 
-def fitted(witness: Witness, promise: Promise, meetings: Meetings) -> Iterator[Fit]:
+def fit_factors(probe: ScriptProbe, reduction: Reduction, rendezvous: Rendezvous) -> Iterator[Fit]:
     """Collective. One for each block of a tensor, unless it is the mean and that is all but zero."""
-    gradients, bound = dict(zip(witness.named, witness.delivered(), strict=True)), promise.bound
+    gradients, bound = dict(zip(probe.named, probe.delivered(), strict=True)), reduction.bound
     tops = {name: float(g.abs().max()) for name, g in gradients.items() if g is not None and g.numel()}
-    for bucket in _buckets(witness.named):
-        local = torch.stack([_read(witness.sums, bucket), _read(witness.magnitudes, bucket)])
-        means = meetings.all_reduce(local).div_(promise.divisor).split([block.length for block in bucket], 1)
+    for bucket in _buckets(probe.named):
+        local = torch.stack([_read(probe.sums, bucket), _read(probe.magnitudes, bucket)])
+        means = (
+            rendezvous.all_reduce(local).div_(reduction.divisor).split([block.length for block in bucket], 1)
+        )
         for block, (mean, magnitude) in zip(bucket, means, strict=True):
             allowed, got = magnitude * bound.relative + bound.absolute, _read(gradients, [block])
             if not ((got - mean).abs() <= allowed).all():
-                yield Fit(block.tensor, *_fit(got, mean, allowed, tops.get(block.tensor, 0), promise.divisor))
+                yield Fit(
+                    block.tensor, *_fit(got, mean, allowed, tops.get(block.tensor, 0), reduction.divisor)
+                )
             elif (mean / allowed).norm() >= _LEAST_SIGNAL:
                 yield Fit(block.tensor, 1)
 

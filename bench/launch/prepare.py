@@ -1,0 +1,161 @@
+"""From a config to a spec that can start. All bad input is found here, before any worker exists."""
+
+import platform
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from math import prod
+
+import torch
+
+from bench.backends.backend import Backend
+from bench.backends.engine import EngineConfig
+from bench.backends.registry import backend_for
+from bench.config.changes import pace_changes
+from bench.config.links import Link, host_names, link_changes, links_of, server_hosts
+from bench.config.schema import Config, DatasetConfig
+from bench.errors import BadInput, Inapplicable
+from bench.faults.catalogue import injection
+from bench.launch.emulated.network import emulated_network
+from bench.launch.pacing import timeline_for
+from bench.launch.placement import Machine, place, this_machine
+from bench.launch.plugin import PlanFactory, Plugin
+from bench.launch.preflight import preflight
+from bench.launch.spec import RunSpec
+from bench.studies.plugins import PLUGINS
+from bench.system.scratch import SHARED_MEMORY
+from bench.training.recipe import Recipe
+from bench.workloads.adaptive import AdaptivePlan
+from bench.workloads.data import Data
+from bench.workloads.datasets import load_data
+from bench.workloads.plan import Plan
+from bench.workloads.workload import Workload
+
+Load = Callable[[DatasetConfig, str | None, str | None], Data]
+# A loader's process holds two batches ready, and one more is in use.
+_BATCHES_IN_FLIGHT = 3
+
+
+def prepare(
+    config: Config,
+    load: Load = load_data,
+    cluster: tuple[str, Sequence[Machine]] | None = None,
+    rank: int = 0,
+) -> RunSpec:
+    """`cluster` names the launcher that started the ranks, and gives each one's machine.
+
+    The user's code is tried on the GPU of `rank`, which must be on this machine.
+    """
+    if platform.system() != "Linux":
+        raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
+    if config.interface not in (None, "lo") and not cluster:
+        raise BadInput(
+            f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
+            "Leave it out, or start the ranks with torchrun or srun."
+        )
+    torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
+    launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
+    placement = place(config, launcher, machines, backend_of(config).single_process)
+    data = load(config.dataset, config.data_dir, placement.uuid_of(rank))
+    workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
+    backend = backend_of(config, [gpu.uuid for gpu in placement.gpus])
+    plan = _plan(config, len(workload.data.train))
+    recipe = Recipe.of(config, plan.progress)
+    workload, code = preflight(
+        config, workload, backend, recipe, plan.step(0).batches[0], placement.uuid_of(rank)
+    )
+    if backend.error_feedback and workload.architecture.has_scalars:
+        raise Inapplicable(
+            f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
+        )
+    if config.test_every and (config.paced or workload.timeline or not len(workload.data.test)):
+        raise BadInput(f"test_every={config.test_every:g} needs a real model and test samples. Leave it out.")
+    callbacks = [callback for plugin in _plugins(config) for callback in plugin.callbacks(recipe)]
+    paces = pace_changes(config, plan.total_steps, len(placement.machines))
+    servers = tuple(server_hosts(config)) if backend.runtime else ()
+    hosts = host_names(config, servers)
+    links, changes = links_of(config, hosts), link_changes(config, len(hosts), plan.total_steps)
+    _refuse_small_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
+    if config.paced and not workload.timeline and not config.dry_run:
+        workload = workload.paced(timeline_for(config, workload, plan, placement.uuid_of(rank)))
+    engine_config = EngineConfig(
+        ranks=range(config.world_size if backend.single_process else 1),
+        ranks_per_node=config.ranks_per_node,
+        transport=placement.transport,
+        find_unused=workload.architecture.sometimes_unused,
+        writes_parameters=workload.architecture.writes_parameters,
+        exact_terms=plan.divisor if config.reduction == "exact" else None,
+        half_precision=config.backend.compression == "fp16",
+        powersgd_rank=config.backend.powersgd_rank,
+        bucket_mb=config.backend.bucket_mb,
+        server_hosts=servers,
+        link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
+        link_delay=max((link.delay for link in links), default=0),
+        broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
+    )
+    spec = RunSpec(
+        config=config,
+        workload=workload,
+        plan=plan,
+        recipe=recipe,
+        engine=backend.engine,
+        engine_config=engine_config,
+        backend=backend,
+        placement=placement,
+        links=links,
+        link_changes=changes,
+        pace_changes=paces,
+        code=code,
+        callbacks=callbacks,
+    )
+    spec = replace(spec, inject=injection(spec))
+    if links and not config.dry_run:
+        _try_emulation()
+    return spec
+
+
+def backend_of(config: Config, gpus: Sequence[str] = ()) -> Backend:
+    backend = backend_for(config, gpus)
+    for plugin in _plugins(config):
+        backend = plugin.wrap_backend(backend)
+    return backend
+
+
+def _plan(config: Config, samples: int) -> Plan:
+    make_plan: PlanFactory = partial(AdaptivePlan.of if config.adaptive_batch else Plan.of, config)
+    for plugin in _plugins(config):
+        make_plan = plugin.wrap_plan(make_plan)
+    return make_plan(samples)
+
+
+def _plugins(config: Config) -> list[Plugin]:
+    return [plugin for kind in PLUGINS if (plugin := kind(config)).is_enabled()]
+
+
+def remembering_loader() -> Load:
+    """For a sweep, whose runs mostly have the same data."""
+    loaded: dict[str, Data] = {}
+
+    def load(dataset: DatasetConfig, data_dir: str | None, gpu: str | None) -> Data:
+        if (key := repr((dataset, data_dir, gpu))) not in loaded:
+            loaded[key] = load_data(dataset, data_dir, gpu)
+        return loaded[key]
+
+    return load
+
+
+@cache
+def _try_emulation() -> None:
+    with emulated_network([Link("trial", 1e9, 0)]):
+        pass
+
+
+def _refuse_small_shared_memory(config: Config, workload: Workload, ranks: int) -> None:
+    batch = config.batch_size * prod(workload.data.shape) * workload.dtype.itemsize
+    needed = ranks * config.loader_workers * _BATCHES_IN_FLIGHT * batch
+    if needed and needed > (free := shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0):
+        raise BadInput(
+            f"loader_workers={config.loader_workers} needs {needed / 1e6:,.1f} MB of /dev/shm, which has "
+            f"{free / 1e6:,.1f} free. Enlarge it (docker run --shm-size=1g), or use loader_workers=0."
+        )

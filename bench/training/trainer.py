@@ -1,0 +1,114 @@
+"""One process's model, engine, clock and callbacks, from a spec to trained weights."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from bench.backends.engine import Engine
+from bench.errors import RunFailure
+from bench.records import StepRow
+from bench.state.tensors import assign, is_dense
+from bench.system.collectives import all_gather_object
+from bench.training.callback import Callback, GradientStatistics
+from bench.training.checkpointing import resume
+from bench.training.journal import Journal
+from bench.training.loop import train
+from bench.training.rank_state import RankState
+from bench.training.reporting import ProgressLog, RecordUpdate, Reporter
+from bench.training.scaling import Scaling
+from bench.training.spec import TrainSpec
+from bench.training.stopwatch import Stopwatch
+from bench.workloads.data import Batch
+
+CallbackFactory = Callable[["Trainer"], Callback]
+
+
+class Trainer:
+    """All of its methods are collective. Only rank 0 uses `folder`."""
+
+    engine: Engine  # during `fit`
+
+    def __init__(
+        self, spec: TrainSpec, callbacks: Iterable[CallbackFactory], folder: Path, reporter: Reporter
+    ) -> None:
+        _refuse_unequal_steps(spec.plan.total_steps)
+        self.spec = spec
+        self.folder = folder
+        self.reporter = reporter
+        self.notes: list[str] = []
+        self.diverged = False
+        self.model = spec.workload.build_model(spec.config.seed)
+        self.rank_state = RankState(self.model, spec.workload, spec.ranks, spec.config.reduction == "exact")
+        if dist.get_rank():
+            _scramble(self.model, dist.get_rank())
+        self.stopwatch = Stopwatch(self.model, spec.workload.device, reporter.entering)
+        self.journal = Journal(spec.plan, self.stopwatch, self._on_rows)
+        self.scaling = Scaling(spec.recipe, spec.plan)
+        self.callbacks: list[Callback] = [ProgressLog(reporter, spec.plan, folder), self.rank_state]
+        self.callbacks += (make(self) for make in callbacks)
+        measuring = (callback for callback in self.callbacks if isinstance(callback, GradientStatistics))
+        self.statistics = next(measuring, GradientStatistics())
+
+    def fit(self, data: Iterator[Batch]) -> nn.Module:
+        """Returns the plain model with its final weights."""
+        spec = self.spec
+        with spec.engine(self.model, spec.recipe.build_optimizer, spec.engine_config) as self.engine:
+            for callback in self.callbacks:
+                callback.setup(self.engine)
+            self.stopwatch.setup(self.engine)
+            self.rank_state.attributes.ignore_added_hooks()
+            if spec.plan.first_step:
+                resume(self)
+            self.engine.zero_grad()
+            started = time.perf_counter()
+            train(self, data)
+            self.record(training_seconds=time.perf_counter() - started)
+            self.reporter.entering("end")
+            peak, model = _peak_memory(), self.engine.full_model()
+            ends = all_gather_object(
+                [peak, all(bool(p.isfinite().all()) for p in model.parameters() if p.requires_grad)]
+            )
+            self.diverged = self.journal.diverged or not all(is_finite for _, is_finite in ends)
+            self.record(peak_memory_bytes=max(peak for peak, _ in ends))
+            for callback in self.callbacks:
+                callback.on_train_end(self.diverged)
+            self.record(notes=self.notes + self.rank_state.notes)
+        return model
+
+    def record(self, **fields: Any) -> None:
+        """Put rank 0's values into the run's record."""
+        if dist.get_rank() == 0:
+            self.reporter(RecordUpdate(fields))
+
+    def _on_rows(self, rows: list[StepRow]) -> None:
+        for callback in self.callbacks:
+            callback.on_rows(rows)
+
+
+def _scramble(model: nn.Module, rank: int) -> None:
+    """So that a backend that fails to broadcast the weights is found out.
+
+    Another seed would also change what no backend sends, such as a random table in a plain attribute.
+    """
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and parameter.itemsize > 1 and is_dense(parameter):
+            assign(parameter, parameter.detach().roll(rank))
+
+
+def _refuse_unequal_steps(total_steps: int) -> None:
+    steps = all_gather_object(total_steps)
+    if dist.get_rank() == 0 and (least := min(steps)) < (most := max(steps)):
+        raise RunFailure(
+            f"rank {steps.index(least)}'s data gives {least} steps and rank {steps.index(most)}'s {most}, so "
+            f"one would wait for ever. Give every rank the same data, or set steps={least}"
+        )
+
+
+def _peak_memory() -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status)))

@@ -1,0 +1,232 @@
+"""Gathers a step's evidence from the engine. It reads nothing back from a GPU until asked."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from bench.backends.engine import Engine
+from bench.state.buffers import named_buffers
+from bench.state.norms import squared_norm
+from bench.state.tensors import gradient_hook_keys
+from bench.training.spec import TrainSpec
+from bench.verify.bounds import Reduction
+from bench.verify.digests import Sums, start_named_hashes, start_sums
+from bench.verify.evidence import Evidence, GradientSums, Hashes, Samples
+from bench.verify.fingerprints import fingerprint
+from bench.verify.harness.traffic import Traffic
+from bench.verify.observations import Doubt, Stage
+from bench.verify.replay.local_sum import LocalSum
+from bench.workloads.plan import MicroBatch, Step
+
+# On the CPU, a gradient up to this size is kept for later: summing it would cost the step more.
+_KEEP_UP_TO = 1 << 15
+_CONNECTIONS_SETTLE_BY_STEP = 2
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """Some of the trainable tensors' gradients or residuals."""
+
+    indices: list[int]
+    sums: Sums
+    weight: float = 1  # of the micro-batch; for residuals, their sign
+    # Where the rates depend on them, the squared norms to the very bit that the schedule has.
+    squares: Tensor | None = None
+
+
+@dataclass
+class _Pending:
+    """What a step has started, and what completes its evidence once that has been read."""
+
+    evidence: Evidence
+    weights: Callable[[], Hashes]
+    buffers_before: Callable[[], Hashes]
+    buffers: Callable[[], Hashes] | None = None
+    gradients: Callable[[], Hashes] = dict
+    local: list[_Terms] = field(default_factory=list)
+    # By part and tensor: the sum so far, where the model's own hooks change it after it is accumulated.
+    rewritten: dict[tuple[int, int], _Terms] = field(default_factory=dict)
+    residuals: list[_Terms] = field(default_factory=list)
+    delivered: list[_Terms] = field(default_factory=list)
+
+
+class RunProbe:
+    """Make it while the model is still plain."""
+
+    def __init__(self, model: nn.Module, spec: TrainSpec, reduction: Reduction) -> None:
+        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.sizes = {name: parameter.numel() for name, parameter in trainable.items()}
+        self.old_residuals: Sequence[Tensor | None] = ()
+        self._spec = spec
+        self._reduction = reduction
+        self._model = model
+        self._initial_weights = start_named_hashes(dict(model.named_parameters()))()
+        self._traffic = Traffic()
+        self._sent_before: int | None = None
+        self._pending: list[_Pending] = []
+        # Of the step that is under way.
+        self._is_in_step = False
+        self._local: LocalSum | None = None
+        self._kept: list[tuple[int, Tensor]] = []
+        self._weight, self._part = 1.0, 0
+        self._states: list[tuple[MicroBatch, Tensor]] = []
+
+        is_users = spec.workload.architecture.from_factory
+        self._hookable = list(trainable.values()) if is_users else []
+        self._rewritten = {name for name, p in trainable.items() if p._post_accumulate_grad_hooks}
+        # The keys of the model's own gradient hooks, and later those with ours and the backend's.
+        self._models_hooks = gradient_hook_keys(self._hookable)
+        self._all_hooks: set[int] = set()
+        self._hooks = []
+        self._may_have_buffers = is_users or bool(named_buffers(model))
+        if self._may_have_buffers:
+            # Through the class, since TorchScript hides the method. First, since a hook may move buffers.
+            self._hooks.append(nn.Module.register_forward_pre_hook(model, self._see_buffers, prepend=True))
+
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
+        for index, name in enumerate(self.sizes):
+            self._hooks.append(engine.register_gradient_hook(name, partial(self._see_gradient, index)))
+            if name in self._rewritten:
+                hook = partial(self._see_sum, index)
+                self._hooks.append(engine.register_gradient_hook(name, hook, accumulated=True))
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._traffic.close()
+
+    def begin(self, step: Step, keep_gradient: bool) -> Evidence:
+        """The evidence is whole only after `complete`."""
+        evidence = Evidence(step.index, epoch=step.epoch)
+        evidence.initial_weights = None if step.index else self._initial_weights
+        weights = start_named_hashes(self._engine.full_parameters())
+        buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
+        self._pending.append(_Pending(evidence, weights, buffers))
+        self._local = LocalSum(len(self.sizes), self._reduction.exact) if keep_gradient else None
+        self._all_hooks = self._all_hooks or gradient_hook_keys(self._hookable)
+        self._is_in_step, self.old_residuals = True, self._engine.residuals()
+        if self._reduction.over_tcp:
+            if step.index <= self._spec.plan.first_step + _CONNECTIONS_SETTLE_BY_STEP:
+                self._traffic.find_connections()
+            self._sent_before = self._traffic.bytes_sent()
+        return evidence
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        self._sum_what_was_kept()
+        self._states.append((batch, self._spec.workload.device.random_state()))
+        part = batch.position if self._reduction.exact else batch.rank
+        if self._local and part != self._part:
+            self._local.end_part()
+        self._weight, self._part = batch.weight, part
+
+    def after_exchange(self) -> Sequence[Tensor | None]:
+        """Returns this process's own gradient, if it was to be kept."""
+        pending = self._pending[-1]
+        evidence = pending.evidence
+        if (sent := self._traffic.bytes_sent()) is not None and self._sent_before is not None:
+            evidence.bytes_sent = sent - self._sent_before
+        for batch, state in self._states:
+            evidence.samples.append(Samples(batch.rank, batch.indices.tolist(), batch.seed))
+            evidence.random_states.append((batch.rank, fingerprint(state)))
+        if evidence.random_states:
+            now = fingerprint(self._spec.workload.device.random_state())
+            evidence.uses_randomness = now != evidence.random_states[-1][1]
+        if not self._models_hooks <= gradient_hook_keys(self._hookable) <= self._all_hooks:
+            text = "the model had added or removed a hook on a parameter, which the checks cannot follow."
+            evidence.doubts.append(
+                Doubt(f"At step {evidence.step} {text}", waives=(Stage.LOCAL, Stage.EXCHANGE))
+            )
+        self._sum_what_was_kept()
+        for sign, residuals in ((1, self.old_residuals), (-1, self._engine.residuals())):
+            pending.residuals += self._terms(_present(residuals), sign)
+        gradients = self._engine.full_gradients()
+        pending.delivered = self._terms(_present(gradients.values()))
+        pending.gradients = start_named_hashes(gradients)
+        local = self._local.total() if self._local else ()
+        self._is_in_step, self._states, self._local = False, [], None
+        return local
+
+    def complete(self) -> None:
+        """Read what the steps since the last call have started. This waits for a GPU."""
+        for pending in self._pending:
+            evidence = pending.evidence
+            evidence.weights, evidence.gradients = pending.weights(), pending.gradients()
+            evidence.buffers_before = pending.buffers_before()
+            evidence.buffers = pending.buffers() if pending.buffers else None
+            evidence.sums = self._sums(pending)
+        self._pending = []
+
+    def _sums(self, pending: _Pending) -> GradientSums:
+        count = len(self.sizes)
+
+        def added(
+            terms: Sequence[_Terms], signed: bool = False
+        ) -> tuple[list[float], list[float], list[float]]:
+            """For each tensor: the checksums, the norms, and the unweighted squares, each added up."""
+            checksums, norms, squares = ([0.0] * count for _ in range(3))
+            for term in terms:
+                for index, (checksum, squared) in zip(term.indices, term.sums().tolist(), strict=True):
+                    checksums[index] += checksum * term.weight if signed else checksum
+                    norms[index] += math.sqrt(squared)
+                if term.squares is not None:
+                    for index, squared in zip(term.indices, term.squares.tolist(), strict=True):
+                        squares[index] += squared / term.weight**2
+            return checksums, norms, squares
+
+        used = {index for terms in pending.local for index in terms.indices}
+        local, local_norms, local_squares = added(pending.local)
+        if pending.rewritten:
+            checksums, norms, _ = added(list(pending.rewritten.values()))
+            for index in {index for _, index in pending.rewritten}:
+                local[index] = checksums[index]
+                local_norms[index] += norms[index]
+        residuals, residual_norms, _ = added(pending.residuals, signed=True)
+        local = [gradient + residual for gradient, residual in zip(local, residuals, strict=True)]
+        delivered, _, delivered_squares = added(pending.delivered)
+        sums = GradientSums(
+            [index in used for index in range(count)], local, local_norms, residual_norms, delivered
+        )
+        if self._spec.recipe.needs_norms:
+            sums.local_squares, sums.delivered_squares = local_squares, delivered_squares
+        return sums
+
+    def _terms(self, tensors: Sequence[tuple[int, Tensor]], weight: float = 1) -> list[_Terms]:
+        if not tensors:
+            return []
+        indices, values = [index for index, _ in tensors], [tensor for _, tensor in tensors]
+        needs_norms = self._spec.recipe.needs_norms
+        squares = torch.stack([squared_norm(tensor) for tensor in values]) if needs_norms else None
+        return [_Terms(indices, start_sums(values), weight, squares)]
+
+    def _sum_what_was_kept(self) -> None:
+        self._pending[-1].local += self._terms(self._kept, self._weight)
+        self._kept = []
+
+    def _see_gradient(self, index: int, gradient: Tensor) -> None:
+        if not self._is_in_step:
+            return
+        if gradient.is_cpu and gradient.numel() > _KEEP_UP_TO:
+            self._pending[-1].local += self._terms([(index, gradient)], self._weight)
+        else:
+            self._kept.append((index, gradient))  # autograd copies a gradient that someone else holds
+        if self._local:
+            self._local.add(index, gradient)
+
+    def _see_sum(self, index: int, gradient: Tensor) -> None:
+        if self._is_in_step:
+            (self._pending[-1].rewritten[self._part, index],) = self._terms([(index, gradient)])
+            if self._local:
+                self._local.replace(index, gradient)
+
+    def _see_buffers(self, *_: object) -> None:
+        if self._is_in_step and (pending := self._pending[-1]).buffers is None:
+            pending.buffers = start_named_hashes(named_buffers(self._model))
+
+
+def _present(tensors: Iterable[Tensor | None]) -> list[tuple[int, Tensor]]:
+    return [(index, tensor) for index, tensor in enumerate(tensors) if tensor is not None]

@@ -1,0 +1,214 @@
+"""Verifies a run from inside each rank.
+
+Every rank judges the same gathered evidence, so all agree on what to do next without being told.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch.distributed as dist
+
+from bench.backends.engine import Engine
+from bench.records import Basis, Verdict
+from bench.system.collectives import all_gather_object
+from bench.training.callback import Callback
+from bench.training.spec import TrainSpec
+from bench.training.trainer import Trainer
+from bench.verify.bounds import Reduction
+from bench.verify.elementwise import ErrorStats
+from bench.verify.evidence import Evidence, Rule
+from bench.verify.harness.exchange import ExchangeCheck
+from bench.verify.harness.probe import RunProbe
+from bench.verify.ledger import Ledger
+from bench.verify.observations import Doubt, Stage, Violation
+from bench.verify.replay.gradient import GradientReplay
+from bench.verify.replay.schedule import FIRST_STEPS, is_replayed
+from bench.verify.replay.update import StateHashes, check_untouched, check_update, replay_update, state_hashes
+from bench.verify.rules.checksums import Checksums
+from bench.verify.rules.gradients import none_when_unused
+from bench.verify.rules.rates import ScheduledRates
+from bench.verify.rules.replicas import equal_buffers, equal_weights
+from bench.verify.rules.samples import PlannedSamples
+from bench.verify.rules.traffic import SentBytes
+from bench.workloads.plan import MicroBatch, Step
+
+# Evidence waits until there is this much, from all ranks together, or until a step is replayed.
+_EVIDENCE_AT_ONCE = 128
+
+
+class RunVerifier(Callback):
+    checkpoint_key = "verifier"
+
+    def __init__(self, trainer: Trainer, spec: TrainSpec, reduction: Reduction) -> None:
+        """`spec` is what the run should do. The trainer's own may have a fault in it."""
+        self._trainer, self._spec, self._reduction = trainer, spec, reduction
+        self._replay = GradientReplay(trainer.model, trainer.rank_state, spec)
+        self._probe = RunProbe(trainer.model, spec, reduction)
+        self._ledger = Ledger(spec.config.expected_causes)
+        sizes, recipe = self._probe.sizes, spec.recipe
+        self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
+        self._samples = PlannedSamples(spec.plan, len(spec.workload.data.train))
+        self._rates = ScheduledRates(recipe, spec.plan, list(sizes))
+        # The first steps also set up keys and buckets, and PowerSGD does not compress them.
+        self._traffic = SentBytes(reduction, list(sizes.values()), spec.plan.first_step + FIRST_STEPS - 1)
+        checksums = Checksums(reduction, sizes, recipe.clip)
+        # In the order in which a step can go wrong.
+        self._rules: list[Rule] = [
+            lambda ranks: (doubt for evidence in ranks for doubt in evidence.doubts),
+            equal_weights,
+            equal_buffers,
+            self._samples,
+            partial(_replayed, Stage.LOCAL),
+            partial(_replayed, Stage.BUFFERS),
+            checksums.overflow,
+            partial(_replayed, Stage.EXCHANGE),
+            checksums,
+            self._rates,
+            partial(none_when_unused, tensors=list(sizes), moves_on_zero=recipe.moves_on_zero_gradient),
+            partial(_replayed, Stage.UPDATE),
+        ]
+        self._steps_replayed = self._steps_watched = 0
+        self._unjudged: list[Evidence] = []
+        self._previous = Evidence(-1)
+        self._replaying: Step | None = None
+        self._expected_state: dict[str, StateHashes] = {}
+
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
+        self._probe.setup(engine)
+
+    def before_step(self, step: Step) -> bool:
+        if self._ledger.is_closed:
+            return False
+        self._replaying = step if self._replays(step.index) else None
+        if self._replaying:
+            self._replay.run(step, self._engine.full_parameters())
+            # The forward pass may write to a weight, as max_norm does.
+            self._expected_state = {
+                name: hashes._replace(weight=self._replay.weights_at_end[name])
+                for name, hashes in state_hashes(self._engine).items()
+            }
+        self._unjudged.append(self._probe.begin(step, keep_gradient=bool(self._replaying)))
+        return bool(self._replaying)
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        if not self._ledger.is_closed:
+            self._probe.before_forward(batch)
+
+    def after_exchange(self, rates: list[float]) -> None:
+        if self._ledger.is_closed:
+            return
+        evidence, local = self._unjudged[-1], self._probe.after_exchange()
+        if step := self._replaying:
+            self._probe.complete()
+            touched = list(check_untouched(self._engine, self._expected_state, step.index, dist.get_rank()))
+            found = [self._replay.check(step, local), self._replay.check_buffers(step)]
+            if self._replay.doubt:  # and so what the pass writes to the weights is unknown
+                evidence.doubts.append(
+                    Doubt(f"At step {step.index} {self._replay.doubt}", waives=(Stage.LOCAL,))
+                )
+            else:
+                found += touched
+            old_residuals, before = self._probe.old_residuals, self._previous.gradients
+            found.append(self._exchange.check(self._engine, local, old_residuals, evidence, before))
+            evidence.violations += filter(None, found)
+            del local
+            self._expected_state = replay_update(self._engine, self._spec.recipe, rates)
+        self._previous = evidence
+
+    def after_update(self) -> None:
+        if self._ledger.is_closed:
+            return
+        evidence = self._unjudged[-1]
+        evidence.rates = self._engine.learning_rates()
+        if self._replaying:
+            evidence.violations += check_update(
+                self._engine, self._expected_state, evidence.step, dist.get_rank()
+            )
+        if self._replaying or len(self._unjudged) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
+            self._judge()
+
+    def on_train_end(self, diverged: bool) -> None:
+        self._judge()
+        stats = self._stats()
+        # A sum of three has an order. That it was the reference's on some steps says nothing of the rest.
+        order_is_known = (
+            self._reduction.exact or dist.get_world_size() <= 2 or self._spec.config.check == "every_step"
+        )
+        verdict = self._ledger.verdict(
+            checked=not diverged,
+            lossy=self._reduction.is_lossy,
+            bit_identical=stats.bit_equal and order_is_known,
+        )
+        basis = Basis(
+            steps_replayed=self._steps_replayed,
+            steps_watched=self._steps_watched,
+            worst_share_of_bound=stats.worst_share,
+            gradient_error=stats.relative_error,
+            bytes_sent=self._traffic.per_step,
+            bytes_needed=self._traffic.needed,
+            wrong_elements=stats.wrong,
+        )
+        self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
+        self._trainer.notes += [*self._ledger.notes(), *self._traffic.notes()]
+        self._probe.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the verdict so far rests on, so that a resumed run's covers all its steps."""
+        self._judge()
+        return {
+            "ledger": msgspec.to_builtins(replace(self._ledger, expected_causes=())),
+            "errors": vars(self._stats()),
+            "steps_replayed": self._steps_replayed,
+            "steps_watched": self._steps_watched,
+            "scaling": self._rates.scaling.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        ledger = msgspec.convert(state["ledger"], Ledger)
+        self._ledger = replace(ledger, expected_causes=self._ledger.expected_causes)
+        self._exchange.stats = ErrorStats(**state["errors"])
+        self._steps_replayed, self._steps_watched = state["steps_replayed"], state["steps_watched"]
+        self._samples.resume()
+        if "scaling" in state:
+            self._rates.scaling.load_state_dict(state["scaling"])
+        self._stop_if_closed()
+
+    def _replays(self, step: int) -> bool:
+        config = self._spec.config
+        return config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
+
+    def _stats(self) -> ErrorStats:
+        """Collective."""
+        replays_were_equal = all(all_gather_object(self._replay.always_bit_equal))
+        return self._exchange.stats + ErrorStats(bit_equal=replays_were_equal)
+
+    def _judge(self) -> None:
+        """Collective."""
+        if self._ledger.is_closed:
+            return
+        self._probe.complete()
+        by_process, self._unjudged = all_gather_object(self._unjudged, list[Evidence]), []
+        for ranks in zip(*by_process, strict=True):
+            self._steps_watched += 1
+            if self._replays(ranks[0].step):
+                self._steps_replayed += 1
+            self._traffic.add(ranks)
+            self._ledger.apply(self._rules, ranks)
+            if self._ledger.is_closed:
+                break
+        self._stop_if_closed()
+
+    def _stop_if_closed(self) -> None:
+        """The run goes on without checks."""
+        if self._ledger.finding:
+            self._trainer.record(verdict=Verdict.DIFFERENT, finding=self._ledger.finding)
+        if self._ledger.is_closed:
+            self._probe.close()
+
+
+def _replayed(stage: Stage, ranks: Sequence[Evidence]) -> Iterator[Violation]:
+    return (violation for evidence in ranks for violation in evidence.violations if violation.stage == stage)

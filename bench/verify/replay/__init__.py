@@ -1,0 +1,1 @@
+"""A step, computed again by plain code from the run's own weights."""

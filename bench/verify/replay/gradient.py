@@ -1,0 +1,212 @@
+"""A step's local gradient, computed again by a plain loop from the run's own weights."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from bench.errors import format_error
+from bench.records import Cause
+from bench.state.attributes import Snapshot
+from bench.state.buffers import Buffers, named_buffers
+from bench.state.tensors import flatten, is_dense
+from bench.system.collectives import broadcast_from_rank0
+from bench.system.gpus import is_strictly_deterministic
+from bench.training.rank_state import RankState
+from bench.training.spec import TrainSpec
+from bench.verify.bounds import unit_roundoff
+from bench.verify.fingerprints import by_name, differing, fingerprints
+from bench.verify.observations import Stage, Violation
+from bench.verify.replay.local_sum import LocalSum
+from bench.verify.replay.model_copy import ModelCopy
+from bench.workloads.plan import MicroBatch, Step
+
+Gradient = Sequence[Tensor | None]
+# Where replays differ from each other, the run may differ from them by this many times as much.
+NOISE_MARGIN = 8
+# If that allows more than this share of the gradient, the step says nothing. A rounding that
+# flips one ReLU can take over a thousandth.
+_MOST_ALLOWED_SHARE, _MOST_ALLOWED_SHARE_ON_CPUS = 0.1, 0.01
+_NOISE_REPLAYS = 3
+_FLOOR_ROUNDINGS = 64
+# A suspected mistake is named if replaying it accounts for all but this share of the difference.
+_UNEXPLAINED_SHARE = 0.01
+
+
+class GradientReplay:
+    """Make it while the model is still plain."""
+
+    def __init__(self, model: nn.Module, state: RankState, spec: TrainSpec) -> None:
+        self._model = model
+        self._state = state
+        self._spec = spec
+        self._workload = spec.workload
+        self._ranks = spec.ranks
+        self._copy = ModelCopy(model, state.attributes, spec.workload, spec.config.seed)
+        self._named = {name: p for name, p in self._copy.model.named_parameters() if p.requires_grad}
+        self._weights: Mapping[str, Tensor] = {}
+        # As the step begins.
+        self._buffers = Buffers({}, {}, [])
+        self._attributes: Mapping[int, Snapshot] = {}
+        # As its passes should leave them.
+        self._buffers_at_end: dict[str, int] = {}
+        self._expected: list[int | None] = []
+        self.weights_at_end: dict[str, int] = {}
+        self.always_bit_equal = True
+        self.doubt: str | None = None  # why the last step could not be held against its replay
+
+    def run(self, step: Step, weights: Mapping[str, Tensor]) -> None:
+        """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
+        self._weights, self._attributes = weights, self._state.by_rank()
+        self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
+        flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
+        if len(flat):
+            write_back(broadcast_from_rank0(flat.cpu()))
+        try:
+            self._expected, self.doubt = (
+                fingerprints(self._gradient(step, partial(self._by_samples, step))),
+                None,
+            )
+        except Exception as error:  # if the fault is the model's, its own pass is about to raise too
+            self._expected, self.doubt = [], f"the replay raised {format_error(error).rstrip('.')}."
+        self._buffers_at_end = by_name(named_buffers(self._copy.model))
+        self.weights_at_end = by_name(self._named)
+
+    def check(self, step: Step, observed: Gradient) -> Violation | None:
+        """After the step's backward passes and before its update."""
+        if fingerprints(observed) == self._expected:
+            return None
+        self.always_bit_equal = False
+        if self.doubt:
+            return None
+        right = partial(self._by_samples, step)
+        replayed = self._gradient(step, right)
+        noise = [0.0] * len(replayed)
+        for _ in range(_NOISE_REPLAYS):
+            noise = list(map(max, noise, _distances(replayed, self._gradient(step, right))))
+        on_cpu = self._workload.device.name == "cpu"
+        most = _MOST_ALLOWED_SHARE_ON_CPUS if on_cpu else _MOST_ALLOWED_SHARE
+        if NOISE_MARGIN * math.hypot(*noise) > most * _norm(replayed):
+            self.doubt = (
+                "the same samples and seed gave another gradient each time. Look for state or randomness "
+                "that no seed fixes."
+            )
+            return None
+        errors, (floors, wider) = _distances(observed, replayed), self._floors(replayed)
+        wrong = [n for n, error in enumerate(errors) if not error <= max(NOISE_MARGIN * noise[n], floors[n])]
+        if not wrong or not math.isfinite(_norm(replayed)):
+            return None
+        may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
+        if may_vary and all(errors[index] <= wider[index] for index in wrong):
+            self.doubt = (
+                f"the gradient of {list(self._named)[wrong[0]]} differed from its replay, but is so small "
+                "that kernels which vary may be the cause."
+            )
+            return None
+        return self._explain(step, observed, replayed, list(self._named)[wrong[0]])
+
+    def _floors(self, replayed: Gradient) -> tuple[list[float], list[float]]:
+        """A kernel may vary only now and then, and so in none of the replays. First by each tensor's norm.
+
+        Then by its share of the whole: so rounds one whose terms cancel, such as a bias before batch norm.
+        """
+        share = _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype)
+        if self._workload.device.name == "cuda" and (self._workload.autocast or self._spec.config.tf32):
+            # Its products are coarser. TF32 has as many digits as float16.
+            share = max(share, unit_roundoff(self._workload.autocast or torch.float16))
+        sizes = [parameter.numel() for parameter in self._named.values()]
+        norms = _distances(replayed, [None] * len(replayed))
+        typical = math.hypot(*norms) / math.sqrt(sum(sizes))
+        return [share * norm for norm in norms], [share * typical * math.sqrt(size) for size in sizes]
+
+    def _explain(self, step: Step, observed: Gradient, replayed: Gradient, name: str) -> Violation:
+        rank = self._ranks[0]
+
+        def violation(cause: Cause, seen: str, remedy: str, **figures: float) -> Violation:
+            return Violation(
+                Stage.LOCAL, cause, step.index, rank, name, f"rank {rank}'s {seen}", remedy, figures
+            )
+
+        tolerance = _UNEXPLAINED_SHARE * math.hypot(*_distances(observed, replayed))
+        samples, counts = Counter[int](), Counter(batch.rank for batch in step.batches)
+        for batch in step.batches:
+            samples[batch.rank] += len(batch.indices)
+        share = self._spec.plan.divisor / self._spec.plan.world_size
+        suspects: list[Callable[[MicroBatch], float]] = [
+            lambda batch: share * len(batch.indices) / samples[batch.rank],
+            lambda batch: share / counts[batch.rank],
+        ]
+        if any(
+            math.hypot(*_distances(observed, self._gradient(step, weigh))) <= tolerance for weigh in suspects
+        ):
+            return violation(
+                Cause.UNEQUAL_WEIGHTING,
+                f"gradient is weighted as if all ranks had equal samples, though it has {samples[rank]} of "
+                f"the step's {step.samples}: a mean of means.",
+                "Weight each micro-batch's loss by its samples.",
+                samples=samples[rank],
+                step_samples=step.samples,
+            )
+        pairs = [(a, b) for a, b in zip(observed, replayed, strict=True) if a is not None and b is not None]
+        if size := _norm(replayed):
+            factor = sum(float((a.double() * b).sum()) for a, b in pairs) / size**2
+            scaled = [None if tensor is None else tensor * factor for tensor in replayed]
+            if math.hypot(*_distances(observed, scaled)) <= tolerance:
+                seen = f"own gradient is {factor:.4g} times the replayed one."
+                return violation(Cause.GRADIENT_SCALE, seen, "Look at how the loss is scaled.", factor=factor)
+        return violation(
+            Cause.LOCAL_GRADIENT,
+            f"own gradient of {name} is not what its samples give from its weights.",
+            "Look at the inputs, the loss, and anything that changes gradients in the backward pass.",
+        )
+
+    def check_buffers(self, step: Step) -> Violation | None:
+        if 0 not in self._ranks or not self.always_bit_equal:
+            return None
+        if not (names := differing(by_name(named_buffers(self._model)), self._buffers_at_end)):
+            return None
+        seen = f"rank 0's {names[0]} is not what its forward passes leave."
+        remedy = "Something else writes to the buffers; only rank 0's should be broadcast."
+        return Violation(Stage.BUFFERS, Cause.BUFFERS_DIFFER, step.index, 0, names[0], seen, remedy)
+
+    def _by_samples(self, step: Step, batch: MicroBatch) -> float:
+        return len(batch.indices) * self._spec.plan.divisor / step.samples
+
+    def _gradient(self, step: Step, weigh: Callable[[MicroBatch], float]) -> Gradient:
+        """It leaves the copy with the buffers of the first rank's passes, or of an exact step's first."""
+        workload, exact, copy = self._workload, self._spec.config.reduction == "exact", self._copy
+        batches, local, kept = step.micro_batches(self._ranks), LocalSum(len(self._named), exact), None
+        with copy.with_weights(self._weights.values()):
+            copy.load(self._buffers, self._attributes[self._ranks[0]])
+            for batch, following in zip(batches, [*batches[1:], None], strict=False):
+                tensors = workload.on_device(workload.load(batch))
+                workload.seed(batch.seed)
+                (workload.loss(copy.model, tensors) * weigh(batch)).backward()
+                if not (exact or batch.is_last):
+                    continue
+                for index, parameter in enumerate(self._named.values()):
+                    if parameter.grad is not None:
+                        local.add(index, parameter.grad)
+                        parameter.grad = None
+                local.end_part()
+                if following:
+                    kept = kept or Buffers.of(copy.model, workload.architecture.writes_parameters)
+                    copy.load(self._buffers, self._attributes[following.rank])
+            if kept:
+                kept.restore(copy.model)
+        return local.total()
+
+
+def _norm(gradient: Gradient) -> float:
+    return math.hypot(*_distances(gradient, [None] * len(gradient)))
+
+
+def _distances(left: Gradient, right: Gradient) -> list[float]:
+    zero = torch.zeros(())
+    return [
+        float(((zero if a is None else a).double() - (zero if b is None else b)).norm())
+        for a, b in zip(left, right, strict=True)
+    ]

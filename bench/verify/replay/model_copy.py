@@ -1,0 +1,67 @@
+"""A second model that no backend has touched, on which a pass of the run's model can be repeated."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from bench.state.attributes import Attributes, Snapshot
+from bench.state.buffers import Buffers
+from bench.state.tensors import assign, deep_copy
+from bench.workloads.workload import Workload
+
+
+class ModelCopy:
+    """Make it before any of our hooks is on the model.
+
+    A user's model is built again by its factory: no copy would get its hooks and closures right. It has
+    weights of its own, since its forward pass may write to them. Our models lend it theirs.
+    """
+
+    def __init__(self, model: nn.Module, attributes: Attributes, workload: Workload, seed: int) -> None:
+        architecture = workload.architecture
+        self._original_attributes = attributes
+        self._borrows_weights = not architecture.from_factory
+        if self._borrows_weights:
+            aliases = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+            self.model = workload.unpaced(deep_copy(model, aliases))
+        elif architecture.builds_anew:
+            self.model = workload.build_model(seed)
+        else:
+            self.model = _copy_with_gradient_hooks(model)
+        self.attributes = workload.attributes_of(self.model)
+        self._parameters = list(self.model.parameters())
+        self._counterparts = self.attributes.counterparts(attributes)
+        self._shared = attributes.shared_with(self.attributes)
+
+    @contextmanager
+    def with_weights(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """Whatever the two have in common, such as a global or the loss, is as before afterwards."""
+        for parameter, original in zip(self._parameters, weights, strict=True):
+            parameter.grad = None
+            if self._borrows_weights:
+                parameter.data = original.data
+            else:
+                assign(parameter, original)
+        shared = self._original_attributes.snapshot(self._shared)
+        try:
+            yield
+        finally:
+            self._original_attributes.restore(shared)
+
+    def load(self, buffers: Buffers, attributes: Snapshot) -> None:
+        """The model's state at some moment."""
+        self.attributes.restore(attributes)
+        buffers.restore(self.model, self._counterparts)
+
+
+def _copy_with_gradient_hooks(model: nn.Module) -> nn.Module:
+    """For a factory that hands out the same layers each time."""
+    copy = deep_copy(model, {})
+    for parameter, original in zip(copy.parameters(), model.parameters(), strict=True):
+        parameter.detach_().requires_grad_(original.requires_grad)  # TorchScript's copies have a graph
+        for hook in (original._backward_hooks or {}).values():
+            parameter.register_hook(hook)
+        for hook in (original._post_accumulate_grad_hooks or {}).values():
+            parameter.register_post_accumulate_grad_hook(hook)
+    return copy

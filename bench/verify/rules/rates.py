@@ -1,0 +1,66 @@
+"""The learning rate must be the schedule's. Where that is unknown, it must be rank 0's."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bench.records import Cause
+from bench.state.norms import Norms
+from bench.training.recipe import Recipe
+from bench.training.scaling import Scaling
+from bench.verify.evidence import Evidence
+from bench.verify.observations import Stage, Violation
+from bench.workloads.plan import Plan
+
+
+def equal_rates(
+    ranks: Sequence[Evidence], scheduled: Sequence[float] | None = None, tensors: Sequence[str] = ()
+) -> Iterator[Violation]:
+    """`tensors` names the parameter groups, where each tensor has one."""
+    if scheduled is None:
+        source, remedy = "and rank 0's", "Advance the schedule on every rank, and from the same numbers."
+    else:
+        source, remedy = (
+            "where the schedule gives",
+            "Advance the schedule once a step, however many ranks there are.",
+        )
+    for rank, evidence in enumerate(ranks):
+        for group, (rate, right) in enumerate(zip(evidence.rates, scheduled or ranks[0].rates, strict=True)):
+            if not math.isclose(rate, right, rel_tol=1e-12 if scheduled else 0):
+                name = tensors[group] if tensors else None
+                subject = f"learning rate for {name}" if name else "learning rate"
+                seen = f"rank {rank}'s {subject} is {rate:.9g}, {source} {right:.9g}."
+                yield Violation(
+                    Stage.UPDATE,
+                    Cause.LEARNING_RATE,
+                    evidence.step,
+                    rank,
+                    name,
+                    seen,
+                    remedy,
+                    {"rate": rate, "expected": right},
+                    splits_replicas=any(other.rates != evidence.rates for other in ranks),
+                )
+                return
+
+
+class ScheduledRates:
+    """It scales and warms up the rate by itself, from its own evidence."""
+
+    def __init__(self, recipe: Recipe, plan: Plan, tensors: Sequence[str]) -> None:
+        self.scaling = Scaling(recipe, plan)
+        self._recipe = recipe
+        self._tensors = tensors
+
+    def __call__(self, ranks: Sequence[Evidence]) -> Iterator[Violation]:
+        step = ranks[0].step
+        factors = self.scaling.factors(step, _norms(ranks) if self._recipe.needs_norms else None)
+        scheduled = [self._recipe.rate(step) * factor for factor in factors]
+        return equal_rates(ranks, scheduled, self._tensors if len(factors) > 1 else ())
+
+
+def _norms(ranks: Sequence[Evidence]) -> Norms:
+    count, sums = sum(len(e.samples) for e in ranks), [e.sums for e in ranks if e.sums]
+    of_each = np.sum([of_rank.local_squares for of_rank in sums], axis=0) / count
+    return Norms(of_each, np.array(sums[0].delivered_squares) if count > 1 else of_each)

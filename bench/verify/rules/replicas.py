@@ -1,0 +1,78 @@
+"""The ranks must hold the same weights and buffers."""
+
+from collections.abc import Iterator, Sequence
+
+from bench.records import Cause
+from bench.verify.evidence import Evidence, Hashes
+from bench.verify.fingerprints import differing
+from bench.verify.observations import Doubt, Stage, Violation
+
+_UNLIKE_RANK_0 = "rank {}'s {} differs from rank 0's."
+
+
+def equal_weights(ranks: Sequence[Evidence]) -> Iterator[Violation | Doubt]:
+    step, right = ranks[0].step, ranks[0].initial_weights or ranks[0].weights
+    for rank, name in _unlike(ranks, [evidence.weights for evidence in ranks], right):
+        seen, remedy = _UNLIKE_RANK_0.format(rank, name), "Broadcast the weights before training."
+        if rank == 0:
+            seen, remedy = (
+                f"rank 0's {name} is not as it was built.",
+                "Attaching the backend must not move weights.",
+            )
+        elif step:
+            remedy = "They agreed before: look for anything that changes weights on some ranks only."
+        violation = Violation(Stage.WEIGHTS, Cause.REPLICAS_DIFFER, step, rank, name, seen, remedy)
+        if name in ranks[rank].may_differ:
+            yield violation.as_doubt("It takes no gradient, so each rank may be meant to keep its own.")
+        else:
+            yield violation
+
+
+def equal_buffers(ranks: Sequence[Evidence]) -> Iterator[Violation | Doubt]:
+    """Each must be what rank 0 ended the last step with. Where that is unknown, what rank 0 sees."""
+    before = ranks[0].buffers_before
+    right = (ranks[0].buffers or {}) if before is None else before
+    for rank, name in _unlike(ranks, [evidence.buffers for evidence in ranks], right):
+        if before is not None:
+            seen = f"rank {rank}'s {name} is not what rank 0 ended the last step with."
+        elif name in right and name in (ranks[rank].buffers or {}):
+            seen = _UNLIKE_RANK_0.format(rank, name)
+        else:
+            continue  # only some ranks were seen to use it
+        remedy = "Broadcast rank 0's buffers before each step's first forward pass."
+        violation = Violation(Stage.BUFFERS, Cause.BUFFERS_DIFFER, ranks[0].step, rank, name, seen, remedy)
+        if name in ranks[rank].may_differ:
+            yield violation.as_doubt('If each rank is meant to keep its own, pass expect="buffers_differ".')
+        else:
+            yield violation
+
+
+def equal_updates(ranks: Sequence[Evidence]) -> Iterator[Violation]:
+    """For evidence that was taken just after the update."""
+    for rank, name in _unlike(ranks, [evidence.weights for evidence in ranks], ranks[0].weights):
+        if name not in ranks[rank].may_differ:
+            seen = f"rank {rank}'s update of {name} is not rank 0's."
+            remedy = "Look at the optimizer's settings and state, and at gradients changed on some ranks."
+            yield Violation(
+                Stage.UPDATE,
+                Cause.OPTIMIZER_UPDATE,
+                ranks[0].step,
+                rank,
+                name,
+                seen,
+                remedy,
+                splits_replicas=True,
+            )
+
+
+def _unlike(
+    ranks: Sequence[Evidence], hashes: Sequence[Hashes | None], right: Hashes
+) -> list[tuple[int, str]]:
+    """Each rank and tensor that differs. Those that may differ come last."""
+    found = [
+        (rank, name)
+        for rank, seen in enumerate(hashes)
+        if seen is not None
+        for name in differing(seen, right)
+    ]
+    return sorted(found, key=lambda pair: pair[1] in ranks[pair[0]].may_differ)
