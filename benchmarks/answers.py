@@ -18,7 +18,7 @@ from bench import records
 from bench.report.collect import collected
 from bench.report.compare import is_regression
 from bench.report.pair import Pair
-from bench.report.runs import Launches, Run
+from bench.report.runs import Repeats, Run
 from bench.report.statistics import estimate, ratio
 from bench.system.process_groups import calm_event_threads
 from bench.workloads.models import MODELS
@@ -103,12 +103,12 @@ def reporting(rounds):
 
 def _copy(runs, count, root):
     for number in range(count):
-        turn, place = divmod(number, len(runs))
-        record = runs[place].record
-        (folder := root / str(turn) / str(place)).mkdir(parents=True)
-        own = dataclasses.replace(record, config=record.config | {"seed": record.config["seed"] + 10 * turn})
-        (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(own)))
-        (folder / records.STEPS).hardlink_to(runs[place].folder / records.STEPS)
+        turn, index = divmod(number, len(runs))
+        record = runs[index].record
+        (folder := root / str(turn) / str(index)).mkdir(parents=True)
+        copy = dataclasses.replace(record, config=record.config | {"seed": record.config["seed"] + 10 * turn})
+        (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(copy)))
+        (folder / records.STEPS).hardlink_to(runs[index].folder / records.STEPS)
 
 
 def alarms(rounds):
@@ -121,12 +121,14 @@ def alarms(rounds):
             "A, then B": [(window[:count], window[count:]) for window in windows],
         }
         for name, sides in ways.items():
-            found = [Pair(Launches(a), Launches(b)).speed() for a, b in sides]
+            speeds = [Pair(Repeats(a), Repeats(b)).speed() for a, b in sides]
             alarming = {
-                "one is called faster": [not speed.low <= 1 <= speed.high for speed in found],
-                "the gate fails at 5%": [is_regression(speed, 0.05) for speed in found],
+                "one is called faster": [not speed.low <= 1 <= speed.high for speed in speeds],
+                "the gate fails at 5%": [is_regression(speed, 0.05) for speed in speeds],
             }
             for what, raised in alarming.items():
                 report(f"{count} a side, {name}: {what}", statistics.fmean(raised), at_most=0.05)
-            caught = [is_regression(dataclasses.replace(own, high=0.8 * own.high), 0.05) for own in found]
+            caught = [
+                is_regression(dataclasses.replace(speed, high=0.8 * speed.high), 0.05) for speed in speeds
+            ]
             report(f"{count} a side, {name}: it would, were B 20% slower", statistics.fmean(caught))

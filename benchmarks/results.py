@@ -56,9 +56,9 @@ def pack(sweep, target, with_timelines=False):
 def _kept(path, with_timelines):
     if path.name in (records.RECORD, records.SWEEP):
         fields = records.read_json(path)
-        for own in fields.get("runs", [fields]):
-            own["config"] |= _PATHS
-            own["config"]["backend"]["archive"] = None
+        for run in fields.get("runs", [fields]):
+            run["config"] |= _PATHS
+            run["config"]["backend"]["archive"] = None
         return records.as_json(fields)
     if path.name == records.STEPS:
         return records.read_steps(path.parent).round(dict.fromkeys(_TIMES, 6)).to_csv(index=False).encode()
@@ -82,14 +82,14 @@ def named_after_its_hardware():
 
 
 def arguments_for(study, size=None, data=None):
-    # Not validated: a study's own keys need not make a run until one of its lines is added.
+    # Not validated: a study's run keys need not make a run until one of its lines is added.
     config = single([f"experiment={study}"], None).config
     size = size if getattr(config.experiment, size or "", None) else SIZE_OF[study]
     reads_files = data and config.dataset.name in ("mnist", "cifar10")
     return [f"experiment={study}", f"size={size}", *([f"data_dir={data}"] if reads_files else [])]
 
 
-def carry_out(study, sweep, size=None, data=None, overrides=()):
+def run_study(study, sweep, size=None, data=None, overrides=()):
     """Start it in the folder `sweep`, or carry it on there. Returns its exit status."""
     arguments = [*arguments_for(study, size, data), *overrides]
     arguments.append(f"{'resume' if (sweep / records.SWEEP).exists() else 'out'}={sweep}")
@@ -114,21 +114,21 @@ def main(arguments, root=ROOT):
     machine = options.machine or named_after_its_hardware()
     if not re.fullmatch(r"\w[\w.-]*", machine):
         parser.error("name the machine with letters, digits and dashes, as in: make results MACHINE=8xA100")
-    scratch, said = root / "runs/results" / machine, {}
+    scratch, statuses = root / "runs/results" / machine, {}
     for study in dict.fromkeys(options.only or SIZE_OF):
         print(f"\n== {study}", flush=True)
-        status = carry_out(study, scratch / study, options.size, options.data, options.overrides)
+        status = run_study(study, scratch / study, options.size, options.data, options.overrides)
         if status in _OUTCOMES:
             (scratch / study / OVERRIDES).write_text(shlex.join(anonymous(options.overrides)), "utf-8")
             pack(scratch / study, root / "results" / machine / study)
-        said[study] = status
+        statuses[study] = status
     print()
-    for study, status in said.items():
+    for study, status in statuses.items():
         print(f"{study:<18} {_OUTCOMES.get(status, 'did not finish')}")
-    if unfinished := [study for study, status in said.items() if status not in _OUTCOMES]:
+    if unfinished := [study for study, status in statuses.items() if status not in _OUTCOMES]:
         sys.exit(f"Run this again to carry on, or delete {scratch / unfinished[0]} to start that study anew.")
     # Only now, or carrying on would run them again.
-    for study in said:
+    for study in statuses:
         shutil.rmtree(scratch / study)
     print(f"The records are in results/{machine}/.")
 

@@ -12,10 +12,11 @@ import pandas as pd
 from bench import records
 from bench.config.fields import work_of
 from bench.predict.calibration import PACKAGED
-from bench.report import summary
+from bench.report import summary, sweeps
 from bench.report.collect import ARCHIVE, unpacked
-from bench.report.formats import csv, markdown, markdown_text, one_line
-from bench.report.runs import Run, grouped
+from bench.report.formats import Link, escape_markdown, to_markdown
+from bench.report.runs import Run, group_by
+from bench.report.table import MISSING, Table, one_line
 from bench.studies.outcome import Claim, Outcome, all_agree
 from bench.studies.registry import STUDIES
 from benchmarks.headlines import headlines
@@ -50,7 +51,7 @@ class Study:
     @property
     def machine(self):
         facts = self.records[0].environment
-        gpus = [f"{len(own)} {own[0]}" for own in grouped(facts["gpus"], str)]
+        gpus = [f"{len(same)} {same[0]}" for same in group_by(facts["gpus"], str)]
         return ", ".join([f"{facts['cores']} cores of {facts['cpu']}", *gpus, f"torch {facts['torch']}"])
 
     @property
@@ -60,7 +61,7 @@ class Study:
 
     @property
     def claims(self):
-        return "".join(f"- {markdown_text(str(claim))}\n" for claim in self.outcome.claims)
+        return "".join(f"- {escape_markdown(str(claim))}\n" for claim in self.outcome.claims)
 
 
 def rebuild(root):
@@ -85,9 +86,12 @@ def _quotation(match, studies):
     if title == "claims":
         return opening + studies[name].claims + end
     table = studies[name].outcome.tables[title]
-    table = table.query(query) if query else table
-    assert len(table), f"{opening} selects no row"
-    return opening + markdown(table[columns.split(", ")] if columns else table) + end
+    rows = table.rows
+    if query:  # on the raw values, in which a number may stand in quotes
+        frame = pd.DataFrame(rows, dtype=object).fillna(MISSING)
+        rows = [rows[index] for index in frame.query(re.sub(r'"([\d.]+)"', r"\1", query)).index]
+    assert rows, f"{opening} selects no row"
+    return opening + to_markdown(Table(rows, table.formats, columns.split(", ") if columns else ())) + end
 
 
 def _analysed(archive):
@@ -125,7 +129,7 @@ def _of_a_sweep(runs, launches):
         Claim(f"{len(finished)} of {launches} runs finished", len(finished) == launches),
         all_agree([run for run in finished if run["fault"] == "none"]),
     ]
-    return Outcome({"runs": summary.sweep_table(runs)} if runs else {}, claims, summary.remarks(runs))
+    return Outcome({"runs": sweeps.sweep_table(runs)} if runs else {}, claims, summary.notes(runs))
 
 
 def _write_page(study):
@@ -136,33 +140,29 @@ def _write_page(study):
     parts = [
         f"# {name}\n",
         f"    {one_line(command)}\n",
-        f"{len(study.records)} runs on {markdown_text(study.machine)}, at commit {study.commits}.\n",
+        f"{len(study.records)} runs on {escape_markdown(study.machine)}, at commit {study.commits}.\n",
         study.claims,
     ]
     if kit.shared_the_machine(folder):
         parts.append("Other cases may have run beside this one, so it gives no speeds.\n")
-    for title, table in study.outcome.tables.items():
-        (folder / f"{title}.csv").write_text(csv(table), "utf-8")
-        parts.append(markdown(table))
+    study.outcome.write_tables(folder)
+    parts += map(to_markdown, study.outcome.tables.values())
     parts += [f"![{plot.stem}]({plot.name})\n" for plot in sorted(folder.glob("*.png"))]
     parts += [
-        markdown_text(" ".join(own.replace("\n  ", ": ").split())) + "\n" for own in study.outcome.remarks
+        escape_markdown(" ".join(note.replace("\n  ", ": ").split())) + "\n" for note in study.outcome.notes
     ]
     (folder / "README.md").write_text("\n".join(parts), "utf-8")
 
 
 def _index(studies):
     parts = [_INDEX]
-    for own in grouped(studies, lambda study: study.folder.parent):
-        machine = own[0].folder.parent.name
-        order = [*SIZE_OF, *(study.folder.name for study in own)]
-        own.sort(key=lambda study: order.index(study.folder.name))
-        table = markdown(pd.DataFrame(map(_entry, own)))
-        linked = re.sub(
-            rf"^\| ({'|'.join(order)}) ", rf"| [\1]({machine}/\1/README.md) ", table, flags=re.MULTILINE
-        )
-        parts += [f"## {machine}\n", f"{markdown_text(own[0].machine)}.\n", linked]
-        if (own[0].folder.parent / kit.CASES).exists():
+    for group in group_by(studies, lambda study: study.folder.parent):
+        machine = group[0].folder.parent.name
+        order = [*SIZE_OF, *(study.folder.name for study in group)]
+        group.sort(key=lambda study: order.index(study.folder.name))
+        parts += [f"## {machine}\n", f"{escape_markdown(group[0].machine)}.\n"]
+        parts.append(to_markdown(Table(map(_entry, group))))
+        if (group[0].folder.parent / kit.CASES).exists():
             parts.append(f"[The kit's cases and costs]({machine}/README.md)\n")
     return "\n".join(parts)
 
@@ -173,7 +173,7 @@ def _entry(study):
 
     holding = [claim.holds for claim in study.outcome.claims]
     return {
-        "study": study.folder.name,
+        "study": Link(study.folder.name, f"{study.folder.parent.name}/{study.folder.name}/README.md"),
         "size": study.size,
         "runs": len(study.records),
         "models": every("model"),

@@ -1,10 +1,20 @@
 """`compare`, on copies of real records with known figures."""
 
 import json
+from statistics import median
 
 import pandas as pd
 import pytest
 from support import run_command
+
+from bench.report.collect import collected
+from bench.report.pair import Pair
+from bench.report.runs import Repeats
+
+
+def speed_ratio(folder):
+    with collected([folder / "a"]) as a, collected([folder / "b"]) as b:
+        return Pair(Repeats(a.runs), Repeats(b.runs)).speed()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +47,7 @@ def test_compare_lists_what_differs_and_gives_no_verdict_on_speed_from_one_launc
     [
         ([101, 97, 99, 104, 100, 102], 0, "no detectable difference"),
         ([96, 96.1, 96.2, 96.3, 96.4, 96.5], 0, "A is faster"),
-        ([79, 80, 81, 80, 80, 80], 4, "A is faster: B runs 0.800 ["),
+        ([79, 80, 81, 80, 80, 80], 4, "0.800 ["),
         ([120, 121, 119, 122, 118, 120], 0, "B is faster"),
         ([50, 50], 2, "repeats=4"),
     ],
@@ -49,6 +59,7 @@ def test_the_gate_fails_only_when_b_is_detectably_slower_than_allowed(
     launches("b", speeds, commit="later")
     found, printed = run_command("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
     assert (found, said in printed) == (status, True), printed
+    assert speed_ratio(tmp_path).median == pytest.approx(median(speeds) / 100, rel=0.005)
 
 
 def test_two_sweeps_are_compared_variant_by_variant(launches, tmp_path):
@@ -71,13 +82,15 @@ def test_one_side_after_the_other_needs_more_evidence_than_launches_in_turns(
     launches("b", [104, 105, 108, 109, 110, 111], minutes=range(1, 12, 2) if in_turns else range(20, 26))
     printed = run_command("compare", "a", "b", cwd=tmp_path)[1]
     assert (said in printed, "not launched in turns" in printed) == (True, not in_turns), printed
+    assert (speed_ratio(tmp_path).low > 1) == in_turns
 
 
 def test_one_slow_spell_of_the_machine_is_no_regression_however_many_launches_it_holds(launches, tmp_path):
     launches("a", [100, 101, 99] * 6, minutes=range(18))
     launches("b", [80, 81, 79] * 4 + [100, 101, 99] * 2, minutes=range(18, 36))
     status, printed = run_command("compare", "a", "b", "--threshold", "0%", cwd=tmp_path)
-    assert (status, "no detectable difference" in printed) == (0, True), printed
+    speed = speed_ratio(tmp_path)
+    assert (status, speed.low <= 1 <= speed.high) == (0, True), printed
 
 
 def edited(folder, change):
@@ -87,17 +100,17 @@ def edited(folder, change):
 
 
 @pytest.mark.parametrize(
-    ("column", "step", "said"),
+    ("column", "step", "answer", "cause"),
     [
-        ("loss", 0, "no: each follows its own reference, but their first losses differ"),
-        ("loss", 1, "unknown: the code differs, and after one update so do the losses"),
-        ("lr", 7, "no: each follows its own reference, but their rates differ at step 7"),
-        ("loss", 7, "unknown: each is identical to its own reference and only the code differs"),
-        (None, 0, "unknown: the weights differ, and a steps.csv cannot be read"),
+        ("loss", 0, "no", "first losses"),
+        ("loss", 1, "unknown", "after one update"),
+        ("lr", 7, "no", "rates differ at step 7"),
+        ("loss", 7, "unknown", "only the code"),
+        (None, 0, "unknown", "steps.csv"),
     ],
 )
 def test_a_commit_that_changes_the_reference_too_does_not_pass_the_gate(
-    launches, tmp_path, column, step, said
+    launches, tmp_path, column, step, answer, cause
 ):
     launches("a", [100])
     later = launches("b", [100], commit="later")
@@ -107,7 +120,8 @@ def test_a_commit_that_changes_the_reference_too_does_not_pass_the_gate(
         steps.loc[step, column] *= 1.01
     (later / "steps.csv").write_text(steps.to_csv(index=False) if column else "junk")
     status, printed = run_command("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
-    assert (status, said in printed) == (3, True), printed
+    (line,) = (line for line in printed.splitlines() if line.startswith("same model"))
+    assert (status, line.split()[2], cause in line) == (3, f"{answer}:", True), printed
 
 
 def test_a_backend_that_became_lossy_does_not_pass_the_gate(real):

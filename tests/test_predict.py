@@ -8,43 +8,48 @@ import pandas as pd
 import pytest
 from support import lockstep, run_command
 
-from bench.predict.profiles import KNOWN_MODELS, known_work
-from bench.predict.step_time import Choice, Cluster, Constants, Work, step_seconds
+from bench.predict.calibration import Calibration
+from bench.predict.predictor import Predictor
+from bench.predict.profiles import KNOWN_MODELS, known_profile
+from bench.predict.step_time import Cluster, Constants, Profile, Strategy, step_seconds
 from bench.records.timeline import Timeline
 from benchmarks.layers import INPUTS, layers_of
 
 IDEAL = Constants(1, 1, 1, 0, 0, 1, 2, 0)
 # Eight layers of 1 MB; 0.3 s forward, 0.6 s backward and 0.1 s for the update.
-WORK = Work(Timeline.even(2_000_000, 9).at(10), update_seconds=0.1)
+PROFILE = Profile(Timeline.even(2_000_000, 9).at(10), update_seconds=0.1)
 
 
 @pytest.mark.parametrize(
-    ("choice", "rate", "latency", "seconds"),
+    ("strategy", "rate", "latency", "seconds"),
     [
-        (Choice("allreduce"), 12e6, 0, 1 + 1),
-        (Choice("allreduce", accumulate=3), 12e6, 0.01, 2.8 + 1 + 8 * 6 * 0.01),
-        (Choice("ddp"), 1e15, 0, 1),
-        (Choice("ddp", 100), 12e6, 0, 1 + 1),
+        (Strategy("allreduce"), 12e6, 0, 1 + 1),
+        (Strategy("allreduce", accumulate=3), 12e6, 0.01, 2.8 + 1 + 8 * 6 * 0.01),
+        (Strategy("ddp"), 1e15, 0, 1),
+        (Strategy("ddp", 100), 12e6, 0, 1 + 1),
         # The first layer's share of the backward pass, and then the wire's whole second.
-        (Choice("ddp", 0.5), 12e6, 0, 0.4 + 0.075 + 1),
-        (Choice("bucketed", 1), 12e6, 0, 0.4 + 0.075 + 1),
+        (Strategy("ddp", 0.5), 12e6, 0, 0.4 + 0.075 + 1),
+        (Strategy("bucketed", 1), 12e6, 0, 0.4 + 0.075 + 1),
         # Here the wire waits for the pass, and only the last layer's time shows.
-        (Choice("bucketed", 1), 120e6, 0, 1 + 0.0125),
-        (Choice("ddp_fp16", 100), 12e6, 0, 1 + 0.5),
-        (Choice("byteps", 100), 12e6, 0.01, 1 + 1 + 0.02),
-        (Choice("byteps", 100, server_hosts=4), 12e6, 0, 1 + 1 / 1.5),
-        (Choice("byteps", 100, server_hosts=2, colocate=False), 8e6, 0, 1 + 2),
+        (Strategy("bucketed", 1), 120e6, 0, 1 + 0.0125),
+        (Strategy("ddp_fp16", 100), 12e6, 0, 1 + 0.5),
+        (Strategy("byteps", 100), 12e6, 0.01, 1 + 1 + 0.02),
+        (Strategy("byteps", 100, server_hosts=4), 12e6, 0, 1 + 1 / 1.5),
+        (Strategy("byteps", 100, server_hosts=2, colocate=False), 8e6, 0, 1 + 2),
     ],
 )
-def test_four_nodes_take_what_the_formulas_say(choice, rate, latency, seconds):
-    assert step_seconds(WORK, Cluster(4, 1, rate, latency), choice, IDEAL) == pytest.approx(seconds)
+def test_four_nodes_take_what_the_formulas_say(strategy, rate, latency, seconds):
+    assert step_seconds(PROFILE, Cluster(4, 1, rate, latency), strategy, IDEAL) == pytest.approx(seconds)
 
 
 def test_the_known_models_are_torchvisions():
     assert json.loads(KNOWN_MODELS.read_bytes()) == {name: layers_of(name) for name in INPUTS}
     for name, parameters in {"resnet50": 25_557_032, "vgg16": 138_357_544}.items():
-        work = known_work(name, None, 64, 320)
-        assert (sum(size for _, size in work.tensors), work.alone()) == (4 * parameters, pytest.approx(0.2))
+        profile = known_profile(name, None, 64, 320)
+        assert (sum(size for _, size in profile.tensors), profile.compute_seconds()) == (
+            4 * parameters,
+            pytest.approx(0.2),
+        )
 
 
 def test_the_command_labels_every_figure_and_needs_no_torch(tmp_path):
@@ -58,13 +63,14 @@ def test_the_command_labels_every_figure_and_needs_no_torch(tmp_path):
     assert "(predicted, extrapolated)" in result.stdout
 
 
-def test_extra_hosts_are_advised_only_when_they_are_cheap(tmp_path):
-    line = ["predict", "model=vgg16", "speed=220", "link=1gbit", "nodes=16"]
-    assert (
-        "with no extra server hosts"
-        in run_command(*line, cwd=tmp_path)[1].partition("Best on")[2].splitlines()[0]
-    )
-    assert "servers=32 accumulate=1, with 16 extra" in run_command(*line, "server_cost=0.1", cwd=tmp_path)[1]
+@pytest.mark.parametrize(("server_cost", "server_hosts"), [(1, 0), (0.1, 16)])
+def test_extra_hosts_are_advised_only_when_they_are_cheap(tmp_path, server_cost, server_hosts):
+    predictor = Predictor(known_profile("vgg16", None, 32, 220), Calibration.read(), server_cost)
+    assert predictor.best(Cluster(16, 1, 1e9 / 8, 50e-6), accumulate=1).strategy.server_hosts == server_hosts
+    line = f"predict model=vgg16 speed=220 link=1gbit nodes=16 server_cost={server_cost}"
+    advice = run_command(*line.split(), cwd=tmp_path)[1].partition("Best on")[2].splitlines()[0]
+    assert ("servers=32 accumulate=1" in advice) == bool(server_hosts)
+    assert f"{server_hosts or 'no'} extra" in advice
 
 
 def test_a_recorded_run_gives_its_own_compute_and_is_validated_only_in_range(train, tmp_path):
@@ -74,8 +80,8 @@ def test_a_recorded_run_gives_its_own_compute_and_is_validated_only_in_range(tra
     assert min(timeline.layers, key=lambda layer: layer.turn).name.startswith("fc2")
     assert run_command("predict", str(run.folder), "link=100mbit", "out=all.csv", cwd=tmp_path)[0] == 0
     table = pd.read_csv(tmp_path / "all.csv").query("variant == 'ddp'")
-    alone = sum(run.record.phases[phase]["p50"] for phase in ("data", "forward", "backward", "optimizer"))
-    assert (table["step_ms"] * table["efficiency"]).tolist() == pytest.approx([1000 * alone] * 10)
+    compute = sum(run.record.phases[phase]["p50"] for phase in ("data", "forward", "backward", "optimizer"))
+    assert (table["step_ms"] * table["efficiency"]).tolist() == pytest.approx([1000 * compute] * 10)
     assert table["nodes"][~table["extrapolated"]].tolist() == [2, 4, 8]
 
 

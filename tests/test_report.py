@@ -20,14 +20,19 @@ from bench.config.command import command_for
 from bench.config.compose import compose, group_options
 from bench.config.fields import to_fields, work_of
 from bench.records.privacy import anonymous, restored, templates
-from bench.report.plots import colour_of, figure_at
+from bench.report import formats, publish
+from bench.report.plots import colour_of, saved_figure
+from bench.report.statistics import estimate
+from bench.report.table import Table, format_speed
 
 NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --;=2"
 
 
 @pytest.fixture
-def report(tmp_path):
-    def report():
+def report(tmp_path, monkeypatch):
+    def report(plots=True):
+        if not plots:
+            monkeypatch.setattr(publish, "_draw", lambda *_: None)
         status, printed = run_command("report", "in", cwd=tmp_path)
         assert status == 0, printed
         return {path.stem: json.loads(path.read_text()) for path in (tmp_path / "report").glob("*.json")}
@@ -48,7 +53,34 @@ class Cells(html.parser.HTMLParser):
         self.links += [value for name, value in attrs if name in ("src", "href")]
 
 
-def test_rows_are_ranked_only_against_the_same_work_and_never_when_different(
+def test_every_format_is_made_from_the_same_raw_values(capsys):
+    rows = [
+        {"name": "-1", "speed": estimate([1000, 1250.5, 3000]), "error": -0.018, "unused": None},
+        {"name": "2", "speed": estimate([0.5]), "error": None},
+    ]
+    table = Table(rows, {"speed": format_speed, "error": "+.1%"})
+    assert table.numeric_columns == {"speed", "error", "unused"}  # by the values, not by how they look
+    assert json.loads(formats.to_json(table)) == [
+        {
+            "name": "-1",
+            "speed": 1250.5,
+            "speed low": 1000,
+            "speed high": 3000,
+            "error": -0.018,
+            "unused": None,
+        },
+        {"name": "2", "speed": 0.5, "speed low": None, "speed high": None, "error": None, "unused": None},
+    ]
+    assert formats.to_csv(table).splitlines()[1:] == ["'-1,1250.5,1000,3000,-0.018,", "2,0.5,,,,"]
+    assert formats.to_csv(table, formatted=True).splitlines()[1] == """'-1,"1,250 [1,000, 3,000]",-1.8%,-"""
+    printed = table.without_empty_columns()
+    assert formats.to_markdown(printed).splitlines()[1::2] == ["| --- | --: | --: |", "| 2 | 0.500 | - |"]
+    assert r"2 & 0.500 & - \\" in formats.to_latex(printed)
+    formats.print_table(printed)
+    assert capsys.readouterr().out.split()[-3:] == ["2", "0.500", "-"]
+
+
+def test_rows_are_ranked_only_against_the_same_workload_and_never_when_different(
     launches, report, real, tmp_path
 ):
     launches("in", [100, 110, 120])
@@ -92,7 +124,7 @@ def test_a_config_that_goes_wrong_now_and_then_has_no_place_and_a_copy_is_no_lau
     original = launches("in", [50], backend="allreduce")
     for name in ("backup", "older"):
         shutil.copytree(original, tmp_path / "in" / name)
-    assert [(row["samples/s"], row["launches"], row["place"]) for row in report()["runs"]] == [
+    assert [(row["samples/s"], row["launches"], row["place"]) for row in report(plots=False)["runs"]] == [
         (110, 3, "none: 1 other launch went wrong"),
         (130, 1, "none: different"),
         (50, 1, "none: under 3 launches"),
@@ -106,7 +138,9 @@ def test_a_clusters_gpus_are_set_against_one_of_their_kind_and_get_their_own_com
         launches(
             "in", [speed], gpus=["A100"] * 2, launcher="slurm", cores=64, settings={"NCCL_ALGO": algorithm}
         )
-    assert [(row["efficiency"], row["command"].partition(" -m ")[0]) for row in report()["scaling"]] == [
+    assert [
+        (row["efficiency"], row["command"].partition(" -m ")[0]) for row in report(plots=False)["scaling"]
+    ] == [
         (0.75, "NCCL_ALGO=Ring srun -N2 -n2 python"),
         (0.9, "NCCL_ALGO=Tree srun -N2 -n2 python"),
     ]
@@ -173,7 +207,7 @@ def test_damage_is_named_and_an_editors_changes_do_not_matter(launches, report, 
 
 
 def test_a_backend_keeps_a_colour_of_its_own_from_the_colour_blind_palette(tmp_path):
-    with figure_at(tmp_path / "colours.png", 1, 1):
+    with saved_figure(tmp_path / "colours.png", 1, 1):
         colours = {to_rgb(colour_of(backend)) for backend in group_options("backend")}
     assert len(colours) == len(group_options("backend"))
     assert colours <= set(seaborn.color_palette("colorblind"))
@@ -197,9 +231,9 @@ def test_a_report_overwrites_nothing_but_a_report(launches, tmp_path):
         "experiment=byteps_loss_curve model=alexnet gpus=2",
     ],
 )
-def test_a_rows_command_gives_its_work_again(line):
-    work = work_of(to_fields(compose(shlex.split(line)))) | {"experiment.name": ""}
-    assert work_of(to_fields(compose(shlex.split(command_for(work))[3:]))) == work
+def test_a_rows_command_gives_its_config_again(line):
+    fields = work_of(to_fields(compose(shlex.split(line)))) | {"experiment.name": ""}
+    assert work_of(to_fields(compose(shlex.split(command_for(fields))[3:]))) == fields
 
 
 def test_records_name_neither_the_home_folder_nor_the_user(monkeypatch):

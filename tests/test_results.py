@@ -16,6 +16,7 @@ import bench
 from bench.config.compose import single
 from bench.config.request import Request
 from bench.report.collect import collected
+from bench.studies.faults import Deviation
 from bench.studies.registry import STUDIES
 from bench.system import environment
 from benchmarks import headlines, results, tables
@@ -48,7 +49,7 @@ def test_the_results_are_small_and_name_no_path():
     assert sum(path.stat().st_size for path in ROOT.glob("results/**/*")) < 10e6
     for archive in ROOT.glob("results/*/*/*.xz"):
         with tarfile.open(archive) as tar:
-            for member in (own for own in tar if not own.name.endswith(".csv")):
+            for member in (entry for entry in tar if not entry.name.endswith(".csv")):
                 assert not re.search(rb"(?<![\w])[/~]\w+/", tar.extractfile(member).read()), member.name
 
 
@@ -79,7 +80,7 @@ def test_make_results_carries_on_where_it_stopped(tmp_path):
         "dataset.test_samples=0",
     ]
     sweep = tmp_path / "runs/results/mine/exact"
-    assert results.carry_out("exact", sweep, overrides=overrides) == 0
+    assert results.run_study("exact", sweep, overrides=overrides) == 0
     kept, lost = sorted(path.parent for path in sweep.glob("*/run.json"))
     shutil.rmtree(lost)
     (kept / "run.json").write_text((kept / "run.json").read_text().replace('"started": "2', '"started": "1'))
@@ -127,9 +128,9 @@ def test_generations_of_a_cpu_that_share_a_name_are_other_hardware(cpuinfo, name
 
 
 def test_a_mistake_counts_as_named_only_with_its_expected_cause():
-    causes = ["gradient_scale", "unexplained", "not_reduced", "-", "-", "-"]
+    causes = ["gradient_scale", "unexplained", "not_reduced", None, None, None]
     faults = ["sum_not_mean"] * 4 + ["none", "double_reduce"]
-    table = pd.DataFrame({"fault": faults, "cause": causes, "curve at 10%": "silent"})
+    table = pd.DataFrame({"fault": faults, "cause": causes, "curve at 10%": [Deviation(None)] * 6})
     assert headlines._faults(table).startswith("1 of 4 injected mistakes are caught and named.")
 
 
@@ -157,7 +158,7 @@ def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path
     assert "DOES NOT HOLD: 1 of 2 runs finished" in (folder / "sweep/README.md").read_text()
     assert "[sweep](mine-kit/sweep/README.md)" in tables._index([study])
     assert not (tmp_path / "logs").exists()
-    assert study.outcome.tables["runs"]["samples/s"].tolist() == ["-"]
+    assert study.outcome.tables["runs"]["samples/s"] == [None]
 
     (again := tmp_path / "again").mkdir()
     mended = kit.run_cases([Case("broken", "-c pass", 60)], again, time.monotonic() + 600, 1)

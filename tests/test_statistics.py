@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bench.report.statistics import estimate, ratio, unpaired_ratio
+from bench.report.statistics import estimate, ratio, spread, unpaired_ratio
 
 
 @pytest.mark.parametrize("count", [6, 8, 9, 12, 30, 101])
@@ -18,6 +18,12 @@ def test_the_interval_is_scipys(count):
 def test_few_launches_do_not_claim_95_percent():
     assert (estimate([1, 5, 2]).confidence, f"{estimate([1, 5, 2]):.0f}") == (0.75, "2 [1, 5]")
     assert f"{estimate([4]):.0f}" == "4"
+
+
+def test_a_spread_leaves_out_seeds_without_a_value_and_can_say_so():
+    assert spread([None, float("nan")]) is None
+    assert (float(spread([1, None, 5])), f"{spread([1, None, 5]):.0f}") == (3, "3 [1, 5]")
+    assert f"{spread([2, None], out_of=2):.0f}" == "2, in 1 of 2"
 
 
 def test_a_ratio_is_taken_round_by_round():
@@ -35,8 +41,8 @@ def test_the_unpaired_interval_ends_where_scipys_rank_sum_test_turns(n, m):
     assert ours.confidence == pytest.approx(1 - chances[0])
 
 
-def test_equal_set_ups_differ_detectably_at_most_one_time_in_twenty():
+def test_equal_configs_differ_detectably_at_most_one_time_in_twenty():
     """Over every way to deal twelve launches to two sides, so whatever their distribution."""
     speeds = set(np.random.RandomState(0).lognormal(size=12))
-    found = [unpaired_ratio(own, list(speeds - set(own))) for own in itertools.combinations(speeds, 6)]
-    assert 0.04 < np.mean([not own.low <= 1 <= own.high for own in found]) <= 0.05
+    ratios = [unpaired_ratio(side, list(speeds - set(side))) for side in itertools.combinations(speeds, 6)]
+    assert 0.04 < np.mean([not side.low <= 1 <= side.high for side in ratios]) <= 0.05

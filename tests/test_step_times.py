@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import time
 from pathlib import Path
 
@@ -15,9 +16,9 @@ from bench.launch.deployment import deploy_locally
 from bench.launch.prepare import prepare
 from bench.launch.recording import closing_record, opening_record
 from bench.records import PHASES, Shift, Status, read_record
-from bench.report import summary
+from bench.report import summary, sweeps
 from bench.report.pair import Pair
-from bench.report.runs import Launches, Run
+from bench.report.runs import Repeats, Run, conflicts
 from bench.report.step_times import Hosts, find_shift, find_straggler
 
 NODES = ["node0", "node0", "node1", "node1"]
@@ -106,8 +107,9 @@ def test_the_network_is_blamed_only_where_there_is_one(line, cause):
 def test_a_step_that_is_slow_once_in_ten_lowers_the_sustained_speed_and_not_the_median():
     record = closed("", steps_with().assign(seconds=[10.0] * 9 * 6 + [110.0] * 6))
     assert (record.samples_per_second, record.sustained_samples_per_second) == (0.7, 0.35)
-    assert "0.700 samples/s" in summary._speed(Run(Path(), record))
-    assert "0.350 samples/s sustained" in summary._speed(Run(Path(), record))
+    (row,) = sweeps.sweep_table([Run(Path(), record)]).text.to_dict("records")
+    assert (row["samples/s"], row["sustained"]) == ("0.700", "0.350")
+    assert re.findall(r"([\d.]+) samples/s", summary._speed(Run(Path(), record))) == ["0.700", "0.350"]
 
 
 def closed(line, steps):
@@ -119,11 +121,11 @@ def closed(line, steps):
     )
 
 
-def test_a_remark_on_one_launch_of_several_names_it(real):
+def test_a_note_on_one_launch_of_several_names_it(real):
     record = dataclasses.replace(read_record(real / "ddp"), notes=["Of all."], shift=None, straggler=None)
     old = dataclasses.replace(record, shift=Shift(5, "network", None, 1, 2))  # as 1a064ee wrote on loopback
     runs = [Run(Path(f"00{n}"), launch) for n, launch in enumerate([record, old, record])]
-    of_all, of_one = summary.remarks(runs)
+    of_all, of_one = summary.notes(runs)
     assert (of_all, of_one.splitlines()[0], "network" in of_one) == (
         "ddp\n  Of all.",
         "ddp (only 001)",
@@ -131,16 +133,16 @@ def test_a_remark_on_one_launch_of_several_names_it(real):
     )
 
 
-def test_identical_runs_of_one_work_with_other_weights_are_never_shown_in_silence(real):
+def test_identical_runs_of_one_workload_with_other_weights_are_never_shown_in_silence(real):
     ddp, seed = (Run(real / name, read_record(real / name)) for name in ("ddp", "seed"))
     config = ddp.record.config | {"backend": ddp.record.config["backend"] | {"name": "serial"}}
     same, other = (
         Run(ddp.folder, dataclasses.replace(ddp.record, config=config, weights_sha256=digest))
         for digest in (ddp.record.weights_sha256, "0" * 64)
     )
-    assert not summary.conflicts([ddp, seed, same])
-    assert f"ddp; serial\n  {summary.CONFLICT}" in summary.remarks([ddp, other])
-    assert not Pair(Launches([ddp]), Launches([other])).sameness()[0]
+    assert not conflicts([ddp, seed, same])
+    assert f"ddp; serial\n  {summary.CONFLICT}" in summary.notes([ddp, other])
+    assert not Pair(Repeats([ddp]), Repeats([other])).same_model()[0]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Each packaged study at a tiny size, and its claims when they should not hold."""
 
 import math
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -10,6 +11,26 @@ from bench.config.request import Request
 from bench.faults.catalogue import FAULTS
 from bench.launch import recording
 from bench.records import read_record
+from bench.studies.registry import STUDIES
+
+
+class LastOutcome:
+    """What the last study that the command ran concluded, with its figures as numbers."""
+
+    def __init__(self, monkeypatch):
+        for name, analyse in STUDIES.items():
+            monkeypatch.setitem(STUDIES, name, partial(self._analyse, analyse))
+
+    def _analyse(self, analyse, runs, folder):
+        outcome = analyse(runs, folder)
+        self.runs, self.tables, self.claims = runs, outcome.tables, outcome.claims
+        self.holding = [bool(claim.holds) for claim in outcome.claims]
+        return outcome
+
+
+@pytest.fixture
+def outcome(monkeypatch):
+    return LastOutcome(monkeypatch)
 
 
 def configs(line):
@@ -22,13 +43,13 @@ def test_the_studies_cover_what_they_promise():
     assert sum(math.prod(len(_alternatives(override)) for override in line.split()) for line in lines) >= 200
 
 
-def test_faults_sets_each_verdict_beside_the_loss_curve(study, tmp_path):
+def test_faults_sets_each_verdict_beside_the_loss_curve(study, outcome, tmp_path):
     (tmp_path / "experiment").mkdir()
     lines = "[backend=serial, 'fault=none,sum_not_mean,hidden_fp16']"
     (tmp_path / "experiment/few.yaml").write_text(
         f"# @package _global_\nexperiment: {{name: faults, quick: {lines}}}"
     )
-    status, printed = study(f"--config-dir {tmp_path} experiment=few steps=20 nodes=4")
+    status, _ = study(f"--config-dir {tmp_path} experiment=few steps=20 nodes=4")
     table = pd.read_csv(tmp_path / "faults.csv", index_col="fault")
     assert status == 0
     assert table["cause"].to_dict() == {
@@ -36,17 +57,17 @@ def test_faults_sets_each_verdict_beside_the_loss_curve(study, tmp_path):
         "sum_not_mean": "gradient_scale",
         "hidden_fp16": "precision_loss",
     }
-    assert table["curve at 10%"]["sum_not_mean"].startswith("at step")
-    assert table["curve at 1%"]["hidden_fp16"] == "silent"
-    assert "holds: 2 of 2 faults" in printed
+    rows = {row["fault"]: row for row in outcome.tables["faults"].rows}
+    assert table["curve at 10%"]["sum_not_mean"] == f"at step {rows['sum_not_mean']['curve at 10%'].step:d}"
+    assert (rows["hidden_fp16"]["curve at 1%"].step, table["curve at 1%"]["hidden_fp16"]) == (None, "silent")
+    assert outcome.holding == [True, True]
 
 
-def test_equivalence_draws_its_band(study, tmp_path):
-    status, printed = study(
-        "experiment=equivalence model=convnet steps=3 nodes=3 optimizer=sgd global_batch=24"
-    )
+def test_equivalence_draws_its_band(study, outcome, tmp_path):
+    status, _ = study("experiment=equivalence model=convnet steps=3 nodes=3 optimizer=sgd global_batch=24")
     assert status == 0
-    assert "holds: 0 of 6 correct runs" in printed
+    (row,) = outcome.tables["equivalence"].rows
+    assert (row["runs"], row["different"], outcome.holding) == (6, 0, [True])
     assert (tmp_path / "equivalence.png").stat().st_size > 10_000
 
 
@@ -78,11 +99,11 @@ def however_slow(monkeypatch):
     monkeypatch.setattr(recording, "_shortfalls", lambda job, record: ())
 
 
-def test_no_efficiency_is_given_for_a_pace_that_the_machine_cannot_keep(study):
+def test_no_efficiency_is_given_for_a_pace_that_the_machine_cannot_keep(study, outcome):
     line = "experiment=scaling backend=serial,ddp nodes=1 nproc_per_node=1 global_batch=null repeats=1"
     status, printed = study(f"-m {line} link=1gbit paced_speed=1e9 steps=5")
     assert status == 4
-    assert "none: the emulation fell short" in printed
+    assert outcome.tables["scaling"]["efficiency"] == ["none: the emulation fell short"]
     assert "Paced compute took" in printed
 
 

@@ -141,10 +141,10 @@ def _train(arguments: Sequence[str]) -> Exit:
 
         return examine(request.settled().config, membership, options.build)
     with importing():
-        from bench.cli.train import carry_out
+        from bench.cli.train import execute_request
         from bench.launch.cluster.joining import take_part
         from bench.launch.launcher import Launcher
 
     if membership:
-        return take_part(membership, request, partial(carry_out, request))
-    return carry_out(request, Launcher())
+        return take_part(membership, request, partial(execute_request, request))
+    return execute_request(request, Launcher())

@@ -28,8 +28,7 @@ from bench.records.timeline import Timeline
 # Under reduction=exact none of these changes a bit.
 _LAYOUT = {
     *("backend", "backend.bucket_mb", "backend.colocate", "nodes", "nproc_per_node", "servers", "transport"),
-    "gpus",
-    *("launcher", "link", "link_delay", "link_changes"),
+    *("gpus", "launcher", "link", "link_delay", "link_changes"),
 }
 
 
@@ -51,7 +50,7 @@ def resumed(request: Request, folder: Path, allocation: Allocation | None) -> Re
     incidental = {key: typed[key] for key in request.given & INCIDENTAL - {"out", "resume"}}
     if (folder / records.SWEEP).exists():
         saved = _sweep_in(folder)
-        if request.given - INCIDENTAL and not _works(saved) <= _works(request.settled(allocation)):
+        if request.given - INCIDENTAL and not _configs_of(saved) <= _configs_of(request.settled(allocation)):
             raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     elif (folder / records.RECORD).exists():
         config = _config_of(record := records.read_record(folder))
@@ -87,9 +86,9 @@ def replayed(request: Request, folder: Path) -> Request:
     variants = []
     for variant in request.variants:
         typed = flat(to_fields(variant.config))
-        own = _with_typed(config, variant.config, request.given)
-        own = changed(own, {key: typed[key] for key in request.given & INCIDENTAL})
-        variants.append(replace(variant, config=own))
+        new = _with_typed(config, variant.config, request.given)
+        new = changed(new, {key: typed[key] for key in request.given & INCIDENTAL})
+        variants.append(replace(variant, config=new))
     return replace(request, variants=variants).settled()
 
 
@@ -119,19 +118,17 @@ def _with_typed(config: Config, typed: Config, given: frozenset[str]) -> Config:
         values = {"nproc_per_node": config.nproc_per_node if is_as_it_was else 1} | values
     after = changed(config, values)
     if after.world_size != config.world_size and not given & {"global_batch", "accumulate"}:
-        return replace(
-            after, global_batch=config.samples_per_step, accumulate=1
-        )  # the steps keep their samples
+        # The steps keep their samples.
+        return replace(after, global_batch=config.samples_per_step, accumulate=1)
     return after
 
 
 def _refuse_another_model(before: Config, after: Config) -> None:
-    def work(config: Config) -> Fields:
-        return work_of(
-            to_fields(replace(config, global_batch=config.samples_per_step, accumulate=1, label=None))
-        )
+    def fields(config: Config) -> Fields:
+        config = replace(config, global_batch=config.samples_per_step, accumulate=1, label=None)
+        return work_of(to_fields(config))
 
-    for key, (then, now) in differences(work(before), work(after)).items():
+    for key, (then, now) in differences(fields(before), fields(after)).items():
         if not (key in _LAYOUT and before.reduction == "exact"):
             unless = ", unless it was started with reduction=exact" if key in _LAYOUT else ""
             raise BadInput(
@@ -153,9 +150,9 @@ def _sweep_in(folder: Path) -> Request:
         raise BadInput(f"{path} is damaged: {error}. Restore it, or resume its runs one by one.") from error
 
 
-def _works(request: Request) -> set[str]:
+def _configs_of(request: Request) -> set[str]:
     fields = (anonymous(to_fields(variant.config)) for variant in request.variants)
-    return {json.dumps(work_of(own)) for own in fields}
+    return {json.dumps(work_of(config)) for config in fields}
 
 
 def _remember_timelines(folder: Path) -> None:

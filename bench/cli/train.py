@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench import records
 from bench.cli.resume import replayed, resumed
-from bench.cli.sweep import Series
+from bench.cli.sweep import Runner
 from bench.config.compose import Variant
 from bench.config.request import Kind, Request
 from bench.errors import Exit, Inapplicable
@@ -14,16 +14,15 @@ from bench.launch.launcher import Launcher
 from bench.launch.run import describe
 from bench.launch.spec import RunSpec
 from bench.records import Status
-from bench.report import summary
-from bench.report.formats import csv
+from bench.report import summary, sweeps
+from bench.report.formats import print_table
+from bench.report.loss_plots import loss_curves
 from bench.report.runs import Run, by_config
-from bench.report.sameness_plots import loss_curves
-from bench.report.tables import print_table
 from bench.studies.registry import STUDIES
 from bench.system.progress import print_stderr
 
 
-def carry_out(request: Request, launcher: Launcher) -> Exit:
+def execute_request(request: Request, launcher: Launcher) -> Exit:
     folder = Path(request.config.resume).expanduser() if request.config.resume else None
     if folder:
         request = resumed(request, folder, launcher.allocation)
@@ -35,17 +34,19 @@ def carry_out(request: Request, launcher: Launcher) -> Exit:
     specs = _specs(request, launcher)
     if any(spec.config.dry_run for _, spec in specs):
         for variant, spec in specs:
-            print(*[f"# {' '.join(variant.varied)}"] * (len(specs) > 1), *describe(spec, launcher), sep="\n")
+            if len(specs) > 1:
+                print(f"# {' '.join(variant.varied)}")
+            print(*describe(spec, launcher), sep="\n")
         return Exit.DONE
-    series = Series(launcher, folder)
+    runner = Runner(launcher, folder)
     if request.kind == Kind.RUN:
-        run = series.one(specs[0][1])
+        run = runner.run(specs[0][1])
         print(summary.of_run(run))
         return run.record.exit_status
     name = request.config.experiment.name
     if request.kind == Kind.STUDY and name in STUDIES:
-        return _conclude(name, *series.many(specs, request.kind, name))
-    return _show(*series.many(specs, request.kind, "sweep"))
+        return _conclude(name, *runner.run_sweep(specs, request.kind, name))
+    return _summarise(*runner.run_sweep(specs, request.kind, "sweep"))
 
 
 def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]]:
@@ -63,27 +64,28 @@ def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]
     return specs
 
 
-def _conclude(name: str, folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:
+def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     if failed := [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]:
-        print(*summary.remarks(failed), sep="\n")
-    if failed or left_undone:
+        print(*summary.notes(failed), sep="\n")
+    if failed or status:
         print(f"The study is incomplete, so it draws no conclusion. Carry it on with resume={folder}")
-        return left_undone or Exit.FAILED
+        return status or Exit.FAILED
     outcome = STUDIES[name](runs, folder)
-    for title, table in outcome.tables.items():
-        (folder / f"{title}.csv").write_text(csv(table), "utf-8")
+    outcome.write_tables(folder)
+    for table in outcome.tables.values():
         print_table(table)
-    print(*outcome.remarks, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
+    print(*outcome.notes, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
     return Exit.DONE if all(claim.holds for claim in outcome.claims) else Exit.CLAIM_FAILED
 
 
-def _show(folder: Path, runs: Sequence[Run], left_undone: Exit) -> Exit:
+def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     if runs:
-        print_table(summary.sweep_table(runs))
+        print_table(sweeps.sweep_table(runs))
         closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
-        if trained := [launches.first for launches in by_config(runs) if launches.first.has_curve]:
+        if trained := [variant.first for variant in by_config(runs) if variant.first.has_curve]:
             loss_curves(trained, folder / records.PLOT)
-        print(*closing, *summary.remarks(runs), f"Runs{' and loss.png' * bool(trained)}: {folder}", sep="\n")
-    if not left_undone and not all(run.record.is_finished for run in runs):
+        written = f"Runs and {records.PLOT}" if trained else "Runs"
+        print(*closing, *summary.notes(runs), f"{written}: {folder}", sep="\n")
+    if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
-    return max([left_undone, *(run.record.exit_status for run in runs)])
+    return max([status, *(run.record.exit_status for run in runs)])

@@ -1,72 +1,76 @@
-"""From step times to a choice: which backend, with what settings, and up to how many nodes."""
+"""The advice of `predict`: which backend, with what settings, and up to how many nodes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
 
-from bench.predict.calibration import Calibration
-from bench.predict.step_time import LOSSLESS, WRAPPERS, Choice, Cluster, Work, step_seconds
-
-_BUCKETS_MB = (25, 4, 100, 1, 0.25)
-# A choice that is later in the order must be this much better. The model cannot tell finer gains.
-_LEAST_GAIN = 1.02
-_MOST_ACCUMULATION = 64
+from bench.predict.predictor import Prediction, Predictor
+from bench.predict.question import Question
+from bench.predict.step_time import Cluster, Strategy
 
 
-@dataclass(frozen=True)
-class Forecast:
-    cluster: Cluster
-    choice: Choice
-    seconds: float
-    samples_per_second: float
-    # Over what as many lone ranks would do, with the servers' hosts counted at their cost.
-    efficiency: float
-    is_validated: bool
+def advise(
+    question: Question, predictor: Predictor, clusters: Sequence[Cluster], accumulate: int
+) -> list[str]:
+    one_node = predictor.tuned(replace(clusters[0], nodes=1), Strategy("ddp", accumulate=accumulate))
 
+    def last_to_pay(predictions: Sequence[Prediction]) -> Prediction | None:
+        least = question.pays * one_node.efficiency
+        return next((p for p in reversed(predictions) if p.efficiency >= least), None)
 
-@dataclass(frozen=True)
-class Adviser:
-    work: Work
-    calibration: Calibration
-    server_cost: float  # of a host that only serves, in nodes
-
-    def forecast(self, cluster: Cluster, choice: Choice) -> Forecast:
-        seconds = step_seconds(self.work, cluster, choice, self.calibration.constants)
-        samples = self.work.timeline.samples * choice.accumulate * cluster.nodes * cluster.ranks_per_node
-        paid = 1 + self.server_cost * choice.server_hosts / cluster.nodes
-        efficiency = self.work.alone(choice.accumulate) / seconds / paid
-        return Forecast(
-            cluster, choice, seconds, samples / seconds, efficiency, self.calibration.covers(cluster, choice)
+    bests = {cluster.nodes: predictor.best(cluster, accumulate) for cluster in clusters}
+    furthest = last_to_pay(list(bests.values()))
+    chosen = bests[question.nodes] if question.nodes else furthest or bests[2]
+    # How far the advised backend goes, since another's reach is no reason to buy nodes for this one.
+    last = last_to_pay([predictor.resized(chosen, nodes) for nodes in bests])
+    if last and not question.nodes:
+        chosen = last
+    name, bar = _name(chosen), f"pays={question.pays:g} of one node's efficiency"
+    if not last:
+        reach = (
+            f"a second node does not pay: it keeps less than {bar} {_label(predictor.resized(chosen, 2))}."
         )
-
-    def tuned(self, cluster: Cluster, choice: Choice) -> Forecast:
-        """At its best bucket size."""
-        has_buckets = choice.backend not in ("allreduce", "ddp_powersgd", *WRAPPERS)
-        sizes = _BUCKETS_MB if has_buckets else [None]
-        return _best(self.forecast(cluster, replace(choice, bucket_mb=size)) for size in sizes)
-
-    def best(self, cluster: Cluster, accumulate: int) -> Forecast:
-        """Of the backends that train the same model."""
-        choices = [Choice(backend, accumulate=accumulate) for backend in LOSSLESS]
-        extras = sorted({cluster.nodes * eighths // 8 for eighths in (1, 2, 4, 6, 8)} - {0})
-        choices += [Choice("byteps", server_hosts=extra, accumulate=accumulate) for extra in extras]
-        return _best(self.tuned(cluster, choice) for choice in choices)
-
-    def resized(self, forecast: Forecast, nodes: int) -> Forecast:
-        """The same backend on that many nodes, with server hosts in proportion."""
-        hosts = nodes * forecast.choice.server_hosts // forecast.cluster.nodes
-        return self.tuned(
-            replace(forecast.cluster, nodes=nodes), replace(forecast.choice, server_hosts=hosts)
+    elif (nodes := last.cluster.nodes) == max(bests):
+        reach = f"more nodes still pay at {nodes:,}: they keep {bar} {_label(last)}."
+    else:
+        twice = predictor.resized(chosen, 2 * nodes)
+        reach = (
+            f"more nodes stop paying after {nodes:,}, the most in the table that keep {bar}. Twice as many "
+            f"would give {twice.samples_per_second / last.samples_per_second:.2f} times the samples "
+            f"{_label(twice)}."
         )
+    if furthest and furthest.cluster.nodes > (last.cluster.nodes if last else 1):
+        reach += f" For {furthest.cluster.nodes:,} nodes to pay, change to {_name(furthest)}."
+    lines = [f"Best on {chosen.cluster.nodes} nodes: {_describe(chosen)}", f"With {name}, {reach}"]
+    goal = f"{question.target:.0%} on {chosen.cluster.nodes} nodes"
+    if (enough := predictor.accumulating_to(question.target, chosen.cluster, accumulate)) is None:
+        lines.append(f"No accumulation within reason reaches {goal}. The exchange is too slow.")
+    elif enough.strategy.accumulate > accumulate:
+        batch = round(enough.samples_per_second * enough.seconds)
+        lines.append(f"For {goal}, if a global batch of {batch:,} still trains well: {_describe(enough)}")
+    return lines
 
-    def accumulating_to(self, efficiency: float, cluster: Cluster, accumulate: int) -> Forecast | None:
-        """With the least doubling of `accumulate` that reaches `efficiency`."""
-        while (forecast := self.best(cluster, accumulate)).efficiency < efficiency:
-            if (accumulate := 2 * accumulate) > _MOST_ACCUMULATION:
-                return None
-        return forecast
+
+def _name(prediction: Prediction) -> str:
+    strategy = prediction.strategy
+    share = Fraction(strategy.server_hosts, prediction.cluster.nodes)
+    return f"backend={strategy.backend}" + (f" and extra server hosts ({share} a node)" if share else "")
 
 
-def _best(forecasts: Iterator[Forecast]) -> Forecast:
-    every = list(forecasts)
-    most = max(forecast.efficiency for forecast in every)
-    return next(forecast for forecast in every if _LEAST_GAIN * forecast.efficiency >= most)
+def _label(prediction: Prediction) -> str:
+    return "(predicted)" if prediction.is_validated else "(predicted, extrapolated)"
+
+
+def _describe(prediction: Prediction) -> str:
+    strategy = prediction.strategy
+    keys = [f"backend={strategy.backend}"]
+    if strategy.bucket_mb:
+        keys.append(f"backend.bucket_mb={strategy.bucket_mb:g}")
+    if strategy.backend == "byteps":
+        keys.append(f"backend.colocate=true servers={prediction.cluster.nodes + strategy.server_hosts}")
+    keys.append(f"accumulate={strategy.accumulate}")
+    return (
+        f"{' '.join(keys)}, with {strategy.server_hosts or 'no'} extra server hosts. "
+        f"{1000 * prediction.seconds:,.1f} ms a step, {prediction.samples_per_second:,.0f} samples/s, "
+        f"efficiency {prediction.efficiency:.0%} {_label(prediction)}."
+    )

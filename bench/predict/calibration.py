@@ -7,7 +7,7 @@ from typing import Self
 
 from bench import records
 from bench.errors import BadInput
-from bench.predict.step_time import Choice, Cluster, Constants
+from bench.predict.step_time import Cluster, Constants, Strategy
 
 PACKAGED = Path(__file__).parent / "calibration.json"
 
@@ -29,23 +29,19 @@ class Calibration:
     def read(cls, path: Path = PACKAGED) -> Self:
         try:
             fields = records.read_json(path)
-            fields["constants"] = Constants(
-                **{name: float(value) for name, value in fields["constants"].items()}
-            )
-            return cls(**fields)
+            constants = Constants(**{name: float(value) for name, value in fields.pop("constants").items()})
+            return cls(constants, **fields)
         except records.DAMAGE as error:
-            raise BadInput(
-                f"calibration={path} cannot be read: {error}. Give the calibration.json of "
-                f"experiment=prediction."
-            ) from error
+            fix = "Give the calibration.json of experiment=prediction."
+            raise BadInput(f"calibration={path} cannot be read: {error}. {fix}") from error
 
     def write(self, path: Path) -> None:
         records.write_json(path, dataclasses.asdict(self))
 
-    def covers(self, cluster: Cluster, choice: Choice) -> bool:
+    def covers(self, cluster: Cluster, strategy: Strategy) -> bool:
         return (
-            choice.backend in self.backends
-            and cluster.nodes + choice.server_hosts <= self.most_hosts
+            strategy.backend in self.backends
+            and cluster.nodes + strategy.server_hosts <= self.most_hosts
             and cluster.ranks_per_node <= self.most_ranks_per_node
             and self.bits_per_second[0] <= 8 * cluster.bytes_per_second <= self.bits_per_second[1]
             and cluster.latency <= self.longest_latency

@@ -1,35 +1,34 @@
-"""The work that a prediction starts from: a recorded run's, or a known model's at a stated speed."""
+"""The profile that a prediction starts from: a recorded run's, or a known model's at a stated speed."""
 
 import json
 from pathlib import Path
 
 from bench import records
 from bench.errors import BadInput, not_one_of
-from bench.predict.step_time import Work
+from bench.predict.step_time import Profile
 from bench.records.timeline import Layer, Timeline
 
 # Made by benchmarks/layers.py.
 KNOWN_MODELS = Path(__file__).parent / "layers.json"
 
 
-def known_work(model: str, megabytes: float | None, batch_size: int, samples_per_second: float) -> Work:
+def known_profile(model: str, megabytes: float | None, batch_size: int, samples_per_second: float) -> Profile:
     """Each layer's time is in proportion to its multiplications, and a third of it is the forward pass."""
     if model == "payload":
-        return Work(
-            Timeline.even(max(1, round(1e6 * (megabytes or 16) / 4)), batch_size).at(samples_per_second)
-        )
+        elements = max(1, round(1e6 * (megabytes or 16) / 4))
+        return Profile(Timeline.even(elements, batch_size).at(samples_per_second))
     if model not in (known := json.loads(KNOWN_MODELS.read_bytes())):
-        raise BadInput(
-            f"{not_one_of('model', model, [*known, 'payload'])} For any other, give a run's folder."
-        )
-    own = known[model]["layers"]
+        unknown = not_one_of("model", model, [*known, "payload"])
+        raise BadInput(f"{unknown} For any other, give a run's folder.")
+    tensors = known[model]["layers"]
     layers = (
-        Layer(str(n), tuple(shape), cost, 2 * cost, len(own) - 1 - n) for n, (cost, *shape) in enumerate(own)
+        Layer(str(n), tuple(shape), cost, 2 * cost, len(tensors) - 1 - n)
+        for n, (cost, *shape) in enumerate(tensors)
     )
-    return Work(Timeline(batch_size, tuple(layers), known[model]["buffer_bytes"]).at(samples_per_second))
+    return Profile(Timeline(batch_size, tuple(layers), known[model]["buffer_bytes"]).at(samples_per_second))
 
 
-def recorded_work(folder: Path, record: records.Record) -> Work:
+def recorded_profile(folder: Path, record: records.Record) -> Profile:
     try:
         timeline = Timeline.from_json(json.loads((folder / records.TIMELINE).read_bytes()))
         update = record.phases["optimizer"]["p50"]
@@ -38,4 +37,4 @@ def recorded_work(folder: Path, record: records.Record) -> Work:
             f"{folder} has no whole {records.TIMELINE}. Record a run that ends, with a fixed batch and timed "
             "steps, such as: python -m bench backend=serial nodes=1 steps=20"
         ) from error
-    return Work(timeline, 8 if record.config["dtype"] == "float64" else 4, update)
+    return Profile(timeline, 8 if record.config["dtype"] == "float64" else 4, update)

@@ -44,7 +44,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Strategy:
     backend: str
     bucket_mb: float | None = None
     server_hosts: int = 0  # that only serve
@@ -56,7 +56,7 @@ Message = tuple[float, float]  # the seconds into the backward pass at which it 
 
 
 @dataclass(frozen=True)
-class Work:
+class Profile:
     timeline: Timeline
     element_bytes: int = 4
     update_seconds: float = 0
@@ -76,47 +76,47 @@ class Work:
     def backward(self) -> float:
         return max(ready for ready, _ in self.tensors)
 
-    def alone(self, accumulate: int = 1) -> float:
+    def compute_seconds(self, accumulate: int = 1) -> float:
         return accumulate * (self.forward + self.backward) + self.update_seconds
 
-    def at(self, samples_per_second: float, accumulate: int) -> "Work":
+    def at(self, samples_per_second: float, accumulate: int) -> "Profile":
         """On hardware that takes whole steps at this speed, whose passes and update are faster alike."""
         timeline = self.timeline
-        faster = samples_per_second * self.alone(accumulate) / (accumulate * timeline.samples)
+        faster = samples_per_second * self.compute_seconds(accumulate) / (accumulate * timeline.samples)
         timeline = timeline.at(faster * timeline.samples / timeline.seconds)
         return replace(self, timeline=timeline, update_seconds=self.update_seconds / faster)
 
 
-def step_seconds(work: Work, cluster: Cluster, choice: Choice, constants: Constants) -> float:
+def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constants: Constants) -> float:
     """The link takes the messages one after another, each once the backward pass has filled it."""
-    wire = _Wire(cluster, choice, constants)
-    if (
-        choice.backend == "ddp_powersgd"
-    ):  # three all-reduces that nothing overlaps; its arithmetic is left out
-        sent = sum(_low_rank(layer.shape) for layer in work.timeline.layers) * work.element_bytes
-        exposed = wire.busy(sent) + 3 * wire.delay
+    link = _Link(cluster, strategy, constants)
+    if strategy.backend == "ddp_powersgd":  # three all-reduces that nothing overlaps; no time for arithmetic
+        sent = sum(_low_rank(layer.shape) for layer in profile.timeline.layers) * profile.element_bytes
+        exposed = link.busy(sent) + 3 * link.delay
     else:
-        at_once = {"allreduce": 1}.get(choice.backend, math.inf if wire.uses_servers else _GLOO_THREADS)
+        at_once = {"allreduce": 1}.get(strategy.backend, math.inf if link.uses_servers else _GLOO_THREADS)
         link_free, done = 0.0, list[float]()
-        for ready, size in _messages(work, choice):
+        for ready, size in _messages(profile, strategy):
             start = max(ready, done[-int(at_once)] if len(done) >= at_once else 0)
-            busy = wire.busy(size)
+            busy = link.busy(size)
             link_free = max(link_free, start) + busy
-            end = link_free + wire.delay if wire.uses_servers else max(link_free, start + busy + wire.delay)
-            done.append(end + wire.tail(busy))
-        exposed = max(done) - work.backward
-    return work.alone(choice.accumulate) + max(0.0, exposed) + wire.broadcast(work.timeline.buffer_bytes)
+            end = link_free + link.delay if link.uses_servers else max(link_free, start + busy + link.delay)
+            done.append(end + link.tail(busy))
+        exposed = max(done) - profile.backward
+    broadcast = link.broadcast(profile.timeline.buffer_bytes)
+    return profile.compute_seconds(strategy.accumulate) + max(0.0, exposed) + broadcast
 
 
-def _messages(work: Work, choice: Choice) -> Iterator[Message]:
-    if choice.backend == "allreduce":
-        return ((work.backward, size) for _, size in work.tensors)
-    if choice.backend in WRAPPERS:
-        return iter(sorted(work.tensors))
-    if choice.backend.startswith("ddp"):
-        share = 0.5 if choice.backend == "ddp_fp16" else 1
-        return ((ready, share * size) for ready, size in _ddp_buckets(sorted(work.tensors), choice.bucket_mb))
-    return _our_buckets(work, (choice.bucket_mb or 4) * MIB)
+def _messages(profile: Profile, strategy: Strategy) -> Iterator[Message]:
+    if strategy.backend == "allreduce":
+        return ((profile.backward, size) for _, size in profile.tensors)
+    if strategy.backend in WRAPPERS:
+        return iter(sorted(profile.tensors))
+    if strategy.backend.startswith("ddp"):
+        share = 0.5 if strategy.backend == "ddp_fp16" else 1
+        buckets = _ddp_buckets(sorted(profile.tensors), strategy.bucket_mb)
+        return ((ready, share * size) for ready, size in buckets)
+    return _our_buckets(profile, (strategy.bucket_mb or 4) * MIB)
 
 
 def _ddp_buckets(tensors: Sequence[Message], bucket_mb: float | None) -> Iterator[Message]:
@@ -130,15 +130,15 @@ def _ddp_buckets(tensors: Sequence[Message], bucket_mb: float | None) -> Iterato
         yield tensors[-1][0], filled
 
 
-def _our_buckets(work: Work, limit: float) -> Iterator[Message]:
+def _our_buckets(profile: Profile, limit: float) -> Iterator[Message]:
     """A bucket closes before it would overflow, and the last leaves when the pass ends."""
     latest = filled = 0.0
-    for ready, size in work.tensors:
+    for ready, size in profile.tensors:
         if filled and filled + size > limit:
             yield latest, filled
             filled = 0
         latest, filled = max(latest, ready), filled + size
-    yield work.backward, filled
+    yield profile.backward, filled
 
 
 def _low_rank(shape: Sequence[int]) -> int:
@@ -146,22 +146,22 @@ def _low_rank(shape: Sequence[int]) -> int:
     return factors if 2 * factors < whole else whole
 
 
-class _Wire:
-    def __init__(self, cluster: Cluster, choice: Choice, constants: Constants) -> None:
+class _Link:
+    def __init__(self, cluster: Cluster, strategy: Strategy, constants: Constants) -> None:
         nodes, each, rate = cluster.nodes, cluster.ranks_per_node, cluster.bytes_per_second
-        self.uses_servers = choice.backend.startswith("byteps")
+        self.uses_servers = strategy.backend.startswith("byteps")
         self._cluster = cluster
         self._within = 2 * (each - 1) / each / cluster.bytes_per_second_within
-        self._longest_tail = constants.server_tail if self.uses_servers and choice.server_hosts else 0
+        self._longest_tail = constants.server_tail if self.uses_servers and strategy.server_hosts else 0
         if self.uses_servers:
-            is_tuned = choice.backend == "byteps"
+            is_tuned = strategy.backend == "byteps"
             load = (
-                limits.best_split(nodes, choice.server_hosts)
-                if choice.colocate
-                else max(1, nodes / choice.server_hosts)
+                limits.best_split(nodes, strategy.server_hosts)
+                if strategy.colocate
+                else max(1, nodes / strategy.server_hosts)
             )
             self._per_byte = load / rate / (constants.server_share if is_tuned else constants.wrapper_share)
-            servers = nodes * choice.colocate + choice.server_hosts
+            servers = strategy.server_hosts + (nodes if strategy.colocate else 0)
             self._headers = constants.server_bytes * (servers if is_tuned else 1) / rate
             self.delay = constants.server_latencies * cluster.latency
         else:

@@ -7,37 +7,42 @@ from typing import Self
 
 from bench.backends import limits
 from bench.records import steps_text
-from bench.report.runs import Launches, Run
+from bench.report.runs import Repeats, Run
 from bench.report.statistics import Estimate, estimate
 
 # After a pause a link lets a burst through at once, which flatters an exchange of only a few bursts.
 _LEAST_BURSTS = 20
+FORMATS = {"MB": "g", "latency ms": ",.1f", "algbw MB/s": ".2f", "busbw MB/s": ".2f", "of the limit": ".0%"}
 
 
 @dataclass(frozen=True)
 class Bandwidth:
-    variant: Launches
+    variant: Repeats
     latency_ms: Estimate
     algbw: float  # in MB/s
     busbw: float
     share_of_limit: float | None
 
     @classmethod
-    def of(cls, variant: Launches) -> Self | None:
-        run, ranks = variant.first, variant.first.record.world_size
-        exchanges = (
-            run["model"] == "payload" and not run["paced"] and ranks > 1 and run["backend"] != "serial"
-        )
-        if (
-            not (exchanges and variant.timed)
-            or variant.others_wrong
-            or any(r.record.exit_status for r in variant.runs)
-        ):
+    def of(cls, variant: Repeats) -> Self | None:
+        run, ranks = variant.first, variant.first.ranks
+        if run["model"] != "payload" or run["paced"] or ranks == 1 or run["backend"] == "serial":
+            return None
+        if not variant.timed or variant.failures or any(r.record.exit_status for r in variant.runs):
             return None
         size, latency = 1e6 * run["model.mb"], estimate([1000 * _exchange_seconds(r) for r in variant.timed])
         algbw, limit = size / latency.median / 1000, _limit_seconds(run, size)
         share = 1000 * limit / latency.median if limit and not variant.fell_short else None
         return cls(variant, latency, algbw, algbw * 2 * (ranks - 1) / ranks, share)
+
+    @property
+    def run(self) -> Run:
+        return self.variant.first
+
+    @property
+    def cells(self) -> dict[str, object]:
+        rates = {"algbw MB/s": self.algbw, "busbw MB/s": self.busbw}
+        return {"latency ms": self.latency_ms, **rates, "of the limit": self.share_of_limit}
 
 
 def _exchange_seconds(run: Run) -> float:

@@ -12,10 +12,11 @@ from tempfile import TemporaryDirectory
 from bench import records
 from bench.config.fields import refuse_odd_values
 from bench.errors import BadInput, format_error
-from bench.report.runs import Launches, Run, grouped
+from bench.report.runs import Repeats, Run, group_by
 
 ARCHIVE = "records.tar.xz"
 _MOST_BYTES_UNPACKED = 2**31
+_FIX = "Give the folder of a run or a sweep, or one above it."
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Collection:
     unreadable: dict[str, str] = field(default_factory=dict)
     copies: int = 0  # of other records, which would count as launches of their own
 
+    def lacks_steps(self, run: Run, error: Exception) -> None:
+        self.unreadable[self.names[run.folder]] = f"{unreadable_steps(error)}. Its record is used."
+
 
 @contextmanager
 def collected(roots: Sequence[Path]) -> Iterator[Collection]:
@@ -34,17 +38,14 @@ def collected(roots: Sequence[Path]) -> Iterator[Collection]:
     with TemporaryDirectory(prefix="lockstep-") as scratch:
         for root in roots:
             if not root.exists():
-                raise BadInput(
-                    f"There is no folder {root}. Give the folder of a run or a sweep, or one above it."
-                )
+                raise BadInput(f"There is no folder {root}. {_FIX}")
             root = root.parent if root.is_file() else root
             _walk(root, Path(root.resolve().name), found, seen, Path(scratch))
-        originals = [same[0] for same in grouped(found.runs, _launch_of)]
+        originals = [same[0] for same in group_by(found.runs, _launch_key)]
         found.runs, found.copies = originals, len(found.runs) - len(originals)
         if not found.runs:
             why = " ".join(f"{name}: {why}" for name, why in list(found.unreadable.items())[:3])
-            fix = "Give the folder of a run or a sweep, or one above it."
-            raise BadInput(f"No record could be read under {', '.join(map(str, roots))}. {why or fix}")
+            raise BadInput(f"No record could be read under {', '.join(map(str, roots))}. {why or _FIX}")
         yield found
 
 
@@ -52,23 +53,21 @@ def unreadable_steps(error: Exception) -> str:
     return f"{records.STEPS} cannot be read: {getattr(error, 'strerror', None) or format_error(error)}"
 
 
-def _launch_of(run: Run) -> Hashable:
+def _launch_key(run: Run) -> Hashable:
     """No two launches take the same seconds to the last bit. One that was not timed stands for itself."""
     record = run.record
+    if not record.training_seconds:
+        return run.folder
     times = record.started, record.training_seconds, record.step_seconds, record.samples_per_second
-    return (
-        repr([run.work_but(), *times, record.status, record.verdict])
-        if record.training_seconds
-        else run.folder
-    )
+    return repr([run.key_without(), *times, record.status, record.verdict])
 
 
-def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: Path) -> None:
-    def refused(error: OSError) -> None:
-        found.unreadable[str(shown / Path(error.filename).relative_to(root))] = f"{error.strerror}."
+def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch: Path) -> None:
+    def on_error(error: OSError) -> None:
+        found.unreadable[str(prefix / Path(error.filename).relative_to(root))] = f"{error.strerror}."
 
-    for place, folders, files in os.walk(root, onerror=refused, followlinks=True):
-        folder = Path(place)
+    for path, folders, files in os.walk(root, onerror=on_error, followlinks=True):
+        folder = Path(path)
         if (real := folder.resolve()) in seen:
             folders.clear()
             continue
@@ -76,10 +75,10 @@ def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: 
         folders[:] = sorted(
             name for name in folders if not name.startswith((".", "__")) and name != records.LOGS
         )
-        name = shown / folder.relative_to(root)
+        name = prefix / folder.relative_to(root)
         try:
             if records.RECORD in files or records.STEPS in files:
-                found.runs.append(_usable(Run(folder, records.read_record(folder))))
+                found.runs.append(_validated(Run(folder, records.read_record(folder))))
                 found.names[folder] = str(name)
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
@@ -91,11 +90,11 @@ def _walk(root: Path, shown: Path, found: Collection, seen: set[Path], scratch: 
             )
 
 
-def _usable(run: Run) -> Run:
+def _validated(run: Run) -> Run:
     """Raises here whatever a table would stumble over later."""
     refuse_odd_values(run.record.config)
-    launches, facts = Launches([run]), run.record.environment
-    _ = run.work_but(), run.hosts, launches.obstacle, launches.phases, run.command
+    repeats, facts = Repeats([run]), run.record.environment
+    _ = run.key_without(), run.hosts, repeats.caveat, repeats.phases, run.command
     _ = (
         run.config.samples_per_step,
         int(facts["data"]["train"]),

@@ -8,12 +8,14 @@ from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
 from bench.records import DAMAGE, Status
 from bench.report.collect import collected, unreadable_steps
-from bench.report.formats import one_line
 from bench.report.pair import Pair
-from bench.report.runs import Launches, Run, by_config, grouped, varying
-from bench.report.statistics import CONFIDENCE, Estimate, estimate, launches_for
+from bench.report.runs import Repeats, Run, by_config, group_by, varying_keys
+from bench.report.statistics import CONFIDENCE, Estimate, launches_for
+from bench.report.sweeps import FORMATS, metrics
+from bench.report.table import one_line
 
 _NOT_IN_TURNS = "A and B were not launched in turns: a lasting change in the machine would count as B's"
+_MIXED = "has runs from several machines or versions in one set"
 
 
 def is_regression(speed: Estimate, threshold: float) -> bool:
@@ -22,29 +24,26 @@ def is_regression(speed: Estimate, threshold: float) -> bool:
 
 def compare(a: Path, b: Path, threshold: float | None) -> Exit:
     with collected([a]) as left, collected([b]) as right:
-        troubles, sides = [], []
+        problems, sides = [], []
         for name, found in (("A", left), ("B", right)):
-            troubles += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
-            unfinished = (
-                run for run in found.runs if run.record.status != Status.OK and not run.record.is_different
-            )
-            troubles += [
-                f"{name}: {found.names[run.folder]} is left out: {run.record.status}." for run in unfinished
-            ]
-            sides.append(
-                by_config(
-                    [run for run in found.runs if run.record.status == Status.OK or run.record.is_different]
-                )
-            )
-        pairs, lone = _paired(*sides)
+            problems += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
+            usable = []
+            for run in found.runs:
+                if run.record.status == Status.OK or run.record.is_different:
+                    usable.append(run)
+                else:
+                    problems.append(f"{name}: {found.names[run.folder]} is left out: {run.record.status}.")
+            sides.append(by_config(usable))
+        pairs, unpaired = _pair_up(*sides)
         # With several pairs each needs more, or one of them would raise an alarm by chance.
         confidence = 1 - (1 - CONFIDENCE) / max(1, len(pairs))
         lines = [f"A  {a}", f"B  {b}"]
         for pair in pairs:
-            lines += ["", *_described(pair, confidence, titled=len(pairs) > 1)]
-        lines += [""] * bool(lone or troubles) + lone + troubles
+            lines += ["", *_describe(pair, confidence, titled=len(pairs) > 1)]
+        if unpaired or problems:
+            lines += ["", *unpaired, *problems]
         print(*map(one_line, lines), sep="\n")
-        if not pairs and not troubles:
+        if not pairs and not problems:
             raise BadInput(
                 "No run in A has a counterpart in B. Give two runs, or two sweeps of the same values."
             )
@@ -52,11 +51,11 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
             return Exit.DIFFERENT
         if threshold is None:
             return Exit.DONE if pairs else Exit.FAILED
-        return Exit.FAILED if troubles or lone else _gate(pairs, confidence, threshold)
+        return Exit.FAILED if problems or unpaired else _gate(pairs, confidence, threshold)
 
 
 def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
-    if not all(pair.sameness()[0] for pair in pairs):
+    if not all(pair.same_model()[0] for pair in pairs):
         print("\nThe gate fails: B is not shown to train A's model.")
         return Exit.DIFFERENT
     speeds = [speed for pair in pairs if (speed := pair.speed(confidence)) and speed.confidence >= confidence]
@@ -64,7 +63,7 @@ def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
         least = launches_for(confidence)
         raise BadInput(f"With so few timed launches the gate could never fail. Use repeats={least} or more.")
     if slower := sum(is_regression(speed, threshold) for speed in speeds):
-        where = f" in {slower} of {len(pairs)} pairs" * (len(pairs) > 1)
+        where = f" in {slower} of {len(pairs)} pairs" if len(pairs) > 1 else ""
         print(f"\nThe gate fails: B is more than {100 * threshold:g}% slower{where}.")
         return Exit.CLAIM_FAILED
     print(f"\nThe gate passes: B is not detectably more than {100 * threshold:g}% slower.")
@@ -73,37 +72,34 @@ def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
     return Exit.DONE
 
 
-def _paired(left: Sequence[Launches], right: Sequence[Launches]) -> tuple[list[Pair], list[str]]:
+def _pair_up(left: Sequence[Repeats], right: Sequence[Repeats]) -> tuple[list[Pair], list[str]]:
     """By the keys that vary within a set. Returns the pairs, and a line for each variant that has none."""
-    keys = {key for side in (left, right) for key in varying([variant.first.work for variant in side])}
+    keys = {key for side in (left, right) for key in varying_keys([variant.first.fields for variant in side])}
     entries = [(name, variant) for name, side in (("A", left), ("B", right)) for variant in side]
-    pairs, lone = [], []
-    for group in grouped(entries, lambda entry: repr([entry[1].first.work.get(key) for key in keys])):
+    pairs, unpaired = [], []
+    for group in group_by(entries, lambda entry: repr([entry[1].first.fields.get(key) for key in keys])):
         names = [name for name, _ in group]
         if names == ["A", "B"]:
             pairs.append(Pair(group[0][1], group[1][1]))
             continue
-        why = (
-            f"is only in {names[0]}"
-            if len(names) == 1
-            else "has runs from several machines or versions in one set"
-        )
-        lone.append(f"{' '.join(overrides_for(group[0][1].first.work))} {why}.")
-    return pairs, lone
+        why = f"is only in {names[0]}" if len(names) == 1 else _MIXED
+        unpaired.append(f"{' '.join(overrides_for(group[0][1].first.fields))} {why}.")
+    return pairs, unpaired
 
 
-def _described(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
+def _describe(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
     a, b = pair.a.first, pair.b.first
     if titled:
-        yield " ".join(overrides_for(a.work))
-    yield f"same model   {pair.sameness()[1]}"
-    for title, field, form in (("loss", "loss", ".4f"), ("accuracy", "test_accuracy", ".2%")):
-        if all(figures := [side.figures(field) for side in (pair.a, pair.b)]):
-            yield f"{title:<12} {estimate(figures[0]):{form}} in A, {estimate(figures[1]):{form}} in B"
+        yield " ".join(overrides_for(a.fields))
+    yield f"same model   {pair.same_model()[1]}"
+    left, right = (metrics(side, "loss", "accuracy") for side in (pair.a, pair.b))
+    for name in left:
+        if left[name] and right[name]:
+            yield f"{name:<12} {left[name]:{FORMATS[name]}} in A, {right[name]:{FORMATS[name]}} in B"
     yield f"speed        {_speed(pair, confidence)}"
     for name, side in (("A", pair.a), ("B", pair.b)):
-        if side.obstacle and side.obstacle not in ("different", "not timed"):
-            yield f"caution      {name}: {side.obstacle}"
+        if side.caveat and side.caveat not in ("different", "not timed"):
+            yield f"caution      {name}: {side.caveat}"
         try:
             _ = side.first.steps
         except DAMAGE as error:
@@ -112,8 +108,9 @@ def _described(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
         yield "caution      A and B ran on different hardware, so the speed compares that too"
     if (speed := pair.speed(confidence)) and speed.confidence >= confidence and not pair.in_turns:
         yield f"caution      {_NOT_IN_TURNS}"
-    for title, sides in (("config", [a.work, b.work]), ("environment", [_environment(a), _environment(b)])):
-        for key in varying(sides) or [""]:
+    differences = {"config": [a.fields, b.fields], "environment": [_environment(a), _environment(b)]}
+    for title, sides in differences.items():
+        for key in varying_keys(sides) or [""]:
             values = " in A, ".join(as_typed(side.get(key)) for side in sides)
             yield f"{title:<12} " + (f"{key.removesuffix('.name')}: {values} in B" if key else "the same")
 
@@ -128,18 +125,19 @@ def _speed(pair: Pair, confidence: float) -> str:
     if speed.confidence < confidence:
         repeats = max(6, launches_for(confidence))
         return f"no detectable difference: too few launches to tell. Use repeats={repeats} ({basis})"
-    said = (
-        "no detectable difference" if speed.low <= 1 <= speed.high else f"{'AB'[speed.median > 1]} is faster"
-    )
-    return (
-        f"{said}: B runs {speed:.3f} times as fast as A ({min(speed.confidence, 0.99):.0%} interval, {basis})"
-    )
+    if speed.low <= 1 <= speed.high:
+        verdict = "no detectable difference"
+    else:
+        verdict = "B is faster" if speed.median > 1 else "A is faster"
+    interval = f"{min(speed.confidence, 0.99):.0%} interval"
+    return f"{verdict}: B runs {speed:.3f} times as fast as A ({interval}, {basis})"
 
 
 def _environment(run: Run) -> Fields:
-    found: Fields = {}
+    fields: Fields = {}
     for name, value in run.record.environment.items():
-        found |= (
-            {f"{name}.{key}": own for key, own in value.items()} if isinstance(value, dict) else {name: value}
-        )
-    return found
+        if isinstance(value, dict):
+            fields |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            fields[name] = value
+    return fields

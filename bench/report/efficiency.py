@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.report.runs import Launches, Run, grouped
+from bench.report.runs import Repeats, Run
 from bench.report.statistics import Estimate, ratio, unpaired_ratio
 
 _LAYOUT = (
@@ -14,50 +14,53 @@ _LAYOUT = (
 
 @dataclass(frozen=True)
 class Efficiency:
-    variant: Launches
-    baseline: Launches | None
+    variant: Repeats
+    baseline: Repeats | None
+
+    @property
+    def run(self) -> Run:
+        return self.variant.first
 
     @property
     def kind(self) -> str:
-        return "strong" if self.variant.first["global_batch"] else "weak"
+        return "strong" if self.run["global_batch"] else "weak"
 
     @property
-    def obstacle(self) -> str:
-        return self.variant.obstacle or (self.baseline.obstacle if self.baseline else "no serial run")
+    def caveat(self) -> str:
+        return self.variant.caveat or (self.baseline.caveat if self.baseline else "no serial run")
 
     @property
     def value(self) -> Estimate | None:
-        if self.obstacle or not self.baseline:
+        if self.caveat or not self.baseline:
             return None
         # For strong scaling T(1) / (n T(n)) is the same ratio, since both steps have the same samples.
-        ideal = [
-            self.variant.first.record.world_size * own for own in self.baseline.figures("samples_per_second")
-        ]
+        ideal = [self.run.ranks * speed for speed in self.baseline.values("samples_per_second")]
         sweeps = {run.folder.parent for run in (*self.variant.runs, *self.baseline.runs)}
         in_rounds = len(sweeps) == 1 and len(ideal) == len(self.variant.runs)
-        return (ratio if in_rounds else unpaired_ratio)(self.variant.figures("samples_per_second"), ideal)
+        return (ratio if in_rounds else unpaired_ratio)(self.variant.values("samples_per_second"), ideal)
 
 
-def efficiencies(variants: Sequence[Launches]) -> list[Efficiency]:
-    def is_alone(variant: Launches) -> bool:
-        return variant.first["backend"] == "serial" and variant.first.record.world_size == 1
+def efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:
+    baselines: dict[str, list[Repeats]] = {}
+    parallel = []
+    for variant in variants:
+        if variant.first["backend"] == "serial" and variant.first.ranks == 1:
+            baselines.setdefault(_baseline_key(variant.first), []).append(variant)
+        else:
+            parallel.append(variant)
 
-    def baseline(run: Run) -> Launches | None:
+    def baseline(run: Run) -> Repeats | None:
         """Of several, the one that was launched most like it."""
         return max(
-            baselines.get(_one_ranks_work(run), []),
-            key=lambda own: (not own.obstacle, own.first.machine == run.machine, len(own.runs)),
+            baselines.get(_baseline_key(run), []),
+            key=lambda serial: (not serial.caveat, serial.first.machine == run.machine, len(serial.runs)),
             default=None,
         )
 
-    alone = grouped(filter(is_alone, variants), lambda variant: _one_ranks_work(variant.first))
-    baselines = {_one_ranks_work(own[0].first): own for own in alone}
-    return [
-        Efficiency(own, baseline(own.first) if baselines else None) for own in variants if not is_alone(own)
-    ]
+    return [Efficiency(variant, baseline(variant.first) if baselines else None) for variant in parallel]
 
 
-def _one_ranks_work(run: Run) -> str:
+def _baseline_key(run: Run) -> str:
     """With the kinds of hardware, but not how much of it there was or what launched it."""
     kinds = sorted({*run.record.environment["gpus"], *(run.machine["cpus"] or ())}, key=str)
-    return repr([run.work_but(*_LAYOUT), kinds])
+    return repr([run.key_without(*_LAYOUT), kinds])

@@ -9,34 +9,33 @@ import numpy as np
 from bench.config.fields import Fields
 from bench.errors import listed
 from bench.records import DAMAGE, STEPS, Verdict
-from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Launches, Run, varying
+from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Repeats, Run, conflicts, varying_keys
 from bench.report.statistics import CONFIDENCE, Estimate, launches_for, unpaired_ratio
-from bench.report.summary import conflicts
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 _RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
 # A machine's speed drifts, so launches in a row are more alike than chance. Where one side follows the
 # other, less is left to chance. Many launches span more drift, so they are merged, and still less is left.
 _CAUTION, _STRETCHES, _CAUTION_WHEN_MERGED = 5, 6, 20
+_ONLY_CODE_DIFFERS = "each is identical to its own reference and only the code differs, but so do the weights"
 
 
 @dataclass(frozen=True)
 class Pair:
-    a: Launches
-    b: Launches
+    a: Repeats
+    b: Repeats
 
-    def sameness(self) -> tuple[bool, str]:
+    def same_model(self) -> tuple[bool, str]:
         """Whether B is shown to train A's model, and the answer in words."""
         sides = {"A": self.a, "B": self.b}
         for name, side in sides.items():
-            if wrong := [run.record for run in side.runs if run.record.is_different]:
-                return False, f"no: {name} is different" + (
-                    f": {found.message}" if (found := wrong[0].finding) else ""
-                )
+            if wrong := next((run.record for run in side.runs if run.record.is_different), None):
+                why = f": {wrong.finding.message}" if wrong.finding else ""
+                return False, f"no: {name} is different{why}"
         runs, a, b = [*self.a.runs, *self.b.runs], self.a.first, self.b.first
         if len(hashes := {run.record.weights_sha256 for run in runs}) == 1 and None not in hashes:
             return True, "yes, in every bit"
-        if keys := varying([_mathematics(run) for run in runs]):
+        if keys := varying_keys([_mathematics(run) for run in runs]):
             return False, f"no: they differ in {listed(key.removesuffix('.name') for key in keys)}"
         verdicts = {run.record.verdict for run in runs}
         if Verdict.UNCHECKED in verdicts:
@@ -48,35 +47,26 @@ class Pair:
         except DAMAGE:
             return False, f"unknown: the weights differ, and a {STEPS} cannot be read"
         if verdicts == {Verdict.IDENTICAL} and _differ_in_code_alone(a, b):
-            return (
-                False,
-                "unknown: each is identical to its own reference and only the code differs, but so do the "
-                "weights",
-            )
+            return False, f"unknown: {_ONLY_CODE_DIFFERS}"
         if conflicts(runs):
-            return False, "unknown: the work is the same and each run is identical, but the weights differ"
-        if lossy := [
-            name for name, side in sides.items() if side.first.record.verdict == Verdict.APPROXIMATE
-        ]:
-            is_alike = len(lossy) == 2 and not varying([_compression(a), _compression(b)])
-            return (
-                is_alike,
-                f"approximately: {listed(lossy)} {'are' if len(lossy) > 1 else 'is'} lossy by declaration",
-            )
+            return False, "unknown: the config is the same and each run is identical, but the weights differ"
+        lossy = [name for name, side in sides.items() if side.first.record.verdict == Verdict.APPROXIMATE]
+        if len(lossy) == 1:
+            return False, f"approximately: {lossy[0]} is lossy by declaration"
+        if lossy:
+            return _compression(a) == _compression(b), "approximately: A and B are lossy by declaration"
         return True, "yes, apart from rounding: the weights differ, but each step follows the same reference"
 
     @property
     def in_turns(self) -> bool:
-        starts = [
-            (run.record.started, side) for side, own in enumerate((self.a, self.b)) for run in own.timed
-        ]
+        starts = [(run.record.started, n) for n, side in enumerate((self.a, self.b)) for run in side.timed]
         streaks = sum(1 for _ in itertools.groupby(side for _, side in sorted(starts)))
         return streaks > max(2, min(len(self.a.timed), len(self.b.timed)))
 
     def speed(self, confidence: float = CONFIDENCE) -> Estimate | None:
         """B's over A's."""
         a, b = (
-            Launches(sorted(side.runs, key=lambda run: run.record.started)).figures("samples_per_second")
+            Repeats(sorted(side.runs, key=lambda run: run.record.started)).values("samples_per_second")
             for side in (self.a, self.b)
         )
         if not (a and b):
@@ -89,30 +79,26 @@ class Pair:
 
 
 def _merged(speeds: Sequence[float], most: int) -> list[float]:
-    return [float(np.median(own)) for own in np.array_split(np.array(speeds), min(most, len(speeds)))]
+    return [float(np.median(part)) for part in np.array_split(np.array(speeds), min(most, len(speeds)))]
 
 
 def _mathematics(run: Run) -> Fields:
-    others, config = {*ROUNDING_ONLY, *SPEED_ONLY, "gpus", "device", "steps", "epochs"}, run.config
-    own = {
-        k: v
-        for k, v in (run.work | run.inputs).items()
-        if k not in others and k.partition(".")[0] not in others
-    }
+    ignored, config = {*ROUNDING_ONLY, *SPEED_ONLY, "gpus", "device", "steps", "epochs"}, run.config
+    fields = {key: value for key, value in (run.fields | run.inputs).items() if key not in ignored}
+    fields = {key: value for key, value in fields.items() if key.partition(".")[0] not in ignored}
     by_rank = config.sampler != "seeded" or config.same_masks
-    return own | {
+    return fields | {
         "global_batch": config.samples_per_step,
         "steps": run.record.steps,
-        "ranks": by_rank and run.record.world_size,
+        "ranks": by_rank and run.ranks,
         "decisions": [vars(decision) for decision in run.record.decisions],
     }
 
 
 def _differ_in_code_alone(a: Run, b: Run) -> bool:
-    code = ("commit", "lockstep")
-    return a.work_but("label") != b.work_but("label") and a.work_but("label", *code) == b.work_but(
-        "label", *code
-    )
+    ignored = ("label", "commit", "lockstep")
+    is_same_otherwise = a.key_without(*ignored) == b.key_without(*ignored)
+    return is_same_otherwise and a.key_without("label") != b.key_without("label")
 
 
 def _compression(run: Run) -> Fields:
@@ -132,10 +118,7 @@ def _early_gap(a: Run, b: Run, is_lossy: bool) -> str:
     if gaps.iloc[0] > _FIRST_LOSS_TOLERANCE:
         return "no: each follows its own reference, but their first losses differ"
     # A deep model's first update may amplify rounding this much, so it is no proof.
-    if (
-        a.machine["commit"] != b.machine["commit"]
-        and not is_lossy
-        and (gaps[1:2] > _SECOND_LOSS_TOLERANCE).any()
-    ):
+    is_other_code = a.machine["commit"] != b.machine["commit"]
+    if is_other_code and not is_lossy and (gaps[1:2] > _SECOND_LOSS_TOLERANCE).any():
         return "unknown: the code differs, and after one update so do the losses"
     return ""

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import as_typed
-from bench.report.formats import one_line
-from bench.report.runs import Run, varying
+from bench.report.runs import Run, varying_keys
+from bench.report.table import one_line
 
 # In the order of seaborn's colour-blind palette.
 _BACKENDS = "ddp allreduce byteps byteps_optimizer byteps_ddp ddp_fp16 bucketed serial ddp_powersgd".split()  # noqa: SIM905
 MOST_LEGEND_ENTRIES = 20
 MOST_PANELS = 6
 DASHES = ("-", "--", "-.", ":")
+LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}
 
 
 @contextmanager
-def figure_at(path: Path, width: float, height: float) -> Iterator[Any]:
+def saved_figure(path: Path, width: float, height: float) -> Iterator[Any]:
     # Imported late: workers are forked from this process, and would each count these 60 MB as theirs.
     import seaborn as sns
     from matplotlib import rc_context
@@ -37,7 +38,7 @@ def figure_at(path: Path, width: float, height: float) -> Iterator[Any]:
 
 
 def plain_ticks(axis: Any, unit: str = "") -> None:
-    """For a log axis, whose own labels are mathematics, which `figure_at` turns off."""
+    """For a log axis, whose own labels are mathematics, which `saved_figure` turns off."""
     from matplotlib.ticker import EngFormatter, NullFormatter
 
     axis.set_major_formatter(EngFormatter(unit) if unit else "{x:g}")
@@ -48,24 +49,25 @@ def colour_of(backend: str) -> str:
     return f"C{_BACKENDS.index(backend) if backend in _BACKENDS else len(_BACKENDS)}"
 
 
-def short(text: str, longest: int = 60) -> str:
+def shorten(text: str, longest: int = 60) -> str:
     """With a space in front, since a legend hides a name that begins with an underscore."""
     return " " + one_line(text if len(text) <= longest else text[: longest - 1] + "…")
 
 
-def distinctions(runs: Sequence[Run], *but: str) -> list[list[str]]:
-    """For each run, its settings that are not the same in all. `but` are keys and groups."""
-    keys = [k for k in varying([run.work for run in runs], *but) if k.partition(".")[0] not in but]
+def distinguishing_overrides(runs: Sequence[Run], *ignored: str) -> list[list[str]]:
+    """For each run, its settings that are not the same in all. `ignored` has keys and groups."""
+    keys = varying_keys([run.fields for run in runs], *ignored)
+    keys = [key for key in keys if key.partition(".")[0] not in ignored]
     return [
-        [f"{key.removesuffix('.name')}={as_typed(run.work[key])}" for key in keys if run.work.get(key)]
+        [f"{key.removesuffix('.name')}={as_typed(run.fields[key])}" for key in keys if run.fields.get(key)]
         for run in runs
     ]
 
 
-def names_of(runs: Sequence[Run], *but: str) -> list[str]:
+def legend_labels(runs: Sequence[Run], *ignored: str) -> list[str]:
     """Each run's backend, and whatever else sets it apart."""
-    others = distinctions(runs, "backend.name", "backend.compression", "label", *but)
+    others = distinguishing_overrides(runs, "backend.name", "backend.compression", "label", *ignored)
     return [
-        short(" ".join([run["backend"], *filter(None, [run["label"]]), *own]))
-        for run, own in zip(runs, others, strict=True)
+        shorten(" ".join([run["backend"], *filter(None, [run["label"]]), *overrides]))
+        for run, overrides in zip(runs, others, strict=True)
     ]

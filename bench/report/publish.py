@@ -7,38 +7,39 @@ from tempfile import TemporaryDirectory
 
 from bench.errors import BadInput, Exit
 from bench.records import DAMAGE
-from bench.report import plots, sameness_plots, speed_plots
+from bench.report import loss_plots, plots, speed_plots
 from bench.report.collect import collected
-from bench.report.formats import Table, one_line
-from bench.report.page import PLOTS, page
-from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, grouped
-from bench.report.sections import RIVALS, Sections
+from bench.report.formats import to_csv, to_json, to_latex, to_markdown
+from bench.report.page import render_page
+from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, group_by
+from bench.report.sections import TITLES, Sections, by_workload
+from bench.report.table import one_line
 from bench.system.progress import print_stderr
 
 PAGE = "index.html"
-_TABLES = ("runs", "findings", "scaling", "split", "bandwidth", "failed", "unreadable", "machines")
+_PLOTS = ("verdicts", "loss", "scaling", "split", "bandwidth")
 _MOST_CURVES = 60
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
-    own = [PAGE, *(f"{name}.png" for name in PLOTS)]
-    own += [f"{name}.{ending}" for name in _TABLES for ending in ("md", "csv", "json", "tex")]
+    files = [PAGE, *(f"{name}.png" for name in _PLOTS)]
+    files += [f"{name}.{suffix}" for name in TITLES for suffix in ("md", "csv", "json", "tex")]
     is_a_report = (out / PAGE).is_file() and b'content="Lockstep"' in (out / PAGE).read_bytes()[:500]
-    if not is_a_report and (taken := [name for name in own if (out / name).exists()]):
+    if not is_a_report and (taken := [name for name in files if (out / name).exists()]):
         raise BadInput(
             f"{out / taken[0]} is not from a report, and would be overwritten. Choose another --out."
         )
     with collected(roots) as found, _staging(out) as staged:
         tables = _write(Sections(found), staged)
-        for name in own:  # the page first, by which a report is known
+        for name in files:  # the page first, by which a report is known
             if (staged / name).exists():
                 (staged / name).replace(out / name)
             else:
                 (out / name).unlink(missing_ok=True)
     for name, why in found.unreadable.items():
         print_stderr(one_line(f"{name}: {why}"))
-    copies = f", and {found.copies:,} copies of them that are left out" * bool(found.copies)
-    print(f"{len(found.runs):,} runs{copies}: {', '.join(table.name for table in tables)}. Open {out / PAGE}")
+    copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
+    print(f"{len(found.runs):,} runs{copies}: {', '.join(tables)}. Open {out / PAGE}")
     return Exit.DONE
 
 
@@ -53,25 +54,30 @@ def _staging(out: Path) -> Iterator[Path]:
         raise BadInput(f"Cannot write to --out {out}: {error.strerror}. Choose another folder.") from error
 
 
-def _write(sections: Sections, out: Path) -> list[Table]:
+def _write(sections: Sections, out: Path) -> list[str]:
+    """Returns the names of the tables."""
     _draw(sections, out)
-    tables = sections.tables()
-    for name, text in (entry for table in tables for entry in table.files().items()):
-        (out / name).write_text(text, "utf-8")
+    printed = {}
+    for name, table in sections.tables().items():
+        # Programs get every column, so that they can rely on them.
+        printed[name] = table.without_empty_columns()
+        (out / f"{name}.csv").write_text(to_csv(table), "utf-8")
+        (out / f"{name}.json").write_text(to_json(table), "utf-8")
+        (out / f"{name}.md").write_text(to_markdown(printed[name]), "utf-8")
+        (out / f"{name}.tex").write_text(to_latex(printed[name]), "utf-8")
     images = {path.stem: path.read_bytes() for path in out.glob("*.png")}
-    (out / PAGE).write_text(page(tables, images, len(sections.found.runs)), "utf-8")
-    return tables
+    (out / PAGE).write_text(render_page(printed, images, len(sections.found.runs)), "utf-8")
+    return list(printed)
 
 
 def _draw(sections: Sections, out: Path) -> None:
-    sameness_plots.verdict_counts(sections.found.runs, out / "verdicts.png")
+    loss_plots.verdict_counts(sections.found.runs, out / "verdicts.png")
     if curves := _curves(sections):
-        sameness_plots.curves_over_bands(curves, out / "loss.png")
-    if given := [own for own in sections.efficiencies if not own.obstacle]:
-        speed_plots.efficiency_curves(given, out / "scaling.png")
+        loss_plots.curves_over_bands(curves, out / "loss.png")
+    if points := [point for point in sections.efficiencies if not point.caveat]:
+        speed_plots.efficiency_curves(points, out / "scaling.png")
     if timed := [variant for variant in sections.variants if variant.timed]:
-        rivals = grouped(timed, lambda variant: variant.first.work_but(*RIVALS))
-        speed_plots.step_splits(rivals, out / "split.png")
+        speed_plots.step_splits(by_workload(timed), out / "split.png")
     if sections.bandwidths:
         speed_plots.bandwidth_curves(sections.bandwidths, out / "bandwidth.png")
 
@@ -80,23 +86,23 @@ def _curves(sections: Sections) -> dict[str, list[Run]]:
     """The computations that have the most references, and then the most runs."""
     trained = (variant.first for variant in sections.variants if variant.first.has_curve)
     alike = (*ROUNDING_ONLY, *SPEED_ONLY, "fault")
-    groups = grouped(trained, lambda run: (run.work_but(*alike), run.config.samples_per_step))
+    groups = group_by(trained, lambda run: (run.key_without(*alike), run.config.samples_per_step))
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
-    groups, found = groups[: plots.MOST_PANELS], {}
-    apart = plots.distinctions(
-        [runs[0] for runs in groups], *alike, "model", "dataset.name", "steps", "epochs"
-    )
-    for number, (runs, own) in enumerate(zip(groups, apart, strict=True), 1):
+    groups, curves = groups[: plots.MOST_PANELS], {}
+    in_title = ("model", "dataset.name", "steps", "epochs")
+    differences = plots.distinguishing_overrides([runs[0] for runs in groups], *alike, *in_title)
+    for number, (runs, overrides) in enumerate(zip(groups, differences, strict=True), 1):
         readable = []
         # The band first, then what went wrong, so that neither is cut off.
         runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.is_different))
         for run in runs[:_MOST_CURVES]:
             try:
-                readable += [run] * bool(len(run.steps["loss"]))
+                if len(run.steps["loss"]):
+                    readable.append(run)
             except DAMAGE as error:
-                sections.lacks_steps(run, error)
+                sections.found.lacks_steps(run, error)
         if readable:
             run = readable[0]
-            work = f"{run['model']} on {run['dataset']}, batch {run.config.samples_per_step}"
-            found[f"{number}.{plots.short(' '.join([work, *own]), 110)}"] = readable
-    return found
+            title = f"{run['model']} on {run['dataset']}, batch {run.config.samples_per_step}"
+            curves[f"{number}.{plots.shorten(' '.join([title, *overrides]), 110)}"] = readable
+    return curves

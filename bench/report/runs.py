@@ -13,9 +13,12 @@ import pandas as pd
 from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, unusual, with_defaults, work_of
 from bench.config.schema import GROUPS, Config
-from bench.records import PHASES, TIMELINE, BadSteps, Record, Status, read_steps
+from bench.errors import plural
+from bench.records import PHASES, TIMELINE, BadSteps, Reading, Record, Status, Verdict, read_steps
+from bench.report.statistics import Estimate, estimate
 
 T = TypeVar("T")
+PHASE_COLUMNS = [f"{phase} ms" for phase in PHASES]
 # Runs that differ in any of these are never averaged, nor set against each other.
 _MACHINE = ("cpu", "cpus", "cores", "gpus", "python", "torch", "lockstep", "commit", "launcher")
 # With one global batch, none of these changes the mathematics.
@@ -26,8 +29,13 @@ SPEED_ONLY = (
     *("loader_workers", "pin_memory", "statistics", "test_every", "record_samples", "deterministic"),
     *("paced_speed", "pace_changes", "model.find_unused"),
 )
+# With one global batch and number of ranks, none of these changes a bit of an identical run.
+_SAME_BITS = (
+    *("backend", "nodes", "nproc_per_node", "servers", "accumulate", "global_batch", "label", "check"),
+    *("link", "link_delay", "link_changes", "loader_workers", "pin_memory", "model.find_unused"),
+)
 # These say how a run came to be launched, and nothing of what it did.
-_OCCASION = ("repeats", "size", "experiment.name")
+_LAUNCH_ONLY = ("repeats", "size", "experiment.name")
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,8 @@ class Run:
 
     @property
     def name(self) -> str:
-        own = [override for override in self.varied if override.startswith("label=")]
-        return self.arm if own else " ".join(self.varied) or self.arm
+        is_labelled = any(override.startswith("label=") for override in self.varied)
+        return self.arm if is_labelled else " ".join(self.varied) or self.arm
 
     @property
     def arm(self) -> str:
@@ -52,31 +60,41 @@ class Run:
 
     @property
     def origin(self) -> str:
-        paced, shared = self.record.config.get("paced"), self.record.environment.get("shared_gpus")
-        return self.record.origin + ", paced" * bool(paced) + ", shared GPU" * bool(shared)
+        parts = [self.record.origin]
+        if self.record.config.get("paced"):
+            parts.append("paced")
+        if self.record.environment.get("shared_gpus"):
+            parts.append("shared GPU")
+        return ", ".join(parts)
+
+    @property
+    def ranks(self) -> int:
+        return self.record.world_size
 
     @property
     def hosts(self) -> int:
         """With those that only serve."""
+        if self.record.origin == "local":
+            return 1
         facts = self.record.environment
-        return (
-            1
-            if self.record.origin == "local"
-            else len({*range(len(facts["ranks_per_node"])), *facts["server_hosts"]})
-        )
+        return len({*range(len(facts["ranks_per_node"])), *facts["server_hosts"]})
 
     @property
     def has_curve(self) -> bool:
         return bool(self.record.steps) and not self["paced"] and self["model"] != "payload"
 
     @cached_property
+    def fields(self) -> Fields:
+        """The config by dotted key, without the keys that cannot change the result or the speed."""
+        return {key: value for key, value in work_of(self.record.config).items() if key not in _LAUNCH_ONLY}
+
+    @property
     def work(self) -> Fields:
-        return {key: value for key, value in work_of(self.record.config).items() if key not in _OCCASION}
+        return self.fields
 
     @cached_property
     def command(self) -> str:
-        layout = self.config.ranks_per_node
-        return command_for(self.work, self.record.environment["launcher"], layout)
+        return command_for(self.fields, self.record.environment["launcher"], self.config.ranks_per_node)
 
     @cached_property
     def machine(self) -> Fields:
@@ -95,15 +113,14 @@ class Run:
             found["paced.timeline"] = hashlib.sha256((self.folder / TIMELINE).read_bytes()).hexdigest()
         return found
 
-    def work_but(self, *keys: str) -> str:
-        """Equal for runs on one kind of machine whose work differs in nothing but these keys and groups."""
-        return ", ".join(
-            [text for key, group, text in self._identity if key not in keys and group not in keys]
-        )
+    def key_without(self, *keys: str) -> str:
+        """Equal for runs on one kind of machine whose configs differ in nothing but these keys and groups."""
+        kept = [text for key, group, text in self._identity if key not in keys and group not in keys]
+        return ", ".join(kept)
 
     @cached_property
     def _identity(self) -> list[tuple[str, str, str]]:
-        every = (*unusual(self.work).items(), *self.inputs.items(), *self.machine.items())
+        every = (*unusual(self.fields).items(), *self.inputs.items(), *self.machine.items())
         return [(key, key.partition(".")[0], f"{key}={_canonical(value)!r}") for key, value in every]
 
     @property
@@ -112,22 +129,25 @@ class Run:
             raise BadSteps(self.folder, f"it has {len(steps)} of the run's {self.record.steps} steps")
         return steps
 
+    def first_reading_at(self, accuracy: float) -> Reading | None:
+        return next((r for r in self.record.readings if r.test_accuracy >= accuracy), None)
+
     def __getitem__(self, key: str) -> Any:
         """A config value by its dotted key. A group, such as `backend`, gives the option's name."""
-        return self._fields[f"{key}.name" if key in GROUPS else key]
+        return self._with_defaults[f"{key}.name" if key in GROUPS else key]
 
     @cached_property
-    def _fields(self) -> Fields:
+    def _with_defaults(self) -> Fields:
         return with_defaults(self.record.config)
 
 
 @dataclass(frozen=True)
-class Launches:
+class Repeats:
     """The independent launches of one config, in the order of their rounds."""
 
     runs: Sequence[Run]
     # Further launches of the config that were different, failed or diverged.
-    others_wrong: int = 0
+    failures: int = 0
 
     @property
     def first(self) -> Run:
@@ -139,13 +159,15 @@ class Launches:
 
     @property
     def command(self) -> str:
-        return self.first.command + f" repeats={len(self.runs)}" * (len(self.runs) > 1)
+        return f"{self.first.command} repeats={len(self.runs)}" if len(self.runs) > 1 else self.first.command
 
     @cached_property
     def verdict(self) -> str:
         records = [run.record for run in self.runs]
-        said = (r.verdict if r.status == Status.OK or r.is_different else f"({r.status})" for r in records)
-        return "/".join(dict.fromkeys(said))
+        verdicts = (
+            r.verdict if r.status == Status.OK or r.is_different else f"({r.status})" for r in records
+        )
+        return "/".join(dict.fromkeys(verdicts))
 
     @property
     def fell_short(self) -> bool:
@@ -155,19 +177,21 @@ class Launches:
     @cached_property
     def phases(self) -> dict[str, float]:
         """The median over the launches of each phase's median seconds."""
-        return {
-            name: median(run.record.phases[name]["p50"] for run in self.timed)
-            for name in PHASES
-            if self.timed
-        }
+        if not self.timed:
+            return {}
+        return {name: median(run.record.phases[name]["p50"] for run in self.timed) for name in PHASES}
+
+    @property
+    def phases_ms(self) -> dict[str, float]:
+        return {f"{name} ms": 1000 * seconds for name, seconds in self.phases.items()}
 
     @cached_property
-    def obstacle(self) -> str:
+    def caveat(self) -> str:
         """Why its speed may not be set against another's, if it may not."""
         records, facts = [run.record for run in self.runs], self.first.record.environment
         reasons = {
             "different": any(record.is_different for record in records),
-            f"{self.others_wrong} other launch{'es' * (self.others_wrong > 1)} went wrong": self.others_wrong,
+            f"{plural(self.failures, 'other launch')} went wrong": self.failures,
             "it went wrong": any(record.exit_status for record in records),
             "more ranks than cores": facts["crowded"],
             "ranks share a GPU": facts.get("shared_gpus"),
@@ -177,8 +201,14 @@ class Launches:
         }
         return next((reason for reason, applies in reasons.items() if applies), "")
 
-    def figures(self, field: str) -> list[float]:
+    def values(self, field: str) -> list[float]:
         return [value for run in self.runs if (value := getattr(run.record, field)) is not None]
+
+    def median(self, field: str) -> float:
+        return median(self.values(field))
+
+    def estimate(self, field: str, unit: float = 1) -> Estimate | None:
+        return estimate([unit * value for value in values]) if (values := self.values(field)) else None
 
 
 def _canonical(value: object) -> object:
@@ -190,25 +220,45 @@ def _canonical(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
 
 
-def by_config(runs: Sequence[Run]) -> list[Launches]:
-    return [Launches(group) for group in grouped(runs, Run.work_but)]
+def by_config(runs: Sequence[Run]) -> list[Repeats]:
+    return [Repeats(group) for group in group_by(runs, Run.key_without)]
 
 
-def varying(fields: Sequence[Fields], *but: str) -> list[str]:
+def conflicts(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs of one workload that are each identical to their reference, and yet end in different weights."""
+
+    def key(run: Run) -> Hashable:
+        ranks = None if run["reduction"] == "exact" else run.ranks
+        return run.config.samples_per_step, ranks, run.key_without(*_SAME_BITS)
+
+    candidates = (r for r in runs if r.record.verdict == Verdict.IDENTICAL and not r["adaptive_batch"])
+    return [group for group in group_by(candidates, key) if len({r.record.weights_sha256 for r in group}) > 1]
+
+
+def varying_keys(configs: Sequence[Fields], *ignored: str) -> list[str]:
     """The keys that are not the same in all."""
-    keys = dict.fromkeys(key for own in fields for key in own if key not in but)
-    return [key for key in keys if any(own.get(key) != fields[0].get(key) for own in fields)]
+    keys = dict.fromkeys(key for config in configs for key in config if key not in ignored)
+    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
 
 
-def settings(variants: Sequence[Launches], *but: str) -> list[dict[str, str]]:
+def varied_overrides(variants: Sequence[Repeats], *ignored: str) -> list[Fields]:
     """For each variant, the overrides that are not the same for all of them."""
-    given = [dict(override.split("=", 1) for override in variant.first.varied) for variant in variants]
-    keys = varying(given, *but)
-    return [{key: own.get(key, "-") for key in keys} for own in given]
+    given = [_overrides(variant.first) for variant in variants]
+    keys = varying_keys(given, *ignored)
+    return [{key: overrides.get(key) for key in keys} for overrides in given]
+
+
+def _overrides(run: Run) -> Fields:
+    """A number stays a number, unless that would change how it was written."""
+    overrides = {}
+    for key, _, text in (override.partition("=") for override in run.varied):
+        value = _canonical(run.fields.get(key))
+        overrides[key] = value if isinstance(value, int | float) and str(value) == text else text
+    return overrides

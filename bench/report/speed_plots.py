@@ -1,72 +1,126 @@
 """Efficiency, bandwidth, and the split of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import pandas as pd
+import numpy as np
 
-from bench.errors import as_typed
-from bench.records import PHASES, Verdict
+from bench.errors import as_typed, plural
+from bench.records import Verdict
+from bench.report import plots
 from bench.report.bandwidth import Bandwidth
 from bench.report.efficiency import Efficiency
-from bench.report.plots import (
-    MOST_LEGEND_ENTRIES,
-    MOST_PANELS,
-    colour_of,
-    distinctions,
-    figure_at,
-    names_of,
-    plain_ticks,
-    short,
-)
-from bench.report.runs import Launches, Run, grouped
+from bench.report.plots import MOST_LEGEND_ENTRIES, MOST_PANELS, colour_of, shorten
+from bench.report.runs import Repeats, Run, group_by
 
+Point = TypeVar("Point", Efficiency, Bandwidth)
 _MARKERS = "os^DvP"
+_GREYS = {"data": "0.9", "forward": "0.75", "backward": "0.58", "optimizer": "0.35"}
 
 
-def _title(run: Run, with_size: bool = True) -> str:
-    link = f", {as_typed(run['link'])}" if run["link"] else ""
-    delay = f", {run['link_delay']}" if run["link_delay"] else ""
-    size = f" of {run['model.mb']:g} MB" if with_size and run["model.mb"] else ""
-    return f"{short(run['model'])}{size}{short(link + delay)[1:]}\n({run.origin})"
+def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
+    panels = group_by(points, lambda p: (id(p.baseline), repr([p.run["link"], p.run["link_delay"]])))
+    panels.sort(key=lambda panel: _priority([point.variant for point in panel]), reverse=True)
+    panels = panels[:MOST_PANELS]
+    runs = [panel[0].run for panel in panels]
+    titles = [f"{panel[0].kind} scaling:{_title(run)}" for panel, run in zip(panels, runs, strict=True)]
+    with _grid(path, titles, runs) as (_, grid):
+        for axes, panel in zip(grid, panels, strict=True):
+            axes.axhline(1, color="0.4", linewidth=0.8, label=" ideal")
+            lines = _lines(panel, ("nodes", "backend.settings"), unnamed=("nodes", "nproc_per_node"))
+            for number, (line, name, style) in enumerate(lines):
+                line.sort(key=lambda point: point.run.ranks)
+                values = [point.value for point in line if point.value]
+                if (each := max(line[0].run.config.ranks_per_node)) > 1:
+                    name += f", {each} a node"
+                dodge = 1 + 0.016 * (number - len(lines) / 2)  # or equal figures would hide each other
+                axes.errorbar(
+                    [point.run.ranks * dodge for point in line],
+                    [value.median for value in values],
+                    [[v.median - v.low for v in values], [v.high - v.median for v in values]],
+                    label=_with_verdict(name, line[0].run),
+                    **style,
+                )
+            ticks = sorted({point.run.ranks for point in panel})
+            axes.set(xscale="log", xlabel="ranks", ylabel="efficiency")
+            axes.set(xticks=ticks, xlim=(ticks[0] / 1.15, ticks[-1] * 1.15))
+            axes.set_ylim(0, max(1.05, axes.get_ylim()[1]))
+            plots.plain_ticks(axes.xaxis)
+            axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
 
 
-def _told_apart(titles: Sequence[str], runs: Sequence[Run]) -> list[str]:
-    """Titles that are alike get a line with what differs between their runs."""
-    found = list(titles)
-    for alike in grouped(range(len(titles)), titles.__getitem__):
-        apart = distinctions([runs[number] for number in alike], "backend", "nodes", "label")
-        for number, own in zip(alike, apart, strict=True):
-            found[number] += f"\n{short(' '.join(own), 48)}" * bool(own)
-    return found
+def bandwidth_curves(points: Sequence[Bandwidth], path: Path) -> None:
+    panels = group_by(points, lambda p: p.run.key_without("backend", "model.mb", "steps", "servers"))
+    panels = sorted(panels, key=len, reverse=True)[:MOST_PANELS]
+    runs = [panel[0].run for panel in panels]
+    titles = [f"{plural(run.ranks, 'rank')}:{_title(run, with_size=False)}" for run in runs]
+    with _grid(path, titles, runs) as (_, grid):
+        for axes, panel in zip(grid, panels, strict=True):
+            panel.sort(key=lambda point: point.run["model.mb"])
+            for line, name, style in _lines(panel, ("model.mb", "steps"), unnamed=("model.mb", "steps")):
+                if (run := line[0].run).hosts > 1:
+                    name += f", {run.hosts} hosts"
+                sizes = [1e6 * point.run["model.mb"] for point in line]
+                axes.plot(sizes, [point.busbw for point in line], label=_with_verdict(name, run), **style)
+            axes.set(xscale="log", xlabel="message size", ylabel="bus bandwidth, MB/s", ylim=0)
+            plots.plain_ticks(axes.xaxis, "B")
+            axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
 
 
-def _weight(variants: Sequence[Launches]) -> tuple[int, int, int]:
-    """Where not all panels fit, speeds with an interval come first, then those that mean something."""
-    usable = [own for own in variants if not own.obstacle]
-    return sum(len(own.runs) > 1 for own in usable), len(usable), len(variants)
+def step_splits(panels: Sequence[Sequence[Repeats]], path: Path) -> None:
+    """The exposed exchange is in the backend's colour, and the compute in greys."""
+    from matplotlib.patches import Patch
+
+    panels = sorted(panels, key=_priority, reverse=True)[:MOST_PANELS]
+    panels = [panel[:MOST_LEGEND_ENTRIES] for panel in panels]
+    runs = [panel[0].first for panel in panels]
+    titles = [f"{plural(run.ranks, 'rank')}:{_title(run)}" for run in runs]
+    with _grid(path, titles, runs, height=1.7 + 0.36 * max(map(len, panels))) as (figure, grid):
+        for axes, panel in zip(grid, panels, strict=True):
+            rows, left = range(len(panel)), np.zeros(len(panel))
+            colours = [colour_of(variant.first["backend"]) for variant in panel]
+            for phase in (*_GREYS, "exchange"):
+                widths = [1000 * variant.phases[phase] for variant in panel]
+                axes.barh(rows, widths, left=left, color=_GREYS.get(phase, colours))
+                left = left + widths
+            names = plots.legend_labels([variant.first for variant in panel])
+            axes.set_yticks(rows, list(map(_bar_label, names, panel)), fontsize="small")
+            axes.set(xlabel="ms", ylim=(len(panel) - 0.5, -0.5))
+            axes.title.set_fontsize("medium")
+            axes.grid(False, axis="y")
+        handles = [Patch(color=grey, label=phase) for phase, grey in _GREYS.items()]
+        handles.append(Patch(color="C0", label="exposed exchange, in the backend's colour"))
+        figure.legend(handles=handles, loc="outside upper center", ncols=5, fontsize="small")
 
 
-def _ranks(run: Run) -> str:
-    return f"{run.record.world_size} rank{'s' * (run.record.world_size > 1)}"
+@contextmanager
+def _grid(path: Path, titles: list[str], runs: Sequence[Run], height: float = 5) -> Iterator[tuple[Any, Any]]:
+    """A figure and its axes, in two columns. Equal titles get a line with what differs between their runs."""
+    count, rows = len(titles), -(-len(titles) // 2)
+    with plots.saved_figure(path, 11 if count > 1 else 8, height * rows) as figure:
+        grid = [figure.add_subplot(rows, min(count, 2), number + 1) for number in range(count)]
+        for alike in group_by(range(count), titles.__getitem__):
+            same_title = [runs[n] for n in alike]
+            differences = plots.distinguishing_overrides(same_title, "backend", "nodes", "label")
+            for n, overrides in zip(alike, differences, strict=True):
+                second_line = f"\n{shorten(' '.join(overrides), 48)}" if overrides else ""
+                grid[n].set_title(titles[n] + second_line)
+        yield figure, grid
 
 
-def _panels(figure: Any, count: int) -> list[Any]:
-    every = list(figure.subplots(-(-count // 2), min(count, 2), squeeze=False).flat)
-    for axes in every[count:]:
-        axes.remove()
-    return every[:count]
+def _lines(
+    points: Sequence[Point], along: Sequence[str], unnamed: Sequence[str]
+) -> list[tuple[list[Point], str, dict[str, str]]]:
+    """Points that differ only in the keys `along` make a line. Returns each with its name and style.
 
-
-def _size(panels: int, height: float = 4.4) -> tuple[float, float]:
-    return 11 if panels > 1 else 8, height * -(-panels // 2)
-
-
-def _styles(runs: Sequence[Run]) -> list[dict[str, object]]:
-    """Several ranks a node are squares, a backend's further lines get other markers, and lossy is hollow."""
+    Several ranks a node are squares, a backend's further lines get other markers, and lossy is hollow.
+    """
+    lines = group_by(points, lambda point: point.run.key_without(*along))[:MOST_LEGEND_ENTRIES]
+    runs = [line[0].run for line in lines]
     kinds = [(run["backend"], max(run.config.ranks_per_node) > 1) for run in runs]
-    return [
+    styles = [
         {
             "color": colour_of(run["backend"]),
             "marker": _MARKERS[(2 * kinds[:number].count(kind) + kind[1]) % len(_MARKERS)],
@@ -74,117 +128,27 @@ def _styles(runs: Sequence[Run]) -> list[dict[str, object]]:
         }
         for number, (run, kind) in enumerate(zip(runs, kinds, strict=True))
     ]
+    return list(zip(lines, plots.legend_labels(runs, *unnamed), styles, strict=True))
 
 
-def _legend_below(axes: Any) -> None:
-    axes.legend(fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.16), frameon=False)
+def _title(run: Run, with_size: bool = True) -> str:
+    link = f", {as_typed(run['link'])}" if run["link"] else ""
+    delay = f", {run['link_delay']}" if run["link_delay"] else ""
+    size = f" of {run['model.mb']:g} MB" if with_size and run["model.mb"] else ""
+    return f"{shorten(run['model'])}{size}{shorten(link + delay)[1:]}\n({run.origin})"
 
 
-def efficiency_curves(found: Sequence[Efficiency], path: Path) -> None:
-    def network(own: Efficiency) -> tuple[int, str]:
-        return id(own.baseline), repr([own.variant.first["link"], own.variant.first["link_delay"]])
-
-    panels = grouped(found, network)
-    panels.sort(key=lambda panel: _weight([own.variant for own in panel]), reverse=True)
-    del panels[MOST_PANELS:]
-    titles = _told_apart(
-        [f"{own.kind} scaling:{_title(own.variant.first)}" for own, *_ in panels],
-        [own.variant.first for own, *_ in panels],
-    )
-    with figure_at(path, *_size(len(panels), 5)) as figure:
-        for axes, panel, title in zip(_panels(figure, len(panels)), panels, titles, strict=True):
-            axes.axhline(1, color="0.4", linewidth=0.8, label=" ideal")
-            lines = grouped(panel, lambda own: own.variant.first.work_but("nodes", "backend.settings"))
-            lines = lines[:MOST_LEGEND_ENTRIES]
-            firsts = [line[0].variant.first for line in lines]
-            names = names_of(firsts, "nodes", "nproc_per_node")
-            for number, (line, name, style) in enumerate(zip(lines, names, _styles(firsts), strict=True)):
-                line.sort(key=lambda own: own.variant.first.record.world_size)
-                run, values = line[0].variant.first, [own.value for own in line if own.value]
-                each = max(run.config.ranks_per_node)
-                apart = 1 + 0.016 * (number - len(lines) / 2)  # or equal figures would hide each other
-                axes.errorbar(
-                    [own.variant.first.record.world_size * apart for own in line],
-                    [value.median for value in values],
-                    [[v.median - v.low for v in values], [v.high - v.median for v in values]],
-                    label=name + f", {each} a node" * (each != 1) + _doubt(line[0].variant),
-                    **style,
-                )
-            ticks = sorted({own.variant.first.record.world_size for own in panel})
-            axes.set(xscale="log", xlabel="ranks", ylabel="efficiency", title=title)
-            axes.set(
-                xticks=ticks,
-                xlim=(ticks[0] / 1.15, ticks[-1] * 1.15),
-                ylim=(0, max(1.05, axes.get_ylim()[1])),
-            )
-            plain_ticks(axes.xaxis)
-            _legend_below(axes)
+def _priority(variants: Sequence[Repeats]) -> tuple[int, int, int]:
+    """Where not all panels fit, speeds with an interval come first, then those that mean something."""
+    usable = [variant for variant in variants if not variant.caveat]
+    return sum(len(variant.runs) > 1 for variant in usable), len(usable), len(variants)
 
 
-def _doubt(variant: Launches) -> str:
-    verdict = variant.first.record.verdict
-    return f" ({verdict})" * (verdict in (Verdict.APPROXIMATE, Verdict.UNCHECKED))
+def _with_verdict(name: str, run: Run) -> str:
+    verdict = run.record.verdict
+    return f"{name} ({verdict})" if verdict in (Verdict.APPROXIMATE, Verdict.UNCHECKED) else name
 
 
-def bandwidth_curves(found: Sequence[Bandwidth], path: Path) -> None:
-    panels = grouped(found, lambda own: own.variant.first.work_but("backend", "model.mb", "steps", "servers"))
-    panels = sorted(panels, key=len, reverse=True)[:MOST_PANELS]
-    heads = [panel[0].variant.first for panel in panels]
-    titles = _told_apart([f"{_ranks(run)}:{_title(run, with_size=False)}" for run in heads], heads)
-    with figure_at(path, *_size(len(panels), 5)) as figure:
-        for axes, panel, title in zip(_panels(figure, len(panels)), panels, titles, strict=True):
-            panel.sort(key=lambda own: own.variant.first["model.mb"])
-            lines = grouped(panel, lambda own: own.variant.first.work_but("model.mb", "steps"))
-            lines = lines[:MOST_LEGEND_ENTRIES]
-            firsts = [line[0].variant.first for line in lines]
-            names = names_of(firsts, "model.mb", "steps")
-            for line, run, name, style in zip(lines, firsts, names, _styles(firsts), strict=True):
-                axes.plot(
-                    [1e6 * own.variant.first["model.mb"] for own in line],
-                    [own.busbw for own in line],
-                    label=name + f", {run.hosts} hosts" * (run.hosts > 1) + _doubt(line[0].variant),
-                    **style,
-                )
-            axes.set(xscale="log", xlabel="message size", ylabel="bus bandwidth, MB/s", ylim=0, title=title)
-            plain_ticks(axes.xaxis, "B")
-            _legend_below(axes)
-
-
-def _caution(variant: Launches) -> str:
-    return f"\n({variant.obstacle})" * (variant.obstacle not in ("", "different"))
-
-
-def step_splits(panels: Sequence[Sequence[Launches]], path: Path) -> None:
-    """The exposed exchange is in the backend's colour, and the compute in greys."""
-    from matplotlib.patches import Patch
-
-    greys = dict(
-        zip(("data", "forward", "backward", "optimizer"), ("0.9", "0.75", "0.58", "0.35"), strict=True)
-    )
-    panels = [
-        panel[:MOST_LEGEND_ENTRIES] for panel in sorted(panels, key=_weight, reverse=True)[:MOST_PANELS]
-    ]
-    heads = [panel[0].first for panel in panels]
-    titles = _told_apart([f"{_ranks(run)}:{_title(run)}" for run in heads], heads)
-    with figure_at(path, *_size(len(panels), 1.7 + 0.36 * max(map(len, panels)))) as figure:
-        for axes, panel, title in zip(_panels(figure, len(panels)), panels, titles, strict=True):
-            firsts, left = [variant.first for variant in panel], pd.Series([0.0] * len(panel))
-            for phase in (*greys, PHASES[3]):
-                widths = pd.Series([1000 * variant.phases[phase] for variant in panel])
-                axes.barh(
-                    left.index,
-                    widths,
-                    left=left,
-                    color=greys.get(phase) or [colour_of(r["backend"]) for r in firsts],
-                )
-                left += widths
-            names = zip(names_of(firsts), panel, strict=True)
-            axes.set_yticks(
-                left.index, [f"{name}: {own.verdict}{_caution(own)}" for name, own in names], fontsize="small"
-            )
-            axes.set(xlabel="ms", ylim=(len(panel) - 0.5, -0.5))
-            axes.set_title(title, fontsize="medium")
-            axes.grid(False, axis="y")
-        handles = [Patch(color=grey, label=phase) for phase, grey in greys.items()]
-        handles.append(Patch(color="C0", label="exposed exchange, in the backend's colour"))
-        figure.legend(handles=handles, loc="outside upper center", ncols=5, fontsize="small")
+def _bar_label(name: str, variant: Repeats) -> str:
+    label = f"{name}: {variant.verdict}"
+    return label if variant.caveat in ("", Verdict.DIFFERENT) else f"{label}\n({variant.caveat})"

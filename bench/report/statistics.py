@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +20,35 @@ class Estimate:
     # That the true median lies between them. Below six launches even their whole range is short of 95%.
     confidence: float
 
-    def __format__(self, form: str) -> str:
+    def __float__(self) -> float:
+        return float(self.median)
+
+    def __format__(self, spec: str) -> str:
         if self.low == self.high:
-            return format(self.median, form)
-        return f"{self.median:{form}} [{self.low:{form}}, {self.high:{form}}]"
+            return format(self.median, spec)
+        return f"{self.median:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The mean over a few seeds, with the least and the most."""
+
+    values: Sequence[float]
+    out_of: int = 0  # the seeds that were tried, where it matters that some gave no value
+
+    def __float__(self) -> float:
+        return float(sum(self.values) / len(self.values))
+
+    def __format__(self, spec: str) -> str:
+        text = format(float(self), spec)
+        if len(self.values) > 1:
+            text += f" [{min(self.values):{spec}}, {max(self.values):{spec}}]"
+        return f"{text}, in {len(self.values)} of {self.out_of}" if len(self.values) < self.out_of else text
+
+
+def spread(values: Iterable[float | None], out_of: int = 0) -> Spread | None:
+    known = [value for value in values if value is not None and not math.isnan(value)]
+    return Spread(known, out_of) if known else None
 
 
 def estimate(samples: Sequence[float]) -> Estimate:

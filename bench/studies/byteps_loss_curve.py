@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from bench.records import Cause
-from bench.report.plots import DASHES, figure_at
+from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Run
-from bench.report.summary import remarks, shown, trained_on
+from bench.report.summary import describe_workload, notes
+from bench.report.table import Table
 from bench.studies.outcome import Claim, Outcome, all_agree
 from bench.studies.plugins.summing_byteps import RELEASE as FAULTY
 
@@ -29,11 +30,13 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     last = min(int(curve.index[-1]) for curve in curves.values())
     epochs = sorted({*PUBLISHED.loc[:last].index, last})
 
-    def row(name: str, verdict: str, curve: pd.Series) -> dict[str, str]:
-        return {"arm": name, "verdict": verdict} | {f"epoch {n}": shown(curve.get(n), ".3f") for n in epochs}
-
-    rows = [row("published: all-reduce, GPUs", "-", PUBLISHED)]
-    rows += [row(run.arm, run.record.verdict, curves[run.folder]) for run in runs]
+    arms: list[tuple[str, str | None, pd.Series]] = [("published: all-reduce, GPUs", None, PUBLISHED)]
+    arms += [(run.arm, run.record.verdict, curves[run.folder]) for run in runs]
+    rows = (
+        {"arm": arm, "verdict": verdict} | {f"epoch {n}": curve.get(n) for n in epochs}
+        for arm, verdict, curve in arms
+    )
+    table = Table(rows, {f"epoch {n}": ".3f" for n in epochs})
     _plot(runs, curves, last, folder / "byteps_loss_curve.png")
 
     early = PUBLISHED.loc[: min(last, _LAST_EPOCH_HELD_TO_IT)]
@@ -46,22 +49,15 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
             bool(gaps) and all(gap <= _TOLERANCE for gap in gaps),
         ),
     ]
-    claims += [] if faulty else [Claim("there is a run of the faulty release", False)]
+    if not faulty:
+        claims.append(Claim("there is a run of the faulty release", False))
+    worst = max((curves[run.folder][last] for run in correct), default=float("inf"))
     for run in faulty:
-        finding, ranks = run.record.finding, run.record.world_size
-        named = finding and finding.cause == Cause.GRADIENT_SCALE and f"{ranks}.000 times" in finding.message
-        worst = max((curves[other.folder][last] for other in correct), default=float("inf"))
-        claims += [
-            Claim(f"the checker names the factor {ranks} in {run.arm}", bool(named)),
-            Claim(
-                f"its loss sticks: in epoch {last} it is {curves[run.folder][last] / worst:.2f} times the "
-                "worst correct arm's",
-                bool(curves[run.folder][last] > (1 + _TOLERANCE) * worst),
-            ),
-        ]
-    return Outcome(
-        {"byteps_loss_curve": pd.DataFrame(rows)}, claims, [trained_on(runs), _CAVEAT, *remarks(runs)]
-    )
+        cause, factor = run.record.finding and run.record.finding.cause, curves[run.folder][last] / worst
+        text = f"its loss sticks: in epoch {last} it is {factor:.2f} times the worst correct arm's"
+        claims.append(Claim(f"the checker finds gradient_scale in {run.arm}", cause == Cause.GRADIENT_SCALE))
+        claims.append(Claim(text, bool(factor > 1 + _TOLERANCE)))
+    return Outcome({"byteps_loss_curve": table}, claims, [describe_workload(runs), _CAVEAT, *notes(runs)])
 
 
 def _by_epoch(run: Run) -> pd.Series:
@@ -70,13 +66,11 @@ def _by_epoch(run: Run) -> pd.Series:
 
 
 def _plot(runs: Sequence[Run], curves: dict[Path, pd.Series], last: int, path: Path) -> None:
-    with figure_at(path, 8, 4.5) as figure:
+    with saved_figure(path, 8, 4.5) as figure:
         axes = figure.subplots()
         for run, dashes in zip(runs, itertools.cycle(DASHES)):
-            axes.plot(
-                curves[run.folder], linestyle=dashes, marker=".", label=f" {run.arm}: {run.record.verdict}"
-            )
+            axes.plot(curves[run.folder], f".{dashes}", label=f" {run.arm}: {run.record.verdict}")
         axes.plot(PUBLISHED.loc[:last], "kx", label=" published: all-reduce, GPUs")
-        axes.set(xlabel="epoch", ylabel="mean training loss", ylim=0, title=trained_on(runs))
+        axes.set(xlabel="epoch", ylabel="mean training loss", ylim=0, title=describe_workload(runs))
         axes.locator_params("x", integer=True)
         axes.legend()

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from bench.records import SAMPLES, Cause
-from bench.report.plots import DASHES, figure_at
-from bench.report.runs import Run
-from bench.report.summary import spread, trained_on
-from bench.studies.outcome import Claim, Outcome
+from bench.report.plots import DASHES, saved_figure
+from bench.report.runs import Repeats, Run, group_by
+from bench.report.statistics import spread
+from bench.report.summary import describe_workload
+from bench.report.table import Format, Table
+from bench.studies.outcome import Claim, Outcome, all_agree
 
 ARMS = {
     "none": "no sampler",
@@ -32,41 +34,40 @@ _KEY = (
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    arms: dict[str, list[Run]] = {}
-    for run in runs:
-        arms.setdefault(run["sampler"], []).append(run)
-    counts = {
-        arm: pd.DataFrame(_counts(run) for run in own if run["record_samples"]) for arm, own in arms.items()
-    }
+    arms = {group[0]["sampler"]: group for group in group_by(runs, lambda run: run["sampler"])}
+    counts = {arm: pd.DataFrame(_counts(run) for run in arms[arm] if run["record_samples"]) for arm in arms}
     if not all(map(len, counts.values())):
         return Outcome({}, [Claim("each sampler has a run with record_samples=true", False)])
     rows, claims = [], []
-    for arm, own in arms.items():
+    formats: dict[str, Format] = {"distinct in a step": lambda counts: "{:.1f} of {}".format(*counts)}
+    for arm, group in arms.items():
         name, mean = ARMS.get(arm, arm), counts[arm].drop(columns="coverage").mean()
-        causes = {run.record.finding.cause if run.record.finding else str(run.record.verdict) for run in own}
-        rows.append(
-            {
-                "arm": name,
-                "checker": "/".join(sorted(causes)),
-                "overlap 0 and 1": f"{mean['first']:.1%}",
-                "overlap of the last two": f"{mean['last']:.1%}",
-                "distinct in a step": f"{mean['step']:.1f} of {own[0].config.samples_per_step}",
-                "distinct in an epoch": "-" if math.isnan(mean["epoch"]) else f"{mean['epoch']:.1%}",
-                f"accuracy at step {own[0].record.steps}": spread([run.record.test_accuracy for run in own]),
-            }
-        )
-        claims.append(_claim(arm, name, own, mean))
+        causes = {
+            run.record.finding.cause if run.record.finding else str(run.record.verdict) for run in group
+        }
+        row = {
+            "arm": name,
+            "checker": "/".join(sorted(causes)),
+            "overlap 0 and 1": mean["first"],
+            "overlap of the last two": mean["last"],
+            "distinct in a step": (mean["step"], group[0].config.samples_per_step),
+            "distinct in an epoch": None if math.isnan(mean["epoch"]) else mean["epoch"],
+            f"accuracy at step {group[0].record.steps}": spread(run.record.test_accuracy for run in group),
+        }
+        formats = dict.fromkeys(list(row)[2:], ".1%") | formats
+        rows.append(row)
+        claims.append(_claim(arm, name, group, mean))
     _plot(arms, counts, folder / "duplicate_data.png")
-    return Outcome({"duplicate_data": pd.DataFrame(rows)}, claims, [trained_on(runs), _KEY, _PUBLISHED])
+    notes = [describe_workload(runs), _KEY, _PUBLISHED]
+    return Outcome({"duplicate_data": Table(rows, formats)}, claims, notes)
 
 
 def _counts(run: Run) -> dict[str, object]:
     drawn: dict[int, dict[int, set[int]]] = {}
-    for step, rank, samples in pd.read_csv(run.folder / SAMPLES, dtype={"samples": str})[
-        ["step", "rank", "samples"]
-    ].values:
+    frame = pd.read_csv(run.folder / SAMPLES, dtype={"samples": str})
+    for step, rank, samples in frame[["step", "rank", "samples"]].values:
         drawn.setdefault(step, {}).setdefault(rank, set()).update(map(int, samples.split()))
-    total, ranks = run.record.environment["data"]["train"], run.record.world_size
+    total, ranks = run.record.environment["data"]["train"], run.ranks
     steps = [set().union(*by_rank.values()) for by_rank in drawn.values()]
     seen: set[int] = set()
     coverage = np.zeros(len(steps))
@@ -75,7 +76,7 @@ def _counts(run: Run) -> dict[str, object]:
         coverage[index] = len(seen) / total
 
     def overlap(one: int, other: int) -> float:
-        return float(np.mean([len(own[one] & own[other]) / len(own[one]) for own in drawn.values()]))
+        return float(np.mean([len(step[one] & step[other]) / len(step[one]) for step in drawn.values()]))
 
     epoch = math.ceil(total / run.config.samples_per_step)
     return {
@@ -88,12 +89,10 @@ def _counts(run: Run) -> dict[str, object]:
 
 
 def _claim(arm: str, name: str, runs: Sequence[Run], mean: pd.Series) -> Claim:
-    ranks, chance = runs[0].record.world_size, 0.5
+    ranks, chance = runs[0].ranks, 0.5
     if arm == "distributed":
-        holds = mean["first"] == mean["last"] == 0 and mean["epoch"] == 1
-        return Claim(
-            f"{name} partitions an epoch, and raises no alarm", holds and all(r.record.agrees for r in runs)
-        )
+        holds = mean["first"] == mean["last"] == 0 and mean["epoch"] == 1 and all_agree(runs).holds
+        return Claim(f"{name} partitions an epoch, and raises no alarm", holds)
     # Each of k independent orders covers 1/ranks of the data in an epoch's worth of draws.
     orders, same, text = {
         "none": (1, (True, True), "all ranks draw the same batches"),
@@ -110,17 +109,15 @@ def _claim(arm: str, name: str, runs: Sequence[Run], mean: pd.Series) -> Claim:
 
 
 def _plot(arms: dict[str, list[Run]], counts: dict[str, pd.DataFrame], path: Path) -> None:
-    with figure_at(path, 11, 4.5) as figure:
+    with saved_figure(path, 11, 4.5) as figure:
         coverage, accuracy = figure.subplots(1, 2, width_ratios=(3, 2))
         for number, (arm, dashes) in enumerate(zip(arms, itertools.cycle(DASHES))):
             name, colour = ARMS.get(arm, arm), f"C{number}"
             coverage.plot(100 * counts[arm]["coverage"][0], linestyle=dashes, color=colour, label=name)
-            scores = [
-                100 * run.record.test_accuracy for run in arms[arm] if run.record.test_accuracy is not None
-            ]
+            scores = [100 * score for score in Repeats(arms[arm]).values("test_accuracy")]
             accuracy.plot(scores, [name] * len(scores), "o", color=colour)
         coverage.set(xlabel="step", ylabel="samples seen by any rank, %", ylim=0)
         coverage.legend()
         accuracy.set(xlabel="test accuracy at equal steps, %, for each seed")
         accuracy.invert_yaxis()
-        figure.suptitle(trained_on([run for own in arms.values() for run in own]))
+        figure.suptitle(describe_workload([run for group in arms.values() for run in group]))

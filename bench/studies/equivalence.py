@@ -2,50 +2,54 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
 from bench.records import Verdict
-from bench.report.runs import ROUNDING_ONLY, Run
-from bench.report.sameness_plots import curves_over_bands
-from bench.report.summary import remarks
+from bench.report.loss_plots import curves_over_bands
+from bench.report.runs import ROUNDING_ONLY, Run, group_by
+from bench.report.summary import notes
+from bench.report.table import Format, Table
 from bench.studies.outcome import Outcome, all_agree
+
+_KEY = (
+    "Share of bound: the worst rounding error in a delivered gradient, where 1 would be an alarm.\n"
+    "Drift of loss: the widest gap between two of these correct runs at one step."
+)
+_FORMATS: dict[str, Format] = {
+    "share of bound": ".2f",
+    "drift of loss": lambda drift: f"{drift:.0e}" if 0 < drift < 0.001 else f"{drift:.1%}",
+}
+
+
+class Workload(NamedTuple):
+    model: str
+    optimizer: str
+    dtype: str
+    batch: int
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.optimizer}, {self.dtype}, batch {self.batch}, seed {self.seed}"
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    groups: dict[tuple[str, int], list[Run]] = {}
-    for run in runs:
-        batch = run.config.samples_per_step
-        groups.setdefault((run.work_but(*ROUNDING_ONLY), batch), []).append(run)
     rows, banded = [], {}
-    for (_, batch), group in groups.items():
-        first, records = group[0], [run.record for run in group]
-        title = (
-            f"{first['model']}, {first['optimizer']}, {first['dtype']}, batch {batch}, seed {first['seed']}"
-        )
+    for group in group_by(runs, lambda run: (run.key_without(*ROUNDING_ONLY), run.config.samples_per_step)):
+        run, records = group[0], [run.record for run in group]
+        batch = run.config.samples_per_step
+        workload = Workload(run["model"], run["optimizer"], run["dtype"], batch, run["seed"])
         losses = pd.concat([run.steps["loss"] for run in group], axis=1)
-        drift = (losses.max(axis=1) / losses.min(axis=1) - 1).max()
-        verdicts = [record.verdict for record in records]
-        share = max((record.basis.worst_share_of_bound for record in records if record.basis), default=0)
-        rows.append(
-            {
-                "work": title,
-                "runs": len(group),
-                **{
-                    str(v): verdicts.count(v)
-                    for v in (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.DIFFERENT)
-                },
-                "share of bound": f"{share:.2f}",
-                "drift of loss": f"{drift:.0e}" if 0 < drift < 0.001 else f"{drift:.1%}",
-            }
-        )
+        row: dict[str, object] = {"work": workload, "runs": len(group)}
+        for verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.DIFFERENT):
+            row[str(verdict)] = sum(record.verdict == verdict for record in records)
+        row["share of bound"] = max((r.basis.worst_share_of_bound for r in records if r.basis), default=0)
+        row["drift of loss"] = (losses.max(axis=1) / losses.min(axis=1) - 1).max()
+        rows.append(row)
         if any(run["backend"] == "serial" for run in group):
-            banded[title] = group
+            banded[str(workload)] = group
     if banded:
         curves_over_bands(banded, folder / "equivalence.png")
     bad = [run for run in runs if not run.record.agrees]
-    key = (
-        "Share of bound: the worst rounding error in a delivered gradient, where 1 would be an alarm.\n"
-        "Drift of loss: the widest gap between two of these correct runs at one step."
-    )
-    return Outcome({"equivalence": pd.DataFrame(rows)}, [all_agree(runs)], [key, *remarks(bad)])
+    return Outcome({"equivalence": Table(rows, _FORMATS)}, [all_agree(runs)], [_KEY, *notes(bad)])

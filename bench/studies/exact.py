@@ -3,61 +3,57 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import pandas as pd
-
+from bench.errors import plural
 from bench.records import Verdict
-from bench.report.runs import Launches, Run, by_config, grouped
+from bench.report.runs import Repeats, Run, by_config, group_by
 from bench.report.statistics import ratio
-from bench.report.summary import shown
+from bench.report.table import Table
 from bench.studies.outcome import Claim, Outcome
+
+_LAYOUT = ("backend", "nodes", "nproc_per_node", "servers")
+_FORMATS = {"time": ".2f", "bytes": ".2f", "exact accuracy": ".1%", "native accuracy": ".1%"}
+_KEY = "Time and bytes: exact over native; repeats=6 adds an interval. Crowded cores give no time."
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    hashes: dict[tuple[str, int, str, str], dict[str, str]] = {}
-    for run in sorted(runs, key=lambda run: run.record.world_size):
-        ranks = run.record.world_size
-        row = hashes.setdefault(
-            (run["model"], run["global_batch"] or 0, run["reduction"], run["backend"]), {}
-        )
-        row[f"{ranks} rank{'s' * (ranks > 1)}"] = (run.record.weights_sha256 or "-")[:10]
-    table = pd.DataFrame(
-        [
-            dict(zip(("model", "global_batch", "reduction", "backend"), key, strict=True)) | row
-            for key, row in sorted(hashes.items())
-        ]
-    )
     exact = [run for run in runs if run["reduction"] == "exact"]
-    works = grouped(exact, lambda run: run.work_but("backend", "nodes", "nproc_per_node", "servers"))
     claims = [] if exact else [Claim("there is a run with reduction=exact", False)]
-    for group in works:
+    for group in group_by(exact, lambda run: run.key_without(*_LAYOUT)):
         distinct = len({run.record.weights_sha256 for run in group})
         identical = sum(run.record.verdict == Verdict.IDENTICAL for run in group)
         text = f"{len(group)} exact runs of {group[0]['model']} end with {distinct} set(s) of weights"
-        claims.append(
-            Claim(f"{text}, and {identical} are identical", distinct == 1 and identical == len(group))
-        )
-    variants = {(v.first.work_but("reduction"), v.first["reduction"]): v for v in by_config(runs)}
+        holds = distinct == 1 and identical == len(group)
+        claims.append(Claim(f"{text}, and {identical} are identical", holds))
+    variants = {(v.first.key_without("reduction"), v.first["reduction"]): v for v in by_config(runs)}
     costs = [
-        _cost(variant, variants[work, "native"])
-        for (work, reduction), variant in variants.items()
-        if reduction == "exact" and (work, "native") in variants
+        _cost(variant, variants[key, "native"])
+        for (key, reduction), variant in variants.items()
+        if reduction == "exact" and (key, "native") in variants
     ]
-    key = "Time and bytes: exact over native; repeats=6 adds an interval. Crowded cores give no time."
-    tables = {"hashes": table.fillna("-")} | ({"costs": pd.DataFrame(costs)} if costs else {})
-    return Outcome(tables, claims, [key])
+    tables = {"hashes": _hashes(runs), "costs": Table(costs, _FORMATS)}
+    return Outcome({name: table for name, table in tables.items() if table.rows}, claims, [_KEY])
 
 
-def _cost(exact: Launches, native: Launches) -> dict[str, object]:
+def _hashes(runs: Sequence[Run]) -> Table:
+    rows: dict[tuple[object, ...], dict[str, object]] = {}
+    for run in sorted(runs, key=lambda run: run.ranks):
+        config = {key: run[key] or 0 for key in ("model", "global_batch", "reduction", "backend")}
+        row, digest = rows.setdefault(tuple(config.values()), config), run.record.weights_sha256
+        row[plural(run.ranks, "rank")] = digest and digest[:10]
+    return Table(rows[key] for key in sorted(rows))
+
+
+def _cost(exact: Repeats, native: Repeats) -> dict[str, object]:
     run, both = exact.first, (exact, native)
-    seconds = [side.figures("step_seconds") for side in both]
+    seconds = [side.values("step_seconds") for side in both]
     is_timed = len(seconds[0]) == len(seconds[1]) > 0 and not run.record.environment["crowded"]
     above, below = (side.first.record.basis and side.first.record.basis.bytes_sent for side in both)
     return {
         "model": run["model"],
         "backend": run["backend"],
-        "ranks": run.record.world_size,
-        "time": shown(ratio(*seconds) if is_timed else None, ".2f"),
-        "bytes": shown(above / below if above and below else None, ".2f"),
-        "exact accuracy": shown(run.record.test_accuracy, ".1%"),
-        "native accuracy": shown(native.first.record.test_accuracy, ".1%"),
+        "ranks": run.ranks,
+        "time": ratio(*seconds) if is_timed else None,
+        "bytes": above / below if above and below else None,
+        "exact accuracy": run.record.test_accuracy,
+        "native accuracy": native.first.record.test_accuracy,
     }

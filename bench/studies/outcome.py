@@ -1,11 +1,12 @@
 """What a study's analysis returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-import pandas as pd
-
+from bench.report.formats import to_csv
 from bench.report.runs import Run
+from bench.report.table import Table
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,13 @@ class Claim:
 
 @dataclass(frozen=True)
 class Outcome:
-    tables: dict[str, pd.DataFrame]  # by file name
+    tables: Mapping[str, Table]  # by file name
     claims: Sequence[Claim]
-    remarks: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    def write_tables(self, folder: Path) -> None:
+        for name, table in self.tables.items():
+            (folder / f"{name}.csv").write_text(to_csv(table, formatted=True), "utf-8")
 
 
 def all_agree(runs: Sequence[Run]) -> Claim:

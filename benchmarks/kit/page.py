@@ -7,7 +7,9 @@ import tarfile
 
 import pandas as pd
 
-from bench.report.formats import markdown
+from bench.errors import plural
+from bench.report.formats import to_markdown
+from bench.report.table import Table
 from bench.studies.outcome import Claim
 from benchmarks.kit import costs
 from benchmarks.kit.cases import cases
@@ -50,13 +52,14 @@ def write_page(folder):
     parts = [
         f"# {folder.name}\n",
         "What [the GPU kit](../../docs/gpus.md#the-kit) ran.\n",
-        markdown(pd.read_csv(folder / CASES)),
+        to_markdown(Table(pd.read_csv(folder / CASES).to_dict("records"))),
     ]
     if (folder / costs.COSTS).exists():
         launches, most = pd.read_csv(folder / costs.COSTS), costs.MOST_FOR_CHECKS
         table, checks = costs.table(launches)
         rounds = launches["round"].nunique()
-        parts += [markdown(table), f"The median and the range of {rounds} round(s) of launches in turns.\n"]
+        parts.append(to_markdown(Table(table.to_dict("records"), {"ratio": ".3f"})))
+        parts.append(f"The median and the range of {plural(rounds, 'round')} of launches in turns.\n")
         if (launches["device"] == "cuda").all():
             claim = Claim(f"the checks of every step cost at most {most - 1:.0%}", checks <= most)
             parts.append(f"- {claim}\n")

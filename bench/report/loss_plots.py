@@ -8,7 +8,7 @@ import pandas as pd
 
 from bench.config.schema import BackendConfig
 from bench.records import Verdict
-from bench.report.plots import DASHES, MOST_LEGEND_ENTRIES, colour_of, figure_at, short
+from bench.report.plots import DASHES, MOST_LEGEND_ENTRIES, colour_of, saved_figure, shorten
 from bench.report.runs import Run
 
 _MOST_POINTS = 500
@@ -19,13 +19,13 @@ def _losses(runs: Sequence[Run]) -> tuple[list[pd.Series], str]:
     every = [run.steps["loss"] for run in runs]
     width = -(-max(1, *map(len, every)) // _MOST_POINTS)
     means = [loss.groupby(loss.index // width * width).mean() for loss in every]
-    return means, "step" + f" (means of {width})" * (width > 1)
+    return means, f"step (means of {width})" if width > 1 else "step"
 
 
 def loss_curves(runs: Sequence[Run], path: Path) -> None:
     one_each = len({run["backend"] for run in runs}) == len(runs)
-    losses, along = _losses(runs)
-    with figure_at(path, 8, 4.5) as figure:
+    losses, xlabel = _losses(runs)
+    with saved_figure(path, 8, 4.5) as figure:
         axes = figure.subplots()
         for number, (run, loss) in enumerate(zip(runs, losses, strict=True)):
             axes.plot(
@@ -35,38 +35,35 @@ def loss_curves(runs: Sequence[Run], path: Path) -> None:
                 marker="o" if len(loss) == 1 else "",
                 linewidth=1.2,
                 color=colour_of(run["backend"]) if one_each else None,
-                label=f"{short(run.name)}: {run.record.verdict}",
+                label=f"{shorten(run.name)}: {run.record.verdict}",
             )
         title = ", ".join(dict.fromkeys(f"{run['model']} on {run['dataset']}" for run in runs))
-        axes.set(xlabel=along, ylabel="training loss", title=title)
+        axes.set(xlabel=xlabel, ylabel="training loss", title=title)
         if len(runs) <= MOST_LEGEND_ENTRIES:
             axes.legend(fontsize="small")
 
 
 def curves_over_bands(groups: Mapping[str, Sequence[Run]], path: Path) -> None:
     """Each group is one computation. Its `serial` runs differ only in summation order, and make the band."""
-    with figure_at(path, 11, 0.6 + 2.4 * len(groups)) as figure:
+    with saved_figure(path, 11, 0.6 + 2.4 * len(groups)) as figure:
         handles: dict[str, Any] = {}
         grid = figure.add_gridspec(len(groups), 2)
         for row, (title, runs) in enumerate(groups.items()):
-            losses, along = _losses(runs)
+            losses, xlabel = _losses(runs)
             references = [loss for run, loss in zip(runs, losses, strict=True) if run["backend"] == "serial"]
             middle = pd.concat(references or losses[:1], axis=1).median(axis=1)
             any_differs = any((loss - middle).abs().max() > 0 for loss in losses)
             whole = figure.add_subplot(grid[row, 0] if any_differs else grid[row, :])
             handles |= _draw(whole, runs, losses)
-            alike = f": {len(runs)} equal curves" * (len(runs) > 1 and not any_differs)
+            alike = f": {len(runs)} equal curves" if len(runs) > 1 and not any_differs else ""
             whole.set_title(title + alike, loc="left", fontsize="medium")
-            whole.set(xlabel=along, ylabel="training loss")
+            whole.set(xlabel=xlabel, ylabel="training loss")
             if any_differs:
                 close = figure.add_subplot(grid[row, 1])
                 _draw(close, runs, [loss - middle for loss in losses])
-                close.set(
-                    xlabel=along, ylabel=f"minus {'the serial median' if references else 'the first run'}"
-                )
-        figure.legend(
-            list(handles.values()), list(handles), loc="outside upper center", ncols=min(4, len(handles))
-        )
+                centre = "the serial median" if references else "the first run"
+                close.set(xlabel=xlabel, ylabel=f"minus {centre}")
+        figure.legend(handles.values(), handles, loc="outside upper center", ncols=min(4, len(handles)))
 
 
 def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> dict[str, Any]:
@@ -81,7 +78,8 @@ def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> dict[s
         curves = [(run, loss) for run, loss in curves if run["backend"] != "serial"]
     for run, loss in curves:
         is_wrong = run.record.is_different
-        (handles[_accountable(run) + ": different" * is_wrong],) = axes.plot(
+        label = f"{_backend_label(run)}: different" if is_wrong else _backend_label(run)
+        (handles[label],) = axes.plot(
             loss,
             ":" if is_wrong else "-",
             marker="o" if len(loss) == 1 else "",
@@ -97,10 +95,10 @@ def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> dict[s
 def verdict_counts(runs: Sequence[Run], path: Path) -> None:
     import seaborn as sns
 
-    said = pd.Categorical([str(run.record.verdict) for run in runs], list(map(str, Verdict)))
-    names = list(map(_accountable, runs))
-    counts = pd.crosstab(names, said, dropna=False).head(MOST_LEGEND_ENTRIES)
-    with figure_at(path, 8, 1.3 + 0.4 * len(counts)) as figure:
+    verdicts = pd.Categorical([str(run.record.verdict) for run in runs], list(map(str, Verdict)))
+    names = list(map(_backend_label, runs))
+    counts = pd.crosstab(names, verdicts, dropna=False).head(MOST_LEGEND_ENTRIES)
+    with saved_figure(path, 8, 1.3 + 0.4 * len(counts)) as figure:
         axes = figure.subplots()
         sns.heatmap(
             counts,
@@ -118,8 +116,11 @@ def verdict_counts(runs: Sequence[Run], path: Path) -> None:
         axes.grid(False)
 
 
-def _accountable(run: Run) -> str:
+def _backend_label(run: Run) -> str:
     """A mistake that was put in on purpose says nothing of the backend, nor one release of another."""
-    is_spoilt = run["fault"] != "none" or not (run["sampler"] in ("seeded", "distributed") or run["expect"])
-    release = f" {run['backend.release']}" * (run["backend.release"] != BackendConfig.release)
-    return short(run["backend"] + release + ", mistake injected" * is_spoilt)
+    label = run["backend"]
+    if run["backend.release"] != BackendConfig.release:
+        label += f" {run['backend.release']}"
+    if run["fault"] != "none" or not (run["sampler"] in ("seeded", "distributed") or run["expect"]):
+        label += ", mistake injected"
+    return shorten(label)
