@@ -14,6 +14,7 @@ import pytest
 from support import ROOT, lockstep, run_command, start_command, with_small_disk
 
 import bench
+from bench import cli
 from bench.backends.manual import TorchTransport
 from bench.config.schema import Config, keys
 
@@ -77,8 +78,50 @@ def test_help_lists_every_key_without_importing_torch(tmp_path):
     assert result.returncode == 0
     assert all(f"{name}=" in result.stdout for name, _, _ in keys(Config()))
     assert "byteps_optimizer" in result.stdout
+    commands = result.stdout.partition("\n\n")[0].splitlines()
+    assert [line.partition("-m bench ")[2].split()[0] for line in commands] == [
+        "[-m]",
+        *list(cli.COMMANDS)[1:],
+    ]
     assert "hydra" in result.stderr
     assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "word"),
+    [
+        ("--version", 0, bench.__version__),
+        ("steps=7 -c job nodes=3", 0, "steps: 7"),
+        ("-cd . --build doctor steps=7 --cfg job", 0, "steps: 7"),
+        ("server 127.0.0.1:1 steps=7 --cfg job", 0, "steps: 7"),
+        ("doctor --help", 0, "backend="),
+        ("predict link=1G -h", 0, "server_cost="),
+        ("report --help", 0, "--out"),
+        ("report", 2, "DIR"),
+        ("compare a --thresh 5 b", 2, "5%"),
+        ("contract --build", 2, "doctor"),
+        ("--config-dir report", 2, "not a folder"),
+        ("--multi", 2, "KEY=VALUE"),
+    ],
+)
+def test_flags_may_stand_before_between_and_after_the_other_arguments(tmp_path, line, status, word):
+    found, printed = run_command(*line.split(), cwd=tmp_path)
+    assert (found, word in printed) == (status, True), printed
+
+
+def test_a_command_can_take_a_script_whose_arguments_are_not_parsed(tmp_path, monkeypatch):
+    def add_arguments(parser):
+        cli.train.add_arguments(parser)
+        parser.set_defaults(script=[])
+
+    def run(options):
+        print(json.dumps([options.overrides, options.script]))
+        return 0
+
+    monkeypatch.setitem(cli.COMMANDS, "wrap", SimpleNamespace(add_arguments=add_arguments, run=run))
+    script = ["train.py", "--help", "-m", "report", "--", "a=1"]
+    status, printed = run_command("wrap", "nodes=2", "--", *script, cwd=tmp_path)
+    assert (status, json.loads(printed)) == (0, [["nodes=2"], script])
 
 
 def test_a_wheel_runs_from_any_directory(tmp_path):

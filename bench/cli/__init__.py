@@ -1,42 +1,40 @@
-"""The command line."""
+"""The command line. A command is a module with `USAGE`, `add_arguments(parser)` and `run(options)`.
+
+These modules import torch only inside `run`, under `importing()`: help and bad input must not wait for it.
+A command that sets the default `script=[]` gets there, unparsed, all that follows `--`.
+"""
 
 import argparse
-import dataclasses
-import gc
 import io
-import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
-import yaml
-
 from bench import __version__
+from bench.cli import compare, contract_command, doctor_command, predict, report, server, train
 from bench.config.help import help_text
-from bench.config.request import Request
 from bench.errors import BadInput, Exit
-from bench.launch.cluster.membership import detect, of_a_server
 from bench.system.exit_status import run_and_report
 from bench.system.progress import print_stderr
-from bench.system.signals import importing
 from bench.system.streams import unfailing_streams
 
-# Thousands of records are millions of objects, which Python would search for cycles again and again.
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+COMMANDS: dict[str, ModuleType] = {
+    "": train,
+    "report": report,
+    "compare": compare,
+    "predict": predict,
+    "contract": contract_command,
+    "doctor": doctor_command,
+    "server": server,
+}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}. Settings are written KEY=VALUE; python -m bench --help lists them.")
-
-
-class _Plain(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}. See {self.prog} --help.")
+        hint = " Settings are written KEY=VALUE." if "KEY=VALUE" in self.format_usage() else ""
+        raise BadInput(f"{message}.{hint} See {self.prog} --help.")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -56,95 +54,42 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _run(arguments: Sequence[str]) -> Exit:
-    command, rest = "".join(arguments[:1]), arguments[1:]
-    if command == "predict":
-        with importing():
-            from bench.cli.predict import predict
-
-        return predict(rest)
-    if command in ("report", "compare"):
-        return _report(rest) if command == "report" else _compare(rest)
-    return _train(arguments)
-
-
-def _report(arguments: Sequence[str]) -> Exit:
-    with importing():
-        from bench.report.publish import report
-
-    parser = _Plain(
-        "python -m bench report", description="Tables, plots and a page from all records under DIR."
-    )
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="by default report/")
-    options = parser.parse_intermixed_args(arguments)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    return report(options.folders, options.out.expanduser())
-
-
-def _compare(arguments: Sequence[str]) -> Exit:
-    with importing():
-        from bench.report.compare import compare
-
-    parser = _Plain(
-        "python -m bench compare", description="Did A and B train the same model, and is one faster?"
-    )
-    for name in ("A", "B"):
-        parser.add_argument(name, type=Path, help="the folder of a run, or of several")
-    parser.add_argument("--threshold", help="such as 5%%: exit 4 if B is detectably slower by more than this")
-    options = parser.parse_intermixed_args(arguments)
-    if options.threshold is None:
-        return compare(options.A, options.B, None)
-    if not (percent := re.fullmatch(r"(\d\d?(?:\.\d+)?)%", options.threshold)):
-        raise BadInput(
-            f"--threshold {options.threshold} is not a percentage below 100. Write --threshold 5%, say."
-        )
-    return compare(options.A, options.B, float(percent[1]) / 100)
-
-
-def _train(arguments: Sequence[str]) -> Exit:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-c", "--cfg", choices=["job"])
-    parser.add_argument("-cd", "--config-dir", type=Path)
-    parser.add_argument("--version", action="store_true")
-    parser.add_argument("--build", action="store_true")
-    options = parser.parse_intermixed_args(arguments)
-    overrides, config_dir = options.overrides, options.config_dir
-    if config_dir and not config_dir.is_dir():
-        raise BadInput(f"--config-dir {config_dir} is not a folder. Give the one that holds experiment/.")
-    if options.help or options.version:
-        print(help_text(config_dir) if options.help else f"Lockstep {__version__}")
+    name, arguments = _pop_command(arguments)
+    command = COMMANDS[name]
+    prog = f"python -m bench {name}".strip()
+    parser = _Parser(prog, description=command.__doc__, conflict_handler="resolve")
+    command.add_arguments(parser)
+    if parser.get_default("script") is not None and "--" in arguments:
+        end = arguments.index("--")
+        parser.set_defaults(script=arguments[end + 1 :])
+        del arguments[end:]
+    try:
+        options = parser.parse_intermixed_args(arguments)
+    except SystemExit:  # argparse has printed the command's help
         return Exit.DONE
-    command = overrides.pop(0) if overrides[:1] in (["doctor"], ["server"], ["contract"]) else None
-    if options.build and command != "doctor":
-        raise BadInput("--build belongs to doctor. Run: python -m bench doctor --build")
-    address = overrides.pop(0) if command == "server" and overrides and "=" not in overrides[0] else None
-    request = Request.of(overrides, options.multirun, config_dir)
-    if command == "contract":
-        with importing():
-            from bench.cli.contract import examine_contract
+    if getattr(options, "help", False):
+        print(_usage(), *_without_usage(help_text(options.config_dir)), sep="\n\n")
+    elif getattr(options, "version", False):
+        print(f"Lockstep {__version__}")
+    else:
+        return Exit(command.run(options))
+    return Exit.DONE
 
-        return examine_contract(request.config)
-    membership = of_a_server(address, os.environ) if command == "server" else detect(os.environ)
-    if options.cfg:
-        configs = [dataclasses.asdict(variant.config) for variant in request.settled().variants]
-        print(yaml.safe_dump_all(configs, sort_keys=False), end="")
-        return Exit.DONE
-    if membership is None:
-        request.settled()  # since importing torch takes seconds, and a mistake should not wait for it
 
-    if command == "doctor":
-        with importing():
-            from bench.cli.doctor import examine
+def _pop_command(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The command is the first word that is neither a flag nor a flag's value."""
+    for index, (previous, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if not word.startswith("-") and previous not in train.FLAGS_WITH_VALUES:
+            if word and word in COMMANDS:
+                return word, [*arguments[:index], *arguments[index + 1 :]]
+            break
+    return "", list(arguments)
 
-        return examine(request.settled().config, membership, options.build)
-    with importing():
-        from bench.cli.train import execute_request
-        from bench.launch.cluster.joining import take_part
-        from bench.launch.launcher import Launcher
 
-    if membership:
-        return take_part(membership, request, partial(execute_request, request))
-    return execute_request(request, Launcher())
+def _usage() -> str:
+    lines = (f"python -m bench {module.USAGE:<36}{module.__doc__}" for module in COMMANDS.values())
+    return "usage: " + "\n       ".join(lines)
+
+
+def _without_usage(text: str) -> list[str]:
+    return [paragraph for paragraph in text.split("\n\n") if not paragraph.startswith("usage:")]

@@ -1,6 +1,7 @@
-"""`python -m bench predict`: step time and efficiency on a cluster that does not exist yet."""
+"""Step times on a larger cluster; see its --help."""
 
-from collections.abc import Mapping, Sequence
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Mapping
 from pathlib import Path
 
 from bench.config.help import key_lines
@@ -14,6 +15,7 @@ from bench.predict.step_time import LOSSY
 from bench.report.formats import print_table, to_csv
 from bench.report.table import Table
 
+USAGE = "predict [RUN] KEY=VALUE ..."
 Predictions = Mapping[int, Mapping[str, Prediction]]  # by nodes and by variant
 
 
@@ -22,11 +24,15 @@ class _Extrapolated(float):
         return f"~{float(self):{spec}}"
 
 
-def predict(arguments: Sequence[str]) -> Exit:
-    if {"-h", "--help"} & set(arguments):
-        print("usage: python -m bench predict [RUN] KEY=VALUE ...\n", *key_lines(Question()), sep="\n")
-        return Exit.DONE
-    question, folders = parsed(Question, arguments, "predict")
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="and a run's folder, or model=")
+    parser.description = "Step time and efficiency on a cluster that does not exist yet."
+    parser.formatter_class = RawDescriptionHelpFormatter
+    parser.epilog = "\n".join(["keys, with their defaults:", *key_lines(Question())])
+
+
+def run(options: Namespace) -> Exit:
+    question, folders = parsed(Question, options.arguments, "predict")
     clusters = clusters_for(question)
     profile, accumulate, cautions = profile_for(question, folders)
     calibration = Calibration.read(Path(question.calibration or PACKAGED).expanduser())

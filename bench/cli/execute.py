@@ -1,0 +1,91 @@
+"""A run, a sweep and a study, from their request to what is printed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench import records
+from bench.cli.resume import replayed, resumed
+from bench.cli.sweep import Runner
+from bench.config.compose import Variant
+from bench.config.request import Kind, Request
+from bench.errors import Exit, Inapplicable
+from bench.launch.folder import refuse_if_taken
+from bench.launch.launcher import Launcher
+from bench.launch.run import describe
+from bench.launch.spec import RunSpec
+from bench.records import Status
+from bench.report import summary, sweeps
+from bench.report.formats import print_table
+from bench.report.loss_plots import loss_curves
+from bench.report.runs import Run, by_config
+from bench.studies.registry import STUDIES
+from bench.system.progress import print_stderr
+
+
+def execute_request(request: Request, launcher: Launcher) -> Exit:
+    folder = Path(request.config.resume).expanduser() if request.config.resume else None
+    if folder:
+        request = resumed(request, folder, launcher.allocation)
+    else:
+        if request.config.replay:
+            request = replayed(request, Path(request.config.replay).expanduser())
+        request = request.settled(launcher.allocation)
+        refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
+    specs = _specs(request, launcher)
+    if any(spec.config.dry_run for _, spec in specs):
+        for variant, spec in specs:
+            if len(specs) > 1:
+                print(f"# {' '.join(variant.varied)}")
+            print(*describe(spec, launcher), sep="\n")
+        return Exit.DONE
+    runner = Runner(launcher, folder)
+    if request.kind == Kind.RUN:
+        run = runner.run(specs[0][1])
+        print(summary.of_run(run))
+        return run.record.exit_status
+    name = request.config.experiment.name
+    if request.kind == Kind.STUDY and name in STUDIES:
+        return _conclude(name, *runner.run_sweep(specs, request.kind, name))
+    return _summarise(*runner.run_sweep(specs, request.kind, "sweep"))
+
+
+def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]]:
+    specs, refusals = [], []
+    for variant in request.variants:
+        try:
+            specs.append((variant, launcher.prepare(variant.config)))
+        except Inapplicable as reason:
+            if request.kind != Kind.STUDY or not request.given:  # a resumed study has left those out already
+                raise
+            refusals.append(reason)
+            print_stderr(f"Leaving out {' '.join(variant.varied)}: {reason}")
+    if not specs:
+        raise refusals[0]
+    return specs
+
+
+def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
+    if failed := [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]:
+        print(*summary.notes(failed), sep="\n")
+    if failed or status:
+        print(f"The study is incomplete, so it draws no conclusion. Carry it on with resume={folder}")
+        return status or Exit.FAILED
+    outcome = STUDIES[name](runs, folder)
+    outcome.write_tables(folder)
+    for table in outcome.tables.values():
+        print_table(table)
+    print(*outcome.notes, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
+    return Exit.DONE if all(claim.holds for claim in outcome.claims) else Exit.CLAIM_FAILED
+
+
+def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
+    if runs:
+        print_table(sweeps.sweep_table(runs))
+        closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
+        if trained := [variant.first for variant in by_config(runs) if variant.first.has_curve]:
+            loss_curves(trained, folder / records.PLOT)
+        written = f"Runs and {records.PLOT}" if trained else "Runs"
+        print(*closing, *summary.notes(runs), f"{written}: {folder}", sep="\n")
+    if not status and not all(run.record.is_finished for run in runs):
+        print(f"Carry the failed runs on with resume={folder}")
+    return max([status, *(run.record.exit_status for run in runs)])
