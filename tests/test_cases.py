@@ -1,4 +1,7 @@
-"""The five public cases and the prediction study, each at a tiny size."""
+"""The five public cases and the prediction study, each at a tiny size.
+
+`make test` covers their analyses on the published records, in test_results.py.
+"""
 
 import json
 from dataclasses import replace
@@ -9,6 +12,7 @@ from test_studies import LastOutcome
 
 from bench.records import read_record, write_record
 
+pytestmark = pytest.mark.exhaustive
 MNIST = "dataset=mnist_sample dataset.test_samples=50"
 
 

@@ -124,6 +124,7 @@ def test_a_command_can_take_a_script_whose_arguments_are_not_parsed(tmp_path, mo
     assert (status, json.loads(printed)) == (0, [["nodes=2"], script])
 
 
+@pytest.mark.exhaustive
 def test_a_wheel_runs_from_any_directory(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True)
@@ -174,6 +175,7 @@ def test_doctor_finds_a_collective_that_sums_wrongly(tmp_path, monkeypatch):
     assert (status, "PROBLEM  training" in printed, "nothing was exchanged" in printed) == (2, True, True)
 
 
+@pytest.mark.exhaustive
 def test_doctor_refuses_what_the_run_would(tmp_path):
     status, printed = run_command("doctor", "loader_workers=64", "batch_size=100000000", cwd=tmp_path)
     assert (status, "PROBLEM  settings" in printed) == (2, True)

@@ -162,6 +162,7 @@ def test_a_label_stays_text_everywhere_and_the_page_needs_nothing_else(launches,
     assert r"\$x\textasciicircum{}2\$ 50\% \#1 \{\textbackslash{}g\}" in written["runs.tex"]
 
 
+@pytest.mark.exhaustive
 def test_a_label_survives_an_ascii_locale(launches, tmp_path):
     launches("a", [1], label="Zoë")
     launches("b", [1])

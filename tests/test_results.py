@@ -25,6 +25,11 @@ from benchmarks.kit import page
 from benchmarks.kit.cases import Case, cases
 
 
+def first_by_default(values):
+    first, *others = values
+    return [first, *(pytest.param(value, marks=pytest.mark.exhaustive) for value in others)]
+
+
 def texts(root):
     paths = [
         root / "README.md",
@@ -62,13 +67,14 @@ def test_every_study_is_published_from_finished_runs_of_committed_code():
         assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
 
 
-@pytest.mark.parametrize("study", results.SIZE_OF)
+@pytest.mark.parametrize("study", first_by_default(results.SIZE_OF))
 def test_make_results_gives_every_study_a_size_that_it_has(study):
     for size in (None, "quick", "medium", "full"):
         config = single(results.arguments_for(study, size), None).config
         assert getattr(config.experiment, config.size)
 
 
+@pytest.mark.exhaustive
 def test_make_results_carries_on_where_it_stopped(tmp_path):
     overrides = [
         "model=convnet",
@@ -174,7 +180,9 @@ def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in cases(True, 1) if "tests" not in case.name], ids=lambda c: c.name
+    "case",
+    first_by_default(case for case in cases(True, 1) if "tests" not in case.name),
+    ids=lambda c: c.name,
 )
 def test_the_kits_settings_for_a_gpu_are_valid(case):
     words = shlex.split(case.command)

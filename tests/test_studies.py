@@ -63,6 +63,7 @@ def test_faults_sets_each_verdict_beside_the_loss_curve(study, outcome, tmp_path
     assert outcome.holding == [True, True]
 
 
+@pytest.mark.exhaustive
 def test_equivalence_draws_its_band(study, outcome, tmp_path):
     status, _ = study("experiment=equivalence model=convnet steps=3 nodes=3 optimizer=sgd global_batch=24")
     assert status == 0
@@ -71,6 +72,7 @@ def test_equivalence_draws_its_band(study, outcome, tmp_path):
     assert (tmp_path / "equivalence.png").stat().st_size > 10_000
 
 
+@pytest.mark.exhaustive
 def test_exact_shows_one_hash_and_its_cost(study, tmp_path):
     status, _ = study("experiment=exact model=convnet steps=6 nodes=2 global_batch=24")
     hashes = pd.read_csv(tmp_path / "hashes.csv").groupby("reduction")["2 ranks"]
@@ -82,9 +84,13 @@ def test_exact_shows_one_hash_and_its_cost(study, tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "experiment=equivalence backend=ddp fault=divide_twice",
+        pytest.param("experiment=equivalence backend=ddp fault=divide_twice", marks=pytest.mark.exhaustive),
         "experiment=exact backend=ddp reduction=exact fault=divide_twice",
-        "experiment=faults backend=ddp fault=sum_not_mean check=none clip=1 decay=none dataset.samples=99",
+        pytest.param(
+            "experiment=faults backend=ddp fault=sum_not_mean check=none clip=1 decay=none "
+            "dataset.samples=99",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_a_claim_that_does_not_hold_exits_4(study, line):
@@ -99,6 +105,7 @@ def however_slow(monkeypatch):
     monkeypatch.setattr(recording, "_shortfalls", lambda job, record: ())
 
 
+@pytest.mark.exhaustive
 def test_no_efficiency_is_given_for_a_pace_that_the_machine_cannot_keep(study, outcome):
     line = "experiment=scaling backend=serial,ddp nodes=1 nproc_per_node=1 global_batch=null repeats=1"
     status, printed = study(f"-m {line} link=1gbit paced_speed=1e9 steps=5")
@@ -107,6 +114,7 @@ def test_no_efficiency_is_given_for_a_pace_that_the_machine_cannot_keep(study, o
     assert "Paced compute took" in printed
 
 
+@pytest.mark.exhaustive
 def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(study, tmp_path, however_slow):
     (tmp_path / "experiment").mkdir()
     lines = [
