@@ -131,6 +131,13 @@ def test_a_config_that_goes_wrong_now_and_then_has_no_place_and_a_copy_is_no_lau
     ]
 
 
+def test_identical_runs_with_other_weights_get_a_table_of_their_own(launches, report):
+    launches("in", [100])
+    path = launches("in", [100], backend="allreduce") / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"weights_sha256": "0" * 64}))
+    assert [row["backend"] for row in report(plots=False)["conflicts"]] == ["ddp", "allreduce"]
+
+
 def test_a_clusters_gpus_are_set_against_one_of_their_kind_and_get_their_own_command(launches, report):
     launches("in", [100], of="serial", gpus=["A100"])
     launches("in", [999], of="serial", gpus=["H100"])
