@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import seaborn  # noqa: F401 (so that forked commands find it loaded)
 import torch
 
@@ -32,6 +33,30 @@ from bench.launch.worker import process_group
 ROOT = Path(__file__).parent.parent
 LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
 LOSSY = ["ddp_fp16", "ddp_powersgd"]
+
+
+def exhaustive(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def first_of(cases, count=1):
+    """`make test` runs the first few, and `make test-all` every one."""
+    cases = list(cases)
+    return cases[:count] + [
+        exhaustive(*case) if isinstance(case, tuple) else exhaustive(case) for case in cases[count:]
+    ]
+
+
+def matrix(rows, columns):
+    """Every pair, for `make test-all`. `make test` runs a diagonal, which has each row and each column."""
+    rows, columns = list(rows), list(columns)
+    diagonal = {(n % len(rows), n % len(columns)) for n in range(max(len(rows), len(columns)))}
+    return [
+        (row, column) if (r, c) in diagonal else exhaustive(row, column)
+        for r, row in enumerate(rows)
+        for c, column in enumerate(columns)
+    ]
 
 
 def on_every_rank(line, body, logs, build=None, timeout=120):

@@ -9,7 +9,7 @@ import features
 import plain
 import pytest
 import torch
-from support import LOSSLESS, when_rank_reaches
+from support import LOSSLESS, first_of, matrix, when_rank_reaches
 
 from bench.config.compose import compose
 from bench.errors import BadInput
@@ -50,14 +50,13 @@ def outcome(record):
     return record.verdict, record.finding and record.finding.message, record.weights_sha256
 
 
-# LOCKSTEP_TEST_SEEDS=600 searches further.
+# With `make test-all`, LOCKSTEP_TEST_SEEDS=600 searches further.
 SEEDS = int(os.environ.get("LOCKSTEP_TEST_SEEDS", 6))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("turn", range(SEEDS))
+@pytest.mark.parametrize(("turn", "backend"), matrix(range(SEEDS), BACKENDS))
 def test_a_composed_model_trains_as_in_a_plain_loop(train, turn, backend):
-    seed = turn + SEEDS * BACKENDS.index(backend)
+    seed = turn + SEEDS * ((BACKENDS.index(backend) - turn) % len(BACKENDS))  # the diagonal's are in a row
     names, pick = composed(seed), random.Random(seed)
     steps = EVEN if features.NEED_EVEN_STEPS & set(names) else pick.choice([EVEN, UNEVEN, IDLE])
     steps = (24, 4, 8) if "teacher" in names and pick.random() < 0.5 else steps
@@ -67,7 +66,7 @@ def test_a_composed_model_trains_as_in_a_plain_loop(train, turn, backend):
     assert outcome(record) == ("identical", None, expected), (names, steps)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", first_of(range(SEEDS), 2))
 def test_a_composed_model_is_one_model_under_exact_reduction(train, seed):
     names = [name for name in composed(1002 + seed) if name not in features.NEED_EVEN_STEPS]
     layouts = ["backend=serial nodes=2", f"backend={LOSSLESS[seed % 4]} nodes={3 + seed % 2}"]
@@ -75,7 +74,7 @@ def test_a_composed_model_is_one_model_under_exact_reduction(train, seed):
     assert [found[:2] for found in outcomes] == [("identical", None)], names
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", first_of(range(SEEDS), 2))
 def test_a_composed_model_resumes_as_if_it_had_not_stopped(train, seed):
     names = composed(2004 + seed)
     steps = EVEN if features.NEED_EVEN_STEPS & set(names) else UNEVEN

@@ -1,7 +1,7 @@
 """One contract for every backend. `bench.cli.contract` has the gradients, with means worked out by hand."""
 
 import pytest
-from support import LOSSLESS
+from support import LOSSLESS, first_of
 
 from bench.cli.contract import contract_claims
 from bench.config.compose import single
@@ -11,10 +11,12 @@ from bench.config.compose import single
     "choice",
     [
         *(f"backend={name}" for name in ["serial", *LOSSLESS, "ddp_fp16", "ddp_powersgd"]),
-        *(f"backend={name} backend.compression=fp16" for name in LOSSLESS if name != "ddp"),
-        *(f"backend={name} reduction=exact" for name in ("serial", "allreduce", "bucketed", "ddp", "byteps")),
+        *first_of(f"backend={name} backend.compression=fp16" for name in LOSSLESS if name != "ddp"),
+        *first_of(
+            f"backend={name} reduction=exact" for name in ("ddp", "serial", "allreduce", "bucketed", "byteps")
+        ),
         "backend=byteps nproc_per_node=[2,1] nodes=2 backend.bucket_mb=1e-6",
-        *(f"backend={name} backend.bucket_mb=1e-6" for name in ("bucketed", "ddp", "byteps")),
+        *first_of(f"backend={name} backend.bucket_mb=1e-6" for name in ("bucketed", "ddp", "byteps")),
     ],
 )
 def test_every_clause_holds(choice):

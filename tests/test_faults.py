@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import LOSSLESS, LOSSY
+from support import LOSSY, first_of, matrix
 
 from bench.config.compose import compose
 from bench.errors import Inapplicable
@@ -39,6 +39,10 @@ CASES = {
 }
 
 
+# In this order, the diagonal pairs each fault with a backend on which it can occur.
+BACKENDS = [*LOSSY, "allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "serial", "byteps_ddp"]
+
+
 def can_occur(line):
     try:
         prepare(compose(line.split()))
@@ -49,6 +53,7 @@ def can_occur(line):
 
 def test_every_fault_has_a_case():
     assert {*CASES, "double_reduce"} == set(FAULTS)
+    assert not any(map(cannot, CASES, BACKENDS * 2))
 
 
 def cannot(fault, backend):
@@ -63,8 +68,7 @@ def cannot(fault, backend):
     }
 
 
-@pytest.mark.parametrize("backend", ["serial", *LOSSLESS, *LOSSY])
-@pytest.mark.parametrize("fault", CASES)
+@pytest.mark.parametrize(("fault", "backend"), matrix(CASES, BACKENDS))
 def test_a_fault_is_caught_where_it_first_acts_with_its_cause(train, fault, backend):
     settings, cause, step, rank, words = CASES[fault]
     line = f"{SET_UP} {settings} fault={fault} backend={backend}"
@@ -92,16 +96,19 @@ def first_step_without_the_branch(line):
 
 
 @pytest.mark.parametrize(
-    "settings", ["optimizer=adamw accumulate=3 model=branchnet", "dtype=float64 nodes=4", "reduction=exact"]
-)
-@pytest.mark.parametrize(
-    "fault", ["divide_twice", "dropped_rank", "corrupt_elements", "stale_gradient", "same_data"]
+    ("fault", "settings"),
+    matrix(
+        ["divide_twice", "dropped_rank", "corrupt_elements", "stale_gradient", "same_data"],
+        ["optimizer=adamw accumulate=3 model=branchnet", "dtype=float64 nodes=4", "reduction=exact"],
+    ),
 )
 def test_causes_hold_under_other_training(train, fault, settings):
     assert train(f"{SET_UP} steps=2 {settings} fault={fault}").record.finding.cause == CASES[fault][1]
 
 
-@pytest.mark.parametrize(("backend", "nodes"), [("ddp", 2), ("ddp", 3), ("allreduce", 5), ("byteps", 2)])
+@pytest.mark.parametrize(
+    ("backend", "nodes"), first_of([("ddp", 2), ("ddp", 3), ("allreduce", 5), ("byteps", 2)])
+)
 def test_averaging_twice_is_harmless_but_its_bytes_are_noted(train, backend, nodes):
     record = train(f"backend={backend} nodes={nodes} steps=6 fault=double_reduce").record
     assert record.verdict == ("identical" if nodes == 2 else "equivalent")
@@ -120,7 +127,7 @@ def test_an_expected_cause_is_a_note_and_hides_no_other(train):
     assert train("steps=3 expect=duplicate_samples", inject=both).record.finding.cause == "gradient_scale"
 
 
-@pytest.mark.parametrize("fault", [fault for fault in CASES if fault != "same_data"])
+@pytest.mark.parametrize("fault", first_of((fault for fault in reversed(CASES) if fault != "same_data"), 3))
 def test_an_expected_cause_raises_no_alarm_through_its_consequences(train, fault):
     settings, cause, *_ = CASES[fault]
     record = train(f"{SET_UP} {settings} fault={fault} expect={cause}").record

@@ -5,7 +5,7 @@ import math
 
 import plain
 import pytest
-from support import LOSSLESS
+from support import LOSSLESS, matrix
 from torch import optim
 
 # Both end each epoch with a short step. convnet's has a short micro-batch; ResNet's leaves rank 1 idle.
@@ -41,8 +41,7 @@ def expected(work):
     return plain.train(plain.resnet18, nesterov, samples=19, batch=4, per_step=16, epochs=2)
 
 
-@pytest.mark.parametrize("backend", ["serial", *LOSSLESS])
-@pytest.mark.parametrize("work", WORK)
+@pytest.mark.parametrize(("work", "backend"), matrix(WORK, ["serial", *LOSSLESS]))
 def test_two_ranks_train_the_model_of_a_plain_program(train, work, backend):
     run = train(f"{WORK[work]} backend={backend} dataset.test_samples=200")
     digest, losses, accuracy = expected(work)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from support import LOSSLESS, at
+from support import LOSSLESS, at, first_of, matrix
 
 from bench.config.compose import compose
 from bench.faults.engines import FaultyEngine
@@ -40,7 +40,7 @@ CORRUPTIONS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", first_of(range(20), 4))
 def test_a_random_corruption_is_traced_to_its_step_rank_and_tensor(train, seed):
     pick = random.Random(seed)
     corrupt = list(CORRUPTIONS.values())[seed % len(CORRUPTIONS)]
@@ -55,13 +55,14 @@ def test_a_random_corruption_is_traced_to_its_step_rank_and_tensor(train, seed):
 
 
 @pytest.mark.parametrize(
-    "line", ["backend=ddp nodes=8", "backend=byteps nodes=3 optimizer=adamw accumulate=2", "dtype=float64"]
+    "line",
+    first_of(["backend=ddp nodes=8", "backend=byteps nodes=3 optimizer=adamw accumulate=2", "dtype=float64"]),
 )
 def test_a_thousandth_too_much_in_one_tensor_on_one_step_is_caught(train, line):
     inject = at(2, range(8), lambda gradients, _: gradients[3].mul_(1.001))
     finding = train(f"{line} batch_size=8 steps=4", inject=inject).record.finding
     assert (finding.cause, finding.step, finding.tensor) == ("gradient_scale", 2, "conv2.bias")
-    assert "1.001 times" in finding.message
+    assert finding.figures["factor"] == pytest.approx(1.001, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -188,19 +189,21 @@ def test_a_tensor_that_is_small_but_wholly_wrong_never_passes(train, varies, ver
             model.faint.register_forward_hook(lambda module, inputs, output: output * 0)
             os.environ.update({"VARIES": ""} if varies else {})  # in the ranks, and so after the trial
 
-    line = "model=custom model.factory=test_checker:FaintBranch"
+    line = "model=custom model.factory=test_verifier:FaintBranch"
     assert train(f"{line} backend=allreduce steps=1", inject=Zeroing.inject).record.verdict == verdict
 
 
-@pytest.mark.parametrize("backend", LOSSLESS)
 @pytest.mark.parametrize(
-    "line",
-    [
-        "nodes=1",
-        "nodes=3 model=branchnet optimizer=adamw accumulate=2 clip=0.5 decay=cosine backend.bucket_mb=0.001",
-        "nodes=5 model=branchnet dtype=float64 global_batch=56 optimizer.momentum=0.9 servers=2",
-        "nproc_per_node=[5,3] global_batch=40 augment=crop",
-    ],
+    ("backend", "line"),
+    matrix(
+        LOSSLESS,
+        [
+            "nodes=1",
+            "nodes=3 model=branchnet optimizer=adamw accumulate=2 clip=0.5 decay=cosine backend.bucket_mb=0.001",
+            "nodes=5 model=branchnet dtype=float64 global_batch=56 optimizer.momentum=0.9 servers=2",
+            "nproc_per_node=[5,3] global_batch=40 augment=crop",
+        ],
+    ),
 )
 def test_a_correct_run_raises_no_alarm(train, backend, line):
     record = train(f"backend={backend} {line} batch_size=8 dataset.samples=281 steps=9").record
