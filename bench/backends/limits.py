@@ -16,9 +16,9 @@ def parameter_server(senders: Sequence[int], server_hosts: Sequence[int], shares
     """The busiest link's load, when node n pushes `senders[n]` gradients and each server sums its share."""
     loads = []
     for host in {*range(len(senders)), *server_hosts}:
-        own = senders[host] if host < len(senders) else 0
+        sent = senders[host] if host < len(senders) else 0
         served = sum(share for where, share in zip(server_hosts, shares, strict=True) if where == host)
-        loads.append(own * (1 - served) + (sum(senders) - own) * served)
+        loads.append(sent * (1 - served) + (sum(senders) - sent) * served)
     return max(loads)
 
 

@@ -15,7 +15,7 @@ from bench.system.collectives import barrier
 from bench.training.adaptive_batch import BatchChooser
 from bench.training.callback import Callback
 from bench.training.checkpointing import Checkpointer
-from bench.training.readings import Evaluator, SampleLog
+from bench.training.evaluation import Evaluator, SampleLog
 from bench.training.statistics import Statistics
 from bench.training.trainer import CallbackFactory
 from bench.verify.bounds import COMPRESSIONS, Reduction

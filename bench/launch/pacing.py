@@ -45,7 +45,7 @@ def remember(config: Config, timeline: Timeline) -> None:
 
 def _speeds(config: Config, samples: int) -> dict[float | None, Timeline]:
     data = (config.dataset.name, config.dataset.shape, config.dataset.classes, samples)
-    own = (config.dataset.factory, config.dataset.args, config.loss)
+    custom = (config.dataset.factory, config.dataset.args, config.loss)
     kernels = (
         config.device,
         config.dtype,
@@ -54,4 +54,4 @@ def _speeds(config: Config, samples: int) -> dict[float | None, Timeline]:
         config.tf32,
         config.autocast,
     )
-    return _known.setdefault(repr((config.model, data, own, kernels)), {})
+    return _known.setdefault(repr((config.model, data, custom, kernels)), {})

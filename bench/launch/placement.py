@@ -86,7 +86,7 @@ def take_device(config: Config, workload: Workload, uuid: str | None) -> None:
     if uuid is None:
         return
     # Our own models have no attention, and gain nothing by strictness.
-    strictly = workload.is_foreign and not workload.architecture.nondeterministic_op
+    strictly = workload.is_external and not workload.architecture.nondeterministic_op
     choose_kernels(deterministic=config.deterministic, strictly=strictly, tf32=config.tf32)
 
 

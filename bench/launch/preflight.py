@@ -62,7 +62,7 @@ def preflight(
         trial = _Preflight(config, workload, backend, recipe, batch)
         return trial.traits(), trial.workload.objective.keywords, {f.key: f.sha256() for f in factories}
 
-    if not (workload.is_foreign or backend.factory):
+    if not (workload.is_external or backend.factory):
         return workload, {}
     found = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
     factories = [factory for factory in found if factory]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from bench.config import changes
 from bench.config.schema import DEFAULT_EPOCHS, Config
 from bench.records import Decision
-from bench.workloads.plan import Place, Plan
+from bench.workloads.plan import Place, Plan, steps_in
 
 
 def adascale_gain(noise_scale: float, first: int, batch: int) -> float:
@@ -108,6 +108,4 @@ class AdaptivePlan(Plan):
         return self._stretches[bisect.bisect(self._stretches, index, key=lambda stretch: stretch.step) - 1]
 
     def _steps_in(self, samples: int, size: int) -> int:
-        """At least one, so that a decision never takes back a step that the plan had."""
-        full, rest = divmod(samples, size)
-        return max(1, full + (not self.drop_last and rest > (self.batch_size > 1)))
+        return steps_in(samples, size, self.batch_size, self.drop_last)

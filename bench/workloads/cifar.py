@@ -66,7 +66,7 @@ def read_cifar(name: str, root: Path) -> tuple[Split, Split]:
 
 
 def _contents(layout: _Layout, root: Path) -> tuple[Path, dict[str, bytes]]:
-    names = [stem + ending for stem in layout.files for ending in ("", ".bin")]
+    names = [stem + suffix for stem in layout.files for suffix in ("", ".bin")]
     for folder in [root, *(root / name for name in layout.folders)]:
         if present := [name for name in names if (folder / name).is_file()]:
             return folder, {name: (folder / name).read_bytes() for name in present}

@@ -9,12 +9,12 @@ from bench.config.factories import factory_of
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, not_one_of
 from bench.workloads.cifar import read_cifar
+from bench.workloads.custom_data import CustomData
 from bench.workloads.data import Data, refuse_too_many
 from bench.workloads.download import fetched
 from bench.workloads.folder import read_folder
 from bench.workloads.idx import read_idx_set
 from bench.workloads.images import DataError, Images, Split
-from bench.workloads.own_data import OwnData
 
 MAX_SYNTHETIC_BYTES = 2**31
 
@@ -52,7 +52,7 @@ def load_data(config: DatasetConfig, data_dir: str | None, gpu: str | None = Non
         if value is not None and not applies:
             raise BadInput(f"dataset.{key}={value} does not apply to dataset={name}. Leave it out.")
     if factory:
-        return OwnData.of(factory, config, gpu)
+        return CustomData.of(factory, config, gpu)
     if name == "folder":
         return _folder(config, data_dir)
     train, test = _read(name, data_dir)

@@ -40,7 +40,7 @@ def _files(name: str) -> dict[str, tuple[list[str], str]]:
 
 def _fetch(name: str, urls: list[str], md5: str, target: Path) -> None:
     partial = target.with_name(f"{target.name}.partial")
-    tried = []
+    failures = []
     previous = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torchvision sets none, and would wait for ever
     try:
@@ -49,7 +49,7 @@ def _fetch(name: str, urls: list[str], md5: str, target: Path) -> None:
             try:
                 download_url(url, target.parent, partial.name, md5)
             except (OSError, RuntimeError, http.client.HTTPException) as error:
-                tried.append(f"{url} ({error})")
+                failures.append(f"{url} ({error})")
             else:
                 partial.rename(target)
                 return
@@ -57,6 +57,6 @@ def _fetch(name: str, urls: list[str], md5: str, target: Path) -> None:
         socket.setdefaulttimeout(previous)
         partial.unlink(missing_ok=True)
     raise BadInput(
-        f"dataset={name} could not be downloaded: {'; '.join(tried)}. "
+        f"dataset={name} could not be downloaded: {'; '.join(failures)}. "
         "Give data_dir=FOLDER with a copy that you have, or use dataset=mnist_sample."
     )

@@ -17,7 +17,7 @@ from bench.system.progress import progress
 from bench.workloads.images import DataError, Images, Split
 
 MAX_BYTES = 2**33
-_ENDINGS = {
+_SUFFIXES = {
     ".jpg",
     ".jpeg",
     ".jfif",
@@ -90,7 +90,9 @@ def _folders(root: Path) -> list[Path]:
 
 def _files(home: Path) -> Files:
     """In a fixed random order, so that the first N hold every class."""
-    found = [(path, _plain(own.name)) for own in _folders(home) for path in _images(own, {home.resolve()})]
+    found = [
+        (path, _plain(folder.name)) for folder in _folders(home) for path in _images(folder, {home.resolve()})
+    ]
     found.sort(key=lambda entry: _plain(str(entry[0])))
     return [found[index] for index in np.random.RandomState(0).permutation(len(found))]
 
@@ -100,7 +102,7 @@ def _images(folder: Path, above: set[Path]) -> Iterator[Path]:
         for entry in os.scandir(folder):
             if _is_shown(entry.name) and entry.is_dir():
                 yield from _images(Path(entry), above | {real})
-            elif _is_shown(entry.name) and Path(entry).suffix.lower() in _ENDINGS:
+            elif _is_shown(entry.name) and Path(entry).suffix.lower() in _SUFFIXES:
                 yield Path(entry)
 
 
@@ -124,8 +126,10 @@ def _decoded(paths: Sequence[Path], shape: Sequence[int]) -> NDArray[np.uint8]:
     finally:
         pool.shutdown(cancel_futures=True)
     if unreadable:
-        more = [f"{len(unreadable) - _MOST_NAMED} more"] * (len(unreadable) > _MOST_NAMED)
-        raise DataError(f"it cannot read {listed([*sorted(unreadable)[:_MOST_NAMED], *more])}")
+        named = sorted(unreadable)[:_MOST_NAMED]
+        if len(unreadable) > _MOST_NAMED:
+            named.append(f"{len(unreadable) - _MOST_NAMED} more")
+        raise DataError(f"it cannot read {listed(named)}")
     return pixels
 
 

@@ -22,7 +22,10 @@ _FIRST_LABELS = {
 
 
 def read_idx_set(name: str, root: Path) -> tuple[Split, Split]:
-    candidates = [root / own / raw for own in _FOLDERS[name] for raw in ("raw", "")] + [root, root / "raw"]
+    candidates = [root / folder / raw for folder in _FOLDERS[name] for raw in ("raw", "")] + [
+        root,
+        root / "raw",
+    ]
     stems = ("train-images", "train-labels", "t10k-images", "t10k-labels")
     folder = next((c for c in candidates if any(_find(c, stem) for stem in stems)), None)
     if folder is None:

@@ -85,7 +85,7 @@ class Architecture:
     dropout: bool = False
     sometimes_unused: bool = False
     has_scalars: bool = False  # parameters without an axis
-    is_foreign: bool = False  # so that the above is known only once it has been tried
+    is_external: bool = False  # so that the above is known only after the preflight
     takes_images: bool = True
     from_factory: bool = False
     builds_anew: bool = True  # two calls of the factory share no layer

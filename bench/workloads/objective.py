@@ -25,7 +25,7 @@ class Objective:
     _made: list[Callable[[Any, Any], Tensor]] = field(default_factory=list)
 
     @property
-    def own_loss(self) -> Callable[[Any, Any], Tensor] | None:
+    def custom_loss(self) -> Callable[[Any, Any], Tensor] | None:
         return self._made[0] if self.factory else None
 
     def open(self) -> None:
@@ -58,10 +58,10 @@ class Objective:
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         output = self.output(model, batch)
-        if (loss := self.own_loss) is not None:
+        if (loss := self.custom_loss) is not None:
             return loss(output, batch[-1] if isinstance(batch, list | tuple) else batch)
-        if (own := _models_loss(output)) is not None:
-            return own
+        if (models_loss := _models_loss(output)) is not None:
+            return models_loss
         if (pair := _scores_and_labels(output, batch)) is None:
             raise TypeError(
                 "the default loss needs either a loss from the model, or its scores with one clear axis of "
@@ -77,9 +77,13 @@ class Objective:
         readings = list(
             filter(None, (_scores_and_labels(output, batch, shifted) for shifted in (False, True)))
         )
-        if (own := _models_loss(output)) is not None:  # a language model may shift its labels by itself
+        if (
+            models_loss := _models_loss(output)
+        ) is not None:  # a language model may shift its labels by itself
             readings = [
-                pair for pair in readings if torch.isclose(F.cross_entropy(*pair).to(own), own, rtol=0.01)
+                pair
+                for pair in readings
+                if torch.isclose(F.cross_entropy(*pair).to(models_loss), models_loss, rtol=0.01)
             ]
         for scores, labels in readings[:1]:
             return int((scores.argmax(1) == labels).sum()), int((labels != _IGNORED).sum())
@@ -87,7 +91,11 @@ class Objective:
 
 
 def _models_loss(output: Any) -> Tensor | None:
-    return own if isinstance(own := _field(output, "loss"), Tensor) and not own.dim() else None
+    return (
+        models_loss
+        if isinstance(models_loss := _field(output, "loss"), Tensor) and not models_loss.dim()
+        else None
+    )
 
 
 def _field(output: Any, name: str) -> Any:

@@ -48,10 +48,10 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
         started = device.mark()
         loss().backward()
         times = device.seconds([started, *(moment for _, moment in marks)])
-        own: dict[tuple[str, str], float] = defaultdict(float)  # a module may be called several times
+        this_pass: dict[tuple[str, str], float] = defaultdict(float)  # a module may be called several times
         for (place, _), (start, end) in zip(marks, itertools.pairwise(times), strict=True):
-            own[place] += end - start
-        for place, seconds in own.items():
+            this_pass[place] += end - start
+        for place, seconds in this_pass.items():
             spans[place].append(seconds)
         orders.append([name for (which, name), _ in marks if which == "backward"])
     order = max(orders, key=len)  # some passes may skip a branch

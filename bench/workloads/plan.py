@@ -58,6 +58,14 @@ def _order(seed: int, epoch: int, samples: int) -> Indices:
     return np.random.RandomState([seed, epoch]).permutation(samples)
 
 
+def steps_in(samples: int, per_step: int, batch_size: int, drop_last: bool) -> int:
+    """At least one. A single sample that is left over joins the step before it."""
+    full, rest = divmod(samples, per_step)
+    if drop_last or not rest or (rest == 1 and batch_size > 1):
+        return max(1, full)
+    return full + 1
+
+
 class Place(NamedTuple):
     """A step's place in the run."""
 
@@ -107,19 +115,16 @@ class Plan:
     @classmethod
     def of(cls, config: Config, samples: int) -> Self:
         per_step = config.samples_per_step
-        full, rest = divmod(samples, per_step)
-        if config.drop_last and not full:
+        if config.drop_last and samples < per_step:
             raise BadInput(
                 f"drop_last=true drops everything, as a step has {per_step} samples and the data {samples}. "
                 "Use a smaller batch, or drop_last=false."
             )
-        rest = 0 if config.drop_last else rest
-        # One sample left over joins the step before it.
-        per_epoch = full + (rest > (1 if full and config.batch_size > 1 else 0))
+        per_epoch = steps_in(samples, per_step, config.batch_size, config.drop_last)
         epochs = config.epochs or (None if config.steps else DEFAULT_EPOCHS)
         return cls(
             source=SeededSource(config.seed, samples, config.shuffle),
-            samples_per_epoch=full * per_step + rest,
+            samples_per_epoch=per_epoch * per_step if config.drop_last else samples,
             steps_per_epoch=per_epoch,
             total_steps=min(limit for limit in (config.steps, epochs and epochs * per_epoch) if limit),
             batch_size=config.batch_size,

@@ -15,12 +15,12 @@ from bench.errors import BadInput, not_one_of
 from bench.records.timeline import Layer, Timeline
 from bench.state.attributes import Attributes
 from bench.system.devices import Cpu, Cuda
+from bench.workloads.custom_data import CustomData
 from bench.workloads.data import Batch, Data, mapped, seed_everything, tensors_in
+from bench.workloads.external_models import architecture_of
 from bench.workloads.images import Images
 from bench.workloads.models import Architecture
 from bench.workloads.objective import Objective
-from bench.workloads.own_data import OwnData
-from bench.workloads.own_models import architecture_of
 from bench.workloads.paced import PacedModel
 from bench.workloads.plan import MicroBatch
 
@@ -57,15 +57,15 @@ class Workload:
         return workload.paced(Timeline(1, (Layer("payload", (size,)),)))
 
     @property
-    def is_foreign(self) -> bool:
+    def is_external(self) -> bool:
         """Whether any of it is code that is not ours."""
-        return bool(self.architecture.is_foreign or self.objective.factory) or not isinstance(
+        return bool(self.architecture.is_external or self.objective.factory) or not isinstance(
             self.data, Images
         )
 
     def open(self) -> None:
         """Make the user's data and loss, in a process that has taken its device and will use them."""
-        if isinstance(self.data, OwnData):
+        if isinstance(self.data, CustomData):
             self.data.open()
         self.objective.open()
 
@@ -80,7 +80,7 @@ class Workload:
         return model
 
     def seed(self, seed: int) -> None:
-        if self.is_foreign:
+        if self.is_external:
             seed_everything(seed)
         self.device.seed(seed)
 
@@ -92,8 +92,8 @@ class Workload:
             parameter.dtype != self.dtype for parameter in model.parameters() if parameter.requires_grad
         )
         self._move(model, is_cast)
-        if isinstance(self.objective.own_loss, nn.Module):  # it may hold class weights
-            self._move(self.objective.own_loss, is_cast=True)
+        if isinstance(self.objective.custom_loss, nn.Module):  # it may hold class weights
+            self._move(self.objective.custom_loss, is_cast=True)
         model.train()
         return model
 
@@ -103,7 +103,7 @@ class Workload:
         return self.architecture.from_factory or bool(self.objective.factory and not self.timeline)
 
     def attributes_of(self, model: nn.Module) -> Attributes:
-        loss = None if self.timeline else self.objective.own_loss
+        loss = None if self.timeline else self.objective.custom_loss
         return Attributes(model, loss, of_model=self.architecture.from_factory)
 
     def load(self, batch: MicroBatch) -> Batch:

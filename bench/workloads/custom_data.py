@@ -35,7 +35,7 @@ class _Part:
 
 
 @dataclass(frozen=True)
-class OwnData:
+class CustomData:
     """Where there are GPUs, the launcher learns only these facts, and each rank calls the factory itself."""
 
     factory: Factory
@@ -48,13 +48,13 @@ class OwnData:
     _samples: list["_Samples"] = field(default_factory=list)  # once this process has them
 
     @classmethod
-    def of(cls, factory: Factory, config: DatasetConfig, gpu: str | None) -> "OwnData":
-        def made() -> "OwnData":
+    def of(cls, factory: Factory, config: DatasetConfig, gpu: str | None) -> "CustomData":
+        def made() -> "CustomData":
             found = _Samples.of(factory, config)
             counts = range(len(found.train)), range(len(found.test))
             return cls(factory, config, *counts, found.classes, found.shape, found.sha256, [found])
 
-        def facts() -> "OwnData":
+        def facts() -> "CustomData":
             use_gpu(gpu)
             return replace(made(), _samples=[])
 
@@ -93,20 +93,22 @@ class _Samples:
             )
         train, test = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         parts: list[_Part] = []
-        own: Any
-        for key, own, most in (
+        dataset: Any
+        for key, dataset, most in (
             ("samples", train, config.samples),
             ("test_samples", test, config.test_samples),
         ):
-            own = [] if own is None and parts else own
-            is_indexed = hasattr(own, "__getitem__") and hasattr(own, "__len__")
-            if not is_indexed or isinstance(own, IterableDataset | DataLoader | Tensor | np.ndarray | str):
-                raise factory.wrong(own, "a Dataset with __len__ and __getitem__, or two: (train, test)")
+            dataset = [] if dataset is None and parts else dataset
+            is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+            if not is_indexed or isinstance(
+                dataset, IterableDataset | DataLoader | Tensor | np.ndarray | str
+            ):
+                raise factory.wrong(dataset, "a Dataset with __len__ and __getitem__, or two: (train, test)")
             with blaming(f"{factory} has no length", "Mend its __len__"):
-                count = len(own)
+                count = len(dataset)
             if (most or 0) > count:
                 raise BadInput(f"dataset.{key}={most} is more than {factory} has. Use {count} or fewer.")
-            parts.append(_Part(own, count if most is None else most))
+            parts.append(_Part(dataset, count if most is None else most))
             refuse_too_many(key, parts[-1].count, factory)
         if not parts[0]:
             raise BadInput(f"{factory} has no training samples. Mend that, or dataset.args.")

@@ -23,13 +23,17 @@ def architecture_of(config: ModelConfig) -> Architecture:
     if factory := factory_of("model", config, built_in=name in (*MODELS, "payload")):
         build = partial(_built_by, factory)
         return Architecture(
-            build, sometimes_unused=config.find_unused, is_foreign=True, takes_images=False, from_factory=True
+            build,
+            sometimes_unused=config.find_unused,
+            is_external=True,
+            takes_images=False,
+            from_factory=True,
         )
     if name in MODELS or name == "payload":
         return MODELS.get(name, MODELS["convnet"])
     if name not in (theirs := torchvision.models.list_models(torchvision.models)):
         raise not_one_of("model", name, dict.fromkeys([*MODELS, "payload", "custom", *theirs]))
-    return Architecture(partial(_of_torchvision, name, config.args or {}), is_foreign=True)
+    return Architecture(partial(_of_torchvision, name, config.args or {}), is_external=True)
 
 
 def _built_by(factory: Factory, shape: Shape, classes: int) -> nn.Module:
