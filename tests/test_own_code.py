@@ -11,8 +11,8 @@ import bench
 from bench.config.compose import compose, sweep
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
+from bench.workloads.external_models import architecture_of
 from bench.workloads.objective import Objective
-from bench.workloads.own_models import architecture_of
 
 EXAMPLE = ROOT / "examples/language_model.py"
 LANGUAGE = (

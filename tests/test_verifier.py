@@ -199,7 +199,8 @@ def test_a_tensor_that_is_small_but_wholly_wrong_never_passes(train, varies, ver
         LOSSLESS,
         [
             "nodes=1",
-            "nodes=3 model=branchnet optimizer=adamw accumulate=2 clip=0.5 decay=cosine backend.bucket_mb=0.001",
+            "nodes=3 model=branchnet optimizer=adamw accumulate=2 clip=0.5 decay=cosine "
+            "backend.bucket_mb=0.001",
             "nodes=5 model=branchnet dtype=float64 global_batch=56 optimizer.momentum=0.9 servers=2",
             "nproc_per_node=[5,3] global_batch=40 augment=crop",
         ],
