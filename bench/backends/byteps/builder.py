@@ -10,7 +10,6 @@ import subprocess
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +28,7 @@ from bench.system.releases import Release
 @dataclass(frozen=True)
 class Build:
     release: Release = source.RELEASE
-    patches: Sequence[Path] = PATCHES
+    patches: tuple[Path, ...] = PATCHES
     cuda: bool = False
 
     @property

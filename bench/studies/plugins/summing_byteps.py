@@ -29,6 +29,6 @@ class SummingBytePS(Plugin):
                 f"backend.release={RELEASE.version} has no no_sync(), so byteps_ddp cannot accumulate. "
                 "Use backend=byteps_optimizer."
             )
-        patches = [patch for patch in PATCHES if patch.stem != "09-integral-type"]
+        patches = tuple(patch for patch in PATCHES if patch.stem != "09-integral-type")
         build = replace(runtime.build, release=RELEASE, patches=patches)
         return replace(backend, runtime=replace(runtime, build=build))
