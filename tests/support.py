@@ -16,7 +16,7 @@ import pytest
 import seaborn  # noqa: F401 (so that forked commands find it loaded)
 import torch
 
-import bench.cli.train
+import bench.cli.execute
 import bench.launch.cluster.joining  # noqa: F401 (likewise)
 from bench.backends.adapter import ReplicaEngine
 from bench.backends.engine import EngineConfig

@@ -89,16 +89,19 @@ def test_a_composed_model_resumes_as_if_it_had_not_stopped(train, seed):
 
 @pytest.mark.parametrize(
     ("names", "line"),
-    [
-        (["stream"], "backend=serial"),
-        (["late_hook"], "backend=serial check=every_step"),
-        (["late_hook"], "backend=ddp"),
-        (["reentrant"], "backend=ddp model.find_unused=false"),
-        (["reentrant"], "backend=bucketed"),
-        (["reentrant_twice"], "backend=allreduce"),
-        (["batch_norm"], "backend=ddp model.args.script=true"),
-        (["hidden"], "backend=ddp check=none"),
-    ],
+    first_of(
+        [
+            (["stream"], "backend=serial"),
+            (["late_hook"], "backend=serial check=every_step"),
+            (["late_hook"], "backend=ddp"),
+            (["reentrant"], "backend=ddp model.find_unused=false"),
+            (["reentrant"], "backend=bucketed"),
+            (["reentrant_twice"], "backend=allreduce"),
+            (["batch_norm"], "backend=ddp model.args.script=true"),
+            (["hidden"], "backend=ddp check=none"),
+        ],
+        3,
+    ),
 )
 def test_a_model_with_limits_trains_within_them(train, names, line):
     record = train(f"{model(*names)} {work(UNEVEN)} {line}").record

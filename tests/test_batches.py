@@ -1,7 +1,6 @@
 """Rates for large batches, the noise scale, and the adaptive batch."""
 
 import dataclasses
-import itertools
 import os
 import signal
 
@@ -12,7 +11,16 @@ import torch
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LOSSLESS, LOSSY, engine_of, on_every_rank, run_command, when_rank_reaches
+from support import (
+    LOSSLESS,
+    LOSSY,
+    engine_of,
+    exhaustive,
+    first_of,
+    on_every_rank,
+    run_command,
+    when_rank_reaches,
+)
 from torch import nn
 
 from bench import records
@@ -71,12 +79,15 @@ def by_the_formulas(kind, warmup):
 @pytest.mark.parametrize(
     ("kind", "warmup", "backend"),
     [
-        (*arm, backend)
-        for arm, backend in zip(
-            itertools.product(("linear", "adascale", "lena"), ("none", "fixed", "adaptive")),
-            ("serial", *LOSSLESS[:3], "byteps", "byteps_ddp", "ddp", "byteps_optimizer", "byteps"),
-            strict=True,
-        )
+        ("linear", "adaptive", "bucketed"),
+        ("adascale", "none", "ddp"),
+        ("lena", "fixed", "byteps_optimizer"),
+        exhaustive("linear", "none", "serial"),
+        exhaustive("linear", "fixed", "allreduce"),
+        exhaustive("adascale", "fixed", "byteps"),
+        exhaustive("adascale", "adaptive", "byteps_ddp"),
+        exhaustive("lena", "none", "ddp"),
+        exhaustive("lena", "adaptive", "byteps"),
     ],
 )
 def test_the_rates_are_those_of_an_independent_float64_calculation(train, kind, warmup, backend):
@@ -133,7 +144,7 @@ def test_norms_of_large_tensors_do_not_stall_in_float32():
 
 
 @pytest.mark.parametrize(
-    "line", ["nodes=1", "nodes=1 accumulate=4", "nodes=3 global_batch=32 dataset.samples=1003"]
+    "line", first_of(["nodes=1", "nodes=1 accumulate=4", "nodes=3 global_batch=32 dataset.samples=1003"], 2)
 )
 def test_the_noise_scale_of_a_problem_where_it_is_known(line, tmp_path):
     """A sample's gradient is itself: the variance of the samples over the squared norm of their mean."""
@@ -163,7 +174,7 @@ def test_the_noise_scale_of_a_problem_where_it_is_known(line, tmp_path):
     assert estimates[0] == pytest.approx(2**2 / 0.5**2, rel=0.06)
 
 
-@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("accumulate", first_of([1, 4]))
 def test_adaptdl_itself_finds_the_same_noise_scale_and_neither_changes_the_model(train, accumulate):
     line = f"nodes=1 accumulate={accumulate} batch_size=400 steps=2"
     none, ours, theirs = (train(f"{line} statistics={kind}") for kind in ("needed", "always", "adaptdl"))
@@ -219,7 +230,7 @@ def costly_exchange(monkeypatch):
     monkeypatch.setattr("bench.training.adaptive_batch.goodput", lambda batch, *_: batch)
 
 
-@pytest.mark.parametrize("backend", ["serial", *LOSSLESS, *LOSSY])
+@pytest.mark.parametrize("backend", first_of(["serial", *LOSSLESS, *LOSSY], 2))
 def test_an_adaptive_run_stays_in_its_bounds_and_keeps_its_verdict(train, costly_exchange, backend):
     run = train(f"{GROWING} backend={backend}")
     first, second, *_ = run.record.decisions

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import at
+from support import at, first_of
 
 from bench.backends.fixed_point import mean_from_grid, to_grid
 from bench.errors import RunFailure
@@ -87,12 +87,20 @@ SOME = [
 
 @pytest.mark.parametrize(
     ("work", "layouts"),
-    [
-        ("batch_size=4 global_batch=48 dataset.samples=65 epochs=2", ALL),
-        ("model=branchnet optimizer=adamw batch_size=4 global_batch=20 dataset.samples=47 epochs=3", SOME),
-        ("model=resnet18 batch_size=2 global_batch=6 steps=2 lr=0.001", [SOME[0], "backend=byteps nodes=2"]),
-    ],
-    ids=["convnet", "branchnet", "resnet18"],
+    first_of(
+        [
+            (
+                "model=branchnet optimizer=adamw batch_size=4 global_batch=20 dataset.samples=47 epochs=3",
+                SOME,
+            ),
+            ("batch_size=4 global_batch=48 dataset.samples=65 epochs=2", ALL),
+            (
+                "model=resnet18 batch_size=2 global_batch=6 steps=2 lr=0.001",
+                [SOME[0], "backend=byteps nodes=2"],
+            ),
+        ]
+    ),
+    ids=["branchnet", "convnet", "resnet18"],
 )
 def test_one_global_batch_gives_one_model_on_every_backend_and_world_size(train, work, layouts):
     runs = [train(f"reduction=exact {work} {layout} dataset.test_samples=100") for layout in layouts]

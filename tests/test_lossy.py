@@ -1,18 +1,21 @@
 import pytest
-from support import at
+from support import at, first_of, matrix
 
 from bench.backends import powersgd
 
 
 @pytest.mark.parametrize(
     "choice",
-    [
-        "backend=ddp_fp16",
-        *(
-            f"backend={name} backend.compression=fp16"
-            for name in ("byteps", "byteps_optimizer", "byteps_ddp")
-        ),
-    ],
+    first_of(
+        [
+            "backend=ddp_fp16",
+            *(
+                f"backend={name} backend.compression=fp16"
+                for name in ("byteps", "byteps_optimizer", "byteps_ddp")
+            ),
+        ],
+        2,
+    ),
 )
 def test_float16_is_approximate_with_its_error_and_half_the_bytes(train, choice):
     record = train(f"{choice} nodes=3 batch_size=8 steps=8").record
@@ -76,8 +79,10 @@ def test_powersgd_with_a_wrong_scale_inside_the_hook_is_different(train, monkeyp
     assert "not a projection" in finding.message
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("line", ["dataset.samples=1 lr=0.1 optimizer=adamw", "batch_size=1 global_batch=1"])
+@pytest.mark.parametrize(
+    ("line", "rank"),
+    matrix(["dataset.samples=1 lr=0.1 optimizer=adamw", "batch_size=1 global_batch=1"], [1, 2, 3]),
+)
 def test_powersgd_raises_no_alarm_on_zero_or_rank_one_gradients(train, line, rank):
     record = train(
         f"backend=ddp_powersgd backend.powersgd_rank={rank} {line} steps=12 check=every_step"

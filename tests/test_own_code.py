@@ -5,7 +5,7 @@ import re
 import pytest
 import theirs
 import torch
-from support import LOSSLESS, LOSSY, ROOT, run_command
+from support import LOSSLESS, LOSSY, ROOT, exhaustive, first_of, run_command
 
 import bench
 from bench.config.compose import compose, sweep
@@ -23,21 +23,24 @@ AWKWARD = "model=custom model.factory=theirs:Awkward dataset=custom dataset.fact
 AWKWARD += " batch_size=4 steps=8"
 
 
-def test_frozen_tied_and_unused_parameters_and_dict_batches_work_under_every_backend(train):
-    reference = train(f"{LANGUAGE} backend=serial").record
-    for backend in (*LOSSLESS, *LOSSY):
-        record = train(f"{LANGUAGE} backend={backend}").record
-        assert (backend, record.verdict) == (backend, "approximate" if backend in LOSSY else "identical")
-        assert (record.weights_sha256 == reference.weights_sha256) == (backend in LOSSLESS)
+@pytest.mark.parametrize(
+    "backend", ["bucketed", *(exhaustive(name) for name in LOSSLESS + LOSSY if name != "bucketed")]
+)
+def test_frozen_tied_and_unused_parameters_and_dict_batches_work_under_every_backend(train, backend):
+    reference, record = (train(f"{LANGUAGE} backend={name}").record for name in ("serial", backend))
+    assert record.verdict == ("approximate" if backend in LOSSY else "identical")
+    assert (record.weights_sha256 == reference.weights_sha256) == (backend in LOSSLESS)
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("zero_for_unused", "optimizer_update"), ("same_dropout", "shared_randomness")]
+    ("fault", "cause"),
+    first_of([("zero_for_unused", "optimizer_update"), ("same_dropout", "shared_randomness")]),
 )
 def test_a_mistake_is_caught_on_their_model_too(train, fault, cause):
     assert train(f"{LANGUAGE} fault={fault}").record.finding.cause == cause
 
 
+@pytest.mark.exhaustive
 def test_powersgd_goes_on_training_a_layer_that_no_rank_used_for_a_step(train):
     def weights(steps):
         line = f"model=branchnet backend=ddp_powersgd steps={steps} save_model=true"
@@ -46,6 +49,7 @@ def test_powersgd_goes_on_training_a_layer_that_no_rank_used_for_a_step(train):
     assert (weights(30) - weights(15)).abs().max() > 1e-4
 
 
+@pytest.mark.exhaustive
 def test_the_example_experiment_learns_english(tmp_path):
     arguments = ("--config-dir", "examples", "experiment=language_model", "backend=ddp", f"out={tmp_path}")
     status, printed = run_command(*arguments, cwd=ROOT)
@@ -55,7 +59,9 @@ def test_the_example_experiment_learns_english(tmp_path):
     assert (run.verdict, run.test_accuracy > 0.25) == ("identical", True)
 
 
-@pytest.mark.parametrize("line", ["backend=ddp loader_workers=1", "backend=byteps nodes=3 accumulate=3"])
+@pytest.mark.parametrize(
+    "line", first_of(["backend=ddp loader_workers=1", "backend=byteps nodes=3 accumulate=3"])
+)
 def test_counters_and_every_global_generator_are_replayed(train, line):
     assert train(f"{AWKWARD} {line} check=every_step").record.verdict in ("identical", "equivalent")
 
@@ -167,13 +173,16 @@ def test_the_contract_names_the_clause_that_a_backend_breaks(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "verdict", "cause"),
-    [
-        ("backend.hook=theirs:mean_hook", "identical", None),
-        ("backend.hook=theirs:mean_hook backend.args.divisor=1", "different", "gradient_scale"),
-        ("backend.hook=HOOKS:bf16_compress_hook", "different", "precision_loss"),
-        ("backend.hook=HOOKS:bf16_compress_hook backend.compression=bf16", "approximate", None),
-        ("backend.factory=theirs:Tutorial model=resnet18 batch_size=2", "different", "buffers_differ"),
-    ],
+    first_of(
+        [
+            ("backend.hook=theirs:mean_hook", "identical", None),
+            ("backend.hook=theirs:mean_hook backend.args.divisor=1", "different", "gradient_scale"),
+            ("backend.hook=HOOKS:bf16_compress_hook", "different", "precision_loss"),
+            ("backend.hook=HOOKS:bf16_compress_hook backend.compression=bf16", "approximate", None),
+            ("backend.factory=theirs:Tutorial model=resnet18 batch_size=2", "different", "buffers_differ"),
+        ],
+        2,
+    ),
 )
 def test_their_backend_gets_its_verdict(train, line, verdict, cause):
     line = line.replace("HOOKS", "torch.distributed.algorithms.ddp_comm_hooks.default_hooks")

@@ -10,7 +10,7 @@ import time
 import plain
 import pytest
 import torch
-from support import ROOT, at, has_steps, run_command, start_command, until, when_rank_reaches
+from support import ROOT, at, first_of, has_steps, run_command, start_command, until, when_rank_reaches
 
 from bench import records
 from bench.cli.resume import replayed, resumed
@@ -39,17 +39,23 @@ def carried_on(line, folder):
 
 @pytest.mark.parametrize(
     ("line", "step"),
-    [
-        (f"{HARD} backend=serial nodes=3", 9),
-        (f"{HARD} backend=bucketed nodes=3 loader_workers=1", 14),
-        (f"{HARD} backend=byteps", 14),
-        (f"{HARD} backend=byteps_optimizer", 5),
-        (f"{HARD} backend=byteps_ddp", 2),
-        # With three ranks the order of a sum depends on DDP's buckets, which it rebuilds after one step.
-        ("backend=ddp nodes=3 optimizer.momentum=0.9 backend.bucket_mb=0.01 steps=12", 9),
-        ("backend=ddp_powersgd model=branchnet steps=12", 9),
-        ("model=custom model.factory=theirs:Awkward dataset=custom dataset.factory=theirs:Noisy steps=9", 5),
-    ],
+    first_of(
+        [
+            # With three ranks the order of a sum depends on DDP's buckets, which it rebuilds after one step.
+            ("backend=ddp nodes=3 optimizer.momentum=0.9 backend.bucket_mb=0.01 steps=12", 9),
+            ("backend=ddp_powersgd model=branchnet steps=12", 9),
+            (
+                "model=custom model.factory=theirs:Awkward dataset=custom dataset.factory=theirs:Noisy steps=9",
+                5,
+            ),
+            (f"{HARD} backend=serial nodes=3", 9),
+            (f"{HARD} backend=bucketed nodes=3 loader_workers=1", 14),
+            (f"{HARD} backend=byteps", 14),
+            (f"{HARD} backend=byteps_optimizer", 5),
+            (f"{HARD} backend=byteps_ddp", 2),
+        ],
+        3,
+    ),
 )
 def test_a_resumed_run_has_the_same_weights_losses_and_verdict(train, line, step):
     whole = train(line)

@@ -5,9 +5,10 @@ import math
 
 import plain
 import pytest
-from support import LOSSLESS, matrix
+from support import LOSSLESS, exhaustive, matrix
 from torch import optim
 
+BACKENDS = ["serial", *LOSSLESS]
 # Both end each epoch with a short step. convnet's has a short micro-batch; ResNet's leaves rank 1 idle.
 WORK = {
     "convnet": "dataset.samples=300 batch_size=16 accumulate=3 epochs=3",
@@ -41,7 +42,10 @@ def expected(work):
     return plain.train(plain.resnet18, nesterov, samples=19, batch=4, per_step=16, epochs=2)
 
 
-@pytest.mark.parametrize(("work", "backend"), matrix(WORK, ["serial", *LOSSLESS]))
+@pytest.mark.parametrize(
+    ("work", "backend"),
+    [*matrix(["convnet", "convnet_adamw"], BACKENDS), *(exhaustive("resnet18", name) for name in BACKENDS)],
+)
 def test_two_ranks_train_the_model_of_a_plain_program(train, work, backend):
     run = train(f"{WORK[work]} backend={backend} dataset.test_samples=200")
     digest, losses, accuracy = expected(work)

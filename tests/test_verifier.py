@@ -67,16 +67,19 @@ def test_a_thousandth_too_much_in_one_tensor_on_one_step_is_caught(train, line):
 
 @pytest.mark.parametrize(
     ("ranks", "change", "cause", "step", "rank"),
-    [
-        ([0, 1, 2], lambda g, p: [gradient.mul_(3) for gradient in g], "gradient_scale", 5, 0),
-        ([1], lambda g, p: g[4].view(torch.int32)[0, 0].bitwise_xor_(1), "corrupt_gradient", 5, 1),
-        ([0, 1, 2], lambda g, p: g[4][3].fill_(0.1), "unexplained", 5, 0),
-        ([2], lambda g, p: p[0].view(-1)[0].add_(1e-4), "replicas_differ", 6, 2),
-        # The elements of these two sum to zero.
-        ([0, 1, 2], lambda g, p: g[6].neg_(), "unexplained", 5, 0),
-        ([0, 1, 2], lambda g, p: g[7].mul_(1.01), "unexplained", 5, 0),
-        ([0, 1, 2], lambda g, p: setattr(p[7], "grad", None), "unexplained", 5, 0),
-    ],
+    first_of(
+        [
+            ([0, 1, 2], lambda g, p: [gradient.mul_(3) for gradient in g], "gradient_scale", 5, 0),
+            ([1], lambda g, p: g[4].view(torch.int32)[0, 0].bitwise_xor_(1), "corrupt_gradient", 5, 1),
+            ([0, 1, 2], lambda g, p: g[4][3].fill_(0.1), "unexplained", 5, 0),
+            ([2], lambda g, p: p[0].view(-1)[0].add_(1e-4), "replicas_differ", 6, 2),
+            # The elements of these two sum to zero.
+            ([0, 1, 2], lambda g, p: g[6].neg_(), "unexplained", 5, 0),
+            ([0, 1, 2], lambda g, p: g[7].mul_(1.01), "unexplained", 5, 0),
+            ([0, 1, 2], lambda g, p: setattr(p[7], "grad", None), "unexplained", 5, 0),
+        ],
+        4,
+    ),
 )
 def test_the_invariants_catch_what_happens_between_replayed_steps(train, ranks, change, cause, step, rank):
     assert replayed_steps("nodes=3 steps=9") == [0, 1, 2, 8]
@@ -84,6 +87,7 @@ def test_the_invariants_catch_what_happens_between_replayed_steps(train, ranks, 
     assert (finding.cause, finding.step, finding.rank) == (cause, step, rank)
 
 
+@pytest.mark.exhaustive
 def test_clipping_that_first_bites_between_replayed_steps_is_still_named(train):
     line = "clip=1.6 steps=60 fault=clip_before_reduce"
     first = train(f"{line} check=every_step").record.finding.step

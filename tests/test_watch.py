@@ -159,6 +159,7 @@ def test_one_process_is_unchecked_and_bad_arguments_are_refused():
         pass
 
 
+@pytest.mark.exhaustive
 def test_the_script_in_the_docs_runs_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(
         re.findall(r"```python\n(.*?)```", (ROOT / "docs/watching.md").read_text(), re.S)[0]

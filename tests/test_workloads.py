@@ -105,6 +105,7 @@ def test_every_model_fits_every_data_set_and_is_as_it_declares(name, shape, clas
     assert MODELS[name].batch_norm == bool(list(model.buffers()))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "line", ["model=resnet50 nodes=2 backend=byteps dataset=synthetic", "model=vgg16 nodes=1 backend=serial"]
 )
