@@ -140,7 +140,7 @@ def impatient(monkeypatch):
         real = supervision._watch
 
         def watch(crew, elsewhere, timeout):
-            until(lambda: not crew.listen(0) and has_stalled(crew.sightings(closely=True)))
+            until(lambda: not crew.poll(0) and has_stalled(crew.statuses(detailed=True)))
             return real(crew, elsewhere, 0.3)
 
         monkeypatch.setattr(supervision, "_watch", watch)
@@ -186,7 +186,7 @@ def test_a_link_that_goes_down_is_named(train, impatient, backend):
 
     def only_the_cut_is_left(seen):
         ranks = [sighting for sighting in seen if sighting.is_worker]
-        return all(map(is_exchanging, ranks)) and len(ranks[1].unanswered) > 1
+        return all(map(is_exchanging, ranks)) and len(ranks[1].unacknowledged) > 1
 
     impatient(only_the_cut_is_left)
     line = f"backend={backend} nodes=3 backend.colocate=true launcher=emulated link=1gbit"

@@ -2,22 +2,24 @@
 
 import os
 import socket
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from bench.backends.backend import Runtime, Topology
+from bench.launch.cluster.addresses import LOOPBACK
+from bench.launch.cluster.member import Follower
+from bench.launch.cluster.messages import Start
 from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of, emulated_network
 from bench.launch.processes import Outbox, Process
 from bench.launch.spec import RunSpec
-from bench.launch.supervision import Elsewhere, run_processes
+from bench.launch.supervision import run_processes
 from bench.system import allocator
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.scratch import also_remove, scratch_folder
 
-LOOPBACK = "127.0.0.1"
 # Takes its rank.
 Worker = Callable[[int, Outbox], None]
 
@@ -32,14 +34,14 @@ class Deployment(Topology):
     local_hosts: Container[int]
     side_interface: str  # for bookkeeping and the verifier's evidence
     network: Network | None = None
-    remote: Elsewhere = field(default_factory=Elsewhere)
+    remote_starts: Mapping[Follower, Start] | None = None  # only on a cluster's lead
     # Where the ranks meet: a port on the first host, or else a file in `scratch`.
     store_port: int | None = None
     store_descriptor: int | None = None  # rank 0's listening socket
 
     def run(self, worker: Worker, logs: Path, timeout: float, receive: Callable[[object], None]) -> None:
         hosts = list(zip(self.addresses, self.host_names, strict=True))
-        run_processes(self.processes(worker), logs, timeout, receive, self.remote, hosts)
+        run_processes(self.processes(worker), logs, timeout, receive, self.remote_starts, hosts)
 
     def processes(self, worker: Worker = lambda rank, send: None) -> list[Process]:
         processes = []

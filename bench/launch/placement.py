@@ -4,9 +4,8 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -26,10 +25,6 @@ class Machine:
     cpu: str
     cores: Sequence[int]
     gpus: Sequence[Gpu]
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return replace(cls(**fields), gpus=[Gpu(*gpu) for gpu in fields["gpus"]])
 
 
 def this_machine() -> Machine:
@@ -94,37 +89,37 @@ def _gpus_for(
     config: Config, launcher: str, machines: Sequence[Machine], single_process: bool
 ) -> tuple[list[Gpu], list[str]]:
     """Each rank's, or none; and why a GPU that is there goes unused."""
-    is_free = config.device == "auto"
+    is_auto = config.device == "auto"
     # Ranks that wait, or that stand for hosts of their own, would only queue for a GPU.
     if config.device == "cpu" or (
-        is_free and config.transport != "nccl" and (config.paced or launcher == "emulated")
+        is_auto and config.transport != "nccl" and (config.paced or launcher == "emulated")
     ):
         return [], []
     usable = [[gpu for gpu in machine.gpus if not gpu.obstacle] for machine in machines]
     without = [rank for rank, gpus in enumerate(usable) if not gpus]
-    if 0 < len(without) < len(machines) and is_free:
+    if 0 < len(without) < len(machines) and is_auto:
         raise BadInput(
             f"device=auto is unclear: rank {without[0]} has no GPU, and others do. Use device=cpu."
         )
-    gpus = [] if without else _dealt(usable)
+    gpus = [] if without else _assign_gpus(usable)
     if without and machines[without[0]].gpus:
         obstacle = machines[without[0]].gpus[0].obstacle
     elif without:
         whose = f" for rank {without[0]}" if len(without) < len(machines) else ""
-        obstacle = "" if is_free else f"torch finds no GPU{whose}"
-    elif (is_free or not single_process) and (
+        obstacle = "" if is_auto else f"torch finds no GPU{whose}"
+    elif (is_auto or not single_process) and (
         shared := [g for g in gpus if g.is_exclusive and gpus.count(g) > 1]
     ):
         obstacle = f"{gpus.count(shared[0])} ranks would share {shared[0].name}, which is in exclusive mode"
     else:
         return gpus, []
-    if is_free:
+    if is_auto:
         return [], [f"device=auto took the CPU: {obstacle}."] if obstacle else []
     asked, fix = (f"gpus={config.gpus}", "gpus=0") if config.gpus else ("device=cuda", "device=cpu")
     raise BadInput(f"{asked} cannot be used: {obstacle}. Use {fix}, or see python -m bench doctor.")
 
 
-def _dealt(usable: Sequence[Sequence[Gpu]]) -> list[Gpu]:
+def _assign_gpus(usable: Sequence[Sequence[Gpu]]) -> list[Gpu]:
     """Each rank takes the least used of those that it sees. A rank with less choice goes first."""
     users, chosen = Counter[Gpu](), {}
     for rank in sorted(range(len(usable)), key=lambda rank: len(usable[rank])):
@@ -133,31 +128,32 @@ def _dealt(usable: Sequence[Sequence[Gpu]]) -> list[Gpu]:
     return [chosen[rank] for rank in range(len(usable))]
 
 
+def _transport_obstacle(transport: str, launcher: str, gpus: Sequence[Gpu]) -> str | None:
+    if transport == "nccl":
+        if not dist.is_nccl_available():
+            return f"torch {torch.__version__} was built without NCCL"
+        if not gpus:
+            return "it needs GPUs"
+        if len(set(gpus)) < len(gpus):
+            return f"{len(gpus)} ranks would share {len(set(gpus))} GPU(s)"
+        if launcher == "emulated":
+            return "it would go round the emulated links"
+    if transport == "mpi":
+        if not dist.is_mpi_available():
+            return f"torch {torch.__version__} was built without MPI, as its wheels are"
+        if launcher not in ("mpirun", "slurm"):
+            return "its ranks must be started by mpirun or srun"
+    return None
+
+
 def _transport(config: Config, launcher: str, gpus: Sequence[Gpu]) -> str:
-    obstacles = {
-        "gloo": [],
-        "nccl": [
-            (not dist.is_nccl_available(), f"torch {torch.__version__} was built without NCCL"),
-            (not gpus, "it needs GPUs"),
-            (len(set(gpus)) < len(gpus), f"{len(gpus)} ranks would share {len(set(gpus))} GPU(s)"),
-            (launcher == "emulated", "it would go round the emulated links"),
-        ],
-        "mpi": [
-            (
-                not dist.is_mpi_available(),
-                f"torch {torch.__version__} was built without MPI, as its wheels are",
-            ),
-            (launcher not in ("mpirun", "slurm"), "its ranks must be started by mpirun or srun"),
-        ],
-    }
-    reasons = {name: [why for applies, why in own if applies] for name, own in obstacles.items()}
     if config.transport == "auto":
         if config.gpus and len(set(gpus)) < len(gpus):
             raise BadInput(
                 f"gpus={config.gpus} with nodes={config.nodes} needs {len(gpus)} GPUs, and torch finds "
                 f"{len(set(gpus))}. Use fewer, or let ranks share them with transport=gloo."
             )
-        return "gloo" if reasons["nccl"] else "nccl"
-    if found := reasons[config.transport]:
-        raise BadInput(f"transport={config.transport} cannot be used: {found[0]}. Use transport=gloo.")
+        return "gloo" if _transport_obstacle("nccl", launcher, gpus) else "nccl"
+    if obstacle := _transport_obstacle(config.transport, launcher, gpus):
+        raise BadInput(f"transport={config.transport} cannot be used: {obstacle}. Use transport=gloo.")
     return config.transport

@@ -14,19 +14,17 @@ STAGES = ("start-up", "data", "forward", "backward", "exchange", "optimizer", "b
 
 @dataclass
 class ProcessStatus:
-    """Plain fields, since another host may have made it."""
-
     name: str
     host: int
     is_worker: bool
-    status: int | None = None  # negative for a signal
+    exitcode: int | None = None  # negative for a signal
     error: str | None = None
     error_at: float = 0
-    # Only from a close look.
+    # Only in a detailed status.
     step: int = 0
     stage: int = 0
     stopped: bool = False
-    unanswered: list[str] = field(default_factory=list)
+    unacknowledged: list[str] = field(default_factory=list)
 
 
 def is_stopped(pid: int) -> bool:
@@ -35,15 +33,15 @@ def is_stopped(pid: int) -> bool:
     return False
 
 
-def unanswered_peers(pid: int) -> list[str]:
+def unacknowledged_addresses(pid: int) -> list[str]:
     """The addresses to which the process has sent bytes that are not acknowledged."""
-    own, found = set(), set()
+    open_files, found = set(), set()
     with suppress(OSError):
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(OSError):
-                own.add(str(descriptor.readlink()))
+                open_files.add(str(descriptor.readlink()))
         for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]:
             _, _, remote, _, queues, _, _, _, _, inode, *_ = line.split()
-            if f"socket:[{inode}]" in own and int(queues.partition(":")[0], 16):
+            if f"socket:[{inode}]" in open_files and int(queues.partition(":")[0], 16):
                 found.add(socket.inet_ntoa(int(remote.partition(":")[0], 16).to_bytes(4, sys.byteorder)))
     return sorted(found)

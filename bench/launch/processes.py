@@ -16,23 +16,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
 
 from bench.errors import format_error
-from bench.launch.process_status import STAGES, ProcessStatus, is_stopped, unanswered_peers
+from bench.launch.process_status import STAGES, ProcessStatus, is_stopped, unacknowledged_addresses
 from bench.system.fork import die_with_parent
 from bench.system.signals import STOP_SIGNALS, stop_signals_held
 
 
 class Outbox:
-    """A worker's line to its launcher."""
+    """A worker's pipe to its launcher."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         # The step and the stage, in shared memory: it costs the step nothing, and shows a frozen worker too.
-        self.whereabouts = memoryview(mmap.mmap(-1, 16)).cast("q")
+        self.position = memoryview(mmap.mmap(-1, 16)).cast("q")
 
     def __call__(self, message: object = None) -> None:
         """Any message is also a sign of progress."""
@@ -40,8 +39,8 @@ class Outbox:
 
     def entering(self, stage: str, step: int | None = None) -> None:
         if step is not None:
-            self.whereabouts[0] = step
-        self.whereabouts[1] = STAGES.index(stage)
+            self.position[0] = step
+        self.position[1] = STAGES.index(stage)
 
 
 @dataclass(frozen=True)
@@ -60,82 +59,74 @@ class _Raised:
     at: float
 
 
-@dataclass
 class _Child:
-    spec: Process
-    handle: BaseProcess
-    messages: Connection
-    outbox: Outbox
-    raised: _Raised | None = None
+    def __init__(self, spec: Process, log: Path) -> None:
+        context = multiprocessing.get_context("fork")
+        self.spec = spec
+        self.raised: _Raised | None = None
+        self.reader, writer = context.Pipe(duplex=False)
+        self.outbox = Outbox(writer)
+        self.handle = context.Process(target=_main, args=(spec, log, self.outbox), name=spec.name)
+        with writer:
+            self.handle.start()
+
+    def status(self, exitcode: int | None, detailed: bool) -> ProcessStatus:
+        status = ProcessStatus(self.spec.name, self.spec.host, callable(self.spec.body), exitcode)
+        if self.raised:
+            status.error, status.error_at = self.raised.message, self.raised.at
+        if detailed and exitcode is None and (pid := self.handle.pid):
+            status.step, status.stage = self.outbox.position
+            status.stopped, status.unacknowledged = is_stopped(pid), unacknowledged_addresses(pid)
+        return status
 
 
-class Crew:
+class LocalProcesses:
     def __init__(self, children: Sequence[_Child], receive: Callable[[object], None]) -> None:
         self._children = children
         self._receive = receive
 
-    def listen(self, patience: float) -> bool:
+    def poll(self, timeout: float) -> bool:
         """Pass on the workers' messages. Returns whether there were any."""
-        heard = False
-        ready = wait([child.messages for child in self._children if not child.messages.closed], patience)
-        for child in (child for child in self._children if child.messages in ready):
-            while not child.messages.closed and child.messages.poll():
+        received = False
+        ready = wait([child.reader for child in self._children if not child.reader.closed], timeout)
+        for child in (child for child in self._children if child.reader in ready):
+            while child.reader.poll():
                 try:
-                    message = child.messages.recv()
+                    message = child.reader.recv()
                 except (EOFError, OSError):
-                    child.messages.close()
+                    child.reader.close()
                     break
-                heard = True
+                received = True
                 if isinstance(message, _Raised):
                     child.raised = message
                 else:
                     self._receive(message)
-        return heard
+        return received
 
-    def sightings(self, closely: bool = False) -> list[ProcessStatus]:
-        # Statuses first, so that all that an ended process said is read before it is judged.
-        statuses = [child.handle.exitcode for child in self._children]
-        if any(status is not None for status in statuses):
-            self.listen(0)
-        found = []
-        for child, status in zip(self._children, statuses, strict=True):
-            sighting = ProcessStatus(child.spec.name, child.spec.host, callable(child.spec.body), status)
-            if child.raised:
-                sighting.error, sighting.error_at = child.raised.message, child.raised.at
-            if closely and status is None and (pid := child.handle.pid):
-                sighting.step, sighting.stage = child.outbox.whereabouts
-                sighting.stopped, sighting.unanswered = is_stopped(pid), unanswered_peers(pid)
-            found.append(sighting)
-        return found
+    def statuses(self, detailed: bool = False) -> list[ProcessStatus]:
+        # Exit codes first, so that all that an ended process said is read before it is judged.
+        exitcodes = {child: child.handle.exitcode for child in self._children}
+        if any(code is not None for code in exitcodes.values()):
+            self.poll(0)
+        return [child.status(code, detailed) for child, code in exitcodes.items()]
 
 
 @contextmanager
-def started(processes: Sequence[Process], logs: Path, receive: Callable[[object], None]) -> Iterator[Crew]:
-    logs.mkdir(exist_ok=True)
+def started(
+    processes: Sequence[Process], logs: Path, receive: Callable[[object], None]
+) -> Iterator[LocalProcesses]:
     children: list[_Child] = []
     try:
         for spec in processes:
             with stop_signals_held():
-                children.append(_start(spec, logs / f"{spec.name}.log"))
-        yield Crew(children, receive)
+                children.append(_Child(spec, logs / f"{spec.name}.log"))
+        yield LocalProcesses(children, receive)
     finally:
         with stop_signals_held():
-            _end(children)
+            _kill(children)
 
 
-def _start(spec: Process, log: Path) -> _Child:
-    context = multiprocessing.get_context("fork")
-    messages, pipe = context.Pipe(duplex=False)
-    outbox = Outbox(pipe)
-    handle = context.Process(target=_live, args=(spec, log, outbox), name=spec.name)
-    try:
-        handle.start()
-    finally:
-        pipe.close()
-    return _Child(spec, handle, messages, outbox)
-
-
-def _live(spec: Process, log: Path, outbox: Outbox) -> NoReturn:
+def _main(spec: Process, log: Path, outbox: Outbox) -> NoReturn:
     try:
         die_with_parent()
         os.setsid()  # Ctrl-C reaches only the launcher, and one signal ends this process with its children
@@ -158,11 +149,11 @@ def _live(spec: Process, log: Path, outbox: Outbox) -> NoReturn:
             traceback.print_exc()
         outbox(raised)
         os._exit(1)
-    # Without Python's own exit, where BytePS would wait for its peers.
+    # Without Python's own exit, where BytePS would wait for the other ranks.
     os._exit(0)
 
 
-def _end(children: list[_Child]) -> None:
+def _kill(children: list[_Child]) -> None:
     for child in children:
         if child.handle.exitcode is None and child.handle.pid:
             child.handle.kill()
@@ -171,4 +162,4 @@ def _end(children: list[_Child]) -> None:
     for child in children:
         child.handle.join()
         child.handle.close()
-        child.messages.close()
+        child.reader.close()

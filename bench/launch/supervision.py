@@ -1,34 +1,20 @@
 """Watch a run's processes, here and on other hosts, until all are done or one goes wrong."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from bench.errors import RunFailure
-from bench.launch.blame import first_cause, why_stuck
+from bench.launch.blame import blame_exit, blame_stall
+from bench.launch.cluster.member import Follower
+from bench.launch.cluster.messages import Start
+from bench.launch.cluster.remote import RemoteProcesses
 from bench.launch.process_status import ProcessStatus
-from bench.launch.processes import Crew, Process, started
+from bench.launch.processes import LocalProcesses, Process, started
 from bench.system.clock import Deadline
 
-POLL_SECONDS = 0.05
-# When one process dies its peers raise, and one of them may be the first to be seen.
+_POLL_SECONDS = 0.05
+# When one process dies the others raise, and one of them may be the first to be seen.
 _SECONDS_TO_SETTLE = 0.3
-
-
-class Elsewhere:
-    """The run's processes that other launchers start. On one machine there are none."""
-
-    @contextmanager
-    def started(self, logs: Path) -> Iterator[None]:
-        yield
-
-    def sightings(self, closely: bool = False) -> list[ProcessStatus]:
-        return []
-
-    def lost(self) -> list[ProcessStatus]:
-        """Launchers that died without a word."""
-        return []
 
 
 def run_processes(
@@ -36,41 +22,44 @@ def run_processes(
     logs: Path,
     timeout: float,
     receive: Callable[[object], None],
-    elsewhere: Elsewhere = Elsewhere(),  # noqa: B008
+    remote_starts: Mapping[Follower, Start] | None = None,
     hosts: Sequence[tuple[str, str]] = (),
 ) -> None:
-    """Returns when every worker has. Raises `RunFailure` naming the first that went wrong.
+    """Returns when every worker has. Raises `ProcessFailure` naming the first that went wrong.
 
     `hosts` holds each host's address and name.
     """
-    with elsewhere.started(logs), started(processes, logs, receive) as crew:
+    logs.mkdir(exist_ok=True)
+    remote = RemoteProcesses(remote_starts or {}, logs)
+    with remote.started(), started(processes, logs, receive) as local:
         try:
-            seen = _watch(crew, elsewhere, timeout)
+            statuses = _watch(local, remote, timeout)
         except KeyboardInterrupt:
             # When one of a node's ranks dies, torchrun interrupts the others.
-            if not (seen := elsewhere.lost()):
+            if remote_starts:
+                time.sleep(2 * _POLL_SECONDS)
+            if not (statuses := remote.dead_launchers()):
                 raise
-    if _are_done(seen):
+    if _are_done(statuses):
         return
-    if any(sighting.status for sighting in seen):
-        raise RunFailure(first_cause(seen, logs))
-    why = why_stuck(seen, [address for address, _ in hosts], [name for _, name in hosts], logs)
-    raise RunFailure(f"No rank made progress for timeout={timeout:g} seconds. {why}")
+    if any(status.exitcode for status in statuses):
+        raise blame_exit(statuses, logs)
+    raise blame_stall(statuses, hosts, timeout, logs)
 
 
-def _watch(crew: Crew, elsewhere: Elsewhere, timeout: float) -> list[ProcessStatus]:
+def _watch(local: LocalProcesses, remote: RemoteProcesses, timeout: float) -> list[ProcessStatus]:
     deadline = Deadline(timeout)
     while not deadline.has_passed():
-        if crew.listen(POLL_SECONDS):
+        if local.poll(_POLL_SECONDS):
             deadline = Deadline(timeout)
-        seen = crew.sightings() + elsewhere.sightings()
-        if _are_done(seen):
-            return seen
-        if any(sighting.status for sighting in seen):
+        statuses = local.statuses() + remote.statuses()
+        if _are_done(statuses):
+            return statuses
+        if any(status.exitcode for status in statuses):
             time.sleep(_SECONDS_TO_SETTLE)
-            return crew.sightings() + elsewhere.sightings()
-    return crew.sightings(closely=True) + elsewhere.sightings(closely=True)
+            return local.statuses() + remote.statuses()
+    return local.statuses(detailed=True) + remote.statuses(detailed=True)
 
 
-def _are_done(seen: Sequence[ProcessStatus]) -> bool:
-    return all(sighting.status == 0 for sighting in seen if sighting.is_worker)
+def _are_done(statuses: Sequence[ProcessStatus]) -> bool:
+    return all(status.exitcode == 0 for status in statuses if status.is_worker)

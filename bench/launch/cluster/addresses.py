@@ -13,11 +13,13 @@ from bench.errors import BadInput, RunFailure, not_one_of
 from bench.launch.cluster.membership import NODES, Membership
 from bench.system.clock import Deadline
 
+LOOPBACK = "127.0.0.1"
+
 
 def cards() -> dict[str, list[str]]:
     """Those that have an address, each with its addresses."""
     every = psutil.net_if_addrs().items()
-    found = {name: [a.address for a in own if a.family == socket.AF_INET] for name, own in every}
+    found = {name: [a.address for a in entries if a.family == socket.AF_INET] for name, entries in every}
     return {name: addresses for name, addresses in found.items() if addresses}
 
 
@@ -46,7 +48,7 @@ def resolved(name: str) -> list[str]:
     return []
 
 
-def among_containers(membership: Membership, timeout: float) -> Membership:
+def discover_containers(membership: Membership, timeout: float) -> Membership:
     """Replicas have no numbers, but their service's name gives all their addresses. The lowest leads."""
     deadline = Deadline(timeout, longest_gap=timeout / 4)  # a look-up blocks
     while len(found := resolved(membership.lead_host)) != membership.members:
@@ -56,6 +58,6 @@ def among_containers(membership: Membership, timeout: float) -> Membership:
                 f"{membership.members}. See that just that many start, or raise timeout."
             )
         time.sleep(0.2)
-    own = {address for addresses in cards().values() for address in addresses}
-    index = next((index for index, address in enumerate(found) if address in own), None)
+    local = {address for addresses in cards().values() for address in addresses}
+    index = next((index for index, address in enumerate(found) if address in local), None)
     return replace(membership, index=index, node=str(index), lead_host=found[0])

@@ -1,4 +1,4 @@
-"""A connection between two launchers: lines of JSON, and a pulse that shows each is alive."""
+"""A connection between two launchers: lines of JSON, and a heartbeat that shows each is alive."""
 
 import json
 import socket
@@ -6,11 +6,14 @@ import threading
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, Union
 
+import msgspec
+
+from bench.launch.cluster.messages import Message
 from bench.system.clock import LONGEST_SLEEP, Deadline
 
-Message = dict[str, Any]
+_ANY_MESSAGE: Any = Union[*Message.__subclasses__()]
 _LONGEST_LINE = 2**24
 
 
@@ -27,25 +30,23 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(LONGEST_SLEEP)
 
-    def fileno(self) -> int:
-        return self.connection.fileno()
-
-    def keep_alive(self, timeout: float) -> None:
+    def start_heartbeat(self, timeout: float) -> None:
         """From a thread, so that a launcher that builds or downloads is not taken for frozen.
 
         It holds no lock but its own, and so does not stand in the way of forking.
         """
 
-        def pulse() -> None:
+        def beat() -> None:
             while not self._closed.wait(min(1.0, timeout / 4)):
                 self._write(b"\n")
 
         self.timeout, self._silence = timeout, Deadline(timeout)
-        threading.Thread(target=pulse, daemon=True).start()
+        threading.Thread(target=beat, daemon=True).start()
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         """It never fails: a loss shows when receiving."""
-        self._write(json.dumps({"kind": kind} | fields).encode() + b"\n")
+        # Not msgspec's encoder, which turns infinity into null and refuses a path that is not UTF-8.
+        self._write(json.dumps(msgspec.to_builtins(message)).encode() + b"\n")
 
     def receive(self, deadline: Deadline | None = None) -> Message | None:
         """Without a deadline, only what has come already."""
@@ -62,7 +63,7 @@ class Channel:
     def close(self) -> None:
         self._closed.set()
         with self._sending, self.connection, suppress(OSError):
-            # Closing with a pulse unread would reset the connection, and could lose the last message.
+            # Closing with a heartbeat unread would reset the connection, and could lose the last message.
             self.connection.setblocking(False)
             self.connection.recv(_LONGEST_LINE)
 
@@ -84,12 +85,8 @@ class Channel:
         self._silence = Deadline(self.timeout)
         *lines, self._partial = (self._partial + content).split(b"\n")
         try:
-            messages = [json.loads(line) for line in lines if line]
-        except (ValueError, RecursionError):
-            messages = [None]
-        if len(self._partial) > _LONGEST_LINE or not all(
-            isinstance(m, dict) and "kind" in m for m in messages
-        ):
+            self._inbox += [msgspec.convert(json.loads(line), _ANY_MESSAGE) for line in lines if line]
+        except (ValueError, RecursionError, msgspec.ValidationError):
             self.lost = "is not Lockstep"
-        else:
-            self._inbox += messages
+        if len(self._partial) > _LONGEST_LINE:
+            self.lost = "is not Lockstep"

@@ -1,17 +1,17 @@
-"""Take part in a job that torchrun, Slurm, mpirun or compose has started."""
+"""Join a job that torchrun, Slurm, mpirun or compose has started."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 
 from bench.config.request import Request
 from bench.errors import Exit
-from bench.launch.cluster.addresses import among_containers
+from bench.launch.cluster.addresses import LOOPBACK, discover_containers
 from bench.launch.cluster.follower import follow
-from bench.launch.cluster.greeting import Greeting
 from bench.launch.cluster.lead import Lead
+from bench.launch.cluster.member import local_info
 from bench.launch.cluster.membership import Membership
-from bench.launch.cluster.roster import listening
-from bench.launch.deployment import LOOPBACK
+from bench.launch.cluster.rendezvous import Rendezvous
 from bench.launch.launcher import Launcher
 from bench.system.exit_status import run_and_report
 from bench.system.scratch import scratch_folder
@@ -22,22 +22,22 @@ def take_part(membership: Membership, request: Request, command: Callable[[Launc
     """Only the lead runs `command`. Every member exits with its status."""
     timeout = request.config.timeout
     if membership.is_container:
-        membership = among_containers(membership, timeout)
+        membership = discover_containers(membership, timeout)
     has_servers = membership.server_hosts or any(variant.config.servers for variant in request.variants)
     if is_private := membership.on_one_node and not has_servers:
         membership = replace(membership, lead_host=LOOPBACK)
     with scratch_folder() as scratch:
-        greeting = Greeting.of(membership, request, scratch)
+        info = local_info(membership, request, scratch)
         if membership.index != 0:
-            return follow(membership, greeting, request.config)
-        with listening(membership, greeting, timeout, public=not is_private) as roster:
-            lead = Lead(membership, roster)
+            return follow(membership, info, request.config)
+        with closing(Rendezvous(membership, info, timeout, public=not is_private)) as rendezvous:
+            lead = Lead(membership, rendezvous)
 
             def lead_the_job() -> Exit:
-                lead.assemble()
+                lead.wait_for_members()
                 return command(lead)
 
             status, message = run_and_report(lead_the_job)
             ignore_stop_signals()
-            lead.dismiss(status, message)
+            lead.end_job(status, message)
             return status

@@ -23,7 +23,7 @@ class Membership:
 
     launcher: str
     job: str
-    index: int | None  # None for a server host, and for a container that has yet to find its peers
+    index: int | None  # None for a server host, and for a container that has yet to find the others
     members: int
     node: str  # the same for all members on one node
     lead_host: str
