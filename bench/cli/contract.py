@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from bench.config.layout import settled
 from bench.config.schema import Config
-from bench.errors import BadInput, Exit, RunFailure
+from bench.errors import BadInput, Exit
+from bench.launch.blame import ProcessFailure
 from bench.launch.launcher import Launcher
 from bench.launch.prepare import prepare
 from bench.launch.processes import Outbox
@@ -54,10 +55,10 @@ class _Probe(nn.Module):
         self.optional = nn.Parameter(torch.ones(5))
         self.frozen = nn.Parameter(torch.full((1,), 7.0 + rank), requires_grad=False)
         self.register_buffer("total", torch.tensor(100 * rank))
-        self.seen: list[int] = []
+        self.totals: list[int] = []
 
     def forward(self, value: int, use_optional: bool) -> Tensor:
-        self.seen.append(int(self.total))
+        self.totals.append(int(self.total))
         self.total += value
         return value * (self.always.sum() + (self.optional.sum() if use_optional else 0))
 
@@ -74,8 +75,8 @@ def contract_claims(config: Config) -> list[Claim]:
     config = settled(replace(config, device="cpu", timeout=min(config.timeout, _LONGEST_WAIT)))
     if config.world_size != RANKS:
         raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
-    spec, launcher, trouble = prepare(config), Launcher(), None
-    seen: dict[tuple[int, str], Any] = {}
+    spec, launcher, error = prepare(config), Launcher(), None
+    results: dict[tuple[int, str], Any] = {}
     launcher.build(spec)
     with launcher.deploy(spec) as deployment:
 
@@ -86,10 +87,10 @@ def contract_claims(config: Config) -> list[Claim]:
                 barrier()
 
         try:
-            deployment.run(worker, deployment.scratch, config.timeout, seen.update)  # type: ignore[arg-type]
-        except RunFailure as failure:
-            trouble = str(failure).partition(" Its log")[0].partition(" If a step")[0]
-    return list(_judged(spec, seen, trouble))
+            deployment.run(worker, deployment.scratch, config.timeout, results.update)  # type: ignore[arg-type]
+        except ProcessFailure as failure:
+            error = failure.cause
+    return list(_claims(spec, results, error))
 
 
 _START, _BUFFERS, _UPDATE = (
@@ -101,23 +102,23 @@ _START, _BUFFERS, _UPDATE = (
 
 def _exercise(spec: RunSpec, process: int) -> Iterator[tuple[str, Any]]:
     trained = spec.inject(spec.for_process(process))
-    model, first_seen = _Probe(process), []
+    model, first_totals = _Probe(process), []
     options = replace(trained.engine_config, find_unused=True)
     with trained.engine(model, partial(torch.optim.SGD, lr=RATE), options) as engine:
         weights = engine.full_parameters()
         yield _START, [_value(weights["always"]), _value(weights["frozen"])]
         for case in _CASES:
-            model.seen.clear()
+            model.totals.clear()
             for batches in (case.batches[rank] for rank in trained.ranks):
                 for number, batch in enumerate(batches, 1):
                     with engine.accumulating(last=number == len(batches)):
                         engine.backward(engine.model(*batch))
             engine.finish_gradients()
             yield case.clause, [_value(gradient) for gradient in engine.full_gradients().values()]
-            first_seen += model.seen[:1]
+            first_totals += model.totals[:1]
             engine.step([RATE], clip=None)
         updated = _value(engine.full_parameters()["always"])
-    yield _BUFFERS, first_seen
+    yield _BUFFERS, first_totals
     yield _UPDATE, updated
 
 
@@ -125,22 +126,23 @@ def _value(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().unique().squeeze().tolist()
 
 
-def _judged(spec: RunSpec, seen: dict[tuple[int, str], Any], trouble: str | None) -> Iterator[Claim]:
+def _claims(spec: RunSpec, results: dict[tuple[int, str], Any], error: str | None) -> Iterator[Claim]:
     # Rank 0's running total, which an exact run moves in a step's first micro-batch only.
     totals = [0, 3, 6, 30] if spec.config.reduction == "exact" else [0, 3, 12, 36]
     ranks = range(len(spec.worker_hosts))
-    right: dict[str, list[Any]] = {_START: [[1, 7]] * RANKS} | {c.clause: [c.means] * RANKS for c in _CASES}
-    right[_BUFFERS] = [[t for t, case in zip(totals, _CASES, strict=True) if case.batches[r]] for r in ranks]
-    right[_UPDATE] = [1 - RATE * (6 + 6 + 9 + 2)] * RANKS
-    for clause, values in right.items():
-        if any((rank, clause) not in seen for rank in ranks):
-            yield Claim(f"{clause}: {trouble} The rest was not tried.", False)
+    expected: dict[str, list[Any]] = {_START: [[1, 7]] * RANKS}
+    expected |= {case.clause: [case.means] * RANKS for case in _CASES}
+    expected[_BUFFERS] = [[t for t, c in zip(totals, _CASES, strict=True) if c.batches[r]] for r in ranks]
+    expected[_UPDATE] = [1 - RATE * (6 + 6 + 9 + 2)] * RANKS
+    for clause, values in expected.items():
+        if any((rank, clause) not in results for rank in ranks):
+            yield Claim(f"{clause}: {error} The rest was not tried.", False)
             return
         wrong = [
-            f": rank {r} has {seen[r, clause]}, not {values[r]}"
+            f": rank {r} has {results[r, clause]}, not {values[r]}"
             for r in ranks
-            if seen[r, clause] != values[r]
+            if results[r, clause] != values[r]
         ]
         yield Claim(clause + "".join(wrong[:1]), not wrong)
-    if trouble:
-        yield Claim(f"it ends cleanly: {trouble}", False)
+    if error:
+        yield Claim(f"it ends cleanly: {error}", False)

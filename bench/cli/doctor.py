@@ -5,7 +5,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stderr, suppress
+from contextlib import ExitStack, redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from bench.backends.byteps.cuda import find_cuda
 from bench.config.compose import compose
 from bench.config.links import Link
 from bench.config.schema import Config
-from bench.errors import BadInput, Exit, RunFailure
+from bench.errors import BadInput, Exit, RunFailure, plural
 from bench.launch.cluster import addresses
 from bench.launch.cluster.membership import Membership
 from bench.launch.emulated.network import emulated_network
@@ -57,8 +57,8 @@ def examine(config: Config, membership: Membership | None, build: bool) -> Exit:
     for name, (check, is_needed) in checks.items():
         try:
             state, text = "ok", check()
-        except (BadInput, RunFailure) as lack:
-            state, text = "PROBLEM" if is_needed else "lacking", str(lack)
+        except (BadInput, RunFailure) as error:
+            state, text = "PROBLEM" if is_needed else "lacking", str(error)
             status = Exit.BAD_INPUT if is_needed else status
         print(f"{state:<8} {name:<14} {text}", flush=True)
     print("\nMend each PROBLEM first." if status else "\nA run with these settings can start.")
@@ -96,10 +96,9 @@ def _gpus(config: Config) -> str:
     placement = place(config, config.launcher, [machine] * config.world_size)
     if placement.notes and not placement.gpus:
         raise BadInput(" ".join(placement.notes))
-    names, shared = ", ".join(gpu.name for gpu in machine.gpus), ", shared" * placement.shares_gpus
-    return (
-        f"{names}; {config.world_size} ranks would use {placement.device}{shared} over {placement.transport}"
-    )
+    names = ", ".join(gpu.name for gpu in machine.gpus)
+    device = f"{placement.device}, shared" if placement.shares_gpus else placement.device
+    return f"{names}; {config.world_size} ranks would use {device} over {placement.transport}"
 
 
 def _training(config: Config) -> str:
@@ -112,15 +111,16 @@ def _training(config: Config) -> str:
     spec = prepare(
         compose([*line.split(), f"device={'cuda' if on_gpu else 'cpu'}", "steps=2", "dataset.test_samples=0"])
     )
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, redirect_stderr(io.StringIO()):
-        record = execute(spec, Path(scratch))
-    what = f"{ranks} {spec.placement.device.upper()} rank{'s' * (ranks > 1)} over {spec.placement.transport}"
+    what = f"{plural(ranks, f'{spec.placement.device.upper()} rank')} over {spec.placement.transport}"
+    folder = Path(tempfile.mkdtemp(prefix="lockstep-doctor-"))
+    with ExitStack() as cleanup, redirect_stderr(io.StringIO()):
+        cleanup.callback(shutil.rmtree, folder)
+        record = execute(spec, folder)
+        if record.error:
+            cleanup.pop_all()  # the error names a log in the folder
+            raise BadInput(f"Two steps on {what} went wrong: {record.error}")
     if not record.agrees:
-        why = (
-            record.finding.message
-            if record.finding
-            else (record.error or record.status).partition(" Its log")[0]
-        )
+        why = record.finding.message if record.finding else f"{record.status}."
         raise BadInput(f"Two steps on {what} went wrong: {why} For the logs, run: python -m bench {line}")
     return f"{what} ran their kernels and all-reduced their gradients correctly"
 
@@ -137,8 +137,10 @@ def _byteps(config: Config, build: bool, cuda: bool) -> str:
         return f"{source.RELEASE.version} is built, in {folder}"
     if cuda:
         find_cuda()
-    how = "python -m bench doctor --build" + " device=cuda" * cuda
-    return f"not built yet: the first run that needs it fetches and builds it, and so does {how}"
+    how = "doctor --build device=cuda" if cuda else "doctor --build"
+    return (
+        f"not built yet: the first run that needs it fetches and builds it, and so does python -m bench {how}"
+    )
 
 
 def _shared_memory() -> str:
@@ -171,12 +173,9 @@ def _interface(config: Config, membership: Membership | None) -> str:
                 return "this is rank 0's host, which uses the card on which the others reach it"
             return f"{addresses.card_of(address)}, at {address}, has the route to rank 0"
         raise BadInput(f"There is no route to rank 0 at {found[0]}. Set MASTER_ADDR to an address with one.")
-    others = [
-        f"{name} ({own[0]})" for name, own in addresses.cards().items() if not addresses.is_loopback(own[0])
-    ]
-    return (
-        f"lo on this machine; on a cluster, the card with the route to rank 0: {', '.join(others) or 'none'}"
-    )
+    cards = {name: found[0] for name, found in addresses.cards().items()}
+    others = ", ".join(f"{name} ({ip})" for name, ip in cards.items() if not addresses.is_loopback(ip))
+    return f"lo on this machine; on a cluster, the card with the route to rank 0: {others or 'none'}"
 
 
 def _data(config: Config) -> str:
