@@ -1,6 +1,5 @@
 """The right to write into a run's or a sweep's folder."""
 
-import errno
 import fcntl
 import time
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 from bench import records
 from bench.errors import DISK_FULL, BadInput
 
-_OURS = (
+_RUN_FILES = (
     *(records.RECORD, records.STEPS, records.LOGS, records.PLOT, records.TRACE, records.TIMELINE),
     *(records.CHECKPOINT, records.MODEL, records.SAMPLES, records.SWEEP, records.SWEEP_TABLE),
 )
@@ -22,7 +21,7 @@ _RESERVE, _RESERVED_BYTES = ".reserve", 2**18
 def _is_taken(folder: Path) -> bool:
     """An empty file is all that a launcher leaves if it is killed before its first record."""
     return any(
-        path.is_dir() or (path.exists() and path.stat().st_size) for path in map(folder.joinpath, _OURS)
+        path.is_dir() or (path.exists() and path.stat().st_size) for path in map(folder.joinpath, _RUN_FILES)
     )
 
 
@@ -44,13 +43,13 @@ def held(folder: Path, marker: str, again: bool) -> Iterator[None]:
         raise BadInput(f"Cannot write to out={folder}: {error.strerror}. Choose another out.") from error
     with file:
         for _ in range(_TRIES):
-            try:
+            try:  # not with filelock, which empties the file that it locks
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno == errno.EWOULDBLOCK:  # anything else is a file system without locks
-                    time.sleep(_SECONDS_BETWEEN_TRIES)
-                    continue
-            break
+                break
+            except BlockingIOError:
+                time.sleep(_SECONDS_BETWEEN_TRIES)
+            except OSError:  # a file system without locks
+                break
         else:
             if again:
                 raise BadInput(f"resume={folder} is still running. Wait for it, or stop it first.")

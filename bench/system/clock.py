@@ -15,12 +15,12 @@ class Deadline:
     def __init__(self, seconds: float, longest_gap: float = 1.25 * LONGEST_SLEEP) -> None:
         self._left = seconds
         self._longest_gap = longest_gap
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
 
     def seconds_left(self) -> float:
         now = time.monotonic()
-        self._left -= min(now - self._looked_at, self._longest_gap)
-        self._looked_at = now
+        self._left -= min(now - self._polled_at, self._longest_gap)
+        self._polled_at = now
         return max(0.0, self._left)
 
     def has_passed(self) -> bool:

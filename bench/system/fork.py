@@ -24,26 +24,26 @@ def die_with_parent() -> None:
 def in_child(function: Callable[[], T]) -> T:
     """Call `function` in a forked process, for work that would change this one."""
     context = multiprocessing.get_context("fork")
-    answers, outbox = context.Pipe(duplex=False)
+    reader, writer = context.Pipe(duplex=False)
 
     def call() -> None:
         die_with_parent()
         os.setsid()
         try:
-            outbox.send((function(), None))
+            writer.send((function(), None))
         except Exception as error:
-            outbox.send((None, error))
+            writer.send((None, error))
 
     child = context.Process(target=call)
     child.start()
     try:
-        outbox.close()
+        writer.close()
         result: T
-        result, error = answers.recv()
+        result, error = reader.recv()
     except EOFError:
         raise RunFailure("a helper process was killed, perhaps because memory ran out") from None
     finally:
-        answers.close()
+        reader.close()
         child.kill()
         child.join()
     if error:

@@ -37,12 +37,12 @@ def visible_gpus() -> Sequence[Gpu]:
 @cache
 def _visible(chosen: str | None) -> Sequence[Gpu]:
     def ask() -> list[Gpu]:
-        return list(map(_described, range(torch.cuda.device_count() if torch.cuda.is_available() else 0)))
+        return list(map(_describe, range(torch.cuda.device_count() if torch.cuda.is_available() else 0)))
 
     return in_child(ask) if torch.version.cuda and chosen != "" else []
 
 
-def _described(index: int) -> Gpu:
+def _describe(index: int) -> Gpu:
     """Without making a context, which a GPU that is busy or exclusive might refuse."""
     found, mode, obstacle = torch.cuda.get_device_properties(index), _compute_mode(index), ""
     if not has_kernels(found.major, found.minor, torch.cuda.get_arch_list()):

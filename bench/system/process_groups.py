@@ -15,7 +15,7 @@ COLLECTIVE_TIMEOUT = timedelta(days=20)
 
 
 def new_group(transport: str, ranks: range | None = None) -> dist.ProcessGroup:
-    """These ranks or all, on new connections: the checker's evidence must not travel with what it checks."""
+    """These ranks or all, on new connections: the verifier's evidence must not travel with what it checks."""
     group = cast(
         dist.ProcessGroup, dist.new_group(list(ranks) if ranks else None, COLLECTIVE_TIMEOUT, transport)
     )

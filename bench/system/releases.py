@@ -30,11 +30,11 @@ class Release:
     project: str
     version: str
     sha256: str
-    ending: str = ".tar.gz"
+    suffix: str = ".tar.gz"
 
     @property
     def file_name(self) -> str:
-        return f"{self.project}-{self.version}{self.ending}"
+        return f"{self.project}-{self.version}{self.suffix}"
 
     @property
     def page(self) -> str:
@@ -57,18 +57,18 @@ def fetched(release: Release) -> Path:
 
 def download(release: Release) -> bytes:
     pip = _pip_settings()
-    tried = []
+    failures = []
     for page in _pages(pip, release.project):
         try:
             content = _fetch(release, page, pip)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            tried.append(f"{_without_credentials(page)} ({getattr(error, 'reason', error)})")
+            failures.append(f"{_without_credentials(page)} ({getattr(error, 'reason', error)})")
             continue
         if release.matches(content):
             return content
-        tried.append(f"{_without_credentials(page)} (its copy has the wrong sha256)")
+        failures.append(f"{_without_credentials(page)} (its copy has the wrong sha256)")
     raise BadInput(
-        f"Cannot fetch {release.file_name}. Tried: {'; '.join(tried) or 'nothing, as pip has no index'}. "
+        f"Cannot fetch {release.file_name}. Tried: {'; '.join(failures) or 'nothing, as pip has no index'}. "
         f"Download it from {release.page} and save it as {release.kept}."
     )
 

@@ -12,14 +12,14 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
     """Put them off until the block is done."""
-    held: list[int] = []
+    pending: list[int] = []
     try:
         # Handlers, not a mask: a mask holds for one thread, and the signal would reach one of numpy's.
-        with _handled_by(lambda number, _: held.append(number)):
+        with _handled_by(lambda number, _: pending.append(number)):
             yield
     finally:
-        if held:
-            signal.raise_signal(held[0])
+        if pending:
+            signal.raise_signal(pending[0])
 
 
 @contextmanager
@@ -43,8 +43,8 @@ def ignore_stop_signals() -> None:
 
 @contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    heeded = [stop for stop in STOP_SIGNALS if signal.getsignal(stop) != signal.SIG_IGN]  # nohup ignores one
-    previous = {stop: signal.signal(stop, handler) for stop in heeded}
+    handled = [stop for stop in STOP_SIGNALS if signal.getsignal(stop) != signal.SIG_IGN]  # nohup ignores one
+    previous = {stop: signal.signal(stop, handler) for stop in handled}
     try:
         yield
     finally:

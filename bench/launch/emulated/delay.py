@@ -28,17 +28,17 @@ def delay_packets(enter: Callable[[], None], gaps: Sequence[tuple[str, str, floa
     for *ends, seconds in gaps:
         near, far = map(_listen, ends)
         routes |= {near: (far, seconds), far: (near, seconds)}
-    held: list[tuple[float, int, socket.socket, bytes]] = []
+    queue: list[tuple[float, int, socket.socket, bytes]] = []
     arrivals = itertools.count()
     while True:
-        patience = max(0.0, held[0][0] - time.monotonic()) if held else None
-        for source in select.select(list(routes), [], [], patience)[0]:
+        timeout = max(0.0, queue[0][0] - time.monotonic()) if queue else None
+        for source in select.select(list(routes), [], [], timeout)[0]:
             target, seconds = routes[source]
             with suppress(OSError):  # until there is nothing more to read
                 while packet := source.recv(2**17):
-                    heapq.heappush(held, (time.monotonic() + seconds, next(arrivals), target, packet))
-        while held and held[0][0] <= time.monotonic():
-            _, _, target, packet = heapq.heappop(held)
+                    heapq.heappush(queue, (time.monotonic() + seconds, next(arrivals), target, packet))
+        while queue and queue[0][0] <= time.monotonic():
+            _, _, target, packet = heapq.heappop(queue)
             with suppress(OSError):  # a lost packet, which TCP sends again
                 target.send(packet)
 

@@ -48,8 +48,8 @@ class Namespaces:
             preexec_fn=lambda: self.enter(network),
         )
         if result.returncode:
-            said = result.stderr.strip().partition("\n")[0].rstrip(".")
-            raise refusal(f"{program} says: {said}", "Have root run modprobe -a veth bridge sch_tbf")
+            reason = result.stderr.strip().partition("\n")[0].rstrip(".")
+            raise refusal(f"{program} says: {reason}", "Have root run modprobe -a veth bridge sch_tbf")
 
 
 def refusal(reason: str, fix: str) -> BadInput:
@@ -60,17 +60,17 @@ def refusal(reason: str, fix: str) -> BadInput:
 
 @contextmanager
 def new_namespaces(count: int) -> Iterator[Namespaces]:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
+    receiver, sender = socket.socketpair()
+    with receiver, sender:
         try:
-            in_child(lambda: socket.send_fds(theirs, [b"."], _unshare(count)))
+            in_child(lambda: socket.send_fds(sender, [b"."], _unshare(count)))
         except OSError as error:
             raise refusal(
                 f"the kernel refuses user and network namespaces ({error.strerror})",
                 "Allow them (sysctl user.max_user_namespaces; on Ubuntu, "
                 "kernel.apparmor_restrict_unprivileged_userns=0; in Docker, a seccomp profile with unshare)",
             ) from error
-        descriptors = socket.recv_fds(ours, 1, count + 1)[1]
+        descriptors = socket.recv_fds(receiver, 1, count + 1)[1]
     try:
         yield Namespaces(descriptors[0], descriptors[1:])
     finally:

@@ -1,6 +1,6 @@
 """Hosts on one switch, each behind a link that is shaped in both directions.
 
-Each host also has an unshaped interface for the run's bookkeeping and the checker's evidence, so that
+Each host also has an unshaped interface for the run's bookkeeping and the verifier's evidence, so that
 neither takes the link's time or shows in its byte counts.
 """
 
@@ -8,7 +8,8 @@ import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 from bench.backends.limits import FRAME_BYTES, burst_bytes
 from bench.config.links import Link
@@ -42,9 +43,8 @@ class Network:
 
         def counters(host: int) -> tuple[int, int]:
             self.spaces.enter(host)
-            lines = Path("/proc/self/net/dev").read_text().replace(":", " ").splitlines()
-            fields = next(line.split() for line in lines if line.split()[0] == SHAPED)
-            return int(fields[9]), int(fields[1])
+            card = psutil.net_io_counters(pernic=True, nowrap=False)[SHAPED]
+            return card.bytes_sent, card.bytes_recv
 
         return in_child(lambda: [counters(host) for host in range(len(self.links))])
 
