@@ -91,7 +91,10 @@ def demanding_a_certificate(path):
 
 
 @pytest.mark.parametrize("index", ["https"], indirect=True)
-@pytest.mark.parametrize("trust", ["PIP_CERT", "REQUESTS_CA_BUNDLE", "PIP_TRUSTED_HOST"])
+@pytest.mark.parametrize(
+    "trust",
+    ["PIP_CERT", pytest.param("REQUESTS_CA_BUNDLE", marks=pytest.mark.exhaustive), "PIP_TRUSTED_HOST"],
+)
 def test_pips_certificates_are_used(index, trust, tmp_path, monkeypatch):
     index["/files/byteps-1.0.tar.gz"] = CONTENT
     monkeypatch.setenv("PIP_CLIENT_CERT", str(tmp_path / "key.pem"))

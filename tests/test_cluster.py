@@ -4,6 +4,7 @@ One test uses torchrun itself. The others set its variables on forked commands, 
 """
 
 import gzip
+import math
 import os
 import re
 import shutil
@@ -11,10 +12,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from multiprocessing import get_context
 
 import psutil
 import pytest
+import torch.distributed.run
 from support import (
     LOSSLESS,
     LOSSY,
@@ -31,14 +34,28 @@ from support import (
 
 from bench import records
 from bench.config.links import Link
+from bench.errors import as_typed
+from bench.launch.cluster import messages
+from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.membership import detect, first_host
 from bench.launch.emulated.network import emulated_network
 from bench.system import environment
+from bench.system.clock import Deadline
 from bench.workloads.workload import Workload
 
-BOTH = pytest.mark.parametrize("backend", ["ddp", "byteps"])
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+# Both backends under make test-all, and by default only the one named.
+DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
+BYTEPS = pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps"])
+# torch's collectives on objects unpickle. Ours in bench.system.collectives, which have their names, do not.
+_ON_OBJECTS = r"(gather|broadcast|scatter|send|recv)_object"
 UNPICKLING = (
-    r"import pickle|[ (]torch\.load\(|(gather|broadcast|scatter|send|recv)_object|allow_pickle|Listener"
+    r"import pickle|[ (]torch\.load\(|allow_pickle|Listener"
+    rf"|\.\w*{_ON_OBJECTS}|from torch\S* import (.*|\([^)]*){_ON_OBJECTS}"
 )
 BRIEF = "steps=4 dataset.test_samples=0"
 
@@ -83,48 +100,70 @@ class Cluster:
         return (self.root / f"printed{member}").read_text()
 
     def family(self):
-        return [child for m in self.members for child in psutil.Process(m.pid).children(recursive=True)]
+        alive = [member for member in self.members if member.is_alive()]
+        return [child for m in alive for child in psutil.Process(m.pid).children(recursive=True)]
+
+
+LINKS = [Link(f"node{n}", 10e9, 0) for n in range(3)]
+# For a test that changes the network, or counts its traffic.
+NEW_NETWORK = pytest.mark.parametrize("cluster", ["new"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def shared_network():
+    with emulated_network(LINKS) as network:
+        yield network
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    with emulated_network([Link(f"node{n}", 10e9, 0) for n in range(3)]) as network:
+def cluster(request, shared_network, tmp_path):
+    with emulated_network(LINKS) if hasattr(request, "param") else nullcontext(shared_network) as network:
         cluster = Cluster(network, tmp_path)
         yield cluster
+        family = cluster.family()
         for member in cluster.members:
             member.kill()
+            member.join()
+        until(lambda: all(map(is_gone, family)))
 
 
-def test_torchrun_runs_every_backend_on_uneven_nodes(cluster, train):
-    line = f"-m backend=serial,{','.join(LOSSLESS + LOSSY)} {BRIEF} batch_size=4 out=out"
-    agents = [
-        subprocess.Popen(
-            [
-                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={host}"),
-                *(f"--nproc-per-node={ranks}", "--master-addr=10.77.0.1", "-m", "bench", *line.split()),
-            ],
-            cwd=cluster.folder(host),
-            preexec_fn=lambda host=host: cluster.network.spaces.enter(host),
-        )
-        for host, ranks in enumerate((4, 3))
-    ]
+@pytest.mark.parametrize(
+    ("layout", "lossless", "lossy"), [([2, 1], ["allreduce"], []), exhaustive([4, 3], LOSSLESS, LOSSY)]
+)
+def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, layout, lossless, lossy):
+    line = f"-m backend=serial,{','.join(lossless + lossy)} {BRIEF} batch_size=4 out=out"
+
+    def torchrun(host, ranks):
+        cluster.network.spaces.enter(host)
+        os.chdir(cluster.folder(host))
+        options = f"--nnodes=2 --node-rank={host} --nproc-per-node={ranks} --master-addr=10.77.0.1"
+        torch.distributed.run.main(f"{options} -m bench {line}".split())
+
+    agents = [get_context("fork").Process(target=torchrun, args=node) for node in enumerate(layout)]
     try:
-        assert [agent.wait(600) for agent in agents] == [0, 0]
+        for agent in agents:
+            agent.start()
+        for agent in agents:
+            agent.join(600)
+        assert [agent.exitcode for agent in agents] == [0, 0]
     finally:
         for agent in agents:
             agent.terminate()
     found = {folder: records.read_record(folder) for folder in sorted(cluster.out.glob("00*"))}
-    assert [r.verdict for r in found.values()] == ["identical"] + ["equivalent"] * 6 + ["approximate"] * 2
+    verdicts = ["identical"] + ["equivalent"] * len(lossless) + ["approximate"] * len(lossy)
+    assert [record.verdict for record in found.values()] == verdicts
+    world = sum(layout)
     for folder, record in list(found.items())[1:]:
-        assert (record.environment["launcher"], record.environment["ranks_per_node"]) == ("torchrun", [4, 3])
+        assert (record.environment["launcher"], record.environment["ranks_per_node"]) == ("torchrun", layout)
         assert record.origin == "local"  # the hosts are one machine
-        assert "rank 6 of 7 joined" in (folder / "logs/rank6.log").read_text()
-    alone = train(f"backend=allreduce nproc_per_node=[4,3] {BRIEF} batch_size=4")
+        assert f"rank {world - 1} of {world} joined" in (folder / f"logs/rank{world - 1}.log").read_text()
+    alone = train(f"backend=allreduce nproc_per_node={as_typed(layout)} {BRIEF} batch_size=4")
     assert list(found.values())[1].weights_sha256 == alone.record.weights_sha256
     assert not list(cluster.folder(1).iterdir())
 
 
-@BOTH
+@BYTEPS
+@NEW_NETWORK
 def test_neither_a_name_for_loopback_nor_a_bridge_as_first_card_misleads(cluster, train, backend):
     for host, address in enumerate(("127.0.1.1", "10.78.0.1")):
         bridge = ["link set eth0 down", "address flush eth0", "link set eth0 name docker0"]
@@ -145,13 +184,15 @@ def test_neither_a_name_for_loopback_nor_a_bridge_as_first_card_misleads(cluster
     assert record.weights_sha256 == train(BRIEF).record.weights_sha256
 
 
-@BOTH
+@DDP
+@NEW_NETWORK
 def test_interface_picks_the_card_that_carries_the_gradients(cluster, backend):
     cluster.both(f"backend={backend} model=payload model.mb=1 steps=4 interface=eth1")
     assert cluster.statuses() == [0, 0]
     assert max(sent for sent, _ in cluster.network.traffic()) < 100_000  # on eth0, where rank 0 was reached
 
 
+@NEW_NETWORK
 def test_one_command_makes_a_host_a_server_and_a_sweep_may_use_fewer_nodes(cluster):
     cluster.both("-m backend=byteps servers=1 nodes=1,2 model=payload model.mb=1 steps=4")
     until(lambda: "On each, run: " in cluster.printed())
@@ -167,6 +208,7 @@ def test_every_member_exits_with_the_runs_status(cluster):
     assert "different: at step 0" in cluster.printed(0)
 
 
+@NEW_NETWORK
 def test_a_job_on_one_node_listens_on_loopback_only(cluster):
     cluster.both("backend=byteps steps=100000", host=0, GROUP_WORLD_SIZE="1")
     until(lambda: has_steps(cluster.out, 1))
@@ -179,9 +221,9 @@ def test_a_job_on_one_node_listens_on_loopback_only(cluster):
     ("backend", "victim", "stop", "error"),
     [
         ("ddp", "rank1", signal.SIGKILL, "rank1 was killed by SIGKILL"),
-        ("byteps", "server1", signal.SIGKILL, "server1 was killed by SIGKILL"),
+        exhaustive("byteps", "server1", signal.SIGKILL, "server1 was killed by SIGKILL"),
         ("ddp", "launcher", signal.SIGKILL, "rank1 on node1 failed: its launcher died"),
-        ("byteps", "launcher", signal.SIGKILL, "rank1 on node1 failed: its launcher died"),
+        exhaustive("byteps", "launcher", signal.SIGKILL, "rank1 on node1 failed: its launcher died"),
         ("ddp", "launcher", signal.SIGTERM, None),
     ],
 )
@@ -208,6 +250,7 @@ def test_a_run_resumes_with_its_checkpoint_on_rank_0s_host_alone(cluster, train)
     assert (record.resumed[0].step, record.weights_sha256) == (4, train(line).record.weights_sha256)
 
 
+@pytest.mark.exhaustive
 def test_an_exact_run_resumes_under_byteps_with_no_server_host(cluster, train):
     train(
         "reduction=exact steps=4 checkpoint_every=2", inject=when_rank_reaches(1, 3, lambda: 1 / 0)
@@ -247,6 +290,7 @@ def test_the_others_end_when_rank_0s_launcher_dies(cluster):
     until(lambda: all(map(is_gone, family)))
 
 
+@NEW_NETWORK
 def test_both_sides_outlast_a_suspension_and_end_when_their_link_goes_down(cluster):
     cluster.both("backend=byteps steps=100000 timeout=8")
     until(lambda: has_steps(cluster.out, 1))
@@ -259,12 +303,12 @@ def test_both_sides_outlast_a_suspension_and_end_when_their_link_goes_down(clust
 
 
 @pytest.mark.parametrize(
-    ("rank", "said"), [(0, "rank 1 did not join within timeout=1"), (1, "Rank 0 was not reached")]
+    ("rank", "expected"), [(0, "rank 1 did not join within timeout=1"), (1, "Rank 0 was not reached")]
 )
-def test_a_node_that_never_joins_is_named(cluster, rank, said):
+def test_a_node_that_never_joins_is_named(cluster, rank, expected):
     cluster.rank(rank, "timeout=1")
     assert cluster.statuses() == [1]
-    assert said in cluster.printed()
+    assert expected in cluster.printed()
 
 
 def another_torch():
@@ -272,10 +316,10 @@ def another_torch():
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "said"),
+    ("first", "second", "expected"),
     [
         ("lr=0.1", "lr=0.2", "has lr=0.2, and rank 0 has lr=0.1"),
-        ("backend=ddp", "backend=byteps", "has backend=byteps, and rank 0 has backend=ddp"),
+        exhaustive("backend=ddp", "backend=byteps", "has backend=byteps, and rank 0 has backend=ddp"),
         ("-m seed=1,2", "-m seed=1,3", "another sweep"),
         ("backend=byteps", "backend=byteps torch", "has torch 1.0, and rank 0 has"),
         ("dataset=mnist data_dir=../good", "dataset=mnist data_dir=../bad", "has other data than rank 0"),
@@ -286,7 +330,7 @@ def another_torch():
         ("launcher=emulated link=1gbit", "launcher=emulated link=1gbit", "launcher=local link=null"),
     ],
 )
-def test_a_node_that_does_not_fit_is_bad_input_everywhere(cluster, first, second, said):
+def test_a_node_that_does_not_fit_is_bad_input_everywhere(cluster, first, second, expected):
     for name in ("good", "bad"):
         labels = (
             shutil.copytree(ROOT / "bench/workloads/mnist_sample", cluster.root / name)
@@ -298,7 +342,7 @@ def test_a_node_that_does_not_fit_is_bad_input_everywhere(cluster, first, second
         1, second.removesuffix(" torch"), before=another_torch if second.endswith("torch") else lambda: None
     )
     assert cluster.statuses() == [2, 2]
-    assert all(said in cluster.printed(member) for member in (0, 1))
+    assert all(expected in cluster.printed(member) for member in (0, 1))
     assert not cluster.out.exists()
 
 
@@ -324,6 +368,38 @@ def test_a_port_that_is_taken_is_passed_over_unless_it_was_chosen(cluster):
         assert all("with a port that is free" in cluster.printed(member) for member in (0, 1))
         cluster.both(f"{BRIEF} backend=byteps")
         assert cluster.statuses()[2:] == [0, 0]
+
+
+@pytest.fixture
+def channel():
+    """One whose other end is a bare socket."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as far,
+        closing(Channel(server.accept()[0], 300)) as near,
+    ):
+        yield near, far
+
+
+def test_a_message_arrives_as_it_was_sent(channel):
+    near, far = channel
+    sent = [
+        messages.Welcome("not UTF-8: \udcff", math.inf),
+        messages.Report([], {"rank1.log": "é".encode()[:1]}, messages.Stop()),
+    ]
+    for message in sent:
+        Channel(far, 300).send(message)
+    assert [near.receive(Deadline(300)) for _ in sent] == sent
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"220 hi", b"\xff", b"[]", b'{"type": "Other"}', b'{"type": "End", "status": "0", "error": null}'],
+)
+def test_a_line_that_is_no_message_ends_the_channel(channel, line):
+    near, far = channel
+    far.sendall(line + b"\n")
+    assert (near.receive(Deadline(300)), near.lost) == (None, "is not Lockstep")
 
 
 def test_nothing_from_another_host_is_unpickled():

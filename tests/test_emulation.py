@@ -16,12 +16,16 @@ from bench.launch.emulated import namespaces
 MB = 1e6
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def wire_load(record, steps):
     """Gradients of 1 MB sent by each host in a step, headers included."""
     return np.array([link.bytes_sent for link in record.links]) / MB / steps
 
 
-@pytest.mark.parametrize("backend", ["ddp", "byteps"])
+@pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
 def test_a_run_over_shaped_links_trains_the_same_model(train, backend):
     before = set(psutil.Process().children(recursive=True))
     local = train(f"backend={backend} steps=4").record
@@ -50,9 +54,9 @@ def test_a_link_holds_the_exchange_to_its_rate_from_the_step_at_which_it_changes
     ("line", "sent"),
     [
         ("backend=bucketed nodes=4", [1.5] * 4),
-        ("backend=byteps nodes=3 servers=3", [1] * 6),
-        ("backend=byteps nodes=4 servers=6 backend.colocate=true", [1.2] * 6),
-        ("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),
+        exhaustive("backend=byteps nodes=3 servers=3", [1] * 6),
+        exhaustive("backend=byteps nodes=4 servers=6 backend.colocate=true", [1.2] * 6),
+        exhaustive("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),
     ],
 )
 def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_checkers_evidence(train, line, sent):
@@ -84,6 +88,7 @@ def test_the_split_between_servers_reaches_the_published_limit(nodes):
         )
 
 
+@pytest.mark.exhaustive
 def test_sixteen_hosts_work(train):
     record = train(
         "backend=byteps nodes=8 servers=8 model=payload model.mb=0.1 launcher=emulated link=50mbit steps=1"
@@ -118,7 +123,7 @@ def test_a_kernel_that_refuses_namespaces_is_bad_input_and_nothing_runs_unshaped
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("backend", LOSSLESS)
+@pytest.mark.parametrize("backend", [name if name == "ddp" else exhaustive(name) for name in LOSSLESS])
 def test_paced_compute_has_the_real_shapes_and_its_exchange_is_checked(train, backend):
     run = train(f"backend={backend} model=branchnet paced=true paced_speed=1000 nodes=3 steps=5")
     assert (run.record.verdict, run.origin, run.record.loss) == ("equivalent", "local, paced", None)

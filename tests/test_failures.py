@@ -28,17 +28,27 @@ from support import (
 )
 
 from bench import records
+from bench.cli import doctor
 from bench.config.compose import compose
+from bench.config.layout import settled
 from bench.errors import BadInput, RunFailure
 from bench.launch import supervision
+from bench.launch.blame import blame_exit, blame_stall
 from bench.launch.prepare import prepare
-from bench.launch.process_status import STAGES
+from bench.launch.process_status import STAGES, ProcessStatus
 from bench.launch.run import execute
 from bench.system import scratch
 from bench.system.fork import in_child
 from bench.training import checkpoint
 
-BOTH = pytest.mark.parametrize("backend", ["ddp", "byteps"])
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+# Both backends under make test-all, and by default only the one named.
+DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
+BYTEPS = pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps"])
 
 
 @pytest.fixture
@@ -68,13 +78,15 @@ def endless(tmp_path):
 @pytest.mark.parametrize(
     ("backend", "victim", "stop", "status"),
     [
-        *(
-            (b, "launcher", stop, "interrupted")
-            for b, stop in (("ddp", SIGINT), ("byteps", SIGINT), ("byteps", SIGTERM))
-        ),
-        *((backend, "launcher", SIGKILL, "running") for backend in ("ddp", "byteps")),
-        ("ddp", "rank1", SIGKILL, "failed"),
-        *(("byteps", victim, SIGKILL, "failed") for victim in ("rank1", "server0", "scheduler")),
+        ("ddp", "launcher", SIGINT, "interrupted"),
+        exhaustive("byteps", "launcher", SIGINT, "interrupted"),
+        ("byteps", "launcher", SIGTERM, "interrupted"),
+        exhaustive("ddp", "launcher", SIGKILL, "running"),
+        ("byteps", "launcher", SIGKILL, "running"),
+        exhaustive("ddp", "rank1", SIGKILL, "failed"),
+        exhaustive("byteps", "rank1", SIGKILL, "failed"),
+        ("byteps", "server0", SIGKILL, "failed"),
+        exhaustive("byteps", "scheduler", SIGKILL, "failed"),
     ],
 )
 def test_a_stopped_run_keeps_its_record_and_leaves_nothing(endless, tmp_path, backend, victim, stop, status):
@@ -121,7 +133,7 @@ def test_the_next_launcher_removes_a_killed_ones_shared_memory_and_spares_a_live
     assert not (tmp_path / "live").exists()
 
 
-@BOTH
+@BYTEPS
 def test_the_rank_that_raised_is_named_and_not_its_victims(train, backend):
     before = set(psutil.Process().children(recursive=True))
     run = train(f"backend={backend} nodes=3", inject=when_rank_reaches(1, 4, lambda: 1 / 0))
@@ -132,6 +144,36 @@ def test_the_rank_that_raised_is_named_and_not_its_victims(train, backend):
     assert set(psutil.Process().children(recursive=True)) == before
 
 
+def test_a_failures_cause_leaves_out_the_logs_that_its_message_names(tmp_path):
+    (tmp_path / "rank1.log").touch()
+    victim = ProcessStatus("rank0", 0, True, 1, "RuntimeError: Connection reset", error_at=1)
+    culprit = ProcessStatus("rank1", 0, True, 1, "ValueError: Its log is odd", error_at=2)
+    exited = blame_exit([victim, culprit], tmp_path)
+    assert exited.cause == "rank1 failed: ValueError: Its log is odd."
+    stalled = blame_stall([ProcessStatus("rank0", 0, True)], [], 5, tmp_path)
+    for failure in (exited, stalled):
+        assert str(failure).startswith(failure.cause)
+        assert (str(tmp_path) in str(failure), str(tmp_path) in failure.cause) == (True, False)
+
+
+def test_a_stopped_service_is_blamed_for_a_stall(tmp_path):
+    statuses = [ProcessStatus("server0", 0, False, stopped=True), ProcessStatus("rank0", 0, True)]
+    assert "timeout=8 seconds. server0 was stopped" in blame_stall(statuses, [], 8, tmp_path).cause
+
+
+def test_doctor_keeps_the_log_that_it_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("bench.launch.worker.keep_freed_memory", lambda: 1 / 0)
+    with pytest.raises(BadInput, match="ZeroDivisionError") as failure:
+        doctor._training(settled(compose([])))
+    (log,) = [
+        log
+        for log in tmp_path.glob("*/logs/*.log")
+        if f"{log.parts[-3]}/logs/{log.name}" in str(failure.value)
+    ]
+    assert "Traceback" in log.read_text()
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     """The timeout runs out soon after a run stalls for good, however long it took to get there."""
@@ -139,35 +181,36 @@ def impatient(monkeypatch):
     def impatient(has_stalled):
         real = supervision._watch
 
-        def watch(crew, elsewhere, timeout):
-            until(lambda: not crew.poll(0) and has_stalled(crew.statuses(detailed=True)))
-            return real(crew, elsewhere, 0.3)
+        def watch(local, remote, timeout):
+            until(lambda: not local.poll(0) and has_stalled(local.statuses(detailed=True)))
+            return real(local, remote, 0.3)
 
         monkeypatch.setattr(supervision, "_watch", watch)
 
     return impatient
 
 
-def is_exchanging(sighting, step=4):
-    return (sighting.step, STAGES[sighting.stage]) == (step, "exchange")
+def is_exchanging(status, step=4):
+    return (status.step, STAGES[status.stage]) == (step, "exchange")
 
 
-@BOTH
+@DDP
 def test_a_frozen_rank_is_named_with_those_that_wait_for_it(train, impatient, backend):
-    impatient(lambda seen: seen[-1].stopped and is_exchanging(seen[-2]))
+    impatient(lambda statuses: statuses[-1].stopped and is_exchanging(statuses[-2]))
     freeze = when_rank_reaches(1, 4, lambda: os.kill(os.getpid(), SIGSTOP))
     error = train(f"backend={backend}", inject=freeze).record.error
     assert "rank1 was stopped, as by SIGSTOP, and the others waited for it" in error
     assert "rank0 was in the exchange of step 4" in error
 
 
-@BOTH
+@DDP
 def test_a_rank_that_hangs_in_its_own_code_is_the_one_waited_for(train, impatient, backend):
-    impatient(lambda seen: sum(map(is_exchanging, seen)) == 2)
+    impatient(lambda statuses: sum(map(is_exchanging, statuses)) == 2)
     error = train(f"backend={backend} nodes=3", inject=when_rank_reaches(1, 4, signal.pause)).record.error
     assert "The others waited for rank1: rank1 was between steps, after step 3; rank0 and rank2" in error
 
 
+@pytest.mark.exhaustive  # it waits out two real timeouts; test_cluster.py suspends a job too
 def test_the_timeout_ends_a_frozen_server_but_not_a_job_that_was_suspended(endless, tmp_path):
     run = endless("backend=byteps timeout=8")
     suspend([run], 8.5, tmp_path / "out")
@@ -177,15 +220,15 @@ def test_the_timeout_ends_a_frozen_server_but_not_a_job_that_was_suspended(endle
     assert "timeout=8 seconds. server0 was stopped" in records.read_record(tmp_path / "out").error
 
 
-@BOTH
+@DDP
 def test_a_link_that_goes_down_is_named(train, impatient, backend):
     def cut():
         subprocess.run(
             ["ip", "link", "set", "eth0", "down"], env={"PATH": "/usr/sbin:/sbin:/usr/bin"}, check=True
         )
 
-    def only_the_cut_is_left(seen):
-        ranks = [sighting for sighting in seen if sighting.is_worker]
+    def only_the_cut_is_left(statuses):
+        ranks = [status for status in statuses if status.is_worker]
         return all(map(is_exchanging, ranks)) and len(ranks[1].unacknowledged) > 1
 
     impatient(only_the_cut_is_left)
@@ -194,7 +237,7 @@ def test_a_link_that_goes_down_is_named(train, impatient, backend):
     assert "Packets to and from node1 went unanswered" in error
 
 
-@BOTH
+@DDP
 def test_ranks_with_unequal_steps_are_refused_and_do_not_hang(train, backend):
     def one_step_short(spec):
         plan = dataclasses.replace(spec.plan, total_steps=9 - spec.ranks[0])
@@ -205,7 +248,7 @@ def test_ranks_with_unequal_steps_are_refused_and_do_not_hang(train, backend):
     assert "steps=8" in error
 
 
-@BOTH
+@BYTEPS
 def test_a_small_dev_shm_stops_only_what_needs_it(tmp_path, backend):
     def run(line):
         return run_command(*line.split(), cwd=tmp_path, before=lambda: with_small_disk("/dev/shm", "64k"))
@@ -216,7 +259,7 @@ def test_a_small_dev_shm_stops_only_what_needs_it(tmp_path, backend):
     assert "--shm-size" in printed
 
 
-@BOTH
+@DDP
 def test_a_full_disk_is_named_and_what_was_measured_is_kept(tmp_path, backend):
     def fill_up():
         with_small_disk(tmp_path, "400k")
@@ -245,7 +288,9 @@ def test_a_disk_that_is_full_from_the_start_is_named(tmp_path, line, free):
     assert "Traceback" not in printed
 
 
-@pytest.mark.parametrize("choice", ["backend=ddp", "backend=byteps", "backend=ddp_fp16", "check=none"])
+@pytest.mark.parametrize(
+    "choice", ["backend=ddp", exhaustive("backend=byteps"), exhaustive("backend=ddp_fp16"), "check=none"]
+)
 def test_a_loss_that_is_not_finite_is_divergence_and_never_agreement(train, choice):
     run = train(f"{choice} lr=1e9 steps=5000")
     assert (run.record.status, run.record.verdict, run.record.exit_status) == ("diverged", "unchecked", 1)
@@ -267,7 +312,7 @@ def run_briefly(backend, folder):
     return execute(prepare(compose([f"backend={backend}", "steps=40", "dataset.test_samples=0"])), folder)
 
 
-@BOTH
+@BYTEPS
 def test_two_runs_at_once_do_not_meet(tmp_path, backend):
     with ProcessPoolExecutor(2, get_context("fork")) as pool:
         first, second = pool.map(run_briefly, [backend] * 2, [tmp_path / "a", tmp_path / "b"])
@@ -295,10 +340,10 @@ def test_a_record_of_format_1_opens_whole():
 
 
 def test_a_newer_or_damaged_record_is_named(tmp_path):
-    for content, said in (
+    for content, expected in (
         ('{"format_version": 99}', "newer Lockstep"),
         ('{"format_ver', "not a whole run record"),
     ):
         (tmp_path / "run.json").write_text(content)
-        with pytest.raises(BadInput, match=said):
+        with pytest.raises(BadInput, match=expected):
             records.read_record(tmp_path)
