@@ -128,16 +128,21 @@ def cluster(request, shared_network, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "lossless", "lossy"), [([2, 1], ["allreduce"], []), exhaustive([4, 3], LOSSLESS, LOSSY)]
+    ("program", "layout", "lossless", "lossy"),
+    [
+        ("--start-method=fork --run-path ../main.py", [2, 1], ["allreduce"], []),  # spares the imports
+        exhaustive("-m bench", [4, 3], LOSSLESS, LOSSY),
+    ],
 )
-def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, layout, lossless, lossy):
+def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, program, layout, lossless, lossy):
     line = f"-m backend=serial,{','.join(lossless + lossy)} {BRIEF} batch_size=4 out=out"
+    (cluster.root / "main.py").write_text("import sys, bench.cli\nassert bench.cli.main(sys.argv[1:]) == 0")
 
     def torchrun(host, ranks):
         cluster.network.spaces.enter(host)
         os.chdir(cluster.folder(host))
         options = f"--nnodes=2 --node-rank={host} --nproc-per-node={ranks} --master-addr=10.77.0.1"
-        torch.distributed.run.main(f"{options} -m bench {line}".split())
+        torch.distributed.run.main(f"{options} {program} {line}".split())
 
     agents = [get_context("fork").Process(target=torchrun, args=node) for node in enumerate(layout)]
     try:

@@ -53,10 +53,10 @@ def test_a_link_holds_the_exchange_to_its_rate_from_the_step_at_which_it_changes
 @pytest.mark.parametrize(
     ("line", "sent"),
     [
-        ("backend=bucketed nodes=4", [1.5] * 4),
+        exhaustive("backend=bucketed nodes=4", [1.5] * 4),
         exhaustive("backend=byteps nodes=3 servers=3", [1] * 6),
         exhaustive("backend=byteps nodes=4 servers=6 backend.colocate=true", [1.2] * 6),
-        exhaustive("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),
+        ("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),
     ],
 )
 def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_checkers_evidence(train, line, sent):
@@ -66,6 +66,7 @@ def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_checkers_evide
     assert wire_load(record, 20) == pytest.approx(np.array(sent) * 1.08, rel=0.08)
 
 
+@pytest.mark.exhaustive
 def test_a_wrapper_sends_for_each_rank_of_a_node_and_says_so(train):
     line = (
         "backend=byteps_optimizer nproc_per_node=[3,1] model=payload model.mb=1 launcher=emulated link=1gbit"

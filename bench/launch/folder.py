@@ -43,7 +43,7 @@ def held(folder: Path, marker: str, again: bool) -> Iterator[None]:
         raise BadInput(f"Cannot write to out={folder}: {error.strerror}. Choose another out.") from error
     with file:
         for _ in range(_TRIES):
-            try:  # not with filelock, which empties the file that it locks
+            try:  # not with filelock, whose older releases empty the file that they lock
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
