@@ -22,6 +22,7 @@ from support import (
     LOSSLESS,
     LOSSY,
     ROOT,
+    exhaustive,
     has_steps,
     is_gone,
     mount_privately,
@@ -42,11 +43,6 @@ from bench.launch.emulated.network import emulated_network
 from bench.system import environment
 from bench.system.clock import Deadline
 from bench.workloads.workload import Workload
-
-
-def exhaustive(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
 
 # Both backends under make test-all, and by default only the one named.
 DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])

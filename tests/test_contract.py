@@ -1,10 +1,10 @@
-"""One contract for every backend. `bench.cli.contract` has the gradients, with means worked out by hand."""
+"""One contract for every backend. `diagnostics/contract.py` has the gradients, with means worked by hand."""
 
 import pytest
 from support import LOSSLESS, first_of
 
-from bench.cli.contract import contract_claims
 from bench.config.compose import single
+from bench.diagnostics.contract import contract_claims
 
 
 @pytest.mark.parametrize(

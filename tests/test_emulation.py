@@ -6,7 +6,7 @@ import os
 import numpy as np
 import psutil
 import pytest
-from support import LOSSLESS, run_command
+from support import LOSSLESS, exhaustive, run_command
 
 from bench.backends import limits
 from bench.backends.limits import best_shares
@@ -14,10 +14,6 @@ from bench.launch import prepare as spec
 from bench.launch.emulated import namespaces
 
 MB = 1e6
-
-
-def exhaustive(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def wire_load(record, steps):

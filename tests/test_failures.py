@@ -16,6 +16,7 @@ import psutil
 import pytest
 from support import (
     ROOT,
+    exhaustive,
     has_steps,
     is_gone,
     named_children,
@@ -28,9 +29,9 @@ from support import (
 )
 
 from bench import records
-from bench.cli import doctor
 from bench.config.compose import compose
 from bench.config.layout import settled
+from bench.diagnostics import doctor
 from bench.errors import BadInput, RunFailure
 from bench.launch import supervision
 from bench.launch.blame import blame_exit, blame_stall
@@ -40,11 +41,6 @@ from bench.launch.run import execute
 from bench.system import scratch
 from bench.system.fork import in_child
 from bench.training import checkpoint
-
-
-def exhaustive(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
 
 # Both backends under make test-all, and by default only the one named.
 DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])

@@ -45,7 +45,8 @@ def carried_on(line, folder):
             ("backend=ddp nodes=3 optimizer.momentum=0.9 backend.bucket_mb=0.01 steps=12", 9),
             ("backend=ddp_powersgd model=branchnet steps=12", 9),
             (
-                "model=custom model.factory=theirs:Awkward dataset=custom dataset.factory=theirs:Noisy steps=9",
+                "model=custom model.factory=theirs:Awkward steps=9 "
+                "dataset=custom dataset.factory=theirs:Noisy",
                 5,
             ),
             (f"{HARD} backend=serial nodes=3", 9),

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from bench import __version__
-from bench.cli import compare, contract_command, doctor_command, predict, report, server, train
+from bench.cli import compare, contract, doctor, predict, report, server, train
 from bench.config.help import help_text
 from bench.errors import BadInput, Exit
 from bench.system.exit_status import run_and_report
@@ -25,8 +25,8 @@ COMMANDS: dict[str, ModuleType] = {
     "report": report,
     "compare": compare,
     "predict": predict,
-    "contract": contract_command,
-    "doctor": doctor_command,
+    "contract": contract,
+    "doctor": doctor,
     "server": server,
 }
 
