@@ -192,11 +192,11 @@ def mirror(tmp_path, monkeypatch, empty_cache):
     with tarfile.open(served / "cifar-10-python.tar.gz", "w:gz") as tar:
         tar.add(write_cifar(tmp_path / "cifar", "cifar10", 2), "cifar-10-batches-py")
     md5 = {path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in served.iterdir()}
-    fetched = []
+    fetch = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
-            fetched.append(self.path)
+            fetch.append(self.path)
             super().do_GET()
 
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
@@ -208,7 +208,7 @@ def mirror(tmp_path, monkeypatch, empty_cache):
         monkeypatch.setattr(cifar, "tgz_md5", md5[cifar.filename])
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
-        yield fetched
+        yield fetch
         server.shutdown()
         thread.join()
 

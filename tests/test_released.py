@@ -11,7 +11,7 @@ from support import ROOT, run_command
 
 import bench
 from bench import records
-from bench.cli.predict import Question
+from bench.cli.predict import PredictConfig
 from bench.config.compose import compose, single
 from bench.config.fields import flat, to_fields
 from bench.config.plain import parsed
@@ -61,8 +61,8 @@ def test_every_key_has_its_default_its_choices_and_its_range():
 def test_every_key_of_predict_has_its_default_and_its_range():
     released = SURFACE["predict_keys"]
     typed = [f"{name}={old['default']}" for name, old in released.items() if old["default"] is not None]
-    assert_accepts(Question(), released)
-    assert parsed(Question, typed, "predict") == (Question(), [])
+    assert_accepts(PredictConfig(), released)
+    assert parsed(PredictConfig, typed, "predict") == (PredictConfig(), [])
 
 
 def test_every_option_of_a_group_sets_what_it_did():

@@ -13,7 +13,7 @@ import torch
 from support import ROOT, at, first_of, has_steps, run_command, start_command, until, when_rank_reaches
 
 from bench import records
-from bench.cli.resume import replayed, resumed
+from bench.cli.resume import request_to_replay, request_to_resume
 from bench.config.compose import compose
 from bench.config.fields import to_fields
 from bench.config.request import Request
@@ -215,7 +215,9 @@ def test_a_checkpoint_of_format_1_is_carried_on(tmp_path):
 def test_a_replay_changes_what_was_typed_and_no_more(tmp_path, original, typed, same_as):
     record = records.Record(to_fields(compose(original.split())), {}, "", 1, status=records.Status.OK)
     records.write_record(tmp_path, record)
-    assert replayed(Request.of(typed.split(), False, None), tmp_path).config == compose(same_as.split())
+    assert request_to_replay(Request.of(typed.split(), False, None), tmp_path).config == compose(
+        same_as.split()
+    )
 
 
 def test_what_a_folder_cannot_give_is_refused_and_an_empty_one_is_free(train, tmp_path):
@@ -239,5 +241,5 @@ def test_a_typed_tilde_comes_back_as_typed_and_a_real_path_as_it_was(tmp_path, m
     (record,) = (tmp_path / "out").rglob("run.json")
     assert not any(str(tmp_path) in path.read_text() for path in (tmp_path / "out").rglob("*.json"))
     nothing, typed = Request.of([], False, None), compose(arguments)
-    assert resumed(nothing, tmp_path / "out", None).config == typed
-    assert dataclasses.replace(replayed(nothing, record.parent).config, out="out") == typed
+    assert request_to_resume(nothing, tmp_path / "out", None).config == typed
+    assert dataclasses.replace(request_to_replay(nothing, record.parent).config, out="out") == typed

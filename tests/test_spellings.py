@@ -3,8 +3,8 @@
 import pytest
 from support import run_command
 
-from bench.cli.predict import Question
-from bench.cli.resume import resumed
+from bench.cli.predict import PredictConfig
+from bench.cli.resume import request_to_resume
 from bench.config.compose import compose, sweep
 from bench.config.fields import to_fields, work_of
 from bench.config.links import link_changes, links_of
@@ -32,7 +32,7 @@ def test_each_spelling_of_a_rate_is_that_rate_and_the_same_work(rate):
 
 def test_a_resume_takes_another_spelling_of_its_rate(tmp_path):
     write_record(tmp_path, Record(to_fields(compose(emulated("1000mbit"))), {}, "", 2))
-    request = resumed(Request.of(emulated("1GbE"), False, None), tmp_path, None)
+    request = request_to_resume(Request.of(emulated("1GbE"), False, None), tmp_path, None)
     assert links_of(request.config, ["node0"])[0].bits_per_second == 1e9
 
 
@@ -52,7 +52,7 @@ def test_a_count_may_have_an_exponent(tmp_path):
     assert repr(config) == repr(compose(line.format(15000, 10).split()))
     assert repr(config.model.args) == "{'x': 10000.0}"
     assert [variant.config.steps for variant in sweep(["steps=1e2,1e3"])] == [100, 1000]
-    assert parsed(Question, ["batch_size=1e3"], "predict")[0].batch_size == 1000
+    assert parsed(PredictConfig, ["batch_size=1e3"], "predict")[0].batch_size == 1000
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text("label: 1e4x\nsteps: 1e4\ndataset: {samples: 2e3}\n")
     config = compose(["experiment=mine"], tmp_path)

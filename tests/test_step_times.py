@@ -99,7 +99,7 @@ def test_a_rank_is_a_straggler_only_if_it_stands_out():
 def test_the_network_is_blamed_only_where_there_is_one(line, cause):
     record = closed(line, steps_with("network"))
     assert record.shift.cause == cause
-    assert ("network" in summary.of_run(Run(Path(), dataclasses.replace(record, steps=0)))) == (
+    assert ("network" in summary.format_run(Run(Path(), dataclasses.replace(record, steps=0)))) == (
         cause == "network"
     )
 

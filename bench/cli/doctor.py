@@ -22,6 +22,6 @@ def run(options: Namespace) -> Exit:
         return train.print_config(request)
     config = request.settled().config
     with importing():
-        from bench.diagnostics.doctor import examine
+        from bench.diagnostics.doctor import run_doctor
 
-    return examine(config, membership, options.build)
+    return run_doctor(config, membership, options.build)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import records
-from bench.cli.resume import replayed, resumed
+from bench.cli.resume import request_to_replay, request_to_resume
 from bench.cli.sweep import Runner
 from bench.config.compose import Variant
 from bench.config.request import Kind, Request
@@ -25,10 +25,10 @@ from bench.system.progress import print_stderr
 def execute_request(request: Request, launcher: Launcher) -> Exit:
     folder = Path(request.config.resume).expanduser() if request.config.resume else None
     if folder:
-        request = resumed(request, folder, launcher.allocation)
+        request = request_to_resume(request, folder, launcher.allocation)
     else:
         if request.config.replay:
-            request = replayed(request, Path(request.config.replay).expanduser())
+            request = request_to_replay(request, Path(request.config.replay).expanduser())
         request = request.settled(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
     specs = _specs(request, launcher)
@@ -41,7 +41,7 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
     runner = Runner(launcher, folder)
     if request.kind == Kind.RUN:
         run = runner.run(specs[0][1])
-        print(summary.of_run(run))
+        print(summary.format_run(run))
         return run.record.exit_status
     name = request.config.experiment.name
     if request.kind == Kind.STUDY and name in STUDIES:

@@ -10,7 +10,7 @@ from bench.errors import BadInput, Exit
 from bench.predict.advice import advise
 from bench.predict.calibration import PACKAGED, Calibration
 from bench.predict.predictor import WITH_SERVERS, Prediction, Predictor
-from bench.predict.question import Question, clusters_for, profile_for
+from bench.predict.question import PredictConfig, clusters_for, profile_for
 from bench.predict.step_time import LOSSY
 from bench.report.formats import print_table, to_csv
 from bench.report.table import Table
@@ -28,11 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="and a run's folder, or model=")
     parser.description = "Step time and efficiency on a cluster that does not exist yet."
     parser.formatter_class = RawDescriptionHelpFormatter
-    parser.epilog = "\n".join(["keys, with their defaults:", *key_lines(Question())])
+    parser.epilog = "\n".join(["keys, with their defaults:", *key_lines(PredictConfig())])
 
 
 def run(options: Namespace) -> Exit:
-    question, folders = parsed(Question, options.arguments, "predict")
+    question, folders = parsed(PredictConfig, options.arguments, "predict")
     clusters = clusters_for(question)
     profile, accumulate, cautions = profile_for(question, folders)
     calibration = Calibration.read(Path(question.calibration or PACKAGED).expanduser())

@@ -42,7 +42,7 @@ def write_sweep(folder: Path, kind: Kind, variants: Sequence[Variant]) -> None:
     records.write_json(folder / records.SWEEP, {"kind": kind, "runs": runs})
 
 
-def resumed(request: Request, folder: Path, allocation: Allocation | None) -> Request:
+def request_to_resume(request: Request, folder: Path, allocation: Allocation | None) -> Request:
     """The folder's own request, with those of the typed keys that may change."""
     typed = flat(to_fields(request.config))
     if typed["out"] and Path(typed["out"]).expanduser().resolve() != folder.resolve():
@@ -72,7 +72,7 @@ def resumed(request: Request, folder: Path, allocation: Allocation | None) -> Re
     return replace(saved, variants=variants).settled(allocation)
 
 
-def replayed(request: Request, folder: Path) -> Request:
+def request_to_replay(request: Request, folder: Path) -> Request:
     """The folder's run again, with its decisions, as a new run in which any key may change."""
     if not (folder / records.RECORD).exists():
         raise BadInput(f"replay={folder} holds no {records.RECORD}. Give the folder of one run.")

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from bench.cli import train
 from bench.errors import Exit
-from bench.launch.cluster.membership import of_a_server
+from bench.launch.cluster.membership import server_membership
 
 USAGE = "server [HOST:PORT] [KEY=VALUE ...]"
 add_arguments = train.add_arguments
@@ -13,4 +13,4 @@ add_arguments = train.add_arguments
 
 def run(options: Namespace) -> Exit:
     address = options.overrides.pop(0) if options.overrides and "=" not in options.overrides[0] else None
-    return train.launch(options, of_a_server(address, os.environ))
+    return train.launch(options, server_membership(address, os.environ))

@@ -14,7 +14,7 @@ from bench.config.compose import Variant
 from bench.config.request import Kind
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
-from bench.launch.folder import held
+from bench.launch.folder import locked_folder
 from bench.launch.launcher import Launcher
 from bench.launch.run import execute
 from bench.launch.spec import RunSpec
@@ -54,13 +54,13 @@ class Runner:
             raise next(iter(build_errors.values()))
         folder = self.resume_folder or _new_folder(specs[0][1].config, name)
         runs, status = [], Exit.BAD_INPUT if build_errors else Exit.DONE
-        with held(folder, records.SWEEP_TABLE, again=bool(self.resume_folder)):
+        with locked_folder(folder, records.SWEEP_TABLE, resume=bool(self.resume_folder)):
             write_sweep(folder, kind, [variant for variant, _ in specs])
             try:
                 for number, (variant, spec) in enumerate(launches := _interleaved(specs)):
                     if spec.backend.runtime in build_errors:
                         continue
-                    if not self.launcher.is_whole():
+                    if not self.launcher.is_healthy():
                         raise RunFailure("A host is gone, so the other runs cannot start.")
                     title = f"Run {number + 1} of {len(launches)}"
                     print_stderr(f"{title}: {' '.join(variant.varied) or spec.headline}")

@@ -41,11 +41,11 @@ def launch(options: Namespace, membership: Membership | None) -> Exit:
         request.settled()  # since importing torch takes seconds, and a mistake should not wait for it
     with importing():
         from bench.cli.execute import execute_request
-        from bench.launch.cluster.joining import take_part
+        from bench.launch.cluster.joining import join_job
         from bench.launch.launcher import Launcher
 
     if membership:
-        return take_part(membership, request, partial(execute_request, request))
+        return join_job(membership, request, partial(execute_request, request))
     return execute_request(request, Launcher())
 
 

@@ -14,7 +14,7 @@ from bench.errors import BadInput, Exit
 from bench.launch.blame import ProcessFailure
 from bench.launch.launcher import Launcher
 from bench.launch.prepare import prepare
-from bench.launch.processes import Outbox
+from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.worker import process_group
 from bench.studies.outcome import Claim
@@ -63,7 +63,7 @@ class _Probe(nn.Module):
         return value * (self.always.sum() + (self.optional.sum() if use_optional else 0))
 
 
-def examine_contract(config: Config) -> Exit:
+def run_contract(config: Config) -> Exit:
     claims = contract_claims(config)
     print(*claims, sep="\n")
     return Exit.DONE if all(claim.holds for claim in claims) else Exit.DIFFERENT
@@ -80,7 +80,7 @@ def contract_claims(config: Config) -> list[Claim]:
     launcher.build(spec)
     with launcher.deploy(spec) as deployment:
 
-        def worker(rank: int, send: Outbox) -> None:
+        def worker(rank: int, send: WorkerPipe) -> None:
             with process_group(spec, deployment, rank):
                 for clause, value in _exercise(spec, rank):
                     send({(rank, clause): value})

@@ -34,7 +34,7 @@ _AMPLE_SHARED_MEMORY = 256e6
 _LONGEST_WAIT = 60
 
 
-def examine(config: Config, membership: Membership | None, build: bool) -> Exit:
+def run_doctor(config: Config, membership: Membership | None, build: bool) -> Exit:
     """A lack is a problem only if a run with `config` would meet it."""
     backend, on_gpu = backend_of(config), config.device == "cuda"
     needs_byteps = build or bool(backend.runtime)

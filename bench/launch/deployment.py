@@ -13,7 +13,7 @@ from bench.launch.cluster.addresses import LOOPBACK
 from bench.launch.cluster.member import Follower
 from bench.launch.cluster.messages import Start
 from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of, emulated_network
-from bench.launch.processes import Outbox, Process
+from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import run_processes
 from bench.system import allocator
@@ -21,7 +21,7 @@ from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.scratch import also_remove, scratch_folder
 
 # Takes its rank.
-Worker = Callable[[int, Outbox], None]
+Worker = Callable[[int, WorkerPipe], None]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def refuse_if_taken(folder: Path) -> None:
 
 
 @contextmanager
-def held(folder: Path, marker: str, again: bool) -> Iterator[None]:
+def locked_folder(folder: Path, marker: str, resume: bool) -> Iterator[None]:
     """Take `folder` by creating and locking `marker`. With `again` it may hold a run, but not a live one."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,10 +51,10 @@ def held(folder: Path, marker: str, again: bool) -> Iterator[None]:
             except OSError:  # a file system without locks
                 break
         else:
-            if again:
+            if resume:
                 raise BadInput(f"resume={folder} is still running. Wait for it, or stop it first.")
             raise _taken(folder)
-        if not again and _is_taken(folder):
+        if not resume and _is_taken(folder):
             raise _taken(folder)
         try:
             yield
@@ -65,7 +65,7 @@ def held(folder: Path, marker: str, again: bool) -> Iterator[None]:
 
 
 @contextmanager
-def room_kept(folder: Path) -> Iterator[None]:
+def reserved_space(folder: Path) -> Iterator[None]:
     """Space that is freed afterwards, so that the last record can be written even if the disk has filled."""
     try:
         (folder / _RESERVE).write_bytes(bytes(_RESERVED_BYTES))

@@ -6,7 +6,7 @@ from typing import Any
 from bench.config.layout import Allocation
 from bench.config.schema import Config
 from bench.launch.deployment import Deployment, deploy_locally
-from bench.launch.prepare import prepare, remembering_loader
+from bench.launch.prepare import caching_loader, prepare
 from bench.launch.spec import RunSpec
 
 
@@ -14,7 +14,7 @@ class Launcher:
     allocation: Allocation | None = None
 
     def __init__(self) -> None:
-        self._load = remembering_loader()
+        self._load = caching_loader()
 
     def prepare(self, config: Config) -> RunSpec:
         return prepare(config, self._load)
@@ -26,6 +26,6 @@ class Launcher:
     def deploy(self, spec: RunSpec) -> AbstractContextManager[Deployment]:
         return deploy_locally(spec)
 
-    def is_whole(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether it can still start a run."""
         return True

@@ -133,7 +133,7 @@ def _plugins(config: Config) -> list[Plugin]:
     return [plugin for kind in PLUGINS if (plugin := kind(config)).is_enabled()]
 
 
-def remembering_loader() -> Load:
+def caching_loader() -> Load:
     """For a sweep, whose runs mostly have the same data."""
     loaded: dict[str, Data] = {}
 

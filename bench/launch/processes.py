@@ -22,10 +22,10 @@ from typing import NoReturn
 from bench.errors import format_error
 from bench.launch.process_status import STAGES, ProcessStatus, is_stopped, unacknowledged_addresses
 from bench.system.fork import die_with_parent
-from bench.system.signals import STOP_SIGNALS, stop_signals_held
+from bench.system.signals import STOP_SIGNALS, stop_signals_deferred
 
 
-class Outbox:
+class WorkerPipe:
     """A worker's pipe to its launcher."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -48,7 +48,7 @@ class Process:
     name: str
     host: int
     # A worker is a function, and the run ends when all have returned. A service is a command.
-    body: Callable[[Outbox], None] | Sequence[str]
+    body: Callable[[WorkerPipe], None] | Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     enter_host: Callable[[], None] | None = None
 
@@ -65,7 +65,7 @@ class _Child:
         self.spec = spec
         self.raised: _Raised | None = None
         self.reader, writer = context.Pipe(duplex=False)
-        self.outbox = Outbox(writer)
+        self.outbox = WorkerPipe(writer)
         self.handle = context.Process(target=_main, args=(spec, log, self.outbox), name=spec.name)
         with writer:
             self.handle.start()
@@ -118,15 +118,15 @@ def started(
     children: list[_Child] = []
     try:
         for spec in processes:
-            with stop_signals_held():
+            with stop_signals_deferred():
                 children.append(_Child(spec, logs / f"{spec.name}.log"))
         yield LocalProcesses(children, receive)
     finally:
-        with stop_signals_held():
+        with stop_signals_deferred():
             _kill(children)
 
 
-def _main(spec: Process, log: Path, outbox: Outbox) -> NoReturn:
+def _main(spec: Process, log: Path, outbox: WorkerPipe) -> NoReturn:
     try:
         die_with_parent()
         os.setsid()  # Ctrl-C reaches only the launcher, and one signal ends this process with its children

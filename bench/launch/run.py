@@ -12,7 +12,7 @@ from bench.config.fields import to_fields
 from bench.errors import RunFailure, format_error
 from bench.launch.deployment import Deployment
 from bench.launch.emulated.probe import measure
-from bench.launch.folder import held, room_kept
+from bench.launch.folder import locked_folder, reserved_space
 from bench.launch.launcher import Launcher
 from bench.launch.recording import closing_record, opening_record, resumed_record
 from bench.launch.spec import RunSpec
@@ -20,9 +20,9 @@ from bench.launch.worker import run_worker
 from bench.records import Record, Status
 from bench.records.privacy import TEMPLATES, anonymous, templates
 from bench.records.timeline import Timeline
-from bench.report.summary import of_reading
+from bench.report.summary import format_reading
 from bench.system.progress import print_stderr, progress
-from bench.system.signals import stop_signals_held
+from bench.system.signals import stop_signals_deferred
 from bench.training import checkpoint
 from bench.training.reporting import Progress, RecordUpdate
 
@@ -37,7 +37,7 @@ def execute(
     """Run `spec` into `folder`. A failure or an interruption is the record's status, not an exception."""
     launcher = launcher or Launcher()
     built = launcher.build(spec)
-    with held(folder, records.STEPS, again=resume):
+    with locked_folder(folder, records.STEPS, resume=resume):
         before = records.read_record(folder) if (folder / records.RECORD).exists() else None
         if before and before.is_finished:
             return before
@@ -52,8 +52,10 @@ def execute(
             records.keep_steps(folder, spec.plan.first_step)
             updates: dict[str, Any] = {}
             try:
-                with room_kept(folder):  # first, so that a record that says `running` can always be closed
-                    with stop_signals_held():
+                with reserved_space(
+                    folder
+                ):  # first, so that a record that says `running` can always be closed
+                    with stop_signals_deferred():
                         records.write_record(folder, record)
                         records.append_steps(folder)
                     _train(spec, deployment, folder, title, updates)
@@ -61,7 +63,7 @@ def execute(
                 updates["status"] = Status.INTERRUPTED
             except (RunFailure, OSError) as failure:
                 updates |= {"status": Status.FAILED, "error": anonymous(format_error(failure))}
-            with stop_signals_held():
+            with stop_signals_deferred():
                 timeline = updates.pop("timeline", None)
                 record = closing_record(spec, record, updates, records.read_steps(folder))
                 records.write_record(folder, record)
@@ -90,7 +92,7 @@ def _train(spec: RunSpec, deployment: Deployment, folder: Path, title: str, upda
             elif isinstance(message, RecordUpdate):
                 updates.update(message.fields)
                 for reading in message.fields.get("readings", [])[-1:]:
-                    print_stderr(of_reading(reading))
+                    print_stderr(format_reading(reading))
 
         worker = partial(run_worker, spec, deployment, folder)
         deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)

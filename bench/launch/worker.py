@@ -15,7 +15,7 @@ from bench import records
 from bench.launch.callbacks import callbacks_for
 from bench.launch.deployment import Deployment
 from bench.launch.placement import take_device
-from bench.launch.processes import Outbox
+from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.report.trace import write_trace
@@ -28,7 +28,7 @@ from bench.workloads.data import mapped
 from bench.workloads.feed import feed
 
 
-def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, send: Outbox) -> None:
+def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, send: WorkerPipe) -> None:
     """Only rank 0 uses `folder`."""
     spec, config, workload = spec.for_process(rank), spec.config, spec.workload
     trained = spec.inject(spec)

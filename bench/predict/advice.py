@@ -5,12 +5,12 @@ from dataclasses import replace
 from fractions import Fraction
 
 from bench.predict.predictor import Prediction, Predictor
-from bench.predict.question import Question
+from bench.predict.question import PredictConfig
 from bench.predict.step_time import Cluster, Strategy
 
 
 def advise(
-    question: Question, predictor: Predictor, clusters: Sequence[Cluster], accumulate: int
+    question: PredictConfig, predictor: Predictor, clusters: Sequence[Cluster], accumulate: int
 ) -> list[str]:
     one_node = predictor.tuned(replace(clusters[0], nodes=1), Strategy("ddp", accumulate=accumulate))
 

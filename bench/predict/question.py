@@ -15,7 +15,7 @@ _NODES = [2**power for power in range(1, 11)]
 
 
 @dataclass(frozen=True)
-class Question:
+class PredictConfig:
     link: str | None = key(None, "each host's rate, such as 10gbit")
     latency: str = key("50us", "one way between two hosts: half of what ping says")
     gpus: int = key(1, "ranks on each node", least=1, most=128)
@@ -37,7 +37,7 @@ class Question:
     out: str | None = key(None, "also write the predictions to this CSV file")
 
 
-def clusters_for(question: Question) -> list[Cluster]:
+def clusters_for(question: PredictConfig) -> list[Cluster]:
     if not question.link:
         raise BadInput("predict needs the hosts' rate. Add link=10gbit, for example.")
     rate = rate_of(f"link={question.link}", question.link, "10000gbit") / 8
@@ -47,7 +47,7 @@ def clusters_for(question: Question) -> list[Cluster]:
     return [Cluster(nodes, question.gpus, rate, latency, within) for nodes in sizes]
 
 
-def profile_for(question: Question, folders: Sequence[Path]) -> tuple[Profile, int, list[str]]:
+def profile_for(question: PredictConfig, folders: Sequence[Path]) -> tuple[Profile, int, list[str]]:
     """With the micro-batches in a step, and any cautions."""
     if len(folders) + bool(question.model) != 1:
         raise BadInput(

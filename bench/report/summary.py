@@ -19,7 +19,7 @@ CONFLICT = (
 )
 
 
-def of_run(run: Run) -> str:
+def format_run(run: Run) -> str:
     record = run.record
     lines = {}
     if record.status != Status.OK:
@@ -62,7 +62,7 @@ def of_run(run: Run) -> str:
     return "\n".join(["", *(f"{label:<9} {text}" for label, text in labelled)])
 
 
-def of_reading(reading: Reading) -> str:
+def format_reading(reading: Reading) -> str:
     return (
         f"Epoch {reading.epochs:.4g}: {reading.updates} updates, loss {reading.loss:.4f}, accuracy "
         f"{reading.train_accuracy:.1%} in training and {reading.test_accuracy:.1%} in the test, "

@@ -17,7 +17,7 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def exclusively(entry: Path, report: Callable[[str], None]) -> Iterator[None]:
+def cache_lock(entry: Path, report: Callable[[str], None]) -> Iterator[None]:
     """Hold the right to create `entry`. The kernel releases it if the holder is killed."""
     lock = filelock.FileLock(f"{entry}.lock")
     try:

@@ -19,7 +19,7 @@ from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
 from bench.errors import BadInput
-from bench.system.cache import cache_dir, exclusively
+from bench.system.cache import cache_dir, cache_lock
 from bench.system.progress import print_stderr
 
 _TIMEOUT_SECONDS = 60
@@ -41,18 +41,18 @@ class Release:
         return f"https://pypi.org/project/{self.project}/{self.version}/#files"
 
     @property
-    def kept(self) -> Path:
+    def path(self) -> Path:
         return cache_dir() / self.project / self.file_name
 
     def matches(self, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == self.sha256
 
 
-def fetched(release: Release) -> Path:
-    with exclusively(release.kept, print_stderr):
-        if not (release.kept.exists() and release.matches(release.kept.read_bytes())):
-            release.kept.write_bytes(download(release))
-    return release.kept
+def fetch(release: Release) -> Path:
+    with cache_lock(release.path, print_stderr):
+        if not (release.path.exists() and release.matches(release.path.read_bytes())):
+            release.path.write_bytes(download(release))
+    return release.path
 
 
 def download(release: Release) -> bytes:
@@ -69,7 +69,7 @@ def download(release: Release) -> bytes:
         failures.append(f"{_without_credentials(page)} (its copy has the wrong sha256)")
     raise BadInput(
         f"Cannot fetch {release.file_name}. Tried: {'; '.join(failures) or 'nothing, as pip has no index'}. "
-        f"Download it from {release.page} and save it as {release.kept}."
+        f"Download it from {release.page} and save it as {release.path}."
     )
 
 

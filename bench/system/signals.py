@@ -10,7 +10,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def stop_signals_held() -> Iterator[None]:
+def stop_signals_deferred() -> Iterator[None]:
     """Put them off until the block is done."""
     pending: list[int] = []
     try:

@@ -11,7 +11,7 @@ from bench.errors import BadInput, not_one_of
 from bench.workloads.cifar import read_cifar
 from bench.workloads.custom_data import CustomData
 from bench.workloads.data import Data, refuse_too_many
-from bench.workloads.download import fetched
+from bench.workloads.download import fetch
 from bench.workloads.folder import read_folder
 from bench.workloads.idx import read_idx_set
 from bench.workloads.images import DataError, Images, Split
@@ -79,7 +79,7 @@ def _folder(config: DatasetConfig, data_dir: str | None) -> Images:
 def _read(name: str, data_dir: str | None) -> tuple[Split, Split]:
     if name == "mnist_sample":
         return read_idx_set("mnist", Path(__file__).parent / "mnist_sample")
-    root = Path(data_dir).expanduser() if data_dir else fetched(name)
+    root = Path(data_dir).expanduser() if data_dir else fetch(name)
     classes = _FACTS[name][0]
     try:
         if not root.is_dir():

@@ -8,16 +8,16 @@ from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
 from bench.errors import BadInput
-from bench.system.cache import cache_dir, exclusively
+from bench.system.cache import cache_dir, cache_lock
 from bench.system.progress import print_stderr
 
 _TIMEOUT_SECONDS = 60
 
 
-def fetched(name: str) -> Path:
+def fetch(name: str) -> Path:
     folder = cache_dir() / "data" / name
     if is_missing(name):
-        with exclusively(folder, print_stderr):
+        with cache_lock(folder, print_stderr):
             for file, (urls, md5) in _files(name).items():
                 if not (folder / file).exists():
                     _fetch(name, urls, md5, folder / file)

@@ -20,7 +20,7 @@ from bench.backends.byteps import source, toolchain
 from bench.backends.byteps.cuda import find_cuda
 from bench.backends.byteps.patching import PATCHES, apply_patch
 from bench.errors import BadInput
-from bench.system.cache import cache_dir, exclusively
+from bench.system.cache import cache_dir, cache_lock
 from bench.system.progress import print_stderr, progress
 from bench.system.releases import Release
 
@@ -50,7 +50,7 @@ def ensure_built(archive: str | None = None, build: Build = Build()) -> Path:
     if folder.exists():
         return folder
     tools = toolchain.Tools(toolchain.find_compiler(), find_cuda() if build.cuda else None)
-    with exclusively(folder, print_stderr):
+    with cache_lock(folder, print_stderr):
         if not folder.exists():
             print_stderr(
                 f"Building BytePS {build.release.version}. This happens once and takes a minute or two."

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from bench.errors import BadInput
-from bench.system.releases import Release, fetched
+from bench.system.releases import Release, fetch
 
 ARCHIVE_VARIABLE = "LOCKSTEP_BYTEPS_ARCHIVE"
 RELEASE = Release(
@@ -24,7 +24,7 @@ def read_archive(release: Release, path: Path) -> bytes:
 
 def downloaded(release: Release) -> bytes:
     try:
-        return fetched(release).read_bytes()
+        return fetch(release).read_bytes()
     except BadInput as error:
         if release != RELEASE:
             raise

@@ -18,7 +18,7 @@ from bench.launch.cluster import messages
 from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.lead import deployment_of
 from bench.launch.cluster.membership import LEAD, Membership
-from bench.launch.prepare import backend_of, prepare, remembering_loader
+from bench.launch.prepare import backend_of, caching_loader, prepare
 from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import Process, started
 from bench.launch.spec import RunSpec
@@ -83,7 +83,7 @@ class _Agent:
         self._channel = channel
         self._scratch = scratch
         self._overrides = {"data_dir": local_config.data_dir, "backend.archive": local_config.backend.archive}
-        self._load = remembering_loader()
+        self._load = caching_loader()
 
     def serve(self) -> messages.End:
         while not isinstance(request := self._receive(math.inf), messages.End):

@@ -18,7 +18,7 @@ from bench.system.scratch import scratch_folder
 from bench.system.signals import ignore_stop_signals
 
 
-def take_part(membership: Membership, request: Request, command: Callable[[Launcher], Exit]) -> Exit:
+def join_job(membership: Membership, request: Request, command: Callable[[Launcher], Exit]) -> Exit:
     """Only the lead runs `command`. Every member exits with its status."""
     timeout = request.config.timeout
     if membership.is_container:

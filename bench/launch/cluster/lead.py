@@ -95,7 +95,7 @@ class Lead(Launcher):
             starts = {member: start(member) for member in _followers([*by_rank, *by_host])}
             yield dataclasses.replace(deployment, store_descriptor=store.fileno(), remote_starts=starts)
 
-    def is_whole(self) -> bool:
+    def is_healthy(self) -> bool:
         return not any(follower.channel.lost for follower in self._rendezvous.followers)
 
     def end_job(self, status: Exit, error: str | None) -> None:

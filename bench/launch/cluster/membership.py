@@ -97,7 +97,7 @@ def _is_in_slurms_shell(variables: Mapping[str, str]) -> bool:
     return True
 
 
-def of_a_server(lead: str | None, variables: Mapping[str, str]) -> Membership:
+def server_membership(lead: str | None, variables: Mapping[str, str]) -> Membership:
     if lead := lead or variables.get(LEAD):
         host, port = host_and_port(lead)
         return Membership("server", "", None, 0, "", host, [port])

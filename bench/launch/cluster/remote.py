@@ -10,7 +10,7 @@ from bench.launch.cluster.member import Follower
 from bench.launch.cluster.messages import Inspect, Interrupted, Report, Start, Stop
 from bench.launch.process_status import ProcessStatus
 from bench.system.clock import Deadline
-from bench.system.signals import stop_signals_held
+from bench.system.signals import stop_signals_deferred
 
 _INTERRUPTED = "was interrupted"
 _POLL_SECONDS, _SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 0.01, 1, 5
@@ -33,7 +33,7 @@ class RemoteProcesses:
         try:
             yield
         finally:
-            with stop_signals_held():
+            with stop_signals_deferred():
                 # One that is silent by now has already been waited for.
                 for member in self._ask(Stop(), _SECONDS_TO_ANSWER if self._silent else _SECONDS_TO_STOP):
                     member.channel.lost = "did not stop its processes"

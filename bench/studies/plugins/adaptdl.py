@@ -15,7 +15,7 @@ from bench.backends.engine import Engine
 from bench.backends.tensors import trainable
 from bench.errors import BadInput
 from bench.launch.plugin import Plugin
-from bench.system.releases import Release, fetched
+from bench.system.releases import Release, fetch
 from bench.training.callback import GradientStatistics
 from bench.training.recipe import Recipe
 from bench.training.trainer import CallbackFactory
@@ -40,7 +40,7 @@ class AdaptDl(Plugin):
                 f"statistics=adaptdl cannot serve lr_scaling={config.lr_scaling}. Leave one of them out."
             )
         if not config.dry_run:
-            fetched(RELEASE)
+            fetch(RELEASE)
         return [lambda trainer: AdaptDlStatistics(config.batch_size)]
 
 
@@ -52,9 +52,9 @@ class AdaptDlStatistics(GradientStatistics):
         self._batch_size = batch_size
 
     def setup(self, engine: Engine) -> None:
-        sys.path.insert(0, str(RELEASE.kept))
+        sys.path.insert(0, str(RELEASE.path))
         sys.modules["adaptdl.torch"] = package = types.ModuleType("adaptdl.torch")
-        package.__path__ = [f"{RELEASE.kept}/adaptdl/torch"]
+        package.__path__ = [f"{RELEASE.path}/adaptdl/torch"]
         module = importlib.import_module("adaptdl.torch.gradient_noise_scale")
         # It keeps its state in an optimizer's, so it gets one that never steps.
         optimizer = optim.SGD(trainable(engine.full_model()), 0)
