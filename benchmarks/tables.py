@@ -87,9 +87,9 @@ def _quotation(match, studies):
         return opening + studies[name].claims + end
     table = studies[name].outcome.tables[title]
     rows = table.rows
-    if query:  # on the raw values, in which a number may stand in quotes
+    if query:  # on the raw values
         frame = pd.DataFrame(rows, dtype=object).fillna(MISSING)
-        rows = [rows[index] for index in frame.query(re.sub(r'"([\d.]+)"', r"\1", query)).index]
+        rows = [rows[index] for index in frame.query(query).index]
     assert rows, f"{opening} selects no row"
     return opening + to_markdown(Table(rows, table.formats, columns.split(", ") if columns else ())) + end
 

@@ -17,7 +17,9 @@ from bench.config.compose import compose
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.records import read_steps
+from bench.report.formats import print_table
 from bench.report.statistics import ratio
+from bench.report.table import Table
 from bench.training.callback import Callback
 from benchmarks import bare_ddp
 from benchmarks.harness import interleaved
@@ -80,8 +82,8 @@ def table(launches):
         ),
         "with the checks of every step, over without": ratio(wall["auto"], wall["none"]),
     }
-    rows = [{"ResNet-18's step": what, "ratio": f"{figure:.3f}"} for what, figure in figures.items()]
-    return pd.DataFrame(rows), figures["with the checks of every step, over without"].median
+    rows = [{"ResNet-18's step": what, "ratio": figure} for what, figure in figures.items()]
+    return Table(rows, {"ratio": ".3f"}), figures["with the checks of every step, over without"].median
 
 
 def main(overrides):
@@ -98,7 +100,7 @@ def main(overrides):
         ).to_csv(out / COSTS, index=False)
 
     interleaved({"bare": partial(bare, specs["none"]), **variants}, ROUNDS, save)
-    print(table(pd.read_csv(out / COSTS))[0].to_string(index=False))
+    print_table(table(pd.read_csv(out / COSTS))[0])
 
 
 if __name__ == "__main__":

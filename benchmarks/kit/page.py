@@ -58,7 +58,7 @@ def write_page(folder):
         launches, most = pd.read_csv(folder / costs.COSTS), costs.MOST_FOR_CHECKS
         table, checks = costs.table(launches)
         rounds = launches["round"].nunique()
-        parts.append(to_markdown(Table(table.to_dict("records"), {"ratio": ".3f"})))
+        parts.append(to_markdown(table))
         parts.append(f"The median and the range of {plural(rounds, 'round')} of launches in turns.\n")
         if (launches["device"] == "cuda").all():
             claim = Claim(f"the checks of every step cost at most {most - 1:.0%}", checks <= most)
