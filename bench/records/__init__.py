@@ -34,12 +34,12 @@ from bench.records.schema import (
     Straggler,
     Verdict,
 )
-from bench.records.steps import BadSteps, append_steps, keep_steps, read_step_columns, read_steps, steps_text
+from bench.records.steps import BadSteps, append_steps, keep_steps, read_steps, steps_text
 
 __all__ = [
     "CHECKPOINT", "DAMAGE", "LOGS", "MODEL", "PHASES", "PLOT", "RECORD", "SAMPLES", "STEPS", "SWEEP",
     "SWEEP_TABLE", "TIMELINE", "TRACE", "BadSteps", "Basis", "Cause", "Decision", "Finding", "MeasuredLink",
     "Reading", "Record", "Resumption", "Shift", "Status", "StepRow", "Straggler", "Verdict", "append_steps",
-    "as_json", "keep_steps", "read_json", "read_record", "read_step_columns", "read_steps", "read_text",
+    "as_json", "keep_steps", "read_json", "read_record", "read_steps", "read_text",
     "steps_text", "write_atomically", "write_json", "write_record",
 ]  # fmt: skip

@@ -2,29 +2,31 @@
 
 import csv
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from bench.errors import BadInput
 from bench.records.files import CHECKPOINT, STEPS, read_text
 from bench.records.schema import StepRow
 
-Columns = dict[str, NDArray[Any]]
-
 # The line with a cell that says `step`. The group that matches is its separator.
 _HEADER = re.compile(r'^[ "]*(?:step[ "]*([,;\t])|.*([,;\t])[ "]*step[ "]*(?:\2|$))', re.I | re.M)
-_TYPES = {name: int if hint is int else float for name, hint in get_type_hints(StepRow).items()}
+_EMPTY_ROW = re.compile(r'(?:[ ,;\t]|"")*')
+_WHOLE = re.compile(r"([0-9]{1,18})(?:[.,]00?)? *")  # three zeros may be a thousand
+_NUMBER = r"[-+]?(?:(?:\d+{0}?\d*|{0}\d+)(?:[eE][-+]?\d+)?|inf) *"  # with the decimal mark to fill in
+_TYPES: dict[Any, type] = get_type_hints(StepRow)
 _REQUIRED = ("step", "epoch", "loss", "lr", "seconds", "samples", "timed", "checked")
 # pandas saves a diverged run's nan as an empty cell.
-_MAY_BE_EMPTY = ("loss", "lr", "noise_scale")
+_NEVER_EMPTY = _TYPES.keys() - {"loss", "lr", "noise_scale"}
+# From 3.1 on, pandas is exact by itself, and warns of this argument.
+_TO_THE_LAST_BIT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}
 
 
 class BadSteps(BadInput, ValueError):
@@ -49,115 +51,105 @@ def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:
 
 def keep_steps(folder: Path, count: int) -> None:
     """Cut off the rows after the first `count`, which a resumed run will write again."""
-    columns = read_step_columns(folder, count) if count else {}
-    if count and len(columns["step"]) < count:
-        fix = f"Restore it, or delete {CHECKPOINT} to start from step 0"
-        raise BadSteps(folder, f"it lacks some of the {count} steps before the checkpoint", fix)
+    text = ""
+    if count:
+        if len(steps := read_steps(folder, count, added_columns=str)) < count:
+            fix = f"Restore it, or delete {CHECKPOINT} to start from step 0"
+            raise BadSteps(folder, f"it lacks some of the {count} steps before the checkpoint", fix)
+        text = steps.to_csv(index=False)
     # In place, since the file is the folder's lock. Unless it was edited, these are the bytes that it has.
     with (folder / STEPS).open("r+", newline="", encoding="utf-8") as file:
-        file.write(_as_csv(columns) if count else "")
+        file.write(text)
         file.truncate()
 
 
 def steps_text(folder: Path) -> io.StringIO:
-    """As `append_steps` wrote it, however it has been saved since."""
-    return io.StringIO(_as_csv(read_step_columns(folder)))
+    """In the plain form, however it has been saved since."""
+    return io.StringIO(read_steps(folder).to_csv(index=False))
 
 
-def read_steps(folder: Path) -> pd.DataFrame:
-    steps = pd.DataFrame(read_step_columns(folder))
-    for name in steps.columns.difference(list(_TYPES)):
-        with suppress(ValueError):  # a column that the user has added may hold text
-            steps[name] = pd.to_numeric(steps[name])
+def read_steps(folder: Path, limit: int | None = None, added_columns: type | None = None) -> pd.DataFrame:
+    """The first `limit` rows. Columns that the user has added get that type, or the one that pandas sees."""
+    try:
+        separator, names, lines = _split(read_text(folder / STEPS) or ",".join(_TYPES), limit)
+        if not lines:
+            return pd.DataFrame(columns=list(filter(None, names)))
+        first_row = zip(names, _cells(next(iter(lines.values())), separator), strict=False)
+        decimal = "," if any("," in cell for name, cell in first_row if name in _TYPES) else "."
+        steps: pd.DataFrame = pd.read_csv(
+            io.StringIO("\n".join(lines.values()).replace("\0", "?")),  # pandas would end a cell at a NUL
+            sep=separator,
+            decimal=decimal,
+            names=[name or index for index, name in enumerate(names)],
+            usecols=list(filter(None, names)),
+            converters={name: _whole_number for name in names if _TYPES.get(name) is int},
+            dtype={name: added_columns for name in names if added_columns and name and name not in _TYPES},
+            na_values={name: ["nan"] if name in _NEVER_EMPTY else ["nan", "NaN", ""] for name in names},
+            keep_default_na=False,
+            skipinitialspace=True,
+            low_memory=False,
+            **_TO_THE_LAST_BIT,
+        )
+        _check(steps, list(lines), decimal)
+    except (ValueError, csv.Error) as error:
+        raise BadSteps(folder, str(error).strip()) from error
     return steps
 
 
-def read_step_columns(folder: Path, limit: int | None = None) -> Columns:
-    """The first `limit` rows. A column that the user has added stays text."""
-    try:
-        cells, lines = _cells(read_text(folder / STEPS) or ",".join(_TYPES), limit)
-        columns = cells | _numbers(cells, lines)
-    except ValueError as error:
-        raise BadSteps(folder, str(error).strip()) from error
-    if len(misplaced := np.flatnonzero(columns["step"] != np.arange(len(lines)))):
-        row, step = misplaced[0], columns["step"][misplaced[0]]
-        raise BadSteps(folder, f"line {lines[row]} has step {step}, not {row}: rows were moved or removed")
-    return columns
-
-
-def _cells(text: str, limit: int | None) -> tuple[Columns, NDArray[Any]]:
-    """Each column as text, and each row's line number."""
+def _split(text: str, limit: int | None) -> tuple[str, list[str], dict[int, str]]:
+    """The separator, the columns' names, and the rows by their line numbers."""
     if not (header := _HEADER.search(text)):
         raise ValueError("no line names its columns between commas, semicolons or tabs")
-    separator, table = header[1] or header[2], text[header.start() :]
-    cells = pd.read_csv(
-        io.StringIO(table.replace("\0", "?")),  # pandas would end a cell at a NUL
-        sep=separator,
-        names=range(1 + max(line.count(separator) for line in table.split("\n"))),
-        dtype=object,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    ).to_numpy()
-    names = _column_names(cells[0])
-    is_filled = cells != ""
-    rows = np.flatnonzero(is_filled.any(axis=1))[1:][:limit]
-    last = max(index for name, index in names.items() if name in _TYPES and name not in _MAY_BE_EMPTY)
-    if not table.endswith("\n") and not cells[-1, last].rstrip()[-1:].isdigit():
-        rows = rows[rows < len(cells) - 1]  # a writer that was killed has left part of a line
-    first_line, width = 1 + text.count("\n", 0, header.start()), 1 + max(names.values())
-    if len(too_long := rows[is_filled[rows, width:].any(axis=1)]):
-        count = 1 + np.flatnonzero(is_filled[too_long[0]])[-1]
-        raise ValueError(f"line {first_line + too_long[0]} has {count} cells, and the header {width}")
-    return {name: cells[rows, index] for name, index in names.items()}, first_line + rows
+    separator, titles = header[1] or header[2], text.count("\n", 0, header.start())
+    first, *rows = text[header.start() :].split("\n")
+    names = _column_names(_cells(first, separator))
+    last = max(index for index, name in enumerate(names) if name in _NEVER_EMPTY)
+    if rows and not re.search(r"\d *$", "".join(_cells(rows[-1], separator)[last : last + 1])):
+        rows.pop()  # nothing follows the last line's end, or a writer that was killed has left part of a line
+    filled = (pair for pair in enumerate(rows, titles + 2) if not _EMPTY_ROW.fullmatch(pair[1]))
+    lines = dict(itertools.islice(filled, limit))
+    for number, line in lines.items():
+        if line.count(separator) >= len(names) and any((cells := _cells(line, separator))[len(names) :]):
+            raise ValueError(f"line {number} has {len(cells)} cells, and the header {len(names)}")
+    return separator, names, lines
 
 
-def _column_names(header: Iterable[str]) -> dict[str, int]:
-    """Each with its position. `Noise Scale` is `noise_scale`."""
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _column_names(header: list[str]) -> list[str]:
+    """`Noise Scale` is `noise_scale`."""
     names = []
     for cell in header:
         plain = cell.strip().lower().replace(" ", "_")
         names.append(plain if plain in _TYPES else cell.strip())
+    while not names[-1]:
+        names.pop()
     for name in filter(None, (*_REQUIRED, *names)):
         if names.count(name) != 1:
             raise ValueError(f"its header must name the column {name} once")
-    return {name: index for index, name in enumerate(names) if name}
+    return names
 
 
-def _numbers(cells: Columns, lines: NDArray[Any]) -> Columns:
-    numbers, marks = {}, set[str]()
-    for name in filter(_TYPES.__contains__, cells):
-        text = "|".join(cells[name])
-        try:
-            numbers[name] = _parse(name, text).reshape(len(lines)) if len(lines) else np.empty(0)
-        except (ValueError, OverflowError):
-            line, cell = next(pair for pair in zip(lines, cells[name], strict=True) if _is_bad(name, pair[1]))
-            raise ValueError(f"line {line} has {name}={cell[:40]!r}, not a plain number") from None
-        marks |= {mark for mark in ".," if mark in text}
-        if len(marks) > 1:
-            raise ValueError(f"up to the column {name} its numbers mix . and , so one may mark thousands")
-    return numbers
+@lru_cache
+def _whole_number(cell: str) -> int | str:
+    match = _WHOLE.fullmatch(cell)
+    return int(match[1]) if match else cell
 
 
-def _parse(name: str, text: str) -> NDArray[Any]:
-    """Cells between bars. Python reads them to the last bit, which pandas does not in every version."""
-    text = text.replace(",", ".")
-    if _TYPES[name] is int:
-        text = re.sub(r"\.00?(?!\d)", "", text)  # three zeros may be a thousand
-    cells = text.split("|")
-    return np.array([cell or "nan" for cell in cells] if name in _MAY_BE_EMPTY else cells, _TYPES[name])
-
-
-def _is_bad(name: str, cell: str) -> bool:
-    with suppress(ValueError, OverflowError):
-        return len(_parse(name, cell)) != 1
-    return True
-
-
-def _as_csv(columns: Columns) -> str:
-    values = {name: column.tolist() for name, column in columns.items()}
-    if "noise_scale" in values:
-        values["noise_scale"] = [None if np.isnan(value) else value for value in values["noise_scale"]]
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([list(values), *zip(*values.values(), strict=True)])
-    return text.getvalue()
+def _check(steps: pd.DataFrame, line_numbers: list[int], decimal: str) -> None:
+    """pandas leaves a column as text if one of its cells is no number."""
+    for name, dtype in steps.dtypes.items():
+        if name not in _TYPES or dtype.kind in "if":
+            continue
+        pattern = _WHOLE if _TYPES[name] is int else _NUMBER.format(re.escape(decimal))
+        cells = steps[name].dropna().astype(str)
+        row = cells.index[int(cells.str.fullmatch(pattern).argmin())]
+        cause = f"line {line_numbers[row]} has {name}={cells[row][:40]!r}, not a plain number"
+        if re.search(r"\d\.\d" if decimal == "," else r"\d,\d", cells[row]):
+            cause += ": the file mixes . and , so one may mark thousands"
+        raise ValueError(cause)
+    for row, (line, step) in enumerate(zip(line_numbers, steps["step"].tolist(), strict=False)):
+        if step != row:
+            raise ValueError(f"line {line} has step {step}, not {row}: rows were moved or removed")
