@@ -14,6 +14,7 @@ Fields = dict[str, Any]
 INCIDENTAL = frozenset(name for name, rules, _ in keys(Config()) if rules.incidental)
 TEXT = frozenset(name for name, rules, _ in keys(Config()) if rules.text)
 TYPES = dict(key_types(Config))
+_SECTIONS = {group: type(getattr(Config(), group)) for group in GROUPS}
 _WITH_UNITS = ("link", "link_delay", "link_changes")
 
 
@@ -23,37 +24,31 @@ def to_fields(config: Config) -> Fields:
 
 def from_fields(fields: Fields) -> Config:
     """Keys that an earlier version did not have take their defaults."""
-    return changed(Config(), flat(fields))
+    sections = {group: _SECTIONS[group](**section) for group, section in _sections(fields).items()}
+    return Config(**fields | sections)
+
+
+def _sections(fields: Fields) -> dict[str, Fields]:
+    """A record keeps only the name of its experiment."""
+    found = {group: fields[group] for group in GROUPS if group in fields}
+    return {group: value if isinstance(value, dict) else {"name": value} for group, value in found.items()}
 
 
 def flat(fields: Fields) -> Fields:
     """By dotted key, with each group's option under `group.name`."""
-    found: Fields = {}
-    for name, value in fields.items():
-        if name in GROUPS:
-            section = value if isinstance(value, dict) else {"name": value}
-            found |= {f"{name}.{key}": item for key, item in section.items()}
-        else:
-            found[name] = value
-    return found
-
-
-def nested(values: Mapping[str, Any]) -> Fields:
-    """The inverse of `flat`."""
-    found: Fields = {}
-    for name, value in values.items():
-        group, _, key = name.rpartition(".")
-        section = found.setdefault(group, {}) if group else found
-        section[key] = value
-    return found
+    sections = _sections(fields).items()
+    found = {f"{group}.{key}": value for group, section in sections for key, value in section.items()}
+    return found | {name: value for name, value in fields.items() if name not in _SECTIONS}
 
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
     """`values` are by dotted key."""
     updates: Fields = {}
-    for name, value in nested(values).items():
-        is_section = name in GROUPS and isinstance(value, dict)
-        updates[name] = dataclasses.replace(getattr(config, name), **value) if is_section else value
+    for name, value in values.items():
+        group, _, key = name.rpartition(".")
+        if group:
+            value = dataclasses.replace(updates.get(group, getattr(config, group)), **{key: value})
+        updates[group or key] = value
     return dataclasses.replace(config, **updates)
 
 
@@ -71,10 +66,9 @@ def refuse_odd_values(fields: Fields) -> None:
     """Of a record, which may have been edited. Only types, since its version may have had other ranges."""
     if missing := [name for name in ("backend", "model", "dataset", "steps", "seed") if name not in fields]:
         raise ValueError(f"its config has no {missing[0]}")
-    values = flat(fields)
-    if unknown := values.keys() - TYPES.keys():
+    if unknown := flat(fields).keys() - TYPES.keys():
         raise BadInput(f"It has the key {min(unknown)}, perhaps from a newer Lockstep. Upgrade to read it.")
-    msgspec.convert(nested(values), Config)
+    msgspec.convert(fields | _sections(fields), Config)
 
 
 def unusual(work: Fields) -> Fields:
