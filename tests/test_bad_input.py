@@ -163,22 +163,26 @@ def test_a_label_stays_as_typed(text):
         lambda text: f"# A title\n---\n{text}".encode(),
         lambda text: text.partition("\n")[2].encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("cp1252"),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     ],
 )
 def test_a_users_experiment_file_sets_keys_however_it_was_saved(tmp_path, encode):
     (tmp_path / "experiment").mkdir()
     text = "# @package _global_\ndefaults:\n  - override /backend: allreduce\nnodes: 3\nlr: 1e-2\n"
+    text += "label: Zoë\n"
     (tmp_path / "experiment/mine.yaml").write_bytes(encode(text))
     config = compose(["experiment=mine"], tmp_path)
     assert (config.backend.name, config.nodes, config.lr) == ("allreduce", 3, 0.01)
+    assert config.label == "Zoë"
 
 
 @pytest.mark.parametrize(
     ("text", "said"),
     [
         ("nodez: 3", "nodez"),
-        ("nodes: [", "line"),
+        ("nodes: [", 'in "experiment/mine.yaml", line'),
+        ("- nodes", "Cannot compose"),
         ("check: off", "check=False"),
         ("nodes: '3'", "nodes='3'"),
         ("backend: ddp", "override /backend"),

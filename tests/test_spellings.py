@@ -1,5 +1,9 @@
 """Values as people type them."""
 
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
 import pytest
 from support import run_command
 
@@ -10,6 +14,7 @@ from bench.config.fields import to_fields, work_of
 from bench.config.links import link_changes, links_of
 from bench.config.plain import parsed
 from bench.config.request import Request
+from bench.config.schema import key
 from bench.errors import BadInput
 from bench.records import Record, write_record
 
@@ -87,3 +92,27 @@ def test_a_guess_is_what_was_meant_or_there_is_none(typed, guess):
     with pytest.raises(BadInput) as refusal:
         compose([typed])
     assert str(refusal.value).partition("Did you mean ")[2].partition("?")[0] == guess
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int = key(30, "a count", least=1)
+    shuffle: bool = key(True, "a flag")
+    expect: Any = key(None, "a list")
+    label: str | None = key(None, "text", text=True)
+
+
+def test_a_commands_own_keys_are_read_as_the_main_configs_are():
+    typed = ["steps=1e2", "shuffle=false", "expect=[not_reduced,unexplained]", "label=a, ${b}"]
+    settings, paths = parsed(Settings, [*typed, "runs/seed=1"], "mine")
+    assert vars(compose(typed)).items() >= vars(settings).items()
+    assert paths == [Path("runs/seed=1")]
+
+
+@pytest.mark.parametrize("typed", ["steps=many", "steps=1.5", "steps=0", "shuffle=maybe", "shufle=true"])
+def test_a_commands_own_keys_are_refused_as_the_main_configs_are(typed):
+    with pytest.raises(BadInput) as main:
+        compose([typed])
+    with pytest.raises(BadInput) as other:
+        parsed(Settings, [typed], "mine")
+    assert str(other.value) == str(main.value).replace("python -m bench", "python -m bench mine")

@@ -172,7 +172,7 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
         _refuse_variables_in_args(composed)
         config = cast(Config, OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        raise _explained(error, given) from error
+        raise _explained(error, given, config_dir) from error
     config = changed(config, {name: unquoted(value) for name, value in given.items() if name in TEXT})
     # An option from a user's file is called as the file is, unless it says otherwise.
     names |= {
@@ -201,12 +201,14 @@ def _refuse_variables_in_args(composed: DictConfig) -> None:
                 )
 
 
-def _explained(error: BaseException, given: dict[str, str]) -> BadInput:
+def _explained(error: BaseException, given: dict[str, str], copy: Path | None) -> BadInput:
     cause = error.__cause__ or error
     name = getattr(cause, "full_key", None)
     if name in given and name in _KEYS:
         return wrong_type(Config, name, given[name], cause)
     detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
+    if copy:  # of the user's folder, and gone by the time that they read this
+        detail = detail.replace(f"{copy}/", "")
     fix = "python -m bench --help lists the keys"
     if group := re.search(r"is not a subclass of (\w+)Config", detail):
         fix = f"To choose an option in a file, write: defaults: [override /{group[1].lower()}: NAME]"
