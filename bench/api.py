@@ -20,7 +20,7 @@ from bench.config.schema import GROUPS, PLUGGABLE
 from bench.errors import BadInput, Exit, RunFailure
 from bench.records import DAMAGE, PHASES
 from bench.records.aliases import ALIASES, current_key
-from bench.report.collect import collected, unreadable_steps
+from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
 
 _GIVEN = "given_in_python"
@@ -72,13 +72,13 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
 def load(folder: str | os.PathLike[str]) -> Results:
     """Every record under a folder."""
     root = Path(folder).expanduser()
-    with collected([root]) as found:
+    with collect_runs([root]) as found:
         steps = {}
         for launch in found.runs:
             try:
                 steps[found.names[launch.folder]] = launch.steps
             except DAMAGE as error:
-                found.unreadable[found.names[launch.folder]] = unreadable_steps(error)
+                found.unreadable[found.names[launch.folder]] = describe_steps_error(error)
         index = pd.Index([found.names[launch.folder] for launch in found.runs], name="run")
         runs = pd.DataFrame([_row(launch) for launch in found.runs], index)
     all_steps = (
@@ -102,9 +102,9 @@ def _row(launch: Run) -> dict[str, Any]:
         "origin": launch.origin,
         **{name: getattr(record, name) for name in _FIGURES},
         **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
-        "command": command_for(launch.work),
-        **{f"config.{key}": value for key, value in launch.work.items()},
-        **{f"config.{old}": launch.work[new] for old, new in ALIASES.items() if new in launch.work},
+        "command": command_for(launch.fields),
+        **{f"config.{key}": value for key, value in launch.fields.items()},
+        **{f"config.{old}": launch.fields[new] for old, new in ALIASES.items() if new in launch.fields},
     }
 
 

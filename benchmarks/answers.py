@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import bench
 from bench import records
-from bench.report.collect import collected
+from bench.report.collect import collect_runs
 from bench.report.compare import is_regression
 from bench.report.pair import Pair
 from bench.report.runs import Repeats, Run
@@ -91,7 +91,7 @@ def predicting(rounds):
 
 def reporting(rounds):
     """python -m bench report, on copies of the published runs, each with its own seed and so its own rows"""
-    with tempfile.TemporaryDirectory() as scratch, collected([ROOT / "results"]) as published:
+    with tempfile.TemporaryDirectory() as scratch, collect_runs([ROOT / "results"]) as published:
         variants = {}
         for count in (2500, 10_000):
             _copy(published.runs, count, Path(scratch, str(count)))

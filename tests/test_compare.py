@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 from support import run_command
 
-from bench.report.collect import collected
+from bench.report.collect import collect_runs
 from bench.report.pair import Pair
 from bench.report.runs import Repeats
 
 
 def speed_ratio(folder):
-    with collected([folder / "a"]) as a, collected([folder / "b"]) as b:
+    with collect_runs([folder / "a"]) as a, collect_runs([folder / "b"]) as b:
         return Pair(Repeats(a.runs), Repeats(b.runs)).speed()
 
 

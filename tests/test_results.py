@@ -15,7 +15,7 @@ from support import ROOT
 import bench
 from bench.config.compose import single
 from bench.config.request import Request
-from bench.report.collect import collected
+from bench.report.collect import collect_runs
 from bench.studies.faults import Deviation
 from bench.studies.registry import STUDIES
 from bench.system import environment
@@ -61,7 +61,7 @@ def test_the_results_are_small_and_name_no_path():
 def test_every_study_is_published_from_finished_runs_of_committed_code():
     folder = ROOT / "results" / tables.QUOTED_MACHINE
     assert {path.name for path in folder.iterdir()} == set(STUDIES) == set(results.SIZE_OF)
-    with collected([folder]) as found:
+    with collect_runs([folder]) as found:
         assert not found.unreadable
         assert all(run.record.is_finished for run in found.runs)
         assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
@@ -91,7 +91,7 @@ def test_make_results_carries_on_where_it_stopped(tmp_path):
     shutil.rmtree(lost)
     (kept / "run.json").write_text((kept / "run.json").read_text().replace('"started": "2', '"started": "1'))
     results.main(["--machine", "mine", "--only", "exact", *overrides], tmp_path)
-    with collected([tmp_path / "results/mine"]) as found:
+    with collect_runs([tmp_path / "results/mine"]) as found:
         assert [(run.record.status, run.record.started[0]) for run in found.runs] == [
             ("ok", "1"),
             ("ok", "2"),

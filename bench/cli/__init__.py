@@ -68,7 +68,7 @@ def _run(arguments: Sequence[str]) -> Exit:
     except SystemExit:  # argparse has printed the command's help
         return Exit.DONE
     if getattr(options, "help", False):
-        print(_usage(), *_without_usage(help_text(options.config_dir)), sep="\n\n")
+        print(_usage(), help_text(options.config_dir), sep="\n\n")
     elif getattr(options, "version", False):
         print(f"Lockstep {__version__}")
     else:
@@ -89,7 +89,3 @@ def _pop_command(arguments: Sequence[str]) -> tuple[str, list[str]]:
 def _usage() -> str:
     lines = (f"python -m bench {module.USAGE:<36}{module.__doc__}" for module in COMMANDS.values())
     return "usage: " + "\n       ".join(lines)
-
-
-def _without_usage(text: str) -> list[str]:
-    return [paragraph for paragraph in text.split("\n\n") if not paragraph.startswith("usage:")]

@@ -10,7 +10,7 @@ from bench.errors import BadInput, Exit
 from bench.predict.advice import advise
 from bench.predict.calibration import PACKAGED, Calibration
 from bench.predict.predictor import WITH_SERVERS, Prediction, Predictor
-from bench.predict.question import PredictConfig, clusters_for, profile_for
+from bench.predict.settings import PredictConfig, clusters_for, profile_for
 from bench.predict.step_time import LOSSY
 from bench.report.formats import print_table, to_csv
 from bench.report.table import Table
@@ -32,14 +32,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Exit:
-    question, folders = parsed(PredictConfig, options.arguments, "predict")
-    clusters = clusters_for(question)
-    profile, accumulate, cautions = profile_for(question, folders)
-    calibration = Calibration.read(Path(question.calibration or PACKAGED).expanduser())
-    predictor = Predictor(profile, calibration, question.server_cost)
+    settings, folders = parsed(PredictConfig, options.arguments, "predict")
+    clusters = clusters_for(settings)
+    profile, accumulate, cautions = profile_for(settings, folders)
+    calibration = Calibration.read(Path(settings.calibration or PACKAGED).expanduser())
+    predictor = Predictor(profile, calibration, settings.server_cost)
     predictions = {cluster.nodes: predictor.every_backend(cluster, accumulate) for cluster in clusters}
-    if question.out:
-        _save(predictions, Path(question.out).expanduser())
+    if settings.out:
+        _save(predictions, Path(settings.out).expanduser())
     size, seconds = sum(size for _, size in profile.tensors), profile.compute_seconds(accumulate)
     print(
         f"Predicted for {size / 1e6:,.4g} MB of gradient, {accumulate} x {profile.timeline.samples} samples "
@@ -48,9 +48,9 @@ def run(options: Namespace) -> Exit:
     _print("Step, ms", predictions, "step_ms", ",.0f" if profile.compute_seconds() > 0.1 else ",.1f")
     _print("Efficiency", predictions, "efficiency", ".0%")
     print(
-        *advise(question, predictor, clusters, accumulate),
+        *advise(settings, predictor, clusters, accumulate),
         f"\nEach backend is at its best bucket size. {WITH_SERVERS} has as many server hosts as nodes, each "
-        f"costing {question.server_cost:g} of a node.",
+        f"costing {settings.server_cost:g} of a node.",
         f"{' and '.join(LOSSY)} are lossy, and are never advised.",
         f"~ is extrapolated, with an unknown error. {calibration}",
         *cautions,

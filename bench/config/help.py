@@ -11,14 +11,6 @@ _OPENING = """\
 Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
 that one plain process would train, and how fast that went.
 
-usage: python -m bench [-m] [KEY=VALUE ...]
-       python -m bench report DIR... [--out DIR]           tables, plots and a page from records
-       python -m bench compare A B [--threshold 5%]        the same model? is one faster?
-       python -m bench predict [RUN] KEY=VALUE ...         step times on a larger cluster; see its --help
-       python -m bench contract [KEY=VALUE ...]            test a backend against the contract
-       python -m bench doctor [--build] [KEY=VALUE ...]    check this machine; --build also builds BytePS
-       python -m bench server [HOST:PORT] [KEY=VALUE ...]  be a BytePS server of a job on a cluster
-
   python -m bench                                         two DDP ranks on real MNIST digits
   python -m bench backend=byteps nodes=2                  the same under BytePS, built on first use
   python -m bench -m backend=allreduce,ddp nodes=1,2,4    a sweep, ending in one table
@@ -26,7 +18,7 @@ usage: python -m bench [-m] [KEY=VALUE ...]
   python -m bench model=custom model.factory=my_models:build
   python -m bench fault=sum_not_mean                      see a mistake caught
   python -m bench experiment=faults                       a packaged study
-  python -m bench resume=runs/NAME                        carry on a run or a sweep that was stopped
+  python -m bench resume=runs/NAME                        resume a run or a sweep that was stopped
   torchrun --nnodes 2 ... -m bench backend=byteps         or srun: the layout is the launcher's
 
   -m, --multirun      run every combination of comma-separated values

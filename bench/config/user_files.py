@@ -28,7 +28,7 @@ def plain_copy(config_dir: Path | None) -> Iterator[Path | None]:
         yield None
         return
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        for pattern in (f"{group}/*.{ending}" for group in GROUPS for ending in ("yml", "yaml")):
+        for pattern in (f"{group}/*.{suffix}" for group in GROUPS for suffix in ("yml", "yaml")):
             for path in config_dir.glob(pattern):
                 copy = Path(scratch, path.relative_to(config_dir)).with_suffix(".yaml")
                 copy.parent.mkdir(exist_ok=True)

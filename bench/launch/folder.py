@@ -35,7 +35,7 @@ def refuse_if_taken(folder: Path) -> None:
 
 @contextmanager
 def locked_folder(folder: Path, marker: str, resume: bool) -> Iterator[None]:
-    """Take `folder` by creating and locking `marker`. With `again` it may hold a run, but not a live one."""
+    """Take `folder` by creating and locking `marker`. With `resume` it may hold a run, but not a live one."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / marker).open("a")

@@ -5,27 +5,27 @@ from dataclasses import replace
 from fractions import Fraction
 
 from bench.predict.predictor import Prediction, Predictor
-from bench.predict.question import PredictConfig
+from bench.predict.settings import PredictConfig
 from bench.predict.step_time import Cluster, Strategy
 
 
 def advise(
-    question: PredictConfig, predictor: Predictor, clusters: Sequence[Cluster], accumulate: int
+    settings: PredictConfig, predictor: Predictor, clusters: Sequence[Cluster], accumulate: int
 ) -> list[str]:
     one_node = predictor.tuned(replace(clusters[0], nodes=1), Strategy("ddp", accumulate=accumulate))
 
     def last_to_pay(predictions: Sequence[Prediction]) -> Prediction | None:
-        least = question.pays * one_node.efficiency
+        least = settings.pays * one_node.efficiency
         return next((p for p in reversed(predictions) if p.efficiency >= least), None)
 
     bests = {cluster.nodes: predictor.best(cluster, accumulate) for cluster in clusters}
     furthest = last_to_pay(list(bests.values()))
-    chosen = bests[question.nodes] if question.nodes else furthest or bests[2]
+    chosen = bests[settings.nodes] if settings.nodes else furthest or bests[2]
     # How far the advised backend goes, since another's reach is no reason to buy nodes for this one.
     last = last_to_pay([predictor.resized(chosen, nodes) for nodes in bests])
-    if last and not question.nodes:
+    if last and not settings.nodes:
         chosen = last
-    name, bar = _name(chosen), f"pays={question.pays:g} of one node's efficiency"
+    name, bar = _name(chosen), f"pays={settings.pays:g} of one node's efficiency"
     if not last:
         reach = (
             f"a second node does not pay: it keeps less than {bar} {_label(predictor.resized(chosen, 2))}."
@@ -42,8 +42,8 @@ def advise(
     if furthest and furthest.cluster.nodes > (last.cluster.nodes if last else 1):
         reach += f" For {furthest.cluster.nodes:,} nodes to pay, change to {_name(furthest)}."
     lines = [f"Best on {chosen.cluster.nodes} nodes: {_describe(chosen)}", f"With {name}, {reach}"]
-    goal = f"{question.target:.0%} on {chosen.cluster.nodes} nodes"
-    if (enough := predictor.accumulating_to(question.target, chosen.cluster, accumulate)) is None:
+    goal = f"{settings.target:.0%} on {chosen.cluster.nodes} nodes"
+    if (enough := predictor.accumulating_to(settings.target, chosen.cluster, accumulate)) is None:
         lines.append(f"No accumulation within reason reaches {goal}. The exchange is too slow.")
     elif enough.strategy.accumulate > accumulate:
         batch = round(enough.samples_per_second * enough.seconds)

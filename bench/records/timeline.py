@@ -33,7 +33,7 @@ class Timeline:
     def even(cls, elements: int, samples: int) -> Self:
         """A second's work on equal layers, of which the backward pass takes two thirds."""
         count = min(_EVEN_LAYERS, elements)
-        sizes = (elements // count + (n < elements % count) for n in range(count))
+        sizes = (len(range(n, elements, count)) for n in range(count))
         layers = (
             Layer(f"payload{n}", (size,), 1 / 3 / count, 2 / 3 / count, count - 1 - n)
             for n, size in enumerate(sizes)

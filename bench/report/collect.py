@@ -28,11 +28,11 @@ class Collection:
     copies: int = 0  # of other records, which would count as launches of their own
 
     def lacks_steps(self, run: Run, error: Exception) -> None:
-        self.unreadable[self.names[run.folder]] = f"{unreadable_steps(error)}. Its record is used."
+        self.unreadable[self.names[run.folder]] = f"{describe_steps_error(error)}. Its record is used."
 
 
 @contextmanager
-def collected(roots: Sequence[Path]) -> Iterator[Collection]:
+def collect_runs(roots: Sequence[Path]) -> Iterator[Collection]:
     """Archives of records are unpacked for as long as this lasts."""
     found, seen = Collection(), set[Path]()
     with TemporaryDirectory(prefix="lockstep-") as scratch:
@@ -49,7 +49,7 @@ def collected(roots: Sequence[Path]) -> Iterator[Collection]:
         yield found
 
 
-def unreadable_steps(error: Exception) -> str:
+def describe_steps_error(error: Exception) -> str:
     return f"{records.STEPS} cannot be read: {getattr(error, 'strerror', None) or format_error(error)}"
 
 

@@ -7,7 +7,7 @@ from bench.config.command import overrides_for
 from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
 from bench.records import DAMAGE, Status
-from bench.report.collect import collected, unreadable_steps
+from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.pair import Pair
 from bench.report.runs import Repeats, Run, by_config, group_by, varying_keys
 from bench.report.statistics import CONFIDENCE, Estimate, launches_for
@@ -23,7 +23,7 @@ def is_regression(speed: Estimate, threshold: float) -> bool:
 
 
 def compare(a: Path, b: Path, threshold: float | None) -> Exit:
-    with collected([a]) as left, collected([b]) as right:
+    with collect_runs([a]) as left, collect_runs([b]) as right:
         problems, sides = [], []
         for name, found in (("A", left), ("B", right)):
             problems += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
@@ -103,7 +103,7 @@ def _describe(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
         try:
             _ = side.first.steps
         except DAMAGE as error:
-            yield f"caution      {name}: {unreadable_steps(error)}"
+            yield f"caution      {name}: {describe_steps_error(error)}"
     if any(a.machine[key] != b.machine[key] for key in ("cpu", "cores", "gpus")):
         yield "caution      A and B ran on different hardware, so the speed compares that too"
     if (speed := pair.speed(confidence)) and speed.confidence >= confidence and not pair.in_turns:

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from bench.errors import BadInput, Exit
 from bench.records import DAMAGE
 from bench.report import loss_plots, plots, speed_plots
-from bench.report.collect import collected
+from bench.report.collect import collect_runs
 from bench.report.formats import to_csv, to_json, to_latex, to_markdown
 from bench.report.page import render_page
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, group_by
@@ -29,7 +29,7 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
         raise BadInput(
             f"{out / taken[0]} is not from a report, and would be overwritten. Choose another --out."
         )
-    with collected(roots) as found, _staging(out) as staged:
+    with collect_runs(roots) as found, _staging(out) as staged:
         tables = _write(Sections(found), staged)
         for name in files:  # the page first, by which a report is known
             if (staged / name).exists():

@@ -88,10 +88,6 @@ class Run:
         """The config by dotted key, without the keys that cannot change the result or the speed."""
         return {key: value for key, value in work_of(self.record.config).items() if key not in _LAUNCH_ONLY}
 
-    @property
-    def work(self) -> Fields:
-        return self.fields
-
     @cached_property
     def command(self) -> str:
         return command_for(self.fields, self.record.environment["launcher"], self.config.ranks_per_node)

@@ -37,29 +37,29 @@ class PredictConfig:
     out: str | None = key(None, "also write the predictions to this CSV file")
 
 
-def clusters_for(question: PredictConfig) -> list[Cluster]:
-    if not question.link:
+def clusters_for(settings: PredictConfig) -> list[Cluster]:
+    if not settings.link:
         raise BadInput("predict needs the hosts' rate. Add link=10gbit, for example.")
-    rate = rate_of(f"link={question.link}", question.link, "10000gbit") / 8
-    within = rate_of(f"node_link={question.node_link}", question.node_link, "10000gbit") / 8
-    latency = delay_of(f"latency={question.latency}", question.latency)
-    sizes = sorted({*_NODES, question.nodes or 2})
-    return [Cluster(nodes, question.gpus, rate, latency, within) for nodes in sizes]
+    rate = rate_of(f"link={settings.link}", settings.link, "10000gbit") / 8
+    within = rate_of(f"node_link={settings.node_link}", settings.node_link, "10000gbit") / 8
+    latency = delay_of(f"latency={settings.latency}", settings.latency)
+    sizes = sorted({*_NODES, settings.nodes or 2})
+    return [Cluster(nodes, settings.gpus, rate, latency, within) for nodes in sizes]
 
 
-def profile_for(question: PredictConfig, folders: Sequence[Path]) -> tuple[Profile, int, list[str]]:
+def profile_for(settings: PredictConfig, folders: Sequence[Path]) -> tuple[Profile, int, list[str]]:
     """With the micro-batches in a step, and any cautions."""
-    if len(folders) + bool(question.model) != 1:
+    if len(folders) != (0 if settings.model else 1):
         raise BadInput(
             "predict starts from one run's folder, or from model=resnet50 speed=350. Give only one."
         )
-    if question.mb and question.model != "payload":
-        raise BadInput(f"mb={question.mb:g} applies only to model=payload. Leave it out.")
-    if question.model:
-        if not question.speed:
-            raise BadInput(f"model={question.model} needs one rank's samples a second. Add speed=350, say.")
-        profile = known_profile(question.model, question.mb, question.batch_size or 32, question.speed)
-        return profile, question.accumulate or 1, []
+    if settings.mb and settings.model != "payload":
+        raise BadInput(f"mb={settings.mb:g} applies only to model=payload. Leave it out.")
+    if settings.model:
+        if not settings.speed:
+            raise BadInput(f"model={settings.model} needs one rank's samples a second. Add speed=350, say.")
+        profile = known_profile(settings.model, settings.mb, settings.batch_size or 32, settings.speed)
+        return profile, settings.accumulate or 1, []
     folder = folders[0].parent if folders[0].name == records.RECORD else folders[0]
     if not (folder / records.RECORD).exists():
         raise BadInput(f"{folder} holds no {records.RECORD}. Give the folder of one run.")
@@ -67,13 +67,13 @@ def profile_for(question: PredictConfig, folders: Sequence[Path]) -> tuple[Profi
     profile, cautions = recorded_profile(folder, record), []
     config, recorded = record.config, profile.timeline
     of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
-    accumulate = question.accumulate or of_global_batch or config["accumulate"]
-    batch_size = question.batch_size or recorded.samples
+    accumulate = settings.accumulate or of_global_batch or config["accumulate"]
+    batch_size = settings.batch_size or recorded.samples
     # The passes grow with the batch, and the update does not.
     timeline = replace(recorded, samples=batch_size).at(recorded.samples / recorded.seconds)
     profile = replace(profile, timeline=timeline)
-    if question.speed:
-        profile = profile.at(question.speed, accumulate)
+    if settings.speed:
+        profile = profile.at(settings.speed, accumulate)
     elif record.environment["crowded"]:
         cautions.append(
             "That run had more ranks than cores, so its compute was too slow. Record one rank, or give speed."
