@@ -42,7 +42,6 @@ def validate(config: Config) -> None:
     _validate_topology(config)
     _validate_batch(config)
     _validate_optimizer(config)
-    _validate_sampler(config)
     _validate_adaptation(config)
     if config.paced_speed and not config.paced:
         raise BadInput(f"paced_speed={config.paced_speed:g} applies only to paced compute. Add paced=true.")
@@ -144,26 +143,7 @@ def _validate_optimizer(config: Config) -> None:
         raise BadInput("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
 
 
-def _validate_sampler(config: Config) -> None:
-    if config.sampler == "seeded":
-        return
-    if config.samples_per_step % (unit := config.batch_size * config.world_size):
-        raise BadInput(
-            f"sampler={config.sampler} gives all ranks equal shares. Use a global_batch that is a multiple "
-            f"of {unit}."
-        )
-    if not config.shuffle:
-        raise BadInput("shuffle=false applies only to sampler=seeded. Leave it out, or use sampler=in_order.")
-    if config.reduction == "exact":
-        raise BadInput(
-            f"sampler={config.sampler} draws by rank, and so does not go with reduction=exact. "
-            "Use sampler=seeded."
-        )
-
-
 def _validate_adaptation(config: Config) -> None:
-    if config.statistics == "adaptdl" and (config.backend.name, config.world_size) != ("ddp", 1):
-        raise BadInput("statistics=adaptdl is for comparison on one DDP rank. Use backend=ddp nodes=1.")
     if not config.adaptive_batch:
         for key in ("min_global_batch", "max_global_batch", "decisions"):
             if (value := getattr(config, key)) != getattr(Config, key):
@@ -172,8 +152,6 @@ def _validate_adaptation(config: Config) -> None:
     obstacles = {
         "lr_scaling": (config.lr_scaling in ("linear", "lena"), "it scales the rate by AdaScale itself"),
         "loader_workers": (config.loader_workers, "they would load ahead of its decisions"),
-        "sampler": (config.sampler != "seeded", "a DataLoader has one batch size"),
-        "statistics": (config.statistics == "adaptdl", "it needs its own"),
         "fault": (config.fault != "none", "faults are made for a fixed batch"),
     }
     for key, (applies, reason) in obstacles.items():

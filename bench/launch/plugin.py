@@ -22,6 +22,9 @@ class Plugin:
     def is_enabled(self) -> bool:
         raise NotImplementedError
 
+    def validate(self) -> None:
+        """Refuse the keys that it does not go with."""
+
     def wrap_backend(self, backend: Backend) -> Backend:
         return backend
 

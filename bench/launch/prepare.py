@@ -54,6 +54,8 @@ def prepare(
             f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
             "Leave it out, or start the ranks with torchrun or srun."
         )
+    for plugin in _plugins(config):
+        plugin.validate()
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
     launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
     placement = place(config, launcher, machines, backend_of(config).single_process)

@@ -33,6 +33,12 @@ class AdaptDl(Plugin):
     def is_enabled(self) -> bool:
         return self.config.statistics == "adaptdl"
 
+    def validate(self) -> None:
+        if (self.config.backend.name, self.config.world_size) != ("ddp", 1):
+            raise BadInput("statistics=adaptdl is for comparison on one DDP rank. Use backend=ddp nodes=1.")
+        if self.config.adaptive_batch:
+            raise BadInput("statistics=adaptdl cannot serve adaptive_batch=true. Leave one of them out.")
+
     def callbacks(self, recipe: Recipe) -> Sequence[CallbackFactory]:
         config = self.config
         if recipe.needs_norms:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from bench.config.schema import Config
+from bench.errors import BadInput
 from bench.launch.plugin import PlanFactory, Plugin
 from bench.workloads.plan import Indices, Plan, SampleSource, SeededSource, Slot
 
@@ -21,6 +22,25 @@ _EPOCHS_KEPT = 4
 class LoaderSamplers(Plugin):
     def is_enabled(self) -> bool:
         return self.config.sampler != "seeded"
+
+    def validate(self) -> None:
+        config, key = self.config, f"sampler={self.config.sampler}"
+        if config.samples_per_step % (unit := config.batch_size * config.world_size):
+            raise BadInput(
+                f"{key} gives all ranks equal shares. Use a global_batch that is a multiple of {unit}."
+            )
+        if not config.shuffle:
+            raise BadInput(
+                "shuffle=false applies only to sampler=seeded. Leave it out, or use sampler=in_order."
+            )
+        if config.reduction == "exact":
+            raise BadInput(
+                f"{key} draws by rank, and so does not go with reduction=exact. Use sampler=seeded."
+            )
+        if config.adaptive_batch:
+            raise BadInput(
+                f"{key} has one batch size, and so does not go with adaptive_batch=true. Leave it out."
+            )
 
     def wrap_plan(self, make_plan: PlanFactory) -> PlanFactory:
         return partial(LoaderPlan.of, self.config)
