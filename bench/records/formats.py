@@ -60,13 +60,18 @@ def _checkpoint_1_to_2(header: Json) -> Json:
         notes = {
             old["cause"]: f"Expected, {old['cause']}: {old['message']}" for old in checker.pop("expected")
         }
-        waived = checker.pop("waived")
+        excused, waived = list(notes), checker.pop("waived")
         if (step := checker.pop("overflowed_at")) is not None:
             notes["overflow"] = (
                 f"The gradients overflowed at step {step}, and nothing after it could be checked."
             )
             waived = ["weights", "buffers", "data", "local gradient", "exchange", "update"]
-        ledger = {"finding": checker.pop("finding"), "waived": waived, "notes_by_topic": notes}
+        ledger = {
+            "finding": checker.pop("finding"),
+            "excused": excused,
+            "waived": waived,
+            "notes_by_topic": notes,
+        }
         header["states"]["verifier"] = {"ledger": ledger, "errors": checker.pop("tally")} | checker
     return header | {"tensors": {}}
 

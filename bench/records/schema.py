@@ -81,6 +81,8 @@ class Basis:
     bytes_sent: float | None
     bytes_needed: float
     wrong_elements: int = 0
+    # The expected causes that were seen. An early record does not say, and then any of `expect` may have been.
+    excused: list[Cause] | None = None
 
 
 @dataclass(frozen=True)

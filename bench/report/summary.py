@@ -83,8 +83,8 @@ def verdict(record: Record) -> str:
             return "unchecked: the numbers were not finite"
         return "unchecked: see the notes"
     rests_on = f"{basis.steps_replayed} steps replayed, invariants on all {basis.steps_watched}"
-    if record.config["expect"] and any(note.startswith("Expected") for note in record.notes):
-        return f"{record.verdict}, apart from the expected causes in the notes ({rests_on})"
+    if record.config["expect"] and basis.excused != []:
+        return f"{record.verdict}, apart from the expected causes ({rests_on})"
     if record.verdict == Verdict.IDENTICAL:
         return f"identical to the serial reference in every bit ({rests_on})"
     if record.verdict == Verdict.EQUIVALENT:

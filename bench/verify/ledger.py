@@ -17,6 +17,7 @@ _SPLIT_REPLICAS = (Cause.NOT_REDUCED, Cause.CORRUPT_GRADIENT)
 class Ledger:
     expected_causes: Sequence[str] = ()
     finding: Finding | None = None
+    excused: set[Cause] = field(default_factory=set)  # the expected causes that were seen
     is_in_doubt: bool = False
     waived: set[Stage] = field(default_factory=set)
     notes_by_topic: dict[str, str] = field(default_factory=dict)
@@ -64,6 +65,8 @@ class Ledger:
         return notes
 
     def _excuse(self, observation: Doubt | Violation) -> None:
+        assert observation.cause
+        self.excused.add(observation.cause)
         self._note(f"Expected, {observation.cause}: {observation.message}", observation.cause)
         if observation.stage and observation.stage not in _HIDE_NOTHING:
             self.waived.add(observation.stage)

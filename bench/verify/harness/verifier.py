@@ -151,6 +151,7 @@ class RunVerifier(Callback):
             bytes_sent=self._traffic.per_step,
             bytes_needed=self._traffic.needed,
             wrong_elements=stats.wrong,
+            excused=sorted(self._ledger.excused),
         )
         self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
         self._trainer.notes += [*self._ledger.notes(), *self._traffic.notes()]
