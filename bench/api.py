@@ -18,7 +18,7 @@ from bench.config.compose import is_sweep, key_of
 from bench.config.fields import TEXT
 from bench.config.schema import GROUPS, PLUGGABLE
 from bench.errors import BadInput, Exit, RunFailure
-from bench.records import DAMAGE, PHASES
+from bench.records import PHASES, READ_ERRORS
 from bench.records.aliases import ALIASES, current_key
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
@@ -77,7 +77,7 @@ def load(folder: str | os.PathLike[str]) -> Results:
         for launch in found.runs:
             try:
                 steps[found.names[launch.folder]] = launch.steps
-            except DAMAGE as error:
+            except READ_ERRORS as error:
                 found.unreadable[found.names[launch.folder]] = describe_steps_error(error)
         index = pd.Index([found.names[launch.folder] for launch in found.runs], name="run")
         runs = pd.DataFrame([_row(launch) for launch in found.runs], index)

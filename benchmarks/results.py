@@ -15,7 +15,7 @@ from bench.config.compose import single
 from bench.config.schema import SIZES
 from bench.errors import Exit
 from bench.launch.placement import this_machine
-from bench.records.privacy import anonymous
+from bench.records.privacy import anonymize
 from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent
@@ -119,7 +119,7 @@ def main(arguments, root=ROOT):
         print(f"\n== {study}", flush=True)
         status = run_study(study, scratch / study, options.size, options.data, options.overrides)
         if status in _OUTCOMES:
-            (scratch / study / OVERRIDES).write_text(shlex.join(anonymous(options.overrides)), "utf-8")
+            (scratch / study / OVERRIDES).write_text(shlex.join(anonymize(options.overrides)), "utf-8")
             pack(scratch / study, root / "results" / machine / study)
         statuses[study] = status
     print()

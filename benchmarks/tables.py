@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from bench import records
-from bench.config.fields import work_of
+from bench.config.fields import identity_fields
 from bench.predict.calibration import PACKAGED
 from bench.report import summary, sweeps
 from bench.report.collect import ARCHIVE, unpacked
@@ -100,14 +100,14 @@ def _analysed(archive):
         sweep, made = unpacked(archive, Path(scratch, "sweep")), Path(scratch, "made")
         made.mkdir()
         planned = records.read_json(sweep / records.SWEEP)["runs"]
-        varied = {repr(work_of(run["config"])): tuple(run["varied"]) for run in planned}
+        varied = {repr(identity_fields(run["config"])): tuple(run["varied"]) for run in planned}
         runs = []
         for path in sorted(
             sweep.glob(f"*/{records.RECORD}"), key=lambda path: int(path.parent.name.partition("_")[0])
         ):
             record = records.read_record(path.parent)
             record = replace(record, **_NO_SPEEDS) if kit.shared_the_machine(folder) else record
-            runs.append(Run(path.parent, record, varied[repr(work_of(record.config))]))
+            runs.append(Run(path.parent, record, varied[repr(identity_fields(record.config))]))
         launches = sum(run["config"].get("repeats", 1) for run in planned)
         if folder.name in STUDIES and sum(run.record.is_finished for run in runs) == launches:
             outcome = STUDIES[folder.name](runs, made)

@@ -31,7 +31,7 @@ import bench
 from bench import records
 from bench.config.compose import compose, sweep
 from bench.config.fields import flat, from_fields, to_fields
-from bench.records.privacy import restored
+from bench.records.privacy import deanonymize
 
 def values(line):
     return flat(to_fields(compose(line.split(), Path("mine"))))
@@ -39,7 +39,7 @@ def values(line):
 found = {line: values(line) for line in json.loads(input())}
 found["swept"] = [[v.config.optimizer.max_norm, *v.varied] for v in sweep(["clip=1,2"])]
 record = records.read_record(Path("typed"))
-config = from_fields(restored(record.config, record.environment["config_templates"]))
+config = from_fields(deanonymize(record.config, record.environment["config_templates"]))
 found["templates"] = [config.backend.name, config.backend.interface]
 results = bench.run(resume="sweep", interface=None)
 found["columns"] = results.runs[["config.clip", "config.optimizer.max_norm", "verdict"]].values.tolist()

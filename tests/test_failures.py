@@ -30,7 +30,7 @@ from support import (
 
 from bench import records
 from bench.config.compose import compose
-from bench.config.layout import settled
+from bench.config.layout import resolve_layout
 from bench.diagnostics import doctor
 from bench.errors import BadInput, RunFailure
 from bench.launch import supervision
@@ -161,7 +161,7 @@ def test_doctor_keeps_the_log_that_it_names(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr("bench.launch.worker.keep_freed_memory", lambda: 1 / 0)
     with pytest.raises(BadInput, match="ZeroDivisionError") as failure:
-        doctor._training(settled(compose([])))
+        doctor._training(resolve_layout(compose([])))
     (log,) = [
         log
         for log in tmp_path.glob("*/logs/*.log")

@@ -14,7 +14,7 @@ from bench import records
 from bench.cli.predict import PredictConfig
 from bench.config.compose import compose, single
 from bench.config.fields import flat, to_fields
-from bench.config.plain import parsed
+from bench.config.plain import parse_settings
 from bench.config.schema import keys
 from bench.errors import BadInput, Exit, as_typed
 from bench.predict.calibration import Calibration
@@ -62,7 +62,7 @@ def test_every_key_of_predict_has_its_default_and_its_range():
     released = SURFACE["predict_keys"]
     typed = [f"{name}={old['default']}" for name, old in released.items() if old["default"] is not None]
     assert_accepts(PredictConfig(), released)
-    assert parsed(PredictConfig, typed, "predict") == (PredictConfig(), [])
+    assert parse_settings(PredictConfig, typed, "predict") == (PredictConfig(), [])
 
 
 def test_every_option_of_a_group_sets_what_it_did():

@@ -18,8 +18,8 @@ from support import lockstep, run_command
 
 from bench.config.command import command_for
 from bench.config.compose import compose, group_options
-from bench.config.fields import to_fields, work_of
-from bench.records.privacy import anonymous, restored, templates
+from bench.config.fields import identity_fields, to_fields
+from bench.records.privacy import anonymize, deanonymize, templates
 from bench.report import formats, publish
 from bench.report.plots import colour_of, saved_figure
 from bench.report.statistics import estimate
@@ -240,25 +240,25 @@ def test_a_report_overwrites_nothing_but_a_report(launches, tmp_path):
     ],
 )
 def test_a_rows_command_gives_its_config_again(line):
-    fields = work_of(to_fields(compose(shlex.split(line)))) | {"experiment.name": ""}
-    assert work_of(to_fields(compose(shlex.split(command_for(fields))[3:]))) == fields
+    fields = identity_fields(to_fields(compose(shlex.split(line)))) | {"experiment.name": ""}
+    assert identity_fields(to_fields(compose(shlex.split(command_for(fields))[3:]))) == fields
 
 
 def test_records_name_neither_the_home_folder_nor_the_user(monkeypatch):
     monkeypatch.setenv("HOME", "/home/ada")
     monkeypatch.setattr(getpass, "getuser", lambda: "ada")
     private = {"a": ["/home/ada/data", "/scratch/ada/x", "/home/adam", "ada"]}
-    assert anonymous(private) == {"a": ["~/data", "/scratch/{user}/x", "/home/adam", "ada"]}
-    assert restored(anonymous(private)) == private
+    assert anonymize(private) == {"a": ["~/data", "/scratch/{user}/x", "/home/adam", "ada"]}
+    assert deanonymize(anonymize(private)) == private
     # All that an earlier version wrote, which has no templates.
-    assert restored({"a": ["~", "~/a,~/b", "x~/c"]}) == {
+    assert deanonymize({"a": ["~", "~/a,~/b", "x~/c"]}) == {
         "a": ["/home/ada", "/home/ada/a,/home/ada/b", "x~/c"]
     }
 
     @given(st.lists(st.sampled_from(["/home/ada", "ada", "{user}", "{home}", *"~/{}, x"])).map("".join))
     def comes_back_as_typed(text):
         fields = {"model": {"args": {"a": [text]}}}
-        assert restored(anonymous(fields), templates(fields)) == fields
+        assert deanonymize(anonymize(fields), templates(fields)) == fields
 
     comes_back_as_typed()
     mixed = {"a": "/home/ada/{user}", "b": "/home/ada"}

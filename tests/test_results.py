@@ -187,5 +187,5 @@ def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path
 def test_the_kits_settings_for_a_gpu_are_valid(case):
     words = shlex.split(case.command)
     config_dir = ROOT / "benchmarks/kit" if "--config-dir" in words else None
-    request = Request.of([word for word in words if "=" in word], "-m" in words[1:], config_dir).settled()
+    request = Request.of([word for word in words if "=" in word], "-m" in words[1:], config_dir).resolved()
     assert {variant.config.device for variant in request.variants} == {"cuda"}

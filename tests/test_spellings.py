@@ -10,9 +10,9 @@ from support import run_command
 from bench.cli.predict import PredictConfig
 from bench.cli.resume import request_to_resume
 from bench.config.compose import compose, sweep
-from bench.config.fields import to_fields, work_of
+from bench.config.fields import identity_fields, to_fields
 from bench.config.links import link_changes, links_of
-from bench.config.plain import parsed
+from bench.config.plain import parse_settings
 from bench.config.request import Request
 from bench.config.schema import key
 from bench.errors import BadInput
@@ -32,7 +32,7 @@ def test_each_spelling_of_a_rate_is_that_rate_and_the_same_work(rate):
     config = compose(emulated(rate, "2000us"))
     assert links_of(config, ["node0"])[0].bits_per_second == 2.5e9
     assert link_changes(config, 1, 2)[0].bits_per_second == 2.5e9
-    assert work_of(to_fields(config)) == work_of(to_fields(compose(emulated("2.5gbit"))))
+    assert identity_fields(to_fields(config)) == identity_fields(to_fields(compose(emulated("2.5gbit"))))
 
 
 def test_a_resume_takes_another_spelling_of_its_rate(tmp_path):
@@ -57,7 +57,7 @@ def test_a_count_may_have_an_exponent(tmp_path):
     assert repr(config) == repr(compose(line.format(15000, 10).split()))
     assert repr(config.model.args) == "{'x': 10000.0}"
     assert [variant.config.steps for variant in sweep(["steps=1e2,1e3"])] == [100, 1000]
-    assert parsed(PredictConfig, ["batch_size=1e3"], "predict")[0].batch_size == 1000
+    assert parse_settings(PredictConfig, ["batch_size=1e3"], "predict")[0].batch_size == 1000
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text("label: 1e4x\nsteps: 1e4\ndataset: {samples: 2e3}\n")
     config = compose(["experiment=mine"], tmp_path)
@@ -104,7 +104,7 @@ class Settings:
 
 def test_a_commands_own_keys_are_read_as_the_main_configs_are():
     typed = ["steps=1e2", "shuffle=false", "expect=[not_reduced,unexplained]", "label=a, ${b}"]
-    settings, paths = parsed(Settings, [*typed, "runs/seed=1"], "mine")
+    settings, paths = parse_settings(Settings, [*typed, "runs/seed=1"], "mine")
     assert vars(compose(typed)).items() >= vars(settings).items()
     assert paths == [Path("runs/seed=1")]
 
@@ -114,5 +114,5 @@ def test_a_commands_own_keys_are_refused_as_the_main_configs_are(typed):
     with pytest.raises(BadInput) as main:
         compose([typed])
     with pytest.raises(BadInput) as other:
-        parsed(Settings, [typed], "mine")
+        parse_settings(Settings, [typed], "mine")
     assert str(other.value) == str(main.value).replace("python -m bench", "python -m bench mine")

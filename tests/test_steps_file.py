@@ -87,5 +87,5 @@ def test_a_resume_keeps_the_users_column_and_ignores_what_follows_the_checkpoint
     header, first = (CHECKPOINTED / "steps.csv").read_text().splitlines()[:2]
     kept = f"{header},Größe,n\n{first},Zoë,007\n"
     (tmp_path / "steps.csv").write_bytes(f"{kept}1,0,2\0\0\0\n".encode("cp1252"))
-    records.keep_steps(tmp_path, 1)
+    records.truncate_steps(tmp_path, 1)
     assert (tmp_path / "steps.csv").read_text("utf-8") == kept

@@ -34,7 +34,7 @@ def outcome(monkeypatch):
 
 
 def configs(line):
-    return [variant.config for variant in Request.of(line.split(), False, None).settled().variants]
+    return [variant.config for variant in Request.of(line.split(), False, None).resolved().variants]
 
 
 def test_the_studies_cover_what_they_promise():

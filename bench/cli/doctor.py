@@ -20,7 +20,7 @@ def run(options: Namespace) -> Exit:
     request, membership = train.read_request(options), detect(os.environ)
     if options.cfg:
         return train.print_config(request)
-    config = request.settled().config
+    config = request.resolved().config
     with importing():
         from bench.diagnostics.doctor import run_doctor
 

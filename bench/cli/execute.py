@@ -29,7 +29,7 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
     else:
         if request.config.replay:
             request = request_to_replay(request, Path(request.config.replay).expanduser())
-        request = request.settled(launcher.allocation)
+        request = request.resolved(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
     specs = _specs(request, launcher)
     if any(spec.config.dry_run for _, spec in specs):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bench.config.help import key_lines
-from bench.config.plain import parsed
+from bench.config.plain import parse_settings
 from bench.errors import BadInput, Exit
 from bench.predict.advice import advise
 from bench.predict.calibration import PACKAGED, Calibration
@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Exit:
-    settings, folders = parsed(PredictConfig, options.arguments, "predict")
+    settings, folders = parse_settings(PredictConfig, options.arguments, "predict")
     clusters = clusters_for(settings)
     profile, accumulate, cautions = profile_for(settings, folders)
     calibration = Calibration.read(Path(settings.calibration or PACKAGED).expanduser())

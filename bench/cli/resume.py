@@ -10,19 +10,19 @@ from bench.config.compose import Variant
 from bench.config.fields import (
     INCIDENTAL,
     Fields,
-    changed,
     differences,
     flat,
     from_fields,
+    identity_fields,
     to_fields,
-    work_of,
+    with_overrides,
 )
 from bench.config.layout import Allocation
 from bench.config.request import Kind, Request
 from bench.config.schema import GROUPS, Config
 from bench.errors import BadInput, as_typed
 from bench.launch import pacing
-from bench.records.privacy import TEMPLATES, anonymous, restored, templates
+from bench.records.privacy import TEMPLATES, anonymize, deanonymize, templates
 from bench.records.timeline import Timeline
 
 # Under reduction=exact none of these changes a bit.
@@ -36,7 +36,7 @@ def write_sweep(folder: Path, kind: Kind, variants: Sequence[Variant]) -> None:
     runs = []
     for variant in variants:
         fields = to_fields(variant.config)
-        runs.append(anonymous({"config": fields, "varied": list(variant.varied)}))
+        runs.append(anonymize({"config": fields, "varied": list(variant.varied)}))
         if exact := templates(fields):
             runs[-1][TEMPLATES] = exact
     records.write_json(folder / records.SWEEP, {"kind": kind, "runs": runs})
@@ -50,7 +50,7 @@ def request_to_resume(request: Request, folder: Path, allocation: Allocation | N
     incidental = {key: typed[key] for key in request.given & INCIDENTAL - {"out", "resume"}}
     if (folder / records.SWEEP).exists():
         saved = _sweep_in(folder)
-        if request.given - INCIDENTAL and not _configs_of(saved) <= _configs_of(request.settled(allocation)):
+        if request.given - INCIDENTAL and not _configs_of(saved) <= _configs_of(request.resolved(allocation)):
             raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     elif (folder / records.RECORD).exists():
         config = _config_of(record := records.read_record(folder))
@@ -68,8 +68,10 @@ def request_to_resume(request: Request, folder: Path, allocation: Allocation | N
             "Give the folder that a run or a sweep printed, or use out= to start a new one."
         )
     _remember_timelines(folder)
-    variants = [replace(variant, config=changed(variant.config, incidental)) for variant in saved.variants]
-    return replace(saved, variants=variants).settled(allocation)
+    variants = [
+        replace(variant, config=with_overrides(variant.config, incidental)) for variant in saved.variants
+    ]
+    return replace(saved, variants=variants).resolved(allocation)
 
 
 def request_to_replay(request: Request, folder: Path) -> Request:
@@ -87,18 +89,18 @@ def request_to_replay(request: Request, folder: Path) -> Request:
     for variant in request.variants:
         typed = flat(to_fields(variant.config))
         new = _with_typed(config, variant.config, request.given)
-        new = changed(new, {key: typed[key] for key in request.given & INCIDENTAL})
+        new = with_overrides(new, {key: typed[key] for key in request.given & INCIDENTAL})
         variants.append(replace(variant, config=new))
-    return replace(request, variants=variants).settled()
+    return replace(request, variants=variants).resolved()
 
 
 def _config_of(record: records.Record) -> Config:
-    return from_fields(restored(record.config, record.environment.get(TEMPLATES)))
+    return from_fields(deanonymize(record.config, record.environment.get(TEMPLATES)))
 
 
 def _with_typed(config: Config, typed: Config, given: frozenset[str]) -> Config:
     """`config`, with the typed keys and what cannot stay as it was beside them."""
-    fields = work_of(to_fields(typed))
+    fields = identity_fields(to_fields(typed))
     values = {key: value for key, value in fields.items() if key in given}
     for group in (group for group in GROUPS if group in given):
         if getattr(typed, group).name != getattr(config, group).name:
@@ -116,7 +118,7 @@ def _with_typed(config: Config, typed: Config, given: frozenset[str]) -> Config:
     if isinstance(typed.nodes, list) or (typed.nodes and isinstance(config.nproc_per_node, list)):
         is_as_it_was = typed.nodes == len(config.ranks_per_node)
         values = {"nproc_per_node": config.nproc_per_node if is_as_it_was else 1} | values
-    after = changed(config, values)
+    after = with_overrides(config, values)
     if after.world_size != config.world_size and not given & {"global_batch", "accumulate"}:
         # The steps keep their samples.
         return replace(after, global_batch=config.samples_per_step, accumulate=1)
@@ -126,7 +128,7 @@ def _with_typed(config: Config, typed: Config, given: frozenset[str]) -> Config:
 def _refuse_another_model(before: Config, after: Config) -> None:
     def fields(config: Config) -> Fields:
         config = replace(config, global_batch=config.samples_per_step, accumulate=1, label=None)
-        return work_of(to_fields(config))
+        return identity_fields(to_fields(config))
 
     for key, (then, now) in differences(fields(before), fields(after)).items():
         if not (key in _LAYOUT and before.reduction == "exact"):
@@ -142,17 +144,17 @@ def _sweep_in(folder: Path) -> Request:
     try:
         saved = records.read_json(path)
         variants = [
-            Variant(from_fields(restored(run["config"], run.get(TEMPLATES))), tuple(run["varied"]))
+            Variant(from_fields(deanonymize(run["config"], run.get(TEMPLATES))), tuple(run["varied"]))
             for run in saved["runs"]
         ]
         return Request(Kind(saved["kind"]), variants)
-    except records.DAMAGE as error:
+    except records.READ_ERRORS as error:
         raise BadInput(f"{path} is damaged: {error}. Restore it, or resume its runs one by one.") from error
 
 
 def _configs_of(request: Request) -> set[str]:
-    fields = (anonymous(to_fields(variant.config)) for variant in request.variants)
-    return {json.dumps(work_of(config)) for config in fields}
+    fields = (anonymize(to_fields(variant.config)) for variant in request.variants)
+    return {json.dumps(identity_fields(config)) for config in fields}
 
 
 def _remember_timelines(folder: Path) -> None:

@@ -19,7 +19,7 @@ from bench.launch.launcher import Launcher
 from bench.launch.run import execute
 from bench.launch.spec import RunSpec
 from bench.records import Status
-from bench.records.privacy import anonymous
+from bench.records.privacy import anonymize
 from bench.report import sweeps
 from bench.report.formats import to_csv
 from bench.report.loss_plots import loss_curves
@@ -93,7 +93,7 @@ class Runner:
 
 def _folder_name(number: int, variant: Variant, kind: Kind) -> str:
     words = [variant.config.label] if kind == Kind.STUDY and variant.config.label else variant.varied
-    text = re.sub(r"[^\w=.+-]+", "_", "_".join(anonymous(list(words))))
+    text = re.sub(r"[^\w=.+-]+", "_", "_".join(anonymize(list(words))))
     return f"{number:03d}_{text[:100]}".rstrip("_")
 
 

@@ -38,7 +38,7 @@ def launch(options: Namespace, membership: Membership | None) -> Exit:
     if options.cfg:
         return print_config(request)
     if membership is None:
-        request.settled()  # since importing torch takes seconds, and a mistake should not wait for it
+        request.resolved()  # since importing torch takes seconds, and a mistake should not wait for it
     with importing():
         from bench.cli.execute import execute_request
         from bench.launch.cluster.joining import join_job
@@ -56,7 +56,7 @@ def read_request(options: Namespace) -> Request:
 
 
 def print_config(request: Request) -> Exit:
-    configs = [dataclasses.asdict(variant.config) for variant in request.settled().variants]
+    configs = [dataclasses.asdict(variant.config) for variant in request.resolved().variants]
     print(yaml.safe_dump_all(configs, sort_keys=False), end="")
     return Exit.DONE
 

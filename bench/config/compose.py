@@ -23,8 +23,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bench.config import hints
 from bench.config.counts import value_in_digits
-from bench.config.fields import TEXT, changed
-from bench.config.layout import settled
+from bench.config.fields import TEXT, with_overrides
+from bench.config.layout import resolve_layout
 from bench.config.overrides import parse, reading, unknown_key, unquoted, wrong_type
 from bench.config.schema import GROUPS, PLUGGABLE, Config, keys
 from bench.config.user_files import plain_copy
@@ -49,7 +49,7 @@ class Variant:
 
 def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
     """One validated config, for this machine."""
-    return settled(single(overrides, config_dir).config)
+    return resolve_layout(single(overrides, config_dir).config)
 
 
 def single(overrides: Sequence[str], config_dir: Path | None) -> Variant:
@@ -64,7 +64,7 @@ def single(overrides: Sequence[str], config_dir: Path | None) -> Variant:
 def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Variant]:
     """Every combination of the overrides' values. A key given twice takes its last value.
 
-    The configs are yet to be `settled`, since a cluster's layout is known only when its ranks have met.
+    The configs are yet to pass `resolve_layout`, since a cluster's layout is known only when its ranks have met.
     """
     axes = [_alternatives(override) for override in {key_of(o): o for o in overrides}.values()]
     if math.prod(map(len, axes)) > MAX_RUNS:
@@ -173,14 +173,14 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
         config = cast(Config, OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise _explained(error, given, config_dir) from error
-    config = changed(config, {name: unquoted(value) for name, value in given.items() if name in TEXT})
+    config = with_overrides(config, {name: unquoted(value) for name, value in given.items() if name in TEXT})
     # An option from a user's file is called as the file is, unless it says otherwise.
     names |= {
         f"{group}.name": option
         for group, option in options.items()
         if group in PLUGGABLE and getattr(config, group).name == getattr(Config(), group).name
     }
-    validate_keys(config := changed(config, names))
+    validate_keys(config := with_overrides(config, names))
     validate_size(config)
     return config
 
@@ -220,7 +220,7 @@ def _register_schema() -> None:
     # OmegaConf makes frozen dataclasses read-only, which would refuse every override.
     for node in (schema, *(schema[group] for group in GROUPS)):
         OmegaConf.set_readonly(node, False)
-    schema.nodes = schema.nproc_per_node = None  # so that `settled` can tell whether they were given
+    schema.nodes = schema.nproc_per_node = None  # so that `resolve_layout` can tell whether they were given
     ConfigStore.instance().store("schema", schema)
 
 

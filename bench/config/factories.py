@@ -33,7 +33,7 @@ class Factory:
 
     def __call__(self, *given: Any) -> Any:
         function = self.imported()
-        with blaming(f"{self} failed", f"Mend that, or {self.key.partition('.')[0]}.args"):
+        with user_code_errors(f"{self} failed", f"Mend that, or {self.key.partition('.')[0]}.args"):
             return function(*given, **self.args or {})
 
     def imported(self) -> Any:
@@ -43,7 +43,9 @@ class Factory:
         if place.endswith(".py"):
             place = self._module_of(Path(place).expanduser().resolve())
         importlib.invalidate_caches()
-        with blaming(f"{self} cannot be imported", "Mend that, start in its folder, or set PYTHONPATH"):
+        with user_code_errors(
+            f"{self} cannot be imported", "Mend that, start in its folder, or set PYTHONPATH"
+        ):
             module = importlib.import_module(place)
         try:
             found = reduce(getattr, name.split("."), module)
@@ -98,7 +100,7 @@ def factory_of(group: str, section: Any, built_in: bool) -> Factory | None:
 
 
 @contextmanager
-def blaming(what: str, fix: str) -> Iterator[None]:
+def user_code_errors(what: str, fix: str) -> Iterator[None]:
     try:
         yield
     except BadInput:

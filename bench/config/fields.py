@@ -41,7 +41,7 @@ def flat(fields: Fields) -> Fields:
     return found | {name: value for name, value in fields.items() if name not in _SECTIONS}
 
 
-def changed(config: Config, values: Mapping[str, Any]) -> Config:
+def with_overrides(config: Config, values: Mapping[str, Any]) -> Config:
     """`values` are by dotted key."""
     updates: Fields = {}
     for name, value in values.items():
@@ -57,12 +57,12 @@ def with_defaults(fields: Fields) -> Fields:
     return found | {name: canonical(name, found[name]) for name in _WITH_UNITS if found[name] is not None}
 
 
-def work_of(fields: Fields) -> Fields:
+def identity_fields(fields: Fields) -> Fields:
     """The dotted keys that decide what is computed, and how."""
     return {name: value for name, value in with_defaults(fields).items() if name not in INCIDENTAL}
 
 
-def refuse_odd_values(fields: Fields) -> None:
+def validate_types(fields: Fields) -> None:
     """Of a record, which may have been edited. Only types, since its version may have had other ranges."""
     if missing := [name for name in ("backend", "model", "dataset", "steps", "seed") if name not in fields]:
         raise ValueError(f"its config has no {missing[0]}")
@@ -71,13 +71,13 @@ def refuse_odd_values(fields: Fields) -> None:
     msgspec.convert(fields | _sections(fields), Config)
 
 
-def unusual(work: Fields) -> Fields:
+def non_default(fields: Fields) -> Fields:
     """Without the keys that have the schema's default."""
-    return {name: value for name, value in work.items() if value != _DEFAULTS.get(name)}
+    return {name: value for name, value in fields.items() if value != _DEFAULTS.get(name)}
 
 
 def differences(left: Fields, right: Fields) -> dict[str, tuple[Any, Any]]:
-    """Between two results of `work_of`, by the key that a user would type."""
+    """Between two results of `identity_fields`, by the key that a user would type."""
     return {
         name.removesuffix(".name"): (value, right[name])
         for name, value in left.items()

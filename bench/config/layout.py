@@ -15,7 +15,7 @@ class Allocation:
     server_hosts: int = 0
 
 
-def settled(config: Config, allocation: Allocation | None = None) -> Config:
+def resolve_layout(config: Config, allocation: Allocation | None = None) -> Config:
     """A validated config. An unset `nodes` or `nproc_per_node` becomes the allocation's, or the default."""
     nodes, per_node = config.nodes, config.nproc_per_node
     if config.gpus:

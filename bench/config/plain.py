@@ -16,7 +16,7 @@ from bench.config.validate import validate_keys
 T = TypeVar("T")
 
 
-def parsed(schema: type[T], arguments: Sequence[str], command: str) -> tuple[T, list[Path]]:
+def parse_settings(schema: type[T], arguments: Sequence[str], command: str) -> tuple[T, list[Path]]:
     """The settings, and the other arguments as paths. A `str` is taken letter for letter."""
     types, node = dict(key_types(schema)), OmegaConf.structured(schema)
     OmegaConf.set_readonly(node, False)

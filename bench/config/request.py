@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from bench.config.compose import Variant, key_of, owner_of, single, study_variants, sweep
-from bench.config.layout import Allocation, settled
+from bench.config.layout import Allocation, resolve_layout
 from bench.config.schema import Config
 from bench.errors import BadInput
 
@@ -39,8 +39,8 @@ class Request:
         """The first, for the keys that all share."""
         return self.variants[0].config
 
-    def settled(self, allocation: Allocation | None = None) -> Self:
-        variants = [replace(v, config=settled(v.config, allocation)) for v in self.variants]
+    def resolved(self, allocation: Allocation | None = None) -> Self:
+        variants = [replace(v, config=resolve_layout(v.config, allocation)) for v in self.variants]
         if self.kind == Kind.STUDY:  # two of its lines may come to the same
             firsts: dict[str, Variant] = {}
             for variant in variants:

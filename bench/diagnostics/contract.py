@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.config.layout import settled
+from bench.config.layout import resolve_layout
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit
 from bench.launch.blame import ProcessFailure
@@ -72,7 +72,7 @@ def run_contract(config: Config) -> Exit:
 def contract_claims(config: Config) -> list[Claim]:
     if config.nodes is config.nproc_per_node is None:
         config = replace(config, nodes=RANKS)
-    config = settled(replace(config, device="cpu", timeout=min(config.timeout, _LONGEST_WAIT)))
+    config = resolve_layout(replace(config, device="cpu", timeout=min(config.timeout, _LONGEST_WAIT)))
     if config.world_size != RANKS:
         raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
     spec, launcher, error = prepare(config), Launcher(), None

@@ -18,7 +18,7 @@ from bench.backends.adapter import replicated
 from bench.backends.backend import Backend
 from bench.backends.engine import EngineConfig, EngineFactory
 from bench.backends.tensors import trainable
-from bench.config.factories import blaming, factory_of, kind_of
+from bench.config.factories import factory_of, kind_of, user_code_errors
 from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, format_error, listed
 from bench.launch.placement import take_device
@@ -97,7 +97,7 @@ class _Preflight:
             f" with loss.factory={config.loss.factory}" if config.loss.factory else ""
         )
         self.workload.open()
-        with blaming(f"{self._name} cannot be built", "Mend that, or model.args"):
+        with user_code_errors(f"{self._name} cannot be built", "Mend that, or model.args"):
             self._model = self.workload.build_model(config.seed)
         _refuse_odd_parameters(self._name, self._model)
         self._parameters = list(self._model.parameters())
@@ -110,7 +110,9 @@ class _Preflight:
         config, workload, model = self.config, self.workload, self._model
         attributes, copy = workload.attributes_of(model), None
         if config.check != "none" and workload.may_keep_state:
-            with blaming(f"{self._name} cannot be made a second time, for the replay", "Use check=none"):
+            with user_code_errors(
+                f"{self._name} cannot be made a second time, for the replay", "Use check=none"
+            ):
                 copy = ModelCopy(model, attributes, workload, config.seed)
             if workload.architecture.builds_anew and not set(model.modules()).isdisjoint(
                 m for m in copy.model.modules() if list(m.parameters())
@@ -241,7 +243,7 @@ class _Preflight:
         fix = "Mend that"
         if self.workload.architecture.needs_one_dtype or self.config.dtype != "float32":
             fix += f". Its floating-point parameters and buffers were cast to dtype={self.config.dtype}"
-        return blaming(f"{self._with_loss} failed on dataset={self.config.dataset.name}", fix)
+        return user_code_errors(f"{self._with_loss} failed on dataset={self.config.dataset.name}", fix)
 
     def _refuse_odd_gradients(self, as_built: dict[str, nn.Parameter]) -> None:
         for path, parameter in self._model.named_parameters():
@@ -270,7 +272,7 @@ class _Preflight:
         if backend.wraps_ddp and is_attached_to_it and self.workload.architecture.from_factory:
             self._try_ddp()
         if backend.factory:
-            with blaming(f"{backend.factory} failed on one rank", "Mend that"):
+            with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
                 self._steps_under(backend.engine, self._model, self.workload.architecture.sometimes_unused)
 
     def _try_ddp(self) -> None:

@@ -15,7 +15,7 @@ from bench.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
 from bench.launch.spec import RunSpec
 from bench.records import Record, Resumption, Status, Verdict
-from bench.records.privacy import anonymous
+from bench.records.privacy import anonymize
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
 from bench.system import environment
 
@@ -56,7 +56,7 @@ def opening_record(spec: RunSpec, deployment: Deployment, built: dict[str, Any])
         "code": dict(spec.code),
     }
     return Record(
-        config=anonymous(to_fields(config)),
+        config=anonymize(to_fields(config)),
         environment=environment.machine() | facts | built,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         world_size=config.world_size,

@@ -18,7 +18,7 @@ from bench.launch.recording import closing_record, opening_record, resumed_recor
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
 from bench.records import Record, Status
-from bench.records.privacy import TEMPLATES, anonymous, templates
+from bench.records.privacy import TEMPLATES, anonymize, templates
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
 from bench.system.progress import print_stderr, progress
@@ -49,7 +49,7 @@ def execute(
             if before:
                 record = resumed_record(before, record, spec.plan.first_step)
                 print_stderr(f"Resuming from step {spec.plan.first_step}")
-            records.keep_steps(folder, spec.plan.first_step)
+            records.truncate_steps(folder, spec.plan.first_step)
             updates: dict[str, Any] = {}
             try:
                 with reserved_space(
@@ -62,7 +62,7 @@ def execute(
             except KeyboardInterrupt:
                 updates["status"] = Status.INTERRUPTED
             except (RunFailure, OSError) as failure:
-                updates |= {"status": Status.FAILED, "error": anonymous(format_error(failure))}
+                updates |= {"status": Status.FAILED, "error": anonymize(format_error(failure))}
             with stop_signals_deferred():
                 timeline = updates.pop("timeline", None)
                 record = closing_record(spec, record, updates, records.read_steps(folder))

@@ -31,7 +31,7 @@ class Calibration:
             fields = records.read_json(path)
             constants = Constants(**{name: float(value) for name, value in fields.pop("constants").items()})
             return cls(constants, **fields)
-        except records.DAMAGE as error:
+        except records.READ_ERRORS as error:
             fix = "Give the calibration.json of experiment=prediction."
             raise BadInput(f"calibration={path} cannot be read: {error}. {fix}") from error
 

@@ -32,7 +32,7 @@ def recorded_profile(folder: Path, record: records.Record) -> Profile:
     try:
         timeline = Timeline.from_json(json.loads((folder / records.TIMELINE).read_bytes()))
         update = record.phases["optimizer"]["p50"]
-    except records.DAMAGE as error:
+    except records.READ_ERRORS as error:
         raise BadInput(
             f"{folder} has no whole {records.TIMELINE}. Record a run that ends, with a fixed batch and timed "
             "steps, such as: python -m bench backend=serial nodes=1 steps=20"

@@ -12,7 +12,7 @@ CHECKPOINT, MODEL, SWEEP = "checkpoint.safetensors", "model.pt", "sweep.json"
 SAMPLES = "samples.csv"
 
 # What reading a file that is cut short or edited wrongly may raise.
-DAMAGE = (
+READ_ERRORS = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
     msgspec.MsgspecError,
 )

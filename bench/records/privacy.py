@@ -12,13 +12,13 @@ _USER = "{user}"
 _START = r"(?<![\w/.~-])"  # of a path
 
 
-def anonymous(value: Any) -> Any:
+def anonymize(value: Any) -> Any:
     """The home folder becomes ~, and any other folder that is named after the user {user}."""
     return _each_text(lambda text: _hidden(text, "~"), value)
 
 
 def templates(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those fields that `anonymous` leaves in doubt, such as a typed ~, in a form that leaves none.
+    """Those fields that `anonymize` leaves in doubt, such as a typed ~, in a form that leaves none.
 
     It is that of `str.format`: {home} and {user} stand for the two, and a typed brace is doubled.
     """
@@ -26,11 +26,11 @@ def templates(fields: dict[str, Any]) -> dict[str, Any]:
     def template(text: str) -> str:
         return _hidden(re.sub("[{}]", r"\g<0>\g<0>", text), "{home}")
 
-    guessed = restored(anonymous(fields))
+    guessed = deanonymize(anonymize(fields))
     return {key: _each_text(template, value) for key, value in fields.items() if guessed[key] != value}
 
 
-def restored(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> dict[str, Any]:
+def deanonymize(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> dict[str, Any]:
     """With the home folder and the name of whoever resumes the run. `exact` is what `templates` gave."""
     home, user = _home(), _user()
     marks = {"{{": "{", "}}": "}", "{home}": home, _USER: user}

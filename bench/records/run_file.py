@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from bench.errors import BadInput, format_error
-from bench.records.files import DAMAGE, RECORD
+from bench.records.files import READ_ERRORS, RECORD
 from bench.records.formats import read_json, write_json
 from bench.records.schema import Record
 
@@ -24,5 +24,5 @@ def read_record(folder: Path) -> Record:
     path = folder / RECORD
     try:
         return msgspec.convert(read_json(path), Record)
-    except DAMAGE as error:
+    except READ_ERRORS as error:
         raise BadInput(f"{path} is not a whole run record: {format_error(error)}") from error

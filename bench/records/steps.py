@@ -49,7 +49,7 @@ def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:
         writer.writerows(row._asdict() for row in rows)
 
 
-def keep_steps(folder: Path, count: int) -> None:
+def truncate_steps(folder: Path, count: int) -> None:
     """Cut off the rows after the first `count`, which a resumed run will write again."""
     text = ""
     if count:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench import records
-from bench.config.fields import refuse_odd_values
+from bench.config.fields import validate_types
 from bench.errors import BadInput, format_error
 from bench.report.runs import Repeats, Run, group_by
 
@@ -84,7 +84,7 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
         except BadInput as error:
             found.unreadable[str(name)] = str(error).replace(f"{folder}/", "").rstrip(".") + "."
-        except records.DAMAGE as error:
+        except records.READ_ERRORS as error:
             found.unreadable[str(name)] = (
                 f"{records.RECORD} is not a whole run record: {format_error(error)}."
             )
@@ -92,7 +92,7 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
 
 def _validated(run: Run) -> Run:
     """Raises here whatever a table would stumble over later."""
-    refuse_odd_values(run.record.config)
+    validate_types(run.record.config)
     repeats, facts = Repeats([run]), run.record.environment
     _ = run.key_without(), run.hosts, repeats.caveat, repeats.phases, run.command
     _ = (

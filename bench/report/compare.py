@@ -6,7 +6,7 @@ from pathlib import Path
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
-from bench.records import DAMAGE, Status
+from bench.records import READ_ERRORS, Status
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.pair import Pair
 from bench.report.runs import Repeats, Run, by_config, group_by, varying_keys
@@ -102,7 +102,7 @@ def _describe(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
             yield f"caution      {name}: {side.caveat}"
         try:
             _ = side.first.steps
-        except DAMAGE as error:
+        except READ_ERRORS as error:
             yield f"caution      {name}: {describe_steps_error(error)}"
     if any(a.machine[key] != b.machine[key] for key in ("cpu", "cores", "gpus")):
         yield "caution      A and B ran on different hardware, so the speed compares that too"

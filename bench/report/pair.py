@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.config.fields import Fields
 from bench.errors import listed
-from bench.records import DAMAGE, STEPS, Verdict
+from bench.records import READ_ERRORS, STEPS, Verdict
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Repeats, Run, conflicts, varying_keys
 from bench.report.statistics import CONFIDENCE, Estimate, launches_for, unpaired_ratio
 
@@ -44,7 +44,7 @@ class Pair:
         try:
             if gap := _early_gap(a, b, is_lossy=Verdict.APPROXIMATE in verdicts):
                 return False, gap
-        except DAMAGE:
+        except READ_ERRORS:
             return False, f"unknown: the weights differ, and a {STEPS} cannot be read"
         if verdicts == {Verdict.IDENTICAL} and _differ_in_code_alone(a, b):
             return False, f"unknown: {_ONLY_CODE_DIFFERS}"

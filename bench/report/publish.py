@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench.errors import BadInput, Exit
-from bench.records import DAMAGE
+from bench.records import READ_ERRORS
 from bench.report import loss_plots, plots, speed_plots
 from bench.report.collect import collect_runs
 from bench.report.formats import to_csv, to_json, to_latex, to_markdown
@@ -99,7 +99,7 @@ def _curves(sections: Sections) -> dict[str, list[Run]]:
             try:
                 if len(run.steps["loss"]):
                     readable.append(run)
-            except DAMAGE as error:
+            except READ_ERRORS as error:
                 sections.found.lacks_steps(run, error)
         if readable:
             run = readable[0]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from bench.config.command import command_for
-from bench.config.fields import Fields, from_fields, unusual, with_defaults, work_of
+from bench.config.fields import Fields, from_fields, identity_fields, non_default, with_defaults
 from bench.config.schema import GROUPS, Config
 from bench.errors import plural
 from bench.records import PHASES, TIMELINE, BadSteps, Reading, Record, Status, Verdict, read_steps
@@ -86,7 +86,11 @@ class Run:
     @cached_property
     def fields(self) -> Fields:
         """The config by dotted key, without the keys that cannot change the result or the speed."""
-        return {key: value for key, value in work_of(self.record.config).items() if key not in _LAUNCH_ONLY}
+        return {
+            key: value
+            for key, value in identity_fields(self.record.config).items()
+            if key not in _LAUNCH_ONLY
+        }
 
     @cached_property
     def command(self) -> str:
@@ -116,7 +120,7 @@ class Run:
 
     @cached_property
     def _identity(self) -> list[tuple[str, str, str]]:
-        every = (*unusual(self.fields).items(), *self.inputs.items(), *self.machine.items())
+        every = (*non_default(self.fields).items(), *self.inputs.items(), *self.machine.items())
         return [(key, key.partition(".")[0], f"{key}={_canonical(value)!r}") for key, value in every]
 
     @property

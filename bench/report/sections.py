@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.records import DAMAGE, LOGS, Status, Verdict
+from bench.records import LOGS, READ_ERRORS, Status, Verdict
 from bench.report import bandwidth, summary, sweeps
 from bench.report.collect import Collection
 from bench.report.efficiency import efficiencies
@@ -51,7 +51,7 @@ class Sections:
         for variant in self.variants:
             try:
                 self.bandwidths += filter(None, [bandwidth.Bandwidth.of(variant)])
-            except DAMAGE as error:
+            except READ_ERRORS as error:
                 found.lacks_steps(variant.first, error)
         self._machines = group_by(found.runs, lambda run: repr(run.machine))
         self._machine_of = {run.folder: n for n, runs in enumerate(self._machines, 1) for run in runs}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from bench.config.factories import Factory, blaming
+from bench.config.factories import Factory, user_code_errors
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput
 from bench.state.tensors import host_bytes
@@ -104,7 +104,7 @@ class _Samples:
                 dataset, IterableDataset | DataLoader | Tensor | np.ndarray | str
             ):
                 raise factory.wrong(dataset, "a Dataset with __len__ and __getitem__, or two: (train, test)")
-            with blaming(f"{factory} has no length", "Mend its __len__"):
+            with user_code_errors(f"{factory} has no length", "Mend its __len__"):
                 count = len(dataset)
             if (most or 0) > count:
                 raise BadInput(f"dataset.{key}={most} is more than {factory} has. Use {count} or fewer.")
@@ -146,7 +146,7 @@ class _Samples:
         fix = "Mend that. Samples of unequal size need a collate_fn method on the data set"
         for test, part in enumerate((self.train, self.test)):
             if indices := range(0, len(part), 1 + len(part) // _SAMPLES_HASHED):
-                with blaming(f"{self.factory} gave no batch", fix):
+                with user_code_errors(f"{self.factory} gave no batch", fix):
                     batch = self.batch(np.array(indices), test=bool(test), seed=0, dtype=torch.float64)
                     for tensor in tensors_in(batch):
                         digest.update(host_bytes(tensor).data)

@@ -108,7 +108,7 @@ def write_archive(path, every, outcomes, work, machine):
             (work / case.name / COMMAND).write_text(f"python {command}", "utf-8")
             try:
                 pack(work / case.name, published / case.name, with_timelines=True)
-            except records.DAMAGE as error:
+            except records.READ_ERRORS as error:
                 print(f"{case.name}: its records cannot be packed: {format_error(error)}")
         if (work / case.name / COSTS).exists():
             shutil.copy(work / case.name / COSTS, published)

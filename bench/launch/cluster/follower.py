@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.backends.backend import Runtime
-from bench.config.fields import changed, from_fields
+from bench.config.fields import from_fields, with_overrides
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
 from bench.launch import pacing
@@ -110,7 +110,7 @@ class _Agent:
     def _config(self, run: messages.Assignment) -> Config:
         # On a resume the folder's settings reach only the lead.
         overrides = {key: value for key, value in self._overrides.items() if value}
-        return changed(from_fields(run.config), overrides)
+        return with_overrides(from_fields(run.config), overrides)
 
     def _runtime(self, run: messages.Assignment) -> Runtime | None:
         return backend_of(self._config(run), gpus=run.gpus).runtime

@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.config.fields import differences, to_fields, work_of
+from bench.config.fields import differences, identity_fields, to_fields
 from bench.config.request import Request
 from bench.errors import BadInput, as_typed
 from bench.launch.cluster.addresses import LOOPBACK, chosen_address
@@ -35,7 +35,7 @@ class Follower(Member):
 
 
 def local_info(membership: Membership, request: Request, scratch: Path) -> MemberInfo:
-    settings = [work_of(to_fields(variant.config)) for variant in request.variants]
+    settings = [identity_fields(to_fields(variant.config)) for variant in request.variants]
     try:
         address, error = chosen_address(request.config.interface), None
     except BadInput as refusal:
