@@ -15,6 +15,7 @@ from bench.config.compose import single
 from bench.config.schema import SIZES
 from bench.errors import Exit
 from bench.launch.placement import this_machine
+from bench.records.formats import format_of
 from bench.records.privacy import anonymize
 from bench.report.collect import ARCHIVE
 
@@ -59,7 +60,7 @@ def _kept(path, with_timelines):
         for run in fields.get("runs", [fields]):
             run["config"] |= _PATHS
             run["config"]["backend"]["archive"] = None
-        return records.as_json(fields)
+        return records.as_json(fields, format_of(path))
     if path.name == records.STEPS:
         return records.read_steps(path.parent).round(dict.fromkeys(_TIMES, 6)).to_csv(index=False).encode()
     if path.match("rank*.log"):

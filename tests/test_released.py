@@ -109,7 +109,7 @@ def test_a_record_opens_whole_and_its_steps_to_the_last_bit(path):
     del written["format_version"]
     apply_aliases(written["config"])
     assert_holds(dataclasses.asdict(records.read_record(path.parent)), written)
-    assert records.steps_text(path.parent).read() == (path.parent / "steps.csv").read_text()
+    assert records.read_steps(path.parent).to_csv(index=False) == (path.parent / "steps.csv").read_text()
 
 
 def test_load_has_every_column_that_it_had():

@@ -80,7 +80,7 @@ def test_a_writer_killed_anywhere_in_a_line_leaves_the_rows_before_it(tmp_path):
     header, first, second = (CHECKPOINTED / "steps.csv").read_text().splitlines(keepends=True)[:3]
     for length in range(second.rindex(",") + 2):  # within the last cell, any digits make a number
         (tmp_path / "steps.csv").write_text(header + first + second[:length])
-        assert records.steps_text(tmp_path).read() == header + first
+        assert records.read_steps(tmp_path).to_csv(index=False) == header + first
 
 
 def test_a_resume_keeps_the_users_column_and_ignores_what_follows_the_checkpoint(tmp_path):

@@ -64,7 +64,7 @@ def single(overrides: Sequence[str], config_dir: Path | None) -> Variant:
 def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Variant]:
     """Every combination of the overrides' values. A key given twice takes its last value.
 
-    The configs are yet to pass `resolve_layout`, since a cluster's layout is known only when its ranks have met.
+    `resolve_layout` comes later, since a cluster's layout is known only when its ranks have met.
     """
     axes = [_alternatives(override) for override in {key_of(o): o for o in overrides}.values()]
     if math.prod(map(len, axes)) > MAX_RUNS:

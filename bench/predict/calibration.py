@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from bench import records
 from bench.errors import BadInput
 from bench.predict.step_time import Cluster, Constants, Strategy
@@ -28,9 +30,7 @@ class Calibration:
     @classmethod
     def read(cls, path: Path = PACKAGED) -> Self:
         try:
-            fields = records.read_json(path)
-            constants = Constants(**{name: float(value) for name, value in fields.pop("constants").items()})
-            return cls(constants, **fields)
+            return msgspec.convert(records.read_json(path), cls, strict=False)
         except records.READ_ERRORS as error:
             fix = "Give the calibration.json of experiment=prediction."
             raise BadInput(f"calibration={path} cannot be read: {error}. {fix}") from error

@@ -34,7 +34,7 @@ from bench.records.schema import (
     Straggler,
     Verdict,
 )
-from bench.records.steps import BadSteps, append_steps, read_steps, steps_text, truncate_steps
+from bench.records.steps import BadSteps, append_steps, read_steps, truncate_steps
 
 __all__ = [
     "CHECKPOINT",
@@ -70,9 +70,8 @@ __all__ = [
     "read_record",
     "read_steps",
     "read_text",
-    "steps_text",
     "truncate_steps",
     "write_atomically",
     "write_json",
     "write_record",
-]  # fmt: skip
+]

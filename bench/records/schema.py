@@ -81,7 +81,7 @@ class Basis:
     bytes_sent: float | None
     bytes_needed: float
     wrong_elements: int = 0
-    # The expected causes that were seen. An early record does not say, and then any of `expect` may have been.
+    # The expected causes that were seen. None in an early record: any of `expect` may have been.
     excused: list[Cause] | None = None
 
 

@@ -63,11 +63,6 @@ def truncate_steps(folder: Path, count: int) -> None:
         file.truncate()
 
 
-def steps_text(folder: Path) -> io.StringIO:
-    """In the plain form, however it has been saved since."""
-    return io.StringIO(read_steps(folder).to_csv(index=False))
-
-
 def read_steps(folder: Path, limit: int | None = None, added_columns: type | None = None) -> pd.DataFrame:
     """The first `limit` rows. Columns that the user has added get that type, or the one that pandas sees."""
     try:

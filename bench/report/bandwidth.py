@@ -1,12 +1,10 @@
 """The exchange alone, with bandwidths as nccl-tests defines them."""
 
-import csv
 from dataclasses import dataclass
-from statistics import median
 from typing import Self
 
 from bench.backends import limits
-from bench.records import steps_text
+from bench.records import read_steps
 from bench.report.runs import Repeats, Run
 from bench.report.statistics import Estimate, estimate
 
@@ -47,9 +45,8 @@ class Bandwidth:
 
 def _exchange_seconds(run: Run) -> float:
     """All of a step that was not compute even on the quickest rank, so a head start cannot flatter it."""
-    # Not through pandas, whose millisecond a file would outweigh all else in a report of thousands.
-    timed = (row for row in csv.DictReader(steps_text(run.folder)) if row["timed"] == "1")
-    return median(float(row["seconds"]) - float(row["least_compute"]) for row in timed)
+    steps = read_steps(run.folder)
+    return float((steps["seconds"] - steps["least_compute"])[steps["timed"] == 1].median())
 
 
 def _limit_seconds(run: Run, size: float) -> float:
