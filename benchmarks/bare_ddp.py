@@ -39,7 +39,7 @@ def _digits():
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     ranks: int = 2
     batch: int = 32
     classes: int = 10
@@ -48,35 +48,35 @@ class Work:
     gpu: str | None = None  # for one rank
 
 
-def train(rank, name, steps, work, store, results):
+def train(rank, name, steps, workload, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     keep_freed_memory()
-    if work.gpu:
-        use_gpu(work.gpu)
+    if workload.gpu:
+        use_gpu(workload.gpu)
         choose_kernels(deterministic=True, strictly=False, tf32=False)
     else:
         os.environ.update(NO_GPUS)
-    device, transport = ("cuda", "nccl") if work.gpu else ("cpu", "gloo")
+    device, transport = ("cuda", "nccl") if workload.gpu else ("cpu", "gloo")
     torch.manual_seed(1234)
-    dist.init_process_group(transport, init_method=f"file://{store}", rank=rank, world_size=work.ranks)
+    dist.init_process_group(transport, init_method=f"file://{store}", rank=rank, world_size=workload.ranks)
     calm_event_threads()
-    shape, samples, load = work.data()
-    model = MODELS[name].build(shape, work.classes).to(device)
+    shape, samples, load = workload.data()
+    model = MODELS[name].build(shape, workload.classes).to(device)
     model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=work.lr)
+    optimizer = torch.optim.SGD(model.parameters(), lr=workload.lr)
     seconds = []
     for step in range(steps):
         if step == WARM_UP:
-            warm = _once_the_gpu_is_done(work)
-        chosen = torch.randint(samples, [work.batch])
+            warm = _once_the_gpu_is_done(workload)
+        chosen = torch.randint(samples, [workload.batch])
         started = time.perf_counter()
         inputs, labels = load(chosen)
         torch.nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - started)
-    wall = (_once_the_gpu_is_done(work) - warm) / (steps - WARM_UP)
+    wall = (_once_the_gpu_is_done(workload) - warm) / (steps - WARM_UP)
     peak = 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())))
     slowest = torch.tensor([peak, wall, *seconds[WARM_UP:]], dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
@@ -86,19 +86,19 @@ def train(rank, name, steps, work, store, results):
     dist.destroy_process_group()
 
 
-def _once_the_gpu_is_done(work):
-    if work.gpu:
+def _once_the_gpu_is_done(workload):
+    if workload.gpu:
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def launch(name, steps, work=Work()):
+def launch(name, steps, workload=Workload()):
     # Forked, as Lockstep's workers are, so that both count the same pages as resident.
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (name, steps, work, f"{scratch}/store", results)
-        ranks = [context.Process(target=train, args=(rank, *arguments)) for rank in range(work.ranks)]
+        arguments = (name, steps, workload, f"{scratch}/store", results)
+        ranks = [context.Process(target=train, args=(rank, *arguments)) for rank in range(workload.ranks)]
         for rank in ranks:
             rank.start()
         for rank in ranks:

@@ -82,12 +82,12 @@ def idle(rounds):
     def rest(rank, send):
         with session() as link:
             link.start_sum(torch.ones(10), "warm").wait()
-            own = psutil.Process()
-            (server,) = (p for p in own.parent().children() if p.environ().get("DMLC_ROLE") == "server")
-            for process in (own, server):
+            worker = psutil.Process()
+            (server,) = (p for p in worker.parent().children() if p.environ().get("DMLC_ROLE") == "server")
+            for process in (worker, server):
                 process.cpu_percent()
             time.sleep(5)
-            send({"worker": own.cpu_percent(), "server": server.cpu_percent()})
+            send({"worker": worker.cpu_percent(), "server": server.cpu_percent()})
 
     shares = {}
     with deploy_locally(spec) as deployment:

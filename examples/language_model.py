@@ -41,7 +41,9 @@ class Transformer(nn.Module):
 def passages(path=Path(__file__).parent.parent / "LICENSE", context=32):
     """The training set, and the text's last tenth as the test set."""
     text = torch.tensor(list(Path(path).read_bytes()))
-    samples = [{"tokens": own[:-1], "labels": own[1:]} for own in text.unfold(0, context + 1, context)]
+    samples = [
+        {"tokens": window[:-1], "labels": window[1:]} for window in text.unfold(0, context + 1, context)
+    ]
     return samples[: -len(samples) // 10], samples[-len(samples) // 10 :]
 
 

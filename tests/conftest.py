@@ -100,14 +100,14 @@ def launches(real, tmp_path):
 
     def launches(folder, speeds, of="ddp", backend=None, label=None, minutes=(), **environment):
         for speed, minute in itertools.zip_longest(speeds, minutes, fillvalue=0):
-            own = tmp_path / folder / str(len(list((tmp_path / folder).glob("*"))))
-            record = json.loads((shutil.copytree(real / of, own) / "run.json").read_text())
+            copy = tmp_path / folder / str(len(list((tmp_path / folder).glob("*"))))
+            record = json.loads((shutil.copytree(real / of, copy) / "run.json").read_text())
             record |= {"samples_per_second": speed, "step_seconds": 64 / speed}
             record |= {"started": f"2026-01-01T00:{minute:02}:00+00:00", "training_seconds": next(seconds)}
             record["config"] |= {"label": label}
             record["config"]["backend"]["name"] = backend or record["config"]["backend"]["name"]
             record["environment"] |= {"crowded": False} | environment
-            (own / "run.json").write_text(json.dumps(record))
-        return own
+            (copy / "run.json").write_text(json.dumps(record))
+        return copy
 
     return launches

@@ -56,7 +56,7 @@ def train(ways, is_watched, **settings):
         model.register_comm_hook(None, fp16_compress_hook)
     if "tensor_hooks" in ways:
         for parameter in (p for p in plain.parameters() if p.requires_grad):
-            parameter.register_hook(lambda own: dist.all_reduce(own := own.clone()) or own)
+            parameter.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad)
     torch.manual_seed(0 if "one_seed" in ways else rank)
     data = torch.Generator().manual_seed(min(rank, 1) if "same_data" in ways else rank)
     outside = [nn.Parameter(torch.ones(3))] if "outside" in ways else []
@@ -127,5 +127,5 @@ def train(ways, is_watched, **settings):
                 optimizer.zero_grad(set_to_none="zeros" not in ways)
             if "meddle" in ways and (rank, step) == (1, 5):
                 plain.last.bias.data += 1e-3
-    state = b"".join(own.flatten().view(torch.uint8).numpy().tobytes() for own in plain.state_dict().values())
+    state = b"".join(t.flatten().view(torch.uint8).numpy().tobytes() for t in plain.state_dict().values())
     return hashlib.sha256(state).hexdigest(), watched

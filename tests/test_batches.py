@@ -55,7 +55,7 @@ def by_the_formulas(kind, warmup):
             torch.manual_seed((xxhash.xxh3_64_intdigest(f"1234,{u}".encode()) + i) % 2**32)
             loss = nn.functional.cross_entropy(model(images[chosen]), labels[chosen])
             each.append(torch.autograd.grad(loss, parameters))
-        stacks = [torch.stack(own) for own in zip(*each, strict=True)]
+        stacks = [torch.stack(gradients) for gradients in zip(*each, strict=True)]
         local = np.array([float(stack.square().sum()) / S for stack in stacks])
         mean = np.array([float(stack.mean(0).square().sum()) for stack in stacks])
         if kind != "lena":
@@ -70,8 +70,8 @@ def by_the_formulas(kind, warmup):
         }
         p = p + (r if kind == "linear" else s)
         rate = np.broadcast_to(LR * s * w[warmup] * 0.01 ** (u * S / total), len(parameters))
-        for parameter, stack, own in zip(parameters, stacks, rate, strict=True):
-            parameter.data -= own * stack.mean(0)
+        for parameter, stack, lr in zip(parameters, stacks, rate, strict=True):
+            parameter.data -= lr * stack.mean(0)
         rates.append(rate.mean())
     return rates, parameters
 

@@ -55,10 +55,10 @@ def sums_on_uneven_links(spec, rank):
 
 def whole_job():
     """This worker, the scheduler and the server."""
-    own = psutil.Process()
-    services = [p for p in own.parent().children() if "import byteps.server" in p.cmdline()]
+    worker = psutil.Process()
+    services = [p for p in worker.parent().children() if "import byteps.server" in p.cmdline()]
     assert len(services) == 2
-    return [own, *services]
+    return [worker, *services]
 
 
 def sleeps_when_idle(spec, rank):

@@ -168,7 +168,7 @@ def test_no_setting_raises_a_false_alarm(train, line):
 @needs(1)
 def test_exact_gives_one_model_on_uneven_nodes(train):
     line = f"{SHARED} reduction=exact global_batch=96"
-    runs = [train(f"{line} {own}").record for own in ("nodes=1", "backend=byteps nproc_per_node=[2,1]")]
+    runs = [train(f"{line} {layout}").record for layout in ("nodes=1", "backend=byteps nproc_per_node=[2,1]")]
     assert [run.verdict for run in runs] == ["identical"] * 2
     assert runs[0].weights_sha256 == runs[1].weights_sha256
 

@@ -72,7 +72,7 @@ def test_their_loss_finds_the_line(train):
         "dataset.factory=theirs.line loss=custom loss.factory=torch.nn:MSELoss lr=0.5 steps=40 "
         "save_model=true"
     )
-    assert [own.item() for own in torch.load(run.folder / "model.pt").values()] == pytest.approx(
+    assert [tensor.item() for tensor in torch.load(run.folder / "model.pt").values()] == pytest.approx(
         [3, 1], abs=1e-4
     )
 

@@ -189,7 +189,7 @@ def test_a_tensor_that_is_small_but_wholly_wrong_never_passes(train, varies, ver
     class Zeroing(FaultyEngine):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            (model,) = (own for own in self.real.model.modules() if isinstance(own, FaintBranch))
+            (model,) = (module for module in self.real.model.modules() if isinstance(module, FaintBranch))
             model.faint.register_forward_hook(lambda module, inputs, output: output * 0)
             os.environ.update({"VARIES": ""} if varies else {})  # in the ranks, and so after the trial
 

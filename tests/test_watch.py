@@ -97,13 +97,17 @@ def outcomes(tmp_path_factory):
 
 def test_watching_changes_no_bit_and_all_ranks_learn_the_same(outcomes):
     for way, (_, _, watched) in outcomes[0].items():
-        assert [own[way][0] == own[way][1] and own[way][2] == watched for own in outcomes] == [True] * 3, way
+        assert [rank[way][0] == rank[way][1] and rank[way][2] == watched for rank in outcomes] == [
+            True
+        ] * 3, way
 
 
 def test_correct_scripts_raise_no_alarm(outcomes):
     found = {way: outcomes[0][way][2] for way in CORRECT}
     assert {
-        way: str(own) for way, own in found.items() if (own.verdict, own.steps_checked) != ("equivalent", 4)
+        way: str(watched)
+        for way, watched in found.items()
+        if (watched.verdict, watched.steps_checked) != ("equivalent", 4)
     } == {}
     assert "same dropout masks" in str(found["hand penalty one_seed"])
     assert found["ddp"].notes == []
@@ -111,15 +115,15 @@ def test_correct_scripts_raise_no_alarm(outcomes):
 
 def test_each_mistake_is_named(outcomes):
     found = {way: outcomes[0][way][2].finding for way in WRONG}
-    assert {way: own and (own.cause, own.step, own.rank) for way, own in found.items()} == {
-        way: own[:3] for way, own in WRONG.items()
-    }
-    assert [way for way, own in found.items() if WRONG[way][3] not in own.message] == []
+    assert {
+        way: finding and (finding.cause, finding.step, finding.rank) for way, finding in found.items()
+    } == {way: expected[:3] for way, expected in WRONG.items()}
+    assert [way for way, finding in found.items() if WRONG[way][3] not in finding.message] == []
 
 
 def test_what_is_declared_or_cannot_be_seen_is_never_called_equivalent_by_mistake(outcomes):
     assert {way: outcomes[0][way][2].verdict for way in DECLARED} == {
-        way: own[1] for way, own in DECLARED.items()
+        way: declared[1] for way, declared in DECLARED.items()
     }
 
 

@@ -13,7 +13,7 @@ from bench.workloads.plan import Plan
 from bench.workloads.workload import Workload
 
 # One recording serves all the runs of a sweep, or they would not be doing the same work.
-# For each work, its timelines by `paced_speed`.
+# For each workload, its timelines by `paced_speed`.
 _known: dict[str, dict[float | None, Timeline]] = {}
 
 

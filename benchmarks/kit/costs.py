@@ -54,7 +54,7 @@ def in_the_harness(spec):
 
 def bare(spec):
     config = spec.config
-    work = bare_ddp.Work(
+    workload = bare_ddp.Workload(
         ranks=1,
         batch=config.batch_size,
         classes=config.dataset.classes,
@@ -62,7 +62,7 @@ def bare(spec):
         data=partial(_resident, config.dataset.args["side"]),
         gpu=spec.placement.uuid_of(0),
     )
-    return {"wall": bare_ddp.launch(config.model.name, config.steps, work)["wall_seconds"]}
+    return {"wall": bare_ddp.launch(config.model.name, config.steps, workload)["wall_seconds"]}
 
 
 def _resident(side):
