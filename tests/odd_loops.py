@@ -86,7 +86,7 @@ def partial_replica(kind):
         plain[2].weight.data += rank
         return fit(plain, before=lambda _: average(p.grad for p in plain[0].parameters()))
     if kind == "stages":
-        return fit(plain, sgd(plain[2 * bool(rank)]))
+        return fit(plain, sgd(plain[2 if rank else 0]))
     group, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])
     if kind == "subgroup_by_hand":
         return fit(plain, before=lambda _: average((p.grad for p in plain.parameters()), group))

@@ -60,9 +60,8 @@ def train(ways, is_watched, **settings):
     torch.manual_seed(0 if "one_seed" in ways else rank)
     data = torch.Generator().manual_seed(min(rank, 1) if "same_data" in ways else rank)
     outside = [nn.Parameter(torch.ones(3))] if "outside" in ways else []
-    optimizer = torch.optim.Adam(
-        [*model.parameters(), *outside], 0.01 * (1 + rank * ("own_rate" in ways)), fused="fused" in ways
-    )
+    lr = 0.01 * (1 + rank) if "own_rate" in ways else 0.01
+    optimizer = torch.optim.Adam([*model.parameters(), *outside], lr, fused="fused" in ways)
     scaler = torch.amp.GradScaler(
         "cpu",
         init_scale=100 if "odd_scale" in ways else 1 / world if "small_scale" in ways else 2**16,

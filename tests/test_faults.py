@@ -72,8 +72,8 @@ def cannot(fault, backend):
 def test_a_fault_is_caught_where_it_first_acts_with_its_cause(train, fault, backend):
     settings, cause, step, rank, words = CASES[fault]
     line = f"{SET_UP} {settings} fault={fault} backend={backend}"
-    if step is not None:
-        line += f" steps={step + 1}" * (fault != "scheduler_per_rank")
+    if step is not None and fault != "scheduler_per_rank":
+        line += f" steps={step + 1}"
     if cannot(fault, backend):
         assert not can_occur(line)
         return

@@ -160,7 +160,8 @@ def test_waiting_for_a_slow_rank_is_that_ranks_compute_and_the_others_exchange(t
 
     class SlowOnRank1(type(workload)):
         def load(self, batch):
-            time.sleep(0.3 * (batch.rank == 1))
+            if batch.rank == 1:
+                time.sleep(0.3)
             return super().load(batch)
 
     run = train(f"backend={backend} steps=5 check=none", workload=SlowOnRank1(**vars(workload)))

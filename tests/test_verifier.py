@@ -180,7 +180,7 @@ class FaintBranch(torch.nn.Module):
         self.main, self.faint = torch.nn.Linear(784, 10), torch.nn.Linear(784, 10, bias=False)
 
     def forward(self, x):
-        noise = 1e-6 * random.SystemRandom().random() * ("VARIES" in os.environ)
+        noise = 1e-6 * random.SystemRandom().random() if "VARIES" in os.environ else 0
         return self.main(x.flatten(1)) * (1 + noise) + 1e-9 * self.faint(x.flatten(1))
 
 
