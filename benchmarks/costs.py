@@ -1,4 +1,4 @@
-"""What the harness and the checker cost."""
+"""What the harness and the verifier cost."""
 
 import contextlib
 import threading

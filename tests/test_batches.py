@@ -114,7 +114,7 @@ def test_exact_lena_gives_one_model_at_every_world_size_and_across_a_resume(trai
     assert (record.weights_sha256, record.verdict) == (whole.weights_sha256, "identical")
 
 
-def test_the_checker_notices_statistics_that_are_wrong(train, monkeypatch):
+def test_the_verifier_notices_statistics_that_are_wrong(train, monkeypatch):
     real = Statistics.measure
 
     def from_the_mean_alone(self, step):

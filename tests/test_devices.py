@@ -207,20 +207,20 @@ def test_the_host_waits_for_the_device_only_when_the_ranks_gather_their_steps(
 def test_the_checks_of_a_step_that_is_not_replayed_stay_on_the_device(train_elsewhere, monkeypatch, tmp_path):
     """ResNet-18 has 62 gradients, 60 buffers and 45 MB."""
 
-    def noting(checker, step):
+    def noting(callback, step):
         with (tmp_path / "counts").open("a") as file:
             print(len(other_device.operations), other_device.read_bytes[0], file=file)
 
     monkeypatch.setattr(ProgressLog, "before_step", noting)
     complete = RunProbe.complete
     line = "backend=allreduce nodes=1 model=resnet18 batch_size=2 steps=6"
-    monkeypatch.setattr(RunVerifier, "after_step", lambda checker, step: complete(checker._probe))
+    monkeypatch.setattr(RunVerifier, "after_step", lambda verifier, step: complete(verifier._probe))
     for check in ("none", "auto"):
         train_elsewhere(f"{line} check={check}")
     counts = np.loadtxt(tmp_path / "counts").reshape(2, 6, 2)
     unchecked, checked = counts[:, 5] - counts[:, 4]
     kernels, read = checked - unchecked
-    assert kernels < 62 + 40  # autograd copies each gradient that the checker holds
+    assert kernels < 62 + 40  # autograd copies each gradient that the verifier holds
     assert 0 < read < 45e6 / 400
 
 

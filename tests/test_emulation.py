@@ -55,7 +55,7 @@ def test_a_link_holds_the_exchange_to_its_rate_from_the_step_at_which_it_changes
         ("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),
     ],
 )
-def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_checkers_evidence(train, line, sent):
+def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_verifiers_evidence(train, line, sent):
     record = train(f"{line} model=payload model.mb=1 launcher=emulated link=400mbit steps=20").record
     assert record.verdict == "equivalent"
     # BytePS pushes each key once more to set it up.

@@ -55,7 +55,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     for run in faulty:
         cause, factor = run.record.finding and run.record.finding.cause, curves[run.folder][last] / worst
         text = f"its loss sticks: in epoch {last} it is {factor:.2f} times the worst correct arm's"
-        claims.append(Claim(f"the checker finds gradient_scale in {run.arm}", cause == Cause.GRADIENT_SCALE))
+        claims.append(Claim(f"the verifier finds gradient_scale in {run.arm}", cause == Cause.GRADIENT_SCALE))
         claims.append(Claim(text, bool(factor > 1 + _TOLERANCE)))
     return Outcome({"byteps_loss_curve": table}, claims, [describe_workload(runs), _CAVEAT, *notes(runs)])
 

@@ -101,7 +101,7 @@ def _claim(arm: str, name: str, runs: Sequence[Run], mean: pd.Series) -> Claim:
     expected = 1 - (1 - 1 / ranks) ** orders
     overlaps = zip((mean["first"], mean["last"]), same, strict=True)
     return Claim(
-        f"with {name}, {text}, an epoch has about {expected:.0%} of the samples, and the checker says so",
+        f"with {name}, {text}, an epoch has about {expected:.0%} of the samples, and the verifier says so",
         all(overlap == 1 if is_same else overlap < chance for overlap, is_same in overlaps)
         and abs(mean["epoch"] - expected) < 0.05
         and all(run.record.finding and run.record.finding.cause == Cause.DUPLICATE_SAMPLES for run in runs),
