@@ -25,10 +25,10 @@ from bench.cli import main
 from bench.config.compose import compose
 from bench.faults.engines import FaultyEngine
 from bench.launch.deployment import deploy_locally
-from bench.launch.emulated import namespaces
 from bench.launch.prepare import prepare
 from bench.launch.supervision import run_processes
 from bench.launch.worker import process_group
+from bench.system import namespaces
 
 ROOT = Path(__file__).parent.parent
 LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
@@ -175,13 +175,13 @@ def named_children(pid):
 
 def mount_privately(*arguments):
     """For this process and its children alone. It must be root, if only of a user namespace."""
-    namespaces._checked(namespaces._LIBC.unshare(0x20000))  # CLONE_NEWNS
+    namespaces.unshare(namespaces.NEW_MOUNT)
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["mount", *map(str, arguments)], check=True)
 
 
 def with_small_disk(path, size):
-    namespaces._unshare(0)
+    namespaces.unshare_user(as_root=True)
     mount_privately("-t", "tmpfs", "-o", f"size={size}", "tmpfs", path)
 
 

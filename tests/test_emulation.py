@@ -1,5 +1,6 @@
 """Emulated hosts, on real namespaces and the real shaper."""
 
+import ctypes
 import json
 import os
 
@@ -99,7 +100,7 @@ def test_emulation_needs_no_root():
             os.setgroups([])
             os.setgid(65534)
             os.setuid(65534)
-            namespaces._LIBC.prctl(4, 1)  # PR_SET_DUMPABLE, which a real user's process is
+            ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which a real user's process is
         spec._try_emulation.__wrapped__()
         return os.geteuid()
 
@@ -108,7 +109,7 @@ def test_emulation_needs_no_root():
 
 def test_a_kernel_that_refuses_namespaces_is_bad_input_and_nothing_runs_unshaped(tmp_path):
     def forbidden():
-        namespaces._unshare(0)
+        namespaces.unshare_user(as_root=True)
         with open("/proc/sys/user/max_user_namespaces", "w") as limit:  # noqa: PTH123
             limit.write("0")  # for the namespace just made, and no other
         spec._try_emulation.cache_clear()

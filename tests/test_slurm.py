@@ -13,8 +13,8 @@ from support import LOSSLESS, LOSSY, ROOT, has_steps, mount_privately, until
 
 from bench import records
 from bench.config.links import Link
-from bench.launch.emulated import namespaces
 from bench.launch.emulated.network import emulated_network
+from bench.system import namespaces
 
 pytestmark = pytest.mark.cluster
 CONFIG = """
@@ -59,8 +59,8 @@ def slurm():
 
         def enter(host):
             # Not the user namespace, in which slurmd could not set a job's groups.
-            namespaces._checked(namespaces._LIBC.setns(network.spaces.networks[host], 0))
-            namespaces._checked(namespaces._LIBC.unshare(0x4000000))  # CLONE_NEWUTS
+            namespaces.enter(network.spaces.networks[host], namespaces.NEW_NET)
+            namespaces.unshare(0x4000000)  # CLONE_NEWUTS
             socket.sethostname(f"n{host}")
             mount_privately("--bind", f"{root}/hosts", "/etc/hosts")
 

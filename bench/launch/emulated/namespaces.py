@@ -3,7 +3,6 @@
 They live only as open descriptors of the launcher and its children, so none can be left behind.
 """
 
-import ctypes
 import os
 import shutil
 import socket
@@ -11,13 +10,10 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from bench.errors import BadInput
 from bench.system.fork import in_child
-
-_NEW_USER, _NEW_NET = 0x10000000, 0x40000000
-_LIBC = ctypes.CDLL(None, use_errno=True)
+from bench.system.namespaces import NEW_NET, NEW_USER, enter, unshare, unshare_user
 
 
 @dataclass(frozen=True)
@@ -27,9 +23,8 @@ class Namespaces:
 
     def enter(self, network: int) -> None:
         """For good, and the first time only in a process with one thread."""
-        if not os.path.samestat(os.fstat(self.user), Path("/proc/self/ns/user").stat()):
-            _checked(_LIBC.setns(self.user, _NEW_USER))
-        _checked(_LIBC.setns(self.networks[network], _NEW_NET))
+        enter(self.user, NEW_USER)
+        enter(self.networks[network], NEW_NET)
 
     def path(self, network: int) -> str:
         return f"/proc/self/fd/{self.networks[network]}"
@@ -79,17 +74,9 @@ def new_namespaces(count: int) -> Iterator[Namespaces]:
 
 
 def _unshare(count: int) -> list[int]:
-    user, group = os.geteuid(), os.getegid()
-    _checked(_LIBC.unshare(_NEW_USER))
-    for name, content in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
-        Path("/proc/self", name).write_text(content)
+    unshare_user(as_root=True)
     descriptors = [os.open("/proc/self/ns/user", os.O_RDONLY)]
     for _ in range(count):
-        _checked(_LIBC.unshare(_NEW_NET))
+        unshare(NEW_NET)
         descriptors.append(os.open("/proc/self/ns/net", os.O_RDONLY))
     return descriptors
-
-
-def _checked(result: int) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
