@@ -1,6 +1,6 @@
 """`bench.watch`: the checks that can be made from inside someone else's training loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from numbers import Real
@@ -19,6 +19,7 @@ from bench.verify.bounds import COMPRESSIONS
 from bench.verify.evidence import Evidence
 from bench.verify.ledger import Ledger
 from bench.verify.observations import Doubt, Note, Stage
+from bench.verify.watch.closures import after_closure
 from bench.verify.watch.probe import Hook, ScriptProbe, weights_evidence
 from bench.verify.watch.rendezvous import Rendezvous, Unwatchable
 from bench.verify.watch.unwrap import unwrapped_optimizer
@@ -205,20 +206,15 @@ class _Watcher:
         return None
 
     def _check_step(self, probe: ScriptProbe, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        weights = self._weights()
+        unchecked = [self._weights()]  # L-BFGS calls its closure again for other weights
 
         def check() -> None:
-            with torch.no_grad():
-                self._verifier.before_update(probe.evidence(weights), probe)
-            self.result.steps_checked = self._verifier.steps_checked
+            if unchecked:
+                with torch.no_grad():
+                    self._verifier.before_update(probe.evidence(unchecked.pop()), probe)
+                self.result.steps_checked = self._verifier.steps_checked
 
-        # With a closure, as under Lightning, the last backward pass is still to come.
-        if callable(closure := named.get("closure")):
-            return arguments, named | {"closure": _followed_once(closure, self.guarded(check))}
-        if len(arguments) > 1 and callable(arguments[1]):
-            return (arguments[0], _followed_once(arguments[1], self.guarded(check)), *arguments[2:]), named
-        check()
-        return None
+        return after_closure(self.guarded(check), arguments, named)
 
     def _after_update(self, *_: object) -> None:
         self._depth = max(0, self._depth - 1)  # the block may begin inside a step
@@ -235,16 +231,3 @@ class _Watcher:
             step.bit_count() == 1 or not step % self._every or self._verifier.needs_next_step
         ):
             self.guarded(self._begin_checked_step)()
-
-
-def _followed_once(closure: Callable[..., Any], check: Hook) -> Callable[..., Any]:
-    """L-BFGS calls its closure again for other weights."""
-    checks = [check]
-
-    def followed(*arguments: Any, **named: Any) -> Any:
-        loss = closure(*arguments, **named)
-        if checks:
-            checks.pop()()
-        return loss
-
-    return followed

@@ -29,7 +29,7 @@ from bench.verify.watch.unwrap import (
 from bench.workloads.data import tensors_in
 
 # Smaller inputs may be equal by chance.
-_LEAST_ELEMENTS = 16
+LEAST_ELEMENTS = 16
 
 Hook = Callable[..., Any]
 
@@ -153,7 +153,7 @@ class ScriptProbe:
         for first in tensors[:1]:
             self._seen.input_samples += first.size(0)
             self._seen.input_elements += first.numel()
-        if sum(tensor.numel() for tensor in tensors) >= _LEAST_ELEMENTS:
+        if sum(tensor.numel() for tensor in tensors) >= LEAST_ELEMENTS:
             with suppress(RuntimeError):  # under vmap they have no memory of their own
                 self._seen.inputs.append(tuple(map(fingerprint, tensors)))
 
