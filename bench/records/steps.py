@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, get_type_hints
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from bench.errors import BadInput
 from bench.records.files import CHECKPOINT, STEPS, read_text
 from bench.records.schema import StepRow
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The line with a cell that says `step`. The group that matches is its separator.
 _HEADER = re.compile(r'^[ "]*(?:step[ "]*([,;\t])|.*([,;\t])[ "]*step[ "]*(?:\2|$))', re.I | re.M)
@@ -25,8 +26,6 @@ _TYPES: dict[Any, type] = get_type_hints(StepRow)
 _REQUIRED = ("step", "epoch", "loss", "lr", "seconds", "samples", "timed", "checked")
 # pandas saves a diverged run's nan as an empty cell.
 _NEVER_EMPTY = _TYPES.keys() - {"loss", "lr", "noise_scale"}
-# From 3.1 on, pandas is exact by itself, and warns of this argument.
-_TO_THE_LAST_BIT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}
 
 
 class BadSteps(BadInput, ValueError):
@@ -63,8 +62,12 @@ def truncate_steps(folder: Path, count: int) -> None:
         file.truncate()
 
 
-def read_steps(folder: Path, limit: int | None = None, added_columns: type | None = None) -> pd.DataFrame:
+def read_steps(folder: Path, limit: int | None = None, added_columns: type | None = None) -> "pd.DataFrame":
     """The first `limit` rows. Columns that the user has added get that type, or the one that pandas sees."""
+    import pandas as pd  # only here, since every process of a script that is checked imports this package
+
+    # From 3.1 on, pandas is exact by itself, and warns of this argument.
+    to_the_last_bit: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}
     try:
         separator, names, lines = _split(read_text(folder / STEPS) or ",".join(_TYPES), limit)
         if not lines:
@@ -83,7 +86,7 @@ def read_steps(folder: Path, limit: int | None = None, added_columns: type | Non
             keep_default_na=False,
             skipinitialspace=True,
             low_memory=False,
-            **_TO_THE_LAST_BIT,
+            **to_the_last_bit,
         )
         _check(steps, list(lines), decimal)
     except (ValueError, csv.Error) as error:
@@ -133,7 +136,7 @@ def _whole_number(cell: str) -> int | str:
     return int(match[1]) if match else cell
 
 
-def _check(steps: pd.DataFrame, line_numbers: list[int], decimal: str) -> None:
+def _check(steps: "pd.DataFrame", line_numbers: list[int], decimal: str) -> None:
     """pandas leaves a column as text if one of its cells is no number."""
     for name, dtype in steps.dtypes.items():
         if name not in _TYPES or dtype.kind in "if":
