@@ -16,6 +16,7 @@ class Exit(IntEnum):
     BAD_INPUT = 2
     DIFFERENT = 3
     CLAIM_FAILED = 4
+    UNCHECKED = 5  # only from `check`
 
 
 class BadInput(Exception):

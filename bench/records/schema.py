@@ -49,6 +49,9 @@ class Cause(StrEnum):
     PRECISION_LOSS = "precision_loss"
     LEARNING_RATE = "learning_rate"
     OPTIMIZER_UPDATE = "optimizer_update"
+    COUPLED_SAMPLES = "coupled_samples"
+    SAMPLES_DROPPED = "samples_dropped"
+    OUT_OF_STEP = "out_of_step"
     UNEXPLAINED = "unexplained"
 
 
@@ -153,6 +156,30 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """The ranks' gradient against their twin's. Both figures are norms, relative to the twin's gradient."""
+
+    step: int
+    error: Finite
+    bound: Finite
+    tensor: str | None = None  # None for the whole gradient
+
+
+@dataclass(frozen=True)
+class ScriptCheck:
+    """What `check` found out about a script, apart from the verdict."""
+
+    command: list[str]  # what followed `--`
+    steps: list[Comparison] = field(default_factory=list)
+    tensors: list[Comparison] = field(default_factory=list)  # those nearest their bounds, or furthest past
+    losses: list[Finite | None] = field(default_factory=list)  # each step's last, averaged over the ranks
+    checked: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    stand_ins: list[str] = field(default_factory=list)
+    kept_apart: list[str] = field(default_factory=list)  # the folders that the script could not change
+
+
+@dataclass(frozen=True)
 class Record:
     config: dict[str, Any]
     environment: dict[str, Any]
@@ -185,6 +212,7 @@ class Record:
     resumed: list[Resumption] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
+    script: ScriptCheck | None = None  # only from `check`, whose keys `config` then holds
 
     def __post_init__(self) -> None:
         if not all("p50" in percentiles for percentiles in self.phases.values()):
@@ -207,7 +235,9 @@ class Record:
     def exit_status(self) -> Exit:
         if self.is_different:
             return Exit.DIFFERENT
-        return Exit.DONE if self.status == Status.OK else Exit.FAILED
+        if self.status != Status.OK:
+            return Exit.FAILED
+        return Exit.UNCHECKED if self.script and not self.agrees else Exit.DONE
 
 
 class StepRow(NamedTuple):

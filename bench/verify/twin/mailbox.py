@@ -1,0 +1,84 @@
+"""A private folder through which the processes of a check talk. It holds two steps at most.
+
+The probe never uses the script's process group: it could then hang a script, or hide that the script hangs.
+"""
+
+import io
+import os
+import pickle
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from bench.state.tensors import host_bytes, is_dense
+
+# Files beside the steps' folders. A process's own end in its name, as in `end.rank0`.
+RELEASED = "released"  # the ranks are to go on alone
+RELAUNCH = "relaunch"  # the changes that the strategy needs
+GAVE_UP, END, POSITION, STACK = "gave_up", "end", "position", "stack"
+_LONGEST_SLEEP = 0.02
+
+
+class Mailbox:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def post(self, name: str, message: object) -> None:
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        with partial.open("wb") as file:
+            _dump(message, file)
+        partial.rename(path)
+
+    def read(self, name: str) -> Any:
+        with (self.folder / name).open("rb") as file:
+            return pickle.load(file)
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+    def remove_step(self, step: int) -> None:
+        """This lets the ranks begin the step after the next."""
+        shutil.rmtree(self.folder / str(step))
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    """The launcher ends a process that waits in vain."""
+    started = time.monotonic()
+    while not condition():
+        time.sleep(min(_LONGEST_SLEEP, 5e-4 + (time.monotonic() - started) / 20))
+
+
+def dumps(value: object) -> bytes:
+    _dump(value, content := io.BytesIO())
+    return content.getvalue()
+
+
+def _dump(value: object, file: IO[bytes]) -> None:
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+
+
+class _Pickler(pickle.Pickler):
+    """torch would pickle a view with all that it is a view of, such as a sample with its dataset."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and is_dense(value):
+            return _tensor, (host_bytes(value), value.dtype, tuple(value.shape))
+        return NotImplemented
+
+
+def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if not content.size:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(np.require(content, requirements=["W", "A"])).view(dtype).view(shape)

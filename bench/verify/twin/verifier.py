@@ -1,0 +1,275 @@
+"""Applies the rules to a script's ranks and their twin, in the launcher."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from bench.errors import plural
+from bench.records import Comparison, Finding, ScriptCheck, Verdict
+from bench.verify.ledger import Ledger
+from bench.verify.observations import Doubt, Note, Stage, Violation
+from bench.verify.rules.rates import equal_rates
+from bench.verify.rules.replicas import equal_weights
+from bench.verify.rules.samples import distinct_inputs
+from bench.verify.rules.streak import Streak
+from bench.verify.twin.messages import STAND_IN, Epoch, RankUpdate, TwinUpdate
+from bench.verify.twin.models import SEPARATOR
+from bench.verify.twin.rules import causes, data, notes, state
+from bench.verify.twin.rules.gradients import Step
+
+_STEPS_THAT_CONFIRM = 3
+# A smaller error may come of rounding even where it has a mistake's form, so it needs the control's bound.
+_LEAST_PLAIN_ERROR = 0.01
+_WIDEST_BOUND = 0.3
+_TENSORS_KEPT = 10
+_BY_CHANCE = "It did not last, so it may come of rounding at a kink or a tie."
+_STAYED_EQUAL = "Yet the weights stayed equal, as when the optimizer exchanges, or the weights are averaged."
+
+GRADIENTS = "each update's gradient, against one process's from the same weights and samples"
+UPDATES = "the optimizer's update, against one process's"
+BUFFERS = "buffers that training changes, against one process's"
+REPLICAS = "equal weights, gradients and rates on all ranks"
+DRAWS = "distinct samples and random draws on each rank"
+EPOCH = "that an epoch has each of one process's samples once"
+ORDER = "a new order in the second epoch"
+_WHY_NOT = {
+    GRADIENTS: "no step could be compared",
+    UPDATES: "the twin could not be given the ranks' gradients",
+    EPOCH: "there is no DataLoader whose whole epoch could be listed",
+    ORDER: "no shuffled loader reached one within the steps",
+}
+
+
+class NeedsControl(Exception):
+    """A difference cannot be told from rounding without a control."""
+
+
+class TwinVerifier:
+    def __init__(self, expected_causes: Sequence[str] = ()) -> None:
+        self.ledger = Ledger(expected_causes)
+        self.steps = 0
+        self._comparisons: list[Comparison] = []
+        self._tensors: dict[str, Comparison] = {}
+        self._losses: list[float | None] = []
+        self._left_out: dict[str, int] = {}  # the steps that were not compared, by the reason
+        self._checked: set[str] = set()
+        self._stand_ins: dict[str, str] = {}
+        self._streaks: dict[Hashable, Streak] = {}
+        self._suspect: Violation | None = None  # it stands once the replicas are apart
+        self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
+        self._models: set[str] = set()
+        self._last: Sequence[RankUpdate] = ()
+        self._shares_batches = self._is_lossy = False
+
+    @property
+    def world_size(self) -> int:
+        return len(self._last)
+
+    def judge(
+        self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None, control: TwinUpdate | None = None
+    ) -> None:
+        self.steps, self._last = self.steps + 1, ranks
+        losses = [update.evidence.loss.value for update in ranks]
+        is_known = all(loss is not None and math.isfinite(loss) for loss in losses)
+        self._losses.append(fmean(loss or 0 for loss in losses) if is_known else None)
+        for topic, text in (ranks[0].notes | (twin.notes if twin else {})).items():
+            if topic.startswith(STAND_IN):
+                self._stand_ins[topic] = text
+            else:
+                self.ledger.add(Note(text, topic))
+        self._checked |= {REPLICAS, DRAWS}
+        names = (*ranks[0].evidence.weights, *ranks[0].shards, *ranks[0].evidence.gradients)
+        self._models |= {name.partition(SEPARATOR)[0] + SEPARATOR for name in names}
+        self._judge_weights(ranks, has_twin=twin is not None)
+        self._judge_data(ranks, twin)
+        self.ledger.add(*equal_rates([update.evidence for update in ranks]))
+        if self.ledger.is_closed:
+            return
+        if apart := causes.unequal_replicas(ranks):
+            self._suspect = self._suspect or apart
+        if twin:
+            self.ledger.add(*notes.batch_norm(twin))
+            self._hyperparameters.add(ranks, twin)
+            self._judge_against_twin(Step(ranks, twin, control), is_explained=apart is not None)
+
+    def conclude(self, epochs: Sequence[Epoch | None] = (), twins_epoch: Epoch | None = None) -> None:
+        ledger, known = self.ledger, [epoch for epoch in epochs if epoch]
+        if self._suspect:
+            ledger.add(self._suspect.as_doubt("No later step could confirm it."))
+        for streak in self._streaks.values():
+            ledger.add(*streak.close())
+        if known and twins_epoch and not ledger.is_closed:
+            self._checked.add(EPOCH)
+            known = known[:1] if self._shares_batches else known
+            ledger.add(*data.whole_epoch(known, twins_epoch, self.steps - 1, len(epochs)))
+        if self._order.has_compared:
+            self._checked.add(ORDER)
+        elif known:
+            ledger.add(*data.unset_epoch(known[0]))
+        ledger.add(*self._hyperparameters.notes(self._last[0].frameworks if self._last else set()))
+        is_most = sum(self._left_out.values()) > len(self._comparisons)
+        for reason, count in self._left_out.items():
+            text = f"{count} of {plural(self.steps, 'step')} could not be compared: {reason}"
+            ledger.add(Doubt(text) if is_most else Note(text))
+
+    def verdict(self) -> Verdict:
+        return self.ledger.verdict(checked=GRADIENTS in self._checked, lossy=self._is_lossy)
+
+    def finding(self) -> Finding | None:
+        found = self.ledger.finding
+        return found and replace(
+            found, tensor=found.tensor and self._short(found.tensor), message=self._short(found.message)
+        )
+
+    def notes(self) -> list[str]:
+        return list(map(self._short, self.ledger.notes()))
+
+    def _short(self, text: str) -> str:
+        """Where there is only one model, its tensors go by their own names."""
+        return text.replace(min(self._models), "") if len(self._models) == 1 else text
+
+    def summary(self, command: Sequence[str]) -> ScriptCheck:
+        stopped = "the check stopped at its finding" if self.ledger.finding else None
+        tensors = sorted(self._tensors.values(), key=_share_of_bound, reverse=True)[:_TENSORS_KEPT]
+        unchecked = [
+            f"{what}: {stopped or why}" for what, why in _WHY_NOT.items() if what not in self._checked
+        ]
+        return ScriptCheck(
+            list(command),
+            self._comparisons,
+            [replace(found, tensor=self._short(found.tensor or "")) for found in tensors],
+            self._losses,
+            [
+                what
+                for what in (GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, ORDER)
+                if what in self._checked
+            ],
+            [*unchecked, f"anything after the first {plural(self.steps, 'update')}"],
+            list(self._stand_ins.values()),
+        )
+
+    def _judge_weights(self, ranks: Sequence[RankUpdate], has_twin: bool) -> None:
+        evidence = [update.evidence for update in ranks]
+        # Only rank 0 may have called a further model.
+        common = set.intersection(*(set(of_rank.weights) for of_rank in evidence))
+        evidence = [replace(e, weights={n: h for n, h in e.weights.items() if n in common}) for e in evidence]
+        found = list(equal_weights(evidence))
+        apart = next((observation for observation in found if isinstance(observation, Violation)), None)
+        if suspect := self._suspect:
+            if apart or suspect.tensor in common or ranks[0].shards:
+                self._suspect = None
+                self.ledger.add(suspect if apart or ranks[0].shards else suspect.as_doubt(_STAYED_EQUAL))
+        elif apart and not has_twin and self.steps == 1:
+            self.ledger.add(Doubt(apart.as_doubt("They may be shards.").message, waives=tuple(Stage)))
+        else:
+            self.ledger.add(*found[:1])
+
+    def _judge_data(self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> None:
+        self.ledger.add(*data.skipped_batch(ranks))
+        alike = next(distinct_inputs([update.evidence for update in ranks]), None)
+        if isinstance(alike, Doubt) and len({update.evidence.loss.value for update in ranks}) > 1:
+            batches = {repr([batch.indices for batch in update.batches]) for update in ranks}
+            alike = None if len(batches) > 1 or not ranks[0].batches else alike
+        inputs = frozenset(ranks[alike.rank].evidence.inputs) if isinstance(alike, Violation) else None
+        self._confirm("duplicates", alike, inputs, "They may be constants, or pad an epoch's end.")
+        self.ledger.add(*self._order(ranks), *notes.randomness(ranks, twin))
+        if first := next(iter(ranks[0].batches), None):
+            is_same = all(
+                update.batches[:1] and update.batches[0].indices == first.indices for update in ranks
+            )
+            self._shares_batches |= is_same and not alike and bool(twin and twin.slices_batches)
+        if not alike:
+            shared, occasion = data.shared_draws(ranks, twin) or (None, None)
+            key = "draws", ranks[0].optimizer
+            self._confirm(key, shared, occasion, "The script may seed each draw on purpose.")
+
+    def _judge_against_twin(self, step: Step, is_explained: bool) -> None:
+        if reason := _why_not_comparable(step):
+            self._left_out[reason] = self._left_out.get(reason, 0) + 1
+            return
+        self._comparisons.append(step.comparison())
+        self._checked.add(GRADIENTS)
+        for name in step.twin.errors:
+            found = step.comparison(name)
+            self._tensors[name] = max(self._tensors.get(name, found), found, key=_share_of_bound)
+        if is_explained:
+            return
+        self._judge_buffers(step)
+        self._judge_gradient(step)
+        if state.can_compare_updates(step):
+            self._checked.add(UPDATES)
+            key = "update", step.ranks[0].optimizer
+            self._confirm(key, state.unequal_update(step), step.number, _BY_CHANCE)
+
+    def _judge_buffers(self, step: Step) -> None:
+        if not step.twin.buffers:
+            return
+        found = state.unequal_buffer(step)
+        if found and step.twin.passes > step.ranks[0].passes:
+            self.ledger.add(
+                Note(
+                    f"{found.message} But the twin makes more passes, so it may update it more often.",
+                    found.cause,
+                )
+            )
+        elif found and step.twin.uncertain:
+            self.ledger.add(found.as_doubt(f"But {step.twin.uncertain[0]}."))
+        else:
+            self._checked.add(BUFFERS)
+            self._confirm(("buffers", step.ranks[0].optimizer), found, step.number, _BY_CHANCE)
+
+    def _judge_gradient(self, step: Step) -> None:
+        key, found = ("gradient", step.ranks[0].optimizer), None
+        if hook := step.ranks[0].compression:
+            self._is_lossy = True
+            self.ledger.add(Note(f"DDP's {hook} is lossy by design."))
+        if not step.beyond_bounds:
+            self.ledger.add(*causes.hidden_by_clipping(step))
+        elif Stage.LOCAL not in self.ledger.waived and not self.ledger.is_closed:
+            explanation = causes.explain(step)
+            is_plain = step.comparison(step.beyond_bounds[0]).error > _LEAST_PLAIN_ERROR
+            if explanation and (is_plain or step.control):
+                self.ledger.add(explanation)
+            elif hook:
+                text = (
+                    f"The gradient is further from one process's than rounding explains, and {hook} may hide "
+                    "why."
+                )
+                self.ledger.add(Doubt(text))
+            elif step.twin.uncertain and not explanation:
+                self.ledger.add(Doubt(causes.inconclusive(step), Stage.LOCAL, waives=(Stage.LOCAL,)))
+            elif not step.control:
+                raise NeedsControl
+            else:
+                found = causes.unexplained(step)
+        self._confirm(key, found, step.number, _BY_CHANCE)
+
+    def _confirm(
+        self, key: Hashable, found: Violation | Doubt | None, occasion: Hashable, excuse: str
+    ) -> None:
+        """A violation stands once it has come on several steps in a row."""
+        if isinstance(found, Doubt) or (found and self.ledger.expects(found)):
+            self.ledger.add(found)
+            found = None
+        if found or key in self._streaks:
+            streak = self._streaks.setdefault(key, Streak(_STEPS_THAT_CONFIRM, excuse))
+            self.ledger.add(*streak.add(found, occasion))
+            if not streak.first:
+                del self._streaks[key]
+
+
+def _why_not_comparable(step: Step) -> str | None:
+    if step.ranks[0].was_skipped or step.twin.was_skipped:
+        return "the gradient scaler skipped them."
+    if not math.isfinite(step.error + step.norm + step.bound):
+        return "the gradient was not finite."
+    if not (step.norm or step.error):
+        return "the gradient is zero, so the model is not learning. Look at the loss."
+    if step.bound > _WIDEST_BOUND * step.norm > 0:
+        return "rounding alone changes the gradient by more than a tenth. Try float32."
+    return None
+
+
+def _share_of_bound(comparison: Comparison) -> float:
+    return comparison.error / (comparison.bound or 1e-30)
