@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from bench import __version__
-from bench.cli import compare, contract, doctor, predict, report, server, train
+from bench.cli import check, compare, contract, doctor, predict, report, server, train
 from bench.config.help import help_text
 from bench.errors import BadInput, Exit
 from bench.system.exit_status import run_and_report
@@ -22,6 +22,7 @@ from bench.system.streams import unfailing_streams
 
 COMMANDS: dict[str, ModuleType] = {
     "": train,
+    "check": check,
     "report": report,
     "compare": compare,
     "predict": predict,

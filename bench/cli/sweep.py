@@ -1,20 +1,17 @@
 """Runs launched one after another, each into its folder."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 from bench import records
 from bench.cli.resume import write_sweep
 from bench.config.compose import Variant
 from bench.config.request import Kind
-from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
-from bench.launch.folder import locked_folder
+from bench.launch.folder import locked_folder, new_folder
 from bench.launch.launcher import Launcher
 from bench.launch.run import execute
 from bench.launch.spec import RunSpec
@@ -36,7 +33,7 @@ class Runner:
 
     def run(self, spec: RunSpec) -> Run:
         self.launcher.build(spec)
-        folder = self.resume_folder or _new_folder(spec.config, spec.config.backend.name)
+        folder = self.resume_folder or new_folder(spec.config.out, spec.config.backend.name)
         most = "at most " if spec.config.adaptive_batch else ""
         print_stderr(f"Training {spec.headline}: {most}{spec.plan.total_steps} steps, into {folder}")
         return self._execute(spec, folder, "Step", ())
@@ -52,7 +49,7 @@ class Runner:
         unbuilt = sum(spec.backend.runtime in build_errors for _, spec in specs)
         if unbuilt == len(specs):
             raise next(iter(build_errors.values()))
-        folder = self.resume_folder or _new_folder(specs[0][1].config, name)
+        folder = self.resume_folder or new_folder(specs[0][1].config.out, name)
         runs, status = [], Exit.BAD_INPUT if build_errors else Exit.DONE
         with locked_folder(folder, records.SWEEP_TABLE, resume=bool(self.resume_folder)):
             write_sweep(folder, kind, [variant for variant, _ in specs])
@@ -102,19 +99,3 @@ def _interleaved(specs: Specs) -> Specs:
     rounds = range(max(spec.config.repeats for _, spec in specs))
     turns = ((turn, specs[(turn + n) % len(specs)]) for turn in rounds for n in range(len(specs)))
     return [(variant, spec) for turn, (variant, spec) in turns if turn < spec.config.repeats]
-
-
-def _new_folder(config: Config, kind: str) -> Path:
-    if config.out:
-        return Path(config.out).expanduser()
-    stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{kind}"
-    for attempt in itertools.count(1):
-        folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            folder.mkdir(parents=True)
-            break
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Give out=FOLDER.") from error
-    return folder

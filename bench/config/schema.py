@@ -201,9 +201,13 @@ class Config:
 
     @property
     def expected_causes(self) -> tuple[str, ...]:
-        if self.expect in (None, "none"):
-            return ()
-        return tuple(self.expect) if isinstance(self.expect, list) else (self.expect,)
+        return causes_in(self.expect)
+
+
+def causes_in(expect: Any) -> tuple[str, ...]:
+    if expect in (None, "none"):
+        return ()
+    return tuple(expect) if isinstance(expect, list) else (expect,)
 
 
 def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key, Any]]:

@@ -33,11 +33,15 @@ def validate_size(config: Config) -> None:
         raise BadInput(f"size={config.size} selects no runs here. {fix}.")
 
 
-def validate(config: Config) -> None:
-    validate_keys(config)
-    for cause in config.expected_causes:
+def validate_causes(causes: tuple[str, ...]) -> None:
+    for cause in causes:
         if cause not in list(Cause):
             raise not_one_of("expect", cause, list(Cause))
+
+
+def validate(config: Config) -> None:
+    validate_keys(config)
+    validate_causes(config.expected_causes)
     _validate_factories(config)
     _validate_topology(config)
     _validate_batch(config)

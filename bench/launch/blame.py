@@ -10,7 +10,7 @@ from bench.errors import RunFailure, listed
 from bench.launch.process_status import STAGES, ProcessStatus
 
 # What torch's transports raise when the other end has gone.
-_OF_A_VICTIM = re.compile(
+OF_A_VICTIM = re.compile(
     r"connection (closed|reset)|closed by (remote )?peer|broken pipe|remote process exited|failed to recv",
     flags=re.IGNORECASE,
 )
@@ -40,7 +40,7 @@ def blame_exit(statuses: Sequence[ProcessStatus], logs: Path) -> ProcessFailure:
     """One that died without a word comes first, and a victim last. Hosts' clocks decide only among equals."""
 
     def is_victim(status: ProcessStatus) -> bool:
-        return bool(_OF_A_VICTIM.search(status.error or ""))
+        return bool(OF_A_VICTIM.search(status.error or ""))
 
     culprit, *rest = sorted((s for s in statuses if s.exitcode), key=lambda s: (is_victim(s), s.error_at))
     by_reason: dict[str, list[str]] = {}

@@ -1,9 +1,11 @@
 """The right to write into a run's or a sweep's folder."""
 
 import fcntl
+import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 from bench import records
@@ -16,6 +18,22 @@ _RUN_FILES = (
 # A killed launcher's workers hold its lock for a moment longer.
 _TRIES, _SECONDS_BETWEEN_TRIES = 20, 0.1
 _RESERVE, _RESERVED_BYTES = ".reserve", 2**18
+
+
+def new_folder(out: str | None, kind: str) -> Path:
+    if out:
+        return Path(out).expanduser()
+    stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{kind}"
+    for attempt in itertools.count(1):
+        folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise BadInput(f"Cannot write to {folder}: {error.strerror}. Give out=FOLDER.") from error
+    return folder
 
 
 def _is_taken(folder: Path) -> bool:

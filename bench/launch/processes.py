@@ -51,6 +51,7 @@ class Process:
     body: Callable[[WorkerPipe], None] | Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     enter_host: Callable[[], None] | None = None
+    unset: Sequence[str] = ()  # variables that it must not inherit
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ def _main(spec: Process, log: Path, outbox: WorkerPipe) -> NoReturn:
         sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8", errors="replace")
         os.dup2(sys.stdout.fileno(), 1)
         os.dup2(sys.stdout.fileno(), 2)
+        for name in spec.unset:
+            del os.environ[name]
         os.environ.update(spec.environment)
         tempfile.tempdir = None  # to be read from the environment again
         if spec.enter_host:

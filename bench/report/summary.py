@@ -58,7 +58,10 @@ def format_run(run: Run) -> str:
     lines["record"] = str(run.folder / RECORD)
     if not record.is_finished:
         lines["carry on"] = f"python -m bench {shlex.quote(f'resume={run.folder}')}"
-    labelled = [*lines.items(), *(("note", note) for note in record.notes)]
+    return format_lines([*lines.items(), *(("note", note) for note in record.notes)])
+
+
+def format_lines(labelled: Sequence[tuple[str, str]]) -> str:
     return "\n".join(["", *(f"{label:<9} {text}" for label, text in labelled)])
 
 

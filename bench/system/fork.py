@@ -13,9 +13,14 @@ T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent() -> None:
-    """In a `multiprocessing` child: have the kernel kill it when its parent dies, even by SIGKILL."""
+def signal_on_parent_death() -> None:
+    """Have the kernel kill this process when its parent dies, even by SIGKILL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def die_with_parent() -> None:
+    """In a forked `multiprocessing` child."""
+    signal_on_parent_death()
     parent = multiprocessing.parent_process()
     if parent and os.getppid() != parent.pid:  # too late: it has died already
         os._exit(1)

@@ -1,0 +1,57 @@
+"""The keys of `check`."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.config.plain import parse_settings
+from bench.config.schema import MAX_RANKS, causes_in, key
+from bench.config.validate import validate_causes
+from bench.errors import BadInput
+
+_EXAMPLE = "python -m bench check ranks=2 -- train.py --its-arguments"
+_LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
+
+
+@dataclass(frozen=True)
+class CheckConfig:
+    ranks: int = key(2, "processes that run the script", least=2, most=MAX_RANKS)
+    steps: int = key(30, "updates, after which the script is stopped", least=1, most=10**6)
+    device: str = key("auto", "auto takes the GPUs, if there are any", choices=("auto", "cpu", "cuda"))
+    twin_args: str = key("", 'added to the twin\'s arguments, such as "--world-size 1"')
+    expect: Any = key(None, "causes that are intended, such as [shared_randomness]")
+    timeout: float = key(300.0, "seconds without an update that end the check", least=1, most=10**6)
+    in_place: bool = key(
+        False, "let the script write to the real files, where its writes cannot be kept apart"
+    )
+    out: str | None = key(None, "the record's folder; by default under runs/")
+    label: str | None = key(None, "your own name for the check")
+
+    @property
+    def expected_causes(self) -> tuple[str, ...]:
+        return causes_in(self.expect)
+
+
+def read_check(settings: Sequence[str], script: Sequence[str]) -> CheckConfig:
+    """`script` is what follows `--`."""
+    config, strays = parse_settings(CheckConfig, settings, "check")
+    if strays or not script:
+        raise BadInput(f"The script and its arguments go after --, as in: {_EXAMPLE}")
+    validate_causes(config.expected_causes)
+    try:
+        shlex.split(config.twin_args)
+    except ValueError as error:
+        raise BadInput(f"twin_args={config.twin_args} has an open quote. Write it as for a shell.") from error
+    first = script[0]
+    if first == "-m" and len(script) > 1:
+        return config
+    if first.startswith("-") or Path(first).name in _LAUNCHERS or first.endswith(".sh"):
+        raise BadInput(
+            f"check starts the ranks itself. After -- give the Python script, or -m and a module, and not "
+            f"{first}: {_EXAMPLE}"
+        )
+    if not Path(first).is_file():
+        raise BadInput(f"There is no script {first} in {Path.cwd()}. Give its path, or -m and a module.")
+    return config

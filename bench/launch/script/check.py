@@ -1,0 +1,133 @@
+"""One check of a script, from its first record to its last."""
+
+import dataclasses
+import sys
+import tempfile
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rich.console import Console
+from rich.prompt import Confirm
+
+from bench import records
+from bench.config.check import CheckConfig
+from bench.errors import BadInput, RunFailure, format_error, listed
+from bench.launch.folder import locked_folder, new_folder, reserved_space
+from bench.launch.script.overlay import overlaid, written_folders
+from bench.launch.script.sides import ScriptSpec, launched
+from bench.launch.script.supervision import Relaunch, Supervisor
+from bench.records import Record, Status, Verdict
+from bench.records.privacy import anonymize
+from bench.system import environment
+from bench.system.gpus import Gpu, visible_gpus
+from bench.system.progress import print_stderr, progress
+from bench.system.scratch import scratch_folder
+from bench.system.signals import stop_signals_deferred
+from bench.verify.twin.messages import Strategy
+from bench.verify.twin.verifier import NeedsControl, TwinVerifier
+
+_WHY_AGAIN = {
+    "spawns": "The script starts its own ranks, so it is started again, once.",
+    "interleaved": "As one process the script makes more backward passes, so it is started again for that.",
+    "with_control": "A gradient differs. The script is started again, to measure what rounding can do to it.",
+}
+
+
+def check_script(config: CheckConfig, script: Sequence[str]) -> tuple[Path, Record]:
+    """A failure or an interruption is the record's status, not an exception."""
+    gpus, notes = _gpus_for(config)
+    with scratch_folder() as scratch:
+        spec = ScriptSpec(config, script, [gpu.uuid for gpu in gpus], _kept_apart(config, script, scratch))
+        folder = new_folder(config.out, "check")
+        with locked_folder(folder, records.STEPS, resume=False):
+            verifiers = [TwinVerifier(config.expected_causes)]
+            facts = {"device": "cuda" if gpus else "cpu", "gpus": [gpu.name for gpu in gpus]}
+            record = Record(
+                config=anonymize(dataclasses.asdict(config)),
+                environment=environment.machine() | facts,
+                started=datetime.now(UTC).isoformat(timespec="seconds"),
+                world_size=config.ranks,
+                notes=notes,
+            )
+            try:
+                with reserved_space(folder):
+                    records.write_record(folder, _filled_in(record, spec, verifiers[-1]))
+                    _launch(spec, scratch, folder / records.LOGS, verifiers)
+                record = dataclasses.replace(record, status=Status.OK)
+            except KeyboardInterrupt:
+                record = dataclasses.replace(record, status=Status.INTERRUPTED)
+            except (RunFailure, OSError) as failure:
+                record = dataclasses.replace(
+                    record, status=Status.FAILED, error=anonymize(format_error(failure))
+                )
+            with stop_signals_deferred():
+                record = _filled_in(record, spec, verifiers[-1])
+                records.write_record(folder, record)
+    return folder, record
+
+
+def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVerifier]) -> None:
+    """Each launch adds its verifier."""
+    config, strategy = spec.config, Strategy()
+    logs.mkdir()
+    while True:
+        verifiers.append(verifier := TwinVerifier(config.expected_causes))
+        try:
+            with (
+                launched(spec, strategy, scratch, logs) as (processes, mailbox),
+                progress("Checking") as advance,
+            ):
+                Supervisor(processes, mailbox, logs, verifier, config.timeout).run(config.steps, advance)
+            return
+        except (Relaunch, NeedsControl) as need:
+            changes = need.args[0] if isinstance(need, Relaunch) else {"with_control": True}
+        strategy = dataclasses.replace(strategy, **changes)
+        print_stderr(" ".join(_WHY_AGAIN[change] for change in changes))
+        for log in logs.iterdir():
+            log.unlink()
+
+
+def _filled_in(record: Record, spec: ScriptSpec, verifier: TwinVerifier) -> Record:
+    finding, summary = verifier.finding(), verifier.summary(anonymize(list(spec.script)))
+    return dataclasses.replace(
+        record,
+        world_size=verifier.world_size or record.world_size,
+        verdict=verifier.verdict() if record.status == Status.OK else Verdict.UNCHECKED,
+        finding=finding and dataclasses.replace(finding, message=anonymize(finding.message)),
+        notes=anonymize([*verifier.notes(), *summary.stand_ins, *record.notes]),
+        steps=verifier.steps,
+        script=dataclasses.replace(summary, kept_apart=anonymize(list(map(str, spec.kept_apart)))),
+    )
+
+
+def _gpus_for(config: CheckConfig) -> tuple[list[Gpu], list[str]]:
+    """One for each rank, one for all, or none; and why any that is there goes unused."""
+    visible = [] if config.device == "cpu" else visible_gpus()
+    # The twin shares the first.
+    usable = [gpu for gpu in visible if not (gpu.obstacle or gpu.is_exclusive)]
+    if usable:
+        return usable[: config.ranks if len(usable) >= config.ranks else 1], []
+    obstacle = visible[0].obstacle or f"{visible[0].name} takes only one process" if visible else ""
+    if config.device == "cuda":
+        raise BadInput(f"device=cuda cannot be used: {obstacle or 'torch finds no GPU'}. Use device=cpu.")
+    return [], [f"device=auto took the CPU: {obstacle}."] if obstacle else []
+
+
+def _kept_apart(config: CheckConfig, script: Sequence[str], scratch: Path) -> list[Path]:
+    folders = written_folders(script)
+    try:
+        with overlaid(folders, scratch, Path(tempfile.mkdtemp(dir=scratch))):
+            return folders
+    except OSError as error:
+        problem = (
+            f"The script's writes under {listed(folders)} cannot be kept apart here ({error.strerror}). It "
+            "will run several times, and may overwrite checkpoints."
+        )
+    if config.in_place:
+        return []
+    if sys.stdin.isatty() and sys.stderr.isatty():
+        print_stderr(problem)
+        if Confirm.ask("Run it all the same?", default=False, console=Console(stderr=True)):
+            return []
+    raise BadInput(f"{problem} Run the check in a copy of the folder, with in_place=true.")

@@ -1,0 +1,40 @@
+"""Puts the probe into a script's process once that has imported torch. Until then it imports little."""
+
+import json
+import os
+import sys
+from types import ModuleType
+
+from wrapt import register_post_import_hook
+
+# Every process of a launch inherits it, and is known by it.
+SPEC_VARIABLE = "LOCKSTEP_PROBE"
+
+
+def on_start() -> None:
+    if SPEC_VARIABLE in os.environ:
+        register_post_import_hook(_install, "torch")
+
+
+def _install(torch: ModuleType) -> None:
+    # The script's folder comes first on the path, and may have a module with the name of one that we need.
+    path, sys.path[:] = sys.path[:], sys.path[1:]
+    try:
+        import msgspec
+
+        from bench.launch.script import frameworks, process_group
+        from bench.launch.script.stand_in import StandIn
+        from bench.verify.twin.messages import ProbeSpec, Side
+        from bench.verify.twin.recorder import Recorder
+        from bench.verify.twin.twin import Twin
+    finally:
+        sys.path[:] = path
+
+    spec = msgspec.convert(json.loads(os.environ[SPEC_VARIABLE]), ProbeSpec)
+    probe = Recorder(spec) if spec.side == Side.RANKS else Twin(spec)
+    stand_in = StandIn(spec, probe.notes) if spec.gpus < spec.ranks else None
+    probe.install([stand_in] if stand_in else [])
+    if stand_in:
+        stand_in.install()
+    process_group.install(probe)
+    frameworks.install(probe)

@@ -1,0 +1,112 @@
+"""The processes of one launch: the ranks, as torchrun would start them, and their twin."""
+
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from bench.config.check import CheckConfig
+from bench.launch.deployment import reserved_port
+from bench.launch.processes import LocalProcesses, Process, started
+from bench.launch.script.inject import SPEC_VARIABLE
+from bench.launch.script.overlay import overlaid
+from bench.system.signals import stop_signals_deferred
+from bench.verify.twin.mailbox import Mailbox
+from bench.verify.twin.messages import ProbeSpec, Side, Strategy
+
+_SITE = Path(__file__).with_name("site")
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "false",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "DVCLIVE_TEST": "1",
+}
+# Those of a job in which the check itself runs would be taken for the script's own.
+_OF_LAUNCHERS = ("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "TORCHELASTIC_", "MASTER_", "PET_")
+_OF_RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class ScriptSpec:
+    config: CheckConfig
+    script: Sequence[str]
+    gpus: Sequence[str]  # by UUID: one for each rank, one for all, or none
+    kept_apart: Sequence[Path]
+
+
+@contextmanager
+def launched(
+    spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path
+) -> Iterator[tuple[LocalProcesses, Mailbox]]:
+    sides = [Side.RANKS, Side.TWIN, *([Side.CONTROL] if strategy.with_control else [])]
+    mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="", dir=scratch)))
+    unset = [name for name in os.environ if name.startswith(_OF_LAUNCHERS) or name in _OF_RANKS]
+    with ExitStack() as stack:
+        processes = []
+        for side in sides:
+            port = stack.enter_context(reserved_port("127.0.0.1"))
+            (private := mailbox.folder / side).mkdir()
+            enter = (
+                stack.enter_context(overlaid(spec.kept_apart, scratch, private)) if spec.kept_apart else None
+            )
+            command = [sys.executable, "-u", *spec.script]
+            command += [] if side == Side.RANKS else shlex.split(spec.config.twin_args)
+            for name, variables in _environments(spec, strategy, side, mailbox, port).items():
+                processes.append(Process(name, 0, command, variables, enter, unset))
+        stack.callback(_kill_descendants, mailbox)
+        yield stack.enter_context(started(processes, logs, lambda message: None)), mailbox
+
+
+def _environments(
+    spec: ScriptSpec, strategy: Strategy, side: Side, mailbox: Mailbox, port: int
+) -> dict[str, dict[str, str]]:
+    """By the process's name."""
+    ranks = spec.config.ranks if side == Side.RANKS else 1
+    gpus, private = spec.gpus[:ranks], mailbox.folder / side
+    probe = ProbeSpec(str(mailbox.folder), side, ranks, spec.config.steps, strategy, len(gpus), os.getpid())
+    variables = {
+        SPEC_VARIABLE: msgspec.json.encode(probe).decode(),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+        "TMPDIR": str(private),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+        "CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{uuid}" for uuid in gpus),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{private}/mlflow.db",
+        **_TRACKERS_OFF,
+        **({} if gpus else {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}),
+    }
+    if strategy.spawns:
+        return {"script" if side == Side.RANKS else side: variables}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "none"}
+    variables |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(ranks))
+    variables |= {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1"}
+    return {
+        f"rank{rank}" if side == Side.RANKS else side: variables
+        | dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank))
+        for rank in range(ranks)
+    }
+
+
+def _kill_descendants(mailbox: Mailbox) -> None:
+    """Also those that have left their session, or outlived their parent. All know the mailbox's path."""
+    marker, found = msgspec.json.encode(str(mailbox.folder)).decode(), True
+    with stop_signals_deferred():
+        while found:
+            found = False
+            for process in psutil.process_iter():
+                with suppress(psutil.Error, OSError):
+                    if marker in process.environ().get(SPEC_VARIABLE, ""):
+                        process.kill()
+                        found = True

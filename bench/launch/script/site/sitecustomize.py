@@ -1,0 +1,19 @@
+"""Python imports this as it starts, in every process of a script that is being checked."""
+
+import importlib
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+
+sys.path.insert(0, str(_HERE.parents[3]))
+importlib.import_module("bench.launch.script.inject").on_start()
+del sys.path[0]
+
+# This file hides any of the user's own.
+sys.path[:] = [entry for entry in sys.path if entry != str(_HERE)]
+_self = sys.modules.pop(__name__)
+with suppress(ModuleNotFoundError):
+    importlib.import_module(__name__)
+sys.modules.setdefault(__name__, _self)
