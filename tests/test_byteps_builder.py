@@ -18,8 +18,8 @@ from support import run_command
 from bench.backends.byteps import builder, source
 from bench.backends.byteps.patching import PATCHES, apply_patch
 from bench.errors import BadInput
-from bench.launch.deployment import reserved_port
 from bench.system import releases
+from bench.system.ports import reserved_port
 
 CONTENT = b"not much of an archive"
 SMALL = releases.Release("byteps", "1.0", hashlib.sha256(CONTENT).hexdigest())

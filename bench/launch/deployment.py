@@ -1,7 +1,6 @@
 """Which processes a run consists of, where each runs, and where they meet."""
 
 import os
-import socket
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from bench.launch.spec import RunSpec
 from bench.launch.supervision import run_processes
 from bench.system import allocator
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
+from bench.system.ports import reserved_port
 from bench.system.scratch import also_remove, scratch_folder
 
 # Takes its rank.
@@ -70,15 +70,6 @@ class Deployment(Topology):
 
     def _on(self, host: int) -> Callable[[], None] | None:
         return partial(self.network.spaces.enter, host) if self.network else None
-
-
-@contextmanager
-def reserved_port(address: str) -> Iterator[int]:
-    """Bound but not listening: BytePS's scheduler may bind it too, and no other run is given it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((address, 0))
-        yield holder.getsockname()[1]
 
 
 @contextmanager

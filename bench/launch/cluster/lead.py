@@ -18,11 +18,12 @@ from bench.launch.cluster.addresses import card_of
 from bench.launch.cluster.member import Follower, Member
 from bench.launch.cluster.membership import SERVERS, Membership
 from bench.launch.cluster.rendezvous import Rendezvous
-from bench.launch.deployment import Deployment, reserved_port
+from bench.launch.deployment import Deployment
 from bench.launch.launcher import Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
 from bench.system.clock import Deadline
+from bench.system.ports import reserved_port
 from bench.system.progress import print_stderr
 
 LEAST_WAIT_FOR_DATA = 30

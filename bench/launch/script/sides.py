@@ -13,10 +13,10 @@ import msgspec
 import psutil
 
 from bench.config.check import CheckConfig
-from bench.launch.deployment import reserved_port
 from bench.launch.processes import LocalProcesses, Process, started
 from bench.launch.script.inject import SPEC_VARIABLE
 from bench.launch.script.overlay import overlaid
+from bench.system.ports import reserved_port
 from bench.system.signals import stop_signals_deferred
 from bench.verify.twin.mailbox import Mailbox
 from bench.verify.twin.messages import ProbeSpec, Side, Strategy
