@@ -11,13 +11,11 @@ from bench.launch.blame import OF_A_VICTIM, blame_exit
 from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import LocalProcesses
 from bench.launch.script.whereabouts import Whereabouts
-from bench.records import Cause
 from bench.system.clock import Deadline
 from bench.system.progress import Advance, print_stderr
-from bench.verify.observations import Doubt, Stage, Violation
+from bench.verify.observations import Doubt
 from bench.verify.twin.mailbox import END, GAVE_UP, RELAUNCH, RELEASED, Mailbox
 from bench.verify.twin.messages import Side
-from bench.verify.twin.rules.data import SKIP_TOGETHER
 from bench.verify.twin.verifier import TwinVerifier
 
 _POLL_SECONDS = 0.01
@@ -147,11 +145,7 @@ class Supervisor:
     def _out_of_step(self) -> None:
         positions = self.ranks.positions
         rank = min(positions, key=lambda rank: (positions[rank].step, -rank))
-        seen = f"the ranks are out of step. {self.ranks.describe().capitalize()}."
-        violation = Violation(
-            Stage.EXCHANGE, Cause.OUT_OF_STEP, positions[rank].step, rank, None, seen, SKIP_TOGETHER
-        )
-        self._verifier.ledger.add(violation)
+        self._verifier.on_deadlock(positions[rank].step, rank, self.ranks.describe())
 
     def _stopped(self, steps: int) -> list[int]:
         """The ranks that have made all the steps."""

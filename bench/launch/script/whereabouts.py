@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from bench.errors import listed
 from bench.system.clock import Deadline
 from bench.verify.twin.frames import is_script
 from bench.verify.twin.mailbox import END, STACK, Mailbox
@@ -58,20 +59,23 @@ class Whereabouts:
         return any(p.operation == FOR_TWIN and p.is_inside for p in self.positions.values())
 
     def describe(self) -> str:
-        places: dict[str, list[str]] = {}
+        places: dict[str, list[int]] = {}
         for rank in range(self.world_size):
-            places.setdefault(self._place(rank), []).append(str(rank))
-        return "; ".join(f"rank {', '.join(ranks)}: {place}" for place, ranks in places.items())
+            places.setdefault(self._place(rank), []).append(rank)
+        return "; ".join(
+            f"{'each of ranks' if len(ranks) > 1 else 'rank'} {listed(ranks)} {place}"
+            for place, ranks in places.items()
+        )
 
     def _place(self, rank: int) -> str:
         if (position := self.positions.get(rank)) is None:
-            return "not yet in init_process_group"
+            return "is not yet in init_process_group"
         during = f"after {position.step} updates"
         if position.is_inside:
-            return f"in {position.operation} at {position.line}, {during}"
+            return f"is in {position.operation} at {position.line}, {during}"
         if self.has_ended(rank):
-            return f"ended, {during}"
-        return f"at {self._present_line(rank) or position.line}, in no collective, {during}"
+            return f"has ended, {during}"
+        return f"is at {self._present_line(rank) or position.line}, in no collective, {during}"
 
     def _present_line(self, rank: int) -> str | None:
         with suppress(OSError):

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from bench.verify.twin.frames import calling_line
 
 
 class Event(NamedTuple):
@@ -36,4 +39,13 @@ class Inputs:
 
 
 def call_name(module: str, is_training: bool) -> str:
-    return f"the inputs of {module}" + ("" if is_training else " without gradients")
+    return _event_name(f"the inputs of {module}", is_training)
+
+
+def draw_name(operation: str) -> str:
+    return _event_name(f"{operation} at {calling_line()}", torch.is_grad_enabled())
+
+
+def _event_name(name: str, is_training: bool) -> str:
+    """A test's events are kept apart, since the twin has more of them than a rank."""
+    return name if is_training else f"{name} without gradients"

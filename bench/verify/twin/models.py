@@ -61,7 +61,7 @@ class Models:
             self._serials.setdefault(module, -1)
             self._scan()
         name, outermost = self._models[module]
-        return Model(name, outermost() or module)
+        return Model(name, module if (living := outermost()) is None else living)
 
     def name_of(self, module: nn.Module) -> str:
         return str(self._prefixes.get(module, _class_name(module))).rstrip(f".{SEPARATOR}")

@@ -18,8 +18,8 @@ from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import Loss
 from bench.verify.fingerprints import fingerprint
 from bench.verify.twin import generators
-from bench.verify.twin.frames import calling_line, frameworks
-from bench.verify.twin.inputs import Event, Inputs, call_name
+from bench.verify.twin.frames import frameworks
+from bench.verify.twin.inputs import Event, Inputs, call_name, draw_name
 from bench.verify.twin.loader_recording import LoaderRecording
 from bench.verify.twin.mailbox import END, RELEASED, wait_until
 from bench.verify.twin.messages import FOR_TWIN, ProbeSpec, RankUpdate
@@ -116,7 +116,7 @@ class Recorder(Probe):
             return draw()
         with self._loading():
             drawn = draw()
-        self.guarded(self._keep, f"{operation} at {calling_line()}", 0, {"": drawn})
+        self.guarded(self._keep, draw_name(operation), 0, {"": drawn})
         return drawn
 
     def on_target(self, operation: str, prediction: Tensor, target: Tensor) -> Tensor:

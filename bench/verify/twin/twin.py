@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bench.errors import plural
-from bench.verify.twin.frames import calling_line
 from bench.verify.twin.handover import Handover
-from bench.verify.twin.inputs import Inputs
+from bench.verify.twin.inputs import Inputs, draw_name
 from bench.verify.twin.layout import Layout, Source
 from bench.verify.twin.loader_feeding import LoaderFeeding
 from bench.verify.twin.mailbox import END, wait_until
@@ -161,7 +160,7 @@ class Twin(Probe):
         own = draw()
         if not self.optimizers or own.is_meta:
             return own
-        name, is_training = f"{operation} at {calling_line()}", torch.is_grad_enabled()
+        name, is_training = draw_name(operation), torch.is_grad_enabled()
         # Like dropout's, the masks of stochastic depth are a matter for a note.
         is_mask = "bernoulli" in operation or any(
             "drop" in type(m).__name__.lower() for m in self.callers[-1:]
@@ -209,9 +208,10 @@ class Twin(Probe):
     # Its update.
 
     def on_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
-        theirs = self._pieces(f"{self.step}/rank{rank}.gradients" for rank in range(len(self._ranks)))
         if self._ranks[0].was_skipped:
+            optimizer.zero_grad()  # so that its state stays as the ranks' does
             return
+        theirs = self._pieces(f"{self.step}/rank{rank}.gradients" for rank in range(len(self._ranks)))
         if theirs.keys() - shards.keys():
             self.handover.doubt("the twin's optimizer does not hold what the ranks' does")
         for name, shard in shards.items():
@@ -254,7 +254,7 @@ class Twin(Probe):
                 handover.doubt("its inputs were replaced, and its loss may use others that could not be")
         for source in sorted({source for rank in ranks for source in rank.unseen_randomness}):
             handover.doubt(f"the step draws from {source}, which cannot be handed over")
-        self._has_same_state &= update.was_skipped == ranks[0].was_skipped
+        self._has_same_state &= ranks[0].was_skipped or not update.was_skipped
         update.uncertain, update.has_same_state = handover.uncertain, self._has_same_state
         update.is_enlarged |= handover.is_enlarged
         update.slices_batches = self._loaders.slices_batches

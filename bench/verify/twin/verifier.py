@@ -61,6 +61,7 @@ class TwinVerifier:
         self._models: set[str] = set()
         self._last: Sequence[RankUpdate] = ()
         self._shares_batches = self._is_lossy = False
+        self._unequal_calls: list[RankUpdate] = []  # the first step with unequal forward passes
 
     @property
     def world_size(self) -> int:
@@ -79,6 +80,8 @@ class TwinVerifier:
             else:
                 self.ledger.add(Note(text, topic))
         self._checked |= {REPLICAS, DRAWS}
+        if not self._unequal_calls and len({update.calls for update in ranks}) > 1:
+            self._unequal_calls = list(ranks)
         names = (*ranks[0].evidence.weights, *ranks[0].shards, *ranks[0].evidence.gradients)
         self._models |= {name.partition(SEPARATOR)[0] + SEPARATOR for name in names}
         self._judge_weights(ranks, has_twin=twin is not None)
@@ -92,6 +95,9 @@ class TwinVerifier:
             self.ledger.add(*notes.batch_norm(twin))
             self._hyperparameters.add(ranks, twin)
             self._judge_against_twin(Step(ranks, twin, control), is_explained=apart is not None)
+
+    def on_deadlock(self, step: int, rank: int, whereabouts: str) -> None:
+        self.ledger.add(data.out_of_step(step, rank, whereabouts, self._unequal_calls))
 
     def conclude(self, epochs: Sequence[Epoch | None] = (), twins_epoch: Epoch | None = None) -> None:
         ledger, known = self.ledger, [epoch for epoch in epochs if epoch]

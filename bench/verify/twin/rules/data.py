@@ -4,14 +4,14 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from bench.errors import plural
+from bench.errors import listed, plural
 from bench.records import Cause
 from bench.verify.observations import Note, Observation, Stage, Violation
 from bench.verify.twin.generators import TORCH
 from bench.verify.twin.messages import Epoch, RankUpdate, TwinUpdate
 
 _LEAST_INDICES = 8  # fewer may come in the same order by chance
-SKIP_TOGETHER = (
+_SKIP_TOGETHER = (
     "Every rank must make the same collective calls in the same order. Agree by an all_reduce before "
     "skipping a batch or stopping, and give all ranks as many batches, or train within model.join()."
 )
@@ -33,8 +33,20 @@ def skipped_batch(ranks: Sequence[RankUpdate]) -> Iterator[Violation]:
             f"{counts[behind][1]}, so one has skipped a batch by itself."
         )
         yield Violation(
-            Stage.EXCHANGE, Cause.OUT_OF_STEP, ranks[0].evidence.step, ahead, None, seen, SKIP_TOGETHER
+            Stage.EXCHANGE, Cause.OUT_OF_STEP, ranks[0].evidence.step, ahead, None, seen, _SKIP_TOGETHER
         )
+
+
+def out_of_step(step: int, rank: int, whereabouts: str, unequal_calls: Sequence[RankUpdate]) -> Violation:
+    """A rank that skips a batch by itself is noticed only when it has run out of them."""
+    seen = f"the ranks are out of step: {whereabouts}."
+    if unequal_calls:
+        counts = listed(update.calls for update in unequal_calls)
+        seen += (
+            f" It may have begun at step {unequal_calls[0].evidence.step}, for which they made {counts} "
+            "forward passes."
+        )
+    return Violation(Stage.EXCHANGE, Cause.OUT_OF_STEP, step, rank, None, seen, _SKIP_TOGETHER)
 
 
 class RepeatedOrder:
