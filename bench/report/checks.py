@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench.errors import listed, plural
 from bench.records import RECORD, Record, Status, Verdict
-from bench.report.summary import describe_failure, format_lines
+from bench.report.lines import describe_failure, format_lines
 
 
 def format_check(record: Record, folder: Path) -> str:

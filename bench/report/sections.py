@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.records import LOGS, READ_ERRORS, Status, Verdict
-from bench.report import bandwidth, summary, sweeps
+from bench.report import bandwidth, sweeps
 from bench.report.collect import Collection
 from bench.report.efficiency import efficiencies
+from bench.report.lines import describe_failure
 from bench.report.runs import PHASE_COLUMNS, Repeats, Run, conflicts, group_by, varying_keys
 from bench.report.statistics import Estimate, estimate
 from bench.report.table import Row, Table
@@ -123,7 +124,7 @@ class Sections:
     def _failed(self) -> Iterator[Row]:
         for run in self.found.runs:
             if run.record.status != Status.OK:
-                folder, why = self.found.names[run.folder], summary.describe_failure(run.record)
+                folder, why = self.found.names[run.folder], describe_failure(run.record)
                 yield self._row(Repeats([run]), {"folder": folder, "what happened": _without_paths(why)})
 
     def _environments(self) -> Iterator[Row]:

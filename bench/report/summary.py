@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bench.errors import listed, plural
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
+from bench.report.lines import describe_failure, format_lines
 from bench.report.runs import Run, conflicts, group_by
 from bench.report.table import format_speed
 
@@ -59,10 +60,6 @@ def format_run(run: Run) -> str:
     if not record.is_finished:
         lines["carry on"] = f"python -m bench {shlex.quote(f'resume={run.folder}')}"
     return format_lines([*lines.items(), *(("note", note) for note in record.notes)])
-
-
-def format_lines(labelled: Sequence[tuple[str, str]]) -> str:
-    return "\n".join(["", *(f"{label:<9} {text}" for label, text in labelled)])
 
 
 def format_reading(reading: Reading) -> str:
@@ -139,12 +136,6 @@ def notes(runs: Sequence[Run]) -> list[str]:
             yield name if len(alike) == launches[name] else f"{name} (only {folders})"
 
     return [f"{'; '.join(names(some))}\n  {text}" for text, some in about.items()]
-
-
-def describe_failure(record: Record) -> str:
-    if record.status == Status.DIVERGED:
-        return f"diverged: the loss or the weights were not finite at step {record.steps - 1}. Lower lr."
-    return f"{record.status} after {record.steps} steps" + (f": {record.error}" if record.error else "")
 
 
 def _straggler(found: Straggler) -> str:

@@ -1,0 +1,15 @@
+"""What the summaries of a run and of a check share."""
+
+from collections.abc import Sequence
+
+from bench.records import Record, Status
+
+
+def format_lines(labelled: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(["", *(f"{label:<9} {text}" for label, text in labelled)])
+
+
+def describe_failure(record: Record) -> str:
+    if record.status == Status.DIVERGED:
+        return f"diverged: the loss or the weights were not finite at step {record.steps - 1}. Lower lr."
+    return f"{record.status} after {record.steps} steps" + (f": {record.error}" if record.error else "")
