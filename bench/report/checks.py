@@ -1,40 +1,72 @@
-"""Checks of scripts, in words and in tables."""
+"""A check of a script, in words. The `check` command imports this, and must not wait for pandas."""
 
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
-from bench.errors import listed, plural
-from bench.records import RECORD, Record, Status, Verdict
+from bench.config.check import CheckConfig
+from bench.errors import as_typed, listed, plural
+from bench.records import RECORD, Record, ScriptCheck, Status, Verdict
 from bench.report.lines import describe_failure, format_lines
 
 
+@dataclass(frozen=True)
+class Check:
+    folder: Path
+    record: Record
+
+    @property
+    def script(self) -> ScriptCheck:
+        assert self.record.script
+        return self.record.script
+
+    @property
+    def label(self) -> str | None:
+        label = self.record.config.get("label")
+        return None if label is None else str(label)
+
+    @property
+    def verdict(self) -> Verdict:
+        """A finding stands, even if the script then failed."""
+        return Verdict.DIFFERENT if self.record.is_different else self.record.verdict
+
+    @property
+    def command(self) -> str:
+        settings = [
+            f"{key}={value if isinstance(value, str) else as_typed(value)}"
+            for key, value in self.record.config.items()
+            if key != "out" and value != getattr(CheckConfig, key, None)
+        ]
+        return f"python -m bench check {shlex.join([*settings, '--', *self.script.command])}"
+
+    @property
+    def lines(self) -> list[tuple[str, str]]:
+        """The summary, as labelled lines."""
+        record, script = self.record, self.script
+        lines = [] if record.status == Status.OK else [("status", describe_failure(record))]
+        lines += [("verdict", self._verdict_in_words()), *(("note", note) for note in record.notes)]
+        lines += [("checked", what) for what in script.checked]
+        lines += [("unchecked", what) for what in script.unchecked if record.steps]
+        writes = "all went to the real files"
+        if script.kept_apart:
+            writes = f"those under {listed(script.kept_apart)} were discarded; any elsewhere were real"
+        return [*lines, ("writes", writes)]
+
+    def _verdict_in_words(self) -> str:
+        record, steps = self.record, self.script.steps
+        stood_in = "; see the notes for what stood in" if self.script.stand_ins else ""
+        if record.finding:
+            return f"different: {record.finding.message} ({record.finding.cause}{stood_in})"
+        if record.verdict == Verdict.UNCHECKED:
+            return f"unchecked: {'see the notes' if record.status == Status.OK else 'the script did not end'}"
+        verdict = "equivalent to one process" if record.verdict == Verdict.EQUIVALENT else record.verdict
+        figures = f"{plural(len(steps), 'update')} of {record.world_size} ranks compared"
+        if worst := max(steps, key=lambda step: step.error, default=None):
+            figures += (
+                f"; the gradient errs by at most {worst.error:.1e}, where the bound is {worst.bound:.1e}"
+            )
+        return f"{verdict} ({figures}{stood_in})"
+
+
 def format_check(record: Record, folder: Path) -> str:
-    script = record.script
-    assert script
-    lines = [] if record.status == Status.OK else [("status", describe_failure(record))]
-    lines += [("verdict", verdict(record)), *(("note", note) for note in record.notes)]
-    lines += [("checked", what) for what in script.checked]
-    lines += [("unchecked", what) for what in script.unchecked if record.steps]
-    writes = "all went to the real files"
-    if script.kept_apart:
-        writes = f"those under {listed(script.kept_apart)} were discarded; any elsewhere were real"
-    return format_lines([*lines, ("writes", writes), ("record", str(folder / RECORD))])
-
-
-def verdict(record: Record) -> str:
-    script = record.script
-    assert script
-    stood_in = "; see the notes for what stood in" if script.stand_ins else ""
-    if record.finding:
-        return f"different: {record.finding.message} ({record.finding.cause}{stood_in})"
-    if record.verdict == Verdict.UNCHECKED:
-        return (
-            "unchecked: see the notes" if record.status == Status.OK else "unchecked: the script did not end"
-        )
-    worst = max(script.steps, key=lambda step: step.error)
-    compared = f"{plural(len(script.steps), 'update')} of {record.world_size} ranks compared"
-    figures = (
-        f"{compared}; the gradient errs by at most {worst.error:.1e}, where the bound is {worst.bound:.1e}"
-    )
-    return (
-        f"{record.verdict}{' to one process' * (record.verdict == Verdict.EQUIVALENT)} ({figures}{stood_in})"
-    )
+    return format_lines([*Check(folder, record).lines, ("record", str(folder / RECORD))])

@@ -12,16 +12,18 @@ from tempfile import TemporaryDirectory
 from bench import records
 from bench.config.fields import validate_types
 from bench.errors import BadInput, format_error
+from bench.report.checks import Check
 from bench.report.runs import Repeats, Run, group_by
 
 ARCHIVE = "records.tar.xz"
 _MOST_BYTES_UNPACKED = 2**31
-_FIX = "Give the folder of a run or a sweep, or one above it."
+_FIX = "Give the folder of a run, a sweep or a check, or one above it."
 
 
 @dataclass
 class Collection:
     runs: list[Run] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
     # By folder, as it is to be shown: without the path to it, which may name a user.
     names: dict[Path, str] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -41,9 +43,10 @@ def collect_runs(roots: Sequence[Path]) -> Iterator[Collection]:
                 raise BadInput(f"There is no folder {root}. {_FIX}")
             root = root.parent if root.is_file() else root
             _walk(root, Path(root.resolve().name), found, seen, Path(scratch))
-        originals = [same[0] for same in group_by(found.runs, _launch_key)]
-        found.runs, found.copies = originals, len(found.runs) - len(originals)
-        if not found.runs:
+        found.runs = [same[0] for same in group_by(found.runs, _launch_key)]
+        found.checks = [same[0] for same in group_by(found.checks, lambda check: repr(check.record))]
+        found.copies = len(found.names) - len(found.runs) - len(found.checks)
+        if not found.names:
             why = " ".join(f"{name}: {why}" for name, why in list(found.unreadable.items())[:3])
             raise BadInput(f"No record could be read under {', '.join(map(str, roots))}. {why or _FIX}")
         yield found
@@ -78,7 +81,10 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
         name = prefix / folder.relative_to(root)
         try:
             if records.RECORD in files or records.STEPS in files:
-                found.runs.append(_validated(Run(folder, records.read_record(folder))))
+                if (record := records.read_record(folder)).script:
+                    found.checks.append(Check(folder, record))
+                else:
+                    found.runs.append(_validated(Run(folder, record)))
                 found.names[folder] = str(name)
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)

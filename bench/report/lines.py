@@ -1,8 +1,9 @@
 """What the summaries of a run and of a check share."""
 
+import re
 from collections.abc import Sequence
 
-from bench.records import Record, Status
+from bench.records import LOGS, Record, Status
 
 
 def format_lines(labelled: Sequence[tuple[str, str]]) -> str:
@@ -13,3 +14,7 @@ def describe_failure(record: Record) -> str:
     if record.status == Status.DIVERGED:
         return f"diverged: the loss or the weights were not finite at step {record.steps - 1}. Lower lr."
     return f"{record.status} after {record.steps} steps" + (f": {record.error}" if record.error else "")
+
+
+def without_paths(error: str) -> str:
+    return re.sub(rf"(Its log is |The logs are in ).*/(?={LOGS}\b)", r"\1", error)

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench.errors import BadInput, Exit
+from bench.errors import BadInput, Exit, listed, plural
 from bench.records import READ_ERRORS
-from bench.report import loss_plots, plots, speed_plots
+from bench.report import check_plots, loss_plots, plots, speed_plots
 from bench.report.collect import collect_runs
 from bench.report.formats import to_csv, to_json, to_latex, to_markdown
-from bench.report.page import render_page
+from bench.report.page import MOST_CHECK_PLOTS, render_page
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Run, group_by
 from bench.report.sections import TITLES, Sections, by_workload
 from bench.report.table import one_line
@@ -18,11 +18,12 @@ from bench.system.progress import print_stderr
 
 PAGE = "index.html"
 _PLOTS = ("verdicts", "loss", "scaling", "split", "bandwidth")
+_CHECK_PLOTS = [f"check_{number}" for number in range(1, MOST_CHECK_PLOTS + 1)]
 _MOST_CURVES = 60
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
-    files = [PAGE, *(f"{name}.png" for name in _PLOTS)]
+    files = [PAGE, *(f"{name}.png" for name in (*_PLOTS, *_CHECK_PLOTS))]
     files += [f"{name}.{suffix}" for name in TITLES for suffix in ("md", "csv", "json", "tex")]
     is_a_report = (out / PAGE).is_file() and b'content="Lockstep"' in (out / PAGE).read_bytes()[:500]
     if not is_a_report and (taken := [name for name in files if (out / name).exists()]):
@@ -39,7 +40,9 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
     for name, why in found.unreadable.items():
         print_stderr(one_line(f"{name}: {why}"))
     copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
-    print(f"{len(found.runs):,} runs{copies}: {', '.join(tables)}. Open {out / PAGE}")
+    counts = [f"{len(found.runs):,} runs"] if found.runs else []
+    counts += [plural(len(found.checks), "check")] if found.checks else []
+    print(f"{listed(counts)}{copies}: {', '.join(tables)}. Open {out / PAGE}")
     return Exit.DONE
 
 
@@ -71,7 +74,11 @@ def _write(sections: Sections, out: Path) -> list[str]:
 
 
 def _draw(sections: Sections, out: Path) -> None:
-    loss_plots.verdict_counts(sections.found.runs, out / "verdicts.png")
+    for name, check in zip(_CHECK_PLOTS, sections.checks, strict=False):
+        if check.script.steps:
+            check_plots.errors_by_step(check, out / f"{name}.png")
+    if sections.found.runs:
+        loss_plots.verdict_counts(sections.found.runs, out / "verdicts.png")
     if curves := _curves(sections):
         loss_plots.curves_over_bands(curves, out / "loss.png")
     if points := [point for point in sections.efficiencies if not point.caveat]:

@@ -1,21 +1,23 @@
 """A report's tables. A row is the launches of one config on one kind of machine."""
 
-import re
 import shlex
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.records import LOGS, READ_ERRORS, Status, Verdict
-from bench.report import bandwidth, sweeps
+from bench.records import READ_ERRORS, Status, Verdict
+from bench.report import bandwidth, check_tables, sweeps
 from bench.report.collect import Collection
 from bench.report.efficiency import efficiencies
-from bench.report.lines import describe_failure
+from bench.report.lines import describe_failure, without_paths
 from bench.report.runs import PHASE_COLUMNS, Repeats, Run, conflicts, group_by, varying_keys
 from bench.report.statistics import Estimate, estimate
 from bench.report.table import Row, Table
 
 TITLES = {
+    "checks": "Checks of scripts",
+    "check_notes": "Verdict, notes, and what was and was not checked",
+    "check_tensors": "The tensors nearest their bounds, or furthest past",
     "runs": "Runs",
     "findings": "Runs that trained another model",
     "conflicts": "Identical runs of one workload whose weights differ: trust none of them",
@@ -29,6 +31,7 @@ TITLES = {
 _FORMATS = {
     **sweeps.FORMATS,
     **bandwidth.FORMATS,
+    **check_tables.FORMATS,
     **dict.fromkeys(["step ms", *PHASE_COLUMNS], ",.1f"),
     "accuracy": ".1%",
     "efficiency": ".2f",
@@ -41,6 +44,7 @@ _LEAST_LAUNCHES_RANKED = 3
 class Sections:
     def __init__(self, found: Collection) -> None:
         self.found = found
+        self.checks = check_tables.worst_first(found.checks)
         configs = group_by(found.runs, Run.key_without)
         self.variants = [variant for runs in configs for variant in _split_by_outcome(runs)]
         self.efficiencies = [
@@ -61,6 +65,9 @@ class Sections:
     def tables(self) -> dict[str, Table]:
         """Those that have any rows, by name."""
         rows = {
+            "checks": check_tables.overview(self.checks, self.found.names),
+            "check_notes": check_tables.notes(self.checks),
+            "check_tensors": check_tables.tensors(self.checks),
             "runs": self._runs(),
             "findings": self._findings(),
             "conflicts": self._conflicts(),
@@ -125,7 +132,7 @@ class Sections:
         for run in self.found.runs:
             if run.record.status != Status.OK:
                 folder, why = self.found.names[run.folder], describe_failure(run.record)
-                yield self._row(Repeats([run]), {"folder": folder, "what happened": _without_paths(why)})
+                yield self._row(Repeats([run]), {"folder": folder, "what happened": without_paths(why)})
 
     def _environments(self) -> Iterator[Row]:
         keys = ("cpu", "cores", "GiB", "python", "torch", "launcher", "gpus", "lockstep", "commit")
@@ -147,10 +154,6 @@ def _tuning_variables(runs: Sequence[Run]) -> Iterator[tuple[Path, str]]:
         names = varying_keys(list(given.values()))
         for folder, values in given.items():
             yield folder, "".join(f"{name}={shlex.quote(values[name])} " for name in names if name in values)
-
-
-def _without_paths(error: str) -> str:
-    return re.sub(rf"(Its log is |The logs are in ).*/(?={LOGS}\b)", r"\1", error)
 
 
 def _split_by_outcome(runs: Sequence[Run]) -> list[Repeats]:

@@ -33,6 +33,14 @@ class Table:
         kept = [column for column in self.columns if any(value is not None for value in self[column])]
         return Table(self.rows, self.formats, kept)
 
+    def split_by(self, column: str) -> dict[Any, "Table"]:
+        """A table for each of the column's values, without that column."""
+        groups: dict[Any, list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault(row[column], []).append(row)
+        others = [name for name in self.columns if name != column]
+        return {value: Table(rows, self.formats, others) for value, rows in groups.items()}
+
     @cached_property
     def numeric_columns(self) -> set[str]:
         """Those with a format spec, or with nothing but numbers."""

@@ -1,0 +1,41 @@
+"""A check's error at each step, against its bound."""
+
+from pathlib import Path
+
+import numpy as np
+
+from bench.report.checks import Check
+from bench.report.plots import plain_ticks, saved_figure
+
+# A log axis overflows long before a float does.
+_LEAST, _MOST = 1e-30, 1e30
+_FLOAT32_ROUNDING = 1e-7
+
+
+def errors_by_step(check: Check, path: Path) -> None:
+    steps, errors, bounds = np.array([(one.step, one.error, one.bound) for one in check.script.steps]).T
+    shown = [value for value in (*errors, *bounds) if value > 0] or [_FLOAT32_ROUNDING]
+    # A log axis has no zero, so zeros lie on a line of their own, below all else.
+    floor, top = np.clip([min(shown), max(shown)], _LEAST, _MOST) * [0.1, 1]
+    heights = errors.clip(floor, top)
+    kinds = [
+        ("error", (errors > 0) & (errors <= bounds), "o", "C0"),
+        ("error past the bound", errors > bounds, "X", "C3"),
+        ("error of exactly 0", errors == 0, "v", "C2"),
+    ]
+    with saved_figure(path, 8, 2.8) as figure:
+        axes = figure.subplots()
+        axes.plot(steps, bounds.clip(floor, top), "_-", color="0.3", drawstyle="steps-mid", label="bound")
+        for label, chosen, marker, colour in kinds:
+            if chosen.any():
+                axes.plot(steps[chosen], heights[chosen], marker, color=colour, markersize=5, label=label)
+        if finding := check.record.finding:
+            axes.axvline(finding.step, color="C3", linestyle=":", zorder=1, label=str(finding.cause))
+        last = max(steps.max(), finding.step if finding else 0)
+        margin = max(0.5, last / 50)
+        axes.set(xlim=(-margin, last + margin), xlabel="step")
+        axes.set(yscale="log", ylim=(floor / 2, 10 * top), ylabel="relative gradient error")
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        plain_ticks(axes.yaxis)
+        axes.yaxis.set_major_formatter("{x:.0e}")
+        figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize="small")
