@@ -12,6 +12,7 @@ from bench.predict.calibration import PACKAGED, Calibration
 from bench.predict.predictor import WITH_SERVERS, Prediction, Predictor
 from bench.predict.settings import PredictConfig, clusters_for, profile_for
 from bench.predict.step_time import LOSSY
+from bench.report.checks import refuse_check
 from bench.report.formats import print_table, to_csv
 from bench.report.table import Table
 
@@ -33,6 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> Exit:
     settings, folders = parse_settings(PredictConfig, options.arguments, "predict")
+    for folder in folders:
+        refuse_check(folder, str(folder), "Give a timed run's folder, or model=resnet50 speed=350, say.")
     clusters = clusters_for(settings)
     profile, accumulate, cautions = profile_for(settings, folders)
     calibration = Calibration.read(Path(settings.calibration or PACKAGED).expanduser())

@@ -24,6 +24,7 @@ from bench.errors import BadInput, as_typed
 from bench.launch import pacing
 from bench.records.privacy import TEMPLATES, anonymize, deanonymize, templates
 from bench.records.timeline import Timeline
+from bench.report.checks import refuse_check
 
 # Under reduction=exact none of these changes a bit.
 _LAYOUT = {
@@ -44,6 +45,7 @@ def write_sweep(folder: Path, kind: Kind, variants: Sequence[Variant]) -> None:
 
 def request_to_resume(request: Request, folder: Path, allocation: Allocation | None) -> Request:
     """The folder's own request, with those of the typed keys that may change."""
+    refuse_check(folder, f"resume={folder}")
     typed = flat(to_fields(request.config))
     if typed["out"] and Path(typed["out"]).expanduser().resolve() != folder.resolve():
         raise BadInput(f"resume={folder} carries on in its own folder. Leave out={typed['out']} out.")
@@ -76,6 +78,7 @@ def request_to_resume(request: Request, folder: Path, allocation: Allocation | N
 
 def request_to_replay(request: Request, folder: Path) -> Request:
     """The folder's run again, with its decisions, as a new run in which any key may change."""
+    refuse_check(folder, f"replay={folder}")
     if not (folder / records.RECORD).exists():
         raise BadInput(f"replay={folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.config.check import CheckConfig
-from bench.errors import as_typed, listed, plural
-from bench.records import RECORD, Record, ScriptCheck, Status, Verdict
+from bench.errors import BadInput, as_typed, listed, plural
+from bench.records import RECORD, Record, ScriptCheck, Status, Verdict, read_record
 from bench.report.lines import describe_failure, format_lines
 
 
@@ -70,3 +70,11 @@ class Check:
 
 def format_check(record: Record, folder: Path) -> str:
     return format_lines([*Check(folder, record).lines, ("record", str(folder / RECORD))])
+
+
+def refuse_check(path: Path, named: str, fix: str = "To repeat the check, run: {command}") -> None:
+    """For what takes only a run's folder or record. `named` is how the user gave the path."""
+    folder = path.parent if path.name == RECORD else path
+    if (folder / RECORD).exists() and (record := read_record(folder)).script:
+        fix = fix.format(command=Check(folder, record).command)
+        raise BadInput(f"{named} holds a check of a script, not a run. {fix}")

@@ -1,5 +1,6 @@
 """`python -m bench compare`: did two runs, or two sets of runs, train the same model, and is one faster?"""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,7 +26,12 @@ def is_regression(speed: Estimate, threshold: float) -> bool:
 def compare(a: Path, b: Path, threshold: float | None) -> Exit:
     with collect_runs([a]) as left, collect_runs([b]) as right:
         problems, sides = [], []
-        for name, found in (("A", left), ("B", right)):
+        for name, root, found in (("A", a, left), ("B", b, right)):
+            if not found.runs:
+                raise BadInput(
+                    f"{root} holds only checks of scripts, and compare takes runs. To see checks side by "
+                    f"side, run: python -m bench report {shlex.join([str(a), str(b)])}"
+                )
             problems += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
             usable = []
             for run in found.runs:
