@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bench.api import Results, load, run
+    from bench.api import CheckResult, Results, check, load, run
     from bench.errors import BadInput
     from bench.verify.watch.context import Watched, watch
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "Results", "Watched", "load", "run", "watch"]
+__all__ = ["BadInput", "CheckResult", "Results", "Watched", "check", "load", "run", "watch"]
 
 _HOMES = {"BadInput": "errors", "Watched": "verify.watch.context", "watch": "verify.watch.context"}
 

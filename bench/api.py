@@ -1,11 +1,12 @@
-"""`bench.run` and `bench.load`."""
+"""`bench.run`, `bench.check` and `bench.load`."""
 
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from typing import Any
 import cloudpickle
 import pandas as pd
 
+from bench.config.check import CheckConfig, read_check
 from bench.config.command import command_for, for_hydra
 from bench.config.compose import is_sweep, key_of
 from bench.config.fields import TEXT
-from bench.config.schema import GROUPS, PLUGGABLE
+from bench.config.schema import GROUPS, PLUGGABLE, key_types
 from bench.errors import BadInput, Exit, RunFailure
-from bench.records import PHASES, READ_ERRORS
+from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Record, Verdict, read_record
 from bench.records.aliases import ALIASES, current_key
+from bench.report.checks import Check, format_check
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
 
@@ -33,6 +36,12 @@ _FIGURES = (
     "peak_memory_bytes",
     "weights_sha256",
 )
+# `python -m bench`, but this very package, whatever bench.py lies in the working folder. PYTHONPATH would
+# do that too, but the script inherits it.
+_MAIN = (
+    f"import runpy, sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r}); import bench; "
+    "del sys.path[0]; runpy.run_module('bench', run_name='__main__')"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,29 @@ class Results:
     steps: pd.DataFrame  # their steps.csv, with that name in the column `run`
     unreadable: Mapping[str, str]
     folder: Path
-    exit_status: int  # the command's, or the highest of the runs'
+    exit_status: int  # the command's, or the highest of the records'
+    checks: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row for each check of a script
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CheckResult:
+    """It prints as the command's summary, and is true only if the command exits 0."""
+
+    verdict: Verdict
+    finding: Finding | None
+    notes: list[str]
+    steps: pd.DataFrame  # the gradient's `error` and its `bound`, at each `step` that was compared
+    checked: list[str]
+    unchecked: list[str]
+    folder: Path
+    exit_status: int
+    _summary: str
+
+    def __bool__(self) -> bool:
+        return self.exit_status == Exit.DONE
+
+    def __repr__(self) -> str:
+        return self._summary
 
 
 def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Results:
@@ -55,18 +86,38 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
         for key, value in settings.items():
             arguments += _overrides(key, value, Path(scratch))
         given = {key_of(argument): argument.partition("=")[2] for argument in arguments}
-        folder = Path(
-            given.get("resume") or given.get("out") or f"runs/{datetime.now():%Y%m%d-%H%M%S-%f}"
-        ).expanduser()
+        folder = _folder(given.get("resume") or given.get("out"))
         flags = ["--multirun"] if is_sweep(arguments) else []
         if config_dir:
             flags += ["--config-dir", os.fspath(config_dir)]
         # The caller's own path, on which pytest or a notebook may have put the factories' folder.
         path = os.pathsep.join([scratch, *(entry or str(Path.cwd()) for entry in sys.path)])
-        status, error = _command([*flags, *arguments, f"out={folder}"], path)
-    if status == Exit.BAD_INPUT or not folder.exists():
-        raise (BadInput if status == Exit.BAD_INPUT else RunFailure)(error or "Nothing was run.")
+        command = ["-m", "bench", *flags, *arguments, f"out={folder}"]
+        status = _python(command, folder, PYTHONPATH=path, PYTHONUNBUFFERED="1")
     return replace(load(folder), exit_status=status)
+
+
+def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
+    """`python -m bench check`, in a new process: `check("train.py", "--its", "arguments", ranks=2)`.
+
+    Bad input raises `BadInput`. A script that fails, or is different, gives a result like any other.
+    """
+    words = list(map(str, script))
+    arguments = [_check_setting(key, value) for key, value in settings.items()]
+    folder = _folder(read_check(arguments, words).out)
+    status = _python(["-P", "-c", _MAIN, "check", *arguments, f"out={folder}", "--", *words], folder / RECORD)
+    found = Check(folder, record := read_record(folder))
+    return CheckResult(
+        verdict=found.verdict,
+        finding=record.finding,
+        notes=record.notes,
+        steps=pd.DataFrame(list(map(vars, found.script.steps)), columns=["step", "error", "bound"]),
+        checked=found.script.checked,
+        unchecked=found.script.unchecked,
+        folder=folder,
+        exit_status=status,
+        _summary=format_check(record, folder).strip(),
+    )
 
 
 def load(folder: str | os.PathLike[str]) -> Results:
@@ -81,24 +132,35 @@ def load(folder: str | os.PathLike[str]) -> Results:
                 found.unreadable[found.names[launch.folder]] = describe_steps_error(error)
         index = pd.Index([found.names[launch.folder] for launch in found.runs], name="run")
         runs = pd.DataFrame([_row(launch) for launch in found.runs], index)
+        index = pd.Index([found.names[one.folder] for one in found.checks], name="check")
+        checks = pd.DataFrame(list(map(_check_row, found.checks)), index)
     all_steps = (
         pd.concat(steps, names=["run"]).reset_index("run").reset_index(drop=True) if steps else pd.DataFrame()
     )
-    return Results(
-        runs, all_steps, found.unreadable, root, int(max(launch.record.exit_status for launch in found.runs))
-    )
+    statuses = [run.record.exit_status for run in found.runs] + [c.record.exit_status for c in found.checks]
+    return Results(runs, all_steps, found.unreadable, root, int(max(statuses)), checks)
 
 
-def _row(launch: Run) -> dict[str, Any]:
-    record, found = launch.record, launch.record.finding
+def _folder(out: str | None) -> Path:
+    return Path(out or f"runs/{datetime.now():%Y%m%d-%H%M%S-%f}").expanduser()
+
+
+def _outcome(record: Record) -> dict[str, Any]:
     return {
-        **{key: launch[key] for key in ("backend", "model", "dataset", "label")},
         "ranks": record.world_size,
         "status": str(record.status),
         "verdict": str(record.verdict),
-        "cause": found and str(found.cause),
-        "finding": found and found.message,
+        "cause": record.finding and str(record.finding.cause),
+        "finding": record.finding and record.finding.message,
         "error": record.error,
+    }
+
+
+def _row(launch: Run) -> dict[str, Any]:
+    record = launch.record
+    return {
+        **{key: launch[key] for key in ("backend", "model", "dataset", "label")},
+        **_outcome(record),
         "origin": launch.origin,
         **{name: getattr(record, name) for name in _FIGURES},
         **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
@@ -106,6 +168,25 @@ def _row(launch: Run) -> dict[str, Any]:
         **{f"config.{key}": value for key, value in launch.fields.items()},
         **{f"config.{old}": launch.fields[new] for old, new in ALIASES.items() if new in launch.fields},
     }
+
+
+def _check_row(found: Check) -> dict[str, Any]:
+    return {
+        "label": found.label,
+        "script": shlex.join(found.script.command),
+        **_outcome(found.record),
+        "verdict": str(found.verdict),
+        "step": found.record.finding and found.record.finding.step,
+        "command": found.command,
+        **{f"config.{key}": value for key, value in found.record.config.items()},
+    }
+
+
+def _check_setting(key: str, value: Any) -> str:
+    is_text = dict(key_types(CheckConfig)).get(key) is str
+    if is_text and isinstance(value, list | tuple):
+        raise BadInput(f"{key} takes one string. Pass {key}={shlex.join(map(str, value))!r}.")
+    return f"{key}={value if isinstance(value, str | os.PathLike) else for_hydra(value)}"
 
 
 def _overrides(key: str, value: Any, scratch: Path) -> Iterator[str]:
@@ -138,12 +219,12 @@ def _importable(key: str, factory: Callable[..., Any], scratch: Path) -> str:
     return f"{module}:factory"
 
 
-def _command(arguments: list[str], path: str) -> tuple[int, str]:
-    """Its status and its last error. A notebook shows only what goes through `sys.stderr`."""
+def _python(arguments: list[str], output: Path, **variables: str) -> int:
+    """The status of a command that is to write `output`. A notebook shows only `sys.stderr`."""
     error = ""
     with subprocess.Popen(
-        [sys.executable, "-m", "bench", *arguments],
-        env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
+        [sys.executable, "-u", *arguments],
+        env=os.environ | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -157,4 +238,8 @@ def _command(arguments: list[str], path: str) -> tuple[int, str]:
             process.terminate()
             process.communicate()
             raise
-    return process.returncode, error
+    if process.returncode == Exit.BAD_INPUT:
+        raise BadInput(error or "Nothing was run.")
+    if not output.exists():
+        raise RunFailure(error or "Nothing was run.")
+    return process.returncode
