@@ -25,14 +25,15 @@ def errors_by_step(check: Check, path: Path) -> None:
     ]
     with saved_figure(path, 8, 2.8) as figure:
         axes = figure.subplots()
-        axes.plot(steps, bounds.clip(floor, top), "_-", color="0.3", drawstyle="steps-mid", label="bound")
+        edges = np.add.outer(steps, [-0.5, 0.5]).ravel()  # so that a single step has a line too
+        axes.plot(edges, bounds.clip(floor, top).repeat(2), color="0.3", label="bound")
         for label, chosen, marker, colour in kinds:
             if chosen.any():
                 axes.plot(steps[chosen], heights[chosen], marker, color=colour, markersize=5, label=label)
         if finding := check.record.finding:
             axes.axvline(finding.step, color="C3", linestyle=":", zorder=1, label=str(finding.cause))
         last = max(steps.max(), finding.step if finding else 0)
-        margin = max(0.5, last / 50)
+        margin = 0.5 + last / 50
         axes.set(xlim=(-margin, last + margin), xlabel="step")
         axes.set(yscale="log", ylim=(floor / 2, 10 * top), ylabel="relative gradient error")
         axes.locator_params("x", integer=True, min_n_ticks=1)
