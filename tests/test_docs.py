@@ -10,7 +10,7 @@ from bench.backends.byteps.patching import PATCHES
 from bench.config.compose import group_options
 from bench.config.schema import GROUPS, Config, keys
 from bench.faults.catalogue import FAULTS
-from bench.records import Basis, Cause, Record, StepRow
+from bench.records import Basis, Cause, Record, ScriptCheck, StepRow
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,10 @@ from bench.records import Basis, Cause, Record, StepRow
     [
         ("interface", [name for name, _, _ in keys(Config())]),
         ("interface", [option for group in GROUPS for option in group_options(group)]),
-        ("records", [field.name for kind in (Record, Basis) for field in dataclasses.fields(kind)]),
+        (
+            "records",
+            [field.name for kind in (Record, Basis, ScriptCheck) for field in dataclasses.fields(kind)],
+        ),
         ("records", StepRow._fields),
         ("verdicts", [*FAULTS, *Cause]),
         ("byteps", [patch.stem for patch in PATCHES]),
