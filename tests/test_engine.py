@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from support import when_rank_reaches
 
+from bench.backends.registry import backend_for
 from bench.config.compose import compose
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
@@ -127,3 +128,19 @@ def test_a_checkpoint_resumes_on_another_engine(train, before, after):
     record = execute(dataclasses.replace(prepare(compose(LINE.split())), **after), cut.folder, resume=True)
     assert record.resumed[0].step == 4
     assert outcome(record) == outcome(train(LINE).record)
+
+
+def test_an_engine_may_replace_the_parameters_of_a_users_model(train):
+    """As `fully_shard` does."""
+    line = "model=custom model.factory=theirs:Awkward dataset=custom dataset.factory=theirs:Noisy"
+    line += " batch_size=4 steps=4"
+
+    def replacing(model, *arguments):
+        new = {id(p): torch.nn.Parameter(p.detach().clone(), p.requires_grad) for p in model.parameters()}
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, name, new[id(parameter)])
+        return backend_for(compose(), ()).engine(model, *arguments)
+
+    assert outcome(train(line, engine=replacing).record) == outcome(ddp := train(line).record)
+    assert ddp.verdict == "identical"

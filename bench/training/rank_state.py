@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from bench.backends.engine import Engine
 from bench.errors import RunFailure, listed
 from bench.state.attributes import Changes, Snapshot, lost_in
 from bench.state.buffers import Layout, lay_out, layout_of
@@ -30,7 +31,6 @@ class RankState(Callback):
         self.checkpoint_key = None if self._is_fixed else "attributes"
         self._ranks = ranks
         self._exact = exact
-        self._trainable = _trainable(model)
         self._layout: Layout | None = None  # rank 0's, as last sent
         # The rank whose attributes the model has now, and those of the others.
         self._loaded = ranks[0]
@@ -40,6 +40,9 @@ class RankState(Callback):
         self._after_first: Snapshot | None = None
         self._micro_batches = 0
         self.notes: list[str] = []
+
+    def setup(self, engine: Engine) -> None:
+        self._trainable = _trainable(self._model)  # only now, since the engine may have replaced them
 
     def by_rank(self) -> Mapping[int, Snapshot]:
         """Between steps."""
