@@ -184,6 +184,16 @@ def test_a_models_attributes_are_read_from_a_checkpoint_of_format_1(tmp_path):
     taken = checkpoint.Checkpoint.from_bytes((folder / "checkpoint.safetensors").read_bytes())
     assert (status, records.read_record(folder).verdict) == (0, "identical"), printed
     assert taken.states["attributes"] == [{"model": {"calls": 7}}] * 2
+    assert not any("format 1" in note for note in records.read_record(folder).notes)
+
+
+@pytest.mark.parametrize("line", first_of(["backend=serial", "reduction=exact"]))
+def test_attributes_that_format_1_kept_otherwise_are_noted(tmp_path, line):
+    """The run's two parts then follow different rules, and its weights are those of neither."""
+    folder = shutil.copytree(ROOT / "tests/records/checkpoint1_attributes", tmp_path / "run")
+    model = "model=custom model.factory=theirs:Awkward dataset=custom dataset.factory=theirs:Noisy"
+    record = carried_on(f"{model} batch_size=4 steps=9 {line}", folder)
+    assert (record.error, sum("format 1" in note for note in record.notes)) == (None, 1)
 
 
 def test_a_checkpoint_of_format_1_is_carried_on(tmp_path):

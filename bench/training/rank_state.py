@@ -95,6 +95,13 @@ class RankState(Callback):
             self._note_losses(changes, "saved in the checkpoint", "are not those of an uninterrupted run")
             if rank in self._waiting:
                 self._waiting[rank] = self.attributes.snapshot()
+        was_kept_otherwise = isinstance(state[0], list) and (self._exact or len(self._ranks) > 1)
+        if was_kept_otherwise and self.attributes.changes(self.attributes.snapshot()):
+            self.notes.append(
+                "The checkpoint is of format 1, when every pass in a process moved one set of the model's "
+                "attributes. If a pass reads them, the weights are not those of an uninterrupted run. "
+                "For those, use replay= on this folder."
+            )
 
     def _note_losses(self, changes: Changes, done: str, consequence: str) -> None:
         if (names := lost_in(changes)) and not any(done in note for note in self.notes):
