@@ -95,6 +95,6 @@ def reserved_space(folder: Path) -> Iterator[None]:
 
 def _taken(folder: Path) -> BadInput:
     return BadInput(
-        f"out={folder} already holds a run, and runs are never overwritten. Continue it with "
-        f"resume={folder}, choose another folder, or omit out= to get a new one under runs/."
+        f"out={folder} already holds a run, and runs are never overwritten. Choose another folder, or omit "
+        f"out= to get a new one under runs/. Training can be continued with resume={folder}"
     )

@@ -49,7 +49,8 @@ class Check:
         lines += [("unchecked", what) for what in script.unchecked if record.steps]
         writes = "all went to the real files"
         if script.kept_apart:
-            writes = f"those under {listed(script.kept_apart)} were discarded; any elsewhere were real"
+            folders = ("the working folder" if folder == "." else folder for folder in script.kept_apart)
+            writes = f"those under {listed(folders)} were discarded; any elsewhere were real"
         return [*lines, ("writes", writes)]
 
     def _verdict_in_words(self) -> str:

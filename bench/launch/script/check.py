@@ -40,7 +40,7 @@ def check_script(config: CheckConfig, script: Sequence[str]) -> tuple[Path, Reco
     with scratch_folder() as scratch:
         spec = ScriptSpec(config, script, [gpu.uuid for gpu in gpus], _kept_apart(config, script, scratch))
         folder = new_folder(config.out, "check")
-        with locked_folder(folder, records.STEPS, resume=False):
+        with locked_folder(folder, records.RECORD, resume=False):
             verifiers = [TwinVerifier(config.expected_causes)]
             facts = {"device": "cuda" if gpus else "cpu", "gpus": [gpu.name for gpu in gpus]}
             record = Record(
@@ -90,6 +90,7 @@ def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVer
 
 def _filled_in(record: Record, spec: ScriptSpec, verifier: TwinVerifier) -> Record:
     finding, summary = verifier.finding(), verifier.summary(anonymize(list(spec.script)))
+    kept_apart = ["." if folder == Path.cwd() else anonymize(str(folder)) for folder in spec.kept_apart]
     return dataclasses.replace(
         record,
         world_size=verifier.world_size or record.world_size,
@@ -97,7 +98,7 @@ def _filled_in(record: Record, spec: ScriptSpec, verifier: TwinVerifier) -> Reco
         finding=finding and dataclasses.replace(finding, message=anonymize(finding.message)),
         notes=anonymize([*verifier.notes(), *summary.stand_ins, *record.notes]),
         steps=verifier.steps,
-        script=dataclasses.replace(summary, kept_apart=anonymize(list(map(str, spec.kept_apart)))),
+        script=dataclasses.replace(summary, kept_apart=kept_apart),
     )
 
 
