@@ -7,6 +7,7 @@ import pytest
 from support import ROOT
 
 from bench.backends.byteps.patching import PATCHES
+from bench.config.check import CheckConfig
 from bench.config.compose import group_options
 from bench.config.schema import GROUPS, Config, keys
 from bench.faults.catalogue import FAULTS
@@ -24,6 +25,7 @@ from bench.records import Basis, Cause, Record, ScriptCheck, StepRow
         ),
         ("records", StepRow._fields),
         ("verdicts", [*FAULTS, *Cause]),
+        ("checking", [name for name, _, _ in keys(CheckConfig())]),
         ("byteps", [patch.stem for patch in PATCHES]),
     ],
 )
