@@ -198,9 +198,10 @@ def _reweighted(step: Step) -> Observation | None:
     if len(clips) > 1 and not step.ranks[0].shards:
         return _clipping(step, remedies.CLIP_AFTER_EXCHANGE)
     ratios = given / abs(given).sum() / (due / due.sum())
-    worst = int(abs(ratios - 1).argmax())
+    is_missing = abs(ratios).min() < _NEGLIGIBLE_WEIGHT * _NEGLIGIBLE_WEIGHT
+    worst = int(abs(ratios).argmin() if is_missing else abs(ratios - 1).argmax())
     rank, is_accumulated = sources[worst][0], len(sources) > len(step.ranks)
-    if abs(ratios[worst]) < _NEGLIGIBLE_WEIGHT * _NEGLIGIBLE_WEIGHT:
+    if is_missing:
         seen = (
             f"{_differs(step)}: {'a micro-batch of ' if is_accumulated else ''}rank {rank} has no part in it."
         )
