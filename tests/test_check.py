@@ -1,0 +1,259 @@
+"""`check` on real scripts, under the real frameworks."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import textwrap
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from support import ROOT, exhaustive, run_command, start_command, until
+
+from bench.config.compose import compose
+from bench.launch.script import check as launcher
+from bench.launch.script.inject import SPEC_VARIABLE
+from bench.records import Cause, read_record
+from bench.studies.scripts import MISTAKES
+
+SCRIPTS = ROOT / "examples/scripts"
+LOOP = """
+    import os, sys, time
+    import torch, torch.distributed as dist, toy
+    toy.start()
+    rank, world = dist.get_rank(), dist.get_world_size()
+    model = torch.nn.parallel.DistributedDataParallel(toy.model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for step, (x, y) in enumerate(toy.batches()):
+        {before}
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+"""
+
+
+@pytest.fixture
+def work(tmp_path):
+    """The user's folder."""
+    return shutil.copytree(SCRIPTS, tmp_path / "my work, 1:2")
+
+
+@pytest.fixture
+def check(tmp_path, work):
+    def check(line, script=None, **options):
+        if script:
+            (work / "train.py").write_text(textwrap.dedent(script))
+        out = tmp_path / "out"
+        status, printed = run_command("check", f"out={out}", *shlex.split(line), cwd=work, **options)
+        assert not still_running(work)
+        return status, read_record(out) if out.exists() else None, printed
+
+    return check
+
+
+def still_running(work):
+    found = psutil.process_iter(["environ", "cwd"])
+    return [p for p in found if SPEC_VARIABLE in (p.info["environ"] or ()) and p.info["cwd"] == str(work)]
+
+
+def lines_of_the_study(is_wrong):
+    lines = compose(["experiment=scripts", "size=full"]).experiment.full
+    return [line for line in lines if ("--bug" in line) == is_wrong and "expect=" not in line]
+
+
+ALWAYS = [
+    "-- trainer_tokens.py --bug",
+    "-- lightning_sum.py --bug",
+    "-- accelerate_schedule.py --bug",
+    "-- fsdp_clip.py --bug",
+    "-- uneven_join.py --bug",
+    "ranks=3 -- double_shard.py --bug",
+    "-- deepspeed_zero.py 3",
+    "-- fsdp2_bfloat16.py",
+    "-- gan.py",
+]
+
+
+def cases(is_wrong):
+    return [line if line in ALWAYS else exhaustive(line) for line in lines_of_the_study(is_wrong)]
+
+
+@pytest.mark.parametrize("line", cases(is_wrong=True))
+def test_a_mistake_is_named(check, line):
+    status, record, _ = check(line)
+    answer = MISTAKES[record.script.command[0].removesuffix(".py")].answer
+    if not isinstance(answer, Cause):
+        assert (status, record.verdict) == (0, "equivalent")
+        assert any(note.startswith(answer) for note in record.notes)
+        return
+    assert (status, record.verdict, record.finding.cause) == (3, "different", answer)
+    if answer == Cause.GRADIENT_SCALE:
+        assert record.finding.figures["factor"] == pytest.approx(1 / record.world_size, rel=1e-3)
+    if answer == Cause.SAMPLES_DROPPED:
+        assert record.finding.figures["dropped"] == 288 - 288 // record.world_size
+    if "uneven_join" in line:
+        source = (SCRIPTS / "uneven_join.py").read_text().splitlines()
+        barrier = next(number for number, text in enumerate(source, 1) if "barrier" in text)
+        assert f"in barrier at uneven_join.py:{barrier}, after 10 updates" in record.finding.message
+
+
+@pytest.mark.parametrize("line", cases(is_wrong=False))
+def test_a_correct_script_is_equivalent(check, line):
+    status, record, _ = check(line)
+    assert (status, record.verdict) == ((5, "unchecked") if "uneven_join" in line else (0, "equivalent"))
+    assert len(record.script.steps) >= 8
+
+
+def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work):
+    weights = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(6)))
+    weights[0], weights[3], weights[5] = (
+        torch.nn.Linear(6, 16),
+        torch.nn.Linear(16, 16),
+        torch.nn.Linear(16, 1),
+    )
+    torch.save((1, weights.state_dict()), work / "snapshot.pt")
+    before = {path: path.read_bytes() for path in work.rglob("*.*")}
+    status, record, _ = check("-- spawned_on_cuda.py")
+    # It resumes after the first of three epochs, of 96 samples in batches of 2 x 4.
+    assert (status, record.verdict, len(record.script.steps)) == (0, "equivalent", 24)
+    assert (len(record.script.stand_ins), record.script.kept_apart) == (2, ["."])
+    assert {path: path.read_bytes() for path in work.rglob("*.*")} == before
+
+
+def test_where_writes_cannot_be_kept_apart_nothing_runs_without_consent(check, work, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(launcher, "overlaid", refuse)
+    script = "open('checkpoint', 'w')"
+    status, record, printed = check("-- train.py", script)
+    assert (status, record, "in_place=true" in printed) == (2, None, True)
+    assert not (work / "checkpoint").exists()
+    status, record, _ = check("in_place=true -- train.py", script)
+    assert (status, record.script.kept_apart, (work / "checkpoint").exists()) == (5, [], True)
+
+
+def test_writes_are_kept_apart_where_arguments_and_links_point(check, work, tmp_path):
+    for name in ("named", "linked"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "best.pt").write_text("mine")
+    (work / "checkpoints").symlink_to(tmp_path / "linked")
+    script = """
+        import os, sys
+        for path in sys.argv[1].partition("=")[2], "checkpoints/best.pt":
+            print(path, open(path, "w").write("theirs"), os.environ["WANDB_MODE"])
+    """
+    assert check(f"-- train.py --save={tmp_path}/named/best.pt", script)[0] == 5
+    assert (tmp_path / "out/logs/rank0.log").read_text().count("best.pt 6 disabled") == 2
+    assert [(tmp_path / name / "best.pt").read_text() for name in ("named", "linked")] == ["mine", "mine"]
+
+
+@pytest.mark.parametrize(
+    ("script", "error"),
+    [
+        ("import no_such_module", "ModuleNotFoundError: No module named 'no_such_module'"),
+        (LOOP.format(before="1 / (rank != 1 or step != 2)"), "ZeroDivisionError: division by zero"),
+    ],
+    ids=["at once", "on one rank"],
+)
+def test_a_script_that_fails_shows_its_own_traceback(check, script, error):
+    status, record, printed = check("-- train.py", script)
+    assert (status, record.status, record.verdict) == (1, "failed", "unchecked")
+    assert 'train.py", line' in printed
+    assert error in record.error
+
+
+def test_a_script_that_stalls_is_ended_with_all_that_it_started(check):
+    script = """
+        import subprocess, time
+        subprocess.Popen(["sleep", "1000"], start_new_session=True)
+        time.sleep(1000)
+    """
+    status, record, _ = check("timeout=1 -- train.py", script)
+    assert (status, "no update in timeout=1 seconds" in record.error) == (1, True)
+
+
+def test_an_interrupted_check_leaves_a_record_and_no_process(work, tmp_path):
+    (work / "train.py").write_text("import time; print('started'); time.sleep(1000)")
+    log = tmp_path / "out/logs/twin.log"
+    with (tmp_path / "printed").open("w") as printed:
+        process = start_command(
+            "check", f"out={tmp_path}/out", "--", "train.py", cwd=work, output=printed.fileno()
+        )
+    until(lambda: log.exists() and log.read_text())
+    assert still_running(work)
+    os.kill(process.pid, signal.SIGINT)
+    process.join()
+    assert (process.exitcode, read_record(tmp_path / "out").status) == (1, "interrupted")
+    assert not still_running(work)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("before", "reason"),
+    [
+        ("x = x * __import__('random').random()", "Python's random"),
+        ("assert world > 1", "twin_args"),
+        ("model.module[-1].weight.data.zero_(); y = model.module(x).detach()", "not learning"),
+    ],
+)
+def test_what_cannot_be_judged_is_unchecked_with_the_reason(check, before, reason):
+    status, record, _ = check("steps=6 -- train.py", LOOP.format(before=before))
+    assert (status, record.verdict) == (5, "unchecked")
+    assert any(reason in note for note in record.notes)
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"),
+    [
+        ("gan.py", "go after --"),
+        ("-- torchrun gan.py", "starts the ranks itself"),
+        ("-- missing.py", "no script missing.py"),
+        ("ranks=1 -- gan.py", "ranks=1"),
+        ("rank=2 -- gan.py", "ranks"),
+        ("expect=[bad_luck] -- gan.py", "coupled_samples"),
+        ("device=cuda -- gan.py", "device=cpu"),
+    ],
+)
+def test_bad_input_names_the_fix(check, line, fix):
+    status, record, printed = check(line)
+    assert (status, record) == (2, None)
+    assert fix in printed
+
+
+def test_the_study_sets_a_mistake_beside_its_loss_curve_and_resumes(own_lines, tmp_path):
+    lines = (
+        f"{start} token_mean.py {end}"
+        for start, end in [("--", ""), ("--", "--bug"), ("expect=unequal_weighting --", "--bug")]
+    )
+    assert run_command(*own_lines("scripts", *lines).split(), "out=study", cwd=tmp_path)[0] == 0
+    correct, wrong, going_on = (read_record(path) for path in sorted(tmp_path.glob("study/00*")))
+    (row,) = pd.read_csv(tmp_path / "study/mistakes.csv").to_dict("records")
+    assert (row["cause"], row["step"], row["named"]) == ("unequal_weighting", 0, True)
+    assert (len(wrong.script.losses), len(going_on.script.losses), going_on.verdict) == (1, 24, "unchecked")
+    levels = [sum(record.script.losses[12:]) / record.script.losses[0] for record in (going_on, correct)]
+    assert row["loss curve"] == f"silent: {abs(levels[0] / levels[1] - 1):.1%}"
+
+    # The script's own data: a rank weighs a half, and should weigh its share of the tokens.
+    torch.manual_seed(0)
+    torch.randint(1, 20, (24, 12, 10))
+    tokens = torch.randint(1, 11, (24, 12))[0]
+    share = float(tokens[wrong.finding.rank :: 2].sum() / tokens.sum())
+    assert wrong.finding.figures["weight"] == pytest.approx(0.5 / share, rel=1e-3)
+
+    path = next(tmp_path.glob("study/001*/run.json"))
+    fields = json.loads(path.read_text())
+    fields["finding"]["cause"] = "gradient_scale"
+    path.write_text(json.dumps(fields))
+    status, printed = run_command("resume=study", cwd=tmp_path)
+    assert (status, "DOES NOT HOLD: 0 of 1 checks of a mistake" in printed) == (4, True)
+
+
+def test_the_study_stops_short_of_a_conclusion_if_a_script_fails(own_lines, tmp_path):
+    arguments = own_lines("scripts", "timeout=1 -- -m no_such_module").split()
+    status, printed = run_command(*arguments, cwd=tmp_path)
+    assert (status, "draws no conclusion" in printed) == (1, True)
+    assert run_command(*arguments, "nodes=3", cwd=tmp_path)[0] == 2
