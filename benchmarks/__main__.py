@@ -4,7 +4,7 @@ import argparse
 
 from bench.backends.byteps.builder import ensure_built
 from bench.system.environment import machine
-from benchmarks import answers, costs, diagnoses, norms, tuned
+from benchmarks import answers, costs, diagnoses, norms, scripts, tuned
 
 BENCHMARKS = {
     f.__name__: f
@@ -19,6 +19,8 @@ BENCHMARKS = {
         tuned.idle,
         norms.statistics,
         answers.watching,
+        scripts.checking_scripts,
+        scripts.long_check,
         answers.predicting,
         answers.reporting,
         answers.alarms,

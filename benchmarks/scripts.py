@@ -1,0 +1,80 @@
+"""What `check` costs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from bench.config.check import SCRIPTS, CheckConfig
+from bench.report.statistics import estimate
+from benchmarks.harness import interleaved, report
+from benchmarks.results import ROOT
+
+_TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+_TIMES, _SECONDS_MORE = 4, 10
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: int  # the most that all processes had at once
+    disk: int  # likewise, of scratch files and the record
+
+
+def checking_scripts(rounds):
+    """check on two ranks, beside the same updates of the script under torchrun"""
+    steps = CheckConfig.steps
+    for script in ("no_set_epoch.py", "no_loader.py", "resnet18.py", "distilgpt2.py"):
+        variants = {
+            "alone": partial(_cost, f"{_TORCHRUN} -m benchmarks.stopped {steps} {script}"),
+            "checked": partial(_cost, f"-m bench check -- {script}"),
+        }
+        costs = interleaved(variants, min(rounds, 3))
+        alone, checked = ([cost.seconds for cost in costs[name]] for name in variants)
+        report(f"{script}: seconds by itself", estimate(alone), form=".1f")
+        report("seconds of the check", estimate(checked), form=".1f")
+        ratios = [(check - _SECONDS_MORE) / own for own, check in zip(alone, checked, strict=True)]
+        report(f"the check less {_SECONDS_MORE} s, over the script", estimate(ratios), _TIMES, form=".2f")
+
+
+def long_check(rounds):
+    """check on distilgpt2, for ten times the default steps"""
+    short, long = (
+        _cost(f"-m bench check steps={times * CheckConfig.steps} -- distilgpt2.py", is_sampled=True)
+        for times in (1, 10)
+    )
+    for what in ("memory", "disk"):
+        report(f"peak {what} at the default steps, in GB", getattr(short, what) / 1e9, form=".2f")
+        report(
+            "at ten times the steps, over that", getattr(long, what) / getattr(short, what), 1.1, form=".2f"
+        )
+
+
+def _cost(command, is_sampled=False):
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as printed:
+        work = shutil.copytree(SCRIPTS, Path(scratch, "scripts"))
+        variables = os.environ | {"TMPDIR": scratch, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+        started, memory, disk = time.perf_counter(), 0, 0
+        process = psutil.Popen(
+            [sys.executable, *command.split()],
+            cwd=work,
+            env=variables,
+            stdout=printed,
+            stderr=subprocess.STDOUT,
+        )
+        while is_sampled and process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                memory = max(memory, sum(p.memory_info().rss for p in (process, *process.children(True))))
+                disk = max(disk, sum(path.stat().st_size for path in Path(scratch).rglob("*")))
+            time.sleep(0.1)
+        if process.wait():
+            printed.seek(0)
+            raise SystemExit(f"{command} failed:\n{printed.read()}")
+        return Cost(time.perf_counter() - started, memory, disk)
