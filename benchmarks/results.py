@@ -24,6 +24,7 @@ ROOT = Path(__file__).parent.parent
 SIZE_OF = {
     "equivalence": "full",
     "faults": "quick",
+    "scripts": "full",
     "exact": "full",
     "collectives": "medium",
     "scaling": "medium",
@@ -37,7 +38,7 @@ SIZE_OF = {
 OVERRIDES, COMMAND = "overrides.txt", "command.txt"
 _OUTCOMES = {Exit.DONE: "its claims hold", Exit.CLAIM_FAILED: "a claim does not hold"}
 _TIMES = ["seconds", *records.PHASES, "least_compute", "cpu_wait"]
-_PATHS = dict.fromkeys(("out", "data_dir", "resume", "replay"))
+_PATHS = ("out", "data_dir", "resume", "replay")
 
 
 def pack(sweep, target, with_timelines=False):
@@ -58,12 +59,13 @@ def _kept(path, with_timelines):
     if path.name in (records.RECORD, records.SWEEP):
         fields = records.read_json(path)
         for run in fields.get("runs", [fields]):
-            run["config"] |= _PATHS
-            run["config"]["backend"]["archive"] = None
+            run["config"] |= {key: None for key in _PATHS if key in run["config"]}
+            if "backend" in run["config"]:  # a check has none
+                run["config"]["backend"]["archive"] = None
         return records.as_json(fields, format_of(path))
     if path.name == records.STEPS:
         return records.read_steps(path.parent).round(dict.fromkeys(_TIMES, 6)).to_csv(index=False).encode()
-    if path.match("rank*.log"):
+    if path.match("rank*.log") and not records.read_record(path.parent.parent).script:
         return b"".join(line for line in path.read_bytes().splitlines(keepends=True) if b"/" not in line)
     if path.name == records.TIMELINE:
         return (

@@ -41,12 +41,9 @@ class Study:
     folder: Path
     records: list[records.Record]
     outcome: Outcome
+    size: str
     overrides: str
     command: str = ""  # of a kit's case
-
-    @property
-    def size(self):
-        return self.records[0].config["size"]
 
     @property
     def machine(self):
@@ -107,7 +104,8 @@ def _analysed(archive):
         ):
             record = records.read_record(path.parent)
             record = replace(record, **_NO_SPEEDS) if kit.shared_the_machine(folder) else record
-            runs.append(Run(path.parent, record, varied[repr(identity_fields(record.config))]))
+            overrides = () if record.script else varied[repr(identity_fields(record.config))]
+            runs.append(Run(path.parent, record, overrides))
         launches = sum(run["config"].get("repeats", 1) for run in planned)
         if folder.name in STUDIES and sum(run.record.is_finished for run in runs) == launches:
             outcome = STUDIES[folder.name](runs, made)
@@ -119,16 +117,16 @@ def _analysed(archive):
         texts = [
             path.read_text("utf-8") if path.exists() else "" for path in (sweep / OVERRIDES, sweep / COMMAND)
         ]
-    return Study(folder, [run.record for run in runs], outcome, *texts)
+    return Study(folder, [run.record for run in runs], outcome, planned[0]["config"]["size"], *texts)
 
 
 def _of_a_sweep(runs, launches):
     """Also of a study that was cut short, which draws no conclusion."""
     finished = [run for run in runs if run.record.is_finished]
-    claims = [
-        Claim(f"{len(finished)} of {launches} runs finished", len(finished) == launches),
-        all_agree([run for run in finished if run["fault"] == "none"]),
-    ]
+    claims = [Claim(f"{len(finished)} of {launches} runs finished", len(finished) == launches)]
+    if any(run.record.script for run in runs):
+        return Outcome({}, claims)
+    claims.append(all_agree([run for run in finished if run["fault"] == "none"]))
     return Outcome({"runs": sweeps.sweep_table(runs)} if runs else {}, claims, summary.notes(runs))
 
 
@@ -169,7 +167,8 @@ def _index(studies):
 
 def _entry(study):
     def every(key):
-        return ", ".join(dict.fromkeys(record.config[key]["name"] for record in study.records))
+        names = (record.config[key]["name"] for record in study.records if not record.script)
+        return ", ".join(dict.fromkeys(names)) or "the scripts' own"
 
     holding = [claim.holds for claim in study.outcome.claims]
     return {

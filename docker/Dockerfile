@@ -26,6 +26,7 @@ RUN case $VARIANT in \
     esac
 COPY pyproject.toml README.md LICENSE NOTICE /src/
 COPY conf /src/conf
+COPY examples/scripts /src/examples/scripts
 COPY bench /src/bench
 RUN pip install /src
 RUN python -m bench doctor --build device=$VARIANT

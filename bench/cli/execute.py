@@ -1,14 +1,16 @@
 """A run, a sweep and a study, from their request to what is printed."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from bench import records
+from bench.cli.checks import run_checks
 from bench.cli.resume import request_to_replay, request_to_resume
 from bench.cli.sweep import Runner
 from bench.config.compose import Variant
 from bench.config.request import Kind, Request
-from bench.errors import Exit, Inapplicable
+from bench.errors import BadInput, Exit, Inapplicable
 from bench.launch.folder import refuse_if_taken
 from bench.launch.launcher import Launcher
 from bench.launch.run import describe
@@ -31,6 +33,8 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
             request = request_to_replay(request, Path(request.config.replay).expanduser())
         request = request.resolved(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
+    if request.kind == Kind.CHECKS:
+        return _check_scripts(request, folder, launcher)
     specs = _specs(request, launcher)
     if any(spec.config.dry_run for _, spec in specs):
         for variant, spec in specs:
@@ -47,6 +51,15 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
     if request.kind == Kind.STUDY and name in STUDIES:
         return _conclude(name, *runner.run_sweep(specs, request.kind, name))
     return _summarise(*runner.run_sweep(specs, request.kind, "sweep"))
+
+
+def _check_scripts(request: Request, resume_folder: Path | None, launcher: Launcher) -> Exit:
+    if launcher.allocation:
+        raise BadInput("experiment=scripts starts its own ranks. Run it without a launcher.")
+    if request.config.dry_run:
+        print(*(f"python -m bench check {shlex.join(v.varied)}" for v in request.variants), sep="\n")
+        return Exit.DONE
+    return _conclude("scripts", *run_checks(request, resume_folder))
 
 
 def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bench.config.compose import CONF
 from bench.config.plain import parse_settings
 from bench.config.schema import MAX_RANKS, causes_in, key
 from bench.config.validate import validate_causes
 from bench.errors import BadInput
 
+SCRIPTS = CONF.parent / "examples/scripts"
 _EXAMPLE = "python -m bench check ranks=2 -- train.py --its-arguments"
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
 

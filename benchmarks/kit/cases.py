@@ -27,6 +27,7 @@ def cases(on_gpu, lanes):
         Case("tests", f"{tests} -v -p xdist.plugin -n {lanes if lanes > 1 else 0}", 300),
         Case("faults", f"-m bench experiment=faults dataset.test_samples=0 {settings}", 300),
         Case("equivalence", f"-m bench --config-dir benchmarks/kit experiment=correct {settings}", 300),
+        Case("scripts", f"-m bench experiment=scripts {settings}", 240),
         Case(
             "models",
             f"-m bench -m model=resnet18,resnet50,vgg16 steps={24 if on_gpu else 6} {one_rank} {settings}",

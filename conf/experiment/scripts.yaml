@@ -1,0 +1,121 @@
+# @package _global_
+# Scripts with mistakes from public reports, and correct ones, under `check`.
+# A line holds its arguments, for a script in examples/scripts/. With `expect` it goes on, for its loss curve.
+experiment:
+  name: scripts
+  quick:
+    - -- token_mean.py
+    - -- token_mean.py --bug
+    - expect=unequal_weighting -- token_mean.py --bug
+    - -- fsdp_clip.py --bug
+    - -- spawned_on_cuda.py
+    - -- fsdp_wrapped.py
+    - -- resnet18.py
+  full:
+    - -- token_mean.py
+    - -- token_mean.py --bug
+    - expect=unequal_weighting -- token_mean.py --bug
+    - -- trainer_tokens.py
+    - -- trainer_tokens.py --bug
+    - expect=unequal_weighting -- trainer_tokens.py --bug
+    - -- fsdp2_tokens.py
+    - -- fsdp2_tokens.py --bug
+    - expect=unequal_weighting -- fsdp2_tokens.py --bug
+    - -- gather_scale.py
+    - -- gather_scale.py --bug
+    - expect=gradient_scale -- gather_scale.py --bug
+    - -- lightning_sum.py
+    - -- lightning_sum.py --bug
+    - expect=gradient_scale -- lightning_sum.py --bug
+    - -- no_sync_off_by_one.py
+    - -- no_sync_off_by_one.py --bug
+    - expect=not_reduced -- no_sync_off_by_one.py --bug
+    - -- fsdp_clip.py
+    - -- fsdp_clip.py --bug
+    - expect=local_gradient -- fsdp_clip.py --bug
+    - -- local_plateau.py
+    - -- local_plateau.py --bug
+    - expect=learning_rate -- local_plateau.py --bug
+    - -- double_shard.py
+    - -- double_shard.py --bug
+    - expect=samples_dropped -- double_shard.py --bug
+    - -- no_set_epoch.py
+    - -- no_set_epoch.py --bug
+    - expect=order_repeats -- no_set_epoch.py --bug
+    - -- worker_seed.py
+    - -- worker_seed.py --bug
+    - expect=shared_randomness -- worker_seed.py --bug
+    - -- vq_ema.py
+    - -- vq_ema.py --bug
+    - expect=buffers_differ -- vq_ema.py --bug
+    - -- local_skip.py
+    - -- local_skip.py --bug
+    - -- uneven_join.py
+    - -- uneven_join.py --bug
+    - -- batch_norm.py
+    - -- batch_norm.py --bug
+    - -- accelerate_schedule.py
+    - -- accelerate_schedule.py --bug
+    - -- deepspeed_zero.py 2
+    - -- deepspeed_zero.py 2 --bug
+    - expect=gradient_scale -- deepspeed_zero.py 2 --bug
+    - -- contrastive.py
+    - -- contrastive.py --bug
+    - expect=coupled_samples -- contrastive.py --bug
+    - -- no_loader.py
+    - -- no_loader.py --bug
+    - expect=not_reduced -- no_loader.py --bug
+    - -- diffusion.py
+    - -- diffusion.py --bug
+    - expect=shared_randomness -- diffusion.py --bug
+    - -- token_mean.py --alt
+    - -- by_hand.py
+    - -- spawned_on_cuda.py
+    - -- zero_redundancy.py
+    - -- deepspeed_zero.py 1
+    - -- deepspeed_zero.py 3
+    - -- fsdp_wrapped.py
+    - -- fsdp2_bfloat16.py
+    - -- gradient_scaler.py
+    - -- transformer_bfloat16.py
+    - -- trainer_lora.py
+    - -- gan.py
+    - -- mean_teacher.py
+    - -- stream_workers.py
+    - -- lightning_gpus.py
+    - -- fabric.py
+    - -- resnet18.py
+    - -- resnet18.py --sync
+    - -- distilgpt2.py
+    - ranks=3 -- token_mean.py
+    - ranks=3 -- token_mean.py --bug
+    - ranks=3 -- trainer_tokens.py
+    - ranks=3 -- trainer_tokens.py --bug
+    - ranks=3 -- fsdp2_tokens.py
+    - ranks=3 -- fsdp2_tokens.py --bug
+    - ranks=3 -- gather_scale.py
+    - ranks=3 -- gather_scale.py --bug
+    - ranks=3 -- lightning_sum.py
+    - ranks=3 -- lightning_sum.py --bug
+    - ranks=3 -- no_sync_off_by_one.py
+    - ranks=3 -- no_sync_off_by_one.py --bug
+    - ranks=3 -- fsdp_clip.py
+    - ranks=3 -- fsdp_clip.py --bug
+    - ranks=3 -- local_plateau.py
+    - ranks=3 -- local_plateau.py --bug
+    - ranks=3 -- double_shard.py
+    - ranks=3 -- double_shard.py --bug
+    - ranks=3 -- no_set_epoch.py
+    - ranks=3 -- no_set_epoch.py --bug
+    - ranks=3 -- worker_seed.py
+    - ranks=3 -- worker_seed.py --bug
+    - ranks=3 -- vq_ema.py
+    - ranks=3 -- vq_ema.py --bug
+    - ranks=3 -- local_skip.py
+    - ranks=3 -- local_skip.py --bug
+    - ranks=3 -- uneven_join.py
+    - ranks=3 -- uneven_join.py --bug
+    - ranks=3 -- batch_norm.py
+    - ranks=3 -- batch_norm.py --bug
+    - ranks=3 -- accelerate_schedule.py
+    - ranks=3 -- accelerate_schedule.py --bug
