@@ -30,6 +30,7 @@ from bench.verify.twin.verifier import NeedsControl, TwinVerifier
 _WHY_AGAIN = {
     "spawns": "The script starts its own ranks, so it is started again, once.",
     "interleaved": "As one process the script makes more backward passes, so it is started again for that.",
+    "sees_all_gpus": "As one process the script ends at once. It is started again, in case it counts GPUs.",
     "with_control": "A gradient differs. The script is started again, to measure what rounding can do to it.",
 }
 
@@ -78,7 +79,8 @@ def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVer
                 launched(spec, strategy, scratch, logs) as (processes, mailbox),
                 progress("Checking") as advance,
             ):
-                Supervisor(processes, mailbox, logs, verifier, config.timeout).run(config.steps, advance)
+                supervisor = Supervisor(processes, mailbox, logs, verifier, strategy, config.timeout)
+                supervisor.run(config.steps, advance)
             return
         except (Relaunch, NeedsControl) as need:
             changes = need.args[0] if isinstance(need, Relaunch) else {"with_control": True}

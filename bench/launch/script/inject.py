@@ -22,7 +22,7 @@ def _install(torch: ModuleType) -> None:
     try:
         import msgspec
 
-        from bench.launch.script import frameworks, process_group
+        from bench.launch.script import frameworks, overlay, process_group
         from bench.launch.script.stand_in import StandIn
         from bench.verify.twin.messages import ProbeSpec, Side
         from bench.verify.twin.recorder import Recorder
@@ -32,9 +32,10 @@ def _install(torch: ModuleType) -> None:
 
     spec = msgspec.convert(json.loads(os.environ[SPEC_VARIABLE]), ProbeSpec)
     probe = Recorder(spec) if spec.side == Side.RANKS else Twin(spec)
-    stand_in = StandIn(spec, probe.notes) if spec.gpus < spec.ranks else None
+    stand_in = StandIn(spec, probe.notes) if spec.gpus < spec.gpus_seen else None
     probe.install([stand_in] if stand_in else [])
     if stand_in:
         stand_in.install()
     process_group.install(probe)
     frameworks.install(probe)
+    overlay.allow_renaming_folders()

@@ -1,6 +1,8 @@
 """A copy-on-write view of the user's folders, which a script's writes never reach. It needs no root."""
 
+import errno
 import os
+import shutil
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +12,7 @@ import psutil
 
 from bench.system.fork import in_child
 from bench.system.namespaces import NEW_MOUNT, NEW_USER, enter, mount, unshare, unshare_user
+from bench.system.patching import around
 
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _NOT_FILES = (Path("/dev"), Path("/proc"), Path("/sys"))
@@ -52,6 +55,22 @@ def overlaid(folders: Sequence[Path], scratch: Path, layers: Path) -> Iterator[C
     finally:
         os.close(user)
         os.close(mounts)
+
+
+def allow_renaming_folders() -> None:
+    """In the script's process. An overlay refuses to rename a folder that is one of the real ones."""
+
+    def rename(original: Callable[..., None], src: str, dst: str, **options: int) -> None:
+        try:
+            original(src, dst, **options)
+        except OSError as error:
+            if error.errno != errno.EXDEV or options or not Path(src).is_dir():
+                raise
+            shutil.copytree(src, dst, symlinks=True, dirs_exist_ok=True)
+            shutil.rmtree(src)
+
+    for name in ("rename", "replace"):
+        around(os, name)(rename)
 
 
 def _overlay(folders: Sequence[Path], scratch: Path, layers: Path) -> list[int]:

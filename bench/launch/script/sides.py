@@ -74,7 +74,10 @@ def _environments(
     """By the process's name."""
     ranks = spec.config.ranks if side == Side.RANKS else 1
     gpus, private = spec.gpus[:ranks], mailbox.folder / side
-    probe = ProbeSpec(str(mailbox.folder), side, ranks, spec.config.steps, strategy, len(gpus), os.getpid())
+    seen = spec.config.ranks if strategy.sees_all_gpus else ranks
+    probe = ProbeSpec(
+        str(mailbox.folder), side, ranks, spec.config.steps, strategy, len(gpus), seen, os.getpid()
+    )
     variables = {
         SPEC_VARIABLE: msgspec.json.encode(probe).decode(),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),

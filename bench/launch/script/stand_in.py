@@ -97,7 +97,7 @@ class StandIn(TorchFunctionMode):
 
     def _pretend_to_the_script(self) -> None:
         """Libraries are told the truth, and so take their paths for the CPU."""
-        answers: dict[str, Any] = {"device_count": self._spec.ranks}
+        answers: dict[str, Any] = {"device_count": self._spec.gpus_seen}
         if not self._spec.gpus:
             answers |= _ANSWERS_WITHOUT_A_GPU
             for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.device):

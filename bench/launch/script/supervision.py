@@ -15,7 +15,7 @@ from bench.system.clock import Deadline
 from bench.system.progress import Advance, print_stderr
 from bench.verify.observations import Doubt
 from bench.verify.twin.mailbox import END, GAVE_UP, RELAUNCH, RELEASED, Mailbox
-from bench.verify.twin.messages import Side
+from bench.verify.twin.messages import Side, Strategy
 from bench.verify.twin.verifier import TwinVerifier
 
 _POLL_SECONDS = 0.01
@@ -31,10 +31,16 @@ class Relaunch(Exception):
 
 class Supervisor:
     def __init__(
-        self, processes: LocalProcesses, mailbox: Mailbox, logs: Path, verifier: TwinVerifier, timeout: float
+        self,
+        processes: LocalProcesses,
+        mailbox: Mailbox,
+        logs: Path,
+        verifier: TwinVerifier,
+        strategy: Strategy,
+        timeout: float,
     ) -> None:
         self._processes, self._mailbox, self._logs = processes, mailbox, logs
-        self._verifier, self._timeout = verifier, timeout
+        self._verifier, self._strategy, self._timeout = verifier, strategy, timeout
         self.ranks = Whereabouts(mailbox)
         self._twins = [Side(s.name) for s in processes.statuses() if s.name in (Side.TWIN, Side.CONTROL)]
         self._deadline = Deadline(timeout)
@@ -77,6 +83,10 @@ class Supervisor:
         for status in (status for status in statuses if status.name in self._twins):
             if self._mailbox.has(f"{GAVE_UP}.{status.name}"):
                 reason = self._mailbox.read(f"{GAVE_UP}.{status.name}")
+            elif status.exitcode is None or self._mailbox.has(f"{step}/{status.name}"):
+                continue
+            elif not (step or self._strategy.sees_all_gpus):
+                raise Relaunch({"sees_all_gpus": True})
             elif status.exitcode:
                 self._show_log(status)
                 reason = (
@@ -84,8 +94,11 @@ class Supervisor:
                     f"{self._error_of(status)}. If it takes its batch size or its number of ranks from "
                     "arguments, set them in twin_args."
                 )
-            elif status.exitcode == 0 and not self._mailbox.has(f"{step}/{status.name}"):
-                reason = "the twin ended before the ranks did. Set its number of steps in twin_args."
+            else:
+                reason = (
+                    f"the twin ended before the ranks did: see logs/{status.name}.log. If it takes its "
+                    "number of steps from an argument, set that in twin_args."
+                )
         if not reason and self._deadline.has_passed():
             reason = f"the twin made no update in timeout={self._timeout:g} seconds."
         if reason:
