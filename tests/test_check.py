@@ -18,6 +18,7 @@ from bench.launch.script import check as launcher
 from bench.launch.script.inject import SPEC_VARIABLE
 from bench.records import Cause, read_record
 from bench.studies.scripts import MISTAKES
+from bench.verify.twin.verifier import EPOCH, ORDER
 
 SCRIPTS = ROOT / "examples/scripts"
 LOOP = """
@@ -27,12 +28,17 @@ LOOP = """
     rank, world = dist.get_rank(), dist.get_world_size()
     model = torch.nn.parallel.DistributedDataParallel(toy.model())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    {first}
     for step, (x, y) in enumerate(toy.batches()):
         {before}
         optimizer.zero_grad()
-        torch.nn.functional.mse_loss(model(x), y).backward()
+        ({loss}).backward()
         optimizer.step()
 """
+
+
+def loop(before="pass", loss="(model(x) - y).square().mean()", first="pass"):
+    return LOOP.format(before=before, loss=loss, first=first)
 
 
 @pytest.fixture
@@ -155,7 +161,7 @@ def test_writes_are_kept_apart_where_arguments_and_links_point(check, work, tmp_
     ("script", "error"),
     [
         ("import no_such_module", "ModuleNotFoundError: No module named 'no_such_module'"),
-        (LOOP.format(before="1 / (rank != 1 or step != 2)"), "ZeroDivisionError: division by zero"),
+        (loop("1 / (rank != 1 or step != 2)"), "ZeroDivisionError: division by zero"),
     ],
     ids=["at once", "on one rank"],
 )
@@ -191,17 +197,62 @@ def test_an_interrupted_check_leaves_a_record_and_no_process(work, tmp_path):
     assert not still_running(work)
 
 
+def test_what_a_script_does_beside_training_raises_no_alarm(check, work):
+    (work / "checkpoints").mkdir()
+    script = """
+        import os, torch, toy
+        from torch.utils.data import DataLoader, DistributedSampler
+        toy.start()
+        if torch.distributed.get_rank() == 0:
+            os.rename("checkpoints", "old")
+        data, test = toy.dataset(32), DataLoader(toy.dataset(12, seed=2), 4)
+        loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+        mean = sum(x.mean(0) for x, _ in loader) / len(loader)
+        model = torch.nn.parallel.DistributedDataParallel(toy.model())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        if torch.distributed.get_rank() == 0:
+            average = torch.nn.ModuleDict({"online": model.module, "mean": toy.model()})
+        for epoch in range(2):
+            loader.sampler.set_epoch(epoch)
+            for x, y in loader:
+                print([model(x).sum().item() for x, _ in test])  # without no_grad
+                optimizer.zero_grad()
+                (model(x) - y).square().mean().backward()
+                optimizer.step()
+    """
+    status, record, _ = check("-- train.py", script)
+    assert (status, {EPOCH, ORDER} - set(record.script.checked)) == (0, set())
+    assert [path.name for path in work.iterdir() if path.is_dir()] == ["checkpoints"]
+
+
+@pytest.mark.exhaustive
+def test_a_script_that_insists_on_several_gpus_has_a_twin(check):
+    assert check("steps=4 -- train.py", loop(first="assert torch.cuda.device_count() >= 2"))[0] == 0
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_parameter_that_follows_the_local_batch_counts_as_a_buffer(check):
+    first = """model.module.centre = centre = torch.nn.Parameter(torch.zeros(6), requires_grad=False)
+    model.module[0].register_forward_pre_hook(lambda _, x: x[0] - centre)"""
+    script = loop(first=first, loss="((model(x) - y).square().mean(), centre.lerp_(x.mean(0), 0.5))[0]")
+    finding = check("steps=4 -- train.py", script)[1].finding
+    assert (finding.cause, finding.tensor) == ("buffers_differ", "centre")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("before", "reason"),
+    ("script", "reason"),
     [
-        ("x = x * __import__('random').random()", "Python's random"),
-        ("assert world > 1", "twin_args"),
-        ("model.module[-1].weight.data.zero_(); y = model.module(x).detach()", "not learning"),
+        (loop(loss="__import__('random').random() * model(x).mean()"), "Python's random"),
+        (loop("assert world > 1"), "twin_args"),
+        (loop(loss="0 * model(x).mean()"), "not learning"),
+        (loop(loss="(model(x) - y).square().sum() / (4 * 3)"), "divided by 12"),
+        (loop(loss="((model(x) - y).square() * (1 / 4)).sum()"), "divided by 4"),
     ],
+    ids=["unseen draws", "no twin", "no gradient", "a multiple of the batch size", "its inverse"],
 )
-def test_what_cannot_be_judged_is_unchecked_with_the_reason(check, before, reason):
-    status, record, _ = check("steps=6 -- train.py", LOOP.format(before=before))
+def test_what_cannot_be_judged_is_unchecked_with_the_reason(check, script, reason):
+    status, record, _ = check("steps=6 -- train.py", script)
     assert (status, record.verdict) == (5, "unchecked")
     assert any(reason in note for note in record.notes)
 

@@ -132,6 +132,8 @@ def test_an_expected_scale_leaves_the_gradient_unchecked():
         ([range(0, 100, 2), [*range(1, 100, 2), 0]], None, 1),
         ([range(0, 96, 2), range(1, 96, 2)], None, 1),
         ([range(0, 100, 4), range(1, 100, 4)], "samples_dropped", 0),
+        ([range(50), range(45, 95)], "duplicate_samples", 0),
+        ([range(0, 96, 2), [*range(1, 94, 2), 0]], None, 2),
         ([range(100), range(99, -1, -1)], "duplicate_samples", 0),
     ],
 )
@@ -150,7 +152,7 @@ def test_only_a_shuffled_loader_must_change_its_order(is_shuffled, offset, cause
         epoch, batch = divmod(number, 2)
         for rank, update in enumerate(ranks):
             indices = [100 * rank + 4 * batch + offset * epoch + n for n in range(4)]
-            update.batches = [Batch(epoch, 1, batch, indices, {}, is_shuffled, 2)]
+            update.batches = [Batch(epoch, 1, batch, indices, {}, is_shuffled, is_training=batch > 0)]
     found = judged(steps).finding()
     assert (found and found.cause) == cause
 

@@ -34,15 +34,23 @@ def script_line() -> str:
 
 def calling_line() -> str:
     """The innermost line outside torch, whether it is the script's or a library's."""
-    frames = (frame for frame in _stack() if not frame.f_code.co_filename.startswith((_OURS, _TORCH)))
-    frame = next(frames, None)
-    return _describe(frame) if frame else "torch"
+    return _describe(frame) if (frame := _caller()) else "torch"
+
+
+def is_called_by_script() -> bool:
+    return (frame := _caller()) is not None and is_script(frame.f_code.co_filename)
 
 
 def frameworks() -> set[str]:
     """The packages through which the present code was reached, for a remedy in their own terms."""
     packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in _stack()}
     return {package.removeprefix("pytorch_") for package in packages} & _FRAMEWORKS
+
+
+def _caller() -> FrameType | None:
+    return next(
+        (frame for frame in _stack() if not frame.f_code.co_filename.startswith((_OURS, _TORCH))), None
+    )
 
 
 def _describe(frame: FrameType) -> str:

@@ -43,9 +43,9 @@ def call_name(module: str, is_training: bool) -> str:
 
 
 def draw_name(operation: str) -> str:
-    return _event_name(f"{operation} at {calling_line()}", torch.is_grad_enabled())
+    return _event_name(f"{operation.strip('_')} at {calling_line()}", torch.is_grad_enabled())
 
 
 def _event_name(name: str, is_training: bool) -> str:
     """A test's events are kept apart, since the twin has more of them than a rank."""
-    return name if is_training else f"{name} without gradients"
+    return name if is_training else f"{name} under no_grad"

@@ -38,7 +38,6 @@ class _Pass:
 
     number: int
     loader: Loader
-    length: int | None
     lacks_set_epoch: bool
     is_training: bool | None = None  # None until a backward pass or a test shows it
     sampled: _Sampled | None = None
@@ -94,8 +93,6 @@ class LoaderRecording:
     def on_backward(self) -> None:
         for of_loader, _, _ in self._fetched:
             of_loader.is_training = True
-            if self._first_epoch is None and (of_loader.batches > 1 or of_loader.length == 1):
-                self._first_epoch = of_loader
 
     def take(self, inputs: Inputs) -> list[Batch]:
         """What was loaded since the last time."""
@@ -129,16 +126,15 @@ class LoaderRecording:
         is_recorded = self._is_on() and threading.current_thread() is threading.main_thread()
         if not is_recorded:  # its persistent workers may still be recording
             return _Iterator(original(loader), lambda real: _batch_of(next(real)))
-        length = None
         with self._loading(), epochs.recording_samples(loader):
             real = original(loader)
             with suppress(TypeError, NotImplementedError):
-                length = self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
+                self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
         lacks_set_epoch = any(
             type(sampler) is DistributedSampler and sampler.shuffle and sampler not in self._with_set_epoch
             for sampler in epochs.samplers_of(loader)
         )
-        of_loader = _Pass(next(self._numbers), loader, length, lacks_set_epoch)
+        of_loader = _Pass(next(self._numbers), loader, lacks_set_epoch)
         return _Iterator(real, lambda real: self._fetch(of_loader, real))
 
     def _fetch(self, of_loader: _Pass, real: Any) -> Any:
@@ -170,6 +166,8 @@ class LoaderRecording:
         of_loader.batch_size = max(of_loader.batch_size, collated.size)
         of_loader.bytes_kept += len(content or b"")
         of_loader.hashes += collated.hashes
+        if of_loader.is_training:
+            self._first_epoch = self._first_epoch or of_loader
         batch = Batch(
             of_loader.number,
             self._datasets.of(loader),
@@ -177,7 +175,7 @@ class LoaderRecording:
             indices,
             collated.drawn_from,
             epochs.is_shuffled(loader),
-            of_loader.length,
+            bool(of_loader.is_training),
         )
         digest = epochs.digest(content or b"")
         loaded = Loaded(of_loader.number, collated.size, digest, content, generators.global_states())

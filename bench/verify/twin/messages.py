@@ -27,6 +27,7 @@ class Strategy:
     spawns: bool = False  # it starts its own ranks
     interleaved: bool = False  # its twin makes a backward pass for each of every rank's
     with_control: bool = False
+    sees_all_gpus: bool = False  # its twin does, since the script insists on several
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class ProbeSpec:
     steps: int
     strategy: Strategy
     gpus: int  # that this side really has
+    gpus_seen: int  # by the script
     launcher: int  # its process id
 
 
@@ -65,7 +67,8 @@ class Batch(NamedTuple):
     indices: list[int] | None
     drawn_from: dict[str, int]  # the generators that the dataset moved, with hashes of their states
     is_shuffled: bool
-    length: int | None  # of the loader
+    # A backward pass has come since the iterator's first batch, so this is no peek, test or count of classes.
+    is_training: bool
 
 
 @dataclass

@@ -43,6 +43,12 @@ class Models:
         self._models = WeakIdKeyDictionary()
         self._prefixes = WeakIdKeyDictionary()
         self._model_names = WeakIdKeyDictionary()  # by the module inside the wrappers
+        self._last_built = -1
+
+    def close(self) -> None:
+        """The models are built. A later module that holds one, as a moving average may on rank 0 alone, does
+        not become its owner."""
+        self._last_built = max(self._serials.values(), default=-1)
 
     def track(self) -> None:
         serials = itertools.count()
@@ -71,9 +77,17 @@ class Models:
         held = (vars(module).get("_parameters", {}).values() for module in list(self._serials.keys()))
         return {id(parameter) for parameters in held for parameter in parameters}
 
+    def _is_late(self, module: nn.Module) -> bool:
+        return bool(self._serials.get(unwrapped(module), -1) > self._last_built)
+
     def _scan(self) -> None:
         living = sorted(self._serials.keys(), key=self._serials.__getitem__)
-        held = {id(child) for module in living for child in _children(module).values()}
+        held = {
+            id(child)
+            for module in living
+            for child in _children(module).values()
+            if is_wrapper(module) or self._is_late(module) <= self._is_late(child)
+        }
         outermost = [module for module in living if id(module) not in held and holds_tensors(module)]
         cores = {id(core := unwrapped(module)): core for module in outermost}
         counts = Counter[str]()
@@ -83,8 +97,8 @@ class Models:
                 taken, numbers = set(self._model_names.values()), itertools.count(counts[kind])
                 names = (kind if number == 1 else f"{kind}#{number}" for number in numbers)
                 self._model_names[core] = next(name for name in names if name not in taken)
-        # Where two share a module, the larger has it.
-        for module in sorted(outermost, key=lambda module: sum(1 for _ in _walk(module, "", set()))):
+        # Where two share a module, the earlier or else the larger has it.
+        for module in sorted(outermost, key=lambda module: (not self._is_late(module), _size(module))):
             model = Model(self._model_names[unwrapped(module)], module)
             for prefix, member in model.modules():
                 self._models[member], self._prefixes[member] = (model.name, weakref.ref(module)), prefix
@@ -105,6 +119,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def holds_tensors(module: nn.Module) -> bool:
     members = (vars(member) for _, member in _walk(module, "", set()))
     return any(member.get("_parameters") or member.get("_buffers") for member in members)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(1 for _ in _walk(module, "", set()))
 
 
 def _inner(module: nn.Module) -> nn.Module | None:

@@ -46,7 +46,7 @@ class Listener(Protocol):
 
     def on_batch_norm(self, normalize: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor: ...
 
-    def on_divisor(self, divisor: float) -> None: ...
+    def on_divisor(self, dividend: Tensor, divisor: float) -> None: ...
 
 
 class Operations(TorchFunctionMode):
@@ -58,6 +58,9 @@ class Operations(TorchFunctionMode):
             **dict.fromkeys(_DRAWS, self._draw),
             **dict.fromkeys(_LOSSES, self._loss),
             **dict.fromkeys([torch.div, Tensor.div, Tensor.div_, Tensor.__truediv__], self._division),
+            **dict.fromkeys(
+                [torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__], self._product
+            ),
             F.gumbel_softmax: self._gumbel_softmax,
             F.batch_norm: self._batch_norm,
         }
@@ -108,6 +111,12 @@ class Operations(TorchFunctionMode):
 
     def _division(self, function: Function, *arguments: Any, **named: Any) -> Any:
         match arguments:
-            case (Tensor(requires_grad=True, ndim=0), int() | float() as divisor):
-                self._listener.on_divisor(divisor)
+            case (Tensor(requires_grad=True) as dividend, int() | float() as divisor):
+                self._listener.on_divisor(dividend, divisor)
+        return function(*arguments, **named)
+
+    def _product(self, function: Function, *arguments: Any, **named: Any) -> Any:
+        match arguments:
+            case (Tensor(requires_grad=True) as dividend, float() as factor) if factor:
+                self._listener.on_divisor(dividend, 1 / factor)
         return function(*arguments, **named)

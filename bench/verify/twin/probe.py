@@ -27,6 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bench.errors import format_error
 from bench.system.patching import around
 from bench.verify.fingerprints import fingerprint
+from bench.verify.twin.frames import is_called_by_script
 from bench.verify.twin.mailbox import GAVE_UP, RELAUNCH, Mailbox
 from bench.verify.twin.messages import ProbeSpec, Sketches, Update
 from bench.verify.twin.models import SEPARATOR, Model, Models, is_wrapper
@@ -68,6 +69,7 @@ class Probe:
         self._backwards = self._steps = 0  # how many of each are under way
         self._synced: dict[str, bool] = {}  # the models of this step, and whether in training
         self._known: dict[str, Model] = {}
+        self._trained: dict[str, Model] = {}  # those of them that were called with gradients
         self._buffer_hashes: dict[str, int] = {}
         self._passes: deque[list[Sketches]] = deque([[]], _STEPS_A_PASS_IS_KEPT)
         self._hooked, self._parameter_names = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -166,8 +168,10 @@ class Probe:
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
 
-    def on_divisor(self, divisor: float) -> None:
-        self.update.gradients.divisors.add(divisor)
+    def on_divisor(self, dividend: Tensor, divisor: float) -> None:
+        # Neither a layer's scaling nor a framework's accumulation has a batch size in it.
+        if not (dividend.dim() and self.callers) and is_called_by_script():
+            self.update.gradients.divisors.add(round(abs(divisor), 6))
 
     def engine_step(self, original: Callable[..., Any], engine: Any, *arguments: Any, **named: Any) -> Any:
         """DeepSpeed steps on flat partitions of its own, and clips within its step."""
@@ -195,6 +199,7 @@ class Probe:
         original(optimizer, *arguments, **named)
         if not self.optimizers:  # unlike atexit, this also runs in a rank that multiprocessing has forked
             Finalize(None, self._end, exitpriority=100)
+            self.models.close()
         self.optimizers.append(weakref.ref(optimizer))
 
     def _call(self, original: Any, module: nn.Module, *arguments: Any, **named: Any) -> Any:
@@ -224,6 +229,8 @@ class Probe:
         if not shards or (was_training is not None and any(shard.is_sharded for shard in shards.values())):
             return
         self._known[model.name] = model
+        if is_training:
+            self._trained[model.name] = model
         self._sync_shards(model.name, shards, is_training)
         for prefix, member in model.modules():
             if member not in self._parameter_names:
@@ -256,7 +263,12 @@ class Probe:
         return {f"{LOOSE}parameter {n}": shard_of(p, "a parameter") for n, p in enumerate(loose)}
 
     def _shards(self) -> dict[str, Shard]:
-        return {name: shard for model in self._known.values() for name, shard in shards_of(model).items()}
+        """A tensor that two models share goes by its name in the one that trained first."""
+        shards: dict[str, Shard] = {}
+        for model in (self._trained | self._known).values():
+            taken = {id(shard.held) for shard in shards.values()}
+            shards |= {name: shard for name, shard in shards_of(model).items() if id(shard.held) not in taken}
+        return shards
 
     def _see_call(self, module: nn.Module, is_training: bool, *given: Any) -> Any:
         places, structure = pytree.tree_flatten_with_path(given)

@@ -41,7 +41,7 @@ class Shard:
     gradient: Tensor | None = None  # of the same elements
     is_sharded: bool = False  # by its library, even if there is only one rank
     is_buffer: bool = False
-    is_state: bool = False  # a buffer that is saved with the model, and is no norm layer's statistic
+    is_state: bool = False  # saved with the model, and neither trained nor a norm layer's statistic
 
     @property
     def gradient_piece(self) -> Piece | None:
@@ -89,7 +89,8 @@ def shard_of(parameter: Tensor, name: str, module: nn.Module | None = None) -> S
         raise Unwatchable(f"{name} is a {type(parameter).__name__}, which cannot be read.")
     if hasattr(parameter, "ds_tensor"):
         return _of_zero_3(parameter)
-    return Shard(_whole(parameter), parameter, parameter.grad, is_managed)
+    is_state = not (parameter.requires_grad or is_managed)
+    return Shard(_whole(parameter), parameter, parameter.grad, is_managed, is_state=is_state)
 
 
 def assemble(pieces: Iterable[Piece]) -> Tensor:

@@ -138,9 +138,10 @@ class TwinVerifier:
     def summary(self, command: Sequence[str]) -> ScriptCheck:
         stopped = "the check stopped at its finding" if self.ledger.finding else None
         tensors = sorted(self._tensors.values(), key=_share_of_bound, reverse=True)[:_TENSORS_KEPT]
-        unchecked = [
-            f"{what}: {stopped or why}" for what, why in _WHY_NOT.items() if what not in self._checked
-        ]
+        checked, why_not = self._checked, _WHY_NOT
+        if Stage.LOCAL in self.ledger.waived:
+            checked, why_not = checked - {GRADIENTS}, why_not | {GRADIENTS: "see the notes"}
+        unchecked = [f"{what}: {stopped or why}" for what, why in why_not.items() if what not in checked]
         return ScriptCheck(
             list(command),
             self._comparisons,
@@ -149,9 +150,9 @@ class TwinVerifier:
             [
                 what
                 for what in (GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, ORDER)
-                if what in self._checked
+                if what in checked
             ],
-            [*unchecked, f"anything after the first {plural(self.steps, 'update')}"],
+            [*unchecked, f"anything after {plural(self.steps, 'update')}"],
             list(self._stand_ins.values()),
         )
 
@@ -202,7 +203,7 @@ class TwinVerifier:
         if is_explained:
             return
         self._judge_buffers(step)
-        self._judge_gradient(step)
+        self._judge_gradient(_minding_frozen_weights(step))
         if state.can_compare_updates(step):
             self._checked.add(UPDATES)
             key = "update", step.ranks[0].optimizer
@@ -263,6 +264,17 @@ class TwinVerifier:
             self.ledger.add(*streak.add(found, occasion))
             if not streak.first:
                 del self._streaks[key]
+
+
+def _minding_frozen_weights(step: Step) -> Step:
+    first, *others = (update.evidence for update in step.ranks)
+    apart = [
+        n
+        for n in first.may_differ
+        if any(e.weights.get(n, first.weights[n]) != first.weights[n] for e in others)
+    ]
+    reasons = [f"{name} differs between the ranks, and the twin has only rank 0's" for name in apart[:1]]
+    return replace(step, twin=replace(step.twin, uncertain=step.twin.uncertain + reasons))
 
 
 def _why_not_comparable(step: Step) -> str | None:

@@ -147,13 +147,12 @@ def _scaled(step: Step, factor: float, is_clipped: bool = False) -> Observation:
         return Note(f"{seen} The learning rate makes up for it.", Cause.GRADIENT_SCALE)
     remedy = remedies.for_factor(factor, world_size, first.frameworks)
     violation = _violation(step, Cause.GRADIENT_SCALE, seen, remedy, factor=factor)
-    divisors = first.gradients.divisors & twin.gradients.divisors
-    batch_sizes = {rows * passes for rows in _batch_sizes(first) for passes in (1, first.passes)} - {0, 1}
-    if twin.is_enlarged and _is_near(factor * world_size, 1) and (constants := divisors & batch_sizes):
+    divisors = first.gradients.divisors & twin.gradients.divisors - {0, 1}
+    constants = [n for n in divisors if any(rows and n % rows == 0 for rows in _batch_sizes(first))]
+    if twin.is_enlarged and _is_near(factor * world_size, 1) and constants:
         return violation.as_doubt(
-            f"But the loss is divided by {max(constants):g}, which may be one rank's batch size. If so, give "
-            "the "
-            'twin the whole batch\'s, as in twin_args="--batch-size N".'
+            f"But the loss is divided by {max(constants):g}, which may hold one rank's batch size. If so, "
+            'give the twin the whole batch\'s, as in twin_args="--batch-size N".'
         )
     return violation
 

@@ -66,8 +66,8 @@ class RepeatedOrder:
             if iterator != batch.iterator:
                 continue
             opening += batch.indices
-            if batch.number and len(opening) >= _LEAST_INDICES:  # one batch alone may be a peek
-                del self._latest[batch.dataset]
+            if batch.is_training and len(opening) >= _LEAST_INDICES:
+                del self._latest[batch.dataset], opening[_LEAST_INDICES:]
                 earlier, self._earlier[batch.dataset] = self._earlier.get(batch.dataset), opening
                 self.has_compared |= earlier is not None
                 if earlier == opening:
@@ -113,7 +113,8 @@ def whole_epoch(ranks: Sequence[Epoch], twin: Epoch, step: int, world_size: int)
     are_known = len({epoch.dataset_digest for epoch in ranks}) == 1 and len(np.unique(twin.samples)) == due
     distinct = len(np.unique(drawn)) if are_known else len(drawn)
     repeats, lacking = len(drawn) - distinct, due - distinct
-    if repeats >= slack:
+    # Padding begins only once every sample is covered. Then a loader may drop a last batch, and leave a few.
+    if repeats >= (world_size if lacking > 0 else slack):
         seen = (
             f"the ranks' epoch has {len(drawn):,} samples, of which {repeats:,} are repeats. One process's "
             f"has {due:,}, and none."

@@ -57,8 +57,8 @@ def for_factor(factor: float, world_size: int, frameworks: Collection[str]) -> s
     if math.isclose(factor * world_size, 1, rel_tol=0.01):
         return (
             "The ranks' gradients are averaged where they should add up: the loss is a sum, is divided by "
-            "the whole batch's count, or comes after a plain all_gather. Take a mean, or multiply the loss "
-            f"by {_first(_WORLD_SIZE, frameworks, 'the number of ranks')}."
+            "the ranks or by the whole batch's count, or comes after a plain all_gather. Take a mean, or "
+            f"multiply the loss by {_first(_WORLD_SIZE, frameworks, 'the number of ranks')}."
         )
     if math.isclose(factor, world_size, rel_tol=0.01):
         return "The ranks' gradients are summed, not averaged. Divide by the number of ranks, once."
