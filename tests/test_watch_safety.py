@@ -15,9 +15,7 @@ import bench
 # For each script and kind of it: words of the note that says why.
 UNCHECKED = {
     loops.partial_replica: {
-        **dict.fromkeys(["fsdp", "fsdp_orig", "fsdp_inner", "fsdp_deep", "fsdp2"], "sharded"),
         **dict.fromkeys(["subgroup", "subgroup_inner", "subgroup_by_hand"], "subgroup"),
-        "zero": "ZeroRedundancyOptimizer",
         "flat": "flat shards",
         "experts": "as shards do",
         "stages": "the same parameters",
@@ -43,7 +41,7 @@ UNCHECKED = {
     loops.equal_inputs: {"constant": "constants", "prompt": "not the targets"},
     loops.local_state: dict.fromkeys(["outer", "inner", "replicate", "frozen"], "keep its own"),
     loops.summed: dict.fromkeys(["total", "two_terms", "two_means"], "share of the whole"),
-    loops.odd_tensor: {"lazy": "not initialised", "complex_weight": "complex"},
+    loops.odd_tensor: {"complex_weight": "complex"},
     loops.failure_on_one_rank: dict.fromkeys(
         [
             "interface",
@@ -63,13 +61,17 @@ UNCHECKED = {
 }
 EQUIVALENT = {
     loops.summed: ["all_tokens", "in_the_loss", "weighted_mean"],
+    loops.partial_replica: ["fsdp", "fsdp_orig", "fsdp_inner", "fsdp_deep", "fsdp2", "zero"],
     loops.closure: ["sgd", "lbfgs"],
     loops.gan: [None],
     loops.changed_midway: [None],
     loops.odd_tensor: ["bool", "empty_weight", "float8_weight"],
 }
 SUMS = {loops.summed: ["local_tokens", "local_samples", "half_mean"]}
-OTHERS = {loops.odd_tensor: ["sparse", "conjugate", "quantised", "meta"], loops.closure: ["no_exchange"]}
+OTHERS = {
+    loops.odd_tensor: ["lazy", "sparse", "conjugate", "quantised", "meta"],
+    loops.closure: ["no_exchange"],
+}
 
 
 def cases(*tables):

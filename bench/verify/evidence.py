@@ -75,12 +75,14 @@ class Evidence:
 
     # Only from someone else's loop.
     layout: int = 0  # a digest of the parameters' names, shapes and types, and of the optimizer's groups
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)  # each shard's first element and length
     has_nan_weights: bool = False
     saw_forward: bool = False  # of the model as a whole
     inputs: list[tuple[int, ...]] = field(default_factory=list)  # hashes, for each forward pass
     input_samples: int = 0  # the length of each pass's first input, added up
     input_elements: int = 0
     passes: int = 0  # backward ones
+    missed_passes: bool = False  # the probe began after them
     loss: Loss = field(default_factory=Loss)  # of the last
     local_gradients: Hashes = field(default_factory=dict)
     is_finite: bool = True  # the local gradient

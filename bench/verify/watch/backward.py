@@ -1,7 +1,7 @@
 """Tells of each backward pass in a script that is not ours, and of how its loss was made."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -75,20 +75,23 @@ class _Passes:
 
     def __init__(self) -> None:
         self.depth = 0  # activation checkpointing starts passes within a pass
-        self._listeners: list[OnBackward] = []
+        self._listeners: list[tuple[OnBackward, Callable[[], None]]] = []
         self._wrapped = ExitStack()
         self._scaler: GradScaler | None = None
 
-    def listen(self, listener: OnBackward) -> None:
+    @contextmanager
+    def listening(self, before: OnBackward, after: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """One that another adds just before a pass hears of that pass too."""
         if not self._listeners:
             self._wrap()
-        self._listeners.append(listener)
-
-    def forget(self, listener: OnBackward) -> None:
-        self._listeners.remove(listener)
-        if not self._listeners:
-            self._wrapped.close()
-            self._scaler = None
+        self._listeners.append((before, after))
+        try:
+            yield
+        finally:
+            self._listeners.remove((before, after))
+            if not self._listeners:
+                self._wrapped.close()
+                self._scaler = None
 
     def _wrap(self) -> None:
         real_backward, real_scale = torch.autograd.backward, GradScaler.scale
@@ -100,13 +103,15 @@ class _Passes:
         def backward(tensors: Any, grad_tensors: Any = None, *arguments: Any, **named: Any) -> None:
             if not self.depth:
                 scaler, self._scaler = self._scaler, None
-                for listener in self._listeners:
-                    listener(tensors if grad_tensors is None else None, scaler)
+                for before, _ in self._listeners:
+                    before(tensors if grad_tensors is None else None, scaler)
             self.depth += 1
             try:
                 real_backward(tensors, grad_tensors, *arguments, **named)
             finally:
                 self.depth -= 1
+            for _, after in () if self.depth else self._listeners:
+                after()
 
         self._wrapped.enter_context(mock.patch.object(torch.autograd, "backward", backward))
         self._wrapped.enter_context(mock.patch.object(GradScaler, "scale", scale))

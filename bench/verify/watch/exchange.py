@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from bench.records import Cause
 from bench.system.collectives import using_group
-from bench.verify.bounds import Reduction
+from bench.verify.bounds import Reduction, unit_roundoff
 from bench.verify.diagnosis import Mismatch, Vector, corruption, diagnose, wrong_scale
 from bench.verify.elementwise import Exchange, Flat
 from bench.verify.evidence import Evidence, Fit
@@ -18,8 +18,9 @@ from bench.verify.observations import Doubt, Violation
 from bench.verify.rules.scale import ScaleRule, StepLosses
 from bench.verify.rules.streak import Streak
 from bench.verify.watch.fit import fit_factors
-from bench.verify.watch.probe import ScriptProbe
+from bench.verify.watch.gradients import Gradients
 from bench.verify.watch.rendezvous import Rendezvous, Unwatchable
+from bench.verify.watch.sharding import ShardedGradients
 
 _VAGUE = (Cause.UNEXPLAINED, Cause.CORRUPT_GRADIENT, Cause.UNEQUAL_WEIGHTING, Cause.GRADIENT_SCALE)
 _STEPS_WITHOUT_A_GRADIENT = 32
@@ -34,24 +35,28 @@ class ScaledExchangeCheck:
         self._rendezvous = rendezvous
         self._compressed_to = compressed_to
 
-    def check(self, probe: ScriptProbe, ranks: Sequence[Evidence]) -> list[Violation | Doubt]:
+    def check(self, gradients: Gradients, ranks: Sequence[Evidence]) -> list[Violation | Doubt]:
         """Collective, and the same on every rank."""
         step, losses = ranks[0].step, StepLosses.of(ranks)
-        reduction = self._reduction(probe, losses)
+        reduction = self._reduction(gradients, losses)
+        shards = ShardedGradients(gradients, ranks, self._rendezvous) if gradients.sharded else None
+        gradients = shards.whole() if shards else gradients
         fits = self._rendezvous.all_gather(
-            "fits", list(fit_factors(probe, reduction, self._rendezvous)), list[Fit]
+            "fits", list(fit_factors(gradients, reduction, self._rendezvous)), list[Fit]
         )
 
         def mismatch(rank: int, tensor: str) -> Mismatch:
             changed = {fit.tensor for fit in fits[rank] if fit.factor is None or fit.precision}
             received = [evidence.gradients.get(tensor) for evidence in ranks]
-            return Mismatch(step, rank, tensor, received, len(changed) > len(probe.named) / 2, len(ranks))
+            return Mismatch(step, rank, tensor, received, len(changed) > len(gradients.sizes) / 2, len(ranks))
 
         misfits = [[fit.tensor for fit in of_rank if fit.factor is None] for of_rank in fits]
         for rank, tensors in enumerate(misfits):
             if tensors:
                 where = mismatch(rank, tensors[0])
-                found = self._diagnose(probe, reduction, where, losses)
+                if shards and (found := shards.clipped_apart(where, reduction, losses.loss.by_scaler)):
+                    return [found]
+                found = self._diagnose(gradients, reduction, where, losses)
                 return [_allowing_for_intent(found, where, on_every_rank=all(misfits))]
         if not (wrong := self.scale.first_wrong(fits[0], losses)):
             return self.gone.add(None, step)
@@ -64,24 +69,24 @@ class ScaledExchangeCheck:
         )
         return self.gone.add(where.violation(Cause.GRADIENT_SCALE, seen, remedy, factor=0), step)
 
-    def _reduction(self, probe: ScriptProbe, losses: StepLosses) -> Reduction:
-        types = [p.dtype for p in probe.named.values()] + [self._compressed_to or torch.float64]
-        coarsest = max(types, key=lambda dtype: torch.finfo(dtype).eps)
+    def _reduction(self, gradients: Gradients, losses: StepLosses) -> Reduction:
+        types = [*gradients.dtypes, *gradients.mixed_precision, self._compressed_to or torch.float64]
+        coarsest = max(types, key=unit_roundoff)
         wide = torch.promote_types(coarsest, torch.float32)
         # Each pass may have had an exchange of its own, and unscaling and clipping round too.
         terms = (losses.ranks + 1) * losses.passes + 2
         return Reduction(wide, terms, losses.ranks, compressed_to=None if wide == coarsest else coarsest)
 
     def _diagnose(
-        self, probe: ScriptProbe, reduction: Reduction, where: Mismatch, losses: StepLosses
+        self, gradients: Gradients, reduction: Reduction, where: Mismatch, losses: StepLosses
     ) -> Violation:
         """As for a run, but first as if unscaled, and then as if clipped by the ranks' largest weight."""
-        sizes = [parameter.numel() for parameter in probe.named.values()]
-        delivered = Flat(probe.delivered(), sizes, reduction.dtype)
+        sizes = list(gradients.sizes.values())
+        delivered = Flat([gradients.delivered[name] for name in gradients.sizes], sizes, reduction.dtype)
         factor = 1 / losses.loss.by_scaler
         attempts: list[tuple[bool, int, Violation]] = []
         for _ in range(2):
-            local = [factor * probe.sums[name] if name in probe.sums else None for name in probe.named]
+            local = [factor * gradients.sums[n] if n in gradients.sums else None for n in gradients.sizes]
             exchange = Exchange([Flat(local, sizes, reduction.dtype)], delivered, reduction)
             self._rendezvous.barrier()
             with using_group(self._rendezvous.group):
@@ -92,7 +97,7 @@ class ScaledExchangeCheck:
             found = corruption(where, where.tensor)
             if wrong and dist.get_rank() == where.rank:
                 found = diagnose(replace(where, clip=_clip(weights, np.sqrt(gram.diagonal()[:-1]))), errors)
-            if found.cause == Cause.PRECISION_LOSS and not _is_rounded(probe.named[where.tensor].grad):
+            if found.cause == Cause.PRECISION_LOSS and not _is_rounded(gradients.delivered[where.tensor]):
                 found = corruption(where, where.tensor)
             reports: list[tuple[Violation, int, float]] = self._rendezvous.all_gather(
                 "diagnosis", (found, wrong, weights.max()), tuple[Violation, int, float]
@@ -117,7 +122,7 @@ def _is_rounded(gradient: torch.Tensor | None) -> bool:
     if gradient is None:
         return False
     coarser = torch.float32 if gradient.dtype == torch.float64 else torch.float16
-    mantissas = gradient.detach().to_dense().frexp().mantissa
+    mantissas = gradient.frexp().mantissa
     return torch.equal(mantissas, mantissas.to(coarser).to(mantissas.dtype))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from bench.verify.bounds import Reduction
 from bench.verify.elementwise import Flat
 from bench.verify.evidence import Fit
-from bench.verify.watch.probe import ScriptProbe
+from bench.verify.watch.gradients import Gradients
 from bench.verify.watch.rendezvous import Rendezvous
 
 _BLOCK_ELEMENTS = 1 << 22
@@ -28,17 +28,17 @@ class _Block(NamedTuple):
     length: int
 
 
-def fit_factors(probe: ScriptProbe, reduction: Reduction, rendezvous: Rendezvous) -> Iterator[Fit]:
+def fit_factors(gradients: Gradients, reduction: Reduction, rendezvous: Rendezvous) -> Iterator[Fit]:
     """Collective. One for each block of a tensor, unless it is the mean and that is all but zero."""
-    gradients, bound = dict(zip(probe.named, probe.delivered(), strict=True)), reduction.bound
-    tops = {name: float(g.abs().max()) for name, g in gradients.items() if g is not None and g.numel()}
-    for bucket in _buckets(probe.named):
-        local = torch.stack([_read(probe.sums, bucket), _read(probe.magnitudes, bucket)])
+    delivered, bound = gradients.delivered, reduction.bound
+    tops = {name: float(g.abs().max()) for name, g in delivered.items() if g is not None and g.numel()}
+    for bucket in _buckets(gradients.sizes):
+        local = torch.stack([_read(gradients.sums, bucket), _read(gradients.magnitudes, bucket)])
         means = (
             rendezvous.all_reduce(local).div_(reduction.divisor).split([block.length for block in bucket], 1)
         )
         for block, (mean, magnitude) in zip(bucket, means, strict=True):
-            allowed, got = magnitude * bound.relative + bound.absolute, _read(gradients, [block])
+            allowed, got = magnitude * bound.relative + bound.absolute, _read(delivered, [block])
             if not ((got - mean).abs() <= allowed).all():
                 yield Fit(
                     block.tensor, *_fit(got, mean, allowed, tops.get(block.tensor, 0), reduction.divisor)
@@ -47,13 +47,13 @@ def fit_factors(probe: ScriptProbe, reduction: Reduction, rendezvous: Rendezvous
                 yield Fit(block.tensor, 1)
 
 
-def _buckets(named: Mapping[str, Tensor]) -> Iterator[list[_Block]]:
+def _buckets(sizes: Mapping[str, int]) -> Iterator[list[_Block]]:
     """Small tensors travel together, since the ranks must meet before each message."""
     bucket: list[_Block] = []
     room = _BLOCK_ELEMENTS
-    for name, parameter in named.items():
-        for start in range(0, parameter.numel(), _BLOCK_ELEMENTS):
-            if (length := min(_BLOCK_ELEMENTS, parameter.numel() - start)) > room:
+    for name, size in sizes.items():
+        for start in range(0, size, _BLOCK_ELEMENTS):
+            if (length := min(_BLOCK_ELEMENTS, size - start)) > room:
                 yield bucket
                 bucket, room = [], _BLOCK_ELEMENTS
             bucket.append(_Block(name, start, length))

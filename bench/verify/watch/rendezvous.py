@@ -21,6 +21,7 @@ from bench.system.collectives import all_gather_object, all_reduce, encode, usin
 _WATCHDOG_SECONDS = 0.2
 # All ranks have just met, so connecting takes longer than this only if one of them cannot.
 _SECONDS_TO_CONNECT = 15
+DESTROYED = "the process group was destroyed."
 _UNEQUAL = (
     "the ranks have not all taken the same number of steps, as under join() or when one skips an update."
 )
@@ -55,7 +56,7 @@ class Rendezvous:
     def world_exists(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self._world
 
-    def connect(self) -> None:
+    def _connect(self) -> None:
         # Alone first, so that a rank without a usable interface fails before the others wait for it.
         dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=_SECONDS_TO_CONNECT))
         self.barrier()
@@ -66,6 +67,10 @@ class Rendezvous:
 
     def all_gather(self, place: str, value: object, kind: Any) -> list[Any]:
         """Every rank's value, if all are at the same place in the training."""
+        if not self.world_exists:
+            raise Unwatchable(DESTROYED)
+        if self.group is None:  # only now are all ranks known to have made the same groups of their own
+            self._connect()
         self.barrier()
         with using_group(self.group):
             places, values = zip(

@@ -1,4 +1,4 @@
-"""The model and the optimizer inside a script's wrappers, and whether each rank has the whole of them."""
+"""The model and the optimizer inside a script's wrappers, and whether the ranks should agree on them."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from bench.verify.watch.rendezvous import Unwatchable
 
 _MOST_WRAPPERS = 8
-NEEDS_REPLICAS = "watch needs a whole replica on every rank."
+NEEDS_REPLICAS = "watch needs the same model on every rank, whole or sharded by FSDP."
 
 
 def unwrapped_model(model: nn.Module) -> nn.Module:
@@ -28,14 +28,10 @@ def unwrapped_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def optimized(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """With those that are not the model's, such as a head that was left outside DDP."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return {
-        names.get(parameter, f"optimizer.param_groups[{number}]['params'][{place}]"): parameter
-        for number, group in enumerate(optimizer.param_groups)
-        for place, parameter in enumerate(group["params"])
-    }
+def held_by(optimizer: Optimizer) -> dict[int, int]:
+    """The place of each of its parameters, by id."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return {id(parameter): place for place, parameter in enumerate(parameters)}
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -43,42 +39,24 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def has_ddp(model: nn.Module) -> bool:
-    """As a wrapper anywhere in it, or applied in place by `replicate`."""
+def has_ddp(module: nn.Module) -> bool:
+    """As a wrapper, or applied in place by `replicate`."""
     # It is private, so it is imported where the guard can catch its absence.
     from torch.distributed._composable import _get_registry
 
-    return any(
-        isinstance(module, DistributedDataParallel) or "replicate" in (_get_registry(module) or ())
-        for module in model.modules()
-    )
+    return isinstance(module, DistributedDataParallel) or "replicate" in (_get_registry(module) or ())
 
 
-def require_replica(model: nn.Module, optimizer: Optimizer) -> None:
-    if not dist.is_initialized():
-        raise Unwatchable("the process group was destroyed.")
+def is_zero_redundancy(optimizer: Optimizer) -> bool:
+    """By name, since importing it is slow. When it overlaps with DDP, its `step` does nothing."""
+    is_one = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+    return is_one and not getattr(optimizer, "_overlap_with_ddp", False)
+
+
+def require_common_update(optimizer: Optimizer) -> None:
     for kind in type(optimizer).__mro__:
-        if kind.__module__.startswith("torch.distributed."):
+        if kind.__module__.startswith("torch.distributed.") and not is_zero_redundancy(optimizer):
             raise Unwatchable(f"{kind.__name__} gives each rank an update of its own. {NEEDS_REPLICAS}")
-    for module in model.modules():
-        # FSDP marks what it wraps, so it shows even if the script passes the module inside.
-        if getattr(module, "_is_fsdp_managed_module", False):
-            raise Unwatchable(f"the model is sharded by FSDP. {NEEDS_REPLICAS}")
-        if isinstance(module, DistributedDataParallel):
-            require_whole_world(module)
-    named = optimized(model, optimizer)
-    for name, tensor in (*model.named_parameters(), *named.items(), *model.named_buffers()):
-        if not is_ordinary(tensor):
-            raise Unwatchable(f"{name} is a {type(tensor).__name__}, and may be sharded. {NEEDS_REPLICAS}")
-        if nn.parameter.is_lazy(tensor):
-            raise Unwatchable(f"{name} is not initialised. Run one forward pass before the block.")
-        if tensor.requires_grad and tensor.is_complex():
-            raise Unwatchable(f"{name} is complex, and only real gradients can be checked.")
-    if set(model.parameters()).isdisjoint(named.values()):
-        raise Unwatchable(
-            "the optimizer holds none of this model's parameters. It may hold flat shards or master copies, "
-            "or belong to another model."
-        )
 
 
 def require_whole_world(ddp: DistributedDataParallel) -> None:

@@ -2,28 +2,45 @@
 
 from dataclasses import dataclass, field
 
+from bench.errors import plural
 from bench.records import Finding, Verdict
 
-_CHECKED = (
-    ", and the ranks had the same weights and the mean of their gradients. Not checked: whether each rank's "
-    "own gradient, the weighting of the loss, the schedule and the samples are those of one process."
+_CHECKED = ", and in them no replicas differed and the optimizer got the mean of the ranks' gradients"
+_NEEDS_A_TWIN = (
+    "whether each rank's own gradient, the weighting of the loss, the schedule and the samples are those of "
+    "one process, which `python -m bench check` finds out"
 )
 
 
 @dataclass
 class Watched:
-    """The same on every rank. The verdict is final when the `with` block ends."""
+    """The same on every rank. The verdict and `not_checked` are final when the `with` block ends."""
 
     verdict: Verdict = Verdict.UNCHECKED
     finding: Finding | None = None
     notes: list[str] = field(default_factory=list)
     steps: int = 0
     steps_checked: int = 0
+    not_checked: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        said = f"{self.verdict}: {self.steps_checked} of {self.steps} steps were checked"
+        first = f"lockstep: {self.verdict}: {self.steps_checked} of {self.steps} steps were checked"
+        first += "." if self.verdict == Verdict.UNCHECKED else f"{_CHECKED}."
         if self.finding:
-            said = f"different: {self.finding.message} ({self.finding.cause})"
-        elif self.verdict != Verdict.UNCHECKED:
-            said += _CHECKED
-        return "\n".join(f"lockstep: {line}" for line in (said, *(f"note: {note}" for note in self.notes)))
+            first = said(self.finding)
+        if self.not_checked:
+            first += "\nlockstep: " if self.finding else " "
+            first += f"Not checked: {'; '.join(self.not_checked)}."
+        return "\n".join([first, *(f"lockstep: note: {note}" for note in self.notes)])
+
+
+def said(finding: Finding) -> str:
+    return f"lockstep: different: {finding.message} ({finding.cause})"
+
+
+def not_checked(watched: Watched, gaps: list[str]) -> list[str]:
+    """`gaps` are what this script in particular kept out of sight."""
+    if watched.finding:
+        return [_NEEDS_A_TWIN, *gaps, "anything after this finding"]
+    others = watched.steps - watched.steps_checked
+    return [_NEEDS_A_TWIN, *gaps, *([f"the exchange in {plural(others, 'step')}"] if others > 0 else [])]

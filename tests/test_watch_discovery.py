@@ -1,0 +1,186 @@
+"""`with bench.watch():` around whole scripts: sharded, with several optimizers, or with no process group yet."""
+
+import gc
+import threading
+
+import found_loops
+import odd_loops
+import pytest
+import torch
+import torch.distributed as dist
+from support import on_every_rank
+from torch.nn.parallel import DistributedDataParallel
+
+import bench
+from bench.verify.fingerprints import fingerprint
+
+# Of six steps, 0, 1, 2 and 4 are due. The verdict, the steps that were checked, and all steps.
+CORRECT = {
+    "loop ddp closure clip": ("equivalent", 4, 6),
+    "loop zero accumulate no_sync clip": ("equivalent", 4, 6),
+    "loop fsdp flat accumulate no_sync own_clip": ("equivalent", 4, 6),
+    "loop fsdp checkpoint reentrant evaluate zeros": ("equivalent", 4, 6),
+    "loop fsdp accumulate scaler overflow": ("equivalent", 4, 5),
+    "loop fsdp bfloat16 own_clip": ("approximate", 4, 6),
+    "loop fsdp2 accumulate no_sync clip": ("equivalent", 4, 6),
+    "loop fsdp2 bfloat16 accumulate closure": ("approximate", 4, 6),
+    # The evaluation has left the weights gathered, so that step 0 cannot be followed.
+    "loop fsdp2 checkpoint evaluate zero_late": ("equivalent", 3, 6),
+    "gan ddp": ("equivalent", 4 + 3, 6 + 3),
+    "gan fsdp2": ("equivalent", 4 + 3, 6 + 3),
+    "split": ("equivalent", 4 + 4, 6 + 6),
+    "split two_models": ("equivalent", 4, 6),
+    # The second optimizer is found only as it takes its first step.
+    "folds": ("equivalent", 3 + 6, 4 + 34),
+    "loader": ("equivalent", 4, 6),
+}
+# The cause, the step, and words of the message.
+WRONG = {
+    "loop fsdp flat clip": ("local_gradient", 0, "call model.clip_grad_norm_()"),
+    "loop fsdp no_zero": ("stale_gradient", 1, "zero_grad"),
+    "loop fsdp no_shard meddle": ("replicas_differ", 6, "rank 2's Net:first.weight"),
+    "loop fsdp2 sum": ("gradient_scale", 0, "every gradient is 3.000 times the mean"),
+    "loop fsdp2 same_data": ("duplicate_samples", 0, "ranks 0, 1 and 2"),
+    "loop fsdp2 own_rate": ("learning_rate", 0, "rank 1's learning rate is 0.02"),
+    "loop zero own_rate": ("learning_rate", 0, "rank 1's learning rate is 0.02"),
+    "gan bare_critic": ("not_reduced", 0, "nothing was exchanged"),
+    "split forget_first": ("not_reduced", 0, "nothing was exchanged"),
+}
+UNCHECKED = {"loop ddp post_local": "PostLocalSGDOptimizer", "in_backward": "inside a backward pass"}
+ON_FOUR_RANKS = {
+    "loop fsdp2 hybrid clip": "equivalent",
+    "loop fsdp2 hybrid meddle": "different: at step 6 rank 3's Net:first.weight differs",
+    "loop fsdp2 bfloat16 accumulate no_sync clip": "approximate",
+    "loop fsdp accumulate no_sync zero_late": "",
+    "loop fsdp zero_late": "equivalent",
+    "loop fsdp flat zero_late checkpoint": "equivalent",
+    "loop fsdp flat checkpoint reentrant evaluate": "equivalent",
+    "loop fsdp accumulate no_sync closure": "equivalent",
+    "loop fsdp no_shard accumulate no_sync own_clip": "equivalent",
+    "loop zero closure": "equivalent",
+    "loop ddp compile": "equivalent",
+    "loop ddp compile_all": "equivalent",
+    "loop fsdp compile": "equivalent",
+    "loop fsdp2 compile": "equivalent",
+}
+
+
+def hooks():
+    modules, optimizers = torch.nn.modules.module, torch.optim.Optimizer.profile_hook_step.__globals__
+    return (
+        torch.autograd.backward,
+        dist.destroy_process_group,
+        bool(modules._has_any_global_hook()),
+        len(optimizers["_global_optimizer_pre_hooks"]),
+        "lockstep" in [thread.name for thread in threading.enumerate()],
+    )
+
+
+def launch(ways, ranks, logs):
+    """For each way, on each rank: what was found, and whether the weights are those without watching."""
+
+    def train(way):
+        script, *ways = way.split()
+        return [p for model in getattr(found_loops, script)(ways) for p in model.parameters()]
+
+    def bits(parameters):
+        return [fingerprint(getattr(p, "_local_tensor", p)) for p in parameters]
+
+    def every_way(job, rank):
+        gc.freeze()  # spares each block the search through all that was imported
+        before, found = hooks(), {}
+        for way in ways:
+            with bench.watch(timeout=odd_loops.FOR_EVER) as watched:
+                parameters = train(way)
+            assert hooks() == before
+            assert not any(parameter._backward_hooks for parameter in parameters)
+            found[way] = watched, bits(parameters) == bits(train(way))
+        return found
+
+    return on_every_rank(f"nodes={ranks}", every_way, logs, timeout=600)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return launch([*CORRECT, *WRONG, *UNCHECKED], 3, tmp_path_factory.mktemp("logs"))
+
+
+def test_watching_changes_no_bit_and_all_ranks_learn_the_same(outcomes):
+    for way, (watched, _) in outcomes[0].items():
+        assert [found[way] for found in outcomes] == [(watched, True)] * 3, way
+
+
+@pytest.mark.parametrize("way", CORRECT)
+def test_every_due_step_of_a_correct_script_is_checked(outcomes, way):
+    watched, _ = outcomes[0][way]
+    assert (watched.verdict, watched.steps_checked, watched.steps) == CORRECT[way], str(watched)
+
+
+@pytest.mark.parametrize("way", WRONG)
+def test_a_mistake_is_named(outcomes, way):
+    watched, _ = outcomes[0][way]
+    assert watched.finding, str(watched)
+    assert (watched.finding.cause, watched.finding.step) == WRONG[way][:2], str(watched)
+    assert WRONG[way][2] in watched.finding.message
+
+
+@pytest.mark.parametrize("way", UNCHECKED)
+def test_what_cannot_be_followed_is_unchecked_with_the_reason(outcomes, way):
+    watched, _ = outcomes[0][way]
+    assert (watched.verdict, UNCHECKED[way] in str(watched)) == ("unchecked", True), str(watched)
+
+
+def test_every_verdict_lists_what_was_not_checked(outcomes):
+    for watched, _ in outcomes[0].values():
+        assert "python -m bench check" in watched.not_checked[0]
+        assert f"Not checked: {'; '.join(watched.not_checked)}." in str(watched)
+    assert outcomes[0]["loader"][0].not_checked[1:] == ["the exchange in 2 steps"]
+    assert "single elements of sharded gradients" in str(outcomes[0]["gan fsdp2"][0])
+    assert "update that only one rank makes" in str(outcomes[0]["loop zero accumulate no_sync clip"][0])
+
+
+@pytest.mark.exhaustive
+def test_hybrid_sharding_and_compiled_models_get_their_verdicts(tmp_path):
+    for found in launch(ON_FOUR_RANKS, 4, tmp_path):
+        assert {
+            way: str(watched)
+            for way, (watched, is_same) in found.items()
+            if not (is_same and str(watched).startswith(f"lockstep: {ON_FOUR_RANKS[way]}"))
+        } == {}
+
+
+def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):
+    def script(name, rank, plain, optimizer):
+        dist.init_process_group("gloo", f"file://{tmp_path}/{name}", rank=rank, world_size=2)
+        model, other = DistributedDataParallel(plain), torch.nn.Linear(1, 1)
+        for inputs, targets in odd_loops.batches():
+            optimizer.zero_grad()
+            odd_loops.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+        if name in ("model", "optimizer", "both"):  # it is none of their business
+            odd_loops.sgd(other).step()
+        if name == "meddle":
+            plain[0].bias.data += rank
+        dist.destroy_process_group()
+        if name == "goes_on":
+            optimizer.step()
+
+    def every_case(job, rank):
+        dist.destroy_process_group()
+        before, found = hooks(), {}
+        for name in ("nothing", "model", "optimizer", "both", "meddle", "goes_on"):
+            optimizer = odd_loops.sgd(model := odd_loops.network())
+            given = {"model": model, "optimizer": optimizer}
+            with bench.watch(**{key: given[key] for key in given if name in (key, "both")}) as found[name]:
+                script(name, rank, model, optimizer)
+            assert hooks() == before
+            assert not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        dist.init_process_group("gloo", f"file://{tmp_path}/last", rank=rank, world_size=2)
+        return found
+
+    for found in on_every_rank("nodes=2", every_case, tmp_path):
+        for watched in map(found.get, ("nothing", "model", "optimizer", "both")):
+            assert (watched.verdict, watched.steps_checked, watched.steps) == ("equivalent", 4, 6)
+            assert watched.notes == []
+        assert (found["meddle"].finding.cause, found["meddle"].finding.step) == ("replicas_differ", 6)
+        assert (found["goes_on"].verdict, "destroyed" in str(found["goes_on"])) == ("unchecked", True)
