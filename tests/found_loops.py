@@ -37,6 +37,15 @@ class Block(nn.Module):
         return x + self.attention(x, x, x)[0]
 
 
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+
+    def forward(self, x):
+        return 2 * self.layers(x)
+
+
 class Net(nn.Module):
     """It has tensors that are wider than a sketch, tied, frozen, and too short to give each rank a row."""
 

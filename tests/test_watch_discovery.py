@@ -51,7 +51,7 @@ ON_FOUR_RANKS = {
     "loop fsdp2 hybrid clip": "equivalent",
     "loop fsdp2 hybrid meddle": "different: at step 6 rank 3's Net:first.weight differs",
     "loop fsdp2 bfloat16 accumulate no_sync clip": "approximate",
-    "loop fsdp accumulate no_sync zero_late": "",
+    "loop fsdp accumulate no_sync zero_late": "equivalent",
     "loop fsdp zero_late": "equivalent",
     "loop fsdp flat zero_late checkpoint": "equivalent",
     "loop fsdp flat checkpoint reentrant evaluate": "equivalent",
@@ -60,7 +60,7 @@ ON_FOUR_RANKS = {
     "loop zero closure": "equivalent",
     "loop ddp compile": "equivalent",
     "loop ddp compile_all": "equivalent",
-    "loop fsdp compile": "equivalent",
+    "loop fsdp compile": "unchecked",
     "loop fsdp2 compile": "equivalent",
 }
 
@@ -147,6 +147,23 @@ def test_hybrid_sharding_and_compiled_models_get_their_verdicts(tmp_path):
             for way, (watched, is_same) in found.items()
             if not (is_same and str(watched).startswith(f"lockstep: {ON_FOUR_RANKS[way]}"))
         } == {}
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_model_is_not_compiled_again_for_each_checked_step(tmp_path):
+    def compiled(job, rank):
+        graphs, plain = [], found_loops.Twice()
+        inner = torch.compile(plain, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        with bench.watch(every=1) as watched:
+            model = DistributedDataParallel(inner)
+            optimizer = odd_loops.sgd(model)
+            for inputs, targets in odd_loops.batches(12):
+                optimizer.zero_grad()
+                odd_loops.mse_loss(model(inputs), targets).backward()
+                optimizer.step()
+        return watched.verdict, watched.steps_checked, len(graphs)
+
+    assert on_every_rank("nodes=2", compiled, tmp_path) == [("equivalent", 12, 1)] * 2
 
 
 def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):

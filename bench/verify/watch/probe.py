@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -19,6 +18,7 @@ from bench.verify.evidence import Evidence, Loss
 from bench.verify.fingerprints import by_name, fingerprint
 from bench.verify.twin.shards import Shard
 from bench.verify.watch.backward import PASSES, describe_loss
+from bench.verify.watch.forward import listening_to_calls
 from bench.verify.watch.gradients import Gradients, LocalGradients
 from bench.verify.watch.rendezvous import Unwatchable
 from bench.verify.watch.replica import GATHERED, Replica, layout
@@ -29,15 +29,6 @@ from bench.workloads.data import tensors_in
 LEAST_ELEMENTS = 16
 
 Hook = Callable[..., Any]
-
-
-def outside_graphs(hook: Hook) -> Hook:
-    """A compiler or a tracer must find nothing in a module's hook to record."""
-
-    def unless_traced(*seen: Any) -> Any:
-        return None if torch.compiler.is_compiling() or torch.jit.is_tracing() else hook(*seen)
-
-    return unless_traced
 
 
 class ScriptProbe:
@@ -61,12 +52,7 @@ class ScriptProbe:
 
     def attach(self) -> None:
         guarded, cleanup = self._guarded, self._cleanup
-        # Hooks for all modules, since one on the model would be copied and pickled with it.
-        cleanup.enter_context(register_module_forward_pre_hook(outside_graphs(guarded(self.before_forward))))
-        after = register_module_forward_hook(outside_graphs(guarded(self._after_forward)), with_kwargs=True)
-        cleanup.enter_context(after)
-        # The handle leaves this entry, which makes torch take its slow path for every module.
-        cleanup.callback(nn.modules.module._global_forward_hooks_with_kwargs.pop, after.id, None)
+        cleanup.enter_context(listening_to_calls(guarded(self._before_forward), guarded(self._after_forward)))
         for name, shard in self.named.items():
             if not shard.is_sharded:
                 self._hook(name, shard.held)
@@ -109,7 +95,7 @@ class ScriptProbe:
         )
         return evidence, self._local.beside(named, self.replica.mixed_precision())
 
-    def before_forward(self, module: nn.Module, inputs: Any) -> None:
+    def _before_forward(self, module: nn.Module) -> None:
         if PASSES.depth:
             return
         # Frameworks hand out the module inside DDP, so the wrapper may show only here.
@@ -135,7 +121,7 @@ class ScriptProbe:
         }
         self._seen.buffers = (self._seen.buffers or {}) | hashes
 
-    def _after_forward(self, module: nn.Module, inputs: Any, named: Any, output: Any) -> None:
+    def _after_forward(self, module: nn.Module, given: Any) -> None:
         if not torch.is_grad_enabled():
             return
         # This runs before FSDP's own hook, while the module still has its gathered parameters.
@@ -143,7 +129,7 @@ class ScriptProbe:
             if (gathered := getattr(owner, attribute, None)) is not self.named[name].held:
                 self._hook(name, gathered)
         if not PASSES.depth and any(module is model for model in self._models):
-            self._see_inputs(module, [inputs, named])
+            self._see_inputs(module, given)
 
     def _see_inputs(self, model: nn.Module, given: Any) -> None:
         if self._state_before is not None and self._state_before != self._random_state():
@@ -175,6 +161,9 @@ class ScriptProbe:
 
     def _before_backward(self, loss: object, scaler: GradScaler | None) -> None:
         self._next_loss = describe_loss(loss, scaler)
+        gathered = self.replica.gathered()  # a compiled module has run no hook
+        for name, shard in self.named.items():
+            self._hook(name, gathered.get(id(shard.held)))
         self._local.before_pass(is_first=not self._losses)
         if not self._local.sums:
             self._losses = []

@@ -3,10 +3,11 @@
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -77,14 +78,21 @@ class Replica:
 
     def mixed_precision(self) -> set[torch.dtype]:
         """The types in which FSDP is told to compute and to exchange gradients."""
-        policies = [
-            module._get_fsdp_state()._mp_policy  # type: ignore[operator]
-            if hasattr(type(module), "_get_fsdp_state")
-            else module.mixed_precision
-            for _, module in self.modules()
-            if hasattr(type(module), "_get_fsdp_state") or "_handle" in vars(module)
-        ]
+        policies = [group.mp_policy for group in self._fsdp_groups()]
+        policies += [module.mixed_precision for _, module in self.modules() if _is_fsdp_wrapper(module)]
         return {dtype for policy in policies for dtype in (policy.param_dtype, policy.reduce_dtype) if dtype}
+
+    def gathered(self) -> dict[int, Tensor | None]:
+        """What FSDP's second version computes with, by the id of its shard."""
+        parameters = (parameter for group in self._fsdp_groups() for parameter in group.fsdp_params)
+        return {id(p.sharded_param): getattr(p, "_unsharded_param", None) for p in parameters}
+
+    def _fsdp_groups(self) -> Iterator[Any]:
+        for _, module in self.modules():
+            if get_state := getattr(type(module), "_get_fsdp_state", None):
+                state = get_state(module)
+                # Older releases of torch have one at most.
+                yield from filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group])
 
     def _require_readable(self) -> None:
         if not dist.is_initialized():
@@ -96,6 +104,10 @@ class Replica:
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if nn.parameter.is_lazy(tensor):
                     raise Unwatchable(f"{prefix}{name} is not initialised. Run it once before the block.")
+
+
+def _is_fsdp_wrapper(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
 
 
 def layout(named: Mapping[str, Shard], *more: int) -> int:

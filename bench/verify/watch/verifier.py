@@ -171,7 +171,7 @@ class ScriptVerifier:
             return
         for name in gradients.sharded:
             if name in ranks[0].gradients and not any(name in of_rank.local_gradients for of_rank in ranks):
-                seen = f"The ranks' own gradients of {name} were not seen, as when FSDP's unit is compiled."
+                seen = f"The ranks' own gradients of {name} were not seen, as in a compiled model."
                 self._ledger.add(Doubt(seen, Stage.EXCHANGE))
                 return
         found, splits = (

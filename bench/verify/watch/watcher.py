@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.compiler import disable as uncompiled
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,7 +25,8 @@ from bench.verify.twin.models import Model
 from bench.verify.watch.backward import PASSES
 from bench.verify.watch.discovery import LivingModels
 from bench.verify.watch.follower import Follower
-from bench.verify.watch.probe import Hook, outside_graphs
+from bench.verify.watch.forward import listening_to_calls
+from bench.verify.watch.probe import Hook
 from bench.verify.watch.rendezvous import DESTROYED, Rendezvous, Unwatchable
 from bench.verify.watch.replica import Replica
 from bench.verify.watch.unwrap import held_by, unwrapped_optimizer
@@ -104,9 +104,7 @@ class Watcher:
         if is_joined and optimizer is not None:
             self._begin()
             return
-        self._waiting.enter_context(
-            register_module_forward_pre_hook(outside_graphs(self.guarded(self._begin_at_forward)))
-        )
+        self._waiting.enter_context(listening_to_calls(self.guarded(self._begin_at_forward)))
         self._waiting.enter_context(PASSES.listening(self.guarded(lambda *_: self._begin())))
 
     def conclude(self) -> None:
@@ -154,14 +152,11 @@ class Watcher:
             self._rendezvous = Rendezvous(self._settings.timeout, self._block)
         return self._rendezvous
 
-    def _begin_at_forward(self, module: nn.Module, inputs: Any) -> None:
+    def _begin_at_forward(self, module: nn.Module) -> None:
         if self._has_begun or not torch.is_grad_enabled():
             return
         if any(parameter.requires_grad for parameter in module.parameters()):
             self._begin()
-            for follower in self._followers:
-                if follower.probe:  # its hook came too late for this call
-                    follower.probe.before_forward(module, inputs)
 
     def _begin(self) -> None:
         """When training begins, check the next step of every optimizer that there is."""
