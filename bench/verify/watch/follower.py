@@ -33,8 +33,8 @@ class Follower:
 
     def begin_check(self, replica: Replica) -> ScriptProbe:
         probe = ScriptProbe(replica, self.guarded, self._hooks)
-        self.replica, self.probe, self.is_owed_a_check = replica, probe, False
         probe.attach()
+        self.replica, self.probe, self.is_owed_a_check = replica, probe, False
         return probe
 
     def before_update(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Arguments | None:

@@ -39,7 +39,7 @@ class LocalGradients:
         self._whole = {name for name, shard in named.items() if not shard.is_sharded}
         self._sketched = [name for name, shard in named.items() if shard.is_sharded]
         # Under FSDP's first version, many names share one flat parameter.
-        first = {id(shard.held): name for name, shard in reversed(named.items())}
+        first = {id(shard.held): name for name, shard in reversed(list(named.items()))}
         self._held = {name: shard.held for name, shard in named.items() if first[id(shard.held)] == name}
         self._at_start = {name: fingerprint(gradient) for name, gradient in self._present().items()}
         self._had_shards = False

@@ -102,7 +102,7 @@ class Replica:
             if isinstance(module, DistributedDataParallel):
                 require_whole_world(module)
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if nn.parameter.is_lazy(tensor):
+                if tensor is not None and nn.parameter.is_lazy(tensor):
                     raise Unwatchable(f"{prefix}{name} is not initialised. Run it once before the block.")
 
 

@@ -167,7 +167,7 @@ class Watcher:
         living = LivingModels() if given is None else None
         for optimizer in living.optimizers() if living else [given]:
             if optimizer is not None and (follower := self._follow(optimizer)):
-                with suppress(Unwatchable):  # it may never step, or be readable by then
+                with suppress(Exception):  # it may never step. If it does, this is tried again
                     if not follower.begin_check(self._replica(optimizer, living)).named:
                         follower.end_check()
 
