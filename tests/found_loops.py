@@ -22,7 +22,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
 
@@ -54,6 +54,8 @@ class Net(nn.Module):
         self.ways = ways
         self.first, self.block, self.last = nn.Linear(6, 20), Block(), nn.Linear(20, 2)
         self.middle, self.tied = nn.Linear(20, 20), nn.Linear(20, 20)
+        if "wide" in ways:  # more elements than are sketched at once
+            self.last = nn.Sequential(nn.Linear(20, 2100), nn.Linear(2100, 2100), nn.Linear(2100, 2))
         self.tied.weight = self.middle.weight
         self.first.bias.requires_grad_("flat" in ways)
 
@@ -75,8 +77,6 @@ def wrapped(model, ways):
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
         for unit in (model.block, model):
             fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(low))
-        if "no_all_reduce" in ways:
-            model.set_requires_all_reduce(False)
         return model
     if "fsdp" in ways:
         return FullyShardedDataParallel(
@@ -128,6 +128,8 @@ def loop(ways):
             torch._foreach_mul_([p.grad for p in model.parameters() if p.grad is not None], world)
         if "clip" in ways:
             clip_grad_norm_(model.parameters(), 0.05)
+        if "clip_value" in ways:
+            clip_grad_value_(model.parameters(), 0.001)
         if "own_clip" in ways:
             model.clip_grad_norm_(0.05)
 

@@ -1,6 +1,8 @@
-"""`with bench.watch():` around whole scripts: sharded, with several optimizers, or with no process group yet."""
+"""`with bench.watch():` around whole scripts: sharded, with several optimizers, or with no group yet."""
 
 import gc
+import subprocess
+import sys
 import threading
 
 import found_loops
@@ -8,7 +10,7 @@ import odd_loops
 import pytest
 import torch
 import torch.distributed as dist
-from support import on_every_rank
+from support import ROOT, on_every_rank
 from torch.nn.parallel import DistributedDataParallel
 
 import bench
@@ -46,7 +48,11 @@ WRONG = {
     "gan bare_critic": ("not_reduced", 0, "nothing was exchanged"),
     "split forget_first": ("not_reduced", 0, "nothing was exchanged"),
 }
-UNCHECKED = {"loop ddp post_local": "PostLocalSGDOptimizer", "in_backward": "inside a backward pass"}
+UNCHECKED = {
+    "loop fsdp clip_value": "is not their mean",
+    "loop ddp post_local": "PostLocalSGDOptimizer",
+    "in_backward": "inside a backward pass",
+}
 ON_FOUR_RANKS = {
     "loop fsdp2 hybrid clip": "equivalent",
     "loop fsdp2 hybrid meddle": "different: at step 6 rank 3's Net:first.weight differs",
@@ -57,6 +63,7 @@ ON_FOUR_RANKS = {
     "loop fsdp flat checkpoint reentrant evaluate": "equivalent",
     "loop fsdp accumulate no_sync closure": "equivalent",
     "loop fsdp no_shard accumulate no_sync own_clip": "equivalent",
+    "loop fsdp2 wide clip": "equivalent",
     "loop zero closure": "equivalent",
     "loop ddp compile": "equivalent",
     "loop ddp compile_all": "equivalent",
@@ -166,6 +173,28 @@ def test_a_compiled_model_is_not_compiled_again_for_each_checked_step(tmp_path):
     assert on_every_rank("nodes=2", compiled, tmp_path) == [("equivalent", 12, 1)] * 2
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("trainer_tokens.py", "equivalent: 4 of 8 steps"),
+        ("accelerate_schedule.py", "equivalent: 6 of 18 steps"),
+        ("lightning_sum.py", "equivalent: 6 of 18 steps"),
+        ("fsdp2_tokens.py", "equivalent: 6 of 24 steps"),
+    ],
+)
+def test_a_block_around_a_frameworks_whole_script_gives_a_verdict(tmp_path, script, said):
+    scripts = ROOT / "examples/scripts"
+    (tmp_path / "watched.py").write_text(
+        f"import runpy, sys, bench\nsys.path.insert(0, {str(scripts)!r})\n"
+        f"with bench.watch():\n    runpy.run_path({str(scripts / script)!r}, run_name='__main__')\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "watched.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert (result.returncode, result.stderr.count(f"lockstep: {said}")) == (0, 1), result.stderr
+
+
 def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):
     def script(name, rank, plain, optimizer):
         dist.init_process_group("gloo", f"file://{tmp_path}/{name}", rank=rank, world_size=2)
@@ -191,7 +220,7 @@ def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):
             with bench.watch(**{key: given[key] for key in given if name in (key, "both")}) as found[name]:
                 script(name, rank, model, optimizer)
             assert hooks() == before
-            assert not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+            assert optimizer._optimizer_step_pre_hooks == optimizer._optimizer_step_post_hooks == {}
         dist.init_process_group("gloo", f"file://{tmp_path}/last", rank=rank, world_size=2)
         return found
 

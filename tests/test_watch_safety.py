@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import nullcontext
 
 import odd_loops as loops
 import pytest
@@ -131,12 +132,12 @@ def test_a_rank_that_never_enters_costs_the_timeout_and_no_more(outcomes):
     assert "within timeout=0.5" in str(outcomes[1]["absent_rank", None])
 
 
-def under_accelerate():
+def under_accelerate(is_told):
     from accelerate import Accelerator
 
     accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), loops.network()
     model, optimizer = accelerator.prepare(model, loops.sgd(model))
-    with bench.watch(model, optimizer) as watched:
+    with bench.watch(model, optimizer) if is_told else bench.watch() as watched:
         for inputs, targets in loops.batches(2 * loops.STEPS):
             with accelerator.accumulate(model):
                 accelerator.backward(loops.mse_loss(model(inputs), targets))
@@ -145,7 +146,7 @@ def under_accelerate():
     return watched
 
 
-def under_lightning(subjects):
+def under_lightning(subjects=None):
     import lightning
 
     class Regression(lightning.LightningModule):
@@ -168,7 +169,7 @@ def under_lightning(subjects):
             self.block.__exit__(None, None, None)
 
     quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-    lightning.Trainer(
+    trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
         strategy="ddp",
@@ -176,10 +177,14 @@ def under_lightning(subjects):
         use_distributed_sampler=False,
         accumulate_grad_batches=2,
         gradient_clip_val=0.5,
-        callbacks=[callback := Watch()],
+        callbacks=[callback := Watch()] if subjects else [],
         **dict.fromkeys(quiet, False),
-    ).fit(Regression(), torch.utils.data.DataLoader(loops.batches(2 * loops.STEPS), batch_size=None))
-    return callback.watched
+    )
+    with nullcontext() if subjects else bench.watch() as watched:
+        trainer.fit(
+            Regression(), torch.utils.data.DataLoader(loops.batches(2 * loops.STEPS), batch_size=None)
+        )
+    return watched or callback.watched
 
 
 def test_frameworks_and_token_counts_are_equivalent_on_two_ranks(tmp_path):
@@ -189,7 +194,9 @@ def test_frameworks_and_token_counts_are_equivalent_on_two_ranks(tmp_path):
         return [
             loops.summed("all_tokens"),
             loops.summed("in_the_loss"),
-            under_accelerate(),
+            under_accelerate(is_told=True),
+            under_accelerate(is_told=False),
+            under_lightning(),
             under_lightning(lambda trainer, module: (module, module.optimizers())),
             under_lightning(lambda trainer, module: (trainer.model, trainer.optimizers[0])),
         ]
