@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from bench.errors import listed
+from bench.errors import listed, plural
 from bench.system.clock import Deadline
 from bench.verify.twin.frames import is_script
 from bench.verify.twin.mailbox import END, STACK, Mailbox
@@ -70,7 +70,7 @@ class Whereabouts:
     def _place(self, rank: int) -> str:
         if (position := self.positions.get(rank)) is None:
             return "is not yet in init_process_group"
-        during = f"after {position.step} updates"
+        during = f"after {plural(position.step, 'update')}"
         if position.is_inside:
             return f"is in {position.operation} at {position.line}, {during}"
         if self.has_ended(rank):

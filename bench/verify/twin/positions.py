@@ -29,8 +29,9 @@ _COLLECTIVES = (
 
 
 class Positions:
-    def __init__(self, mailbox: Mailbox, step: Callable[[], int]) -> None:
-        self._mailbox, self._step = mailbox, step
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.updates = 0
+        self._mailbox = mailbox
         self._serials = itertools.count()
         self._operations: list[str] = []
         self._descriptor = self._pid = self._world_size = 0
@@ -66,7 +67,7 @@ class Positions:
 
     def _write(self, operation: str, is_inside: bool) -> None:
         if self._pid == os.getpid():
-            place = self._step(), operation, script_line(), is_inside, next(self._serials)
+            place = self.updates, operation, script_line(), is_inside, next(self._serials)
             text = json.dumps(Position(self._pid, self._world_size, *place))
             os.pwrite(self._descriptor, text.encode().ljust(_BYTES), 0)
 

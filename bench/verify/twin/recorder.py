@@ -43,7 +43,7 @@ class Recorder(Probe):
     def __init__(self, spec: ProbeSpec) -> None:
         super().__init__(spec)
         self.update, self.rank = RankUpdate(), -1
-        self.positions = Positions(self.mailbox, lambda: self.step)
+        self.positions = Positions(self.mailbox)
         self._inputs, self._bytes = Inputs(), 0
         self._loaders = LoaderRecording(lambda: self.is_on, self._loading)
         self._unseen = generators.UnseenDraws()
@@ -149,6 +149,7 @@ class Recorder(Probe):
     def on_step_end(self) -> None:
         if self.rank < 0:
             raise Unwatchable("the script trains without calling init_process_group, so it has no ranks.")
+        self.positions.updates += 1
         update, inputs = self.update, self._inputs
         self._inputs, self._bytes = Inputs(), 0
         update.batches = self._loaders.take(inputs)
