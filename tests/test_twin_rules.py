@@ -178,3 +178,10 @@ def test_the_twins_rows_are_found_among_the_ranks_under_other_padding(side):
     layout = find_layout(padded([rows[n] for n in order]), parts)
     assert [(row.source.rank, row.number) for row in layout.rows] == [divmod(n, 2) for n in order]
     assert find_layout(padded([rows[0], rows[1] + 1]), parts) is None
+
+
+@pytest.mark.parametrize(
+    ("given", "verdict"), [((0.3, 0.3), "unchecked"), ((0.3, 0.7), "unchecked"), ((1, 1), "different")]
+)
+def test_a_draw_that_the_twin_lacks_excuses_any_weight_but_the_number_of_ranks(given, verdict):
+    assert judged([step(0, given, other_draw="the step draws from numpy")]).verdict() == verdict

@@ -25,6 +25,7 @@ class Handover:
         self.has_replaced = self.is_enlarged = self.has_loaded = False
         self.shared_draw: str | None = None
         self.shared_mask: str | None = None
+        self.other_draw: str | None = None
         self._ranks, self._interleaved = ranks, interleaved
         self._all = sorted(Source(n, rank) for rank, count in enumerate(passes) for n in range(count))
         self._passes = passes
@@ -44,6 +45,10 @@ class Handover:
 
     def doubt(self, reason: str) -> None:
         self._uncertain[reason] = None
+
+    def doubt_draw(self, reason: str) -> None:
+        self.doubt(reason)
+        self.other_draw = self.other_draw or reason
 
     def end_pass(self) -> None:
         for name in self._drawn:
@@ -93,13 +98,13 @@ class Handover:
         parts = _parts(self._events(name, self._next(name), self._sources()), "")
         if not parts:
             if is_training and self.layout:
-                self.doubt(f"the ranks did not call {name} where the twin did")
+                self.doubt_draw(f"the ranks did not call {name} where the twin did")
             return own
         first, *others = parts.values()
         are_equal = all(torch.equal(first, other) for other in others)
         if own.shape == first.shape:
             if not are_equal:
-                self.doubt(f"each rank drew its own {name}, where the twin draws only one")
+                self.doubt_draw(f"each rank drew its own {name}, where the twin draws only one")
             return first.to(own.device, own.dtype)
         given = None
         if own.dim() and not name.startswith("randperm"):
@@ -112,7 +117,7 @@ class Handover:
                 (found for found in gathered if found is not None and found.shape == own.shape), None
             )
         if given is None:
-            self.doubt(f"{name} cannot be handed over")
+            self.doubt_draw(f"{name} cannot be handed over")
             return own
         self._drawn.add(name)
         if are_equal and others and first.unique().numel() > 1:

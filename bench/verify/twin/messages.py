@@ -135,6 +135,7 @@ class TwinUpdate(Update):
     errors: dict[str, TensorError] = field(default_factory=dict)
     # Why the twin may not have had just what the ranks had. A mismatch then proves nothing by itself.
     uncertain: list[str] = field(default_factory=list)
+    other_draw: str | None = None  # the first of those reasons that is a random number
     is_enlarged: bool = False  # it was given larger batches than its code asked for
     slices_batches: bool = False  # every rank loads the whole batch, and takes its slice
     shared_draw: str | None = None  # one for each sample, which was the same on all ranks

@@ -253,9 +253,10 @@ class Twin(Probe):
             if not self._model_gives_loss:
                 handover.doubt("its inputs were replaced, and its loss may use others that could not be")
         for source in sorted({source for rank in ranks for source in rank.unseen_randomness}):
-            handover.doubt(f"the step draws from {source}, which cannot be handed over")
+            handover.doubt_draw(f"the step draws from {source}, which cannot be handed over")
         self._has_same_state &= ranks[0].was_skipped or not update.was_skipped
         update.uncertain, update.has_same_state = handover.uncertain, self._has_same_state
+        update.other_draw = handover.other_draw
         update.is_enlarged |= handover.is_enlarged
         update.slices_batches = self._loaders.slices_batches
         update.shared_draw, update.shared_mask = handover.shared_draw, handover.shared_mask

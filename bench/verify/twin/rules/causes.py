@@ -69,8 +69,17 @@ def hidden_by_clipping(step: Step) -> Iterator[Observation]:
 
 
 def explain(step: Step) -> Observation | None:
-    """From the form of the error. That form could not arise from other inputs, so it stands by itself."""
-    return _clipped_apart(step) or _multiple(step) or _multiples(step) or _reweighted(step)
+    """From the form of the error. Other samples could not give it that form, but a random weight could."""
+    found = _clipped_apart(step) or _multiple(step) or _multiples(step) or _reweighted(step)
+    if not (isinstance(found, Violation) and step.twin.other_draw):
+        return found
+    is_telling = is_by_ranks(found.figures.get("factor", 1), len(step.ranks))
+    return found if is_telling else found.as_doubt(f"But {step.twin.other_draw}.")
+
+
+def is_by_ranks(factor: float, world_size: int) -> bool:
+    """Whether it multiplies or divides by the number of ranks."""
+    return _is_near(factor, world_size) or _is_near(factor * world_size, 1)
 
 
 def inconclusive(step: Step) -> str:
@@ -170,9 +179,7 @@ def _multiples(step: Step) -> Observation | None:
         theirs = step.delivered[name]
         factors[name] = factor = float(theirs @ own[name] / (own[name] @ own[name]))
         left = norm(theirs - factor * own[name])
-        is_telling = len(theirs) > _SPARE_EQUATIONS or _is_near(
-            max(abs(factor), 1 / (abs(factor) or 1)), world_size
-        )
+        is_telling = len(theirs) > _SPARE_EQUATIONS or is_by_ranks(abs(factor), world_size)
         if not is_telling or left > min(step.bounds[name], _MOST_LEFT_UNEXPLAINED * norm(theirs - own[name])):
             return None
     name = max(factors, key=lambda name: abs(factors[name] - 1))
