@@ -185,3 +185,12 @@ def test_the_twins_rows_are_found_among_the_ranks_under_other_padding(side):
 )
 def test_a_draw_that_the_twin_lacks_excuses_any_weight_but_the_number_of_ranks(given, verdict):
     assert judged([step(0, given, other_draw="the step draws from numpy")]).verdict() == verdict
+
+
+@pytest.mark.parametrize(
+    ("size", "roundoff", "verdict"),
+    [(0.2, 2.0**-24, "different"), (0.001, 2.0**-24, "unchecked"), (0.2, 2.0**-8, "unchecked")],
+)
+def test_an_error_on_every_second_step_stands_only_where_rounding_cannot_give_it(size, roundoff, verdict):
+    steps = [step(n, change=plus_noise(0 if n % 2 else size), roundoff=roundoff) for n in range(6)]
+    assert judged(steps, disturbed(1e-6)).verdict() == verdict

@@ -16,14 +16,14 @@ from bench.verify.rules.streak import Streak
 from bench.verify.twin.messages import STAND_IN, Epoch, RankUpdate, TwinUpdate
 from bench.verify.twin.models import SEPARATOR
 from bench.verify.twin.rules import causes, data, notes, state
-from bench.verify.twin.rules.gradients import Step
+from bench.verify.twin.rules.gradients import FLOAT32_ROUNDOFF, Step
 
 _STEPS_THAT_CONFIRM = 3
 # A smaller error may come of rounding even where it has a mistake's form, so it needs the control's bound.
 _LEAST_PLAIN_ERROR = 0.01
 _WIDEST_BOUND = 0.3
 _TENSORS_KEPT = 10
-_BY_CHANCE = "It did not last, so it may come of rounding at a kink or a tie."
+_BY_CHANCE = "It came on too few steps in a row to rule out rounding at a kink or a tie."
 _STAYED_EQUAL = "Yet the weights stayed equal, as when the optimizer exchanges, or the weights are averaged."
 
 GRADIENTS = "each update's gradient, against one process's from the same weights and samples"
@@ -250,7 +250,15 @@ class TwinVerifier:
                 raise NeedsControl
             else:
                 found = causes.unexplained(step)
-        self._confirm(key, found, step.number, _BY_CHANCE)
+        if found or not self._may_come_back(key, step):
+            self._confirm(key, found, step.number, _BY_CHANCE)
+
+    def _may_come_back(self, key: Hashable, step: Step) -> bool:
+        """As a penalty does that is added on every few steps. In float32 the control is disturbed far more
+        than the twin, so a large error that it does not share is no chance."""
+        first = self._streaks[key].first if key in self._streaks else None
+        is_plain = first is not None and first.figures["error"] > _LEAST_PLAIN_ERROR
+        return is_plain and step.ranks[0].roundoff <= FLOAT32_ROUNDOFF
 
     def _confirm(
         self, key: Hashable, found: Violation | Doubt | None, occasion: Hashable, excuse: str
