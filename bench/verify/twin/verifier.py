@@ -30,7 +30,7 @@ GRADIENTS = "each update's gradient, against one process's from the same weights
 UPDATES = "the optimizer's update, against one process's"
 BUFFERS = "buffers that training changes, against one process's"
 REPLICAS = "equal weights, gradients and rates on all ranks"
-DRAWS = "distinct samples and random draws on each rank"
+DRAWS = "that no two ranks have the same batches or random draws"
 EPOCH = "that an epoch has each of one process's samples once"
 ORDER = "a new order in the second epoch"
 _WHY_NOT = {
@@ -60,7 +60,7 @@ class TwinVerifier:
         self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
         self._models: set[str] = set()
         self._last: Sequence[RankUpdate] = ()
-        self._shares_batches = self._is_lossy = False
+        self._shares_batches = self._is_lossy = self._has_twin = False
         self._unequal_calls: list[RankUpdate] = []  # the first step with unequal forward passes
 
     @property
@@ -70,7 +70,7 @@ class TwinVerifier:
     def judge(
         self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None, control: TwinUpdate | None = None
     ) -> None:
-        self.steps, self._last = self.steps + 1, ranks
+        self.steps, self._last, self._has_twin = self.steps + 1, ranks, twin is not None
         losses = [update.evidence.loss.value for update in ranks]
         is_known = all(loss is not None and math.isfinite(loss) for loss in losses)
         self._losses.append(fmean(loss or 0 for loss in losses) if is_known else None)
@@ -84,7 +84,7 @@ class TwinVerifier:
             self._unequal_calls = list(ranks)
         names = (*ranks[0].evidence.weights, *ranks[0].shards, *ranks[0].evidence.gradients)
         self._models |= {name.partition(SEPARATOR)[0] + SEPARATOR for name in names}
-        self._judge_weights(ranks, has_twin=twin is not None)
+        self._judge_weights(ranks)
         self._judge_data(ranks, twin)
         self.ledger.add(*equal_rates([update.evidence for update in ranks]))
         if self.ledger.is_closed:
@@ -136,7 +136,7 @@ class TwinVerifier:
         return text.replace(min(self._models), "") if len(self._models) == 1 else text
 
     def summary(self, command: Sequence[str]) -> ScriptCheck:
-        stopped = "the check stopped at its finding" if self.ledger.finding else None
+        stopped = "the check stopped at its finding" if self.ledger.finding and self._has_twin else None
         tensors = sorted(self._tensors.values(), key=_share_of_bound, reverse=True)[:_TENSORS_KEPT]
         checked, why_not = self._checked, _WHY_NOT
         if Stage.LOCAL in self.ledger.waived:
@@ -156,7 +156,7 @@ class TwinVerifier:
             list(self._stand_ins.values()),
         )
 
-    def _judge_weights(self, ranks: Sequence[RankUpdate], has_twin: bool) -> None:
+    def _judge_weights(self, ranks: Sequence[RankUpdate]) -> None:
         evidence = [update.evidence for update in ranks]
         # Only rank 0 may have called a further model.
         common = set.intersection(*(set(of_rank.weights) for of_rank in evidence))
@@ -167,7 +167,7 @@ class TwinVerifier:
             if apart or suspect.tensor in common or ranks[0].shards:
                 self._suspect = None
                 self.ledger.add(suspect if apart or ranks[0].shards else suspect.as_doubt(_STAYED_EQUAL))
-        elif apart and not has_twin and self.steps == 1:
+        elif apart and not self._has_twin and self.steps == 1:
             self.ledger.add(Doubt(apart.as_doubt("They may be shards.").message, waives=tuple(Stage)))
         else:
             self.ledger.add(*found[:1])
