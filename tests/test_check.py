@@ -226,6 +226,27 @@ def test_what_a_script_does_beside_training_raises_no_alarm(check, work):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        ("dist.all_reduce(p.data)", 3),
+        ("dist.all_reduce(p.data); p.data /= world", 0),
+        ("p.data.clamp_(-0.2, 0.2)", 0),
+        ("p.data *= 1 - 0.05 * world", 5),
+    ],
+)
+def test_what_a_script_does_to_its_weights_between_updates_is_compared(check, change, status):
+    before = f"for p in model.parameters() if step == 2 else ():\n            {change}"
+    assert check("steps=5 -- train.py", loop(before))[0] == status
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_has_ended_is_told_with_all_its_updates(check):
+    message = check("-- train.py", loop("if rank and step == 3: break"))[1].finding.message
+    assert "rank 1 has ended, after 3 updates" in message
+
+
+@pytest.mark.exhaustive
 def test_a_script_that_insists_on_several_gpus_has_a_twin(check):
     assert check("steps=4 -- train.py", loop(first="assert torch.cuda.device_count() >= 2"))[0] == 0
 

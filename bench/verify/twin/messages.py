@@ -133,6 +133,8 @@ class TensorError(NamedTuple):
 @dataclass
 class TwinUpdate(Update):
     errors: dict[str, TensorError] = field(default_factory=dict)
+    # Its own trained weights and the ranks' that replaced them, where they differed.
+    replaced_weights: dict[str, tuple[NDArray[np.float64], NDArray[np.float64]]] = field(default_factory=dict)
     # Why the twin may not have had just what the ranks had. A mismatch then proves nothing by itself.
     uncertain: list[str] = field(default_factory=list)
     other_draw: str | None = None  # the first of those reasons that is a random number

@@ -19,7 +19,7 @@ from bench.verify.twin.messages import ProbeSpec, RankUpdate, Side, TensorError,
 from bench.verify.twin.operations import Operations
 from bench.verify.twin.probe import LOOSE, Call, Probe
 from bench.verify.twin.shards import Piece, Shard, assemble
-from bench.verify.twin.sketch import real
+from bench.verify.twin.sketch import real, sketch
 from bench.verify.watch.rendezvous import Unwatchable
 from bench.workloads.data import tensors_in
 
@@ -121,12 +121,19 @@ class Twin(Probe):
         for name, shard in shards.items():
             shape = theirs[name][0].shape if theirs[name] else None
             if shape == shard.weights.shape or (shape is not None and shard.is_buffer):
-                shard.write(self._disturbed(assemble(theirs[name]), shard))
+                self._replace_weights(name, shard, assemble(theirs[name]))
             elif shard.weights.values.numel() and not shard.is_buffer and model != LOOSE:
                 raise Unwatchable(
                     f"the twin's {name} has the shape {shard.weights.shape}, and the ranks "
                     f"{f'have {shape}' if shape else 'lack it'}. Only data parallelism can be checked."
                 )
+
+    def _replace_weights(self, name: str, shard: Shard, given: Tensor) -> None:
+        own = shard.weights.values
+        is_trained = self.spec.side == Side.TWIN and self.step and shard.held.requires_grad
+        if is_trained and not torch.equal(own.flatten(), given.to(own).flatten()):
+            self.update.replaced_weights.setdefault(name, (sketch(own), sketch(given)))
+        shard.write(self._disturbed(given, shard))
 
     def _disturbed(self, weights: Tensor, shard: Shard) -> Tensor:
         if self.spec.side != Side.CONTROL or shard.is_buffer or not weights.is_floating_point():

@@ -58,6 +58,7 @@ class TwinVerifier:
         self._streaks: dict[Hashable, Streak] = {}
         self._suspect: Violation | None = None  # it stands once the replicas are apart
         self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
+        self._between_updates = state.BetweenUpdates()
         self._models: set[str] = set()
         self._last: Sequence[RankUpdate] = ()
         self._shares_batches = self._is_lossy = self._has_twin = False
@@ -94,7 +95,10 @@ class TwinVerifier:
         if twin:
             self.ledger.add(*notes.batch_norm(twin))
             self._hyperparameters.add(ranks, twin)
-            self._judge_against_twin(Step(ranks, twin, control), is_explained=apart is not None)
+            step = Step(ranks, twin, control)
+            if not apart:
+                self.ledger.add(*self._between_updates(step))
+            self._judge_against_twin(step, is_explained=apart is not None)
 
     def on_deadlock(self, step: int, rank: int, whereabouts: str) -> None:
         self.ledger.add(data.out_of_step(step, rank, whereabouts, self._unequal_calls))
