@@ -59,8 +59,9 @@ class UnseenDraws:
         self._names: set[str] = set()
         self._expected: dict[str, int] | None = None
 
-    def start(self) -> None:
-        self._expected = self._expected or state_hashes()
+    def restart(self) -> None:
+        """What was drawn until now served the script's set-up."""
+        self._names, self._expected = set(), state_hashes()
 
     @contextmanager
     def handed_over(self) -> Iterator[None]:

@@ -110,6 +110,9 @@ class Probe:
         """After the last step, or as the process exits."""
         raise NotImplementedError
 
+    def on_set_up(self) -> None:
+        """The script has done something after which its first step may begin."""
+
     def inside(self, operation: str) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -201,6 +204,7 @@ class Probe:
             Finalize(None, self._end, exitpriority=100)
             self.models.close()
         self.optimizers.append(weakref.ref(optimizer))
+        self.guarded(self.on_set_up)
 
     def _call(self, original: Any, module: nn.Module, *arguments: Any, **named: Any) -> Any:
         if not self.is_on:

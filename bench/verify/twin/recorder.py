@@ -77,6 +77,10 @@ class Recorder(Probe):
     def inside(self, operation: str) -> AbstractContextManager[None]:
         return self.positions.inside(operation)
 
+    def on_set_up(self) -> None:
+        if not (self.step or self.update.calls):
+            self._unseen.restart()
+
     def sync(self, model: str, shards: dict[str, Shard], is_training: bool) -> None:
         evidence, files = self.update.evidence, []
         # Apart, so that frozen weights are written once.
@@ -98,7 +102,6 @@ class Recorder(Probe):
             if len(self._inputs.events.get((self.update.passes, name), ())) >= _MOST_CALLS_WITHOUT_GRADIENTS:
                 return {}
         else:
-            self._unseen.start()
             if sum(tensor.numel() for tensor in call.tensors.values()) >= LEAST_ELEMENTS:
                 self.update.evidence.inputs.append(tuple(map(fingerprint, call.tensors.values())))
         self._keep(name, call.rows, call.tensors)
@@ -114,7 +117,7 @@ class Recorder(Probe):
     def on_draw(self, operation: str, draw: Callable[[], Tensor]) -> Tensor:
         if not self.optimizers:  # the script is still making its model and its data
             return draw()
-        with self._loading():
+        with self.paused(), self._unseen.handed_over():
             drawn = draw()
         self.guarded(self._keep, draw_name(operation), 0, {"": drawn})
         return drawn
@@ -171,8 +174,10 @@ class Recorder(Probe):
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        with self.paused(), self._unseen.handed_over():
-            yield
+        with self.paused():
+            with self._unseen.handed_over():
+                yield
+            self.on_set_up()
 
     def _keep(self, name: str, rows: int, tensors: dict[str, Tensor]) -> None:
         tensors = {
