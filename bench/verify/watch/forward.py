@@ -1,12 +1,15 @@
 """Tells of each call of a module, through hooks for all modules: one on a model would be pickled with it.
 
-`torch.compile` guards on the hooks' keys. A new key for each checked step would make it compile again, and at
-last give up. So all listeners share one pair of hooks, under one key.
+`torch.compile` guards on those hooks. If it saw them come and go, it would compile each graph twice, and
+might reach its limit and run eagerly, or fail. So they are taken off while compiled or exported code runs.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -16,6 +19,7 @@ _KEY = -1  # torch counts its own from 0
 
 # The second takes the call's arguments too.
 _listeners: list[tuple[Callable[[nn.Module], None], Callable[[nn.Module, Any], None] | None]] = []
+_patches = ExitStack()
 
 
 @contextmanager
@@ -24,21 +28,51 @@ def listening_to_calls(
 ) -> Iterator[None]:
     """One that another adds just before a call hears of that call too."""
     _listeners.append((before, after))
-    torch_module._global_forward_pre_hooks[_KEY] = _before
-    torch_module._global_forward_hooks[_KEY] = _after
-    torch_module._global_forward_hooks_with_kwargs[_KEY] = True
     try:
+        if len(_listeners) == 1:
+            _patch("torch._dynamo.eval_frame._maybe_set_eval_frame", _switch_compiler)
+            _patch("torch.export._trace._export", _export)
+            _set_hooks(is_on=True)
         yield
     finally:
         _listeners.remove((before, after))
         if not _listeners:
-            del torch_module._global_forward_pre_hooks[_KEY]
-            del torch_module._global_forward_hooks[_KEY]
-            del torch_module._global_forward_hooks_with_kwargs[_KEY]
+            _patches.close()
+            _set_hooks(is_on=False)
+
+
+def _patch(target: str, wrapper: Callable[..., Any]) -> None:
+    _patches.enter_context(mock.patch(target, partial(wrapper, resolve_name(target))))
+
+
+def _set_hooks(is_on: bool) -> None:
+    for hooks, value in (
+        (torch_module._global_forward_pre_hooks, _before),
+        (torch_module._global_forward_hooks, _after),
+        (torch_module._global_forward_hooks_with_kwargs, True),
+    ):
+        if is_on and _listeners:
+            hooks[_KEY] = value  # type: ignore[assignment]
+        else:
+            hooks.pop(_KEY, None)
+
+
+def _switch_compiler(original: Callable[[Any], Any], callback: Any) -> Any:
+    """Dynamo calls this on the way into compiled code, and with None on the way out."""
+    _set_hooks(is_on=callback is None and not torch.compiler.is_exporting())
+    return original(callback)  # last, since any function that is called after it would be compiled
+
+
+def _export(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    _set_hooks(is_on=False)
+    try:
+        return original(*arguments, **named)
+    finally:
+        _set_hooks(is_on=True)
 
 
 def _is_traced() -> bool:
-    """A compiler or a tracer must find nothing here to record."""
+    """A tracer must find nothing here to record."""
     return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
