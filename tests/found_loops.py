@@ -19,6 +19,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.nn.functional import all_gather
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
@@ -144,7 +145,7 @@ def loop(ways):
             scaler.update()
         if not {"no_zero", "zero_late"} & {*ways}:
             optimizer.zero_grad(set_to_none="zeros" not in ways)
-        if "meddle" in ways and (rank, step) == (world - 1, STEPS - 1):
+        if "meddle" in ways and (rank, step) == (world - 1, 2):
             weights = next(model.parameters()).data
             getattr(weights, "_local_tensor", weights).add_(1e-3)
     if "evaluate" in ways:
@@ -220,6 +221,65 @@ def loader(ways):
         optimizer.zero_grad()
         mse_loss(model(inputs), targets).backward()
         optimizer.step()
+    return [model]
+
+
+def train(model, optimizer, data):
+    for inputs, targets in data:
+        optimizer.zero_grad()
+        mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+
+
+def best_on_rank_0(ways):
+    model = DistributedDataParallel(network())
+    train(model, sgd(model), batches())
+    if not dist.get_rank():
+        model.module.load_state_dict(network().state_dict())
+    return [model]
+
+
+def gathered_head(ways):
+    """The head has an optimizer of its own, and gets the same features on all ranks."""
+    encoder, head = DistributedDataParallel(network()), DistributedDataParallel(nn.Linear(2, 2))
+    optimizers = sgd(head), sgd(encoder)
+    for inputs, _ in batches():
+        head(torch.cat(all_gather(encoder(inputs)))).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return [encoder, head]
+
+
+def rarely(ways):
+    """The second optimizer steps once for 40 steps of the first."""
+    models = [DistributedDataParallel(network()) for _ in range(2)]
+    often, seldom = map(sgd, models)
+    for batch in batches(3):
+        train(models[0], often, batches(40))
+        train(models[1], seldom, [batch])
+    return models
+
+
+def small_inputs(ways):
+    model = DistributedDataParallel(network())
+    train(model, sgd(model), [(inputs[:1], targets[:1]) for inputs, targets in batches()])
+    return [model]
+
+
+def steps_inside(ways):
+    """As in Lightning's manual optimization, the model's call holds the update. All ranks get one batch."""
+
+    class Stepping(Twice):
+        def forward(self, inputs):
+            optimizer.zero_grad()
+            self.layers(inputs).square().mean().backward()
+            average(parameter.grad for parameter in self.parameters())
+            optimizer.step()
+
+    optimizer = sgd(model := Stepping())
+    for inputs in torch.randn(STEPS, 4, 6):
+        model(inputs)
     return [model]
 
 

@@ -124,7 +124,7 @@ def train(ways, is_watched, **settings):
             scaler.update()
             if "no_zero" not in ways:
                 optimizer.zero_grad(set_to_none="zeros" not in ways)
-            if "meddle" in ways and (rank, step) == (1, 5):
+            if "meddle" in ways and (rank, step) == (1, 2):
                 plain.last.bias.data += 1e-3
     state = b"".join(t.flatten().view(torch.uint8).numpy().tobytes() for t in plain.state_dict().values())
     return hashlib.sha256(state).hexdigest(), watched

@@ -57,7 +57,7 @@ WRONG = {
     "hand corrupt": ("corrupt_gradient", 4, 2, "middle.weight"),
     "ddp fp16_hook": ("precision_loss", 0, 0, "float16"),
     "hand no_broadcast": ("replicas_differ", 0, 1, "Broadcast the weights"),
-    "ddp meddle": ("replicas_differ", 7, 1, "last.bias"),
+    "ddp meddle": ("replicas_differ", 4, 1, "last.bias"),
     "hand own_buffers": ("buffers_differ", 1, 1, "norm.running_mean"),
     "ddp same_data": ("duplicate_samples", 0, 2, "ranks 1 and 2"),
     "ddp no_zero": ("stale_gradient", 1, 0, "zero_grad"),

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import found_loops
 import odd_loops
@@ -35,16 +36,20 @@ CORRECT = {
     # The second optimizer is found only as it takes its first step.
     "folds": ("equivalent", 3 + 6, 4 + 34),
     "loader": ("equivalent", 4, 6),
+    "small_inputs": ("equivalent", 4, 6),
+    # Steps 0, 100 and the seven powers of two of the first. The second's hooks were off at its step 0.
+    "rarely": ("equivalent", 9 + 2, 120 + 3),
 }
 # The cause, the step, and words of the message.
 WRONG = {
     "loop fsdp flat clip": ("local_gradient", 0, "call model.clip_grad_norm_()"),
     "loop fsdp no_zero": ("stale_gradient", 1, "zero_grad"),
-    "loop fsdp no_shard meddle": ("replicas_differ", 6, "rank 2's Net:first.weight"),
+    "loop fsdp no_shard meddle": ("replicas_differ", 4, "rank 2's Net:first.weight"),
     "loop fsdp2 sum": ("gradient_scale", 0, "every gradient is 3.000 times the mean"),
     "loop fsdp2 same_data": ("duplicate_samples", 0, "ranks 0, 1 and 2"),
     "loop fsdp2 own_rate": ("learning_rate", 0, "rank 1's learning rate is 0.02"),
     "loop zero own_rate": ("learning_rate", 0, "rank 1's learning rate is 0.02"),
+    "steps_inside": ("duplicate_samples", 1, "ranks 0, 1 and 2"),
     "gan bare_critic": ("not_reduced", 0, "nothing was exchanged"),
     "split forget_first": ("not_reduced", 0, "nothing was exchanged"),
 }
@@ -52,10 +57,12 @@ UNCHECKED = {
     "loop fsdp clip_value": "is not their mean",
     "loop ddp post_local": "PostLocalSGDOptimizer",
     "in_backward": "inside a backward pass",
+    "best_on_rank_0": "after the training",
+    "gathered_head": "gathered from all ranks",
 }
 ON_FOUR_RANKS = {
     "loop fsdp2 hybrid clip": "equivalent",
-    "loop fsdp2 hybrid meddle": "different: at step 6 rank 3's Net:first.weight differs",
+    "loop fsdp2 hybrid meddle": "different: at step 4 rank 3's Net:first.weight differs",
     "loop fsdp2 bfloat16 accumulate no_sync clip": "approximate",
     "loop fsdp accumulate no_sync zero_late": "equivalent",
     "loop fsdp zero_late": "equivalent",
@@ -77,6 +84,7 @@ def hooks():
     return (
         torch.autograd.backward,
         dist.destroy_process_group,
+        torch._dynamo.eval_frame._maybe_set_eval_frame,
         bool(modules._has_any_global_hook()),
         len(optimizers["_global_optimizer_pre_hooks"]),
         "lockstep" in [thread.name for thread in threading.enumerate()],
@@ -142,6 +150,7 @@ def test_every_verdict_lists_what_was_not_checked(outcomes):
         assert "python -m bench check" in watched.not_checked[0]
         assert f"Not checked: {'; '.join(watched.not_checked)}." in str(watched)
     assert outcomes[0]["loader"][0].not_checked[1:] == ["the exchange in 2 steps"]
+    assert "the inputs" in outcomes[0]["small_inputs"][0].not_checked[1]
     assert "single elements of sharded gradients" in str(outcomes[0]["gan fsdp2"][0])
     assert "update that only one rank makes" in str(outcomes[0]["loop zero accumulate no_sync clip"][0])
 
@@ -156,21 +165,46 @@ def test_hybrid_sharding_and_compiled_models_get_their_verdicts(tmp_path):
         } == {}
 
 
-@pytest.mark.exhaustive
-def test_a_compiled_model_is_not_compiled_again_for_each_checked_step(tmp_path):
+def test_the_compiler_and_the_exporter_see_nothing_of_it(tmp_path):
     def compiled(job, rank):
-        graphs, plain = [], found_loops.Twice()
-        inner = torch.compile(plain, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-        with bench.watch(every=1) as watched:
-            model = DistributedDataParallel(inner)
-            optimizer = odd_loops.sgd(model)
-            for inputs, targets in odd_loops.batches(12):
-                optimizer.zero_grad()
-                odd_loops.mse_loss(model(inputs), targets).backward()
-                optimizer.step()
-        return watched.verdict, watched.steps_checked, len(graphs)
+        graphs, found = [], []
+        options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+        for is_whole_step in (False, True):
+            graphs.clear()
+            plain = found_loops.Twice()
+            model = DistributedDataParallel(plain if is_whole_step else torch.compile(plain, **options))
+            optimizer, train = odd_loops.sgd(model), found_loops.train
+            if is_whole_step:
+                train = torch.compile(train, backend="eager")
+            with bench.watch() as watched:
+                for batch in odd_loops.batches(8):  # step 8 is due, so the hooks are on
+                    train(model, optimizer, [batch])
+                torch.export.export(plain, (torch.ones(4, 6),), strict=True)
+            found.append((watched.verdict, watched.steps_checked, len(graphs)))
+        return found
 
-    assert on_every_rank("nodes=2", compiled, tmp_path) == [("equivalent", 12, 1)] * 2
+    assert on_every_rank("nodes=2", compiled, tmp_path) == [[("equivalent", 4, 1), ("equivalent", 4, 0)]] * 2
+
+
+def test_an_exit_without_an_error_and_a_closure_that_is_called_again_get_their_verdict(tmp_path):
+    def exiting(job, rank):
+        model = DistributedDataParallel(odd_loops.network())
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+        ((inputs, _),) = odd_loops.batches(1)
+
+        def closure():
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            return 1
+
+        with suppress(SystemExit), bench.watch() as watched:
+            optimizer.step(closure)
+            sys.exit(0)
+        return watched
+
+    for watched in on_every_rank("nodes=2", exiting, tmp_path):
+        assert watched.verdict == "equivalent", str(watched)
+        assert watched.not_checked[1:] == ["all calls of a step's closure but the first"]
 
 
 @pytest.mark.exhaustive
@@ -228,5 +262,5 @@ def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):
         for watched in map(found.get, ("nothing", "model", "optimizer", "both")):
             assert (watched.verdict, watched.steps_checked, watched.steps) == ("equivalent", 4, 6)
             assert watched.notes == []
-        assert (found["meddle"].finding.cause, found["meddle"].finding.step) == ("replicas_differ", 6)
+        assert (found["meddle"].verdict, "0.bias differs" in str(found["meddle"])) == ("unchecked", True)
         assert (found["goes_on"].verdict, "destroyed" in str(found["goes_on"])) == ("unchecked", True)

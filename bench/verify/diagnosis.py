@@ -127,7 +127,7 @@ def _suspects(
         not_reduced = mismatch.violation(
             Cause.NOT_REDUCED,
             f"{mismatch.subject} is that rank's own: nothing was exchanged.",
-            "Call the wrapped model, not its .module, and finish the exchange before the update.",
+            "Exchange every gradient before the update. Under DDP, call the wrapper, not its .module.",
         )
         for weight in (1.0, mismatch.divisor):
             yield each[mismatch.rank] * weight, not_reduced

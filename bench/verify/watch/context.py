@@ -50,6 +50,10 @@ def watch(
         watcher.guarded(watcher.start)()
         yield watcher.result
         watcher.guarded(watcher.conclude)()
+    except SystemExit as request:
+        if not request.code:
+            watcher.guarded(watcher.conclude)()
+        raise
     finally:
         watcher.close()
 

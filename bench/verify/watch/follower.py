@@ -23,6 +23,7 @@ class Follower:
     replica: Replica | None = None  # while it is in use
     probe: ScriptProbe | None = None  # during a checked step
     is_owed_a_check: bool = False
+    patience: int = 32  # the steps that the others may take before it counts as no longer used
     _hooks: ExitStack = field(default_factory=ExitStack)
 
     def is_due(self, every: int) -> bool:
@@ -47,6 +48,8 @@ class Follower:
             if unchecked:
                 with torch.no_grad():
                     verifier.before_update(*probe.evidence(unchecked.pop()), is_partitioned)
+            else:
+                verifier.note_gap("all calls of a step's closure but the first")
 
         return after_closure(self.guarded(check), arguments, named)
 

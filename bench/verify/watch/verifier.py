@@ -17,6 +17,7 @@ from bench.verify.rules.samples import distinct_inputs, distinct_random_states
 from bench.verify.rules.streak import Streak
 from bench.verify.watch.exchange import ScaledExchangeCheck
 from bench.verify.watch.gradients import Gradients
+from bench.verify.watch.probe import LEAST_ELEMENTS
 from bench.verify.watch.rendezvous import Rendezvous, Unwatchable
 from bench.verify.watch.sharding import with_whole_hashes
 from bench.verify.watch.unwrap import NEEDS_REPLICAS
@@ -26,6 +27,10 @@ _STEPS_WITHOUT_ZEROING = 32
 _NO_BACKWARD = "No backward pass was seen before a step, so its exchange was not checked."
 _BLIND = "All ranks' own gradients were equal. If a hook exchanges them, it ran before they could be seen."
 _NO_FORWARD = "The model was not called as a whole, so its inputs and buffers were not seen."
+_OWN_DATA = "Another model gets each rank's own, so these may have been gathered from all ranks."
+_AFTER_TRAINING = "That may have come after the training, as when one rank loads its best weights."
+_NOT_CALLED = "the inputs and buffers of a model that was not called as a whole"
+_NO_INPUTS = f"the inputs, since none were tensors of {LEAST_ELEMENTS} elements or more"
 _STAYED_EQUAL = "Yet the weights stayed equal, as when the optimizer exchanges, or the weights are averaged."
 
 
@@ -72,6 +77,7 @@ class ScriptVerifier:
         # What would drive the replicas apart. It stands once they are apart at the next step.
         self._suspect: Violation | None = None
         self._were_equal = self._has_acquitted = False
+        self._saw_inputs = self._saw_distinct_inputs = False
 
     @property
     def needs_next_step(self) -> bool:
@@ -84,9 +90,7 @@ class ScriptVerifier:
         self._note_gaps(ranks, gradients, is_partitioned)
         self._check_weights(ranks)
         ledger.add(*equal_buffers(ranks))
-        alike, stale = next(distinct_inputs(ranks), None), next(zeroed_gradients(ranks), None)
-        inputs = frozenset(ranks[alike.rank].inputs) if isinstance(alike, Violation) else None
-        self._extend(self._duplicates, alike, inputs)
+        has_duplicates, stale = self._check_inputs(ranks), next(zeroed_gradients(ranks), None)
         if evidence.step or stale:  # a first step that starts from zero says nothing of the loop
             self._extend(self._stale, stale, evidence.step)
         if ledger.is_closed:
@@ -95,8 +99,11 @@ class ScriptVerifier:
         ledger.add(*(Note(found.message, found.cause) for found in distinct_random_states(ranks)))
         ledger.add(*finite_gradients(ranks))
         if not stale and all(of_rank.is_finite and not of_rank.missed_passes for of_rank in ranks):
-            self._check_exchange(ranks, gradients, has_duplicates=bool(alike))
+            self._check_exchange(ranks, gradients, has_duplicates)
         self._add_or_suspect(replace(x, splits_replicas=not is_partitioned) for x in equal_rates(ranks))
+
+    def note_gap(self, what: str) -> None:
+        self._findings.gaps[what] = None
 
     def after_update(self, evidence: Evidence) -> None:
         ranks = self._gather("update", evidence)
@@ -106,9 +113,11 @@ class ScriptVerifier:
     def conclude(self, evidence: Evidence | None) -> None:
         ledger = self._ledger
         if evidence:
-            self._check_weights(self._gather("end", evidence))
+            self._check_weights(self._gather("end", evidence), is_final=True)
         else:
             self._findings.gaps["the final weights"] = None
+        if not (self._saw_inputs or _NOT_CALLED in self._findings.gaps):
+            self._findings.gaps[_NO_INPUTS] = None
         for streak in self._streaks:
             ledger.add(*streak.close())
         self.abandon()
@@ -132,7 +141,7 @@ class ScriptVerifier:
     def _note_gaps(self, ranks: Sequence[Evidence], gradients: Gradients, is_partitioned: bool) -> None:
         findings = self._findings
         if not (ranks[0].saw_forward or any(of_rank.missed_passes for of_rank in ranks)):
-            findings.gaps["the inputs and buffers of a model that was not called as a whole"] = None
+            findings.gaps[_NOT_CALLED] = None
             self._ledger.add(Note(_NO_FORWARD))
         if gradients.sharded:
             findings.gaps["single elements of sharded gradients, whose sketches were compared"] = None
@@ -141,12 +150,25 @@ class ScriptVerifier:
         finest = min(map(unit_roundoff, gradients.dtypes), default=1)
         findings.is_lossy |= any(unit_roundoff(dtype) > finest for dtype in gradients.mixed_precision)
 
-    def _check_weights(self, ranks: Sequence[Evidence]) -> None:
+    def _check_inputs(self, ranks: Sequence[Evidence]) -> bool:
+        """Returns whether some ranks got the same."""
+        self._saw_inputs |= (are_seen := any(of_rank.inputs for of_rank in ranks))
+        if not self._saw_inputs:  # if the optimizer steps inside the model's call, they show a step late
+            return False
+        alike, inputs = next(distinct_inputs(ranks), None), None
+        self._saw_distinct_inputs |= are_seen and not alike
+        if isinstance(alike, Violation):
+            inputs = frozenset(ranks[alike.rank].inputs)
+            if any(other._saw_distinct_inputs for other in self._findings.verifiers if other is not self):
+                alike = alike.as_doubt(_OWN_DATA)
+        self._extend(self._duplicates, alike, inputs)
+        return bool(alike)
+
+    def _check_weights(self, ranks: Sequence[Evidence], is_final: bool = False) -> None:
         suspect, self._suspect = self._suspect, None
         found = list(equal_weights(ranks))
-        if any(
-            other._suspect for other in self._findings.verifiers
-        ):  # it is for them to say why theirs differ
+        # It is for the others to say why their tensors differ.
+        if any(other._suspect for other in self._findings.verifiers):
             found = [x for x in found if isinstance(x, Violation) and x.tensor in ranks[0].gradients]
         apart = [observation for observation in found if isinstance(observation, Violation)]
         if apart and not self._were_equal:
@@ -158,7 +180,9 @@ class ScriptVerifier:
                     "do. If they are meant as replicas, broadcast the weights and exchange the gradients."
                 )
         self._were_equal = True
-        if apart:
+        if apart and is_final and not suspect:
+            self._ledger.add(apart[0].as_doubt(_AFTER_TRAINING))
+        elif apart:
             self._ledger.add(suspect or next(equal_rates(ranks), apart[0]))
         elif suspect:
             self._has_acquitted = True

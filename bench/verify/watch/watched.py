@@ -14,7 +14,7 @@ _NEEDS_A_TWIN = (
 
 @dataclass
 class Watched:
-    """The same on every rank. The verdict and `not_checked` are final when the `with` block ends."""
+    """The verdict is the same on every rank. It and `not_checked` are final when the `with` block ends."""
 
     verdict: Verdict = Verdict.UNCHECKED
     finding: Finding | None = None

@@ -33,7 +33,6 @@ from bench.verify.watch.unwrap import held_by, unwrapped_optimizer
 from bench.verify.watch.verifier import Findings, ScriptVerifier
 from bench.verify.watch.watched import Watched, not_checked, said
 
-# Also the steps that the others may take before an optimizer counts as no longer used.
 _MOST_OPTIMIZERS = 32
 _ALONE = "There is one rank, or init_process_group was not called in this process."
 _NO_FINAL_WEIGHTS = (
@@ -229,6 +228,7 @@ class Watcher:
         if self._depth:
             return
         follower.after_update()
+        follower.patience = max(follower.patience, 2 * (self.result.steps - follower.last_seen))
         self.result.steps = follower.last_seen = self.result.steps + 1
         if self.result.verdict in (Verdict.EQUIVALENT, Verdict.APPROXIMATE):
             self.result.verdict = Verdict.UNCHECKED
@@ -236,7 +236,7 @@ class Watcher:
         with suppress(Exception):
             self._waiting.close()
         for other in self._followers:
-            if not self._is_on or self.result.steps - other.last_seen == _MOST_OPTIMIZERS:
+            if not self._is_on or self.result.steps - other.last_seen == other.patience:
                 other.release()
         if self._is_on and follower.is_due(self._settings.every):
             self.guarded(lambda: follower.begin_check(follower.replica or self._replica(optimizer)))()
