@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.system.patching import around
@@ -28,9 +29,9 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradients[0].contiguous(), context.group), None
 
 
-def _forward(original: Callable[..., Tensor], layer: Any, batch: Tensor) -> Tensor:
+def _forward(_: Callable[..., Tensor], layer: Any, batch: Tensor) -> Tensor:
     if not (layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1):
-        return original(layer, batch)
+        return _BatchNorm.forward(layer, batch)  # the original refuses a group of one rank too
     rows = batch.movedim(1, -1).double()
     flat = rows.flatten(0, -2)
     own = torch.stack([flat.sum(0), flat.square().sum(0), flat.new_full(flat.shape[1:], len(flat))])
