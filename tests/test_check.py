@@ -113,6 +113,22 @@ def test_a_correct_script_is_equivalent(check, line):
     assert len(record.script.steps) >= 8
 
 
+def test_synchronised_batch_norm_is_that_of_the_whole_batch(check):
+    first = (
+        "model = torch.nn.Sequential(torch.nn.SyncBatchNorm(6), toy.model()); "
+        "model = torch.nn.parallel.DistributedDataParallel(model); "
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.05)"
+    )
+    status, record, _ = check("steps=4 -- train.py", loop(first=first))
+    assert (status, record.verdict, len(record.script.steps)) == (0, "equivalent", 4)
+    assert not any(note.startswith("Batch norm") for note in record.notes)
+
+
+def test_an_expected_cause_that_splits_the_replicas_is_not_followed_by_another(check):
+    status, record, _ = check("expect=learning_rate -- local_plateau.py --bug")
+    assert (status, record.finding, len(record.script.steps)) == (5, None, 10)
+
+
 def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work):
     weights = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(6)))
     weights[0], weights[3], weights[5] = (

@@ -278,13 +278,13 @@ class TwinVerifier:
                 del self._streaks[key]
 
 
+def _apart(step: Step) -> set[str]:
+    first, *others = (update.evidence.weights for update in step.ranks)
+    return {name for name, digest in first.items() if any(o.get(name, digest) != digest for o in others)}
+
+
 def _minding_frozen_weights(step: Step) -> Step:
-    first, *others = (update.evidence for update in step.ranks)
-    apart = [
-        n
-        for n in first.may_differ
-        if any(e.weights.get(n, first.weights[n]) != first.weights[n] for e in others)
-    ]
+    apart = sorted(_apart(step))
     reasons = [f"{name} differs between the ranks, and the twin has only rank 0's" for name in apart[:1]]
     return replace(step, twin=replace(step.twin, uncertain=step.twin.uncertain + reasons))
 
@@ -292,6 +292,8 @@ def _minding_frozen_weights(step: Step) -> Step:
 def _why_not_comparable(step: Step) -> str | None:
     if step.ranks[0].was_skipped or step.twin.was_skipped:
         return "the gradient scaler skipped them."
+    if _apart(step).difference(step.ranks[0].evidence.may_differ):  # as an expected cause may leave them
+        return "the ranks' weights were apart, and the twin has only rank 0's."
     if not math.isfinite(step.error + step.norm + step.bound):
         return "the gradient was not finite."
     if not (step.norm or step.error):
