@@ -10,6 +10,7 @@ def headlines(tables):
     frames = {name: pd.DataFrame(table.rows) for study in tables.values() for name, table in study.items()}
     lines = [
         _faults(frames["faults"]),
+        _scripts(frames["mistakes"], frames["correct"]),
         _equivalence(frames["equivalence"]),
         _exact(frames["hashes"], frames["costs"]),
         _collectives(frames["collectives"]),
@@ -26,6 +27,14 @@ def _faults(table):
     return (
         f"{caught} of {len(harmful)} injected mistakes are caught and named. "
         f"A 10% tolerance on the loss curve misses {silent} of them."
+    )
+
+
+def _scripts(mistakes, correct):
+    alarms = correct["verdict"].str.contains("different").sum()
+    return (
+        f"`check` names {mistakes['named'].sum()} of {len(mistakes)} mistakes in the example scripts, and "
+        f"raises an alarm on {alarms} of {len(correct)} correct ones."
     )
 
 

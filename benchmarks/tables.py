@@ -23,7 +23,8 @@ from benchmarks.headlines import headlines
 from benchmarks.kit import page as kit
 from benchmarks.results import COMMAND, OVERRIDES, ROOT, SIZE_OF
 
-QUOTED_MACHINE = "2-cores-AMD-EPYC"
+# The machine whose records of each study the README and docs/ quote.
+QUOTED = dict.fromkeys(SIZE_OF, "2-cores-AMD-EPYC") | {"scripts": "2-cores-Intel-Xeon"}
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
 # and all up to <!-- end -->.
 _QUOTE = re.compile(r"(<!-- (?!end)([\w/]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
@@ -69,7 +70,8 @@ def rebuild(root):
     for cases in (root / "results").glob(f"*/{kit.CASES}"):
         kit.write_page(cases.parent)
     (root / "results/README.md").write_text(_index(studies), "utf-8")
-    quoted = {study.folder.name: study for study in studies if study.folder.parent.name == QUOTED_MACHINE}
+    by_folder = {study.folder: study for study in studies}
+    quoted = {name: by_folder[root / "results" / machine / name] for name, machine in QUOTED.items()}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / PACKAGED.relative_to(ROOT))
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
         page.write_text(_QUOTE.sub(lambda match: _quotation(match, quoted), page.read_text("utf-8")), "utf-8")

@@ -59,9 +59,10 @@ def test_the_results_are_small_and_name_no_path():
 
 
 def test_every_study_is_published_from_finished_runs_of_committed_code():
-    folder = ROOT / "results" / tables.QUOTED_MACHINE
-    assert {path.name for path in folder.iterdir()} == set(STUDIES) == set(results.SIZE_OF)
-    with collect_runs([folder]) as found:
+    assert set(tables.QUOTED) == set(STUDIES) == set(results.SIZE_OF)
+    with collect_runs(
+        [ROOT / "results" / machine / study for study, machine in tables.QUOTED.items()]
+    ) as found:
         assert not found.unreadable
         assert all(run.record.is_finished for run in found.runs)
         assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
