@@ -50,7 +50,7 @@ BYTEPS = pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps"])
 # torch's collectives on objects unpickle. Ours in bench.system.collectives, which have their names, do not.
 _ON_OBJECTS = r"(gather|broadcast|scatter|send|recv)_object"
 UNPICKLING = (
-    r"import pickle|[ (]torch\.load\(|allow_pickle|Listener"
+    r"import pickle|[ (]torch\.load\(|allow_pickle|(?<!class )Listener\("
     rf"|\.\w*{_ON_OBJECTS}|from torch\S* import (.*|\([^)]*){_ON_OBJECTS}"
 )
 BRIEF = "steps=4 dataset.test_samples=0"
@@ -404,9 +404,12 @@ def test_a_line_that_is_no_message_ends_the_channel(channel, line):
 
 
 def test_nothing_from_another_host_is_unpickled():
-    users = [path.name for path in ROOT.glob("bench/**/*.py") if re.search(UNPICKLING, path.read_text())]
-    # The caller's own function; and a local file, through an unpickler that cannot run code.
-    assert sorted(users) == ["api.py", "cifar.py"]
+    users = {path.name for path in ROOT.glob("bench/**/*.py") if re.search(UNPICKLING, path.read_text())}
+    assert users == {
+        "api.py",  # the caller's own function
+        "cifar.py",  # a local file, through an unpickler that cannot run code
+        *("mailbox.py", "loader_feeding.py", "epochs.py"),  # a check's private folder, on one machine
+    }
 
 
 @pytest.mark.parametrize(
