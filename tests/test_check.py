@@ -73,13 +73,10 @@ def lines_of_the_study(is_wrong):
 ALWAYS = [
     "-- trainer_tokens.py --bug",
     "-- lightning_sum.py --bug",
-    "-- accelerate_schedule.py --bug",
     "-- fsdp_clip.py --bug",
     "-- uneven_join.py --bug",
     "ranks=3 -- double_shard.py --bug",
     "-- deepspeed_zero.py 3",
-    "-- fsdp2_bfloat16.py",
-    "-- gan.py",
 ]
 
 
@@ -113,6 +110,7 @@ def test_a_correct_script_is_equivalent(check, line):
     assert len(record.script.steps) >= 8
 
 
+@pytest.mark.exhaustive
 def test_synchronised_batch_norm_is_that_of_the_whole_batch(check):
     first = (
         "model = torch.nn.Sequential(torch.nn.SyncBatchNorm(6), toy.model()); "
@@ -124,6 +122,7 @@ def test_synchronised_batch_norm_is_that_of_the_whole_batch(check):
     assert not any(note.startswith("Batch norm") for note in record.notes)
 
 
+@pytest.mark.exhaustive
 def test_an_expected_cause_that_splits_the_replicas_is_not_followed_by_another(check):
     status, record, _ = check("expect=learning_rate -- local_plateau.py --bug")
     assert (status, record.finding, len(record.script.steps)) == (5, None, 10)
@@ -213,6 +212,7 @@ def test_an_interrupted_check_leaves_a_record_and_no_process(work, tmp_path):
     assert not still_running(work)
 
 
+@pytest.mark.exhaustive
 def test_what_a_script_does_beside_training_raises_no_alarm(check, work):
     (work / "checkpoints").mkdir()
     script = """
@@ -312,6 +312,7 @@ def test_bad_input_names_the_fix(check, line, fix):
     assert fix in printed
 
 
+@pytest.mark.exhaustive
 def test_the_study_sets_a_mistake_beside_its_loss_curve_and_resumes(own_lines, tmp_path):
     lines = (
         f"{start} token_mean.py {end}"

@@ -291,6 +291,7 @@ def test_the_others_end_when_rank_0s_launcher_dies(cluster):
     until(lambda: all(map(is_gone, family)))
 
 
+@pytest.mark.exhaustive
 @NEW_NETWORK
 def test_both_sides_outlast_a_suspension_and_end_when_their_link_goes_down(cluster):
     cluster.both("backend=byteps steps=100000 timeout=8")

@@ -141,6 +141,7 @@ def test_a_mistake_counts_as_named_only_with_its_expected_cause():
     assert headlines._faults(table).startswith("1 of 4 injected mistakes are caught and named.")
 
 
+@pytest.mark.exhaustive
 def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path, monkeypatch):
     brief = "dataset.test_samples=0 out={out}"
     every = [
