@@ -72,10 +72,13 @@ def train(build, optimize, *, samples, batch, per_step, epochs, ranks=2, clip=No
                 scheduler.step()
             losses.append(loss_sum / len(chosen))
     model = models[0]
-    digest = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
     images, labels = digits("t10k", 200)
     with torch.no_grad():
-        return digest, losses, int((model.eval()(images).argmax(1) == labels).sum()) / 200
+        return sha256(model), losses, int((model.eval()(images).argmax(1) == labels).sum()) / 200
+
+
+def sha256(model):
+    return hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
 
 
 def seeded(seed, function, *arguments):

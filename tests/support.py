@@ -33,6 +33,8 @@ from bench.system import namespaces
 ROOT = Path(__file__).parent.parent
 LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
 LOSSY = ["ddp_fp16", "ddp_powersgd"]
+DEEPSPEED = [f"deepspeed backend.stage={stage}" for stage in (1, 2, 3)]
+SHARDED = ["fsdp", "zero", *DEEPSPEED]
 
 
 def exhaustive(*values):
@@ -83,8 +85,9 @@ def on_every_rank(line, body, logs, build=None, timeout=120):
 
 def engine_of(model):
     """One that exchanges nothing."""
-    replica = SerialReplica(model, torch.optim.SGD(model.parameters()), EngineConfig(range(1), (1,)))
-    return ReplicaEngine(replica, model, dict(model.named_parameters()), set())
+    engine = ReplicaEngine(model)
+    engine.drive(SerialReplica(model, torch.optim.SGD(model.parameters()), EngineConfig(range(1), (1,))))
+    return engine
 
 
 def lockstep(*arguments, cwd, **options):

@@ -1,7 +1,7 @@
 """One contract for every backend. `diagnostics/contract.py` has the gradients, with means worked by hand."""
 
 import pytest
-from support import LOSSLESS, first_of
+from support import LOSSLESS, SHARDED, first_of
 
 from bench.config.compose import single
 from bench.diagnostics.contract import contract_claims
@@ -15,6 +15,7 @@ from bench.diagnostics.contract import contract_claims
         *first_of(
             f"backend={name} reduction=exact" for name in ("ddp", "serial", "allreduce", "bucketed", "byteps")
         ),
+        *first_of(f"backend={name}" for name in ["fsdp", "fsdp backend.shard=1", *SHARDED[1:]]),
         "backend=byteps nproc_per_node=[2,1] nodes=2 backend.bucket_mb=1e-6",
         *first_of(f"backend={name} backend.bucket_mb=1e-6" for name in ("bucketed", "ddp", "byteps")),
     ],

@@ -1,5 +1,7 @@
 """Hashes and checksums as a GPU takes them, in rows, against what they must equal."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -78,3 +80,16 @@ def test_a_checksum_is_linear_and_comes_with_the_squared_norm(sizes):
 def test_every_element_counts_once_in_a_checksum_and_rows_have_signs_of_their_own():
     checksums = on_the_device(digests.start_sums, list(torch.eye(40)[:, :, None] * torch.eye(4096)[7]))[:, 0]
     assert set(checksums) == {-1, 1}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 70_000), max_size=3), st.booleans())
+def test_the_checksums_of_shards_add_up_to_the_whole_tensors(cuts, on_cpu):
+    (whole,) = drawn([70_000], 0, torch.float64)
+    starts = sorted([0, *cuts])
+
+    def sums(tensors, starts):
+        start = functools.partial(digests.start_sums, starts=starts)
+        return start(tensors)() if on_cpu else on_the_device(start, tensors)
+
+    assert sums(whole.tensor_split(starts[1:]), starts).sum(0) == pytest.approx(sums([whole], [0])[0])

@@ -1,8 +1,10 @@
 """Every fault, on every backend where it can occur."""
 
+import itertools
+
 import pytest
 import torch
-from support import LOSSY, first_of, matrix
+from support import DEEPSPEED, LOSSY, SHARDED, exhaustive, first_of, matrix
 
 from bench.config.compose import compose
 from bench.errors import Inapplicable
@@ -37,7 +39,24 @@ CASES = {
         "no rank used branch.weight",
     ),
 }
-
+OF_SHARDING = {
+    "clip_by_shard": ("clip=0.1", "optimizer_update", 0, 0, "by the norm of its own shard"),
+    "no_gather": ("", "replicas_differ", 0, 2, "gather the weights after every update"),
+    "early_optimizer": ("", "optimizer_update", 0, 0, "make the optimizer after it"),
+}
+# The sharded backends under which each can occur, where that is not all.
+OCCURS_UNDER = {
+    "clip_by_shard": ["fsdp", *DEEPSPEED],
+    "no_gather": ["zero", *DEEPSPEED[:2]],
+    "early_optimizer": ["fsdp"],
+    "skip_reduce": ["zero"],
+    "clip_before_reduce": ["zero", DEEPSPEED[0]],
+    **dict.fromkeys(["no_broadcast", "zero_for_unused"], ("fsdp", "zero")),
+}
+QUICK = {
+    *((fault, "fsdp") for fault in ("clip_by_shard", "early_optimizer", "no_broadcast", "corrupt_elements")),
+    *(("no_gather", "zero"), ("dropped_rank", DEEPSPEED[2]), ("clip_by_shard", DEEPSPEED[1])),
+}
 
 # In this order, the diagonal pairs each fault with a backend on which it can occur.
 BACKENDS = [*LOSSY, "allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "serial", "byteps_ddp"]
@@ -52,7 +71,7 @@ def can_occur(line):
 
 
 def test_every_fault_has_a_case():
-    assert {*CASES, "double_reduce"} == set(FAULTS)
+    assert {*CASES, *OF_SHARDING, "double_reduce"} == set(FAULTS)
     assert not any(map(cannot, CASES, BACKENDS * 2))
 
 
@@ -62,15 +81,31 @@ def cannot(fault, backend):
             *("unequal_weighting", "duplicate_samples", "order_repeats", "shared_randomness"),
             *("learning_rate", "optimizer_update"),
         )
+    if backend in SHARDED:
+        return backend not in OCCURS_UNDER.get(fault, SHARDED)
     return (fault, backend) in {
         *(("hidden_fp16", lossy) for lossy in LOSSY),
         ("no_broadcast", "byteps_ddp"),
     }
 
 
-@pytest.mark.parametrize(("fault", "backend"), matrix(CASES, BACKENDS))
+@pytest.mark.parametrize(
+    ("fault", "backend"),
+    [
+        *matrix(CASES, BACKENDS),
+        *(
+            pair if pair in QUICK else exhaustive(*pair)
+            for pair in itertools.product(CASES | OF_SHARDING, SHARDED)
+        ),
+    ],
+)
 def test_a_fault_is_caught_where_it_first_acts_with_its_cause(train, fault, backend):
-    settings, cause, step, rank, words = CASES[fault]
+    settings, cause, step, rank, words = (CASES | OF_SHARDING)[fault]
+    if fault == "unsynced_buffers" and backend in DEEPSPEED:  # which cannot take branchnet
+        settings, words = (
+            "model=custom model.factory=features:build model.args.names=[batch_norm]",
+            "running_mean",
+        )
     line = f"{SET_UP} {settings} fault={fault} backend={backend}"
     if step is not None and fault != "scheduler_per_rank":
         line += f" steps={step + 1}"
@@ -83,6 +118,12 @@ def test_a_fault_is_caught_where_it_first_acts_with_its_cause(train, fault, back
     assert (finding.cause, finding.rank) == (cause, rank)
     assert finding.step == (first_step_without_the_branch(line) if step is None else step)
     assert words in finding.message
+
+
+def test_sharding_groups_that_never_meet_are_named(train):
+    finding = train("backend=fsdp nodes=4 backend.shard=2 steps=1 fault=skip_reduce").record.finding
+    assert (finding.cause, finding.step) == ("not_reduced", 0)
+    assert "the mean over ranks 0 to 1 alone" in finding.message
 
 
 def first_step_without_the_branch(line):

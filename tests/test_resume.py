@@ -19,7 +19,6 @@ from bench.config.fields import to_fields
 from bench.config.request import Request
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.worker import weights_sha256
 from bench.training import checkpoint
 
 HARD = "model=branchnet optimizer=adamw decay=cosine augment=crop dataset.samples=300 batch_size=8 steps=20"
@@ -90,7 +89,7 @@ def test_the_saved_model_is_a_plain_state_dict(train):
     run = train("model=resnet18 batch_size=2 steps=1 nodes=1 check=none save_model=true")
     model = plain.resnet18()
     model.load_state_dict(torch.load(run.folder / "model.pt", weights_only=True))
-    assert weights_sha256(model) == run.record.weights_sha256
+    assert plain.sha256(model) == run.record.weights_sha256
     assert model.bn1.num_batches_tracked == 1
 
 

@@ -5,7 +5,7 @@ import math
 
 import plain
 import pytest
-from support import LOSSLESS, exhaustive, matrix
+from support import DEEPSPEED, LOSSLESS, SHARDED, exhaustive, first_of, matrix
 from torch import optim
 
 BACKENDS = ["serial", *LOSSLESS]
@@ -52,6 +52,19 @@ def test_two_ranks_train_the_model_of_a_plain_program(train, work, backend):
     assert run.record.verdict == "identical"
     assert run.record.weights_sha256 == digest
     assert run.steps["loss"].tolist() == pytest.approx(losses, rel=1e-12)
+    assert run.record.test_accuracy == accuracy
+
+
+@pytest.mark.parametrize("backend", first_of(SHARDED, 3))
+def test_two_sharded_ranks_do_too(train, backend):
+    """From stage 2 on DeepSpeed exchanges each micro-batch, and so adds them in another order."""
+    run = train(f"{WORK['convnet']} backend={backend} dataset.test_samples=200")
+    digest, losses, accuracy = expected("convnet")
+    if backend in DEEPSPEED[1:]:
+        assert run.record.verdict == "equivalent"
+    else:
+        assert (run.record.verdict, run.record.weights_sha256) == ("identical", digest)
+    assert run.steps["loss"].tolist() == pytest.approx(losses, rel=1e-5)
     assert run.record.test_accuracy == accuracy
 
 

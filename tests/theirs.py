@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 PASSES = 0  # for a model in another module
 
@@ -25,6 +26,36 @@ class Awkward(nn.Module):
         self.calls += 1
         hidden = self.first(x) * self.scale * np.random.uniform(0.9, 1.1)
         return {"loss": (self.last(self.odd(hidden) if self.calls % 2 else hidden) - y).square().mean()}
+
+
+class Stack(nn.Module):
+    """Blocks, partly frozen and under activation checkpoints, between two layers that share a weight."""
+
+    def __init__(self, width=15, depth=3, skip=0.0, skip_from=0, counts=True):
+        super().__init__()
+        self.calls, self.counts, self.skip, self.skip_from = 0, counts, skip, skip_from
+        self.stem, self.first, self.last = (
+            nn.Linear(784, width),
+            nn.Linear(width, width),
+            nn.Linear(width, width),
+        )
+        self.last.weight = self.first.weight
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width).requires_grad_(False), nn.Linear(width, width), nn.Tanh())
+            for _ in range(depth)
+        )
+
+    def forward(self, x):
+        self.calls += self.training and self.counts
+        x = self.first(self.stem(x.flatten(1))) * (1 + self.calls / 50)
+        for number, block in enumerate(self.blocks):
+            if number == 2:
+                x = x + checkpoint(block, x, use_reentrant=False)
+            elif not (
+                number and self.training and self.calls >= self.skip_from and torch.rand(()) < self.skip
+            ):
+                x = x + block(x)
+        return self.last(x)[:, :10]
 
 
 class Noisy(torch.utils.data.Dataset):

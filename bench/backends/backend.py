@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from bench.backends.engine import EngineFactory
+from bench.backends.engine import EngineFactory, Sharding
 from bench.config.factories import Factory
 from bench.config.schema import Config
 
@@ -64,3 +64,9 @@ class Backend:
     can_compress: bool = True
     error_feedback: bool = False
     factory: Factory | None = None  # the user's code
+    sharding: Sharding = Sharding()
+    uses_default_group: bool = False  # of torch's, which must then be on the real link
+    takes_unused: bool = True  # it lets ranks use different parameters, and passes over those that none used
+    always_broadcasts: bool = False  # the weights
+    # Imports its library, for that type of device.
+    load: Callable[[str], object] = lambda device: None

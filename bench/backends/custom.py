@@ -30,6 +30,7 @@ def backend_of(factory: Factory) -> Backend:
         overlaps=is_hook,
         can_sum=False,
         factory=factory,
+        uses_default_group=True,
     )
 
 

@@ -1,23 +1,67 @@
 """The seam between a backend and all else: the loop, the verifier and the checkpoints know only an Engine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 OptimizerState = Mapping[str, Mapping[str, Any]]  # by the parameter's name
+GradientHook = Callable[[Tensor], Tensor | None]  # what it returns replaces the gradient
+Settings = Mapping[str, Any]  # of one parameter group: its lr, and whatever else a schedule sets
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """What the ranks divide among them."""
+
+    stage: int = 0  # as ZeRO counts: 1 is the optimizer's state, 2 the gradients too, 3 the parameters too
+    ranks: int = 1  # that hold one copy between them. Rank r has the same shards as rank r + `ranks`
+    # A rank receives only its shard of the mean gradient. All must then make equally many passes.
+    scatters: bool = False
+    each_pass: bool = False  # it exchanges after every micro-batch, and adds up the means
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self.stage == 3
+
+    @property
+    def parameter_ranks(self) -> int:
+        return self.ranks if self.shards_parameters else 1
+
+    @property
+    def gradient_ranks(self) -> int:
+        return self.ranks if self.scatters else 1
+
+
+class Spans(NamedTuple):
+    """By a parameter's name, the elements that this rank holds, counted in row-major order."""
+
+    parameters: Mapping[str, range]
+    gradients: Mapping[str, range]
+    optimizer: Mapping[str, range]  # those that it updates
+
+
+class Holdings(NamedTuple):
+    """The tensors whose memory a rank is using."""
+
+    parameters: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    optimizer: Sequence[Tensor]
 
 
 class Engine(Protocol):
     """A model and its optimizer under one backend, in one process.
 
-    The `full_` methods are collective. They give whole tensors by the plain model's names, however the engine
-    stores them, and callers only read those.
+    The `local_` methods give this rank's own memory as plain tensors, by the plain model's names: the whole
+    tensor, or the shard that `spans` names. None of them communicates.
     """
+
+    @property
+    def spans(self) -> Spans: ...
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -37,8 +81,8 @@ class Engine(Protocol):
         A gradient that some ranks lack counts as zero there. One that all lack stays None.
         """
 
-    def step(self, rates: Sequence[float], clip: float | None) -> None:
-        """Clip to that norm, update with one rate for each parameter group, and drop the gradients."""
+    def step(self, settings: Sequence[Settings], clip: float | None) -> None:
+        """Clip to that norm, update with each parameter group's settings, and drop the gradients."""
 
     def zero_grad(self) -> None: ...
 
@@ -46,26 +90,29 @@ class Engine(Protocol):
         """Those that the last update really had."""
 
     def register_gradient_hook(
-        self, name: str, hook: Callable[[Tensor], None], *, accumulated: bool = False
+        self, name: str, hook: GradientHook, *, accumulated: bool = False
     ) -> RemovableHandle:
         """`hook` gets this rank's gradient of each pass, after the model's hooks and before the backend.
 
         With `accumulated` it gets the sum over the passes so far.
         """
 
-    def full_parameters(self) -> Mapping[str, Tensor]:
+    def local_parameters(self) -> Mapping[str, Tensor]:
         """Those that the model had when the engine was made, frozen ones too."""
 
-    def full_gradients(self) -> Mapping[str, Tensor | None]:
+    def local_gradients(self) -> Mapping[str, Tensor | None]:
         """Of the parameters that were trainable then."""
 
-    def full_optimizer_state(self) -> OptimizerState:
+    def local_optimizer_state(self) -> OptimizerState:
         """Likewise."""
 
-    def full_model(self) -> nn.Module:
-        """The plain model with its present weights, to test or to save."""
+    def load_full_state(self, parameters: Mapping[str, Tensor], optimizer_state: OptimizerState) -> None:
+        """From whole tensors, of which it takes its shards."""
 
-    def load_full_state(self, parameters: Mapping[str, Tensor], optimizer_state: OptimizerState) -> None: ...
+    def holdings(self) -> Holdings: ...
+
+    def evaluating(self) -> AbstractContextManager[Callable[..., Any]]:
+        """Gives what a test must call. Where the parameters are sharded, all ranks must call it alike."""
 
     def residuals(self) -> Sequence[Tensor | None]:
         """What a lossy exchange left out of each gradient, to send later. They never change in place."""
@@ -91,6 +138,9 @@ class EngineConfig:
     link_delay: float = 0
     broadcast_weights: bool = True
     broadcast_buffers: bool = True
+    joins_replicas: bool = True  # under hybrid sharding; or else each group averages only within itself
+    sharding: Sharding = Sharding()
+    blocks: tuple[str, ...] = ()  # the modules that are gathered one at a time, as a pass calls them
 
     @property
     def world_size(self) -> int:
@@ -98,5 +148,5 @@ class EngineConfig:
 
 
 # The engine makes the optimizer, since it may first replace the parameters.
-OptimizerFactory = Callable[[Iterable[Tensor]], Optimizer]
+OptimizerFactory = Callable[[nn.Module], Optimizer]
 EngineFactory = Callable[[nn.Module, OptimizerFactory, EngineConfig], AbstractContextManager[Engine]]

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bench.backends import allreduce, bucketed, custom, ddp, powersgd, serial
+from bench.backends import allreduce, bucketed, custom, ddp, deepspeed, fsdp, powersgd, serial, zero
 from bench.backends.adapter import replicated
 from bench.backends.backend import Backend
 from bench.backends.byteps import push_pull, wrappers
 from bench.backends.byteps.builder import Build
 from bench.backends.byteps.runtime import BytePS
+from bench.backends.engine import Sharding
 from bench.backends.replica import Attach
 from bench.config.factories import factory_of
 from bench.config.schema import Config
-from bench.errors import BadInput, Inapplicable, not_one_of
+from bench.errors import BadInput, Inapplicable, not_one_of, plural
 
 
 def _wrapper(attach: Attach) -> Backend:
@@ -37,7 +38,18 @@ BACKENDS = {
     ),
     "byteps": Backend(replicated(push_pull.attach), BytePS(tuned=True), push_pull.traffic),
     "byteps_optimizer": _wrapper(wrappers.attach_optimizer),
-    "byteps_ddp": _wrapper(wrappers.attach_ddp),
+    "byteps_ddp": replace(_wrapper(wrappers.attach_ddp), always_broadcasts=True),
+    "zero": Backend(replicated(zero.attach, zero.ZeroEngine), wraps_ddp=True),
+    "fsdp": Backend(fsdp.engine, can_sum=False, can_compress=False, takes_unused=fsdp.TAKES_UNUSED),
+    "deepspeed": Backend(
+        deepspeed.engine,
+        can_sum=False,
+        can_compress=False,
+        uses_default_group=True,
+        takes_unused=False,
+        always_broadcasts=True,
+        load=deepspeed.library,
+    ),
 }
 
 
@@ -59,7 +71,27 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
         raise BadInput(f"backend.compression={compression} does not go with {other}. Leave it out.")
     if name == "ddp_fp16" and compression == "none":
         raise BadInput("backend.compression=none does not go with backend=ddp_fp16. Use backend=ddp.")
+    backend = replace(backend, sharding=_sharding(config))
     return _wrapper_on_gpus(config, backend, gpus) if gpus and backend.sends_for_each_rank else backend
+
+
+def _sharding(config: Config) -> Sharding:
+    chosen, world = config.backend, config.world_size
+    if chosen.name == "zero":
+        return Sharding(1, world)
+    if chosen.name == "fsdp":
+        if world % (ranks := chosen.shard or world):
+            sizes = ", ".join(str(size) for size in range(1, world + 1) if not world % size)
+            raise Inapplicable(
+                f"backend.shard={ranks} does not divide {plural(world, 'rank')}. Use one of: {sizes}."
+            )
+        return Sharding(3, ranks, scatters=True)
+    if chosen.name == "deepspeed":
+        deepspeed.installed_version()
+        if config.dtype != "float32":
+            raise Inapplicable(f"backend=deepspeed cannot train in dtype={config.dtype}. Use backend=fsdp.")
+        return Sharding(chosen.stage, world, scatters=True, each_pass=chosen.stage > 1)
+    return Sharding()
 
 
 def _wrapper_on_gpus(config: Config, wrapper: Backend, gpus: Sequence[str]) -> Backend:

@@ -19,15 +19,16 @@ from bench.config.fields import (
 )
 from bench.config.layout import Allocation
 from bench.config.request import Kind, Request
-from bench.config.schema import GROUPS, Config
+from bench.config.schema import GROUPS, SHARDED, Config
 from bench.errors import BadInput, as_typed
 from bench.launch import pacing
 from bench.records.privacy import TEMPLATES, anonymize, deanonymize, templates
 from bench.records.timeline import Timeline
 from bench.report.checks import refuse_check
 
-# Under reduction=exact none of these changes a bit.
+# None of these changes the mathematics, and under reduction=exact not a bit.
 _LAYOUT = {
+    *("backend.shard", "backend.stage"),
     *("backend", "backend.bucket_mb", "backend.colocate", "nodes", "nproc_per_node", "servers", "transport"),
     *("gpus", "launcher", "link", "link_delay", "link_changes"),
 }
@@ -133,9 +134,16 @@ def _refuse_another_model(before: Config, after: Config) -> None:
         config = replace(config, global_batch=config.samples_per_step, accumulate=1, label=None)
         return identity_fields(to_fields(config))
 
+    # Most sharded backends have no exact reduction. PowerSGD's memory belongs to its ranks.
+    backends = {before.backend.name, after.backend.name}
+    may_move = before.reduction == "exact" or (backends & set(SHARDED) and "ddp_powersgd" not in backends)
     for key, (then, now) in differences(fields(before), fields(after)).items():
-        if not (key in _LAYOUT and before.reduction == "exact"):
-            unless = ", unless it was started with reduction=exact" if key in _LAYOUT else ""
+        if not (key in _LAYOUT and may_move):
+            unless = (
+                ", unless it was started with reduction=exact, or one side is sharded"
+                if key in _LAYOUT
+                else ""
+            )
             raise BadInput(
                 f"{key}={as_typed(now)} would train another model: this run has {key}={as_typed(then)}, and "
                 f"a resume cannot change that{unless}. Leave it out."

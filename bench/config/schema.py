@@ -13,6 +13,7 @@ MAX_RANKS = 128
 DEFAULT_EPOCHS = 3
 SIZES = ("quick", "medium", "full")
 SAMPLERS = ("seeded", "distributed", "none", "extra_call", "rank_seed", "rank_generator", "in_order")
+SHARDED = ("zero", "fsdp", "deepspeed")
 GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "experiment")
 # The groups in which the user's own code can stand.
 PLUGGABLE = GROUPS[:4]
@@ -39,9 +40,11 @@ class BackendConfig:
     name: str = ""
     compression: str = key("none", "send gradients in 16 bits", choices=("none", "fp16", "bf16"))
     bucket_mb: float | None = key(
-        None, "MiB in a bucket: 25 for ddp, 4 for bucketed and byteps", least=1e-6, most=2000
+        None, "MiB in a bucket: 4 for bucketed and byteps, else 25", least=1e-6, most=2000
     )
     powersgd_rank: int = key(1, "rank of ddp_powersgd's approximation", least=1, most=1024)
+    shard: int | None = key(None, "fsdp: ranks that share one copy; by default all", least=1, most=MAX_RANKS)
+    stage: int = key(2, "deepspeed: ZeRO's stage", least=1, most=3)
     colocate: bool = key(False, "put a server on each node; any more get hosts of their own")
     release: str = key(
         "0.2.5.post15", "of BytePS; the other one sums", choices=("0.2.5.post15", "0.2.5.post1")

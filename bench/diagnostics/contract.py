@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bench.backends.tensors import trainable
 from bench.config.layout import resolve_layout
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit
@@ -19,6 +19,7 @@ from bench.launch.spec import RunSpec
 from bench.launch.worker import process_group
 from bench.studies.outcome import Claim
 from bench.system.collectives import barrier
+from bench.training.gathering import Gatherer
 
 RANKS, RATE = 3, 0.5
 _LONGEST_WAIT = 30
@@ -42,6 +43,19 @@ _CASES = [
     _Case("a gradient that no rank has stays None", [[(24, False)], [(3, False)], []], [9, None]),
     _Case("a rank without a micro-batch still takes part", [[(6, True)], [], []], [2, 2]),
 ]
+
+
+# For a backend that needs all ranks to use the same parameters.
+_REGULAR_CASES = [
+    _CASES[0],
+    _Case("micro-batches add up", [[(3, True), (6, True)], [(12, True), (3, True)], [(-6, True)]], [6, 6]),
+    _Case("ranks may have unequal numbers of them", [[(24, True)], [(3, True)], []], [9, 9]),
+    _CASES[3],
+]
+
+
+def _cases(spec: RunSpec) -> list[_Case]:
+    return _CASES if spec.backend.takes_unused else _REGULAR_CASES
 
 
 class _Probe(nn.Module):
@@ -104,20 +118,23 @@ def _exercise(spec: RunSpec, process: int) -> Iterator[tuple[str, Any]]:
     trained = spec.inject(spec.for_process(process))
     model, first_totals = _Probe(process), []
     options = replace(trained.engine_config, find_unused=True)
-    with trained.engine(model, partial(torch.optim.SGD, lr=RATE), options) as engine:
-        weights = engine.full_parameters()
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    with trained.engine(model, lambda plain: torch.optim.SGD(trainable(plain), RATE), options) as engine:
+        gatherer = Gatherer(engine, spec.sharding, shapes)
+        weights = dict(gatherer.parameters())
         yield _START, [_value(weights["always"]), _value(weights["frozen"])]
-        for case in _CASES:
+        for case in _cases(spec):
             model.totals.clear()
-            for batches in (case.batches[rank] for rank in trained.ranks):
+            for own in (case.batches[rank] for rank in trained.ranks):
+                batches = own + case.batches[0][len(own) :] if spec.sharding.scatters else own
                 for number, batch in enumerate(batches, 1):
                     with engine.accumulating(last=number == len(batches)):
-                        engine.backward(engine.model(*batch))
+                        engine.backward(engine.model(*batch) * (number <= len(own)))
             engine.finish_gradients()
-            yield case.clause, [_value(gradient) for gradient in engine.full_gradients().values()]
-            first_totals += model.totals[:1]
-            engine.step([RATE], clip=None)
-        updated = _value(engine.full_parameters()["always"])
+            yield case.clause, [_value(gradient) for _, gradient in gatherer.gradients()]
+            first_totals += model.totals[:1] if any(case.batches[rank] for rank in trained.ranks) else []
+            engine.step([{"lr": RATE}], clip=None)
+        updated = _value(dict(gatherer.parameters())["always"])
     yield _BUFFERS, first_totals
     yield _UPDATE, updated
 
@@ -131,7 +148,7 @@ def _claims(spec: RunSpec, results: dict[tuple[int, str], Any], error: str | Non
     totals = [0, 3, 6, 30] if spec.config.reduction == "exact" else [0, 3, 12, 36]
     ranks = range(len(spec.worker_hosts))
     expected: dict[str, list[Any]] = {_START: [[1, 7]] * RANKS}
-    expected |= {case.clause: [case.means] * RANKS for case in _CASES}
+    expected |= {case.clause: [case.means] * RANKS for case in _cases(spec)}
     expected[_BUFFERS] = [[t for t, c in zip(totals, _CASES, strict=True) if c.batches[r]] for r in ranks]
     expected[_UPDATE] = [1 - RATE * (6 + 6 + 9 + 2)] * RANKS
     for clause, values in expected.items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bench.backends.registry import backend_for
 from bench.errors import Inapplicable, not_one_of
-from bench.faults import data, engines
+from bench.faults import data, engines, sharding
 from bench.records import Cause
 from bench.training.spec import TrainSpec
 
@@ -45,6 +45,13 @@ def _sum_not_mean(spec: TrainSpec) -> TrainSpec:
     return engines.UndoneMean.inject(spec)
 
 
+def _skip_reduce(spec: TrainSpec) -> TrainSpec:
+    fault = (
+        engines.reconfigured(joins_replicas=False) if spec.sharding.scatters else engines.SkipReduce.inject
+    )
+    return fault(spec)
+
+
 _RANKS = Need(lambda s: s.plan.world_size > 1, "more than one rank. Use nodes=2")
 _BUSY_RANKS = Need(
     lambda s: s.plan.step(0).batches[-1].rank > 0,
@@ -58,12 +65,24 @@ _LOSSLESS = Need(
 )
 _TWO_STEPS = Need(lambda s: s.plan.total_steps > 1, "a second step. Use steps=2 or more")
 _AN_EXCHANGE = (_RANKS, _EXCHANGE)
+_CLIP = Need(lambda s: s.recipe.clip, "clipping. Add clip=0.1")
 
 
 FAULTS = {
     "sum_not_mean": Fault(Cause.GRADIENT_SCALE, _sum_not_mean, (*_AN_EXCHANGE, _NATIVE)),
     "divide_twice": Fault(Cause.GRADIENT_SCALE, engines.DivideTwice.inject, _AN_EXCHANGE),
-    "skip_reduce": Fault(Cause.NOT_REDUCED, engines.SkipReduce.inject, (*_AN_EXCHANGE, _NATIVE)),
+    "skip_reduce": Fault(
+        Cause.NOT_REDUCED,
+        _skip_reduce,
+        (
+            *_AN_EXCHANGE,
+            _NATIVE,
+            Need(
+                lambda s: not s.sharding.scatters or s.sharding.ranks < s.plan.world_size,
+                "replicas that can train without each other. Use backend=zero, or a smaller backend.shard",
+            ),
+        ),
+    ),
     "dropped_rank": Fault(Cause.MISSING_RANK, engines.DroppedRank.inject, (_BUSY_RANKS, _EXCHANGE)),
     "stale_gradient": Fault(Cause.STALE_GRADIENT, engines.StaleGradient.inject, (_EXCHANGE, _TWO_STEPS)),
     "corrupt_elements": Fault(Cause.CORRUPT_GRADIENT, engines.CorruptElements.inject, (_EXCHANGE,)),
@@ -80,7 +99,15 @@ FAULTS = {
     "clip_before_reduce": Fault(
         Cause.LOCAL_GRADIENT,
         engines.ClipBeforeReduce.inject,
-        (*_AN_EXCHANGE, _NATIVE, Need(lambda s: s.recipe.clip, "clipping. Add clip=0.1")),
+        (
+            *_AN_EXCHANGE,
+            _NATIVE,
+            _CLIP,
+            Need(
+                lambda s: s.sharding.stage < 2,
+                "a rank that holds its whole gradient. Use fault=clip_by_shard",
+            ),
+        ),
     ),
     "no_broadcast": Fault(
         Cause.REPLICAS_DIFFER,
@@ -89,7 +116,7 @@ FAULTS = {
             Need(lambda s: not s.workload.timeline, "random weights. Use model=convnet paced=false"),
             *_AN_EXCHANGE,
             Need(
-                lambda s: s.config.backend.name != "byteps_ddp",
+                lambda s: not backend_for(s.config).always_broadcasts,
                 "a broadcast that can be left out. Use backend=ddp",
             ),
         ),
@@ -145,10 +172,44 @@ FAULTS = {
             Need(
                 lambda s: s.workload.architecture.sometimes_unused, "unused parameters. Use model=branchnet"
             ),
+            Need(lambda s: backend_for(s.config).takes_unused, "a backend that would not. Use backend=fsdp"),
             Need(lambda s: s.recipe.moves_on_zero_gradient, "decay. Add optimizer.weight_decay=0.01"),
         ),
     ),
-    "double_reduce": Fault(None, engines.DoubleReduce.inject, (*_AN_EXCHANGE, _NATIVE, _LOSSLESS)),
+    "clip_by_shard": Fault(
+        Cause.OPTIMIZER_UPDATE,
+        sharding.ClipByShard.inject,
+        (
+            Need(lambda s: s.sharding.gradient_ranks > 1, "shards of the gradient. Use backend=fsdp nodes=2"),
+            _CLIP,
+        ),
+    ),
+    "no_gather": Fault(
+        Cause.REPLICAS_DIFFER,
+        sharding.NoGather.inject,
+        (
+            _RANKS,
+            Need(
+                lambda s: s.sharding.stage in (1, 2),
+                "whole weights that are updated in shards. Use backend=zero",
+            ),
+        ),
+    ),
+    "early_optimizer": Fault(
+        Cause.OPTIMIZER_UPDATE,
+        sharding.early_optimizer,
+        (Need(lambda s: s.config.backend.name == "fsdp", "parameters that are replaced. Use backend=fsdp"),),
+    ),
+    "double_reduce": Fault(
+        None,
+        engines.DoubleReduce.inject,
+        (
+            *_AN_EXCHANGE,
+            _NATIVE,
+            _LOSSLESS,
+            Need(lambda s: not s.sharding.scatters, "the whole gradient on every rank. Use backend=ddp"),
+        ),
+    ),
 }
 
 

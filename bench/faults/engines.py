@@ -33,10 +33,10 @@ class FaultyEngine:
 
     def finish_gradients(self) -> None:
         self.real.finish_gradients()
-        self.spoil([parameter.grad for parameter in self.parameters if parameter.grad is not None])
+        self.spoil([g for g in self.real.local_gradients().values() if g is not None and g.numel()])
 
     def spoil(self, gradients: list[Tensor]) -> None:
-        """Change the delivered gradients."""
+        """Change the delivered gradients, or this rank's shards of them."""
 
     @classmethod
     def inject(cls, spec: TrainSpec) -> TrainSpec:
@@ -77,6 +77,8 @@ class StaleGradient(FaultyEngine):
     _previous: Tensor | None = None
 
     def spoil(self, gradients: list[Tensor]) -> None:
+        if not gradients:
+            return
         fresh = gradients[0].clone()
         if self._previous is not None:
             gradients[0].copy_(self._previous)
@@ -85,7 +87,7 @@ class StaleGradient(FaultyEngine):
 
 class CorruptElements(FaultyEngine):
     def spoil(self, gradients: list[Tensor]) -> None:
-        if self.is_last_rank:
+        if self.is_last_rank and gradients:
             flat = max(gradients, key=Tensor.numel).view(-1)
             part = len(flat) // 8
             flat[:part] = flat[-part:]
@@ -97,11 +99,15 @@ class ZeroForUnused(FaultyEngine):
 
 
 class DroppedRank(FaultyEngine):
-    def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
-        super().__init__(real, module, spec)
-        if spec.plan.step(0).batches[-1].rank in spec.ranks:
-            for parameter in self.parameters:
-                parameter.register_hook(lambda grad: None if grad is None else torch.zeros_like(grad))
+    _has_begun = False
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        # Only now, so that the gradient is lost after all that looks at it.
+        if not self._has_begun and self.spec.plan.step(0).batches[-1].rank in self.spec.ranks:
+            for name in self.real.spans.gradients:
+                self.real.register_gradient_hook(name, torch.zeros_like)
+        self._has_begun = True
+        return self.real.accumulating(last=last)
 
 
 class _HoldsBack(FaultyEngine):

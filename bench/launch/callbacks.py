@@ -35,7 +35,7 @@ def callbacks_for(spec: RunSpec, network: Network | None) -> Iterator[CallbackFa
     yield from spec.callbacks
     wants_noise_scale = config.statistics == "always" or config.adaptive_batch
     if wants_noise_scale or spec.recipe.needs_norms:
-        yield lambda trainer: Statistics(pairs=wants_noise_scale)
+        yield lambda trainer: Statistics(wants_noise_scale, spec.sharding.gradient_ranks)
     if isinstance(plan, AdaptivePlan):
         yield partial(BatchChooser, plan=plan)
     if config.test_every:
@@ -62,6 +62,7 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
         projects=backend.error_feedback and config.backend.powersgd_rank != 2,
         traffic=backend.traffic(config.ranks_per_node),
         over_tcp=spec.placement.transport == "gloo",
+        sharding=spec.sharding,
     )
 
 

@@ -21,9 +21,10 @@ from bench.launch.emulated.network import emulated_network
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
 from bench.launch.plugin import PlanFactory, Plugin
-from bench.launch.preflight import preflight
+from bench.launch.preflight.trial import preflight
 from bench.launch.spec import RunSpec
 from bench.studies.plugins import PLUGINS
+from bench.system.gpus import visible_gpus
 from bench.system.scratch import SHARED_MEMORY
 from bench.training.recipe import Recipe
 from bench.workloads.adaptive import AdaptivePlan
@@ -62,14 +63,20 @@ def prepare(
     data = load(config.dataset, config.data_dir, placement.uuid_of(rank))
     workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
     backend = backend_of(config, [gpu.uuid for gpu in placement.gpus])
+    if not visible_gpus():
+        backend.load("cpu")  # once, for the trial and all ranks
     plan = _plan(config, len(workload.data.train))
     recipe = Recipe.of(config, plan.progress)
-    workload, code = preflight(
-        config, workload, backend, recipe, plan.step(0).batches[0], placement.uuid_of(rank)
-    )
+    workload, code = preflight(config, workload, backend, recipe, plan, placement.uuid_of(rank))
     if backend.error_feedback and workload.architecture.has_scalars:
         raise Inapplicable(
             f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
+        )
+    is_ours_and_varies = workload.architecture.sometimes_unused and not workload.architecture.is_external
+    if is_ours_and_varies and not (backend.takes_unused or config.paced):
+        raise Inapplicable(
+            f"backend={config.backend.name} cannot take model={config.model.name}: its ranks use different "
+            "parameters, and all must send the same gradients. backend=zero can."
         )
     if config.test_every and (config.paced or workload.timeline or not len(workload.data.test)):
         raise BadInput(f"test_every={config.test_every:g} needs a real model and test samples. Leave it out.")
@@ -80,7 +87,8 @@ def prepare(
     links, changes = links_of(config, hosts), link_changes(config, len(hosts), plan.total_steps)
     _refuse_small_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
     if config.paced and not workload.timeline and not config.dry_run:
-        workload = workload.paced(timeline_for(config, workload, plan, placement.uuid_of(rank)))
+        timeline = timeline_for(config, workload, plan, placement.uuid_of(rank))
+        workload = workload.paced(timeline, in_blocks=backend.sharding.shards_parameters)
     engine_config = EngineConfig(
         ranks=range(config.world_size if backend.single_process else 1),
         ranks_per_node=config.ranks_per_node,
@@ -95,6 +103,7 @@ def prepare(
         link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
         link_delay=max((link.delay for link in links), default=0),
         broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
+        sharding=backend.sharding,
     )
     spec = RunSpec(
         config=config,

@@ -101,6 +101,9 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
     others += [
         f"version of {key}" for key, sha in then.get("code", {}).items() if sha != now["code"].get(key)
     ]
+    if record.config["reduction"] != "exact":
+        others += ["number of ranks"] if before.world_size != record.world_size else []
+        others += ["backend"] if before.config["backend"]["name"] != record.config["backend"]["name"] else []
     if step and others:
         notes.append(
             f"{_BEFORE_RESUMING} at step {step} it had another {listed(others)}, so its bits may differ from "

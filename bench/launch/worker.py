@@ -3,13 +3,13 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from bench import records
 from bench.launch.callbacks import callbacks_for
@@ -38,16 +38,19 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
     workload.open()
     # Early, because it may fork, which is unsafe once the backends' threads run.
     pinned = config.pin_memory and bool(deployment.gpus)
-    data = feed(workload, trained.plan, spec.ranks, config.loader_workers, pinned)
+    batches = (batch for step in trained.plan.steps() for batch in trained.passes(step))
+    data = feed(workload, batches, config.loader_workers, pinned)
+    spec.backend.load(workload.device.name)
     with process_group(spec, deployment, rank):
         print(f"rank {rank} of {config.world_size} joined, with {config.threads} thread(s)")
         trainer = Trainer(trained, callbacks_for(spec, deployment.network), folder, send)
-        model = trainer.fit(data)
+        trainer.fit(data)
         traces = all_gather_object(trainer.stopwatch.on_the_wall_clock())
         print("diverged" if trainer.diverged else "finished training")
         if rank == 0:
             write_trace(folder / records.TRACE, traces)
-            _report_results(trainer, model)
+        if rank == 0 or spec.sharding.shards_parameters:
+            _report_results(trainer)
 
 
 @contextmanager
@@ -66,7 +69,7 @@ def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[
     calm_event_threads()
     side = dist.group.WORLD
     os.environ["GLOO_SOCKET_IFNAME"] = deployment.interface  # for the backend's groups
-    if spec.backend.factory:  # its collectives take the default group, which must be on the real link
+    if spec.backend.uses_default_group:
         dist.group.WORLD = new_group(spec.placement.transport)
     with using_group(side):
         yield
@@ -74,24 +77,27 @@ def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[
         finalize_mpi()
 
 
-def _report_results(trainer: Trainer, model: nn.Module) -> None:
-    config, workload = trainer.spec.config, trainer.spec.workload
-    trainer.record(weights_sha256=weights_sha256(model))
-    if config.save_model and not trainer.diverged:
-        content = io.BytesIO()
-        torch.save(mapped(Tensor.cpu, model.state_dict()), content)
-        records.write_atomically(trainer.folder / records.MODEL, content.getvalue())
+def _report_results(trainer: Trainer) -> None:
+    """Collective, where the parameters are sharded."""
+    spec, config, workload = trainer.spec, trainer.spec.config, trainer.spec.workload
+    saves = config.save_model and not trainer.diverged and dist.get_rank() == 0
+    digest, weights = hashlib.sha256(), {}
+    for name, weight in trainer.gatherer.parameters():
+        digest.update(host_bytes(weight).data)
+        if saves:
+            weights[id(trainer.model.get_parameter(name))] = weight
+    trainer.record(weights_sha256=digest.hexdigest())
+    if saves:
+        _save_model(trainer, weights)
     if not trainer.diverged and not workload.timeline:
-        trainer.record(
-            test_accuracy=workload.accuracy(model, len(workload.data.test), True, trainer.reporter)
-        )
-    if not (workload.timeline or config.adaptive_batch):
+        trainer.record(test_accuracy=trainer.accuracy(len(workload.data.test), test=True))
+    if not (workload.timeline or config.adaptive_batch or spec.sharding.scatters):
         trainer.record(timeline=trainer.stopwatch.timeline(config.batch_size))
     trainer.record(status=Status.DIVERGED if trainer.diverged else Status.OK)
 
 
-def weights_sha256(model: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(host_bytes(parameter).data)
-    return digest.hexdigest()
+def _save_model(trainer: Trainer, weights: Mapping[int, Tensor]) -> None:
+    """`weights` are whole, by the ids of the parameters that the model holds."""
+    state, content = trainer.model.state_dict(keep_vars=True), io.BytesIO()
+    torch.save(mapped(lambda held: weights.get(id(held), held).detach().cpu(), state), content)
+    records.write_atomically(trainer.folder / records.MODEL, content.getvalue())

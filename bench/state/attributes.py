@@ -61,12 +61,19 @@ class Attributes:
         ]
         self._device = next(model.parameters()).device
         self._counterparts: dict[Attributes, dict[int, Any]] = {}
+        self._kinds = {
+            path: type(value).__name__ for path, value in self.objects.items()
+        }  # FSDP changes them
+        self._foreign: dict[str, set[str]] = {}
         self._as_built = self.snapshot()
 
-    def ignore_added_hooks(self) -> None:
-        """Those added so far are ours or the backend's. Call it before the first pass."""
+    def ignore_additions(self) -> None:
+        """The hooks and attributes added so far are ours or the backend's. Call it before the first pass."""
         for hooks in self._hooks:
             hooks.ignore_added()
+        for path, slots in self._as_built.slots.items():
+            if isinstance(module := self.objects[path], nn.Module):
+                self._foreign[path] = graph.read(module).keys() - slots.keys()
 
     def counterparts(self, source: "Attributes") -> dict[int, Any]:
         """This model's objects, by the ids of those in the same place in another build of it."""
@@ -83,13 +90,16 @@ class Attributes:
         slots = {
             path: graph.read(self.objects[path]) for path in (self._stateful if paths is None else paths)
         }
+        for path in slots.keys() & self._foreign.keys():
+            slots[path] = {key: value for key, value in slots[path].items() if key not in self._foreign[path]}
         return Snapshot(self, _copied(slots, self.counterparts(self)))
 
     def restore(self, snapshot: Snapshot) -> None:
         """It may be of another build of the model."""
         for path, slots in _copied(snapshot.slots, self.counterparts(snapshot.source)).items():
-            if type(self.objects.get(path)).__name__ == type(snapshot.source.objects[path]).__name__:
-                graph.write(self.objects[path], slots)
+            if self._kinds.get(path) == snapshot.source._kinds[path]:
+                target = self.objects[path]
+                graph.write(target, slots | {key: vars(target)[key] for key in self._foreign.get(path, ())})
 
     def changes(self, snapshot: Snapshot) -> Changes:
         """Since the model was built, as JSON."""

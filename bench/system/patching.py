@@ -1,4 +1,4 @@
-"""Wrapping a library's function, for the rest of the life of a script that is being checked."""
+"""Wrapping a library's function, for the rest of the life of a worker or a checked script."""
 
 import inspect
 from collections.abc import Callable

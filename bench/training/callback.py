@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bench.backends.engine import Engine
+from bench.backends.engine import Engine, Settings
 from bench.records import StepRow
 from bench.state.norms import Norms
 from bench.workloads.plan import MicroBatch, Step
@@ -23,7 +23,7 @@ class Callback:
 
     def before_forward(self, batch: MicroBatch) -> None: ...
 
-    def after_exchange(self, rates: list[float]) -> None: ...
+    def after_exchange(self, settings: Sequence[Settings]) -> None: ...
 
     def after_update(self) -> None: ...
 

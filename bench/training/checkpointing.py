@@ -1,5 +1,6 @@
 """Take checkpoints during a run, and resume from one. Only rank 0 touches the disk."""
 
+import itertools
 import os
 from collections import defaultdict
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ def resume(trainer: "Trainer") -> None:
     spec, engine, workload = trainer.spec, trainer.engine, trainer.spec.workload
     for step in map(spec.plan.step, range(min(spec.plan.first_step, _WARM_UP_STEPS))):
         trainer.rank_state.before_step(step)
-        for batch in step.micro_batches(spec.ranks):
+        for batch in spec.passes(step):
             workload.seed(batch.seed)
             with engine.accumulating(last=batch.is_last):
                 engine.backward(workload.loss(engine.model, workload.on_device(workload.load(batch))))
@@ -64,11 +65,15 @@ def resume(trainer: "Trainer") -> None:
 
 def _capture(trainer: "Trainer", step: int) -> Checkpoint:
     """Collective, and whole only on rank 0."""
-    engine, model = trainer.engine, trainer.engine.full_model()
-    of_model = dict(model.named_parameters()) | named_buffers(model)
-    tensors = {f"model/{name}": tensor for name, tensor in of_model.items() if is_dense(tensor)}
-    for name, state in engine.full_optimizer_state().items():
-        tensors |= {f"optimizer/{key}/{name}": value for key, value in state.items() if value is not None}
+    engine, tensors = trainer.engine, dict[str, Tensor]()
+    of_model = itertools.chain(trainer.gatherer.parameters(), named_buffers(trainer.model).items())
+    of_optimizer = trainer.gatherer.optimizer_state()
+    for path, tensor in itertools.chain(
+        ((f"model/{name}", tensor) for name, tensor in of_model),
+        ((f"optimizer/{key}/{name}", value) for name, key, value in of_optimizer),
+    ):
+        if dist.get_rank() == 0 and tensor is not None and is_dense(tensor):
+            tensors[path] = tensor
     for name, local in engine.exchange_state().items():
         tensors |= {f"rank{rank}/{name}": tensor for rank, tensor in enumerate(gather(local.cpu()))}
     states = {c.checkpoint_key: c.state_dict() for c in trainer.callbacks if c.checkpoint_key}

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
 from bench.records import SAMPLES, Reading, StepRow, write_atomically
 from bench.system.collectives import barrier
@@ -35,11 +34,10 @@ class Evaluator(Callback):
         if self._trainer.journal.diverged:
             return
         since, self._since = self._since, dict.fromkeys(self._since, 0.0)
-        model = self._trainer.engine.full_model()
+        accuracies = self._accuracy(test=False), self._accuracy(test=True)
         if dist.get_rank() == 0:
             seconds = since["seconds"] + (self._readings[-1].seconds if self._readings else 0)
             loss, speed = since["loss"] / since["samples"], since["samples"] / since["seconds"]
-            accuracies = self._accuracy(model, test=False), self._accuracy(model, test=True)
             self._readings.append(Reading(step.index + 1, after, seconds, loss, speed, *accuracies))
             self._trainer.record(readings=self._readings)
         barrier()  # so that no rank times its wait for the test
@@ -51,11 +49,11 @@ class Evaluator(Callback):
         self._readings, self._since = [Reading(**fields) for fields in state["readings"]], state["since"]
         self._trainer.record(readings=self._readings)
 
-    def _accuracy(self, model: nn.Module, test: bool) -> float:
+    def _accuracy(self, test: bool) -> float:
         """On as many samples as the test set has."""
         workload = self._trainer.spec.workload
         samples = min(len(workload.data.test), len(workload.data.test if test else workload.data.train))
-        return workload.accuracy(model, samples, test, self._trainer.reporter) or 0.0
+        return self._trainer.accuracy(samples, test) or 0.0
 
     def _intervals_in(self, epochs: float) -> int:
         return math.floor(epochs / self._every + 1e-9)

@@ -16,7 +16,7 @@ def train(trainer: "Trainer", data: Iterator[Batch]) -> None:
         rate, losses = spec.recipe.rate(step.index), []
         checked = [callback.before_step(step) for callback in callbacks]
 
-        for batch in step.micro_batches(spec.ranks):
+        for batch in spec.passes(step):
             clock.begin("data")
             tensors = next(data)
             spec.workload.seed(batch.seed)
@@ -28,18 +28,20 @@ def train(trainer: "Trainer", data: Iterator[Batch]) -> None:
                 clock.begin("backward")
                 engine.backward(loss * batch.weight)
                 clock.end_backward()
-            losses.append((loss.detach().clone(), len(batch.indices)))
+            if not batch.is_filler:
+                losses.append((loss.detach().clone(), len(batch.indices)))
         clock.begin("exchange")
         engine.finish_gradients()
         clock.begin("optimizer")
         norms = trainer.statistics.measure(step)
         rates = [rate * factor for factor in trainer.scaling.factors(step.index, norms)]
+        settings = [{"lr": rate} for rate in rates]
         clock.stop()
         for callback in callbacks:
-            callback.after_exchange(rates)
+            callback.after_exchange(settings)
 
         clock.begin("optimizer")
-        engine.step(rates, spec.recipe.clip)
+        engine.step(settings, spec.recipe.clip)
         clock.stop()
         for callback in callbacks:
             callback.after_update()

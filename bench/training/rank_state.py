@@ -1,13 +1,13 @@
 """What a user's model keeps on each rank besides its weights, and which of it follows rank 0."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from bench.backends.engine import Engine
+from bench.backends.engine import Engine, Settings
 from bench.errors import RunFailure, listed
 from bench.state.attributes import Changes, Snapshot, lost_in
 from bench.state.buffers import Layout, lay_out, layout_of
@@ -35,9 +35,9 @@ class RankState(Callback):
         # The rank whose attributes the model has now, and those of the others.
         self._loaded = ranks[0]
         self._waiting = {} if exact else dict.fromkeys(ranks[1:], self.attributes.snapshot())
+        self._to_leave: Snapshot | None = None  # what the step is to leave, where later passes do not count
         # Of an exact step.
         self._at_start = self.attributes.snapshot(())
-        self._after_first: Snapshot | None = None
         self._micro_batches = 0
         self.notes: list[str] = []
 
@@ -61,22 +61,25 @@ class RankState(Callback):
         if dist.get_world_size() > 1:
             self._follow_rank_0()
         if self._exact:
-            self._at_start, self._after_first, self._micro_batches = self.attributes.snapshot(), None, 0
+            self._at_start, self._micro_batches = self.attributes.snapshot(), 0
         return False
 
     def before_forward(self, batch: MicroBatch) -> None:
         if self._is_fixed:
             return
-        if not self._exact:
+        if batch.is_filler:
+            self._to_leave = self.attributes.snapshot()
+        elif not self._exact:
             self._load(batch.rank)
         elif self._micro_batches:
-            self._after_first = self._after_first or self.attributes.snapshot()
+            self._to_leave = self._to_leave or self.attributes.snapshot()
             self.attributes.restore(self._at_start)
         self._micro_batches += 1
 
-    def after_exchange(self, rates: list[float]) -> None:
-        if self._after_first:
-            self.attributes.restore(self._after_first)
+    def after_exchange(self, settings: Sequence[Settings]) -> None:
+        if self._to_leave:
+            self.attributes.restore(self._to_leave)
+            self._to_leave = None
         self._load(self._ranks[0])
 
     def state_dict(self) -> list[Any]:

@@ -1,11 +1,11 @@
 """How a gradient becomes an update: the optimizer, its clipping and its learning rate."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import Tensor, optim
+from torch import nn, optim
 
 from bench.config.schema import Config, OptimizerConfig
 from bench.errors import not_one_of
@@ -55,9 +55,9 @@ class Recipe:
     def needs_norms(self) -> bool:
         return self.scaling in ("adascale", "lena") or (self.scaling, self.warmup) == ("linear", "adaptive")
 
-    def build_optimizer(self, parameters: Iterable[Tensor]) -> optim.Optimizer:
+    def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
         """Under LENA each tensor is a group, with a rate of its own."""
-        chosen = self.optimizer
+        chosen, parameters = self.optimizer, [p for p in model.parameters() if p.requires_grad]
         groups: Any = [{"params": [p]} for p in parameters] if self.scaling == "lena" else parameters
         if chosen.name == "adamw":
             return optim.AdamW(groups, self.lr, weight_decay=chosen.weight_decay)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from bench.backends.engine import EngineConfig, EngineFactory
+from bench.backends.engine import EngineConfig, EngineFactory, Sharding
 from bench.config.schema import Config
 from bench.training.recipe import Recipe
-from bench.workloads.plan import Plan
+from bench.workloads.plan import MicroBatch, Plan, Step
 from bench.workloads.workload import Workload
 
 
@@ -27,3 +27,11 @@ class TrainSpec:
     def ranks(self) -> range:
         """Those that this process plays."""
         return self.engine_config.ranks
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.engine_config.sharding
+
+    def passes(self, step: Step) -> list[MicroBatch]:
+        """This process's."""
+        return step.filled(self.ranks[0]) if self.sharding.scatters else step.micro_batches(self.ranks)

@@ -46,8 +46,12 @@ class Statistics(GradientStatistics):
 
     checkpoint_key = "statistics"
 
-    def __init__(self, pairs: bool) -> None:
-        """With `pairs`, steps of one micro-batch are compared two by two, at the cost of a copy."""
+    def __init__(self, pairs: bool, gradient_ranks: int = 1) -> None:
+        """With `pairs`, steps of one micro-batch are compared two by two, at the cost of a copy.
+
+        The first `gradient_ranks` ranks hold the mean gradient between them.
+        """
+        self._gradient_ranks = gradient_ranks
         self.noise = NoiseScale()
         self._pairs = pairs
         self._batch: MicroBatch | None = None
@@ -61,7 +65,7 @@ class Statistics(GradientStatistics):
 
     def setup(self, engine: Engine) -> None:
         self._engine = engine
-        for index, name in enumerate(engine.full_gradients()):
+        for index, name in enumerate(engine.spans.gradients):
             engine.register_gradient_hook(name, partial(self._see, index))
 
     @property
@@ -77,15 +81,15 @@ class Statistics(GradientStatistics):
         return False
 
     def before_forward(self, batch: MicroBatch) -> None:
-        self._batch = batch
+        self._batch = None if batch.is_filler else batch
 
     def measure(self, step: Step) -> Norms:
         """Collective, after the exchange. Every rank gets the same bits, however the step was dealt."""
-        count, gradients = len(step.batches), self._engine.full_gradients().values()
+        count, gradients = len(step.batches), self._engine.local_gradients().values()
         # A row for each micro-batch, one for the mean, and one for the overlap with the step before.
         table = torch.zeros(count + 2, len(gradients), dtype=torch.float64)
         cells = [(batch.position, index, batch.weight**2, square) for batch, index, square in self._squares]
-        if dist.get_rank() == 0 and count > 1:
+        if dist.get_rank() < self._gradient_ranks and count > 1:
             cells += [(count, n, 1.0, squared_norm(g)) for n, g in enumerate(gradients) if g is not None]
         if self._overlaps:
             cells.append(
@@ -95,7 +99,7 @@ class Statistics(GradientStatistics):
             rows, columns, scales, values = zip(*cells, strict=True)
             table[rows, columns] = torch.stack(values).cpu() / torch.tensor(scales, dtype=torch.float64)
         self._squares, self._overlaps, self._batch = [], [], None
-        all_reduce(table)  # it only ever adds zeros
+        all_reduce(table)  # it only ever adds zeros, but for the shards of the mean
         each, (mean, overlap) = table[:count].numpy(), table[count:].numpy()
         norms = Norms(each.mean(axis=0), mean if count > 1 else each[0])
         self._estimate(step, float(norms.of_each.sum()), float(norms.of_mean.sum()), float(overlap[0]))

@@ -3,10 +3,11 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -15,10 +16,12 @@ from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
 from bench.state.buffers import buffer_bytes
 from bench.system.devices import Cpu
+from bench.system.patching import around
 
 TRACED_STEPS = 50
 WARM_UP_STEPS = 3
 Lap = tuple[str, float, float]
+Span = tuple[float, float]
 
 
 class Stopwatch:
@@ -32,6 +35,7 @@ class Stopwatch:
         # Each mark with the phase that begins there, or None where the clock stops.
         self._phases: list[str | None] = []
         self._marks: list[Any] = []
+        self._waits: list[Span] = []
         # The gradients of the backward pass that is under way, by name.
         self._gradients: list[tuple[str, Any]] = []
         # Of the warm-up steps, the latest pass that reached the most tensors: its marks, and then its times.
@@ -47,6 +51,21 @@ class Stopwatch:
         if any(module._buffers.items() for module in self._model.modules()):
             # Through the class, since TorchScript hides the method.
             nn.Module.register_forward_pre_hook(self._model, self._see_forward, prepend=True)
+
+    def time_waits(self) -> None:
+        """Count every wait for a collective as exchange. A sharded backend waits in all phases.
+
+        Only on the CPU: a GPU waits in its own streams.
+        """
+
+        @around(dist.Work, "wait")
+        def _(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return original(*arguments, **named)
+            finally:
+                if self._phases and self._phases[-1]:
+                    self._waits.append((started, time.perf_counter()))
 
     def begin(self, phase: str) -> None:
         self._add(phase, self._device.mark())
@@ -75,8 +94,8 @@ class Stopwatch:
         if self._warm_marks:  # now, since a GPU's clock gives long spans only coarsely
             names, marks = zip(*self._warm_marks, strict=True)
             self._warm_pass = list(zip(names, self._device.seconds(marks), strict=True))
-        read = partial(self._read, step, self._phases, self._marks)
-        self._phases, self._marks, self._warm_marks = [], [], []
+        read = partial(self._read, step, self._phases, self._marks, self._waits)
+        self._phases, self._marks, self._waits, self._warm_marks = [], [], [], []
         self._steps += 1
         return read
 
@@ -95,9 +114,10 @@ class Stopwatch:
             (step, [(p, start + lead, end + lead) for p, start, end in laps]) for step, laps in self._trace
         ]
 
-    def _read(self, step: int, phases: list[str | None], marks: list[Any]) -> list[float]:
+    def _read(self, step: int, phases: list[str | None], marks: list[Any], waits: list[Span]) -> list[float]:
         times = self._device.seconds(marks)
         laps = [(p, start, end) for p, start, end in zip(phases, times, times[1:], strict=False) if p]
+        laps = [part for lap in laps for part in _split_by(waits, *lap)] if waits else laps
         self._trace.append((step, laps))
         seconds = dict.fromkeys(PHASES, 0.0)
         for phase, start, end in laps:
@@ -117,3 +137,11 @@ class Stopwatch:
     def _see_gradient(self, name: str, gradient: object) -> None:
         self._gradients.append((name, self._device.mark()))
         self._entering("exchange")
+
+
+def _split_by(waits: list[Span], phase: str, start: float, end: float) -> Iterator[Lap]:
+    for begun, ended in waits if phase != "exchange" else ():
+        if start <= begun and ended <= end:
+            yield from ((phase, start, begun), ("exchange", begun, ended))
+            start = ended
+    yield phase, start, end

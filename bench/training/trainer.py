@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from bench.state.tensors import assign, is_dense
 from bench.system.collectives import all_gather_object
 from bench.training.callback import Callback, GradientStatistics
 from bench.training.checkpointing import resume
+from bench.training.gathering import Gatherer
 from bench.training.journal import Journal
 from bench.training.loop import train
 from bench.training.rank_state import RankState
@@ -26,12 +28,16 @@ from bench.training.stopwatch import Stopwatch
 from bench.workloads.data import Batch
 
 CallbackFactory = Callable[["Trainer"], Callback]
+_NO_BLOCKS = (
+    "The model was gathered whole for each pass, since it has no blocks that every pass calls alike. "
+    "FSDP saves most with layers in an nn.ModuleList or nn.Sequential."
+)
 
 
 class Trainer:
     """All of its methods are collective. Only rank 0 uses `folder`."""
 
-    engine: Engine  # during `fit`
+    engine: Engine  # from `fit` on
 
     def __init__(
         self, spec: TrainSpec, callbacks: Iterable[CallbackFactory], folder: Path, reporter: Reporter
@@ -43,6 +49,7 @@ class Trainer:
         self.notes: list[str] = []
         self.diverged = False
         self.model = spec.workload.build_model(spec.config.seed)
+        self._shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self.rank_state = RankState(self.model, spec.workload, spec.ranks, spec.config.reduction == "exact")
         if dist.get_rank():
             _scramble(self.model, dist.get_rank())
@@ -54,14 +61,23 @@ class Trainer:
         measuring = (callback for callback in self.callbacks if isinstance(callback, GradientStatistics))
         self.statistics = next(measuring, GradientStatistics())
 
-    def fit(self, data: Iterator[Batch]) -> nn.Module:
-        """Returns the plain model with its final weights."""
-        spec = self.spec
-        with spec.engine(self.model, spec.recipe.build_optimizer, spec.engine_config) as self.engine:
+    @property
+    def gatherer(self) -> Gatherer:
+        return Gatherer(self.engine, self.spec.sharding, self._shapes)
+
+    def fit(self, data: Iterator[Batch]) -> None:
+        spec, options = self.spec, self.spec.engine_config
+        if spec.sharding.shards_parameters:
+            options = replace(options, blocks=spec.workload.blocks(self.model))
+            if not options.blocks and spec.config.backend.name == "fsdp":
+                self.notes.append(_NO_BLOCKS)
+        if spec.sharding.stage and spec.workload.device.name == "cpu":
+            self.stopwatch.time_waits()
+        with spec.engine(self.model, spec.recipe.build_optimizer, options) as self.engine:
             for callback in self.callbacks:
                 callback.setup(self.engine)
             self.stopwatch.setup(self.engine)
-            self.rank_state.attributes.ignore_added_hooks()
+            self.rank_state.attributes.ignore_additions()
             if spec.plan.first_step:
                 resume(self)
             self.engine.zero_grad()
@@ -69,16 +85,24 @@ class Trainer:
             train(self, data)
             self.record(training_seconds=time.perf_counter() - started)
             self.reporter.entering("end")
-            peak, model = _peak_memory(), self.engine.full_model()
-            ends = all_gather_object(
-                [peak, all(bool(p.isfinite().all()) for p in model.parameters() if p.requires_grad)]
-            )
+            peak, weights = _peak_memory(), self.engine.local_parameters()
+            are_finite = all(bool(weights[name].isfinite().all()) for name in self.engine.spans.gradients)
+            ends = all_gather_object([peak, are_finite])
             self.diverged = self.journal.diverged or not all(is_finite for _, is_finite in ends)
             self.record(peak_memory_bytes=max(peak for peak, _ in ends))
             for callback in self.callbacks:
                 callback.on_train_end(self.diverged)
             self.record(notes=self.notes + self.rank_state.notes)
-        return model
+
+    def accuracy(self, samples: int, test: bool) -> float | None:
+        """Only rank 0's counts. The others join its passes if they hold shards of the parameters."""
+        if dist.get_rank() and not self.spec.sharding.shards_parameters:
+            return None
+        with self.engine.evaluating() as model:
+            self.model.eval()
+            accuracy = self.spec.workload.accuracy(model, samples, test, self.reporter)
+            self.model.train()
+        return accuracy
 
     def record(self, **fields: Any) -> None:
         """Put rank 0's values into the run's record."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from bench.backends.engine import Sharding
+
 # The grid of reduction=exact, stated again here so that the check shares nothing with what it checks.
 GRID = 2.0**-36
 
@@ -44,6 +46,8 @@ class Reduction:
     projects: bool = False  # delivers an orthogonal projection of the mean
     traffic: float = 0  # whole gradients that all ranks must send in a step
     over_tcp: bool = True  # and so the kernel counts them
+    sharding: Sharding = Sharding()
+    exchanges: int = 1  # whose means add up to the step's
 
     @property
     def is_lossy(self) -> bool:
@@ -58,5 +62,6 @@ class Reduction:
             return Bound(4 * unit_roundoff(self.dtype), GRID, info.max)
         # n - 1 additions in any order and a multiplication by a rounded 1/n, and room to average the
         # result once more. In float64 the verifier's own mean rounds as much as the backend's.
-        roundings = 2 * (self.ranks + 1) * (2 if self.dtype == torch.float64 else 1)
+        # A sum of several exchanges rounds once more for each, and so does the verifier's of their terms.
+        roundings = 2 * (self.ranks + self.exchanges) * (2 if self.dtype == torch.float64 else 1)
         return Bound(roundings * unit_roundoff(self.dtype), roundings * info.tiny, info.max / 2)

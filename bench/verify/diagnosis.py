@@ -31,10 +31,11 @@ class Mismatch:
     divisor: int
     received_before: int | None = None  # by this rank, a step earlier
     clip: float | None = None
+    holders: int = 1  # the ranks that hold its shards. Every such group should receive the same
 
     @property
     def ranks_agree(self) -> bool:
-        return len(set(self.received)) == 1
+        return len(set(self.received[self.rank % self.holders :: self.holders])) == 1
 
     @property
     def is_stale(self) -> bool:
@@ -62,7 +63,7 @@ def diagnose(mismatch: Mismatch, errors: Sequence[TensorErrors]) -> Violation:
     slack = math.sqrt(sum(tensor.squared_bound for tensor in wrong))
     gram = np.sum([tensor.gram for tensor in wrong], axis=0)
     count, nonzero = sum(tensor.wrong for tensor in wrong), sum(tensor.nonzero for tensor in wrong)
-    if violation := fitted_cause(mismatch, gram, slack, nonzero, norms):
+    if violation := fitted_cause(mismatch, gram, slack, nonzero, norms if mismatch.holders == 1 else None):
         return violation
     formats = {tensor.explained_by for tensor in wrong}
     if None not in formats and count > nonzero / 2:
@@ -82,7 +83,7 @@ def diagnose(mismatch: Mismatch, errors: Sequence[TensorErrors]) -> Violation:
 
 
 def corruption(mismatch: Mismatch, what: str) -> Violation:
-    where = "on every rank" if mismatch.ranks_agree else f"on rank {mismatch.rank}"
+    where = "on every rank" if mismatch.ranks_agree and mismatch.holders == 1 else f"on rank {mismatch.rank}"
     return mismatch.violation(
         Cause.CORRUPT_GRADIENT,
         f"{what} came out of the exchange wrong {where}.",
@@ -131,6 +132,15 @@ def _suspects(
         )
         for weight in (1.0, mismatch.divisor):
             yield each[mismatch.rank] * weight, not_reduced
+        first, size = mismatch.rank - mismatch.rank % mismatch.holders, mismatch.holders
+        yield (
+            each[first : first + size].mean(0) * mismatch.divisor,
+            mismatch.violation(
+                Cause.NOT_REDUCED,
+                f"{mismatch.subject} is the mean over ranks {first} to {first + size - 1} alone.",
+                "The sharding groups must average with each other: give the mesh its axis of replicas.",
+            ),
+        )
     if mismatch.clip is not None and norms is not None:
         yield mismatch.clip / np.maximum(norms, mismatch.clip), clipped
     if among.sum() > 0:

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
+from torch.nn import functional as F
 
 from bench.state.tensors import as_bytes, is_dense
 from bench.verify.fingerprints import fingerprint
@@ -35,7 +36,7 @@ def start_hashes(tensors: Sequence[Tensor | None]) -> Callable[[], list[int | No
     elsewhere = {n: t for n, t in enumerate(tensors) if t is not None and not t.is_cpu}
     plain = {n: t if t.dtype.itemsize >= 4 and is_dense(t) else as_bytes(t) for n, t in elsewhere.items()}
     # Each word of 32 bits times a random key of 64: a change survives the sum but for a chance of 2**-32.
-    started = [(block, _hashed_rows(matrix)) for block, matrix in _in_rows(plain)]
+    started = [(block, _hashed_rows(matrix)) for block, matrix in _in_rows(plain, {})]
     totals = {place: tensor.numel() for place, tensor in plain.items()}
 
     def result() -> list[int | None]:
@@ -54,15 +55,22 @@ def start_named_hashes(tensors: Mapping[str, Tensor | None]) -> Callable[[], dic
     return lambda: {name: found for name, found in zip(names, hashes(), strict=True) if found is not None}
 
 
-def start_sums(tensors: Sequence[Tensor]) -> Sums:
+def start_sums(tensors: Sequence[Tensor], starts: Sequence[int] = ()) -> Sums:
     """A checksum is the sum of the elements under fixed random signs, and so commutes with the exchange.
 
     A plain sum would miss any multiple of a classifier's gradient, whose elements add up to zero.
+    Shards come with their `starts` in the whole tensor, and their checksums add up to its.
     """
+    starts = starts or [0] * len(tensors)
     flats = {place: tensor.reshape(-1) for place, tensor in enumerate(tensors) if tensor.is_cpu}
-    known = [(place, _checksum(flat).item(), flat.dot(flat).item()) for place, flat in flats.items()]
-    elsewhere = {place: tensor for place, tensor in enumerate(tensors) if place not in flats}
-    started, count = [(block, _summed_rows(matrix)) for block, matrix in _in_rows(elsewhere)], len(tensors)
+    known = [(n, _checksum(flat, starts[n]).item(), flat.dot(flat).item()) for n, flat in flats.items()]
+    elsewhere = {
+        place: F.pad(tensor.reshape(-1), (start % _ROW, 0)) if start % _ROW else tensor
+        for place, (tensor, start) in enumerate(zip(tensors, starts, strict=True))
+        if place not in flats
+    }
+    in_rows = _in_rows(elsewhere, {place: starts[place] // _ROW for place in elsewhere})
+    started, count = [(block, _summed_rows(matrix)) for block, matrix in in_rows], len(tensors)
 
     def result() -> NDArray[np.float64]:
         sums = np.zeros((count, 2))
@@ -80,7 +88,10 @@ def start_sums(tensors: Sequence[Tensor]) -> Sums:
     return result
 
 
-def _checksum(flat: Tensor) -> Tensor:
+def _checksum(flat: Tensor, start: int = 0) -> Tensor:
+    if skipped := start % _SIGNS:
+        signs = _signs(_SIGNS, flat.dtype, flat.device)[skipped:][: len(flat)]
+        return flat[: len(signs)].dot(signs) + _checksum(flat[len(signs) :])
     rows, rest = divmod(flat.numel(), _SIGNS)
     if not rows:
         return flat.dot(_signs(rest, flat.dtype, flat.device))
@@ -112,10 +123,10 @@ class _Block:
         return zip(self.places, np.add.reduceat(by_row, self.starts).tolist(), strict=True)
 
 
-def _in_rows(tensors: dict[int, Tensor]) -> Iterator[tuple[_Block, Tensor]]:
+def _in_rows(tensors: dict[int, Tensor], first_rows: dict[int, int]) -> Iterator[tuple[_Block, Tensor]]:
     kinds = defaultdict(list)
     for place, tensor in tensors.items():
-        kinds[tensor.dtype, tensor.device].append((place, tensor.numel()))
+        kinds[tensor.dtype, tensor.device].append((place, tensor.numel(), first_rows.get(place, 0)))
     for (dtype, device), sizes in kinds.items():
         for block in _blocks(tuple(sizes)):
             parts = []
@@ -129,10 +140,11 @@ def _in_rows(tensors: dict[int, Tensor]) -> Iterator[tuple[_Block, Tensor]]:
 
 
 @lru_cache(maxsize=64)
-def _blocks(sizes: tuple[tuple[int, int], ...]) -> list[_Block]:
+def _blocks(sizes: tuple[tuple[int, int, int], ...]) -> list[_Block]:
+    """For each tensor's place, size and first row."""
     groups: list[list[tuple[int, int, range]]] = []
     room = 0
-    for place, size in sizes:
+    for place, size, _ in sizes:
         rows = range(-(-size // _ROW))
         for piece in (rows[first : first + _ROWS_AT_ONCE] for first in rows[::_ROWS_AT_ONCE]):
             if len(piece) > room:
@@ -140,10 +152,10 @@ def _blocks(sizes: tuple[tuple[int, int], ...]) -> list[_Block]:
                 room = _ROWS_AT_ONCE
             groups[-1].append((place, size, piece))
             room -= len(piece)
-    return [_block_of(group) for group in groups]
+    return [_block_of(group, {place: row for place, _, row in sizes}) for group in groups]
 
 
-def _block_of(group: list[tuple[int, int, range]]) -> _Block:
+def _block_of(group: list[tuple[int, int, range]], first_rows: dict[int, int]) -> _Block:
     return _Block(
         places=[place for place, _, _ in group],
         pieces=[
@@ -152,7 +164,9 @@ def _block_of(group: list[tuple[int, int, range]]) -> _Block:
         ],
         padding=[max(0, rows.stop * _ROW - size) for _, size, rows in group],
         starts=np.cumsum([0, *(len(rows) for _, _, rows in group[:-1])]).tolist(),
-        row_keys=np.concatenate([_keys(rows.stop, seed=1)[rows.start :] for _, _, rows in group]),
+        row_keys=np.concatenate(
+            [_keys(first_rows[n] + rows.stop, seed=1)[-len(rows) :] for n, _, rows in group]
+        ),
     )
 
 

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -24,23 +25,33 @@ _BLOCK_ELEMENTS = 1 << 18
 
 
 class Flat:
-    """Tensors read as one long vector, with zeros for a None."""
+    """Tensors read as one long vector, with zeros for a None. Of shards, `spans` has the elements."""
 
-    def __init__(self, tensors: Sequence[Tensor | None], sizes: Sequence[int], dtype: torch.dtype) -> None:
-        self._tensors = [None if tensor is None else tensor.detach().reshape(-1) for tensor in tensors]
+    def __init__(
+        self,
+        tensors: Sequence[Tensor | None],
+        sizes: Sequence[int],
+        dtype: torch.dtype,
+        spans: Sequence[range] = (),
+    ) -> None:
         self._dtype = dtype
         self.edges = [0, *itertools.accumulate(sizes)]
+        spans = spans or [range(size) for size in sizes]
+        self.held = [range(edge + s.start, edge + s.stop) for edge, s in zip(self.edges, spans, strict=False)]
+        # One at a time, since they may come from the disk.
+        self._flat = lru_cache(maxsize=1)(
+            lambda n: None if (t := tensors[n]) is None else t.detach().reshape(-1)
+        )
 
     def read(self, start: int, length: int) -> Tensor:
         piece = torch.zeros(length, dtype=self._dtype)
-        for index in range(bisect.bisect(self.edges, start) - 1, len(self._tensors)):
-            begin, end = max(start, self.edges[index]), min(start + length, self.edges[index + 1])
-            if begin >= start + length:
+        for index in range(bisect.bisect(self.edges, start) - 1, len(self.held)):
+            if self.edges[index] >= start + length:
                 break
-            if (tensor := self._tensors[index]) is not None:
-                piece[begin - start : end - start] = tensor[
-                    begin - self.edges[index] : end - self.edges[index]
-                ]
+            held = self.held[index]
+            begin, end = max(start, held.start), min(start + length, held.stop)
+            if begin < end and (tensor := self._flat(index)) is not None:
+                piece[begin - start : end - start] = tensor[begin - held.start : end - held.start]
         return piece
 
 
@@ -95,21 +106,28 @@ class Exchange:
         stats = ErrorStats()
         for start in range(0, total, share * world):
             blocks = [all_to_all(term.read(start, share * world).view(world, share)) for term in self.terms]
-            self._add(stats, blocks, self.delivered.read(start + rank * share, share))
+            if (holders := self.reduction.sharding.gradient_ranks) > 1:
+                shards = all_to_all(self.delivered.read(start, share * world).view(world, share))
+                self._add(stats, blocks, shards[:holders].sum(0))
+            else:
+                self._add(stats, blocks, self.delivered.read(start + rank * share, share))
         return sum(all_gather_object(stats, ErrorStats), ErrorStats())
 
     def inspect(self) -> list[TensorErrors]:
-        """Collective, and slow. Returns what is wrong with each tensor as this rank received it."""
+        """Collective, and slow. What is wrong with each tensor, or shard, as this rank received it."""
         world = dist.get_world_size()
         coarser = [d for d in (torch.float32, torch.float16, torch.bfloat16) if self._is_coarser(d)]
         found = []
-        for begin, end in itertools.pairwise(self.delivered.edges):
+        for (begin, end), held in zip(
+            itertools.pairwise(self.delivered.edges), self.delivered.held, strict=True
+        ):
             wrong, nonzero, squared_bound, fitting = 0, 0, 0.0, coarser
             gram = torch.zeros(world + 1, world + 1, dtype=torch.float64)
             for start in range(begin, end, share := max(1, _BLOCK_ELEMENTS // world)):
                 length = min(share, end - start)
-                blocks = [all_gather(term.read(start, length)) for term in self.terms]
-                delivered = self.delivered.read(start, length)
+                own = slice(max(0, held.start - start), max(0, held.stop - start))
+                blocks = [all_gather(term.read(start, length))[:, own] for term in self.terms]
+                delivered = self.delivered.read(start, length)[own]
                 parts, magnitude, error = self._measure(blocks, delivered)
                 wrong += int(self._wrong(blocks, delivered, magnitude, error).sum())
                 nonzero += int(magnitude.count_nonzero())

@@ -67,7 +67,8 @@ class Evidence:
 
     # Only from a loop whose plan is known.
     epoch: int = 0
-    initial_weights: Hashes | None = None  # as built, on the first step
+    initial_weights: Hashes | None = None  # as rank 0 built them, on the first step
+    updated_weights: Hashes | None = None  # on a replayed step, where each rank updates only some
     buffers_before: Hashes | None = None  # as the last step left them
     samples: list[Samples] = field(default_factory=list)
     sums: GradientSums | None = None

@@ -1,13 +1,13 @@
 """A rank's micro-batches as tensors, in the plan's order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from bench.system.fork import die_with_parent
 from bench.workloads.data import Batch
-from bench.workloads.plan import MicroBatch, Plan
+from bench.workloads.plan import MicroBatch
 from bench.workloads.workload import Workload
 
 
@@ -19,8 +19,9 @@ class _Batches(Dataset[Batch]):
         return self._workload.load(index)
 
 
-def feed(workload: Workload, plan: Plan, ranks: range, workers: int, pin_memory: bool) -> Iterator[Batch]:
-    batches = (batch for step in plan.steps() for batch in step.micro_batches(ranks))
+def feed(
+    workload: Workload, batches: Iterable[MicroBatch], workers: int, pin_memory: bool
+) -> Iterator[Batch]:
     if not workers and not pin_memory:
         return map(workload.on_device, map(workload.load, batches))
     loader = DataLoader(

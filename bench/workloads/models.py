@@ -91,6 +91,8 @@ class Architecture:
     builds_anew: bool = True  # two calls of the factory share no layer
     needs_one_dtype: bool = False  # it fails with the floating-point types that it was built with
     writes_parameters: bool = False  # in the forward pass
+    has_blocks: bool = True  # it trains when they are gathered one at a time
+    blocks: tuple[str, ...] | None = None  # as a pass calls them; None for all that it has, in their order
     nondeterministic_op: str | None = None  # the first for which a GPU has no deterministic kernel
 
 

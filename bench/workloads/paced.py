@@ -6,6 +6,7 @@ the cores to the exchange, and still drive the unmodified backends through autog
 
 import itertools
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -71,15 +72,23 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
 class PacedModel(nn.Module):
     """Returns a constant. Its gradients are noise that differs by micro-batch and element."""
 
-    def __init__(self, timeline: Timeline, dtype: torch.dtype) -> None:
+    def __init__(self, timeline: Timeline, dtype: torch.dtype, in_blocks: bool = False) -> None:
+        """With `in_blocks`, it has the blocks of the model that it stands for, to be gathered one by one."""
         super().__init__()
         self.waits = True
         self.slowness = 1.0
         self._timeline = timeline
         self._late = 0.0
-        for layer in timeline.layers:
-            self.register_parameter(
-                layer.name.replace(".", "/"), nn.Parameter(torch.zeros(layer.shape, dtype=dtype))
+        self.blocks = nn.ModuleList()
+        # The layers, by their places in the timeline, in the order of the forward pass.
+        ordered = sorted(enumerate(timeline.layers), key=lambda entry: -entry[1].turn)
+        runs = itertools.groupby(ordered, lambda entry: in_blocks and _block_of(entry[1]))
+        self._runs = [(_Block() if block else None, list(layers)) for block, layers in runs]
+        self.blocks.extend(block for block, _ in self._runs if block)
+        homes = {place: block or self for block, layers in self._runs for place, _ in layers}
+        for place, layer in enumerate(timeline.layers):
+            homes[place].register_parameter(
+                _name_of(layer), nn.Parameter(torch.zeros(layer.shape, dtype=dtype))
             )
         if timeline.buffer_bytes:
             self.register_buffer("buffers_", torch.zeros(timeline.buffer_bytes, dtype=torch.uint8))
@@ -87,18 +96,22 @@ class PacedModel(nn.Module):
         self._noise = torch.rand(size, dtype=dtype, generator=torch.Generator().manual_seed(0)).sub_(0.5)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        started, layers = time.perf_counter(), self._timeline.layers
         share = self.slowness * len(inputs) / self._timeline.samples
-        offsets = torch.randint(_OFFSETS, [len(layers)]).tolist()
-        self._noise = self._noise.to(inputs.device)
+        offsets = torch.randint(_OFFSETS, [len(self._timeline.layers)]).tolist()
+        self._noise, self._late = self._noise.to(inputs.device), 0.0
+
+        def compute(layers: list[tuple[int, Layer]], home: nn.Module, output: Tensor) -> Tensor:
+            started = time.perf_counter()
+            for place, layer in layers:
+                parameter = getattr(home, _name_of(layer))
+                noise = self._noise[offsets[place] : offsets[place] + parameter.numel()].view(layer.shape)
+                output = _Wait.apply(output, parameter, noise, partial(self._wait, share * layer.backward))
+            self._wait(share * sum(layer.forward for _, layer in layers), started)
+            return output
+
         output = self._noise.new_ones(())
-        for layer, parameter, offset in sorted(
-            zip(layers, self.parameters(), offsets, strict=True), key=lambda entry: -entry[0].turn
-        ):
-            noise = self._noise[offset : offset + parameter.numel()].view(parameter.shape)
-            output = _Wait.apply(output, parameter, noise, partial(self._wait, share * layer.backward))
-        self._late = 0.0
-        self._wait(share * sum(layer.forward for layer in layers), started)
+        for block, layers in self._runs:
+            output = block(output, partial(compute, layers)) if block else compute(layers, self, output)
         return output
 
     def _wait(self, seconds: float, since: float) -> None:
@@ -107,6 +120,20 @@ class PacedModel(nn.Module):
         if self.waits and (left := until - time.perf_counter()) > 0:
             time.sleep(left)
         self._late = max(0.0, time.perf_counter() - until)
+
+
+class _Block(nn.Module):
+    def forward(self, so_far: Tensor, compute: Callable[[nn.Module, Tensor], Tensor]) -> Tensor:
+        return compute(self, so_far)
+
+
+def _block_of(layer: Layer) -> str | None:
+    """Its name up to the first number, as in layer1.0 of layer1.0.conv1.weight."""
+    return (found := re.match(r"(.*?\.)??\d+\.", layer.name)) and found[0]
+
+
+def _name_of(layer: Layer) -> str:
+    return layer.name.replace(".", "/")
 
 
 class _Wait(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol, Self
 
@@ -85,6 +85,7 @@ class MicroBatch:
     seed: int
     weight: float  # of its mean loss
     is_last: bool  # of its rank in this step
+    is_filler: bool = False  # it weighs nothing, and is there so that its rank joins the others' collectives
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,14 @@ class Step:
 
     def micro_batches(self, ranks: range) -> list[MicroBatch]:
         return [batch for batch in self.batches if batch.rank in ranks]
+
+    def filled(self, rank: int) -> list[MicroBatch]:
+        """The rank's micro-batches. If rank 0 has one more, a copy of that one fills the gap."""
+        own, first = self.micro_batches(range(rank, rank + 1)), self.micro_batches(range(1))
+        if len(own) == len(first):
+            return own
+        filler = replace(first[-1], rank=rank, weight=0.0, is_filler=True)
+        return [*(replace(batch, is_last=False) for batch in own), filler]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from bench.config.schema import Config
 from bench.errors import BadInput, not_one_of
 from bench.records.timeline import Layer, Timeline
 from bench.state.attributes import Attributes
+from bench.state.blocks import find_blocks
 from bench.system.devices import Cpu, Cuda
 from bench.workloads.custom_data import CustomData
 from bench.workloads.data import Batch, Data, mapped, seed_everything, tensors_in
@@ -69,8 +70,8 @@ class Workload:
             self.data.open()
         self.objective.open()
 
-    def paced(self, timeline: Timeline) -> Self:
-        stand_in = Architecture(lambda shape, classes: PacedModel(timeline, self.dtype))
+    def paced(self, timeline: Timeline, in_blocks: bool = False) -> Self:
+        stand_in = Architecture(lambda shape, classes: PacedModel(timeline, self.dtype, in_blocks))
         return replace(self, architecture=stand_in, timeline=timeline)
 
     def unpaced(self, model: nn.Module) -> nn.Module:
@@ -97,6 +98,10 @@ class Workload:
         model.train()
         return model
 
+    def blocks(self, model: nn.Module) -> tuple[str, ...]:
+        """As a pass calls them."""
+        return find_blocks(model) if self.architecture.blocks is None else self.architecture.blocks
+
     @property
     def may_keep_state(self) -> bool:
         """Outside its buffers, or in buffers that come and go."""
@@ -121,11 +126,10 @@ class Workload:
 
     @torch.no_grad()
     def accuracy(
-        self, model: nn.Module, samples: int, test: bool, on_batch: Callable[[], None]
+        self, model: Callable[..., Any], samples: int, test: bool, on_batch: Callable[[], None]
     ) -> float | None:
-        """On the first `samples` of the test or the training set."""
+        """On the first `samples` of the test or the training set. The model must be in eval mode."""
         correct = labels = 0
-        model.eval()
         for start in range(0, samples, _TEST_BATCH):
             indices = np.arange(start, min(samples, start + _TEST_BATCH))
             batch = self.data.batch(indices, test=test, seed=start, dtype=self.dtype, augment="none")
@@ -133,7 +137,6 @@ class Workload:
                 hits, tries = self.objective.hits(model, self.on_device(batch))
             correct, labels = correct + hits, labels + tries
             on_batch()
-        model.train()
         return correct / labels if labels else None
 
     def _move(self, module: nn.Module, is_cast: bool) -> None:

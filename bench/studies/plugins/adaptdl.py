@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from torch import optim
 
 from bench.backends.engine import Engine
-from bench.backends.tensors import trainable
 from bench.errors import BadInput
 from bench.launch.plugin import Plugin
 from bench.system.releases import Release, fetch
@@ -63,7 +62,7 @@ class AdaptDlStatistics(GradientStatistics):
         package.__path__ = [f"{RELEASE.path}/adaptdl/torch"]
         module = importlib.import_module("adaptdl.torch.gradient_noise_scale")
         # It keeps its state in an optimizer's, so it gets one that never steps.
-        optimizer = optim.SGD(trainable(engine.full_model()), 0)
+        optimizer = optim.SGD([engine.local_parameters()[name] for name in engine.spans.gradients], 0)
         self._theirs = module.GradientNoiseScale(self, optimizer, num_replicas=1)
 
     def before_step(self, step: Step) -> bool:

@@ -1,6 +1,7 @@
 """The exchange of a replayed step: verify it, and if it is wrong, find out how."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from bench.verify.elementwise import ErrorStats, Exchange, Flat
 from bench.verify.evidence import Evidence, Hashes
 from bench.verify.harness.projection import first_oblique
 from bench.verify.observations import Stage, Violation
+from bench.verify.replay.local_sum import LocalGradient
 
 Gradient = Sequence[Tensor | None]
 
@@ -27,20 +29,31 @@ class ExchangeCheck:
         self._clip = clip
 
     def check(
-        self, engine: Engine, local: Gradient, old_residuals: Gradient, evidence: Evidence, before: Hashes
+        self,
+        engine: Engine,
+        local: LocalGradient,
+        old_residuals: Gradient,
+        evidence: Evidence,
+        before: Hashes,
     ) -> Violation | None:
         """Collective. The violation is about what this rank received. `before` is what it did a step ago."""
-        reduction, sizes, rank = self._reduction, self._sizes, dist.get_rank()
-        delivered, residuals = list(engine.full_gradients().values()), engine.residuals()
-        terms = [Flat(local, sizes, torch.float64 if reduction.exact else reduction.dtype)]
+        reduction, sizes, rank = (
+            replace(self._reduction, exchanges=local.exchanges),
+            self._sizes,
+            dist.get_rank(),
+        )
+        delivered, residuals = list(engine.local_gradients().values()), engine.residuals()
+        terms = [Flat(local.total, sizes, torch.float64 if reduction.exact else reduction.dtype)]
         if reduction.error_feedback:
             kept_back = [None if residual is None else -residual for residual in residuals]
             terms += [Flat(term, sizes, reduction.dtype) for term in (old_residuals, kept_back)]
-        exchange = Exchange(terms, Flat(delivered, sizes, reduction.dtype), reduction)
+        terms += [Flat(term, sizes, reduction.dtype) for term in local.cancelled]
+        spans, holders = list(engine.spans.gradients.values()), reduction.sharding.gradient_ranks
+        exchange = Exchange(terms, Flat(delivered, sizes, reduction.dtype, spans), reduction)
         stats, hashes = exchange.verify(), all_gather_object(evidence.gradients)
         self.stats += stats
 
-        if not stats.wrong and all(of_rank == hashes[0] for of_rank in hashes):
+        if not stats.wrong and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
             if not reduction.projects or (index := first_oblique(delivered, residuals)) is None:
                 return None
             seen = (
@@ -60,6 +73,7 @@ class ExchangeCheck:
             rank,
             wrong[0],
             received=[of_rank.get(wrong[0]) for of_rank in hashes],
+            holders=holders,
             received_before=before.get(wrong[0]),
             everywhere=all(tensor.wrong or not tensor.nonzero for tensor in errors),
             divisor=reduction.divisor,

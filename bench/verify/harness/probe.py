@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.backends.engine import Engine
 from bench.state.buffers import named_buffers
 from bench.state.norms import squared_norm
+from bench.state.spill import Spill
 from bench.state.tensors import gradient_hook_keys
+from bench.system.collectives import all_gather_object
 from bench.training.spec import TrainSpec
 from bench.verify.bounds import Reduction
 from bench.verify.digests import Sums, start_named_hashes, start_sums
@@ -19,10 +22,11 @@ from bench.verify.evidence import Evidence, GradientSums, Hashes, Samples
 from bench.verify.fingerprints import fingerprint
 from bench.verify.harness.traffic import Traffic
 from bench.verify.observations import Doubt, Stage
-from bench.verify.replay.local_sum import LocalSum
+from bench.verify.replay.local_sum import LocalGradient, LocalSum
 from bench.workloads.plan import MicroBatch, Step
 
-# On the CPU, a gradient up to this size is kept for later: summing it would cost the step more.
+# A gradient up to this size is kept for later: summing it would cost the step more. On a GPU all are kept,
+# unless the rank is to hold only shards.
 _KEEP_UP_TO = 1 << 15
 _CONNECTIONS_SETTLE_BY_STEP = 2
 
@@ -65,11 +69,15 @@ class RunProbe:
         self._reduction = reduction
         self._model = model
         self._initial_weights = start_named_hashes(dict(model.named_parameters()))()
+        self._as_built = Spill(len(self._initial_weights))  # on rank 0, until it knows the others' shards
+        if spec.sharding.shards_parameters and dist.get_rank() == 0:
+            for index, parameter in enumerate(model.parameters()):
+                self._as_built[index] = parameter
         self._traffic = Traffic()
         self._sent_before: int | None = None
         self._pending: list[_Pending] = []
         # Of the step that is under way.
-        self._is_in_step = False
+        self._is_in_step = self._is_filling = False
         self._local: LocalSum | None = None
         self._kept: list[tuple[int, Tensor]] = []
         self._weight, self._part = 1.0, 0
@@ -89,11 +97,26 @@ class RunProbe:
 
     def setup(self, engine: Engine) -> None:
         self._engine = engine
+        self._starts = [span.start for span in engine.spans.gradients.values()]
+        if self._spec.sharding.shards_parameters:
+            self._initial_weights = self._initial_shards()
         for index, name in enumerate(self.sizes):
             self._hooks.append(engine.register_gradient_hook(name, partial(self._see_gradient, index)))
             if name in self._rewritten:
                 hook = partial(self._see_sum, index)
                 self._hooks.append(engine.register_gradient_hook(name, hook, accumulated=True))
+
+    def _initial_shards(self) -> Hashes:
+        """Collective. Of this rank's shards of the weights that rank 0 built."""
+        spans = self._engine.spans.parameters
+        by_rank = all_gather_object([(span.start, span.stop) for span in spans.values()])
+        hashes: list[Hashes] = [{} for _ in by_rank]
+        for index, (name, whole) in enumerate(zip(spans, self._as_built, strict=True)):
+            if whole is not None:
+                for found, of_rank in zip(hashes, by_rank, strict=True):
+                    found |= start_named_hashes({name: whole.view(-1)[slice(*of_rank[index])].clone()})()
+        self._as_built = Spill(0)
+        return all_gather_object(hashes)[0][dist.get_rank()]  # type: ignore[no-any-return]
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -104,32 +127,46 @@ class RunProbe:
         """The evidence is whole only after `complete`."""
         evidence = Evidence(step.index, epoch=step.epoch)
         evidence.initial_weights = None if step.index else self._initial_weights
-        weights = start_named_hashes(self._engine.full_parameters())
+        weights = start_named_hashes(self._engine.local_parameters())
         buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
         self._pending.append(_Pending(evidence, weights, buffers))
-        self._local = LocalSum(len(self.sizes), self._reduction.exact) if keep_gradient else None
+        if keep_gradient:
+            sharding = self._spec.sharding
+            exchanges = len(self._spec.passes(step)) if sharding.each_pass else 1
+            self._local = LocalSum(len(self.sizes), self._reduction.exact, sharding.scatters, exchanges)
         self._all_hooks = self._all_hooks or gradient_hook_keys(self._hookable)
         self._is_in_step, self.old_residuals = True, self._engine.residuals()
-        if self._reduction.over_tcp:
-            if step.index <= self._spec.plan.first_step + _CONNECTIONS_SETTLE_BY_STEP:
-                self._traffic.find_connections()
-            self._sent_before = self._traffic.bytes_sent()
+        if (
+            self._reduction.over_tcp
+            and step.index <= self._spec.plan.first_step + _CONNECTIONS_SETTLE_BY_STEP
+        ):
+            self._traffic.find_connections()
+        self.start_counting_traffic()
         return evidence
+
+    def start_counting_traffic(self) -> None:
+        self._sent_before = self._traffic.bytes_sent() if self._reduction.over_tcp else None
+
+    def count_traffic(self, evidence: Evidence) -> None:
+        if self._sent_before is not None and (sent := self._traffic.bytes_sent()) is not None:
+            evidence.bytes_sent = (evidence.bytes_sent or 0) + sent - self._sent_before
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._sum_what_was_kept()
+        self._is_filling = batch.is_filler
+        if batch.is_filler:
+            return
         self._states.append((batch, self._spec.workload.device.random_state()))
         part = batch.position if self._reduction.exact else batch.rank
         if self._local and part != self._part:
             self._local.end_part()
         self._weight, self._part = batch.weight, part
 
-    def after_exchange(self) -> Sequence[Tensor | None]:
+    def after_exchange(self) -> LocalGradient:
         """Returns this process's own gradient, if it was to be kept."""
         pending = self._pending[-1]
         evidence = pending.evidence
-        if (sent := self._traffic.bytes_sent()) is not None and self._sent_before is not None:
-            evidence.bytes_sent = sent - self._sent_before
+        self.count_traffic(evidence)
         for batch, state in self._states:
             evidence.samples.append(Samples(batch.rank, batch.indices.tolist(), batch.seed))
             evidence.random_states.append((batch.rank, fingerprint(state)))
@@ -144,10 +181,10 @@ class RunProbe:
         self._sum_what_was_kept()
         for sign, residuals in ((1, self.old_residuals), (-1, self._engine.residuals())):
             pending.residuals += self._terms(_present(residuals), sign)
-        gradients = self._engine.full_gradients()
-        pending.delivered = self._terms(_present(gradients.values()))
+        gradients = self._engine.local_gradients()
+        pending.delivered = self._terms(_present(gradients.values()), are_shards=self._spec.sharding.scatters)
         pending.gradients = start_named_hashes(gradients)
-        local = self._local.total() if self._local else ()
+        local = self._local.as_exchanged() if self._local else LocalGradient()
         self._is_in_step, self._states, self._local = False, [], None
         return local
 
@@ -195,22 +232,25 @@ class RunProbe:
             sums.local_squares, sums.delivered_squares = local_squares, delivered_squares
         return sums
 
-    def _terms(self, tensors: Sequence[tuple[int, Tensor]], weight: float = 1) -> list[_Terms]:
+    def _terms(
+        self, tensors: Sequence[tuple[int, Tensor]], weight: float = 1, are_shards: bool = False
+    ) -> list[_Terms]:
         if not tensors:
             return []
         indices, values = [index for index, _ in tensors], [tensor for _, tensor in tensors]
         needs_norms = self._spec.recipe.needs_norms
         squares = torch.stack([squared_norm(tensor) for tensor in values]) if needs_norms else None
-        return [_Terms(indices, start_sums(values), weight, squares)]
+        starts = [self._starts[index] for index in indices] if are_shards else ()
+        return [_Terms(indices, start_sums(values, starts), weight, squares)]
 
     def _sum_what_was_kept(self) -> None:
         self._pending[-1].local += self._terms(self._kept, self._weight)
         self._kept = []
 
     def _see_gradient(self, index: int, gradient: Tensor) -> None:
-        if not self._is_in_step:
+        if not self._is_in_step or self._is_filling:
             return
-        if gradient.is_cpu and gradient.numel() > _KEEP_UP_TO:
+        if gradient.numel() > _KEEP_UP_TO and (gradient.is_cpu or self._spec.sharding.scatters):
             self._pending[-1].local += self._terms([(index, gradient)], self._weight)
         else:
             self._kept.append((index, gradient))  # autograd copies a gradient that someone else holds

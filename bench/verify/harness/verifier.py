@@ -10,14 +10,16 @@ from typing import Any
 
 import msgspec
 import torch.distributed as dist
+from torch import nn
 
-from bench.backends.engine import Engine
+from bench.backends.engine import Engine, Settings
 from bench.records import Basis, Verdict
 from bench.system.collectives import all_gather_object
 from bench.training.callback import Callback
 from bench.training.spec import TrainSpec
 from bench.training.trainer import Trainer
 from bench.verify.bounds import Reduction
+from bench.verify.digests import start_named_hashes
 from bench.verify.elementwise import ErrorStats
 from bench.verify.evidence import Evidence, Rule
 from bench.verify.harness.exchange import ExchangeCheck
@@ -26,11 +28,11 @@ from bench.verify.ledger import Ledger
 from bench.verify.observations import Doubt, Stage, Violation
 from bench.verify.replay.gradient import GradientReplay
 from bench.verify.replay.schedule import FIRST_STEPS, is_replayed
-from bench.verify.replay.update import StateHashes, check_untouched, check_update, replay_update, state_hashes
+from bench.verify.replay.update import UpdateReplay
 from bench.verify.rules.checksums import Checksums
 from bench.verify.rules.gradients import none_when_unused
 from bench.verify.rules.rates import ScheduledRates
-from bench.verify.rules.replicas import equal_buffers, equal_weights
+from bench.verify.rules.replicas import equal_buffers, equal_weights, shared_updates
 from bench.verify.rules.samples import PlannedSamples
 from bench.verify.rules.traffic import SentBytes
 from bench.workloads.plan import MicroBatch, Step
@@ -46,19 +48,23 @@ class RunVerifier(Callback):
         """`spec` is what the run should do. The trainer's own may have a fault in it."""
         self._trainer, self._spec, self._reduction = trainer, spec, reduction
         self._replay = GradientReplay(trainer.model, trainer.rank_state, spec)
+        self._update = UpdateReplay(spec, self._replay.model)
         self._probe = RunProbe(trainer.model, spec, reduction)
         self._ledger = Ledger(spec.config.expected_causes)
         sizes, recipe = self._probe.sizes, spec.recipe
         self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
         self._samples = PlannedSamples(spec.plan, len(spec.workload.data.train))
-        self._rates = ScheduledRates(recipe, spec.plan, list(sizes))
+        self._rates = ScheduledRates(recipe, spec.plan, list(sizes), spec.sharding.gradient_ranks)
         # The first steps also set up keys and buckets, and PowerSGD does not compress them.
-        self._traffic = SentBytes(reduction, list(sizes.values()), spec.plan.first_step + FIRST_STEPS - 1)
+        first_counted = spec.plan.first_step + FIRST_STEPS - 1
+        self._traffic = SentBytes(
+            reduction, list(sizes.values()), first_counted, _gathered(trainer.model, spec)
+        )
         checksums = Checksums(reduction, sizes, recipe.clip)
         # In the order in which a step can go wrong.
         self._rules: list[Rule] = [
             lambda ranks: (doubt for evidence in ranks for doubt in evidence.doubts),
-            equal_weights,
+            partial(equal_weights, holders=spec.sharding.parameter_ranks),
             equal_buffers,
             self._samples,
             partial(_replayed, Stage.LOCAL),
@@ -69,28 +75,25 @@ class RunVerifier(Callback):
             self._rates,
             partial(none_when_unused, tensors=list(sizes), moves_on_zero=recipe.moves_on_zero_gradient),
             partial(_replayed, Stage.UPDATE),
+            shared_updates,
         ]
         self._steps_replayed = self._steps_watched = 0
         self._unjudged: list[Evidence] = []
         self._previous = Evidence(-1)
         self._replaying: Step | None = None
-        self._expected_state: dict[str, StateHashes] = {}
 
     def setup(self, engine: Engine) -> None:
         self._engine = engine
         self._probe.setup(engine)
+        self._update.setup(engine)
 
     def before_step(self, step: Step) -> bool:
         if self._ledger.is_closed:
             return False
         self._replaying = step if self._replays(step.index) else None
         if self._replaying:
-            self._replay.run(step, self._engine.full_parameters())
-            # The forward pass may write to a weight, as max_norm does.
-            self._expected_state = {
-                name: hashes._replace(weight=self._replay.weights_at_end[name])
-                for name, hashes in state_hashes(self._engine).items()
-            }
+            self._replay.run(step, self._trainer.gatherer.parameters())
+            self._update.before_step(self._replay.weights_at_end)
         self._unjudged.append(self._probe.begin(step, keep_gradient=bool(self._replaying)))
         return bool(self._replaying)
 
@@ -98,14 +101,14 @@ class RunVerifier(Callback):
         if not self._ledger.is_closed:
             self._probe.before_forward(batch)
 
-    def after_exchange(self, rates: list[float]) -> None:
+    def after_exchange(self, settings: Sequence[Settings]) -> None:
         if self._ledger.is_closed:
             return
         evidence, local = self._unjudged[-1], self._probe.after_exchange()
         if step := self._replaying:
             self._probe.complete()
-            touched = list(check_untouched(self._engine, self._expected_state, step.index, dist.get_rank()))
-            found = [self._replay.check(step, local), self._replay.check_buffers(step)]
+            touched = list(self._update.check_untouched(step.index))
+            found = [self._replay.check(step, local.total), self._replay.check_buffers(step)]
             if self._replay.doubt:  # and so what the pass writes to the weights is unknown
                 evidence.doubts.append(
                     Doubt(f"At step {step.index} {self._replay.doubt}", waives=(Stage.LOCAL,))
@@ -116,32 +119,32 @@ class RunVerifier(Callback):
             found.append(self._exchange.check(self._engine, local, old_residuals, evidence, before))
             evidence.violations += filter(None, found)
             del local
-            self._expected_state = replay_update(self._engine, self._spec.recipe, rates)
+            self._update.run(settings)
         self._previous = evidence
+        if self._spec.sharding.stage:  # its update sends weights
+            self._probe.start_counting_traffic()
 
     def after_update(self) -> None:
         if self._ledger.is_closed:
             return
         evidence = self._unjudged[-1]
         evidence.rates = self._engine.learning_rates()
+        if self._spec.sharding.stage:
+            self._probe.count_traffic(evidence)
         if self._replaying:
-            evidence.violations += check_update(
-                self._engine, self._expected_state, evidence.step, dist.get_rank()
-            )
+            evidence.violations += self._update.check(evidence.step)
+            if self._spec.sharding.stage in (1, 2):
+                evidence.updated_weights = start_named_hashes(self._engine.local_parameters())()
         if self._replaying or len(self._unjudged) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
             self._judge()
 
     def on_train_end(self, diverged: bool) -> None:
         self._judge()
         stats = self._stats()
-        # A sum of three has an order. That it was the reference's on some steps says nothing of the rest.
-        order_is_known = (
-            self._reduction.exact or dist.get_world_size() <= 2 or self._spec.config.check == "every_step"
-        )
         verdict = self._ledger.verdict(
             checked=not diverged,
             lossy=self._reduction.is_lossy,
-            bit_identical=stats.bit_equal and order_is_known,
+            bit_identical=stats.bit_equal,
         )
         basis = Basis(
             steps_replayed=self._steps_replayed,
@@ -165,6 +168,7 @@ class RunVerifier(Callback):
             "errors": vars(self._stats()),
             "steps_replayed": self._steps_replayed,
             "steps_watched": self._steps_watched,
+            "ranks": self._reduction.ranks,
             "scaling": self._rates.scaling.state_dict(),
         }
 
@@ -172,6 +176,11 @@ class RunVerifier(Callback):
         ledger = msgspec.convert(state["ledger"], Ledger)
         self._ledger = replace(ledger, expected_causes=self._ledger.expected_causes)
         self._exchange.stats = ErrorStats(**state["errors"])
+        # No one reference has both numbers of ranks.
+        self._exchange.stats.bit_equal &= self._reduction.exact or state.get("ranks") in (
+            None,
+            self._reduction.ranks,
+        )
         self._steps_replayed, self._steps_watched = state["steps_replayed"], state["steps_watched"]
         self._samples.resume()
         if "scaling" in state:
@@ -184,8 +193,19 @@ class RunVerifier(Callback):
 
     def _stats(self) -> ErrorStats:
         """Collective."""
-        replays_were_equal = all(all_gather_object(self._replay.always_bit_equal))
-        return self._exchange.stats + ErrorStats(bit_equal=replays_were_equal)
+        replays_were_equal = all(
+            all_gather_object(self._replay.always_bit_equal and self._update.always_bit_equal)
+        )
+        return self._exchange.stats + ErrorStats(bit_equal=replays_were_equal and self._is_order_known())
+
+    def _is_order_known(self) -> bool:
+        """A sum of three has an order. That it was the reference's on some steps says nothing of the rest."""
+        spec, recipe, plan = self._spec, self._spec.recipe, self._spec.plan
+        if spec.sharding.scatters and (recipe.clip or recipe.needs_norms or recipe.adapts_batch):
+            return False  # a norm is then summed shard by shard
+        accumulates = plan.samples_per_step > plan.batch_size * plan.world_size
+        has_two_terms = dist.get_world_size() <= 2 and not (spec.sharding.each_pass and accumulates)
+        return self._reduction.exact or has_two_terms or spec.config.check == "every_step"
 
     def _judge(self) -> None:
         """Collective."""
@@ -213,3 +233,9 @@ class RunVerifier(Callback):
 
 def _replayed(stage: Stage, ranks: Sequence[Evidence]) -> Iterator[Violation]:
     return (violation for evidence in ranks for violation in evidence.violations if violation.stage == stage)
+
+
+def _gathered(model: nn.Module, spec: TrainSpec) -> int:
+    """The bytes of weights that a pass gathers: all of them forward, and the blocks' again backward."""
+    blocks = map(model.get_submodule, spec.workload.blocks(model))
+    return sum(parameter.nbytes for module in (model, *blocks) for parameter in module.parameters())

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from bench.errors import format_error
 from bench.records import Cause
 from bench.state.attributes import Snapshot
 from bench.state.buffers import Buffers, named_buffers
+from bench.state.spill import tensor_list
 from bench.state.tensors import flatten, is_dense
 from bench.system.collectives import broadcast_from_rank0
 from bench.system.gpus import is_strictly_deterministic
@@ -20,11 +22,10 @@ from bench.training.spec import TrainSpec
 from bench.verify.bounds import unit_roundoff
 from bench.verify.fingerprints import by_name, differing, fingerprints
 from bench.verify.observations import Stage, Violation
-from bench.verify.replay.local_sum import LocalSum
+from bench.verify.replay.local_sum import Gradient, LocalSum
 from bench.verify.replay.model_copy import ModelCopy
 from bench.workloads.plan import MicroBatch, Step
 
-Gradient = Sequence[Tensor | None]
 # Where replays differ from each other, the run may differ from them by this many times as much.
 NOISE_MARGIN = 8
 # If that allows more than this share of the gradient, the step says nothing. A rounding that
@@ -45,9 +46,11 @@ class GradientReplay:
         self._spec = spec
         self._workload = spec.workload
         self._ranks = spec.ranks
-        self._copy = ModelCopy(model, state.attributes, spec.workload, spec.config.seed)
-        self._named = {name: p for name, p in self._copy.model.named_parameters() if p.requires_grad}
-        self._weights: Mapping[str, Tensor] = {}
+        is_paged, self._on_disk = spec.sharding.shards_parameters, spec.sharding.scatters
+        self._copy = ModelCopy(model, state.attributes, spec.workload, spec.config.seed, is_paged)
+        self.model = self._copy.model
+        self._named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self._weights = tensor_list(len(list(model.parameters())), is_paged)
         # As the step begins.
         self._buffers = Buffers({}, {}, [])
         self._attributes: Mapping[int, Snapshot] = {}
@@ -58,9 +61,11 @@ class GradientReplay:
         self.always_bit_equal = True
         self.doubt: str | None = None  # why the last step could not be held against its replay
 
-    def run(self, step: Step, weights: Mapping[str, Tensor]) -> None:
+    def run(self, step: Step, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
-        self._weights, self._attributes = weights, self._state.by_rank()
+        for index, (_, weight) in enumerate(weights):
+            self._weights[index] = weight.to(self._workload.device.name)
+        self._attributes = self._state.by_rank()
         self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
@@ -73,7 +78,7 @@ class GradientReplay:
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
             self._expected, self.doubt = [], f"the replay raised {format_error(error).rstrip('.')}."
         self._buffers_at_end = by_name(named_buffers(self._copy.model))
-        self.weights_at_end = by_name(self._named)
+        self.weights_at_end = {} if self._spec.sharding.scatters else by_name(self._named)
 
     def check(self, step: Step, observed: Gradient) -> Violation | None:
         """After the step's backward passes and before its update."""
@@ -97,6 +102,8 @@ class GradientReplay:
             return None
         errors, (floors, wider) = _distances(observed, replayed), self._floors(replayed)
         wrong = [n for n, error in enumerate(errors) if not error <= max(NOISE_MARGIN * noise[n], floors[n])]
+        if wrong and not math.isfinite(_norm(replayed)) and math.isfinite(_norm(observed)):
+            self.doubt = "the replay's gradient was not finite, though the run's was."
         if not wrong or not math.isfinite(_norm(replayed)):
             return None
         may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
@@ -150,10 +157,10 @@ class GradientReplay:
                 samples=samples[rank],
                 step_samples=step.samples,
             )
-        pairs = [(a, b) for a, b in zip(observed, replayed, strict=True) if a is not None and b is not None]
+        pairs = ((a, b) for a, b in zip(observed, replayed, strict=True) if a is not None and b is not None)
         if size := _norm(replayed):
             factor = sum(float((a.double() * b).sum()) for a, b in pairs) / size**2
-            scaled = [None if tensor is None else tensor * factor for tensor in replayed]
+            scaled = (None if tensor is None else tensor * factor for tensor in replayed)
             if math.hypot(*_distances(observed, scaled)) <= tolerance:
                 seen = f"own gradient is {factor:.4g} times the replayed one."
                 return violation(Cause.GRADIENT_SCALE, seen, "Look at how the loss is scaled.", factor=factor)
@@ -178,8 +185,18 @@ class GradientReplay:
     def _gradient(self, step: Step, weigh: Callable[[MicroBatch], float]) -> Gradient:
         """It leaves the copy with the buffers of the first rank's passes, or of an exact step's first."""
         workload, exact, copy = self._workload, self._spec.config.reduction == "exact", self._copy
-        batches, local, kept = step.micro_batches(self._ranks), LocalSum(len(self._named), exact), None
-        with copy.with_weights(self._weights.values()):
+        batches, kept = step.micro_batches(self._ranks), None
+        local = LocalSum(len(self._named), exact, self._on_disk)
+
+        def take(index: int, parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                local.add(index, parameter.grad)
+                parameter.grad = None
+
+        with copy.with_weights(self._weights), ExitStack() as hooks:
+            for index, parameter in enumerate(self._named.values() if self._on_disk else ()):
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, index)))
             copy.load(self._buffers, self._attributes[self._ranks[0]])
             for batch, following in zip(batches, [*batches[1:], None], strict=False):
                 tensors = workload.on_device(workload.load(batch))
@@ -188,9 +205,7 @@ class GradientReplay:
                 if not (exact or batch.is_last):
                     continue
                 for index, parameter in enumerate(self._named.values()):
-                    if parameter.grad is not None:
-                        local.add(index, parameter.grad)
-                        parameter.grad = None
+                    take(index, parameter)
                 local.end_part()
                 if following:
                     kept = kept or Buffers.of(copy.model, workload.architecture.writes_parameters)
@@ -204,7 +219,7 @@ def _norm(gradient: Gradient) -> float:
     return math.hypot(*_distances(gradient, [None] * len(gradient)))
 
 
-def _distances(left: Gradient, right: Gradient) -> list[float]:
+def _distances(left: Gradient, right: Iterable[Tensor | None]) -> list[float]:
     zero = torch.zeros(())
     return [
         float(((zero if a is None else a).double() - (zero if b is None else b)).norm())

@@ -1,13 +1,15 @@
 """A second model that no backend has touched, on which a pass of the run's model can be repeated."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from bench.state.attributes import Attributes, Snapshot
 from bench.state.buffers import Buffers
 from bench.state.tensors import assign, deep_copy
+from bench.verify.replay.paging import PagedWeights
 from bench.workloads.workload import Workload
 
 
@@ -18,7 +20,10 @@ class ModelCopy:
     weights of its own, since its forward pass may write to them. Our models lend it theirs.
     """
 
-    def __init__(self, model: nn.Module, attributes: Attributes, workload: Workload, seed: int) -> None:
+    def __init__(
+        self, model: nn.Module, attributes: Attributes, workload: Workload, seed: int, paged: bool = False
+    ) -> None:
+        """If `paged`, it holds no weights between passes, and one block's during them."""
         architecture = workload.architecture
         self._original_attributes = attributes
         self._borrows_weights = not architecture.from_factory
@@ -33,19 +38,22 @@ class ModelCopy:
         self._parameters = list(self.model.parameters())
         self._counterparts = self.attributes.counterparts(attributes)
         self._shared = attributes.shared_with(self.attributes)
+        self._paged = PagedWeights(self.model, workload.blocks(self.model)) if paged else None
+        self.attributes.ignore_additions()
 
     @contextmanager
-    def with_weights(self, weights: Iterable[Tensor]) -> Iterator[None]:
+    def with_weights(self, weights: Sequence[Any]) -> Iterator[None]:
         """Whatever the two have in common, such as a global or the loss, is as before afterwards."""
-        for parameter, original in zip(self._parameters, weights, strict=True):
+        for index, parameter in enumerate(self._parameters):
             parameter.grad = None
-            if self._borrows_weights:
-                parameter.data = original.data
-            else:
-                assign(parameter, original)
+            if self._borrows_weights and not self._paged:
+                parameter.data = weights[index].data
+            elif not self._paged:
+                assign(parameter, weights[index])
         shared = self._original_attributes.snapshot(self._shared)
         try:
-            yield
+            with self._paged.of(weights) if self._paged else nullcontext():
+                yield
         finally:
             self._original_attributes.restore(shared)
 

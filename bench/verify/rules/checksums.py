@@ -29,6 +29,7 @@ class Checksums:
         self._in_sums = _ROUNDINGS_IN_SUMS * unit_roundoff(reduction.dtype)
         # Elements whose squares underflow are missing from the norms.
         self._unseen = self._sizes * torch.finfo(reduction.dtype).tiny ** 0.5
+        self._holders = reduction.sharding.gradient_ranks
         self._previous: list[Hashes] = []
 
     def overflow(self, ranks: Sequence[Evidence]) -> Iterator[Doubt]:
@@ -50,15 +51,20 @@ class Checksums:
         accumulations = max(len(evidence.samples) for evidence in ranks)
         relative = self._bound.relative + self._in_sums * (1 + accumulations / _ROUNDINGS_IN_SUMS)
         allowed = relative * (magnitude / self._divisor + self._unseen) + self._sizes * self._bound.absolute
-        errors = np.array([of_rank.delivered for of_rank in sums]) - local.sum(0) / self._divisor
+        holders, delivered = self._holders, np.array([of_rank.delivered for of_rank in sums])
+        # Each rank answers for the copy of which it holds a shard.
+        delivered = delivered.reshape(-1, holders, len(self._names)).sum(1).repeat(holders, 0)
+        errors = delivered - local.sum(0) / self._divisor
         shares = np.nan_to_num(np.abs(errors) / allowed, nan=np.inf)
         hashes = [evidence.gradients for evidence in ranks]
         previous, self._previous = self._previous, hashes
-        if shares.max() <= 1 and all(of_rank == hashes[0] for of_rank in hashes):
+        if shares.max() <= 1 and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
             return
 
         columns = [[of_rank.get(name) for of_rank in hashes] for name in self._names]
-        index = next(n for n, column in enumerate(columns) if shares[:, n].max() > 1 or len(set(column)) > 1)
+        index = next(
+            n for n, c in enumerate(columns) if shares[:, n].max() > 1 or c[holders:] != c[:-holders]
+        )
         rank, name = _culprit(columns[index], shares[:, index]), self._names[index]
         mismatch = Mismatch(
             ranks[0].step,
@@ -71,6 +77,7 @@ class Checksums:
             ),  # a checksum may miss a tensor or two
             divisor=self._divisor,
             clip=self._clip,
+            holders=holders,
         )
         found = None
         if mismatch.is_stale or (shares[rank] > 1).sum() > 1:

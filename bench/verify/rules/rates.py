@@ -48,19 +48,23 @@ def equal_rates(
 class ScheduledRates:
     """It scales and warms up the rate by itself, from its own evidence."""
 
-    def __init__(self, recipe: Recipe, plan: Plan, tensors: Sequence[str]) -> None:
+    def __init__(self, recipe: Recipe, plan: Plan, tensors: Sequence[str], holders: int = 1) -> None:
+        self._holders = holders
         self.scaling = Scaling(recipe, plan)
         self._recipe = recipe
         self._tensors = tensors
 
     def __call__(self, ranks: Sequence[Evidence]) -> Iterator[Violation]:
         step = ranks[0].step
-        factors = self.scaling.factors(step, _norms(ranks) if self._recipe.needs_norms else None)
+        factors = self.scaling.factors(
+            step, _norms(ranks, self._holders) if self._recipe.needs_norms else None
+        )
         scheduled = [self._recipe.rate(step) * factor for factor in factors]
         return equal_rates(ranks, scheduled, self._tensors if len(factors) > 1 else ())
 
 
-def _norms(ranks: Sequence[Evidence]) -> Norms:
+def _norms(ranks: Sequence[Evidence], holders: int) -> Norms:
     count, sums = sum(len(e.samples) for e in ranks), [e.sums for e in ranks if e.sums]
     of_each = np.sum([of_rank.local_squares for of_rank in sums], axis=0) / count
-    return Norms(of_each, np.array(sums[0].delivered_squares) if count > 1 else of_each)
+    of_mean = np.sum([of_rank.delivered_squares for of_rank in sums[:holders]], axis=0)
+    return Norms(of_each, of_mean if count > 1 else of_each)

@@ -10,16 +10,21 @@ from bench.verify.observations import Doubt, Stage, Violation
 _UNLIKE_RANK_0 = "rank {}'s {} differs from rank 0's."
 
 
-def equal_weights(ranks: Sequence[Evidence]) -> Iterator[Violation | Doubt]:
-    step, right = ranks[0].step, ranks[0].initial_weights or ranks[0].weights
-    for rank, name in _unlike(ranks, [evidence.weights for evidence in ranks], right):
+def equal_weights(ranks: Sequence[Evidence], holders: int = 1) -> Iterator[Violation | Doubt]:
+    """Each run of `holders` ranks has one copy, in shards."""
+    step, hashes = ranks[0].step, [evidence.weights for evidence in ranks]
+    for rank, name in _unlike(ranks, hashes, *(e.initial_weights or e.weights for e in ranks[:holders])):
         seen, remedy = _UNLIKE_RANK_0.format(rank, name), "Broadcast the weights before training."
         if rank == 0:
             seen, remedy = (
                 f"rank 0's {name} is not as it was built.",
                 "Attaching the backend must not move weights.",
             )
+        elif holders > 1 and not step:
+            seen = f"rank {rank}'s shard of {name} is not from the weights that rank 0 built."
+            remedy = "Broadcast the weights before sharding them."
         elif step:
+            seen = f"rank {rank}'s {name} differs from rank {rank % holders}'s."
             remedy = "They agreed before: look for anything that changes weights on some ranks only."
         violation = Violation(Stage.WEIGHTS, Cause.REPLICAS_DIFFER, step, rank, name, seen, remedy)
         if name in ranks[rank].may_differ:
@@ -65,14 +70,25 @@ def equal_updates(ranks: Sequence[Evidence]) -> Iterator[Violation]:
             )
 
 
+def shared_updates(ranks: Sequence[Evidence]) -> Iterator[Violation]:
+    """Where each rank updates some of the weights, and sends them to the others."""
+    hashes = [evidence.updated_weights for evidence in ranks]
+    for rank, name in _unlike(ranks, hashes, hashes[0] or {}):
+        seen = f"rank {rank}'s {name} differs from rank 0's after the update."
+        remedy = "Each rank updates only its own shard, so gather the weights after every update."
+        yield Violation(
+            Stage.UPDATE, Cause.REPLICAS_DIFFER, ranks[0].step, rank, name, seen, remedy, splits_replicas=True
+        )
+
+
 def _unlike(
-    ranks: Sequence[Evidence], hashes: Sequence[Hashes | None], right: Hashes
+    ranks: Sequence[Evidence], hashes: Sequence[Hashes | None], *right: Hashes
 ) -> list[tuple[int, str]]:
     """Each rank and tensor that differs. Those that may differ come last."""
     found = [
         (rank, name)
         for rank, seen in enumerate(hashes)
         if seen is not None
-        for name in differing(seen, right)
+        for name in differing(seen, right[rank % len(right)])
     ]
     return sorted(found, key=lambda pair: pair[1] in ranks[pair[0]].may_differ)

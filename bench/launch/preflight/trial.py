@@ -1,6 +1,5 @@
-"""Code that is not ours first runs in a child, so that a mistake in it is bad input and no failed run."""
+"""The model by itself, and whether a second one can replay its passes."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,18 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends import ddp
-from bench.backends.adapter import replicated
 from bench.backends.backend import Backend
-from bench.backends.engine import EngineConfig, EngineFactory
 from bench.backends.tensors import trainable
 from bench.config.factories import factory_of, kind_of, user_code_errors
 from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, format_error, listed
 from bench.launch.placement import take_device
+from bench.launch.preflight.backend import BackendTrial
 from bench.state.attributes import Attributes, lost_in
 from bench.state.buffers import Buffers
 from bench.state.tensors import is_dense
@@ -30,14 +26,14 @@ from bench.system.gpus import visible_gpus
 from bench.training.recipe import Recipe
 from bench.verify.fingerprints import fingerprints
 from bench.verify.replay.model_copy import ModelCopy
-from bench.workloads.plan import MicroBatch
+from bench.workloads.plan import Plan
 from bench.workloads.workload import Workload
 
 # Whether the copy replays each pass. It skips some, as in a run, so that state which it cannot reach shows.
 _PASSES = (True, False, False, True)
 _RATE = 1e-4
 # Traits that change how the model is built or run.
-_START_AGAIN = {"builds_anew", "needs_one_dtype", "nondeterministic_op"}
+_START_AGAIN = {"builds_anew", "needs_one_dtype", "nondeterministic_op", "has_blocks"}
 _MOST_NAMES = 3
 # A GPU's kernels may vary, so there a repeated pass need only give the gradients' norms this closely.
 _TOLERANCE_ON_GPUS = 0.05
@@ -53,13 +49,13 @@ _UNCOPYABLE = (
 
 
 def preflight(
-    config: Config, workload: Workload, backend: Backend, recipe: Recipe, batch: MicroBatch, gpu: str | None
+    config: Config, workload: Workload, backend: Backend, recipe: Recipe, plan: Plan, gpu: str | None
 ) -> tuple[Workload, dict[str, str | None]]:
     """`workload`, with what the trial showed of its model; and the hash of each factory's module."""
 
     def trial(workload: Workload) -> tuple[dict[str, Any], tuple[str, ...], dict[str, str | None]]:
         take_device(config, workload, gpu)
-        trial = _Preflight(config, workload, backend, recipe, batch)
+        trial = _Preflight(config, workload, backend, recipe, plan)
         return trial.traits(), trial.workload.objective.keywords, {f.key: f.sha256() for f in factories}
 
     if not (workload.is_external or backend.factory):
@@ -88,9 +84,10 @@ class _Preflight:
     workload: Workload
     backend: Backend
     recipe: Recipe
-    batch: MicroBatch
+    plan: Plan
 
     def __post_init__(self) -> None:
+        self.batch = self.plan.step(0).batches[0]
         config, factory = self.config, self.config.model.factory
         self._name = f"model.factory={factory}" if factory else f"model={config.model.name}"
         self._with_loss = self._name + (
@@ -127,9 +124,9 @@ class _Preflight:
             raise
         if not workload.timeline:
             with self._blaming_the_model():
-                workload.accuracy(model, min(2, len(workload.data.test)), True, lambda: None)
-        self._try_the_backend()
-        return {
+                workload.accuracy(model.eval(), min(2, len(workload.data.test)), True, lambda: None)
+                model.train()
+        traits: dict[str, Any] = {
             "dropout": self._draws,
             "batch_norm": any(
                 isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()
@@ -137,6 +134,9 @@ class _Preflight:
             "has_scalars": any(not parameter.dim() for parameter in trainable(model)),
             "writes_parameters": self._writes,
         }
+        workload = replace(workload, architecture=replace(workload.architecture, **traits))
+        trial = BackendTrial(config, workload, self.backend, self.recipe, self._name, self.plan)
+        return traits | trial.traits(model, self._arrivals)
 
     def _train(self, attributes: Attributes, copy: ModelCopy | None) -> None:
         model, parameters = self._model, trainable(self._model)
@@ -226,9 +226,9 @@ class _Preflight:
 
     def _backward(self, model: Callable[..., Any]) -> bool:
         """Returns whether it drew random numbers."""
-        workload = self.workload
-        tensors = workload.on_device(workload.load(self.batch))
-        workload.seed(self.batch.seed)
+        workload, batch = self.workload, self.batch
+        tensors = workload.on_device(workload.load(batch))
+        workload.seed(batch.seed)
         before = workload.device.random_state()
         loss = workload.loss(model, tensors)
         if not isinstance(loss, Tensor) or loss.dim():
@@ -254,63 +254,6 @@ class _Preflight:
                 )
             if parameter.grad is not None and parameter.grad.is_sparse:
                 raise BadInput(f"{self._name} gives {path} a sparse gradient. Use sparse=False.")
-
-    def _try_the_backend(self) -> None:
-        config, backend = self.config, self.backend
-        is_attached_to_it = config.reduction != "exact" and not config.paced
-        needs_one_arrival = self.recipe.needs_norms or (backend.overlaps and is_attached_to_it)
-        if needs_one_arrival and (twice := [name for name, count in self._arrivals.items() if count > 1]):
-            who = (
-                f"lr_scaling={config.lr_scaling}"
-                if self.recipe.needs_norms
-                else f"backend={config.backend.name}"
-            )
-            raise BadInput(
-                f"{self._name} gives {twice[0]} its gradient in several parts, and {who} would take the "
-                "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
-            )
-        if backend.wraps_ddp and is_attached_to_it and self.workload.architecture.from_factory:
-            self._try_ddp()
-        if backend.factory:
-            with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
-                self._steps_under(backend.engine, self._model, self.workload.architecture.sometimes_unused)
-
-    def _try_ddp(self) -> None:
-        def failure(find_unused: bool) -> str | None:
-            model = (
-                self.workload.build_model(self.config.seed)
-                if self.workload.architecture.builds_anew
-                else self._model
-            )
-            try:
-                self._steps_under(replicated(ddp.attach), model, find_unused)
-            except RuntimeError as error:
-                return format_error(error).removeprefix("RuntimeError: ").partition(". ")[0]
-            return None
-
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # DDP's advice on speed is for the ranks' logs
-        find_unused = self.config.model.find_unused
-        if (said := failure(find_unused)) is None:
-            return
-        if failure(not find_unused):
-            fix = "Use backend=bucketed"
-        elif find_unused:
-            fix = "It hides from DDP what it uses, as reentrant checkpoints do. Use model.find_unused=false"
-        else:
-            fix = "It leaves parameters unused. Use model.find_unused=true"
-        raise BadInput(f"{self._name} trains by itself, but not under torch's DDP ({said}). {fix}.")
-
-    def _steps_under(self, make_engine: EngineFactory, model: nn.Module, find_unused: bool) -> None:
-        if not dist.is_initialized():
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        options = EngineConfig(range(1), (1,), find_unused=find_unused)
-        with make_engine(model, partial(torch.optim.SGD, lr=0), options) as engine:
-            for _ in range(2):  # DDP complains of a step only in the next
-                with engine.accumulating(last=True):
-                    self._backward(engine.model)
-                engine.finish_gradients()
-                model.zero_grad()
 
 
 def _refuse_odd_parameters(name: str, model: nn.Module) -> None:

@@ -1,0 +1,172 @@
+"""The model under the backend, on one rank."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from bench.backends import ddp
+from bench.backends.adapter import replicated
+from bench.backends.backend import Backend
+from bench.backends.engine import EngineConfig, EngineFactory
+from bench.backends.tensors import trainable
+from bench.config.factories import user_code_errors
+from bench.config.schema import Config
+from bench.errors import BadInput, Inapplicable, format_error
+from bench.launch.preflight.usage import Usage, usage_of
+from bench.state.tensors import is_dense
+from bench.training.recipe import Recipe
+from bench.workloads.plan import MicroBatch, Plan
+from bench.workloads.workload import Workload
+
+_PASSES_TO_SEE_USAGE = 6
+
+
+@dataclass(frozen=True)
+class BackendTrial:
+    config: Config
+    workload: Workload
+    backend: Backend
+    recipe: Recipe
+    name: str  # of the model, in messages
+    plan: Plan
+
+    def traits(self, model: nn.Module, arrivals: Counter[str]) -> dict[str, Any]:
+        """`arrivals` is the most gradients that each parameter got in one backward pass."""
+        config, backend, architecture = self.config, self.backend, self.workload.architecture
+        is_attached_to_it = config.reduction != "exact" and not config.paced
+        needs_one_arrival = self.recipe.needs_norms or (backend.overlaps and is_attached_to_it)
+        if needs_one_arrival and (twice := [name for name, count in arrivals.items() if count > 1]):
+            who = (
+                f"lr_scaling={config.lr_scaling}"
+                if self.recipe.needs_norms
+                else f"backend={config.backend.name}"
+            )
+            raise BadInput(
+                f"{self.name} gives {twice[0]} its gradient in several parts, and {who} would take the "
+                "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
+            )
+        if backend.wraps_ddp and is_attached_to_it and architecture.from_factory:
+            self._try_ddp(model)
+        if backend.factory:
+            with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
+                self._steps_under(backend.engine, model, find_unused=architecture.sometimes_unused)
+        if not (backend.sharding.scatters and is_attached_to_it and architecture.is_external):
+            return {}
+        batches = itertools.chain.from_iterable(step.batches for step in self.plan.steps())
+        some = list(itertools.islice(batches, _PASSES_TO_SEE_USAGE))
+        usage = usage_of(model, some, partial(self._loss, model), architecture.has_blocks)
+        self._refuse_what_cannot_be_sharded(model, usage)
+        return self._try_sharding(model, usage)
+
+    def _try_ddp(self, model: nn.Module) -> None:
+        def failure(find_unused: bool) -> str | None:
+            try:
+                self._steps_under(replicated(ddp.attach), self._fresh(model), find_unused=find_unused)
+            except RuntimeError as error:
+                return _first_sentence(error)
+            return None
+
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # DDP's advice on speed is for the ranks' logs
+        find_unused = self.config.model.find_unused
+        if (said := failure(find_unused)) is None:
+            return
+        if failure(not find_unused):
+            fix = "Use backend=bucketed"
+        elif find_unused:
+            fix = "It hides from DDP what it uses, as reentrant checkpoints do. Use model.find_unused=false"
+        else:
+            fix = "It leaves parameters unused. Use model.find_unused=true"
+        raise BadInput(f"{self.name} trains by itself, but not under torch's DDP ({said}). {fix}.")
+
+    def _refuse_what_cannot_be_sharded(self, model: nn.Module, usage: Usage) -> None:
+        architecture, backend = self.workload.architecture, self.config.backend.name
+        is_fsdp, lacks_unused = backend == "fsdp", not self.backend.takes_unused
+        hooked = any(
+            p._post_accumulate_grad_hooks or (is_fsdp and p._backward_hooks) for p in model.parameters()
+        )
+        varying, idle = (next(iter(names), None) for names in (usage.sometimes_unused, usage.never_used))
+        view = _view_of_a_parameter(model, self.workload.attributes_of(model).objects)
+        reasons = {
+            "writes to its parameters in the forward pass, which the shards would not keep": (
+                architecture.writes_parameters
+            ),
+            f"keeps {view} as a view of a parameter, whose memory sharding replaces": view,
+            "has hooks on its parameters, which would not see the gradient that is applied": hooked,
+            "has an empty parameter, which stage 3 cannot gather": (
+                not is_fsdp
+                and self.backend.sharding.shards_parameters
+                and 0 in map(Tensor.numel, model.parameters())
+            ),
+            "has a parameter without an axis, along which to cut it": (
+                is_fsdp and any(not parameter.dim() for parameter in model.parameters())
+            ),
+            f"uses {varying} only in some passes, and all ranks must send the same gradients": varying
+            and lacks_unused,
+            f"never uses {idle}, which would get zeros and so decay. Freeze it": (
+                idle and not is_fsdp and self.recipe.moves_on_zero_gradient
+            ),
+        }
+        for reason in (reason for reason, applies in reasons.items() if applies):
+            raise Inapplicable(f"backend={backend} cannot take {self.name}: it {reason}. backend=zero can.")
+
+    def _try_sharding(self, model: nn.Module, usage: Usage) -> dict[str, Any]:
+        sharding = replace(self.backend.sharding, ranks=1)
+        blocks = usage.blocks if sharding.shards_parameters else ()
+        for stream in (1, 2):  # what the library says is for the ranks' logs
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        try:
+            self._steps_under(self.backend.engine, self._fresh(model), sharding=sharding, blocks=blocks)
+        except Exception as error:
+            if blocks:
+                return {"has_blocks": False}
+            raise Inapplicable(
+                f"{self.name} trains by itself, but not under backend={self.config.backend.name} "
+                f"({_first_sentence(error)}). Use backend=zero."
+            ) from error
+        return {"blocks": blocks} | ({"sometimes_unused": True} if usage.sometimes_unused else {})
+
+    def _loss(self, model: Callable[..., Any], batch: MicroBatch) -> Tensor:
+        tensors = self.workload.on_device(self.workload.load(batch))
+        self.workload.seed(batch.seed)
+        return self.workload.loss(model, tensors)
+
+    def _fresh(self, model: nn.Module) -> nn.Module:
+        return (
+            self.workload.build_model(self.config.seed) if self.workload.architecture.builds_anew else model
+        )
+
+    def _steps_under(self, make_engine: EngineFactory, model: nn.Module, **options: Any) -> None:
+        if not dist.is_initialized():
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+        def optimizer(plain: nn.Module) -> torch.optim.Optimizer:
+            return torch.optim.SGD(trainable(plain), lr=0)
+
+        with make_engine(model, optimizer, EngineConfig(range(1), (1,), **options)) as engine:
+            for _ in range(2):  # DDP complains of a step only in the next
+                with engine.accumulating(last=True):
+                    engine.backward(self._loss(engine.model, self.plan.step(0).batches[0]))
+                engine.finish_gradients()
+                engine.zero_grad()
+
+
+def _view_of_a_parameter(model: nn.Module, objects: Mapping[str, object]) -> str | None:
+    memory = {id(p): range(p.data_ptr(), p.data_ptr() + p.nbytes) for p in model.parameters() if is_dense(p)}
+    for path, value in objects.items():
+        address = value.data_ptr() if isinstance(value, Tensor) and is_dense(value) else 0
+        if any(address in span for key, span in memory.items() if key != id(value)):
+            return path.removeprefix("model.")
+    return None
+
+
+def _first_sentence(error: Exception) -> str:
+    return format_error(error).removeprefix("RuntimeError: ").partition(". ")[0]

@@ -1,0 +1,58 @@
+"""Tensors that wait in a temporary file, so that only the one in use takes memory."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.state.tensors import host_bytes
+
+
+class _Entry(NamedTuple):
+    offset: int
+    like: Tensor  # on the meta device
+    device: torch.device
+
+
+class Spill(Sequence[Tensor | None]):
+    """Like a list of dense tensors, but each read gives a new copy."""
+
+    def __init__(self, count: int) -> None:
+        self._entries: list[_Entry | None] = [None] * count
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets: dict[tuple[int, int], int] = {}  # so that a tensor's next value takes the same room
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Tensor | None]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if (entry := self._entries[index]) is None:
+            return None
+        content = bytearray(entry.like.nbytes)
+        self._file.seek(entry.offset)
+        self._file.readinto(content)
+        tensor = torch.empty_like(entry.like, device=entry.device)  # aligned, as kernels' bits may need
+        if content:
+            tensor.view(-1).copy_(torch.frombuffer(content, dtype=tensor.dtype))
+        return tensor
+
+    def __setitem__(self, index: int, tensor: Tensor | None) -> None:
+        if tensor is None:
+            self._entries[index] = None
+            return
+        offset = self._offsets.setdefault((index, tensor.nbytes), self._file.seek(0, 2))
+        self._file.seek(offset)
+        self._file.write(host_bytes(tensor).data)
+        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        self._entries[index] = _Entry(offset, like, tensor.device)
+
+
+def tensor_list(count: int, on_disk: bool) -> Spill | list[Tensor | None]:
+    return Spill(count) if on_disk else [None] * count

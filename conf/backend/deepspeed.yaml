@@ -1,0 +1,2 @@
+# DeepSpeed, at the ZeRO stage backend.stage. It must be installed.
+name: deepspeed
