@@ -22,6 +22,7 @@ from bench.config.schema import GROUPS, PLUGGABLE, key_types
 from bench.errors import BadInput, Exit, RunFailure
 from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Record, Verdict, read_record
 from bench.records.aliases import ALIASES, current_key
+from bench.report import memory
 from bench.report.checks import Check, format_check
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
@@ -164,6 +165,7 @@ def _row(launch: Run) -> dict[str, Any]:
         "origin": launch.origin,
         **{name: getattr(record, name) for name in _FIGURES},
         **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
+        **{f"{name.replace(' ', '_')}_bytes": value for name, value in memory.figures(record).items()},
         "command": command_for(launch.fields),
         **{f"config.{key}": value for key, value in launch.fields.items()},
         **{f"config.{old}": launch.fields[new] for old, new in ALIASES.items() if new in launch.fields},

@@ -135,7 +135,8 @@ def train_elsewhere(train, monkeypatch):
             begin(watch, phase)
 
         def stopping(watch):
-            assert not (strict and other_device.waits), other_device.waits
+            # While memory is measured, the verifier keeps nothing on the device.
+            assert not (strict and watch._steps > 1 and other_device.waits), other_device.waits
             stop(watch)
 
         def copy_aside(target, source, after):

@@ -218,7 +218,7 @@ def test_a_backend_keeps_a_colour_of_its_own_from_the_colour_blind_palette(tmp_p
     with saved_figure(tmp_path / "colours.png", 1, 1):
         colours = {to_rgb(colour_of(backend)) for backend in group_options("backend")}
     assert len(colours) == len(group_options("backend"))
-    assert colours <= set(seaborn.color_palette("colorblind"))
+    assert colours >= set(seaborn.color_palette("colorblind"))
 
 
 def test_a_report_overwrites_nothing_but_a_report(launches, tmp_path):

@@ -70,6 +70,11 @@ def linear(inputs=784):
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 10))
 
 
+def deep(width, depth):
+    blocks = (nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth))
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, width), *blocks, nn.Linear(width, 10))
+
+
 def line():
     inputs = torch.linspace(-1, 1, 64)[:, None]
     return torch.utils.data.TensorDataset(inputs, 3 * inputs + 1)

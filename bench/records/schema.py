@@ -89,6 +89,16 @@ class Basis:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """One rank's bytes."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    peak: int | None = None  # with activations and buffers, over what it had before the model was built
+
+
+@dataclass(frozen=True)
 class MeasuredLink:
     host: str
     bits_per_second: float
@@ -202,6 +212,8 @@ class Record:
     sustained_samples_per_second: Positive | None = None
     training_seconds: float | None = None
     peak_memory_bytes: Count | None = None
+    memory: list[Memory] = field(default_factory=list)  # by rank, without the verifier's
+    memory_needed: Memory | None = None  # by the algorithm, for each rank
     phases: dict[str, dict[str, Finite]] = field(default_factory=dict)
     slowest_rank: int | None = None
     straggler: Straggler | None = None

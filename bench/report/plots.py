@@ -12,6 +12,8 @@ from bench.report.table import one_line
 
 # In the order of seaborn's colour-blind palette.
 _BACKENDS = "ddp allreduce byteps byteps_optimizer byteps_ddp ddp_fp16 bucketed serial ddp_powersgd".split()  # noqa: SIM905
+# That has only ten. These are Paul Tol's indigo, olive and wine.
+_SHARDED = {"fsdp": "#332288", "zero": "#999933", "deepspeed": "#882255"}
 MOST_LEGEND_ENTRIES = 20
 MOST_PANELS = 6
 DASHES = ("-", "--", "-.", ":")
@@ -46,7 +48,7 @@ def plain_ticks(axis: Any, unit: str = "") -> None:
 
 
 def colour_of(backend: str) -> str:
-    return f"C{_BACKENDS.index(backend) if backend in _BACKENDS else len(_BACKENDS)}"
+    return _SHARDED.get(backend) or f"C{_BACKENDS.index(backend) if backend in _BACKENDS else len(_BACKENDS)}"
 
 
 def shorten(text: str, longest: int = 60) -> str:

@@ -52,7 +52,15 @@ class Run:
 
     @property
     def arm(self) -> str:
-        return str(self["label"] or self["backend"])
+        return str(self["label"] or self.backend)
+
+    @property
+    def backend(self) -> str:
+        """With how it shards, where there is a choice."""
+        if self["backend"] == "deepspeed":
+            return f"deepspeed stage {self['backend.stage']}"
+        is_hybrid = self["backend"] == "fsdp" and self["backend.shard"] not in (None, self.ranks)
+        return f"fsdp in groups of {self['backend.shard']}" if is_hybrid else str(self["backend"])
 
     @cached_property
     def config(self) -> Config:

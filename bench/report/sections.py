@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.records import READ_ERRORS, Status, Verdict
-from bench.report import bandwidth, check_tables, sweeps
+from bench.report import bandwidth, check_tables, memory, sweeps
 from bench.report.collect import Collection
 from bench.report.efficiency import efficiencies
 from bench.report.lines import describe_failure, without_paths
@@ -23,6 +23,7 @@ TITLES = {
     "conflicts": "Identical runs of one workload whose weights differ: trust none of them",
     "scaling": "Scaling efficiency",
     "split": "The split of a step",
+    "memory": "Memory on the fullest rank, and bytes sent by all in a step",
     "bandwidth": "Bandwidth by message size",
     "failed": "Runs that failed, diverged or did not end",
     "unreadable": "What could not be read",
@@ -31,6 +32,7 @@ TITLES = {
 _FORMATS = {
     **sweeps.FORMATS,
     **bandwidth.FORMATS,
+    **memory.FORMATS,
     **check_tables.FORMATS,
     **dict.fromkeys(["step ms", *PHASE_COLUMNS], ",.1f"),
     "accuracy": ".1%",
@@ -73,6 +75,7 @@ class Sections:
             "conflicts": self._conflicts(),
             "scaling": self._scaling(),
             "split": self._split(),
+            "memory": self._memory(),
             "bandwidth": self._bandwidth(),
             "failed": self._failed(),
             "unreadable": ({"folder": name, "why": why} for name, why in self.found.unreadable.items()),
@@ -83,7 +86,9 @@ class Sections:
     def _row(self, variant: Repeats, cells: Row) -> Row:
         run = variant.first
         return {
-            **{key: run[key] for key in ("label", "backend", "model")},
+            "label": run["label"],
+            "backend": run.backend,
+            "model": run["model"],
             "ranks": run.ranks,
             "hosts": run.hosts,
             "verdict": variant.verdict,
@@ -123,6 +128,11 @@ class Sections:
             if step := variant.estimate("step_seconds", 1000):
                 cells = {"step ms": step, **variant.phases_ms, "caution": variant.caveat or None}
                 yield self._row(variant, cells)
+
+    def _memory(self) -> Iterator[Row]:
+        for variant in self.variants:
+            if variant.first.record.memory:
+                yield self._row(variant, {**sweeps.metrics(variant, "samples/s"), **memory.cells(variant)})
 
     def _bandwidth(self) -> Iterator[Row]:
         for point in self.bandwidths:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bench.errors import listed, plural
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
+from bench.report import memory
 from bench.report.lines import describe_failure, format_lines
 from bench.report.runs import Run, conflicts, group_by
 from bench.report.table import format_speed
@@ -35,6 +36,7 @@ def format_run(run: Run) -> str:
     if record.phases:
         split = ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
         lines["step, ms"] = split
+    lines |= memory.describe(record)
     if record.straggler:
         lines["straggler"] = _straggler(record.straggler)
     if record.steps and (scales := run.steps.get("noise_scale")) is not None and scales.notna().any():

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from bench.config.schema import SHARDED
+from bench.report import memory
 from bench.report.runs import Repeats, Run, by_config, varied_overrides
 from bench.report.statistics import Estimate, ratio
 from bench.report.table import Format, Table, format_speed
@@ -40,12 +42,15 @@ def sweep_table(runs: Sequence[Run]) -> Table:
         run = variant.first
         hashes = {(launch.record.weights_sha256 or "")[:12] or None for launch in variant.runs}
         row = {"backend": run["backend"], **overrides, "ranks": run.ranks}
-        row |= {"verdict": variant.verdict, **metrics(variant, *_METRICS), "origin": run.origin}
+        row |= {"verdict": variant.verdict, **metrics(variant, *_METRICS)}
+        if any(launch["backend"] in SHARDED for launch in runs):
+            row |= memory.cells(variant, "held", "needed", "peak", "sent")
+        row["origin"] = run.origin
         row["weights"] = hashes.pop() if len(hashes) == 1 else "vary"
         if 1 < len(variants) < len(runs):
             row["against the first"] = _against(variant, variants[0])
         rows.append(row)
-    return Table(rows, FORMATS | {"against the first": "{:.2f} times as fast".format})
+    return Table(rows, FORMATS | memory.FORMATS | {"against the first": "{:.2f} times as fast".format})
 
 
 def _against(variant: Repeats, first: Repeats) -> Estimate | str | None:

@@ -13,7 +13,8 @@ from bench.state.tensors import host_bytes
 
 class _Entry(NamedTuple):
     offset: int
-    like: Tensor  # on the meta device
+    shape: torch.Size
+    dtype: torch.dtype
     device: torch.device
 
 
@@ -35,10 +36,11 @@ class Spill(Sequence[Tensor | None]):
     def __getitem__(self, index: Any) -> Any:
         if (entry := self._entries[index]) is None:
             return None
-        content = bytearray(entry.like.nbytes)
+        content = bytearray(entry.shape.numel() * entry.dtype.itemsize)
         self._file.seek(entry.offset)
         self._file.readinto(content)
-        tensor = torch.empty_like(entry.like, device=entry.device)  # aligned, as kernels' bits may need
+        # In torch's own memory, since a kernel's bits may depend on the alignment.
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device=entry.device)
         if content:
             tensor.view(-1).copy_(torch.frombuffer(content, dtype=tensor.dtype))
         return tensor
@@ -50,8 +52,7 @@ class Spill(Sequence[Tensor | None]):
         offset = self._offsets.setdefault((index, tensor.nbytes), self._file.seek(0, 2))
         self._file.seek(offset)
         self._file.write(host_bytes(tensor).data)
-        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        self._entries[index] = _Entry(offset, like, tensor.device)
+        self._entries[index] = _Entry(offset, tensor.shape, tensor.dtype, tensor.device)
 
 
 def tensor_list(count: int, on_disk: bool) -> Spill | list[Tensor | None]:

@@ -14,12 +14,14 @@ from bench.studies.outcome import Claim, Outcome, all_agree
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     points = efficiencies(by_config(runs))
     variants = [point.variant for point in points]
-    varied = varied_overrides(variants, "backend", "nodes", "nproc_per_node", "global_batch")
+    varied = varied_overrides(
+        variants, "backend", "nodes", "backend.stage", "backend.shard", "nproc_per_node", "global_batch"
+    )
     rows = []
     for point, overrides in zip(points, varied, strict=True):
         variant, run = point.variant, point.run
         rows.append(
-            {"scaling": point.kind, "backend": run["backend"], **overrides}
+            {"scaling": point.kind, "backend": run.backend, **overrides}
             | {"nodes": len(run.config.ranks_per_node), "ranks": run.ranks, "hosts": run.hosts}
             | {"verdict": variant.verdict, "efficiency": point.value or f"none: {point.caveat}"}
             | {**variant.phases_ms, "origin": run.origin}

@@ -1,12 +1,15 @@
-"""What differs between computing on a CPU and on a GPU: the random state, the clock, and pinned memory."""
+"""What differs between computing on a CPU and on a GPU: the random state, the clock, and memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from bench.system import heap
 
 
 class Cpu:
@@ -25,6 +28,18 @@ class Cpu:
     def seconds(self, marks: Sequence[Any]) -> Sequence[float]:
         """The marks on `perf_counter`'s clock."""
         return marks
+
+    def counts_memory(self) -> bool:
+        return heap.is_counted()
+
+    def allocated(self) -> int:
+        return heap.allocated()
+
+    @contextmanager
+    def taking_peak(self, peaks: list[int]) -> Iterator[None]:
+        """Appends the most that was allocated meanwhile."""
+        with heap.sampling(peaks):
+            yield
 
 
 class Cuda(Cpu):
@@ -49,6 +64,18 @@ class Cuda(Cpu):
         last.synchronize()
         now = perf_counter()
         return [now - mark.elapsed_time(last) / 1000 for mark in marks]
+
+    def counts_memory(self) -> bool:
+        return True
+
+    def allocated(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    @contextmanager
+    def taking_peak(self, peaks: list[int]) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats()
+        yield
+        peaks.append(torch.cuda.max_memory_allocated())
 
 
 def pinned_like(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from bench.training.checkpointing import resume
 from bench.training.gathering import Gatherer
 from bench.training.journal import Journal
 from bench.training.loop import train
+from bench.training.memory import MemoryMeter
 from bench.training.rank_state import RankState
 from bench.training.reporting import ProgressLog, RecordUpdate, Reporter
 from bench.training.scaling import Scaling
@@ -48,7 +49,9 @@ class Trainer:
         self.reporter = reporter
         self.notes: list[str] = []
         self.diverged = False
+        self.memory = MemoryMeter(spec.plan, spec.workload.device)
         self.model = spec.workload.build_model(spec.config.seed)
+        self.memory.see_plain_model(self.model)
         self._shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self.rank_state = RankState(self.model, spec.workload, spec.ranks, spec.config.reduction == "exact")
         if dist.get_rank():
@@ -77,6 +80,7 @@ class Trainer:
             for callback in self.callbacks:
                 callback.setup(self.engine)
             self.stopwatch.setup(self.engine)
+            self.memory.setup(self.engine)
             self.rank_state.attributes.ignore_additions()
             if spec.plan.first_step:
                 resume(self)
@@ -89,7 +93,8 @@ class Trainer:
             are_finite = all(bool(weights[name].isfinite().all()) for name in self.engine.spans.gradients)
             ends = all_gather_object([peak, are_finite])
             self.diverged = self.journal.diverged or not all(is_finite for _, is_finite in ends)
-            self.record(peak_memory_bytes=max(peak for peak, _ in ends))
+            memory, needed = self.memory.results(spec.sharding, sum(c.own_bytes for c in self.callbacks))
+            self.record(peak_memory_bytes=max(peak for peak, _ in ends), memory=memory, memory_needed=needed)
             for callback in self.callbacks:
                 callback.on_train_end(self.diverged)
             self.record(notes=self.notes + self.rank_state.notes)

@@ -15,6 +15,7 @@ from bench.state.norms import squared_norm
 from bench.state.spill import Spill
 from bench.state.tensors import gradient_hook_keys
 from bench.system.collectives import all_gather_object
+from bench.training.memory import is_measured
 from bench.training.spec import TrainSpec
 from bench.verify.bounds import Reduction
 from bench.verify.digests import Sums, start_named_hashes, start_sums
@@ -26,7 +27,7 @@ from bench.verify.replay.local_sum import LocalGradient, LocalSum
 from bench.workloads.plan import MicroBatch, Step
 
 # A gradient up to this size is kept for later: summing it would cost the step more. On a GPU all are kept,
-# unless the rank is to hold only shards.
+# unless the rank is to hold only shards, or its memory is being measured.
 _KEEP_UP_TO = 1 << 15
 _CONNECTIONS_SETTLE_BY_STEP = 2
 
@@ -77,7 +78,7 @@ class RunProbe:
         self._sent_before: int | None = None
         self._pending: list[_Pending] = []
         # Of the step that is under way.
-        self._is_in_step = self._is_filling = False
+        self._is_in_step = self._is_filling = self._saves_memory = False
         self._local: LocalSum | None = None
         self._kept: list[tuple[int, Tensor]] = []
         self._weight, self._part = 1.0, 0
@@ -130,10 +131,11 @@ class RunProbe:
         weights = start_named_hashes(self._engine.local_parameters())
         buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
         self._pending.append(_Pending(evidence, weights, buffers))
+        sharding = self._spec.sharding
+        self._saves_memory = sharding.scatters or is_measured(self._spec.plan, step)
         if keep_gradient:
-            sharding = self._spec.sharding
             exchanges = len(self._spec.passes(step)) if sharding.each_pass else 1
-            self._local = LocalSum(len(self.sizes), self._reduction.exact, sharding.scatters, exchanges)
+            self._local = LocalSum(len(self.sizes), self._reduction.exact, self._saves_memory, exchanges)
         self._all_hooks = self._all_hooks or gradient_hook_keys(self._hookable)
         self._is_in_step, self.old_residuals = True, self._engine.residuals()
         if (
@@ -250,7 +252,7 @@ class RunProbe:
     def _see_gradient(self, index: int, gradient: Tensor) -> None:
         if not self._is_in_step or self._is_filling:
             return
-        if gradient.numel() > _KEEP_UP_TO and (gradient.is_cpu or self._spec.sharding.scatters):
+        if gradient.numel() > _KEEP_UP_TO and (gradient.is_cpu or self._saves_memory):
             self._pending[-1].local += self._terms([(index, gradient)], self._weight)
         else:
             self._kept.append((index, gradient))  # autograd copies a gradient that someone else holds

@@ -8,7 +8,7 @@ from torch import nn
 
 from bench.state.attributes import Attributes, Snapshot
 from bench.state.buffers import Buffers
-from bench.state.tensors import assign, deep_copy
+from bench.state.tensors import assign, deep_copy, is_dense
 from bench.verify.replay.paging import PagedWeights
 from bench.workloads.workload import Workload
 
@@ -40,6 +40,8 @@ class ModelCopy:
         self._shared = attributes.shared_with(self.attributes)
         self._paged = PagedWeights(self.model, workload.blocks(self.model)) if paged else None
         self.attributes.ignore_additions()
+        held = [*self.model.buffers(), *(() if paged or self._borrows_weights else self._parameters)]
+        self.nbytes = sum(tensor.nbytes for tensor in held if is_dense(tensor))
 
     @contextmanager
     def with_weights(self, weights: Sequence[Any]) -> Iterator[None]:

@@ -1,0 +1,86 @@
+"""What each rank's training takes of memory, measured in one warm-up step."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor, nn
+
+from bench.backends.base import tensors_among
+from bench.backends.engine import Engine, Sharding
+from bench.records import Memory
+from bench.state.tensors import is_dense
+from bench.system.collectives import all_gather_object
+from bench.system.devices import Cpu
+from bench.workloads.plan import Plan, Step
+
+_UNMEASURED = nullcontext()
+
+
+def is_measured(plan: Plan, step: Step) -> bool:
+    """The second, when the optimizer has its state and no step is timed yet."""
+    return step.index == plan.first_step + 1 or (step.index == plan.first_step and step.place.ends_run)
+
+
+class MemoryMeter:
+    """Make it before the model."""
+
+    def __init__(self, plan: Plan, device: Cpu) -> None:
+        self._plan, self._device = plan, device
+        self._baseline = device.allocated() if device.counts_memory() else None
+        self._is_measuring = False
+        self._peaks: list[int] = []
+        self._held = [0, 0, 0]
+
+    def see_plain_model(self, model: nn.Module) -> None:
+        self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
+        self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def measuring(self, step: Step) -> AbstractContextManager[object]:
+        """Encloses a part of the step in which no check is made."""
+        return self._measuring() if is_measured(self._plan, step) else _UNMEASURED
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        self._is_measuring = True
+        with nullcontext() if self._baseline is None else self._device.taking_peak(self._peaks):
+            yield
+        self.count()
+        self._is_measuring = False
+
+    def count(self) -> None:
+        """Between passes, when what a rank holds is there to stay."""
+        if self._is_measuring:
+            self._held = list(map(max, self._held, map(_bytes_behind, self._engine.holdings())))
+            self.sample()
+
+    def sample(self) -> None:
+        if self._is_measuring:
+            self._peaks.append(0 if self._baseline is None else self._device.allocated())
+
+    def results(self, sharding: Sharding, checkers_bytes: int) -> tuple[list[Memory], Memory | None]:
+        """Collective. Each rank's, and what one needs if all are cut evenly."""
+        peak = (
+            None
+            if self._baseline is None
+            else max(0, max(self._peaks, default=0) - self._baseline - checkers_bytes)
+        )
+        states = self._engine.local_optimizer_state().values()
+        state = sum(t.nbytes for t in tensors_among(v for s in states for v in s.values()) if t.dim())
+        ranks = all_gather_object(
+            (Memory(self._held[0], self._held[1], self._held[2], peak), state), tuple[Memory, int]
+        )
+        needed = Memory(
+            self._parameters // sharding.parameter_ranks,
+            self._gradients // (sharding.ranks if sharding.stage > 1 else 1),
+            sum(state for _, state in ranks[: sharding.ranks]) // sharding.ranks,
+        )
+        return ([memory for memory, _ in ranks], needed) if self._peaks else ([], None)
+
+
+def _bytes_behind(tensors: Iterable[Tensor]) -> int:
+    """A view keeps all of its storage alive."""
+    storages = (tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
