@@ -17,7 +17,7 @@ class PagedWeights:
     def __init__(self, model: nn.Module, blocks: Sequence[str]) -> None:
         self._parameters = list(model.parameters())
         self._weights: Sequence[Any] = ()
-        self._loaded: dict[int, int] = {}  # each parameter's index, by the address of its memory
+        self._loaded: dict[int, Tensor] = {}  # of blocks, by the parameter's index
         indices = {parameter: index for index, parameter in enumerate(self._parameters)}
         self._outside_blocks = set(indices.values())
         for block in map(model.get_submodule, set(blocks)):
@@ -40,8 +40,8 @@ class PagedWeights:
 
     def _load(self, indices: Sequence[int], *_: object) -> None:
         for index in indices:
-            self._parameters[index].data = weight = self._weights[index]
-            self._loaded[weight.untyped_storage().data_ptr()] = index
+            if index not in self._loaded:
+                self._parameters[index].data = self._loaded[index] = self._weights[index]
 
     def _leave_block(self, indices: Sequence[int], block: nn.Module, inputs: object, output: object) -> None:
         if torch._C._current_graph_task_id() != -1:  # an activation checkpoint is running it again
@@ -53,7 +53,7 @@ class PagedWeights:
 
     def _enter_backward(self, indices: Sequence[int], _: Tensor) -> None:
         """For the activation checkpoints within the block."""
-        if (present := set(self._loaded.values())) != set(indices):
+        if (present := set(self._loaded)) != set(indices):
             self._drop(list(present))
             self._load(indices)
 
@@ -62,20 +62,19 @@ class PagedWeights:
         for parameter in (self._parameters[index] for index in indices):
             absent = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
             parameter.data = absent.expand(parameter.shape)
-        self._loaded = {address: index for address, index in self._loaded.items() if index not in indices}
+        self._loaded = {index: weight for index, weight in self._loaded.items() if index not in indices}
 
     def _pack(self, tensor: Tensor) -> Any:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) and tensor.numel()
-        index = self._loaded.get(tensor.untyped_storage().data_ptr()) if is_plain else None
-        if index is None or tensor.dtype != self._parameters[index].dtype:
-            return tensor.detach()
-        return index, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        memory = (tensor.untyped_storage().data_ptr(), tensor.dtype) if is_plain else None
+        for index, weight in self._loaded.items():
+            if memory == (weight.data_ptr(), weight.dtype):
+                return index, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return tensor.detach()
 
     def _unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
         index, view = packed
-        whole: Tensor = (
-            self._parameters[index].detach() if index in self._loaded.values() else self._weights[index]
-        )
+        whole: Tensor = self._loaded[index] if index in self._loaded else self._weights[index]
         return whole.as_strided(*view)
