@@ -53,7 +53,9 @@ def request_to_resume(request: Request, folder: Path, allocation: Allocation | N
     incidental = {key: typed[key] for key in request.given & INCIDENTAL - {"out", "resume"}}
     if (folder / records.SWEEP).exists():
         saved = _sweep_in(folder)
-        if request.given - INCIDENTAL and not _configs_of(saved) <= _configs_of(request.resolved(allocation)):
+        if request.given - INCIDENTAL and not _configs_of(saved, request.given) <= _configs_of(
+            request.resolved(allocation), request.given
+        ):
             raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     elif (folder / records.RECORD).exists():
         config = _config_of(record := records.read_record(folder))
@@ -163,9 +165,11 @@ def _sweep_in(folder: Path) -> Request:
         raise BadInput(f"{path} is damaged: {error}. Restore it, or resume its runs one by one.") from error
 
 
-def _configs_of(request: Request) -> set[str]:
+def _configs_of(request: Request, given: frozenset[str]) -> set[str]:
+    """The command that started a sweep resumes it, though the default weighting has changed since."""
     fields = (anonymize(to_fields(variant.config)) for variant in request.variants)
-    return {json.dumps(identity_fields(config)) for config in fields}
+    untyped = dict.fromkeys({"loss.weighting"} - given)
+    return {json.dumps(identity_fields(config) | untyped) for config in fields}
 
 
 def _remember_timelines(folder: Path) -> None:

@@ -80,6 +80,8 @@ class LossConfig:
     name: str = "cross_entropy"
     factory: str | None = key(None, "custom: module:function, which returns loss(output, target)")
     args: Any = key(None, "its arguments")
+    weighting: str = key("auto", "what a micro-batch is weighed by", choices=("auto", "samples", "targets"))
+    ignore_index: int | None = key(None, "the label that does not count; -100, or your loss's own")
 
 
 @dataclass(frozen=True)

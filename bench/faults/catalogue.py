@@ -96,6 +96,14 @@ FAULTS = {
         data.mean_of_means,
         (Need(_has_uneven_step, "a step whose ranks have unequal samples. Use nodes=2 global_batch=96"),),
     ),
+    "weigh_by_samples": Fault(
+        Cause.UNEQUAL_WEIGHTING,
+        data.weigh_by_samples,
+        (
+            Need(lambda s: s.workload.objective.targets, "padded labels. Use model=transformer dataset=text"),
+            Need(lambda s: len(s.plan.step(0).batches) > 1, "two micro-batches in a step. Use nodes=2"),
+        ),
+    ),
     "clip_before_reduce": Fault(
         Cause.LOCAL_GRADIENT,
         engines.ClipBeforeReduce.inject,

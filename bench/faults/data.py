@@ -1,5 +1,6 @@
 """Mistakes in what the ranks train on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,18 +50,28 @@ class _OneSeed(_Source):
 
 
 class _MeanOfMeans(Plan):
-    """Each rank takes the mean over its own samples, however many they are."""
+    """Each rank takes the mean over its own samples or targets, however many they are."""
 
     def step(self, index: int) -> Step:
-        step = super().step(index)
-        by_rank = np.bincount([b.rank for b in step.batches], [len(b.indices) for b in step.batches]).astype(
-            int
+        return self._by_rank(super().step(index))
+
+    def weighed(self, step: Step, counts: Sequence[int]) -> Step:
+        return self._by_rank(super().weighed(step, counts))
+
+    def _by_rank(self, step: Step) -> Step:
+        totals = np.bincount([b.rank for b in step.batches], [b.count for b in step.batches]).clip(1).tolist()
+        batches = (
+            replace(b, weight=b.count * self.divisor / (self.world_size * totals[b.rank]))
+            for b in step.batches
         )
-        weights = (
-            len(b.indices) * self.divisor / (self.world_size * int(by_rank[b.rank])) for b in step.batches
-        )
-        batches = (replace(batch, weight=weight) for batch, weight in zip(step.batches, weights, strict=True))
         return replace(step, batches=tuple(batches))
+
+
+class _BySamples(Plan):
+    def weighed(self, step: Step, counts: Sequence[int]) -> Step:
+        right = super().weighed(step, counts)
+        pairs = zip(right.batches, step.batches, strict=True)
+        return replace(step, batches=tuple(replace(batch, weight=old.weight) for batch, old in pairs))
 
 
 def _drawing_from(source: type[_Source], spec: TrainSpec, extra_samples: int = 0) -> TrainSpec:
@@ -87,6 +98,10 @@ def same_dropout(spec: TrainSpec) -> TrainSpec:
 
 def mean_of_means(spec: TrainSpec) -> TrainSpec:
     return replace(spec, plan=_MeanOfMeans(**vars(spec.plan)))
+
+
+def weigh_by_samples(spec: TrainSpec) -> TrainSpec:
+    return replace(spec, plan=_BySamples(**vars(spec.plan)))
 
 
 def scheduler_per_rank(spec: TrainSpec) -> TrainSpec:

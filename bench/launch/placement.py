@@ -80,8 +80,10 @@ def take_device(config: Config, workload: Workload, uuid: str | None) -> None:
     use_gpu(uuid)
     if uuid is None:
         return
-    # Our own models have no attention, and gain nothing by strictness.
-    strictly = workload.is_external and not workload.architecture.nondeterministic_op
+    # Of our own models, only those with attention gain anything by strictness.
+    strictly = (
+        workload.is_external or workload.architecture.has_attention
+    ) and not workload.architecture.nondeterministic_op
     choose_kernels(deterministic=config.deterministic, strictly=strictly, tf32=config.tf32)
 
 

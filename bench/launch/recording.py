@@ -14,7 +14,8 @@ from bench.errors import BadInput, listed
 from bench.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
 from bench.launch.spec import RunSpec
-from bench.records import Record, Resumption, Status, Verdict
+from bench.launch.whole_batch import note_on
+from bench.records import Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import anonymize
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
 from bench.system import environment
@@ -25,7 +26,9 @@ _MOST_SHARE_OF_PACE = 1.1
 _BEFORE_RESUMING = "Before it was resumed"
 
 
-def opening_record(spec: RunSpec, deployment: Deployment, built: dict[str, Any]) -> Record:
+def opening_record(
+    spec: RunSpec, deployment: Deployment, built: dict[str, Any], compared: WholeBatch | None
+) -> Record:
     config, data, placement = spec.config, spec.workload.data, spec.placement
     busy, cores = placement.crowding(0 if spec.workload.timeline else config.threads)
     machines = len({machine.id for machine in placement.machines})
@@ -61,7 +64,8 @@ def opening_record(spec: RunSpec, deployment: Deployment, built: dict[str, Any])
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         world_size=config.world_size,
         origin="measured" if machines > 1 else config.launcher,
-        notes=list(_caveats(spec, facts)),
+        whole_batch=compared and dataclasses.replace(compared, reason=anonymize(compared.reason)),
+        notes=[*_caveats(spec, facts), *anonymize(note_on(compared))],
     )
 
 

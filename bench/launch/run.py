@@ -16,6 +16,7 @@ from bench.launch.folder import locked_folder, reserved_space
 from bench.launch.launcher import Launcher
 from bench.launch.recording import closing_record, opening_record, resumed_record
 from bench.launch.spec import RunSpec
+from bench.launch.whole_batch import whole_batch
 from bench.launch.worker import run_worker
 from bench.records import Record, Status
 from bench.records.privacy import TEMPLATES, anonymize, templates
@@ -42,8 +43,9 @@ def execute(
         if before and before.is_finished:
             return before
         spec = spec.from_step(checkpoint.first_step(folder))
+        compared = whole_batch(spec)
         with launcher.deploy(spec) as deployment:
-            record = opening_record(spec, deployment, built)
+            record = opening_record(spec, deployment, built, compared)
             if exact := templates(to_fields(spec.config)):
                 record.environment[TEMPLATES] = exact
             if before:

@@ -36,6 +36,7 @@ from bench.records.schema import (
     StepRow,
     Straggler,
     Verdict,
+    WholeBatch,
 )
 from bench.records.steps import BadSteps, append_steps, read_steps, truncate_steps
 
@@ -70,6 +71,7 @@ __all__ = [
     "StepRow",
     "Straggler",
     "Verdict",
+    "WholeBatch",
     "append_steps",
     "as_json",
     "read_json",

@@ -24,6 +24,13 @@ def with_current_references(text: str) -> str:
     return re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda found: current_key(found[0]), text)
 
 
+def apply_earlier_defaults(config: dict[str, Any]) -> None:
+    """Give a stored config, or a part of one, what its run had in place of keys that came later."""
+    has_own_data = "dataset" not in config or config["dataset"].get("factory")  # ours have no ignored labels
+    if has_own_data and isinstance(config.get("loss"), dict):
+        config["loss"].setdefault("weighting", "samples")
+
+
 def apply_aliases(config: dict[str, Any]) -> None:
     """Move the values of a nested config, or of a part of one, to their present keys."""
     moved = {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import BadInput
-from bench.records.aliases import apply_aliases
+from bench.records.aliases import apply_aliases, apply_earlier_defaults
 from bench.records.files import RECORD, SWEEP, write_atomically
 from bench.records.privacy import TEMPLATES
 
@@ -42,6 +42,7 @@ class Format:
             fields = migration(fields)
         for config in self.configs(fields):
             apply_aliases(config)
+            apply_earlier_defaults(config)
         return fields
 
 

@@ -89,6 +89,15 @@ class Basis:
 
 
 @dataclass(frozen=True)
+class WholeBatch:
+    """The first step's gradient against that of one pass over all its samples."""
+
+    samples: int
+    error: Finite | None  # relative to that pass's; None if there was none
+    reason: str | None = None  # why they differ, or were not compared; None if they agree
+
+
+@dataclass(frozen=True)
 class Memory:
     """One rank's bytes."""
 
@@ -201,6 +210,7 @@ class Record:
     verdict: Verdict = Verdict.UNCHECKED
     finding: Finding | None = None
     basis: Basis | None = None
+    whole_batch: WholeBatch | None = None
     notes: list[str] = field(default_factory=list)
     weights_sha256: str | None = None
     steps: int = 0

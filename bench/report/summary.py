@@ -53,6 +53,10 @@ def format_run(run: Run) -> str:
         rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
         lines["links"] = f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
     lines["verdict"] = verdict(record)
+    if (whole := record.whole_batch) and not whole.reason:
+        lines["one batch"] = (
+            f"the first step is within {whole.error:.0e} of one pass over its {whole.samples:,} samples"
+        )
     if record.weights_sha256:
         lines["weights"] = f"sha256 {record.weights_sha256[:16]}"
     for label, name in (("plot", PLOT), ("model", MODEL)):

@@ -3,7 +3,7 @@
 It is MessagePack and plain tensors: nothing that arrives is unpickled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -34,6 +34,11 @@ def barrier() -> None:
 def all_reduce(tensor: Tensor) -> Tensor:
     dist.all_reduce(tensor, group=_group.get())
     return tensor
+
+
+def shared_counts(own: Mapping[int, int], length: int) -> list[int]:
+    """A list of which each process knows some places."""
+    return all_reduce(torch.tensor([own.get(place, 0) for place in range(length)])).tolist()
 
 
 def broadcast_from_rank0(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from functools import cache
 from time import perf_counter
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -34,6 +35,9 @@ class Cpu:
 
     def allocated(self) -> int:
         return heap.allocated()
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
 
     @contextmanager
     def taking_peak(self, peaks: list[int]) -> Iterator[None]:
@@ -70,6 +74,9 @@ class Cuda(Cpu):
 
     def allocated(self) -> int:
         return torch.cuda.memory_allocated()
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info()[0]
 
     @contextmanager
     def taking_peak(self, peaks: list[int]) -> Iterator[None]:

@@ -17,7 +17,7 @@ from bench.workloads.plan import Plan, Step
 
 _SECONDS_BETWEEN_GATHERS = 0.25
 _MOST_STEPS_BETWEEN_GATHERS = 128
-# Each micro-batch's mean loss, and its samples.
+# Each micro-batch's mean loss, and the samples or targets of which it is the mean.
 Losses = list[tuple[Tensor, int]]
 
 
@@ -61,21 +61,24 @@ class Journal:
         if not self._rows:
             return
         rows = []
-        read = [([float(mean) * n for mean, n in losses], laps(), wait) for losses, laps, wait in self._local]
+        read = [
+            ([(float(mean), n) for mean, n in losses], laps(), wait) for losses, laps, wait in self._local
+        ]
         for known, *ranks in zip(self._rows, *all_gather_object(read), strict=True):
-            losses = [loss for loss_sums, *_ in ranks for loss in loss_sums]
+            means = [pair for of_rank, *_ in ranks for pair in of_rank]
+            losses, counted = [mean * n for mean, n in means], max(1, sum(n for _, n in means))
             self.diverged = not all(map(math.isfinite, losses))
             phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds, _ in ranks]
             compute = [sum(laps.values()) - laps["exchange"] for laps in phases]
             # A rank with fewer micro-batches is not quicker.
-            most = max(len(loss_sums) for loss_sums, *_ in ranks)
+            most = max(len(of_rank) for of_rank, *_ in ranks)
             slowest, seconds = compute.index(max(compute)), max(sum(laps.values()) for laps in phases)
             waited = ranks[slowest][2]
             rows.append(
                 StepRow(
                     **known,
                     # fsum has no order, so the figure is the same however the micro-batches were dealt.
-                    loss=sum(losses) if self.diverged else math.fsum(losses) / known["samples"],
+                    loss=sum(losses) if self.diverged else math.fsum(losses) / counted,
                     seconds=seconds,
                     **phases[slowest],
                     slowest_rank=slowest,

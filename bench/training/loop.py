@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from bench.system.collectives import shared_counts
 from bench.training.journal import Losses
 from bench.workloads.data import Batch
 from bench.workloads.plan import Step
@@ -45,10 +46,18 @@ def train(trainer: "Trainer", data: Iterator[Batch]) -> None:
 
 
 def _passes(trainer: "Trainer", step: Step, data: Iterator[Batch]) -> Losses:
-    workload, engine, clock, losses = trainer.spec.workload, trainer.engine, trainer.stopwatch, []
-    for batch in trainer.spec.passes(step):
+    spec, workload, engine, clock = trainer.spec, trainer.spec.workload, trainer.engine, trainer.stopwatch
+    losses = []
+    if targets := workload.objective.targets:  # no weight is known until all ranks have counted
         clock.begin("data")
-        tensors = next(data)
+        loaded = [(batch, next(data)) for batch in spec.passes(step)]
+        counts = {batch.position: targets.count(tensors) for batch, tensors in loaded if not batch.is_filler}
+        data = (targets.with_finite_loss(tensors) for _, tensors in loaded)
+        clock.begin("exchange")
+        step = spec.plan.weighed(step, shared_counts(counts, len(step.batches)))
+    for batch in spec.passes(step):
+        clock.begin("data")
+        tensors = workload.on_device(next(data))
         workload.seed(batch.seed)
         for callback in trainer.callbacks:
             callback.before_forward(batch)
@@ -61,5 +70,5 @@ def _passes(trainer: "Trainer", step: Step, data: Iterator[Batch]) -> Losses:
             clock.end_backward()
         trainer.memory.count()
         if not batch.is_filler:
-            losses.append((loss.detach().clone(), len(batch.indices)))
+            losses.append((loss.detach().clone(), batch.count))
     return losses

@@ -81,7 +81,7 @@ class Statistics(GradientStatistics):
         return False
 
     def before_forward(self, batch: MicroBatch) -> None:
-        self._batch = None if batch.is_filler else batch
+        self._batch = batch if batch.weight else None
 
     def measure(self, step: Step) -> Norms:
         """Collective, after the exchange. Every rank gets the same bits, however the step was dealt."""

@@ -1,7 +1,7 @@
 """`dataset=custom`: the user's own map-style data set."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -18,7 +18,7 @@ from bench.errors import BadInput
 from bench.state.tensors import host_bytes
 from bench.system.fork import in_child
 from bench.system.gpus import use_gpu, visible_gpus
-from bench.workloads.data import Batch, mapped, refuse_too_many, seed_everything, tensors_in
+from bench.workloads.data import Batch, mapped, random_states, refuse_too_many, seed_everything, tensors_in
 
 _SAMPLES_HASHED = 32
 # So that a sample's augmentation and the model's dropout do not draw the same numbers.
@@ -73,6 +73,14 @@ class CustomData:
         self, indices: NDArray[np.int64], *, test: bool, seed: int, dtype: torch.dtype, augment: str
     ) -> Batch:
         return self._samples[0].batch(indices, test=test, seed=seed, dtype=dtype)
+
+    def as_one(self, parts: Sequence[tuple[NDArray[np.int64], int]], dtype: torch.dtype) -> Batch | None:
+        """Each part's samples under its seed, collated together. None if that draws random numbers."""
+        source = self._samples[0]
+        samples = [sample for indices, seed in parts for sample in source.draw(indices, False, seed)]
+        before = random_states()
+        batch = source.collate(samples, False, dtype)
+        return batch if random_states() == before else None
 
 
 @dataclass(frozen=True)
@@ -134,11 +142,14 @@ class _Samples:
         return self._digest()
 
     def batch(self, indices: NDArray[np.int64], *, test: bool, seed: int, dtype: torch.dtype) -> Batch:
-        samples = (self.test if test else self.train).samples
+        return self.collate(self.draw(indices, test, seed), test, dtype)
+
+    def draw(self, indices: NDArray[np.int64], test: bool, seed: int) -> list[Any]:
         seed_everything(seed ^ _OTHER_STREAM)
-        batch = getattr(samples, "collate_fn", default_collate)(
-            [samples[index] for index in indices.tolist()]
-        )
+        return [(self.test if test else self.train).samples[index] for index in indices.tolist()]
+
+    def collate(self, samples: list[Any], test: bool, dtype: torch.dtype) -> Batch:
+        batch = getattr((self.test if test else self.train).samples, "collate_fn", default_collate)(samples)
         return mapped(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
 
     def _digest(self) -> str:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import psutil
@@ -77,3 +77,9 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def random_states() -> object:
+    """Of the host's global generators, to tell whether anything has drawn from them."""
+    numpy = cast(Any, np.random.get_state(legacy=False))["state"]
+    return (torch.get_rng_state().tolist(), numpy["key"].tolist(), numpy["pos"], random.getstate())

@@ -15,6 +15,7 @@ from bench.workloads.download import fetch
 from bench.workloads.folder import read_folder
 from bench.workloads.idx import read_idx_set
 from bench.workloads.images import DataError, Images, Split
+from bench.workloads.text import MAX_LINES, Text
 
 MAX_SYNTHETIC_BYTES = 2**31
 
@@ -30,11 +31,11 @@ _FACTS = {
 
 def load_data(config: DatasetConfig, data_dir: str | None, gpu: str | None = None) -> Data:
     """`gpu` is the one that the user's factory may use."""
-    name, ours = config.name, [*_FACTS, "synthetic", "folder"]
+    name, ours = config.name, [*_FACTS, "synthetic", "text", "folder"]
     factory = factory_of("dataset", config, built_in=name in ours)
     if not factory and name not in ours:
         raise not_one_of("dataset", name, [*ours, "custom"])
-    if data_dir and (factory or name in ("mnist_sample", "synthetic")):
+    if data_dir and (factory or name in ("mnist_sample", "synthetic", "text")):
         fix = (
             "Pass it in dataset.args"
             if factory
@@ -53,6 +54,8 @@ def load_data(config: DatasetConfig, data_dir: str | None, gpu: str | None = Non
             raise BadInput(f"dataset.{key}={value} does not apply to dataset={name}. Leave it out.")
     if factory:
         return CustomData.of(factory, config, gpu)
+    if name == "text":
+        return _text(config)
     if name == "folder":
         return _folder(config, data_dir)
     train, test = _read(name, data_dir)
@@ -98,6 +101,18 @@ def _read(name: str, data_dir: str | None) -> tuple[Split, Split]:
             "Point data_dir at a whole copy, or leave it out to download one."
         ) from error
     return train, test
+
+
+def _text(config: DatasetConfig) -> Text:
+    if (
+        config.samples is None
+        or config.test_samples is None
+        or config.samples + config.test_samples > MAX_LINES
+    ):
+        raise BadInput(
+            f"dataset=text needs dataset.samples and test_samples, of at most {MAX_LINES:,} together."
+        )
+    return Text.of(config.samples, config.test_samples)
 
 
 def _synthetic(config: DatasetConfig) -> Images:

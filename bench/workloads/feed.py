@@ -22,8 +22,9 @@ class _Batches(Dataset[Batch]):
 def feed(
     workload: Workload, batches: Iterable[MicroBatch], workers: int, pin_memory: bool
 ) -> Iterator[Batch]:
+    """They are still on the host."""
     if not workers and not pin_memory:
-        return map(workload.on_device, map(workload.load, batches))
+        return map(workload.load, batches)
     loader = DataLoader(
         _Batches(workload),
         sampler=batches,
@@ -34,4 +35,4 @@ def feed(
         worker_init_fn=lambda _: die_with_parent(),
         generator=torch.Generator(),
     )
-    return map(workload.on_device, iter(loader))
+    return iter(loader)

@@ -9,6 +9,8 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bench.workloads.transformer import Transformer
+
 Shape = tuple[int, ...]
 
 
@@ -87,6 +89,8 @@ class Architecture:
     has_scalars: bool = False  # parameters without an axis
     is_external: bool = False  # so that the above is known only after the preflight
     takes_images: bool = True
+    takes_text: bool = False
+    has_attention: bool = False
     from_factory: bool = False
     builds_anew: bool = True  # two calls of the factory share no layer
     needs_one_dtype: bool = False  # it fails with the floating-point types that it was built with
@@ -102,4 +106,7 @@ MODELS = {
     "resnet18": Architecture(partial(_resnet, "resnet18"), batch_norm=True),
     "resnet50": Architecture(partial(_resnet, "resnet50"), batch_norm=True),
     "vgg16": Architecture(_vgg16, dropout=True),
+    "transformer": Architecture(
+        Transformer, smallest_side=4, dropout=True, takes_text=True, has_attention=True
+    ),
 }

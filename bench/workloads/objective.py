@@ -11,15 +11,15 @@ from torch.nn import functional as F
 
 from bench.config.factories import Factory
 from bench.workloads.data import Batch, seed_everything
-
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_IGNORED = -100  # as in torch's cross_entropy
+from bench.workloads.targets import IGNORED, TARGET_KEYS, Targets, labels_in
 
 
 @dataclass(frozen=True)
 class Objective:
     factory: Factory | None = None  # of the user's loss
     seed: int = 0
+    declared_ignore_index: int | None = None
+    targets: Targets | None = None  # by which micro-batches are weighed; None for their samples
     # The keys of a dict that the model takes by name. With none, it takes the dict whole.
     keywords: tuple[str, ...] = ()
     _made: list[Callable[[Any, Any], Tensor]] = field(default_factory=list)
@@ -27,6 +27,12 @@ class Objective:
     @property
     def custom_loss(self) -> Callable[[Any, Any], Tensor] | None:
         return self._made[0] if self.factory else None
+
+    @property
+    def ignore_index(self) -> int:
+        if self.declared_ignore_index is not None:
+            return self.declared_ignore_index
+        return int(getattr(self.custom_loss, "ignore_index", IGNORED))
 
     def open(self) -> None:
         if self.factory and not self._made:
@@ -69,7 +75,13 @@ class Objective:
                 f"and whole-number labels (a pair's last, or a dict's {' or '.join(TARGET_KEYS)}); else use "
                 f"loss=custom"
             )
-        return F.cross_entropy(*pair)
+        return F.cross_entropy(*pair, ignore_index=self.ignore_index)
+
+    def is_cross_entropy(self, model: Callable[..., Any], batch: Batch) -> bool:
+        """As far as can be known without trying it: ours, or one of torch's classes that ignore a label."""
+        if self.custom_loss is not None:
+            return hasattr(self.custom_loss, "ignore_index")
+        return _models_loss(self.output(model, batch)) is None
 
     def hits(self, model: Callable[..., Any], batch: Batch) -> tuple[int, int]:
         """The right guesses and the labels. Both are 0 where this is no classification."""
@@ -83,10 +95,14 @@ class Objective:
             readings = [
                 pair
                 for pair in readings
-                if torch.isclose(F.cross_entropy(*pair).to(models_loss), models_loss, rtol=0.01)
+                if torch.isclose(
+                    F.cross_entropy(*pair, ignore_index=self.ignore_index).to(models_loss),
+                    models_loss,
+                    rtol=0.01,
+                )
             ]
         for scores, labels in readings[:1]:
-            return int((scores.argmax(1) == labels).sum()), int((labels != _IGNORED).sum())
+            return int((scores.argmax(1) == labels).sum()), int((labels != self.ignore_index).sum())
         return 0, 0
 
 
@@ -108,10 +124,8 @@ def _field(output: Any, name: str) -> Any:
 
 def _scores_and_labels(output: Any, batch: Batch, shifted: bool = False) -> tuple[Tensor, Tensor] | None:
     """With the classes on the second axis, where torch wants them."""
-    scores, labels = _field(output, "logits"), batch[-1] if isinstance(batch, list | tuple) else None
-    if isinstance(batch, Mapping):
-        labels = next((batch[key] for key in TARGET_KEYS if key in batch), None)
-    if not (isinstance(scores, Tensor) and isinstance(labels, Tensor)) or labels.is_floating_point():
+    scores, labels = _field(output, "logits"), labels_in(batch)
+    if not isinstance(scores, Tensor) or labels is None:
         return None
     on_last = scores.dim() > 1 and scores.shape[:-1] == labels.shape and scores.shape[-1] > 1
     on_second = scores.dim() > 2 and scores[:, 0].shape == labels.shape

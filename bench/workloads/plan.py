@@ -1,7 +1,7 @@
 """What each step consists of: a pure function of the config, so one process can replay any of it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol, Self
@@ -83,7 +83,8 @@ class MicroBatch:
     position: int
     indices: Indices
     seed: int
-    weight: float  # of its mean loss
+    count: int  # what its loss is the mean of: its samples, or its targets
+    weight: float  # of that mean
     is_last: bool  # of its rank in this step
     is_filler: bool = False  # it weighs nothing, and is there so that its rank joins the others' collectives
 
@@ -104,7 +105,7 @@ class Step:
         own, first = self.micro_batches(range(rank, rank + 1)), self.micro_batches(range(1))
         if len(own) == len(first):
             return own
-        filler = replace(first[-1], rank=rank, weight=0.0, is_filler=True)
+        filler = replace(first[-1], rank=rank, count=0, weight=0.0, is_filler=True)
         return [*(replace(batch, is_last=False) for batch in own), filler]
 
 
@@ -182,11 +183,21 @@ class Plan:
                         position,
                         self.source.indices(slot),
                         self.source.seed(slot),
+                        count=slot.size,
                         weight=slot.size * self.divisor / samples,
                         is_last=position + self.world_size >= len(sizes),
                     )
                 )
         return Step(index, epoch, samples, tuple(batches), place)
+
+    def weighed(self, step: Step, counts: Sequence[int]) -> Step:
+        """By these counts of targets, which are by position, in place of samples."""
+        total = max(1, sum(counts))
+        batches = (
+            replace(batch, count=counts[batch.position], weight=counts[batch.position] * self.divisor / total)
+            for batch in step.batches
+        )
+        return replace(step, batches=tuple(batches))
 
     def _cut(self, samples: int) -> list[int]:
         full, rest = divmod(samples, self.batch_size)

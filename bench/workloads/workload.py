@@ -1,6 +1,6 @@
 """A model, its data and its loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -24,6 +24,7 @@ from bench.workloads.models import Architecture
 from bench.workloads.objective import Objective
 from bench.workloads.paced import PacedModel
 from bench.workloads.plan import MicroBatch
+from bench.workloads.text import Text
 
 _TEST_BATCH = 64
 
@@ -46,7 +47,7 @@ class Workload:
         architecture, autocast = architecture_of(config.model), getattr(torch, config.autocast, None)
         if config.augment != "none" and not isinstance(data, Images):
             raise BadInput(
-                f"augment={config.augment} is for our own data sets. Do it in yours, and leave it out."
+                f"augment={config.augment} is for our own sets of images. Leave it out, or do it in yours."
             )
         workload = cls(architecture, data, dtype, _objective(config), config.augment, device, autocast)
         if config.model.name != "payload":
@@ -60,8 +61,11 @@ class Workload:
     @property
     def is_external(self) -> bool:
         """Whether any of it is code that is not ours."""
-        return bool(self.architecture.is_external or self.objective.factory) or not isinstance(
-            self.data, Images
+        is_users = self.architecture.is_external or self.objective.factory
+        return (
+            bool(is_users)
+            or self.objective.declared_ignore_index is not None
+            or not isinstance(self.data, Images)
         )
 
     def open(self) -> None:
@@ -116,6 +120,12 @@ class Workload:
             batch.indices, test=False, seed=batch.seed, dtype=self.dtype, augment=self.augment
         )
 
+    def load_as_one(self, batches: Sequence[MicroBatch]) -> Batch | None:
+        """Their very samples. None if they cannot be had, since collating draws random numbers."""
+        if isinstance(self.data, CustomData):
+            return self.data.as_one([(batch.indices, batch.seed) for batch in batches], self.dtype)
+        return tuple(map(torch.cat, zip(*map(self.load, batches), strict=True)))
+
     def on_device(self, batch: Batch) -> Batch:
         return mapped(lambda tensor: tensor.to(self.device.name, non_blocking=True), batch)
 
@@ -153,16 +163,18 @@ class Workload:
 
 def _objective(config: Config) -> Objective:
     is_ours = config.loss.name == "cross_entropy"
-    if not (factory := factory_of("loss", config.loss, built_in=is_ours)):
-        if not is_ours:
-            raise not_one_of("loss", config.loss.name, ("cross_entropy", "custom"))
-        return Objective()
-    return Objective(factory, config.seed)
+    if not ((factory := factory_of("loss", config.loss, built_in=is_ours)) or is_ours):
+        raise not_one_of("loss", config.loss.name, ("cross_entropy", "custom"))
+    return Objective(factory, config.seed, config.loss.ignore_index)
 
 
 def _refuse_a_misfit(config: Config, architecture: Architecture, data: Data) -> None:
     name = config.model.name
     if not architecture.takes_images:
+        return
+    if isinstance(data, Text):
+        if not architecture.takes_text:
+            raise BadInput(f"model={name} takes images, which dataset=text has not. Use model=transformer.")
         return
     if len(data.shape) != 3:
         raise BadInput(

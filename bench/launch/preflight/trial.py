@@ -18,6 +18,7 @@ from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, format_error, listed
 from bench.launch.placement import take_device
 from bench.launch.preflight.backend import BackendTrial
+from bench.launch.preflight.weighting import targets_to_weigh_by
 from bench.state.attributes import Attributes, lost_in
 from bench.state.buffers import Buffers
 from bench.state.tensors import is_dense
@@ -53,10 +54,12 @@ def preflight(
 ) -> tuple[Workload, dict[str, str | None]]:
     """`workload`, with what the trial showed of its model; and the hash of each factory's module."""
 
-    def trial(workload: Workload) -> tuple[dict[str, Any], tuple[str, ...], dict[str, str | None]]:
+    def trial(workload: Workload) -> tuple[dict[str, Any], dict[str, Any], dict[str, str | None]]:
         take_device(config, workload, gpu)
         trial = _Preflight(config, workload, backend, recipe, plan)
-        return trial.traits(), trial.workload.objective.keywords, {f.key: f.sha256() for f in factories}
+        traits, objective = trial.traits(), trial.workload.objective
+        found = {"keywords": objective.keywords, "targets": objective.targets}
+        return traits, found, {f.key: f.sha256() for f in factories}
 
     if not (workload.is_external or backend.factory):
         return workload, {}
@@ -66,7 +69,7 @@ def preflight(
         factory.imported()  # once, for the trial and all ranks
     while True:
         try:
-            traits, keywords, code = in_child(partial(trial, workload))
+            traits, of_objective, code = in_child(partial(trial, workload))
         except BadInput as error:
             if workload.architecture.nondeterministic_op or not (
                 lacking := _NO_SUCH_KERNEL.search(str(error))
@@ -75,7 +78,7 @@ def preflight(
             traits = {"nondeterministic_op": lacking[1]}
         workload = replace(workload, architecture=replace(workload.architecture, **traits))
         if traits.keys().isdisjoint(_START_AGAIN):
-            return replace(workload, objective=replace(workload.objective, keywords=keywords)), code
+            return replace(workload, objective=replace(workload.objective, **of_objective)), code
 
 
 @dataclass
@@ -126,6 +129,9 @@ class _Preflight:
             with self._blaming_the_model():
                 workload.accuracy(model.eval(), min(2, len(workload.data.test)), True, lambda: None)
                 model.train()
+        with self._blaming_the_model():
+            targets = targets_to_weigh_by(config, workload, model, self.batch)
+        self.workload = workload = replace(workload, objective=replace(workload.objective, targets=targets))
         traits: dict[str, Any] = {
             "dropout": self._draws,
             "batch_norm": any(

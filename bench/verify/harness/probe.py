@@ -212,7 +212,7 @@ class RunProbe:
                 for index, (checksum, squared) in zip(term.indices, term.sums().tolist(), strict=True):
                     checksums[index] += checksum * term.weight if signed else checksum
                     norms[index] += math.sqrt(squared)
-                if term.squares is not None:
+                if term.squares is not None and term.weight:
                     for index, squared in zip(term.indices, term.squares.tolist(), strict=True):
                         squares[index] += squared / term.weight**2
             return checksums, norms, squares

@@ -15,7 +15,7 @@ from bench.state.attributes import Snapshot
 from bench.state.buffers import Buffers, named_buffers
 from bench.state.spill import tensor_list
 from bench.state.tensors import flatten, is_dense
-from bench.system.collectives import broadcast_from_rank0
+from bench.system.collectives import broadcast_from_rank0, shared_counts
 from bench.system.gpus import is_strictly_deterministic
 from bench.training.rank_state import RankState
 from bench.training.spec import TrainSpec
@@ -54,6 +54,7 @@ class GradientReplay:
         # As the step begins.
         self._buffers = Buffers({}, {}, [])
         self._attributes: Mapping[int, Snapshot] = {}
+        self._counts: list[int] = []  # each micro-batch's samples or targets, by its position
         # As its passes should leave them.
         self._buffers_at_end: dict[str, int] = {}
         self._expected: list[int | None] = []
@@ -65,16 +66,13 @@ class GradientReplay:
         """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
         for index, (_, weight) in enumerate(weights):
             self._weights[index] = weight.to(self._workload.device.name)
-        self._attributes = self._state.by_rank()
+        self._attributes, self._counts = self._state.by_rank(), self._count(step)
         self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
             write_back(broadcast_from_rank0(flat.cpu()))
         try:
-            self._expected, self.doubt = (
-                fingerprints(self._gradient(step, partial(self._by_samples, step))),
-                None,
-            )
+            self._expected, self.doubt = fingerprints(self._gradient(step, self._weight)), None
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
             self._expected, self.doubt = [], f"the replay raised {format_error(error).rstrip('.')}."
         self._buffers_at_end = by_name(named_buffers(self._copy.model))
@@ -87,11 +85,10 @@ class GradientReplay:
         self.always_bit_equal = False
         if self.doubt:
             return None
-        right = partial(self._by_samples, step)
-        replayed = self._gradient(step, right)
+        replayed = self._gradient(step, self._weight)
         noise = [0.0] * len(replayed)
         for _ in range(_NOISE_REPLAYS):
-            noise = list(map(max, noise, _distances(replayed, self._gradient(step, right))))
+            noise = list(map(max, noise, _distances(replayed, self._gradient(step, self._weight))))
         on_cpu = self._workload.device.name == "cpu"
         most = _MOST_ALLOWED_SHARE_ON_CPUS if on_cpu else _MOST_ALLOWED_SHARE
         if NOISE_MARGIN * math.hypot(*noise) > most * _norm(replayed):
@@ -138,24 +135,36 @@ class GradientReplay:
             )
 
         tolerance = _UNEXPLAINED_SHARE * math.hypot(*_distances(observed, replayed))
-        samples, counts = Counter[int](), Counter(batch.rank for batch in step.batches)
-        for batch in step.batches:
-            samples[batch.rank] += len(batch.indices)
-        share = self._spec.plan.divisor / self._spec.plan.world_size
-        suspects: list[Callable[[MicroBatch], float]] = [
-            lambda batch: share * len(batch.indices) / samples[batch.rank],
-            lambda batch: share / counts[batch.rank],
-        ]
-        if any(
-            math.hypot(*_distances(observed, self._gradient(step, weigh))) <= tolerance for weigh in suspects
-        ):
+
+        def explains(weigh: Callable[[MicroBatch], float]) -> bool:
+            return math.hypot(*_distances(observed, self._gradient(step, weigh))) <= tolerance
+
+        own, divisor = step.micro_batches(range(rank, rank + 1)), self._spec.plan.divisor
+        has, total = sum(self._counts[batch.position] for batch in own), sum(self._counts)
+        samples = sum(len(batch.indices) for batch in own)
+        by_targets = [self._counts[b.position] * step.samples != len(b.indices) * total for b in own]
+        if any(by_targets) and explains(lambda batch: len(batch.indices) * divisor / step.samples):
             return violation(
                 Cause.UNEQUAL_WEIGHTING,
-                f"gradient is weighted as if all ranks had equal samples, though it has {samples[rank]} of "
-                f"the step's {step.samples}: a mean of means.",
-                "Weight each micro-batch's loss by its samples.",
-                samples=samples[rank],
-                step_samples=step.samples,
+                f"micro-batches are weighted by their {samples} of the step's {step.samples} samples, though "
+                f"they have {has} of its {total} targets.",
+                "Weight each micro-batch's loss by the targets that count.",
+                targets=has,
+                step_targets=total,
+            )
+        counts, batches = Counter[int](), Counter(batch.rank for batch in step.batches)
+        for batch in step.batches:
+            counts[batch.rank] += self._counts[batch.position]
+        share, unit = divisor / self._spec.plan.world_size, "samples" if total == step.samples else "targets"
+        if explains(
+            lambda batch: share * self._counts[batch.position] / max(1, counts[batch.rank])
+        ) or explains(lambda batch: share / batches[batch.rank]):
+            return violation(
+                Cause.UNEQUAL_WEIGHTING,
+                f"gradient is weighted as if all ranks had equal {unit}, though it has {has} of the step's "
+                f"{total}: a mean of means.",
+                f"Weight each micro-batch's loss by its {unit}.",
+                **{unit: has, f"step_{unit}": total},
             )
         pairs = ((a, b) for a, b in zip(observed, replayed, strict=True) if a is not None and b is not None)
         if size := _norm(replayed):
@@ -179,8 +188,15 @@ class GradientReplay:
         remedy = "Something else writes to the buffers; only rank 0's should be broadcast."
         return Violation(Stage.BUFFERS, Cause.BUFFERS_DIFFER, step.index, 0, names[0], seen, remedy)
 
-    def _by_samples(self, step: Step, batch: MicroBatch) -> float:
-        return len(batch.indices) * self._spec.plan.divisor / step.samples
+    def _count(self, step: Step) -> list[int]:
+        """Collective."""
+        if not (targets := self._workload.objective.targets):
+            return [len(batch.indices) for batch in sorted(step.batches, key=lambda batch: batch.position)]
+        own = {b.position: targets.count(self._workload.load(b)) for b in step.micro_batches(self._ranks)}
+        return shared_counts(own, len(step.batches))
+
+    def _weight(self, batch: MicroBatch) -> float:
+        return self._counts[batch.position] * self._spec.plan.divisor / max(1, sum(self._counts))
 
     def _gradient(self, step: Step, weigh: Callable[[MicroBatch], float]) -> Gradient:
         """It leaves the copy with the buffers of the first rank's passes, or of an exact step's first."""
@@ -199,7 +215,8 @@ class GradientReplay:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, index)))
             copy.load(self._buffers, self._attributes[self._ranks[0]])
             for batch, following in zip(batches, [*batches[1:], None], strict=False):
-                tensors = workload.on_device(workload.load(batch))
+                tensors, targets = workload.load(batch), workload.objective.targets
+                tensors = workload.on_device(targets.with_finite_loss(tensors) if targets else tensors)
                 workload.seed(batch.seed)
                 (workload.loss(copy.model, tensors) * weigh(batch)).backward()
                 if not (exact or batch.is_last):

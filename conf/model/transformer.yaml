@@ -1,0 +1,2 @@
+# A GPT of four blocks, for dataset=text. On images it reads patches.
+name: transformer
