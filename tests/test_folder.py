@@ -1,16 +1,18 @@
 """An image folder as people keep them."""
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.workloads import folder
 from bench.workloads.datasets import load_data
 
 
-def load(folder, *more):
-    config = compose(["dataset=folder", f"data_dir={folder}", "dataset.shape=[3,16,16]", *more])
+def load(root, *more):
+    config = compose(["dataset=folder", f"data_dir={root}", "dataset.shape=[3,16,16]", *more])
     return load_data(config.dataset, config.data_dir)
 
 
@@ -73,3 +75,49 @@ def test_unreadable_images_are_named_and_too_many_pixels_refused(photos):
     (photos / "dark/cut.jpg").write_bytes((photos / "dark/a.JPG").read_bytes()[:-20])
     with pytest.raises(BadInput, match=r"dark/cut\.jpg.*dark/empty\.png.*float\.tif"):
         load(photos)
+
+
+@pytest.fixture
+def noise(tmp_path):
+    for number, pixels in enumerate(
+        np.random.RandomState(0).randint(256, size=(90, 20, 24, 3), dtype=np.uint8)
+    ):
+        save(
+            Image.fromarray(pixels),
+            tmp_path / f"noise/{'val' if number < 10 else 'train'}/{number % 3}/{number}.png",
+        )
+    return tmp_path / "noise"
+
+
+def test_a_set_that_stays_on_the_disk_trains_the_same_model(noise, train, monkeypatch):
+    line = f"dataset=folder data_dir={noise} dataset.shape=[3,16,16] dataset.test_samples=10 augment=crop_flip epochs=2"
+    held = train(line).record
+    monkeypatch.setattr(folder, "MOST_BYTES_HELD", 1000)
+    assert not isinstance(load(noise).train.pixels, np.ndarray)
+    read = train(f"{line} loader_workers=1").record
+    assert (read.verdict, read.weights_sha256, read.test_accuracy) == (
+        "identical",
+        held.weights_sha256,
+        held.test_accuracy,
+    )
+
+
+def test_a_set_has_one_checksum_whatever_the_machines_memory(noise, monkeypatch):
+    held, little = load(noise), psutil.virtual_memory()._replace(total=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: little)
+    assert not isinstance((read := load(noise)).train.pixels, np.ndarray)
+    assert read.sha256 == held.sha256
+
+
+def test_an_image_that_is_damaged_is_named_when_its_turn_comes(noise, train, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_BYTES_HELD", 1000)
+
+    def damage(spec):
+        (noise / "train/2/47.png").write_bytes(b"")
+        return spec
+
+    run = train(
+        f"dataset=folder data_dir={noise} dataset.shape=[3,16,16] epochs=1", fails=True, inject=damage
+    )
+    assert "cannot read the image" in run.record.error
+    assert "2/47.png" in run.record.error

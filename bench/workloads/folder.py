@@ -8,45 +8,73 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from bench.config.schema import DatasetConfig
-from bench.errors import BadInput, as_typed, listed
+from bench.errors import BadInput, RunFailure, as_typed, listed
 from bench.system.progress import progress
-from bench.workloads.images import DataError, Images, Split
+from bench.workloads.images import DataError, Images, Pixels, Split
 
-MAX_BYTES = 2**33
-_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-    ".heic",
-}
+# A larger set stays on the disk, and so does one that would take over a quarter of the memory.
+MOST_BYTES_HELD = 2**33
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic"),
+)
 _TRAIN, _TEST = ("train", "training"), ("test", "val", "valid", "validation", "testing")
 _MOST_NAMED = 5
+_MOST_BYTES_AN_IMAGE = 2**30
 
-Files = list[tuple[Path, str]]  # each with its class
+_IMAGES_HASHED = 32
+
+Files = list[tuple[str, str]]  # each with its class
+
+
+class ImageFiles:
+    """Images that are read when they are asked for."""
+
+    def __init__(self, paths: Sequence[str], shape: Sequence[int], hashes_all: bool) -> None:
+        """With `hashes_all`, the set has the checksum that it has on a machine with room for it."""
+        self.shape, self._hashes_all = (len(paths), *shape), hashes_all
+        # In one array, which forked ranks share. They would each copy a million strings as they touched them.
+        self._paths = np.array(list(map(os.fsencode, paths)), np.bytes_)
+
+    def __getitem__(self, indices: NDArray[np.int64] | slice) -> NDArray[np.uint8]:
+        paths = list(map(os.fsdecode, self._paths[indices].tolist()))
+        pixels = np.empty((len(paths), *self.shape[1:]), np.uint8)
+        for index, path in enumerate(paths):
+            if trouble := _read_into(pixels[index], path):
+                raise RunFailure(f"it cannot read the image {trouble}. Mend or replace it, and resume")
+        return pixels
+
+    def to_hash(self) -> Iterator[bytes]:
+        if self._hashes_all:
+            yield from (
+                self[n : n + _IMAGES_HASHED].tobytes() for n in range(0, len(self._paths), _IMAGES_HASHED)
+            )
+        else:  # reading all might take hours
+            names = (os.fsdecode(path.rpartition(b"/")[2]) for path in self._paths.tolist())
+            yield os.fsencode(_plain("/".join(names)))
+            yield self[:: 1 + len(self._paths) // _IMAGES_HASHED].tobytes()
 
 
 def read_folder(root: Path, config: DatasetConfig) -> Images:
     shape = config.shape or []
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise BadInput(f"dataset.shape={as_typed(shape)} is not [1 or 3,height,width]. Use [3,64,64], say.")
-    parts = {
-        folder.name.lower(): folder for folder in _folders(root) if _folders(folder)
-    }  # train may be a class
-    train = _files(home := next((parts[name] for name in _TRAIN if name in parts), root))
-    test = next(filter(None, (_files(parts[name]) for name in _TEST if name in parts and home != root)), [])
+    if math.prod(shape) > _MOST_BYTES_AN_IMAGE:
+        raise BadInput(
+            f"dataset.shape={as_typed(shape)} is over {_MOST_BYTES_AN_IMAGE >> 20} MiB. Use a smaller shape."
+        )
+    # Only those with folders of their own, since a class may be called train.
+    named = {
+        folder.name.lower(): folder for folder in _folders(root) if folder.name.lower() in _TRAIN + _TEST
+    }
+    named = {name: folder for name, folder in named.items() if _folders(folder)}
+    train = _files(home := next((named[name] for name in _TRAIN if name in named), root))
+    test = next(filter(None, (_files(named[name]) for name in _TEST if name in named and home != root)), [])
     classes = sorted({name for _, name in train})
     if len(classes) < 2:
         raise DataError(
@@ -61,17 +89,19 @@ def read_folder(root: Path, config: DatasetConfig) -> Images:
         if (count or 0) > len(files):
             raise BadInput(f"dataset.{key}={count} is more than {root} has. Use {len(files)} or fewer.")
     train, test = train[: config.samples], test[: config.test_samples]
-    if (len(train) + len(test)) * math.prod(shape) > MAX_BYTES:
-        raise BadInput(
-            f"{len(train) + len(test):,} images of dataset.shape={as_typed(shape)} are more than "
-            f"{MAX_BYTES >> 30} GiB. Use a smaller shape, fewer dataset.samples, or dataset=custom."
-        )
-    pixels = _decoded([path for path, _ in train + test], shape)
     numbers = {name: number for number, name in enumerate(classes)}
     labels, cut = np.array([numbers[name] for _, name in train + test], np.int64), len(train)
-    some = pixels[:cut][: 1 + 2**24 // math.prod(shape)] / 255
+    paths, sampled = [path for path, _ in train + test], min(cut, 1 + 2**24 // math.prod(shape))
+    parts: tuple[Pixels, Pixels]
+    is_small = (size := len(paths) * math.prod(shape)) <= MOST_BYTES_HELD
+    if is_small and size <= psutil.virtual_memory().total // 4:
+        pixels = _decoded(paths, shape)
+        parts, some = (pixels[:cut], pixels[cut:]), pixels[:sampled] / 255
+    else:
+        parts = ImageFiles(paths[:cut], shape, is_small), ImageFiles(paths[cut:], shape, is_small)
+        some = _decoded(paths[:sampled], shape) / 255
     mean, std = some.mean((0, 2, 3)), some.std((0, 2, 3)).clip(1 / 255)
-    splits = Split(pixels[:cut], labels[:cut]), Split(pixels[cut:], labels[cut:])
+    splits = Split(parts[0], labels[:cut]), Split(parts[1], labels[cut:])
     return Images(*splits, len(classes), tuple(mean.tolist()), tuple(std.tolist()))
 
 
@@ -90,36 +120,28 @@ def _folders(root: Path) -> list[Path]:
 
 def _files(home: Path) -> Files:
     """In a fixed random order, so that the first N hold every class."""
-    found = [
-        (path, _plain(folder.name)) for folder in _folders(home) for path in _images(folder, {home.resolve()})
-    ]
-    found.sort(key=lambda entry: _plain(str(entry[0])))
+    names = {folder: _plain(folder.name) for folder in _folders(home)}
+    found = [(path, name) for folder, name in names.items() for path in _images(folder, {home.resolve()})]
+    found.sort(key=lambda entry: _plain(entry[0]))
     return [found[index] for index in np.random.RandomState(0).permutation(len(found))]
 
 
-def _images(folder: Path, above: set[Path]) -> Iterator[Path]:
+def _images(folder: Path, above: set[Path]) -> Iterator[str]:
     if (real := folder.resolve()) not in above:  # a link may lead back up
         for entry in os.scandir(folder):
             if _is_shown(entry.name) and entry.is_dir():
                 yield from _images(Path(entry), above | {real})
-            elif _is_shown(entry.name) and Path(entry).suffix.lower() in _SUFFIXES:
-                yield Path(entry)
+            elif _is_shown(entry.name) and entry.name.lower().endswith(_SUFFIXES):
+                yield entry.path
 
 
-def _decoded(paths: Sequence[Path], shape: Sequence[int]) -> NDArray[np.uint8]:
+def _decoded(paths: Sequence[str], shape: Sequence[int]) -> NDArray[np.uint8]:
     pixels = np.empty((len(paths), *shape), np.uint8)
-
-    def trouble(index: int) -> str | None:
-        try:
-            pixels[index] = _fitted(paths[index], *shape)
-        except Exception as error:  # a damaged file can raise nearly anything
-            return f"{paths[index]} ({error if type(error) is ValueError else type(error).__name__})"
-        return None
 
     unreadable, pool = [], ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         with progress("Reading images") as advance:
-            for done, said in enumerate(pool.map(trouble, range(len(paths))), 1):
+            for done, said in enumerate(pool.map(_read_into, pixels, paths), 1):
                 unreadable += [said] if said else []
                 if not done % 500:
                     advance(done, len(paths))
@@ -133,7 +155,16 @@ def _decoded(paths: Sequence[Path], shape: Sequence[int]) -> NDArray[np.uint8]:
     return pixels
 
 
-def _fitted(path: Path, channels: int, height: int, width: int) -> NDArray[np.uint8]:
+def _read_into(pixels: NDArray[np.uint8], path: str) -> str | None:
+    """Returns the trouble, if there is any."""
+    try:
+        pixels[...] = _fitted(path, *pixels.shape)
+    except Exception as error:  # a damaged file can raise nearly anything
+        return f"{path} ({error if type(error) is ValueError else type(error).__name__})"
+    return None
+
+
+def _fitted(path: str, channels: int, height: int, width: int) -> NDArray[np.uint8]:
     with Image.open(path) as opened:
         image = ImageOps.exif_transpose(opened)
     if image.mode in ("I", "F") and opened.format == "TIFF":

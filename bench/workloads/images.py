@@ -1,8 +1,10 @@
-"""A set of images as it is held in memory."""
+"""A set of images, and its batches."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,9 +18,20 @@ class DataError(Exception):
     """A data file is missing or damaged. The caller adds the key and the fix."""
 
 
+class OnDisk(Protocol):
+    shape: tuple[int, ...]
+
+    def __getitem__(self, indices: NDArray[np.int64] | slice) -> NDArray[np.uint8]: ...
+
+    def to_hash(self) -> Iterator[bytes]: ...
+
+
+Pixels = NDArray[np.uint8] | OnDisk
+
+
 @dataclass(frozen=True)
 class Split:
-    pixels: NDArray[np.uint8]  # samples, channels, height, width
+    pixels: Pixels  # samples, channels, height, width
     labels: NDArray[np.int64]
 
     def __len__(self) -> int:
@@ -45,7 +58,11 @@ class Images:
         """Of the samples themselves, so the same data has one checksum in every layout."""
         digest = hashlib.sha256()
         for split in (self.train, self.test):
-            digest.update(np.ascontiguousarray(split.pixels).reshape(-1).data)
+            if isinstance(split.pixels, np.ndarray):
+                digest.update(np.ascontiguousarray(split.pixels).reshape(-1).data)
+            else:
+                for content in split.pixels.to_hash():
+                    digest.update(content)
             digest.update(split.labels.astype("<i8").tobytes())
         return digest.hexdigest()
 
