@@ -7,4 +7,5 @@ defaults:
   - dataset: mnist_sample
   - loss: cross_entropy
   - optimizer: sgd
+  - scheduler: null
   - experiment: null

@@ -29,6 +29,8 @@ from bench.launch.prepare import prepare
 from bench.launch.supervision import run_processes
 from bench.launch.worker import process_group
 from bench.system import namespaces
+from bench.system.patching import around
+from bench.training.memory import MemoryMeter
 
 ROOT = Path(__file__).parent.parent
 LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]
@@ -137,14 +139,15 @@ def at(step, ranks, change):
 
 
 def before_each_step(act):
-    """Inject `act(spec, step)`, by way of the schedule, which the loop asks once for each step."""
+    """Inject `act(spec, step)`."""
 
-    def inject(spec):
-        def progress(step):
-            act(spec, step)
-            return spec.recipe.progress(step)
+    def inject(spec):  # in the worker, so nothing needs undoing
+        @around(MemoryMeter, "before_step")
+        def _(original, meter, step):
+            act(spec, step.index)
+            original(meter, step)
 
-        return dataclasses.replace(spec, recipe=dataclasses.replace(spec.recipe, progress=progress))
+        return spec
 
     return inject
 

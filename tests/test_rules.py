@@ -98,8 +98,8 @@ def plan_and_recipe(line="", samples=24):
 
 def test_a_rate_that_all_ranks_share_is_held_against_the_schedule():
     plan, recipe = plan_and_recipe("decay=cosine lr=0.1")  # six steps, so half the rate at step 3
-    assert summary(ScheduledRates(recipe, plan, [])(ranks(3, rates=[[0.05]] * 2))) == []
-    (found,) = ScheduledRates(recipe, plan, [])(ranks(3, rates=[[0.1]] * 2))
+    assert summary(ScheduledRates(recipe, plan, torch.nn.Linear(1, 1))(ranks(3, rates=[[0.05]] * 2))) == []
+    (found,) = ScheduledRates(recipe, plan, torch.nn.Linear(1, 1))(ranks(3, rates=[[0.1]] * 2))
     assert (found.figures, found.splits_replicas) == (pytest.approx({"rate": 0.1, "expected": 0.05}), False)
 
 

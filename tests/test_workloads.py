@@ -75,7 +75,7 @@ def test_decay_follows_torchs_scheduler(decay, scheduler):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.3)
     theirs = scheduler(optimizer)
     for step in range(50):
-        assert recipe.rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        assert 0.3 * recipe.share_of_rate(step) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()
 

@@ -75,6 +75,45 @@ def deep(width, depth):
     return nn.Sequential(nn.Flatten(), nn.Linear(784, width), *blocks, nn.Linear(width, 10))
 
 
+def two_groups(model, lr=0.01):
+    matrices, others = ([p for p in model.parameters() if (p.dim() > 1) == kind] for kind in (True, False))
+    return torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 2 * lr}], lr)
+
+
+def only_the_head(model):
+    return torch.optim.SGD(model.fc2.parameters())
+
+
+class Signs(torch.optim.Optimizer):
+    """It counts its steps in a plain number, in its state or, if `forgetful`, beside it."""
+
+    def __init__(self, params, lr, forgetful=False):
+        super().__init__(params, {"lr": lr})
+        self.forgetful, self.steps = forgetful, 0
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                self.state[p]["count"] = self.state[p].get("count", 0) + 1
+                p.sub_(
+                    p.grad.sign(),
+                    alpha=group["lr"] / (self.steps if self.forgetful else self.state[p]["count"]),
+                )
+
+
+class Normalised(torch.optim.SGD):
+    def step(self):
+        nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 0.1)
+        super().step()
+
+
+def steep():
+    """A loss whose float16 gradient overflows until the scale is well below its first."""
+    return lambda scores, labels: 300 * nn.functional.cross_entropy(scores, labels)
+
+
 def line():
     inputs = torch.linspace(-1, 1, 64)[:, None]
     return torch.utils.data.TensorDataset(inputs, 3 * inputs + 1)

@@ -6,7 +6,7 @@ import inspect
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -31,10 +31,18 @@ class Factory:
     def __str__(self) -> str:
         return f"{self.key}={self.spec}"
 
-    def __call__(self, *given: Any) -> Any:
-        function = self.imported()
+    def __call__(self, *given: Any, **offered: Any) -> Any:
+        """It gets those of `offered` that it names, unless `args` has them."""
+        function, named = (
+            self.imported(),
+            {key: value for key, value in offered.items() if key in self.parameters},
+        )
         with user_code_errors(f"{self} failed", f"Mend that, or {self.key.partition('.')[0]}.args"):
-            return function(*given, **self.args or {})
+            return function(*given, **named | (self.args or {}))
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.imported()).parameters
 
     def imported(self) -> Any:
         place, name = self._parts()

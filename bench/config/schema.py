@@ -14,9 +14,9 @@ DEFAULT_EPOCHS = 3
 SIZES = ("quick", "medium", "full")
 SAMPLERS = ("seeded", "distributed", "none", "extra_call", "rank_seed", "rank_generator", "in_order")
 SHARDED = ("zero", "fsdp", "deepspeed")
-GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "experiment")
+GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "scheduler", "experiment")
 # The groups in which the user's own code can stand.
-PLUGGABLE = GROUPS[:4]
+PLUGGABLE = GROUPS[:-1]
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,17 @@ class OptimizerConfig:
     momentum: float = key(0.0, "SGD's momentum", least=0, most=1)
     nesterov: bool = key(False, "use Nesterov's form of momentum")
     weight_decay: float = key(0.0, "weight decay; 0.01 under adamw", least=0, most=10**12)
+    betas: list[float] | None = key(None, "AdamW's; [0.9,0.999]")
+    eps: float | None = key(None, "AdamW's epsilon; 1e-8", least=0, most=1)
+    factory: str | None = key(None, "custom: module:function, which takes the model or its params")
+    args: Any = key(None, "its further arguments")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    name: str = ""
+    factory: str | None = key(None, "module:function, which takes the optimizer and returns an LRScheduler")
+    args: Any = key(None, "its further arguments")
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,7 @@ class Config:
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
 
     # Where it runs.
@@ -128,7 +140,8 @@ class Config:
     transport: str = key("auto", "of torch's collectives", choices=("auto", "gloo", "nccl", "mpi"))
     deterministic: bool = key(True, "on a GPU, use kernels that give the same bits each time")
     tf32: bool = key(False, "on a GPU, let float32 products round to TF32")
-    autocast: str = key("none", "run the forward pass in this type", choices=("none", "bfloat16"))
+    autocast: str = key("none", "run the forward pass in this type", choices=("none", "bfloat16", "float16"))
+    compile: bool = key(False, "torch.compile each of the model's blocks, or all of it if it has none")
     threads: int = key(1, "compute threads for each rank", least=1, most=1024)
 
     # What the ranks are fed.
@@ -152,13 +165,18 @@ class Config:
     epochs: int | None = key(None, f"stop after this many epochs; {DEFAULT_EPOCHS} without steps", least=1)
     seed: int = key(1234, "fixes the weights, the order, dropout and augmentation", least=0, most=2**32 - 1)
     dtype: str = key("float32", "of weights and gradients", choices=("float32", "float64"))
-    lr: float = key(0.0, "learning rate; 0.001 under adamw", least=0, most=10**12)
+    lr: float | None = key(
+        0.0, "learning rate; 0.001 under adamw, and your own under custom", least=0, most=10**12
+    )
     lr_scaling: str = key(
         "none", "of the rate with the batch", choices=("none", "linear", "adascale", "lena")
     )
     warmup: str = key("none", "warm-up of the rate", choices=("none", "fixed", "adaptive"))
     warmup_share: float = key(0.05, "of the run's micro-batches", least=1e-9, most=1)
-    decay: str = key("none", "decay of the rate over the run", choices=("none", "exponential", "cosine"))
+    warmup_steps: int = key(0, "or: warm up from zero over this many steps, and decay after them", least=0)
+    decay: str = key(
+        "none", "decay of the rate over the run", choices=("none", "linear", "exponential", "cosine")
+    )
     clip: float | None = key(None, "clip the mean gradient to this norm", least=1e-30)
     reduction: str = key("native", "exact gives the same bits at any world size", choices=("native", "exact"))
 

@@ -47,6 +47,7 @@ def validate(config: Config) -> None:
     _validate_batch(config)
     _validate_optimizer(config)
     _validate_adaptation(config)
+    _validate_kernels(config)
     if config.paced_speed and not config.paced:
         raise BadInput(f"paced_speed={config.paced_speed:g} applies only to paced compute. Add paced=true.")
     if config.pace_changes is not None and not config.paced:
@@ -143,8 +144,60 @@ def _validate_optimizer(config: Config) -> None:
             f"optimizer.{given} does not apply to optimizer={optimizer.name}. "
             "Leave it out, or use optimizer=sgd."
         )
+    for key in ("betas", "eps", *["weight_decay"] * bool(optimizer.factory and optimizer.weight_decay)):
+        if (value := getattr(optimizer, key)) is not None and optimizer.name != "adamw":
+            fix = f"Use optimizer.args.{key}" if optimizer.factory else "Leave it out, or use optimizer=adamw"
+            raise BadInput(
+                f"optimizer.{key}={as_typed(value)} does not apply to optimizer={optimizer.name}. {fix}."
+            )
+    if optimizer.betas is not None and not (
+        len(optimizer.betas) == 2 and all(0 <= b < 1 for b in optimizer.betas)
+    ):
+        raise BadInput(
+            f"optimizer.betas={as_typed(optimizer.betas)} is not two numbers from 0 to below 1. "
+            "Use [0.9,0.95], say."
+        )
+    if config.lr is None and not optimizer.factory:
+        raise BadInput(f"lr=null gives optimizer={optimizer.name} no rate. Use a number, or leave lr out.")
+    if optimizer.factory and config.lr_scaling == "lena":
+        raise BadInput("lr_scaling=lena makes its own parameter groups. Use optimizer=sgd or adamw.")
+    if config.warmup_steps and config.warmup == "adaptive":
+        raise BadInput(f"warmup_steps={config.warmup_steps} does not go with warmup=adaptive. Leave one out.")
     if optimizer.nesterov and not optimizer.momentum:
         raise BadInput("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
+
+
+def _validate_kernels(config: Config) -> None:
+    needs_norms = config.lr_scaling in ("adascale", "lena") or (
+        config.warmup == "adaptive" and config.lr_scaling == "linear"
+    )
+    overflows = {
+        "reduction=exact": config.reduction == "exact",
+        "backend=ddp_powersgd": config.backend.name == "ddp_powersgd",
+        f"lr_scaling={config.lr_scaling}": needs_norms,
+        f"statistics={config.statistics}": config.statistics != "needed",
+        "adaptive_batch=true": config.adaptive_batch,
+    }
+    for setting in (
+        setting for setting, applies in overflows.items() if applies and config.autocast == "float16"
+    ):
+        raise BadInput(
+            f"{setting} cannot take the gradients that overflow under autocast=float16. Use bfloat16."
+        )
+    obstacles = {
+        "reduction=exact": (
+            config.reduction == "exact",
+            "its kernels depend on the shapes that a rank has seen",
+        ),
+        "paced=true": (config.paced, "a timeline is recorded layer by layer"),
+        "backend.stage=3": (
+            (config.backend.name, config.backend.stage) == ("deepspeed", 3),
+            "DeepSpeed's hooks on every layer cannot be compiled",
+        ),
+    }
+    for setting, (applies, reason) in obstacles.items():
+        if applies and config.compile:
+            raise BadInput(f"compile=true does not go with {setting}: {reason}. Leave one of them out.")
 
 
 def _validate_adaptation(config: Config) -> None:

@@ -170,7 +170,7 @@ FAULTS = {
         (
             _RANKS,
             _TWO_STEPS,
-            Need(lambda s: s.recipe.decay != "none" and s.recipe.lr, "a rate that changes. Add decay=cosine"),
+            Need(lambda s: s.recipe.is_scheduled, "a rate that changes. Add decay=cosine"),
         ),
     ),
     "zero_for_unused": Fault(

@@ -105,7 +105,4 @@ def weigh_by_samples(spec: TrainSpec) -> TrainSpec:
 
 
 def scheduler_per_rank(spec: TrainSpec) -> TrainSpec:
-    def progress(step: int) -> float:
-        return spec.recipe.progress(step * spec.plan.world_size)
-
-    return replace(spec, recipe=replace(spec.recipe, progress=progress))
+    return replace(spec, recipe=replace(spec.recipe, pace=spec.plan.world_size))

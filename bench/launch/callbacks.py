@@ -62,6 +62,7 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
         projects=backend.error_feedback and config.backend.powersgd_rank != 2,
         traffic=backend.traffic(config.ranks_per_node),
         over_tcp=spec.placement.transport == "gloo",
+        may_overflow=config.autocast == "float16",
         sharding=spec.sharding,
     )
 

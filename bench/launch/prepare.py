@@ -67,7 +67,7 @@ def prepare(
         backend.load("cpu")  # once, for the trial and all ranks
     plan = _plan(config, len(workload.data.train))
     recipe = Recipe.of(config, plan.progress)
-    workload, code = preflight(config, workload, backend, recipe, plan, placement.uuid_of(rank))
+    workload, recipe, code = preflight(config, workload, backend, recipe, plan, placement.uuid_of(rank))
     if backend.error_feedback and workload.architecture.has_scalars:
         raise Inapplicable(
             f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."

@@ -65,19 +65,22 @@ def resume(trainer: "Trainer") -> None:
 
 def _capture(trainer: "Trainer", step: int) -> Checkpoint:
     """Collective, and whole only on rank 0."""
-    engine, tensors = trainer.engine, dict[str, Tensor]()
+    engine, tensors, numbers = trainer.engine, dict[str, Tensor](), dict[str, float]()
     of_model = itertools.chain(trainer.gatherer.parameters(), named_buffers(trainer.model).items())
     of_optimizer = trainer.gatherer.optimizer_state()
     for path, tensor in itertools.chain(
         ((f"model/{name}", tensor) for name, tensor in of_model),
         ((f"optimizer/{key}/{name}", value) for name, key, value in of_optimizer),
     ):
-        if dist.get_rank() == 0 and tensor is not None and is_dense(tensor):
+        if not torch.is_tensor(tensor):
+            numbers |= {} if tensor is None else {path: tensor}
+        elif dist.get_rank() == 0 and is_dense(tensor):
             tensors[path] = tensor
     for name, local in engine.exchange_state().items():
         tensors |= {f"rank{rank}/{name}": tensor for rank, tensor in enumerate(gather(local.cpu()))}
     states = {c.checkpoint_key: c.state_dict() for c in trainer.callbacks if c.checkpoint_key}
-    return Checkpoint(step, tensors, {"scaling": trainer.scaling.state_dict(), **states})
+    states |= {"scaling": trainer.scaling.state_dict(), "loss_scale": trainer.loss_scale.state_dict()}
+    return Checkpoint(step, tensors, states | {"numbers": numbers})
 
 
 @torch.no_grad()
@@ -85,7 +88,7 @@ def _restore(trainer: "Trainer", checkpoint: Checkpoint) -> None:
     for name, tensor in trainer.engine.exchange_state().items():
         tensor.copy_(checkpoint.tensors[f"rank{dist.get_rank()}/{name}"])
     of_model, of_optimizer = {}, defaultdict[str, dict[str, Tensor]](dict)
-    for path, tensor in checkpoint.tensors.items():
+    for path, tensor in (checkpoint.tensors | checkpoint.states.get("numbers", {})).items():
         owner, name = path.split("/", 1)
         if owner == "model":
             of_model[name] = tensor
@@ -98,6 +101,8 @@ def _restore(trainer: "Trainer", checkpoint: Checkpoint) -> None:
     # An earlier version's checkpoint has no state for what that version could not do.
     if "scaling" in checkpoint.states:
         trainer.scaling.load_state_dict(checkpoint.states["scaling"])
+    if "loss_scale" in checkpoint.states:
+        trainer.loss_scale.load_state_dict(checkpoint.states["loss_scale"])
     for callback in trainer.callbacks:
         if callback.checkpoint_key in checkpoint.states:
             callback.load_state_dict(checkpoint.states[callback.checkpoint_key])

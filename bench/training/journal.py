@@ -40,8 +40,11 @@ class Journal:
         self._cpu_wait = _cpu_wait()
         self._window = 1
 
-    def add(self, step: Step, losses: Losses, rate: float, noise: float | None, checked: bool) -> None:
-        timed = step.place.is_full and not checked and step.index >= self._plan.first_step + WARM_UP_STEPS
+    def add(
+        self, step: Step, losses: Losses, rate: float, noise: float | None, checked: bool, is_usual: bool
+    ) -> None:
+        is_warm = step.index >= self._plan.first_step + WARM_UP_STEPS
+        timed = is_warm and is_usual and step.place.is_full and not checked
         known = {
             "step": step.index,
             "epoch": step.epoch,

@@ -15,30 +15,37 @@ if TYPE_CHECKING:
 
 def train(trainer: "Trainer", data: Iterator[Batch]) -> None:
     spec, engine, callbacks, clock = trainer.spec, trainer.engine, trainer.callbacks, trainer.stopwatch
+    memory, loss_scale = trainer.memory, trainer.loss_scale
     for step in spec.plan.steps():
-        rate = spec.recipe.rate(step.index)
+        memory.before_step(step)
         checked = [callback.before_step(step) for callback in callbacks]
 
-        with trainer.memory.measuring(step):
+        with memory.measuring():
             losses = _passes(trainer, step, data)
             clock.begin("exchange")
             engine.finish_gradients()
             clock.begin("optimizer")
             norms = trainer.statistics.measure(step)
-            rates = [rate * factor for factor in trainer.scaling.factors(step.index, norms)]
-            settings = [{"lr": rate} for rate in rates]
+            settings = trainer.schedule.settings(step.index, trainer.scaling.factors(step.index, norms))
             clock.stop()
         for callback in callbacks:
             callback.after_exchange(settings)
 
-        with trainer.memory.measuring(step):
+        with memory.measuring():
             clock.begin("optimizer")
-            engine.step(settings, spec.recipe.clip)
+            if loss_scale.unscale(engine):
+                engine.step(settings, spec.recipe.clip)
+            else:
+                engine.zero_grad()
             clock.stop()
         for callback in callbacks:
             callback.after_update()
 
-        trainer.journal.add(step, losses, fmean(rates), trainer.statistics.noise_scale, any(checked))
+        rate, is_usual = (
+            fmean(group["lr"] for group in settings),
+            not (memory.is_due or loss_scale.has_skipped),
+        )
+        trainer.journal.add(step, losses, rate, trainer.statistics.noise_scale, any(checked), is_usual)
         for callback in callbacks:
             callback.after_step(step)
         if trainer.journal.diverged:
@@ -66,7 +73,7 @@ def _passes(trainer: "Trainer", step: Step, data: Iterator[Batch]) -> Losses:
             loss = workload.loss(engine.model, tensors)
             trainer.memory.sample()
             clock.begin("backward")
-            engine.backward(loss * batch.weight)
+            engine.backward(loss * (batch.weight * trainer.loss_scale.scale))
             clock.end_backward()
         trainer.memory.count()
         if not batch.is_filler:

@@ -11,21 +11,18 @@ from bench.records import Memory
 from bench.state.tensors import is_dense
 from bench.system.collectives import all_gather_object
 from bench.system.devices import Cpu
-from bench.workloads.plan import Plan, Step
+from bench.training.loss_scale import LossScale
+from bench.workloads.plan import Step
 
 _UNMEASURED = nullcontext()
-
-
-def is_measured(plan: Plan, step: Step) -> bool:
-    """The second, when the optimizer has its state and no step is timed yet."""
-    return step.index == plan.first_step + 1 or (step.index == plan.first_step and step.place.ends_run)
 
 
 class MemoryMeter:
     """Make it before the model."""
 
-    def __init__(self, plan: Plan, device: Cpu) -> None:
-        self._plan, self._device = plan, device
+    def __init__(self, device: Cpu, loss_scale: LossScale) -> None:
+        self._device, self._loss_scale = device, loss_scale
+        self.is_due = False  # in the step that is under way
         self._baseline = device.allocated() if device.counts_memory() else None
         self._is_measuring = False
         self._peaks: list[int] = []
@@ -38,9 +35,14 @@ class MemoryMeter:
     def setup(self, engine: Engine) -> None:
         self._engine = engine
 
-    def measuring(self, step: Step) -> AbstractContextManager[object]:
+    def before_step(self, step: Step) -> None:
+        """After the first update the optimizer has its state."""
+        updates = self._loss_scale.updates
+        self.is_due = updates == 1 or (step.place.ends_run and not updates)
+
+    def measuring(self) -> AbstractContextManager[object]:
         """Encloses a part of the step in which no check is made."""
-        return self._measuring() if is_measured(self._plan, step) else _UNMEASURED
+        return self._measuring() if self.is_due else _UNMEASURED
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:

@@ -3,53 +3,83 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Self
 
 from torch import nn, optim
 
+from bench.config.factories import Factory, factory_of
 from bench.config.schema import Config, OptimizerConfig
 from bench.errors import not_one_of
 
 _FINAL_SHARE = 0.01  # of the rate, under exponential decay
 _DECAYS: dict[str, Callable[[float], float]] = {
     "none": lambda progress: 1.0,
+    "linear": lambda progress: max(0.0, 1 - progress),
     "exponential": lambda progress: _FINAL_SHARE**progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
+_BUILT_IN = ("sgd", "adamw")
+_RATE_IF_REQUIRED = 1e-3  # torch's default
+
+
+class Reach(IntEnum):
+    """What an optimizer reads in order to update one element."""
+
+    ELEMENT = 0
+    TENSOR = 1  # as Adafactor, LAMB and Muon do
+    MODEL = 2
 
 
 @dataclass(frozen=True)
 class Recipe:
     optimizer: OptimizerConfig
-    lr: float
+    optimizer_factory: Factory | None
+    scheduler_factory: Factory | None
+    lr: float | None
     decay: str
     progress: Callable[[int], float]
     clip: float | None
     scaling: str
     warmup: str
     warmup_share: float
+    warmup_steps: int
     adapts_batch: bool
+    reach: Reach = Reach.ELEMENT  # known only after the preflight
+    pace: int = 1  # how far the schedule advances in a step
 
     @classmethod
     def of(cls, config: Config, progress: Callable[[int], float]) -> Self:
-        if config.optimizer.name not in ("sgd", "adamw"):
-            raise not_one_of("optimizer", config.optimizer.name, ("sgd", "adamw"))
+        factory = factory_of("optimizer", config.optimizer, built_in=config.optimizer.name in _BUILT_IN)
+        if not factory and config.optimizer.name not in _BUILT_IN:
+            raise not_one_of("optimizer", config.optimizer.name, (*_BUILT_IN, "custom"))
         return cls(
             optimizer=config.optimizer,
+            optimizer_factory=factory,
+            scheduler_factory=factory_of("scheduler", config.scheduler, built_in=False),
             lr=config.lr,
             decay=config.decay,
             progress=progress,
             clip=config.clip,
             # An adaptive batch brings its own AdaScale, which is relative to the first batch.
             scaling="none" if config.adaptive_batch else config.lr_scaling,
-            warmup=config.warmup,
+            warmup="none" if config.warmup_steps else config.warmup,
             warmup_share=config.warmup_share,
+            warmup_steps=config.warmup_steps,
             adapts_batch=config.adaptive_batch,
         )
 
-    def rate(self, step: int) -> float:
-        """Before scaling and warm-up."""
-        return self.lr * _DECAYS[self.decay](self.progress(step))
+    def share_of_rate(self, step: int) -> float:
+        """By `warmup_steps` and the decay."""
+        step *= self.pace
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        warm = self.progress(self.warmup_steps) if self.warmup_steps else 0
+        return _DECAYS[self.decay]((self.progress(step) - warm) / (1 - warm))
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.lr != 0 and bool(self.decay != "none" or self.warmup_steps or self.scheduler_factory)
 
     @property
     def needs_norms(self) -> bool:
@@ -58,14 +88,36 @@ class Recipe:
     def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
         """Under LENA each tensor is a group, with a rate of its own."""
         chosen, parameters = self.optimizer, [p for p in model.parameters() if p.requires_grad]
+        if self.optimizer_factory:
+            return _users_optimizer(self.optimizer_factory, model, self.lr)
+        assert self.lr is not None
         groups: Any = [{"params": [p]} for p in parameters] if self.scaling == "lena" else parameters
         if chosen.name == "adamw":
-            return optim.AdamW(groups, self.lr, weight_decay=chosen.weight_decay)
+            given: dict[str, Any] = {"betas": chosen.betas and tuple(chosen.betas), "eps": chosen.eps}
+            given = {key: value for key, value in given.items() if value is not None}
+            return optim.AdamW(groups, self.lr, weight_decay=chosen.weight_decay, **given)
         return optim.SGD(
             groups, self.lr, chosen.momentum, weight_decay=chosen.weight_decay, nesterov=chosen.nesterov
         )
 
     @property
     def moves_on_zero_gradient(self) -> bool:
-        """Whether a gradient of zeros acts differently from none at all."""
-        return self.optimizer.name == "adamw" or bool(self.optimizer.momentum or self.optimizer.weight_decay)
+        """Whether a gradient of zeros may act differently from none at all."""
+        return self.optimizer.name != "sgd" or bool(self.optimizer.momentum or self.optimizer.weight_decay)
+
+
+def _users_optimizer(factory: Factory, model: nn.Module, lr: float | None) -> optim.Optimizer:
+    """Without frozen parameters, or groups that have no others."""
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    by_name: dict[str, Any] = {"params": list(named.values()), "parameters": list(named.values())}
+    by_name |= {"named_params": list(named.items()), "named_parameters": list(named.items())}
+    first = by_name.get(next(iter(factory.parameters), ""), model)
+    if lr is None and (wanted := factory.parameters.get("lr")) and wanted.default is wanted.empty:
+        lr = _RATE_IF_REQUIRED
+    if not isinstance(optimizer := factory(first, **({} if lr is None else {"lr": lr})), optim.Optimizer):
+        raise factory.wrong(optimizer, "one torch.optim.Optimizer")
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+        group.pop("param_names", None)
+    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+    return optimizer

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -20,10 +21,12 @@ from bench.training.checkpointing import resume
 from bench.training.gathering import Gatherer
 from bench.training.journal import Journal
 from bench.training.loop import train
+from bench.training.loss_scale import LossScale
 from bench.training.memory import MemoryMeter
 from bench.training.rank_state import RankState
 from bench.training.reporting import ProgressLog, RecordUpdate, Reporter
 from bench.training.scaling import Scaling
+from bench.training.schedule import Schedule
 from bench.training.spec import TrainSpec
 from bench.training.stopwatch import Stopwatch
 from bench.workloads.data import Batch
@@ -49,7 +52,8 @@ class Trainer:
         self.reporter = reporter
         self.notes: list[str] = []
         self.diverged = False
-        self.memory = MemoryMeter(spec.plan, spec.workload.device)
+        self.loss_scale = LossScale(spec.workload.autocast == torch.float16, spec.sharding.scatters)
+        self.memory = MemoryMeter(spec.workload.device, self.loss_scale)
         self.model = spec.workload.build_model(spec.config.seed)
         self.memory.see_plain_model(self.model)
         self._shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
@@ -59,6 +63,7 @@ class Trainer:
         self.stopwatch = Stopwatch(self.model, spec.workload.device, reporter.entering)
         self.journal = Journal(spec.plan, self.stopwatch, self._on_rows)
         self.scaling = Scaling(spec.recipe, spec.plan)
+        self.schedule = Schedule(spec.recipe, spec.plan, self.model)
         self.callbacks: list[Callback] = [ProgressLog(reporter, spec.plan, folder), self.rank_state]
         self.callbacks += (make(self) for make in callbacks)
         measuring = (callback for callback in self.callbacks if isinstance(callback, GradientStatistics))
@@ -74,6 +79,7 @@ class Trainer:
             options = replace(options, blocks=spec.workload.blocks(self.model))
             if not options.blocks and spec.config.backend.name == "fsdp":
                 self.notes.append(_NO_BLOCKS)
+        spec.workload.compile(self.model)
         if spec.sharding.stage and spec.workload.device.name == "cpu":
             self.stopwatch.time_waits()
         with spec.engine(self.model, spec.recipe.build_optimizer, options) as self.engine:
@@ -97,7 +103,7 @@ class Trainer:
             self.record(peak_memory_bytes=max(peak for peak, _ in ends), memory=memory, memory_needed=needed)
             for callback in self.callbacks:
                 callback.on_train_end(self.diverged)
-            self.record(notes=self.notes + self.rank_state.notes)
+            self.record(notes=[*self.notes, *self.rank_state.notes, *self.loss_scale.notes()])
 
     def accuracy(self, samples: int, test: bool) -> float | None:
         """Only rank 0's counts. The others join its passes if they hold shards of the parameters."""

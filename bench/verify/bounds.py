@@ -46,6 +46,7 @@ class Reduction:
     projects: bool = False  # delivers an orthogonal projection of the mean
     traffic: float = 0  # whole gradients that all ranks must send in a step
     over_tcp: bool = True  # and so the kernel counts them
+    may_overflow: bool = False  # a gradient scaler then skips the update
     sharding: Sharding = Sharding()
     exchanges: int = 1  # whose means add up to the step's
 

@@ -140,7 +140,7 @@ class Exchange:
         return found
 
     def _add(self, stats: ErrorStats, blocks: list[Tensor], delivered: Tensor) -> None:
-        bit_equal = not self.reduction.is_lossy and torch.equal(self._as_reference(blocks[0]), delivered)
+        bit_equal = not self.reduction.is_lossy and _are_equal(self._as_reference(blocks[0]), delivered)
         if bit_equal and (self.reduction.exact or len(blocks[0]) == 1):
             return
         stats.bit_equal &= bit_equal
@@ -148,7 +148,7 @@ class Exchange:
         stats.wrong += int(self._wrong(blocks, delivered, magnitude, error).sum())
         shares = error.abs_().div_(self._allowed(self.reduction.bound, magnitude))
         stats.worst_share = max(stats.worst_share, float(shares.nan_to_num_(0, 0).max()))
-        if self.reduction.is_lossy:
+        if self.reduction.is_lossy and delivered.isfinite().all():
             mean = blocks[0].sum(0, dtype=torch.float64) / self.reduction.divisor
             stats.squared_error += float((delivered - mean).square().sum())
             stats.squared_mean += float(mean.square().sum())
@@ -183,3 +183,8 @@ class Exchange:
     def _is_coarser(self, dtype: torch.dtype) -> bool:
         declared = self.reduction.compressed_to or self.reduction.dtype
         return torch.finfo(dtype).eps > torch.finfo(declared).eps
+
+
+def _are_equal(left: Tensor, right: Tensor) -> bool:
+    """An overflow that both have is no difference."""
+    return torch.equal(left, right) or torch.allclose(left, right, rtol=0, atol=0, equal_nan=True)

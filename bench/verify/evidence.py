@@ -67,6 +67,8 @@ class Evidence:
 
     # Only from a loop whose plan is known.
     epoch: int = 0
+    is_replayed: bool = False
+    is_skipped: bool = False  # the gradient scaler made no update
     initial_weights: Hashes | None = None  # as rank 0 built them, on the first step
     updated_weights: Hashes | None = None  # on a replayed step, where each rank updates only some
     buffers_before: Hashes | None = None  # as the last step left them

@@ -16,6 +16,7 @@ from bench.records.timeline import Layer, Timeline
 from bench.state.attributes import Attributes
 from bench.state.blocks import find_blocks
 from bench.system.devices import Cpu, Cuda
+from bench.workloads.compiling import compile_blocks
 from bench.workloads.custom_data import CustomData
 from bench.workloads.data import Batch, Data, mapped, seed_everything, tensors_in
 from bench.workloads.external_models import architecture_of
@@ -38,6 +39,7 @@ class Workload:
     augment: str = "none"
     device: Cpu = field(default_factory=Cpu)
     autocast: torch.dtype | None = None
+    compiles: bool = False
     # With one, the model only stands in for compute: it has no loss or accuracy to speak of.
     timeline: Timeline | None = None
 
@@ -49,7 +51,9 @@ class Workload:
             raise BadInput(
                 f"augment={config.augment} is for our own sets of images. Leave it out, or do it in yours."
             )
-        workload = cls(architecture, data, dtype, _objective(config), config.augment, device, autocast)
+        workload = cls(
+            architecture, data, dtype, _objective(config), config.augment, device, autocast, config.compile
+        )
         if config.model.name != "payload":
             _refuse_a_misfit(config, architecture, data)
             return workload
@@ -105,6 +109,11 @@ class Workload:
     def blocks(self, model: nn.Module) -> tuple[str, ...]:
         """As a pass calls them."""
         return find_blocks(model) if self.architecture.blocks is None else self.architecture.blocks
+
+    def compile(self, model: nn.Module) -> None:
+        """If it is to be. Only after its attributes were taken as they were built."""
+        if self.compiles and not self.timeline:
+            compile_blocks(model, self.blocks(model))
 
     @property
     def may_keep_state(self) -> bool:

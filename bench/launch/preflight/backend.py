@@ -23,6 +23,7 @@ from bench.errors import BadInput, Inapplicable, format_error
 from bench.launch.preflight.usage import Usage, usage_of
 from bench.state.tensors import is_dense
 from bench.training.recipe import Recipe
+from bench.workloads.compiling import compile_blocks
 from bench.workloads.plan import MicroBatch, Plan
 from bench.workloads.workload import Workload
 
@@ -58,13 +59,24 @@ class BackendTrial:
         if backend.factory:
             with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
                 self._steps_under(backend.engine, model, find_unused=architecture.sometimes_unused)
-        if not (backend.sharding.scatters and is_attached_to_it and architecture.is_external):
+        is_sharded = backend.sharding.scatters and is_attached_to_it and architecture.is_external
+        if not (is_sharded or config.compile):
             return {}
         batches = itertools.chain.from_iterable(step.batches for step in self.plan.steps())
         some = list(itertools.islice(batches, _PASSES_TO_SEE_USAGE))
         usage = usage_of(model, some, partial(self._loss, model), architecture.has_blocks)
+        if config.compile:
+            self._try_compiling(self._fresh(model), usage.blocks)
+        if not is_sharded:
+            return {"blocks": usage.blocks}
         self._refuse_what_cannot_be_sharded(model, usage)
         return self._try_sharding(model, usage)
+
+    def _try_compiling(self, model: nn.Module, blocks: tuple[str, ...]) -> None:
+        """This also fills torch's cache, so that no rank compiles against the timeout."""
+        with user_code_errors(f"{self.name} cannot be compiled", "Mend that, or leave compile out"):
+            compile_blocks(model, blocks)
+            self._loss(model, self.plan.step(0).batches[0]).backward()
 
     def _try_ddp(self, model: nn.Module) -> None:
         def failure(find_unused: bool) -> str | None:
@@ -131,7 +143,7 @@ class BackendTrial:
                 f"{self.name} trains by itself, but not under backend={self.config.backend.name} "
                 f"({_first_sentence(error)}). Use backend=zero."
             ) from error
-        return {"blocks": blocks} | ({"sometimes_unused": True} if usage.sometimes_unused else {})
+        return {"blocks": usage.blocks} | ({"sometimes_unused": True} if usage.sometimes_unused else {})
 
     def _loss(self, model: Callable[..., Any], batch: MicroBatch) -> Tensor:
         tensors = self.workload.on_device(self.workload.load(batch))

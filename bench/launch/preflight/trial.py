@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +18,14 @@ from bench.config.schema import PLUGGABLE, Config
 from bench.errors import BadInput, format_error, listed
 from bench.launch.placement import take_device
 from bench.launch.preflight.backend import BackendTrial
+from bench.launch.preflight.optimizer import try_recipe
 from bench.launch.preflight.weighting import targets_to_weigh_by
 from bench.state.attributes import Attributes, lost_in
 from bench.state.buffers import Buffers
-from bench.state.tensors import is_dense
+from bench.state.tensors import assign, is_dense
 from bench.system.fork import in_child
 from bench.system.gpus import visible_gpus
-from bench.training.recipe import Recipe
+from bench.training.recipe import Reach, Recipe
 from bench.verify.fingerprints import fingerprints
 from bench.verify.replay.model_copy import ModelCopy
 from bench.workloads.plan import Plan
@@ -49,36 +50,43 @@ _UNCOPYABLE = (
 )
 
 
+class _Found(NamedTuple):
+    traits: dict[str, Any]  # of the architecture
+    of_objective: dict[str, Any]
+    reach: Reach
+    code: dict[str, str | None]
+
+
 def preflight(
     config: Config, workload: Workload, backend: Backend, recipe: Recipe, plan: Plan, gpu: str | None
-) -> tuple[Workload, dict[str, str | None]]:
-    """`workload`, with what the trial showed of its model; and the hash of each factory's module."""
+) -> tuple[Workload, Recipe, dict[str, str | None]]:
+    """`workload` and `recipe`, with what the trial showed; and the hash of each factory's module."""
 
-    def trial(workload: Workload) -> tuple[dict[str, Any], dict[str, Any], dict[str, str | None]]:
+    def trial(workload: Workload) -> _Found:
         take_device(config, workload, gpu)
         trial = _Preflight(config, workload, backend, recipe, plan)
         traits, objective = trial.traits(), trial.workload.objective
         found = {"keywords": objective.keywords, "targets": objective.targets}
-        return traits, found, {f.key: f.sha256() for f in factories}
+        return _Found(traits, found, trial.reach, {factory.key: factory.sha256() for factory in factories})
 
-    if not (workload.is_external or backend.factory):
-        return workload, {}
-    found = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
-    factories = [factory for factory in found if factory]
+    given = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
+    factories = [factory for factory in given if factory]
+    if not (workload.is_external or factories or config.compile):
+        return workload, recipe, {}
     for factory in factories if not visible_gpus() else ():
         factory.imported()  # once, for the trial and all ranks
     while True:
         try:
-            traits, of_objective, code = in_child(partial(trial, workload))
+            traits, of_objective, reach, code = in_child(partial(trial, workload))
         except BadInput as error:
-            if workload.architecture.nondeterministic_op or not (
-                lacking := _NO_SUCH_KERNEL.search(str(error))
-            ):
+            lacking = _NO_SUCH_KERNEL.search(str(error))
+            if workload.architecture.nondeterministic_op or not lacking:
                 raise
             traits = {"nondeterministic_op": lacking[1]}
         workload = replace(workload, architecture=replace(workload.architecture, **traits))
         if traits.keys().isdisjoint(_START_AGAIN):
-            return replace(workload, objective=replace(workload.objective, **of_objective)), code
+            objective = replace(workload.objective, **of_objective)
+            return replace(workload, objective=objective), replace(recipe, reach=reach), code
 
 
 @dataclass
@@ -103,6 +111,7 @@ class _Preflight:
         self._parameters = list(self._model.parameters())
         objective = self.workload.objective.suited_to(self._model, self.workload.load(self.batch))
         self.workload = replace(self.workload, objective=objective)
+        self.reach = Reach.ELEMENT
         self._draws = self._writes = False
         self._arrivals = Counter[str]()  # the most in one backward pass
 
@@ -140,6 +149,11 @@ class _Preflight:
             "has_scalars": any(not parameter.dim() for parameter in trainable(model)),
             "writes_parameters": self._writes,
         }
+        if self.recipe.optimizer_factory or self.recipe.scheduler_factory:
+            weights = [parameter.detach().clone() for parameter in self._parameters]
+            self.reach = try_recipe(config, self.recipe, self.plan, self.backend.sharding, model)
+            for parameter, weight in zip(self._parameters, weights, strict=True):
+                assign(parameter, weight)
         workload = replace(workload, architecture=replace(workload.architecture, **traits))
         trial = BackendTrial(config, workload, self.backend, self.recipe, self._name, self.plan)
         return traits | trial.traits(model, self._arrivals)

@@ -15,7 +15,6 @@ from bench.state.norms import squared_norm
 from bench.state.spill import Spill
 from bench.state.tensors import gradient_hook_keys
 from bench.system.collectives import all_gather_object
-from bench.training.memory import is_measured
 from bench.training.spec import TrainSpec
 from bench.verify.bounds import Reduction
 from bench.verify.digests import Sums, start_named_hashes, start_sums
@@ -124,15 +123,15 @@ class RunProbe:
             hook.remove()
         self._traffic.close()
 
-    def begin(self, step: Step, keep_gradient: bool) -> Evidence:
+    def begin(self, step: Step, keep_gradient: bool, is_measured: bool) -> Evidence:
         """The evidence is whole only after `complete`."""
-        evidence = Evidence(step.index, epoch=step.epoch)
+        evidence = Evidence(step.index, epoch=step.epoch, is_replayed=keep_gradient)
         evidence.initial_weights = None if step.index else self._initial_weights
         weights = start_named_hashes(self._engine.local_parameters())
         buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
         self._pending.append(_Pending(evidence, weights, buffers))
         sharding = self._spec.sharding
-        self._saves_memory = sharding.scatters or is_measured(self._spec.plan, step)
+        self._saves_memory = sharding.scatters or is_measured
         if keep_gradient:
             exchanges = len(self._spec.passes(step)) if sharding.each_pass else 1
             self._local = LocalSum(len(self.sizes), self._reduction.exact, self._saves_memory, exchanges)

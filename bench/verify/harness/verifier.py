@@ -30,7 +30,7 @@ from bench.verify.replay.gradient import GradientReplay
 from bench.verify.replay.schedule import FIRST_STEPS, is_replayed
 from bench.verify.replay.update import UpdateReplay
 from bench.verify.rules.checksums import Checksums
-from bench.verify.rules.gradients import none_when_unused
+from bench.verify.rules.gradients import none_when_unused, skipped_when_overflowed
 from bench.verify.rules.rates import ScheduledRates
 from bench.verify.rules.replicas import equal_buffers, equal_weights, shared_updates
 from bench.verify.rules.samples import PlannedSamples
@@ -55,7 +55,7 @@ class RunVerifier(Callback):
         sizes, recipe = self._probe.sizes, spec.recipe
         self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
         self._samples = PlannedSamples(spec.plan, len(spec.workload.data.train))
-        self._rates = ScheduledRates(recipe, spec.plan, list(sizes), spec.sharding.gradient_ranks)
+        self._rates = ScheduledRates(recipe, spec.plan, self._replay.model, spec.sharding.gradient_ranks)
         # The first steps also set up keys and buckets, and PowerSGD does not compress them.
         first_counted = spec.plan.first_step + FIRST_STEPS - 1
         self._traffic = SentBytes(
@@ -73,6 +73,7 @@ class RunVerifier(Callback):
             checksums.overflow,
             partial(_replayed, Stage.EXCHANGE),
             checksums,
+            *([skipped_when_overflowed] if reduction.may_overflow else []),
             self._rates,
             partial(none_when_unused, tensors=list(sizes), moves_on_zero=recipe.moves_on_zero_gradient),
             partial(_replayed, Stage.UPDATE),
@@ -93,9 +94,9 @@ class RunVerifier(Callback):
             return False
         self._replaying = step if self._replays(step.index) else None
         if self._replaying:
-            self._replay.run(step, self._trainer.gatherer.parameters())
+            self._replay.run(step, self._trainer.gatherer.parameters(), self._trainer.loss_scale.scale)
             self._update.before_step(self._replay.weights_at_end)
-        self._unjudged.append(self._probe.begin(step, keep_gradient=bool(self._replaying)))
+        self._unjudged.append(self._probe.begin(step, bool(self._replaying), self._trainer.memory.is_due))
         return bool(self._replaying)
 
     def before_forward(self, batch: MicroBatch) -> None:
@@ -120,7 +121,7 @@ class RunVerifier(Callback):
             found.append(self._exchange.check(self._engine, local, old_residuals, evidence, before))
             evidence.violations += filter(None, found)
             del local
-            self._update.run(settings)
+            self._update.run(settings, self._trainer.loss_scale)
         self._previous = evidence
         if self._spec.sharding.stage:  # its update sends weights
             self._probe.start_counting_traffic()
@@ -129,7 +130,10 @@ class RunVerifier(Callback):
         if self._ledger.is_closed:
             return
         evidence = self._unjudged[-1]
-        evidence.rates = self._engine.learning_rates()
+        evidence.rates, evidence.is_skipped = (
+            self._engine.learning_rates(),
+            self._trainer.loss_scale.has_skipped,
+        )
         if self._spec.sharding.stage:
             self._probe.count_traffic(evidence)
         if self._replaying:
@@ -141,6 +145,10 @@ class RunVerifier(Callback):
 
     def on_train_end(self, diverged: bool) -> None:
         self._judge()
+        if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
+            self._ledger.add(
+                Doubt("The gradient scaler skipped every update, so none was checked. Use more steps.")
+            )
         stats = self._stats()
         verdict = self._ledger.verdict(
             checked=not diverged,
@@ -189,8 +197,9 @@ class RunVerifier(Callback):
         self._stop_if_closed()
 
     def _replays(self, step: int) -> bool:
-        config = self._spec.config
-        return config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
+        """A gradient scaler may skip the first steps' updates, so others are replayed in their place."""
+        config, is_early = self._spec.config, self._trainer.loss_scale.updates < FIRST_STEPS
+        return is_early or config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
 
     def _stats(self) -> ErrorStats:
         """Collective."""
@@ -202,6 +211,8 @@ class RunVerifier(Callback):
     def _is_order_known(self) -> bool:
         """A sum of three has an order. That it was the reference's on some steps says nothing of the rest."""
         spec, recipe, plan = self._spec, self._spec.recipe, self._spec.plan
+        if spec.workload.compiles:
+            return False  # its kernels depend on the shapes that a process has seen
         if spec.sharding.scatters and (recipe.clip or recipe.needs_norms or recipe.adapts_batch):
             return False  # a norm is then summed shard by shard
         accumulates = plan.samples_per_step > plan.batch_size * plan.world_size
@@ -216,8 +227,7 @@ class RunVerifier(Callback):
         by_process, self._unjudged = all_gather_object(self._unjudged, list[Evidence]), []
         for ranks in zip(*by_process, strict=True):
             self._steps_watched += 1
-            if self._replays(ranks[0].step):
-                self._steps_replayed += 1
+            self._steps_replayed += ranks[0].is_replayed
             self._traffic.add(ranks)
             self._ledger.apply(self._rules, ranks)
             if self._ledger.is_closed:

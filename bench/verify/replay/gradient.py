@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -47,7 +47,9 @@ class GradientReplay:
         self._workload = spec.workload
         self._ranks = spec.ranks
         is_paged, self._on_disk = spec.sharding.shards_parameters, spec.sharding.scatters
-        self._copy = ModelCopy(model, state.attributes, spec.workload, spec.config.seed, is_paged)
+        self._copy = ModelCopy(
+            model, state.attributes, spec.workload, spec.config.seed, is_paged, compiled=True
+        )
         self.model, self.own_bytes = self._copy.model, self._copy.nbytes
         self._named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._weights = tensor_list(len(list(model.parameters())), is_paged)
@@ -55,6 +57,7 @@ class GradientReplay:
         self._buffers = Buffers({}, {}, [])
         self._attributes: Mapping[int, Snapshot] = {}
         self._counts: list[int] = []  # each micro-batch's samples or targets, by its position
+        self._loss_scale = 1.0
         # As its passes should leave them.
         self._buffers_at_end: dict[str, int] = {}
         self._expected: list[int | None] = []
@@ -62,11 +65,15 @@ class GradientReplay:
         self.always_bit_equal = True
         self.doubt: str | None = None  # why the last step could not be held against its replay
 
-    def run(self, step: Step, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def run(self, step: Step, weights: Iterable[tuple[str, Tensor]], loss_scale: float) -> None:
         """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
         for index, (_, weight) in enumerate(weights):
             self._weights[index] = weight.to(self._workload.device.name)
-        self._attributes, self._counts = self._state.by_rank(), self._count(step)
+        self._attributes, self._counts, self._loss_scale = (
+            self._state.by_rank(),
+            self._count(step),
+            loss_scale,
+        )
         self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
@@ -87,8 +94,11 @@ class GradientReplay:
             return None
         replayed = self._gradient(step, self._weight)
         noise = [0.0] * len(replayed)
-        for _ in range(_NOISE_REPLAYS):
-            noise = list(map(max, noise, _distances(replayed, self._gradient(step, self._weight))))
+        for number in range(_NOISE_REPLAYS):
+            # A compiler may have chosen other kernels for the run. Eager ones show how much that can matter.
+            is_eager = self._workload.compiles and not number
+            with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+                noise = list(map(max, noise, _distances(replayed, self._gradient(step, self._weight))))
         on_cpu = self._workload.device.name == "cpu"
         most = _MOST_ALLOWED_SHARE_ON_CPUS if on_cpu else _MOST_ALLOWED_SHARE
         if NOISE_MARGIN * math.hypot(*noise) > most * _norm(replayed):
@@ -110,7 +120,14 @@ class GradientReplay:
                 "that kernels which vary may be the cause."
             )
             return None
-        return self._explain(step, observed, replayed, list(self._named)[wrong[0]])
+        found = self._explain(step, observed, replayed, list(self._named)[wrong[0]])
+        is_slight = math.hypot(*errors) <= most * _norm(replayed)
+        if self._workload.compiles and is_slight and found.cause == Cause.LOCAL_GRADIENT:
+            self.doubt = (
+                "the gradient differed slightly from its replay, as other compiled kernels may make it."
+            )
+            return None
+        return found
 
     def _floors(self, replayed: Gradient) -> tuple[list[float], list[float]]:
         """A kernel may vary only now and then, and so in none of the replays. First by each tensor's norm.
@@ -218,7 +235,7 @@ class GradientReplay:
                 tensors, targets = workload.load(batch), workload.objective.targets
                 tensors = workload.on_device(targets.with_finite_loss(tensors) if targets else tensors)
                 workload.seed(batch.seed)
-                (workload.loss(copy.model, tensors) * weigh(batch)).backward()
+                (workload.loss(copy.model, tensors) * (weigh(batch) * self._loss_scale)).backward()
                 if not (exact or batch.is_last):
                     continue
                 for index, parameter in enumerate(self._named.values()):

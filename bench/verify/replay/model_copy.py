@@ -21,7 +21,13 @@ class ModelCopy:
     """
 
     def __init__(
-        self, model: nn.Module, attributes: Attributes, workload: Workload, seed: int, paged: bool = False
+        self,
+        model: nn.Module,
+        attributes: Attributes,
+        workload: Workload,
+        seed: int,
+        paged: bool = False,
+        compiled: bool = False,
     ) -> None:
         """If `paged`, it holds no weights between passes, and one block's during them."""
         architecture = workload.architecture
@@ -39,6 +45,8 @@ class ModelCopy:
         self._counterparts = self.attributes.counterparts(attributes)
         self._shared = attributes.shared_with(self.attributes)
         self._paged = PagedWeights(self.model, workload.blocks(self.model)) if paged else None
+        if compiled:
+            workload.compile(self.model)
         self.attributes.ignore_additions()
         held = [*self.model.buffers(), *(() if paged or self._borrows_weights else self._parameters)]
         self.nbytes = sum(tensor.nbytes for tensor in held if is_dense(tensor))

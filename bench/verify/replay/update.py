@@ -18,6 +18,8 @@ from bench.state.optimizers import retargeted
 from bench.state.shards import narrowed
 from bench.state.spill import Spill
 from bench.system.collectives import all_gather_object
+from bench.training.loss_scale import LossScale
+from bench.training.recipe import Reach
 from bench.training.spec import TrainSpec
 from bench.verify.bounds import unit_roundoff
 from bench.verify.fingerprints import fingerprint
@@ -69,6 +71,7 @@ class UpdateReplay:
         self._named = dict(model.named_parameters())
         self._expected: dict[str, dict[str, Any]] = {}
         self._settings: Sequence[Settings] = ()
+        self._scale = 1.0
         self._norms: _Norms | None = None
         # Where the engine may round in its own way, what the update began from.
         self._kept: _Kept | None = None
@@ -94,12 +97,20 @@ class UpdateReplay:
                 yield _violation(step, name, f"{what} changed before the update.", remedy)
                 return
 
-    def run(self, settings: Sequence[Settings]) -> None:
+    def run(self, settings: Sequence[Settings], loss_scale: LossScale) -> None:
         """Collective, before the engine's update."""
-        present, self._settings = self._present(), settings
+        present, self._settings, self._scale = self._present(), settings, loss_scale.scale
+        is_finite = not loss_scale.is_enabled or all(
+            all_gather_object(all(bool(g.isfinite().all()) for g in self._gradients()))
+        )
+        if not is_finite:
+            self._expected = {name: _hashes(slots) for name, slots in present.items()}
+            self._norms = self._kept = None
+            return
         self._norms = None if self._recipe.clip is None else self._take_norms()
         self._expected = {}
-        for names in _chunks({name: slots[_WEIGHT].numel() for name, slots in present.items()}):
+        sizes = {name: slots[_WEIGHT].numel() for name, slots in present.items()}
+        for names in [list(sizes)] if self._recipe.reach == Reach.MODEL else _chunks(sizes):
             updated = self._updated(
                 {name: present[name] for name in names}, self._norms and self._norms.total
             )
@@ -140,13 +151,19 @@ class UpdateReplay:
             }
         return found
 
+    def _gradients(self) -> list[Tensor]:
+        return [gradient for gradient in self._engine.local_gradients().values() if gradient is not None]
+
     def _take_norms(self) -> _Norms:
-        gradients = [gradient for gradient in self._engine.local_gradients().values() if gradient is not None]
-        own = total_norm(gradients)
+        """The scale is a power of two, and so changes no digit."""
+        gradients = self._gradients()
+        own = total_norm(gradients) / self._scale
         if not self._sharding.scatters:
             return _Norms(own, own)
         # In one float32 sum, the norm of a large tensor errs by far more than a few roundings.
-        squares = all_gather_object([float(own) ** 2, sum(float(squared_norm(g)) for g in gradients)])
+        squares = all_gather_object(
+            [float(own) ** 2, sum(float(squared_norm(g)) for g in gradients) / self._scale**2]
+        )
         summed, true = (
             math.sqrt(sum(column)) for column in zip(*squares[: self._sharding.ranks], strict=True)
         )
@@ -161,7 +178,8 @@ class UpdateReplay:
         for group, settings in zip(fresh.param_groups, self._settings, strict=True):
             group.update(settings)
         for name, weight in weights.items():
-            weight.grad = copies[name].pop(_GRADIENT)
+            gradient = copies[name].pop(_GRADIENT)
+            weight.grad = gradient if gradient is None or self._scale == 1 else gradient.div_(self._scale)
             fresh.state[weight] = copies[name]
         if self._recipe.clip is not None and norm is not None:
             nn.utils.clip_grads_with_norm_(list(weights.values()), self._recipe.clip, norm)

@@ -29,6 +29,7 @@ class Checksums:
         self._in_sums = _ROUNDINGS_IN_SUMS * unit_roundoff(reduction.dtype)
         # Elements whose squares underflow are missing from the norms.
         self._unseen = self._sizes * torch.finfo(reduction.dtype).tiny ** 0.5
+        self._may_overflow = reduction.may_overflow
         self._holders = reduction.sharding.gradient_ranks
         self._previous: list[Hashes] = []
 
@@ -36,12 +37,13 @@ class Checksums:
         """Once the ranks' own gradients have left the format's range, nothing can be said."""
         sums = [evidence.sums for evidence in ranks if evidence.sums]
         norms = np.sum([of_rank.local_norms for of_rank in sums], axis=0)
-        if (norms < self._bound.largest).all():
+        if self._may_overflow or (norms < self._bound.largest).all():
             return
         if not (np.isfinite(norms).all() and np.isfinite([of_rank.delivered for of_rank in sums]).all()):
             text = f"The gradients overflowed at step {ranks[0].step}, and nothing after it could be checked."
             yield Doubt(text, waives=tuple(Stage))
 
+    @np.errstate(invalid="ignore")
     def __call__(self, ranks: Sequence[Evidence]) -> Iterator[Violation]:
         sums = [evidence.sums for evidence in ranks if evidence.sums]
         local = np.array([of_rank.local for of_rank in sums])
@@ -56,6 +58,8 @@ class Checksums:
         delivered = delivered.reshape(-1, holders, len(self._names)).sum(1).repeat(holders, 0)
         errors = delivered - local.sum(0) / self._divisor
         shares = np.nan_to_num(np.abs(errors) / allowed, nan=np.inf)
+        if self._may_overflow:
+            shares[:, ~(norms < self._bound.largest)] = 0
         hashes = [evidence.gradients for evidence in ranks]
         previous, self._previous = self._previous, hashes
         if shares.max() <= 1 and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):

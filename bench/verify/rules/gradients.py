@@ -1,5 +1,6 @@
 """A step's gradient must start from zero, and exist just where some rank used the parameter."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from bench.records import Cause
@@ -49,4 +50,26 @@ def none_when_unused(
                 seen = f"no rank used {name}, yet it got zeros, so decay and momentum move it."
             remedy = "A gradient should be None exactly when no rank has one."
             yield Violation(Stage.UPDATE, Cause.OPTIMIZER_UPDATE, evidence.step, rank, name, seen, remedy)
+            return
+
+
+def skipped_when_overflowed(ranks: Sequence[Evidence]) -> Iterator[Violation]:
+    """Under a gradient scaler."""
+    overflowed = not all(math.isfinite(checksum) for e in ranks if e.sums for checksum in e.sums.delivered)
+    for rank, evidence in enumerate(ranks):
+        if evidence.is_skipped != overflowed:
+            seen = "applied a gradient that had overflowed" if overflowed else "skipped a finite gradient"
+            remedy = (
+                "All ranks must skip the update just when any rank's gradient, or shard of it, is not finite."
+            )
+            yield Violation(
+                Stage.UPDATE,
+                Cause.OPTIMIZER_UPDATE,
+                evidence.step,
+                rank,
+                None,
+                f"rank {rank} {seen}.",
+                remedy,
+                splits_replicas=True,
+            )
             return

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from torch import nn
 
 from bench.records import Cause
 from bench.state.norms import Norms
 from bench.training.recipe import Recipe
 from bench.training.scaling import Scaling
+from bench.training.schedule import Schedule
 from bench.verify.evidence import Evidence
 from bench.verify.observations import Stage, Violation
 from bench.workloads.plan import Plan
@@ -48,19 +50,22 @@ def equal_rates(
 class ScheduledRates:
     """It scales and warms up the rate by itself, from its own evidence."""
 
-    def __init__(self, recipe: Recipe, plan: Plan, tensors: Sequence[str], holders: int = 1) -> None:
+    def __init__(self, recipe: Recipe, plan: Plan, model: nn.Module, holders: int = 1) -> None:
+        """`model` is a plain one. Its gradient is in `holders` shards."""
         self._holders = holders
         self.scaling = Scaling(recipe, plan)
         self._recipe = recipe
-        self._tensors = tensors
+        self._schedule = Schedule(recipe, plan, model)
+        self._tensors = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
     def __call__(self, ranks: Sequence[Evidence]) -> Iterator[Violation]:
         step = ranks[0].step
         factors = self.scaling.factors(
             step, _norms(ranks, self._holders) if self._recipe.needs_norms else None
         )
-        scheduled = [self._recipe.rate(step) * factor for factor in factors]
-        return equal_rates(ranks, scheduled, self._tensors if len(factors) > 1 else ())
+        scheduled = [group["lr"] for group in self._schedule.settings(step, factors)]
+        if not ranks[0].is_skipped:
+            yield from equal_rates(ranks, scheduled, self._tensors if len(factors) > 1 else ())
 
 
 def _norms(ranks: Sequence[Evidence], holders: int) -> Norms:

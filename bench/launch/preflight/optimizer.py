@@ -1,0 +1,116 @@
+"""The user's optimizer and scheduler: whether they work, and how much of the model an update reads."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.backends.engine import Sharding
+from bench.config.factories import user_code_errors
+from bench.config.schema import Config
+from bench.errors import BadInput, Inapplicable
+from bench.state.optimizers import retargeted
+from bench.training.recipe import Reach, Recipe
+from bench.training.schedule import Schedule
+from bench.workloads.plan import Plan
+
+_STEPS = 3
+_MOST_SCHEDULED_STEPS = 10_000
+_TOLERANCE = 1e-4  # of an update
+
+
+def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, model: nn.Module) -> Reach:
+    """It spoils the model's weights."""
+    factory, named = recipe.optimizer_factory, dict(model.named_parameters())
+    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    schedule = Schedule(recipe, plan, model)
+    with user_code_errors(f"{recipe.scheduler_factory} failed", "It must take every step() without a metric"):
+        schedule.settings(min(plan.total_steps, _MOST_SCHEDULED_STEPS) - 1, [1])
+    if not factory:
+        return Reach.ELEMENT
+    if config.lr is not None and ("lr" not in factory.parameters or "lr" in (factory.args or ())):
+        raise BadInput(
+            f"lr={config.lr} would have no effect: {factory} takes no lr, or has it in args. Leave it out."
+        )
+    optimizer = recipe.build_optimizer(model)
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if held != set(trainable.values()):
+        odd = next(
+            (n for n, p in named.items() if (p in held) != (n in trainable)),
+            "a tensor that is not the model's",
+        )
+        raise BadInput(
+            f"{factory} must hold just the model's trainable parameters, and differs in {odd}. Have the "
+            "model's factory freeze what is not to train."
+        )
+    with user_code_errors(f"{factory} failed in step()", "It must work without a closure"):
+        reach = _reach(optimizer, recipe.build_optimizer(model), list(trainable.values()))
+    if reach is None and (config.check != "none" or config.checkpoint_every or sharding.stage):
+        raise BadInput(
+            f"{factory} gives another update when one is repeated from its state. Keep all that it remembers "
+            "as tensors and numbers in optimizer.state, or use check=none, without sharding or checkpoints."
+        )
+    if reach and sharding.stage and (sharding.scatters or reach == Reach.MODEL):
+        whole, fix = ("tensors", "backend=zero") if reach == Reach.TENSOR else ("model", "backend=ddp")
+        raise Inapplicable(
+            f"{factory} reads the whole {whole} in an update, of which backend={config.backend.name} gives "
+            f"a rank only a part. Use {fix}."
+        )
+    return Reach.MODEL if reach is None else reach
+
+
+def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor]) -> Reach | None:
+    """The least that a fresh optimizer must be given, to repeat the updates. None if nothing is enough."""
+    ways: dict[Reach, Callable[[], list[Tensor]]] = {
+        Reach.ELEMENT: lambda: [
+            torch.cat([_repeated(optimizer, spare, [p], half)[0] for half in (0, 1)]) for p in parameters
+        ],
+        Reach.TENSOR: lambda: [_repeated(optimizer, spare, [p])[0] for p in parameters],
+        Reach.MODEL: lambda: _repeated(optimizer, spare, parameters),
+    }
+    for _ in range(_STEPS):
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        before, repeats = [p.detach().flatten().clone() for p in parameters], {}
+        for reach, way in ways.items():
+            try:
+                repeats[reach] = way()
+            except Exception:  # its state does not fit a part
+                continue
+        optimizer.step()
+        after = [parameter.detach().flatten() for parameter in parameters]
+        ways = {
+            r: ways[r] for r, weights in repeats.items() if all(map(_is_repeated, before, after, weights))
+        }
+    values = (value for state in optimizer.state.values() for value in state.values())
+    is_plain = all(isinstance(value, Tensor | numbers.Real | None) for value in values)
+    return min(ways, default=None) if is_plain else None
+
+
+def _repeated(
+    optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor], half: int | None = None
+) -> list[Tensor]:
+    """The flat weights that `spare` makes of copies of these parameters, or of half of each."""
+
+    def copied(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        is_whole = half is None or not value.dim()
+        return (value if is_whole else value.flatten().tensor_split(2)[half or 0]).detach().clone()
+
+    copies = {p: copied(p if half is None else p.flatten()) for p in parameters}
+    fresh = retargeted(spare, copies)
+    for parameter, copy in copies.items():
+        assert parameter.grad is not None
+        copy.grad = copied(parameter.grad if half is None else parameter.grad.flatten())
+        fresh.state[copy] = {key: copied(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    fresh.step()
+    return [copy.flatten() for copy in copies.values()]
+
+
+def _is_repeated(before: Tensor, after: Tensor, repeated: Tensor) -> bool:
+    rounding = torch.finfo(after.dtype).eps * after.norm()
+    return bool((repeated - after).norm() <= _TOLERANCE * (after - before).norm() + rounding)

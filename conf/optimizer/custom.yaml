@@ -1,0 +1,5 @@
+# @package _global_
+# Your own, from optimizer.factory.
+lr: null
+optimizer:
+  name: custom

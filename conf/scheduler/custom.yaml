@@ -1,0 +1,2 @@
+# Your own, from scheduler.factory, which is enough by itself.
+name: custom

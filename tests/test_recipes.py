@@ -1,0 +1,185 @@
+"""The user's optimizer and scheduler, the gradient scaler and the compiler, against plain programs."""
+
+import functools
+import os
+import signal
+
+import plain
+import pytest
+import theirs
+import torch
+import xxhash
+from support import DEEPSPEED, at, exhaustive, first_of, when_rank_reaches
+from torch import optim
+
+from bench.config.compose import compose
+from bench.errors import BadInput
+from bench.launch.prepare import prepare
+from bench.launch.run import execute
+from bench.system.fork import in_child
+from bench.training.loss_scale import LossScale
+from bench.training.recipe import Recipe
+
+WORK = "batch_size=8 dataset.samples=48 epochs=3"
+OWN = "optimizer=custom optimizer.factory="
+ONE_CYCLE = "scheduler.factory=torch.optim.lr_scheduler:OneCycleLR scheduler.args.max_lr=0.02"
+STEEP = "autocast=float16 loss=custom loss.factory=theirs:steep lr=1e-4 clip=100 batch_size=4 steps=14"
+
+
+class Parameters(list):
+    """For a factory that takes the model."""
+
+    def parameters(self):
+        return self
+
+
+def plain_weights(optimize, schedule=None):
+    sizes = {"samples": 48, "batch": 8, "per_step": 16, "epochs": 3}
+    return plain.train(plain.convnet, optimize, schedule=schedule, **sizes)[0]
+
+
+def resumed(train, line, step):
+    kill = when_rank_reaches(0, step, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    cut = train(f"{line} checkpoint_every={step}", inject=kill)
+    return execute(prepare(compose(["dataset.test_samples=0", *line.split()])), cut.folder, resume=True)
+
+
+@pytest.mark.parametrize(
+    "backend", first_of(["fsdp", "zero", "ddp", "serial", "byteps_optimizer", *DEEPSPEED], 2)
+)
+def test_parameter_groups_and_a_scheduler_that_also_moves_the_momentum(train, backend):
+    record = resumed(train, f"{WORK} {OWN}theirs:two_groups {ONE_CYCLE} backend={backend}", 4)
+    cycle = functools.partial(optim.lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=9)
+    expected = plain_weights(lambda parameters: theirs.two_groups(Parameters(parameters)), cycle)
+    assert (record.verdict, record.weights_sha256) == ("identical", expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "optimize"),
+    first_of(
+        [
+            (f"{OWN}theirs:Signs lr=0.01 backend=fsdp", functools.partial(theirs.Signs, lr=0.01)),
+            (f"{OWN}torch.optim:Adafactor backend=zero", optim.Adafactor),
+            (f"{OWN}theirs:Normalised lr=0.5", functools.partial(theirs.Normalised, lr=0.5)),
+            (f"{OWN}torch.optim:Adagrad backend={DEEPSPEED[1]}", optim.Adagrad),
+            (
+                "optimizer=adamw optimizer.betas=[0.8,0.9] optimizer.eps=1e-5",
+                functools.partial(optim.AdamW, betas=(0.8, 0.9), eps=1e-5),
+            ),
+        ],
+        3,
+    ),
+)
+def test_any_optimizer_is_checked_and_resumed(train, line, optimize):
+    record = resumed(train, f"{WORK} {line}", 5)
+    assert (record.verdict, record.weights_sha256) == ("identical", plain_weights(optimize))
+
+
+@pytest.mark.parametrize(
+    ("decay", "name"), [("linear", "linear"), ("cosine", "cosine"), ("none", "constant_with_warmup")]
+)
+def test_warm_up_in_steps_and_the_decay_after_it_are_those_of_transformers(decay, name):
+    def theirs():
+        from transformers.optimization import get_scheduler
+
+        return list(map(get_scheduler(name, optim.SGD([torch.ones(1)]), 7, 50).lr_lambdas[0], range(50)))
+
+    recipe = Recipe.of(compose([f"decay={decay}", "warmup_steps=7"]), lambda step: step / 50)
+    assert list(map(recipe.share_of_rate, range(50))) == pytest.approx(theirs())
+
+
+def test_a_users_scheduler_that_advances_once_for_each_rank_is_caught(train):
+    line = "scheduler.factory=torch.optim.lr_scheduler:ExponentialLR scheduler.args.gamma=0.5 lr=0.1"
+    finding = train(f"{line} steps=2 fault=scheduler_per_rank").record.finding
+    assert (finding.cause, finding.figures) == ("learning_rate", {"rate": 0.025, "expected": 0.05})
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (f"{OWN}theirs:only_the_head", "differs in conv1.weight"),
+        (f"{OWN}theirs:nothing", "must return one torch.optim.Optimizer"),
+        (f"{OWN}theirs:Signs optimizer.args.forgetful=true", "gives another update when one is repeated"),
+        (f"{OWN}torch.optim:Adafactor backend=fsdp", "reads the whole tensors"),
+        (f"{OWN}theirs:Normalised backend=zero", "reads the whole model"),
+        (f"{OWN}torch.optim:LBFGS", "without a closure"),
+        (f"{OWN}torch.optim:SGD lr=0.1 optimizer.args.lr=0.2", "lr=0.1 would have no effect"),
+        (f"{OWN}torch.optim:SGD optimizer.weight_decay=0.1", "Use optimizer.args.weight_decay"),
+        ("scheduler.factory=torch.optim.lr_scheduler:ReduceLROnPlateau", "without a metric"),
+        ("optimizer.betas=[0.9,0.99]", "use optimizer=adamw"),
+        ("optimizer=adamw optimizer.betas=[0.9]", "is not two numbers"),
+        ("autocast=float16 lr_scaling=adascale", "Use bfloat16"),
+        ("compile=true backend=deepspeed backend.stage=3", "cannot be compiled"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused_with_the_reason(line, words):
+    with pytest.raises(BadInput, match=words):
+        prepare(compose(line.split()))
+
+
+def with_torchs_scaler():
+    images, labels = plain.digits("train", 56)
+    model, scaler, scales = plain.seeded(1234, plain.convnet), torch.amp.GradScaler("cpu"), []
+    optimizer = optim.SGD(model.parameters(), 1e-4)
+    for step, (inputs, targets) in enumerate(zip(images.split(4), labels.split(4), strict=True)):
+        with torch.autocast("cpu", torch.float16):
+            seed = xxhash.xxh3_64_intdigest(f"1234,{step}".encode()) % 2**32
+            loss = theirs.steep()(plain.seeded(seed, model, inputs), targets)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 100)
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+    return plain.sha256(model), scales[-1]
+
+
+def test_the_scaler_skips_what_torchs_does_and_the_checks_go_on(train):
+    record = resumed(train, f"{STEEP} nodes=1 shuffle=false", 4)
+    digest, scale = in_child(with_torchs_scaler)
+    assert (record.verdict, record.weights_sha256) == ("identical", digest)
+    assert scale < 2**12
+    assert f"ended at {scale:g}." in record.notes[0]
+    assert record.basis.steps_watched == 14
+
+
+@pytest.mark.parametrize(
+    "backend", first_of(["fsdp", DEEPSPEED[1], "ddp", "zero", "byteps", "ddp_fp16", *DEEPSPEED[::2]], 2)
+)
+def test_skipped_steps_raise_no_alarm_and_hide_no_later_mistake(train, backend):
+    line = f"{STEEP} nodes=3 backend={backend}"
+    right = train(line).record
+    assert right.agrees
+    assert any("gradient scaler skipped" in note for note in right.notes)
+    assert right.loss == pytest.approx(train(f"{STEEP} nodes=3 backend=serial").record.loss, rel=1e-3)
+    late = train(line, inject=at(12, range(3), lambda gradients, _: [g.mul_(2) for g in gradients])).record
+    assert (late.finding.cause, late.finding.step) == ("gradient_scale", 12)
+
+
+def test_a_rank_that_applies_an_overflow_is_named(train):
+    def inject(spec):
+        if spec.ranks[0] == 1:
+            LossScale._overflows = lambda *_: False
+        return spec
+
+    finding = train(f"{STEEP} steps=1", inject=inject).record.finding
+    assert (finding.cause, finding.step, finding.rank) == ("optimizer_update", 0, 1)
+
+
+def test_a_run_whose_every_update_was_skipped_is_unchecked(train):
+    assert train(f"{STEEP} steps=2").record.verdict == "unchecked"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [exhaustive(f"backend={name}") for name in ("ddp", "fsdp autocast=bfloat16", "serial", DEEPSPEED[1])],
+)
+def test_a_compiled_model_raises_no_alarm_and_hides_no_mistake(train, line):
+    """It has dropout, and a last step of another shape."""
+    line = f"model=transformer dataset=text dataset.samples=20 batch_size=4 epochs=2 compile=true {line}"
+    compiled, eager = train(line).record, train(f"{line} compile=false").record
+    assert compiled.verdict == "equivalent"
+    assert compiled.weights_sha256 != eager.weights_sha256
+    assert compiled.loss == pytest.approx(eager.loss, rel=1e-2 if "bfloat16" in line else 1e-5)
+    assert train(f"{line} steps=1 fault=same_dropout").record.finding.cause == "shared_randomness"
