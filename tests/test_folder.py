@@ -90,7 +90,8 @@ def noise(tmp_path):
 
 
 def test_a_set_that_stays_on_the_disk_trains_the_same_model(noise, train, monkeypatch):
-    line = f"dataset=folder data_dir={noise} dataset.shape=[3,16,16] dataset.test_samples=10 augment=crop_flip epochs=2"
+    line = f"dataset=folder data_dir={noise} dataset.shape=[3,16,16] dataset.test_samples=10"
+    line += " augment=crop_flip epochs=2"
     held = train(line).record
     monkeypatch.setattr(folder, "MOST_BYTES_HELD", 1000)
     assert not isinstance(load(noise).train.pixels, np.ndarray)

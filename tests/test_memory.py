@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import pandas as pd
 import pytest
+import theirs
+import torch
 from support import DEEPSPEED, first_of, run_command
 
 from bench.system import heap
@@ -74,6 +76,13 @@ def test_checking_a_sharded_model_takes_less_than_a_copy_of_its_weights(train, t
     for rank in (0, 1):
         checked, plain = (int((tmp_path / f"{check}{rank}").read_text()) for check in ("auto", "none"))
         assert checked - plain < WHOLE / 2
+
+
+def test_weights_that_are_mapped_from_a_file_count_too(train, tmp_path):
+    torch.save(theirs.deep(1024, 4).state_dict(), tmp_path / "weights")
+    mapped = train(f"model=custom model.factory=theirs:pretrained model.args.path={tmp_path}/weights steps=2")
+    usual = train(f"{DEEP} model.args.depth=4 steps=2").record.memory[0]
+    assert mapped.record.memory[0].peak == pytest.approx(usual.peak, abs=usual.parameters / 2)
 
 
 def test_memory_stands_beside_speed_and_bytes_sent(tmp_path):

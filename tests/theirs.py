@@ -75,6 +75,12 @@ def deep(width, depth):
     return nn.Sequential(nn.Flatten(), nn.Linear(784, width), *blocks, nn.Linear(width, 10))
 
 
+def pretrained(path):
+    model = deep(1024, 4)
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    return model
+
+
 def two_groups(model, lr=0.01):
     matrices, others = ([p for p in model.parameters() if (p.dim() > 1) == kind] for kind in (True, False))
     return torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 2 * lr}], lr)

@@ -104,7 +104,7 @@ class Memory:
     parameters: int
     gradients: int
     optimizer: int
-    peak: int | None = None  # with activations and buffers, over what it had before the model was built
+    peak: int | None = None  # with activations, and the backend's buffers
 
 
 @dataclass(frozen=True)

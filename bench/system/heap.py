@@ -5,10 +5,12 @@ FSDP can be twice as much.
 """
 
 import ctypes
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +36,12 @@ def _mallinfo() -> Any:
 def allocated() -> int:
     info = _mallinfo()()
     return int(info.uordblks + info.hblkhd)
+
+
+def mapped_files() -> list[range]:
+    """Their addresses."""
+    found = re.findall(rb"^(\w+)-(\w+) .* /", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
 
 
 def is_counted() -> bool:

@@ -14,8 +14,6 @@ class Callback:
 
     # Under this name a checkpoint keeps its `state_dict`, which is JSON and the same on every rank.
     checkpoint_key: str | None = None
-    # What it holds on the device throughout, and training would not.
-    own_bytes = 0
 
     def setup(self, engine: Engine) -> None: ...
 

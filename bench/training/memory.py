@@ -1,6 +1,6 @@
 """What each rank's training takes of memory, measured in one warm-up step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from bench.backends.base import tensors_among
 from bench.backends.engine import Engine, Sharding
 from bench.records import Memory
 from bench.state.tensors import is_dense
+from bench.system import heap
 from bench.system.collectives import all_gather_object
 from bench.system.devices import Cpu
 from bench.training.loss_scale import LossScale
@@ -18,19 +19,19 @@ _UNMEASURED = nullcontext()
 
 
 class MemoryMeter:
-    """Make it before the model."""
+    """Make it while the model is plain, and after the callbacks: what they hold is left out."""
 
-    def __init__(self, device: Cpu, loss_scale: LossScale) -> None:
+    def __init__(self, model: nn.Module, device: Cpu, loss_scale: LossScale) -> None:
         self._device, self._loss_scale = device, loss_scale
+        self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
+        self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        tensors = [*model.parameters(), *model.buffers()]
+        allocated_by_model = _bytes_behind(tensors) - _bytes_in_files(tensors)
+        self._baseline = device.allocated() - allocated_by_model if device.counts_memory() else None
         self.is_due = False  # in the step that is under way
-        self._baseline = device.allocated() if device.counts_memory() else None
         self._is_measuring = False
         self._peaks: list[int] = []
         self._held = [0, 0, 0]
-
-    def see_plain_model(self, model: nn.Module) -> None:
-        self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
-        self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
 
     def setup(self, engine: Engine) -> None:
         self._engine = engine
@@ -62,13 +63,11 @@ class MemoryMeter:
         if self._is_measuring:
             self._peaks.append(0 if self._baseline is None else self._device.allocated())
 
-    def results(self, sharding: Sharding, checkers_bytes: int) -> tuple[list[Memory], Memory | None]:
+    def results(self, sharding: Sharding) -> tuple[list[Memory], Memory | None]:
         """Collective. Each rank's, and what one needs if all are cut evenly."""
-        peak = (
-            None
-            if self._baseline is None
-            else max(0, max(self._peaks, default=0) - self._baseline - checkers_bytes)
-        )
+        peak = None
+        if self._peaks and self._baseline is not None:
+            peak = max(self._peaks) - self._baseline + _bytes_in_files(self._engine.holdings().parameters)
         states = self._engine.local_optimizer_state().values()
         state = sum(t.nbytes for t in tensors_among(v for s in states for v in s.values()) if t.dim())
         ranks = all_gather_object(
@@ -86,3 +85,11 @@ def _bytes_behind(tensors: Iterable[Tensor]) -> int:
     """A view keeps all of its storage alive."""
     storages = (tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _bytes_in_files(tensors: Sequence[Tensor]) -> int:
+    """Pretrained weights are often mapped from their file, and so were never allocated."""
+    files = heap.mapped_files()
+    return _bytes_behind(
+        t for t in tensors if is_dense(t) and t.is_cpu and any(t.data_ptr() in f for f in files)
+    )

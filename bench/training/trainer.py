@@ -53,9 +53,7 @@ class Trainer:
         self.notes: list[str] = []
         self.diverged = False
         self.loss_scale = LossScale(spec.workload.autocast == torch.float16, spec.sharding.scatters)
-        self.memory = MemoryMeter(spec.workload.device, self.loss_scale)
         self.model = spec.workload.build_model(spec.config.seed)
-        self.memory.see_plain_model(self.model)
         self._shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self.rank_state = RankState(self.model, spec.workload, spec.ranks, spec.config.reduction == "exact")
         if dist.get_rank():
@@ -68,6 +66,7 @@ class Trainer:
         self.callbacks += (make(self) for make in callbacks)
         measuring = (callback for callback in self.callbacks if isinstance(callback, GradientStatistics))
         self.statistics = next(measuring, GradientStatistics())
+        self.memory = MemoryMeter(self.model, spec.workload.device, self.loss_scale)
 
     @property
     def gatherer(self) -> Gatherer:
@@ -99,7 +98,7 @@ class Trainer:
             are_finite = all(bool(weights[name].isfinite().all()) for name in self.engine.spans.gradients)
             ends = all_gather_object([peak, are_finite])
             self.diverged = self.journal.diverged or not all(is_finite for _, is_finite in ends)
-            memory, needed = self.memory.results(spec.sharding, sum(c.own_bytes for c in self.callbacks))
+            memory, needed = self.memory.results(spec.sharding)
             self.record(peak_memory_bytes=max(peak for peak, _ in ends), memory=memory, memory_needed=needed)
             for callback in self.callbacks:
                 callback.on_train_end(self.diverged)

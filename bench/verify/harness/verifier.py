@@ -48,7 +48,6 @@ class RunVerifier(Callback):
         """`spec` is what the run should do. The trainer's own may have a fault in it."""
         self._trainer, self._spec, self._reduction = trainer, spec, reduction
         self._replay = GradientReplay(trainer.model, trainer.rank_state, spec)
-        self.own_bytes = self._replay.own_bytes
         self._update = UpdateReplay(spec, self._replay.model)
         self._probe = RunProbe(trainer.model, spec, reduction)
         self._ledger = Ledger(spec.config.expected_causes)

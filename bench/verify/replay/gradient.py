@@ -50,7 +50,7 @@ class GradientReplay:
         self._copy = ModelCopy(
             model, state.attributes, spec.workload, spec.config.seed, is_paged, compiled=True
         )
-        self.model, self.own_bytes = self._copy.model, self._copy.nbytes
+        self.model = self._copy.model
         self._named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._weights = tensor_list(len(list(model.parameters())), is_paged)
         # As the step begins.

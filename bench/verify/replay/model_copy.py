@@ -8,7 +8,7 @@ from torch import nn
 
 from bench.state.attributes import Attributes, Snapshot
 from bench.state.buffers import Buffers
-from bench.state.tensors import assign, deep_copy, is_dense
+from bench.state.tensors import assign, deep_copy
 from bench.verify.replay.paging import PagedWeights
 from bench.workloads.workload import Workload
 
@@ -48,8 +48,6 @@ class ModelCopy:
         if compiled:
             workload.compile(self.model)
         self.attributes.ignore_additions()
-        held = [*self.model.buffers(), *(() if paged or self._borrows_weights else self._parameters)]
-        self.nbytes = sum(tensor.nbytes for tensor in held if is_dense(tensor))
 
     @contextmanager
     def with_weights(self, weights: Sequence[Any]) -> Iterator[None]:
