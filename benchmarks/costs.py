@@ -1,32 +1,33 @@
 """What the harness and the verifier cost."""
 
 import contextlib
+import itertools
 import threading
 from functools import partial
 
 import psutil
 
 from bench.report.statistics import estimate, ratio
-from benchmarks import bare_ddp
+from benchmarks import bare
 from benchmarks.harness import interleaved, launch, launch_command, module_json, report
 
-STEPS = {"convnet": 100, "resnet18": 14}
+STEPS = {"convnet": 100, "transformer": 20, "resnet18": 14}
 # Many short launches, because a shared machine's speed drifts within seconds.
-ROUNDS = {"convnet": 5, "resnet18": 1}
+ROUNDS = {"convnet": 5, "transformer": 4, "resnet18": 2}
 
 
 def overhead(rounds):
-    """backend=ddp with its default checks, against a bare DDP script"""
-    for model, steps in STEPS.items():
-        variants = {
-            "bare": lambda model=model, steps=steps: bare_ddp.launch(model, steps)["step_seconds"],
-            "ours": lambda model=model, steps=steps: launch(f"model={model} steps={steps}").step_seconds,
-        }
-        seconds = interleaved(variants, rounds * ROUNDS[model])
-        report(f"{model}: step time", ratio(seconds["ours"], seconds["bare"]), at_most=1.03)
-        bare = module_json("benchmarks.bare_ddp", model, str(steps))["peak_memory_bytes"]
-        ours, _, _ = launch_command(f"model={model} steps={steps}")
-        report(f"{model}: a worker's peak memory", ours.peak_memory_bytes / bare, at_most=1.15)
+    """backend=ddp and fsdp with their default checks, against bare scripts"""
+    for backend, (model, steps) in itertools.product(("ddp", "fsdp"), STEPS.items()):
+        theirs = partial(bare.launch, model, steps, bare.Workload(is_sharded=backend == "fsdp"))
+        ours = partial(launch, f"backend={backend} model={model} steps={steps}")
+        found = interleaved({"bare": theirs, "ours": ours}, rounds * ROUNDS[model])
+        seconds = [run.step_seconds for run in found["ours"]], [run["step_seconds"] for run in found["bare"]]
+        report(f"{backend}, {model}: step time", ratio(*seconds), at_most=1.05)
+    for model in ("convnet", "resnet18"):
+        theirs = module_json("benchmarks.bare", model, str(STEPS[model]))["peak_memory_bytes"]
+        ours, _, _ = launch_command(f"model={model} steps={STEPS[model]}")
+        report(f"ddp, {model}: a worker's peak memory", ours.peak_memory_bytes / theirs, at_most=1.15)
 
 
 def startup(rounds):

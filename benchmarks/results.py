@@ -28,6 +28,7 @@ SIZE_OF = {
     "exact": "full",
     "collectives": "medium",
     "scaling": "medium",
+    "sharding": "medium",
     "prediction": "quick",
     "byteps_loss_curve": "medium",
     "duplicate_data": "medium",

@@ -28,7 +28,7 @@ COPY pyproject.toml README.md LICENSE NOTICE /src/
 COPY conf /src/conf
 COPY examples/scripts /src/examples/scripts
 COPY bench /src/bench
-RUN pip install /src
+RUN pip install '/src[deepspeed]'
 RUN python -m bench doctor --build device=$VARIANT
 
 FROM base

@@ -126,8 +126,13 @@ def cluster(request, shared_network, tmp_path):
 @pytest.mark.parametrize(
     ("program", "layout", "lossless", "lossy"),
     [
-        ("--start-method=fork --run-path ../main.py", [2, 1], ["allreduce"], []),  # spares the imports
-        exhaustive("-m bench", [4, 3], LOSSLESS, LOSSY),
+        (
+            "--start-method=fork --run-path ../main.py",
+            [2, 1],
+            ["allreduce", "fsdp"],
+            [],
+        ),  # spares the imports
+        exhaustive("-m bench", [4, 3], [*LOSSLESS, "zero", "fsdp", "deepspeed"], LOSSY),
     ],
 )
 def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, program, layout, lossless, lossy):
@@ -150,7 +155,7 @@ def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, progr
     finally:
         for agent in agents:
             agent.terminate()
-    found = {folder: records.read_record(folder) for folder in sorted(cluster.out.glob("00*"))}
+    found = {folder: records.read_record(folder) for folder in sorted(cluster.out.glob("0*"))}
     verdicts = ["identical"] + ["equivalent"] * len(lossless) + ["approximate"] * len(lossy)
     assert [record.verdict for record in found.values()] == verdicts
     world = sum(layout)

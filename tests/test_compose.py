@@ -58,6 +58,13 @@ def test_variables_choose_the_backend_the_workers_and_the_servers(runs, train):
     assert record.weights_sha256 == train(f"backend=serial {line}").record.weights_sha256
 
 
+@pytest.mark.parametrize("backend", ["zero", "fsdp", "deepspeed"])
+def test_a_sharded_backend_trains_the_same_model_in_containers(runs, train, backend):
+    status, _, record = up(runs, "--exit-code-from=worker", BACKEND=backend, ARGS="steps=6 optimizer=adamw")
+    assert (status, record.verdict) == (0, "identical")
+    assert record.weights_sha256 == train("steps=6 optimizer=adamw").record.weights_sha256
+
+
 def test_the_exit_status_is_the_runs(runs):
     status, containers, _ = up(
         runs, "--exit-code-from=worker", BACKEND="byteps", ARGS="steps=4 fault=sum_not_mean"

@@ -54,6 +54,9 @@ def test_a_link_holds_the_exchange_to_its_rate_from_the_step_at_which_it_changes
         exhaustive("backend=byteps nodes=3 servers=3", [1] * 6),
         exhaustive("backend=byteps nodes=4 servers=6 backend.colocate=true", [1.2] * 6),
         ("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),
+        # An all-reduce and an all-gather. Nothing of DeepSpeed's may go through shared memory.
+        ("backend=deepspeed nodes=3", [2] * 3),
+        exhaustive("backend=fsdp nodes=3", [2] * 3),
     ],
 )
 def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_verifiers_evidence(train, line, sent):

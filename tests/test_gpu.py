@@ -1,5 +1,6 @@
 """What needs a real GPU, and BytePS's CUDA build, which needs only the toolkit's headers."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from support import LOSSLESS, LOSSY, ROOT, at, run_command, when_rank_reaches
+from support import LOSSLESS, LOSSY, ROOT, SHARDED, at, run_command, when_rank_reaches
 
 from bench.backends.byteps import builder
 from bench.backends.byteps.cuda import find_cuda
@@ -112,6 +113,25 @@ def test_attention_gives_the_same_bits_every_time(train, autocast):
     )
     record = train(f"{SHARED} {line}").record
     assert (record.verdict, [note for note in record.notes if "kernel" in note]) == ("identical", [])
+
+
+@needs(1)
+@pytest.mark.parametrize("backend", SHARDED)
+@pytest.mark.parametrize("layout", ["nodes=1 transport=nccl", "nodes=2"])
+def test_a_sharded_model_has_the_serial_bits_and_its_memory_is_counted(train, backend, layout):
+    if "deepspeed" in backend and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    line = f"{SHARED} model=transformer dataset=text optimizer=adamw {layout}"
+    sharded, serial = train(f"{line} backend={backend}").record, train(f"{line} backend=serial").record
+    assert (sharded.verdict, sharded.weights_sha256) == ("identical", serial.weights_sha256)
+    assert sharded.memory[0].peak > sharded.memory[0].parameters + sharded.memory[0].optimizer
+
+
+@needs(1)
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_compiled_kernels_in_float16_raise_no_alarm(train, backend):
+    line = f"model=transformer dataset=text nodes=1 compile=true autocast=float16 backend={backend}"
+    assert train(f"device=cuda steps=12 timeout=200 {line}").record.verdict == "equivalent"
 
 
 @needs(1)

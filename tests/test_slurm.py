@@ -87,11 +87,17 @@ def slurm():
 
 def test_srun_runs_every_backend_on_uneven_nodes(slurm, train, tmp_path):
     line = "steps=4 batch_size=4 dataset.test_samples=0"
-    sweep = f"python -m bench -m backend=serial,{','.join(LOSSLESS + LOSSY)} {line} out={tmp_path}/out"
+    backends = ",".join(["serial", *LOSSLESS, *LOSSY, "zero", "fsdp", "deepspeed"])
+    sweep = f"python -m bench -m backend={backends} {line} out={tmp_path}/out"
     # Dealt out in turn, a node's tasks do not have neighbouring numbers.
     assert slurm("srun", "-N2", "-n7", "--distribution=cyclic", *sweep.split(), cwd=tmp_path).wait(600) == 0
-    found = [records.read_record(folder) for folder in sorted(tmp_path.glob("out/00*"))]
-    assert [record.verdict for record in found] == ["identical"] + ["equivalent"] * 6 + ["approximate"] * 2
+    found = [records.read_record(folder) for folder in sorted(tmp_path.glob("out/0*"))]
+    assert [record.verdict for record in found] == [
+        "identical",
+        *["equivalent"] * 6,
+        *["approximate"] * 2,
+        *["equivalent"] * 3,
+    ]
     assert (found[1].environment["launcher"], found[1].environment["ranks_per_node"]) == ("slurm", [4, 3])
     assert (
         found[1].weights_sha256

@@ -43,6 +43,13 @@ def test_the_studies_cover_what_they_promise():
     assert sum(math.prod(len(_alternatives(override)) for override in line.split()) for line in lines) >= 200
 
 
+def test_sharding_sets_each_backends_memory_beside_ddps(study, outcome, own_lines):
+    status, _ = study(own_lines("sharding", "backend=ddp,fsdp nodes=2 steps=2"))
+    table = outcome.tables["memory"]
+    assert (status, table["backend"]) == (0, ["ddp", "fsdp"])
+    assert table["needed MB"] == pytest.approx([4 * 0.08736, 2 * 0.08736])
+
+
 def test_faults_sets_each_verdict_beside_the_loss_curve(study, outcome, tmp_path):
     (tmp_path / "experiment").mkdir()
     lines = "[backend=serial, 'fault=none,sum_not_mean,hidden_fp16']"

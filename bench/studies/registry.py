@@ -7,7 +7,16 @@ from pathlib import Path
 from bench.report.runs import Run
 from bench.studies.outcome import Outcome
 
-_MEASUREMENTS = ("collectives", "scaling", "prediction", "equivalence", "exact", "faults", "scripts")
+_MEASUREMENTS = (
+    "collectives",
+    "scaling",
+    "sharding",
+    "prediction",
+    "equivalence",
+    "exact",
+    "faults",
+    "scripts",
+)
 _PUBLIC_CASES = ("byteps_loss_curve", "duplicate_data", "multi_node", "large_batch", "adaptive_batch")
 STUDIES: dict[str, Callable[[Sequence[Run], Path], Outcome]] = {
     name: import_module(f"bench.studies.{name}").analyse for name in (*_MEASUREMENTS, *_PUBLIC_CASES)

@@ -21,7 +21,7 @@ from bench.report.formats import print_table
 from bench.report.statistics import ratio
 from bench.report.table import Table
 from bench.training.callback import Callback
-from benchmarks import bare_ddp
+from benchmarks import bare
 from benchmarks.harness import interleaved
 from benchmarks.kit.data import Resident
 
@@ -52,9 +52,9 @@ def in_the_harness(spec):
         }
 
 
-def bare(spec):
+def by_itself(spec):
     config = spec.config
-    workload = bare_ddp.Workload(
+    workload = bare.Workload(
         ranks=1,
         batch=config.batch_size,
         classes=config.dataset.classes,
@@ -62,7 +62,7 @@ def bare(spec):
         data=partial(_resident, config.dataset.args["side"]),
         gpu=spec.placement.uuid_of(0),
     )
-    return {"wall": bare_ddp.launch(config.model.name, config.steps, workload)["wall_seconds"]}
+    return {"wall": bare.launch(config.model.name, config.steps, workload)["wall_seconds"]}
 
 
 def _resident(side):
@@ -99,7 +99,7 @@ def main(overrides):
             for turn, seconds in enumerate(rounds)
         ).to_csv(out / COSTS, index=False)
 
-    interleaved({"bare": partial(bare, specs["none"]), **variants}, ROUNDS, save)
+    interleaved({"bare": partial(by_itself, specs["none"]), **variants}, ROUNDS, save)
     print_table(table(pd.read_csv(out / COSTS))[0])
 
 

@@ -11,6 +11,8 @@ experiment:
     - backend=ddp nodes=3 steps=20 optimizer=adamw autocast=bfloat16
       model=custom model.factory=examples/language_model.py:Transformer
       dataset=custom dataset.factory=examples/language_model.py:passages
+    - backend=zero,fsdp nodes=2,3 model=transformer dataset=text steps=20 optimizer=adamw clip=0.5
+    - backend=ddp,fsdp model=transformer dataset=text steps=20 optimizer=adamw autocast=float16
     - backend=serial,allreduce,bucketed,ddp,byteps nodes=3 global_batch=48 steps=40 clip=0.5
     - backend=ddp,byteps nodes=2 nproc_per_node=2 model=branchnet optimizer=adamw steps=40
     - backend=ddp,bucketed accumulate=2 steps=20 lr_scaling=adascale

@@ -1,6 +1,6 @@
-"""The baseline: a bare DDP script, with the same model, data and process settings.
+"""The baseline: a bare DDP or FSDP script, with the same model, data and process settings.
 
-usage: python -m benchmarks.bare_ddp MODEL STEPS
+usage: python -m benchmarks.bare MODEL STEPS
 """
 
 import json
@@ -17,8 +17,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from bench.state.blocks import find_blocks
 from bench.system.allocator import keep_freed_memory
 from bench.system.gpus import NO_GPUS, choose_kernels, use_gpu
 from bench.system.process_groups import calm_event_threads
@@ -46,6 +49,7 @@ class Workload:
     lr: float = 0.05
     data: Callable = _digits  # gives a sample's shape, their number, and a function from indices to a batch
     gpu: str | None = None  # for one rank
+    is_sharded: bool = False
 
 
 def train(rank, name, steps, workload, store, results):
@@ -63,7 +67,12 @@ def train(rank, name, steps, workload, store, results):
     calm_event_threads()
     shape, samples, load = workload.data()
     model = MODELS[name].build(shape, workload.classes).to(device)
-    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if workload.is_sharded:
+        mesh = init_device_mesh(device, (workload.ranks,))
+        for module in (*map(model.get_submodule, find_blocks(model)), model):
+            fully_shard(module, mesh=mesh)
+    else:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=workload.lr)
     seconds = []
     for step in range(steps):

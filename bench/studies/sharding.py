@@ -1,0 +1,53 @@
+"""What sharding saves in memory, and what it costs in bytes and speed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.report import memory, sweeps
+from bench.report.runs import Run, by_config, group_by
+from bench.report.summary import describe_setup, notes
+from bench.report.table import Table
+from bench.studies.outcome import Claim, Outcome, all_agree
+
+_PADDING = 1.05  # FSDP's shards are whole rows
+
+
+def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+    """A stand-in has no activations, and ranks that share the cores no speed, so each has its own table."""
+    held, timed = [], []
+    for variant in by_config(runs):
+        run = variant.first
+        row = {"model": run["model"], "backend": run.backend, "ranks": run.ranks, "verdict": variant.verdict}
+        if not run["paced"]:
+            held.append(row | {**memory.cells(variant), "origin": run.origin})
+        if not variant.caveat:
+            speed = {**sweeps.metrics(variant, "samples/s"), "exchange ms": variant.phases_ms["exchange ms"]}
+            timed.append(
+                row | speed | {**memory.cells(variant, "held", "sent", "to send"), "origin": run.origin}
+            )
+    formats = {**sweeps.FORMATS, **memory.FORMATS, "exchange ms": ",.0f"}
+    tables = {name: Table(rows, formats) for name, rows in (("memory", held), ("speed", timed)) if rows}
+    return Outcome(tables, [all_agree(runs), *_claims(runs)], [describe_setup(runs), *notes(runs)])
+
+
+def _claims(runs: Sequence[Run]) -> list[Claim]:
+    lower, tight = [], []
+    real = (run for run in runs if run.record.memory and not run["paced"])
+    for alike in group_by(real, lambda run: run.key_without("backend")):
+        found = [(run["backend"], memory.figures(run.record)) for run in alike]
+        replicated = next((figures["held"] for name, figures in found if name == "ddp"), None)
+        for name, figures in found:
+            if name != "ddp" and replicated:
+                lower.append((figures["held"] or 0) < replicated)
+            if name == "fsdp":
+                tight.append((figures["held"] or 0) <= _PADDING * (figures["needed"] or 0))
+    return [
+        Claim(
+            f"{sum(lower)} of {len(lower)} sharded runs hold less on every rank than DDP",
+            bool(lower) and all(lower),
+        ),
+        Claim(
+            f"{sum(tight)} of {len(tight)} FSDP runs hold within 5% of an even share",
+            bool(tight) and all(tight),
+        ),
+    ]
