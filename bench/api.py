@@ -79,7 +79,7 @@ class CheckResult:
 def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Results:
     """`python -m bench`, in a new process. Comma-separated values make a sweep.
 
-    `model`, `dataset`, `loss` and `backend` also take a factory itself, as does `**{"backend.hook": hook}`.
+    A group such as `model` or `optimizer` also takes a factory itself, as does `**{"backend.hook": hook}`.
     Bad input raises `BadInput`. A run that fails, or is different, is a row like any other.
     """
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:

@@ -9,7 +9,7 @@ from bench.config.schema import GROUPS, keys
 
 _OPENING = """\
 Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
-that one plain process would train, and how fast that went.
+that one process would train from the same micro-batches, and how fast that went.
 
   python -m bench                                         two DDP ranks on real MNIST digits
   python -m bench backend=byteps nodes=2                  the same under BytePS, built on first use
