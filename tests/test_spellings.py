@@ -84,8 +84,9 @@ def test_a_swept_factory_is_shown_as_typed():
         ("precision=16", "autocast"),
         ("delay=5ms", "link_delay"),
         ("epoch=3", "epochs"),
+        ("schedule=cosine", "decay"),
         *((typed, "") for typed in ("dtype=float128", "backend=ddp_bf16", "dataset=kmnist", "dropout=0.1")),
-        *((typed, "") for typed in ("autocast=float16", "schedule=cosine", "dataset.path=x", "log_every=3")),
+        *((typed, "") for typed in ("autocast=float8", "dataset.path=x", "log_every=3")),
     ],
 )
 def test_a_guess_is_what_was_meant_or_there_is_none(typed, guess):

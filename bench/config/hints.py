@@ -15,11 +15,15 @@ _KEYS = {
     "num_workers": "loader_workers",
     "output": "out",
     "speed": "paced_speed",
-    "warmup_steps": "warmup_share",
+    **dict.fromkeys(("schedule", "lr_schedule", "lr_scheduler"), "decay"),
+    "zero_stage": "backend.stage",
 }
 _SETTINGS = {
-    **{f"dtype={name}": "autocast=bfloat16" for name in ("bfloat16", "bf16", "float16", "fp16", "half")},
+    **{f"dtype={name}": "autocast=bfloat16" for name in ("bfloat16", "bf16")},
+    **{f"dtype={name}": "autocast=float16" for name in ("float16", "fp16", "half")},
+    **{f"backend=zero{stage}": f"backend=deepspeed backend.stage={stage}" for stage in (1, 2, 3)},
     **{f"backend={name}": f"transport={name}" for name in ("gloo", "nccl", "mpi")},
+    "autocast=fp16": "autocast=float16",
     "autocast=bf16": "autocast=bfloat16",
     "backend.compression=bfloat16": "backend.compression=bf16",
     "backend.compression=float16": "backend.compression=fp16",

@@ -27,7 +27,7 @@ _BEFORE_RESUMING = "Before it was resumed"
 
 
 def opening_record(
-    spec: RunSpec, deployment: Deployment, built: dict[str, Any], compared: WholeBatch | None
+    spec: RunSpec, deployment: Deployment, built: dict[str, Any], compared: WholeBatch | None = None
 ) -> Record:
     config, data, placement = spec.config, spec.workload.data, spec.placement
     busy, cores = placement.crowding(0 if spec.workload.timeline else config.threads)
