@@ -120,6 +120,19 @@ def test_a_fault_is_caught_where_it_first_acts_with_its_cause(train, fault, back
     assert words in finding.message
 
 
+@pytest.mark.parametrize(
+    ("fault", "backend"),
+    first_of(
+        itertools.product(
+            ["dropped_rank", "sum_not_mean", "stale_gradient", "same_data"], ["ddp", "fsdp", "deepspeed"]
+        )
+    ),
+)
+def test_a_fault_is_caught_in_a_users_model_too(train, fault, backend):
+    line = f"{SET_UP} steps=2 model=custom model.factory=theirs:Stack fault={fault} backend={backend}"
+    assert train(line).record.finding.cause == CASES[fault][1]
+
+
 def test_sharding_groups_that_never_meet_are_named(train):
     finding = train("backend=fsdp nodes=4 backend.shard=2 steps=1 fault=skip_reduce").record.finding
     assert (finding.cause, finding.step) == ("not_reduced", 0)

@@ -161,6 +161,36 @@ def test_awkward_blocks_train_as_on_one_process(train, backend, names):
     assert (sharded.verdict, sharded.weights_sha256) == ("identical", serial.weights_sha256)
 
 
+@pytest.mark.parametrize(
+    "line", first_of(["fsdp", DEEPSPEED[2], "fsdp autocast=bfloat16", f"{DEEPSPEED[2]} autocast=bfloat16"])
+)
+def test_sums_that_the_library_regroups_raise_no_alarm(train, line):
+    line = f"model=custom model.factory=theirs:attention batch_size=4 steps=3 backend={line}"
+    assert train(line).record.agrees
+    assert train(f"{line} global_batch=12 fault=mean_of_means").record.finding.cause == "unequal_weighting"
+
+
+@pytest.mark.parametrize("backend", first_of(["fsdp", DEEPSPEED[2]]))
+def test_a_model_may_keep_references_to_parameters_that_come_and_go(train, backend):
+    line = "model=custom model.factory=theirs:Recurrent batch_size=4 global_batch=12 steps=3"
+    line += " dataset.test_samples=20"
+    sharded, serial = (
+        train(f"{line} checkpoint_every=2 backend={name}").record for name in (backend, "serial")
+    )
+    assert sharded.agrees
+    assert (sharded.loss, sharded.test_accuracy) == pytest.approx((serial.loss, serial.test_accuracy))
+
+
+@pytest.mark.parametrize("backend", first_of(["fsdp", DEEPSPEED[2]]))
+def test_a_paced_model_is_gathered_in_the_real_ones_blocks_and_ends_as_under_ddp(train, backend):
+    line = "model=transformer dataset=text batch_size=2 paced=true steps=3"
+    sharded, ddp = train(f"{line} backend={backend}").record, train(line).record
+    assert (sharded.verdict, sharded.weights_sha256) == ("identical", ddp.weights_sha256)
+    assert (
+        sharded.basis.bytes_needed == train(f"{line} backend={backend} paced=false").record.basis.bytes_needed
+    )
+
+
 def test_blocks_are_the_outermost_listed_modules_that_share_no_parameter():
     linear = functools.partial(nn.Linear, 2, 2)
     stages = nn.ModuleList(

@@ -58,6 +58,48 @@ class Stack(nn.Module):
         return self.last(x)[:, :10]
 
 
+class Attending(nn.Module):
+    """A block's input is used four times, and the key's bias has a true gradient of zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value, self.norm = *(nn.Linear(28, 28) for _ in range(3)), nn.LayerNorm(28)
+
+    def forward(self, x):
+        return self.norm(x + (self.query(x) @ self.key(x).mT / 5).softmax(-1) @ self.value(x))
+
+
+def attention():
+    return nn.Sequential(
+        nn.Flatten(1, 2), nn.Linear(28, 28), Attending(), Attending(), nn.Flatten(), linear()[1]
+    )
+
+
+class Recurrent(nn.Module):
+    """Only its test reads a layer's weight from outside."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.LSTM(28, 8, batch_first=True), nn.Linear(8, 10)])
+
+    def forward(self, x):
+        self.last_used = [self.layers[1].weight]
+        hidden = self.layers[0](x[:, 0])[0][:, -1]
+        return self.layers[1](hidden) if self.training else hidden @ self.layers[1].weight.T
+
+
+class Balanced(nn.Module):
+    """Dropout, and a term that couples the samples and is there only in training."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(784, 10)
+
+    def forward(self, x):
+        scores = self.layer(nn.functional.dropout(x.flatten(1), 0.1, self.training))
+        return scores - scores.mean(0) if self.training else scores
+
+
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return 40
@@ -84,6 +126,27 @@ def pretrained(path):
 def two_groups(model, lr=0.01):
     matrices, others = ([p for p in model.parameters() if (p.dim() > 1) == kind] for kind in (True, False))
     return torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 2 * lr}], lr)
+
+
+def frozen_first(model):
+    frozen, others = ([p for p in model.parameters() if p.requires_grad == kind] for kind in (False, True))
+    return torch.optim.SGD([{"params": frozen}, {"params": others}], 0.1)
+
+
+def halving_the_second(name, optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 1, lambda step: 0.5**step])
+
+
+class CountsInGroups(torch.optim.SGD):
+    def __init__(self, params, **settings):
+        super().__init__([{"params": params, "count": 1}], **settings)
+
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in group["params"]:
+                p.grad /= group["count"]
+        super().step()
 
 
 def only_the_head(model):
@@ -115,9 +178,9 @@ class Normalised(torch.optim.SGD):
         super().step()
 
 
-def steep():
+def steep(steepness=300):
     """A loss whose float16 gradient overflows until the scale is well below its first."""
-    return lambda scores, labels: 300 * nn.functional.cross_entropy(scores, labels)
+    return lambda scores, labels: steepness * nn.functional.cross_entropy(scores, labels)
 
 
 def line():

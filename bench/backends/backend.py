@@ -1,9 +1,11 @@
 """A backend: its engine, the processes that it needs besides the ranks, and what it can do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
+
+from torch import nn
 
 from bench.backends.engine import EngineFactory, Sharding
 from bench.config.factories import Factory
@@ -66,7 +68,10 @@ class Backend:
     factory: Factory | None = None  # the user's code
     sharding: Sharding = Sharding()
     uses_default_group: bool = False  # of torch's, which must then be on the real link
-    takes_unused: bool = True  # it lets ranks use different parameters, and passes over those that none used
+    takes_unused: bool = True  # it lets ranks use different parameters
+    zeros_for_unused: bool = False  # it updates a parameter that no rank used as if its gradient were zero
+    # What a model has that the library cannot take, each as words that follow "it".
+    obstacles: Callable[[nn.Module, Sharding], Iterable[str]] = lambda model, sharding: ()
     always_broadcasts: bool = False  # the weights
     # Imports its library, for that type of device.
     load: Callable[[str], object] = lambda device: None

@@ -33,9 +33,12 @@ class BaseEngine:
         loss.backward()
 
     def step(self, settings: Sequence[Settings], clip: float | None) -> None:
-        for group, values in zip(self.optimizer.param_groups, settings, strict=True):
+        for group, values in zip(self._groups(), settings, strict=True):
             group.update(values)
         self._update(clip)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
 
     def _update(self, clip: float | None) -> None:
         if clip is not None:
@@ -48,10 +51,10 @@ class BaseEngine:
         self.optimizer.zero_grad()
 
     def learning_rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return [float(group["lr"]) for group in self._groups()]
 
     def register_gradient_hook(
-        self, name: str, hook: GradientHook, *, accumulated: bool = False
+        self, name: str, hook: GradientHook, *, accumulated: bool = False, last: bool = False
     ) -> RemovableHandle:
         def if_present(gradient: Tensor | None) -> Tensor | None:
             return None if gradient is None else hook(gradient)
@@ -63,7 +66,8 @@ class BaseEngine:
         else:
             handle = parameter.register_hook(if_present)
         # Hooks run in the order of their insertion, so the backend's go to the back.
-        self._leading_hooks.add(handle.id)
+        if not last:
+            self._leading_hooks.add(handle.id)
         hooks = cast(dict[int, object], handle.hooks_dict_ref())
         for key in [key for key in hooks if key not in self._leading_hooks]:
             hooks[key] = hooks.pop(key)

@@ -1,9 +1,10 @@
 """DeepSpeed's engine, at ZeRO stages 1 to 3. It owns the backward pass, the clipping and the update."""
 
+import importlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,7 +15,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.backends.base import state_beside, tensors_among
-from bench.backends.engine import Engine, EngineConfig, Holdings, OptimizerFactory, OptimizerState, Spans
+from bench.backends.engine import (
+    Engine,
+    EngineConfig,
+    Holdings,
+    OptimizerFactory,
+    OptimizerState,
+    Sharding,
+    Spans,
+)
 from bench.backends.sharded import ShardedEngine
 from bench.errors import BadInput
 from bench.state.shards import narrowed
@@ -22,6 +31,8 @@ from bench.system.process_groups import calm_event_threads
 
 # Its partitions have no public interface, so only the releases that were tried are taken.
 SERIES = "0.20."
+# By its engine. They would count as a rank's memory.
+_IMPORTED_LATE = ("module_inject.auto_ep_layer", "runtime.zero.muon.muon_optimizer")
 _BUCKET_MB = 25  # as DDP's. Its own default is 2 GB
 
 
@@ -35,11 +46,21 @@ def installed_version() -> str:
     return found
 
 
+def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+    if any(parameter._post_accumulate_grad_hooks for parameter in model.parameters()):
+        yield "has hooks that change an accumulated gradient, which a rank never holds"
+    if sharding.shards_parameters and not all(parameter.numel() for parameter in model.parameters()):
+        yield "has an empty parameter, which stage 3 cannot gather"
+
+
 def library(device: str) -> ModuleType:
     """Where there are GPUs, only in a process that has taken its device."""
     with mock.patch.dict(os.environ, DS_ACCELERATOR=device):
         import deepspeed
 
+        for name in _IMPORTED_LATE:
+            with suppress(ImportError):
+                importlib.import_module(f"deepspeed.{name}")
     return deepspeed  # type: ignore[no-any-return]
 
 
@@ -74,10 +95,12 @@ class DeepSpeedEngine(ShardedEngine):
         self._deepspeed = deepspeed = library(self._device.type)
         os.environ["LOCAL_RANK"] = str(self._device.index or 0)
         os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # it would insist on that
+        optimizer, elements = make_optimizer(module), sum(shape.numel() for shape in self._shapes.values())
+        self._all_groups = list(optimizer.param_groups)  # it drops those that are empty
         # On the CPU it would spend minutes on compiling an all-reduce that goes round the links.
         with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
             self._engine, self._zero, *_ = deepspeed.initialize(
-                model=_InAutocast(module), optimizer=make_optimizer(module), config=_config(options)
+                model=_InAutocast(module), optimizer=optimizer, config=_config(options, elements)
             )
         calm_event_threads()
         self._guard_blocks()
@@ -121,6 +144,9 @@ class DeepSpeedEngine(ShardedEngine):
             self._engine.set_gradient_accumulation_boundary(True)
             self._engine.allreduce_gradients()
         self._has_gradients = True
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._all_groups
 
     def _update(self, clip: float | None) -> None:
         self._zero.clip_grad = clip or 0.0
@@ -197,8 +223,8 @@ def _span_at_stage_3(parameter: Any) -> range:
     return range(parameter.ds_numel)[dist.get_rank() * size :][:size]
 
 
-def _config(options: EngineConfig) -> dict[str, Any]:
-    bucket = max(1, int((options.bucket_mb or _BUCKET_MB) * 2**20 / 4))
+def _config(options: EngineConfig, elements: int) -> dict[str, Any]:
+    bucket = min(elements, math.ceil((options.bucket_mb or _BUCKET_MB) * 2**20 / 4))
     zero = {"stage": options.sharding.stage, "reduce_bucket_size": bucket}
     if options.sharding.shards_parameters:
         # By default it would keep a billion gathered elements, and every tensor of under 100,000, for good.

@@ -90,11 +90,11 @@ class Engine(Protocol):
         """Those that the last update really had."""
 
     def register_gradient_hook(
-        self, name: str, hook: GradientHook, *, accumulated: bool = False
+        self, name: str, hook: GradientHook, *, accumulated: bool = False, last: bool = False
     ) -> RemovableHandle:
         """`hook` gets this rank's gradient of each pass, after the model's hooks and before the backend.
 
-        With `accumulated` it gets the sum over the passes so far.
+        With `accumulated` it gets the sum over the passes so far. With `last` it runs after all such hooks.
         """
 
     def local_parameters(self) -> Mapping[str, Tensor]:

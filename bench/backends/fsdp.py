@@ -13,14 +13,22 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from bench.backends.base import state_beside
-from bench.backends.engine import Engine, EngineConfig, OptimizerFactory, OptimizerState, Spans
+from bench.backends.engine import Engine, EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
 from bench.backends.sharded import ShardedEngine
 from bench.backends.tensors import drop_unused_gradients
 from bench.errors import RunFailure
 from bench.state.shards import narrowed
+from bench.state.tensors import gradient_hook_keys
 from bench.system.process_groups import new_group
 
 TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+
+
+def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+    if gradient_hook_keys(model.parameters()):
+        yield "has hooks on its parameters, which sharding replaces"
+    if not all(parameter.dim() for parameter in model.parameters()):
+        yield "has a parameter without an axis, along which to cut it"
 
 
 class FsdpEngine(ShardedEngine):

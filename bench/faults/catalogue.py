@@ -180,7 +180,10 @@ FAULTS = {
             Need(
                 lambda s: s.workload.architecture.sometimes_unused, "unused parameters. Use model=branchnet"
             ),
-            Need(lambda s: backend_for(s.config).takes_unused, "a backend that would not. Use backend=fsdp"),
+            Need(
+                lambda s: not backend_for(s.config).zeros_for_unused,
+                "a backend that would not. Use backend=fsdp",
+            ),
             Need(lambda s: s.recipe.moves_on_zero_gradient, "decay. Add optimizer.weight_decay=0.01"),
         ),
     ),

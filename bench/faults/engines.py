@@ -99,15 +99,11 @@ class ZeroForUnused(FaultyEngine):
 
 
 class DroppedRank(FaultyEngine):
-    _has_begun = False
-
-    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
-        # Only now, so that the gradient is lost after all that looks at it.
-        if not self._has_begun and self.spec.plan.step(0).batches[-1].rank in self.spec.ranks:
-            for name in self.real.spans.gradients:
-                self.real.register_gradient_hook(name, torch.zeros_like)
-        self._has_begun = True
-        return self.real.accumulating(last=last)
+    def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
+        super().__init__(real, module, spec)
+        if spec.plan.step(0).batches[-1].rank in spec.ranks:
+            for name in real.spans.gradients:
+                real.register_gradient_hook(name, torch.zeros_like, last=True)
 
 
 class _HoldsBack(FaultyEngine):

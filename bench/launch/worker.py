@@ -1,5 +1,6 @@
 """One worker process: take a device, join the others, train, and report."""
 
+import gc
 import hashlib
 import io
 import os
@@ -32,6 +33,7 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
     """Only rank 0 uses `folder`."""
     spec, config, workload = spec.for_process(rank), spec.config, spec.workload
     trained = spec.inject(spec)
+    gc.freeze()  # or the launcher's garbage would be freed here, and taken off this rank's memory
     torch.set_num_threads(config.threads)
     keep_freed_memory()
     take_device(config, workload, spec.placement.uuid_of(rank))
@@ -81,11 +83,11 @@ def _report_results(trainer: Trainer) -> None:
     """Collective, where the parameters are sharded."""
     spec, config, workload = trainer.spec, trainer.spec.config, trainer.spec.workload
     saves = config.save_model and not trainer.diverged and dist.get_rank() == 0
-    digest, weights = hashlib.sha256(), {}
+    digest, weights, held = hashlib.sha256(), {}, dict(trainer.model.named_parameters())
     for name, weight in trainer.gatherer.parameters():
         digest.update(host_bytes(weight).data)
         if saves:
-            weights[id(trainer.model.get_parameter(name))] = weight
+            weights[id(held[name])] = weight
     trainer.record(weights_sha256=digest.hexdigest())
     if saves:
         _save_model(trainer, weights)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.state.tensors import as_bytes, host_bytes, is_dense
+from bench.state.tensors import as_bytes, host_bytes, is_dense, is_freed
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -33,6 +33,9 @@ def encode(value: Any, paths: Mapping[int, str], lost: list[object]) -> Any:
         numbers := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value))
     ):
         return ["count", int(numbers[1]), int(numbers[2] or 1)]
+    if isinstance(value, Tensor) and is_freed(value):
+        lost.append(value)
+        return ["lost", "a freed tensor"]
     if isinstance(value, Tensor) and is_dense(value) and not (value.is_meta and type(value) is Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         return [

@@ -26,6 +26,8 @@ CONTENT = ""
 _CONTAINERS = (dict, list, set, deque)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+# A recurrent layer makes these anew from whichever parameters it has.
+_NO_STATE = _OF_EVERY_MODULE | {"_flat_weights", "_flat_weight_refs"}
 # They are seeded for each micro-batch.
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
@@ -101,9 +103,7 @@ def read(value: Any) -> Slots:
                 k: getattr(value, k) for k in keys if k not in value._parameters and k not in value._buffers
             }
     declared = {key: getattr(value, key) for key in _declared(value) if hasattr(value, key)}
-    return declared | {
-        k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _OF_EVERY_MODULE
-    }
+    return declared | {k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _NO_STATE}
 
 
 def write(value: Any, slots: Slots) -> None:

@@ -17,6 +17,12 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """As FSDP leaves a gathered parameter between passes. To read it would crash the process."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and is_dense(tensor)
+    return is_plain and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """Its elements in row-major order, on its device. A view, where they already lie that way."""
     tensor = tensor.detach()
@@ -66,6 +72,8 @@ def assign(target: Tensor, value: Tensor) -> None:
 
 class _Detaching(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.__deepcopy__, Tensor.clone) and is_freed(args[0]):
+            return args[0]
         if function is Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].is_leaf and args[0].requires_grad)
         return function(*args, **kwargs or {})

@@ -1,5 +1,6 @@
 """What each rank's training takes of memory, measured in one warm-up step."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -25,6 +26,7 @@ class MemoryMeter:
         self._device, self._loss_scale = device, loss_scale
         self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
         self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        gc.collect()
         tensors = [*model.parameters(), *model.buffers()]
         allocated_by_model = _bytes_behind(tensors) - _bytes_in_files(tensors)
         self._baseline = device.allocated() - allocated_by_model if device.counts_memory() else None

@@ -33,8 +33,8 @@ from bench.workloads.data import Batch
 
 CallbackFactory = Callable[["Trainer"], Callback]
 _NO_BLOCKS = (
-    "The model was gathered whole for each pass, since it has no blocks that every pass calls alike. "
-    "FSDP saves most with layers in an nn.ModuleList or nn.Sequential."
+    "The model was gathered whole for each pass. To be gathered one at a time, its layers must be in an "
+    "nn.ModuleList or nn.Sequential, run in every pass, and not have their outputs changed in place."
 )
 
 

@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 from typing import Any
@@ -94,6 +94,16 @@ class PacedModel(nn.Module):
             self.register_buffer("buffers_", torch.zeros(timeline.buffer_bytes, dtype=torch.uint8))
         size = max(math.prod(layer.shape) for layer in timeline.layers) + _OFFSETS
         self._noise = torch.rand(size, dtype=dtype, generator=torch.Generator().manual_seed(0)).sub_(0.5)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """With blocks or without, it has the same names in the same order, and so one hash and checkpoint."""
+        found = {
+            name.rpartition(".")[2]: p for name, p in super().named_parameters("", recurse, remove_duplicate)
+        }
+        names = (name for name in map(_name_of, self._timeline.layers) if name in found)
+        return ((f"{prefix}.{name}" if prefix else name, found[name]) for name in names)
 
     def forward(self, inputs: Tensor) -> Tensor:
         share = self.slowness * len(inputs) / self._timeline.samples

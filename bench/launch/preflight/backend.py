@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -64,12 +64,21 @@ class BackendTrial:
             return {}
         batches = itertools.chain.from_iterable(step.batches for step in self.plan.steps())
         some = list(itertools.islice(batches, _PASSES_TO_SEE_USAGE))
-        usage = usage_of(model, some, partial(self._loss, model), architecture.has_blocks)
+        usage = usage_of(
+            model,
+            some,
+            partial(self._loss, model),
+            partial(self._test, model, model),
+            architecture.has_blocks,
+        )
         if config.compile:
             self._try_compiling(self._fresh(model), usage.blocks)
         if not is_sharded:
             return {"blocks": usage.blocks}
-        self._refuse_what_cannot_be_sharded(model, usage)
+        if reason := next(self._obstacles(model, usage), None):
+            raise Inapplicable(
+                f"backend={config.backend.name} cannot take {self.name}: it {reason}. backend=zero can."
+            )
         return self._try_sharding(model, usage)
 
     def _try_compiling(self, model: nn.Module, blocks: tuple[str, ...]) -> None:
@@ -98,36 +107,17 @@ class BackendTrial:
             fix = "It leaves parameters unused. Use model.find_unused=true"
         raise BadInput(f"{self.name} trains by itself, but not under torch's DDP ({said}). {fix}.")
 
-    def _refuse_what_cannot_be_sharded(self, model: nn.Module, usage: Usage) -> None:
-        architecture, backend = self.workload.architecture, self.config.backend.name
-        is_fsdp, lacks_unused = backend == "fsdp", not self.backend.takes_unused
-        hooked = any(
-            p._post_accumulate_grad_hooks or (is_fsdp and p._backward_hooks) for p in model.parameters()
-        )
-        varying, idle = (next(iter(names), None) for names in (usage.sometimes_unused, usage.never_used))
-        view = _view_of_a_parameter(model, self.workload.attributes_of(model).objects)
-        reasons = {
-            "writes to its parameters in the forward pass, which the shards would not keep": (
-                architecture.writes_parameters
-            ),
-            f"keeps {view} as a view of a parameter, whose memory sharding replaces": view,
-            "has hooks on its parameters, which would not see the gradient that is applied": hooked,
-            "has an empty parameter, which stage 3 cannot gather": (
-                not is_fsdp
-                and self.backend.sharding.shards_parameters
-                and 0 in map(Tensor.numel, model.parameters())
-            ),
-            "has a parameter without an axis, along which to cut it": (
-                is_fsdp and any(not parameter.dim() for parameter in model.parameters())
-            ),
-            f"uses {varying} only in some passes, and all ranks must send the same gradients": varying
-            and lacks_unused,
-            f"never uses {idle}, which would get zeros and so decay. Freeze it": (
-                idle and not is_fsdp and self.recipe.moves_on_zero_gradient
-            ),
-        }
-        for reason in (reason for reason, applies in reasons.items() if applies):
-            raise Inapplicable(f"backend={backend} cannot take {self.name}: it {reason}. backend=zero can.")
+    def _obstacles(self, model: nn.Module, usage: Usage) -> Iterator[str]:
+        backend = self.backend
+        if self.workload.architecture.writes_parameters:
+            yield "writes to its parameters in the forward pass, which the shards would not keep"
+        if view := _view_of_a_parameter(model, self.workload.attributes_of(model).objects):
+            yield f"keeps {view} as a view of a parameter, whose memory sharding replaces"
+        yield from backend.obstacles(model, backend.sharding)
+        if usage.sometimes_unused and not backend.takes_unused:
+            yield f"uses {usage.sometimes_unused[0]} only in some passes, and all ranks must send the same"
+        if usage.never_used and backend.zeros_for_unused and self.recipe.moves_on_zero_gradient:
+            yield f"never uses {usage.never_used[0]}, which would get zeros and so decay. Freeze it"
 
     def _try_sharding(self, model: nn.Module, usage: Usage) -> dict[str, Any]:
         sharding = replace(self.backend.sharding, ranks=1)
@@ -150,6 +140,11 @@ class BackendTrial:
         self.workload.seed(batch.seed)
         return self.workload.loss(model, tensors)
 
+    def _test(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        model.eval()
+        self.workload.accuracy(call, min(2, len(self.workload.data.test)), True, lambda: None)
+        model.train()
+
     def _fresh(self, model: nn.Module) -> nn.Module:
         return (
             self.workload.build_model(self.config.seed) if self.workload.architecture.builds_anew else model
@@ -169,6 +164,8 @@ class BackendTrial:
                     engine.backward(self._loss(engine.model, self.plan.step(0).batches[0]))
                 engine.finish_gradients()
                 engine.zero_grad()
+            with engine.evaluating() as tested:
+                self._test(model, tested)
 
 
 def _view_of_a_parameter(model: nn.Module, objects: Mapping[str, object]) -> str | None:

@@ -1,7 +1,7 @@
 """Which parameters and blocks a model's passes use. Ranks that share the parameters must all use the same."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +25,16 @@ class _Tracer(TorchFunctionMode):
         self.calls: list[str] = []
         self.leaky: set[str] = set()  # a parameter of theirs was used while they were not running
         self.running: str | None = None
-        self._homes = {id(p): path for path in blocks for p in model.get_submodule(path).parameters()}
+        self._blocks = {path: model.get_submodule(path) for path in blocks}
+        self._homes = {id(p): path for path, block in self._blocks.items() for p in block.parameters()}
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with ExitStack() as hooks, self:
+            for path, block in self._blocks.items():
+                hooks.enter_context(block.register_forward_pre_hook(partial(self.enter, path), prepend=True))
+                hooks.enter_context(block.register_forward_hook(self.leave))
+            yield
 
     def enter(self, path: str, *_: object) -> None:
         self.calls.append(path)
@@ -43,26 +52,26 @@ class _Tracer(TorchFunctionMode):
 
 
 def usage_of(
-    model: nn.Module, batches: Sequence[MicroBatch], loss: Callable[[MicroBatch], Tensor], has_blocks: bool
+    model: nn.Module,
+    batches: Sequence[MicroBatch],
+    loss: Callable[[MicroBatch], Tensor],
+    test: Callable[[], None],
+    has_blocks: bool,
 ) -> Usage:
     blocks = find_blocks(model) if has_blocks else ()
     tracer, orders, used = _Tracer(model, blocks), set(), []
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for batch in batches:
         model.zero_grad()
-        with ExitStack() as hooks, tracer:
-            for path in blocks:
-                block = model.get_submodule(path)
-                hooks.enter_context(
-                    block.register_forward_pre_hook(partial(tracer.enter, path), prepend=True)
-                )
-                hooks.enter_context(block.register_forward_hook(tracer.leave))
+        with tracer.tracing():
             value = loss(batch)
         value.backward()
         orders.add(tuple(tracer.calls))
         tracer.calls = []
         used.append({name for name, parameter in named.items() if parameter.grad is not None})
     model.zero_grad()
+    with tracer.tracing():
+        test()
     ever, always = set.union(*used), set.intersection(*used)
     return Usage(
         tuple(path for path in orders.pop() if path not in tracer.leaky) if len(orders) == 1 else (),

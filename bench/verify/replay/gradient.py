@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -95,9 +96,7 @@ class GradientReplay:
         replayed = self._gradient(step, self._weight)
         noise = [0.0] * len(replayed)
         for number in range(_NOISE_REPLAYS):
-            # A compiler may have chosen other kernels for the run. Eager ones show how much that can matter.
-            is_eager = self._workload.compiles and not number
-            with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+            with nullcontext() if number else self._rounding_otherwise():
                 noise = list(map(max, noise, _distances(replayed, self._gradient(step, self._weight))))
         on_cpu = self._workload.device.name == "cpu"
         most = _MOST_ALLOWED_SHARE_ON_CPUS if on_cpu else _MOST_ALLOWED_SHARE
@@ -129,19 +128,34 @@ class GradientReplay:
             return None
         return found
 
+    @contextmanager
+    def _rounding_otherwise(self) -> Iterator[None]:
+        """In the ways in which the run may rightly differ from a replay, to see how much they can matter."""
+        with ExitStack() as stack:
+            if self._workload.compiles:  # it may have chosen other kernels for the run
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self._spec.sharding.shards_parameters:
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(_through_views))
+            yield
+
     def _floors(self, replayed: Gradient) -> tuple[list[float], list[float]]:
         """A kernel may vary only now and then, and so in none of the replays. First by each tensor's norm.
 
         Then by its share of the whole: so rounds one whose terms cancel, such as a bias before batch norm.
         """
         share = _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype)
-        if self._workload.device.name == "cuda" and (self._workload.autocast or self._spec.config.tf32):
+        is_regrouped, on_gpu = self._spec.sharding.shards_parameters, self._workload.device.name == "cuda"
+        if (self._workload.autocast and (on_gpu or is_regrouped)) or (self._spec.config.tf32 and on_gpu):
             # Its products are coarser. TF32 has as many digits as float16.
             share = max(share, unit_roundoff(self._workload.autocast or torch.float16))
         sizes = [parameter.numel() for parameter in self._named.values()]
         norms = _distances(replayed, [None] * len(replayed))
         typical = math.hypot(*norms) / math.sqrt(sum(sizes))
-        return [share * norm for norm in norms], [share * typical * math.sqrt(size) for size in sizes]
+        floors, wider = (
+            [share * norm for norm in norms],
+            [share * typical * math.sqrt(size) for size in sizes],
+        )
+        return list(map(max, floors, wider)) if is_regrouped else floors, wider
 
     def _explain(self, step: Step, observed: Gradient, replayed: Gradient, name: str) -> Violation:
         rank = self._ranks[0]
@@ -247,6 +261,11 @@ class GradientReplay:
             if kept:
                 kept.restore(copy.model)
         return local.total()
+
+
+def _through_views(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    """FSDP and DeepSpeed put a node of their own on a module's inputs, which regroups the gradients' sums."""
+    return tuple(x.view_as(x) if type(x) is Tensor and x.requires_grad and is_dense(x) else x for x in inputs)
 
 
 def _norm(gradient: Gradient) -> float:
