@@ -163,6 +163,8 @@ def _row(launch: Run) -> dict[str, Any]:
         **{key: launch[key] for key in ("backend", "model", "dataset", "label")},
         **_outcome(record),
         "origin": launch.origin,
+        "notes": " ".join(record.notes),
+        "whole_batch_error": record.whole_batch and record.whole_batch.error,
         **{name: getattr(record, name) for name in _FIGURES},
         **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
         **{f"{name.replace(' ', '_')}_bytes": value for name, value in memory.figures(record).items()},

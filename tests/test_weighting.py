@@ -91,6 +91,9 @@ def test_weighing_padded_text_by_its_samples_is_a_fault(train, backend):
         (f"{TAGGER} {loss('summed')}", 5 / 6, "the loss is a sum"),  # the mean of six parts, for their sum
         (f"{TAGGER} loss.weighting=samples", None, "Use loss.weighting=targets"),
         (f"{TAGGER} {loss('contrastive')}", None, "contrastive"),
+        (f"{TAGGER} {loss('by_line')} loss.weighting=targets", None, "Use loss.weighting=samples"),
+        (f"{TAGGER} dataset.factory=text:Masked loss.weighting=samples", None, "Use loss.weighting=targets"),
+        ("model=custom model.factory=theirs:Balanced batch_size=4", None, "a layer that mixes samples"),
         ("model=branchnet batch_size=4", None, "batch norm takes its statistics from each micro-batch."),
     ],
 )
@@ -109,15 +112,29 @@ def test_dropout_and_augmentation_do_not_part_a_split_from_one_batch(train):
     assert record.whole_batch.error < 1e-5
 
 
+@pytest.mark.parametrize("batch_size", [1, 2, 64])
+@pytest.mark.parametrize(
+    ("name", "by_targets"),
+    [("by_hand", True), ("by_line", False), ("by_line loss.args.least=1", False), ("summed", False)],
+)
+def test_the_kind_of_mean_is_found_at_any_batch_size(batch_size, name, by_targets):
+    line = f"{TAGGER} {loss(name)} dataset.args.count=128 global_batch=128 batch_size={batch_size}"
+    assert bool(prepare(compose(line.split())).workload.objective.targets) == by_targets
+
+
 def test_a_batch_that_would_not_fit_is_not_tried(train, monkeypatch):
     monkeypatch.setattr(Cpu, "free_memory", lambda _: 10**6)
     (note,) = train("steps=1 backend=serial seed=77").record.notes
     assert note.endswith("one pass over all its 64 samples: it would not fit in memory.")
 
 
-def test_a_run_from_before_the_key_resumes_weighed_by_samples(train):
+@pytest.mark.parametrize(
+    "line",
+    first_of([TAGGER, "loss=custom loss.factory=torch.nn:CrossEntropyLoss loss.args.ignore_index=3"], 2),
+)
+def test_a_run_from_before_the_key_resumes_weighed_by_samples(train, line):
     kill = when_rank_reaches(0, 3, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    line = f"{TAGGER} steps=5 loss.weighting=samples"
+    line = f"{line} steps=5 loss.weighting=samples"
     folder = train(f"{line} checkpoint_every=2", inject=kill).folder
     stored = json.loads((folder / "run.json").read_text())
     del stored["config"]["loss"]["weighting"], stored["config"]["loss"]["ignore_index"]

@@ -29,6 +29,12 @@ class Lines(torch.utils.data.Dataset):
         return {"input_ids": tokens, "labels": labels} if self.keyed else (tokens, labels)
 
 
+class Masked(Lines):
+    def collate_fn(self, lines):
+        tokens, labels = super().collate_fn(lines)
+        return tokens, labels.masked_fill(torch.rand(labels.shape) < 0.5, -100)
+
+
 def tagger():
     return nn.Sequential(nn.Embedding(WORDS, 16), nn.Tanh(), nn.Linear(16, WORDS))
 
@@ -51,8 +57,12 @@ def by_hand(ignored=-100):
     return lambda scores, labels: token_losses(scores, labels, ignored).sum() / (labels != ignored).sum()
 
 
-def by_line():
-    return lambda scores, labels: (token_losses(scores, labels).sum(1) / (labels != -100).sum(1)).mean()
+def by_line(least=0):
+    def loss(scores, labels):
+        counts = (labels != -100).sum(1)
+        return (token_losses(scores, labels).sum(1) / counts.clamp(1))[counts >= least].mean()
+
+    return loss
 
 
 def summed():

@@ -32,13 +32,16 @@ class Factory:
         return f"{self.key}={self.spec}"
 
     def __call__(self, *given: Any, **offered: Any) -> Any:
-        """It gets those of `offered` that it names, unless `args` has them."""
+        """It gets those of `offered` that it takes, unless `args` has them."""
         function, named = (
             self.imported(),
-            {key: value for key, value in offered.items() if key in self.parameters},
+            {key: value for key, value in offered.items() if self.takes(key)},
         )
         with user_code_errors(f"{self} failed", f"Mend that, or {self.key.partition('.')[0]}.args"):
             return function(*given, **named | (self.args or {}))
+
+    def takes(self, name: str) -> bool:
+        return name in self.parameters or any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

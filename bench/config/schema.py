@@ -227,6 +227,10 @@ class Config:
         return causes_in(self.expect)
 
 
+def scales_by_norms(lr_scaling: str, warmup: str) -> bool:
+    return lr_scaling in ("adascale", "lena") or (lr_scaling, warmup) == ("linear", "adaptive")
+
+
 def causes_in(expect: Any) -> tuple[str, ...]:
     if expect in (None, "none"):
         return ()

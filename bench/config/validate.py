@@ -3,7 +3,7 @@
 import math
 
 from bench.config.hints import unavailable
-from bench.config.schema import MAX_RANKS, PLUGGABLE, SIZES, Config, keys
+from bench.config.schema import MAX_RANKS, PLUGGABLE, SIZES, Config, keys, scales_by_norms
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
 
@@ -161,43 +161,38 @@ def _validate_optimizer(config: Config) -> None:
         raise BadInput(f"lr=null gives optimizer={optimizer.name} no rate. Use a number, or leave lr out.")
     if optimizer.factory and config.lr_scaling == "lena":
         raise BadInput("lr_scaling=lena makes its own parameter groups. Use optimizer=sgd or adamw.")
-    if config.warmup_steps and config.warmup == "adaptive":
-        raise BadInput(f"warmup_steps={config.warmup_steps} does not go with warmup=adaptive. Leave one out.")
+    if config.warmup_steps and (config.warmup == "adaptive" or config.warmup_share != Config.warmup_share):
+        other = "warmup=adaptive" if config.warmup == "adaptive" else "warmup_share"
+        raise BadInput(f"warmup_steps={config.warmup_steps} does not go with {other}. Leave one of them out.")
     if optimizer.nesterov and not optimizer.momentum:
         raise BadInput("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
 
 
 def _validate_kernels(config: Config) -> None:
-    needs_norms = config.lr_scaling in ("adascale", "lena") or (
-        config.warmup == "adaptive" and config.lr_scaling == "linear"
-    )
-    overflows = {
-        "reduction=exact": config.reduction == "exact",
-        "backend=ddp_powersgd": config.backend.name == "ddp_powersgd",
-        f"lr_scaling={config.lr_scaling}": needs_norms,
-        f"statistics={config.statistics}": config.statistics != "needed",
-        "adaptive_batch=true": config.adaptive_batch,
-    }
-    for setting in (
-        setting for setting, applies in overflows.items() if applies and config.autocast == "float16"
-    ):
-        raise BadInput(
-            f"{setting} cannot take the gradients that overflow under autocast=float16. Use bfloat16."
-        )
+    overflows = "it cannot take gradients that overflow"
+    is_stage_3 = (config.backend.name, config.backend.stage) == ("deepspeed", 3)
     obstacles = {
-        "reduction=exact": (
-            config.reduction == "exact",
-            "its kernels depend on the shapes that a rank has seen",
-        ),
-        "paced=true": (config.paced, "a timeline is recorded layer by layer"),
-        "backend.stage=3": (
-            (config.backend.name, config.backend.stage) == ("deepspeed", 3),
-            "DeepSpeed's hooks on every layer cannot be compiled",
-        ),
+        ("autocast=float16", config.autocast == "float16", "Use autocast=bfloat16"): [
+            ("reduction=exact", config.reduction == "exact", overflows),
+            ("backend=ddp_powersgd", config.backend.name == "ddp_powersgd", overflows),
+            (f"lr_scaling={config.lr_scaling}", scales_by_norms(config.lr_scaling, config.warmup), overflows),
+            (f"statistics={config.statistics}", config.statistics != "needed", overflows),
+            ("adaptive_batch=true", config.adaptive_batch, overflows),
+        ],
+        ("compile=true", config.compile, "Leave one of them out"): [
+            (
+                "reduction=exact",
+                config.reduction == "exact",
+                "kernels depend on the shapes that a rank has seen",
+            ),
+            ("paced=true", config.paced, "a timeline is recorded layer by layer"),
+            ("backend.stage=3", is_stage_3, "DeepSpeed's hooks on every layer cannot be compiled"),
+        ],
     }
-    for setting, (applies, reason) in obstacles.items():
-        if applies and config.compile:
-            raise BadInput(f"compile=true does not go with {setting}: {reason}. Leave one of them out.")
+    for (setting, is_set, fix), others in obstacles.items():
+        for other, applies, reason in others:
+            if is_set and applies:
+                raise BadInput(f"{setting} does not go with {other}: {reason}. {fix}.")
 
 
 def _validate_adaptation(config: Config) -> None:

@@ -57,6 +57,7 @@ def opening_record(
         ),
         "byteps": None,
         "code": dict(spec.code),
+        "weighting": "targets" if spec.workload.objective.targets else "samples",
     }
     return Record(
         config=anonymize(to_fields(config)),

@@ -45,6 +45,5 @@ def note_on(found: WholeBatch | None) -> list[str]:
     one_pass = f"one pass over all its {found.samples:,} samples"
     if found.error is None:
         return [f"The first step was not compared with {one_pass}: {found.reason}."]
-    return [
-        f"The first step's gradient is {100 * found.error:.3g}% away from that of {one_pass}: {found.reason}."
-    ]
+    far = f"{100 * found.error:.3g}%" if found.error < 9 else f"{100 * found.error:,.0f}%"
+    return [f"The first step's gradient is {far} away from that of {one_pass}: {found.reason}."]

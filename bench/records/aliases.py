@@ -26,9 +26,10 @@ def with_current_references(text: str) -> str:
 
 def apply_earlier_defaults(config: dict[str, Any]) -> None:
     """Give a stored config, or a part of one, what its run had in place of keys that came later."""
-    has_own_data = "dataset" not in config or config["dataset"].get("factory")  # ours have no ignored labels
-    if has_own_data and isinstance(config.get("loss"), dict):
-        config["loss"].setdefault("weighting", "samples")
+    loss, dataset = config.get("loss"), config.get("dataset")
+    # Our data under our loss has no ignored label, so there `auto` is the same.
+    if isinstance(loss, dict) and (loss.get("factory") or not dataset or dataset.get("factory")):
+        loss.setdefault("weighting", "samples")
 
 
 def apply_aliases(config: dict[str, Any]) -> None:

@@ -95,6 +95,9 @@ class WholeBatch:
     samples: int
     error: Finite | None  # relative to that pass's; None if there was none
     reason: str | None = None  # why they differ, or were not compared; None if they agree
+    in_eval_mode: list[str] = field(
+        default_factory=list
+    )  # the kinds of module that would have drawn at random
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ _FORMATS = {
     **dict.fromkeys(["step ms", *PHASE_COLUMNS], ",.1f"),
     "accuracy": ".1%",
     "efficiency": ".2f",
+    "off one batch by": ".2%",
     "cores": "d",
     "GiB": "d",
 }
@@ -104,6 +105,8 @@ class Sections:
             for variant, rank in zip(variants, _ranking(variants), strict=True):
                 cells: dict[str, object] = {"step ms": variant.estimate("step_seconds", 1000)}
                 cells |= sweeps.metrics(variant, "samples/s", "sustained", "loss", "accuracy")
+                whole = variant.first.record.whole_batch
+                cells["off one batch by"] = whole.error if whole and whole.reason else None
                 cells |= {"work": number, "place": rank, "dataset": variant.first["dataset"]}
                 yield self._row(variant, cells)
 

@@ -28,6 +28,8 @@ def format_run(run: Run) -> str:
         lines["status"] = describe_failure(record)
     if record.loss is not None:
         lines["loss"] = f"{record.loss:.4f}, the mean over the last epoch's steps"
+        if record.environment.get("weighting") == "targets":
+            lines["loss"] += ", whose micro-batches are weighed by their targets"
     if record.test_accuracy is not None:
         samples = record.environment["data"]["test"]
         lines["accuracy"] = f"{record.test_accuracy:.2%} of {samples:,} test samples"
@@ -53,10 +55,12 @@ def format_run(run: Run) -> str:
         rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
         lines["links"] = f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
     lines["verdict"] = verdict(record)
-    if (whole := record.whole_batch) and not whole.reason:
+    if (whole := record.whole_batch) and not (whole.reason or record.is_different):
         lines["one batch"] = (
             f"the first step is within {whole.error:.0e} of one pass over its {whole.samples:,} samples"
         )
+        if whole.in_eval_mode:
+            lines["one batch"] += f", with {listed(whole.in_eval_mode[:3])} in eval mode"
     if record.weights_sha256:
         lines["weights"] = f"sha256 {record.weights_sha256[:16]}"
     for label, name in (("plot", PLOT), ("model", MODEL)):

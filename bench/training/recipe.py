@@ -9,8 +9,8 @@ from typing import Any, Self
 from torch import nn, optim
 
 from bench.config.factories import Factory, factory_of
-from bench.config.schema import Config, OptimizerConfig
-from bench.errors import not_one_of
+from bench.config.schema import Config, OptimizerConfig, scales_by_norms
+from bench.errors import BadInput, not_one_of
 
 _FINAL_SHARE = 0.01  # of the rate, under exponential decay
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -83,7 +83,7 @@ class Recipe:
 
     @property
     def needs_norms(self) -> bool:
-        return self.scaling in ("adascale", "lena") or (self.scaling, self.warmup) == ("linear", "adaptive")
+        return scales_by_norms(self.scaling, self.warmup)
 
     def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
         """Under LENA each tensor is a group, with a rate of its own."""
@@ -107,7 +107,7 @@ class Recipe:
 
 
 def _users_optimizer(factory: Factory, model: nn.Module, lr: float | None) -> optim.Optimizer:
-    """Without frozen parameters, or groups that have no others."""
+    """Without frozen parameters. A group that has no others stays, since a scheduler counts on its place."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     by_name: dict[str, Any] = {"params": list(named.values()), "parameters": list(named.values())}
     by_name |= {"named_params": list(named.items()), "named_parameters": list(named.items())}
@@ -119,5 +119,6 @@ def _users_optimizer(factory: Factory, model: nn.Module, lr: float | None) -> op
     for group in optimizer.param_groups:
         group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
         group.pop("param_names", None)
-    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        if group.get("lr") is None:
+            raise BadInput(f"{factory} chooses its own rate, which no schedule could check. Have it take lr.")
     return optimizer

@@ -128,6 +128,9 @@ class Exchange:
                 own = slice(max(0, held.start - start), max(0, held.stop - start))
                 blocks = [all_gather(term.read(start, length))[:, own] for term in self.terms]
                 delivered = self.delivered.read(start, length)[own]
+                if self.reduction.may_overflow:  # the other elements still show what went wrong
+                    judged = self._measure(blocks, delivered)[1] < self.reduction.bound.largest
+                    blocks, delivered = [block[:, judged] for block in blocks], delivered[judged]
                 parts, magnitude, error = self._measure(blocks, delivered)
                 wrong += int(self._wrong(blocks, delivered, magnitude, error).sum())
                 nonzero += int(magnitude.count_nonzero())

@@ -5,16 +5,20 @@ itself changes what is learned.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from bench.records import WholeBatch
 from bench.state.buffers import Buffers
 from bench.state.tensors import is_dense
-from bench.workloads.data import Batch, random_states, tensors_in
+from bench.system.patching import around
+from bench.workloads.data import Batch, mapped, random_states, tensors_in
 from bench.workloads.plan import Step
 from bench.workloads.targets import Targets, labels_in
 from bench.workloads.workload import Workload
@@ -23,6 +27,10 @@ from bench.workloads.workload import Workload
 _TOLERANCE, _TOLERANCE_IF_LOSS_DIFFERS, _LOSS_TOLERANCE = 1e-2, 1e-4, 1e-5
 # A backward pass has temporary tensors besides those that were saved for it.
 _HEADROOM = 3
+_COUPLED = (
+    "the loss is no plain mean of what each sample gives by itself. That is so with a contrastive or ratio "
+    "loss, a layer that mixes samples, class weights, and padding that no ignored label marks"
+)
 _NORMS = nn.modules.batchnorm._BatchNorm
 
 
@@ -48,25 +56,47 @@ class _Passes:
 
     def __init__(self, workload: Workload, seed: int) -> None:
         self.workload, self.model = workload, workload.build_model(seed)
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.dropout = 0.0
         self._attributes = workload.attributes_of(self.model)
         self._as_built = self._attributes.snapshot()
         self._buffers = Buffers.of(self.model, workload.architecture.writes_parameters)
         self._trainable = [p for p in self.model.parameters() if p.requires_grad]
-        self._modes: dict[nn.Module, bool] = {}
+        self.in_eval_mode: set[nn.Module] = set()
         self.nbytes = sum(parameter.nbytes for parameter in self._trainable)
 
-    def set_modes(self, *, dropout: bool = True, norms: bool = True) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.RNNBase):  # cuDNN's has no backward pass in eval mode
-                module.dropout *= dropout
-            elif not (norms if isinstance(module, _NORMS) else dropout):
-                self._modes[module] = False
+    def calm(self, batch: Batch) -> list[str]:
+        """Put the modules that draw random numbers into eval mode, and no others. Returns their kinds."""
+        running: list[nn.Module] = []
+        state = self._random_state()
+
+        def blame() -> None:
+            nonlocal state
+            before, state = state, self._random_state()
+            if running and state != before:
+                self.in_eval_mode.add(running[-1])
+
+        def enter(module: nn.Module, _: object) -> None:
+            blame()
+            running.append(module)
+
+        def leave(*_: object) -> None:
+            blame()
+            running.pop()
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+            self.loss(batch)
+        return sorted({type(module).__name__ for module in self.in_eval_mode})
+
+    def _random_state(self) -> object:
+        return random_states(), self.workload.device.random_state().tolist()
 
     def loss(self, batch: Batch) -> Tensor:
         self._attributes.restore(self._as_built)
         self._buffers.restore(self.model)
-        for module, mode in self._modes.items():
-            module.training = mode
+        for module in self.in_eval_mode:
+            module.training = False
         targets = self.workload.objective.targets
         return self.workload.loss(
             self.model, self.workload.on_device(targets.with_finite_loss(batch) if targets else batch)
@@ -86,10 +116,10 @@ class _Passes:
                 saved[storage.data_ptr()] = storage.nbytes()
             return tensor.detach()
 
-        before = random_states(), self.workload.device.random_state().tolist()
+        before = self._random_state()
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             self.loss(batch)
-        return before != (random_states(), self.workload.device.random_state().tolist()), sum(saved.values())
+        return before != self._random_state(), sum(saved.values())
 
     def run(self, batches: Sequence[Batch], weights: Sequence[float]) -> _Outcome:
         self.model.zero_grad()
@@ -101,52 +131,68 @@ class _Passes:
 
 
 def compare_with_whole_batch(workload: Workload, step: Step, seed: int) -> WholeBatch:
-    """In full precision, and without dropout, whose masks depend on the batch's shape."""
+    """In full precision, and without dropout, whose masks depend on the shape. Only in a child process."""
+    _turn_off_dropout()
     passes, first = _Passes(replace(workload, autocast=None), seed), workload.load(step.batches[0])
     draws, saved = passes.trial(first)
-    if draws:
-        passes.set_modes(dropout=False)
-        if passes.trial(first)[0]:
-            return WholeBatch(step.samples, None, "the model draws random numbers even in eval mode")
+    calmed = passes.calm(first) if draws else []
+    if draws and passes.trial(first)[0]:
+        return WholeBatch(step.samples, None, "the model draws random numbers even in eval mode")
     inputs = sum(tensor.nbytes for tensor in tensors_in(first))
     if _HEADROOM * ((saved + inputs) * len(step.batches) + passes.nbytes) > workload.device.free_memory():
         return WholeBatch(step.samples, None, "it would not fit in memory")
-    if (batch := workload.load_as_one(step.batches)) is None:
+    batch, collating_draws = workload.load_as_one(step.batches)
+    samples, targets = [len(micro_batch.indices) for micro_batch in step.batches], workload.objective.targets
+    if collating_draws and any(tensor.shape[:1] != (step.samples,) for tensor in tensors_in(batch)):
         return WholeBatch(step.samples, None, "the data set's collate_fn draws random numbers")
-    parts, targets = [workload.load(micro_batch) for micro_batch in step.batches], workload.objective.targets
-    weights = _shares(
-        [targets.count(p) for p in parts] if targets else [len(b.indices) for b in step.batches]
-    )
+    parts = _rows_of(batch, samples) if collating_draws else list(map(workload.load, step.batches))
+    weights = _shares(list(map(targets.count, parts)) if targets else samples)
     whole, split = passes.run([batch], [1 if any(weights) else 0]), passes.run(parts, weights)
     if not math.isfinite(error := whole.error(split)):
         return WholeBatch(step.samples, None, "a gradient is not finite")
-    if whole.agrees_with(split):
-        return WholeBatch(step.samples, error)
     reasons = []
-    if any(isinstance(module, _NORMS) and module.training for module in passes.model.modules()):
+    norms = {module for module in passes.model.modules() if isinstance(module, _NORMS) and module.training}
+    if norms and not whole.agrees_with(split):
         reasons.append("batch norm takes its statistics from each micro-batch")
-        passes.set_modes(norms=False)
+        passes.in_eval_mode |= norms
         del whole, split
         whole, split = passes.run([batch], [1]), passes.run(parts, weights)
     if not whole.agrees_with(split):
-        reasons.append(_other_reason(passes, whole, parts))
-    return WholeBatch(step.samples, error, ", and ".join(reasons))
+        reasons.append(_other_reason(passes, whole, parts, samples))
+    return WholeBatch(step.samples, error, ", and ".join(reasons) or None, calmed)
 
 
-def _other_reason(passes: _Passes, whole: _Outcome, parts: Sequence[Batch]) -> str:
-    if whole.agrees_with(passes.run(parts, [1] * len(parts))):
-        return "the loss is a sum, and micro-batches are averaged. Make it a mean"
+def _turn_off_dropout() -> None:
+    """Not by eval mode, which would also turn off whatever else a model does only in training."""
+    for kind in ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"):
+        for name in (kind, f"{kind}_"):
+            setattr(torch._VF, name, lambda inputs, *_: inputs)
+
+    @around(F, "scaled_dot_product_attention")
+    def _(original: Callable[..., Tensor], *arguments: Any, **named: Any) -> Tensor:
+        if len(arguments) > 4:  # dropout_p is the fifth
+            return original(*arguments[:4], 0.0, *arguments[5:], **named)
+        return original(*arguments, **named | {"dropout_p": 0.0})
+
+
+def _rows_of(batch: Batch, sizes: Sequence[int]) -> list[Batch]:
+    """For a collate_fn that masks tokens at random, and so would give its parts other masks."""
+    return [mapped(lambda tensor, n=n: tensor.split(list(sizes))[n], batch) for n in range(len(sizes))]  # type: ignore[misc]
+
+
+def _other_reason(passes: _Passes, whole: _Outcome, parts: Sequence[Batch], samples: Sequence[int]) -> str:
     labels, objective = labels_in(parts[0]), passes.workload.objective
-    if labels is not None and not objective.targets:
+    suspects = [([1.0] * len(parts), "the loss is a sum, and micro-batches are averaged. Make it a mean")]
+    if objective.targets:
+        suspects.append((_shares(samples), "the loss is a mean over the samples. Use loss.weighting=samples"))
+    elif labels is not None:
         for shifted in (False, True)[: 1 + (labels.dim() == 2)]:
             counts = list(map(Targets(objective.ignore_index, shifted).count, parts))
-            if whole.agrees_with(passes.run(parts, _shares(counts))):
-                return "micro-batches are weighed by their samples, not targets. Use loss.weighting=targets"
-    return (
-        "the loss is no plain mean of what each sample gives by itself. That is so with a contrastive or "
-        "ratio loss, with class weights, and with padding that changes the result or that loss.ignore_index "
-        "does not name"
-    )
+            suspects.append(
+                (_shares(counts), "the loss is a mean over the targets. Use loss.weighting=targets")
+            )
+    explaining = (reason for weights, reason in suspects if whole.agrees_with(passes.run(parts, weights)))
+    return next(explaining, _COUPLED)
 
 
 def _shares(counts: Sequence[int]) -> list[float]:

@@ -74,13 +74,15 @@ class CustomData:
     ) -> Batch:
         return self._samples[0].batch(indices, test=test, seed=seed, dtype=dtype)
 
-    def as_one(self, parts: Sequence[tuple[NDArray[np.int64], int]], dtype: torch.dtype) -> Batch | None:
-        """Each part's samples under its seed, collated together. None if that draws random numbers."""
+    def as_one(
+        self, parts: Sequence[tuple[NDArray[np.int64], int]], dtype: torch.dtype
+    ) -> tuple[Batch, bool]:
+        """Each part's samples under its seed, collated together; and whether that drew at random."""
         source = self._samples[0]
         samples = [sample for indices, seed in parts for sample in source.draw(indices, False, seed)]
         before = random_states()
         batch = source.collate(samples, False, dtype)
-        return batch if random_states() == before else None
+        return batch, random_states() != before
 
 
 @dataclass(frozen=True)

@@ -129,11 +129,11 @@ class Workload:
             batch.indices, test=False, seed=batch.seed, dtype=self.dtype, augment=self.augment
         )
 
-    def load_as_one(self, batches: Sequence[MicroBatch]) -> Batch | None:
-        """Their very samples. None if they cannot be had, since collating draws random numbers."""
+    def load_as_one(self, batches: Sequence[MicroBatch]) -> tuple[Batch, bool]:
+        """Their very samples, and whether collating them drew random numbers."""
         if isinstance(self.data, CustomData):
             return self.data.as_one([(batch.indices, batch.seed) for batch in batches], self.dtype)
-        return tuple(map(torch.cat, zip(*map(self.load, batches), strict=True)))
+        return tuple(map(torch.cat, zip(*map(self.load, batches), strict=True))), False
 
     def on_device(self, batch: Batch) -> Batch:
         return mapped(lambda tensor: tensor.to(self.device.name, non_blocking=True), batch)

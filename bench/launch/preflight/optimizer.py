@@ -27,11 +27,12 @@ def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, m
     factory, named = recipe.optimizer_factory, dict(model.named_parameters())
     trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
     schedule = Schedule(recipe, plan, model)
-    with user_code_errors(f"{recipe.scheduler_factory} failed", "It must take every step() without a metric"):
+    fix = "It must step() without a metric, and without the optimizer's parameters or state"
+    with user_code_errors(f"{recipe.scheduler_factory} failed", fix):
         schedule.settings(min(plan.total_steps, _MOST_SCHEDULED_STEPS) - 1, [1])
     if not factory:
         return Reach.ELEMENT
-    if config.lr is not None and ("lr" not in factory.parameters or "lr" in (factory.args or ())):
+    if config.lr is not None and (not factory.takes("lr") or "lr" in (factory.args or ())):
         raise BadInput(
             f"lr={config.lr} would have no effect: {factory} takes no lr, or has it in args. Leave it out."
         )

@@ -111,6 +111,7 @@ class _Preflight:
         self._parameters = list(self._model.parameters())
         objective = self.workload.objective.suited_to(self._model, self.workload.load(self.batch))
         self.workload = replace(self.workload, objective=objective)
+        self._as_built = {p: p.detach().to("cpu", copy=True) for p in trainable(self._model)}
         self.reach = Reach.ELEMENT
         self._draws = self._writes = False
         self._arrivals = Counter[str]()  # the most in one backward pass
@@ -138,6 +139,7 @@ class _Preflight:
             with self._blaming_the_model():
                 workload.accuracy(model.eval(), min(2, len(workload.data.test)), True, lambda: None)
                 model.train()
+        self._restore_weights()
         with self._blaming_the_model():
             targets = targets_to_weigh_by(config, workload, model, self.batch)
         self.workload = workload = replace(workload, objective=replace(workload.objective, targets=targets))
@@ -150,13 +152,15 @@ class _Preflight:
             "writes_parameters": self._writes,
         }
         if self.recipe.optimizer_factory or self.recipe.scheduler_factory:
-            weights = [parameter.detach().clone() for parameter in self._parameters]
             self.reach = try_recipe(config, self.recipe, self.plan, self.backend.sharding, model)
-            for parameter, weight in zip(self._parameters, weights, strict=True):
-                assign(parameter, weight)
+            self._restore_weights()
         workload = replace(workload, architecture=replace(workload.architecture, **traits))
         trial = BackendTrial(config, workload, self.backend, self.recipe, self._name, self.plan)
         return traits | trial.traits(model, self._arrivals)
+
+    def _restore_weights(self) -> None:
+        for parameter, weight in self._as_built.items():
+            assign(parameter, weight)
 
     def _train(self, attributes: Attributes, copy: ModelCopy | None) -> None:
         model, parameters = self._model, trainable(self._model)

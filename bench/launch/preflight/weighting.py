@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from bench.config.schema import Config
 from bench.errors import BadInput
 from bench.workloads.data import Batch
+from bench.workloads.images import Images
 from bench.workloads.plan import MicroBatch
 from bench.workloads.targets import TARGET_KEYS, Targets, labels_in, with_labels
 from bench.workloads.workload import Workload
 
 _SAMPLES_SEARCHED = 64
-# Other kinds of loss are off by about half. Class weights, or a model's own state, move it a little.
-_TOLERANCE = 0.1
+# A sum, or a mean over all rows, is off by half. Class weights, or a model's own state, move it a little.
+_TOLERANCE, _ROUNDING = 0.1, 1e-6
 
 
 def targets_to_weigh_by(
@@ -24,6 +25,11 @@ def targets_to_weigh_by(
 ) -> Targets | None:
     """None stands for samples."""
     if config.loss.weighting == "samples" or workload.timeline or config.paced:
+        return None
+    if (
+        isinstance(workload.data, Images)
+        and workload.objective.ignore_index not in workload.data.train.labels
+    ):
         return None
     count = len(workload.data.train)
     spread = replace(first, indices=np.arange(0, count, -(-count // _SAMPLES_SEARCHED)))
@@ -65,16 +71,21 @@ class _Trial:
         return not abs(self._loss(only_first)) > 0
 
     def is_mean_over(self, targets: Targets) -> bool:
-        """Then the loss of a batch is that of two parts, each weighed by its targets."""
+        """Then a batch's loss is that of its short rows and its long ones, each weighed by its targets."""
         whole = labels_in(targets.with_finite_loss(self.batch))
         assert whole is not None
-        rows = [n for n in range(len(whole)) if targets.count([whole[n : n + 1]])] if whole.dim() else []
-        if len(rows) < 2:
+        counts = [targets.count([row[None]]) for row in whole]
+        if len(rows := sorted(np.flatnonzero(counts).tolist(), key=counts.__getitem__)) < 2:
             return True
-        one, others = torch.full_like(self._labels, targets.ignore_index), whole.long().clone()
-        one[rows[0]], others[rows[0]] = whole[rows[0]], targets.ignore_index
-        weighed = sum(targets.count([part]) * self._loss(part) for part in (one, others))
-        return math.isclose(weighed / targets.count([whole]), self._loss(whole), rel_tol=_TOLERANCE)
+        loss, by_targets, by_rows = self._loss(whole), 0.0, 0.0
+        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+            part = torch.full_like(self._labels, targets.ignore_index)
+            part[half] = whole[half].long()
+            of_half = self._loss(part)
+            by_targets += of_half * sum(counts[row] for row in half) / sum(counts)
+            by_rows += of_half * len(half) / len(rows)
+        error, rounding = abs(by_targets - loss), _ROUNDING * abs(loss)
+        return error <= _TOLERANCE * abs(loss) and error <= 10 * abs(by_rows - loss) + rounding
 
     def _loss(self, labels: Tensor) -> float:
         self._workload.seed(self._seed)

@@ -59,7 +59,13 @@ class Checksums:
         errors = delivered - local.sum(0) / self._divisor
         shares = np.nan_to_num(np.abs(errors) / allowed, nan=np.inf)
         if self._may_overflow:
-            shares[:, ~(norms < self._bound.largest)] = 0
+            overflowed = ~(norms < self._bound.largest)
+            shares[:, overflowed], local[:, overflowed], errors[:, overflowed], allowed[overflowed] = (
+                0,
+                0,
+                0,
+                1,
+            )
         hashes = [evidence.gradients for evidence in ranks]
         previous, self._previous = self._previous, hashes
         if shares.max() <= 1 and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
