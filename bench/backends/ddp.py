@@ -84,8 +84,8 @@ class DdpReplica:
 
     def _begin_step(self) -> None:
         """DDP cannot send every buffer, and sends none if the model had none when it was wrapped."""
-        if not self._in_step and self._options.broadcast_buffers:
-            buffers = dict(self.model.module.named_buffers())
+        is_due = not self._in_step and self._options.broadcast_buffers
+        if is_due and (buffers := dict(self.model.module.named_buffers())):
             unsent = _refused_by_ddp(buffers) if self.model.modules_buffers else buffers
             self.model.parameters_to_ignore.update(unsent)
             self._broadcast(unsent.values())

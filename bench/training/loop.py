@@ -73,7 +73,8 @@ def _passes(trainer: "Trainer", step: Step, data: Iterator[Batch]) -> Losses:
             loss = workload.loss(engine.model, tensors)
             trainer.memory.sample()
             clock.begin("backward")
-            engine.backward(loss * (batch.weight * trainer.loss_scale.scale))
+            factor = batch.weight * trainer.loss_scale.scale
+            engine.backward(loss if factor == 1 else loss * factor)
             clock.end_backward()
         trainer.memory.count()
         if not batch.is_filler:

@@ -65,12 +65,12 @@ class Workload:
     @property
     def is_external(self) -> bool:
         """Whether any of it is code that is not ours."""
-        is_users = self.architecture.is_external or self.objective.factory
-        return (
-            bool(is_users)
-            or self.objective.declared_ignore_index is not None
-            or not isinstance(self.data, Images)
-        )
+        ignores_labels = self.objective.declared_ignore_index is not None  # which only a trial follows
+        return self._is_users or ignores_labels or not isinstance(self.data, Images)
+
+    @property
+    def _is_users(self) -> bool:
+        return self.architecture.is_external or self.objective.factory is not None
 
     def open(self) -> None:
         """Make the user's data and loss, in a process that has taken its device and will use them."""
@@ -140,7 +140,7 @@ class Workload:
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         # TorchScript would switch to other kernels after a few calls, and so at other steps on each rank.
-        with self._precision(), torch.jit.optimized_execution(False):
+        with self._precision(), torch.jit.optimized_execution(False) if self._is_users else nullcontext():
             return model(next(tensors_in(batch))) if self.timeline else self.objective.loss(model, batch)
 
     @torch.no_grad()

@@ -25,9 +25,9 @@ from bench.verify.observations import Doubt, Stage
 from bench.verify.replay.local_sum import LocalGradient, LocalSum
 from bench.workloads.plan import MicroBatch, Step
 
-# A gradient up to this size is kept for later: summing it would cost the step more. On a GPU all are kept,
-# unless the rank is to hold only shards, or its memory is being measured.
-_KEEP_UP_TO = 1 << 15
+# A gradient of up to so many elements is kept, and summed when the clock has stopped: a copy costs the step
+# less. So many are kept in all. On a GPU all are kept, unless the rank is to hold only shards.
+_KEEP_UP_TO, _KEEP_IN_ALL = 1 << 18, 1 << 20
 _CONNECTIONS_SETTLE_BY_STEP = 2
 
 
@@ -77,10 +77,10 @@ class RunProbe:
         self._sent_before: int | None = None
         self._pending: list[_Pending] = []
         # Of the step that is under way.
-        self._is_in_step = self._is_filling = self._saves_memory = False
+        self._is_in_step = self._is_filling = self._saves_memory = self._is_measured = False
         self._local: LocalSum | None = None
         self._kept: list[tuple[int, Tensor]] = []
-        self._weight, self._part = 1.0, 0
+        self._weight, self._part, self._room = 1.0, 0, 0
         self._states: list[tuple[MicroBatch, Tensor]] = []
 
         is_users = spec.workload.architecture.from_factory
@@ -131,7 +131,7 @@ class RunProbe:
         buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
         self._pending.append(_Pending(evidence, weights, buffers))
         sharding = self._spec.sharding
-        self._saves_memory = sharding.scatters or is_measured
+        self._saves_memory, self._is_measured = sharding.scatters or is_measured, is_measured
         if keep_gradient:
             exchanges = len(self._spec.passes(step)) if sharding.each_pass else 1
             self._local = LocalSum(len(self.sizes), self._reduction.exact, self._saves_memory, exchanges)
@@ -246,14 +246,16 @@ class RunProbe:
 
     def _sum_what_was_kept(self) -> None:
         self._pending[-1].local += self._terms(self._kept, self._weight)
-        self._kept = []
+        self._kept, self._room = [], 0 if self._is_measured else _KEEP_IN_ALL
 
     def _see_gradient(self, index: int, gradient: Tensor) -> None:
         if not self._is_in_step or self._is_filling:
             return
-        if gradient.numel() > _KEEP_UP_TO and (gradient.is_cpu or self._saves_memory):
+        size = gradient.numel()
+        if size > min(_KEEP_UP_TO, self._room) and (gradient.is_cpu or self._saves_memory):
             self._pending[-1].local += self._terms([(index, gradient)], self._weight)
         else:
+            self._room -= size
             self._kept.append((index, gradient))  # autograd copies a gradient that someone else holds
         if self._local:
             self._local.add(index, gradient)
