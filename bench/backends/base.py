@@ -1,6 +1,6 @@
 """What engines have in common: a torch optimizer, and hooks on the parameters that autograd sees."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from bench.backends.engine import GradientHook, Holdings, OptimizerState, Settings, Spans
 from bench.state.norms import total_norm
-from bench.state.tensors import assign, gradient_hook_keys, is_dense
+from bench.state.tensors import assign, gradient_hook_keys, is_dense, tensors_among
 
 
 class BaseEngine:
@@ -116,7 +116,3 @@ def state_beside(parameter: Tensor, key: str, value: Any) -> Any:
     return (
         value.to("cpu" if key == "step" else parameter.device, copy=True) if torch.is_tensor(value) else value
     )
-
-
-def tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    return [value for value in values if torch.is_tensor(value)]

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends.base import state_beside, tensors_among
+from bench.backends.base import state_beside
 from bench.backends.engine import (
     Engine,
     EngineConfig,
@@ -27,6 +27,7 @@ from bench.backends.engine import (
 from bench.backends.sharded import ShardedEngine
 from bench.errors import BadInput
 from bench.state.shards import narrowed
+from bench.state.tensors import tensors_among
 from bench.system.process_groups import calm_event_threads
 
 # Its partitions have no public interface, so only the releases that were tried are taken.

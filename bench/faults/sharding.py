@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from bench.backends.base import tensors_among
 from bench.backends.engine import Engine, EngineConfig, OptimizerFactory, Settings
 from bench.faults.engines import FaultyEngine
 from bench.state.norms import total_norm
 from bench.state.shards import narrowed
+from bench.state.tensors import tensors_among
 from bench.training.spec import TrainSpec
 
 

@@ -13,6 +13,10 @@ from torch.overrides import TorchFunctionMode
 T = TypeVar("T")
 
 
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    return [value for value in values if torch.is_tensor(value)]
+
+
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from bench.backends.base import tensors_among
 from bench.backends.engine import Engine
 from bench.errors import plural
+from bench.state.tensors import tensors_among
 from bench.system.collectives import all_reduce
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000

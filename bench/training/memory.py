@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
-from bench.backends.base import tensors_among
 from bench.backends.engine import Engine, Sharding
 from bench.records import Memory
-from bench.state.tensors import is_dense
+from bench.state.tensors import is_dense, tensors_among
 from bench.system import heap
 from bench.system.collectives import all_gather_object
 from bench.system.devices import Cpu
