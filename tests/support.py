@@ -87,8 +87,8 @@ def on_every_rank(line, body, logs, build=None, timeout=120):
 
 def engine_of(model):
     """One that exchanges nothing."""
-    engine = ReplicaEngine(model)
-    engine.drive(SerialReplica(model, torch.optim.SGD(model.parameters()), EngineConfig(range(1), (1,))))
+    engine, options = ReplicaEngine(model), EngineConfig(range(1), (1,))
+    engine.drive(SerialReplica(model, torch.optim.SGD(model.parameters()), options), options)
     return engine
 
 

@@ -51,6 +51,7 @@ def test_a_link_holds_the_exchange_to_its_rate_from_the_step_at_which_it_changes
     ("line", "sent"),
     [
         exhaustive("backend=bucketed nodes=4", [1.5] * 4),
+        ("backend=bucketed nproc_per_node=[3,2]", [1, 1]),  # a flat ring would send 1.6
         exhaustive("backend=byteps nodes=3 servers=3", [1] * 6),
         exhaustive("backend=byteps nodes=4 servers=6 backend.colocate=true", [1.2] * 6),
         ("backend=byteps nproc_per_node=[3,2]", [1, 1, 2]),

@@ -71,7 +71,7 @@ def can_occur(line):
 
 
 def test_every_fault_has_a_case():
-    assert {*CASES, *OF_SHARDING, "double_reduce", "weigh_by_samples"} == set(FAULTS)
+    assert {*CASES, *OF_SHARDING, "double_reduce", "weigh_by_samples", "early_layer"} == set(FAULTS)
     assert not any(map(cannot, CASES, BACKENDS * 2))
 
 

@@ -186,6 +186,16 @@ def test_no_setting_raises_a_false_alarm(train, line):
 
 
 @needs(1)
+@pytest.mark.parametrize("backend", ["bucketed", "byteps"])
+@pytest.mark.parametrize("where", [SHARED, "gpus=1"])
+def test_crossing_the_barrier_changes_no_bit(train, backend, where):
+    line = f"{where} steps=8 model=resnet18 optimizer=adamw backend={backend}"
+    kept, crossed = (train(f"{line} backend.cross_barrier={on}").record for on in ("false", "true"))
+    assert (crossed.verdict, crossed.cross_barrier.steps) == ("identical", 5)
+    assert crossed.weights_sha256 == kept.weights_sha256
+
+
+@needs(1)
 def test_exact_gives_one_model_on_uneven_nodes(train):
     line = f"{SHARED} reduction=exact global_batch=96"
     runs = [train(f"{line} {layout}").record for layout in ("nodes=1", "backend=byteps nproc_per_node=[2,1]")]

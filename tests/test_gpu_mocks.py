@@ -207,6 +207,7 @@ def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream
     monkeypatch.setattr(devices, "_side_stream", lambda device: SimpleNamespace(wait_event=note("wait")))
     monkeypatch.setattr(devices, "pinned_like", lambda tensor: SimpleNamespace(copy_=note("copy")))
     monkeypatch.setattr(transport.ChunkedTransport, "start_sum", lambda *_: note("push")() or done)
+    monkeypatch.setattr(transport.ChunkedTransport, "_place", note("declare"))
     staged = transport.StagedTransport(
         None, dataclasses.replace(prepare(compose()).engine_config, server_hosts=(2,))
     )
@@ -214,7 +215,7 @@ def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream
         SimpleNamespace(device=0, copy_=note("back")), "name", SimpleNamespace(wait=note("node"))
     ).wait()
     assert seen == [
-        ("record", "compute", True),
+        *((what, "compute", True) for what in ("declare", "record")),
         *((what, "side", False) for what in ("wait", "node", "copy", "record")),
         *((what, "compute", False) for what in ("sync", "push")),
         ("back", "compute", True),

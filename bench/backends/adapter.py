@@ -13,7 +13,7 @@ from bench.backends.replica import Attach, ErrorFeedback, Replica
 
 
 class ReplicaEngine(BaseEngine):
-    def drive(self, replica: Replica) -> None:
+    def drive(self, replica: Replica, options: EngineConfig) -> None:
         self._replica, self.optimizer = replica, replica.optimizer
 
     @property
@@ -39,7 +39,7 @@ def replicated(attach: Attach, kind: type[ReplicaEngine] = ReplicaEngine) -> Eng
         engine = kind(model)
         chosen = exactly(attach, options.exact_terms) if options.exact_terms else attach
         with chosen(model, make_optimizer(model), options) as replica:
-            engine.drive(replica)
+            engine.drive(replica, options)
             yield engine
 
     return make

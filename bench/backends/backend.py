@@ -59,9 +59,12 @@ class Backend:
     # How many whole gradients all ranks together must send in a step.
     traffic: Callable[[Sequence[int]], float] = field(default=ring_traffic)
     sends_for_each_rank: bool = False  # over the node's link, without first summing within the node
+    # Whether only one rank of each node joins the ring, with that layout and transport.
+    sums_within_nodes: Callable[[Sequence[int], str], bool] = lambda ranks_per_node, transport: False
     single_process: bool = False
     wraps_ddp: bool = False
     overlaps: bool = True  # it sends a gradient as soon as the backward pass has given it
+    can_cross_barrier: bool = False
     can_sum: bool = True
     can_compress: bool = True
     error_feedback: bool = False

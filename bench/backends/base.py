@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from bench.backends.engine import GradientHook, Holdings, OptimizerState, Settings, Spans
+from bench.backends.engine import Crossing, GradientHook, Holdings, OptimizerState, Settings, Spans
 from bench.state.norms import total_norm
 from bench.state.tensors import assign, gradient_hook_keys, is_dense, tensors_among
 
@@ -18,6 +18,7 @@ class BaseEngine:
     """As it stands, every tensor is whole. Make it while the model is still plain."""
 
     optimizer: Optimizer
+    crossing: Crossing | None = None
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

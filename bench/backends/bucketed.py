@@ -5,7 +5,7 @@ soon as the backward pass has filled it, so that the exchange overlaps the rest 
 parameters' gradients then are views into the buckets.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import cast
@@ -14,96 +14,144 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from bench.backends.cuts import chunks_in, into_buckets
 from bench.backends.engine import EngineConfig
 from bench.backends.manual import ManualReplica, Pending, TorchTransport, Transport
+from bench.backends.nodes import Node
 from bench.backends.replica import Replica
-from bench.backends.tensors import fill_missing_gradients
-
-DEFAULT_BUCKET_MB = 4
+from bench.backends.tensors import drop_unused_gradients, fill_missing_gradients
 
 
-class _Bucket:
+class Bucket:
     def __init__(self, name: str, parameters: Sequence[Tensor], options: EngineConfig) -> None:
         self.name = name
         self.parameters = parameters
         self.missing = len(parameters)
         self._options = options
-        sizes = [parameter.numel() for parameter in parameters]
+        self._divisor = options.world_size if options.average else 1
+        sizes, itemsize = [parameter.numel() for parameter in parameters], parameters[0].itemsize
+        self._chunks = chunks_in(sum(sizes) * itemsize, options)
+        self.chunk_bytes = [sum(sizes) * itemsize // self._chunks] * self._chunks
         # A tensor that fills a bucket alone travels from where the backward pass left it.
         self._is_lone = len(parameters) == 1 and parameters[0].is_contiguous()
-        self._flat = parameters[0].new_zeros(0 if self._is_lone else sum(sizes))
+        self._flat: Tensor = parameters[0].new_zeros(0 if self._is_lone else sum(sizes))
         pieces = () if self._is_lone else zip(self._flat.split(sizes), parameters, strict=True)
-        self._views = [piece.view(parameter.shape) for piece, parameter in pieces]
-        self._message = self._flat
+        self._views: list[Tensor] = [piece.view(parameter.shape) for piece, parameter in pieces]
+        self._unsent: list[Tensor] = []
+        self._sent: list[tuple[Tensor, Tensor, Pending]] = []
 
-    def send(self, transport: Transport) -> Pending:
+    def send_chunk(self, transport: Transport) -> None:
+        if not self._sent:
+            self._unsent = list(self._packed().tensor_split(self._chunks))
+        chunk = self._unsent.pop(0)
+        if self._is_lone:
+            chunk.div_(self._divisor)
+        message = chunk.half() if self._options.half_precision else chunk
+        self._sent.append((chunk, message, transport.start_sum(message, f"{self.name}.{len(self._sent)}")))
+
+    def receive(self) -> None:
+        for chunk, message, pending in self._sent:
+            pending.wait()
+            if message is not chunk:
+                chunk.copy_(message)
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            parameter.grad = view
+        self._sent, self.missing = [], len(self.parameters)
+        if self._is_lone:  # so that zero_grad() frees it
+            self._views = []
+
+    def _packed(self) -> Tensor:
         if self._is_lone:
             self._views = [cast(Tensor, self.parameters[0].grad)]
-            self._flat = self._views[0].view(-1)
+            return self._views[0].view(-1)
         for parameter, view in zip(self.parameters, self._views, strict=True):
-            assert parameter.grad is not None
             # Dividing while copying saves a pass over the bucket.
-            torch.div(parameter.grad, self._options.world_size if self._options.average else 1, out=view)
-            parameter.grad = view
-        self._message = self._flat.half() if self._options.half_precision else self._flat
-        return transport.start_sum(self._message, self.name)
-
-    def receive(self, pending: Pending) -> None:
-        pending.wait()
-        if self._message is not self._flat:
-            self._flat.copy_(self._message)
-        if self._is_lone:  # so that zero_grad() frees it
-            self._views, self._flat = [], self._flat.new_empty(0)
-        self._message = self._flat
+            parameter.grad = torch.div(cast(Tensor, parameter.grad), self._divisor, out=view)
+        return self._flat
 
 
 class BucketedReplica(ManualReplica):
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, transport: Transport
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        options: EngineConfig,
+        transport: Transport,
+        express: Transport,
     ) -> None:
-        super().__init__(model, optimizer, options, transport)
-        # The backward pass reaches a model's last parameters first.
-        groups = _grouped(self._parameters[::-1], (options.bucket_mb or DEFAULT_BUCKET_MB) * 2**20)
-        self._buckets = [_Bucket(f"bucket.{n}", group, options) for n, group in enumerate(groups)]
-        self._sent: list[Pending] = []
+        """What a forward pass needs at once takes `express`, where it queues behind no gradient."""
+        super().__init__(model, optimizer, options, express)
+        self._for_gradients = transport
+        groups = into_buckets(self._parameters, options)
+        self.buckets = [Bucket(f"bucket.{n}", group, options) for n, group in enumerate(groups)]
+        # A bucket for each chunk. Ranks may fill their buckets in different orders, but must pair them up.
+        self.order = [bucket for bucket in self.buckets for _ in bucket.chunk_bytes]
+        self.on_full: Callable[[Bucket], None] = lambda bucket: None
+        self._chunks_sent = 0
         self._in_last_pass = False
+        self._users: dict[Bucket, Tensor] = {}  # of its parameters, if this rank did not use them all
+        self._counting: Pending | None = None
         # The last bucket is full only when the pass ends, so it needs no hooks.
-        for bucket in self._buckets[:-1]:
+        for bucket in self.buckets[:-1]:
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._arrived, bucket))
+
+    def start_exchange(self) -> None:
+        """In place of `finish_gradients`. Each bucket must be received before the next backward pass."""
+        self._begin_step()
+        self._send_the_rest()
+        self._in_step = False
+
+    def drop_unused(self, bucket: Bucket) -> None:
+        if self._counting:
+            self._counting.wait()
+            self._counting = None
+        if bucket in self._users:
+            drop_unused_gradients(bucket.parameters, self._users[bucket])
 
     def _before_micro_batch(self, last: bool) -> None:
         self._in_last_pass = last
 
-    def _arrived(self, bucket: _Bucket, parameter: Tensor) -> None:
+    def _arrived(self, bucket: Bucket, parameter: Tensor) -> None:
         if self._in_last_pass and parameter.grad is not None:
             bucket.missing -= 1
-            # Always in order: ranks may fill their buckets in different orders, but must pair them up.
-            while not (ready := self._buckets[len(self._sent)]).missing:
-                self._sent.append(ready.send(self._transport))
+            if not bucket.missing:
+                self.on_full(bucket)
+            while not (ready := self.order[self._chunks_sent]).missing:
+                ready.send_chunk(self._for_gradients)
+                self._chunks_sent += 1
+
+    def _send_the_rest(self) -> None:
+        used = fill_missing_gradients([p for bucket in self.buckets for p in bucket.parameters])
+        for bucket in self.order[self._chunks_sent :]:
+            bucket.send_chunk(self._for_gradients)
+        if self._options.find_unused:  # only now have all ranks started the same collectives
+            sizes, users = [len(b.parameters) for b in self.buckets], used.to(self._parameters[0].device)
+            parts = zip(self.buckets, used.split(sizes), users.split(sizes), strict=True)
+            self._users = {bucket: counts for bucket, own, counts in parts if not own.all()}
+            self._counting = self._transport.start_sum(users, "used")
+        self._chunks_sent, self._in_last_pass = 0, False
 
     def _exchange(self) -> None:
-        used = fill_missing_gradients(self._parameters)
-        self._sent += [bucket.send(self._transport) for bucket in self._buckets[len(self._sent) :]]
-        for bucket, pending in zip(self._buckets, self._sent, strict=True):
-            bucket.receive(pending)
-            bucket.missing = len(bucket.parameters)
-        self._sent, self._in_last_pass = [], False
-        self._drop_unused(used)
+        self._send_the_rest()
+        for bucket in reversed(dict.fromkeys(reversed(self.order))):  # as their last chunks arrive
+            bucket.receive()
+        for bucket in self.buckets:
+            self.drop_unused(bucket)
 
 
-def _grouped(parameters: Sequence[Tensor], most_bytes: float) -> list[list[Tensor]]:
-    groups: list[list[Tensor]] = []
-    size = 0
-    for parameter in parameters:
-        if not groups or size + parameter.nbytes > most_bytes or parameter.dtype != groups[-1][0].dtype:
-            groups.append([])
-            size = 0
-        groups[-1].append(parameter)
-        size += parameter.nbytes
-    return groups
+def sums_within_nodes(ranks_per_node: Sequence[int], transport: str) -> bool:
+    """NCCL and MPI know where the ranks are, and NCCL would lose all of a node's network cards but one."""
+    return transport == "gloo" and 1 < len(ranks_per_node) < sum(ranks_per_node)
 
 
 @contextmanager
 def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
-    yield BucketedReplica(model, optimizer, options, TorchTransport(options))
+    if sums_within_nodes(options.ranks_per_node, options.transport):
+        node = Node(options)
+        outside = TorchTransport(options, node.first_ranks)
+        transport = node.transport(outside if node.is_first else None)
+    else:
+        transport = TorchTransport(options)
+    express = TorchTransport(options) if options.cross_barrier else transport
+    yield BucketedReplica(model, optimizer, options, transport, express)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
+
+from bench.system.devices import Cpu
 
 OptimizerState = Mapping[str, Mapping[str, Any]]  # by the parameter's name
 GradientHook = Callable[[Tensor], Tensor | None]  # what it returns replaces the gradient
@@ -53,6 +55,33 @@ class Holdings(NamedTuple):
     optimizer: Sequence[Tensor]
 
 
+class LateUpdates(Protocol):
+    """Encloses what a forward pass does for the step before it."""
+
+    def waiting(self) -> AbstractContextManager[object]: ...
+
+    def updating(self, gradients: Mapping[str, Tensor | None]) -> AbstractContextManager[object]:
+        """Of the parameters that were delivered these gradients."""
+
+
+class Crossing(Protocol):
+    """An engine's way across the barrier between steps."""
+
+    # In this step `finish_gradients` only starts the exchange, and `step` leaves each parameter's update
+    # until a pass is about to use it.
+    is_on: bool
+    observer: LateUpdates
+
+    def plan(self) -> float:
+        """Collective. Order the exchange by how the last step went; the first time, one with the barrier.
+
+        Returns the share of such a step that crossing should save.
+        """
+
+    def finish(self) -> None:
+        """Make the updates that are left. The next backward pass must come after it."""
+
+
 class Engine(Protocol):
     """A model and its optimizer under one backend, in one process.
 
@@ -62,6 +91,9 @@ class Engine(Protocol):
 
     @property
     def spans(self) -> Spans: ...
+
+    @property
+    def crossing(self) -> Crossing | None: ...
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -126,6 +158,7 @@ class EngineConfig:
     ranks: range  # those that this process plays
     ranks_per_node: tuple[int, ...]
     transport: str = "gloo"
+    device: Cpu = field(default_factory=Cpu)
     find_unused: bool = False  # it costs an exchange, so a model declares that it needs it
     writes_parameters: bool = False  # in the forward pass
     average: bool = True  # or else leave the sum
@@ -134,13 +167,15 @@ class EngineConfig:
     powersgd_rank: int = 1
     bucket_mb: float | None = None  # None leaves it to the backend
     server_hosts: tuple[int, ...] = ()  # the nodes are the first hosts
+    has_network: bool = False  # real or emulated, and not loopback
+    cross_barrier: bool = False  # some steps may
     link_bytes_per_second: float | None = None  # of the slowest link, where it is known
     link_delay: float = 0
     broadcast_weights: bool = True
     broadcast_buffers: bool = True
     joins_replicas: bool = True  # under hybrid sharding; or else each group averages only within itself
     sharding: Sharding = Sharding()
-    blocks: tuple[str, ...] = ()  # the modules that are gathered one at a time, as a pass calls them
+    blocks: tuple[str, ...] = ()  # the modules that are gathered or compiled, as a pass calls them
 
     @property
     def world_size(self) -> int:

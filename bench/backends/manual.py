@@ -1,8 +1,10 @@
 """What a replica must do for itself when no wrapper does it: the broadcasts, and unused parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 import torch.distributed as dist
@@ -19,6 +21,15 @@ class Pending(Protocol):
     def wait(self) -> object: ...
 
 
+@dataclass(frozen=True)
+class All:
+    waits: Sequence[Callable[[], object]]
+
+    def wait(self) -> None:
+        for wait in self.waits:
+            wait()
+
+
 class Transport(Protocol):
     """Collectives in place. A name always stands for a tensor of the same size and type."""
 
@@ -28,11 +39,16 @@ class Transport(Protocol):
 
 
 class TorchTransport:
-    def __init__(self, options: EngineConfig) -> None:
-        self.group = new_group(options.transport)
+    def __init__(self, options: EngineConfig, ranks: Sequence[int] | None = None) -> None:
+        self.group = new_group(options.transport, ranks)
+        self._relay = ThreadPoolExecutor(1)  # one, so that the sums start in order
 
-    def start_sum(self, tensor: Tensor, name: str) -> Pending:
-        return cast(Pending, dist.all_reduce(tensor, group=self.group, async_op=True))
+    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+        if after is None:
+            return cast(Pending, dist.all_reduce(tensor, group=self.group, async_op=True))
+        self._relay.submit(after.wait)
+        started = self._relay.submit(self.start_sum, tensor, name)
+        return All([after.wait, lambda: started.result().wait()])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         dist.broadcast(tensor, src=0, group=self.group)

@@ -9,6 +9,7 @@ from bench.backends.backend import Backend
 from bench.backends.byteps import push_pull, wrappers
 from bench.backends.byteps.builder import Build
 from bench.backends.byteps.runtime import BytePS
+from bench.backends.crossing.engine import CrossingEngine
 from bench.backends.engine import Sharding
 from bench.backends.replica import Attach
 from bench.config.factories import factory_of
@@ -30,13 +31,22 @@ BACKENDS = {
         can_compress=False,
     ),
     "allreduce": Backend(replicated(allreduce.attach), overlaps=False),
-    "bucketed": Backend(replicated(bucketed.attach)),
+    "bucketed": Backend(
+        replicated(bucketed.attach, CrossingEngine),
+        sums_within_nodes=bucketed.sums_within_nodes,
+        can_cross_barrier=True,
+    ),
     "ddp": Backend(replicated(ddp.attach), wraps_ddp=True),
     "ddp_fp16": Backend(replicated(ddp.attach), wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
         replicated(powersgd.attach), wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
     ),
-    "byteps": Backend(replicated(push_pull.attach), BytePS(tuned=True), push_pull.traffic),
+    "byteps": Backend(
+        replicated(push_pull.attach, CrossingEngine),
+        BytePS(tuned=True),
+        push_pull.traffic,
+        can_cross_barrier=True,
+    ),
     "byteps_optimizer": _wrapper(wrappers.attach_optimizer),
     "byteps_ddp": replace(_wrapper(wrappers.attach_ddp), always_broadcasts=True),
     "zero": Backend(replicated(zero.attach, zero.ZeroEngine), wraps_ddp=True),

@@ -17,8 +17,8 @@ from bench.system.process_groups import new_group
 
 
 class ZeroEngine(ReplicaEngine):
-    def drive(self, replica: Replica) -> None:
-        super().drive(replica)
+    def drive(self, replica: Replica, options: EngineConfig) -> None:
+        super().drive(replica, options)
         self._local: Optimizer = cast(Any, self.optimizer).optim
         own = {parameter for group in self._local.param_groups for parameter in group["params"]}
         spans = {name: range(p.numel() if p in own else 0) for name, p in self._trainable.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench.config.compose import compose, group_options
 from bench.config.schema import GROUPS, keys
+from bench.errors import as_typed
 
 _OPENING = """\
 Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
@@ -47,6 +48,6 @@ def help_text(config_dir: Path | None) -> str:
 def key_lines(settings: object) -> Iterator[str]:
     for name, rules, value in keys(settings):
         shown = "null" if value is None else str(value).lower()
-        choices = f" ({', '.join(rules.choices)})" if len(rules.choices) > 1 else ""
+        choices = f" ({', '.join(map(as_typed, rules.choices))})" if len(rules.choices) > 1 else ""
         left = f"  {name}={shown}".ljust(31) + " "
         yield textwrap.fill(rules.help + choices, 100, initial_indent=left, subsequent_indent=" " * 32)

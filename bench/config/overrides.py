@@ -8,7 +8,7 @@ from hydra.errors import HydraException
 
 from bench.config.hints import keys_like
 from bench.config.schema import key_types, keys
-from bench.errors import BadInput, did_you_mean
+from bench.errors import BadInput, as_typed, did_you_mean
 
 parse = OverridesParser.create().parse_override
 _KINDS = {list: "a list", bool: "true or false", int: "a whole number", float: "a number"}
@@ -40,7 +40,11 @@ def unknown_key(override: str, known: Sequence[str], command: str) -> BadInput:
 
 def wrong_type(schema: type, name: str, value: str, error: BaseException) -> BadInput:
     choices = next(rules.choices for key, rules, _ in keys(schema()) if key == name)
-    kind = f"one of: {', '.join(choices)}" if choices else _KINDS.get(dict(key_types(schema))[name], "a name")
+    kind = (
+        f"one of: {', '.join(map(as_typed, choices))}"
+        if choices
+        else _KINDS.get(dict(key_types(schema))[name], "a name")
+    )
     return BadInput(f"{name}={value}: {_first_line(error)}. Use {kind}.")
 
 

@@ -22,7 +22,7 @@ PLUGGABLE = GROUPS[:-1]
 @dataclass(frozen=True)
 class Key:
     help: str
-    choices: tuple[str, ...] = ()
+    choices: tuple[str | bool, ...] = ()
     least: float | None = None
     most: float | None = None
     # Taken from the command line letter for letter, not through Hydra's grammar.
@@ -40,7 +40,12 @@ class BackendConfig:
     name: str = ""
     compression: str = key("none", "send gradients in 16 bits", choices=("none", "fp16", "bf16"))
     bucket_mb: float | None = key(
-        None, "MiB in a bucket: 4 for bucketed and byteps, else 25", least=1e-6, most=2000
+        None, "MiB in a bucket: up to 4 for bucketed and byteps, else 25", least=1e-6, most=2000
+    )
+    cross_barrier: Any = key(
+        "auto",
+        "bucketed and byteps: overlap the exchange with the next forward pass",
+        choices=("auto", True, False),
     )
     powersgd_rank: int = key(1, "rank of ddp_powersgd's approximation", least=1, most=1024)
     shard: int | None = key(None, "fsdp: ranks that share one copy; by default all", least=1, most=MAX_RANKS)

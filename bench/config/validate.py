@@ -15,8 +15,8 @@ def validate_keys(config: object) -> None:
     for name, rules, value in keys(config):
         if value is None:
             continue
-        if rules.choices and value not in rules.choices:
-            raise unavailable(name, value, rules.choices)
+        if rules.choices and not any(value == c and type(value) is type(c) for c in rules.choices):
+            raise unavailable(name, value, map(as_typed, rules.choices))
         if isinstance(value, float) and not math.isfinite(value):
             raise BadInput(f"{name}={value} is not a finite number. Use one, or leave {name} out.")
         if rules.least is not None and value < rules.least:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from bench.backends.registry import backend_for
 from bench.errors import Inapplicable, not_one_of
-from bench.faults import data, engines, sharding
+from bench.faults import barrier, data, engines, sharding
 from bench.records import Cause
+from bench.training.barrier import FIRST_CROSSING
 from bench.training.spec import TrainSpec
 
 Injection = Callable[[TrainSpec], TrainSpec]
@@ -210,6 +211,21 @@ FAULTS = {
         Cause.OPTIMIZER_UPDATE,
         sharding.early_optimizer,
         (Need(lambda s: s.config.backend.name == "fsdp", "parameters that are replaced. Use backend=fsdp"),),
+    ),
+    "early_layer": Fault(
+        Cause.STALE_WEIGHTS,
+        barrier.EarlyLayer.inject,
+        (
+            Need(
+                lambda s: s.config.backend.cross_barrier is True and s.engine_config.cross_barrier,
+                "steps that overlap. Use backend=bucketed backend.cross_barrier=true",
+            ),
+            Need(lambda s: s.plan.total_steps > FIRST_CROSSING + 1, "a fourth step. Use steps=4 or more"),
+            Need(
+                lambda s: not (s.workload.timeline or s.workload.compiles),
+                "layers that run one by one. Use model=convnet paced=false compile=false",
+            ),
+        ),
     ),
     "double_reduce": Fault(
         None,

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.backends.byteps.session import library
-from bench.backends.engine import Engine, EngineConfig, OptimizerFactory
+from bench.backends.engine import Crossing, Engine, EngineConfig, OptimizerFactory
 from bench.backends.tensors import fill_missing_gradients, trainable
 from bench.system.process_groups import new_group
 from bench.training.spec import TrainSpec
@@ -19,6 +19,8 @@ from bench.training.spec import TrainSpec
 
 class FaultyEngine:
     """It passes everything on to the real engine. A subclass gets one thing wrong."""
+
+    crossing: Crossing | None = None  # since it acts on the whole gradient
 
     def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
         self.real = real

@@ -17,6 +17,7 @@ from bench.config.links import Link, host_names, link_changes, links_of, server_
 from bench.config.schema import Config, DatasetConfig
 from bench.errors import BadInput, Inapplicable
 from bench.faults.catalogue import injection
+from bench.launch.barrier import with_crossing
 from bench.launch.emulated.network import emulated_network
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
@@ -100,6 +101,7 @@ def prepare(
         powersgd_rank=config.backend.powersgd_rank,
         bucket_mb=config.backend.bucket_mb,
         server_hosts=servers,
+        has_network=bool(links and len(hosts) > 1) or len({machine.id for machine in machines}) > 1,
         link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
         link_delay=max((link.delay for link in links), default=0),
         broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
@@ -120,6 +122,7 @@ def prepare(
         code=code,
         callbacks=callbacks,
     )
+    spec = with_crossing(spec, placement.uuid_of(rank))
     spec = replace(spec, inject=injection(spec))
     if links and not config.dry_run:
         _try_emulation()

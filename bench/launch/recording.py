@@ -15,7 +15,7 @@ from bench.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
 from bench.launch.spec import RunSpec
 from bench.launch.whole_batch import note_on
-from bench.records import Record, Resumption, Status, Verdict, WholeBatch
+from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import anonymize
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
 from bench.system import environment
@@ -46,6 +46,7 @@ def opening_record(
         "servers": len(spec.server_hosts),
         "server_hosts": list(spec.server_hosts),
         "sends_for_each_rank": spec.backend.sends_for_each_rank and max(config.ranks_per_node) > 1,
+        "sums_within_nodes": spec.backend.sums_within_nodes(config.ranks_per_node, placement.transport),
         "data": {
             "sha256": data.sha256,
             "train": len(data.train),
@@ -66,6 +67,7 @@ def opening_record(
         world_size=config.world_size,
         origin="measured" if machines > 1 else config.launcher,
         whole_batch=compared and dataclasses.replace(compared, reason=anonymize(compared.reason)),
+        cross_barrier=CrossBarrier(False, reason=anonymize(spec.why_barrier)) if spec.why_barrier else None,
         notes=[*_caveats(spec, facts), *anonymize(note_on(compared))],
     )
 

@@ -25,6 +25,7 @@ class RunSpec(TrainSpec):
     code: Mapping[str, str | None]  # the hash of each factory's module
     callbacks: Sequence[CallbackFactory]  # besides the core's
     inject: Callable[[TrainSpec], TrainSpec] = lambda spec: spec  # a fault
+    why_barrier: str | None = None  # is kept between steps, under a backend that could cross it
 
     @property
     def worker_hosts(self) -> tuple[int, ...]:

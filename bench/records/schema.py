@@ -40,6 +40,7 @@ class Cause(StrEnum):
     ORDER_REPEATS = "order_repeats"
     SHARED_RANDOMNESS = "shared_randomness"
     UNEQUAL_WEIGHTING = "unequal_weighting"
+    STALE_WEIGHTS = "stale_weights"
     LOCAL_GRADIENT = "local_gradient"
     GRADIENT_SCALE = "gradient_scale"
     NOT_REDUCED = "not_reduced"
@@ -108,6 +109,15 @@ class Memory:
     gradients: int
     optimizer: int
     peak: int | None = None  # with activations, and the backend's buffers
+
+
+@dataclass(frozen=True)
+class CrossBarrier:
+    """Whether steps left their exchange and update to the next forward pass."""
+
+    crossed: bool
+    steps: int = 0  # that did, since the last resume
+    reason: str | None = None  # why none did
 
 
 @dataclass(frozen=True)
@@ -228,6 +238,7 @@ class Record:
     memory: list[Memory] = field(default_factory=list)  # by rank, without the verifier's
     memory_needed: Memory | None = None  # by the algorithm, for each rank
     phases: dict[str, dict[str, Finite]] = field(default_factory=dict)
+    cross_barrier: CrossBarrier | None = None  # None under a backend that cannot
     slowest_rank: int | None = None
     straggler: Straggler | None = None
     shift: Shift | None = None

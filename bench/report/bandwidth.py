@@ -56,7 +56,7 @@ def _limit_seconds(run: Run, size: float) -> float:
     if len(rates) != 1 or run["link_changes"] or run.record.verdict == "approximate":
         return 0
     if not (servers := run.record.environment["server_hosts"]):
-        load = limits.ring(layout)
+        load = limits.ring([1] * len(layout) if run.record.environment.get("sums_within_nodes") else layout)
     else:
         senders = layout if run.record.environment["sends_for_each_rank"] else [1] * len(layout)
         load = limits.parameter_server(senders, servers, limits.best_shares(len(layout), servers))

@@ -38,6 +38,11 @@ def format_run(run: Run) -> str:
     if record.phases:
         split = ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
         lines["step, ms"] = split
+    if barrier := record.cross_barrier:
+        crossed = (
+            f"crossed after {plural(barrier.steps, 'step')}, whose exchange overlapped the next forward pass"
+        )
+        lines["barrier"] = crossed if barrier.crossed else f"kept between steps: {barrier.reason}"
     lines |= memory.describe(record)
     if record.straggler:
         lines["straggler"] = _straggler(record.straggler)

@@ -1,6 +1,7 @@
-"""Pointing a torch optimizer, however it was made, at other tensors."""
+"""Pointing a torch optimizer, however it was made, at other tensors, or at only some of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,3 +23,13 @@ def retargeted(optimizer: Optimizer, targets: Mapping[Tensor, Tensor]) -> Optimi
     for parameter in [p for p in other.state if targets.get(p) is not p]:
         del other.state[parameter]
     return other
+
+
+@contextmanager
+def restricted(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Iterator[None]:
+    kept, whole = set(map(id, parameters)), [(group, group["params"]) for group in optimizer.param_groups]
+    for group, members in whole:
+        group["params"] = [parameter for parameter in members if id(parameter) in kept]
+    yield
+    for group, members in whole:
+        group["params"] = members

@@ -22,6 +22,10 @@ class Cpu:
     def random_state(self) -> Tensor:
         return torch.default_generator.get_state()
 
+    def stream(self) -> object:
+        """The one that new work goes into."""
+        return None
+
     def mark(self) -> Any:
         """The moment at which all the work that has been asked for so far is done. It does not wait."""
         return perf_counter()
@@ -57,6 +61,9 @@ class Cuda(Cpu):
 
     def random_state(self) -> Tensor:
         return torch.cat([super().random_state(), torch.cuda.get_rng_state()])
+
+    def stream(self) -> object:
+        return torch.cuda.current_stream()
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

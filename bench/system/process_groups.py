@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch.distributed as dist
 COLLECTIVE_TIMEOUT = timedelta(days=20)
 
 
-def new_group(transport: str, ranks: range | None = None) -> dist.ProcessGroup:
+def new_group(transport: str, ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
     """These ranks or all, on new connections: the verifier's evidence must not travel with what it checks."""
     group = cast(
         dist.ProcessGroup, dist.new_group(list(ranks) if ranks else None, COLLECTIVE_TIMEOUT, transport)

@@ -1,7 +1,9 @@
 """What the trainer calls around each step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from bench.backends.engine import Engine, Settings
 from bench.records import StepRow
@@ -10,18 +12,32 @@ from bench.workloads.plan import MicroBatch, Step
 
 
 class Callback:
-    """It is made while the model is still plain. Only `before_forward` runs on the step's clock."""
+    """It is made while the model is still plain. Only `before_forward` runs on the step's clock.
+
+    In a step that crosses the barrier, `after_exchange` and `after_update` come when those have only been
+    started, and the clock runs on through all that follows.
+    """
 
     # Under this name a checkpoint keeps its `state_dict`, which is JSON and the same on every rank.
     checkpoint_key: str | None = None
 
     def setup(self, engine: Engine) -> None: ...
 
+    def needs_barrier(self, step: int) -> bool:
+        """Whether that step's update must be done by `after_step`."""
+        return False
+
     def before_step(self, step: Step) -> bool:
         """Returns whether it will look so closely that the step's time means nothing."""
         return False
 
     def before_forward(self, batch: MicroBatch) -> None: ...
+
+    def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
+        """The last step crossed the barrier, and these of its gradients are about to be applied."""
+
+    def after_late_updates(self) -> None:
+        """All have been, and the step's first backward pass has not begun."""
 
     def after_exchange(self, settings: Sequence[Settings]) -> None: ...
 

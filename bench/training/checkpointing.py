@@ -32,8 +32,11 @@ class Checkpointer(Callback):
     trainer: "Trainer"
     every: int
 
+    def needs_barrier(self, step: int) -> bool:
+        return not (step + 1) % self.every
+
     def after_step(self, step: Step) -> None:
-        if (step.index + 1) % self.every or step.place.ends_run:
+        if not self.needs_barrier(step.index) or step.place.ends_run:
             return
         journal, folder = self.trainer.journal, self.trainer.folder
         journal.flush()

@@ -11,7 +11,7 @@ from bench.records import SAMPLES, Reading, StepRow, write_atomically
 from bench.system.collectives import barrier
 from bench.training.callback import Callback
 from bench.training.trainer import Trainer
-from bench.workloads.plan import Step
+from bench.workloads.plan import Place, Step
 
 
 class Evaluator(Callback):
@@ -24,11 +24,11 @@ class Evaluator(Callback):
         self._readings: list[Reading] = []
         self._since = dict.fromkeys(("seconds", "samples", "loss"), 0.0)
 
+    def needs_barrier(self, step: int) -> bool:
+        return self._is_due(self._trainer.spec.plan.place(step))
+
     def after_step(self, step: Step) -> None:
-        place, whole = step.place, self._trainer.spec.plan.samples_per_epoch
-        before = place.epoch + place.start / whole
-        after = place.epoch + (1 if place.ends_epoch else (place.start + place.samples) / whole)
-        if self._intervals_in(after) == self._intervals_in(before) and not place.ends_run:
+        if not self._is_due(step.place):
             return
         self._trainer.journal.flush()
         if self._trainer.journal.diverged:
@@ -38,7 +38,8 @@ class Evaluator(Callback):
         if dist.get_rank() == 0:
             seconds = since["seconds"] + (self._readings[-1].seconds if self._readings else 0)
             loss, speed = since["loss"] / since["samples"], since["samples"] / since["seconds"]
-            self._readings.append(Reading(step.index + 1, after, seconds, loss, speed, *accuracies))
+            _, epochs = self._epochs_around(step.place)
+            self._readings.append(Reading(step.index + 1, epochs, seconds, loss, speed, *accuracies))
             self._trainer.record(readings=self._readings)
         barrier()  # so that no rank times its wait for the test
 
@@ -55,8 +56,14 @@ class Evaluator(Callback):
         samples = min(len(workload.data.test), len(workload.data.test if test else workload.data.train))
         return self._trainer.accuracy(samples, test) or 0.0
 
-    def _intervals_in(self, epochs: float) -> int:
-        return math.floor(epochs / self._every + 1e-9)
+    def _epochs_around(self, place: Place) -> tuple[float, float]:
+        whole = self._trainer.spec.plan.samples_per_epoch
+        done = 1 if place.ends_epoch else (place.start + place.samples) / whole
+        return place.epoch + place.start / whole, place.epoch + done
+
+    def _is_due(self, place: Place) -> bool:
+        before, after = (math.floor(epochs / self._every + 1e-9) for epochs in self._epochs_around(place))
+        return before != after or place.ends_run
 
     def on_rows(self, rows: Sequence[StepRow]) -> None:
         for row in rows:

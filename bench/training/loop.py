@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 
 def train(trainer: "Trainer", data: Iterator[Batch]) -> None:
     spec, engine, callbacks, clock = trainer.spec, trainer.engine, trainer.callbacks, trainer.stopwatch
-    memory, loss_scale = trainer.memory, trainer.loss_scale
+    memory, loss_scale, barrier = trainer.memory, trainer.loss_scale, trainer.barrier
     for step in spec.plan.steps():
         memory.before_step(step)
+        barrier.before_step(step)
         checked = [callback.before_step(step) for callback in callbacks]
 
         with memory.measuring():
             losses = _passes(trainer, step, data)
             clock.begin("exchange")
+            barrier.after_passes()
             engine.finish_gradients()
             clock.begin("optimizer")
             norms = trainer.statistics.measure(step)
@@ -41,10 +43,8 @@ def train(trainer: "Trainer", data: Iterator[Batch]) -> None:
         for callback in callbacks:
             callback.after_update()
 
-        rate, is_usual = (
-            fmean(group["lr"] for group in settings),
-            not (memory.is_due or loss_scale.has_skipped),
-        )
+        is_usual = barrier.after_update(step, any(checked)) and not (memory.is_due or loss_scale.has_skipped)
+        rate = fmean(group["lr"] for group in settings)
         trainer.journal.add(step, losses, rate, trainer.statistics.noise_scale, any(checked), is_usual)
         for callback in callbacks:
             callback.after_step(step)
@@ -71,6 +71,7 @@ def _passes(trainer: "Trainer", step: Step, data: Iterator[Batch]) -> Losses:
         clock.begin("forward")
         with engine.accumulating(last=batch.is_last):
             loss = workload.loss(engine.model, tensors)
+            trainer.barrier.finish_updates()
             trainer.memory.sample()
             clock.begin("backward")
             factor = batch.weight * trainer.loss_scale.scale

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,8 @@ class Stopwatch:
 
     def __init__(self, model: nn.Module, device: Cpu, entering: Callable[[str], None]) -> None:
         self._trace: deque[tuple[int, list[Lap]]] = deque(maxlen=TRACED_STEPS)
+        # An exchange is under way, so the clock must not stop: a step then lasts until the next one starts.
+        self.runs_on = False
         self._steps = 0
         self._device = device
         self._entering = entering
@@ -73,7 +76,17 @@ class Stopwatch:
         self._entering(phase)
 
     def stop(self) -> None:
-        self._add(None, self._device.mark())
+        self._add("optimizer" if self.runs_on else None, self._device.mark())
+
+    @contextmanager
+    def during(self, phase: str | None) -> Iterator[None]:
+        """Interrupt the present phase with another, or with a pause."""
+        present = self._phases[-1]
+        self._add(phase, self._device.mark())
+        self._entering(phase or "bookkeeping")
+        yield
+        self._add(present, self._device.mark())
+        self._entering(present or "bookkeeping")
 
     def end_backward(self) -> None:
         """The backward pass ended with its last gradient. The rest of the call was spent on the exchange."""
@@ -94,8 +107,12 @@ class Stopwatch:
         if self._warm_marks:  # now, since a GPU's clock gives long spans only coarsely
             names, marks = zip(*self._warm_marks, strict=True)
             self._warm_pass = list(zip(names, self._device.seconds(marks), strict=True))
+        if self.runs_on:
+            self._add(None, end := self._device.mark())
         read = partial(self._read, step, self._phases, self._marks, self._waits)
         self._phases, self._marks, self._waits, self._warm_marks = [], [], [], []
+        if self.runs_on:
+            self._add("data", end)
         self._steps += 1
         return read
 

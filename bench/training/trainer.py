@@ -16,6 +16,7 @@ from bench.errors import RunFailure
 from bench.records import StepRow
 from bench.state.tensors import assign, is_dense
 from bench.system.collectives import all_gather_object
+from bench.training.barrier import Barrier
 from bench.training.callback import Callback, GradientStatistics
 from bench.training.checkpointing import resume
 from bench.training.gathering import Gatherer
@@ -62,6 +63,7 @@ class Trainer:
         self.journal = Journal(spec.plan, self.stopwatch, self._on_rows)
         self.scaling = Scaling(spec.recipe, spec.plan)
         self.schedule = Schedule(spec.recipe, spec.plan, self.model)
+        self.barrier = Barrier(self)
         self.callbacks: list[Callback] = [ProgressLog(reporter, spec.plan, folder), self.rank_state]
         self.callbacks += (make(self) for make in callbacks)
         measuring = (callback for callback in self.callbacks if isinstance(callback, GradientStatistics))
@@ -73,11 +75,13 @@ class Trainer:
         return Gatherer(self.engine, self.spec.sharding, self._shapes)
 
     def fit(self, data: Iterator[Batch]) -> None:
-        spec, options = self.spec, self.spec.engine_config
+        spec, options = self.spec, replace(self.spec.engine_config, device=self.spec.workload.device)
         if spec.sharding.shards_parameters:
             options = replace(options, blocks=spec.workload.blocks(self.model))
             if not options.blocks and spec.config.backend.name == "fsdp":
                 self.notes.append(_NO_BLOCKS)
+        if options.cross_barrier and spec.workload.compiles:
+            options = replace(options, blocks=spec.workload.blocks(self.model) or ("",))
         spec.workload.compile(self.model)
         if spec.sharding.stage and spec.workload.device.name == "cpu":
             self.stopwatch.time_waits()
@@ -85,6 +89,7 @@ class Trainer:
             for callback in self.callbacks:
                 callback.setup(self.engine)
             self.stopwatch.setup(self.engine)
+            self.barrier.setup(self.engine)
             self.memory.setup(self.engine)
             self.rank_state.attributes.ignore_additions()
             if spec.plan.first_step:
@@ -92,6 +97,8 @@ class Trainer:
             self.engine.zero_grad()
             started = time.perf_counter()
             train(self, data)
+            if options.cross_barrier:
+                self.record(cross_barrier=self.barrier.close())
             self.record(training_seconds=time.perf_counter() - started)
             self.reporter.entering("end")
             peak, weights = _peak_memory(), self.engine.local_parameters()

@@ -55,15 +55,19 @@ def start_named_hashes(tensors: Mapping[str, Tensor | None]) -> Callable[[], dic
     return lambda: {name: found for name, found in zip(names, hashes(), strict=True) if found is not None}
 
 
-def start_sums(tensors: Sequence[Tensor], starts: Sequence[int] = ()) -> Sums:
+def start_sums(tensors: Sequence[Tensor], starts: Sequence[int] = (), with_norms: bool = True) -> Sums:
     """A checksum is the sum of the elements under fixed random signs, and so commutes with the exchange.
 
     A plain sum would miss any multiple of a classifier's gradient, whose elements add up to zero.
     Shards come with their `starts` in the whole tensor, and their checksums add up to its.
+    Without `with_norms`, a CPU spares itself that pass.
     """
     starts = starts or [0] * len(tensors)
     flats = {place: tensor.reshape(-1) for place, tensor in enumerate(tensors) if tensor.is_cpu}
-    known = [(n, _checksum(flat, starts[n]).item(), flat.dot(flat).item()) for n, flat in flats.items()]
+    known = [
+        (n, _checksum(flat, starts[n]).item(), flat.dot(flat).item() if with_norms else 0)
+        for n, flat in flats.items()
+    ]
     elsewhere = {
         place: F.pad(tensor.reshape(-1), (start % _ROW, 0)) if start % _ROW else tensor
         for place, (tensor, start) in enumerate(zip(tensors, starts, strict=True))

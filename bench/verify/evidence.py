@@ -74,6 +74,8 @@ class Evidence:
     buffers_before: Hashes | None = None  # as the last step left them
     samples: list[Samples] = field(default_factory=list)
     sums: GradientSums | None = None
+    # Weights whose layers ran before the last step's update of them, each with whether it surely was used.
+    early_weights: dict[str, bool] = field(default_factory=dict)
     bytes_sent: int | None = None
 
     # Only from someone else's loop.

@@ -111,12 +111,13 @@ class PacedModel(nn.Module):
         self._noise, self._late = self._noise.to(inputs.device), 0.0
 
         def compute(layers: list[tuple[int, Layer]], home: nn.Module, output: Tensor) -> Tensor:
-            started = time.perf_counter()
             for place, layer in layers:
                 parameter = getattr(home, _name_of(layer))
+                parameter.detach()  # a use, for which a backend may make the layer wait
+                started = time.perf_counter()
                 noise = self._noise[offsets[place] : offsets[place] + parameter.numel()].view(layer.shape)
                 output = _Wait.apply(output, parameter, noise, partial(self._wait, share * layer.backward))
-            self._wait(share * sum(layer.forward for _, layer in layers), started)
+                self._wait(share * layer.forward, started)
             return output
 
         output = self._noise.new_ones(())

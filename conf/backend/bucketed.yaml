@@ -1,2 +1,2 @@
-# All-reduce by hand, in buckets that overlap the backward pass.
+# All-reduce by hand, in buckets that overlap the backward and the next forward pass.
 name: bucketed

@@ -19,6 +19,7 @@ experiment:
     - fault=clip_by_shard backend=fsdp clip=0.25
     - fault=early_optimizer backend=fsdp
     - fault=no_gather backend=zero
+    - fault=early_layer backend=bucketed backend.cross_barrier=true
     - fault=none,weigh_by_samples model=transformer dataset=text batch_size=2 steps=64
   full:
     - backend=serial
@@ -40,4 +41,5 @@ experiment:
       backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp,zero,fsdp,deepspeed
     - fault=clip_by_shard backend=fsdp,deepspeed clip=0.25
     - fault=early_optimizer,no_gather backend=zero,fsdp,deepspeed
+    - fault=none,early_layer backend=bucketed,byteps backend.cross_barrier=true
     - fault=none,weigh_by_samples model=transformer dataset=text batch_size=2 steps=64

@@ -3,6 +3,8 @@
 launcher: emulated
 paced: true
 steps: 7
+backend:
+  cross_barrier: false  # as predict assumes
 experiment:
   name: prediction
   quick:

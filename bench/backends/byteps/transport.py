@@ -5,20 +5,19 @@ its hash loads the servers unevenly. Here a tensor is cut into chunks, each is p
 and only a window of them is under way at once.
 """
 
+import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Self
 
-import torch.distributed as dist
 from torch import Tensor
 
 from bench.backends.byteps.session import BytePSTransport
 from bench.backends.engine import EngineConfig
 from bench.backends.limits import best_shares
-from bench.backends.manual import Pending
+from bench.backends.manual import All, Pending
 from bench.system import devices
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
@@ -27,17 +26,9 @@ _NAIVE_HASH = 9973
 _LARGEST_CHUNK = 4_096_000
 _SMALLEST_CHUNK = 4096
 _CHUNK_SECONDS = 0.004
-_CHUNKS_FOR_EACH_SERVER = 4
-_WIDEST_WINDOW = 128
-
-
-@dataclass(frozen=True)
-class _All:
-    waits: Sequence[Callable[[], object]]
-
-    def wait(self) -> None:
-        for wait in self.waits:
-            wait()
+# With fewer under way the links idle. With more, an urgent chunk waits behind them.
+_CHUNKS_FOR_EACH_SERVER = 2
+_NARROWEST_WINDOW, _WIDEST_WINDOW = 8, 128
 
 
 class ChunkedTransport:
@@ -47,27 +38,40 @@ class ChunkedTransport:
         self._declared = itertools.count()
         self._chunks: dict[str, list[tuple[str, slice]]] = {}
         self._chunk_bytes, self._window = _LARGEST_CHUNK, None
+        width = max(_NARROWEST_WINDOW, _CHUNKS_FOR_EACH_SERVER * sum(map(bool, self._shares)))
         if rate := options.link_bytes_per_second:
             self._chunk_bytes = min(max(int(_CHUNK_SECONDS * rate), _SMALLEST_CHUNK), _LARGEST_CHUNK)
             in_transit = 4 * options.link_delay * rate  # there and back, across two links each way
-            width = _CHUNKS_FOR_EACH_SERVER * max(2, len(self._shares)) + int(in_transit / self._chunk_bytes)
+            width += int(in_transit / self._chunk_bytes)
+        if options.has_network:
             # All ranks start their chunks in one order, so the oldest is always under way everywhere.
             self._window = ThreadPoolExecutor(min(width, _WIDEST_WINDOW))
 
+    def express(self) -> Self:
+        """The same, past the queue for the window."""
+        other = copy.copy(self)
+        other._window = None
+        return other
+
     def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
-        if name not in self._chunks:
-            self._chunks[name] = self._place(tensor, name)
-        starts = [partial(self._plain.start_sum, tensor[part], key) for key, part in self._chunks[name]]
+        starts = [
+            partial(self._plain.start_sum, tensor[part], key) for key, part in self._placed(tensor, name)
+        ]
         if self._window:
-            return _All([self._window.submit(_run, after, start).result for start in starts])
+            return All([self._window.submit(_run, after, start).result for start in starts])
         if after:
             after.wait()
-        return _All([start().wait for start in starts])
+        return All([start().wait for start in starts])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         if self._plain.bps.rank():
             tensor.zero_()
         self.start_sum(tensor, name).wait()
+
+    def _placed(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
+        if name not in self._chunks:
+            self._chunks[name] = self._place(tensor, name)
+        return self._chunks[name]
 
     def _place(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
         """Cut each server's share into chunks, and order them so that all servers advance alike."""
@@ -108,35 +112,21 @@ class StagedTransport(ChunkedTransport):
         self._pinned: dict[str, Tensor] = {}
         self._sender = ThreadPoolExecutor(1)
 
+    def express(self) -> Self:
+        other = super().express()
+        other._sender = ThreadPoolExecutor(1)
+        return other
+
     def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
         if name not in self._pinned:
             self._pinned[name] = devices.pinned_like(tensor)
+            self._placed(tensor, name)  # in this thread, since all ranks must declare their keys in one order
         pinned, start_sum = self._pinned[name], super().start_sum
-        copy = devices.copy_aside(pinned, tensor, after.wait if after else lambda: None)
+        copy_out = devices.copy_aside(pinned, tensor, after.wait if after else lambda: None)
 
         def copy_and_start() -> Pending:
-            copy()
+            copy_out()
             return start_sum(pinned, name)
 
         started = self._sender.submit(copy_and_start)
-        return _All([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])
-
-
-class NodeTransport:
-    """Sums within the node first, so that only its first rank, which has `outside`, uses the link."""
-
-    def __init__(self, node: dist.ProcessGroup, outside: ChunkedTransport | None) -> None:
-        self._node = node
-        self._first = dist.get_global_rank(node, 0)
-        self._outside = outside
-
-    def start_sum(self, tensor: Tensor, name: str) -> Pending:
-        pending: Any = dist.reduce(tensor, self._first, group=self._node, async_op=True)
-        if self._outside:
-            pending = self._outside.start_sum(tensor, name, after=pending)
-        return _All([pending.wait, partial(dist.broadcast, tensor, self._first, group=self._node)])
-
-    def broadcast(self, tensor: Tensor, name: str) -> None:
-        if self._outside:
-            self._outside.broadcast(tensor, name)
-        dist.broadcast(tensor, self._first, group=self._node)
+        return All([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])

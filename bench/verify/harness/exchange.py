@@ -32,6 +32,7 @@ class ExchangeCheck:
         self,
         engine: Engine,
         local: LocalGradient,
+        gradients: Mapping[str, Tensor | None],
         old_residuals: Gradient,
         evidence: Evidence,
         before: Hashes,
@@ -42,7 +43,7 @@ class ExchangeCheck:
             self._sizes,
             dist.get_rank(),
         )
-        delivered, residuals = list(engine.local_gradients().values()), engine.residuals()
+        delivered, residuals = [gradients.get(name) for name in self._names], engine.residuals()
         terms = [Flat(local.total, sizes, torch.float64 if reduction.exact else reduction.dtype)]
         if reduction.error_feedback:
             kept_back = [None if residual is None else -residual for residual in residuals]

@@ -1,7 +1,7 @@
 """Gathers a step's evidence from the engine. It reads nothing back from a GPU until asked."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,6 +20,7 @@ from bench.verify.bounds import Reduction
 from bench.verify.digests import Sums, start_named_hashes, start_sums
 from bench.verify.evidence import Evidence, GradientSums, Hashes, Samples
 from bench.verify.fingerprints import fingerprint
+from bench.verify.harness.early_layers import EarlyLayers
 from bench.verify.harness.traffic import Traffic
 from bench.verify.observations import Doubt, Stage
 from bench.verify.replay.local_sum import LocalGradient, LocalSum
@@ -47,10 +48,10 @@ class _Pending:
     """What a step has started, and what completes its evidence once that has been read."""
 
     evidence: Evidence
-    weights: Callable[[], Hashes]
     buffers_before: Callable[[], Hashes]
+    weights: Callable[[], Hashes] | None = None
     buffers: Callable[[], Hashes] | None = None
-    gradients: Callable[[], Hashes] = dict
+    gradients: list[Callable[[], Hashes]] = field(default_factory=list)
     local: list[_Terms] = field(default_factory=list)
     # By part and tensor: the sum so far, where the model's own hooks change it after it is accumulated.
     rewritten: dict[tuple[int, int], _Terms] = field(default_factory=dict)
@@ -76,7 +77,10 @@ class RunProbe:
         self._traffic = Traffic()
         self._sent_before: int | None = None
         self._pending: list[_Pending] = []
+        self._late: _Pending | None = None  # of a step whose gradients are still arriving
+        self._early_layers: EarlyLayers | None = None
         # Of the step that is under way.
+        self._step = _Pending(Evidence(-1), dict)
         self._is_in_step = self._is_filling = self._saves_memory = self._is_measured = False
         self._local: LocalSum | None = None
         self._kept: list[tuple[int, Tensor]] = []
@@ -98,6 +102,9 @@ class RunProbe:
     def setup(self, engine: Engine) -> None:
         self._engine = engine
         self._starts = [span.start for span in engine.spans.gradients.values()]
+        if engine.crossing and not self._spec.workload.compiles:  # a hook would change what is compiled
+            self._early_layers = EarlyLayers(self._model)
+            self._hooks += self._early_layers.hooks
         if self._spec.sharding.shards_parameters:
             self._initial_weights = self._initial_shards()
         for index, name in enumerate(self.sizes):
@@ -127,9 +134,9 @@ class RunProbe:
         """The evidence is whole only after `complete`."""
         evidence = Evidence(step.index, epoch=step.epoch, is_replayed=keep_gradient)
         evidence.initial_weights = None if step.index else self._initial_weights
-        weights = start_named_hashes(self._engine.local_parameters())
+        weights = None if self._late else start_named_hashes(self._engine.local_parameters())
         buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
-        self._pending.append(_Pending(evidence, weights, buffers))
+        self._step = _Pending(evidence, buffers, weights)
         sharding = self._spec.sharding
         self._saves_memory, self._is_measured = sharding.scatters or is_measured, is_measured
         if keep_gradient:
@@ -146,7 +153,8 @@ class RunProbe:
         return evidence
 
     def start_counting_traffic(self) -> None:
-        self._sent_before = self._traffic.bytes_sent() if self._reduction.over_tcp else None
+        is_counted = self._reduction.over_tcp and not self._late
+        self._sent_before = self._traffic.bytes_sent() if is_counted else None
 
     def count_traffic(self, evidence: Evidence) -> None:
         if self._sent_before is not None and (sent := self._traffic.bytes_sent()) is not None:
@@ -163,11 +171,24 @@ class RunProbe:
             self._local.end_part()
         self._weight, self._part = batch.weight, part
 
-    def after_exchange(self) -> LocalGradient:
-        """Returns this process's own gradient, if it was to be kept."""
-        pending = self._pending[-1]
+    def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
+        assert self._late
+        self._deliver(self._late, gradients)
+        if self._early_layers:
+            self._early_layers.updated(gradients)
+
+    def after_late_updates(self) -> None:
+        assert self._late
+        self._pending.append(self._late)
+        self._late = None
+
+    def after_exchange(self, is_late: bool) -> LocalGradient:
+        """Returns this process's own gradient, if it was to be kept. A late exchange has only begun."""
+        pending = self._step
         evidence = pending.evidence
-        self.count_traffic(evidence)
+        if not is_late:
+            self.count_traffic(evidence)
+        pending.weights = pending.weights or start_named_hashes(self._engine.local_parameters())
         for batch, state in self._states:
             evidence.samples.append(Samples(batch.rank, batch.indices.tolist(), batch.seed))
             evidence.random_states.append((batch.rank, fingerprint(state)))
@@ -182,9 +203,13 @@ class RunProbe:
         self._sum_what_was_kept()
         for sign, residuals in ((1, self.old_residuals), (-1, self._engine.residuals())):
             pending.residuals += self._terms(_present(residuals), sign)
-        gradients = self._engine.local_gradients()
-        pending.delivered = self._terms(_present(gradients.values()), are_shards=self._spec.sharding.scatters)
-        pending.gradients = start_named_hashes(gradients)
+        if self._early_layers:
+            evidence.early_weights = self._early_layers.found(is_late)
+        if is_late:
+            self._late = pending
+        else:
+            self._deliver(pending, self._engine.local_gradients())
+            self._pending.append(pending)
         local = self._local.as_exchanged() if self._local else LocalGradient()
         self._is_in_step, self._states, self._local = False, [], None
         return local
@@ -193,11 +218,17 @@ class RunProbe:
         """Read what the steps since the last call have started. This waits for a GPU."""
         for pending in self._pending:
             evidence = pending.evidence
-            evidence.weights, evidence.gradients = pending.weights(), pending.gradients()
+            evidence.weights = pending.weights() if pending.weights else {}
+            evidence.gradients = {name: found for part in pending.gradients for name, found in part().items()}
             evidence.buffers_before = pending.buffers_before()
             evidence.buffers = pending.buffers() if pending.buffers else None
             evidence.sums = self._sums(pending)
         self._pending = []
+
+    def _deliver(self, pending: _Pending, gradients: Mapping[str, Tensor | None]) -> None:
+        present = _present(map(gradients.get, self.sizes))
+        pending.delivered += self._terms(present, are_delivered=True)
+        pending.gradients.append(start_named_hashes(gradients))
 
     def _sums(self, pending: _Pending) -> GradientSums:
         count = len(self.sizes)
@@ -234,18 +265,19 @@ class RunProbe:
         return sums
 
     def _terms(
-        self, tensors: Sequence[tuple[int, Tensor]], weight: float = 1, are_shards: bool = False
+        self, tensors: Sequence[tuple[int, Tensor]], weight: float = 1, are_delivered: bool = False
     ) -> list[_Terms]:
         if not tensors:
             return []
         indices, values = [index for index, _ in tensors], [tensor for _, tensor in tensors]
         needs_norms = self._spec.recipe.needs_norms
         squares = torch.stack([squared_norm(tensor) for tensor in values]) if needs_norms else None
+        are_shards = are_delivered and self._spec.sharding.scatters
         starts = [self._starts[index] for index in indices] if are_shards else ()
-        return [_Terms(indices, start_sums(values, starts), weight, squares)]
+        return [_Terms(indices, start_sums(values, starts, with_norms=not are_delivered), weight, squares)]
 
     def _sum_what_was_kept(self) -> None:
-        self._pending[-1].local += self._terms(self._kept, self._weight)
+        self._step.local += self._terms(self._kept, self._weight)
         self._kept, self._room = [], 0 if self._is_measured else _KEEP_IN_ALL
 
     def _see_gradient(self, index: int, gradient: Tensor) -> None:
@@ -253,7 +285,7 @@ class RunProbe:
             return
         size = gradient.numel()
         if size > min(_KEEP_UP_TO, self._room) and (gradient.is_cpu or self._saves_memory):
-            self._pending[-1].local += self._terms([(index, gradient)], self._weight)
+            self._step.local += self._terms([(index, gradient)], self._weight)
         else:
             self._room -= size
             self._kept.append((index, gradient))  # autograd copies a gradient that someone else holds
@@ -262,12 +294,12 @@ class RunProbe:
 
     def _see_sum(self, index: int, gradient: Tensor) -> None:
         if self._is_in_step:
-            (self._pending[-1].rewritten[self._part, index],) = self._terms([(index, gradient)])
+            (self._step.rewritten[self._part, index],) = self._terms([(index, gradient)])
             if self._local:
                 self._local.replace(index, gradient)
 
     def _see_buffers(self, *_: object) -> None:
-        if self._is_in_step and (pending := self._pending[-1]).buffers is None:
+        if self._is_in_step and (pending := self._step).buffers is None:
             pending.buffers = start_named_hashes(named_buffers(self._model))
 
 

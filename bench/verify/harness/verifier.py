@@ -3,18 +3,19 @@
 Every rank judges the same gathered evidence, so all agree on what to do next without being told.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from bench.backends.engine import Engine, Settings
-from bench.records import Basis, Verdict
+from bench.records import Basis, Cause, Verdict
 from bench.system.collectives import all_gather_object
+from bench.training.barrier import FIRST_CROSSING
 from bench.training.callback import Callback
 from bench.training.spec import TrainSpec
 from bench.training.trainer import Trainer
@@ -27,18 +28,28 @@ from bench.verify.harness.probe import RunProbe
 from bench.verify.ledger import Ledger
 from bench.verify.observations import Doubt, Stage, Violation
 from bench.verify.replay.gradient import GradientReplay
+from bench.verify.replay.local_sum import LocalGradient
 from bench.verify.replay.schedule import FIRST_STEPS, is_replayed
 from bench.verify.replay.update import UpdateReplay
 from bench.verify.rules.checksums import Checksums
 from bench.verify.rules.gradients import none_when_unused, skipped_when_overflowed
 from bench.verify.rules.rates import ScheduledRates
-from bench.verify.rules.replicas import equal_buffers, equal_weights, shared_updates
+from bench.verify.rules.replicas import equal_buffers, equal_weights, shared_updates, updated_in_time
 from bench.verify.rules.samples import PlannedSamples
 from bench.verify.rules.traffic import SentBytes
 from bench.workloads.plan import MicroBatch, Step
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
 _EVIDENCE_AT_ONCE = 128
+_IF_UNSEEN = "The model may have read a weight unseen, before its update. Try backend.cross_barrier=false."
+
+
+class _Late(NamedTuple):
+    """A step that crossed the barrier. Its exchange and update are checked as the next step makes them."""
+
+    evidence: Evidence
+    local: LocalGradient
+    delivered: dict[str, Tensor]
 
 
 class RunVerifier(Callback):
@@ -57,6 +68,8 @@ class RunVerifier(Callback):
         self._rates = ScheduledRates(recipe, spec.plan, self._replay.model, spec.sharding.gradient_ranks)
         # The first steps also set up keys and buckets, and PowerSGD does not compress them.
         first_counted = spec.plan.first_step + FIRST_STEPS - 1
+        if spec.engine_config.cross_barrier:  # bytes cannot be told apart once steps overlap
+            first_counted = spec.plan.first_step + FIRST_CROSSING - 1
         self._traffic = SentBytes(
             reduction, list(sizes.values()), first_counted, _gathered(trainer.model, spec)
         )
@@ -67,6 +80,7 @@ class RunVerifier(Callback):
             partial(equal_weights, holders=spec.sharding.parameter_ranks),
             equal_buffers,
             self._samples,
+            updated_in_time,
             partial(_replayed, Stage.LOCAL),
             partial(_replayed, Stage.BUFFERS),
             checksums.overflow,
@@ -80,7 +94,8 @@ class RunVerifier(Callback):
         ]
         self._steps_replayed = self._steps_watched = 0
         self._unjudged: list[Evidence] = []
-        self._previous = Evidence(-1)
+        self._previous = self._evidence = Evidence(-1)
+        self._late: _Late | None = None
         self._replaying: Step | None = None
 
     def setup(self, engine: Engine) -> None:
@@ -93,54 +108,65 @@ class RunVerifier(Callback):
             return False
         self._replaying = step if self._replays(step.index) else None
         if self._replaying:
-            self._replay.run(step, self._trainer.gatherer.parameters(), self._trainer.loss_scale.scale)
-            self._update.before_step(self._replay.weights_at_end)
-        self._unjudged.append(self._probe.begin(step, bool(self._replaying), self._trainer.memory.is_due))
+            self._replay.begin(step, self._trainer.loss_scale.scale)
+            if not self._trainer.barrier.was_crossed:
+                self._replay.run(step, self._trainer.gatherer.parameters())
+                self._update.before_step(self._replay.weights_at_end)
+        self._evidence = self._probe.begin(step, bool(self._replaying), self._trainer.memory.is_due)
         return bool(self._replaying)
 
     def before_forward(self, batch: MicroBatch) -> None:
         if not self._ledger.is_closed:
             self._probe.before_forward(batch)
 
+    def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
+        if not self._late:
+            return
+        self._probe.before_late_update(gradients)
+        evidence, _, delivered = self._late
+        if evidence.is_replayed:
+            delivered |= {name: g.clone() for name, g in gradients.items() if g is not None}
+            evidence.violations += self._update.check_untouched(evidence.step, gradients)
+            self._update.run(gradients)
+
+    def after_late_updates(self) -> None:
+        if not self._late:
+            return
+        (evidence, local, delivered), self._late = self._late, None
+        self._probe.after_late_updates()
+        if evidence.is_replayed:
+            self._check_exchange(evidence, local, delivered)
+        self._close(evidence)
+        if self._replaying:
+            self._update.before_step({})
+
     def after_exchange(self, settings: Sequence[Settings]) -> None:
         if self._ledger.is_closed:
             return
-        evidence, local = self._unjudged[-1], self._probe.after_exchange()
-        if step := self._replaying:
-            self._probe.complete()
-            touched = list(self._update.check_untouched(step.index))
-            found = [self._replay.check(step, local.total), self._replay.check_buffers(step)]
-            if self._replay.doubt:  # and so what the pass writes to the weights is unknown
-                evidence.doubts.append(
-                    Doubt(f"At step {step.index} {self._replay.doubt}", waives=(Stage.LOCAL,))
-                )
-            else:
-                found += touched
-            old_residuals, before = self._probe.old_residuals, self._previous.gradients
-            found.append(self._exchange.check(self._engine, local, old_residuals, evidence, before))
-            evidence.violations += filter(None, found)
+        is_late = self._trainer.barrier.is_crossed
+        evidence, local = self._evidence, self._probe.after_exchange(is_late)
+        if self._replaying:
+            self._check_passes(self._replaying, local)
+            self._update.begin(settings, self._trainer.loss_scale)
+        if is_late:
+            self._late = _Late(evidence, local, {})
+        elif self._replaying:
+            self._check_exchange(evidence, local, self._engine.local_gradients())
             del local
-            self._update.run(settings, self._trainer.loss_scale)
-        self._previous = evidence
+            self._update.run()
         if self._spec.sharding.stage:  # its update sends weights
             self._probe.start_counting_traffic()
 
     def after_update(self) -> None:
         if self._ledger.is_closed:
             return
-        evidence = self._unjudged[-1]
-        evidence.rates, evidence.is_skipped = (
-            self._engine.learning_rates(),
-            self._trainer.loss_scale.has_skipped,
-        )
+        evidence = self._evidence
+        evidence.rates = self._engine.learning_rates()
+        evidence.is_skipped = self._trainer.loss_scale.has_skipped
         if self._spec.sharding.stage:
             self._probe.count_traffic(evidence)
-        if self._replaying:
-            evidence.violations += self._update.check(evidence.step)
-            if self._spec.sharding.stage in (1, 2):
-                evidence.updated_weights = start_named_hashes(self._engine.local_parameters())()
-        if self._replaying or len(self._unjudged) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
-            self._judge()
+        if not self._late:
+            self._close(evidence)
 
     def on_train_end(self, diverged: bool) -> None:
         self._judge()
@@ -195,9 +221,46 @@ class RunVerifier(Callback):
             self._rates.scaling.load_state_dict(state["scaling"])
         self._stop_if_closed()
 
+    def _check_passes(self, step: Step, local: LocalGradient) -> None:
+        if (
+            was_crossed := self._trainer.barrier.was_crossed
+        ):  # only now are the weights those that the passes had to use
+            self._replay.run(step, self._trainer.gatherer.parameters())
+        touched = list(self._update.check_untouched(step.index))
+        found = [self._replay.check(step, local.total), self._replay.check_buffers(step)]
+        if was_crossed and found[0] and found[0].cause == Cause.LOCAL_GRADIENT:
+            found[0] = replace(found[0], remedy=_IF_UNSEEN)
+        if self._replay.doubt:  # and so what the pass writes to the weights is unknown
+            doubt = Doubt(f"At step {step.index} {self._replay.doubt}", waives=(Stage.LOCAL,))
+            self._evidence.doubts.append(doubt)
+        else:
+            found += touched
+        self._evidence.violations += filter(None, found)
+
+    def _check_exchange(
+        self, evidence: Evidence, local: LocalGradient, delivered: Mapping[str, Tensor | None]
+    ) -> None:
+        """Collective."""
+        self._probe.complete()
+        old_residuals, before = self._probe.old_residuals, self._previous.gradients
+        if found := self._exchange.check(self._engine, local, delivered, old_residuals, evidence, before):
+            evidence.violations.append(found)
+
+    def _close(self, evidence: Evidence) -> None:
+        """Collective, once all of that step's update has been made."""
+        if evidence.is_replayed:
+            evidence.violations += self._update.check(evidence.step)
+            if self._spec.sharding.stage in (1, 2):
+                evidence.updated_weights = start_named_hashes(self._engine.local_parameters())()
+        self._previous = evidence
+        self._unjudged.append(evidence)
+        if evidence.is_replayed or len(self._unjudged) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
+            self._judge()
+
     def _replays(self, step: int) -> bool:
         """A gradient scaler may skip the first steps' updates, so others are replayed in their place."""
         config, is_early = self._spec.config, self._trainer.loss_scale.updates < FIRST_STEPS
+        is_early |= self._trainer.barrier.is_crossed and self._trainer.barrier.steps == 1
         return is_early or config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
 
     def _stats(self) -> ErrorStats:

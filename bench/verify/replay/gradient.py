@@ -66,10 +66,8 @@ class GradientReplay:
         self.always_bit_equal = True
         self.doubt: str | None = None  # why the last step could not be held against its replay
 
-    def run(self, step: Step, weights: Iterable[tuple[str, Tensor]], loss_scale: float) -> None:
-        """Before the step, when the model holds no gradient, so that the replay needs no more memory."""
-        for index, (_, weight) in enumerate(weights):
-            self._weights[index] = weight.to(self._workload.device.name)
+    def begin(self, step: Step, loss_scale: float) -> None:
+        """Collective, before the step."""
         self._attributes, self._counts, self._loss_scale = (
             self._state.by_rank(),
             self._count(step),
@@ -79,6 +77,11 @@ class GradientReplay:
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
             write_back(broadcast_from_rank0(flat.cpu()))
+
+    def run(self, step: Step, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Best before the step, when the model holds no gradient, so that the replay needs no more memory."""
+        for index, (_, weight) in enumerate(weights):
+            self._weights[index] = weight.to(self._workload.device.name)
         try:
             self._expected, self.doubt = fingerprints(self._gradient(step, self._weight)), None
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too

@@ -4,7 +4,7 @@ Not from the true mean: Adam turns a rounding error in a gradient near zero into
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +69,8 @@ class UpdateReplay:
         self._optimizer = spec.recipe.build_optimizer(model)
         self._optimizer.state.clear()
         self._named = dict(model.named_parameters())
+        # The hashes of each parameter's slots, before the update and after it.
+        self._untouched: dict[str, dict[str, Any]] = {}
         self._expected: dict[str, dict[str, Any]] = {}
         self._settings: Sequence[Settings] = ()
         self._scale = 1.0
@@ -81,25 +83,26 @@ class UpdateReplay:
 
     def before_step(self, weights_at_end: Mapping[str, int]) -> None:
         """The forward pass may write to a weight, as max_norm does."""
-        self._expected = {name: _hashes(slots) for name, slots in self._present().items()}
-        for name in self._expected.keys() & weights_at_end.keys():
-            self._expected[name][_WEIGHT] = weights_at_end[name]
+        self._untouched = {name: _hashes(slots) for name, slots in self._present().items()}
+        for name in self._untouched.keys() & weights_at_end.keys():
+            self._untouched[name][_WEIGHT] = weights_at_end[name]
 
-    def check_untouched(self, step: int) -> Iterator[Violation]:
-        for name, slots in self._present().items():
-            if (now := _hashes(slots)) != self._expected[name]:
-                what = (
-                    name if now[_WEIGHT] != self._expected[name][_WEIGHT] else f"optimizer state for {name}"
-                )
+    def check_untouched(self, step: int, names: Collection[str] | None = None) -> Iterator[Violation]:
+        for name, slots in self._present(names).items():
+            if (now := _hashes(slots)) != (before := self._untouched[name]):
+                what = name if now[_WEIGHT] != before[_WEIGHT] else f"optimizer state for {name}"
                 remedy = (
                     "Nothing in the forward pass, the backward pass or the exchange should step or reset it."
                 )
                 yield _violation(step, name, f"{what} changed before the update.", remedy)
                 return
 
-    def run(self, settings: Sequence[Settings], loss_scale: LossScale) -> None:
-        """Collective, before the engine's update."""
-        present, self._settings, self._scale = self._present(), settings, loss_scale.scale
+    def begin(self, settings: Sequence[Settings], loss_scale: LossScale) -> None:
+        self._expected, self._settings, self._loss_scale = {}, settings, loss_scale
+
+    def run(self, names: Collection[str] | None = None) -> None:
+        """Collective, before the engine's update. One that comes in parts has no norm and no scaler."""
+        present, loss_scale, self._scale = self._present(names), self._loss_scale, self._loss_scale.scale
         is_finite = not loss_scale.is_enabled or all(
             all_gather_object(all(bool(g.isfinite().all()) for g in self._gradients()))
         )
@@ -108,18 +111,17 @@ class UpdateReplay:
             self._norms = self._kept = None
             return
         self._norms = None if self._recipe.clip is None else self._take_norms()
-        self._expected = {}
         sizes = {name: slots[_WEIGHT].numel() for name, slots in present.items()}
-        for names in [list(sizes)] if self._recipe.reach == Reach.MODEL else _chunks(sizes):
+        for chunk in [list(sizes)] if self._recipe.reach == Reach.MODEL else _chunks(sizes):
             updated = self._updated(
-                {name: present[name] for name in names}, self._norms and self._norms.total
+                {name: present[name] for name in chunk}, self._norms and self._norms.total
             )
             self._expected |= {name: _hashes(slots) for name, slots in updated.items()}
         self._kept = _Kept(present) if self._sharding.scatters else None
 
     def check(self, step: int) -> Iterator[Violation]:
         present, norms = self._present(), self._norms
-        unequal = [name for name, slots in present.items() if _hashes(slots) != self._expected[name]]
+        unequal = [name for name, slots in present.items() if _hashes(slots) != self._expected.get(name)]
         self.always_bit_equal &= not unequal
         wrong = [n for n in unequal if not self._is_near(n, present[n], norms and norms.total)]
         if not wrong:
@@ -138,11 +140,11 @@ class UpdateReplay:
             remedy = "Sharding replaces the parameters, so make the optimizer after it."
         yield _violation(step, wrong[0], seen, remedy, **figures)
 
-    def _present(self) -> dict[str, Slots]:
+    def _present(self, names: Collection[str] | None = None) -> dict[str, Slots]:
         engine, spans = self._engine, self._engine.spans
         weights, gradients, found = engine.local_parameters(), engine.local_gradients(), {}
         for name, state in engine.local_optimizer_state().items():
-            if span := spans.optimizer[name]:
+            if (span := spans.optimizer[name]) and (names is None or name in names):
                 weight, gradient = narrowed(weights[name], spans.parameters[name], span), gradients[name]
                 found[name] = {**state, _WEIGHT: weight, _GRADIENT: gradient}
         if self._sharding.scatters:

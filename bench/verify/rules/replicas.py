@@ -1,4 +1,4 @@
-"""The ranks must hold the same weights and buffers."""
+"""The ranks must hold the same weights and buffers, and use them only once they are up to date."""
 
 from collections.abc import Iterator, Sequence
 
@@ -31,6 +31,16 @@ def equal_weights(ranks: Sequence[Evidence], holders: int = 1) -> Iterator[Viola
             yield violation.as_doubt("It takes no gradient, so each rank may be meant to keep its own.")
         else:
             yield violation
+
+
+def updated_in_time(ranks: Sequence[Evidence]) -> Iterator[Violation]:
+    """A layer that may not have used its weight is blamed only if the replay gave another gradient."""
+    for rank, evidence in enumerate(ranks):
+        differs = any(violation.stage == Stage.LOCAL for violation in evidence.violations)
+        for name in (name for name, is_used in evidence.early_weights.items() if is_used or differs):
+            seen = f"rank {rank}'s layer with {name} ran before the last step's update of it had arrived."
+            remedy = "Each layer must wait for its own update, or the step for all of them."
+            yield Violation(Stage.LOCAL, Cause.STALE_WEIGHTS, evidence.step, rank, name, seen, remedy)
 
 
 def equal_buffers(ranks: Sequence[Evidence]) -> Iterator[Violation | Doubt]:

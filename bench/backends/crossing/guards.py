@@ -1,0 +1,54 @@
+"""Stopping a forward pass just before it uses a parameter.
+
+Hooks on modules would miss a weight that is used outside its own layer's call, as a tied one is, or the
+output projection of torch's attention. So a guarded parameter is of a subclass, of which torch tells every
+operation. It costs nothing once the guard is gone, and other tensors nothing at all.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "requires_grad", "grad")
+_READ_NO_VALUE = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
+}
+_guards: dict[Tensor, Callable[[], object]] = {}
+
+
+class _Guarded(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READ_NO_VALUE:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+        # A container that torch looks into, and pytree does not, may hold any of them.
+        use([leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls] or list(_guards))
+        return function(*args, **kwargs or {})
+
+
+def can_guard(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter
+
+
+def guard(parameters: Iterable[Tensor], before_use: Callable[[], object]) -> None:
+    """`before_use` is called once for each, unless it is released first."""
+    for parameter in parameters:
+        _guards[parameter], parameter.__class__ = before_use, _Guarded
+
+
+def release(parameters: Iterable[Tensor]) -> list[Callable[[], object]]:
+    """Returns what their guards would have called."""
+    guarded: list[Tensor] = [parameter for parameter in parameters if type(parameter) is _Guarded]
+    for parameter in guarded:
+        parameter.__class__ = nn.Parameter
+    return [_guards.pop(parameter) for parameter in guarded if parameter in _guards]
+
+
+def use(parameters: Iterable[Tensor]) -> None:
+    for before_use in release(parameters):
+        before_use()

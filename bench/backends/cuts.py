@@ -1,0 +1,58 @@
+"""How `bucketed` and `byteps` cut a gradient into buckets, and those into chunks.
+
+It never depends on the clock, since the cuts decide in which order a ring adds.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from bench.backends.engine import EngineConfig
+
+_DEFAULT_BUCKET = 4 * 2**20
+# On a network, overlap needs this many buckets. But each must be worth its message: it takes the link that
+# long, or where the rate is unknown has that size.
+_BUCKETS, _LEAST_SECONDS, _LEAST_BYTES = 16, 0.004, 2**20
+# Nothing hides the wait for the model's first layers, so their buckets are smaller.
+_FIRST_BUCKETS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+# A chunk takes the link this long, and also many times as long as its ring waits for the links' delay.
+_CHUNK_SECONDS, _OVER_DELAYS = 0.02, 4
+
+
+def into_buckets(parameters: Sequence[Tensor], options: EngineConfig) -> list[list[Tensor]]:
+    """From the model's last parameters, which the backward pass reaches first."""
+    sizes = _bucket_sizes(sum(parameter.nbytes for parameter in parameters), options)
+    groups: list[list[Tensor]] = []
+    room = 0.0
+    for parameter in parameters:
+        if not groups or parameter.nbytes > room or parameter.dtype != groups[-1][0].dtype:
+            groups.append([])
+            room = next(sizes)
+        groups[-1].append(parameter)
+        room -= parameter.nbytes
+    return groups[::-1]
+
+
+def chunks_in(bucket_bytes: int, options: EngineConfig) -> int:
+    """On a network a bucket travels in chunks, so that an urgent one can go between those of another."""
+    if not options.has_network:
+        return 1
+    return max(1, math.ceil(bucket_bytes / (_carried(_CHUNK_SECONDS, options) or _DEFAULT_BUCKET)))
+
+
+def _bucket_sizes(gradient_bytes: int, options: EngineConfig) -> Iterator[float]:
+    size = options.bucket_mb * 2**20 if options.bucket_mb else _DEFAULT_BUCKET
+    if not options.has_network:
+        return itertools.repeat(size)
+    least = min(size, _carried(_LEAST_SECONDS, options) or _LEAST_BYTES)
+    size = size if options.bucket_mb else min(size, gradient_bytes / _BUCKETS)
+    return (max(share * size, least) for share in itertools.chain(_FIRST_BUCKETS, itertools.repeat(1)))
+
+
+def _carried(seconds: float, options: EngineConfig) -> float | None:
+    """By the link in that time and the ring's delays, if its rate is known."""
+    delays = 2 * (len(options.ranks_per_node) - 1) * 2 * options.link_delay  # a hop crosses two links
+    rate = options.link_bytes_per_second
+    return rate and rate * (seconds + _OVER_DELAYS * delays)
