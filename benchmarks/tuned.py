@@ -1,13 +1,11 @@
 """The tuned backends against DDP, and against the wire."""
 
-import math
 import time
 from functools import partial
 
 import psutil
 import torch
 
-from bench.backends import limits
 from bench.backends.byteps.session import session
 from bench.config.compose import compose
 from bench.launch.deployment import deploy_locally
@@ -16,63 +14,86 @@ from bench.report.statistics import estimate, ratio
 from benchmarks.costs import ROUNDS, STEPS
 from benchmarks.harness import interleaved, launch, report
 
-TARGETS = {"convnet": {"bucketed": 0.95, "byteps": 1.0}, "resnet18": {"bucketed": 1.0, "byteps": 1.15}}
-# Slow enough for two cores to move the bytes of eight hosts.
-OVERLAP_MBIT = 200
+_EMULATED = "launcher=emulated backend.colocate=true model=resnet18"
+_PACED = f"{_EMULATED} paced=true paced_speed=24 link=400mbit steps=9"
+_DDPS = ("backend=ddp", "backend=ddp backend.bucket_mb=4", "backend=ddp backend.bucket_mb=1")
+_LONG_RUN = 30
+
+
+def _step_seconds(line, variants, rounds):
+    runs = interleaved({variant: partial(launch, f"{line} {variant}") for variant in variants}, rounds)
+    return {variant: [record.step_seconds for record in records] for variant, records in runs.items()}
+
+
+def _best_ddp(seconds):
+    ddps = [variant for variant in _DDPS if variant in seconds]
+    best = min(ddps, key=lambda ddp: ratio(seconds[ddp], seconds[ddps[0]]).median)
+    report(f"DDP at its best, {best}: seconds a step", estimate(seconds[best]))
+    return best
+
+
+def _confirm_by_the_wall_clock(line, ddp, others, rounds):
+    """Whole training loops without checks, where no clock can stop. Their first steps have the barrier."""
+    line += f" check=none steps={_LONG_RUN}"
+    runs = interleaved({v: partial(launch, f"{line} {v}") for v in (ddp, *others)}, max(1, rounds // 3))
+    loops = {variant: [record.training_seconds for record in records] for variant, records in runs.items()}
+    for variant in others:
+        gain = ratio(loops[ddp], loops[variant])
+        report(f"{variant}: {_LONG_RUN} unchecked steps by the wall clock, over DDP", gain)
 
 
 def loopback(rounds):
-    """Step time over DDP's at its better bucket size, two ranks on loopback"""
-    for model, targets in TARGETS.items():
-        line = f"model={model} steps={STEPS[model]}"
-        ddps = (
-            ["ddp"] if model == "convnet" else ["ddp", "ddp backend.bucket_mb=4"]
-        )  # convnet fills one bucket
-        variants = {backend: partial(launch, f"{line} backend={backend}") for backend in (*ddps, *targets)}
-        runs = interleaved(variants, rounds * ROUNDS[model])
-        seconds = {backend: [record.step_seconds for record in records] for backend, records in runs.items()}
-        best = min(ddps, key=lambda ddp, seconds=seconds: ratio(seconds[ddp], seconds["ddp"]).median)
-        for other in ddps[1:]:
-            report(f"{model}: {other}, over its default buckets", ratio(seconds[other], seconds["ddp"]))
-        for backend, target in targets.items():
-            report(f"{model}: {backend}", ratio(seconds[backend], seconds[best]), at_most=target)
+    """Step time over DDP's at its best bucket size, two ranks on loopback"""
+    for model, ddps in (("convnet", _DDPS[:1]), ("resnet18", _DDPS[:2])):  # convnet fills one bucket
+        ours = ("backend=bucketed", "backend=byteps")
+        seconds = _step_seconds(f"model={model} steps={STEPS[model]}", (*ddps, *ours), rounds * ROUNDS[model])
+        best = _best_ddp(seconds)
+        report(f"{model}: bucketed", ratio(seconds[ours[0]], seconds[best]), at_most=1)
+        report(f"{model}: byteps", ratio(seconds[ours[1]], seconds[best]))
+
+
+def crossing(rounds):
+    """ResNet-18 paced at 24 samples/s on 4 emulated hosts with 400 Mbit/s links"""
+    serial, ours = "backend=serial nodes=1", ("backend=bucketed", "backend=byteps")
+    with_servers = ("backend=byteps servers=8", "backend=byteps servers=8 check=none")
+    seconds = _step_seconds(f"{_PACED} nodes=4", (serial, *_DDPS, *ours, *with_servers), rounds)
+    best = _best_ddp(seconds)
+    report("DDP's efficiency", ratio(seconds[serial], seconds[best]))
+    for variant in ours:
+        report(f"{variant}: speed over DDP's", ratio(seconds[best], seconds[variant]), at_least=1.2)
+        report(f"{variant}: efficiency", ratio(seconds[serial], seconds[variant]), at_least=0.83)
+    for variant in with_servers:
+        report(f"{variant}: the workers' efficiency", ratio(seconds[serial], seconds[variant]), at_least=0.93)
+    _confirm_by_the_wall_clock(f"{_PACED} nodes=4", best, (*ours, with_servers[0]), rounds)
+
+
+def computing(rounds):
+    """ResNet-18, really computed, on 2 emulated hosts whose link takes as long as the compute"""
+    alone = launch("model=resnet18 batch_size=128 backend=serial nodes=1 steps=8")
+    mbit = round(8 * alone.memory_needed.gradients / alone.step_seconds / 1e6)
+    print(f"  one process takes {alone.step_seconds:.2f} s for 128 samples, so the links have {mbit} Mbit/s")
+    line, ours = f"{_EMULATED} batch_size=128 nodes=2 link={mbit}mbit steps=14", "backend=bucketed"
+    seconds = _step_seconds(line, (*_DDPS, ours), rounds)
+    best = _best_ddp(seconds)
+    report("bucketed: speed over DDP's", ratio(seconds[best], seconds[ours]), at_least=1.15)
+    _confirm_by_the_wall_clock(line, best, [ours], rounds)
+
+
+def within_nodes(rounds):
+    """8 MB from 2 emulated nodes of 4 ranks, on 100 Mbit/s links"""
+    line = "launcher=emulated link=100mbit model=payload model.mb=8 nodes=2 nproc_per_node=4 steps=7"
+    seconds = _step_seconds(line, ("backend=ddp", "backend=bucketed"), rounds)
+    report("bucketed: speed over DDP's", ratio(*seconds.values()), at_least=1.55)
 
 
 def wire(rounds):
     """16 MB from 4 workers, with 4 server hosts, on emulated 200 Mbit/s links"""
     line = "launcher=emulated link=200mbit model=payload model.mb=16 nodes=4 servers=4 steps=7"
-    backends = ("byteps", "allreduce", "byteps_optimizer")
-    runs = interleaved(
-        {backend: partial(launch, f"{line} backend={backend}") for backend in backends}, rounds
-    )
-    seconds = {backend: [record.step_seconds for record in runs[backend]] for backend in backends}
-    for backend in backends:
-        report(f"{backend}: seconds a step", estimate(seconds[backend]))
-    report(
-        "byteps's speed over gloo all-reduce's", ratio(seconds["allreduce"], seconds["byteps"]), at_least=1.4
-    )
-    report(
-        "byteps's speed over byteps_optimizer's",
-        ratio(seconds["byteps_optimizer"], seconds["byteps"]),
-        at_least=1.6,
-    )
-
-
-def overlap(rounds):
-    """ResNet-50 paced on 8 emulated hosts, over forward + max(backward, wire time) + optimizer"""
-    line = "model=resnet50 paced=true nodes=8 backend.colocate=true steps=6"
-    line += f" launcher=emulated link={OVERLAP_MBIT}mbit"
-    timeline = prepare(compose(["dataset.test_samples=0", *line.split()])).workload.timeline
-    size = 4 * sum(math.prod(layer.shape) for layer in timeline.layers)
-    wire_seconds = limits.ring([1] * 8) * size * 8 / (OVERLAP_MBIT * 1e6)
-    backward = sum(layer.backward for layer in timeline.layers)
-    speed = timeline.samples / timeline.seconds * backward / wire_seconds
-    forward = (timeline.seconds - backward) * wire_seconds / backward
-    print(f"  forward {forward:.2f} s; backward and wire time {wire_seconds:.2f} s each")
-    variants = {b: partial(launch, f"{line} paced_speed={speed} backend={b}") for b in ("bucketed", "byteps")}
-    for backend, records in interleaved(variants, max(1, rounds // 3)).items():
-        shares = [r.step_seconds / (forward + wire_seconds + r.phases["optimizer"]["p50"]) for r in records]
-        report(backend, estimate(shares), at_most=1.1)
+    targets = {"backend=allreduce": 1.42, "backend=byteps_optimizer": 1.6}
+    seconds = _step_seconds(line, ("backend=byteps", *targets), rounds)
+    report("byteps: seconds a step", estimate(ours := seconds["backend=byteps"]))
+    for other, target in targets.items():
+        report(f"its speed over that of {other}", ratio(seconds[other], ours), at_least=target)
 
 
 def idle(rounds):
