@@ -1,6 +1,8 @@
 """Each packaged study at a tiny size, and its claims when they should not hold."""
 
+import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 import pandas as pd
@@ -10,7 +12,8 @@ from bench.config.compose import _alternatives, compose
 from bench.config.request import Request
 from bench.faults.catalogue import FAULTS
 from bench.launch import recording
-from bench.records import read_record
+from bench.records import MeasuredLink, read_record
+from bench.report.runs import Run
 from bench.studies.registry import STUDIES
 
 
@@ -143,6 +146,37 @@ def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(stud
         "none: no reduction in the node",
     ]
     assert (tmp_path / "scaling.png").exists()
+
+
+def test_the_full_scaling_study_has_the_whole_grid_in_three_launches():
+    found = configs("experiment=scaling size=full")
+    weak = {
+        (c.model.name, c.backend.name, c.ranks_per_node) for c in found if not (c.global_batch or c.servers)
+    }
+    layouts = [(1,) * 2, (1,) * 4, (1,) * 8, (2, 2), (4, 4)]
+    backends = ["allreduce", "ddp", "bucketed", "byteps"]
+    assert weak >= {*itertools.product(["convnet", "resnet18", "resnet50"], backends, layouts)}
+    extras = ["zero", "fsdp", "deepspeed", "ddp_fp16"]
+    assert weak >= {*itertools.product(["resnet18", "transformer"], extras, layouts[:3])}
+    assert {config.repeats for config in found} == {3}
+
+
+def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_range(launches, tmp_path):
+    link = {"host": "node0", "bits_per_second": 1e6, "delay": 0, "round_trip": 0}
+    link |= {"achieved_up": 1e6, "achieved_down": 1e6}
+    speeds = {"ddp": [100, 110, 120], "bucketed": [115, 125, 130], "allreduce": [60, 70, 114]}
+    launches("in", [200] * 3, of="serial")  # 0.32 s a step, as `launches` has it
+    for backend, each in speeds.items():
+        launches("in", each, backend=backend)
+    launches("in", [190] * 3, of="lossy")
+    runs = [Run(path.parent, read_record(path.parent)) for path in sorted(tmp_path.glob("in/*/run.json"))]
+    runs = [replace(run, record=replace(run.record, links=[MeasuredLink(**link)] * 2)) for run in runs]
+    tables = STUDIES["scaling"](runs, tmp_path).tables
+    assert tables["winners"]["fastest"] == ["bucketed and ddp at 2\N{MULTIPLICATION SIGN}1"]
+    # Two ranks each send convnet's 21,840 floats, in frames of 1,514 bytes that carry 1,448.
+    limit = pytest.approx(0.32 / (21_840 * 32 / 1e6 * 1514 / 1448))
+    limits = dict(zip(tables["scaling"]["backend"], tables["scaling"]["wire's limit"], strict=True))
+    assert limits == {"ddp": limit, "bucketed": limit, "allreduce": limit, "ddp_fp16": None}
 
 
 def test_collectives_gives_bandwidth_and_the_share_of_the_limit(study, tmp_path, however_slow):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 FRAME_BYTES = 1514
+PAYLOAD_SHARE = 1448 / FRAME_BYTES  # TCP's
 _BURST_SECONDS = 0.004
 
 

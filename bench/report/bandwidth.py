@@ -29,7 +29,7 @@ class Bandwidth:
         if not variant.timed or variant.failures or any(r.record.exit_status for r in variant.runs):
             return None
         size, latency = 1e6 * run["model.mb"], estimate([1000 * _exchange_seconds(r) for r in variant.timed])
-        algbw, limit = size / latency.median / 1000, _limit_seconds(run, size)
+        algbw, limit = size / latency.median / 1000, limit_seconds(run, size)
         share = 1000 * limit / latency.median if limit and not variant.fell_short else None
         return cls(variant, latency, algbw, algbw * 2 * (ranks - 1) / ranks, share)
 
@@ -49,7 +49,7 @@ def _exchange_seconds(run: Run) -> float:
     return float((steps["seconds"] - steps["least_compute"])[steps["timed"] == 1].median())
 
 
-def _limit_seconds(run: Run, size: float) -> float:
+def limit_seconds(run: Run, size: float) -> float:
     """Zero for none: on loopback or uneven links, and for small or compressed gradients."""
     links, layout = run.record.links, run.record.environment["ranks_per_node"]
     rates = {link.bits_per_second for link in links}

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.report.runs import Repeats, Run
+from bench.backends.limits import PAYLOAD_SHARE
+from bench.config.schema import SHARDED
+from bench.report.bandwidth import limit_seconds
+from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import Estimate, ratio, unpaired_ratio
 
 _LAYOUT = (
@@ -24,6 +27,44 @@ class Efficiency:
     @property
     def kind(self) -> str:
         return "strong" if self.run["global_batch"] else "weak"
+
+    @property
+    def layout(self) -> str:
+        sizes = self.run.config.ranks_per_node
+        return (
+            f"{len(sizes)}\N{MULTIPLICATION SIGN}{sizes[0]}"
+            if len(set(sizes)) == 1
+            else "+".join(map(str, sizes))
+        )
+
+    @property
+    def further_hosts(self) -> int:
+        """Those that only serve. They cost money, and yet do not count in the efficiency."""
+        return max(0, self.run.hosts - len(self.run.config.ranks_per_node))
+
+    @property
+    def has_host_for_each_node(self) -> bool:
+        return bool(self.run["servers"]) and self.further_hosts == len(self.run.config.ranks_per_node)
+
+    @property
+    def backend(self) -> str:
+        return self.run.backend + (" + a server host a node" if self.has_host_for_each_node else "")
+
+    @property
+    def line(self) -> str:
+        """Equal for points that differ only in their layout."""
+        along = ("nodes", "nproc_per_node", "backend.settings", *["servers"] * self.has_host_for_each_node)
+        return self.backend + self.run.key_without(*along)
+
+    @property
+    def limit(self) -> float | None:
+        """What its algorithm would reach on these links, if all of the exchange overlapped the compute."""
+        record = self.run.record
+        if not (self.value and self.baseline and record.memory_needed) or self.run["backend"] in SHARDED:
+            return None
+        wire = limit_seconds(self.run, record.memory_needed.gradients) / PAYLOAD_SHARE
+        compute = self.baseline.median("step_seconds") / (self.run.ranks if self.kind == "strong" else 1)
+        return min(1, compute / wire) if wire else None
 
     @property
     def caveat(self) -> str:
@@ -58,6 +99,17 @@ def efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:
         )
 
     return [Efficiency(variant, baseline(variant.first) if baselines else None) for variant in parallel]
+
+
+def by_work(points: Sequence[Efficiency]) -> list[list[Efficiency]]:
+    """Those with one baseline, on the same links."""
+    return group_by(points, lambda p: (id(p.baseline), repr([p.run["link"], p.run["link_delay"]])))
+
+
+def layouts(points: Sequence[Efficiency]) -> list[str]:
+    """Nodes of one rank come first."""
+    ordered = sorted(points, key=lambda p: (max(p.run.config.ranks_per_node) > 1, p.run.ranks, p.layout))
+    return list(dict.fromkeys(point.layout for point in ordered))
 
 
 def _baseline_key(run: Run) -> str:

@@ -1,6 +1,6 @@
 """Efficiency, bandwidth, and the split of a step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from bench.errors import as_typed, plural
 from bench.records import Verdict
 from bench.report import plots
 from bench.report.bandwidth import Bandwidth
-from bench.report.efficiency import Efficiency
+from bench.report.efficiency import Efficiency, by_work, layouts
 from bench.report.plots import MOST_LEGEND_ENTRIES, MOST_PANELS, colour_of, shorten
 from bench.report.runs import Repeats, Run, group_by
 
@@ -21,7 +21,7 @@ _GREYS = {"data": "0.9", "forward": "0.75", "backward": "0.58", "optimizer": "0.
 
 
 def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
-    panels = group_by(points, lambda p: (id(p.baseline), repr([p.run["link"], p.run["link_delay"]])))
+    panels = by_work(points)
     panels.sort(key=lambda panel: _priority([point.variant for point in panel]), reverse=True)
     panels = panels[:MOST_PANELS]
     runs = [panel[0].run for panel in panels]
@@ -29,26 +29,47 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
     with _grid(path, titles, runs) as (_, grid):
         for axes, panel in zip(grid, panels, strict=True):
             axes.axhline(1, color="0.4", linewidth=0.8, label=" ideal")
-            lines = _lines(panel, ("nodes", "backend.settings"), unnamed=("nodes", "nproc_per_node"))
+            places = {layout: place for place, layout in enumerate(layouts(panel))}
+            _draw_limit(axes, panel, places)
+            unnamed = ("nodes", "nproc_per_node", *["servers"] * any(p.has_host_for_each_node for p in panel))
+            lines = _lines(panel, lambda point: point.line, unnamed)
             for number, (line, name, style) in enumerate(lines):
-                line.sort(key=lambda point: point.run.ranks)
-                values = [point.value for point in line if point.value]
-                if (each := max(line[0].run.config.ranks_per_node)) > 1:
-                    name += f", {each} a node"
-                dodge = 1 + 0.016 * (number - len(lines) / 2)  # or equal figures would hide each other
-                axes.errorbar(
-                    [point.run.ranks * dodge for point in line],
-                    [value.median for value in values],
-                    [[v.median - v.low for v in values], [v.high - v.median for v in values]],
-                    label=_with_verdict(name, line[0].run),
-                    **style,
-                )
-            ticks = sorted({point.run.ranks for point in panel})
-            axes.set(xscale="log", xlabel="ranks", ylabel="efficiency")
-            axes.set(xticks=ticks, xlim=(ticks[0] / 1.15, ticks[-1] * 1.15))
-            axes.set_ylim(0, max(1.05, axes.get_ylim()[1]))
-            plots.plain_ticks(axes.xaxis)
+                name += line[0].backend.removeprefix(line[0].run.backend) + _with_verdict("", line[0].run)
+                dodge = 0.025 * (number - (len(lines) - 1) / 2)  # or equal figures would hide each other
+                for part in _stretches(line, places):
+                    values = [point.value for point in part if point.value]
+                    axes.errorbar(
+                        [places[point.layout] + dodge for point in part],
+                        [value.median for value in values],
+                        [[v.median - v.low for v in values], [v.high - v.median for v in values]],
+                        label=name,
+                        **style,
+                    )
+                    name = ""
+            axes.set_xticks(list(places.values()), list(places))
+            axes.set(xlabel="nodes \N{MULTIPLICATION SIGN} ranks on each", ylabel="efficiency")
+            axes.set(xlim=(-0.4, len(places) - 0.6), ylim=(0, max(1.05, axes.get_ylim()[1])))
             axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
+
+
+def _draw_limit(axes: Any, panel: Sequence[Efficiency], places: Mapping[str, int]) -> None:
+    """At each layout, the best that a lossless exchange can do without further hosts."""
+    known = (point for point in panel if point.limit and not point.further_hosts)
+    best = {point.layout: point for point in sorted(known, key=lambda point: point.limit or 0)}
+    for number, part in enumerate(_stretches(list(best.values()), places)):
+        style = {
+            "color": "0.2",
+            "linestyle": ":",
+            "marker": "_",
+            "label": "" if number else " the wire's limit",
+        }
+        axes.plot([places[point.layout] for point in part], [point.limit for point in part], **style)
+
+
+def _stretches(line: Sequence[Efficiency], places: Mapping[str, int]) -> list[list[Efficiency]]:
+    """Nodes of one rank are not joined to larger ones."""
+    ordered = sorted(line, key=lambda point: places[point.layout])
+    return group_by(ordered, lambda point: max(point.run.config.ranks_per_node) > 1)
 
 
 def bandwidth_curves(points: Sequence[Bandwidth], path: Path) -> None:
@@ -59,7 +80,8 @@ def bandwidth_curves(points: Sequence[Bandwidth], path: Path) -> None:
     with _grid(path, titles, runs) as (_, grid):
         for axes, panel in zip(grid, panels, strict=True):
             panel.sort(key=lambda point: point.run["model.mb"])
-            for line, name, style in _lines(panel, ("model.mb", "steps"), unnamed=("model.mb", "steps")):
+            along = ("model.mb", "steps")
+            for line, name, style in _lines(panel, lambda p: p.run.key_without("model.mb", "steps"), along):
                 if (run := line[0].run).hosts > 1:
                     name += f", {run.hosts} hosts"
                 sizes = [1e6 * point.run["model.mb"] for point in line]
@@ -111,19 +133,16 @@ def _grid(path: Path, titles: list[str], runs: Sequence[Run], height: float = 5)
 
 
 def _lines(
-    points: Sequence[Point], along: Sequence[str], unnamed: Sequence[str]
+    points: Sequence[Point], line_of: Callable[[Point], str], unnamed: Sequence[str]
 ) -> list[tuple[list[Point], str, dict[str, str]]]:
-    """Points that differ only in the keys `along` make a line. Returns each with its name and style.
-
-    Several ranks a node are squares, a backend's further lines get other markers, and lossy is hollow.
-    """
-    lines = group_by(points, lambda point: point.run.key_without(*along))[:MOST_LEGEND_ENTRIES]
+    """Each with its name and style. A backend's further lines get other markers, and lossy is hollow."""
+    lines = group_by(points, line_of)[:MOST_LEGEND_ENTRIES]
     runs = [line[0].run for line in lines]
-    kinds = [(run["backend"], max(run.config.ranks_per_node) > 1) for run in runs]
+    kinds = [run["backend"] for run in runs]
     styles = [
         {
             "color": colour_of(run["backend"]),
-            "marker": _MARKERS[(2 * kinds[:number].count(kind) + kind[1]) % len(_MARKERS)],
+            "marker": _MARKERS[kinds[:number].count(kind) % len(_MARKERS)],
             "fillstyle": "none" if run.record.verdict == Verdict.APPROXIMATE else "full",
         }
         for number, (run, kind) in enumerate(zip(runs, kinds, strict=True))

@@ -3,31 +3,85 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.report.efficiency import efficiencies
-from bench.report.runs import PHASE_COLUMNS, Run, by_config, varied_overrides
+from bench.errors import listed
+from bench.records import Verdict
+from bench.report.efficiency import Efficiency, by_work, efficiencies, layouts
+from bench.report.runs import PHASE_COLUMNS, Run, by_config, group_by, varied_overrides
 from bench.report.speed_plots import efficiency_curves
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
 from bench.studies.outcome import Claim, Outcome, all_agree
 
+_IN_OTHER_COLUMNS = (
+    "model",
+    "backend",
+    "backend.stage",
+    "backend.shard",
+    "nodes",
+    "nproc_per_node",
+    "servers",
+)
+# A lead within this share is no lead, however narrow the ranges of three launches happen to be.
+_TIE = 0.01
+
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     points = efficiencies(by_config(runs))
-    variants = [point.variant for point in points]
-    varied = varied_overrides(
-        variants, "backend", "nodes", "backend.stage", "backend.shard", "nproc_per_node", "global_batch"
-    )
+    varied = varied_overrides([point.variant for point in points], *_IN_OTHER_COLUMNS, "global_batch")
     rows = []
     for point, overrides in zip(points, varied, strict=True):
         variant, run = point.variant, point.run
         rows.append(
-            {"scaling": point.kind, "backend": run.backend, **overrides}
+            {"model": run["model"], "scaling": point.kind, "backend": point.backend, **overrides}
             | {"nodes": len(run.config.ranks_per_node), "ranks": run.ranks, "hosts": run.hosts}
             | {"verdict": variant.verdict, "efficiency": point.value or f"none: {point.caveat}"}
-            | {**variant.phases_ms, "origin": run.origin}
+            | {"wire's limit": point.limit, **variant.phases_ms, "origin": run.origin}
         )
+    formats = {"efficiency": ".2f", "wire's limit": ".2f", **dict.fromkeys(PHASE_COLUMNS, ".1f")}
+    tables = {"scaling": Table(rows, formats)}
     if valid := [point for point in points if point.value]:
         efficiency_curves(valid, folder / "scaling.png")
-    table = Table(rows, {"efficiency": ".2f", **dict.fromkeys(PHASE_COLUMNS, ".1f")})
+        tables = {"winners": _winners(valid), "grid": _grid(points)} | tables
     claims = [all_agree(runs), Claim(f"{len(valid)} of {len(rows)} layouts have an efficiency", bool(valid))]
-    return Outcome({"scaling": table}, claims, [describe_setup(runs), *notes(runs)])
+    return Outcome(tables, claims, [describe_setup(runs), *notes(runs)])
+
+
+def _grid(points: Sequence[Efficiency]) -> Table:
+    """A column for each layout, as nodes times their ranks."""
+    rows = []
+    for work in by_work(points):
+        for line in group_by(work, lambda point: point.line):
+            first = line[0]
+            verdicts = dict.fromkeys(part for point in line for part in point.variant.verdict.split("/"))
+            rows.append(
+                {"model": first.run["model"], "scaling": first.kind, "backend": first.backend}
+                | {point.layout: point.value or f"none: {point.caveat}" for point in line}
+                | {"verdicts": ", ".join(verdicts), "origin": first.run.origin}
+            )
+    columns = ["model", "scaling", "backend", *layouts(points), "verdicts", "origin"]
+    return Table(rows, dict.fromkeys(layouts(points), ".2f"), columns)
+
+
+def _winners(points: Sequence[Efficiency]) -> Table:
+    """Among the lossless backends that need no further host."""
+    rows = []
+    for work in by_work(points):
+        rivals = [p for p in work if p.run.record.verdict != Verdict.APPROXIMATE and not p.further_hosts]
+        leaders = {
+            layout: _leaders(entrants)
+            for layout in layouts(rivals)
+            if len(entrants := [point for point in rivals if point.layout == layout]) > 1
+        }
+        if leaders:
+            where = "; ".join(
+                f"{leaders[some[0]]} at {listed(some)}" for some in group_by(leaders, leaders.get)
+            )
+            rows.append({"model": work[0].run["model"], "scaling": work[0].kind, "fastest": where})
+    return Table(rows)
+
+
+def _leaders(entrants: Sequence[Efficiency]) -> str:
+    values = [(point.backend, point.value) for point in entrants if point.value]
+    best = max((value for _, value in values), key=lambda value: value.median)
+    tied = (name for name, v in values if v.high >= best.low or v.median >= (1 - _TIE) * best.median)
+    return listed(sorted(tied))

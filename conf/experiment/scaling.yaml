@@ -1,32 +1,68 @@
 # @package _global_
 # Weak and strong scaling efficiency, on emulated links with paced compute.
+#
+# Each pace and link are those of a real GPU and network, slowed down alike. docs/measurements.md says which.
+# DDP, and what is built on it, gets buckets small enough to overlap the backward pass.
 launcher: emulated
 paced: true
 repeats: 3
+steps: 8
 backend:
   colocate: true
-  bucket_mb: 4  # DDP gets the same overlap as the tuned backends
 experiment:
   name: scaling
-  # convnet's 87 kB take about as long on this link as its paced forward and backward passes.
   quick:
-    - backend=serial nodes=1 global_batch=null,128 link=20mbit paced_speed=640 steps=9
-    - backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp nodes=4
-      link=20mbit paced_speed=640 steps=9
-    - backend=ddp,byteps nodes=2,8 link=20mbit paced_speed=640 steps=9
-    - backend=ddp,byteps nodes=2 nproc_per_node=2 global_batch=null,128 link=20mbit paced_speed=640 steps=9
-    - backend=ddp,byteps nodes=2,4 global_batch=128 link=20mbit paced_speed=640 steps=9
+    - backend=serial nodes=1 global_batch=null,128 link=20mbit paced_speed=640
+    - backend=allreduce,bucketed,byteps,byteps_optimizer,byteps_ddp,ddp_powersgd nodes=4 link=20mbit paced_speed=640
+    - backend=ddp_fp16 nodes=4 link=20mbit paced_speed=640 backend.bucket_mb=0.01
+    - backend=ddp nodes=2,4,8 link=20mbit paced_speed=640 backend.bucket_mb=0.01
+    - backend=byteps nodes=2,8 link=20mbit paced_speed=640
+    - backend=ddp nodes=2 nproc_per_node=2 global_batch=null,128 link=20mbit paced_speed=640 backend.bucket_mb=0.01
+    - backend=byteps nodes=2 nproc_per_node=2 global_batch=null,128 link=20mbit paced_speed=640
+    - backend=ddp nodes=2,4 global_batch=128 link=20mbit paced_speed=640 backend.bucket_mb=0.01
+    - backend=byteps nodes=2,4 global_batch=128 link=20mbit paced_speed=640
   medium:
-    - backend=serial nodes=1 global_batch=null,128 link=20mbit paced_speed=640 steps=9
-    - backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp nodes=4
-      link=20mbit paced_speed=640 steps=9
-    - backend=ddp,byteps nodes=2,8 link=20mbit paced_speed=640 steps=9
-    - backend=ddp,byteps nodes=2,4 global_batch=128 link=20mbit paced_speed=640 steps=9
-    - backend=serial nodes=1 model=resnet18 link=400mbit paced_speed=24 steps=7
-    - backend=allreduce,bucketed,ddp,ddp_fp16,byteps nodes=4 model=resnet18 link=400mbit paced_speed=24 steps=7
+    - backend=serial nodes=1 model=convnet link=5mbit paced_speed=154
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=convnet link=5mbit paced_speed=154
+    - backend=ddp nodes=2,4,8 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
+    - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=convnet link=5mbit paced_speed=154
+    - backend=ddp nodes=2 nproc_per_node=2,4 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
+    - backend=serial nodes=1 global_batch=256 model=convnet link=5mbit paced_speed=154
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 global_batch=256 model=convnet link=5mbit paced_speed=154
+    - backend=ddp nodes=2,4,8 global_batch=256 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
+    - backend=serial nodes=1 model=resnet18 link=400mbit paced_speed=24
+    - backend=allreduce,bucketed,byteps nodes=4 model=resnet18 link=400mbit paced_speed=24
+    - backend=ddp,ddp_fp16 nodes=4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
+    - backend=byteps nodes=4 servers=8 model=resnet18 link=400mbit paced_speed=24
   full:
-    - backend=serial nodes=1 global_batch=null,256 model=resnet18 link=400mbit paced_speed=16 steps=9 repeats=6
-    - backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp nodes=2,4,8
-      global_batch=null,256 model=resnet18 link=400mbit paced_speed=16 steps=9 repeats=6
-    - backend=allreduce,bucketed,ddp,ddp_fp16,ddp_powersgd,byteps,byteps_optimizer,byteps_ddp nodes=2
-      nproc_per_node=2,4 global_batch=null,256 model=resnet18 link=400mbit paced_speed=16 steps=9 repeats=6
+    - backend=serial nodes=1 model=convnet link=5mbit paced_speed=154
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=convnet link=5mbit paced_speed=154
+    - backend=ddp nodes=2,4,8 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
+    - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=convnet link=5mbit paced_speed=154
+    - backend=ddp nodes=2 nproc_per_node=2,4 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
+    - backend=serial nodes=1 global_batch=256 model=convnet link=5mbit paced_speed=154
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 global_batch=256 model=convnet link=5mbit paced_speed=154
+    - backend=ddp nodes=2,4,8 global_batch=256 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
+    - backend=serial nodes=1 model=resnet18 link=400mbit paced_speed=24
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24
+    - backend=ddp nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
+    - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=resnet18 link=400mbit paced_speed=24
+    - backend=ddp nodes=2 nproc_per_node=2,4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
+    - backend=ddp_fp16,zero,deepspeed nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
+    - backend=fsdp nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24
+    - backend=byteps nodes=2 servers=4 model=resnet18 link=400mbit paced_speed=24
+    - backend=byteps nodes=4 servers=8 model=resnet18 link=400mbit paced_speed=24
+    - backend=byteps nodes=8 servers=16 model=resnet18 link=400mbit paced_speed=24
+    - backend=serial nodes=1 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=ddp nodes=2,4,8 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
+    - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=ddp nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
+    - backend=serial nodes=1 model=transformer dataset=text link=100mbit paced_speed=117
+    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117
+    - backend=ddp nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117 backend.bucket_mb=0.25
+    - backend=ddp_fp16,zero,deepspeed nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117 backend.bucket_mb=0.25
+    - backend=fsdp nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117
+    - backend=byteps nodes=2 servers=4 model=transformer dataset=text link=100mbit paced_speed=117
+    - backend=byteps nodes=4 servers=8 model=transformer dataset=text link=100mbit paced_speed=117
+    - backend=byteps nodes=8 servers=16 model=transformer dataset=text link=100mbit paced_speed=117
