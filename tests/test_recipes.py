@@ -114,6 +114,7 @@ def test_a_users_scheduler_that_advances_once_for_each_rank_is_caught(train):
     ("line", "words"),
     [
         (f"{OWN}theirs:only_the_head", "differs in conv1.weight"),
+        (f"{OWN}theirs:Lookahead", "gives another update when one is repeated"),
         (f"{OWN}theirs:nothing", "must return one torch.optim.Optimizer"),
         (f"{OWN}theirs:Signs optimizer.args.forgetful=true", "gives another update when one is repeated"),
         (f"{OWN}torch.optim:Adafactor backend=fsdp", "reads the whole tensors"),

@@ -149,6 +149,23 @@ class CountsInGroups(torch.optim.SGD):
         super().step()
 
 
+class Lookahead(torch.optim.SGD):
+    """Every `k` steps it goes half the way back. It counts them in its groups."""
+
+    def __init__(self, params, lr, k=50):
+        super().__init__([{"params": params, "count": 0, "k": k}], lr)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                slow = self.state[p].setdefault("slow", p.clone())
+                p.sub_(p.grad, alpha=group["lr"])
+                if group["count"] % group["k"] == 0:
+                    p.copy_(slow.lerp_(p, 0.5))
+
+
 def only_the_head(model):
     return torch.optim.SGD(model.fc2.parameters())
 

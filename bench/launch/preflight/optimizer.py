@@ -17,7 +17,9 @@ from bench.training.recipe import Reach, Recipe
 from bench.training.schedule import Schedule
 from bench.workloads.plan import Plan
 
-_STEPS = 3
+# For each step of the trial, what the repeat is told that a counter outside the state has reached. So one
+# shows that acts only in every k-th step, or from the k-th on.
+_COUNTS = (None, None, -1, 10**9)
 _MOST_SCHEDULED_STEPS = 10_000
 _TOLERANCE = 1e-4  # of an update
 
@@ -52,7 +54,8 @@ def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, m
     if reach is None and (config.check != "none" or config.checkpoint_every or sharding.stage):
         raise BadInput(
             f"{factory} gives another update when one is repeated from its state. Keep all that it remembers "
-            "as tensors and numbers in optimizer.state, or use check=none, without sharding or checkpoints."
+            "as tensors and numbers in optimizer.state[p], or use check=none, without sharding or "
+            "checkpoints."
         )
     if reach and sharding.stage and (sharding.scatters or reach == Reach.MODEL):
         whole, fix = ("tensors", "backend=zero") if reach == Reach.TENSOR else ("model", "backend=ddp")
@@ -72,7 +75,9 @@ def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor])
         Reach.TENSOR: lambda: [_repeated(optimizer, spare, [p])[0] for p in parameters],
         Reach.MODEL: lambda: _repeated(optimizer, spare, parameters),
     }
-    for _ in range(_STEPS):
+    for count in _COUNTS:
+        if count:
+            _set_counters(spare, optimizer, count)
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
         before, repeats = [p.detach().flatten().clone() for p in parameters], {}
@@ -86,9 +91,16 @@ def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor])
         ways = {
             r: ways[r] for r, weights in repeats.items() if all(map(_is_repeated, before, after, weights))
         }
+    if not all(torch.is_tensor(key) for key in optimizer.state):
+        return None
     values = (value for state in optimizer.state.values() for value in state.values())
     is_plain = all(isinstance(value, Tensor | numbers.Real | None) for value in values)
     return min(ways, default=None) if is_plain else None
+
+
+def _set_counters(spare: Optimizer, stepped: Optimizer, count: int) -> None:
+    for ours, theirs in zip(*([vars(o), *o.param_groups] for o in (spare, stepped)), strict=True):
+        ours |= {key: count for key, value in theirs.items() if type(value) is int and ours.get(key) != value}
 
 
 def _repeated(
