@@ -206,9 +206,9 @@ def test_a_gradient_is_none_just_when_no_rank_used_it(used, delivered, moves_on_
     assert summary(found) == ([("optimizer_update", 0, "a")] if is_wrong else [])
 
 
-@pytest.mark.parametrize(("times", "notes"), [(1.4, 0), (2, 1)])
-def test_twice_the_bytes_are_noted(times, notes):
-    rule = SentBytes(Reduction(torch.float32, 2, 2, traffic=2), [10**6], first_step=2)
+@pytest.mark.parametrize(("times", "buffers", "notes"), [(1.4, 0, 0), (2, 0, 1), (2, 8 * 10**6, 0)])
+def test_twice_the_bytes_are_noted_unless_they_are_the_buffers(times, buffers, notes):
+    rule = SentBytes(Reduction(torch.float32, 2, 2, traffic=2), [10**6], first_step=2, buffers=buffers)
     rule.add(ranks(1, bytes_sent=[10**9] * 2))
     rule.add(ranks(2, bytes_sent=[int(times * 4e6)] * 2))
     assert (rule.per_step / rule.needed, len(list(rule.notes()))) == (pytest.approx(times), notes)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from bench.backends.engine import Engine, Settings
 from bench.records import Basis, Cause, Verdict
+from bench.state.buffers import buffer_bytes
 from bench.system.collectives import all_gather_object
 from bench.training.barrier import FIRST_CROSSING
 from bench.training.callback import Callback
@@ -70,9 +71,8 @@ class RunVerifier(Callback):
         first_counted = spec.plan.first_step + FIRST_STEPS - 1
         if spec.engine_config.cross_barrier:  # bytes cannot be told apart once steps overlap
             first_counted = spec.plan.first_step + FIRST_CROSSING - 1
-        self._traffic = SentBytes(
-            reduction, list(sizes.values()), first_counted, _gathered(trainer.model, spec)
-        )
+        gathered, buffers = _gathered(trainer.model, spec), buffer_bytes(trainer.model)
+        self._traffic = SentBytes(reduction, list(sizes.values()), first_counted, gathered, buffers)
         checksums = Checksums(reduction, sizes, recipe.clip)
         # In the order in which a step can go wrong.
         self._rules: list[Rule] = [

@@ -13,12 +13,16 @@ class SentBytes:
     """By all ranks in one step, from `first_step` on."""
 
     def __init__(
-        self, reduction: Reduction, sizes: Sequence[int], first_step: int, gathered: int = 0
+        self, reduction: Reduction, sizes: Sequence[int], first_step: int, gathered: int = 0, buffers: int = 0
     ) -> None:
-        """`gathered` is the bytes of weights that a pass must gather, where they are sharded."""
+        """`gathered` is the bytes of weights that a pass must gather, where they are sharded.
+
+        `buffers` is the bytes that rank 0 may broadcast in each step.
+        """
         self._reduction, self._gathered = reduction, gathered
         self._gradient = sum(sizes) * reduction.dtype.itemsize
         self._headers = _HEADER_BYTES * len(sizes) * reduction.ranks * (reduction.ranks - 1)
+        self._broadcast = buffers * (reduction.ranks - 1)
         self._first_step = first_step
         self._bytes = self._steps = self._passes = 0
         self._first_passes = 0
@@ -55,12 +59,12 @@ class SentBytes:
         )
         if not (self.per_step and (needed := self.needed + widened)):
             return
-        if reduction.sharding.scatters and self.per_step > 1.1 * needed:
+        if reduction.sharding.scatters and self.per_step - self._broadcast > 1.1 * needed:
             yield (
                 f"The ranks sent {self.per_step / needed:.1f} times the bytes that sharding needs: here a "
                 "reduce-scatter is made of all-reduces. Over NCCL it may send less, and so be faster."
             )
-        elif self.per_step - self._headers > 1.5 * needed:
+        elif self.per_step - self._broadcast - self._headers > 1.5 * needed:
             yield (
                 f"The ranks sent {self.per_step / needed:.1f} times the bytes that one exchange "
                 "needs. The gradients are probably averaged twice, which is harmless but slow."
