@@ -20,14 +20,14 @@ from bench.records.privacy import anonymize
 from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent
-# Sizes that two cores manage in half an hour at most.
+# Sizes that two cores manage in half an hour at most. The scaling grid takes three times that.
 SIZE_OF = {
     "equivalence": "full",
     "faults": "quick",
     "scripts": "full",
     "exact": "full",
     "collectives": "medium",
-    "scaling": "medium",
+    "scaling": "full",
     "sharding": "medium",
     "prediction": "quick",
     "byteps_loss_curve": "medium",
