@@ -1,5 +1,7 @@
 """Models that use their weights in ways that a crossed barrier must follow, or be kept for."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -57,6 +59,38 @@ class Viewing(_Around):
         return self.last(self.first(x + shift))
 
 
+class Taught(_Around):
+    def forward(self, x):
+        x, teacher = self.first(x), {"weight": torch.eye(10), "bias": torch.zeros(10)}
+        return torch.func.functional_call(self.last, teacher, x) + self.last(x)
+
+
+class Threaded(_Around):
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return self.last(pool.submit(self.first, x).result())
+
+
+class Tangent(_Around):
+    def forward(self, x):
+        x = self.first(x)
+        return sum(torch.func.jvp(self.last, (x,), (torch.ones_like(x),)))
+
+
+class SelfTaught(nn.Module):
+    """In eval(), torch takes a fused path through the layer, unless a weight is of a subclass."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(28, 2, 32, batch_first=True)
+
+    def forward(self, x):
+        was_training = self.training
+        with torch.no_grad():
+            clean = self.layer.eval()(x[:, 0])
+        return (self.layer.train(was_training)(x[:, 0]) * clean).mean(1)[:, :10]
+
+
 class Special(nn.Parameter):
     pass
 
@@ -75,3 +109,11 @@ def hooked_optimizer(params):
     optimizer = torch.optim.SGD(params, lr=0.01)
     optimizer.register_step_post_hook(lambda *_: None)
     return optimizer
+
+
+class Foreach(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            used = [p for p in group["params"] if p.grad is not None]
+            torch._foreach_add_(used, [p.grad for p in used], alpha=-group["lr"])

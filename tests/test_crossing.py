@@ -108,7 +108,7 @@ def test_tests_and_checkpoints_see_whole_updates_and_only_steps_with_like_ends_a
     ]
     # The barrier follows steps 6, 13 and 17. Step 2 is replayed, and its checks give step 3 a start.
     assert list(crossed.steps.query("timed == 1")["step"]) == [4, 5, 8, 9, 10, 11, 12, 15, 16]
-    assert "crossed after 13 steps" in format_run(crossed)
+    assert "crossed by 13 steps" in format_run(crossed)
 
 
 def test_the_steps_times_leave_no_gap_in_which_the_exchange_could_go_on(train):
@@ -146,6 +146,11 @@ def test_a_run_that_diverges_ends_as_it_does_with_the_barrier(train):
 def test_a_layer_that_runs_before_its_update_is_named(train, line, step, tensor):
     finding = train(f"{line} steps=8 fault=early_layer {CROSSING}").record.finding
     assert (finding.cause, finding.step, finding.rank, finding.tensor) == ("stale_weights", step, 0, tensor)
+
+
+def test_a_layer_that_runs_on_a_teachers_weights_is_not_early(train):
+    record = train(f"backend=bucketed {ours('Taught')} steps=6 {CROSSING}").record
+    assert (record.verdict, record.cross_barrier.crossed) == ("identical", True)
 
 
 def test_a_stale_read_that_the_trial_could_not_see_is_caught_by_the_replay(train):
@@ -205,6 +210,11 @@ def test_an_exchange_or_update_that_goes_wrong_in_the_next_step_is_found(train, 
         (model("constrained"), "writes to its parameters"),
         (model("scripted"), "reads a weight unseen"),
         (ours("Viewing"), "reads a weight unseen"),
+        ("optimizer=custom optimizer.factory=crossing:Foreach", "fails without a gradient"),
+        ("optimizer=custom optimizer.factory=theirs:Lookahead check=none", "Lookahead needs"),
+        (ours("SelfTaught"), "computes this model otherwise"),
+        (ours("Threaded"), "in threads"),
+        (ours("Tangent"), "inside torch.func"),
         (ours("subclassed"), "2.matrix is not a plain"),
         exhaustive(ours("self_compiled"), "compiles itself"),
     ],

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from bench.errors import plural
 from bench.records import LOGS, Record, Status
 
 
@@ -13,7 +14,8 @@ def format_lines(labelled: Sequence[tuple[str, str]]) -> str:
 def describe_failure(record: Record) -> str:
     if record.status == Status.DIVERGED:
         return f"diverged: the loss or the weights were not finite at step {record.steps - 1}. Lower lr."
-    return f"{record.status} after {record.steps} steps" + (f": {record.error}" if record.error else "")
+    error = f": {record.error}" if record.error else ""
+    return f"{record.status} after {plural(record.steps, 'step')}{error}"
 
 
 def without_paths(error: str) -> str:

@@ -40,7 +40,7 @@ def format_run(run: Run) -> str:
         lines["step, ms"] = split
     if barrier := record.cross_barrier:
         crossed = (
-            f"crossed after {plural(barrier.steps, 'step')}, whose exchange overlapped the next forward pass"
+            f"crossed by {plural(barrier.steps, 'step')}, whose exchange overlapped the next forward pass"
         )
         lines["barrier"] = crossed if barrier.crossed else f"kept between steps: {barrier.reason}"
     lines |= memory.describe(record)
@@ -181,7 +181,7 @@ def _speed(run: Run) -> str:
         return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
     text = (
         f"{format_speed(record.samples_per_second)} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
-        f"({run.origin}, median of {record.steps_timed} steps)"
+        f"({run.origin}, median of {plural(record.steps_timed, 'step')})"
     )
     if sustained := record.sustained_samples_per_second:
         text += f"; {format_speed(sustained)} samples/s sustained"

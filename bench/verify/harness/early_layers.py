@@ -18,7 +18,7 @@ class EarlyLayers:
         self.hooks = []
         for layer in model.modules():
             own = layer.named_parameters(recurse=False)
-            if held := {self._names[p]: _always_uses(layer, key) for key, p in own if p.requires_grad}:
+            if held := [(key, p, _always_uses(layer, key)) for key, p in own if p.requires_grad]:
                 self.hooks.append(nn.Module.register_forward_hook(layer, partial(self._see, held)))
 
     def updated(self, names: Iterable[str]) -> None:
@@ -30,8 +30,11 @@ class EarlyLayers:
         self._awaited = set(self._names.values()) if is_late else set()
         return found
 
-    def _see(self, held: dict[str, bool], *_: object) -> None:
-        self._found |= {name: is_used for name, is_used in held.items() if name in self._awaited}
+    def _see(self, held: list[tuple[str, nn.Parameter, bool]], layer: nn.Module, *_: object) -> None:
+        for key, parameter, is_used in held:
+            # Under `functional_call` the layer holds another tensor.
+            if (name := self._names[parameter]) in self._awaited and layer._parameters.get(key) is parameter:
+                self._found[name] = is_used
 
 
 def _always_uses(layer: nn.Module, key: str) -> bool:
