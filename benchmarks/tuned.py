@@ -1,11 +1,13 @@
 """The tuned backends against DDP, and against the wire."""
 
+import math
 import time
 from functools import partial
 
 import psutil
 import torch
 
+from bench.backends import limits
 from bench.backends.byteps.session import session
 from bench.config.compose import compose
 from bench.launch.deployment import deploy_locally
@@ -42,6 +44,19 @@ def _confirm_by_the_wall_clock(line, ddp, others, rounds):
         report(f"{variant}: {_LONG_RUN} unchecked steps by the wall clock, over DDP", gain)
 
 
+def _least_step(timeline, seconds_per_byte):
+    """From a layer's use to its next use lie its way to the loss and back, and the exchange of its gradient.
+
+    The layers before it are ready later and needed sooner, so their exchange lies in that stretch too.
+    """
+    layers = sorted(timeline.layers, key=lambda layer: -layer.turn)
+    return max(
+        sum(later.forward + later.backward for later in layers[place:])
+        + seconds_per_byte * sum(4 * math.prod(earlier.shape) for earlier in layers[: place + 1])
+        for place in range(len(layers))
+    )
+
+
 def loopback(rounds):
     """Step time over DDP's at its best bucket size, two ranks on loopback"""
     for model, ddps in (("convnet", _DDPS[:1]), ("resnet18", _DDPS[:2])):  # convnet fills one bucket
@@ -59,7 +74,11 @@ def crossing(rounds):
     seconds = _step_seconds(f"{_PACED} nodes=4", (serial, *_DDPS, *ours, *with_servers), rounds)
     best = _best_ddp(seconds)
     report("DDP's efficiency", ratio(seconds[serial], seconds[best]))
+    timeline = prepare(compose(f"{_PACED} nodes=4 dataset.test_samples=0".split())).workload.timeline
+    least = _least_step(timeline, limits.ring([1] * 4) * 8 / 400e6 / limits.PAYLOAD_SHARE)
+    report("the least that the links and this timeline allow: seconds a step", least)
     for variant in ours:
+        report(f"{variant}: its step over that least", estimate([s / least for s in seconds[variant]]))
         report(f"{variant}: speed over DDP's", ratio(seconds[best], seconds[variant]), at_least=1.2)
         report(f"{variant}: efficiency", ratio(seconds[serial], seconds[variant]), at_least=0.83)
     for variant in with_servers:
