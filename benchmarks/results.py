@@ -20,7 +20,7 @@ from bench.records.privacy import anonymize
 from bench.report.collect import ARCHIVE
 
 ROOT = Path(__file__).parent.parent
-# Sizes that two cores manage in half an hour at most. The scaling grid takes three times that.
+# Sizes that two cores manage in half an hour at most. The scaling grid takes over two hours.
 SIZE_OF = {
     "equivalence": "full",
     "faults": "quick",

@@ -10,6 +10,7 @@ import pytest
 
 from bench.config.compose import _alternatives, compose
 from bench.config.request import Request
+from bench.config.units import rate_of
 from bench.faults.catalogue import FAULTS
 from bench.launch import recording
 from bench.records import MeasuredLink, read_record
@@ -157,8 +158,9 @@ def test_the_full_scaling_study_has_the_whole_grid_in_three_launches():
     backends = ["allreduce", "ddp", "bucketed", "byteps"]
     assert weak >= {*itertools.product(["convnet", "resnet18", "resnet50"], backends, layouts)}
     extras = ["zero", "fsdp", "deepspeed", "ddp_fp16"]
-    assert weak >= {*itertools.product(["resnet18", "transformer"], extras, layouts[:3])}
+    assert weak >= {*itertools.product(["resnet18", "transformer"], extras, layouts[:2])}
     assert {config.repeats for config in found} == {3}
+    assert len({(c.model.name, round(rate_of("link", c.link) / c.paced_speed)) for c in found}) == 4
 
 
 def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_range(launches, tmp_path):
@@ -177,6 +179,17 @@ def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_r
     limit = pytest.approx(0.32 / (21_840 * 32 / 1e6 * 1514 / 1448))
     limits = dict(zip(tables["scaling"]["backend"], tables["scaling"]["wire's limit"], strict=True))
     assert limits == {"ddp": limit, "bucketed": limit, "allreduce": limit, "ddp_fp16": None}
+
+
+def test_a_layout_that_is_only_slowed_down_joins_the_others_row(study, own_lines, tmp_path, however_slow):
+    lines = [
+        f"backend={backend} link={rate}mbit paced_speed={speed}"
+        for nodes, rate, speed in [(2, 20, 640), (3, 10, 320), (4, 20, 320)]
+        for backend in ("serial nodes=1", f"ddp nodes={nodes}")
+    ]
+    study(f"{own_lines('scaling', *lines[:4], lines[5])} repeats=1 steps=5")
+    grid = pd.read_csv(tmp_path / "grid.csv", na_values="-").filter(regex=r"1$")
+    assert grid.notna().to_numpy().tolist() == [[True, True, False], [False, False, True]]
 
 
 def test_collectives_gives_bandwidth_and_the_share_of_the_limit(study, tmp_path, however_slow):

@@ -9,6 +9,7 @@ from bench.report.bandwidth import limit_seconds
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import Estimate, ratio, unpaired_ratio
 
+ALONG_A_LINE = ("nodes", "nproc_per_node", "link", "paced_speed")
 _LAYOUT = (
     *("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay", "label"),
     *("launcher", "transport", "device", "gpus", "cpus", "cores"),
@@ -52,9 +53,9 @@ class Efficiency:
 
     @property
     def line(self) -> str:
-        """Equal for points that differ only in their layout."""
-        along = ("nodes", "nproc_per_node", "backend.settings", *["servers"] * self.has_host_for_each_node)
-        return self.backend + self.run.key_without(*along)
+        """Equal for points of one work that differ only in their layout."""
+        servers = ["servers"] * self.has_host_for_each_node
+        return self.backend + self.run.key_without(*ALONG_A_LINE, "backend.settings", *servers)
 
     @property
     def limit(self) -> float | None:
@@ -102,8 +103,25 @@ def efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:
 
 
 def by_work(points: Sequence[Efficiency]) -> list[list[Efficiency]]:
-    """Those with one baseline, on the same links."""
-    return group_by(points, lambda p: (id(p.baseline), repr([p.run["link"], p.run["link_delay"]])))
+    """Those with one baseline, on the same links. Other layouts join them if only slowed down."""
+    works = []
+    for alike in group_by(points, _but_for_the_clock):
+        is_one_grid = len({(point.line, point.layout) for point in alike}) == len(alike)
+        works += [alike] if is_one_grid else group_by(alike, _baseline_and_links)
+    return works
+
+
+def _baseline_and_links(point: Efficiency) -> str:
+    return repr([id(point.baseline), point.run["link"], point.run["link_delay"]])
+
+
+def _but_for_the_clock(point: Efficiency) -> str:
+    """Half the pace on links of half the rate is the same work, and leaves the CPU more time."""
+    run = point.run
+    rates = {link.bits_per_second for link in run.record.links}
+    if not run["paced_speed"] or run["link_delay"] or len(rates) != 1:
+        return _baseline_and_links(point)
+    return f"{_baseline_key(run, 'paced_speed')}, {rates.pop() / run['paced_speed']:.6g} bits a sample"
 
 
 def layouts(points: Sequence[Efficiency]) -> list[str]:
@@ -112,7 +130,7 @@ def layouts(points: Sequence[Efficiency]) -> list[str]:
     return list(dict.fromkeys(point.layout for point in ordered))
 
 
-def _baseline_key(run: Run) -> str:
+def _baseline_key(run: Run, *without: str) -> str:
     """With the kinds of hardware, but not how much of it there was or what launched it."""
     kinds = sorted({*run.record.environment["gpus"], *(run.machine["cpus"] or ())}, key=str)
-    return repr([run.key_without(*_LAYOUT), kinds])
+    return repr([run.key_without(*_LAYOUT, *without), kinds])

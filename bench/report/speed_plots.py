@@ -11,7 +11,7 @@ from bench.errors import as_typed, plural
 from bench.records import Verdict
 from bench.report import plots
 from bench.report.bandwidth import Bandwidth
-from bench.report.efficiency import Efficiency, by_work, layouts
+from bench.report.efficiency import ALONG_A_LINE, Efficiency, by_work, layouts
 from bench.report.plots import MOST_LEGEND_ENTRIES, MOST_PANELS, colour_of, shorten
 from bench.report.runs import Repeats, Run, group_by
 
@@ -31,7 +31,7 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
             axes.axhline(1, color="0.4", linewidth=0.8, label=" ideal")
             places = {layout: place for place, layout in enumerate(layouts(panel))}
             _draw_limit(axes, panel, places)
-            unnamed = ("nodes", "nproc_per_node", *["servers"] * any(p.has_host_for_each_node for p in panel))
+            unnamed = (*ALONG_A_LINE, *["servers"] * any(p.has_host_for_each_node for p in panel))
             lines = _lines(panel, lambda point: point.line, unnamed)
             for number, (line, name, style) in enumerate(lines):
                 name += line[0].backend.removeprefix(line[0].run.backend) + _with_verdict("", line[0].run)

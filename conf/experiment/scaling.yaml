@@ -2,6 +2,7 @@
 # Weak and strong scaling efficiency, on emulated links with paced compute.
 #
 # Each pace and link are those of a real GPU and network, slowed down alike. docs/measurements.md says which.
+# Eight nodes, and FSDP on ResNet-18, are slowed down further, or two cores could not keep their pace.
 # DDP, and what is built on it, gets buckets small enough to overlap the backward pass.
 launcher: emulated
 paced: true
@@ -44,25 +45,32 @@ experiment:
     - backend=allreduce,bucketed,byteps nodes=2,4,8 global_batch=256 model=convnet link=5mbit paced_speed=154
     - backend=ddp nodes=2,4,8 global_batch=256 model=convnet link=5mbit paced_speed=154 backend.bucket_mb=0.01
     - backend=serial nodes=1 model=resnet18 link=400mbit paced_speed=24
-    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24
-    - backend=ddp nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
+    - backend=allreduce,bucketed,byteps nodes=2,4 model=resnet18 link=400mbit paced_speed=24
+    - backend=ddp nodes=2,4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
     - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=resnet18 link=400mbit paced_speed=24
     - backend=ddp nodes=2 nproc_per_node=2,4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
-    - backend=ddp_fp16,zero,deepspeed nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
-    - backend=fsdp nodes=2,4,8 model=resnet18 link=400mbit paced_speed=24
+    - backend=serial nodes=1 model=resnet18 link=200mbit paced_speed=12
+    - backend=allreduce,bucketed,byteps nodes=8 model=resnet18 link=200mbit paced_speed=12
+    - backend=ddp nodes=8 model=resnet18 link=200mbit paced_speed=12 backend.bucket_mb=4
+    - backend=ddp_fp16,zero,deepspeed nodes=2,4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
+    - backend=fsdp nodes=2,4 model=resnet18 link=200mbit paced_speed=12
     - backend=byteps nodes=2 servers=4 model=resnet18 link=400mbit paced_speed=24
     - backend=byteps nodes=4 servers=8 model=resnet18 link=400mbit paced_speed=24
-    - backend=byteps nodes=8 servers=16 model=resnet18 link=400mbit paced_speed=24
     - backend=serial nodes=1 model=resnet50 link=400mbit paced_speed=14.7
-    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=resnet50 link=400mbit paced_speed=14.7
-    - backend=ddp nodes=2,4,8 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
+    - backend=allreduce,bucketed,byteps nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=ddp nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
     - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7
     - backend=ddp nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
-    - backend=serial nodes=1 model=transformer dataset=text link=100mbit paced_speed=117
-    - backend=allreduce,bucketed,byteps nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117
-    - backend=ddp nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117 backend.bucket_mb=0.25
-    - backend=ddp_fp16,zero,deepspeed nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117 backend.bucket_mb=0.25
-    - backend=fsdp nodes=2,4,8 model=transformer dataset=text link=100mbit paced_speed=117
-    - backend=byteps nodes=2 servers=4 model=transformer dataset=text link=100mbit paced_speed=117
-    - backend=byteps nodes=4 servers=8 model=transformer dataset=text link=100mbit paced_speed=117
-    - backend=byteps nodes=8 servers=16 model=transformer dataset=text link=100mbit paced_speed=117
+    - backend=serial nodes=1 model=resnet50 link=200mbit paced_speed=7.35
+    - backend=allreduce,bucketed,byteps nodes=8 model=resnet50 link=200mbit paced_speed=7.35
+    - backend=ddp nodes=8 model=resnet50 link=200mbit paced_speed=7.35 backend.bucket_mb=4
+    - backend=serial nodes=1 model=transformer dataset=text link=50mbit paced_speed=58.5
+    - backend=allreduce,bucketed,byteps nodes=2,4 model=transformer dataset=text link=50mbit paced_speed=58.5
+    - backend=ddp nodes=2,4 model=transformer dataset=text link=50mbit paced_speed=58.5 backend.bucket_mb=0.25
+    - backend=serial nodes=1 model=transformer dataset=text link=20mbit paced_speed=23.4
+    - backend=allreduce,bucketed,byteps nodes=8 model=transformer dataset=text link=20mbit paced_speed=23.4
+    - backend=ddp nodes=8 model=transformer dataset=text link=20mbit paced_speed=23.4 backend.bucket_mb=0.25
+    - backend=ddp_fp16,zero,deepspeed nodes=2,4 model=transformer dataset=text link=50mbit paced_speed=58.5 backend.bucket_mb=0.25
+    - backend=fsdp nodes=2,4 model=transformer dataset=text link=50mbit paced_speed=58.5
+    - backend=byteps nodes=2 servers=4 model=transformer dataset=text link=50mbit paced_speed=58.5
+    - backend=byteps nodes=4 servers=8 model=transformer dataset=text link=50mbit paced_speed=58.5
