@@ -32,6 +32,8 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
             places = {layout: place for place, layout in enumerate(layouts(panel))}
             _draw_limit(axes, panel, places)
             unnamed = (*ALONG_A_LINE, *["servers"] * any(p.has_host_for_each_node for p in panel))
+            if len({point.line for point in panel}) == len({point.backend for point in panel}):
+                unnamed += ("backend.bucket_mb",)  # it tells no two lines apart
             lines = _lines(panel, lambda point: point.line, unnamed)
             for number, (line, name, style) in enumerate(lines):
                 name += line[0].backend.removeprefix(line[0].run.backend) + _with_verdict("", line[0].run)
