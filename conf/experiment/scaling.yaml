@@ -2,7 +2,7 @@
 # Weak and strong scaling efficiency, on emulated links with paced compute.
 #
 # Each pace and link are those of a real GPU and network, slowed down alike. docs/measurements.md says which.
-# Eight nodes, and FSDP on ResNet-18, are slowed down further, or two cores could not keep their pace.
+# Where two cores could not keep that pace, both are slowed down further.
 # DDP, and what is built on it, gets buckets small enough to overlap the backward pass.
 launcher: emulated
 paced: true
@@ -50,19 +50,23 @@ experiment:
     - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=resnet18 link=400mbit paced_speed=24
     - backend=ddp nodes=2 nproc_per_node=2,4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
     - backend=serial nodes=1 model=resnet18 link=200mbit paced_speed=12
-    - backend=allreduce,bucketed,byteps nodes=8 model=resnet18 link=200mbit paced_speed=12
+    - backend=allreduce,bucketed nodes=8 model=resnet18 link=200mbit paced_speed=12
+    - backend=byteps nodes=8 model=resnet18 link=100mbit paced_speed=6
     - backend=ddp nodes=8 model=resnet18 link=200mbit paced_speed=12 backend.bucket_mb=4
     - backend=ddp_fp16,zero,deepspeed nodes=2,4 model=resnet18 link=400mbit paced_speed=24 backend.bucket_mb=4
     - backend=fsdp nodes=2,4 model=resnet18 link=200mbit paced_speed=12
     - backend=byteps nodes=2 servers=4 model=resnet18 link=400mbit paced_speed=24
     - backend=byteps nodes=4 servers=8 model=resnet18 link=400mbit paced_speed=24
     - backend=serial nodes=1 model=resnet50 link=400mbit paced_speed=14.7
-    - backend=allreduce,bucketed,byteps nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=allreduce,bucketed nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=byteps nodes=2 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=byteps nodes=4 model=resnet50 link=200mbit paced_speed=7.35
     - backend=ddp nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
     - backend=allreduce,bucketed,byteps nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7
     - backend=ddp nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
     - backend=serial nodes=1 model=resnet50 link=200mbit paced_speed=7.35
-    - backend=allreduce,bucketed,byteps nodes=8 model=resnet50 link=200mbit paced_speed=7.35
+    - backend=allreduce,bucketed nodes=8 model=resnet50 link=200mbit paced_speed=7.35
+    - backend=byteps nodes=8 model=resnet50 link=100mbit paced_speed=3.675
     - backend=ddp nodes=8 model=resnet50 link=200mbit paced_speed=7.35 backend.bucket_mb=4
     - backend=serial nodes=1 model=transformer dataset=text link=50mbit paced_speed=58.5
     - backend=allreduce,bucketed,byteps nodes=2,4 model=transformer dataset=text link=50mbit paced_speed=58.5
@@ -74,3 +78,5 @@ experiment:
     - backend=fsdp nodes=2,4 model=transformer dataset=text link=50mbit paced_speed=58.5
     - backend=byteps nodes=2 servers=4 model=transformer dataset=text link=50mbit paced_speed=58.5
     - backend=byteps nodes=4 servers=8 model=transformer dataset=text link=50mbit paced_speed=58.5
+    - backend=serial nodes=1 model=resnet18 link=100mbit paced_speed=6
+    - backend=serial nodes=1 model=resnet50 link=100mbit paced_speed=3.675
