@@ -4,7 +4,7 @@ import argparse
 
 from bench.backends.byteps.builder import ensure_built
 from bench.system.environment import machine
-from benchmarks import answers, costs, diagnoses, norms, scripts, tuned
+from benchmarks import answers, costs, diagnoses, networks, norms, scripts, tuned
 
 BENCHMARKS = {
     f.__name__: f
@@ -27,6 +27,8 @@ BENCHMARKS = {
         answers.reporting,
         answers.alarms,
         diagnoses.diagnoses,
+        networks.network,
+        networks.network_time,
     )
 }
 

@@ -428,3 +428,17 @@ def test_slurms_first_host_leads(hostlist, first):
 
 def test_a_batch_script_without_srun_runs_on_its_own_machine():
     assert detect({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+
+
+@NEW_NETWORK
+def test_network_names_the_host_under_another_launcher(cluster):
+    for host in range(3):
+        cluster.network.shape(host, 40e6)
+    cluster.network.shape(2, 10e6, ["send"])
+    for rank in range(3):
+        variables = {"RANK": rank, "WORLD_SIZE": 3, "GROUP_RANK": rank, "MASTER_PORT": 29500}
+        variables = {"MASTER_ADDR": "10.77.0.1"} | {name: str(value) for name, value in variables.items()}
+        cluster.start(rank, "network out=out", variables)
+    assert cluster.statuses() == [4] * 3
+    (outlier,) = records.read_json(cluster.out / records.NETWORK)["outliers"]
+    assert (outlier["host"], outlier["what"], outlier["direction"]) == (2, "link", "send")

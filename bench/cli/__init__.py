@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from bench import __version__
-from bench.cli import check, compare, contract, doctor, predict, report, server, train
+from bench.cli import check, compare, contract, doctor, network, predict, report, server, train
 from bench.config.help import help_text
 from bench.errors import BadInput, Exit
 from bench.system.exit_status import run_and_report
@@ -25,6 +25,7 @@ COMMANDS: dict[str, ModuleType] = {
     "check": check,
     "report": report,
     "compare": compare,
+    "network": network,
     "predict": predict,
     "contract": contract,
     "doctor": doctor,

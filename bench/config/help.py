@@ -1,7 +1,7 @@
 """`python -m bench --help`."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from bench.config.compose import compose, group_options
@@ -31,7 +31,7 @@ that one process would train from the same micro-batches, and how fast that went
 _CLOSING = """\
 A run's folder holds run.json, steps.csv, loss.png and a log for each process.
 Exit status: 0 done, 1 a run failed, diverged or was interrupted, 2 bad input,
-3 the verdict is `different`, 4 a study's claim did not hold, or compare found B slower."""
+3 the verdict is `different`, 4 a study's claim failed, compare found B slower, or network an outlier."""
 
 
 def help_text(config_dir: Path | None) -> str:
@@ -45,8 +45,10 @@ def help_text(config_dir: Path | None) -> str:
     return "\n".join([*lines, *key_lines(config), "", _CLOSING])
 
 
-def key_lines(settings: object) -> Iterator[str]:
+def key_lines(settings: object, only: Collection[str] = ()) -> Iterator[str]:
     for name, rules, value in keys(settings):
+        if only and name not in only:
+            continue
         shown = "null" if value is None else str(value).lower()
         choices = f" ({', '.join(map(as_typed, rules.choices))})" if len(rules.choices) > 1 else ""
         left = f"  {name}={shown}".ljust(31) + " "

@@ -17,6 +17,11 @@ SHARDED = ("zero", "fsdp", "deepspeed")
 GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "scheduler", "experiment")
 # The groups in which the user's own code can stand.
 PLUGGABLE = GROUPS[:-1]
+# Those of a run's keys that `network` takes.
+NETWORK_KEYS = (
+    *("nodes", "nproc_per_node", "launcher", "link", "link_delay", "interface", "device", "gpus"),
+    *("transport", "threads", "paced", "paced_speed", "pace_changes", "out", "label", "timeout"),
+)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ _DOING = {
     "optimizer": "in the update of step {}",
     "bookkeeping": "between steps, after step {}",
     "end": "done with training",
+    "network": "testing the network",
 }
 
 

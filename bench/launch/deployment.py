@@ -68,6 +68,10 @@ class Deployment(Topology):
             **(self.runtime.worker_environment(self, rank) if self.runtime else {}),
         }
 
+    def inherited_environment(self) -> dict[str, str]:
+        """All the variables that the last rank would have here."""
+        return {**os.environ, **self.environment(len(self.worker_hosts) - 1)}
+
     def _on(self, host: int) -> Callable[[], None] | None:
         return partial(self.network.spaces.enter, host) if self.network else None
 

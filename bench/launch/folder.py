@@ -14,6 +14,7 @@ from bench.errors import DISK_FULL, BadInput
 _RUN_FILES = (
     *(records.RECORD, records.STEPS, records.LOGS, records.PLOT, records.TRACE, records.TIMELINE),
     *(records.CHECKPOINT, records.MODEL, records.SAMPLES, records.SWEEP, records.SWEEP_TABLE),
+    records.NETWORK,
 )
 # A killed launcher's workers hold its lock for a moment longer.
 _TRIES, _SECONDS_BETWEEN_TRIES = 20, 0.1

@@ -9,7 +9,10 @@ from pathlib import Path
 import psutil
 
 # What a worker may be doing, in the order in which it does so. The middle ones come again for each step.
-STAGES = ("start-up", "data", "forward", "backward", "exchange", "optimizer", "bookkeeping", "end")
+STAGES = (
+    *("start-up", "data", "forward", "backward", "exchange", "optimizer", "bookkeeping", "end"),
+    "network",
+)
 
 
 @dataclass

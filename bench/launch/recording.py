@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -21,7 +20,7 @@ from bench.report.step_times import Hosts, find_shift, find_straggler, percentil
 from bench.system import environment
 
 # TCP's payload is at most 96% of a link's rate.
-_LEAST_SHARE_OF_RATE = 0.8
+LEAST_SHARE_OF_RATE = 0.8
 _MOST_SHARE_OF_PACE = 1.1
 _BEFORE_RESUMING = "Before it was resumed"
 
@@ -53,9 +52,7 @@ def opening_record(
             "test": len(data.test),
             "classes": data.classes,
         },
-        "settings": environment.settings(
-            {**os.environ, **deployment.environment(len(spec.worker_hosts) - 1)}
-        ),
+        "settings": environment.settings(deployment.inherited_environment()),
         "byteps": None,
         "code": dict(spec.code),
         "weighting": "targets" if spec.workload.objective.targets else "samples",
@@ -65,7 +62,7 @@ def opening_record(
         environment=environment.machine() | facts | built,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         world_size=config.world_size,
-        origin="measured" if machines > 1 else config.launcher,
+        origin=spec.origin,
         whole_batch=compared and dataclasses.replace(compared, reason=anonymize(compared.reason)),
         cross_barrier=CrossBarrier(False, reason=anonymize(spec.why_barrier)) if spec.why_barrier else None,
         notes=[*_caveats(spec, facts), *anonymize(note_on(compared))],
@@ -130,11 +127,8 @@ def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps
         last = steps[steps["epoch"] == steps["epoch"].iloc[-1]]
         loss = float((last["loss"] * last["samples"]).sum(skipna=False) / last["samples"].sum())
         fields["loss"] = loss if math.isfinite(loss) else None
-    # Only since the last resume: earlier steps may have had another machine or backend.
-    if len(timed := steps[(steps["timed"] == 1) & (steps["step"] >= spec.plan.first_step)]):
-        if spec.config.adaptive_batch:  # steps of other sizes would only blur the figures
-            timed = timed[timed["samples"] == timed["samples"].iloc[-1]]
-        seconds, hosts = float(timed["seconds"].median()), _hosts(spec, record)
+    if len(timed := timed_steps(spec, steps)):
+        seconds, hosts = float(timed["seconds"].median()), hosts_of(spec)
         fields |= {
             "steps_timed": len(timed),
             "step_seconds": seconds,
@@ -143,7 +137,7 @@ def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps
             "phases": percentiles(timed),
             "slowest_rank": int(timed["slowest_rank"].mode()[0]),
             "straggler": find_straggler(timed, hosts),
-            "shift": find_shift(timed, hosts),
+            "shift": updates.get("shift") or find_shift(timed, hosts),
         }
     if fields["status"] != Status.OK and not fields.get("finding"):
         fields["verdict"] = Verdict.UNCHECKED
@@ -153,11 +147,19 @@ def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps
     return dataclasses.replace(closed, notes=notes, emulation_fell_short=bool(shortfalls))
 
 
-def _hosts(spec: RunSpec, record: Record) -> Hosts:
+def timed_steps(spec: RunSpec, steps: pd.DataFrame) -> pd.DataFrame:
+    """Only since the last resume: earlier steps may have had another machine or backend."""
+    timed: pd.DataFrame = steps[(steps["timed"] == 1) & (steps["step"] >= spec.plan.first_step)]
+    if spec.config.adaptive_batch and len(timed):  # steps of other sizes would only blur the figures
+        timed = timed[timed["samples"] == timed["samples"].iloc[-1]]
+    return timed
+
+
+def hosts_of(spec: RunSpec) -> Hosts:
     return Hosts(
         by_rank=[spec.hosts[host] for host in spec.worker_hosts],
-        have_network=record.origin != "local" and len({*spec.worker_hosts, *spec.server_hosts}) > 1,
-        share_a_machine=record.origin != "measured",
+        have_network=spec.origin != "local" and len({*spec.worker_hosts, *spec.server_hosts}) > 1,
+        share_a_machine=spec.origin != "measured",
     )
 
 
@@ -175,7 +177,7 @@ def _shortfalls(spec: RunSpec, record: Record) -> Iterator[str]:
     for link in record.links:
         if (
             achieved := min(link.achieved_up, link.achieved_down)
-        ) < _LEAST_SHARE_OF_RATE * link.bits_per_second:
+        ) < LEAST_SHARE_OF_RATE * link.bits_per_second:
             yield (
                 f"{link.host}'s link carried only {achieved / 1e6:.0f} of {link.bits_per_second / 1e6:g} "
                 "Mbit/s when measured. This machine may be too slow or busy for it."

@@ -26,6 +26,12 @@ class RunSpec(TrainSpec):
     callbacks: Sequence[CallbackFactory]  # besides the core's
     inject: Callable[[TrainSpec], TrainSpec] = lambda spec: spec  # a fault
     why_barrier: str | None = None  # is kept between steps, under a backend that could cross it
+    tests_network: bool = False  # in place of training
+
+    @property
+    def origin(self) -> str:
+        is_spread = len({machine.id for machine in self.placement.machines}) > 1
+        return "measured" if is_spread else self.config.launcher
 
     @property
     def worker_hosts(self) -> tuple[int, ...]:

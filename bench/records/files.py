@@ -9,7 +9,7 @@ import msgspec
 RECORD, STEPS, LOGS, PLOT = "run.json", "steps.csv", "logs", "loss.png"
 TRACE, TIMELINE, SWEEP_TABLE = "trace.json", "timeline.json", "summary.csv"
 CHECKPOINT, MODEL, SWEEP = "checkpoint.safetensors", "model.pt", "sweep.json"
-SAMPLES = "samples.csv"
+SAMPLES, NETWORK = "samples.csv", "network.json"
 
 # What reading a file that is cut short or edited wrongly may raise.
 READ_ERRORS = (

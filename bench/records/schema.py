@@ -135,6 +135,18 @@ class MeasuredLink:
 
 
 @dataclass(frozen=True)
+class Outlier:
+    """A host that stands out from the others."""
+
+    host: int
+    name: str
+    what: str  # link, latency or compute
+    ratio: float  # to the median: of the bandwidth, the latency or the speed
+    direction: str | None = None  # of a link: send, receive or both
+    rank: int | None = None  # that computes slowly
+
+
+@dataclass(frozen=True)
 class Shift:
     """A lasting change in the step time."""
 
@@ -143,9 +155,10 @@ class Shift:
     rank: int | None
     seconds_before: float
     seconds_after: float
-    # With a rank, as for a straggler.
+    # The rank's, as for a straggler, or else the first outlier's.
     host: str | None = None
     ratio: float | None = None
+    outliers: list[Outlier] = field(default_factory=list, hash=False)  # among the links, after the run
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from bench.errors import listed, plural
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
 from bench.report import memory
 from bench.report.lines import describe_failure, format_lines
+from bench.report.network import describe_outlier
 from bench.report.runs import Run, conflicts, group_by
 from bench.report.table import format_speed
 
@@ -163,6 +164,8 @@ def _shift(shift: Shift, origin: str) -> str:
     why = "The measurements single out no cause."
     if shift.cause == "network" and origin != "local":  # an earlier version's record may blame loopback
         why = "The network changed: the exchange accounts for it."
+        if shift.outliers:
+            why += f" In a test after the run, {' '.join(map(describe_outlier, shift.outliers))}"
     elif shift.cause == "compute":
         why = "Every rank's compute changed."
     elif shift.rank is not None and shift.host and shift.ratio:

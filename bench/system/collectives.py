@@ -46,6 +46,15 @@ def broadcast_from_rank0(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def send_count(count: int, rank: int) -> None:
+    dist.send(torch.tensor([count]), rank, _group.get())
+
+
+def receive_count(rank: int) -> int:
+    dist.recv(count := torch.tensor([0]), rank, _group.get())
+    return int(count)
+
+
 def encode(value: object) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
 

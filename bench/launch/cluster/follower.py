@@ -18,6 +18,7 @@ from bench.launch.cluster import messages
 from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.lead import deployment_of
 from bench.launch.cluster.membership import LEAD, Membership
+from bench.launch.network_test import run_network_worker
 from bench.launch.prepare import backend_of, caching_loader, prepare
 from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import Process, started
@@ -126,7 +127,10 @@ class _Agent:
         deployment = deployment_of(start, self._runtime(start.run), self._scratch)
         if not start.run.ranks:
             return deployment.processes()
-        return deployment.processes(partial(run_worker, self._spec(start.run), deployment, self._scratch))
+        spec = self._spec(start.run)
+        if start.run.tests_network:
+            return deployment.processes(partial(run_network_worker, spec, deployment))
+        return deployment.processes(partial(run_worker, spec, deployment, self._scratch))
 
     def _run(self, start: messages.Start) -> None:
         try:

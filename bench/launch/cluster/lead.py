@@ -161,6 +161,7 @@ class Lead(Launcher):
             timeline=spec.workload.timeline if spec.config.paced else None,
             first_step=spec.plan.first_step,
             ranks=[rank for rank in range(len(spec.worker_hosts)) if by_rank[rank] is member],
+            tests_network=spec.tests_network,
         )
 
     def _send(

@@ -43,6 +43,7 @@ class Assignment(Struct):
     timeline: Timeline | None
     first_step: int
     ranks: list[int]
+    tests_network: bool = False
 
 
 class Prepare(Message):

@@ -20,6 +20,7 @@ from bench.system.fork import in_child
 SHAPED, UNSHAPED = "eth0", "eth1"
 SWITCH = -1  # the namespace after the hosts'
 SWITCH_ADDRESS = "10.77.0.254"
+DIRECTIONS = ("send", "receive")
 
 
 def address_of(host: int) -> str:
@@ -31,12 +32,13 @@ class Network:
     spaces: Namespaces
     links: Sequence[Link]
 
-    def shape(self, host: int, bits_per_second: float) -> None:
+    def shape(self, host: int, bits_per_second: float, directions: Sequence[str] = DIRECTIONS) -> None:
         rate = bits_per_second / 8
         burst = burst_bytes(bits_per_second)
         shaper = f"root tbf rate {bits_per_second:.0f}bit burst {burst} limit {max(int(0.1 * rate), 2**18)}"
-        self.spaces.configure(host, "tc", [f"qdisc replace dev {SHAPED} {shaper}"])
-        self.spaces.configure(SWITCH, "tc", [f"qdisc replace dev port{host} {shaper}"])
+        ends = {"send": (host, SHAPED), "receive": (SWITCH, f"port{host}")}
+        for space, card in map(ends.__getitem__, directions):
+            self.spaces.configure(space, "tc", [f"qdisc replace dev {card} {shaper}"])
 
     def traffic(self) -> list[tuple[int, int]]:
         """The bytes that each host has sent and received on its link."""

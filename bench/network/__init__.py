@@ -1,0 +1,1 @@
+"""What `python -m bench network` measures, and which hosts stand out in it."""

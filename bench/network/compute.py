@@ -1,0 +1,40 @@
+"""How fast a rank computes, while all others do too."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from bench.network.wire import synchronize
+from bench.system.collectives import barrier
+
+# Large enough to keep the device busy, and in the type that it trains in.
+_MATRICES = {"cpu": (512, torch.float32), "cuda": (8192, torch.float16)}
+_WINDOWS, _SECONDS = 12, 0.25
+
+
+def flops(device: torch.device) -> float:
+    """Collective. Of a matrix product."""
+    side, dtype = _MATRICES[device.type]
+    left, right, product = torch.rand(3, side, side, dtype=dtype, device=device).sub_(0.5)
+
+    def multiply() -> None:
+        torch.mm(left, right, out=product)
+        synchronize(device)
+
+    return 2 * side**3 * calls_per_second(multiply)
+
+
+def calls_per_second(work: Callable[[], None]) -> float:
+    """Collective. In the best of several windows, so that a passing disturbance does not count."""
+
+    def window() -> float:
+        started, calls = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - started) < _SECONDS:
+            work()
+            calls += 1
+        return calls / seconds
+
+    work()
+    barrier()
+    return max(window() for _ in range(_WINDOWS))

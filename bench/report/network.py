@@ -1,0 +1,114 @@
+"""A network test as people read it: the hosts that stand out, the tables, and the matrix."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from bench.errors import listed, plural
+from bench.records import Outlier
+from bench.records.network import NetworkRecord
+from bench.report import plots
+from bench.report.table import Table, format_speed, one_line
+
+_ASPECTS = {"link": "bandwidth", "latency": "latency", "compute": "compute"}
+_VERBS = {"send": "sends", "receive": "receives", "both": "sends and receives"}
+_MOST_HOSTS_LABELLED = 16
+
+
+def describe_outlier(outlier: Outlier) -> str:
+    who = f"{one_line(outlier.name)} (host {outlier.host})"
+    if outlier.what == "link":
+        return f"{who} {_VERBS[outlier.direction or 'both']} at {outlier.ratio:.2f} of the median bandwidth."
+    if outlier.what == "latency":
+        return f"{who} has {outlier.ratio:,.1f} times the median latency."
+    return f"Rank {outlier.rank} on {who} computes at {outlier.ratio:.2f} of the median speed."
+
+
+def conclusions(record: NetworkRecord) -> Iterator[str]:
+    yield from map(describe_outlier, record.outliers)
+    settled = {*record.unchecked, *(outlier.what for outlier in record.outliers)}
+    if sound := [aspect for what, aspect in _ASPECTS.items() if what not in settled]:
+        yield f"No host stands out in {listed(sound)}."
+    for reason in dict.fromkeys(record.unchecked.values()):
+        aspects = listed(_ASPECTS[what] for what, why in record.unchecked.items() if why == reason)
+        yield f"{aspects.capitalize()} can't be judged: {reason}."
+    if record.wrong:
+        yield f"The collectives returned {plural(record.wrong, 'wrong element')}. Do not train here."
+    else:
+        yield "The collectives returned no wrong element."
+    yield from record.notes
+
+
+def hosts_table(record: NetworkRecord) -> Table:
+    unit, per_unit = _unit_of_rates(record)
+    compute, per_compute = ("paced samples/s", 1) if record.config["paced"] else ("GFLOP/s", 1e9)
+    rows = (
+        {
+            "host": host.host,
+            "name": host.name,
+            "ranks": host.ranks,
+            f"send {unit}": host.send_bits_per_second and host.send_bits_per_second / per_unit,
+            f"receive {unit}": host.receive_bits_per_second and host.receive_bits_per_second / per_unit,
+            "latency ms": host.latency and 1000 * host.latency,
+            f"slowest rank's {compute}": min(host.compute) / per_compute if host.compute else None,
+            "stands out in": ", ".join(sorted({o.what for o in record.outliers if o.host == host.host}))
+            or None,
+        }
+        for host in record.hosts
+    )
+    speeds = (f"send {unit}", f"receive {unit}", f"slowest rank's {compute}")
+    return Table(rows, {"latency ms": ".3f"} | dict.fromkeys(speeds, format_speed)).without_empty_columns()
+
+
+def collectives_table(record: NetworkRecord) -> Table:
+    unit, per_unit = ("GB/s", 1e9) if max(row.busbw for row in record.collectives) > 1e9 else ("MB/s", 1e6)
+    rows = (
+        {
+            "collective": row.collective,
+            "bytes": row.bytes,
+            "time ms": 1000 * row.seconds,
+            f"algbw {unit}": row.algbw / per_unit,
+            f"busbw {unit}": row.busbw / per_unit,
+            "wrong": row.wrong,
+        }
+        for row in record.collectives
+    )
+    return Table(rows, {"bytes": ",d", "time ms": ",.3f", f"algbw {unit}": ",.2f", f"busbw {unit}": ",.2f"})
+
+
+def draw_matrices(record: NetworkRecord, path: Path) -> None:
+    import seaborn as sns
+
+    unit, per_unit = _unit_of_rates(record)
+    panels = {
+        f"Bandwidth, {unit}": (np.array(record.links.bits_per_second, dtype=float) / per_unit, "rocket"),
+        "Latency, ms": (np.array(record.links.latency, dtype=float) * 1000, "rocket_r"),
+    }
+    is_small = len(record.hosts) <= _MOST_HOSTS_LABELLED
+    names = [plots.shorten(host.name, 20) for host in record.hosts] if is_small else "auto"
+    side = 3.5 + 0.3 * min(len(record.hosts), _MOST_HOSTS_LABELLED)
+    with plots.saved_figure(path, 2.2 * side, side) as figure:
+        for axes, (title, (values, palette)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            # From zero, and for latency up to 1 ms at least, so that noise does not look like a fault.
+            sns.heatmap(
+                values,
+                vmin=0,
+                vmax=max(1, np.nanmax(values)),
+                cmap=palette,
+                annot=is_small,
+                fmt=".0f" if np.nanmax(values) >= 20 else ".2f",
+                annot_kws={"fontsize": "x-small"},
+                xticklabels=names,
+                yticklabels=names,
+                square=True,
+                ax=axes,
+            )
+            axes.set(title=f"{title} ({record.origin}, {record.transport})", xlabel="to", ylabel="from")
+            axes.tick_params(axis="y", labelrotation=0)
+            axes.grid(False)
+
+
+def _unit_of_rates(record: NetworkRecord) -> tuple[str, float]:
+    most = max(host.send_bits_per_second or 0 for host in record.hosts)
+    return ("Gbit/s", 1e9) if most >= 2e9 else ("Mbit/s", 1e6)
