@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.backends.cuts import chunks_in, into_buckets
 from bench.backends.engine import EngineConfig
 from bench.backends.manual import ManualReplica, Pending, TorchTransport, Transport
 from bench.backends.nodes import Node
@@ -30,7 +29,7 @@ class Bucket:
         self._options = options
         self._divisor = options.world_size if options.average else 1
         sizes, itemsize = [parameter.numel() for parameter in parameters], parameters[0].itemsize
-        self._chunks = chunks_in(sum(sizes) * itemsize, options)
+        self._chunks = options.cuts.chunks_in(sum(sizes) * itemsize)
         self.chunk_bytes = [sum(sizes) * itemsize // self._chunks] * self._chunks
         # A tensor that fills a bucket alone travels from where the backward pass left it.
         self._is_lone = len(parameters) == 1 and parameters[0].is_contiguous()
@@ -82,7 +81,7 @@ class BucketedReplica(ManualReplica):
         """What a forward pass needs at once takes `express`, where it queues behind no gradient."""
         super().__init__(model, optimizer, options, express)
         self._for_gradients = transport
-        groups = into_buckets(self._parameters, options)
+        groups = options.cuts.into_buckets(self._parameters)
         self.buckets = [Bucket(f"bucket.{n}", group, options) for n, group in enumerate(groups)]
         # A bucket for each chunk. Ranks may fill their buckets in different orders, but must pair them up.
         self.order = [bucket for bucket in self.buckets for _ in bucket.chunk_bytes]

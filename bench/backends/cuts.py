@@ -1,4 +1,4 @@
-"""How `bucketed` and `byteps` cut a gradient into buckets, and those into chunks.
+"""How `bucketed` and `byteps` cut a gradient into buckets, and those into chunks. `predict` cuts alike.
 
 It never depends on the clock, since the cuts decide in which order a ring adds.
 """
@@ -6,10 +6,8 @@ It never depends on the clock, since the cuts decide in which order a ring adds.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-
-from torch import Tensor
-
-from bench.backends.engine import EngineConfig
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 _DEFAULT_BUCKET = 4 * 2**20
 # On a network, overlap needs this many buckets. But each must be worth its message: it takes the link that
@@ -21,38 +19,53 @@ _FIRST_BUCKETS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 _CHUNK_SECONDS, _OVER_DELAYS = 0.02, 4
 
 
-def into_buckets(parameters: Sequence[Tensor], options: EngineConfig) -> list[list[Tensor]]:
-    """From the model's last parameters, which the backward pass reaches first."""
-    sizes = _bucket_sizes(sum(parameter.nbytes for parameter in parameters), options)
-    groups: list[list[Tensor]] = []
-    room = 0.0
-    for parameter in parameters:
-        if not groups or parameter.nbytes > room or parameter.dtype != groups[-1][0].dtype:
-            groups.append([])
-            room = next(sizes)
-        groups[-1].append(parameter)
-        room -= parameter.nbytes
-    return groups[::-1]
+class _Parameter(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def dtype(self) -> object: ...
 
 
-def chunks_in(bucket_bytes: int, options: EngineConfig) -> int:
-    """On a network a bucket travels in chunks, so that an urgent one can go between those of another."""
-    if not options.has_network:
-        return 1
-    return max(1, math.ceil(bucket_bytes / (_carried(_CHUNK_SECONDS, options) or _DEFAULT_BUCKET)))
+Parameter = TypeVar("Parameter", bound=_Parameter)
 
 
-def _bucket_sizes(gradient_bytes: int, options: EngineConfig) -> Iterator[float]:
-    size = options.bucket_mb * 2**20 if options.bucket_mb else _DEFAULT_BUCKET
-    if not options.has_network:
-        return itertools.repeat(size)
-    least = min(size, _carried(_LEAST_SECONDS, options) or _LEAST_BYTES)
-    size = size if options.bucket_mb else min(size, gradient_bytes / _BUCKETS)
-    return (max(share * size, least) for share in itertools.chain(_FIRST_BUCKETS, itertools.repeat(1)))
+@dataclass(frozen=True)
+class Cuts:
+    bucket_mb: float | None
+    has_network: bool
+    nodes: int
+    link_bytes_per_second: float | None  # where it is known
+    link_delay: float  # between a host and the switch
 
+    def into_buckets(self, parameters: Sequence[Parameter]) -> list[list[Parameter]]:
+        """From the model's last parameters, which the backward pass reaches first."""
+        sizes = self._bucket_sizes(sum(parameter.nbytes for parameter in parameters))
+        groups: list[list[Parameter]] = []
+        room = 0.0
+        for parameter in parameters:
+            if not groups or parameter.nbytes > room or parameter.dtype != groups[-1][0].dtype:
+                groups.append([])
+                room = next(sizes)
+            groups[-1].append(parameter)
+            room -= parameter.nbytes
+        return groups[::-1]
 
-def _carried(seconds: float, options: EngineConfig) -> float | None:
-    """By the link in that time and the ring's delays, if its rate is known."""
-    delays = 2 * (len(options.ranks_per_node) - 1) * 2 * options.link_delay  # a hop crosses two links
-    rate = options.link_bytes_per_second
-    return rate and rate * (seconds + _OVER_DELAYS * delays)
+    def chunks_in(self, bucket_bytes: int) -> int:
+        """On a network a bucket travels in chunks, so that an urgent one can go between those of another."""
+        if not self.has_network:
+            return 1
+        return max(1, math.ceil(bucket_bytes / (self._carried(_CHUNK_SECONDS) or _DEFAULT_BUCKET)))
+
+    def _bucket_sizes(self, gradient_bytes: int) -> Iterator[float]:
+        size = self.bucket_mb * 2**20 if self.bucket_mb else _DEFAULT_BUCKET
+        if not self.has_network:
+            return itertools.repeat(size)
+        least = min(size, self._carried(_LEAST_SECONDS) or _LEAST_BYTES)
+        size = size if self.bucket_mb else min(size, gradient_bytes / _BUCKETS)
+        return (max(share * size, least) for share in itertools.chain(_FIRST_BUCKETS, itertools.repeat(1)))
+
+    def _carried(self, seconds: float) -> float | None:
+        """By the link in that time and the ring's delays, if its rate is known."""
+        delays = 2 * (self.nodes - 1) * 2 * self.link_delay  # a hop crosses two links
+        return self.link_bytes_per_second and self.link_bytes_per_second * (seconds + _OVER_DELAYS * delays)

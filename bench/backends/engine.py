@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from bench.backends.cuts import Cuts
 from bench.system.devices import Cpu
 
 OptimizerState = Mapping[str, Mapping[str, Any]]  # by the parameter's name
@@ -180,6 +181,11 @@ class EngineConfig:
     @property
     def world_size(self) -> int:
         return sum(self.ranks_per_node)
+
+    @property
+    def cuts(self) -> Cuts:
+        nodes = len(self.ranks_per_node)
+        return Cuts(self.bucket_mb, self.has_network, nodes, self.link_bytes_per_second, self.link_delay)
 
 
 # The engine makes the optimizer, since it may first replace the parameters.
