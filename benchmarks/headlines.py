@@ -14,7 +14,7 @@ def headlines(tables):
         _equivalence(frames["equivalence"]),
         _exact(frames["hashes"], frames["costs"]),
         _collectives(frames["collectives"]),
-        _prediction(frames["prediction"]),
+        _prediction(frames["errors"], frames["pollux"]),
     ]
     return "".join(f"- {line}\n" for line in lines)
 
@@ -68,9 +68,12 @@ def _collectives(table):
     )
 
 
-def _prediction(table):
-    errors = table.loc[table["use"] == "unseen", "error"].abs()
+def _prediction(published, pollux):
+    error, perfect = "median error", "perfect scaling's median error"
+    first, fitted = published.iloc[0], pollux[pollux["real runs"].str.endswith("4 nodes")]
     return (
-        f"`predict` is off by {errors.median():.1%} in the median and by {errors.max():.0%} at worst, "
-        f"on {len(errors)} emulated clusters that it was not fitted on."
+        f"From a specification, `predict` is off by {first[error]:.1%} in the median on {first['number']} "
+        f"published GPU runs, where assuming perfect scaling is off by {first[perfect]:.1%}. From runs on "
+        f"up to 4 nodes it predicts 6 to 16 within {fitted[error].min():.0%} to {fitted[error].max():.0%}, "
+        f"by model, against {fitted[perfect].min():.0%} to {fitted[perfect].max():.0%}."
     )

@@ -1,35 +1,25 @@
-"""Writes bench/predict/layers.json: each tensor's multiplications for one sample, and then its shape."""
+"""Writes bench/predict/layers.json: each tensor's FLOPs for one sample, its turn, and then its shape."""
 
 import json
 
 import torch
 
+from bench.config.schema import ModelConfig
 from bench.predict.profiles import KNOWN_MODELS
-from bench.workloads.models import MODELS
+from bench.workloads.layers import build, counted_timeline
 
-IMAGENET = ((3, 224, 224), 1000)
-INPUTS = {"convnet": ((1, 28, 28), 10), "resnet18": IMAGENET, "resnet50": IMAGENET, "vgg16": IMAGENET}
+NAMES = ("convnet", "resnet18", "resnet50", "vgg16")
 
 
 def layers_of(name):
-    shape, classes = INPUTS[name]
-    costs = {}
-
-    def count(module, inputs, output):
-        costs[module.weight] = output.numel() * module.weight[0].numel()
-
     with torch.device("meta"):
-        model = MODELS[name].build(shape, classes).eval()
-        for module in model.modules():
-            if hasattr(module, "weight"):
-                module.register_forward_hook(count)
-        model(torch.empty(1, *shape))
+        timeline = counted_timeline(*build(ModelConfig(name), None))
     return {
-        "buffer_bytes": sum(buffer.nbytes for buffer in model.buffers()),
-        "layers": [[costs.get(parameter, 0), *parameter.shape] for parameter in model.parameters()],
+        "buffer_bytes": timeline.buffer_bytes,
+        "layers": [[layer.forward, layer.turn, *layer.shape] for layer in timeline.layers],
     }
 
 
 if __name__ == "__main__":
-    lines = (f'"{name}": {json.dumps(layers_of(name), separators=(",", ":"))}' for name in INPUTS)
+    lines = (f'"{name}": {json.dumps(layers_of(name), separators=(",", ":"))}' for name in NAMES)
     KNOWN_MODELS.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -11,7 +11,7 @@ import pandas as pd
 
 from bench import records
 from bench.config.fields import identity_fields
-from bench.predict.calibration import PACKAGED
+from bench.predict.calibration import EMULATED, ON_GPUS
 from bench.report import summary, sweeps
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import Link, escape_markdown, to_markdown
@@ -19,6 +19,7 @@ from bench.report.runs import Run, group_by
 from bench.report.table import MISSING, Table, one_line
 from bench.studies.outcome import Claim, Outcome, all_agree
 from bench.studies.registry import STUDIES
+from benchmarks import pollux, published
 from benchmarks.headlines import headlines
 from benchmarks.kit import page as kit
 from benchmarks.results import COMMAND, OVERRIDES, ROOT, SIZE_OF
@@ -34,6 +35,12 @@ _INDEX = """# Results
 `make tables` writes everything here from each study's `records.tar.xz`.
 `make results` reruns the studies.
 [Reports](../docs/reports.md#published-results) says how to add your machine.
+"""
+_PUBLISHED = """# `predict` beside published runs
+
+Other people measured these steps. `benchmarks/published.py` names each source, and
+[Predicting](../docs/predicting.md#its-error) has the method.
+
 """
 
 
@@ -57,10 +64,6 @@ class Study:
         found = (record.environment["commit"] or "unknown" for record in self.records)
         return ", ".join(dict.fromkeys(re.sub(r"^(\w{7})\w*", r"\1", commit) for commit in found))
 
-    @property
-    def claims(self):
-        return "".join(f"- {escape_markdown(str(claim))}\n" for claim in self.outcome.claims)
-
 
 def rebuild(root):
     archives = sorted((root / "results").glob(f"*/*/{ARCHIVE}"))
@@ -72,19 +75,35 @@ def rebuild(root):
     (root / "results/README.md").write_text(_index(studies), "utf-8")
     by_folder = {study.folder: study for study in studies}
     quoted = {name: by_folder[root / "results" / machine / name] for name, machine in QUOTED.items()}
-    shutil.copy(quoted["prediction"].folder / "calibration.json", root / PACKAGED.relative_to(ROOT))
+    shutil.copy(quoted["prediction"].folder / "calibration.json", root / EMULATED.relative_to(ROOT))
+    outcomes = {name: study.outcome for name, study in quoted.items()} | {"clusters": _real_clusters(root)}
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
-        page.write_text(_QUOTE.sub(lambda match: _quotation(match, quoted), page.read_text("utf-8")), "utf-8")
+        page.write_text(
+            _QUOTE.sub(lambda match: _quotation(match, outcomes), page.read_text("utf-8")), "utf-8"
+        )
 
 
-def _quotation(match, studies):
+def _real_clusters(root):
+    """`predict`'s calibration on published runs, and the tables of its errors."""
+    calibration, tables = published.calibrated()
+    calibration.write(root / ON_GPUS.relative_to(ROOT))
+    (root / "results/published.md").write_text(_PUBLISHED + to_markdown(tables["runs"]), "utf-8")
+    tables["pollux"] = Table(pd.read_csv(root / pollux.ERRORS).to_dict("records"), tables["errors"].formats)
+    return Outcome(tables, [])
+
+
+def _claims(outcome):
+    return "".join(f"- {escape_markdown(str(claim))}\n" for claim in outcome.claims)
+
+
+def _quotation(match, outcomes):
     opening, source, columns, query, end = match.groups()
     if source == "headlines":
-        return opening + headlines({name: study.outcome.tables for name, study in studies.items()}) + end
+        return opening + headlines({name: outcome.tables for name, outcome in outcomes.items()}) + end
     name, title = source.split("/")
     if title == "claims":
-        return opening + studies[name].claims + end
-    table = studies[name].outcome.tables[title]
+        return opening + _claims(outcomes[name]) + end
+    table = outcomes[name].tables[title]
     rows = table.rows
     if query:  # on the raw values
         frame = pd.DataFrame(rows, dtype=object).fillna(MISSING)
@@ -141,7 +160,7 @@ def _write_page(study):
         f"# {name}\n",
         f"    {one_line(command)}\n",
         f"{len(study.records)} runs on {escape_markdown(study.machine)}, at commit {study.commits}.\n",
-        study.claims,
+        _claims(study.outcome),
     ]
     if kit.shared_the_machine(folder):
         parts.append("Other cases may have run beside this one, so it gives no speeds.\n")

@@ -34,6 +34,7 @@ def texts(root):
     paths = [
         root / "README.md",
         root / "bench/predict/calibration.json",
+        root / "bench/predict/on_gpus.json",
         *root.glob("docs/**/*"),
         *root.glob("results/**/*"),
     ]

@@ -1,83 +1,94 @@
 """Step times on a larger cluster; see its --help."""
 
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from bench.config.help import key_lines
 from bench.config.plain import parse_settings
 from bench.errors import BadInput, Exit
-from bench.predict.advice import advise
-from bench.predict.calibration import PACKAGED, Calibration
-from bench.predict.predictor import WITH_SERVERS, Prediction, Predictor
-from bench.predict.settings import PredictConfig, clusters_for, profile_for
-from bench.predict.step_time import LOSSY
-from bench.report.checks import refuse_check
-from bench.report.formats import print_table, to_csv
-from bench.report.table import Table
+from bench.predict.answer import Answer
+from bench.predict.settings import PredictConfig
+from bench.records.csv_files import text_of
+from bench.records.predictions import Layout, PredictedRow, read_layouts
 
 USAGE = "predict [RUN] KEY=VALUE ..."
-Predictions = Mapping[int, Mapping[str, Prediction]]  # by nodes and by variant
-
-
-class _Extrapolated(float):
-    def __format__(self, spec: str) -> str:
-        return f"~{float(self):{spec}}"
+_EXAMPLES = """\
+  python -m bench predict model=resnet50 node_speed=2900 gpus=8 batch_size=128 link=25gbit,100gbit nodes=16
+  python -m bench predict model=custom model.factory=my_models:build speed=90 measured=nccl.txt
+  python -m bench predict runs/alone link=100gbit fabric=rdma
+  python -m bench predict measured=small.csv at=large.csv out=predicted.csv
+"""
+# Measured steps hold all that these would say.
+_OF_A_SPECIFICATION = (
+    *("link", "fabric", "latency", "node_link", "mb", "input", "speed", "node_speed", "accumulate"),
+    *("optimizer", "memory_gb", "cross_barrier", "calibration"),
+)
+_MOST_ROWS_SHOWN = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="and a run's folder, or model=")
-    parser.description = "Step time and efficiency on a cluster that does not exist yet."
+    parser.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="and perhaps a run's folder")
+    parser.description = f"Step time and efficiency on a cluster that you do not have yet.\n\n{_EXAMPLES}"
     parser.formatter_class = RawDescriptionHelpFormatter
     parser.epilog = "\n".join(["keys, with their defaults:", *key_lines(PredictConfig())])
 
 
 def run(options: Namespace) -> Exit:
-    settings, folders = parse_settings(PredictConfig, options.arguments, "predict")
-    for folder in folders:
-        refuse_check(folder, str(folder), "Give a timed run's folder, or model=resnet50 speed=350, say.")
-    clusters = clusters_for(settings)
-    profile, accumulate, cautions = profile_for(settings, folders)
-    calibration = Calibration.read(Path(settings.calibration or PACKAGED).expanduser())
-    predictor = Predictor(profile, calibration, settings.server_cost)
-    predictions = {cluster.nodes: predictor.every_backend(cluster, accumulate) for cluster in clusters}
+    from bench.report import predictions
+    from bench.report.formats import print_table
+
+    model_keys = [word for word in options.arguments if word.startswith(("model.factory=", "model.args"))]
+    own = [word for word in options.arguments if word not in model_keys]
+    settings, paths = parse_settings(PredictConfig, own, "predict")
+    answer = _answer(settings, paths, model_keys, {word.partition("=")[0] for word in own})
     if settings.out:
-        _save(predictions, Path(settings.out).expanduser())
-    size, seconds = sum(size for _, size in profile.tensors), profile.compute_seconds(accumulate)
-    print(
-        f"Predicted for {size / 1e6:,.4g} MB of gradient, {accumulate} x {profile.timeline.samples} samples "
-        f"a rank and step, and {1000 * seconds:,.1f} ms a step alone. Nothing here was measured."
-    )
-    _print("Step, ms", predictions, "step_ms", ",.0f" if profile.compute_seconds() > 0.1 else ",.1f")
-    _print("Efficiency", predictions, "efficiency", ".0%")
-    print(
-        *advise(settings, predictor, clusters, accumulate),
-        f"\nEach backend is at its best bucket size. {WITH_SERVERS} has as many server hosts as nodes, each "
-        f"costing {settings.server_cost:g} of a node.",
-        f"{' and '.join(LOSSY)} are lossy, and are never advised.",
-        f"~ is extrapolated, with an unknown error. {calibration}",
-        *cautions,
-        sep="\n",
-    )
+        _save(answer.rows, Path(settings.out).expanduser())
+    print(*answer.sentences, sep="\n")
+    if settings.grid:
+        for title, table in predictions.grids(answer.rows):
+            print(f"\n{title}", end="")
+            print_table(table)
+    elif 1 < len(answer.chosen) <= _MOST_ROWS_SHOWN:
+        print_table(predictions.overview(answer.chosen))
+    else:
+        print()
+    print(*answer.basis, sep="\n")
+    if settings.out:
+        print(f"All {len(answer.rows):,} predictions are in {settings.out}.")
+    elif not settings.grid:
+        print(f"For all {len(answer.rows):,} predictions, add grid=true or out=FILE.csv.")
     return Exit.DONE
 
 
-def _print(title: str, predictions: Predictions, column: str, spec: str) -> None:
-    def cell(prediction: Prediction) -> float:
-        value: float = prediction.cells[column]
-        return value if prediction.is_validated else _Extrapolated(value)
+def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], given: set[str]) -> Answer:
+    from bench.cli.predict_inputs import read_measured, read_work
+    from bench.predict.advice import advise
+    from bench.predict.extrapolation import MeasuredSteps, extrapolate
 
-    rows = [{"nodes": n} | {name: cell(p) for name, p in row.items()} for n, row in predictions.items()]
-    print(f"\n{title}, predicted", end="")
-    print_table(Table(rows, dict.fromkeys(predictions[2], spec)))
+    layouts: list[Layout] = []
+    if settings.at:
+        if settings.nodes:
+            raise BadInput(f"at={settings.at} says on how many nodes. Leave nodes={settings.nodes} out.")
+        layouts = read_layouts(text_of(Path(settings.at).expanduser(), at := f"at={settings.at}"), at)
+    measured = read_measured(settings, paths)
+    if not isinstance(measured, MeasuredSteps):
+        gpus = measured.ranks // measured.nodes if measured and "gpus" not in given else settings.gpus
+        return advise(settings, read_work(settings, paths, model_keys), measured, layouts, gpus)
+    if idle := [*(key for key in _OF_A_SPECIFICATION if key in given), *model_keys]:
+        raise BadInput(
+            f"{idle[0]} would have no effect: measured steps are predicted for the model and the network "
+            "that they ran on. Leave it out."
+        )
+    return extrapolate(settings, measured, layouts, settings.gpus if "gpus" in given else None)
 
 
-def _save(predictions: Predictions, path: Path) -> None:
-    rows = (
-        {"nodes": n, "variant": name, **p.cells} for n, row in predictions.items() for name, p in row.items()
-    )
+def _save(rows: Sequence[PredictedRow], path: Path) -> None:
+    from bench.report.formats import to_csv
+    from bench.report.table import Table
+
     try:
-        with path.open("x", newline="") as file:
-            file.write(to_csv(Table(rows)))
+        with path.open("x", newline="", encoding="utf-8") as file:
+            file.write(to_csv(Table(map(vars, rows))))
     except OSError as error:
         raise BadInput(f"Cannot write out={path}: {error.strerror}. Choose another file.") from error

@@ -1,76 +1,240 @@
-"""The advice of `predict`: which backend, with what settings, and up to how many nodes."""
+"""The answer from a model and a network: which backend, with what settings, and up to how many nodes."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from bench.predict.predictor import Prediction, Predictor
-from bench.predict.settings import PredictConfig
-from bench.predict.step_time import Cluster, Strategy
+from bench.errors import BadInput, listed, plural
+from bench.predict.answer import Answer, figures, where
+from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
+from bench.predict.cluster import LOSSY, Cluster, Fabric
+from bench.predict.collectives import MeasuredNetwork
+from bench.predict.predictor import Choice, Prediction, Predictor
+from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
+from bench.records.predictions import Layout, PredictedRow
+
+_MOST_LAYOUTS = 1000
 
 
 def advise(
-    settings: PredictConfig, predictor: Predictor, clusters: Sequence[Cluster], accumulate: int
-) -> list[str]:
-    one_node = predictor.tuned(replace(clusters[0], nodes=1), Strategy("ddp", accumulate=accumulate))
+    settings: PredictConfig,
+    work: Work,
+    measured: MeasuredNetwork | None,
+    layouts: Sequence[Layout],
+    gpus: int,
+) -> Answer:
+    networks = networks_for(settings, work, measured, gpus)
+    fabric = next(iter(networks.values())).fabric
+    if settings.calibration and fabric != Fabric.EMULATED:
+        raise BadInput(f"calibration is fitted on emulated links. Leave it out, or fabric={fabric}.")
+    packaged = EMULATED if fabric == Fabric.EMULATED else ON_GPUS
+    calibration = Calibration.read(Path(settings.calibration or packaged).expanduser())
+    profile, speed_in_node = at_the_given_speed(settings, work, gpus)
+    may_cross, memory = settings.cross_barrier and not work.needs_barrier, 1e9 * (settings.memory_gb or 1e9)
+    predictor = Predictor(profile, calibration, settings.server_cost, may_cross, memory, speed_in_node)
+    advisers = [_Adviser(settings, work, predictor, link, node) for link, node in networks.items()]
+    answer = _at_layouts(advisers, layouts) if layouts else _by_size(advisers)
+    sentences = answer.sentences
+    if doubts := list(_doubts(answer, memory, measured)):
+        sentences = [sentences[0], *doubts]
+    basis = [*_basis(settings, work, predictor, answer), *_on_network(measured, fabric)]
+    return replace(answer, sentences=sentences, basis=basis)
 
-    def last_to_pay(predictions: Sequence[Prediction]) -> Prediction | None:
-        least = settings.pays * one_node.efficiency
-        return next((p for p in reversed(predictions) if p.efficiency >= least), None)
 
-    bests = {cluster.nodes: predictor.best(cluster, accumulate) for cluster in clusters}
-    furthest = last_to_pay(list(bests.values()))
-    chosen = bests[settings.nodes] if settings.nodes else furthest or bests[2]
-    # How far the advised backend goes, since another's reach is no reason to buy nodes for this one.
-    last = last_to_pay([predictor.resized(chosen, nodes) for nodes in bests])
-    if last and not settings.nodes:
-        chosen = last
-    name, bar = _name(chosen), f"pays={settings.pays:g} of one node's efficiency"
-    if not last:
-        reach = (
-            f"a second node does not pay: it keeps less than {bar} {_label(predictor.resized(chosen, 2))}."
+@dataclass(frozen=True)
+class _Adviser:
+    """On one network."""
+
+    settings: PredictConfig
+    work: Work
+    predictor: Predictor
+    link: str
+    node: Cluster
+
+    @property
+    def sizes(self) -> list[int]:
+        return sorted({*NODES, self.settings.nodes or 2})
+
+    def choice(self, nodes: int) -> Choice:
+        return self.predictor.choice(replace(self.node, nodes=nodes), self.work.accumulate)
+
+    def rows(self, nodes: int) -> list[PredictedRow]:
+        every = self.predictor.every_backend(replace(self.node, nodes=nodes), self.work.accumulate)
+        return list(map(self.row, every))
+
+    def row(self, prediction: Prediction) -> PredictedRow:
+        cluster, strategy = prediction.cluster, prediction.strategy
+        return PredictedRow(
+            nodes=cluster.nodes,
+            variant=strategy.name,
+            bucket_mb=strategy.bucket_mb,
+            server_hosts=strategy.server_hosts,
+            step_ms=1000 * prediction.seconds,
+            samples_per_second=prediction.samples_per_second,
+            efficiency=prediction.efficiency,
+            extrapolated=not prediction.is_validated,
+            step_ms_low=1000 * prediction.low,
+            step_ms_high=1000 * prediction.high,
+            ranks=cluster.ranks,
+            batch_size=self.predictor.profile.timeline.samples,
+            accumulate=strategy.accumulate,
+            link=None if cluster.is_measured else self.link,
+            model=self.work.name,
+            held_mb=prediction.held_bytes / 1e6,
         )
-    elif (nodes := last.cluster.nodes) == max(bests):
-        reach = f"more nodes still pay at {nodes:,}: they keep {bar} {_label(last)}."
-    else:
-        twice = predictor.resized(chosen, 2 * nodes)
+
+    def last_to_pay(self, predictions: Iterator[Prediction]) -> Prediction | None:
+        """Of predictions for ever fewer nodes."""
+        least = self.settings.pays * self.choice(1).advised.efficiency
+        return next((prediction for prediction in predictions if prediction.efficiency >= least), None)
+
+    def nodes_that_pay(self) -> int:
+        last = self.last_to_pay(self.choice(nodes).advised for nodes in reversed(self.sizes))
+        return last.cluster.nodes if last else 2
+
+    def verdict(self, prediction: Prediction) -> str:
+        row, fabric = self.row(prediction), "" if self.node.is_measured else f" ({self.node.fabric})"
+        return f"On {where(row)} with {self.link}{fabric}, {_keys(prediction)} takes {figures(row)}."
+
+    def outlook(self, advised: Prediction) -> str:
+        """How far that backend goes, since another's reach is no reason to buy nodes for this one."""
+        last = self.last_to_pay(self.predictor.resized(advised, nodes) for nodes in reversed(self.sizes))
+        bar = f"{self.settings.pays:.0%} of one node's efficiency"
         reach = (
-            f"more nodes stop paying after {nodes:,}, the most in the table that keep {bar}. Twice as many "
-            f"would give {twice.samples_per_second / last.samples_per_second:.2f} times the samples "
-            f"{_label(twice)}."
+            f"It keeps {bar} up to {last.cluster.nodes:,} nodes" if last else f"Two nodes keep under {bar}"
         )
-    if furthest and furthest.cluster.nodes > (last.cluster.nodes if last else 1):
-        reach += f" For {furthest.cluster.nodes:,} nodes to pay, change to {_name(furthest)}."
-    lines = [f"Best on {chosen.cluster.nodes} nodes: {_describe(chosen)}", f"With {name}, {reach}"]
-    goal = f"{settings.target:.0%} on {chosen.cluster.nodes} nodes"
-    if (enough := predictor.accumulating_to(settings.target, chosen.cluster, accumulate)) is None:
-        lines.append(f"No accumulation within reason reaches {goal}. The exchange is too slow.")
-    elif enough.strategy.accumulate > accumulate:
-        batch = round(enough.samples_per_second * enough.seconds)
-        lines.append(f"For {goal}, if a global batch of {batch:,} still trains well: {_describe(enough)}")
-    return lines
+        reach += " and perhaps more" if last and last.cluster.nodes == max(NODES) else ""
+        enough, goal = (
+            self.predictor.accumulating_to(self.settings.target, advised),
+            f"{self.settings.target:.0%}",
+        )
+        if enough is None:
+            return f"{reach}, and no accumulation within reason reaches {goal} here."
+        if enough.strategy.accumulate == advised.strategy.accumulate:
+            return f"{reach}."
+        return (
+            f"{reach}, and accumulate={enough.strategy.accumulate} reaches {goal} here, if a global batch of "
+            f"{enough.samples:,} still trains well."
+        )
 
 
-def _name(prediction: Prediction) -> str:
-    strategy = prediction.strategy
-    share = Fraction(strategy.server_hosts, prediction.cluster.nodes)
-    return f"backend={strategy.backend}" + (f" and extra server hosts ({share} a node)" if share else "")
+def _by_size(advisers: Sequence[_Adviser]) -> Answer:
+    """Several links are compared on as many nodes: those that pay on the slowest."""
+    nodes = advisers[0].settings.nodes or min(adviser.nodes_that_pay() for adviser in advisers)
+    rows = [row for adviser in advisers for size in adviser.sizes for row in adviser.rows(size)]
+    choices = [adviser.choice(nodes) for adviser in advisers]
+    if len(advisers) == 1:
+        (adviser,), (choice,) = advisers, choices
+        sentences = [adviser.verdict(choice.advised), *_ranking(choice), adviser.outlook(choice.advised)]
+        return Answer(sentences, [], rows, [adviser.row(choice.advised)])
+    pairs = sorted(zip(advisers, choices, strict=True), key=lambda pair: pair[0].node.bytes_per_second)
+    (slowest, at_slowest), (fastest, at_fastest) = pairs[0], pairs[-1]
+    enough = next(adviser for adviser, choice in pairs if not at_fastest.advised.beats(choice.advised))
+    worth = f"No link here can be told to be faster than {enough.link}: their ranges overlap."
+    sentences = [slowest.verdict(at_slowest.advised), fastest.verdict(at_fastest.advised)]
+    sentences += [worth] if enough is not fastest else []
+    return Answer(sentences, [], rows, [adviser.row(choice.advised) for adviser, choice in pairs])
 
 
-def _label(prediction: Prediction) -> str:
-    return "(predicted)" if prediction.is_validated else "(predicted, extrapolated)"
+def _at_layouts(advisers: Sequence[_Adviser], layouts: Sequence[Layout]) -> Answer:
+    if len(layouts) * len(advisers) > _MOST_LAYOUTS:
+        raise BadInput(f"at has {len(layouts):,} rows. Keep at most {_MOST_LAYOUTS // len(advisers):,}.")
+    rows, chosen, largest = list[PredictedRow](), list[PredictedRow](), max(layouts, key=lambda at: at.ranks)
+    sentences = []
+    for general in advisers:
+        for layout in layouts:
+            profile = general.predictor.profile.with_batch(layout.batch_size)
+            node = replace(general.node, ranks_per_node=layout.ranks_per_node)
+            adviser = replace(general, node=node, predictor=replace(general.predictor, profile=profile))
+            advised = adviser.choice(layout.nodes).advised
+            rows += (_with_ranks(row, layout.ranks) for row in adviser.rows(layout.nodes))
+            chosen.append(_with_ranks(adviser.row(advised), layout.ranks))
+            if layout is largest:
+                sentences.append(f"On {where(chosen[-1])}, {_keys(advised)} takes {figures(chosen[-1])}.")
+    return Answer(sentences[:1], [], rows, chosen)
 
 
-def _describe(prediction: Prediction) -> str:
+def _with_ranks(row: PredictedRow, ranks: int) -> PredictedRow:
+    """Uneven nodes step as fast as their fullest."""
+    return replace(row, ranks=ranks, samples_per_second=row.samples_per_second * ranks / row.ranks)
+
+
+def _ranking(choice: Choice) -> Iterator[str]:
+    def names(predictions: Sequence[Prediction]) -> str:
+        return listed(prediction.strategy.name for prediction in predictions)
+
+    parts = []
+    if choice.level:
+        parts.append(f"Its range overlaps with that of {names(choice.level)}, so they are not ranked")
+    if slower := [other for other in choice.beaten if choice.advised.beats(other)]:
+        parts.append(f"{'; it' if parts else 'It'} is more efficient than {names(slower)}")
+    if parts:
+        yield f"{''.join(parts)}."
+
+
+def _keys(prediction: Prediction) -> str:
     strategy = prediction.strategy
     keys = [f"backend={strategy.backend}"]
-    if strategy.bucket_mb:
+    if strategy.bucket_mb not in (None, 25):
         keys.append(f"backend.bucket_mb={strategy.bucket_mb:g}")
+    if strategy.backend == "deepspeed":
+        keys.append(f"backend.stage={strategy.stage}")
     if strategy.backend == "byteps":
         keys.append(f"backend.colocate=true servers={prediction.cluster.nodes + strategy.server_hosts}")
-    keys.append(f"accumulate={strategy.accumulate}")
-    return (
-        f"{' '.join(keys)}, with {strategy.server_hosts or 'no'} extra server hosts. "
-        f"{1000 * prediction.seconds:,.1f} ms a step, {prediction.samples_per_second:,.0f} samples/s, "
-        f"efficiency {prediction.efficiency:.0%} {_label(prediction)}."
+    if strategy.server_hosts:
+        keys.append(f"with {plural(strategy.server_hosts, 'extra host')}")
+    return " ".join(keys)
+
+
+def _basis(settings: PredictConfig, work: Work, predictor: Predictor, answer: Answer) -> Iterator[str]:
+    profile, rows = predictor.profile, answer.rows
+    yield (
+        f"Predicted, not measured: {profile.gradient_bytes / 1e6:,.4g} MB of gradient, and "
+        f"{1000 * profile.compute_seconds(work.accumulate):,.1f} ms for {work.accumulate} x "
+        f"{profile.timeline.samples} samples a rank {'in one node' if profile.is_of_a_node else 'alone'}. "
+        f"Unsharded, a rank holds {rows[0].held_mb or 0:,.4g} MB of weights, gradients and optimizer state."
     )
+    yield (
+        f"{predictor.calibration} A range holds at least {COVERAGE:.0%} of them. Any other backend, size or "
+        "rate is extrapolated, and its range is a guess."
+    )
+    if any(row.batch_size != profile.timeline.samples for row in rows):
+        yield "At other batch sizes the passes were scaled in proportion, which real ones seldom follow."
+    if settings.grid:
+        yield (
+            f"{listed(LOSSY)} are lossy, and are never advised. +hosts has a server host for each node, at "
+            f"server_cost={settings.server_cost:g}."
+        )
+    yield from work.cautions
+
+
+def _doubts(answer: Answer, memory_bytes: float, measured: MeasuredNetwork | None) -> Iterator[str]:
+    """What matters more than any ranking."""
+    if too_large := [row for row in answer.chosen if 1e6 * (row.held_mb or 0) > memory_bytes]:
+        yield (
+            f"No backend fits into memory_gb={memory_bytes / 1e9:g} on {where(too_large[-1])}: fully "
+            f"sharded, a rank holds {(too_large[-1].held_mb or 0) / 1000:,.3g} GB."
+        )
+    if measured and measured.nodes == 2 and any(row.nodes > 2 for row in answer.chosen):
+        yield (
+            "Do not rely on that: two nodes are too few to extrapolate from, since a collective can reach "
+            "twice the bus bandwidth there that it would on more. Test three or more."
+        )
+    yield from measured.doubts if measured else ()
+
+
+def _on_network(measured: MeasuredNetwork | None, fabric: Fabric) -> Iterator[str]:
+    if fabric == Fabric.TCP and not (measured and measured.nodes > 1):
+        yield (
+            "On a cloud, TCP may reach far less of its nominal rate than in those runs. If you can, give "
+            "what `network` or nccl-tests found there as measured=."
+        )
+    if not measured:
+        return
+    yield (
+        f"The test reached a bus bandwidth of {8e-9 * measured.bytes_per_second:,.4g} Gbit/s over "
+        f"{measured.transport}, with {measured.ranks} ranks on {plural(measured.nodes, 'node')}."
+    )
+    if measured.nodes == 1:
+        yield "So it stands for node_link, and says nothing of the network."
+    yield from measured.cautions

@@ -1,17 +1,68 @@
 """The step-time model's constants, with the range in which it was validated and its error there."""
 
 import dataclasses
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Self
 
 import msgspec
 
 from bench import records
-from bench.errors import BadInput
-from bench.predict.step_time import Cluster, Constants, Strategy
+from bench.errors import BadInput, listed, plural
+from bench.predict.cluster import Cluster, Constants, Fabric, Strategy
+from bench.predict.profiles import Profile
+from bench.predict.step_time import step_seconds
 
-PACKAGED = Path(__file__).parent / "calibration.json"
+# `make tables` writes both: from experiment=prediction, and from published runs on real GPUs.
+EMULATED = Path(__file__).parent / "calibration.json"
+ON_GPUS = Path(__file__).parent / "on_gpus.json"
+COVERAGE = 0.8
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How far real steps lie from predicted ones. The unit is what is uncertain in a prediction.
+
+    That is a share of the whole step, and on real links all time that an ideal cluster would not lose.
+    """
+
+    below: float
+    above: float
+    of_step: float = 1
+
+    @classmethod
+    def holding(cls, *groups: Sequence[float], of_step: float = 1) -> Self:
+        """The narrowest that another run like those of any group of distances falls in, at `COVERAGE`."""
+
+        def holds(ends: tuple[float, float], group: Sequence[float]) -> bool:
+            inside = sum(-ends[0] <= distance <= ends[1] for distance in group)
+            return inside >= min(len(group), COVERAGE * (len(group) + 1))
+
+        sizes = {0, *(math.ceil(1000 * abs(distance)) / 1000 for group in groups for distance in group)}
+        ranges = sorted(itertools.product(sizes, sizes), key=sum)
+        below, above = next(ends for ends in ranges if all(holds(ends, group) for group in groups))
+        return cls(below, above, of_step)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A run whose step time is known."""
+
+    profile: Profile
+    cluster: Cluster
+    strategy: Strategy
+    seconds: float
+
+    def error(self, constants: Constants) -> float:
+        return step_seconds(self.profile, self.cluster, self.strategy, constants) / self.seconds - 1
+
+    def distance(self, constants: Constants, of_step: float) -> float:
+        predicted, unit = _with_unit(self.profile, self.cluster, self.strategy, constants, of_step)
+        return (self.seconds - predicted) / unit
 
 
 @dataclass(frozen=True)
@@ -26,9 +77,30 @@ class Calibration:
     most_ranks_per_node: int
     bits_per_second: tuple[float, float]
     longest_latency: float
+    spread: Spread | None = None  # an early file has none, and its worst error serves
 
     @classmethod
-    def read(cls, path: Path = PACKAGED) -> Self:
+    def of(
+        cls, constants: Constants, origin: str, cases: Sequence[Case], errors: Sequence[float], spread: Spread
+    ) -> Self:
+        """`errors` are those of `cases`, under constants that were not fitted on them."""
+        sizes, rates = sorted(map(abs, errors)), [8 * case.cluster.bytes_per_second for case in cases]
+        return cls(
+            constants,
+            origin,
+            configurations=len(cases),
+            median_error=round(median(sizes), 4),
+            worst_error=round(sizes[-1], 4),
+            backends=sorted({case.strategy.backend for case in cases}),
+            most_hosts=max(case.cluster.nodes + case.strategy.server_hosts for case in cases),
+            most_ranks_per_node=max(case.cluster.ranks_per_node for case in cases),
+            bits_per_second=(min(rates), max(rates)),
+            longest_latency=max(case.cluster.latency for case in cases),
+            spread=spread,
+        )
+
+    @classmethod
+    def read(cls, path: Path = EMULATED) -> Self:
         try:
             return msgspec.convert(records.read_json(path), cls, strict=False)
         except records.READ_ERRORS as error:
@@ -37,6 +109,12 @@ class Calibration:
 
     def write(self, path: Path) -> None:
         records.write_json(path, dataclasses.asdict(self))
+
+    def seconds(self, profile: Profile, cluster: Cluster, strategy: Strategy) -> tuple[float, float, float]:
+        """A step's, and the two ends of its range."""
+        spread = self.spread or Spread(min(self.worst_error, 0.9), self.worst_error)
+        seconds, unit = _with_unit(profile, cluster, strategy, self.constants, spread.of_step)
+        return seconds, seconds - spread.below * unit, seconds + spread.above * unit
 
     def covers(self, cluster: Cluster, strategy: Strategy) -> bool:
         return (
@@ -48,10 +126,45 @@ class Calibration:
         )
 
     def __str__(self) -> str:
-        least, most = (f"{rate / 1e6:g}" for rate in self.bits_per_second)
+        unit, per_unit = ("Gbit/s", 1e9) if self.bits_per_second[0] >= 1e9 else ("Mbit/s", 1e6)
+        least, most = (f"{rate / per_unit:g}" for rate in self.bits_per_second)
         return (
             f"On {self.configurations} {self.origin} configurations the error was {self.median_error:.1%} in "
-            f"the median and {self.worst_error:.1%} at worst. They had {', '.join(self.backends)}; at most "
-            f"{self.most_hosts} hosts and {self.most_ranks_per_node} ranks a node; {least} to {most} Mbit/s; "
-            f"and at most {1000 * self.longest_latency:g} ms."
+            f"the median and {self.worst_error:.0%} at worst. They had {listed(self.backends)}, at most "
+            f"{self.most_hosts} hosts of {plural(self.most_ranks_per_node, 'rank')}, "
+            f"and {least} to {most} {unit}."
         )
+
+
+def _with_unit(
+    profile: Profile, cluster: Cluster, strategy: Strategy, constants: Constants, of_step: float
+) -> tuple[float, float]:
+    """A step's seconds, and the unit of a `Spread` in seconds."""
+    seconds = step_seconds(profile, cluster, strategy, constants)
+    if cluster.fabric == Fabric.EMULATED:
+        return seconds, of_step * seconds
+    ideal = replace(
+        constants, ring_share=1, server_share=1, tcp_seconds_per_byte=0, interference=0, straggling=0
+    )
+    return seconds, seconds - step_seconds(profile, cluster, strategy, ideal) + of_step * seconds
+
+
+def fitted(start: Constants, names: Sequence[str], cases: Sequence[Case], pull: float) -> Constants:
+    """With those constants fitted. The `pull` towards the start settles any that the cases say nothing of."""
+    import numpy as np
+    from scipy.optimize import least_squares
+
+    first = np.array([getattr(start, name) for name in names])
+    most = [
+        1 / v if n.endswith(("share", "interference")) else np.inf for n, v in zip(names, first, strict=True)
+    ]
+
+    def constants(values: Sequence[float]) -> Constants:
+        return replace(start, **dict(zip(names, values, strict=True)))
+
+    def residuals(factors: np.ndarray) -> list[float]:
+        return [*(case.error(constants(list(factors * first))) for case in cases), *(pull * (factors - 1))]
+
+    # Errors beyond 5% count less and less, so that one odd run does not bend the fit.
+    fit = least_squares(residuals, np.ones(len(names)), bounds=(0.01, most), loss="soft_l1", f_scale=0.05)
+    return constants([float(f"{value:.3g}") for value in fit.x * first])

@@ -1,31 +1,94 @@
-"""The profile that a prediction starts from: a recorded run's, or a known model's at a stated speed."""
+"""The profile that a prediction starts from: a recorded run's, or a model's at a stated speed."""
 
 import json
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from bench import records
-from bench.errors import BadInput, not_one_of
-from bench.predict.step_time import Profile
+from bench.config.schema import SHARDED
+from bench.errors import BadInput
 from bench.records.timeline import Layer, Timeline
 
-# Made by benchmarks/layers.py.
+# Made by benchmarks/layers.py, so that the usual models need no torch.
 KNOWN_MODELS = Path(__file__).parent / "layers.json"
+OPTIMIZER_COPIES = {"sgd": 0, "momentum": 1, "adamw": 2}
 
 
-def known_profile(model: str, megabytes: float | None, batch_size: int, samples_per_second: float) -> Profile:
-    """Each layer's time is in proportion to its multiplications, and a third of it is the forward pass."""
+class Gradient(NamedTuple):
+    ready: float  # the seconds into the backward pass
+    nbytes: int
+    needed: float  # the seconds into the next forward pass
+    dtype: None = None  # all have one
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One rank's work."""
+
+    timeline: Timeline
+    element_bytes: int = 4
+    update_seconds: float = 0
+    frozen_bytes: int = 0
+    optimizer_copies: float = OPTIMIZER_COPIES["adamw"]  # its state, over the gradient's size
+    is_of_a_node: bool = False  # it was timed beside the node's other ranks, with their exchange
+
+    @cached_property
+    def forward(self) -> float:
+        return sum(layer.forward for layer in self.timeline.layers)
+
+    @cached_property
+    def gradients(self) -> list[Gradient]:
+        """In the order of the model's parameters. A forward pass is the backward pass in reverse."""
+        found, ready, needed = {}, 0.0, self.forward
+        for layer in sorted(self.timeline.layers, key=lambda layer: layer.turn):
+            ready, needed = ready + layer.backward, needed - layer.forward
+            found[layer] = Gradient(ready, math.prod(layer.shape) * self.element_bytes, needed)
+        return [found[layer] for layer in self.timeline.layers]
+
+    @cached_property
+    def backward(self) -> float:
+        return max(gradient.ready for gradient in self.gradients)
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        return sum(gradient.nbytes for gradient in self.gradients)
+
+    @property
+    def parameter_bytes(self) -> int:
+        return self.gradient_bytes + self.frozen_bytes
+
+    def compute_seconds(self, accumulate: int = 1) -> float:
+        return accumulate * (self.forward + self.backward) + self.update_seconds
+
+    def at(self, samples_per_second: float, accumulate: int) -> Self:
+        """On hardware that takes whole steps at this speed, whose passes and update are faster alike."""
+        timeline = self.timeline
+        faster = samples_per_second * self.compute_seconds(accumulate) / (accumulate * timeline.samples)
+        timeline = timeline.at(faster * timeline.samples / timeline.seconds)
+        return replace(self, timeline=timeline, update_seconds=self.update_seconds / faster)
+
+    def with_batch(self, samples: int) -> Self:
+        """The passes grow with the batch, and the update does not."""
+        timeline = self.timeline
+        return replace(
+            self, timeline=replace(timeline, samples=samples).at(timeline.samples / timeline.seconds)
+        )
+
+
+def known_profile(model: str, megabytes: float | None = None) -> Profile | None:
+    """Its times mean nothing until `at` has given it a speed."""
     if model == "payload":
-        elements = max(1, round(1e6 * (megabytes or 16) / 4))
-        return Profile(Timeline.even(elements, batch_size).at(samples_per_second))
-    if model not in (known := json.loads(KNOWN_MODELS.read_bytes())):
-        unknown = not_one_of("model", model, [*known, "payload"])
-        raise BadInput(f"{unknown} For any other, give a run's folder.")
-    tensors = known[model]["layers"]
+        return Profile(Timeline.even(max(1, round(1e6 * (megabytes or 16) / 4)), 1))
+    if not (known := json.loads(KNOWN_MODELS.read_bytes()).get(model)):
+        return None
     layers = (
-        Layer(str(n), tuple(shape), cost, 2 * cost, len(tensors) - 1 - n)
-        for n, (cost, *shape) in enumerate(tensors)
+        Layer(str(number), tuple(shape), flops, 2 * flops, turn)
+        for number, (flops, turn, *shape) in enumerate(known["layers"])
     )
-    return Profile(Timeline(batch_size, tuple(layers), known[model]["buffer_bytes"]).at(samples_per_second))
+    return Profile(Timeline(1, tuple(layers), known["buffer_bytes"]))
 
 
 def recorded_profile(folder: Path, record: records.Record) -> Profile:
@@ -37,4 +100,9 @@ def recorded_profile(folder: Path, record: records.Record) -> Profile:
             f"{folder} has no whole {records.TIMELINE}. Record a run that ends, with a fixed batch and timed "
             "steps, such as: python -m bench backend=serial nodes=1 steps=20"
         ) from error
-    return Profile(timeline, 8 if record.config["dtype"] == "float64" else 4, update)
+    profile = Profile(timeline, 8 if record.config["dtype"] == "float64" else 4, update)
+    held = record.memory_needed
+    if not (held and held.gradients) or record.config["backend"]["name"] in SHARDED:
+        return profile
+    frozen = max(0, held.parameters - held.gradients)
+    return replace(profile, frozen_bytes=frozen, optimizer_copies=held.optimizer / held.gradients)

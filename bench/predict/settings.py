@@ -1,88 +1,159 @@
-"""The keys of `predict`, and the clusters and the profile that they describe."""
+"""The keys of `predict`, and the networks and the profile that they describe."""
 
-from collections.abc import Sequence
+import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import records
 from bench.config.schema import key
-from bench.config.units import delay_of, rate_of
-from bench.errors import BadInput
-from bench.predict.profiles import known_profile, recorded_profile
-from bench.predict.step_time import Cluster, Profile
+from bench.config.units import canonical, delay_of, rate_of
+from bench.errors import BadInput, plural
+from bench.predict.cluster import Cluster, Fabric
+from bench.predict.collectives import MeasuredNetwork
+from bench.predict.profiles import OPTIMIZER_COPIES, Profile, recorded_profile
 
-_NODES = [2**power for power in range(1, 11)]
+NODES = [2**power for power in range(1, 11)]
+_MOST_LINKS, _FASTEST = 8, "10000gbit"
+# Settings of a run that need the whole gradient before any update.
+_KEEP_THE_BARRIER = {"clip": None, "reduction": "native", "statistics": "needed"}
 
 
 @dataclass(frozen=True)
 class PredictConfig:
-    link: str | None = key(None, "each host's rate, such as 10gbit")
+    link: str | None = key(None, "each host's rate, such as 10gbit; or several, as in 10gbit,100gbit")
+    fabric: str | None = key(None, "tcp, or emulated after an emulated run", choices=tuple(map(str, Fabric)))
     latency: str = key("50us", "one way between two hosts: half of what ping says")
     gpus: int = key(1, "ranks on each node", least=1, most=128)
-    node_link: str = key("100gbit", "the rate between a node's GPUs")
+    node_link: str = key("100gbit", "the rate between a node's GPUs; node_speed makes it needless")
     nodes: int | None = key(None, "advise on this many; by default the most that pay", least=2, most=1024)
-    model: str | None = key(None, "in place of a run: convnet, resnet18, resnet50, vgg16 or payload")
+    model: str | None = key(None, "in place of a run: a name of ours or torchvision's, payload, or custom")
     mb: float | None = key(None, "megabytes of gradient in payload", least=1e-5, most=10**6)
+    input: list[int] | None = key(None, "the shape of one sample, such as [3,224,224], or [2048] tokens")
     speed: float | None = key(
         None, "samples a second of one rank alone, at this batch; the run's", least=1e-6, most=1e12
+    )
+    node_speed: float | None = key(
+        None, "samples a second of one whole node, at this batch a rank", least=1e-6, most=1e12
     )
     batch_size: int | None = key(None, "samples in a micro-batch; the run's, or 32", least=1, most=2**24)
     accumulate: int | None = key(
         None, "micro-batches for each rank and step; the run's, or 1", least=1, most=2**16
     )
+    optimizer: str | None = key(None, "for the memory; the run's, or adamw", choices=tuple(OPTIMIZER_COPIES))
+    memory_gb: float | None = key(
+        None, "a rank's room for weights, gradients and optimizer; past it, shard", least=1e-6, most=10**6
+    )
+    cross_barrier: bool = key(True, "whether bucketed and byteps may; false if you clip the gradient")
+    measured: str | None = key(
+        None, "runs' folders, a CSV of step times, network.json, or nccl-tests' output"
+    )
+    at: str | None = key(None, "a CSV of the nodes, ranks and batch_size to predict")
     server_cost: float = key(1.0, "of a host that only serves, in nodes", least=0, most=1000)
     pays: float = key(0.5, "nodes stop paying below this share of one node's efficiency", least=0.01, most=1)
     target: float = key(0.9, "the efficiency for which accumulation is advised", least=0.01, most=1)
     calibration: str | None = key(None, "the calibration.json of your own experiment=prediction")
+    grid: bool = key(False, "also print every backend at every size")
     out: str | None = key(None, "also write the predictions to this CSV file")
 
 
-def clusters_for(settings: PredictConfig) -> list[Cluster]:
-    if not settings.link:
-        raise BadInput("predict needs the hosts' rate. Add link=10gbit, for example.")
-    rate = rate_of(f"link={settings.link}", settings.link, "10000gbit") / 8
-    within = rate_of(f"node_link={settings.node_link}", settings.node_link, "10000gbit") / 8
-    latency = delay_of(f"latency={settings.latency}", settings.latency)
-    sizes = sorted({*_NODES, settings.nodes or 2})
-    return [Cluster(nodes, settings.gpus, rate, latency, within) for nodes in sizes]
+@dataclass(frozen=True)
+class Work:
+    """What is to be trained, as the keys and any run describe it."""
+
+    name: str
+    profile: Profile
+    accumulate: int = 1
+    is_emulated: bool = False
+    needs_barrier: bool = False
+    cautions: tuple[str, ...] = ()
+
+    def noting(self, caution: str) -> "Work":
+        return replace(self, cautions=(*self.cautions, caution))
 
 
-def profile_for(settings: PredictConfig, folders: Sequence[Path]) -> tuple[Profile, int, list[str]]:
-    """With the micro-batches in a step, and any cautions."""
-    if len(folders) != (0 if settings.model else 1):
-        raise BadInput(
-            "predict starts from one run's folder, or from model=resnet50 speed=350. Give only one."
-        )
-    if settings.mb and settings.model != "payload":
-        raise BadInput(f"mb={settings.mb:g} applies only to model=payload. Leave it out.")
-    if settings.model:
-        if not settings.speed:
-            raise BadInput(f"model={settings.model} needs one rank's samples a second. Add speed=350, say.")
-        profile = known_profile(settings.model, settings.mb, settings.batch_size or 32, settings.speed)
-        return profile, settings.accumulate or 1, []
-    folder = folders[0].parent if folders[0].name == records.RECORD else folders[0]
+def work_of_run(settings: PredictConfig, path: Path) -> Work:
+    folder = path.parent if path.name == records.RECORD else path
     if not (folder / records.RECORD).exists():
         raise BadInput(f"{folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
-    profile, cautions = recorded_profile(folder, record), []
-    config, recorded = record.config, profile.timeline
+    profile, config = recorded_profile(folder, record), record.config
     of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
-    accumulate = settings.accumulate or of_global_batch or config["accumulate"]
-    batch_size = settings.batch_size or recorded.samples
-    # The passes grow with the batch, and the update does not.
-    timeline = replace(recorded, samples=batch_size).at(recorded.samples / recorded.seconds)
-    profile = replace(profile, timeline=timeline)
-    if settings.speed:
-        profile = profile.at(settings.speed, accumulate)
-    elif record.environment["crowded"]:
-        cautions.append(
+    work = Work(
+        config["model"]["name"],
+        profile.with_batch(settings.batch_size or profile.timeline.samples),
+        settings.accumulate or of_global_batch or config["accumulate"],
+        is_emulated=record.origin == "emulated",
+        needs_barrier=config["autocast"] == "float16"
+        or any(config[k] != v for k, v in _KEEP_THE_BARRIER.items()),
+    )
+    if record.finding:
+        work = work.noting(f"That run's verdict was different: {record.finding.message}")
+    if settings.speed or settings.node_speed:
+        return work
+    if record.environment["crowded"]:
+        return work.noting(
             "That run had more ranks than cores, so its compute was too slow. Record one rank, or give speed."
         )
-    elif batch_size != recorded.samples:
-        cautions.append(
-            f"That run had batch_size={recorded.samples}, and its passes were scaled in proportion, which "
-            f"real ones seldom follow. Record batch_size={batch_size}, or give speed."
+    if work.profile.timeline.samples != profile.timeline.samples:
+        return work.noting(
+            f"That run had batch_size={profile.timeline.samples}, and its passes were scaled in proportion, "
+            f"which real ones seldom follow. Record batch_size={settings.batch_size}, or give speed."
         )
-    if record.finding:
-        cautions.append(f"That run's verdict was different: {record.finding.message}")
-    return profile, accumulate, cautions
+    return work
+
+
+def at_the_given_speed(settings: PredictConfig, work: Work, gpus: int) -> tuple[Profile, float]:
+    """With a rank's speed in a node over its speed alone."""
+    profile = work.profile
+    if settings.optimizer:
+        profile = replace(profile, optimizer_copies=OPTIMIZER_COPIES[settings.optimizer])
+    if not settings.node_speed:
+        return profile.at(settings.speed, work.accumulate) if settings.speed else profile, 1
+    in_node = settings.node_speed / gpus
+    if settings.speed and not 0.25 <= in_node / settings.speed <= 1.25:
+        raise BadInput(
+            f"node_speed={settings.node_speed:g} is {settings.node_speed / settings.speed:.3g} times speed, "
+            f"on {plural(gpus, 'rank')}. Give the speed of all a node's ranks together, "
+            "and their number as gpus."
+        )
+    profile = replace(profile.at(in_node, work.accumulate), is_of_a_node=True)
+    return profile, in_node / (settings.speed or in_node)
+
+
+def networks_for(
+    settings: PredictConfig, work: Work, measured: MeasuredNetwork | None, gpus: int
+) -> dict[str, Cluster]:
+    """One node on each, by the name of its link."""
+    is_emulated = measured.is_emulated if measured else work.is_emulated or bool(settings.calibration)
+    fabric = Fabric(settings.fabric or (Fabric.EMULATED if is_emulated else Fabric.TCP))
+    within = rate_of(f"node_link={settings.node_link}", settings.node_link, _FASTEST) / 8
+    within = measured.bytes_per_second if measured and measured.nodes == 1 else within
+    latency = delay_of(f"latency={settings.latency}", settings.latency)
+    transport = "gloo" if fabric == Fabric.EMULATED else "nccl"
+    node = Cluster(1, gpus, 0, latency, math.inf if settings.node_speed else within, fabric, transport)
+    networks = {}
+    if measured and measured.nodes > 1:
+        networks["the measured network"] = replace(
+            node,
+            bytes_per_second=measured.bytes_per_second,
+            latency=measured.latency or latency,
+            # Its nodes' own exchange was in the measurement too.
+            bytes_per_second_within=math.inf
+            if measured.ranks > measured.nodes
+            else node.bytes_per_second_within,
+            transport=measured.transport,
+            is_measured=True,
+        )
+    links = [link.strip() for link in (settings.link or "").strip("[]").split(",") if link.strip()]
+    if len(links) > _MOST_LINKS or re.search(r"(?<![^\[,]) *\d+,\d", settings.link or ""):
+        raise BadInput(
+            f"link={settings.link}: give up to {_MOST_LINKS} rates with units, as in 2.5gbit,10gbit."
+        )
+    for link in links:
+        rate = rate_of(f"link={settings.link}", link, _FASTEST) / 8
+        networks[canonical("link", link)] = replace(node, bytes_per_second=rate)
+    if not networks:
+        why = "That test ran on one node, so predict still" if measured else "predict"
+        raise BadInput(f"{why} needs the hosts' rate. Add link=10gbit, for example.")
+    return networks

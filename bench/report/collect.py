@@ -12,11 +12,14 @@ from tempfile import TemporaryDirectory
 from bench import records
 from bench.config.fields import validate_types
 from bench.errors import BadInput, format_error
+from bench.records.csv_files import has_column, text_of
+from bench.records.predictions import Measurement, PredictedRow, read_measurements, read_predictions
 from bench.report.checks import Check
 from bench.report.runs import Repeats, Run, group_by
 
 ARCHIVE = "records.tar.xz"
 _MOST_BYTES_UNPACKED = 2**31
+_OURS = (records.STEPS, records.SAMPLES, records.SWEEP_TABLE)
 _FIX = "Give the folder of a run, a sweep or a check, or one above it."
 
 
@@ -27,6 +30,8 @@ class Collection:
     # By folder, as it is to be shown: without the path to it, which may name a user.
     names: dict[Path, str] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
+    predictions: dict[str, list[PredictedRow]] = field(default_factory=dict)  # by the file's name
+    measurements: list[Measurement] = field(default_factory=list)  # from CSV files, as `predict` takes them
     copies: int = 0  # of other records, which would count as launches of their own
 
     def lacks_steps(self, run: Run, error: Exception) -> None:
@@ -46,7 +51,7 @@ def collect_runs(roots: Sequence[Path]) -> Iterator[Collection]:
         found.runs = [same[0] for same in group_by(found.runs, _launch_key)]
         found.checks = [same[0] for same in group_by(found.checks, lambda check: repr(check.record))]
         found.copies = len(found.names) - len(found.runs) - len(found.checks)
-        if not found.names:
+        if not (found.names or found.predictions):
             why = " ".join(f"{name}: {why}" for name, why in list(found.unreadable.items())[:3])
             raise BadInput(f"No record could be read under {', '.join(map(str, roots))}. {why or _FIX}")
         yield found
@@ -79,6 +84,8 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
             name for name in folders if not name.startswith((".", "__")) and name != records.LOGS
         )
         name = prefix / folder.relative_to(root)
+        for file in sorted(file for file in files if file.lower().endswith(".csv") and file not in _OURS):
+            _read_csv(folder / file, str(name / file), found)
         try:
             if records.RECORD in files or records.STEPS in files:
                 if (record := records.read_record(folder)).script:
@@ -94,6 +101,21 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
             found.unreadable[str(name)] = (
                 f"{records.RECORD} is not a whole run record: {format_error(error)}."
             )
+
+
+def _read_csv(path: Path, name: str, found: Collection) -> None:
+    """Any other CSV file is none of a report's business."""
+    try:
+        text = text_of(path, path.name)
+    except BadInput:
+        return
+    try:
+        if has_column(text, "step_ms_low"):
+            found.predictions[name] = read_predictions(text, path.name)
+        elif all(has_column(text, column) for column in ("nodes", "batch_size", "step_ms")):
+            found.measurements += read_measurements(text, path.name)
+    except BadInput as error:
+        found.unreadable[name] = str(error)
 
 
 def _validated(run: Run) -> Run:

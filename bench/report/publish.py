@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from bench.errors import BadInput, Exit, listed, plural
 from bench.records import READ_ERRORS
-from bench.report import check_plots, loss_plots, plots, speed_plots
+from bench.report import check_plots, loss_plots, plots, predictions, speed_plots
 from bench.report.collect import collect_runs
 from bench.report.formats import to_csv, to_json, to_latex, to_markdown
 from bench.report.page import MOST_CHECK_PLOTS, render_page
@@ -17,7 +17,7 @@ from bench.report.table import one_line
 from bench.system.progress import print_stderr
 
 PAGE = "index.html"
-_PLOTS = ("verdicts", "loss", "scaling", "split", "bandwidth")
+_PLOTS = ("verdicts", "loss", "scaling", "predictions", "split", "bandwidth")
 _CHECK_PLOTS = [f"check_{number}" for number in range(1, MOST_CHECK_PLOTS + 1)]
 _MOST_CURVES = 60
 
@@ -42,6 +42,7 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
     copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
     counts = [f"{len(found.runs):,} runs"] if found.runs else []
     counts += [plural(len(found.checks), "check")] if found.checks else []
+    counts += [f"{plural(len(found.predictions), 'file')} of predictions"] if found.predictions else []
     print(f"{listed(counts)}{copies}: {', '.join(tables)}. Open {out / PAGE}")
     return Exit.DONE
 
@@ -83,6 +84,8 @@ def _draw(sections: Sections, out: Path) -> None:
         loss_plots.curves_over_bands(curves, out / "loss.png")
     if points := [point for point in sections.efficiencies if not point.caveat]:
         speed_plots.efficiency_curves(points, out / "scaling.png")
+    if (found := sections.found).predictions:
+        predictions.draw(found.predictions, sections.variants, found.measurements, out / "predictions.png")
     if timed := [variant for variant in sections.variants if variant.timed]:
         speed_plots.step_splits(by_workload(timed), out / "split.png")
     if sections.bandwidths:

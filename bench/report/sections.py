@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.records import READ_ERRORS, Status, Verdict
-from bench.report import bandwidth, check_tables, memory, sweeps
+from bench.report import bandwidth, check_tables, memory, predictions, sweeps
 from bench.report.collect import Collection
 from bench.report.efficiency import efficiencies
 from bench.report.lines import describe_failure, without_paths
@@ -22,6 +22,7 @@ TITLES = {
     "findings": "Runs that trained another model",
     "conflicts": "Identical runs of one workload whose weights differ: trust none of them",
     "scaling": "Scaling efficiency",
+    "predictions": "Predictions: nothing here was measured",
     "split": "The split of a step",
     "memory": "Memory on the fullest rank, and bytes sent by all in a step",
     "bandwidth": "Bandwidth by message size",
@@ -75,6 +76,11 @@ class Sections:
             "findings": self._findings(),
             "conflicts": self._conflicts(),
             "scaling": self._scaling(),
+            "predictions": (
+                {"file": name, **predictions.cells(row)}
+                for name, rows in self.found.predictions.items()
+                for row in rows
+            ),
             "split": self._split(),
             "memory": self._memory(),
             "bandwidth": self._bandwidth(),

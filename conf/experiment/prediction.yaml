@@ -2,9 +2,7 @@
 # Calibrate `predict` on up to 4 hosts, and validate it on other models, rates and 6 to 12 hosts.
 launcher: emulated
 paced: true
-steps: 7
-backend:
-  cross_barrier: false  # as predict assumes
+steps: 10
 experiment:
   name: prediction
   quick:
@@ -31,4 +29,5 @@ experiment:
       backend.colocate=true accumulate=2
     - model=mobilenet_v3_small paced_speed=80 link=80mbit nodes=6 backend=byteps backend.colocate=true servers=9,12
     - model=mobilenet_v3_small paced_speed=80 link=80mbit nodes=7 backend=ddp,ddp_fp16
-    - model=resnet18 paced_speed=24 link=300mbit nodes=6 backend=ddp,bucketed,byteps backend.colocate=true steps=6
+    - model=resnet18 paced_speed=24 link=300mbit nodes=6 backend=ddp,bucketed,byteps backend.colocate=true steps=9
+    - model=resnet18 paced_speed=12 link=200mbit nodes=5 backend=zero,fsdp,deepspeed steps=6

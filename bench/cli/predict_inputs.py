@@ -1,0 +1,137 @@
+"""What `predict` starts from: the user's model, runs and measurements, whichever files hold them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bench import records
+from bench.config.compose import single
+from bench.errors import BadInput, format_error, listed, plural
+from bench.predict.collectives import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
+from bench.predict.extrapolation import MeasuredSteps
+from bench.predict.profiles import Profile, known_profile
+from bench.predict.settings import PredictConfig, Work, work_of_run
+from bench.records.csv_files import has_column, text_of
+from bench.records.predictions import Layout, Measurement, read_measurements
+from bench.report.checks import refuse_check
+from bench.report.collect import collect_runs
+from bench.report.runs import Repeats, by_config
+from bench.system.signals import importing
+
+_KINDS = "runs' folders, a CSV of nodes,ranks,batch_size,step_ms, a network.json, or nccl-tests' output"
+
+
+def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSteps | MeasuredNetwork | None:
+    """`others` are the arguments without a key, as a shell makes them of measured=runs/a runs/b."""
+    if not settings.measured:
+        return None
+    is_one = Path(settings.measured).expanduser().exists()
+    texts = [settings.measured] if is_one else settings.measured.strip("[]").split(",")
+    first, *rest = (Path(text.strip()).expanduser() for text in texts)
+    first = first / records.NETWORK if (first / records.NETWORK).is_file() else first
+    if not first.exists():
+        raise BadInput(f"measured={first} does not exist. Give {_KINDS}.")
+    if first.is_dir() or first.name == records.RECORD:
+        return _of_runs([first, *rest, *others])
+    named = f"measured={first}"
+    text = text_of(first, named)
+    is_json = text.lstrip().startswith("{")
+    if is_json or (is_nccl_tests(text) and not has_column(text, "nodes")):
+        if rest:
+            raise BadInput(f"measured={settings.measured} has a network test and more. Give that test alone.")
+        return of_network_record(text, first) if is_json else of_nccl_tests(text, named, settings.gpus)
+    if not any(has_column(text, column) for column in ("nodes", "ranks", "step_ms")):
+        raise BadInput(f"{named} is nothing that predict knows. Give {_KINDS}.")
+    files = {f"measured={path}": path for path in (first, *rest, *others)}
+    steps = [step for named, path in files.items() for step in read_measurements(text_of(path, named), named)]
+    return MeasuredSteps({"as measured": steps}, settings.model)
+
+
+def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequence[str]) -> Work:
+    """`model_keys` are a run's overrides, such as model.factory=..."""
+    name = settings.model or ("custom" if model_keys else None)
+    if len(folders) != (0 if name else 1):
+        raise BadInput(
+            "predict starts from one run's folder, from model=resnet50 speed=350, or from "
+            "measured=steps.csv. Give only one."
+        )
+    if settings.mb and name != "payload":
+        raise BadInput(f"mb={settings.mb:g} applies only to model=payload. Leave it out.")
+    if settings.input and (name in (None, "payload") or min(settings.input) < 1):
+        raise BadInput("input is the shape of a sample for a named or custom model. Write [3,224,224], say.")
+    if not name:
+        refuse_check(
+            folders[0], str(folders[0]), "Give a timed run's folder, or model=resnet50 speed=350, say."
+        )
+        return work_of_run(settings, folders[0])
+    if not (settings.speed or settings.node_speed):
+        raise BadInput(f"model={name} needs one rank's samples a second. Add speed=350, say, or node_speed.")
+    if name == "payload" and model_keys:
+        raise BadInput(f"{model_keys[0]} does not apply to model=payload here. Give its size as mb=100, say.")
+    known = None if model_keys or settings.input else known_profile(name, settings.mb)
+    work = Work(name, known) if known else _of_model(name, model_keys, settings.input)
+    profile = work.profile.with_batch(settings.batch_size or 32)
+    return replace(work, profile=profile, accumulate=settings.accumulate or 1)
+
+
+def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None) -> Work:
+    config = single([f"model={name}", *model_keys], None).config.model
+    if name == "custom" and not config.factory:
+        raise BadInput("model=custom needs your code. Add model.factory=module:name.")
+    with importing():
+        from bench.workloads import layers
+
+    model, shape = layers.build(config, shape)
+    try:
+        timeline, cautions = layers.counted_timeline(model, shape), []
+    except Exception as error:  # whatever the model does with a sample that it was not made for
+        timeline = layers.timeline_by_size(model)
+        cautions = [
+            f"The model did not take a made-up sample ({format_error(error)}), so its time was shared out by "
+            "the size of its tensors. For a better guess give the shape of one as input, or a run's folder."
+        ]
+    widest = max(parameter.itemsize for parameter in model.parameters() if parameter.requires_grad)
+    return Work(
+        name, Profile(timeline, widest, frozen_bytes=layers.frozen_bytes(model)), cautions=tuple(cautions)
+    )
+
+
+def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
+    with collect_runs(roots) as found:
+        every = by_config(found.runs)
+    caveats = [variant.caveat for variant in every if variant.caveat]
+    usable = [variant for variant in every if not variant.caveat]
+    usable = [v for v in usable if v.first.ranks == 1 or v.first["backend"] != "serial"]
+    left_out = f"Left out: {plural(len(caveats), 'config')} ({listed(dict.fromkeys(caveats or ['']))})."
+    cautions = [left_out] * bool(caveats) + [f"{name}: {why}" for name, why in found.unreadable.items()]
+    if not usable:
+        raise BadInput(" ".join(["measured holds no run whose speed can be used.", *cautions]))
+    spread = [variant for variant in usable if variant.first.hosts > 1]
+    for key in ("model", "model.mb", "model.factory", "model.args", "paced_speed", "link", "link_delay"):
+        among = spread if key.startswith("link") else usable
+        if len({repr(variant.first.fields.get(key, variant.first[key])) for variant in among}) > 1:
+            raise BadInput(f"The measured runs differ in {key}. Give those of one model on one network.")
+    by_variant = {
+        backend: [
+            _measurement(v) for v in usable for _ in v.runs if v.first.ranks == 1 or _name(v) == backend
+        ]
+        for backend in dict.fromkeys(map(_name, spread or usable[:1]))
+    }
+    first = (spread or usable)[0].first
+    if first.record.origin == "emulated":
+        cautions.append("Those runs were emulated, and so these are predictions of emulated runs.")
+    link = first.fields.get("link")
+    return MeasuredSteps(by_variant, first["model"], link if isinstance(link, str) else None, cautions)
+
+
+def _name(variant: Repeats) -> str:
+    run = variant.first
+    return f"{run.backend} +hosts" if run.hosts > len(run.config.ranks_per_node) else run.backend
+
+
+def _measurement(variant: Repeats) -> Measurement:
+    """Nodes on loopback are one machine."""
+    run = variant.first
+    nodes = min(run.hosts, len(run.config.ranks_per_node))
+    layout = Layout(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
+    return Measurement(layout, variant.median("step_seconds"))

@@ -1,0 +1,76 @@
+"""What a prediction is about: the cluster, the backend's settings, and the model's constants."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+LOSSLESS = ("ddp", "bucketed", "byteps", "allreduce")
+WRAPPERS = ("byteps_optimizer", "byteps_ddp")
+LOSSY = ("ddp_fp16", "ddp_powersgd")
+CAN_CROSS = ("bucketed", "byteps")
+
+
+class Fabric(StrEnum):
+    TCP = "tcp"
+    RDMA = "rdma"
+    EMULATED = "emulated"
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a calibration fits. The defaults are where it starts."""
+
+    # The shares of a link's rate that carry gradients.
+    ring_share: float = 0.95
+    server_share: float = 0.9
+    wrapper_share: float = 0.5
+    # Headers: for each hop of a ring, and for each server that a message is shared among.
+    hop_bytes: float = 500
+    server_bytes: float = 500
+    # In one-way latencies: each hop of a ring, and a push with its pull.
+    hop_latencies: float = 1
+    server_latencies: float = 2
+    # What filling the pipeline to separate servers costs at most.
+    server_tail: float = 0.02
+    # What real machines lose, and paced ranks on slow links do not.
+    tcp_seconds_per_byte: float = 0  # in the hosts' network stacks
+    interference: float = 0  # the share of an overlapped exchange's time that the step grows by all the same
+    straggling: float = 0  # the slowest of n takes 1 + this * sqrt(ln n) times as long as one alone
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int
+    ranks_per_node: int
+    bytes_per_second: float
+    latency: float  # one way, between two hosts
+    bytes_per_second_within: float = math.inf
+    fabric: Fabric = Fabric.EMULATED
+    transport: str = "gloo"
+    is_measured: bool = False  # the rate and the latency are what a collective has reached, with all losses
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+@dataclass(frozen=True)
+class Strategy:
+    backend: str
+    bucket_mb: float | None = None
+    server_hosts: int = 0  # that only serve
+    colocate: bool = True
+    accumulate: int = 1
+    cross_barrier: bool = False
+    stage: int = 2  # DeepSpeed's
+
+    @property
+    def name(self) -> str:
+        if self.backend == "deepspeed":
+            return f"deepspeed stage {self.stage}"
+        return f"{self.backend} +hosts" if self.server_hosts else self.backend
+
+    @property
+    def zero_stage(self) -> int:
+        """From 1 on the optimizer's state is sharded, from 2 the gradients, and at 3 the parameters."""
+        return {"zero": 1, "deepspeed": self.stage, "fsdp": 3}.get(self.backend, 0)

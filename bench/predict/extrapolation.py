@@ -1,0 +1,105 @@
+"""The answer from measured steps, which needs to know neither the model nor the network."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bench.errors import BadInput, listed, plural
+from bench.predict.answer import Answer, figures, where
+from bench.predict.fit import LEAST_SIZES, Fit
+from bench.predict.settings import NODES, PredictConfig
+from bench.records.predictions import Layout, Measurement, PredictedRow
+
+# The fit was validated from 4 nodes to 16.
+_FURTHEST = 4
+
+
+@dataclass(frozen=True)
+class MeasuredSteps:
+    by_variant: dict[str, list[Measurement]]
+    model: str | None = None
+    link: str | None = None
+    cautions: Sequence[str] = ()
+
+
+def extrapolate(
+    settings: PredictConfig, measured: MeasuredSteps, layouts: Sequence[Layout], gpus: int | None
+) -> Answer:
+    every = list(dict.fromkeys(step for steps in measured.by_variant.values() for step in steps))
+    largest = max((step.layout for step in every), key=lambda at: (at.nodes, at.ranks, at.batch_size))
+    if largest.nodes == 1:
+        raise BadInput(
+            "All measured steps ran on one node: too few to extrapolate from, since they say nothing of the "
+            "network. Measure up to four nodes. Or leave measured out, and give model, node_speed and link."
+        )
+    if layouts:
+        asked = max(layouts, key=lambda at: (at.nodes, at.ranks, at.batch_size))
+    else:
+        each, batch_size = gpus or largest.ranks_per_node, settings.batch_size or largest.batch_size
+        nodes = settings.nodes or _FURTHEST * largest.nodes
+        layouts = [Layout(size, size * each, batch_size) for size in sorted({*NODES, nodes})]
+        asked = Layout(nodes, nodes * each, batch_size)
+    by_variant = {name: _rows(name, steps, measured, layouts) for name, steps in measured.by_variant.items()}
+    rows = [row for of_variant in by_variant.values() for row in of_variant]
+    answers = sorted(
+        (rows[layouts.index(asked)] for rows in by_variant.values()), key=lambda row: row.step_ms
+    )
+    doubts = dict.fromkeys(doubt for steps in measured.by_variant.values() for doubt in _too_few(steps))
+    basis = (
+        f"Predicted, not measured: fitted on {plural(len(every), 'step time')} of up to {largest.nodes} "
+        f"nodes. A range is meant to hold 80% of runs. Past {_FURTHEST} times those nodes, or outside the "
+        "measured batches and sizes of node, a figure is extrapolated, and its range is a guess."
+    )
+    return Answer(
+        [*_sentences(answers), *doubts], [basis, *measured.cautions], rows, rows if settings.at else answers
+    )
+
+
+def _rows(
+    variant: str, steps: Sequence[Measurement], measured: MeasuredSteps, layouts: Sequence[Layout]
+) -> list[PredictedRow]:
+    known, is_enough = [step.layout for step in steps], not any(_too_few(steps))
+    furthest, fullest = _FURTHEST * max(at.nodes for at in known), max(at.ranks_per_node for at in known)
+    batches = range(min(at.batch_size for at in known), max(at.batch_size for at in known) + 1)
+    return [
+        PredictedRow(
+            nodes=at.nodes,
+            variant=variant,
+            server_hosts=0,
+            step_ms=1000 * fitted.seconds,
+            samples_per_second=at.ranks * at.batch_size / fitted.seconds,
+            efficiency=fitted.alone / fitted.seconds,
+            extrapolated=not (
+                is_enough
+                and at.nodes <= furthest
+                and at.ranks_per_node <= fullest
+                and at.batch_size in batches
+            ),
+            step_ms_low=1000 * fitted.low,
+            step_ms_high=1000 * fitted.high,
+            ranks=at.ranks,
+            batch_size=at.batch_size,
+            link=measured.link,
+            model=measured.model,
+        )
+        for at, fitted in zip(layouts, Fit.of(steps).at(layouts), strict=True)
+    ]
+
+
+def _too_few(steps: Sequence[Measurement]) -> Iterator[str]:
+    sizes = sorted({step.layout.nodes for step in steps})
+    if len(sizes) < LEAST_SIZES:
+        yield (
+            f"Do not rely on that: steps on {listed(sizes)} nodes are too few to extrapolate from. Measure "
+            "at least three numbers of nodes, such as 1, 2 and 4."
+        )
+
+
+def _sentences(rows: Sequence[PredictedRow]) -> Iterator[str]:
+    """Of each variant at one layout, the quickest first."""
+    first, *others = rows
+    who = "training" if first.variant == "as measured" else first.variant
+    yield f"On {where(first)}, at batch {first.batch_size:,} a rank, {who} takes {figures(first)}."
+    if level := [row.variant for row in others if row.step_ms_low <= first.step_ms_high]:
+        yield f"Its range overlaps with that of {listed(level)}, so they are not ranked."
+    elif others:
+        yield f"It is faster than {listed(row.variant for row in others)}."

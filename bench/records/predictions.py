@@ -1,0 +1,97 @@
+"""The CSV files that `predict` reads and writes, and `report` draws."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from bench.errors import BadInput
+from bench.records.csv_files import Line, read_lines
+
+FORMAT_VERSION = 1
+LAYOUT_COLUMNS = ("nodes", "ranks", "batch_size")
+_MOST_RANKS = 2**20
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    ranks: int  # on all of them
+    batch_size: int  # of one rank
+
+    @property
+    def ranks_per_node(self) -> int:
+        """On the fullest."""
+        return -(-self.ranks // self.nodes)
+
+    @classmethod
+    def of(cls, line: Line) -> Self:
+        layout = cls(*map(line.count, LAYOUT_COLUMNS))
+        if not layout.nodes <= layout.ranks <= _MOST_RANKS:
+            raise BadInput(
+                f"{line.place} has {layout.ranks} ranks on {layout.nodes} nodes. Under ranks, count those of "
+                f"all nodes together, up to {_MOST_RANKS:,}."
+            )
+        return layout
+
+
+@dataclass(frozen=True)
+class Measurement:
+    layout: Layout
+    seconds: float  # of a step
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictedRow:
+    """Its fields are the columns of `out`."""
+
+    nodes: int
+    variant: str
+    bucket_mb: float | None = None
+    server_hosts: int = 0
+    step_ms: float
+    samples_per_second: float
+    efficiency: float
+    origin: str = "predicted"
+    extrapolated: bool
+    step_ms_low: float
+    step_ms_high: float
+    ranks: int
+    batch_size: int
+    accumulate: int = 1
+    link: str | None = None
+    model: str | None = None
+    held_mb: float | None = None
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.nodes, self.ranks, self.batch_size)
+
+
+def read_layouts(text: str, named: str) -> list[Layout]:
+    return list(map(Layout.of, read_lines(text, named, LAYOUT_COLUMNS)))
+
+
+def read_measurements(text: str, named: str) -> list[Measurement]:
+    lines = read_lines(text, named, (*LAYOUT_COLUMNS, "step_ms"))
+    if predicted := next((line for line in lines if line.cells.get("origin") == "predicted"), None):
+        raise BadInput(f"{predicted.place} is a prediction. Give measured step times.")
+    return [Measurement(Layout.of(line), line.number("step_ms") / 1000) for line in lines]
+
+
+def read_predictions(text: str, named: str) -> list[PredictedRow]:
+    figures = ("step_ms", "step_ms_low", "step_ms_high", "samples_per_second", "efficiency")
+    lines = read_lines(text, named, (*LAYOUT_COLUMNS, *figures, "variant", "accumulate", "format_version"))
+    if (version := lines[0].count("format_version")) > FORMAT_VERSION:
+        raise BadInput(f"{named} has format {version}, from a newer Lockstep. Upgrade to read it.")
+    return [
+        PredictedRow(
+            **vars(Layout.of(line)),
+            **dict[str, Any]((figure, line.number(figure)) for figure in figures),
+            variant=line.cells.get("variant", ""),
+            extrapolated=line.cells.get("extrapolated", "").lower() != "false",
+            accumulate=line.count("accumulate"),
+            link=line.cells.get("link") or None,
+            model=line.cells.get("model") or None,
+        )
+        for line in lines
+    ]

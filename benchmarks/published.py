@@ -1,0 +1,247 @@
+"""`predict` against published runs on real GPU clusters: it fits the constants, and measures their error.
+
+Speeds are samples a second. A gradient's megabytes are our own figure, for float32.
+"""
+
+from dataclasses import dataclass, replace
+from statistics import median, quantiles
+
+from bench.predict.calibration import Calibration, Case, Spread, fitted
+from bench.predict.cluster import Constants, Strategy
+from bench.predict.profiles import known_profile
+from bench.predict.settings import PredictConfig, Work, at_the_given_speed, networks_for
+from bench.report.table import Table
+
+START = Constants(
+    ring_share=0.9, hop_bytes=0, server_bytes=0, tcp_seconds_per_byte=1e-10, interference=0.5, straggling=0.02
+)
+FITTED = ("tcp_seconds_per_byte", "interference", "straggling")
+_PULL, _OF_STEP = 0.03, 0.05
+_MEGABYTES = {
+    "inception_v3": 95.3,
+    "resnet18": 44.7,
+    "resnet50": 102.2,
+    "resnet101": 178.2,
+    "resnet152": 240.8,
+    "vgg16": 553.4,
+    "bert_base": 438.0,
+}
+_BADLY = 0.8
+# docs/performance.md of bytedance/byteps: its gain over Horovod. With the speed that we assume of a V100.
+_BYTEPS_GAINS = {"resnet50": (0.44, 350), "vgg16": (1.00, 220)}
+
+
+@dataclass(frozen=True)
+class Series:
+    model: str
+    batch_size: int
+    speed: float  # of one GPU
+    node_speed: float | None
+    by_nodes: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Page:
+    source: str
+    gpus: int
+    link: str
+    fabric: str
+    series: list[Series]
+    backend: str = "ddp"
+
+
+def _horovod(link, fabric, nodes, *speeds):
+    """README.md of horovod/horovod at 849ef0a: Pascal GPUs."""
+    models = zip(("inception_v3", "resnet101", "vgg16"), speeds, strict=True)
+    return Page(
+        "Horovod", 4, link, fabric, [Series(m, 64, one, None, {nodes: every}) for m, (one, every) in models]
+    )
+
+
+def _dlperf(source, *series):
+    """Oneflow-Inc/DLPerf: V100s on InfiniBand."""
+    rows = [
+        Series(model, batch, one, node, {2: two, 4: four}) for model, batch, one, node, two, four in series
+    ]
+    return Page(source, 8, "100gbit", "rdma", rows)
+
+
+FITTED_ON = [
+    _horovod("25gbit", "tcp", 4, (134.4, 1990.7), (119.4, 1685.1), (130.9, 1308.7)),
+    _horovod("25gbit", "rdma", 4, (134.4, 2022.6), (119.4, 1746.2), (130.9, 1787.4)),
+    _horovod("40gbit", "tcp", 16, (148.8, 7932.1), (136.0, 7741.6), (149.6, 6084.2)),
+    # site/en/r1/guide/performance/benchmarks.md of tensorflow/docs: K80s, with a parameter server on each
+    # node. It states no link, so this is the instance type's nominal rate.
+    Page(
+        "TensorFlow",
+        8,
+        "10gbit",
+        "tcp",
+        [
+            Series("resnet50", 64, 52.4, 378, {2: 751, 4: 1388, 8: 2744}),
+            Series("resnet50", 32, 48.4, 333, {2: 667, 4: 1180, 8: 2315}),
+            Series("resnet152", 32, 19.4, 146, {8: 981}),
+        ],
+        backend="byteps",
+    ),
+    # The pages on NVIDIA's PyTorch examples, at c89430b.
+    _dlperf(
+        "DLPerf",
+        ("resnet50", 128, 367.29, 2887.65, 5716.79, 10917.09),
+        ("resnet50", 256, 802.9, 6154.66, 11991.94, 22551.16),
+        ("bert_base", 64, 444.51, 3251.7, 4936.92, 9331.72),
+    ),
+]
+# Every complete column of reports/dlperf_benchmark_test_report_v1.md at 28c5854: OneFlow, TensorFlow 1,
+# MXNet, PyTorch, PaddlePaddle and TensorFlow 2. The constants are not fitted on these.
+FURTHER = [
+    _dlperf(
+        "DLPerf's report",
+        ("resnet50", 128, 384.85, 2969.45, 5906.55, 11711.18),
+        ("resnet50", 128, 362.44, 2721.98, 5099.42, 9514.64),
+        ("resnet50", 96, 389.71, 2947.72, 5684.68, 10419.21),
+        ("resnet50", 128, 354.40, 2719.07, 5307.21, 10632.33),
+        ("resnet50", 128, 352.72, 2625.38, 4895.27, 9348.17),
+        ("resnet50", 128, 321.80, 2458.74, 4849.68, 9418.44),
+        ("bert_base", 96, 149.84, 1158.51, 2257.71, 4455.97),
+        ("bert_base", 96, 136.97, 868.60, 1631.36, 3167.68),
+        ("bert_base", 64, 149.81, 1138.89, 2189.30, 4310.42),
+        ("bert_base", 64, 137.27, 761.22, 1426.52, 2736.78),
+        ("bert_base", 32, 145.21, 1042.98, 1890.26, 3715.08),
+        ("bert_base", 32, 106.80, 806.56, 1090.20, 1923.68),
+        ("bert_base", 32, 127.05, 928.03, 1136.44, 1895.50),
+        ("bert_base", 32, 132.64, 615.12, 1116.02, 2073.60),
+    )
+]
+
+
+@dataclass(frozen=True)
+class Run:
+    source: str
+    model: str
+    case: Case
+
+    @property
+    def perfect_error(self):
+        """Of assuming that every node is as fast as one alone; or every GPU, if no node was timed."""
+        return self.case.profile.compute_seconds() / self.case.seconds - 1
+
+
+def runs_of(pages):
+    """Each as `predict model=payload mb=...` would be asked about it, knowing no layer of the model."""
+    for page in pages:
+        for series in page.series:
+            settings = PredictConfig(
+                link=page.link, fabric=page.fabric, speed=series.speed, node_speed=series.node_speed
+            )
+            work = Work(
+                "payload", known_profile("payload", _MEGABYTES[series.model]).with_batch(series.batch_size)
+            )
+            profile, _ = at_the_given_speed(settings, work, page.gpus)
+            (node,) = networks_for(settings, work, None, page.gpus).values()
+            for nodes, speed in series.by_nodes.items():
+                seconds = nodes * page.gpus * series.batch_size / speed
+                case = Case(profile, replace(node, nodes=nodes), Strategy(page.backend, 25), seconds)
+                yield Run(page.source, series.model, case)
+
+
+def calibrated():
+    """The calibration, and the tables of its errors."""
+    runs, further = list(runs_of(FITTED_ON)), list(runs_of(FURTHER))
+    cases = [run.case for run in runs]
+    without = {
+        source: fitted(START, FITTED, [run.case for run in runs if run.source != source], _PULL)
+        for source in dict.fromkeys(run.source for run in runs)
+    }
+    constants = fitted(START, FITTED, cases, _PULL)
+    spread = Spread.holding(
+        [run.case.distance(without[run.source], _OF_STEP) for run in runs],
+        [run.case.distance(constants, _OF_STEP) for run in further],
+        of_step=_OF_STEP,
+    )
+    errors = [run.case.error(without[run.source]) for run in runs]
+    calibration = Calibration.of(constants, "published", cases, errors, spread)
+    left_out = [compared(run, replace(calibration, constants=without[run.source])) for run in runs]
+    unseen = [compared(run, calibration) for run in further]
+    groups = {
+        "three sources, each left out of the fit in turn": left_out,
+        "a further report, never fitted on": unseen,
+        f"those of both that scale worse than {_BADLY:.0%}": [
+            row for row in (*left_out, *unseen) if row["perfect scaling's error"] < _BADLY - 1
+        ],
+    }
+    shares = (
+        "median error",
+        "90th percentile",
+        "perfect scaling's median error",
+        "in the range",
+        "its width",
+    )
+    formats = dict.fromkeys(("step ms", "predicted ms", "low", "high"), ",.0f")
+    return calibration, {
+        "constants": Table(_in_words(calibration.constants)),
+        "errors": Table([summary(name, rows) for name, rows in groups.items()], dict.fromkeys(shares, ".1%")),
+        "gains": Table(_gains(calibration), dict.fromkeys(("published gain", "predicted gain"), ".0%")),
+        "runs": Table(
+            [*left_out, *unseen], formats | dict.fromkeys(("error", "perfect scaling's error"), "+.1%")
+        ),
+    }
+
+
+def _gains(calibration):
+    settings = PredictConfig(link="20gbit", node_link="1200gbit")
+    for model, (gain, speed) in _BYTEPS_GAINS.items():
+        work = Work(model, known_profile(model).with_batch(64).at(speed, 1))
+        (node,) = networks_for(settings, work, None, gpus=8).values()
+        ring, servers = (
+            calibration.seconds(work.profile, replace(node, nodes=8), strategy)[0]
+            for strategy in (Strategy("ddp", 25), Strategy("byteps", server_hosts=8))
+        )
+        row = {"model": model, "samples/s, assumed": speed, "published gain": gain}
+        yield row | {"predicted gain": ring / servers - 1}
+
+
+def _in_words(constants):
+    shares = [
+        1 / (1 / constants.ring_share + constants.tcp_seconds_per_byte * gbit / 8e-9) for gbit in (10, 100)
+    ]
+    losses = {
+        "TCP's work in the hosts": f"a ring reaches {shares[0]:.0%} of 10 Gbit/s and {shares[1]:.0%} of 100. "
+        f"Over RDMA it reaches {constants.ring_share:.0%}",
+        "imperfect overlap": f"{constants.interference:.0%} of the time that a pass should hide is lost",
+        "stragglers": f"the slowest of n nodes computes {constants.straggling:.1%} "
+        "times the root of ln n longer",
+    }
+    return [{"loss": loss, "size": size} for loss, size in losses.items()]
+
+
+def compared(run, calibration):
+    case = run.case
+    predicted, low, high = calibration.seconds(case.profile, case.cluster, case.strategy)
+    return {
+        "source": run.source,
+        "model": run.model,
+        "batch": case.profile.timeline.samples,
+        "nodes": case.cluster.nodes,
+        "GPUs": case.cluster.ranks,
+        "link": f"{8e-9 * case.cluster.bytes_per_second:g}gbit {case.cluster.fabric}",
+        "step ms": 1000 * case.seconds,
+        "predicted ms": 1000 * predicted,
+        "low": 1000 * low,
+        "high": 1000 * high,
+        "error": predicted / case.seconds - 1,
+        "perfect scaling's error": run.perfect_error,
+    }
+
+
+def summary(name, rows):
+    errors = [abs(row["error"]) for row in rows]
+    return {
+        "real runs": name,
+        "number": len(rows),
+        "median error": median(errors),
+        "90th percentile": quantiles(errors, n=10, method="inclusive")[-1],
+        "perfect scaling's median error": median(abs(row["perfect scaling's error"]) for row in rows),
+        "in the range": sum(row["low"] <= row["step ms"] <= row["high"] for row in rows) / len(rows),
+        "its width": median((row["high"] - row["low"]) / row["predicted ms"] for row in rows),
+    }
