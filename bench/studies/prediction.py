@@ -93,6 +93,7 @@ def _row(case: _Case, constants: Constants) -> dict[str, object]:
         "predicted ms": 1000 * case.seconds * (1 + error),
         "error": error,
         "origin": run.origin,
+        "caution": case.repeats.caveat or None,
     }
 
 
