@@ -12,6 +12,7 @@ import pandas as pd
 from bench.predict.calibration import ON_GPUS, Calibration
 from bench.predict.fit import Fit
 from bench.records.predictions import Layout, Measurement
+from bench.report.runs import group_by
 from benchmarks.published import Page, Series, compared, runs_of, summary
 from benchmarks.results import ROOT
 
@@ -33,7 +34,7 @@ def measurements(folder):
     ]
 
 
-def rows(small, large):
+def rows(seen, large, small):
     """Perfect scaling is the measured step of one GPU at that batch."""
     alone = {step.layout.batch_size: step.seconds for step in small if step.layout.ranks == 1}
     return [
@@ -45,8 +46,22 @@ def rows(small, large):
             "error": fitted.seconds / step.seconds - 1,
             "perfect scaling's error": alone[step.layout.batch_size] / step.seconds - 1,
         }
-        for step, fitted in zip(large, Fit.of(small).at([step.layout for step in large]), strict=True)
+        for step, fitted in zip(large, Fit.of(seen).at([step.layout for step in large]), strict=True)
     ]
+
+
+def rows_from_three_runs(traces):
+    """Of full nodes and one batch, from one step each on 1, 2 and 4 nodes."""
+    for name in MODELS:
+        small, large = measurements(traces / name)
+        for steps in group_by((s for s in large if _is_full(s)), lambda step: step.layout.batch_size):
+            alike = [step for step in small if step.layout.batch_size == steps[0].layout.batch_size]
+            three = {step.layout.nodes: step for step in alike if _is_full(step) and step.layout.nodes != 3}
+            yield from rows(list(three.values()), steps, alike)
+
+
+def _is_full(step):
+    return step.layout.ranks == 4 * step.layout.nodes
 
 
 def rows_from_the_specification(traces):
@@ -55,7 +70,8 @@ def rows_from_the_specification(traces):
     for name, model in (("cifar10", "resnet18"), ("imagenet", "resnet50")):
         speeds = {}
         for step in itertools.chain(*measurements(traces / name)):
-            if (at := step.layout).ranks == 4 * at.nodes:
+            if _is_full(step):
+                at = step.layout
                 speeds.setdefault(at.batch_size, {})[at.nodes] = at.ranks * at.batch_size / step.seconds
         for batch_size, by_nodes in speeds.items():
             large = {nodes: speed for nodes, speed in by_nodes.items() if nodes > 4}
@@ -69,7 +85,8 @@ def errors(traces):
         for name, model in MODELS.items():
             small, large = measurements(traces / name)
             seen = [step for step in small if step.layout.nodes <= most]
-            yield summary(f"{model}, from up to {most} nodes", rows(seen, large))
+            yield summary(f"{model}, from {len(seen):,} runs on up to {most} nodes", rows(seen, large, small))
+    yield summary("all three, each from one run on 1, 2 and 4 full nodes", list(rows_from_three_runs(traces)))
     yield summary("both ResNets, from the specification", rows_from_the_specification(traces))
 
 

@@ -9,7 +9,7 @@ from statistics import median, quantiles
 from bench.predict.calibration import Calibration, Case, Spread, fitted
 from bench.predict.cluster import Constants, Strategy
 from bench.predict.profiles import known_profile
-from bench.predict.settings import PredictConfig, Work, at_the_given_speed, networks_for
+from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, at_the_given_speed, networks_for
 from bench.report.table import Table
 
 START = Constants(
@@ -134,6 +134,7 @@ def runs_of(pages):
             settings = PredictConfig(
                 link=page.link, fabric=page.fabric, speed=series.speed, node_speed=series.node_speed
             )
+            settings = replace(settings, latency=RDMA_LATENCY) if page.fabric == "rdma" else settings
             work = Work(
                 "payload", known_profile("payload", _MEGABYTES[series.model]).with_batch(series.batch_size)
             )

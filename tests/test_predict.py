@@ -219,6 +219,18 @@ def test_a_model_that_does_not_fit_is_sharded(tmp_path):
     assert "No backend fits" in predict(f"{line}1 nodes=2", tmp_path)[0]
 
 
+def test_by_default_it_advises_on_a_tested_size_or_the_least_that_fits(tmp_path):
+    assert predict("model=resnet50 speed=350 link=100gbit", tmp_path)[0].startswith("On 16 nodes")
+    line = "model=payload mb=280000 node_speed=4 gpus=8 batch_size=1 link=100gbit memory_gb=2"
+    assert predict(line, tmp_path)[0].startswith("On 128 nodes")  # 4 x 280 GB need 560 ranks
+
+
+def test_it_says_when_the_assumed_link_within_a_node_is_the_limit(tmp_path):
+    line = "model=vgg16 speed=2000 gpus=8 link=3200gbit fabric=rdma"
+    assert "link within a node limits" in predict(line, tmp_path)[0]
+    assert "link within a node limits" not in predict(f"{line} node_link=2400gbit", tmp_path)[0]
+
+
 def test_it_takes_a_factory_or_a_name_from_torchvision(tmp_path):
     layers = "nn.Linear(10, width), nn.Linear({}, 1)"
     source = f"from torch import nn\ndef build(width):\n return nn.Sequential({layers})"

@@ -76,6 +76,40 @@ def test_it_says_when_the_measurements_are_too_few(tmp_path):
     assert (status, "too few" in printed) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("rows", "doubt"),
+    [
+        ([(1, 1, 32, 180), (2, 2, 32, 185), (4, 4, 32, 420)], "on 4 nodes are"),
+        ([*STEPS, *STEPS, (2, 2, 32, 5400)], "5,400 ms on 2 nodes"),
+    ],
+)
+def test_it_says_when_the_formula_does_not_fit(tmp_path, rows, doubt):
+    (tmp_path / "small.csv").write_text(csv_of(rows))
+    printed, table = predict("measured=small.csv", tmp_path)
+    assert doubt in printed.partition("\n\n")[0]
+    assert table["extrapolated"].all()
+    lows = table.set_index("nodes")["step_ms_low"]
+    assert lows.loc[4:].min() == pytest.approx(lows[4])
+
+
+def test_each_backend_of_a_csv_is_fitted_apart(tmp_path):
+    rows = [(*step[:3], times * step[3], name) for name, times in (("a", 1), ("b", 3)) for step in STEPS]
+    (tmp_path / "small.csv").write_text(csv_of(rows).replace("step_ms", "step_ms,backend"))
+    steps = predict("measured=small.csv", tmp_path)[1].pivot(
+        index="nodes", columns="variant", values="step_ms"
+    )
+    assert (steps["b"] / steps["a"]).tolist() == pytest.approx([3] * 10, rel=0.01)
+
+
+def test_a_point_between_semicolons_may_mark_thousands():
+    with pytest.raises(BadInput, match=r"line 3.*thousands"):
+        read_measurements(csv_of([(1, 1, 32, 982), (2, 2, 32, "1.231")], ";"), "it")
+    assert (
+        read_measurements(csv_of([(1, 1, 32, 9.5), (2, 2, 32, "1.231")], ";"), "it")[1].seconds
+        == 1.231 / 1000
+    )
+
+
 def test_it_takes_runs_and_a_network_test(tmp_path):
     hosts = "launcher=emulated link=20mbit"
     line = f"-m {hosts} nodes=1,2,3 model=payload model.mb=0.1 paced=true paced_speed=320 steps=6 out=runs"
@@ -151,8 +185,9 @@ def nccl_output(columns="float sum -1", unit=1e6, passes=2, hosts="abcd", prefix
         f"$ all_reduce_perf\n{nccl_output(hosts='a')}$ mpirun all_reduce_perf\n{nccl_output()}",
         f"$ alltoall_perf\n{nccl_output(hosts='abcdefgh', passes=1)}$ all_reduce_perf\n{nccl_output()}",
         "\n".join(nccl_output().splitlines()[8:]),
+        "$ cd nccl_perf\n" + nccl_output().replace("gpu-", "gpu_perf_"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_nccl_tests_reads_the_same_in_every_form(text):
     found = of_nccl_tests(text, "it", gpus=2)
@@ -170,12 +205,20 @@ def test_nccl_tests_reads_the_same_in_every_form(text):
         (nccl_output().replace("Rank  2", "Rank  0"), "MPI=1"),
         (f"./sendrecv_perf\n{nccl_output()}", "sendrecv"),
         ("\n".join(nccl_output().splitlines()[:13]), "1 MiB"),
+        ("1048576 262144 float sum -1 17476 0.06 0.12 0", "how many ranks"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_output_that_shows_no_network_is_refused(text, cause):
     with pytest.raises(BadInput, match=cause):
         of_nccl_tests(text, "it", gpus=1)
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (12, 0), (0, 7)])
+def test_wrong_elements_are_seen_without_the_footer(first, second):
+    row = f"1048576 262144 float sum -1 104.9 10.00 15.00 {first} 104.9 10.00 15.00 {second}\n"
+    doubts = of_nccl_tests(f"# size busbw #wrong\n{row}", "it", gpus=1).doubts
+    assert any("wrong elements" in doubt for doubt in doubts) == bool(first or second)
 
 
 def test_a_prediction_from_nccl_tests_keeps_its_bus_bandwidth(tmp_path):

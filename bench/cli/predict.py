@@ -1,14 +1,15 @@
-"""Step times on a larger cluster; see its --help."""
+"""Predict step times on a larger cluster."""
 
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bench.config.help import key_lines
 from bench.config.plain import parse_settings
 from bench.errors import BadInput, Exit
 from bench.predict.answer import Answer
-from bench.predict.settings import PredictConfig
+from bench.predict.settings import RDMA_LATENCY, PredictConfig
 from bench.records.csv_files import text_of
 from bench.records.predictions import Layout, PredictedRow, read_layouts
 
@@ -22,7 +23,7 @@ _EXAMPLES = """\
 # Measured steps hold all that these would say.
 _OF_A_SPECIFICATION = (
     *("link", "fabric", "latency", "node_link", "mb", "input", "speed", "node_speed", "accumulate"),
-    *("optimizer", "memory_gb", "cross_barrier", "calibration"),
+    *("optimizer", "memory_gb", "cross_barrier", "calibration", "server_cost", "pays", "target"),
 )
 _MOST_ROWS_SHOWN = 20
 
@@ -74,12 +75,16 @@ def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], g
     measured = read_measured(settings, paths)
     if not isinstance(measured, MeasuredSteps):
         gpus = measured.ranks // measured.nodes if measured and "gpus" not in given else settings.gpus
+        if settings.fabric == "rdma" and "latency" not in given:
+            settings = replace(settings, latency=RDMA_LATENCY)
         return advise(settings, read_work(settings, paths, model_keys), measured, layouts, gpus)
     if idle := [*(key for key in _OF_A_SPECIFICATION if key in given), *model_keys]:
         raise BadInput(
             f"{idle[0]} would have no effect: measured steps are predicted for the model and the network "
             "that they ran on. Leave it out."
         )
+    if layouts and (idle := sorted(given & {"batch_size", "gpus"})):
+        raise BadInput(f"at={settings.at} has the batch and the ranks. Leave {idle[0]} out.")
     return extrapolate(settings, measured, layouts, settings.gpus if "gpus" in given else None)
 
 

@@ -15,7 +15,7 @@ from bench.records.csv_files import has_column, text_of
 from bench.records.predictions import Layout, Measurement, read_measurements
 from bench.report.checks import refuse_check
 from bench.report.collect import collect_runs
-from bench.report.runs import Repeats, by_config
+from bench.report.runs import Repeats, by_config, group_by
 from bench.system.signals import importing
 
 _KINDS = "runs' folders, a CSV of nodes,ranks,batch_size,step_ms, a network.json, or nccl-tests' output"
@@ -44,7 +44,8 @@ def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSt
         raise BadInput(f"{named} is nothing that predict knows. Give {_KINDS}.")
     files = {f"measured={path}": path for path in (first, *rest, *others)}
     steps = [step for named, path in files.items() for step in read_measurements(text_of(path, named), named)]
-    return MeasuredSteps({"as measured": steps}, settings.model)
+    by_variant = {alike[0].variant: alike for alike in group_by(steps, lambda step: step.variant)}
+    return MeasuredSteps(by_variant, settings.model)
 
 
 def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequence[str]) -> Work:
@@ -88,7 +89,7 @@ def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None)
         timeline = layers.timeline_by_size(model)
         cautions = [
             f"The model did not take a made-up sample ({format_error(error)}), so its time was shared out by "
-            "the size of its tensors. For a better guess give the shape of one as input, or a run's folder."
+            "the size of its tensors. For a better guess give a run's folder, or the right input."
         ]
     widest = max(parameter.itemsize for parameter in model.parameters() if parameter.requires_grad)
     return Work(

@@ -1,5 +1,6 @@
 """The answer from a model and a network: which backend, with what settings, and up to how many nodes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_spee
 from bench.records.predictions import Layout, PredictedRow
 
 _MOST_LAYOUTS = 1000
+_NOTABLE = 0.1  # a share of the speed that is worth a remark
 
 
 def advise(
@@ -35,10 +37,12 @@ def advise(
     advisers = [_Adviser(settings, work, predictor, link, node) for link, node in networks.items()]
     answer = _at_layouts(advisers, layouts) if layouts else _by_size(advisers)
     sentences = answer.sentences
-    if doubts := list(_doubts(answer, memory, measured)):
-        sentences = [sentences[0], *doubts]
+    if doubts := [*_doubts(answer, memory, measured), *_on_node_link(advisers, answer)]:
+        sentences = [*sentences[: min(len(advisers), 2)], *doubts]
+    advised = {(row.link, row.variant) for row in answer.chosen}
+    rows = [replace(row, advised=(row.link, row.variant) in advised) for row in answer.rows]
     basis = [*_basis(settings, work, predictor, answer), *_on_network(measured, fabric)]
-    return replace(answer, sentences=sentences, basis=basis)
+    return replace(answer, sentences=sentences, basis=basis, rows=rows)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class _Adviser:
             ranks=cluster.ranks,
             batch_size=self.predictor.profile.timeline.samples,
             accumulate=strategy.accumulate,
-            link=None if cluster.is_measured else self.link,
+            link="measured" if cluster.is_measured else self.link,
             model=self.work.name,
             held_mb=prediction.held_bytes / 1e6,
         )
@@ -88,9 +92,12 @@ class _Adviser:
         least = self.settings.pays * self.choice(1).advised.efficiency
         return next((prediction for prediction in predictions if prediction.efficiency >= least), None)
 
-    def nodes_that_pay(self) -> int:
-        last = self.last_to_pay(self.choice(nodes).advised for nodes in reversed(self.sizes))
-        return last.cluster.nodes if last else 2
+    def usual_nodes(self) -> int:
+        """The most that pay, of the sizes on which the model was tested; or the fewest on which it fits."""
+        tested = [nodes for nodes in self.sizes if nodes <= self.predictor.calibration.most_hosts]
+        last = self.last_to_pay(self.choice(nodes).advised for nodes in reversed(tested))
+        fitting = (n for n in self.sizes if self.choice(n).advised.held_bytes <= self.predictor.memory_bytes)
+        return max(last.cluster.nodes if last else 2, next(fitting, 2))
 
     def verdict(self, prediction: Prediction) -> str:
         row, fabric = self.row(prediction), "" if self.node.is_measured else f" ({self.node.fabric})"
@@ -100,10 +107,15 @@ class _Adviser:
         """How far that backend goes, since another's reach is no reason to buy nodes for this one."""
         last = self.last_to_pay(self.predictor.resized(advised, nodes) for nodes in reversed(self.sizes))
         bar = f"{self.settings.pays:.0%} of one node's efficiency"
+        if (in_one := self.choice(1).advised.efficiency) < 1 - _NOTABLE:
+            bar += f", which is {in_one:.0%},"
         reach = (
-            f"It keeps {bar} up to {last.cluster.nodes:,} nodes" if last else f"Two nodes keep under {bar}"
+            f"It keeps {bar} up to {last.cluster.nodes:,} nodes"
+            if last
+            else f"Two nodes keep under {bar.rstrip(',')}"
         )
         reach += " and perhaps more" if last and last.cluster.nodes == max(NODES) else ""
+        reach += " (extrapolated)" if last and advised.is_validated and not last.is_validated else ""
         enough, goal = (
             self.predictor.accumulating_to(self.settings.target, advised),
             f"{self.settings.target:.0%}",
@@ -119,8 +131,8 @@ class _Adviser:
 
 
 def _by_size(advisers: Sequence[_Adviser]) -> Answer:
-    """Several links are compared on as many nodes: those that pay on the slowest."""
-    nodes = advisers[0].settings.nodes or min(adviser.nodes_that_pay() for adviser in advisers)
+    """Several links are compared on as many nodes: those that suit the slowest."""
+    nodes = advisers[0].settings.nodes or min(adviser.usual_nodes() for adviser in advisers)
     rows = [row for adviser in advisers for size in adviser.sizes for row in adviser.rows(size)]
     choices = [adviser.choice(nodes) for adviser in advisers]
     if len(advisers) == 1:
@@ -129,10 +141,9 @@ def _by_size(advisers: Sequence[_Adviser]) -> Answer:
         return Answer(sentences, [], rows, [adviser.row(choice.advised)])
     pairs = sorted(zip(advisers, choices, strict=True), key=lambda pair: pair[0].node.bytes_per_second)
     (slowest, at_slowest), (fastest, at_fastest) = pairs[0], pairs[-1]
-    enough = next(adviser for adviser, choice in pairs if not at_fastest.advised.beats(choice.advised))
-    worth = f"No link here can be told to be faster than {enough.link}: their ranges overlap."
+    gain = at_fastest.advised.samples_per_second / at_slowest.advised.samples_per_second
     sentences = [slowest.verdict(at_slowest.advised), fastest.verdict(at_fastest.advised)]
-    sentences += [worth] if enough is not fastest else []
+    sentences.append(f"So training is {gain:.2f} times as fast with {fastest.link} as with {slowest.link}.")
     return Answer(sentences, [], rows, [adviser.row(choice.advised) for adviser, choice in pairs])
 
 
@@ -166,6 +177,9 @@ def _ranking(choice: Choice) -> Iterator[str]:
     parts = []
     if choice.level:
         parts.append(f"Its range overlaps with that of {names(choice.level)}, so they are not ranked")
+        best = max(choice.level, key=lambda prediction: prediction.efficiency)
+        if best.efficiency > (1 + _NOTABLE) * choice.advised.efficiency:
+            parts.append(f", but {best.strategy.name} is worth a trial, at a predicted {best.efficiency:.0%}")
     if slower := [other for other in choice.beaten if choice.advised.beats(other)]:
         parts.append(f"{'; it' if parts else 'It'} is more efficient than {names(slower)}")
     if parts:
@@ -189,10 +203,10 @@ def _keys(prediction: Prediction) -> str:
 def _basis(settings: PredictConfig, work: Work, predictor: Predictor, answer: Answer) -> Iterator[str]:
     profile, rows = predictor.profile, answer.rows
     yield (
-        f"Predicted, not measured: {profile.gradient_bytes / 1e6:,.4g} MB of gradient, and "
+        f"Predicted, not measured: {_size(profile.gradient_bytes / 1e6)} of gradient, and "
         f"{1000 * profile.compute_seconds(work.accumulate):,.1f} ms for {work.accumulate} x "
         f"{profile.timeline.samples} samples a rank {'in one node' if profile.is_of_a_node else 'alone'}. "
-        f"Unsharded, a rank holds {rows[0].held_mb or 0:,.4g} MB of weights, gradients and optimizer state."
+        f"Unsharded, a rank holds {_size(rows[0].held_mb)} of weights, gradients and optimizer state."
     )
     yield (
         f"{predictor.calibration} A range holds at least {COVERAGE:.0%} of them. Any other backend, size or "
@@ -213,14 +227,33 @@ def _doubts(answer: Answer, memory_bytes: float, measured: MeasuredNetwork | Non
     if too_large := [row for row in answer.chosen if 1e6 * (row.held_mb or 0) > memory_bytes]:
         yield (
             f"No backend fits into memory_gb={memory_bytes / 1e9:g} on {where(too_large[-1])}: fully "
-            f"sharded, a rank holds {(too_large[-1].held_mb or 0) / 1000:,.3g} GB."
+            f"sharded, a rank holds {_size(too_large[-1].held_mb)}."
         )
     if measured and measured.nodes == 2 and any(row.nodes > 2 for row in answer.chosen):
         yield (
-            "Do not rely on that: two nodes are too few to extrapolate from, since a collective can reach "
-            "twice the bus bandwidth there that it would on more. Test three or more."
+            "Do not rely on the measured network: two nodes are too few to extrapolate from, since a "
+            "collective can reach twice the bus bandwidth there that it would on more. Test three or more."
         )
     yield from measured.doubts if measured else ()
+
+
+def _on_node_link(advisers: Sequence[_Adviser], answer: Answer) -> Iterator[str]:
+    """Its default suits PCIe, and few would think of it."""
+    adviser = max(advisers, key=lambda adviser: adviser.node.bytes_per_second)
+    unbounded = replace(adviser, node=replace(adviser.node, bytes_per_second_within=math.inf))
+    if adviser.settings.node_link != PredictConfig.node_link or adviser == unbounded:
+        return
+    nodes = max(row.nodes for row in answer.chosen)
+    gain = adviser.choice(nodes).advised.seconds / unbounded.choice(nodes).advised.seconds
+    if gain > 1 + _NOTABLE:
+        yield (
+            f"The link within a node limits that, and was taken to be PCIe's {PredictConfig.node_link}. "
+            "Give node_speed, or node_link: NVLink has 1200gbit or more."
+        )
+
+
+def _size(megabytes: float | None) -> str:
+    return f"{megabytes / 1000:,.1f} GB" if megabytes and megabytes >= 1000 else f"{megabytes:.4g} MB"
 
 
 def _on_network(measured: MeasuredNetwork | None, fabric: Fabric) -> Iterator[str]:

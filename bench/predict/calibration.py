@@ -114,7 +114,10 @@ class Calibration:
         """A step's, and the two ends of its range."""
         spread = self.spread or Spread(min(self.worst_error, 0.9), self.worst_error)
         seconds, unit = _with_unit(profile, cluster, strategy, self.constants, spread.of_step)
-        return seconds, seconds - spread.below * unit, seconds + spread.above * unit
+        low = seconds - spread.below * unit
+        if cluster.fabric == Fabric.EMULATED:  # whose compute never varies
+            low = max(low, min(seconds, profile.compute_seconds(strategy.accumulate)))
+        return seconds, low, seconds + spread.above * unit
 
     def covers(self, cluster: Cluster, strategy: Strategy) -> bool:
         return (

@@ -14,6 +14,7 @@ from bench.records.network import NetworkRecord
 
 # Below this a message's time is mostly latency, and above the second mostly bandwidth.
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
+_ROUNDING = 0.005  # of a bandwidth, as it is printed
 
 # What mpirun puts before a line, and what NCCL logs into the middle of one.
 _NOISE = re.compile(r"\[\d+,\d+\] ?<std\w+>:|[a-z][\w.-]{0,99}:\d+:\d+ \[\d+\] NCCL INFO.*\n", re.IGNORECASE)
@@ -24,8 +25,11 @@ _ROW = re.compile(
     rf"(?<![\w.])(\d+) +\d+ +{_TYPE}(?: +[a-z]+)?(?: +(?:-1|0))? +{_NUMBER} +{_NUMBER} +{_NUMBER}"
 )
 _RANK = re.compile(r"Rank +(\d+)(?: +Group +(\d+))?(?: +Pid +\d+)? +on +(\S+) +device")
-_PROGRAM = re.compile(r"\b([a-z_]+)_perf")
 _AROUND_A_RING = ("all_reduce", "all_gather", "reduce_scatter")
+_OTHERS = ("alltoallv?", "broadcast", "gather", "hypercube", "reduce", "scatter", "sendrecv")
+_PROGRAM = re.compile(rf"\b({'|'.join((*_AROUND_A_RING, *_OTHERS))})_perf")
+# The count of wrong elements follows the busbw, out of place and in place.
+_WRONG = re.compile(rf"{_ROW.pattern} +(?:[1-9]\d* |0(?: +[\d.]+){{3}} +[1-9])")
 _RERUN = "Run all_reduce_perf -b 8 -e 1G -f 2 on three nodes or more, and save all that it prints."
 
 
@@ -101,7 +105,7 @@ def of_nccl_tests(text: str, named: str, gpus: int) -> MeasuredNetwork:
         raise BadInput(f"{named} has no message of 1 MiB or more, so it shows no bandwidth. {_RERUN}")
     if len(tests) > 1:
         found = found.noting(f"Of its {len(tests)} tests, the one on the most nodes and ranks was used.")
-    if re.search(r"Out of bounds values *: *[1-9]", text):
+    if re.search(r"Out of bounds values *: *[1-9]", text) or ("#wrong" in text and _WRONG.search(text)):
         found = found.doubting("nccl-tests counted wrong elements. Do not train on that cluster.")
     return found
 
@@ -114,7 +118,7 @@ def _tests_in(text: str) -> Iterator[str]:
     """A test ends where its rows are followed by a program's name or settings."""
     lines, has_rows, is_usable = list[str](), False, True
     for line in [*text.splitlines(), "nThread"]:
-        if has_rows and re.search(r"nThread|_perf|Using devices", line):
+        if has_rows and re.search(rf"nThread|Using devices|{_PROGRAM.pattern}", line):
             yield from ["\n".join(lines)] * is_usable
             lines, has_rows, is_usable = [], False, True
         if program := _PROGRAM.search(line):
@@ -139,11 +143,15 @@ def _one_test(text: str, named: str, gpus: int) -> MeasuredNetwork | None:
         )
     # busbw is algbw times 2(n-1)/n for an all-reduce, and half of that for the others.
     passes = 2 if busbw >= algbw else 1
-    ranks = round(1 / max(1 - busbw / algbw / passes, 2**-10))
     doubts = []
     if hosts and abs(passes * (1 - 1 / listed_ranks) * algbw - busbw) <= 0.02 + 0.002 * busbw:
         ranks, nodes = listed_ranks, len({host for _, host in hosts})
     else:
+        if (own_share := 1 - busbw / algbw / passes) < _ROUNDING / algbw:
+            raise BadInput(
+                f"{named} does not say how many ranks ran. Paste all of it, with its list of ranks."
+            )
+        ranks = round(1 / own_share)
         nodes = -(-ranks // gpus)
         doubts.append(
             f"That output does not list all its hosts. Its figures suggest {plural(ranks, 'rank')}, which "

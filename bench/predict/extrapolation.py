@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from bench.errors import BadInput, listed, plural
 from bench.predict.answer import Answer, figures, where
 from bench.predict.fit import LEAST_SIZES, Fit
 from bench.predict.settings import NODES, PredictConfig
-from bench.records.predictions import Layout, Measurement, PredictedRow
+from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow
 
 # The fit was validated from 4 nodes to 16.
 _FURTHEST = 4
+# By how much the fit may miss any one step, as a factor; and those on the most nodes, in their median.
+_MOST_FACTOR, _MOST_MISS = 2.5, 0.1
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,28 @@ def extrapolate(
         nodes = settings.nodes or _FURTHEST * largest.nodes
         layouts = [Layout(size, size * each, batch_size) for size in sorted({*NODES, nodes})]
         asked = Layout(nodes, nodes * each, batch_size)
-    by_variant = {name: _rows(name, steps, measured, layouts) for name, steps in measured.by_variant.items()}
+    fits = {name: Fit.of(steps) for name, steps in measured.by_variant.items()}
+    doubts = {name: list(_doubts(fits[name], steps)) for name, steps in measured.by_variant.items()}
+    by_variant = {name: _rows(name, fit, not doubts[name], measured, layouts) for name, fit in fits.items()}
     rows = [row for of_variant in by_variant.values() for row in of_variant]
     answers = sorted(
         (rows[layouts.index(asked)] for rows in by_variant.values()), key=lambda row: row.step_ms
     )
-    doubts = dict.fromkeys(doubt for steps in measured.by_variant.values() for doubt in _too_few(steps))
+    worst = next((found[:1] for found in doubts.values() if found), [])
     basis = (
         f"Predicted, not measured: fitted on {plural(len(every), 'step time')} of up to {largest.nodes} "
         f"nodes. A range is meant to hold 80% of runs. Past {_FURTHEST} times those nodes, or outside the "
         "measured batches and sizes of node, a figure is extrapolated, and its range is a guess."
     )
     return Answer(
-        [*_sentences(answers), *doubts], [basis, *measured.cautions], rows, rows if settings.at else answers
+        [*_sentences(answers), *worst], [basis, *measured.cautions], rows, rows if settings.at else answers
     )
 
 
 def _rows(
-    variant: str, steps: Sequence[Measurement], measured: MeasuredSteps, layouts: Sequence[Layout]
+    variant: str, fit: Fit, is_enough: bool, measured: MeasuredSteps, layouts: Sequence[Layout]
 ) -> list[PredictedRow]:
-    known, is_enough = [step.layout for step in steps], not any(_too_few(steps))
+    known = [step.layout for step in measured.by_variant[variant]]
     furthest, fullest = _FURTHEST * max(at.nodes for at in known), max(at.ranks_per_node for at in known)
     batches = range(min(at.batch_size for at in known), max(at.batch_size for at in known) + 1)
     return [
@@ -81,23 +86,38 @@ def _rows(
             link=measured.link,
             model=measured.model,
         )
-        for at, fitted in zip(layouts, Fit.of(steps).at(layouts), strict=True)
+        for at, fitted in zip(layouts, fit.at(layouts), strict=True)
     ]
 
 
-def _too_few(steps: Sequence[Measurement]) -> Iterator[str]:
-    sizes = sorted({step.layout.nodes for step in steps})
-    if len(sizes) < LEAST_SIZES:
+def _doubts(fit: Fit, steps: Sequence[Measurement]) -> Iterator[str]:
+    if len(fit.sizes) < LEAST_SIZES:
         yield (
-            f"Do not rely on that: steps on {listed(sizes)} nodes are too few to extrapolate from. Measure "
-            "at least three numbers of nodes, such as 1, 2 and 4."
+            f"Do not rely on that: steps on {listed(fit.sizes)} nodes are too few to extrapolate from. "
+            "Measure at least three numbers of nodes, such as 1, 2 and 4."
+        )
+    fitted = fit.at([step.layout for step in steps])
+    ratios = [(step.seconds / one.seconds, step) for step, one in zip(steps, fitted, strict=True)]
+    ratio, odd = max(ratios, key=lambda pair: max(pair[0], 1 / pair[0]))
+    if max(ratio, 1 / ratio) > _MOST_FACTOR:
+        yield (
+            f"Do not rely on that: the step of {1000 * odd.seconds:,g} ms on "
+            f"{plural(odd.layout.nodes, 'node')} is {ratio:.2g} times what the others suggest. Correct it, "
+            "or leave it out."
+        )
+    miss = median(ratio for ratio, step in ratios if step.layout.nodes == fit.sizes[-1]) - 1
+    if abs(miss) > _MOST_MISS:
+        yield (
+            f"Do not rely on that: your steps on {fit.sizes[-1]} nodes are {abs(miss):.0%} "
+            f"{'slower' if miss > 0 else 'faster'} than the formula can explain. Repeat them, and test the "
+            "hosts with `network`."
         )
 
 
 def _sentences(rows: Sequence[PredictedRow]) -> Iterator[str]:
     """Of each variant at one layout, the quickest first."""
     first, *others = rows
-    who = "training" if first.variant == "as measured" else first.variant
+    who = "training" if first.variant == UNNAMED else first.variant
     yield f"On {where(first)}, at batch {first.batch_size:,} a rank, {who} takes {figures(first)}."
     if level := [row.variant for row in others if row.step_ms_low <= first.step_ms_high]:
         yield f"Its range overlaps with that of {listed(level)}, so they are not ranked."

@@ -45,7 +45,7 @@ class _Terms(NamedTuple):
 
 
 # How far each term's logarithm may be from the first guess, as a standard deviation.
-_LEEWAY = _Terms(1.5, 1.5, 1, 2, 2, 2, 1)
+_LEEWAY = _Terms(1.5, 1.5, 1, 2, 2, 2, 1.5)
 
 
 class Fitted(NamedTuple):
@@ -88,8 +88,17 @@ class Fit:
         return cls(logs, np.linalg.pinv(result.jac.T @ result.jac), scatter, unevenness, sizes)
 
     def at(self, wanted: Sequence[Layout]) -> list[Fitted]:
-        """A range covers the scatter of single runs, what the measurements leave open, and the distance."""
-        layouts, step = _as_array(wanted), 1e-4
+        """Further nodes never make a step quicker, so a range reaches no lower than on the measured ones."""
+        layouts = _as_array(wanted)
+        nearer = layouts.copy()
+        nearer[:, :2] *= np.minimum(1, self.sizes[-1] / layouts[:, :1])
+        (seconds, low, high, alone), (_, least, _, _) = self._ranges(layouts), self._ranges(nearer)
+        columns = (seconds, np.maximum(low, least), high, alone)
+        return [Fitted(*row) for row in np.column_stack(columns).tolist()]
+
+    def _ranges(self, layouts: np.ndarray) -> tuple[np.ndarray, ...]:
+        """They cover the scatter of single runs, what the measurements leave open, and the distance."""
+        step = 1e-4
         seconds, alone = _Terms(*np.exp(self.logs)).seconds(layouts, self.unevenness)
         nudges = np.exp(self.logs + step * np.eye(len(self.logs)))
         nudged = [_Terms(*terms).seconds(layouts, self.unevenness)[0] for terms in nudges]
@@ -99,8 +108,7 @@ class Fit:
         variance = (self.scatter * (_OF_STEP + lost)) ** 2 + (drift * doublings * lost) ** 2
         variance += np.einsum("in,ij,jn->n", slopes, self.covariance, slopes)
         factor = np.exp(_Z_OF_80_PERCENT * np.sqrt(variance))
-        columns = (seconds, seconds / factor, seconds * factor, alone)
-        return [Fitted(*row) for row in np.column_stack(columns).tolist()]
+        return seconds, seconds / factor, seconds * factor, alone
 
 
 def _scatter(errors: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from bench.predict.collectives import MeasuredNetwork
 from bench.predict.profiles import OPTIMIZER_COPIES, Profile, recorded_profile
 
 NODES = [2**power for power in range(1, 11)]
+RDMA_LATENCY = "5us"
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
 # Settings of a run that need the whole gradient before any update.
 _KEEP_THE_BARRIER = {"clip": None, "reduction": "native", "statistics": "needed"}
@@ -23,10 +24,10 @@ _KEEP_THE_BARRIER = {"clip": None, "reduction": "native", "statistics": "needed"
 class PredictConfig:
     link: str | None = key(None, "each host's rate, such as 10gbit; or several, as in 10gbit,100gbit")
     fabric: str | None = key(None, "tcp, or emulated after an emulated run", choices=tuple(map(str, Fabric)))
-    latency: str = key("50us", "one way between two hosts: half of what ping says")
+    latency: str = key("50us", "one way between two hosts: half a ping; 5us with fabric=rdma")
     gpus: int = key(1, "ranks on each node", least=1, most=128)
     node_link: str = key("100gbit", "the rate between a node's GPUs; node_speed makes it needless")
-    nodes: int | None = key(None, "advise on this many; by default the most that pay", least=2, most=1024)
+    nodes: int | None = key(None, "advise on this many; or the most that pay", least=2, most=1024)
     model: str | None = key(None, "in place of a run: a name of ours or torchvision's, payload, or custom")
     mb: float | None = key(None, "megabytes of gradient in payload", least=1e-5, most=10**6)
     input: list[int] | None = key(None, "the shape of one sample, such as [3,224,224], or [2048] tokens")
@@ -154,6 +155,10 @@ def networks_for(
         rate = rate_of(f"link={settings.link}", link, _FASTEST) / 8
         networks[canonical("link", link)] = replace(node, bytes_per_second=rate)
     if not networks:
-        why = "That test ran on one node, so predict still" if measured else "predict"
-        raise BadInput(f"{why} needs the hosts' rate. Add link=10gbit, for example.")
+        why = (
+            " ".join([*measured.doubts, "A test of one node says nothing of the network: "])
+            if measured
+            else ""
+        )
+        raise BadInput(f"{why}predict needs the hosts' rate. Add link=10gbit, for example.")
     return networks

@@ -12,7 +12,7 @@ from bench.errors import BadInput, listed
 from bench.records.files import read_text
 
 _MOST_BYTES = 2**22
-_MAY_MARK_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_MAY_MARK_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Line:
     def number(self, column: str) -> float:
         """Above zero."""
         text = self.cells.get(column, "")
-        if "." in text if self.has_decimal_commas else _MAY_MARK_THOUSANDS.fullmatch(text):
+        if "." in text if self.has_decimal_commas else "," in text:
             raise BadInput(f"{self.place} has {column}={text}, which may mark thousands. Save plain numbers.")
         try:
             value = float(text.replace(",", "."))
@@ -78,8 +78,12 @@ def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
                 f"{named}, line {number} has more cells than the header. Use . as the decimal mark."
             )
     tables = {number: dict(zip(names, row, strict=False)) for number, row in rows.items()}
-    with_commas = (cell for row in tables.values() for c in columns if "," in (cell := row.get(c, "")))
-    has_decimal_commas = any(not (_MAY_MARK_THOUSANDS.fullmatch(cell) or "." in cell) for cell in with_commas)
+    cells = [row.get(column, "") for row in tables.values() for column in columns]
+    marks = {
+        mark for cell in cells if not _MAY_MARK_THOUSANDS.fullmatch(cell) for mark in ",." if mark in cell
+    }
+    # Semicolons come from the countries that write decimal commas.
+    has_decimal_commas = "." not in marks if separator == ";" and "," not in marks else "," in marks
     return [Line(f"{named}, line {number}", cells, has_decimal_commas) for number, cells in tables.items()]
 
 

@@ -8,6 +8,7 @@ from bench.records.csv_files import Line, read_lines
 
 FORMAT_VERSION = 1
 LAYOUT_COLUMNS = ("nodes", "ranks", "batch_size")
+UNNAMED = "as measured"
 _MOST_RANKS = 2**20
 
 
@@ -37,6 +38,7 @@ class Layout:
 class Measurement:
     layout: Layout
     seconds: float  # of a step
+    variant: str = UNNAMED  # the backend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,7 @@ class PredictedRow:
     link: str | None = None
     model: str | None = None
     held_mb: float | None = None
+    advised: bool = False
     format_version: int = FORMAT_VERSION
 
     @property
@@ -75,7 +78,12 @@ def read_measurements(text: str, named: str) -> list[Measurement]:
     lines = read_lines(text, named, (*LAYOUT_COLUMNS, "step_ms"))
     if predicted := next((line for line in lines if line.cells.get("origin") == "predicted"), None):
         raise BadInput(f"{predicted.place} is a prediction. Give measured step times.")
-    return [Measurement(Layout.of(line), line.number("step_ms") / 1000) for line in lines]
+    if len(models := {line.cells.get("model") for line in lines}) > 1:
+        raise BadInput(f"{named} has {len(models)} names under model. Give the steps of one model.")
+    return [
+        Measurement(Layout.of(line), line.number("step_ms") / 1000, line.cells.get("backend") or UNNAMED)
+        for line in lines
+    ]
 
 
 def read_predictions(text: str, named: str) -> list[PredictedRow]:
@@ -89,6 +97,8 @@ def read_predictions(text: str, named: str) -> list[PredictedRow]:
             **dict[str, Any]((figure, line.number(figure)) for figure in figures),
             variant=line.cells.get("variant", ""),
             extrapolated=line.cells.get("extrapolated", "").lower() != "false",
+            advised=line.cells.get("advised", "").lower() == "true",
+            bucket_mb=line.number("bucket_mb") if line.cells.get("bucket_mb") else None,
             accumulate=line.count("accumulate"),
             link=line.cells.get("link") or None,
             model=line.cells.get("model") or None,

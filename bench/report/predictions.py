@@ -5,14 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import plural
-from bench.records.predictions import Layout, Measurement, PredictedRow
+from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow
 from bench.report import plots
 from bench.report.runs import Repeats, group_by
 from bench.report.statistics import Estimate
 from bench.report.table import Format, Row, Table, format_speed
 
-FORMATS: dict[str, Format] = {"step ms": ",.1f", "samples/s": format_speed, "held MB": ",.0f"}
-_VARIANTS_DRAWN = 3  # where none was measured
+FORMATS: dict[str, Format] = {
+    "step ms": ",.1f",
+    "samples/s": format_speed,
+    "held MB": ",.0f",
+    "bucket MiB": "g",
+}
+_VARIANTS_DRAWN = 3  # where none was measured or advised
+_USUAL_BUCKET_MB = 25
 
 
 def cells(row: PredictedRow) -> Row:
@@ -23,6 +29,7 @@ def cells(row: PredictedRow) -> Row:
         "ranks": row.ranks,
         "batch": row.batch_size * row.accumulate,
         "backend": row.variant,
+        "bucket MiB": row.bucket_mb,
         "step ms": Estimate(row.step_ms, row.step_ms_low, row.step_ms_high, 0.8),
         "samples/s": row.samples_per_second,
         "efficiency": row.efficiency,
@@ -39,12 +46,12 @@ def grids(rows: Sequence[PredictedRow]) -> Iterator[tuple[str, Table]]:
     """For each link and layout, a line a backend."""
     for of_link in group_by(rows, lambda row: row.link):
         lines = (
-            {key: cells(row)[key] for key in ("nodes", "ranks", "batch", "backend", "step ms")}
+            {key: cells(row)[key] for key in ("nodes", "ranks", "batch", "backend", "bucket MiB", "step ms")}
             | {"samples/s": row.samples_per_second, "efficiency": row.efficiency, "held MB": row.held_mb}
             | {"origin": cells(row)["origin"]}
             for row in of_link
         )
-        title = f"With {of_link[0].link}" if of_link[0].link else "On the measured network"
+        title = f"With the link {of_link[0].link or 'measured'}"
         yield title, Table(lines, FORMATS | {"efficiency": ".0%"}).without_empty_columns()
 
 
@@ -91,10 +98,10 @@ class _Panel:
             if is_alike and run.hosts > 1 and not variant.caveat and self._has(layout):
                 point = len(sizes), 1000 * variant.median("step_seconds")
                 self.points.setdefault((backend, run.origin), []).append(point)
-        for step in elsewhere if self._first.variant == "as measured" else ():
+        for step in elsewhere if self._first.link is None else ():
             if self._has(step.layout):
                 point = step.layout.nodes, 1000 * step.seconds
-                self.points.setdefault((self._first.variant, "measured"), []).append(point)
+                self.points.setdefault((step.variant, "measured"), []).append(point)
 
     def _has(self, layout: Layout) -> bool:
         first = self._first
@@ -104,11 +111,16 @@ class _Panel:
     def draw(self, axes: Any) -> None:
         by_variant = {rows[0].variant: rows for rows in group_by(self.rows, lambda row: row.variant)}
         measured = [name for name in by_variant if any(name == backend for backend, _ in self.points)]
-        for name in measured or list(by_variant)[:_VARIANTS_DRAWN]:
+        advised = [name for name, rows in by_variant.items() if any(row.advised for row in rows)]
+        for name in measured or advised or list(by_variant)[:_VARIANTS_DRAWN]:
             rows, colour = by_variant[name], plots.colour_of(name.partition(" ")[0])
             nodes, steps = [row.nodes for row in rows], [row.step_ms for row in rows]
             lows, highs = [row.step_ms_low for row in rows], [row.step_ms_high for row in rows]
-            label, prefix = "predicted", "" if name == "as measured" else f"{name}, "
+            is_tuned = any(row.bucket_mb not in (None, _USUAL_BUCKET_MB) for row in rows)
+            label, prefix = (
+                "predicted" + " at its best bucket size" * is_tuned,
+                "" if name == UNNAMED else f"{name}, ",
+            )
             axes.fill_between(nodes, lows, highs, color=colour, alpha=0.15, linewidth=0)
             axes.vlines(nodes, lows, highs, color=colour, alpha=0.4)
             dashes = ":" if "+" in name else "--"
@@ -117,6 +129,9 @@ class _Panel:
                 if backend == name:
                     style = {"color": colour, "label": plots.shorten(prefix + origin)}
                     axes.plot(*zip(*points, strict=True), "s" if "+" in name else "o", **style)
+        tested = [row.nodes for row in self.rows if not row.extrapolated]
+        if tested and max(tested) < self.rows[-1].nodes:
+            axes.axvline(max(tested), color="0.4", linewidth=0.8, label=" extrapolated from here on")
         first = self._first
         what = ", ".join(
             filter(None, [first.model, first.link, f"batch {first.batch_size * first.accumulate}"])
