@@ -9,14 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import exhaustive, run_command
 
-from bench.network.outliers import compute_outliers, link_outliers, slow_pairs
+from bench.launch import slowdown
+from bench.launch.slowdown import with_outliers
+from bench.network.outliers import bad_paths, compute_outliers, link_outliers
 from bench.network.schedule import rounds
+from bench.records import Outlier, Shift
 from bench.records.network import Links
 from bench.report.summary import format_run
 from bench.system.patching import around
 from benchmarks.networks import Fault, measured_with
 
 EMULATED = "launcher=emulated out=out"
+SLOWED = "model=payload model.mb=0.1 launcher=emulated nodes=4 link=50mbit steps=20 check=none"
+SLOWED += " link_changes=[{step:12,host:2,link:4mbit}]"
 
 
 @pytest.mark.parametrize("hosts", [1, 2, 3, 4, 7, 16, 1024])
@@ -66,7 +71,41 @@ def test_a_host_that_hears_only_from_slow_senders_is_not_blamed():
 def test_one_slow_path_is_no_hosts_fault():
     links = links_of(6)
     links.bits_per_second[4][1] /= 3
-    assert (named(links), slow_pairs(links, [])) == ([], [(4, 1)])
+    assert (named(links), bad_paths(links, [])) == ([], {"link": {(4, 1): pytest.approx(3)}})
+
+
+@pytest.mark.parametrize(("hosts", "rack"), [(4, 2), (6, 2), (8, 4), (16, 2)])
+def test_slow_and_long_paths_between_racks_are_found_though_they_are_the_most(hosts, rack):
+    links = links_of(hosts)
+    across = [(a, b) for a, b in itertools.permutations(range(hosts), 2) if a // rack != b // rack]
+    for a, b in across:
+        links.bits_per_second[a][b], links.latency[a][b] = 1e9, 0.02
+    assert named(links) == []
+    assert {what: list(paths) for what, paths in bad_paths(links, []).items()} == {
+        "link": across,
+        "latency": across,
+    }
+
+
+@pytest.mark.parametrize(("rate", "whats"), [(10e9, ["latency"]), (200e6, ["link", "latency"])])
+def test_a_delayed_hosts_link_is_blamed_only_where_tcps_window_cannot_be_the_limit(rate, whats):
+    links = links_of(5, {Fault("send", 1), Fault("receive", 1), Fault("latency", 1)})
+    for a, b in itertools.permutations(range(5), 2):
+        links.bits_per_second[a][b] *= rate / 10e9
+    assert [outlier.what for outlier in named(links)] == whats
+
+
+def test_a_latency_stands_out_on_rdma_too():
+    links = links_of(5)
+    for a, b in itertools.permutations(range(5), 2):
+        links.latency[a][b] = 400e-6 if 3 in (a, b) else 5e-6
+    assert [(outlier.host, outlier.seconds) for outlier in named(links)] == [(3, 400e-6)]
+
+
+@pytest.mark.parametrize(("ratio", "blamed"), [(0.6, None), (0.1, "node1")])
+def test_a_slowdown_is_blamed_only_on_a_link_that_explains_it(ratio, blamed):
+    shift = Shift(15, "network", None, seconds_before=0.12, seconds_after=0.8)
+    assert with_outliers(shift, [Outlier(1, "node1", "link", ratio, "both")]).host == blamed
 
 
 def test_a_host_alone_in_its_rack_is_as_fast_as_the_median():
@@ -127,10 +166,16 @@ def test_wrong_elements_are_counted(tmp_path):
 
 
 def test_a_run_that_a_link_slows_down_names_that_host(train):
-    line = "model=payload model.mb=0.1 launcher=emulated nodes=4 link=50mbit steps=20 check=none"
-    run = train(f"{line} link_changes=[{{step:12,host:2,link:4mbit}}]")
+    run = train(SLOWED)
     assert (run.record.shift.cause, run.record.shift.host) == ("network", "node2")
     assert "node2 (host 2) sends and receives at 0." in format_run(run)
+
+
+def test_a_run_stands_if_the_test_after_it_fails(train, monkeypatch):
+    monkeypatch.setattr(slowdown, "measure_links", lambda *_: 1 / 0)
+    record = train(SLOWED).record
+    assert (record.status, record.shift.cause, record.shift.host) == ("ok", "network", None)
+    assert any("after the run failed" in note and "ZeroDivisionError" in note for note in record.notes)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +185,7 @@ def test_a_run_that_a_link_slows_down_names_that_host(train):
         ("nodes=1", "two ranks or more"),
         ("link=1gbit", "launcher=emulated"),
         ("nodse=3", "nodes"),
+        ("nodes=2,3", "one test"),
     ],
 )
 def test_bad_input_names_the_fix(tmp_path, line, fix):

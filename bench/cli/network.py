@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bench.config.compose import key_of
+from bench.config.fields import TEXT
 from bench.config.help import key_lines
 from bench.config.request import Request
 from bench.config.schema import NETWORK_KEYS, Config
@@ -38,6 +39,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Exit:
     if others := [key for key in map(key_of, options.overrides) if key not in NETWORK_KEYS]:
         raise BadInput(f"network takes only {listed(NETWORK_KEYS)}. Leave {others[0]} out.")
+    if swept := [
+        word for word in options.overrides if "," in word and "[" not in word and key_of(word) not in TEXT
+    ]:
+        raise BadInput(f"network makes one test. Give {swept[0]} one value, or a list by host in brackets.")
     # The ranks are placed and joined as for a run of the plainest backend.
     request = Request.of(["backend=allreduce", *options.overrides], multirun=False, config_dir=None)
     if (membership := detect(os.environ)) is None:

@@ -95,7 +95,10 @@ def reserved_space(folder: Path) -> Iterator[None]:
 
 
 def _taken(folder: Path) -> BadInput:
+    is_training = any((folder / name).exists() for name in (records.STEPS, records.RECORD, records.SWEEP))
     return BadInput(
         f"out={folder} already holds a run, and runs are never overwritten. Choose another folder, or omit "
-        f"out= to get a new one under runs/. Training can be continued with resume={folder}"
+        "out= to get a new one under runs/."
+        + f" Training can be continued with resume={folder}"
+        * is_training
     )

@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import socket
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -30,6 +31,7 @@ from bench.network.collectives import measure_collectives
 from bench.network.links import measure_links
 from bench.network.schedule import rounds
 from bench.network.wire import Wire
+from bench.records import Outlier
 from bench.records.network import Collective, Host, Links, NetworkRecord
 from bench.records.privacy import anonymize
 from bench.system import environment
@@ -51,7 +53,7 @@ def run_network_test(spec: RunSpec, folder: Path, launcher: Launcher) -> Network
     spec, started = dataclasses.replace(spec, tests_network=True), datetime.now(UTC)
     parts, done = len(list(rounds(len(spec.hosts)))) + 2, itertools.count(1)
     results: list[_Measured] = []
-    with locked_folder(folder, records.NETWORK, resume=False), launcher.deploy(spec) as deployment:
+    with _locked(folder), launcher.deploy(spec) as deployment:
         with progress("Measuring") as advance:
 
             def receive(message: object) -> None:
@@ -65,6 +67,17 @@ def run_network_test(spec: RunSpec, folder: Path, launcher: Launcher) -> Network
         record = _judged(spec, deployment, results[0], started)
         record.write(folder)
     return record
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """A test that fails leaves its logs, and no empty record."""
+    with locked_folder(folder, records.NETWORK, resume=False):
+        try:
+            yield
+        finally:
+            if not (folder / records.NETWORK).stat().st_size:
+                (folder / records.NETWORK).unlink()
 
 
 def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: WorkerPipe) -> None:
@@ -108,7 +121,7 @@ def _why_not_compute(spec: RunSpec) -> str | None:
 
 def _why_not_links(deployment: Deployment) -> str | None:
     if len(set(deployment.addresses)) == 1:
-        return "all ranks are on one host, with no network between them"
+        return "the nodes are all on one machine, and talk over loopback"
     if len(deployment.addresses) < outliers.LEAST_HOSTS:
         return "between two hosts a slow link could be either's, so add a third"
     return None
@@ -123,7 +136,8 @@ def _judged(spec: RunSpec, deployment: Deployment, measured: _Measured, started:
     if not why_not_compute:
         found += outliers.compute_outliers(measured.speeds, spec.worker_hosts, names)
     reasons = {"link": why_not_links, "latency": why_not_links, "compute": why_not_compute}
-    slow_pairs = [] if why_not_links else outliers.slow_pairs(links, found)
+    bad_paths = {} if why_not_links else outliers.bad_paths(links, found)
+    notes = [*_on_paths(bad_paths, names), *spec.placement.notes, *_on_emulation(spec, links, found)]
     fields = to_fields(spec.config)
     return NetworkRecord(
         config=anonymize({key: fields[key] for key in NETWORK_KEYS}),
@@ -141,7 +155,7 @@ def _judged(spec: RunSpec, deployment: Deployment, measured: _Measured, started:
         unchecked={what: reason for what, reason in reasons.items() if reason},
         links=links,
         collectives=measured.collectives,
-        notes=[*spec.placement.notes, *_on_slow_pairs(slow_pairs, names), *_on_emulation(spec, links)],
+        notes=[*notes, *_on_transport(spec.placement.transport)],
     )
 
 
@@ -161,21 +175,32 @@ def _host(host: int, name: str, worker_hosts: Sequence[int], measured: _Measured
     )
 
 
-def _on_slow_pairs(pairs: Sequence[tuple[int, int]], names: Sequence[str]) -> Iterator[str]:
-    if pairs:
-        worst = listed(f"{names[source]} to {names[target]}" for source, target in pairs[:_MOST_PAIRS_NAMED])
+def _on_paths(bad: Mapping[str, outliers.Costs], names: Sequence[str]) -> Iterator[str]:
+    for what, paths in bad.items():
+        worst, typical = sorted(paths, key=lambda pair: -paths[pair]), median(paths.values())
+        named = listed(f"{names[source]} to {names[target]}" for source, target in worst[:_MOST_PAIRS_NAMED])
+        size = (
+            f"{1 / typical:.2f} of the bandwidth" if what == "link" else f"{typical:,.1f} times the latency"
+        )
         yield (
-            f"{plural(len(pairs), 'path')} between sound hosts carried far less than the median, above all "
-            f"{worst}. If that repeats, look at the switches between them."
+            f"But the network is uneven: {len(paths)} of its {len(names) * (len(names) - 1)} paths have "
+            f"about {size} of a host's best, above all {named}. Look at the matrix, and at the switches "
+            "between them."
         )
 
 
-def _on_emulation(spec: RunSpec, links: Links) -> Iterator[str]:
+def _on_transport(transport: str) -> Iterator[str]:
+    if transport == "gloo":
+        yield "gloo makes a reduce-scatter of all-reduces, so expect half the bus bandwidth of the other two."
+
+
+def _on_emulation(spec: RunSpec, links: Links, found: Sequence[Outlier]) -> Iterator[str]:
+    delayed = {outlier.host for outlier in found if outlier.what == "latency"}
     shares = [
         rate / min(spec.links[source].bits_per_second, spec.links[target].bits_per_second)
         for source, row in enumerate(links.bits_per_second if spec.links else ())
         for target, rate in enumerate(row)
-        if rate
+        if rate and delayed.isdisjoint((source, target))
     ]
     if shares and (share := median(shares)) < LEAST_SHARE_OF_RATE:
         yield (

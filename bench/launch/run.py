@@ -64,7 +64,7 @@ def execute(
             except KeyboardInterrupt:
                 updates["status"] = Status.INTERRUPTED
             except (RunFailure, OSError) as failure:
-                updates |= {"status": Status.FAILED, "error": anonymize(format_error(failure))}
+                updates |= _after(anonymize(format_error(failure)), updates)
             with stop_signals_deferred():
                 timeline = updates.pop("timeline", None)
                 record = closing_record(spec, record, updates, records.read_steps(folder))
@@ -103,6 +103,12 @@ def _train(spec: RunSpec, deployment: Deployment, folder: Path, title: str, upda
             dataclasses.replace(link, bytes_sent=end[0] - start[0], bytes_received=end[1] - start[1])
             for link, start, end in zip(updates["links"], before, network.traffic(), strict=True)
         ]
+
+
+def _after(error: str, updates: dict[str, Any]) -> dict[str, Any]:
+    if "shift" in updates:
+        return {"notes": [*updates.get("notes", []), f"The test of the links after the run failed: {error}"]}
+    return {"status": Status.FAILED, "error": error}
 
 
 def _at_the_runs_speed(timeline: Timeline, spec: RunSpec, record: Record) -> Timeline:

@@ -17,7 +17,7 @@ from bench.launch.callbacks import callbacks_for
 from bench.launch.deployment import Deployment
 from bench.launch.placement import take_device
 from bench.launch.processes import WorkerPipe
-from bench.launch.slowdown import shift_with_its_hosts
+from bench.launch.slowdown import name_slow_hosts
 from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.report.trace import write_trace
@@ -50,12 +50,11 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
         trainer.fit(data)
         traces = all_gather_object(trainer.stopwatch.on_the_wall_clock())
         print("diverged" if trainer.diverged else "finished training")
-        if shift := shift_with_its_hosts(spec, folder, send):
-            trainer.record(shift=shift)
         if rank == 0:
             write_trace(folder / records.TRACE, traces)
         if rank == 0 or spec.sharding.shards_parameters:
             _report_results(trainer)
+        name_slow_hosts(spec, folder, trainer.record, send)
 
 
 @contextmanager

@@ -8,7 +8,11 @@ from bench.records.network import Links, Matrix
 
 LEAST_HOSTS = 3  # between two, a slow pair could be either's fault
 _LINK, _COMPUTE, _PAIR = 0.75, 0.8, 0.6  # of the median
-_MORE_SECONDS, _MORE_SHARE = 0.0005, 0.1  # of latency: both must be passed
+# By how much a latency must pass the median: by these seconds and this share. Less does where the median is
+# so low that it is passed many times over, as on RDMA.
+_MORE_SECONDS, _MORE_SHARE, _MORE_TIMES, _NOISE = 0.0005, 0.1, 5, 0.0002
+# With so much in flight, TCP's window may be what limits a delayed host's bandwidth, and not its link.
+_WINDOW_BYTES = 2**20
 
 Costs = dict[tuple[int, int], float]  # by sender and receiver; less is better
 _SENDING, _RECEIVING = 0, 1
@@ -16,13 +20,18 @@ _SENDING, _RECEIVING = 0, 1
 
 def link_outliers(links: Links, names: Sequence[str]) -> list[Outlier]:
     """The slowest link first, and delays last."""
-    slow, delayed = _stand_out(_slowness(links), _is_slow), _stand_out(_known(links.latency), _is_delayed)
-    found = []
-    for host, ends in slow.items():
+    slowness, latencies = _slowness(links), _known(links.latency)
+    delayed = [
+        Outlier(host, names[host], "latency", min(ends.values()), seconds=min(_of(host, latencies)))
+        for host, ends in _stand_out(latencies, _is_delayed).items()
+    ]
+    in_flight = {one.host: 2 * (one.seconds or 0) / 8 / max(_of(one.host, slowness)) for one in delayed}
+    slow = []
+    for host, ends in _stand_out(slowness, _is_slow).items():
         direction = "both" if len(ends) == 2 else "send" if _SENDING in ends else "receive"
-        found.append(Outlier(host, names[host], "link", 1 / max(ends.values()), direction))
-    found.sort(key=lambda outlier: outlier.ratio)
-    return found + [Outlier(h, names[h], "latency", min(ends.values())) for h, ends in delayed.items()]
+        if in_flight.get(host, 0) < _WINDOW_BYTES:
+            slow.append(Outlier(host, names[host], "link", 1 / max(ends.values()), direction))
+    return sorted(slow, key=lambda outlier: outlier.ratio) + delayed
 
 
 def compute_outliers(
@@ -34,12 +43,21 @@ def compute_outliers(
             yield Outlier(host, names[host], "compute", speed / typical, rank=rank)
 
 
-def slow_pairs(links: Links, outliers: Sequence[Outlier]) -> list[tuple[int, int]]:
-    """Those that no host explains, the slowest first."""
-    named = {outlier.host for outlier in outliers if outlier.what == "link"}
-    costs = {pair: cost for pair, cost in _slowness(links).items() if named.isdisjoint(pair)}
-    typical = median(costs.values()) if costs else 0
-    return sorted((pair for pair in costs if _PAIR * costs[pair] > typical), key=lambda pair: -costs[pair])
+def bad_paths(links: Links, outliers: Sequence[Outlier]) -> dict[str, Costs]:
+    """By `what`, the pairs that no host explains, with their cost over that of a usual host's best pair.
+
+    The median of all pairs would not do: between two racks, most of them are slow.
+    """
+    named, found = {outlier.host for outlier in outliers if outlier.what != "compute"}, {}
+    kinds = {"link": (_slowness(links), _is_far_slower), "latency": (_known(links.latency), _is_delayed)}
+    for what, (every, is_worse) in kinds.items():
+        costs = {pair: cost for pair, cost in every.items() if named.isdisjoint(pair)}
+        bests: dict[int, float] = {}
+        for (host, _), cost in costs.items():
+            bests[host] = min(cost, bests.get(host, cost))
+        usual = median_low(bests.values()) if bests else 0
+        found[what] = {pair: cost / usual for pair, cost in costs.items() if is_worse(cost, usual)}
+    return {what: paths for what, paths in found.items() if paths}
 
 
 def _stand_out(costs: Costs, is_worse: Callable[[float, float], bool]) -> dict[int, dict[int, float]]:
@@ -69,7 +87,15 @@ def _is_slow(slowness: float, usual: float) -> bool:
 
 
 def _is_delayed(latency: float, usual: float) -> bool:
-    return latency - usual > max(_MORE_SECONDS, _MORE_SHARE * usual)
+    return latency - usual > max(_MORE_SHARE * usual, min(_MORE_SECONDS, max(_MORE_TIMES * usual, _NOISE)))
+
+
+def _is_far_slower(slowness: float, usual: float) -> bool:
+    return _PAIR * slowness > usual
+
+
+def _of(host: int, costs: Costs) -> list[float]:
+    return [cost for pair, cost in costs.items() if host in pair]
 
 
 def _known(matrix: Matrix) -> Costs:

@@ -144,6 +144,7 @@ class Outlier:
     ratio: float  # to the median: of the bandwidth, the latency or the speed
     direction: str | None = None  # of a link: send, receive or both
     rank: int | None = None  # that computes slowly
+    seconds: float | None = None  # its latency
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Shift:
     rank: int | None
     seconds_before: float
     seconds_after: float
-    # The rank's, as for a straggler, or else the first outlier's.
+    # The rank's, as for a straggler, or else those of the outlier whose link explains it.
     host: str | None = None
     ratio: float | None = None
     outliers: list[Outlier] = field(default_factory=list, hash=False)  # among the links, after the run

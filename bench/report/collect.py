@@ -93,6 +93,10 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
                 else:
                     found.runs.append(_validated(Run(folder, record)))
                 found.names[folder] = str(name)
+            elif records.NETWORK in files and folder == root:
+                raise BadInput(
+                    "It is a test of a network, which has its own plot. predict takes it as measured="
+                )
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
         except BadInput as error:

@@ -21,7 +21,8 @@ def describe_outlier(outlier: Outlier) -> str:
     if outlier.what == "link":
         return f"{who} {_VERBS[outlier.direction or 'both']} at {outlier.ratio:.2f} of the median bandwidth."
     if outlier.what == "latency":
-        return f"{who} has {outlier.ratio:,.1f} times the median latency."
+        milliseconds = 1000 * (outlier.seconds or 0)
+        return f"{who} has a latency of {milliseconds:.3g} ms, {outlier.ratio:,.1f} times the median."
     return f"Rank {outlier.rank} on {who} computes at {outlier.ratio:.2f} of the median speed."
 
 
@@ -29,7 +30,7 @@ def conclusions(record: NetworkRecord) -> Iterator[str]:
     yield from map(describe_outlier, record.outliers)
     settled = {*record.unchecked, *(outlier.what for outlier in record.outliers)}
     if sound := [aspect for what, aspect in _ASPECTS.items() if what not in settled]:
-        yield f"No host stands out in {listed(sound)}."
+        yield f"No host stands out in {' or '.join(sound)}."
     for reason in dict.fromkeys(record.unchecked.values()):
         aspects = listed(_ASPECTS[what] for what, why in record.unchecked.items() if why == reason)
         yield f"{aspects.capitalize()} can't be judged: {reason}."
@@ -82,11 +83,13 @@ def draw_matrices(record: NetworkRecord, path: Path) -> None:
 
     unit, per_unit = _unit_of_rates(record)
     panels = {
-        f"Bandwidth, {unit}": (np.array(record.links.bits_per_second, dtype=float) / per_unit, "rocket"),
-        "Latency, ms": (np.array(record.links.latency, dtype=float) * 1000, "rocket_r"),
+        f"Bandwidth, {unit}": (np.array(record.links.bits_per_second, dtype=float) / per_unit, "Blues_r"),
+        "Latency, ms": (np.array(record.links.latency, dtype=float) * 1000, "Blues"),
     }
     is_small = len(record.hosts) <= _MOST_HOSTS_LABELLED
-    names = [plots.shorten(host.name, 20) for host in record.hosts] if is_small else "auto"
+    named = {outlier.host for outlier in record.outliers}
+    labels = [plots.shorten(host.name, 20) + " (!)" * (host.host in named) for host in record.hosts]
+    names = labels if is_small else "auto"
     side = 3.5 + 0.3 * min(len(record.hosts), _MOST_HOSTS_LABELLED)
     with plots.saved_figure(path, 2.2 * side, side) as figure:
         for axes, (title, (values, palette)) in zip(figure.subplots(1, 2), panels.items(), strict=True):

@@ -166,6 +166,9 @@ def _shift(shift: Shift, origin: str) -> str:
         why = "The network changed: the exchange accounts for it."
         if shift.outliers:
             why += f" In a test after the run, {' '.join(map(describe_outlier, shift.outliers))}"
+            why += (
+                "" if shift.host else " That may have been so before, and does not show who slowed the run."
+            )
     elif shift.cause == "compute":
         why = "Every rank's compute changed."
     elif shift.rank is not None and shift.host and shift.ratio:
