@@ -19,11 +19,11 @@ from bench.report.collect import collect_runs
 from bench.report.compare import is_regression
 from bench.report.pair import Pair
 from bench.report.runs import Repeats, Run
-from bench.report.statistics import estimate, ratio
 from bench.system.process_groups import calm_event_threads
 from bench.workloads.models import MODELS
-from benchmarks.harness import interleaved, launch, module_output, report
-from benchmarks.results import ROOT
+from benchmarks import ROOT
+from benchmarks.figures import Figure, ratios
+from benchmarks.harness import interleaved, launch, module_output
 
 
 def watching(rounds):
@@ -40,8 +40,8 @@ def watching(rounds):
             rank.join()
             assert rank.exitcode == 0
     between, checked = zip(*results.get(), strict=True)
-    report("a step between checked ones, over an unwatched step", estimate(between), at_most=1.05)
-    report("a checked step, likewise", estimate(checked), form=".1f")
+    yield Figure("a step between checked ones, over an unwatched step", between, at_most=1.05)
+    yield Figure("a checked step, likewise", checked, ".1f")
 
 
 def _watched(rank, scratch, rounds, results):
@@ -86,7 +86,9 @@ def _seconds(*arguments):
 def predicting(rounds):
     """python -m bench predict, for ResNet-50"""
     line = ("predict", "model=resnet50", "speed=350", "gpus=8", "link=10gbit")
-    report("seconds", estimate([_seconds(*line) for _ in range(rounds)]), at_most=2, form=".2f")
+    yield Figure(
+        "seconds of predict for ResNet-50", [_seconds(*line) for _ in range(rounds)], ".1f", at_most=2
+    )
 
 
 def reporting(rounds):
@@ -97,8 +99,8 @@ def reporting(rounds):
             _copy(published.runs, count, Path(scratch, str(count)))
             variants[count] = partial(_seconds, "report", f"{scratch}/{count}", "--out", f"{scratch}/out")
         seconds = interleaved(variants, min(rounds, 3))
-    report("seconds for 10,000 records", estimate(seconds[10_000]), at_most=30, form=".1f")
-    report("over those for 2,500", ratio(seconds[10_000], seconds[2500]), at_most=4, form=".1f")
+    yield Figure("seconds of report for 10,000 records", seconds[10_000], ".1f", at_most=30)
+    yield Figure("over those for 2,500", ratios(seconds[10_000], seconds[2500]), ".1f", at_most=4)
 
 
 def _copy(runs, count, root):
@@ -127,8 +129,8 @@ def alarms(rounds):
                 "the gate fails at 5%": [is_regression(speed, 0.05) for speed in speeds],
             }
             for what, raised in alarming.items():
-                report(f"{count} a side, {name}: {what}", statistics.fmean(raised), at_most=0.05)
+                yield Figure.counting(f"{count} a side, {name}: {what}", raised, at_most=0.05)
             caught = [
                 is_regression(dataclasses.replace(speed, high=0.8 * speed.high), 0.05) for speed in speeds
             ]
-            report(f"{count} a side, {name}: it would, were B 20% slower", statistics.fmean(caught))
+            yield Figure.counting(f"{count} a side, {name}: it would, were B 20% slower", caught)

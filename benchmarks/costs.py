@@ -7,9 +7,9 @@ from functools import partial
 
 import psutil
 
-from bench.report.statistics import estimate, ratio
 from benchmarks import bare
-from benchmarks.harness import interleaved, launch, launch_command, module_json, report
+from benchmarks.figures import Figure, ratios
+from benchmarks.harness import interleaved, launch, launch_command, module_json
 
 STEPS = {"convnet": 100, "transformer": 20, "resnet18": 14}
 # Many short launches, because a shared machine's speed drifts within seconds.
@@ -17,41 +17,41 @@ ROUNDS = {"convnet": 5, "transformer": 4, "resnet18": 2}
 
 
 def overhead(rounds):
-    """backend=ddp and fsdp with their default checks, against bare scripts"""
+    """A run with its default checks over a bare script, on two ranks on loopback"""
     for backend, (model, steps) in itertools.product(("ddp", "fsdp"), STEPS.items()):
         theirs = partial(bare.launch, model, steps, bare.Workload(is_sharded=backend == "fsdp"))
         ours = partial(launch, f"backend={backend} model={model} steps={steps}")
         found = interleaved({"bare": theirs, "ours": ours}, rounds * ROUNDS[model])
         seconds = [run.step_seconds for run in found["ours"]], [run["step_seconds"] for run in found["bare"]]
-        report(f"{backend}, {model}: step time", ratio(*seconds), at_most=1.05)
+        yield Figure(f"{backend}, {model}: step time", ratios(*seconds), ".3f", at_most=1.05)
     for model in ("convnet", "resnet18"):
         theirs = module_json("benchmarks.bare", model, str(STEPS[model]))["peak_memory_bytes"]
         ours, _, _ = launch_command(f"model={model} steps={STEPS[model]}")
-        report(f"ddp, {model}: a worker's peak memory", ours.peak_memory_bytes / theirs, at_most=1.15)
+        yield Figure(f"ddp, {model}: a worker's peak memory", [ours.peak_memory_bytes / theirs], at_most=1.15)
 
 
 def startup(rounds):
     """python -m bench backend=byteps nodes=2, with BytePS built"""
     seconds = [launch_command("backend=byteps nodes=2")[1] for _ in range(3)]
-    report("seconds", estimate(seconds), at_most=25, form=".1f")
+    yield Figure("seconds of backend=byteps nodes=2", seconds, ".1f", at_most=25)
 
 
 def checking(rounds):
-    """check=auto against check=none: convnet on two DDP ranks"""
+    """check=auto over check=none: convnet on two DDP ranks"""
     checks = ("auto", "none")
     runs = interleaved(
         {check: partial(launch_command, f"steps=1000 check={check}") for check in checks}, rounds
     )
-    report(
-        "1,000 steps: the whole command", ratio(*([run[1] for run in runs[c]] for c in checks)), at_most=1.15
+    yield Figure(
+        "1,000 steps: the whole command", ratios(*([run[1] for run in runs[c]] for c in checks)), at_most=1.15
     )
     loops = ([run[0].training_seconds for run in runs[check]] for check in checks)
-    report("1,000 steps: the training loop alone", ratio(*loops))
+    yield Figure("1,000 steps: the training loop alone", ratios(*loops))
     runs = interleaved(
         {check: partial(launch, f"steps=100 check={check}") for check in checks}, rounds * ROUNDS["convnet"]
     )
-    report(
-        "reported step time", ratio(*([run.step_seconds for run in runs[c]] for c in checks)), at_most=1.03
+    yield Figure(
+        "reported step time", ratios(*([run.step_seconds for run in runs[c]] for c in checks)), at_most=1.03
     )
 
 
@@ -61,15 +61,15 @@ def growth(rounds):
         (short, _, short_disk), (long, _, long_disk) = (
             launch_command(f"backend={backend} steps={n}") for n in (400, 4000)
         )
-        report(
+        yield Figure(
             f"{backend}: peak memory at 4,000 steps over 400",
-            long.peak_memory_bytes / short.peak_memory_bytes,
+            [long.peak_memory_bytes / short.peak_memory_bytes],
         )
-        report(f"{backend}: disk beside steps.csv and the plot, likewise", long_disk / short_disk)
+        yield Figure(f"{backend}: disk beside steps.csv and the plot, likewise", [long_disk / short_disk])
     few, many = (launch(f"model=resnet18 batch_size=8 steps=4 nodes={n}").peak_memory_bytes for n in (2, 8))
-    report("ResNet-18: a worker's peak memory at 8 ranks over 2", many / few)
+    yield Figure("ResNet-18: a worker's peak memory at 8 ranks over 2", [many / few])
     total = _peak_of_all_processes("model=resnet50 nodes=4 steps=4 optimizer=adamw check=every_step")
-    report("ResNet-50, 4 ranks, AdamW: GB resident in all processes", total / 1e9, at_most=12, form=".1f")
+    yield Figure("ResNet-50, 4 ranks, AdamW: GB resident in all processes", [total / 1e9], ".1f", at_most=12)
 
 
 def _peak_of_all_processes(line):

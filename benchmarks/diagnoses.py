@@ -5,7 +5,8 @@ import random
 import time
 from contextlib import contextmanager, nullcontext
 
-from benchmarks.harness import launch, report
+from benchmarks.figures import Figure
+from benchmarks.harness import launch
 
 _HEALTHY = [
     *(f"backend={backend}" for backend in ("allreduce", "bucketed", "ddp", "byteps")),
@@ -15,24 +16,21 @@ _HEALTHY = [
 
 
 def diagnoses(rounds):
-    """healthy local runs of 189 steps, alone and beside a busy process: the share that name a cause"""
-    for name, neighbour in (("alone", nullcontext), ("beside a busy CPU", _busy_cpu)):
+    """Healthy local runs of 189 steps, alone and beside a busy process: those that name a cause"""
+    for name, neighbour in (("alone", nullcontext), ("beside a busy process", _busy_cpu)):
         found = []
         for seed, line in enumerate(_HEALTHY * rounds):
             with neighbour(seed):
                 found.append(launch(f"{line} steps=189"))
-        shifts = [record.shift for record in found if record.shift]
-        named = [record for record in found if record.straggler or (record.shift and record.shift.host)]
-        what = f"of {len(found)} runs {name}"
-        report(
-            f"{what}: blame the network", sum(s.cause == "network" for s in shifts) / len(found), at_most=0
-        )
-        report(f"{what}: name a rank", len(named) / len(found), at_most=0.05)
-        report(f"{what}: say that the speed shifted", len(shifts) / len(found))
+        blaming = [bool(record.shift and record.shift.cause == "network") for record in found]
+        naming = [bool(record.straggler or (record.shift and record.shift.host)) for record in found]
+        yield Figure.counting(f"healthy runs {name} that blame the network", blaming, at_most=0)
+        yield Figure.counting("that name a rank", naming, at_most=0.05)
+        yield Figure.counting("that say that the speed shifted", [bool(record.shift) for record in found])
     line = "paced=true paced_speed=1600 steps=30 pace_changes=[{step:0,rank:1,times:2.5}]"
     found = [launch(line).straggler for _ in range(2 * rounds)]
-    named = [straggler for straggler in found if straggler and straggler.rank == 1]
-    report(f"of {len(found)} runs whose rank 1 is 2.5 times slower: name it", len(named) / len(found))
+    named = [bool(straggler and straggler.rank == 1) for straggler in found]
+    yield Figure.counting("runs with a rank 2.5 times slower that name it", named)
 
 
 @contextmanager

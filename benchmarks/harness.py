@@ -1,4 +1,4 @@
-"""Launch variants side by side, and hold a figure against its target."""
+"""Launch variants side by side, on the CPU, where their rivals run too."""
 
 import contextlib
 import io
@@ -13,7 +13,6 @@ from bench.config.compose import compose
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.records import read_record, read_steps
-from bench.report.statistics import Estimate, estimate
 
 
 def launch(line):
@@ -26,7 +25,7 @@ def launch_steps(line):
 
 
 def _launch(line):
-    spec = prepare(compose(["dataset.test_samples=0", *line.split()]))
+    spec = prepare(compose(["dataset.test_samples=0", "device=cpu", *line.split()]))
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         record = execute(spec, Path(scratch))
         steps = read_steps(Path(scratch))
@@ -39,7 +38,7 @@ def launch_command(line):
     """A run as a user starts it: its record, its seconds, and the bytes of its record and logs."""
     with tempfile.TemporaryDirectory() as scratch:
         started = time.perf_counter()
-        module_output("bench", *line.split(), f"out={scratch}")
+        module_output("bench", *line.split(), "device=cpu", f"out={scratch}")
         seconds = time.perf_counter() - started
         kept = [path for path in Path(scratch).rglob("*.*") if path.suffix not in (".csv", ".png")]
         return read_record(Path(scratch)), seconds, sum(path.stat().st_size for path in kept)
@@ -63,14 +62,3 @@ def interleaved(variants, rounds, after_round=lambda results: None):
             results[name].append(variants[name]())
         after_round(results)
     return results
-
-
-def report(what, figure, at_most=None, at_least=None, form=".3f"):
-    figure = figure if isinstance(figure, Estimate) else estimate([figure])
-    target = ""
-    if at_most is not None or at_least is not None:
-        bound, sign = (at_most, 1) if at_least is None else (at_least, -1)
-        outcome = "met" if sign * figure.median <= sign * bound else "MISSED"
-        doubt = ", within the interval" if figure.low < bound < figure.high else ""
-        target = f"target {'at most' if sign > 0 else 'at least'} {bound}: {outcome}{doubt}"
-    print(f"  {what:<74} {format(figure, form):<24} {target}".rstrip(), flush=True)

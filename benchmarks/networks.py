@@ -2,29 +2,28 @@
 
 import contextlib
 import io
-import os
+import itertools
 import random
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from bench.config.compose import compose
 from bench.launch.launcher import Launcher
 from bench.launch.network_test import run_network_test
-from benchmarks.harness import module_output, report
+from benchmarks.figures import Figure
+from benchmarks.harness import interleaved, module_output
 
 _MBITS = 200
-_CASES = [
-    (),
-    ("send",),
-    ("receive",),
-    ("latency",),
-    ("compute",),
-    ("send", "latency"),
-    ("receive", "compute"),
-    ("send", "receive"),
-]
+_KINDS = {
+    "send": "a host that sends at half the rate",
+    "receive": "a host that receives at half the rate",
+    "latency": "a host with 5 ms more delay",
+    "compute": "a rank at two thirds of the pace",
+}
+_TRIALS = 20
 
 
 @dataclass(frozen=True)
@@ -64,27 +63,30 @@ def measured_with(faults, hosts, *overrides):
 
 
 def network(rounds):
-    """20 emulated clusters of 4 to 8 hosts for each fault: the share in which just the faults are named"""
-    pick, trials = random.Random(0), max(rounds, 20)
-    for kinds in _CASES:
-        right = 0
-        for _ in range(trials):
+    """Emulated clusters of 4 to 8 hosts: those in which `network` names just the faults that are there"""
+    pick = random.Random(0)
+    cases = {"no fault": [()]} | {text: [(kind,)] for kind, text in _KINDS.items()}
+    cases["two of those at once"] = list(itertools.combinations_with_replacement(_KINDS, 2))
+    for name, choices in cases.items():
+        right = []
+        for kinds in itertools.islice(itertools.cycle(choices), _TRIALS):
             hosts = pick.randint(4, 8)
             faults = set(map(Fault, kinds, pick.sample(range(hosts), len(kinds))))
-            right += set(map(Fault.of, measured_with(faults, hosts).outliers)) == faults
-        report(f"{' and '.join(kinds) or 'healthy'}, of {trials}", right / trials, at_least=0.95)
-    sound = sum(not measured_with((), pick.randint(4, 8), "link=10gbit").outliers for _ in range(trials))
-    report(
-        f"healthy, on links too fast for {len(os.sched_getaffinity(0))} cores", sound / trials, at_least=0.95
-    )
+            right.append(set(map(Fault.of, measured_with(faults, hosts).outliers)) == faults)
+        yield Figure.counting(name, right, at_least=0.95)
+    sound = [not measured_with((), pick.randint(4, 8), "link=10gbit").outliers for _ in range(_TRIALS)]
+    yield Figure.counting("no fault, on 10 Gbit/s links that the cores cannot fill", sound, at_least=0.95)
 
 
 def network_time(rounds):
-    """`network` as a user starts it, on emulated 200 Mbit/s links: its seconds"""
-    for hosts in (4, 8, 16):
+    """`network` as a user starts it, on emulated 200 Mbit/s links"""
+
+    def seconds(hosts):
         with tempfile.TemporaryDirectory() as scratch:
             started = time.perf_counter()
             line = f"network launcher=emulated link={_MBITS}mbit nodes={hosts}"
             module_output("bench", *line.split(), f"out={scratch}")
-            seconds = time.perf_counter() - started
-        report(f"{hosts} hosts", seconds, at_most=60, form=".1f")
+            return time.perf_counter() - started
+
+    for hosts, found in interleaved({n: partial(seconds, n) for n in (4, 8, 16)}, min(rounds, 3)).items():
+        yield Figure(f"seconds on {hosts} hosts", found, ".0f", at_most=60)

@@ -4,9 +4,9 @@ import time
 from collections import defaultdict
 from unittest import mock
 
-from bench.report.statistics import estimate
 from bench.training.statistics import Statistics
-from benchmarks.harness import launch_steps, report
+from benchmarks.figures import Figure
+from benchmarks.harness import launch_steps
 
 LINE = "model=vgg16 dataset=synthetic batch_size=64 lr=0.002 statistics=always check=none steps=9"
 LINE += " optimizer.momentum=0.9 optimizer.nesterov=true optimizer.weight_decay=1e-4"
@@ -15,7 +15,7 @@ LINE += " optimizer.momentum=0.9 optimizer.nesterov=true optimizer.weight_decay=
 def statistics(rounds):
     """VGG-16 at batch 64: a step's time over the same step's outside the statistics"""
     for name, layout in (("one rank, steps in pairs", "nodes=1"), ("two ranks", "nodes=2")):
-        report(name, estimate([_ratio(layout) for _ in range(max(1, rounds // 2))]), at_most=1.05)
+        yield Figure(name, [_ratio(layout) for _ in range(max(1, rounds // 2))], at_most=1.05)
 
 
 def _ratio(layout):

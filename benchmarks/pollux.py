@@ -13,8 +13,8 @@ from bench.predict.calibration import ON_GPUS, Calibration
 from bench.predict.fit import Fit
 from bench.records.predictions import Layout, Measurement
 from bench.report.runs import group_by
+from benchmarks import ROOT
 from benchmarks.published import Page, Series, compared, runs_of, summary
-from benchmarks.results import ROOT
 
 ERRORS = "results/pollux.csv"
 MODELS = {"cifar10": "ResNet-18", "imagenet": "ResNet-50", "deepspeech2": "DeepSpeech 2"}

@@ -1,4 +1,4 @@
-"""`make results`: run or carry on every study, and pack its records into results/MACHINE/."""
+"""`make results`: run or carry on every study and benchmark, and put the records into results/MACHINE/."""
 
 import argparse
 import io
@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from pathlib import Path
 
 from bench import records
 from bench.config.compose import single
@@ -18,8 +17,9 @@ from bench.launch.placement import this_machine
 from bench.records.formats import format_of
 from bench.records.privacy import anonymize
 from bench.report.collect import ARCHIVE
+from benchmarks import ROOT, figures
+from benchmarks.catalogue import BENCHMARKS
 
-ROOT = Path(__file__).parent.parent
 # Sizes that two cores manage in half an hour at most. The scaling grid takes over two hours.
 SIZE_OF = {
     "equivalence": "full",
@@ -97,43 +97,64 @@ def run_study(study, sweep, size=None, data=None, overrides=()):
     """Start it in the folder `sweep`, or carry it on there. Returns its exit status."""
     arguments = [*arguments_for(study, size, data), *overrides]
     arguments.append(f"{'resume' if (sweep / records.SWEEP).exists() else 'out'}={sweep}")
-    with subprocess.Popen([sys.executable, "-m", "bench", *arguments]) as process:
+    return _run("bench", *arguments)
+
+
+def _publish_study(study, sweep, target, options):
+    """Returns its outcome in words, or None if it did not finish."""
+    status = run_study(study, sweep, options.size, options.data, options.overrides)
+    if status in _OUTCOMES:
+        (sweep / OVERRIDES).write_text(shlex.join(anonymize(options.overrides)), "utf-8")
+        pack(sweep, target / study)
+    return _OUTCOMES.get(status)
+
+
+def _publish_benchmark(name, scratch, target, options):
+    """Likewise. One that was cut short starts anew."""
+    record = scratch / f"{name}.json"
+    if not record.exists() and _run("benchmarks", name, "--out", str(scratch)):
+        return None
+    (target / figures.FOLDER).mkdir(parents=True, exist_ok=True)
+    shutil.copy(record, target / figures.FOLDER)
+    return "measured"
+
+
+def _run(*arguments):
+    with subprocess.Popen([sys.executable, "-m", *arguments]) as process:
         try:
             return process.wait()
-        except KeyboardInterrupt:  # the study got it too, and needs a moment to save its runs
+        except KeyboardInterrupt:  # a study got it too, and needs a moment to save its runs
             process.wait()
             sys.exit("Interrupted. Run this again to carry on.")
 
 
 def main(arguments, root=ROOT):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.results", description=__doc__)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every run of a study")
     parser.add_argument("--machine", help="its folder in results/; by default named after the hardware")
     parser.add_argument(
         "--data", help="a folder that holds MNIST and CIFAR-10; by default they are downloaded"
     )
     parser.add_argument("--size", choices=SIZES, help="for every study that has it")
-    parser.add_argument("--only", action="append", choices=SIZE_OF, metavar="STUDY", help="may be repeated")
+    names = [*SIZE_OF, *BENCHMARKS]
+    parser.add_argument("--only", action="append", choices=names, help="may be repeated")
     options = parser.parse_intermixed_args(arguments)
     machine = options.machine or named_after_its_hardware()
     if not re.fullmatch(r"\w[\w.-]*", machine):
         parser.error("name the machine with letters, digits and dashes, as in: make results MACHINE=8xA100")
-    scratch, statuses = root / "runs/results" / machine, {}
-    for study in dict.fromkeys(options.only or SIZE_OF):
-        print(f"\n== {study}", flush=True)
-        status = run_study(study, scratch / study, options.size, options.data, options.overrides)
-        if status in _OUTCOMES:
-            (scratch / study / OVERRIDES).write_text(shlex.join(anonymize(options.overrides)), "utf-8")
-            pack(scratch / study, root / "results" / machine / study)
-        statuses[study] = status
+    scratch, outcomes = root / "runs/results" / machine, {}
+    for name in dict.fromkeys(options.only or names):
+        print(f"\n== {name}", flush=True)
+        publish = _publish_study if name in SIZE_OF else _publish_benchmark
+        outcomes[name] = publish(name, scratch / name, root / "results" / machine, options)
     print()
-    for study, status in statuses.items():
-        print(f"{study:<18} {_OUTCOMES.get(status, 'did not finish')}")
-    if unfinished := [study for study, status in statuses.items() if status not in _OUTCOMES]:
-        sys.exit(f"Run this again to carry on, or delete {scratch / unfinished[0]} to start that study anew.")
+    for name, outcome in outcomes.items():
+        print(f"{name:<18} {outcome or 'did not finish'}")
+    if unfinished := [name for name, outcome in outcomes.items() if not outcome]:
+        sys.exit(f"Run this again to carry on, or delete {scratch / unfinished[0]} to start that one anew.")
     # Only now, or carrying on would run them again.
-    for study in statuses:
-        shutil.rmtree(scratch / study)
+    for name in outcomes:
+        shutil.rmtree(scratch / name)
     print(f"The records are in results/{machine}/.")
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import psutil
 
 from bench.config.check import SCRIPTS, CheckConfig
-from bench.report.statistics import estimate
-from benchmarks.harness import interleaved, report
-from benchmarks.results import ROOT
+from benchmarks import ROOT
+from benchmarks.figures import Figure, ratios
+from benchmarks.harness import interleaved
 
 _TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 _TIMES, _SECONDS_MORE = 4, 10
@@ -38,10 +38,10 @@ def checking_scripts(rounds):
         }
         costs = interleaved(variants, min(rounds, 3))
         alone, checked = ([cost.seconds for cost in costs[name]] for name in variants)
-        report(f"{script}: seconds by itself", estimate(alone), form=".1f")
-        report("seconds of the check", estimate(checked), form=".1f")
-        ratios = [(check - _SECONDS_MORE) / own for own, check in zip(alone, checked, strict=True)]
-        report(f"the check less {_SECONDS_MORE} s, over the script", estimate(ratios), _TIMES, form=".2f")
+        yield Figure(f"{script}: seconds by itself", alone, ".1f")
+        yield Figure(f"{script}: seconds of the check", checked, ".1f")
+        cost = ratios([seconds - _SECONDS_MORE for seconds in checked], alone)
+        yield Figure(f"{script}: the check less {_SECONDS_MORE} s, over the script", cost, at_most=_TIMES)
 
 
 def long_check(rounds):
@@ -51,9 +51,9 @@ def long_check(rounds):
         for times in (1, 10)
     )
     for what in ("memory", "disk"):
-        report(f"peak {what} at the default steps, in GB", getattr(short, what) / 1e9, form=".2f")
-        report(
-            "at ten times the steps, over that", getattr(long, what) / getattr(short, what), 1.1, form=".2f"
+        yield Figure(f"peak {what} at the default steps, in GB", [getattr(short, what) / 1e9])
+        yield Figure(
+            "at ten times the steps, over that", [getattr(long, what) / getattr(short, what)], at_most=1.1
         )
 
 

@@ -19,22 +19,28 @@ from bench.report.runs import Run, group_by
 from bench.report.table import MISSING, Table, one_line
 from bench.studies.outcome import Claim, Outcome, all_agree
 from bench.studies.registry import STUDIES
-from benchmarks import pollux, published
+from benchmarks import ROOT, figures, pollux, published
 from benchmarks.headlines import headlines
 from benchmarks.kit import page as kit
-from benchmarks.results import COMMAND, OVERRIDES, ROOT, SIZE_OF
+from benchmarks.results import COMMAND, OVERRIDES, SIZE_OF
 
 # The machine whose records of each study the README and docs/ quote.
-QUOTED = dict.fromkeys(SIZE_OF, "2-cores-AMD-EPYC") | {"scripts": "2-cores-Intel-Xeon"}
+_MACHINE = "2-cores-AMD-EPYC"
+QUOTED = dict.fromkeys(SIZE_OF, _MACHINE) | {"scripts": "2-cores-Intel-Xeon"}
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
-# and all up to <!-- end -->.
-_QUOTE = re.compile(r"(<!-- (?!end)([\w/]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
+# and all up to <!-- end -->. STUDY may be `benchmarks` or `clusters`, and TABLE+TABLE joins their rows.
+_QUOTE = re.compile(r"(<!-- (?!end)([\w/+]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
 _NO_SPEEDS = dict.fromkeys(("samples_per_second", "sustained_samples_per_second", "straggler", "shift"))
 _INDEX = """# Results
 
 `make tables` writes everything here from each study's `records.tar.xz`.
 `make results` reruns the studies.
 [Reports](../docs/reports.md#published-results) says how to add your machine.
+"""
+_BENCHMARKS = """# Benchmarks
+
+`make bench ARGS=NAME` repeats one. A figure is the median of its rounds, with its
+[interval](../../../docs/speed.md#repeats).
 """
 _PUBLISHED = """# `predict` beside published runs
 
@@ -72,15 +78,28 @@ def rebuild(root):
         _write_page(study)
     for cases in (root / "results").glob(f"*/{kit.CASES}"):
         kit.write_page(cases.parent)
+    benchmarks = {path.parent.name: _benchmarks(path) for path in root.glob(f"results/*/{figures.FOLDER}")}
     (root / "results/README.md").write_text(_index(studies), "utf-8")
     by_folder = {study.folder: study for study in studies}
     quoted = {name: by_folder[root / "results" / machine / name] for name, machine in QUOTED.items()}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / EMULATED.relative_to(ROOT))
     outcomes = {name: study.outcome for name, study in quoted.items()} | {"clusters": _real_clusters(root)}
+    outcomes["benchmarks"] = benchmarks.get(_MACHINE)
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
         page.write_text(
             _QUOTE.sub(lambda match: _quotation(match, outcomes), page.read_text("utf-8")), "utf-8"
         )
+
+
+def _benchmarks(folder):
+    """Writes their page."""
+    found = {path.stem: figures.BenchmarkRecord.read(path) for path in sorted(folder.glob("*.json"))}
+    parts = [_BENCHMARKS]
+    for name, record in found.items():
+        where = "On {cores} cores of {cpu}, at commit {commit:.7}".format(**record.environment)
+        parts += [f"## {name}\n", f"{record.about}. {escape_markdown(where)}.\n", to_markdown(record.table)]
+    (folder / "README.md").write_text("\n".join(parts), "utf-8")
+    return Outcome({name: record.table for name, record in found.items()}, [])
 
 
 def _real_clusters(root):
@@ -103,13 +122,17 @@ def _quotation(match, outcomes):
     name, title = source.split("/")
     if title == "claims":
         return opening + _claims(outcomes[name]) + end
-    table = outcomes[name].tables[title]
-    rows = table.rows
+    tables = [outcomes[name].tables[one] for one in title.split("+")]
+    table, rows = tables[0], [row for table in tables for row in table.rows]
     if query:  # on the raw values
         frame = pd.DataFrame(rows, dtype=object).fillna(MISSING)
         rows = [rows[index] for index in frame.query(query).index]
     assert rows, f"{opening} selects no row"
-    return opening + to_markdown(Table(rows, table.formats, columns.split(", ") if columns else ())) + end
+    return (
+        opening
+        + to_markdown(Table(rows, table.formats, columns.split(", ") if columns else table.columns))
+        + end
+    )
 
 
 def _analysed(archive):
@@ -181,6 +204,8 @@ def _index(studies):
         group.sort(key=lambda study: order.index(study.folder.name))
         parts += [f"## {machine}\n", f"{escape_markdown(group[0].machine)}.\n"]
         parts.append(to_markdown(Table(map(_entry, group))))
+        if (group[0].folder.parent / figures.FOLDER).exists():
+            parts.append(f"[Benchmarks]({machine}/{figures.FOLDER}/README.md)\n")
         if (group[0].folder.parent / kit.CASES).exists():
             parts.append(f"[The kit's cases and costs]({machine}/README.md)\n")
     return "\n".join(parts)

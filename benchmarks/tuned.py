@@ -3,6 +3,7 @@
 import math
 import time
 from functools import partial
+from statistics import median
 
 import psutil
 import torch
@@ -12,9 +13,9 @@ from bench.backends.byteps.session import session
 from bench.config.compose import compose
 from bench.launch.deployment import deploy_locally
 from bench.launch.prepare import prepare
-from bench.report.statistics import estimate, ratio
 from benchmarks.costs import ROUNDS, STEPS
-from benchmarks.harness import interleaved, launch, report
+from benchmarks.figures import Figure, ratios
+from benchmarks.harness import interleaved, launch
 
 _EMULATED = "launcher=emulated backend.colocate=true model=resnet18"
 _PACED = f"{_EMULATED} paced=true paced_speed=24 link=400mbit steps=9"
@@ -29,19 +30,22 @@ def _step_seconds(line, variants, rounds):
 
 def _best_ddp(seconds):
     ddps = [variant for variant in _DDPS if variant in seconds]
-    best = min(ddps, key=lambda ddp: ratio(seconds[ddp], seconds[ddps[0]]).median)
-    report(f"DDP at its best, {best}: seconds a step", estimate(seconds[best]))
-    return best
+    return min(ddps, key=lambda ddp: median(ratios(seconds[ddp], seconds[ddps[0]])))
 
 
-def _confirm_by_the_wall_clock(line, ddp, others, rounds):
+def _name(variant):
+    return variant.removeprefix("backend=").replace("servers=8", "with 4 server hosts")
+
+
+def _by_the_wall_clock(line, ddp, others, rounds):
     """Whole training loops without checks, where no clock can stop. Their first steps have the barrier."""
     line += f" check=none steps={_LONG_RUN}"
     runs = interleaved({v: partial(launch, f"{line} {v}") for v in (ddp, *others)}, max(1, rounds // 3))
     loops = {variant: [record.training_seconds for record in records] for variant, records in runs.items()}
     for variant in others:
-        gain = ratio(loops[ddp], loops[variant])
-        report(f"{variant}: {_LONG_RUN} unchecked steps by the wall clock, over DDP", gain)
+        yield Figure(
+            f"{_name(variant)}: speed over DDP's by the wall clock", ratios(loops[ddp], loops[variant])
+        )
 
 
 def _least_step(timeline, seconds_per_byte):
@@ -63,8 +67,10 @@ def loopback(rounds):
         ours = ("backend=bucketed", "backend=byteps")
         seconds = _step_seconds(f"model={model} steps={STEPS[model]}", (*ddps, *ours), rounds * ROUNDS[model])
         best = _best_ddp(seconds)
-        report(f"{model}: bucketed", ratio(seconds[ours[0]], seconds[best]), at_most=1)
-        report(f"{model}: byteps", ratio(seconds[ours[1]], seconds[best]))
+        yield Figure(
+            f"{model}: bucketed's step over DDP's", ratios(seconds[ours[0]], seconds[best]), at_most=1
+        )
+        yield Figure(f"{model}: byteps's step over DDP's", ratios(seconds[ours[1]], seconds[best]))
 
 
 def crossing(rounds):
@@ -73,36 +79,38 @@ def crossing(rounds):
     with_servers = ("backend=byteps servers=8", "backend=byteps servers=8 check=none")
     seconds = _step_seconds(f"{_PACED} nodes=4", (serial, *_DDPS, *ours, *with_servers), rounds)
     best = _best_ddp(seconds)
-    report("DDP's efficiency", ratio(seconds[serial], seconds[best]))
+    targets = {best: None} | dict.fromkeys(ours, 0.83) | dict.fromkeys(with_servers, 0.93)
+    for variant, target in targets.items():
+        efficiency = ratios(seconds[serial], seconds[variant])
+        yield Figure(f"{_name(variant)}: efficiency", efficiency, ".3f", at_least=target)
+    for variant in ours:
+        gain = ratios(seconds[best], seconds[variant])
+        yield Figure(f"{_name(variant)}: speed over DDP's", gain, ".3f", at_least=1.2)
     timeline = prepare(compose(f"{_PACED} nodes=4 dataset.test_samples=0".split())).workload.timeline
     least = _least_step(timeline, limits.ring([1] * 4) * 8 / 400e6 / limits.PAYLOAD_SHARE)
-    report("the least that the links and this timeline allow: seconds a step", least)
-    for variant in ours:
-        report(f"{variant}: its step over that least", estimate([s / least for s in seconds[variant]]))
-        report(f"{variant}: speed over DDP's", ratio(seconds[best], seconds[variant]), at_least=1.2)
-        report(f"{variant}: efficiency", ratio(seconds[serial], seconds[variant]), at_least=0.83)
-    for variant in with_servers:
-        report(f"{variant}: the workers' efficiency", ratio(seconds[serial], seconds[variant]), at_least=0.93)
-    _confirm_by_the_wall_clock(f"{_PACED} nodes=4", best, (*ours, with_servers[0]), rounds)
+    yield Figure(
+        "the most that any order of sending allows, over DDP's", [s / least for s in seconds[best]], ".3f"
+    )
+    yield from _by_the_wall_clock(f"{_PACED} nodes=4", best, (*ours, with_servers[0]), rounds)
 
 
 def computing(rounds):
     """ResNet-18, really computed, on 2 emulated hosts whose link takes as long as the compute"""
     alone = launch("model=resnet18 batch_size=128 backend=serial nodes=1 steps=8")
     mbit = round(8 * alone.memory_needed.gradients / alone.step_seconds / 1e6)
-    print(f"  one process takes {alone.step_seconds:.2f} s for 128 samples, so the links have {mbit} Mbit/s")
+    yield Figure("the links' Mbit/s", [mbit], ".0f")
     line, ours = f"{_EMULATED} batch_size=128 nodes=2 link={mbit}mbit steps=14", "backend=bucketed"
     seconds = _step_seconds(line, (*_DDPS, ours), rounds)
     best = _best_ddp(seconds)
-    report("bucketed: speed over DDP's", ratio(seconds[best], seconds[ours]), at_least=1.15)
-    _confirm_by_the_wall_clock(line, best, [ours], rounds)
+    yield Figure("bucketed: speed over DDP's", ratios(seconds[best], seconds[ours]), at_least=1.15)
+    yield from _by_the_wall_clock(line, best, [ours], rounds)
 
 
 def within_nodes(rounds):
     """8 MB from 2 emulated nodes of 4 ranks, on 100 Mbit/s links"""
     line = "launcher=emulated link=100mbit model=payload model.mb=8 nodes=2 nproc_per_node=4 steps=7"
     seconds = _step_seconds(line, ("backend=ddp", "backend=bucketed"), rounds)
-    report("bucketed: speed over DDP's", ratio(*seconds.values()), at_least=1.55)
+    yield Figure("bucketed: speed over DDP's", ratios(*seconds.values()), at_least=1.55)
 
 
 def wire(rounds):
@@ -110,9 +118,9 @@ def wire(rounds):
     line = "launcher=emulated link=200mbit model=payload model.mb=16 nodes=4 servers=4 steps=7"
     targets = {"backend=allreduce": 1.42, "backend=byteps_optimizer": 1.6}
     seconds = _step_seconds(line, ("backend=byteps", *targets), rounds)
-    report("byteps: seconds a step", estimate(ours := seconds["backend=byteps"]))
     for other, target in targets.items():
-        report(f"its speed over that of {other}", ratio(seconds[other], ours), at_least=target)
+        gain = ratios(seconds[other], seconds["backend=byteps"])
+        yield Figure(f"byteps: speed over {_name(other)}'s", gain, at_least=target)
 
 
 def idle(rounds):
@@ -133,4 +141,4 @@ def idle(rounds):
     with deploy_locally(spec) as deployment:
         deployment.run(rest, deployment.scratch, 60, shares.update)
     for role, share in shares.items():
-        report(f"BytePS {role}", share, at_most=2, form=".1f")
+        yield Figure(f"an idle BytePS {role}, in percent of a core", [share], ".1f", at_most=2)

@@ -20,6 +20,7 @@ from bench.studies.faults import Deviation
 from bench.studies.registry import STUDIES
 from bench.system import environment
 from benchmarks import headlines, results, tables
+from benchmarks.figures import BenchmarkRecord, Figure
 from benchmarks.kit import __main__ as kit
 from benchmarks.kit import page
 from benchmarks.kit.cases import Case, cases
@@ -192,3 +193,13 @@ def test_the_kits_settings_for_a_gpu_are_valid(case):
     config_dir = ROOT / "benchmarks/kit" if "--config-dir" in words else None
     request = Request.of([word for word in words if "=" in word], "-m" in words[1:], config_dir).resolved()
     assert {variant.config.device for variant in request.variants} == {"cuda"}
+
+
+def test_a_benchmarks_values_are_kept_and_give_its_table(tmp_path):
+    found = [Figure("a ratio", [1.5, 1.25, 2]), Figure.counting("named", [True, False, True], at_least=0.95)]
+    BenchmarkRecord("About", {}, found).write(tmp_path / "one.json")
+    assert BenchmarkRecord.read(tmp_path / "one.json").table.rows == [
+        {"what": "a ratio", "rounds": 3, "figure": "1.50 [1.25, 2.00]"},
+        {"what": "named", "rounds": None, "figure": "2 of 3"},
+    ]
+    assert str(found[1]).endswith("target at least 0.95: MISSED")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench.backends.byteps import source
 from bench.errors import BadInput
-from benchmarks.results import ROOT
+from benchmarks import ROOT
 
 MOST_BYTES = 40e6
 # With what torch itself needs.
