@@ -183,7 +183,7 @@ def _on_paths(bad: Mapping[str, outliers.Costs], names: Sequence[str]) -> Iterat
             f"{1 / typical:.2f} of the bandwidth" if what == "link" else f"{typical:,.1f} times the latency"
         )
         yield (
-            f"But the network is uneven: {len(paths)} of its {len(names) * (len(names) - 1)} paths have "
+            f"The network is uneven: {len(paths)} of its {len(names) * (len(names) - 1)} paths have "
             f"about {size} of a host's best, above all {named}. Look at the matrix, and at the switches "
             "between them."
         )

@@ -29,6 +29,9 @@ def describe_outlier(outlier: Outlier) -> str:
 def conclusions(record: NetworkRecord) -> Iterator[str]:
     yield from map(describe_outlier, record.outliers)
     settled = {*record.unchecked, *(outlier.what for outlier in record.outliers)}
+    if any(outlier.what == "latency" for outlier in record.outliers) and "link" not in settled:
+        settled.add("link")
+        yield "No other host stands out in bandwidth. A delay can lower that too, so mend it and test again."
     if sound := [aspect for what, aspect in _ASPECTS.items() if what not in settled]:
         yield f"No host stands out in {' or '.join(sound)}."
     for reason in dict.fromkeys(record.unchecked.values()):
