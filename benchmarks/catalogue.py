@@ -22,6 +22,7 @@ ROUNDS = {
     answers.alarms: 6,
     diagnoses.diagnoses: 6,
     networks.network: 1,
+    networks.network_compute: 1,
     networks.network_time: 3,
 }
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ROUNDS}

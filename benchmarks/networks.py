@@ -3,16 +3,23 @@
 import contextlib
 import io
 import itertools
+import os
 import random
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
 
 from bench.config.compose import compose
 from bench.launch.launcher import Launcher
 from bench.launch.network_test import run_network_test
+from bench.network import compute
 from benchmarks.figures import Figure
 from benchmarks.harness import interleaved, module_output
 
@@ -57,6 +64,10 @@ def measured_with(faults, hosts, *overrides):
     paces = ",".join(f"{{step:0,rank:{f.host},times:1.5}}" for f in faults if f.kind == "compute")
     line = f"backend=allreduce launcher=emulated nodes={hosts} link={_MBITS}mbit link_delay=[{delays}]"
     config = compose([*line.split(), "paced=true", "paced_speed=3200", f"pace_changes=[{paces}]", *overrides])
+    return _measured(config, faults)
+
+
+def _measured(config, faults):
     launcher = Miswired(faults)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         return run_network_test(launcher.prepare(config), Path(scratch), launcher)
@@ -76,6 +87,35 @@ def network(rounds):
         yield Figure.counting(name, right, at_least=0.95)
     sound = [not measured_with((), pick.randint(4, 8), "link=10gbit").outliers for _ in range(_TRIALS)]
     yield Figure.counting("no fault, on 10 Gbit/s links that the cores cannot fill", sound, at_least=0.95)
+
+
+def network_compute(rounds):
+    """Two ranks that really compute, each on a core of its own"""
+
+    def named(slowed):
+        with mock.patch.object(compute, "flops", partial(_on_its_own_core, compute.flops, slowed)):
+            record = _measured(
+                compose(["backend=allreduce", "device=cpu", "nodes=1", "nproc_per_node=2"]), ()
+            )
+        return [outlier.rank for outlier in record.outliers]
+
+    right = [named(trial % 2) == [trial % 2] for trial in range(_TRIALS)]
+    yield Figure.counting("a real rank that loses a third of its core", right, at_least=0.95)
+    yield Figure.counting(
+        "two real ranks, and no fault", [not named(None) for _ in range(_TRIALS)], at_least=0.95
+    )
+
+
+def _on_its_own_core(flops, slowed, device):
+    """Linux gives a process at niceness 3 a third of a core that it shares."""
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[dist.get_rank()]})
+    if dist.get_rank() != slowed:
+        return flops(device)
+    with subprocess.Popen(["nice", "-n", "3", sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return flops(device)
+        finally:
+            busy.kill()
 
 
 def network_time(rounds):
