@@ -18,7 +18,7 @@ from support import ROOT, run_command
 import bench
 from bench.config.check import CheckConfig
 from bench.records import Cause, Comparison, Finding, Record, ScriptCheck, Status, Verdict, write_record
-from bench.report import check_plots, publish
+from bench.report import check_plots, drawing, publish
 from bench.report.checks import Check
 
 NASTY = "<b>&amp;</b> | `a` $x^2$ *b* {0}"
@@ -64,7 +64,7 @@ class Page(html.parser.HTMLParser):
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attrs):
-        if tag == "details":
+        if tag == "details" and "id" in dict(attrs):
             self.texts = self.sections[dict(attrs)["id"]] = []
         elif tag == "img":
             self.texts.append("<img>")
@@ -82,7 +82,7 @@ def report(tmp_path, monkeypatch):
     def report(plots=False):
         with monkeypatch.context() as patch:
             if not plots:
-                patch.setattr(publish, "_draw", lambda *_: None)
+                patch.setattr(drawing, "draw", lambda *_: [])
             assert publish.report([tmp_path / "in"], tmp_path / "out") == 0
         return {path.stem: json.loads(path.read_text()) for path in (tmp_path / "out").glob("*.json")}
 

@@ -20,7 +20,7 @@ from bench.config.command import command_for
 from bench.config.compose import compose, group_options
 from bench.config.fields import identity_fields, to_fields
 from bench.records.privacy import anonymize, deanonymize, templates
-from bench.report import formats, publish
+from bench.report import drawing, formats
 from bench.report.plots import colour_of, saved_figure
 from bench.report.statistics import estimate
 from bench.report.table import Table, format_speed
@@ -32,7 +32,7 @@ NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~
 def report(tmp_path, monkeypatch):
     def report(plots=True):
         if not plots:
-            monkeypatch.setattr(publish, "_draw", lambda *_: None)
+            monkeypatch.setattr(drawing, "draw", lambda *_: [])
         status, printed = run_command("report", "in", cwd=tmp_path)
         assert status == 0, printed
         return {path.stem: json.loads(path.read_text()) for path in (tmp_path / "report").glob("*.json")}
@@ -113,6 +113,41 @@ def test_rows_are_ranked_only_against_the_same_workload_and_never_when_different
     } == efficiencies
     for name in ("runs", "findings", "scaling", "split", "failed"):
         assert all({"verdict", "launches", "origin", "command"} <= set(row) for row in tables[name])
+
+
+def test_the_page_opens_with_its_conclusions_and_ends_with_the_method(launches, report, real, tmp_path):
+    launches("in", [100, 110, 120])
+    launches("in", [200, 220, 240], backend="bucketed")
+    launches("in", [900], of="wrong")
+    shutil.copytree(real / "failed", tmp_path / "in/failed")
+    report(plots=False)
+    texts = [text.strip() for text in Cells((tmp_path / "report/index.html").read_text()).texts]
+    in_order = [
+        "bucketed and ddp trained the same model as one process, in every run that was checked.",
+        "bucketed is the fastest (local).",
+        "ddp 0.50",
+        "1 run failed, diverged or did not end.",
+        "1 run had a mistake injected on purpose, which was caught.",
+        "samples/s",
+        "Ranks by speed",
+    ]
+    places = [texts.index(text) for text in in_order]
+    assert places == sorted(places)
+
+
+def test_rows_show_what_sets_them_apart_and_a_custom_model_goes_by_its_factory(launches, report, tmp_path):
+    for seed, factory in ((1, "a:small"), (2, "a:small"), (2, "code/b.py:large")):
+        path = launches("in", [seed]) / "run.json"
+        fields = json.loads(path.read_text())
+        fields["config"]["seed"] = seed
+        fields["config"]["model"] |= {"name": "custom", "factory": factory}
+        path.write_text(json.dumps(fields))
+    assert [(row["model"], row["settings"]) for row in report(plots=False)["runs"]] == [
+        ("custom", "model.factory=a:small seed=1"),
+        ("custom", "model.factory=a:small seed=2"),
+        ("custom", "model.factory=code/b.py:large seed=2"),
+    ]
+    assert "a:small on mnist_sample and b.py:large on" in (tmp_path / "report/index.html").read_text()
 
 
 def test_a_config_that_goes_wrong_now_and_then_has_no_place_and_a_copy_is_no_launch(

@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from bench.config.schema import BackendConfig
 from bench.records import Verdict
-from bench.report.plots import DASHES, MOST_LEGEND_ENTRIES, colour_of, saved_figure, shorten
+from bench.report.plots import DASHES, MOST_LEGEND_ENTRIES, colour_of, saved_figure, shorten, wrapped
 from bench.report.runs import Run
 
 _MOST_POINTS = 500
@@ -37,7 +36,7 @@ def loss_curves(runs: Sequence[Run], path: Path) -> None:
                 color=colour_of(run["backend"]) if one_each else None,
                 label=f"{shorten(run.name)}: {run.record.verdict}",
             )
-        title = ", ".join(dict.fromkeys(f"{run['model']} on {run['dataset']}" for run in runs))
+        title = wrapped(", ".join(dict.fromkeys(run.task for run in runs)), 80)
         axes.set(xlabel=xlabel, ylabel="training loss", title=title)
         if len(runs) <= MOST_LEGEND_ENTRIES:
             axes.legend(fontsize="small")
@@ -45,25 +44,25 @@ def loss_curves(runs: Sequence[Run], path: Path) -> None:
 
 def curves_over_bands(groups: Mapping[str, Sequence[Run]], path: Path) -> None:
     """Each group is one computation. Its `serial` runs differ only in summation order, and make the band."""
-    with saved_figure(path, 11, 0.6 + 2.4 * len(groups)) as figure:
+    with saved_figure(path, 11, 0.9 + 2.4 * len(groups)) as figure:
         handles: dict[str, Any] = {}
-        grid = figure.add_gridspec(len(groups), 2)
-        for row, (title, runs) in enumerate(groups.items()):
+        key, *rows = figure.subfigures(1 + len(groups), height_ratios=[0.9, *[2.4] * len(groups)])
+        for row, (title, runs) in zip(rows, groups.items(), strict=True):
             losses, xlabel = _losses(runs)
             references = [loss for run, loss in zip(runs, losses, strict=True) if run["backend"] == "serial"]
             middle = pd.concat(references or losses[:1], axis=1).median(axis=1)
             any_differs = any((loss - middle).abs().max() > 0 for loss in losses)
-            whole = figure.add_subplot(grid[row, 0] if any_differs else grid[row, :])
+            whole = row.add_subplot(1, 1 + any_differs, 1)
             handles |= _draw(whole, runs, losses)
             alike = f": {len(runs)} equal curves" if len(runs) > 1 and not any_differs else ""
-            whole.set_title(title + alike, loc="left", fontsize="medium")
+            row.suptitle(wrapped(title + alike, 130), fontsize="medium")
             whole.set(xlabel=xlabel, ylabel="training loss")
             if any_differs:
-                close = figure.add_subplot(grid[row, 1])
+                close = row.add_subplot(1, 2, 2)
                 _draw(close, runs, [loss - middle for loss in losses])
                 centre = "the serial median" if references else "the first run"
                 close.set(xlabel=xlabel, ylabel=f"minus {centre}")
-        figure.legend(handles.values(), handles, loc="outside upper center", ncols=min(4, len(handles)))
+        key.legend(handles.values(), handles, loc="center", ncols=min(4, len(handles)), frameon=False)
 
 
 def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> dict[str, Any]:
@@ -118,9 +117,4 @@ def verdict_counts(runs: Sequence[Run], path: Path) -> None:
 
 def _backend_label(run: Run) -> str:
     """A mistake that was put in on purpose says nothing of the backend, nor one release of another."""
-    label = run["backend"]
-    if run["backend.release"] != BackendConfig.release:
-        label += f" {run['backend.release']}"
-    if run["fault"] != "none" or not (run["sampler"] in ("seeded", "distributed") or run["expect"]):
-        label += ", mistake injected"
-    return shorten(label)
+    return shorten(run.backend_and_release + ", mistake injected" * run.has_injected_mistake)

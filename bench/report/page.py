@@ -1,31 +1,93 @@
-"""One page that holds every table and plot, and needs no other file."""
+"""One page that needs no other file: the conclusions, each study's tables and plots, and the method."""
 
 import base64
-from collections.abc import Mapping
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
+from bench.errors import listed, plural
+from bench.report import conclusions
+from bench.report.drawing import MOST_CHECK_PLOTS, Plot
 from bench.report.plots import MOST_PANELS
-from bench.report.sections import TITLES
+from bench.report.runs import Run, group_by
+from bench.report.sections import TITLES, Sections
 from bench.report.table import Table, one_line
 
-MOST_CHECK_PLOTS = 100
-# The page shows these in parts, each under its own check.
+_BY_STUDY = ("runs", "scaling", "bandwidth", "split", "memory")
 _BY_CHECK = ("check_notes", "check_tensors")
+# Where all of a study's rows agree in one of these, the page says so once.
+_COUNTED = {"ranks": "rank", "hosts": "host", "launches": "launch"}
+_NAMED = {"origin": "The speeds are {}.", "machine": "All ran on machine {}."}
+_SAID_ONCE = ("model", *_COUNTED, *_NAMED)
 
 
-def render_page(tables: Mapping[str, Table], images: Mapping[str, bytes], runs: int) -> str:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    source = Path(__file__).with_suffix(".html").read_text("utf-8")
-    template = environment.from_string(source, {"zip": zip, "one_line": one_line})
-    encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
-    return template.render(
-        tables={name: table for name, table in tables.items() if name not in _BY_CHECK},
+@dataclass(frozen=True)
+class _Study:
+    name: str
+    summary: str
+    shared: Mapping[str, str]  # by model
+    tables: Mapping[str, Table]
+    plots: Sequence[Plot]
+
+
+def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence[Plot]) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    helpers = {"zip": zip, "one_line": one_line, "plural": plural, "embedded": _embedded}
+    runs = sections.found.runs
+    verdicts, fastest = conclusions.verdicts(runs), conclusions.fastest(sections.places, sections.settings)
+    studies = sorted(group_by(runs, lambda run: run.study), key=len, reverse=True)
+    by_study = {name: tables[name].split_by("study") for name in _BY_STUDY if name in tables}
+    return environment.get_template("page.html", globals=helpers).render(
+        runs=len(runs),
+        checks=len(sections.checks),
+        verdicts=verdicts,
+        on_verdicts=list(conclusions.on_verdicts(verdicts)),
+        fastest=fastest,
+        on_speed=conclusions.on_speed(fastest),
+        problems=list(conclusions.problems(sections.found)),
+        studies=[_study(sections, group, by_study, plots) for group in studies],
+        tables=tables,
         by_check={name: tables[name].split_by("check") if name in tables else {} for name in _BY_CHECK},
         titles=TITLES,
-        images=encoded,
-        runs=runs,
+        plots={plot.kind: plot for plot in plots if plot.study is None},
         most_panels=MOST_PANELS,
         most_check_plots=MOST_CHECK_PLOTS,
     )
+
+
+def _study(
+    sections: Sections,
+    runs: Sequence[Run],
+    by_study: Mapping[str, Mapping[str | None, Table]],
+    plots: Sequence[Plot],
+) -> _Study:
+    name = runs[0].study
+    tables = {kind: parts[name or None] for kind, parts in by_study.items() if (name or None) in parts}
+    cells = {column: set(tables["runs"][column]) for column in _SAID_ONCE} if tables else {}
+    constant = {column: values.pop() for column, values in cells.items() if len(values) == 1}
+    tasks = list(dict.fromkeys(run.task for run in runs))
+    tasks = tasks if len(tasks) <= MOST_PANELS else [*tasks[: MOST_PANELS - 1], "more"]
+    alike = [plural(constant[column], noun) for column, noun in _COUNTED.items() if column in constant]
+    summary = [f"{plural(len(runs), 'run')} of {listed(tasks)}."]
+    summary += [f"Every row has {listed(alike)}."] * bool(alike)
+    summary += [text.format(constant[column]) for column, text in _NAMED.items() if column in constant]
+    return _Study(
+        name,
+        " ".join(summary),
+        {run["model"]: words for run in runs if (words := sections.settings.shared(run))},
+        {kind: table.without(*constant, "dataset").without_empty_columns() for kind, table in tables.items()},
+        [plot for plot in plots if plot.study == name],
+    )
+
+
+def _embedded(plot: Plot) -> str:
+    """With a palette, which takes a third of the bytes."""
+    from PIL import Image
+
+    with Image.open(plot.path) as image, io.BytesIO() as content:
+        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(content, "PNG")
+        return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,5 +1,6 @@
 """What all plots share: the figure, a backend's colour, and names that fit."""
 
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import as_typed
-from bench.report.runs import Run, varying_keys
+from bench.report.runs import Run, group_by, varying_keys
 from bench.report.table import one_line
 
 # In the order of seaborn's colour-blind palette.
@@ -56,6 +57,17 @@ def shorten(text: str, longest: int = 60) -> str:
     return " " + one_line(text if len(text) <= longest else text[: longest - 1] + "…")
 
 
+def wrapped(text: str, width: int) -> str:
+    """A title, on three lines at most."""
+    return textwrap.fill(one_line(text), width, max_lines=3, placeholder=" …", break_on_hyphens=False)
+
+
+def backend_order(run: Run) -> tuple[int, str]:
+    """The same in every panel."""
+    known = [*_BACKENDS, *_SHARDED]
+    return known.index(run["backend"]) if run["backend"] in known else len(known), run.backend
+
+
 def distinguishing_overrides(runs: Sequence[Run], *ignored: str) -> list[list[str]]:
     """For each run, its settings that are not the same in all. `ignored` has keys and groups."""
     keys = varying_keys([run.fields for run in runs], *ignored)
@@ -67,9 +79,10 @@ def distinguishing_overrides(runs: Sequence[Run], *ignored: str) -> list[list[st
 
 
 def legend_labels(runs: Sequence[Run], *ignored: str) -> list[str]:
-    """Each run's backend, and whatever else sets it apart."""
-    others = distinguishing_overrides(runs, "backend.name", "backend.compression", "label", *ignored)
-    return [
-        shorten(" ".join([run["backend"], *filter(None, [run["label"]]), *overrides]))
-        for run, overrides in zip(runs, others, strict=True)
-    ]
+    """Each run's backend and label, and whatever else sets it apart from others with those."""
+    names = [" ".join(filter(None, [run.backend, run["label"]])) for run in runs]
+    for alike in group_by(range(len(runs)), names.__getitem__):
+        differences = distinguishing_overrides([runs[number] for number in alike], *ignored)
+        for number, overrides in zip(alike, differences, strict=True):
+            names[number] = " ".join([names[number], *overrides])
+    return list(map(shorten, names))

@@ -12,7 +12,7 @@ import pandas as pd
 
 from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, identity_fields, non_default, with_defaults
-from bench.config.schema import GROUPS, Config
+from bench.config.schema import GROUPS, BackendConfig, Config
 from bench.errors import plural
 from bench.records import PHASES, TIMELINE, BadSteps, Reading, Record, Status, Verdict, read_steps
 from bench.report.statistics import Estimate, estimate
@@ -61,6 +61,28 @@ class Run:
             return f"deepspeed stage {self['backend.stage']}"
         is_hybrid = self["backend"] == "fsdp" and self["backend.shard"] not in (None, self.ranks)
         return f"fsdp in groups of {self['backend.shard']}" if is_hybrid else str(self["backend"])
+
+    @property
+    def backend_and_release(self) -> str:
+        is_usual = self["backend.release"] == BackendConfig.release
+        return str(self["backend"]) if is_usual else f"{self['backend']} {self['backend.release']}"
+
+    @property
+    def has_injected_mistake(self) -> bool:
+        return self["fault"] != "none" or not (self["sampler"] in ("seeded", "distributed") or self["expect"])
+
+    @property
+    def study(self) -> str:
+        return str(self["experiment.name"] or "")
+
+    @property
+    def task(self) -> str:
+        model = self.name_of("model")
+        return model if self["model"] == "payload" else f"{model} on {self.name_of('dataset')}"
+
+    def name_of(self, group: str) -> str:
+        """The user's own model or data set goes by its factory."""
+        return str(self[f"{group}.factory"] or self[group]).rpartition("/")[2]
 
     @cached_property
     def config(self) -> Config:

@@ -1,17 +1,15 @@
 """A report's tables. A row is the launches of one config on one kind of machine."""
 
-import shlex
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from bench.records import READ_ERRORS, Status, Verdict
+from bench.records import READ_ERRORS, Status
 from bench.report import bandwidth, check_tables, memory, predictions, sweeps
 from bench.report.collect import Collection
 from bench.report.efficiency import efficiencies
 from bench.report.lines import describe_failure, without_paths
-from bench.report.runs import PHASE_COLUMNS, Repeats, Run, conflicts, group_by, varying_keys
-from bench.report.statistics import Estimate, estimate
+from bench.report.ranking import by_workload, places
+from bench.report.runs import PHASE_COLUMNS, Repeats, Run, conflicts, group_by
+from bench.report.settings import Settings
 from bench.report.table import Row, Table
 
 TITLES = {
@@ -23,7 +21,7 @@ TITLES = {
     "conflicts": "Identical runs of one workload whose weights differ: trust none of them",
     "scaling": "Scaling efficiency",
     "predictions": "Predictions: nothing here was measured",
-    "split": "The split of a step",
+    "split": "Where a step's time goes",
     "memory": "Memory on the fullest rank, and bytes sent by all in a step",
     "bandwidth": "Bandwidth by message size",
     "failed": "Runs that failed, diverged or did not end",
@@ -42,7 +40,7 @@ _FORMATS = {
     "cores": "d",
     "GiB": "d",
 }
-_LEAST_LAUNCHES_RANKED = 3
+_MODEL_NAME = "model name"  # for people: a custom model's is its factory
 
 
 class Sections:
@@ -64,7 +62,8 @@ class Sections:
                 found.lacks_steps(variant.first, error)
         self._machines = group_by(found.runs, lambda run: repr(run.machine))
         self._machine_of = {run.folder: n for n, runs in enumerate(self._machines, 1) for run in runs}
-        self._variables = dict(_tuning_variables(found.runs))
+        self.settings = Settings(found.runs)
+        self.places = [places(variants) for variants in by_workload(self.variants)]
 
     def tables(self) -> dict[str, Table]:
         """Those that have any rows, by name."""
@@ -88,7 +87,7 @@ class Sections:
             "unreadable": ({"folder": name, "why": why} for name, why in self.found.unreadable.items()),
             "machines": self._environments(),
         }
-        return {name: table for name in TITLES if (table := Table(rows[name], _FORMATS)).rows}
+        return {name: t.without(_MODEL_NAME) for name in TITLES if (t := Table(rows[name], _FORMATS)).rows}
 
     def _row(self, variant: Repeats, cells: Row) -> Row:
         run = variant.first
@@ -96,24 +95,28 @@ class Sections:
             "label": run["label"],
             "backend": run.backend,
             "model": run["model"],
+            _MODEL_NAME: run.name_of("model"),
             "ranks": run.ranks,
             "hosts": run.hosts,
+            "settings": self.settings.of(run) or None,
             "verdict": variant.verdict,
             **cells,
             "launches": len(variant.runs),
             "origin": run.origin,
+            "study": run.study or None,
             "machine": self._machine_of[run.folder],
-            "command": self._variables[run.folder] + variant.command,
+            "command": self.settings.variables(run) + variant.command,
         }
 
     def _runs(self) -> Iterator[Row]:
-        for number, variants in enumerate(by_workload(self.variants), 1):
-            for variant, rank in zip(variants, _ranking(variants), strict=True):
+        for number, workload in enumerate(self.places, 1):
+            for place in workload:
+                variant = place.variant
                 cells: dict[str, object] = {"step ms": variant.estimate("step_seconds", 1000)}
                 cells |= sweeps.metrics(variant, "samples/s", "sustained", "loss", "accuracy")
                 whole = variant.first.record.whole_batch
                 cells["off one batch by"] = whole.error if whole and whole.reason else None
-                cells |= {"work": number, "place": rank, "dataset": variant.first["dataset"]}
+                cells |= {"work": number, "place": str(place), "dataset": variant.first["dataset"]}
                 yield self._row(variant, cells)
 
     def _findings(self) -> Iterator[Row]:
@@ -151,7 +154,7 @@ class Sections:
         for run in self.found.runs:
             if run.record.status != Status.OK:
                 folder, why = self.found.names[run.folder], describe_failure(run.record)
-                yield self._row(Repeats([run]), {"folder": folder, "what happened": without_paths(why)})
+                yield self._row(Repeats([run]), {"what happened": without_paths(why), "folder": folder})
 
     def _environments(self) -> Iterator[Row]:
         keys = ("cpu", "cores", "GiB", "python", "torch", "launcher", "gpus", "lockstep", "commit")
@@ -161,18 +164,10 @@ class Sections:
             yield {"machine": number, **cells, "runs": len(runs)}
 
 
-def by_workload(variants: Sequence[Repeats]) -> list[list[Repeats]]:
-    """The groups within which backends are set against each other."""
-    return group_by(variants, lambda variant: variant.first.key_without("backend", "servers", "label"))
-
-
-def _tuning_variables(runs: Sequence[Run]) -> Iterator[tuple[Path, str]]:
-    """For each run's folder, the variables that tell it from others with its command."""
-    for group in group_by(runs, lambda run: run.command):
-        given = {run.folder: run.record.environment["settings"] for run in group}
-        names = varying_keys(list(given.values()))
-        for folder, values in given.items():
-            yield folder, "".join(f"{name}={shlex.quote(values[name])} " for name in names if name in values)
+def for_people(table: Table) -> Table:
+    """Programs get every column, so that they can rely on them."""
+    rows = ({**row, "model": row[_MODEL_NAME]} if _MODEL_NAME in row else row for row in table.rows)
+    return Table(rows, table.formats, table.columns).without_empty_columns()
 
 
 def _split_by_outcome(runs: Sequence[Run]) -> list[Repeats]:
@@ -182,25 +177,3 @@ def _split_by_outcome(runs: Sequence[Run]) -> list[Repeats]:
     finished = [run for run in runs if run.record.status == Status.OK]
     groups = group_by(finished, lambda run: run.record.is_different)
     return [Repeats(group, 0 if group[0].record.is_different else failures) for group in groups]
-
-
-def _ranking(variants: Sequence[Repeats]) -> list[str]:
-    """Each one's rank by speed: 1, plus the number of others whose whole interval is faster."""
-
-    def why_unranked(variant: Repeats) -> str:
-        verdicts = {run.record.verdict for run in variant.runs}
-        reasons = {
-            "the reference": variant.first["backend"] == "serial",
-            **{str(verdict): verdict in verdicts for verdict in (Verdict.APPROXIMATE, Verdict.UNCHECKED)},
-            f"under {_LEAST_LAUNCHES_RANKED} launches": len(variant.runs) < _LEAST_LAUNCHES_RANKED,
-        }
-        return variant.caveat or next((reason for reason, applies in reasons.items() if applies), "")
-
-    speeds = [why_unranked(variant) or estimate(variant.values("samples_per_second")) for variant in variants]
-    lows = sorted(speed.low for speed in speeds if isinstance(speed, Estimate))
-    return [
-        f"none: {speed}"
-        if isinstance(speed, str)
-        else f"{1 + len(lows) - bisect_right(lows, speed.high)} of {len(lows)}"
-        for speed in speeds
-    ]

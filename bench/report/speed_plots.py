@@ -12,7 +12,7 @@ from bench.records import Verdict
 from bench.report import plots
 from bench.report.bandwidth import Bandwidth
 from bench.report.efficiency import ALONG_A_LINE, Efficiency, by_work, layouts
-from bench.report.plots import MOST_LEGEND_ENTRIES, MOST_PANELS, colour_of, shorten
+from bench.report.plots import MOST_LEGEND_ENTRIES, MOST_PANELS, colour_of
 from bench.report.runs import Repeats, Run, group_by
 
 Point = TypeVar("Point", Efficiency, Bandwidth)
@@ -27,13 +27,13 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
     runs = [panel[0].run for panel in panels]
     titles = [f"{panel[0].kind} scaling:{_title(run)}" for panel, run in zip(panels, runs, strict=True)]
     with _grid(path, titles, runs) as (_, grid):
+        shown = [point for panel in panels for point in panel]
+        places = {layout: place for place, layout in enumerate(layouts(shown))}
+        top = 1.05 * max(1, *(point.value.high for point in shown if point.value))
         for axes, panel in zip(grid, panels, strict=True):
             axes.axhline(1, color="0.4", linewidth=0.8, label=" ideal")
-            places = {layout: place for place, layout in enumerate(layouts(panel))}
             _draw_limit(axes, panel, places)
             unnamed = (*ALONG_A_LINE, *["servers"] * any(p.has_host_for_each_node for p in panel))
-            if len({point.line for point in panel}) == len({point.backend for point in panel}):
-                unnamed += ("backend.bucket_mb",)  # it tells no two lines apart
             lines = _lines(panel, lambda point: point.line, unnamed)
             for number, (line, name, style) in enumerate(lines):
                 name += line[0].backend.removeprefix(line[0].run.backend) + _with_verdict("", line[0].run)
@@ -50,7 +50,7 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
                     name = ""
             axes.set_xticks(list(places.values()), list(places))
             axes.set(xlabel="nodes \N{MULTIPLICATION SIGN} ranks on each", ylabel="efficiency")
-            axes.set(xlim=(-0.4, len(places) - 0.6), ylim=(0, max(1.05, axes.get_ylim()[1])))
+            axes.set(xlim=(-0.4, len(places) - 0.6), ylim=(0, top))
             axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
 
 
@@ -88,7 +88,8 @@ def bandwidth_curves(points: Sequence[Bandwidth], path: Path) -> None:
                     name += f", {run.hosts} hosts"
                 sizes = [1e6 * point.run["model.mb"] for point in line]
                 axes.plot(sizes, [point.busbw for point in line], label=_with_verdict(name, run), **style)
-            axes.set(xscale="log", xlabel="message size", ylabel="bus bandwidth, MB/s", ylim=0)
+            axes.set(xscale="log", xlabel="message size", ylabel="bus bandwidth, MB/s")
+            axes.set_ylim(0, 1.05 * max(point.busbw for panel in panels for point in panel))
             plots.plain_ticks(axes.xaxis, "B")
             axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
 
@@ -98,7 +99,10 @@ def step_splits(panels: Sequence[Sequence[Repeats]], path: Path) -> None:
     from matplotlib.patches import Patch
 
     panels = sorted(panels, key=_priority, reverse=True)[:MOST_PANELS]
-    panels = [panel[:MOST_LEGEND_ENTRIES] for panel in panels]
+    panels = [
+        sorted(panel[:MOST_LEGEND_ENTRIES], key=lambda v: plots.backend_order(v.first)) for panel in panels
+    ]
+    panels.sort(key=lambda panel: (panel[0].first.name_of("model"), panel[0].first.ranks))
     runs = [panel[0].first for panel in panels]
     titles = [f"{plural(run.ranks, 'rank')}:{_title(run)}" for run in runs]
     with _grid(path, titles, runs, height=1.7 + 0.36 * max(map(len, panels))) as (figure, grid):
@@ -111,8 +115,9 @@ def step_splits(panels: Sequence[Sequence[Repeats]], path: Path) -> None:
                 left = left + widths
             names = plots.legend_labels([variant.first for variant in panel])
             axes.set_yticks(rows, list(map(_bar_label, names, panel)), fontsize="small")
-            axes.set(xlabel="ms", ylim=(len(panel) - 0.5, -0.5))
-            axes.title.set_fontsize("medium")
+            rivals = (v for other in panels for v in other if v.first.task == panel[0].first.task)
+            axes.set(xlabel="ms", xlim=(0, 1050 * max(sum(variant.phases.values()) for variant in rivals)))
+            axes.set_ylim(max(map(len, panels)) - 0.5, -0.5)
             axes.grid(False, axis="y")
         handles = [Patch(color=grey, label=phase) for phase, grey in _GREYS.items()]
         handles.append(Patch(color="C0", label="exposed exchange, in the backend's colour"))
@@ -129,8 +134,8 @@ def _grid(path: Path, titles: list[str], runs: Sequence[Run], height: float = 5)
             same_title = [runs[n] for n in alike]
             differences = plots.distinguishing_overrides(same_title, "backend", "nodes", "label")
             for n, overrides in zip(alike, differences, strict=True):
-                second_line = f"\n{shorten(' '.join(overrides), 48)}" if overrides else ""
-                grid[n].set_title(titles[n] + second_line)
+                lines = filter(None, [*titles[n].split("\n"), " ".join(overrides)])
+                grid[n].set_title("\n".join(plots.wrapped(line, 44) for line in lines), fontsize="medium")
         yield figure, grid
 
 
@@ -139,6 +144,7 @@ def _lines(
 ) -> list[tuple[list[Point], str, dict[str, str]]]:
     """Each with its name and style. A backend's further lines get other markers, and lossy is hollow."""
     lines = group_by(points, line_of)[:MOST_LEGEND_ENTRIES]
+    lines.sort(key=lambda line: plots.backend_order(line[0].run))
     runs = [line[0].run for line in lines]
     kinds = [run["backend"] for run in runs]
     styles = [
@@ -156,7 +162,7 @@ def _title(run: Run, with_size: bool = True) -> str:
     link = f", {as_typed(run['link'])}" if run["link"] else ""
     delay = f", {run['link_delay']}" if run["link_delay"] else ""
     size = f" of {run['model.mb']:g} MB" if with_size and run["model.mb"] else ""
-    return f"{shorten(run['model'])}{size}{shorten(link + delay)[1:]}\n({run.origin})"
+    return f" {run.name_of('model')}{size}{link}{delay}\n({run.origin})"
 
 
 def _priority(variants: Sequence[Repeats]) -> tuple[int, int, int]:

@@ -128,7 +128,9 @@ def describe_setup(runs: Sequence[Run]) -> str:
 
 def describe_workload(runs: Sequence[Run]) -> str:
     sizes = ((run, run.record.environment["data"]["train"]) for run in runs)
-    return "; ".join(dict.fromkeys(f"{r['model']} on {n:,} samples of {r['dataset']}" for r, n in sizes))
+    return "; ".join(
+        dict.fromkeys(f"{r.name_of('model')} on {n:,} samples of {r.name_of('dataset')}" for r, n in sizes)
+    )
 
 
 def notes(runs: Sequence[Run]) -> list[str]:

@@ -29,6 +29,9 @@ class Table:
     def __getitem__(self, column: str) -> list[Any]:
         return [row.get(column) for row in self.rows]
 
+    def without(self, *columns: str) -> "Table":
+        return Table(self.rows, self.formats, [column for column in self.columns if column not in columns])
+
     def without_empty_columns(self) -> "Table":
         kept = [column for column in self.columns if any(value is not None for value in self[column])]
         return Table(self.rows, self.formats, kept)
