@@ -5,18 +5,20 @@ from pathlib import Path
 
 import pandas as pd
 
+from bench.errors import plural
 from bench.records import Status
 from bench.report.formats import to_csv
 from bench.report.plots import LEGEND_BELOW, saved_figure
 from bench.report.runs import Run
-from bench.report.statistics import Spread, spread
+from bench.report.statistics import estimate, spread
 from bench.report.summary import describe_workload, notes
 from bench.report.table import Table
 from bench.studies.outcome import Claim, Outcome
 
 _KEY = (
     "S: micro-batches in a step. Accuracies are the last epoch's, as the mean over the seeds [least, most]. "
-    "A run that diverged counts as guessing. epochs.csv has every epoch of every run."
+    "A run that diverged counts as guessing. A claim's [interval] has 95% confidence from six seeds on. "
+    "epochs.csv has every epoch of every run."
 )
 _PUBLISHED = (
     "Published (LENA, WWW 2022): it reaches one worker's accuracy in the fewest updates, up to 45.2% fewer "
@@ -83,27 +85,35 @@ def _updates_to(target: float | None, run: Run) -> int | None:
 
 
 def _claims(workload: str, finals: pd.DataFrame) -> Iterator[Claim]:
-    """Each sets one arm against another, and needs every seed of the one above every seed of the other."""
+    """Each sets one arm against another, seed by seed, and needs the whole interval of the lead above 0."""
     small, large = finals["S"].min(), finals["S"].max()
-    scores = {arm: seeds["test"] for arm, seeds in finals.groupby(["S", "scaling", "warm-up"])}
     contests = {
         f"unscaled, S={small} beats S={large}": ((small, "none", "none"), (large, "none", "none")),
         "without warm-up, no scaling beats linear": ((large, "none", "none"), (large, "linear", "none")),
         "without warm-up, AdaScale beats linear": ((large, "adascale", "none"), (large, "linear", "none")),
         "LENA with adaptive warm-up beats no scaling": ((large, "lena", "adaptive"), (large, "none", "none")),
+        "LENA beats AdaScale, as its paper reports": (
+            (large, "lena", "adaptive"),
+            (large, "adascale", "none"),
+        ),
     }
-    for text, arms in contests.items():
-        if all(arm in scores for arm in arms):
-            better, worse = (scores[arm] for arm in arms)
-            figures = f"{Spread(better.tolist()):.1%} against {Spread(worse.tolist()):.1%}"
-            yield Claim(f"{workload}: {text}, for all seeds: {figures}", bool(better.min() > worse.max()))
+    by_seed = finals.pivot_table("test", "seed", ["S", "scaling", "warm-up"])
+    for text, (better, worse) in contests.items():
+        if (
+            better in by_seed
+            and worse in by_seed
+            and len(leads := (by_seed[better] - by_seed[worse]).dropna())
+        ):
+            lead = estimate((100 * leads).tolist())
+            figures = f"by {lead:.1f} points in the median of {plural(len(leads), 'seed')}"
+            yield Claim(f"{workload}: {text}, {figures}", lead.low > 0)
 
 
 def _plot(grids: Mapping[str, pd.DataFrame], path: Path) -> None:
     import seaborn as sns
 
     columns = max(finals["S"].nunique() for finals in grids.values())
-    style = {"hue_order": ["none", "fixed", "adaptive"], "dodge": True, "jitter": False}
+    style = {"hue_order": ["none", "fixed", "adaptive"], "dodge": True, "jitter": False, "alpha": 0.6}
     with saved_figure(path, 1 + 5 * columns, 4.2 * len(grids)) as figure:
         rows = figure.subplots(len(grids), columns, squeeze=False, sharey=True)
         for row, (workload, finals) in zip(rows, grids.items(), strict=True):

@@ -21,9 +21,9 @@ experiment:
     - label='AdaptDL 0.2.11' statistics=adaptdl model=vgg16 nodes=1 check=none dataset.test_samples=0 steps=7 repeats=3
     - label='our statistics' statistics=always model=vgg16 nodes=1 check=none dataset.test_samples=0 steps=7 repeats=3
     - label='a loader process' loader_workers=1 pin_memory=true model=vgg16 nodes=1 check=none dataset.test_samples=0 steps=7 repeats=3
-    - adaptive_batch=false,true seed=1,2,3 epochs=4 test_every=0.2 dataset.test_samples=2000
-      launcher=emulated link=100mbit
-    - adaptive_batch=false,true seed=1,2,3 epochs=4 test_every=0.2 dataset.test_samples=2000
+    - seed=1,2,3 adaptive_batch=false,true epochs=4 test_every=0.2 dataset.test_samples=2000
+    - seed=1,2,3 link=100mbit,50mbit,25mbit,10mbit adaptive_batch=false,true launcher=emulated
+      epochs=4 test_every=0.2 dataset.test_samples=2000
   full:
     - label=DDP model=vgg16 nodes=1 check=none dataset.test_samples=0 steps=200 repeats=6
     - label='AdaptDL 0.2.11' statistics=adaptdl model=vgg16 nodes=1 check=none dataset.test_samples=0 steps=200 repeats=6

@@ -21,7 +21,12 @@ experiment:
   medium:
     - lr_scaling=linear,adascale,lena warmup=none,fixed,adaptive accumulate=2,32 seed=1,2,3
       batch_size=16 lr=0.03 dataset.samples=6144 dataset.test_samples=1000
-    - lr_scaling=none accumulate=2,32 seed=1,2,3
+    # The arms that a claim compares have twenty seeds.
+    - lr_scaling=none accumulate=2,32 seed=range(1,21)
+      batch_size=16 lr=0.03 dataset.samples=6144 dataset.test_samples=1000
+    - lr_scaling=linear,adascale warmup=none accumulate=32 seed=range(4,21)
+      batch_size=16 lr=0.03 dataset.samples=6144 dataset.test_samples=1000
+    - lr_scaling=lena warmup=adaptive accumulate=32 seed=range(4,21)
       batch_size=16 lr=0.03 dataset.samples=6144 dataset.test_samples=1000
     - model=resnet18,resnet50 lr_scaling=lena warmup=adaptive accumulate=2 seed=1
       batch_size=32 lr=0.01 epochs=1 dataset.samples=1024 dataset.test_samples=200
