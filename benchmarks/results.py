@@ -23,7 +23,7 @@ from benchmarks.catalogue import BENCHMARKS
 # Sizes that two cores manage in half an hour at most. The scaling grid takes over two hours.
 SIZE_OF = {
     "equivalence": "full",
-    "faults": "quick",
+    "faults": "full",
     "scripts": "full",
     "exact": "full",
     "collectives": "medium",
