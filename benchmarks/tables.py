@@ -12,7 +12,7 @@ import pandas as pd
 from bench import records
 from bench.config.fields import identity_fields
 from bench.predict.calibration import EMULATED, ON_GPUS
-from bench.report import summary, sweeps
+from bench.report import publish, summary, sweeps
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import Link, escape_markdown, to_markdown
 from bench.report.runs import Run, group_by
@@ -33,6 +33,7 @@ _QUOTE = re.compile(r"(<!-- (?!end)([\w/+]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n
 _NO_SPEEDS = dict.fromkeys(("samples_per_second", "sustained_samples_per_second", "straggler", "shift"))
 _INDEX = """# Results
 
+[index.html](index.html) shows all of them on one page, which can be served or opened as it is.
 `make tables` writes everything here from each study's `records.tar.xz`.
 `make results` reruns the studies.
 [Reports](../docs/reports.md#published-results) says how to add your machine.
@@ -84,11 +85,18 @@ def rebuild(root):
     quoted = {name: by_folder[root / "results" / machine / name] for name, machine in QUOTED.items()}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / EMULATED.relative_to(ROOT))
     outcomes = {name: study.outcome for name, study in quoted.items()} | {"clusters": _real_clusters(root)}
-    outcomes["benchmarks"] = benchmarks.get(_MACHINE)
+    outcomes["benchmarks"] = benchmarks.get(_MACHINE, Outcome({}, []))
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
         page.write_text(
             _QUOTE.sub(lambda match: _quotation(match, outcomes), page.read_text("utf-8")), "utf-8"
         )
+
+
+def write_page(root):
+    """`report`'s page of all the records."""
+    with tempfile.TemporaryDirectory() as scratch:
+        publish.report([root / "results"], Path(scratch))
+        shutil.copy(Path(scratch, publish.PAGE), root / "results")
 
 
 def _benchmarks(folder):
@@ -233,3 +241,4 @@ if __name__ == "__main__":
     for archive in sys.argv[1:]:
         kit.unpack(archive, ROOT)
     rebuild(ROOT)
+    write_page(ROOT)

@@ -15,6 +15,7 @@ from support import ROOT
 import bench
 from bench.config.compose import single
 from bench.config.request import Request
+from bench.report import drawing
 from bench.report.collect import collect_runs
 from bench.studies.faults import Deviation
 from bench.studies.registry import STUDIES
@@ -50,6 +51,16 @@ def test_the_committed_tables_and_quoted_figures_are_what_make_tables_gives(tmp_
     (tmp_path / "bench/predict").mkdir(parents=True)
     tables.rebuild(tmp_path)
     assert texts(tmp_path) == texts(ROOT)
+
+
+def test_the_committed_page_is_the_report_of_the_records(tmp_path, monkeypatch):
+    def words(root):
+        return re.sub("<figure>.*?</figure>", "", (root / "results/index.html").read_text()).split()
+
+    shutil.copytree(ROOT / "results", tmp_path / "results")
+    monkeypatch.setattr(drawing, "draw", lambda *_: [])
+    tables.write_page(tmp_path)
+    assert words(tmp_path) == words(ROOT)
 
 
 def test_the_results_are_small_and_name_no_path():
