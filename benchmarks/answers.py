@@ -40,8 +40,8 @@ def watching(rounds):
             rank.join()
             assert rank.exitcode == 0
     between, checked = zip(*results.get(), strict=True)
-    yield Figure("a step between checked ones, over an unwatched step", between, at_most=1.05)
-    yield Figure("a checked step, likewise", checked, ".1f")
+    yield Figure("watch: time of a step that is not checked, over an unwatched one", between, at_most=1.05)
+    yield Figure("watch: time of a checked step, over an unwatched one", checked, ".1f")
 
 
 def _watched(rank, scratch, rounds, results):
@@ -100,7 +100,7 @@ def reporting(rounds):
             variants[count] = partial(_seconds, "report", f"{scratch}/{count}", "--out", f"{scratch}/out")
         seconds = interleaved(variants, min(rounds, 3))
     yield Figure("seconds of report for 10,000 records", seconds[10_000], ".1f", at_most=30)
-    yield Figure("over those for 2,500", ratios(seconds[10_000], seconds[2500]), ".1f", at_most=4)
+    yield Figure("the same, over those for 2,500", ratios(seconds[10_000], seconds[2500]), ".1f", at_most=4)
 
 
 def _copy(runs, count, root):
@@ -125,12 +125,12 @@ def alarms(rounds):
         for name, sides in ways.items():
             speeds = [Pair(Repeats(a), Repeats(b)).speed() for a, b in sides]
             alarming = {
-                "one is called faster": [not speed.low <= 1 <= speed.high for speed in speeds],
-                "the gate fails at 5%": [is_regression(speed, 0.05) for speed in speeds],
+                "one side is wrongly called faster": [not speed.low <= 1 <= speed.high for speed in speeds],
+                "a gate at 5% wrongly fails": [is_regression(speed, 0.05) for speed in speeds],
             }
             for what, raised in alarming.items():
-                yield Figure.counting(f"{count} a side, {name}: {what}", raised, at_most=0.05)
+                yield Figure.counting(f"{count} launches a side, {name}: {what}", raised, at_most=0.05)
             caught = [
                 is_regression(dataclasses.replace(speed, high=0.8 * speed.high), 0.05) for speed in speeds
             ]
-            yield Figure.counting(f"{count} a side, {name}: it would, were B 20% slower", caught)
+            yield Figure.counting(f"{count} launches a side, {name}: it catches a 20% slowdown", caught)

@@ -23,17 +23,19 @@ def overhead(rounds):
         ours = partial(launch, f"backend={backend} model={model} steps={steps}")
         found = interleaved({"bare": theirs, "ours": ours}, rounds * ROUNDS[model])
         seconds = [run.step_seconds for run in found["ours"]], [run["step_seconds"] for run in found["bare"]]
-        yield Figure(f"{backend}, {model}: step time", ratios(*seconds), ".3f", at_most=1.05)
+        what = f"{backend}, {model}: step time over the bare script's"
+        yield Figure(what, ratios(*seconds), ".3f", at_most=1.05)
     for model in ("convnet", "resnet18"):
         theirs = module_json("benchmarks.bare", model, str(STEPS[model]))["peak_memory_bytes"]
         ours, _, _ = launch_command(f"model={model} steps={STEPS[model]}")
-        yield Figure(f"ddp, {model}: a worker's peak memory", [ours.peak_memory_bytes / theirs], at_most=1.15)
+        what = f"ddp, {model}: a worker's peak memory over the bare script's"
+        yield Figure(what, [ours.peak_memory_bytes / theirs], at_most=1.15)
 
 
 def startup(rounds):
     """python -m bench backend=byteps nodes=2, with BytePS built"""
-    seconds = [launch_command("backend=byteps nodes=2")[1] for _ in range(3)]
-    yield Figure("seconds of backend=byteps nodes=2", seconds, ".1f", at_most=25)
+    seconds = [launch_command("backend=byteps nodes=2")[1] for _ in range(rounds)]
+    yield Figure("seconds for python -m bench backend=byteps nodes=2", seconds, ".1f", at_most=25)
 
 
 def checking(rounds):
@@ -42,17 +44,24 @@ def checking(rounds):
     runs = interleaved(
         {check: partial(launch_command, f"steps=1000 check={check}") for check in checks}, rounds
     )
-    yield Figure(
-        "1,000 steps: the whole command", ratios(*([run[1] for run in runs[c]] for c in checks)), at_most=1.15
-    )
+    commands = ([run[1] for run in runs[check]] for check in checks)
+    yield Figure("a command of 1,000 steps: time with checks over without", ratios(*commands), at_most=1.15)
     loops = ([run[0].training_seconds for run in runs[check]] for check in checks)
-    yield Figure("1,000 steps: the training loop alone", ratios(*loops))
+    yield Figure("its training loop alone: time with checks over without", ratios(*loops))
     runs = interleaved(
         {check: partial(launch, f"steps=100 check={check}") for check in checks}, rounds * ROUNDS["convnet"]
     )
-    yield Figure(
-        "reported step time", ratios(*([run.step_seconds for run in runs[c]] for c in checks)), at_most=1.03
-    )
+    steps = ([run.step_seconds for run in runs[check]] for check in checks)
+    yield Figure("the reported step time with checks over without", ratios(*steps), at_most=1.03)
+
+
+def exact_reduction(rounds):
+    """reduction=exact over reduction=native, on two DDP ranks"""
+    for model, line in (("convnet", "global_batch=96 steps=100"), ("resnet18", "global_batch=56 steps=8")):
+        line += f" model={model} batch_size=8 lr=0.01"
+        variants = {kind: partial(launch, f"{line} reduction={kind}") for kind in ("exact", "native")}
+        steps = ([run.step_seconds for run in runs] for runs in interleaved(variants, rounds).values())
+        yield Figure(f"{model}: step time, exact over native", ratios(*steps))
 
 
 def growth(rounds):
@@ -62,14 +71,16 @@ def growth(rounds):
             launch_command(f"backend={backend} steps={n}") for n in (400, 4000)
         )
         yield Figure(
-            f"{backend}: peak memory at 4,000 steps over 400",
+            f"{backend}: peak memory after 4,000 steps over that after 400",
             [long.peak_memory_bytes / short.peak_memory_bytes],
         )
-        yield Figure(f"{backend}: disk beside steps.csv and the plot, likewise", [long_disk / short_disk])
+        what = f"{backend}: size of the record and logs after 4,000 steps over that after 400"
+        yield Figure(what, [long_disk / short_disk])
     few, many = (launch(f"model=resnet18 batch_size=8 steps=4 nodes={n}").peak_memory_bytes for n in (2, 8))
-    yield Figure("ResNet-18: a worker's peak memory at 8 ranks over 2", [many / few])
+    yield Figure("ResNet-18: a worker's peak memory on 8 ranks over that on 2", [many / few])
     total = _peak_of_all_processes("model=resnet50 nodes=4 steps=4 optimizer=adamw check=every_step")
-    yield Figure("ResNet-50, 4 ranks, AdamW: GB resident in all processes", [total / 1e9], ".1f", at_most=12)
+    what = "ResNet-50 with AdamW on 4 ranks, every step replayed: GB in all processes"
+    yield Figure(what, [total / 1e9], ".1f", at_most=12)
 
 
 def _peak_of_all_processes(line):

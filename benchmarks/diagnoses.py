@@ -24,13 +24,13 @@ def diagnoses(rounds):
                 found.append(launch(f"{line} steps=189"))
         blaming = [bool(record.shift and record.shift.cause == "network") for record in found]
         naming = [bool(record.straggler or (record.shift and record.shift.host)) for record in found]
-        yield Figure.counting(f"healthy runs {name} that blame the network", blaming, at_most=0)
-        yield Figure.counting("that name a rank", naming, at_most=0.05)
-        yield Figure.counting("that say that the speed shifted", [bool(record.shift) for record in found])
+        yield Figure.counting(f"healthy, {name}: the network is blamed", blaming, at_most=0)
+        yield Figure.counting(f"healthy, {name}: a rank is blamed", naming, at_most=0.05)
+        yield Figure.counting(f"healthy, {name}: a shift is reported", [bool(run.shift) for run in found])
     line = "paced=true paced_speed=1600 steps=30 pace_changes=[{step:0,rank:1,times:2.5}]"
     found = [launch(line).straggler for _ in range(2 * rounds)]
     named = [bool(straggler and straggler.rank == 1) for straggler in found]
-    yield Figure.counting("runs with a rank 2.5 times slower that name it", named)
+    yield Figure.counting("one rank is 2.5 times slower: that rank is blamed", named)
 
 
 @contextmanager

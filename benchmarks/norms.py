@@ -14,8 +14,9 @@ LINE += " optimizer.momentum=0.9 optimizer.nesterov=true optimizer.weight_decay=
 
 def statistics(rounds):
     """VGG-16 at batch 64: a step's time over the same step's outside the statistics"""
-    for name, layout in (("one rank, steps in pairs", "nodes=1"), ("two ranks", "nodes=2")):
-        yield Figure(name, [_ratio(layout) for _ in range(max(1, rounds // 2))], at_most=1.05)
+    for name, layout in (("one rank", "nodes=1"), ("two ranks", "nodes=2")):
+        what = f"VGG-16 on {name}: step time with the statistics over without"
+        yield Figure(what, [_ratio(layout) for _ in range(rounds)], at_most=1.05)
 
 
 def _ratio(layout):

@@ -41,7 +41,8 @@ def checking_scripts(rounds):
         yield Figure(f"{script}: seconds by itself", alone, ".1f")
         yield Figure(f"{script}: seconds of the check", checked, ".1f")
         cost = ratios([seconds - _SECONDS_MORE for seconds in checked], alone)
-        yield Figure(f"{script}: the check less {_SECONDS_MORE} s, over the script", cost, at_most=_TIMES)
+        what = f"{script}: the check's time, less {_SECONDS_MORE} s to start, over the script's"
+        yield Figure(what, cost, at_most=_TIMES)
 
 
 def long_check(rounds):
@@ -51,10 +52,9 @@ def long_check(rounds):
         for times in (1, 10)
     )
     for what in ("memory", "disk"):
-        yield Figure(f"peak {what} at the default steps, in GB", [getattr(short, what) / 1e9])
-        yield Figure(
-            "at ten times the steps, over that", [getattr(long, what) / getattr(short, what)], at_most=1.1
-        )
+        yield Figure(f"peak {what} for {CheckConfig.steps} updates, in GB", [getattr(short, what) / 1e9])
+        growth = getattr(long, what) / getattr(short, what)
+        yield Figure(f"peak {what} for ten times as many, over that", [growth], at_most=1.1)
 
 
 def _cost(command, is_sampled=False):
