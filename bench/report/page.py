@@ -73,7 +73,7 @@ def _study(
     tasks = tasks if len(tasks) <= MOST_PANELS else [*tasks[: MOST_PANELS - 1], "more"]
     alike = [plural(constant[column], noun) for column, noun in _COUNTED.items() if column in constant]
     summary = [f"{plural(len(runs), 'run')} of {listed(tasks)}."]
-    summary += [f"Every row has {listed(alike)}."] * bool(alike)
+    summary += [f"Every row has {listed(alike)}."] if alike else []
     summary += [text.format(constant[column]) for column, text in _NAMED.items() if column in constant]
     return _Study(
         name,
