@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 
 import pytest
 import torch.distributed as dist
@@ -9,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import exhaustive, run_command
 
-from bench.launch import slowdown
+from bench.launch import network_test, slowdown
 from bench.launch.slowdown import with_outliers
+from bench.network import compute
 from bench.network.outliers import bad_paths, compute_outliers, link_outliers
 from bench.network.schedule import rounds
 from bench.records import Outlier, Shift
@@ -148,6 +150,19 @@ def test_the_command_names_a_slow_link_and_a_delayed_host(tmp_path):
 )
 def test_real_ranks_find_just_the_faults(faults, layout):
     assert set(map(Fault.of, measured_with(faults, 3, layout, "link=20mbit").outliers)) == faults
+
+
+@pytest.mark.parametrize(("slow_tries", "slow_ranks"), [(3, []), (math.inf, [1])])
+def test_a_rank_is_named_only_if_it_stays_slow(tmp_path, slow_tries, slow_ranks):
+    def with_made_up_speeds():
+        tries = itertools.count()
+        compute.flops = lambda _: 2.0 if dist.get_rank() == 1 and next(tries) < slow_tries else 3.0
+        network_test.measure_collectives = lambda *_: []
+        network_test._why_not_compute = lambda _: None
+
+    run_command("network", "device=cpu", "out=out", cwd=tmp_path, before=with_made_up_speeds)
+    outliers = json.loads((tmp_path / "out/network.json").read_text())["outliers"]
+    assert [outlier["rank"] for outlier in outliers] == slow_ranks
 
 
 def test_wrong_elements_are_counted(tmp_path):

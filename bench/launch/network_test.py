@@ -89,7 +89,7 @@ def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: W
     with process_group(spec, deployment, rank):
         send.entering("network")
         wire = Wire(spec.placement.transport)
-        speeds = [] if _why_not_compute(spec) else all_gather_object(_speed(spec, rank))
+        speeds = [] if _why_not_compute(spec) else _speeds(spec, rank)
         finished("compute")
         links = measure_links(wire, spec.worker_hosts, partial(finished, "pairs of hosts"))
         collectives = list(measure_collectives(wire, send))
@@ -98,11 +98,13 @@ def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: W
         send(None if rank else measured)
 
 
-def _speed(spec: RunSpec, rank: int) -> float:
+def _speeds(spec: RunSpec, rank: int) -> list[float]:
+    """Collective. Of all ranks."""
     if not (timeline := spec.workload.timeline):
-        return compute.flops(torch.device(spec.placement.device))
+        return compute.confirmed(partial(compute.flops, torch.device(spec.placement.device)))
     slowness = [1, *(change.times for change in spec.pace_changes if change.rank == rank)][-1]
-    return timeline.samples * compute.calls_per_second(partial(time.sleep, slowness * timeline.seconds))
+    pace = compute.calls_per_second(partial(time.sleep, slowness * timeline.seconds))
+    return all_gather_object(timeline.samples * pace)
 
 
 def _why_not_compute(spec: RunSpec) -> str | None:

@@ -5,12 +5,27 @@ from collections.abc import Callable
 
 import torch
 
+from bench.network.outliers import slow_ranks
 from bench.network.wire import synchronize
-from bench.system.collectives import barrier
+from bench.system.collectives import all_gather_object, barrier
 
 # Large enough to keep the device busy, and in the type that it trains in.
 _MATRICES = {"cpu": (512, torch.float32), "cuda": (8192, torch.float16)}
 _WINDOWS, _SECONDS = 12, 0.25
+_MOST_TRIES = 10
+
+
+def confirmed(measure: Callable[[], float]) -> list[float]:
+    """Collective. Each rank's best speed. All measure again while one seems slow.
+
+    A virtual machine's core can lose a third of its speed to a neighbour, for many seconds.
+    """
+    best = 0.0
+    for _ in range(_MOST_TRIES):
+        best = max(best, measure())
+        if not slow_ranks(speeds := all_gather_object(best)):
+            break
+    return speeds
 
 
 def flops(device: torch.device) -> float:
