@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import ROOT
@@ -23,7 +24,7 @@ def runs(tmp_path):
     return tmp_path / "runs"
 
 
-def up(runs, *flags, **variables):
+def up(runs, *flags, read=records.read_record, **variables):
     """Compose's own status, each container's, and the record."""
     options = {
         "env": os.environ | variables | {"RUNS": str(runs), "COMPOSE_PROJECT_NAME": f"test{os.getpid()}"}
@@ -40,7 +41,7 @@ def up(runs, *flags, **variables):
     assert {(p.stat().st_uid, p.stat().st_gid) for p in runs.rglob("*")} == {
         (runs.stat().st_uid, runs.stat().st_gid)
     }
-    return status.returncode, containers, records.read_record(folder)
+    return status.returncode, containers, read(folder)
 
 
 def test_up_with_no_variables_trains_the_same_model_as_without_containers(runs, train):
@@ -70,3 +71,12 @@ def test_the_exit_status_is_the_runs(runs):
         runs, "--exit-code-from=worker", BACKEND="byteps", ARGS="steps=4 fault=sum_not_mean"
     )
     assert (status, containers) == (3, ["exited 3"] * 2)
+
+
+def test_network_measures_every_pair_of_containers(runs):
+    _, containers, folder = up(runs, NODES="3", ARGS="network", read=Path)
+    found = records.read_json(folder / records.NETWORK)
+    assert (found["environment"]["launcher"], len(found["hosts"])) == ("compose", 3)
+    assert containers == [f"exited {4 if found['outliers'] else 0}"] * 3
+    assert sum(bool(rate) for row in found["links"]["bits_per_second"] for rate in row) == 6
+    assert {row["wrong"] for row in found["collectives"]} == {0}

@@ -105,6 +105,18 @@ def test_srun_runs_every_backend_on_uneven_nodes(slurm, train, tmp_path):
     )
 
 
+def test_srun_runs_the_network_test_on_uneven_nodes(slurm, tmp_path):
+    command = "srun -N2 -n3 python -m bench network out=out"
+    assert slurm(*command.split(), cwd=tmp_path).wait(600) == 0
+    found = records.read_json(tmp_path / "out" / records.NETWORK)
+    assert [(host["name"], host["ranks"]) for host in found["hosts"]] == [("n0", 2), ("n1", 1)]
+    assert (found["environment"]["launcher"], set(found["unchecked"])) == (
+        "slurm",
+        {"link", "latency", "compute"},
+    )
+    assert {row["wrong"] for row in found["collectives"]} == {0}
+
+
 def test_the_sbatch_example_is_cancelled_cleanly_and_carried_on(slurm, train, tmp_path):
     line = "backend=byteps steps=400 checkpoint_every=20 dataset.test_samples=0"
     submit = ["sbatch", "--parsable", "--ntasks-per-node=1", ROOT / "examples/slurm.sbatch", *line.split()]
