@@ -93,7 +93,7 @@ def network_compute(rounds):
     """Two ranks that really compute, each on a core of its own"""
 
     def named(slowed):
-        with mock.patch.object(compute, "flops", partial(_on_its_own_core, compute.flops, slowed)):
+        with mock.patch.object(compute, "confirmed", partial(_on_its_own_core, compute.confirmed, slowed)):
             record = _measured(
                 compose(["backend=allreduce", "device=cpu", "nodes=1", "nproc_per_node=2"]), ()
             )
@@ -106,14 +106,14 @@ def network_compute(rounds):
     )
 
 
-def _on_its_own_core(flops, slowed, device):
+def _on_its_own_core(speeds, slowed, measure):
     """Linux gives a process at niceness 3 a third of a core that it shares."""
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[dist.get_rank()]})
     if dist.get_rank() != slowed:
-        return flops(device)
+        return speeds(measure)
     with subprocess.Popen(["nice", "-n", "3", sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            return flops(device)
+            return speeds(measure)
         finally:
             busy.kill()
 
