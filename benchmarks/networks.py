@@ -93,7 +93,10 @@ def network_compute(rounds):
     """Two ranks that really compute, each on a core of its own"""
 
     def named(slowed):
-        with mock.patch.object(compute, "confirmed", partial(_on_its_own_core, compute.confirmed, slowed)):
+        with (
+            mock.patch.object(compute, "confirmed", partial(_on_its_own_core, compute.confirmed, slowed)),
+            mock.patch("bench.launch.network_test.measure_collectives", return_value=[]),
+        ):
             record = _measured(
                 compose(["backend=allreduce", "device=cpu", "nodes=1", "nproc_per_node=2"]), ()
             )

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 
 import pytest
 import torch.distributed as dist
@@ -152,11 +151,14 @@ def test_real_ranks_find_just_the_faults(faults, layout):
     assert set(map(Fault.of, measured_with(faults, 3, layout, "link=20mbit").outliers)) == faults
 
 
-@pytest.mark.parametrize(("slow_tries", "slow_ranks"), [(3, []), (math.inf, [1])])
-def test_a_rank_is_named_only_if_it_stays_slow(tmp_path, slow_tries, slow_ranks):
+@pytest.mark.parametrize(
+    ("at_first", "later", "slow_ranks"),
+    [([3, 2], [3, 3], []), ([3, 2], [3, 2], [1]), ([2.3, 2], [3, 2], [1])],
+)
+def test_a_passing_slowdown_neither_names_a_rank_nor_hides_one(tmp_path, at_first, later, slow_ranks):
     def with_made_up_speeds():
         tries = itertools.count()
-        compute.flops = lambda _: 2.0 if dist.get_rank() == 1 and next(tries) < slow_tries else 3.0
+        compute.flops = lambda _: (at_first if next(tries) < 3 else later)[dist.get_rank()]
         network_test.measure_collectives = lambda *_: []
         network_test._why_not_compute = lambda _: None
 

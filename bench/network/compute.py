@@ -2,28 +2,30 @@
 
 import time
 from collections.abc import Callable
+from statistics import median_high
 
 import torch
 
-from bench.network.outliers import slow_ranks
 from bench.network.wire import synchronize
 from bench.system.collectives import all_gather_object, barrier
 
 # Large enough to keep the device busy, and in the type that it trains in.
 _MATRICES = {"cpu": (512, torch.float32), "cuda": (8192, torch.float16)}
 _WINDOWS, _SECONDS = 12, 0.25
-_MOST_TRIES = 10
+_MOST_TRIES, _LEVEL = 10, 0.95
 
 
 def confirmed(measure: Callable[[], float]) -> list[float]:
-    """Collective. Each rank's best speed. All measure again while one seems slow.
+    """Collective. Each rank's best speed. All measure again until none lags behind the median.
 
-    A virtual machine's core can lose a third of its speed to a neighbour, for many seconds.
+    A virtual machine's core can lose a quarter of its speed to a neighbour, for many seconds. That would make
+    a sound rank look slow, or hide a slow one beside it.
     """
     best = 0.0
     for _ in range(_MOST_TRIES):
         best = max(best, measure())
-        if not slow_ranks(speeds := all_gather_object(best)):
+        speeds = all_gather_object(best)
+        if min(speeds) >= _LEVEL * median_high(speeds):
             break
     return speeds
 

@@ -34,17 +34,13 @@ def link_outliers(links: Links, names: Sequence[str]) -> list[Outlier]:
     return sorted(slow, key=lambda outlier: outlier.ratio) + delayed
 
 
-def slow_ranks(speeds: Sequence[float]) -> dict[int, float]:
-    """With their shares of the median speed."""
-    typical = median_high(speeds)
-    return {rank: speed / typical for rank, speed in enumerate(speeds) if speed < _COMPUTE * typical}
-
-
 def compute_outliers(
     speeds: Sequence[float], worker_hosts: Sequence[int], names: Sequence[str]
 ) -> Iterator[Outlier]:
-    for rank, share in slow_ranks(speeds).items():
-        yield Outlier(worker_hosts[rank], names[worker_hosts[rank]], "compute", share, rank=rank)
+    typical = median_high(speeds)
+    for rank, (speed, host) in enumerate(zip(speeds, worker_hosts, strict=True)):
+        if speed < _COMPUTE * typical:
+            yield Outlier(host, names[host], "compute", speed / typical, rank=rank)
 
 
 def bad_paths(links: Links, outliers: Sequence[Outlier]) -> dict[str, Costs]:
