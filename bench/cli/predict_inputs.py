@@ -103,8 +103,9 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
     caveats = [variant.caveat for variant in every if variant.caveat]
     usable = [variant for variant in every if not variant.caveat]
     usable = [v for v in usable if v.first.ranks == 1 or v.first["backend"] != "serial"]
-    left_out = f"Left out: {plural(len(caveats), 'config')} ({listed(dict.fromkeys(caveats or ['']))})."
-    cautions = [left_out] * bool(caveats) + [f"{name}: {why}" for name, why in found.unreadable.items()]
+    cautions = [f"{name}: {why}" for name, why in found.unreadable.items()]
+    if caveats:
+        cautions.insert(0, f"Left out: {plural(len(caveats), 'config')} ({listed(dict.fromkeys(caveats))}).")
     if not usable:
         raise BadInput(" ".join(["measured holds no run whose speed can be used.", *cautions]))
     spread = [variant for variant in usable if variant.first.hosts > 1]

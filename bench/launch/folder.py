@@ -96,9 +96,8 @@ def reserved_space(folder: Path) -> Iterator[None]:
 
 def _taken(folder: Path) -> BadInput:
     is_training = any((folder / name).exists() for name in (records.STEPS, records.RECORD, records.SWEEP))
+    hint = f" Training can be continued with resume={folder}" if is_training else ""
     return BadInput(
         f"out={folder} already holds a run, and runs are never overwritten. Choose another folder, or omit "
-        "out= to get a new one under runs/."
-        + f" Training can be continued with resume={folder}"
-        * is_training
+        f"out= to get a new one under runs/.{hint}"
     )

@@ -119,7 +119,8 @@ def _tests_in(text: str) -> Iterator[str]:
     lines, has_rows, is_usable = list[str](), False, True
     for line in [*text.splitlines(), "nThread"]:
         if has_rows and re.search(rf"nThread|Using devices|{_PROGRAM.pattern}", line):
-            yield from ["\n".join(lines)] * is_usable
+            if is_usable:
+                yield "\n".join(lines)
             lines, has_rows, is_usable = [], False, True
         if program := _PROGRAM.search(line):
             is_usable = program[1] in _AROUND_A_RING or "concluded" in line

@@ -28,14 +28,14 @@ def extrapolate(
     settings: PredictConfig, measured: MeasuredSteps, layouts: Sequence[Layout], gpus: int | None
 ) -> Answer:
     every = list(dict.fromkeys(step for steps in measured.by_variant.values() for step in steps))
-    largest = max((step.layout for step in every), key=lambda at: (at.nodes, at.ranks, at.batch_size))
+    largest = max(step.layout for step in every)
     if largest.nodes == 1:
         raise BadInput(
             "All measured steps ran on one node: too few to extrapolate from, since they say nothing of the "
             "network. Measure up to four nodes. Or leave measured out, and give model, node_speed and link."
         )
     if layouts:
-        asked = max(layouts, key=lambda at: (at.nodes, at.ranks, at.batch_size))
+        asked = max(layouts)
     else:
         each, batch_size = gpus or largest.ranks_per_node, settings.batch_size or largest.batch_size
         nodes = settings.nodes or _FURTHEST * largest.nodes
@@ -69,7 +69,6 @@ def _rows(
         PredictedRow(
             nodes=at.nodes,
             variant=variant,
-            server_hosts=0,
             step_ms=1000 * fitted.seconds,
             samples_per_second=at.ranks * at.batch_size / fitted.seconds,
             efficiency=fitted.alone / fitted.seconds,

@@ -12,7 +12,7 @@ UNNAMED = "as measured"
 _MOST_RANKS = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Layout:
     nodes: int
     ranks: int  # on all of them
