@@ -127,8 +127,7 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
 
 
 def _name(variant: Repeats) -> str:
-    run = variant.first
-    return f"{run.backend} +hosts" if run.hosts > len(run.config.ranks_per_node) else run.backend
+    return variant.first.backend_as_predicted
 
 
 def _measurement(variant: Repeats) -> Measurement:

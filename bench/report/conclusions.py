@@ -109,7 +109,7 @@ def problems(found: Collection) -> Iterator[tuple[str, str]]:
 
 def _name(place: Place) -> str:
     run = place.variant.first
-    return run.backend + " + server hosts" * (run.hosts > len(run.config.ranks_per_node))
+    return f"{run.backend} + server hosts" if run.further_hosts else run.backend
 
 
 def _speed(place: Place) -> float:

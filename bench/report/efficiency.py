@@ -39,13 +39,8 @@ class Efficiency:
         )
 
     @property
-    def further_hosts(self) -> int:
-        """Those that only serve. They cost money, and yet do not count in the efficiency."""
-        return max(0, self.run.hosts - len(self.run.config.ranks_per_node))
-
-    @property
     def has_host_for_each_node(self) -> bool:
-        return bool(self.run["servers"]) and self.further_hosts == len(self.run.config.ranks_per_node)
+        return bool(self.run["servers"]) and self.run.further_hosts == len(self.run.config.ranks_per_node)
 
     @property
     def backend(self) -> str:

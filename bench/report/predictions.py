@@ -90,14 +90,13 @@ class _Panel:
         for variant in variants:
             run, sizes = variant.first, variant.first.config.ranks_per_node
             layout = Layout(len(sizes), run.ranks, run.config.samples_per_step // run.ranks)
-            backend = f"{run.backend} +hosts" if run.hosts > len(sizes) else run.backend
             is_alike = run["model"] == self._first.model and run.fields.get("link") in (
                 None,
                 self._first.link,
             )
             if is_alike and run.hosts > 1 and not variant.caveat and self._has(layout):
                 point = len(sizes), 1000 * variant.median("step_seconds")
-                self.points.setdefault((backend, run.origin), []).append(point)
+                self.points.setdefault((run.backend_as_predicted, run.origin), []).append(point)
         for step in elsewhere if self._first.link is None else ():
             if self._has(step.layout):
                 point = step.layout.nodes, 1000 * step.seconds

@@ -63,6 +63,16 @@ class Run:
         return f"fsdp in groups of {self['backend.shard']}" if is_hybrid else str(self["backend"])
 
     @property
+    def further_hosts(self) -> int:
+        """Those that only serve. They cost money, and yet do not count in the efficiency."""
+        return max(0, self.hosts - len(self.config.ranks_per_node))
+
+    @property
+    def backend_as_predicted(self) -> str:
+        """By the name that `predict` gives it."""
+        return f"{self.backend} +hosts" if self.further_hosts else self.backend
+
+    @property
     def backend_and_release(self) -> str:
         is_usual = self["backend.release"] == BackendConfig.release
         return str(self["backend"]) if is_usual else f"{self['backend']} {self['backend.release']}"

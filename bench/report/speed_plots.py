@@ -56,7 +56,7 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
 
 def _draw_limit(axes: Any, panel: Sequence[Efficiency], places: Mapping[str, int]) -> None:
     """At each layout, the best that a lossless exchange can do without further hosts."""
-    known = (point for point in panel if point.limit and not point.further_hosts)
+    known = (point for point in panel if point.limit and not point.run.further_hosts)
     best = {point.layout: point for point in sorted(known, key=lambda point: point.limit or 0)}
     for number, part in enumerate(_stretches(list(best.values()), places)):
         style = {

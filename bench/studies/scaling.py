@@ -66,7 +66,7 @@ def _winners(points: Sequence[Efficiency]) -> Table:
     """Among the lossless backends that need no further host."""
     rows = []
     for work in by_work(points):
-        rivals = [p for p in work if p.run.record.verdict != Verdict.APPROXIMATE and not p.further_hosts]
+        rivals = [p for p in work if p.run.record.verdict != Verdict.APPROXIMATE and not p.run.further_hosts]
         leaders = {
             layout: _leaders(entrants)
             for layout in layouts(rivals)
