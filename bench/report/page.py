@@ -1,7 +1,6 @@
 """One page that needs no other file: the conclusions, each study's tables and plots, and the method."""
 
 import base64
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import jinja2
 from bench.errors import listed, plural
 from bench.report import conclusions
 from bench.report.drawing import MOST_CHECK_PLOTS, Plot
-from bench.report.plots import MOST_PANELS
+from bench.report.plots import MOST_PANELS, with_palette
 from bench.report.runs import Run, group_by
 from bench.report.sections import TITLES, Sections
 from bench.report.table import Table, one_line
@@ -85,9 +84,4 @@ def _study(
 
 
 def _embedded(plot: Plot) -> str:
-    """With a palette, which takes a third of the bytes."""
-    from PIL import Image
-
-    with Image.open(plot.path) as image, io.BytesIO() as content:
-        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(content, "PNG")
-        return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return f"data:image/png;base64,{base64.b64encode(with_palette(plot.path)).decode()}"

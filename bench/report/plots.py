@@ -1,5 +1,6 @@
 """What all plots share: the figure, a backend's colour, and names that fit."""
 
+import io
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,15 @@ def saved_figure(path: Path, width: float, height: float) -> Iterator[Any]:
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure
         figure.savefig(path, dpi=110)
+
+
+def with_palette(plot: Path) -> bytes:
+    """The PNG in 256 colours, which takes a third of the bytes."""
+    from PIL import Image
+
+    with Image.open(plot) as image, io.BytesIO() as content:
+        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(content, "PNG")
+        return content.getvalue()
 
 
 def plain_ticks(axis: Any, unit: str = "") -> None:
