@@ -24,7 +24,7 @@ def overhead(rounds):
         found = interleaved({"bare": theirs, "ours": ours}, rounds * ROUNDS[model])
         seconds = [run.step_seconds for run in found["ours"]], [run["step_seconds"] for run in found["bare"]]
         what = f"{backend}, {model}: step time over the bare script's"
-        yield Figure(what, ratios(*seconds), ".3f", at_most=1.05)
+        yield Figure(what, ratios(*seconds), at_most=1.05)
     for model in ("convnet", "resnet18"):
         theirs = module_json("benchmarks.bare", model, str(STEPS[model]))["peak_memory_bytes"]
         ours, _, _ = launch_command(f"model={model} steps={STEPS[model]}")

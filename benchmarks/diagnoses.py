@@ -30,7 +30,7 @@ def diagnoses(rounds):
     line = "paced=true paced_speed=1600 steps=30 pace_changes=[{step:0,rank:1,times:2.5}]"
     found = [launch(line).straggler for _ in range(2 * rounds)]
     named = [bool(straggler and straggler.rank == 1) for straggler in found]
-    yield Figure.counting("one rank is 2.5 times slower: that rank is blamed", named)
+    yield Figure.counting("one rank is 2.5 times slower: the slow rank is blamed", named)
 
 
 @contextmanager

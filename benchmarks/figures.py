@@ -74,6 +74,17 @@ class BenchmarkRecord:
         )
         return Table(rows, {"figure": "s"}).without_empty_columns()
 
+    @property
+    def by_case(self):
+        """Of the figures named `CASE: MEASURE`: a row for each case, and a column for each measure."""
+        rows = {}
+        for one in self.figures:
+            case, _, measure = one.what.partition(": ")
+            if measure:
+                rows.setdefault(case, {"case": case})[measure] = one.text
+        measures = {name for row in rows.values() for name in row} - {"case"}
+        return Table(rows.values(), dict.fromkeys(measures, "s"))
+
 
 def ratios(above, below):
     """Of interleaved launches, round by round, so that a drift in the machine's speed cancels."""

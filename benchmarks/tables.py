@@ -15,6 +15,7 @@ from bench.predict.calibration import EMULATED, ON_GPUS
 from bench.report import publish, summary, sweeps
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import Link, escape_markdown, to_markdown
+from bench.report.plots import with_palette
 from bench.report.runs import Run, group_by
 from bench.report.table import MISSING, Table, one_line
 from bench.studies.outcome import Claim, Outcome, all_agree
@@ -29,6 +30,7 @@ _MACHINE = "2-cores-AMD-EPYC"
 QUOTED = dict.fromkeys(SIZE_OF, _MACHINE) | {"scripts": "2-cores-Intel-Xeon"}
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
 # and all up to <!-- end -->. STUDY may be `benchmarks` or `clusters`, and TABLE+TABLE joins their rows.
+# A benchmark has two tables, NAME and NAME_by_case.
 _QUOTE = re.compile(r"(<!-- (?!end)([\w/+]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
 _NO_SPEEDS = dict.fromkeys(("samples_per_second", "sustained_samples_per_second", "straggler", "shift"))
 _INDEX = """# Results
@@ -107,7 +109,8 @@ def _benchmarks(folder):
         where = "On {cores} cores of {cpu}, at commit {commit:.7}".format(**record.environment)
         parts += [f"## {name}\n", f"{record.about}. {escape_markdown(where)}.\n", to_markdown(record.table)]
     (folder / "README.md").write_text("\n".join(parts), "utf-8")
-    return Outcome({name: record.table for name, record in found.items()}, [])
+    tables = {name: record.table for name, record in found.items()}
+    return Outcome(tables | {f"{name}_by_case": record.by_case for name, record in found.items()}, [])
 
 
 def _real_clusters(root):
@@ -165,6 +168,8 @@ def _analysed(archive):
             outcome = _of_a_sweep(runs, launches)
         for stale in (*folder.glob("*.csv"), *folder.glob("*.png")):
             stale.unlink()
+        for plot in made.glob("*.png"):
+            plot.write_bytes(with_palette(plot))
         shutil.copytree(made, folder, dirs_exist_ok=True)
         texts = [
             path.read_text("utf-8") if path.exists() else "" for path in (sweep / OVERRIDES, sweep / COMMAND)

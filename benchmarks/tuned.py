@@ -34,7 +34,8 @@ def _best_ddp(seconds):
 
 
 def _name(variant):
-    return variant.removeprefix("backend=").replace("servers=8", "with 4 server hosts")
+    name = variant.removeprefix("backend=").replace("servers=8", "with 4 server hosts")
+    return name.replace(" check=", " and check=").replace(" backend.", " with ")
 
 
 def _by_the_wall_clock(line, ddp, others, rounds):
@@ -82,15 +83,13 @@ def crossing(rounds):
     targets = {best: None} | dict.fromkeys(ours, 0.83) | dict.fromkeys(with_servers, 0.93)
     for variant, target in targets.items():
         efficiency = ratios(seconds[serial], seconds[variant])
-        yield Figure(f"{_name(variant)}: efficiency", efficiency, ".3f", at_least=target)
-    for variant in ours:
+        yield Figure(f"{_name(variant)}: efficiency", efficiency, at_least=target)
+    for variant in (*ours, *with_servers):
         gain = ratios(seconds[best], seconds[variant])
-        yield Figure(f"{_name(variant)}: speed over DDP's", gain, ".3f", at_least=1.2)
+        yield Figure(f"{_name(variant)}: speed over DDP's", gain, at_least=1.2 if variant in ours else None)
     timeline = prepare(compose(f"{_PACED} nodes=4 dataset.test_samples=0".split())).workload.timeline
     least = _least_step(timeline, limits.ring([1] * 4) * 8 / 400e6 / limits.PAYLOAD_SHARE)
-    yield Figure(
-        "the most that any order of sending allows, over DDP's", [s / least for s in seconds[best]], ".3f"
-    )
+    yield Figure("the best order of sending, in theory: speed over DDP's", [s / least for s in seconds[best]])
     yield from _by_the_wall_clock(f"{_PACED} nodes=4", best, (*ours, with_servers[0]), rounds)
 
 
@@ -110,7 +109,8 @@ def within_nodes(rounds):
     """8 MB from 2 emulated nodes of 4 ranks, on 100 Mbit/s links"""
     line = "launcher=emulated link=100mbit model=payload model.mb=8 nodes=2 nproc_per_node=4 steps=7"
     seconds = _step_seconds(line, ("backend=ddp", "backend=bucketed"), rounds)
-    yield Figure("bucketed: speed over DDP's", ratios(*seconds.values()), at_least=1.55)
+    what = "8 MB from 2 nodes of 4 ranks: bucketed's speed over DDP's"
+    yield Figure(what, ratios(*seconds.values()), at_least=1.55)
 
 
 def wire(rounds):
@@ -119,8 +119,8 @@ def wire(rounds):
     targets = {"backend=allreduce": 1.42, "backend=byteps_optimizer": 1.6}
     seconds = _step_seconds(line, ("backend=byteps", *targets), rounds)
     for other, target in targets.items():
-        gain = ratios(seconds[other], seconds["backend=byteps"])
-        yield Figure(f"byteps: speed over {_name(other)}'s", gain, at_least=target)
+        what = f"16 MB from 4 workers, with 4 server hosts: byteps's speed over {_name(other)}'s"
+        yield Figure(what, ratios(seconds[other], seconds["backend=byteps"]), at_least=target)
 
 
 def idle(rounds):

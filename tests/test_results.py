@@ -214,3 +214,12 @@ def test_a_benchmarks_values_are_kept_and_give_its_table(tmp_path):
         {"what": "named", "rounds": None, "figure": "2 of 3"},
     ]
     assert str(found[1]).endswith("target at least 0.95: MISSED")
+
+
+def test_figures_of_several_cases_make_a_row_for_each():
+    found = [Figure(what, [value]) for what, value in {"a: x": 1, "b: x": 2, "b: y": 3, "z": 4}.items()]
+    assert BenchmarkRecord("About", {}, found).by_case.text.to_dict("list") == {
+        "case": ["a", "b"],
+        "x": ["1.00", "2.00"],
+        "y": ["-", "3.00"],
+    }
