@@ -35,7 +35,7 @@ def overhead(rounds):
 def startup(rounds):
     """python -m bench backend=byteps nodes=2, with BytePS built"""
     seconds = [launch_command("backend=byteps nodes=2")[1] for _ in range(rounds)]
-    yield Figure("seconds for python -m bench backend=byteps nodes=2", seconds, ".1f", at_most=25)
+    yield Figure("seconds of a run with backend=byteps nodes=2", seconds, ".1f", at_most=25)
 
 
 def checking(rounds):

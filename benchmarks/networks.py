@@ -132,4 +132,4 @@ def network_time(rounds):
             return time.perf_counter() - started
 
     for hosts, found in interleaved({n: partial(seconds, n) for n in (4, 8, 16)}, min(rounds, 3)).items():
-        yield Figure(f"seconds on {hosts} hosts", found, ".0f", at_most=60)
+        yield Figure(f"seconds of network on {hosts} hosts", found, ".0f", at_most=60)
