@@ -24,9 +24,9 @@ experiment:
     - label='link throttled' link_changes=[{step:12,host:1,link:100mbit}] steps=22 model.mb=4 paced_speed=128
     - label='rank slowed' pace_changes=[{step:12,rank:5,times:2.5}] steps=22 model.mb=4 paced_speed=128
   full:
-    - label='one node' nodes=1 nproc_per_node=3,4 model.mb=12 paced_speed=42.67 repeats=2
-    - label='two nodes' link=1gbit,400mbit,200mbit,100mbit,50mbit model.mb=12 paced_speed=42.67 repeats=2
-    - label='two nodes' link=50mbit accumulate=2,4,8 steps=6 model.mb=12 paced_speed=42.67 repeats=2
-    - label='two regions' link=8mbit link_delay=25ms steps=6 model.mb=12 paced_speed=42.67
-    - label='link throttled' link_changes=[{step:12,host:1,link:100mbit}] steps=22 model.mb=12 paced_speed=42.67 repeats=2
-    - label='rank slowed' pace_changes=[{step:12,rank:5,times:2.5}] steps=22 model.mb=12 paced_speed=42.67 repeats=2
+    - label='one node' nodes=1 nproc_per_node=3,4 model.mb=12 paced_speed=42.67 repeats=3
+    - label='two nodes' link=1gbit,400mbit,200mbit,100mbit,50mbit model.mb=12 paced_speed=42.67 repeats=3
+    - label='two nodes' link=50mbit accumulate=2,4,8 steps=6 model.mb=12 paced_speed=42.67 repeats=3
+    - label='two regions' link=8mbit link_delay=25ms steps=6 model.mb=12 paced_speed=42.67 repeats=3
+    - label='link throttled' link_changes=[{step:12,host:1,link:100mbit}] steps=22 model.mb=12 paced_speed=42.67 repeats=3
+    - label='rank slowed' pace_changes=[{step:12,rank:5,times:2.5}] steps=22 model.mb=12 paced_speed=42.67 repeats=3
