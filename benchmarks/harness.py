@@ -24,8 +24,12 @@ def launch_steps(line):
     return _launch(line)[1]
 
 
+def spec_of(line):
+    return prepare(compose(["dataset.test_samples=0", "device=cpu", *line.split()]))
+
+
 def _launch(line):
-    spec = prepare(compose(["dataset.test_samples=0", "device=cpu", *line.split()]))
+    spec = spec_of(line)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         record = execute(spec, Path(scratch))
         steps = read_steps(Path(scratch))

@@ -10,12 +10,10 @@ import torch
 
 from bench.backends import limits
 from bench.backends.byteps.session import session
-from bench.config.compose import compose
 from bench.launch.deployment import deploy_locally
-from bench.launch.prepare import prepare
 from benchmarks.costs import ROUNDS, STEPS
 from benchmarks.figures import Figure, ratios
-from benchmarks.harness import interleaved, launch
+from benchmarks.harness import interleaved, launch, spec_of
 
 _EMULATED = "launcher=emulated backend.colocate=true model=resnet18"
 _PACED = f"{_EMULATED} paced=true paced_speed=24 link=400mbit steps=9"
@@ -87,7 +85,7 @@ def crossing(rounds):
     for variant in (*ours, *with_servers):
         gain = ratios(seconds[best], seconds[variant])
         yield Figure(f"{_name(variant)}: speed over DDP's", gain, at_least=1.2 if variant in ours else None)
-    timeline = prepare(compose(f"{_PACED} nodes=4 dataset.test_samples=0".split())).workload.timeline
+    timeline = spec_of(f"{_PACED} nodes=4").workload.timeline
     least = _least_step(timeline, limits.ring([1] * 4) * 8 / 400e6 / limits.PAYLOAD_SHARE)
     yield Figure("the best order of sending, in theory: speed over DDP's", [s / least for s in seconds[best]])
     yield from _by_the_wall_clock(f"{_PACED} nodes=4", best, (*ours, with_servers[0]), rounds)
@@ -125,7 +123,7 @@ def wire(rounds):
 
 def idle(rounds):
     """CPU used in five idle seconds, in percent of a core"""
-    spec = prepare(compose(["backend=byteps", "nodes=1"]))
+    spec = spec_of("backend=byteps nodes=1")
 
     def rest(rank, send):
         with session() as link:
