@@ -5,6 +5,8 @@ import pandas as pd
 from bench.faults.catalogue import FAULTS
 from bench.studies.faults import Deviation
 
+_ERROR, _PERFECT = "median error", "perfect scaling's median error"
+
 
 def headlines(tables):
     frames = {name: pd.DataFrame(table.rows) for study in tables.values() for name, table in study.items()}
@@ -14,7 +16,8 @@ def headlines(tables):
         _equivalence(frames["equivalence"]),
         _exact(frames["hashes"], frames["costs"]),
         _collectives(frames["collectives"]),
-        _prediction(frames["errors"], frames["pollux"]),
+        _from_measured_steps(frames["pollux"]),
+        _from_a_specification(frames["errors"], frames["pollux"]),
     ]
     return "".join(f"- {line}\n" for line in lines)
 
@@ -41,8 +44,8 @@ def _scripts(mistakes, correct):
 def _equivalence(table):
     drift = table.loc[[workload.model == "resnet18" for workload in table["work"]], "drift of loss"].max()
     return (
-        f"{table['different'].sum()} of {table['runs'].sum()} correct runs raise an alarm, "
-        f"though their ResNet-18 losses drift {drift:.1%} apart."
+        f"{table['different'].sum()} of {table['runs'].sum()} correct runs raise an alarm. Yet rounding "
+        f"alone puts the losses of two correct ResNet-18 runs up to {drift:.0%} apart."
     )
 
 
@@ -51,9 +54,10 @@ def _exact(hashes, costs):
     runs = weights.groupby("model").size().min() * len(weights.columns)
     sets = max(group.stack().nunique() for _, group in weights.groupby("model"))
     sent = costs["bytes"].median()
+    ending = "bit-identical weights" if sets == 1 else f"{sets} different sets of weights"
     return (
-        f"With `reduction=exact`, {runs} combinations of backend and world size end in {sets} set of "
-        f"weights, for {sent:.1f} times the bytes."
+        f"With `reduction=exact`, {runs} combinations of backend and world size end in {ending}. "
+        f"It sends {sent:.1f} times the bytes."
     )
 
 
@@ -68,12 +72,21 @@ def _collectives(table):
     )
 
 
-def _prediction(published, pollux):
-    error, perfect = "median error", "perfect scaling's median error"
-    first, fitted = published.iloc[0], pollux[pollux["real runs"].str.endswith("4 nodes")]
+def _from_measured_steps(pollux):
+    many = pollux[pollux["real runs"].str.endswith("4 nodes")]
+    (three,) = pollux.loc[pollux["real runs"].str.contains("one run on"), _ERROR]
     return (
-        f"From a specification, `predict` is off by {first[error]:.1%} in the median on {first['number']} "
-        f"published GPU runs, where assuming perfect scaling is off by {first[perfect]:.1%}. From runs on "
-        f"up to 4 nodes it predicts 6 to 16 within {fitted[error].min():.0%} to {fitted[error].max():.0%}, "
-        f"by model, against {fitted[perfect].min():.0%} to {fitted[perfect].max():.0%}."
+        f"Given many step times on up to 4 real GPU nodes, `predict`'s median error on 6 to 16 is "
+        f"{many[_ERROR].min():.0%} to {many[_ERROR].max():.0%}. Given three, it is {three:.0%}. "
+        f"Assuming perfect scaling is off by {many[_PERFECT].min():.0%} or more."
+    )
+
+
+def _from_a_specification(published, pollux):
+    held_out, bad = published.iloc[0], published.iloc[-1]
+    (cloud,) = pollux.loc[pollux["real runs"].str.endswith("specification"), _ERROR]
+    return (
+        f"From a specification alone, its median error is {held_out[_ERROR]:.1%} on {held_out['number']} "
+        f"published GPU runs (perfect scaling: {held_out[_PERFECT]:.1%}). But it is {bad[_ERROR]:.0%} on "
+        f"runs that scale badly, and {cloud:.0%} on one cloud whose links fell far short of their rate."
     )

@@ -206,14 +206,14 @@ def _in_words(constants):
     shares = [
         1 / (1 / constants.ring_share + constants.tcp_seconds_per_byte * gbit / 8e-9) for gbit in (10, 100)
     ]
-    losses = {
+    overheads = {
         "TCP's work in the hosts": f"a ring reaches {shares[0]:.0%} of 10 Gbit/s and {shares[1]:.0%} of 100. "
         f"Over RDMA it reaches {constants.ring_share:.0%}",
         "imperfect overlap": f"{constants.interference:.0%} of the time that a pass should hide is lost",
         "stragglers": f"the slowest of n nodes computes {constants.straggling:.1%} "
         "times the root of ln n longer",
     }
-    return [{"loss": loss, "size": size} for loss, size in losses.items()]
+    return [{"overhead": overhead, "size": size} for overhead, size in overheads.items()]
 
 
 def compared(run, calibration):

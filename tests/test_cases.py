@@ -49,7 +49,7 @@ def test_duplicate_data_counts_what_each_loader_draws(study, outcome, tmp_path):
     )
     rows = table(tmp_path, "duplicate_data")
     assert status == 0, printed
-    assert rows["checker"].tolist() == ["duplicate_samples"] * 4 + ["equivalent"]
+    assert rows["verdict or cause"].tolist() == ["duplicate_samples"] * 4 + ["equivalent"]
     epoch = outcome.tables["duplicate_data"]["distinct in an epoch"]
     assert epoch == pytest.approx([1 / 4, 1 - 0.75**2, 1 - 0.75**4, 1 - 0.75**4, 1], abs=0.03)
     assert rows["overlap of the last two"].tolist()[:2] == ["100.0%"] * 2

@@ -47,7 +47,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         }
         row = {
             "arm": name,
-            "checker": "/".join(sorted(causes)),
+            "verdict or cause": "/".join(sorted(causes)),
             "overlap 0 and 1": mean["first"],
             "overlap of the last two": mean["last"],
             "distinct in a step": (mean["step"], group[0].config.samples_per_step),

@@ -49,8 +49,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     claims = [
         all_agree(runs),
         Claim(f"{len(unseen)} configurations were not fitted on", len(unseen) >= _LEAST_CONFIGURATIONS),
-        Claim(f"their median error is at most 5%: {typical:.1%}", typical <= _MEDIAN_ERROR),
-        Claim(f"their worst error is at most 15%: {worst:.1%}", worst <= _WORST_ERROR),
+        Claim(f"their median error, {typical:.1%}, is at most 5%", typical <= _MEDIAN_ERROR),
+        Claim(f"their worst error, {worst:.1%}, is at most 15%", worst <= _WORST_ERROR),
     ]
     rows = [_row(case, constants) for case in (*seen, *unseen)]
     return Outcome({"prediction": Table(rows, _FORMATS)}, claims, [_KEY])

@@ -1,7 +1,7 @@
 # @package _global_
 # Weak and strong scaling efficiency, on emulated links with paced compute.
 #
-# Each pace and link are those of a real GPU and network, slowed down alike. docs/measurements.md says which.
+# Each pace and link are those of a real GPU and network, slowed down alike: see docs/measurements/backends.md.
 # Where two cores could not keep that pace, both are slowed down further.
 # DDP, and what is built on it, gets buckets small enough to overlap the backward pass.
 launcher: emulated
