@@ -21,7 +21,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     for group in group_by(exact, lambda run: run.key_without(*_LAYOUT)):
         distinct = len({run.record.weights_sha256 for run in group})
         identical = sum(run.record.verdict == Verdict.IDENTICAL for run in group)
-        text = f"{len(group)} exact runs of {group[0]['model']} end with {distinct} set(s) of weights"
+        text = f"{len(group)} exact runs of {group[0]['model']} end with {plural(distinct, 'set')} of weights"
         holds = distinct == 1 and identical == len(group)
         claims.append(Claim(f"{text}, and {identical} are identical", holds))
     variants = {(v.first.key_without("reduction"), v.first["reduction"]): v for v in by_config(runs)}
