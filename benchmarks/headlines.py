@@ -11,7 +11,7 @@ _ERROR, _PERFECT = "median error", "perfect scaling's median error"
 def headlines(tables):
     frames = {name: pd.DataFrame(table.rows) for study in tables.values() for name, table in study.items()}
     lines = [
-        _faults(frames["faults"]),
+        _faults(frames["faults"], frames["by_fault"]),
         _scripts(frames["mistakes"], frames["correct"]),
         _equivalence(frames["equivalence"]),
         _exact(frames["hashes"], frames["costs"]),
@@ -22,14 +22,14 @@ def headlines(tables):
     return "".join(f"- {line}\n" for line in lines)
 
 
-def _faults(table):
+def _faults(runs, examples):
     expected = {name: fault.cause for name, fault in FAULTS.items() if fault.cause}
-    harmful = table[table["fault"].isin(expected)]
-    caught = (harmful["cause"] == harmful["fault"].map(expected)).sum()
-    silent = (harmful["curve at 10%"] == Deviation(step=None)).sum()
+    runs, examples = (table[table["fault"].isin(expected)] for table in (runs, examples))
+    caught = (runs["cause"] == runs["fault"].map(expected)).groupby(runs["fault"]).all()
+    silent = (examples["curve at 10%"] == Deviation(step=None)).sum()
     return (
-        f"{caught} of {len(harmful)} injected mistakes are caught and named. "
-        f"A 10% tolerance on the loss curve misses {silent} of them."
+        f"{caught.sum()} of {len(caught)} injected mistakes are caught and named, on every backend that they "
+        f"were tried on ({len(runs)} runs). A 10% tolerance on the loss curve misses {silent} of them."
     )
 
 

@@ -147,11 +147,20 @@ def test_generations_of_a_cpu_that_share_a_name_are_other_hardware(cpuinfo, name
     assert environment.cpu_name(f"processor\t: 0\n{cpuinfo}\nprocessor\t: 1\n") == name
 
 
-def test_a_mistake_counts_as_named_only_with_its_expected_cause():
-    causes = ["gradient_scale", "unexplained", "not_reduced", None, None, None]
-    faults = ["sum_not_mean"] * 4 + ["none", "double_reduce"]
-    table = pd.DataFrame({"fault": faults, "cause": causes, "curve at 10%": [Deviation(None)] * 6})
-    assert headlines._faults(table).startswith("1 of 4 injected mistakes are caught and named.")
+def test_a_mistake_counts_as_named_only_with_its_expected_cause_in_every_run():
+    found = {
+        "sum_not_mean": ["gradient_scale", "gradient_scale"],
+        "divide_twice": ["gradient_scale", "unexplained"],
+        "skip_reduce": [None],
+        "double_reduce": [None],
+    }
+    table = pd.DataFrame(
+        {"fault": fault, "cause": cause, "curve at 10%": Deviation(None)}
+        for fault, causes in found.items()
+        for cause in causes
+    )
+    line = headlines._faults(table, table.drop_duplicates("fault"))
+    assert re.findall(r"\d+", line) == ["1", "3", "5", "10", "3"]
 
 
 @pytest.mark.exhaustive

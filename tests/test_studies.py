@@ -56,19 +56,20 @@ def test_sharding_sets_each_backends_memory_beside_ddps(study, outcome, own_line
 
 def test_faults_sets_each_verdict_beside_the_loss_curve(study, outcome, tmp_path):
     (tmp_path / "experiment").mkdir()
-    lines = "[backend=serial, 'fault=none,sum_not_mean,hidden_fp16']"
+    lines = "[backend=serial, 'fault=sum_not_mean backend=allreduce', 'fault=none,sum_not_mean,hidden_fp16']"
     (tmp_path / "experiment/few.yaml").write_text(
         f"# @package _global_\nexperiment: {{name: faults, quick: {lines}}}"
     )
     status, _ = study(f"--config-dir {tmp_path} experiment=few steps=20 nodes=4")
-    table = pd.read_csv(tmp_path / "faults.csv", index_col="fault")
-    assert status == 0
+    table = pd.read_csv(tmp_path / "by_fault.csv", index_col="fault")
+    assert (status, len(pd.read_csv(tmp_path / "faults.csv"))) == (0, 4)
+    assert table.loc["sum_not_mean", ["backend", "right in"]].tolist() == ["ddp", "2 of 2 runs"]
     assert table["cause"].to_dict() == {
         "none": "-",
         "sum_not_mean": "gradient_scale",
         "hidden_fp16": "precision_loss",
     }
-    rows = {row["fault"]: row for row in outcome.tables["faults"].rows}
+    rows = {row["fault"]: row for row in outcome.tables["by_fault"].rows}
     assert table["curve at 10%"]["sum_not_mean"] == f"at step {rows['sum_not_mean']['curve at 10%'].step:d}"
     assert (rows["hidden_fp16"]["curve at 1%"].step, table["curve at 1%"]["hidden_fp16"]) == (None, "silent")
     assert outcome.holding == [True, True]

@@ -1,16 +1,18 @@
 """Each fault's verdict, beside what comparing loss curves would have made of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
+from bench.errors import plural
 from bench.faults.catalogue import FAULTS
-from bench.records import Status
+from bench.records import Cause, Status
 from bench.report.plots import saved_figure
-from bench.report.runs import Run
-from bench.report.table import Table
+from bench.report.runs import Run, group_by
+from bench.report.table import Row, Table
 from bench.studies.outcome import Claim, Outcome
 
 TOLERANCES = {"curve at 1%": 0.01, "curve at 10%": 0.10}
@@ -32,39 +34,63 @@ class Deviation:
         return "silent" if self.step is None else f"at step {self.step}"
 
 
+@dataclass(frozen=True)
+class _Case:
+    run: Run
+    control: Run | None
+
+    @property
+    def cause(self) -> Cause | None:
+        """The one to be named. A harmless fault has none."""
+        return FAULTS[self.run["fault"]].cause if self.run["fault"] in FAULTS else None
+
+    @property
+    def is_right(self) -> bool:
+        record = self.run.record
+        return bool(record.finding and record.finding.cause == self.cause) if self.cause else record.agrees
+
+    @cached_property
+    def curves(self) -> dict[str, Deviation]:
+        control = self.control
+        return {name: _deviation(self.run, control, bound) for name, bound in TOLERANCES.items() if control}
+
+    @property
+    def row(self) -> Row:
+        run, finding = self.run, self.run.record.finding
+        diverged = " (diverged)" if run.record.status == Status.DIVERGED else ""
+        return (
+            {"fault": run["fault"], "backend": run["backend"], "verdict": run.record.verdict + diverged}
+            | {"cause": finding and finding.cause, "step": finding and finding.step}
+            | {name: self.curves.get(name, "no control") for name in TOLERANCES}
+        )
+
+
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     controls: dict[str, Run] = {}
     for run in sorted(runs, key=lambda run: run["backend"] != "serial"):
         if run["fault"] == "none":
             controls.setdefault(_control_key(run), run)
-    rows, caught, alarms = [], [], []
-    first_steps: dict[str, tuple[Run, dict[str, int | None]]] = {}  # on the first backend that has the fault
-    for run in runs:
-        control = controls.get(_control_key(run))
-        finding, cause = run.record.finding, FAULTS[run["fault"]].cause if run["fault"] in FAULTS else None
-        curves = {name: _deviation(run, control, bound) for name, bound in TOLERANCES.items() if control}
-        if cause:
-            caught.append(finding is not None and finding.cause == cause)
-            steps = {"Lockstep": finding.step if finding else None} | {k: v.step for k, v in curves.items()}
-            first_steps.setdefault(run["fault"], (run, steps))
-        else:
-            alarms.append(not run.record.agrees)
-            if run is control and run.record.agrees:
-                continue
-        diverged = " (diverged)" if run.record.status == Status.DIVERGED else ""
-        rows.append(
-            {"fault": run["fault"], "backend": run["backend"], "verdict": run.record.verdict + diverged}
-            | {"cause": finding and finding.cause, "step": finding and finding.step}
-            | {name: curves.get(name, "no control") for name in TOLERANCES}
-        )
+    cases = [_Case(run, controls.get(_control_key(run))) for run in runs]
+    caught = [case.is_right for case in cases if case.cause]
+    alarms = [not case.is_right for case in cases if not case.cause]
     all_caught = bool(caught) and all(caught)
     claims = [
-        Claim(f"{sum(caught)} of {len(caught)} faults are caught with their cause", all_caught),
+        Claim(f"{sum(caught)} of {len(caught)} runs with a fault name its cause", all_caught),
         Claim(f"{sum(alarms)} of {len(alarms)} correct runs raise an alarm", not any(alarms)),
     ]
-    if first_steps and all(_control_key(run) in controls for run, _ in first_steps.values()):
-        _plot(first_steps, folder / "faults.png")
-    return Outcome({"faults": Table(rows)}, claims, [_KEY])
+    listed = [case for case in cases if not (case.run is case.control and case.is_right)]
+    by_fault = group_by(listed, lambda case: case.run["fault"])
+    examples = [min(alike, key=lambda case: case.run["backend"] != "ddp") for alike in by_fault]
+    harmful = [case for case in examples if case.cause]
+    if harmful and all(case.control for case in harmful):
+        _plot(harmful, folder / "faults.png")
+    tables = {"faults": Table(case.row for case in listed)}
+    if len(examples) < len(listed):
+        tables["by_fault"] = Table(
+            {**case.row, "right in": f"{sum(one.is_right for one in alike)} of {plural(len(alike), 'run')}"}
+            for case, alike in zip(examples, by_fault, strict=True)
+        )
+    return Outcome(tables, claims, [_KEY])
 
 
 def _control_key(run: Run) -> str:
@@ -77,10 +103,11 @@ def _deviation(run: Run, control: Run, tolerance: float) -> Deviation:
     return Deviation(int(beyond.index[beyond][0]) if beyond.any() else None)
 
 
-def _plot(first_steps: Mapping[str, tuple[Run, Mapping[str, int | None]]], path: Path) -> None:
-    runs = [run for run, _ in first_steps.values()]
+def _plot(cases: Sequence[_Case], path: Path) -> None:
+    runs = [case.run for case in cases]
+    rows = [{"Lockstep": c.row["step"]} | {name: at.step for name, at in c.curves.items()} for c in cases]
     last = max(run.record.steps for run in runs)
-    steps, missed = pd.DataFrame([row for _, row in first_steps.values()], dtype=float), 1.15 * last
+    steps, missed = pd.DataFrame(rows, dtype=float), 1.15 * last
     with saved_figure(path, 8, 1.3 + 0.19 * len(steps)) as figure:
         axes = figure.subplots()
         axes.axvspan(1.05 * last, 1.25 * last, color="0.93")
@@ -90,7 +117,7 @@ def _plot(first_steps: Mapping[str, tuple[Run, Mapping[str, int | None]]], path:
             axes.plot(where, steps.index, linestyle="", label=label, **style)
         ticks = range(0, last + 1, max(1, last // 4))
         axes.set_xticks([*ticks, missed], [*map(str, ticks), "missed"])
-        axes.set_yticks(steps.index, list(first_steps), fontsize="small")
+        axes.set_yticks(steps.index, [run["fault"] for run in runs], fontsize="small")
         backends = ", ".join(dict.fromkeys(run["backend"] for run in runs))
         xlabel = f"first step that shows the mistake ({backends}, {runs[0].ranks} ranks)"
         axes.set(xlabel=xlabel, xlim=(-0.03 * last, 1.25 * last), ylim=(len(steps) - 0.4, -0.6))
