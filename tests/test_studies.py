@@ -100,7 +100,7 @@ def test_exact_shows_one_hash_and_its_cost(study, tmp_path):
         "experiment=exact backend=ddp reduction=exact fault=divide_twice",
         pytest.param(
             "experiment=faults backend=ddp fault=sum_not_mean check=none clip=1 decay=none "
-            "dataset.samples=99",
+            "dataset=mnist_sample dataset.samples=99",
             marks=pytest.mark.exhaustive,
         ),
     ],
@@ -120,7 +120,7 @@ def however_slow(monkeypatch):
 @pytest.mark.exhaustive
 def test_no_efficiency_is_given_for_a_pace_that_the_machine_cannot_keep(study, outcome):
     line = "experiment=scaling backend=serial,ddp nodes=1 nproc_per_node=1 global_batch=null repeats=1"
-    status, printed = study(f"-m {line} link=1gbit paced_speed=1e9 steps=5")
+    status, printed = study(f"-m {line} link=1gbit paced_speed=1e9 steps=5 backend.bucket_mb=1")
     assert status == 4
     assert outcome.tables["scaling"]["efficiency"] == ["none: the emulation fell short"]
     assert "Paced compute took" in printed
