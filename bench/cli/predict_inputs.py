@@ -115,19 +115,18 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
             raise BadInput(f"The measured runs differ in {key}. Give those of one model on one network.")
     by_variant = {
         backend: [
-            _measurement(v) for v in usable for _ in v.runs if v.first.ranks == 1 or _name(v) == backend
+            _measurement(v)
+            for v in usable
+            for _ in v.runs
+            if v.first.ranks == 1 or v.first.backend_as_predicted == backend
         ]
-        for backend in dict.fromkeys(map(_name, spread or usable[:1]))
+        for backend in dict.fromkeys(v.first.backend_as_predicted for v in spread or usable[:1])
     }
     first = (spread or usable)[0].first
     if first.record.origin == "emulated":
         cautions.append("Those runs were emulated, and so these are predictions of emulated runs.")
     link = first.fields.get("link")
     return MeasuredSteps(by_variant, first["model"], link if isinstance(link, str) else None, cautions)
-
-
-def _name(variant: Repeats) -> str:
-    return variant.first.backend_as_predicted
 
 
 def _measurement(variant: Repeats) -> Measurement:
