@@ -151,7 +151,9 @@ def test_a_mistake_counts_as_named_only_with_its_expected_cause_in_every_run():
     found = {
         "sum_not_mean": ["gradient_scale", "gradient_scale"],
         "divide_twice": ["gradient_scale", "unexplained"],
+        "dropped_rank": ["not_reduced"],
         "skip_reduce": [None],
+        "none": [None],
         "double_reduce": [None],
     }
     table = pd.DataFrame(
@@ -160,7 +162,7 @@ def test_a_mistake_counts_as_named_only_with_its_expected_cause_in_every_run():
         for cause in causes
     )
     line = headlines._faults(table, table.drop_duplicates("fault"))
-    assert re.findall(r"\d+", line) == ["1", "3", "5", "10", "3"]
+    assert re.findall(r"\d+", line) == ["1", "4", "6", "10", "4"]
 
 
 @pytest.mark.exhaustive
