@@ -10,7 +10,8 @@ document.addEventListener("click", event => {
   const body = heading.closest("table").tBodies[0];
   const entries = [...body.rows].map(row => {
     const cell = row.cells[heading.cellIndex];
-    return {row, text: cell.textContent, key: Number(cell.dataset.key)};
+    const key = cell.matches(".number") ? Number(cell.dataset.key ?? cell.textContent) : NaN;
+    return {row, text: cell.textContent, key};
   });
   // A missing figure goes last, either way.
   entries.sort((a, b) => (a.text === "-") - (b.text === "-")

@@ -84,4 +84,4 @@ def _study(
 
 
 def _embedded(plot: Plot) -> str:
-    return f"data:image/png;base64,{base64.b64encode(with_palette(plot.path)).decode()}"
+    return f"data:image/webp;base64,{base64.b64encode(with_palette(plot.path, 'WebP')).decode()}"

@@ -41,12 +41,12 @@ def saved_figure(path: Path, width: float, height: float) -> Iterator[Any]:
         figure.savefig(path, dpi=110)
 
 
-def with_palette(plot: Path) -> bytes:
-    """The PNG in 256 colours, which takes a third of the bytes."""
+def with_palette(plot: Path, kind: str = "PNG") -> bytes:
+    """In 256 colours. That takes a third of the bytes as a PNG, and a fifth as a WebP."""
     from PIL import Image
 
     with Image.open(plot) as image, io.BytesIO() as content:
-        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(content, "PNG")
+        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(content, kind, lossless=True)
         return content.getvalue()
 
 
