@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections import ChainMap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,9 +26,8 @@ from benchmarks.headlines import headlines
 from benchmarks.kit import page as kit
 from benchmarks.results import COMMAND, OVERRIDES, SIZE_OF
 
-# The machine whose records of each study the README and docs/ quote.
-_MACHINE = "2-cores-AMD-EPYC"
-QUOTED = dict.fromkeys(SIZE_OF, _MACHINE) | {"scripts": "2-cores-Intel-Xeon"}
+# The README and docs/ quote each study and benchmark from the first of these machines that has it.
+_QUOTED_MACHINES = ("2-cores-AMD-EPYC", "2-cores-Intel-Xeon")
 # <!-- STUDY/TABLE: columns | a pandas query -->, <!-- STUDY/claims --> or <!-- headlines -->,
 # and all up to <!-- end -->. STUDY may be `benchmarks` or `clusters`, and TABLE+TABLE joins their rows.
 # A benchmark has two tables, NAME and NAME_by_case.
@@ -74,6 +74,12 @@ class Study:
         return ", ".join(dict.fromkeys(re.sub(r"^(\w{7})\w*", r"\1", commit) for commit in found))
 
 
+def quoted_folders(root):
+    """By the study's name."""
+    folders = (root / "results" / machine / name for machine in _QUOTED_MACHINES[::-1] for name in SIZE_OF)
+    return {folder.name: folder for folder in folders if (folder / ARCHIVE).exists()}
+
+
 def rebuild(root):
     archives = sorted((root / "results").glob(f"*/*/{ARCHIVE}"))
     studies = [study for archive in archives if (study := _analysed(archive)).records]
@@ -84,10 +90,10 @@ def rebuild(root):
     benchmarks = {path.parent.name: _benchmarks(path) for path in root.glob(f"results/*/{figures.FOLDER}")}
     (root / "results/README.md").write_text(_index(studies), "utf-8")
     by_folder = {study.folder: study for study in studies}
-    quoted = {name: by_folder[root / "results" / machine / name] for name, machine in QUOTED.items()}
+    quoted = {name: by_folder[folder] for name, folder in quoted_folders(root).items()}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / EMULATED.relative_to(ROOT))
     outcomes = {name: study.outcome for name, study in quoted.items()} | {"clusters": _real_clusters(root)}
-    outcomes["benchmarks"] = benchmarks.get(_MACHINE, Outcome({}, []))
+    outcomes["benchmarks"] = Outcome(dict(ChainMap(*(benchmarks.get(one, {}) for one in _QUOTED_MACHINES))), [])
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
         page.write_text(
             _QUOTE.sub(lambda match: _quotation(match, outcomes), page.read_text("utf-8")), "utf-8"
@@ -102,7 +108,7 @@ def write_page(root):
 
 
 def _benchmarks(folder):
-    """Writes their page."""
+    """Writes their page, and returns their tables."""
     found = {path.stem: figures.BenchmarkRecord.read(path) for path in sorted(folder.glob("*.json"))}
     parts = [_BENCHMARKS]
     for name, record in found.items():
@@ -110,7 +116,7 @@ def _benchmarks(folder):
         parts += [f"## {name}\n", f"{record.about}. {escape_markdown(where)}.\n", to_markdown(record.table)]
     (folder / "README.md").write_text("\n".join(parts), "utf-8")
     tables = {name: record.table for name, record in found.items()}
-    return Outcome(tables | {f"{name}_by_case": record.by_case for name, record in found.items()}, [])
+    return tables | {f"{name}_by_case": record.by_case for name, record in found.items()}
 
 
 def _real_clusters(root):
@@ -215,7 +221,8 @@ def _index(studies):
         machine = group[0].folder.parent.name
         order = [*SIZE_OF, *(study.folder.name for study in group)]
         group.sort(key=lambda study: order.index(study.folder.name))
-        parts += [f"## {machine}\n", f"{escape_markdown(group[0].machine)}.\n"]
+        hardware = "; ".join(dict.fromkeys(study.machine for study in group))
+        parts += [f"## {machine}\n", f"{escape_markdown(hardware)}.\n"]
         parts.append(to_markdown(Table(map(_entry, group))))
         if (group[0].folder.parent / figures.FOLDER).exists():
             parts.append(f"[Benchmarks]({machine}/{figures.FOLDER}/README.md)\n")

@@ -72,10 +72,9 @@ def test_the_results_are_small_and_name_no_path():
 
 
 def test_every_study_is_published_from_finished_runs_of_committed_code():
-    assert set(tables.QUOTED) == set(STUDIES) == set(results.SIZE_OF)
-    with collect_runs(
-        [ROOT / "results" / machine / study for study, machine in tables.QUOTED.items()]
-    ) as found:
+    quoted = tables.quoted_folders(ROOT)
+    assert set(quoted) == set(STUDIES) == set(results.SIZE_OF)
+    with collect_runs(list(quoted.values())) as found:
         assert not found.unreadable
         assert all(run.record.is_finished for run in found.runs)
         assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
