@@ -7,9 +7,12 @@ import signal
 import subprocess
 import tarfile
 import time
+from itertools import combinations
 
+import matplotlib.figure
 import pandas as pd
 import pytest
+from matplotlib.legend import Legend
 from support import ROOT
 
 import bench
@@ -61,6 +64,30 @@ def test_the_committed_page_is_the_report_of_the_records(tmp_path, monkeypatch):
     monkeypatch.setattr(drawing, "draw", lambda *_: [])
     tables.write_page(tmp_path)
     assert words(tmp_path) == words(ROOT)
+
+
+@pytest.mark.exhaustive
+def test_no_published_plot_has_words_that_overlap_or_leave_it(tmp_path, monkeypatch):
+    save, checked, misplaced = matplotlib.figure.Figure.savefig, [], []
+
+    def save_and_look(figure, path, **options):
+        save(figure, path, **options)
+        figure.draw_without_rendering()
+        parts = figure.findobj(Legend) + [text for one in (figure, *figure.subfigs) for text in one.texts]
+        parts += [text for axes in figure.axes for text in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+        boxes = {part: box for part in parts if (box := part.get_window_extent()).width and box.height}
+        room = figure.bbox.padded(1)
+        misplaced.extend((path.name, a) for a, box in boxes.items() if room.count_contains(box.corners()) < 4)
+        misplaced.extend((path.name, a, b) for a, b in combinations(boxes, 2) if boxes[a].overlaps(boxes[b]))
+        checked.append(path.name)
+
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", save_and_look)
+    shutil.copytree(ROOT / "results", tmp_path / "results")
+    tables.write_page(tmp_path)
+    for folder in tables.quoted_folders(tmp_path).values():
+        tables._analysed(folder / "records.tar.xz")
+    assert {"loss.png", "scaling.png", "check_1.png", "faults.png"} < set(checked)
+    assert misplaced == []
 
 
 def test_the_results_are_small_and_name_no_path():

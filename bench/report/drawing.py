@@ -93,8 +93,10 @@ def _curves(found: Collection, variants: Sequence[Repeats]) -> dict[str, list[Ru
     groups = group_by(trained, lambda run: (run.key_without(*alike), run.config.samples_per_step))
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
     groups, curves = groups[: plots.MOST_PANELS], {}
-    in_title = ("model.name", "model.factory", "dataset.name", "dataset.factory", "steps", "epochs")
-    differences = plots.distinguishing_overrides([runs[0] for runs in groups], *alike, *in_title)
+    in_title = ("model.name", "model.factory", "dataset.name", "dataset.factory", "batch_size")
+    differences = plots.distinguishing_overrides(
+        [runs[0] for runs in groups], *alike, *in_title, "steps", "epochs"
+    )
     for number, (runs, overrides) in enumerate(zip(groups, differences, strict=True), 1):
         readable = []
         # The band first, then what went wrong, so that neither is cut off.

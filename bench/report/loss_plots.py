@@ -1,16 +1,30 @@
 """Loss curves and verdicts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from bench.records import Verdict
-from bench.report.plots import DASHES, MOST_LEGEND_ENTRIES, colour_of, saved_figure, shorten, wrapped
+from bench.report.plots import (
+    DASHES,
+    MOST_LEGEND_ENTRIES,
+    backend_order,
+    colour_of,
+    saved_figure,
+    shorten,
+    wrapped,
+)
 from bench.report.runs import Run
 
 _MOST_POINTS = 500
+# In letters: what fits across the figure, and what a legend's entry needs beside its name.
+_WIDTH, _HANDLE = 125, 9
+_BAND = "0.78"
+_PLAIN: dict[str, Any] = {"linestyle": "-", "linewidth": 0.8}
+_DIFFERENT: dict[str, Any] = {"linestyle": ":", "linewidth": 1.4}
+_INJECTED: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
 
 
 def _losses(runs: Sequence[Run]) -> tuple[list[pd.Series], str]:
@@ -44,51 +58,75 @@ def loss_curves(runs: Sequence[Run], path: Path) -> None:
 
 def curves_over_bands(groups: Mapping[str, Sequence[Run]], path: Path) -> None:
     """Each group is one computation. Its `serial` runs differ only in summation order, and make the band."""
-    with saved_figure(path, 11, 0.9 + 2.4 * len(groups)) as figure:
-        handles: dict[str, Any] = {}
-        key, *rows = figure.subfigures(1 + len(groups), height_ratios=[0.9, *[2.4] * len(groups)])
+    with saved_figure(path, 11, 1) as figure:
+        handles = _legend(groups.values())
+        columns = min(len(handles), _WIDTH // (_HANDLE + max(map(len, handles))))
+        heights = [0.2 + 0.22 * -(-len(handles) // columns), *[2.4] * len(groups)]
+        figure.set_figheight(sum(heights))
+        key, *rows = figure.subfigures(len(heights), height_ratios=heights)
+        key.legend(handles.values(), handles, loc="center", ncols=columns, frameon=False)
         for row, (title, runs) in zip(rows, groups.items(), strict=True):
             losses, xlabel = _losses(runs)
-            references = [loss for run, loss in zip(runs, losses, strict=True) if run["backend"] == "serial"]
-            middle = pd.concat(references or losses[:1], axis=1).median(axis=1)
+            references = [loss for run, loss in zip(runs, losses, strict=True) if _is_reference(run)]
+            doubts = [(run.record.is_different, run.has_injected_mistake) for run in runs]
+            best = doubts.index(min(doubts))
+            middle = pd.concat(references or [losses[best]], axis=1).median(axis=1)
             any_differs = any((loss - middle).abs().max() > 0 for loss in losses)
             whole = row.add_subplot(1, 1 + any_differs, 1)
-            handles |= _draw(whole, runs, losses)
+            _draw(whole, runs, losses)
             alike = f": {len(runs)} equal curves" if len(runs) > 1 and not any_differs else ""
-            row.suptitle(wrapped(title + alike, 130), fontsize="medium")
+            row.suptitle(wrapped(title + alike, _WIDTH), fontsize="medium")
             whole.set(xlabel=xlabel, ylabel="training loss")
             if any_differs:
                 close = row.add_subplot(1, 2, 2)
                 _draw(close, runs, [loss - middle for loss in losses])
-                centre = "the serial median" if references else "the first run"
+                centre = "serial" if references else shorten(runs[best].backend, 16).strip()
                 close.set(xlabel=xlabel, ylabel=f"minus {centre}")
-        key.legend(handles.values(), handles, loc="center", ncols=min(4, len(handles)), frameon=False)
 
 
-def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> dict[str, Any]:
-    """Returns the legend's entries."""
-    handles, curves = {}, list(zip(runs, losses, strict=True))
-    references = [loss for run, loss in curves if run["backend"] == "serial"]
-    if len(references) > 1:
-        band = pd.concat(references, axis=1)
-        handles[" band of serial runs"] = axes.fill_between(
-            band.index, band.min(axis=1), band.max(axis=1), color="0.78"
-        )
-        curves = [(run, loss) for run, loss in curves if run["backend"] != "serial"]
+def _is_reference(run: Run) -> bool:
+    return run["backend"] == "serial" and not run.has_injected_mistake
+
+
+def _has_band(runs: Sequence[Run]) -> bool:
+    return sum(map(_is_reference, runs)) > 1
+
+
+def _style(run: Run) -> dict[str, Any]:
+    style = _INJECTED if run.has_injected_mistake else _DIFFERENT if run.record.is_different else _PLAIN
+    return style | {"color": colour_of(run["backend"])}
+
+
+def _legend(groups: Iterable[Sequence[Run]]) -> dict[str, Any]:
+    """Injected mistakes share one entry, since they say nothing of their backends."""
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+
+    backends, others = {}, dict[str, Any]()
+    for runs in groups:
+        for run in sorted(runs, key=backend_order):
+            name, style = shorten(run.backend_and_release), _style(run)
+            if _is_reference(run) and _has_band(runs):
+                others[" band of serial runs"] = Patch(color=_BAND)
+            elif run.has_injected_mistake:
+                backends[name] = Line2D([], [], **style | _PLAIN)
+                others[" with a mistake injected"] = Line2D([], [], color="0.3", **_INJECTED)
+            else:
+                backends[name + ": different" * run.record.is_different] = Line2D([], [], **style)
+    return backends | others
+
+
+def _draw(axes: Any, runs: Sequence[Run], losses: Sequence[pd.Series]) -> None:
+    curves = list(zip(runs, losses, strict=True))
+    if _has_band(runs):
+        band = pd.concat([loss for run, loss in curves if _is_reference(run)], axis=1)
+        axes.fill_between(band.index, band.min(axis=1), band.max(axis=1), color=_BAND)
+        curves = [(run, loss) for run, loss in curves if not _is_reference(run)]
     for run, loss in curves:
-        is_wrong = run.record.is_different
-        label = f"{_backend_label(run)}: different" if is_wrong else _backend_label(run)
-        (handles[label],) = axes.plot(
-            loss,
-            ":" if is_wrong else "-",
-            marker="o" if len(loss) == 1 else "",
-            color=colour_of(run["backend"]),
-            linewidth=1.4 if is_wrong else 0.8,
-        )
+        axes.plot(loss, marker="o" if len(loss) == 1 else "", **_style(run))
     axes.locator_params("x", integer=True)
     # An offset or a power of ten above the axis would run into the title.
     axes.yaxis.set_major_formatter("{x:.6g}")
-    return handles
 
 
 def verdict_counts(runs: Sequence[Run], path: Path) -> None:

@@ -118,6 +118,6 @@ def _plot(arms: dict[str, list[Run]], counts: dict[str, pd.DataFrame], path: Pat
             accuracy.plot(scores, [name] * len(scores), "o", color=colour)
         coverage.set(xlabel="step", ylabel="samples seen by any rank, %", ylim=0)
         coverage.legend()
-        accuracy.set(xlabel="test accuracy at equal steps, %, for each seed")
+        accuracy.set(xlabel="each seed's last test accuracy, %")
         accuracy.invert_yaxis()
         figure.suptitle(describe_workload([run for group in arms.values() for run in group]))

@@ -100,8 +100,8 @@ def _row(case: _Case, constants: Constants) -> dict[str, object]:
 def _plot(seen: Sequence[_Case], unseen: Sequence[_Case], constants: Constants, path: Path) -> None:
     with saved_figure(path, 8, 4.5) as figure:
         axes = figure.subplots()
-        for limit, shade in ((_WORST_ERROR, "0.95"), (_MEDIAN_ERROR, "0.87")):
-            axes.axhspan(-100 * limit, 100 * limit, color=shade, zorder=0)
+        for limit, shade in ((_WORST_ERROR, "0.92"), (_MEDIAN_ERROR, "0.82")):
+            axes.axhspan(-100 * limit, 100 * limit, color=shade, zorder=0, label=f"within {limit:.0%}")
         for number, backend in enumerate(sorted({case.strategy.backend for case in (*seen, *unseen)})):
             for cases, fill in ((seen, "none"), (unseen, "full")):
                 points = [case for case in cases if case.strategy.backend == backend]
@@ -116,4 +116,4 @@ def _plot(seen: Sequence[_Case], unseen: Sequence[_Case], constants: Constants, 
         title = f"Fitted (hollow) and unseen (filled) configurations, {unseen[0].repeats.first.origin}"
         axes.set(xlabel="hosts", ylabel="error of the predicted step time, %", title=title)
         plain_ticks(axes.xaxis)
-        axes.legend(fontsize="small", ncols=3)
+        figure.legend(loc="outside right center", fontsize="small", frameon=False)
