@@ -93,7 +93,9 @@ def rebuild(root):
     quoted = {name: by_folder[folder] for name, folder in quoted_folders(root).items()}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / EMULATED.relative_to(ROOT))
     outcomes = {name: study.outcome for name, study in quoted.items()} | {"clusters": _real_clusters(root)}
-    outcomes["benchmarks"] = Outcome(dict(ChainMap(*(benchmarks.get(one, {}) for one in _QUOTED_MACHINES))), [])
+    outcomes["benchmarks"] = Outcome(
+        dict(ChainMap(*(benchmarks.get(one, {}) for one in _QUOTED_MACHINES))), []
+    )
     for page in (root / "README.md", *root.glob("docs/**/*.md")):
         page.write_text(
             _QUOTE.sub(lambda match: _quotation(match, outcomes), page.read_text("utf-8")), "utf-8"
@@ -221,8 +223,12 @@ def _index(studies):
         machine = group[0].folder.parent.name
         order = [*SIZE_OF, *(study.folder.name for study in group)]
         group.sort(key=lambda study: order.index(study.folder.name))
-        hardware = "; ".join(dict.fromkeys(study.machine for study in group))
-        parts += [f"## {machine}\n", f"{escape_markdown(hardware)}.\n"]
+        hardware = sorted({f"- {escape_markdown(study.machine)}\n" for study in group})
+        parts += [
+            f"## {machine}\n",
+            "Each study ran on one of these, which its page names:\n",
+            "".join(hardware),
+        ]
         parts.append(to_markdown(Table(map(_entry, group))))
         if (group[0].folder.parent / figures.FOLDER).exists():
             parts.append(f"[Benchmarks]({machine}/{figures.FOLDER}/README.md)\n")
