@@ -22,7 +22,7 @@ ROUNDS = {
     answers.reporting: 3,
     answers.alarms: 6,
     diagnoses.diagnoses: 6,
-    networks.network: 1,
+    networks.network_faults: 1,
     networks.network_compute: 1,
     networks.network_time: 3,
 }

@@ -73,7 +73,7 @@ def _measured(config, faults):
         return run_network_test(launcher.prepare(config), Path(scratch), launcher)
 
 
-def network(rounds):
+def network_faults(rounds):
     """Emulated clusters of 4 to 8 hosts: those in which `network` names just the faults that are there"""
     pick = random.Random(0)
     cases = {"no fault": [()]} | {text: [(kind,)] for kind, text in _KINDS.items()}
