@@ -110,6 +110,40 @@ def test_a_correct_script_is_equivalent(check, line):
     assert len(record.script.steps) >= 8
 
 
+OWN_LOSS = """
+    import tempfile
+    import tiny_lm, torch, transformers
+
+    class Mine(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(input_ids=inputs["input_ids"]).logits[:, :-1].flatten(0, 1)
+            labels = inputs["labels"][:, 1:].flatten()
+            total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+            return {loss}
+
+    args = transformers.TrainingArguments(
+        tempfile.mkdtemp(), per_device_train_batch_size=4, use_cpu=True, report_to=[],
+        remove_unused_columns=False, average_tokens_across_devices=True,
+    )
+    Mine(tiny_lm.model(), args, train_dataset=tiny_lm.rows(), data_collator=tiny_lm.collate).train()
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("loss", "remedy"),
+    [
+        ("total / (labels != -100).sum()", "if it overrides compute_loss, multiply by args.world_size"),
+        ("total / num_items_in_batch", "Multiply the loss by args.world_size"),
+        ("total / num_items_in_batch * args.world_size", None),
+    ],
+)
+def test_the_remedies_for_a_trainers_own_loss_lead_to_one_that_is_equivalent(check, loss, remedy):
+    status, record, _ = check("steps=2 -- train.py", OWN_LOSS.format(loss=loss))
+    assert status == (3 if remedy else 0)
+    assert not remedy or remedy in record.finding.message
+
+
 @pytest.mark.exhaustive
 def test_synchronised_batch_norm_is_that_of_the_whole_batch(check):
     first = (

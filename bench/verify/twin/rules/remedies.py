@@ -32,8 +32,8 @@ MISSING = "Every backward pass of every rank must reach the exchange."
 _WEIGHTING = "Each rank takes the mean over its own targets, and their numbers differ."
 _FOR_WEIGHTING = {
     "transformers": (
-        "Set average_tokens_across_devices=True, and have a loss of your own divide its sum by "
-        "num_items_in_batch."
+        "Use average_tokens_across_devices=True. Have a loss of your own divide its sum by "
+        "num_items_in_batch, and if it overrides compute_loss, multiply by args.world_size."
     ),
     "accelerate": (
         "Sum the loss, divide by accelerator.reduce(count), and multiply by accelerator.num_processes."
@@ -57,8 +57,8 @@ def for_factor(factor: float, world_size: int, frameworks: Collection[str]) -> s
     if math.isclose(factor * world_size, 1, rel_tol=0.01):
         return (
             "The ranks' gradients are averaged where they should add up: the loss is a sum, is divided by "
-            "the ranks or by the whole batch's count, or comes after a plain all_gather. Take a mean, or "
-            f"multiply the loss by {_first(_WORLD_SIZE, frameworks, 'the number of ranks')}."
+            "the ranks or by the whole batch's count, or comes after a plain all_gather. Multiply the "
+            f"loss by {_first(_WORLD_SIZE, frameworks, 'the number of ranks')}."
         )
     if math.isclose(factor, world_size, rel_tol=0.01):
         return "The ranks' gradients are summed, not averaged. Divide by the number of ranks, once."
