@@ -56,7 +56,8 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
     status = Exit.DONE
     for name, (check, is_needed) in checks.items():
         try:
-            state, text = "ok", check()
+            text = check()
+            state = "-" if text.startswith("not ") else "ok"  # not tried, or not built
         except (BadInput, RunFailure) as error:
             state, text = "PROBLEM" if is_needed else "lacking", str(error)
             status = Exit.BAD_INPUT if is_needed else status

@@ -206,7 +206,8 @@ def _basis(settings: PredictConfig, work: Work, predictor: Predictor, answer: An
         f"Predicted, not measured: {_size(profile.gradient_bytes / 1e6)} of gradient, and "
         f"{1000 * profile.compute_seconds(work.accumulate):,.1f} ms for {work.accumulate} x "
         f"{profile.timeline.samples} samples a rank {'in one node' if profile.is_of_a_node else 'alone'}. "
-        f"Unsharded, a rank holds {_size(rows[0].held_mb)} of weights, gradients and optimizer state."
+        f"Unsharded, a rank holds {_size(rows[0].held_mb)} of weights, gradients and optimizer state, "
+        f"the last being {profile.optimizer_copies:.2g} times the gradient; optimizer= changes that."
     )
     yield (
         f"{predictor.calibration} A range holds at least {COVERAGE:.0%} of them. Any other backend, size or "
