@@ -76,8 +76,9 @@ def _from_measured_steps(pollux):
     many = pollux[pollux["real runs"].str.endswith("4 nodes")]
     (three,) = pollux.loc[pollux["real runs"].str.contains("one run on"), _ERROR]
     return (
-        f"Given many step times on up to 4 real GPU nodes, `predict`'s median error on 6 to 16 is "
-        f"{many[_ERROR].min():.0%} to {many[_ERROR].max():.0%}. Given three, it is {three:.0%}. "
+        f"From step times measured on up to 4 real GPU nodes, `predict` gives those on 6 to 16 nodes with a "
+        f"median error of {many[_ERROR].min():.0%} to {many[_ERROR].max():.0%}. From only three such "
+        f"measurements, it is {three:.0%}. "
         f"Assuming perfect scaling is off by {many[_PERFECT].min():.0%} or more."
     )
 
