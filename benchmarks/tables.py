@@ -20,7 +20,7 @@ from bench.report.plots import with_palette
 from bench.report.runs import Run, group_by
 from bench.report.table import MISSING, Table, one_line
 from bench.studies.outcome import Claim, Outcome, all_agree
-from bench.studies.registry import STUDIES
+from bench.studies.registry import STUDIES, conclude
 from benchmarks import ROOT, figures, pollux, published
 from benchmarks.headlines import headlines
 from benchmarks.kit import page as kit
@@ -171,10 +171,10 @@ def _analysed(archive):
             runs.append(Run(path.parent, record, overrides))
         launches = sum(run["config"].get("repeats", 1) for run in planned)
         if folder.name in STUDIES and sum(run.record.is_finished for run in runs) == launches:
-            outcome = STUDIES[folder.name](runs, made)
+            outcome = conclude(folder.name, runs, made)
         else:
             outcome = _of_a_sweep(runs, launches)
-        for stale in (*folder.glob("*.csv"), *folder.glob("*.png")):
+        for stale in (*folder.glob("*.csv"), *folder.glob("*.png"), *folder.glob(records.CLAIMS)):
             stale.unlink()
         for plot in made.glob("*.png"):
             plot.write_bytes(with_palette(plot))

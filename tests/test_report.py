@@ -14,16 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.colors import to_rgb
-from support import lockstep, run_command
+from support import ROOT, lockstep, run_command
 
 from bench.config.command import command_for
 from bench.config.compose import compose, group_options
 from bench.config.fields import identity_fields, to_fields
+from bench.records.claims import Claims, write_claims
 from bench.records.privacy import anonymize, deanonymize, templates
 from bench.report import drawing, formats
+from bench.report.collect import ARCHIVE, unpacked
 from bench.report.plots import colour_of, saved_figure
 from bench.report.statistics import estimate
 from bench.report.table import Table, format_speed
+from benchmarks.tables import quoted_folders
 
 NASTY = "=1+1 <b>&amp;</b> | *a* _b_ `c` [d](http://e.f) $x^2$ 50% #1 {\\g} ~~h~~ --;=2"
 
@@ -51,6 +54,10 @@ class Cells(html.parser.HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.links += [value for name, value in attrs if name in ("src", "href")]
+
+
+def page_texts(tmp_path):
+    return [text.strip() for text in Cells((tmp_path / "report/index.html").read_text()).texts]
 
 
 def test_every_format_is_made_from_the_same_raw_values(capsys):
@@ -121,18 +128,71 @@ def test_the_page_opens_with_its_conclusions_and_ends_with_the_method(launches, 
     launches("in", [900], of="wrong")
     shutil.copytree(real / "failed", tmp_path / "in/failed")
     report(plots=False)
-    texts = [text.strip() for text in Cells((tmp_path / "report/index.html").read_text()).texts]
+    texts = page_texts(tmp_path)
     in_order = [
         "bucketed and ddp trained the same model as one process, in every run that was checked.",
         "bucketed is the fastest (local).",
-        "ddp 0.50",
+        "ddp (0.50)",
         "1 run failed, diverged or did not end.",
-        "1 run had a mistake injected on purpose, which was caught.",
+        "These were asked for:",
+        "1 run had a mistake injected, which was caught.",
         "samples/s",
         "Ranks by speed",
     ]
     places = [texts.index(text) for text in in_order]
     assert places == sorted(places)
+
+
+def test_a_backend_that_ran_at_another_pace_is_named_beside_the_ranked_ones(report, tmp_path):
+    published = unpacked(quoted_folders(ROOT)["scaling"] / ARCHIVE, tmp_path / "all")
+    for path in published.glob("*/run.json"):
+        config = json.loads(path.read_text())["config"]
+        if (config["model"]["name"], config["nodes"], config["nproc_per_node"]) == ("resnet50", 4, 1):
+            shutil.copytree(path.parent, tmp_path / "in" / path.parent.name)
+    paces = {row["backend"]: row["settings"] for row in report(plots=False)["runs"]}
+    assert "paced_speed=7.35" in paces["byteps"]
+    assert "paced_speed=14.7" in paces["ddp"]
+    texts = page_texts(tmp_path)
+    assert "byteps (ran at another pace)" in texts
+    assert any("In 1 workload a backend ran at another pace, and is not ranked." in text for text in texts)
+
+
+def test_a_studys_claims_are_shown_and_one_that_fails_is_a_conclusion(launches, report, tmp_path):
+    path = launches("in/study", [100]) / "run.json"
+    fields = json.loads(path.read_text())
+    fields["config"]["experiment"] = "exact"
+    path.write_text(json.dumps(fields))
+    write_claims(tmp_path / "in/study", Claims("exact", "About it.", ["a <b>"], ["c"]))
+    with saved_figure(tmp_path / "in/study/exact.png", 1, 1):
+        pass
+    assert "unreadable" not in report(plots=False)
+    in_order = ["A claim of exact does not hold: c.", "About it.", "Holds: a <b>", "The study's own plot."]
+    assert [text for text in page_texts(tmp_path) if text in in_order] == in_order
+    (tmp_path / "in/study/exact.png").write_bytes(b"cut short")
+    assert [row["folder"] for row in report(plots=False)["unreadable"]] == ["in/study"]
+
+
+def test_a_network_test_among_runs_is_said_to_be_left_out(launches, tmp_path):
+    launches("in", [100])
+    (tmp_path / "in/links").mkdir()
+    (tmp_path / "in/links/network.json").write_text("{}")
+    status, printed = run_command("report", "in", cwd=tmp_path)
+    assert (status, "in/links is left out. It is a test of a network" in printed) == (0, True)
+    assert any(text.startswith("in/links is left out.") for text in page_texts(tmp_path))
+    status, printed = run_command("report", "in/links", cwd=tmp_path)
+    assert (status, "It is a test of a network" in printed) == (2, True)
+
+
+def test_markdown_says_what_all_rows_share(launches, report, tmp_path):
+    path = launches("in", [100]) / "run.json"
+    fields = json.loads(path.read_text())
+    fields["config"]["seed"] = 77
+    path.write_text(json.dumps(fields))
+    report(plots=False)
+    heading, *_, last = (tmp_path / "report/runs.md").read_text().splitlines()
+    assert "| workload | rank by speed |" in heading
+    assert last.startswith("All convnet runs have ")
+    assert "seed=77" in last.split()
 
 
 def test_rows_show_what_sets_them_apart_and_a_custom_model_goes_by_its_factory(launches, report, tmp_path):

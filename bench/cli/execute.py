@@ -20,7 +20,7 @@ from bench.report import summary, sweeps
 from bench.report.formats import print_table
 from bench.report.loss_plots import loss_curves
 from bench.report.runs import Run, by_config
-from bench.studies.registry import STUDIES
+from bench.studies.registry import STUDIES, conclude
 from bench.system.progress import print_stderr
 
 
@@ -83,7 +83,7 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
     if failed or status:
         print(f"The study is incomplete, so it draws no conclusion. Carry it on with resume={folder}")
         return status or Exit.FAILED
-    outcome = STUDIES[name](runs, folder)
+    outcome = conclude(name, runs, folder)
     outcome.write_tables(folder)
     for table in outcome.tables.values():
         print_table(table)

@@ -2,6 +2,7 @@
 
 from bench.records.files import (
     CHECKPOINT,
+    CLAIMS,
     LOGS,
     MODEL,
     NETWORK,
@@ -45,6 +46,7 @@ from bench.records.steps import BadSteps, append_steps, read_steps, truncate_ste
 
 __all__ = [
     "CHECKPOINT",
+    "CLAIMS",
     "LOGS",
     "MODEL",
     "NETWORK",

@@ -9,7 +9,7 @@ import msgspec
 RECORD, STEPS, LOGS, PLOT = "run.json", "steps.csv", "logs", "loss.png"
 TRACE, TIMELINE, SWEEP_TABLE = "trace.json", "timeline.json", "summary.csv"
 CHECKPOINT, MODEL, SWEEP = "checkpoint.safetensors", "model.pt", "sweep.json"
-SAMPLES, NETWORK = "samples.csv", "network.json"
+SAMPLES, NETWORK, CLAIMS = "samples.csv", "network.json", "claims.json"
 
 # What reading a file that is cut short or edited wrongly may raise.
 READ_ERRORS = (

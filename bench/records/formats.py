@@ -11,7 +11,7 @@ from typing import Any
 
 from bench.errors import BadInput
 from bench.records.aliases import apply_aliases, apply_earlier_defaults
-from bench.records.files import NETWORK, RECORD, SWEEP, write_atomically
+from bench.records.files import CLAIMS, NETWORK, RECORD, SWEEP, write_atomically
 from bench.records.privacy import TEMPLATES
 
 Json = dict[str, Any]
@@ -82,11 +82,12 @@ SWEEP_FORMAT = Format(configs=_sweep_configs)
 CHECKPOINT_FORMAT = Format([_checkpoint_1_to_2])
 CALIBRATION_FORMAT = Format()
 NETWORK_FORMAT = Format()
+CLAIMS_FORMAT = Format()
 
 
 def format_of(path: Path) -> Format:
     """A calibration is the one file that the user may give any name."""
-    by_name = {RECORD: RUN_FORMAT, SWEEP: SWEEP_FORMAT, NETWORK: NETWORK_FORMAT}
+    by_name = {RECORD: RUN_FORMAT, SWEEP: SWEEP_FORMAT, NETWORK: NETWORK_FORMAT, CLAIMS: CLAIMS_FORMAT}
     return by_name.get(path.name, CALIBRATION_FORMAT)
 
 

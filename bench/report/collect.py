@@ -12,15 +12,33 @@ from tempfile import TemporaryDirectory
 from bench import records
 from bench.config.fields import validate_types
 from bench.errors import BadInput, format_error
+from bench.records.claims import Claims, read_claims
 from bench.records.csv_files import has_column, text_of
 from bench.records.predictions import Measurement, PredictedRow, read_measurements, read_predictions
 from bench.report.checks import Check
+from bench.report.plots import with_palette
 from bench.report.runs import Repeats, Run, group_by
 
 ARCHIVE = "records.tar.xz"
 _MOST_BYTES_UNPACKED = 2**31
 _OURS = (records.STEPS, records.SAMPLES, records.SWEEP_TABLE)
+_A_NETWORK_TEST = "It is a test of a network, which has its own plot. predict takes it as measured=FOLDER."
 _FIX = "Give the folder of a run, a sweep or a check, or one above it."
+
+
+@dataclass(frozen=True)
+class FinishedStudy:
+    folder: Path
+    shown_as: Path
+    claims: Claims
+
+    @property
+    def name(self) -> str:
+        return self.claims.study
+
+    @property
+    def plot(self) -> Path | None:
+        return next((path for path in self.folder.glob("*.png") if path.stem == self.name), None)
 
 
 @dataclass
@@ -33,6 +51,18 @@ class Collection:
     predictions: dict[str, list[PredictedRow]] = field(default_factory=dict)  # by the file's name
     measurements: list[Measurement] = field(default_factory=list)  # from CSV files, as `predict` takes them
     copies: int = 0  # of other records, which would count as launches of their own
+    studies: list[FinishedStudy] = field(default_factory=list)
+    network_tests: list[str] = field(default_factory=list)
+
+    @property
+    def left_out(self) -> list[str]:
+        return [f"{name} is left out. {_A_NETWORK_TEST}" for name in self.network_tests]
+
+    def study_of(self, item: Run | Check) -> str:
+        if isinstance(item, Run):
+            return item.study
+        above = Path(self.names[item.folder]).parent
+        return next((study.name for study in self.studies if study.shown_as == above), "")
 
     def lacks_steps(self, run: Run, error: Exception) -> None:
         self.unreadable[self.names[run.folder]] = f"{describe_steps_error(error)}. Its record is used."
@@ -53,6 +83,7 @@ def collect_runs(roots: Sequence[Path]) -> Iterator[Collection]:
         found.copies = len(found.names) - len(found.runs) - len(found.checks)
         if not (found.names or found.predictions):
             why = " ".join(f"{name}: {why}" for name, why in list(found.unreadable.items())[:3])
+            why = why or " ".join(found.left_out[:3])
             raise BadInput(f"No record could be read under {', '.join(map(str, roots))}. {why or _FIX}")
         yield found
 
@@ -86,6 +117,8 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
         name = prefix / folder.relative_to(root)
         for file in sorted(file for file in files if file.lower().endswith(".csv") and file not in _OURS):
             _read_csv(folder / file, str(name / file), found)
+        if records.CLAIMS in files:
+            _read_claims(folder, name, found)
         try:
             if records.RECORD in files or records.STEPS in files:
                 if (record := records.read_record(folder)).script:
@@ -93,10 +126,8 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
                 else:
                     found.runs.append(_validated(Run(folder, record)))
                 found.names[folder] = str(name)
-            elif records.NETWORK in files and folder == root:
-                raise BadInput(
-                    "It is a test of a network, which has its own plot. predict takes it as measured="
-                )
+            elif records.NETWORK in files:
+                found.network_tests.append(str(name))
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
         except BadInput as error:
@@ -105,6 +136,17 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
             found.unreadable[str(name)] = (
                 f"{records.RECORD} is not a whole run record: {format_error(error)}."
             )
+
+
+def _read_claims(folder: Path, name: Path, found: Collection) -> None:
+    try:
+        study = FinishedStudy(folder, name, read_claims(folder))
+        if study.plot:
+            with_palette(study.plot)  # raises here what the page would stumble over
+        found.studies.append(study)
+    except (BadInput, *records.READ_ERRORS) as error:
+        why = format_error(error).replace(f"{folder}/", "")
+        found.unreadable[str(name)] = f"The study's {records.CLAIMS} or plot cannot be read: {why}"
 
 
 def _read_csv(path: Path, name: str, found: Collection) -> None:

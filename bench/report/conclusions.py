@@ -1,17 +1,18 @@
-"""What a report opens with: who trained the same model, who is fastest where, and what went wrong."""
+"""What a report opens with: who trained the same model, and who is fastest where."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from bench.errors import listed, plural
-from bench.records import Status, Verdict
-from bench.report.collect import Collection
+from bench.records import Verdict
 from bench.report.ranking import LEAST_LAUNCHES, Place
-from bench.report.runs import Run, conflicts, group_by
+from bench.report.runs import Run, group_by
 from bench.report.settings import Settings
 from bench.report.table import Row, Table
 
 _VERDICTS = [str(verdict) for verdict in Verdict]
+_OTHER_PACE = "ran at another pace"
 
 
 def verdicts(runs: Sequence[Run]) -> Table:
@@ -27,7 +28,7 @@ def verdicts(runs: Sequence[Run]) -> Table:
 def on_verdicts(table: Table) -> Iterator[str]:
     def kind(row: Row) -> str:
         if row[Verdict.DIFFERENT]:
-            return "trained another model than one process, in at least one run"
+            return "trained a different model from one process, in at least one run"
         if row[Verdict.APPROXIMATE]:
             return "trained approximately the same model: lossy by design"
         if row[Verdict.IDENTICAL] or row[Verdict.EQUIVALENT]:
@@ -43,11 +44,14 @@ def fastest(workloads: Sequence[Sequence[Place]], settings: Settings) -> Table:
     contests = [sorted((p for p in workload if p.rank), key=_speed, reverse=True) for workload in workloads]
     contests = [ranked for ranked in contests if len(set(map(_name, ranked))) > 1]
     described = settings.of_groups([[place.variant.first for place in ranked] for ranked in contests])
+    rivals = {_contest(group[0]): group for group in group_by(chain(*workloads), _contest)}
     rows = []
     for ranked, words in zip(contests, described, strict=True):
         best = {_name(place): place for place in reversed(ranked)}
         run, winners = ranked[0].variant.first, sorted(name for name, p in best.items() if p.rank == 1)
         slower = [place for place in ranked if place.rank != 1 and best[_name(place)] is place]
+        top, others = _speed(ranked[0]), rivals[_contest(ranked[0])]
+        absent = {_name(p): p.why_none or _OTHER_PACE for p in others if _name(p) not in (*best, "serial")}
         rows.append(
             {
                 "study": run.study or None,
@@ -57,9 +61,11 @@ def fastest(workloads: Sequence[Sequence[Place]], settings: Settings) -> Table:
             }
             | {"settings": words or None}
             | {"fastest": ", ".join(winners), "winners": winners, "origin": run.origin}
-            | {"slower": ", ".join(f"{_name(p)} {_speed(p) / _speed(ranked[0]):.2f}" for p in slower) or None}
+            | {"slower": ", ".join(f"{_name(p)} ({_speed(p) / top:.2f})" for p in slower) or None}
+            | {"not ranked": ", ".join(f"{name} ({why})" for name, why in absent.items()) or None}
+            | {"is_partial": _OTHER_PACE in absent.values()}
         )
-    columns = ["study", "model", "nodes", "ranks", "fastest", "slower", "origin", "settings"]
+    columns = ["model", "nodes", "ranks", "fastest", "slower", "not ranked", "study", "origin", "settings"]
     return Table(rows, columns=columns).without_empty_columns()
 
 
@@ -71,40 +77,23 @@ def on_speed(table: Table) -> str:
         )
     origins = listed(sorted({origin.partition(",")[0] for origin in table["origin"]}))
     (first, most), *others = Counter(name for winners in table["winners"] for name in winners).most_common()
+    caution = ""
+    if partial := sum(table["is_partial"]):
+        caution = f" In {plural(partial, 'workload')} a backend {_OTHER_PACE}, and is not ranked."
+        caution += " The scaling efficiencies include it."
     if len(table.rows) == 1:
-        level = "cannot be told apart, and none is faster" if others else "is the fastest"
-        return f"{listed(table['winners'][0])} {level} ({origins})."
+        level = "are level: no difference in speed was detected" if others else "is the fastest"
+        return f"{listed(table['winners'][0])} {level} ({origins}).{caution}"
     rest = "".join(f"; {name} in {count}" for name, count in others)
-    return f"{first} is fastest, alone or level, in {most} of {len(table.rows)} workloads{rest} ({origins})."
+    count = f"{most} of {len(table.rows)} workloads{rest}"
+    return f"{first} is fastest, alone or level, in {count} ({origins}).{caution}"
 
 
-def problems(found: Collection) -> Iterator[tuple[str, str]]:
-    """Each with the table that has the details."""
-    runs, checks = found.runs, [check.record for check in found.checks]
-    injected = Counter(run.has_injected_mistake for run in runs if run.record.is_different)
-    unchecked = sum(
-        run.record.status == Status.OK and run.record.verdict == Verdict.UNCHECKED for run in runs
-    )
-    open_checks = Counter(bool(c.config.get("expect")) for c in checks if not (c.is_different or c.agrees))
-    counts = [
-        (injected[False], "run", "trained another model", "findings"),
-        (sum(map(len, conflicts(runs))), "run", "should share their weights, and do not", "conflicts"),
-        (
-            sum(run.record.status != Status.OK for run in runs),
-            "run",
-            "failed, diverged or did not end",
-            "failed",
-        ),
-        (sum(check.is_different for check in checks), "check", "of a script found a mistake", "checks"),
-        (open_checks[False], "check", "reached no verdict", "checks"),
-        (len(found.unreadable), "record", "could not be read", "unreadable"),
-        (injected[True], "run", "had a mistake injected on purpose, which was caught", "findings"),
-        (unchecked, "run", "ended unchecked", "runs"),
-        (open_checks[True], "check", "ended unchecked, having been told to expect a mistake", "checks"),
-    ]
-    for count, noun, what, table in counts:
-        if count:
-            yield f"{plural(count, noun)} {what}.", table
+def _contest(place: Place) -> str:
+    """Like a workload, but also equal for runs whose pace and links are slowed down alike."""
+    run = place.variant.first
+    clock = ("link", "paced_speed") if run.bits_a_sample else ()
+    return f"{run.key_without('backend', 'servers', 'label', *clock)}, {run.bits_a_sample}"
 
 
 def _name(place: Place) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from string import ascii_lowercase
 
 from bench.records import READ_ERRORS
 from bench.report import check_plots, loss_plots, plots, predictions, speed_plots
-from bench.report.collect import Collection
 from bench.report.ranking import by_workload
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Repeats, Run, group_by
 from bench.report.sections import Sections
@@ -15,6 +15,8 @@ from bench.report.sections import Sections
 MOST_CHECK_PLOTS, MOST_STUDY_PLOTS = 100, 16
 _KINDS = ("scaling", "bandwidth", "loss", "split")  # the most telling first
 _MOST_CURVES = 60
+# By a loss plot's title and axis.
+_SHOWN = ("model.factory", "dataset", "dataset.factory", "batch_size", "steps", "epochs")
 # All that a report may write.
 FILES = [
     *(f"{name}.png" for name in ("verdicts", "predictions", *_KINDS)),
@@ -75,7 +77,7 @@ def _choices(sections: Sections, variants: Sequence[Repeats]) -> Iterator[_Choic
         yield _Choice("scaling", study, size, partial(speed_plots.efficiency_curves, points))
     if sizes := [point for point in sections.bandwidths if point.run.study == study]:
         yield _Choice("bandwidth", study, len(sizes), partial(speed_plots.bandwidth_curves, sizes))
-    if curves := _curves(sections.found, variants):
+    if curves := _curves(sections, variants):
         size = sum(len({(run.backend, run["fault"]) for run in runs}) - 1 for runs in curves.values())
         yield _Choice("loss", study, size, partial(loss_plots.curves_over_bands, curves))
     if timed := [variant for variant in variants if variant.timed]:
@@ -86,18 +88,15 @@ def _choices(sections: Sections, variants: Sequence[Repeats]) -> Iterator[_Choic
         yield _Choice("split", study, size, partial(speed_plots.step_splits, workloads))
 
 
-def _curves(found: Collection, variants: Sequence[Repeats]) -> dict[str, list[Run]]:
+def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[Run]]:
     """The computations that have the most references, and then the most runs."""
     trained = (variant.first for variant in variants if variant.first.has_curve)
     alike = (*ROUNDING_ONLY, *SPEED_ONLY, "fault")
     groups = group_by(trained, lambda run: (run.key_without(*alike), run.config.samples_per_step))
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
     groups, curves = groups[: plots.MOST_PANELS], {}
-    in_title = ("model.name", "model.factory", "dataset.name", "dataset.factory", "batch_size")
-    differences = plots.distinguishing_overrides(
-        [runs[0] for runs in groups], *alike, *in_title, "steps", "epochs"
-    )
-    for number, (runs, overrides) in enumerate(zip(groups, differences, strict=True), 1):
+    described = sections.settings.of_groups(groups)
+    for letter, runs, settings in zip(ascii_lowercase, groups, described, strict=False):
         readable = []
         # The band first, then what went wrong, so that neither is cut off.
         runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.is_different))
@@ -106,8 +105,9 @@ def _curves(found: Collection, variants: Sequence[Repeats]) -> dict[str, list[Ru
                 if len(run.steps["loss"]):
                     readable.append(run)
             except READ_ERRORS as error:
-                found.lacks_steps(run, error)
+                sections.found.lacks_steps(run, error)
         if readable:
-            title = f"{number}. {readable[0].task}, batch {readable[0].config.samples_per_step}"
-            curves[" ".join([title, *overrides])] = readable
+            title = f"({letter}) {readable[0].task}, batch {readable[0].config.samples_per_step}"
+            words = [word for word in settings.split() if word.partition("=")[0] not in (*alike, *_SHOWN)]
+            curves[" ".join([title, *words])] = readable
     return curves

@@ -111,12 +111,9 @@ def _baseline_and_links(point: Efficiency) -> str:
 
 
 def _but_for_the_clock(point: Efficiency) -> str:
-    """Half the pace on links of half the rate is the same work, and leaves the CPU more time."""
-    run = point.run
-    rates = {link.bits_per_second for link in run.record.links}
-    if not run["paced_speed"] or run["link_delay"] or len(rates) != 1:
-        return _baseline_and_links(point)
-    return f"{_baseline_key(run, 'paced_speed')}, {rates.pop() / run['paced_speed']:.6g} bits a sample"
+    if bits := point.run.bits_a_sample:
+        return f"{_baseline_key(point.run, 'paced_speed')}, {bits} bits a sample"
+    return _baseline_and_links(point)
 
 
 def layouts(points: Sequence[Efficiency]) -> list[str]:

@@ -8,7 +8,8 @@ from pathlib import Path
 import jinja2
 
 from bench.errors import listed, plural
-from bench.report import conclusions
+from bench.report import conclusions, problems
+from bench.report.collect import FinishedStudy
 from bench.report.drawing import MOST_CHECK_PLOTS, Plot
 from bench.report.plots import MOST_PANELS, with_palette
 from bench.report.runs import Run, group_by
@@ -19,13 +20,14 @@ _BY_STUDY = ("runs", "scaling", "bandwidth", "split", "memory")
 _BY_CHECK = ("check_notes", "check_tensors")
 # Where all of a study's rows agree in one of these, the page says so once.
 _COUNTED = {"ranks": "rank", "hosts": "host", "launches": "launch"}
-_NAMED = {"origin": "The speeds are {}.", "machine": "All ran on machine {}."}
+_NAMED = {"origin": "The speeds are {}.", "machine": "All ran on machine {}, which Method describes."}
 _SAID_ONCE = ("model", *_COUNTED, *_NAMED)
 
 
 @dataclass(frozen=True)
 class _Study:
     name: str
+    outcomes: Sequence[FinishedStudy]
     summary: str
     shared: Mapping[str, str]  # by model
     tables: Mapping[str, Table]
@@ -36,7 +38,7 @@ def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     helpers = {"zip": zip, "one_line": one_line, "plural": plural, "embedded": _embedded}
-    runs = sections.found.runs
+    found, runs = sections.found, sections.found.runs
     verdicts, fastest = conclusions.verdicts(runs), conclusions.fastest(sections.places, sections.settings)
     studies = sorted(group_by(runs, lambda run: run.study), key=len, reverse=True)
     by_study = {name: tables[name].split_by("study") for name in _BY_STUDY if name in tables}
@@ -47,7 +49,10 @@ def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence
         on_verdicts=list(conclusions.on_verdicts(verdicts)),
         fastest=fastest,
         on_speed=conclusions.on_speed(fastest),
-        problems=list(conclusions.problems(sections.found)),
+        problems=list(problems.problems(sections.found)),
+        on_purpose=list(problems.on_purpose(sections.found)),
+        left_out=sections.found.left_out,
+        of_checks=[one for one in found.studies if one.name in map(found.study_of, found.checks)],
         studies=[_study(sections, group, by_study, plots) for group in studies],
         tables=tables,
         by_check={name: tables[name].split_by("check") if name in tables else {} for name in _BY_CHECK},
@@ -74,14 +79,16 @@ def _study(
     summary = [f"{plural(len(runs), 'run')} of {listed(tasks)}."]
     summary += [f"Every row has {listed(alike)}."] if alike else []
     summary += [text.format(constant[column]) for column, text in _NAMED.items() if column in constant]
+    outcomes = [study for study in sections.found.studies if study.name == name]
     return _Study(
         name,
+        outcomes,
         " ".join(summary),
         {run["model"]: words for run in runs if (words := sections.settings.shared(run))},
         {kind: table.without(*constant, "dataset").without_empty_columns() for kind, table in tables.items()},
-        [plot for plot in plots if plot.study == name],
+        [plot for plot in plots if plot.study == name and (plot.kind == "split" or not outcomes)],
     )
 
 
-def _embedded(plot: Plot) -> str:
-    return f"data:image/webp;base64,{base64.b64encode(with_palette(plot.path, 'WebP')).decode()}"
+def _embedded(plot: Path) -> str:
+    return f"data:image/webp;base64,{base64.b64encode(with_palette(plot, 'WebP')).decode()}"

@@ -46,7 +46,10 @@ def with_palette(plot: Path, kind: str = "PNG") -> bytes:
     from PIL import Image
 
     with Image.open(plot) as image, io.BytesIO() as content:
-        image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(content, kind, lossless=True)
+        fewer = image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
+        # White has been averaged with the shades near it.
+        fewer.putpalette([255 if level > 250 else level for level in fewer.getpalette() or ()])
+        fewer.save(content, kind, lossless=True)
         return content.getvalue()
 
 

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from bench.errors import BadInput, Exit, listed, plural
 from bench.report import drawing
 from bench.report.collect import collect_runs
-from bench.report.formats import to_csv, to_json, to_latex, to_markdown
+from bench.report.formats import escape_markdown, to_csv, to_json, to_latex, to_markdown
 from bench.report.page import render_page
 from bench.report.sections import TITLES, Sections, for_people
 from bench.report.table import one_line
@@ -34,6 +34,8 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
                 (out / name).unlink(missing_ok=True)
     for name, why in found.unreadable.items():
         print_stderr(one_line(f"{name}: {why}"))
+    for line in found.left_out:
+        print_stderr(one_line(line))
     copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
     counts = [f"{len(found.runs):,} runs"] if found.runs else []
     counts += [plural(len(found.checks), "check")] if found.checks else []
@@ -61,7 +63,18 @@ def _write(sections: Sections, out: Path) -> list[str]:
         printed[name] = for_people(table)
         (out / f"{name}.csv").write_text(to_csv(table), "utf-8")
         (out / f"{name}.json").write_text(to_json(table), "utf-8")
-        (out / f"{name}.md").write_text(to_markdown(printed[name]), "utf-8")
+        below = _shared_settings(sections) if "settings" in table.columns else ""
+        (out / f"{name}.md").write_text(to_markdown(printed[name]) + below, "utf-8")
         (out / f"{name}.tex").write_text(to_latex(printed[name]), "utf-8")
     (out / PAGE).write_text(render_page(sections, printed, plots), "utf-8")
     return list(printed)
+
+
+def _shared_settings(sections: Sections) -> str:
+    """What the column `settings` leaves out, as paragraphs of Markdown."""
+    shared = {(run.study, run["model"]): sections.settings.shared(run) for run in sections.found.runs}
+    return "".join(
+        "\n" + escape_markdown(f"All {model} runs{study and f' of {study}'} have {words}") + "\n"
+        for (study, model), words in shared.items()
+        if words
+    )

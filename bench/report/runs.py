@@ -120,6 +120,14 @@ class Run:
         return len({*range(len(facts["ranks_per_node"])), *facts["server_hosts"]})
 
     @property
+    def bits_a_sample(self) -> str | None:
+        """The links' rate over the pace. Halving both is the same work, and leaves the CPU more time."""
+        rates = {link.bits_per_second for link in self.record.links}
+        if not self["paced_speed"] or self["link_delay"] or len(rates) != 1:
+            return None
+        return f"{rates.pop() / self['paced_speed']:.6g}"
+
+    @property
     def has_curve(self) -> bool:
         return bool(self.record.steps) and not self["paced"] and self["model"] != "payload"
 

@@ -17,7 +17,7 @@ TITLES = {
     "check_notes": "Verdict, notes, and what was and was not checked",
     "check_tensors": "The tensors nearest their bounds, or furthest past",
     "runs": "Runs",
-    "findings": "Runs that trained another model",
+    "findings": "Runs that trained a different model, with any injected mistakes last",
     "conflicts": "Identical runs of one workload whose weights differ: trust none of them",
     "scaling": "Scaling efficiency",
     "predictions": "Predictions: nothing here was measured",
@@ -26,7 +26,7 @@ TITLES = {
     "bandwidth": "Bandwidth by message size",
     "failed": "Runs that failed, diverged or did not end",
     "unreadable": "What could not be read",
-    "machines": "Machines",
+    "machines": "Machines: each combination of hardware, software and launcher",
 }
 _FORMATS = {
     **sweeps.FORMATS,
@@ -41,6 +41,7 @@ _FORMATS = {
     "GiB": "d",
 }
 _MODEL_NAME = "model name"  # for people: a custom model's is its factory
+_HEADINGS = {_MODEL_NAME: "model", "work": "workload", "place": "rank by speed"}
 
 
 class Sections:
@@ -120,7 +121,8 @@ class Sections:
                 yield self._row(variant, cells)
 
     def _findings(self) -> Iterator[Row]:
-        for runs in group_by((run for run in self.found.runs if run.record.finding), Run.key_without):
+        different = (run for run in self.found.runs if run.record.finding)
+        for runs in group_by(sorted(different, key=lambda run: run.has_injected_mistake), Run.key_without):
             if finding := runs[0].record.finding:
                 cells = {"cause": str(finding.cause), "step": finding.step, "finding": str(finding.message)}
                 yield self._row(Repeats(runs), cells)
@@ -165,9 +167,10 @@ class Sections:
 
 
 def for_people(table: Table) -> Table:
-    """Programs get every column, so that they can rely on them."""
-    rows = ({**row, "model": row[_MODEL_NAME]} if _MODEL_NAME in row else row for row in table.rows)
-    return Table(rows, table.formats, table.columns).without_empty_columns()
+    """Programs get every column, under names that never change, so that they can rely on them."""
+    rows = ({_HEADINGS.get(name, name): cell for name, cell in row.items()} for row in table.rows)
+    columns = [_HEADINGS.get(name, name) for name in table.columns]
+    return Table(rows, table.formats, columns).without_empty_columns()
 
 
 def _split_by_outcome(runs: Sequence[Run]) -> list[Repeats]:

@@ -24,8 +24,12 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
     panels = by_work(points)
     panels.sort(key=lambda panel: _priority([point.variant for point in panel]), reverse=True)
     panels = panels[:MOST_PANELS]
-    runs = [panel[0].run for panel in panels]
-    titles = [f"{panel[0].kind} scaling:{_title(run)}" for panel, run in zip(panels, runs, strict=True)]
+    runs = [max((point.run for point in panel), key=lambda run: run["paced_speed"] or 0) for panel in panels]
+    titles = [
+        f"{panel[0].kind} scaling:{_title(run)}"
+        + "\nsome with link and pace slowed down alike" * any(p.run["link"] != run["link"] for p in panel)
+        for panel, run in zip(panels, runs, strict=True)
+    ]
     with _grid(path, titles, runs) as (_, grid):
         shown = [point for panel in panels for point in panel]
         places = {layout: place for place, layout in enumerate(layouts(shown))}

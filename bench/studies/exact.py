@@ -1,4 +1,4 @@
-"""Whether `reduction=exact` gives one model at every world size, and what it costs."""
+"""Whether reduction=exact gives one model at every world size, and what it costs."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Each fault's verdict, beside what comparing loss curves would have made of it."""
+"""Known mistakes, injected on purpose: whether each is named, and whether a loss curve would show it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Three ways to scale the rate, by three warm-ups, at a small and a large batch."""
+"""Ways to scale and warm up the learning rate, compared at a small and a large batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fit the step-time model on runs of a few hosts, and hold it against larger runs that it has not seen."""
+"""How well a model of the step time, fitted on a few hosts, predicts larger runs that it has not seen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

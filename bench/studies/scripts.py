@@ -1,4 +1,4 @@
-"""What `check` says of scripts with known mistakes and without, beside what their loss curves show."""
+"""Checks of example scripts, each with a known mistake switched on and without it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,10 +59,12 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     equivalent = [record for record in correct if record.verdict == Verdict.EQUIVALENT]
     # Once a rank has joined, the others' updates are no longer those of all the ranks' samples.
     is_all_judged = all(r in equivalent or _name(r) == "uneven_join" for r in correct)
+    noted = sum(_is_named(record) and not record.finding for record in wrong)
+    in_a_note = f", {noted} of them in a note" if noted else ""
     claims = [
-        Claim(f"{named} of {len(wrong)} checks of a mistake name it", named == len(wrong)),
+        Claim(f"{named} of {len(wrong)} checks of a mistake name it{in_a_note}", named == len(wrong)),
         Claim(f"{alarms} of {len(correct)} checks of a correct script raise an alarm", not alarms),
-        Claim(f"{len(equivalent)} of them are equivalent: all but those under join()", is_all_judged),
+        Claim(f"{len(equivalent)} correct ones are equivalent: all but those under join()", is_all_judged),
     ]
     tables = {
         "mistakes": Table(_mistake_row(same, records) for same in group_by(wrong, _title)),
