@@ -16,7 +16,6 @@ from bench.records.claims import Claims, read_claims
 from bench.records.csv_files import has_column, text_of
 from bench.records.predictions import Measurement, PredictedRow, read_measurements, read_predictions
 from bench.report.checks import Check
-from bench.report.plots import with_palette
 from bench.report.runs import Repeats, Run, group_by
 
 ARCHIVE = "records.tar.xz"
@@ -52,11 +51,7 @@ class Collection:
     measurements: list[Measurement] = field(default_factory=list)  # from CSV files, as `predict` takes them
     copies: int = 0  # of other records, which would count as launches of their own
     studies: list[FinishedStudy] = field(default_factory=list)
-    network_tests: list[str] = field(default_factory=list)
-
-    @property
-    def left_out(self) -> list[str]:
-        return [f"{name} is left out. {_A_NETWORK_TEST}" for name in self.network_tests]
+    left_out: list[str] = field(default_factory=list)  # a sentence for each folder
 
     def study_of(self, item: Run | Check) -> str:
         if isinstance(item, Run):
@@ -127,7 +122,7 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
                     found.runs.append(_validated(Run(folder, record)))
                 found.names[folder] = str(name)
             elif records.NETWORK in files:
-                found.network_tests.append(str(name))
+                found.left_out.append(f"{name} is left out. {_A_NETWORK_TEST}")
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
         except BadInput as error:
@@ -139,10 +134,13 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
 
 
 def _read_claims(folder: Path, name: Path, found: Collection) -> None:
+    from PIL import Image
+
     try:
         study = FinishedStudy(folder, name, read_claims(folder))
-        if study.plot:
-            with_palette(study.plot)  # raises here what the page would stumble over
+        if plot := study.plot:
+            with Image.open(plot) as image:
+                image.load()  # raises here what the page would stumble over
         found.studies.append(study)
     except (BadInput, *records.READ_ERRORS) as error:
         why = format_error(error).replace(f"{folder}/", "")
