@@ -84,7 +84,7 @@ def _study(
         name,
         outcomes,
         " ".join(summary),
-        {run["model"]: words for run in runs if (words := sections.settings.shared(run))},
+        {model: words for study, model, words in sections.settings.shared() if study == name},
         {kind: table.without(*constant, "dataset").without_empty_columns() for kind, table in tables.items()},
         [plot for plot in plots if plot.study == name and (plot.kind == "split" or not outcomes)],
     )

@@ -72,9 +72,7 @@ def _write(sections: Sections, out: Path) -> list[str]:
 
 def _shared_settings(sections: Sections) -> str:
     """What the column `settings` leaves out, as paragraphs of Markdown."""
-    shared = {(run.study, run["model"]): sections.settings.shared(run) for run in sections.found.runs}
     return "".join(
         "\n" + escape_markdown(f"All {model} runs{study and f' of {study}'} have {words}") + "\n"
-        for (study, model), words in shared.items()
-        if words
+        for study, model, words in sections.settings.shared()
     )

@@ -23,9 +23,9 @@ class Settings:
                 self._words[folder] += [*self._variables[folder], *words]
         self._shared = {_family(group[0]): self._common(group) for group in group_by(runs, _family)}
 
-    def shared(self, run: Run) -> str:
-        """By all runs of its model in its study."""
-        return " ".join(self._shared[_family(run)])
+    def shared(self) -> list[tuple[str, str, str]]:
+        """Each study and model, with what all their runs have, if anything."""
+        return [(*family, " ".join(words)) for family, words in self._shared.items() if words]
 
     def of(self, run: Run) -> str:
         """Its own, beyond those."""
