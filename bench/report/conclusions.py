@@ -6,7 +6,7 @@ from itertools import chain
 
 from bench.errors import listed, plural
 from bench.records import Verdict
-from bench.report.ranking import LEAST_LAUNCHES, Place
+from bench.report.ranking import LEAST_LAUNCHES, WITHIN_A_WORKLOAD, Place
 from bench.report.runs import Run, group_by
 from bench.report.settings import Settings
 from bench.report.table import Row, Table
@@ -93,7 +93,7 @@ def _contest(place: Place) -> str:
     """Like a workload, but also equal for runs whose pace and links are slowed down alike."""
     run = place.variant.first
     clock = ("link", "paced_speed") if run.bits_a_sample else ()
-    return f"{run.key_without('backend', 'servers', 'label', *clock)}, {run.bits_a_sample}"
+    return f"{run.key_without(*WITHIN_A_WORKLOAD, *clock)}, {run.bits_a_sample}"
 
 
 def _name(place: Place) -> str:

@@ -9,6 +9,7 @@ from bench.report.runs import Repeats, group_by
 from bench.report.statistics import Estimate, estimate
 
 LEAST_LAUNCHES = 3
+WITHIN_A_WORKLOAD = ("backend", "servers", "label")  # the keys in which its configs may differ
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Place:
 
 def by_workload(variants: Sequence[Repeats]) -> list[list[Repeats]]:
     """The groups within which backends are set against each other."""
-    return group_by(variants, lambda variant: variant.first.key_without("backend", "servers", "label"))
+    return group_by(variants, lambda variant: variant.first.key_without(*WITHIN_A_WORKLOAD))
 
 
 def places(variants: Sequence[Repeats]) -> list[Place]:
