@@ -151,6 +151,7 @@ def test_doctor_names_each_lack_and_fails_only_for_what_the_settings_need(tmp_pa
     )
     assert rows["compiler"].startswith("lacking")
     assert rows["GPUs"].startswith("lacking")
+    assert rows["BytePS"].startswith("- ")
 
     arguments = [
         "doctor",

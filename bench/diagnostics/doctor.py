@@ -34,16 +34,26 @@ _AMPLE_SHARED_MEMORY = 256e6
 _LONGEST_WAIT = 60
 
 
+class _Pending(Exception):
+    """Neither in order nor a lack: it was not tried, or the first run will see to it."""
+
+
 def run_doctor(config: Config, membership: Membership | None, build: bool) -> Exit:
     """A lack is a problem only if a run with `config` would meet it."""
     backend, on_gpu = backend_of(config), config.device == "cuda"
     needs_byteps = build or bool(backend.runtime)
     needs_cuda = on_gpu and (build or backend.sends_for_each_rank)
+
+    def trial(check: Callable[[Config], str]) -> str:
+        if status or build:
+            raise _Pending("not tried")
+        return check(config)
+
     checks: dict[str, tuple[Callable[[], str], bool]] = {
         "torch": (_torch, True),
         # An image may be built for GPUs on a machine that has none.
         "GPUs": (lambda: _gpus(config), (on_gpu and not build) or config.transport in ("nccl", "mpi")),
-        "training": (lambda: "not tried" if status or build else _training(config), True),
+        "training": (lambda: trial(_training), True),
         "compiler": (_compiler, needs_byteps and not builder.Build(cuda=needs_cuda).folder.exists()),
         "BytePS": (lambda: _byteps(config, build, cuda=False), needs_byteps),
         "BytePS, CUDA": (lambda: _byteps(config, build and on_gpu, cuda=True), needs_cuda),
@@ -51,13 +61,14 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
         "namespaces": (_namespaces, config.launcher == "emulated"),
         "interface": (lambda: _interface(config, membership), bool(membership or config.interface)),
         "data": (lambda: _data(config), True),
-        "settings": (lambda: "not tried" if status or build else _settings(config), True),
+        "settings": (lambda: trial(_settings), True),
     }
     status = Exit.DONE
     for name, (check, is_needed) in checks.items():
         try:
-            text = check()
-            state = "-" if text.startswith("not ") else "ok"  # not tried, or not built
+            state, text = "ok", check()
+        except _Pending as pending:
+            state, text = "-", str(pending)
         except (BadInput, RunFailure) as error:
             state, text = "PROBLEM" if is_needed else "lacking", str(error)
             status = Exit.BAD_INPUT if is_needed else status
@@ -139,7 +150,7 @@ def _byteps(config: Config, build: bool, cuda: bool) -> str:
     if cuda:
         find_cuda()
     how = "doctor --build device=cuda" if cuda else "doctor --build"
-    return (
+    raise _Pending(
         f"not built yet: the first run that needs it fetches and builds it, and so does python -m bench {how}"
     )
 
@@ -183,7 +194,7 @@ def _data(config: Config) -> str:
     name = config.dataset.name
     torch.set_num_threads(1)
     if not config.data_dir and download.is_missing(name):
-        return f"{name} is not here yet: the first run downloads it, or give data_dir=FOLDER"
+        raise _Pending(f"{name} is not here yet: the first run downloads it, or give data_dir=FOLDER")
     data = load_data(config.dataset, config.data_dir)
     sizes = f"{len(data.train):,} training and {len(data.test):,} test samples"
     return f"{name}: {sizes}, sha256 {data.sha256[:12]}"
@@ -191,6 +202,6 @@ def _data(config: Config) -> str:
 
 def _settings(config: Config) -> str:
     if not config.data_dir and download.is_missing(config.dataset.name):
-        return "not tried without the data"
+        raise _Pending("not tried without the data")
     spec = prepare(replace(config, dry_run=True, interface=None))
     return f"{spec.headline}: {spec.plan.total_steps} steps"
