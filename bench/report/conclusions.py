@@ -80,7 +80,7 @@ def on_speed(table: Table) -> str:
     caution = ""
     if partial := sum(table["is_partial"]):
         caution = f" In {plural(partial, 'workload')} a backend {_OTHER_PACE}, and is not ranked."
-        caution += " The scaling efficiencies include it."
+        caution += " Compare it by its scaling efficiency, which takes a serial run at that pace."
     if len(table.rows) == 1:
         level = "are level: no difference in speed was detected" if others else "is the fastest"
         return f"{listed(table['winners'][0])} {level} ({origins}).{caution}"
