@@ -39,11 +39,12 @@ SIZE_OF = {
 OVERRIDES, COMMAND = "overrides.txt", "command.txt"
 _OUTCOMES = {Exit.DONE: "its claims hold", Exit.CLAIM_FAILED: "a claim does not hold"}
 _TIMES = ["seconds", *records.PHASES, "least_compute", "cpu_wait"]
+_LONG_STEP = 5e-3  # from here on, rounding to 10 microseconds is off by at most a thousandth of a step
 _PATHS = ("out", "data_dir", "resume", "replay")
 
 
 def pack(sweep, target, with_timelines=False):
-    """All that the tables need. Paths are left out, and the steps' times are kept to the microsecond."""
+    """All that the tables need. Paths are left out, and the steps' times are rounded."""
     target.mkdir(parents=True, exist_ok=True)
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:xz") as tar:
@@ -65,7 +66,9 @@ def _kept(path, with_timelines):
                 run["config"]["backend"]["archive"] = None
         return records.as_json(fields, format_of(path))
     if path.name == records.STEPS:
-        return records.read_steps(path.parent).round(dict.fromkeys(_TIMES, 6)).to_csv(index=False).encode()
+        steps = records.read_steps(path.parent)
+        digits = 5 if steps["seconds"].median() >= _LONG_STEP else 6
+        return steps.round(dict.fromkeys(_TIMES, digits)).to_csv(index=False).encode()
     if path.match("rank*.log") and not records.read_record(path.parent.parent).script:
         return b"".join(line for line in path.read_bytes().splitlines(keepends=True) if b"/" not in line)
     if path.name == records.TIMELINE:

@@ -98,6 +98,18 @@ def test_the_results_are_small_and_name_no_path():
                 assert not re.search(rb"(?<![\w])[/~]\w+/", tar.extractfile(member).read()), member.name
 
 
+@pytest.mark.parametrize(("seconds", "kept"), [(0.0253374, 0.02534), (0.0000342, 0.000034)])
+def test_packing_rounds_a_short_step_less_than_a_long_one(tmp_path, seconds, kept):
+    with tarfile.open(next(ROOT.glob("results/*/sharding/records.tar.xz"))) as tar:
+        tar.extractall(tmp_path / "sweep", filter="data")
+    path = min((tmp_path / "sweep").rglob("steps.csv"))
+    pd.read_csv(path).assign(seconds=seconds).to_csv(path, index=False)
+    results.pack(tmp_path / "sweep", tmp_path)
+    with tarfile.open(tmp_path / "records.tar.xz") as tar:
+        packed = pd.read_csv(tar.extractfile(f"{path.parent.name}/steps.csv"))
+    assert set(packed["seconds"]) == {kept}
+
+
 def test_every_study_is_published_from_finished_runs_of_committed_code():
     quoted = tables.quoted_folders(ROOT)
     assert set(quoted) == set(STUDIES) == set(results.SIZE_OF)
