@@ -13,6 +13,7 @@ from bench import records
 pytestmark = pytest.mark.cluster
 COMPOSE = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
 FILE = ["-f", ROOT / "docker/compose.yaml"]
+READ_BY_COMPOSE = ("BACKEND", "NODES", "SERVERS", "ARGS")  # make exports the ARGS that are meant for pytest
 
 
 @pytest.fixture
@@ -26,8 +27,9 @@ def runs(tmp_path):
 
 def up(runs, *flags, read=records.read_record, **variables):
     """Compose's own status, each container's, and the record."""
+    inherited = {name: value for name, value in os.environ.items() if name not in READ_BY_COMPOSE}
     options = {
-        "env": os.environ | variables | {"RUNS": str(runs), "COMPOSE_PROJECT_NAME": f"test{os.getpid()}"}
+        "env": inherited | variables | {"RUNS": str(runs), "COMPOSE_PROJECT_NAME": f"test{os.getpid()}"}
     }
     try:
         status = subprocess.run(
