@@ -19,7 +19,7 @@ import bench
 from bench.config.compose import single
 from bench.config.request import Request
 from bench.report import drawing
-from bench.report.collect import collect_runs
+from bench.report.collect import collect_runs, unpacked
 from bench.studies.faults import Deviation
 from bench.studies.registry import STUDIES
 from bench.system import environment
@@ -100,11 +100,10 @@ def test_the_results_are_small_and_name_no_path():
 
 @pytest.mark.parametrize(("seconds", "kept"), [(0.0253374, 0.02534), (0.0000342, 0.000034)])
 def test_packing_rounds_a_short_step_less_than_a_long_one(tmp_path, seconds, kept):
-    with tarfile.open(next(ROOT.glob("results/*/sharding/records.tar.xz"))) as tar:
-        tar.extractall(tmp_path / "sweep", filter="data")
-    path = min((tmp_path / "sweep").rglob("steps.csv"))
+    sweep = unpacked(next(ROOT.glob("results/*/sharding/records.tar.xz")), tmp_path / "sweep")
+    path = min(sweep.rglob("steps.csv"))
     pd.read_csv(path).assign(seconds=seconds).to_csv(path, index=False)
-    results.pack(tmp_path / "sweep", tmp_path)
+    results.pack(sweep, tmp_path)
     with tarfile.open(tmp_path / "records.tar.xz") as tar:
         packed = pd.read_csv(tar.extractfile(f"{path.parent.name}/steps.csv"))
     assert set(packed["seconds"]) == {kept}
