@@ -223,6 +223,8 @@ class ScriptCheck:
     unchecked: list[str] = field(default_factory=list)
     stand_ins: list[str] = field(default_factory=list)
     kept_apart: list[str] = field(default_factory=list)  # the folders that the script could not change
+    # What a passing verdict leaves open, such as the coverage of an endless stream. Its own line says so.
+    provisos: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

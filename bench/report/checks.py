@@ -66,7 +66,8 @@ class Check:
             figures += (
                 f"; the gradient errs by at most {worst.error:.1e}, where the bound is {worst.bound:.1e}"
             )
-        return f"{verdict} ({figures}{stood_in})"
+        provisos = f", but {listed(self.script.provisos)}" if self.script.provisos else ""
+        return f"{verdict}{provisos} ({figures}{stood_in})"
 
 
 def format_check(record: Record, folder: Path) -> str:
