@@ -79,7 +79,9 @@ def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVer
                 launched(spec, strategy, scratch, logs) as (processes, mailbox),
                 progress("Checking") as advance,
             ):
-                supervisor = Supervisor(processes, mailbox, logs, verifier, strategy, config.timeout)
+                supervisor = Supervisor(
+                    processes, mailbox, logs, verifier, strategy, config.timeout, bool(spec.kept_apart)
+                )
                 supervisor.run(config.steps, advance)
             return
         except (Relaunch, NeedsControl) as need:

@@ -4,12 +4,12 @@ import re
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from bench.errors import RunFailure
 from bench.launch.blame import OF_A_VICTIM, blame_exit
 from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import LocalProcesses
+from bench.launch.script import epilogue
 from bench.launch.script.whereabouts import Whereabouts
 from bench.system.clock import Deadline
 from bench.system.progress import Advance, print_stderr
@@ -38,7 +38,9 @@ class Supervisor:
         verifier: TwinVerifier,
         strategy: Strategy,
         timeout: float,
+        is_contained: bool,
     ) -> None:
+        self._is_contained = is_contained
         self._processes, self._mailbox, self._logs = processes, mailbox, logs
         self._verifier, self._strategy, self._timeout = verifier, strategy, timeout
         self.ranks = Whereabouts(mailbox)
@@ -58,7 +60,9 @@ class Supervisor:
                 advance(verifier.steps, steps)
             elif not (self._drop_lost_twin(statuses) or self._is_still_going(statuses, steps)):
                 break
-        verifier.conclude(*self._epochs())
+        epilogue.conclude(
+            verifier, self._mailbox, self._processes, has_twin=bool(self._twins), may_go_on=self._is_contained
+        )
 
     def _judge_next_step(self) -> bool:
         if not self._has_next_step(self._twins):
@@ -185,20 +189,6 @@ class Supervisor:
             return
         self._show_log((own or failed)[0])
         raise blame_exit(own or failed, self._logs)
-
-    def _epochs(self) -> tuple[list[Any], Any]:
-        names = [f"{END}.rank{rank}" for rank in range(self.ranks.world_size)]
-        if self._verifier.ledger.is_closed or not all(map(self._mailbox.has, names)):
-            return [], None
-        epochs, deadline = [self._mailbox.read(name)[1] for name in names], Deadline(self._timeout)
-        while self._twins and any(epochs) and not deadline.has_passed():
-            is_alive = any(s.name == Side.TWIN and s.exitcode is None for s in self._processes.statuses())
-            if self._mailbox.has(f"{END}.{Side.TWIN}"):
-                return epochs, self._mailbox.read(f"{END}.{Side.TWIN}")[1]
-            if not is_alive or self._mailbox.has(f"{GAVE_UP}.{Side.TWIN}"):
-                break
-            time.sleep(_POLL_SECONDS)
-        return epochs, None
 
     def _of_ranks(self, statuses: list[ProcessStatus]) -> list[ProcessStatus]:
         return [status for status in statuses if status.name not in (Side.TWIN, Side.CONTROL)]
