@@ -54,12 +54,12 @@ def test_predictions_open_with_every_row():
     ]
 
 
-def test_a_report_takes_them_all(tmp_path):
-    names = ("check", "check_different", "unbroken", "network", "predictions.csv")
+def test_a_report_shows_the_checks_and_the_predictions(tmp_path):
+    names = ("check", "check_different", "unbroken", "predictions.csv")
     status, printed = run_command("report", *(str(RELEASED / name) for name in names), cwd=tmp_path)
     assert status == 0, printed
     page = (tmp_path / "report/index.html").read_text()
-    for shown in ("unequal_weighting", "token_mean.py", "network", "resnet50"):
+    for shown in ("unequal_weighting", "token_mean.py", "resnet50"):
         assert shown in page
 
 

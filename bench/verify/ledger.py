@@ -27,6 +27,20 @@ class Ledger:
         """Nothing more can be learned: all that follows a finding would be its consequence."""
         return self.finding is not None or self.waived == set(Stage)
 
+    @property
+    def is_clear(self) -> bool:
+        """Nothing so far stands in the way of a passing verdict."""
+        return not (self.finding or self.is_in_doubt or self.waived)
+
+    def take_over(self, other: "Ledger") -> None:
+        """Adds the outcome of another look at the same training, and its notes where they explain that."""
+        self.finding = self.finding or other.finding
+        self.is_in_doubt |= other.is_in_doubt
+        self.waived |= other.waived
+        if other.is_in_doubt or other.excused - self.excused:
+            self.notes_by_topic = other.notes_by_topic | self.notes_by_topic
+        self.excused |= other.excused
+
     def apply(self, rules: Iterable[Rule], ranks: Sequence[Evidence]) -> None:
         for rule in rules:
             if not self.is_closed:
@@ -51,7 +65,7 @@ class Ledger:
     def verdict(self, *, checked: bool, lossy: bool, bit_identical: bool = False) -> Verdict:
         if self.finding:
             return Verdict.DIFFERENT
-        if not checked or self.is_in_doubt or self.waived:
+        if not (checked and self.is_clear):
             return Verdict.UNCHECKED
         if lossy:
             return Verdict.APPROXIMATE

@@ -69,8 +69,30 @@ def check_script(config: CheckConfig, script: Sequence[str]) -> tuple[Path, Reco
 
 
 def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVerifier]) -> None:
-    """Each launch adds its verifier."""
-    config, strategy = spec.config, Strategy()
+    """Launches the script as it is written, and then again for each thing that could hide a mistake."""
+    strategy = _launch_until_judged(spec, Strategy(), scratch, logs, verifiers)
+    verifier = verifiers[-1]
+    for spot in verifier.blind_spots():
+        print_stderr(f"{spot.hides} The script is started again, {spot.launch}.")
+        changed = dataclasses.replace(strategy, in_float32=True, unclipped=spot.unclipped, with_control=False)
+        config = dataclasses.replace(spec.config, steps=int(min(spec.config.steps, spot.most_steps)))
+        further: list[TwinVerifier] = []
+        failure = None
+        try:
+            folder = logs / ("unclipped" if spot.unclipped else "float32")
+            _launch_until_judged(dataclasses.replace(spec, config=config), changed, scratch, folder, further)
+        except RunFailure as error:
+            failure = format_error(error)
+        verifier.look_behind(spot, further[-1], failure)
+        if not verifier.ledger.is_clear:
+            return
+
+
+def _launch_until_judged(
+    spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path, verifiers: list[TwinVerifier]
+) -> Strategy:
+    """Returns the strategy that the script turned out to need. Each launch adds its verifier."""
+    config = spec.config
     logs.mkdir()
     while True:
         verifiers.append(verifier := TwinVerifier(config.expected_causes))
@@ -83,7 +105,7 @@ def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVer
                     processes, mailbox, logs, verifier, strategy, config.timeout, bool(spec.kept_apart)
                 )
                 supervisor.run(config.steps, advance)
-            return
+            return strategy
         except (Relaunch, NeedsControl) as need:
             changes = need.args[0] if isinstance(need, Relaunch) else {"with_control": True}
         strategy = dataclasses.replace(strategy, **changes)

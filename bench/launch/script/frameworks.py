@@ -1,5 +1,6 @@
 """What each framework needs to run as ranks, or as their twin. Only the script imports it."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +13,16 @@ from wrapt import register_post_import_hook
 from bench.launch.script.stand_in import ON_CPU
 from bench.system.patching import around, change_arguments
 from bench.verify.twin.frames import is_script
-from bench.verify.twin.messages import STAND_IN
+from bench.verify.twin.messages import STAND_IN, Side
 from bench.verify.twin.probe import Probe
 
 _EAGER = "torch.compile ran as eager code on both sides, so the compiler's own output was not checked."
+# Accelerate sets one of these as soon as it is asked for the strategy, whichever way it is asked.
+_ACCELERATE_STRATEGIES = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron_LM",
+}
 
 
 def install(probe: Probe) -> None:
@@ -26,6 +33,9 @@ def install(probe: Probe) -> None:
         if is_script(sys._getframe(2).f_code.co_filename) or isinstance(compiled, torch.nn.Module):
             probe.notes[f"{STAND_IN} compiler"] = _EAGER
         return compiled
+
+    # As with TF32 on a GPU, a lower setting lets some CPUs round float32's products to fewer bits.
+    change_arguments(torch, "set_float32_matmul_precision", precision=lambda _: "highest")
 
     hooks = {
         "deepspeed.runtime.engine": _deepspeed_engine,
@@ -43,6 +53,13 @@ def install(probe: Probe) -> None:
 
 def _on_cpu(probe: Probe) -> None:
     probe.notes[f"{STAND_IN} device"] = ON_CPU
+
+
+def _refuse_other_strategy(probe: Probe, asked: str, instead: str) -> None:
+    """Much that is right under DDP is wrong when the model is sharded, so a verdict on that would mislead."""
+    if probe.spec.side == Side.RANKS:
+        remedy = "" if probe.spec.gpus else " Check it on a machine with a GPU for each rank."
+        probe.give_up(f"it asks for {asked}, but here {instead}.{remedy}")
 
 
 def _deepspeed_engine(probe: Probe, module: ModuleType) -> None:
@@ -75,6 +92,13 @@ def _accelerator(probe: Probe, module: ModuleType) -> None:
     around(module.Accelerator, "init_trackers")(lambda *_, **__: None)
     change_arguments(module.Accelerator, "__init__", mixed_precision=precision)
 
+    @around(module.Accelerator, "__init__")
+    def _(original: Callable[..., None], accelerator: Any, *arguments: Any, **named: Any) -> None:
+        original(accelerator, *arguments, **named)
+        asked = [name for key, name in _ACCELERATE_STRATEGIES.items() if os.getenv(key, "").lower() == "true"]
+        if asked and accelerator.distributed_type.value not in map(str.upper, asked):
+            _refuse_other_strategy(probe, asked[0], "Accelerate would train it under DDP instead")
+
 
 def _lightning(probe: Probe, module: ModuleType) -> None:
     def accelerator(asked: Any) -> Any:
@@ -83,6 +107,15 @@ def _lightning(probe: Probe, module: ModuleType) -> None:
         _on_cpu(probe)
         return "cpu"
 
+    def strategy(asked: Any) -> Any:
+        name = (asked if isinstance(asked, str) else type(asked).__name__).lower()
+        for word, sharded in (("fsdp", "FSDP"), ("deepspeed", "DeepSpeed")):
+            if name.startswith(word) and not probe.spec.gpus:
+                _refuse_other_strategy(
+                    probe, sharded, "there is no GPU, and Lightning runs that only on GPUs"
+                )
+        return asked
+
     connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
     sizes = {"devices": lambda _: probe.spec.ranks, "num_nodes": lambda _: 1}
-    change_arguments(connector, "__init__", accelerator=accelerator, **sizes)
+    change_arguments(connector, "__init__", accelerator=accelerator, strategy=strategy, **sizes)

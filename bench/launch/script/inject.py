@@ -23,6 +23,7 @@ def _install(torch: ModuleType) -> None:
         import msgspec
 
         from bench.launch.script import frameworks, overlay, process_group
+        from bench.launch.script.float32 import Float32
         from bench.launch.script.stand_in import StandIn
         from bench.verify.twin.messages import ProbeSpec, Side
         from bench.verify.twin.recorder import Recorder
@@ -33,9 +34,11 @@ def _install(torch: ModuleType) -> None:
     spec = msgspec.convert(json.loads(os.environ[SPEC_VARIABLE]), ProbeSpec)
     probe = Recorder(spec) if spec.side == Side.RANKS else Twin(spec)
     stand_in = StandIn(spec, probe.notes) if spec.gpus < spec.gpus_seen else None
-    probe.install([stand_in] if stand_in else [])
-    if stand_in:
-        stand_in.install()
+    float32 = Float32() if spec.strategy.in_float32 else None
+    modes = [mode for mode in (stand_in, float32) if mode]
+    probe.install(modes)
+    for mode in modes:
+        mode.install()
     process_group.install(probe)
     frameworks.install(probe)
     overlay.allow_renaming_folders()

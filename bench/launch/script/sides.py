@@ -86,6 +86,7 @@ def _environments(
         "CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{uuid}" for uuid in gpus),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        "NVIDIA_TF32_OVERRIDE": "0",  # TF32's coarse rounding would hide mistakes
         "MLFLOW_TRACKING_URI": f"sqlite:///{private}/mlflow.db",
         **_TRACKERS_OFF,
         **({} if gpus else {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}),

@@ -38,7 +38,7 @@ class Mailbox:
         path.parent.mkdir(exist_ok=True)
         partial = path.with_name(f".{path.name}.{os.getpid()}")
         with partial.open("wb") as file:
-            _dump(message, file)
+            _Pickler(file, keeps_device=False).dump(message)
         partial.rename(path)
 
     def read(self, name: str) -> Any:
@@ -60,25 +60,28 @@ def wait_until(condition: Callable[[], object]) -> None:
         time.sleep(min(_LONGEST_SLEEP, 5e-4 + (time.monotonic() - started) / 20))
 
 
-def dumps(value: object) -> bytes:
-    _dump(value, content := io.BytesIO())
+def dumps(samples: object) -> bytes:
+    """Pickles a data set's samples. One that lay on a rank's GPU is read back onto the reader's own."""
+    content = io.BytesIO()
+    _Pickler(content, keeps_device=True).dump(samples)
     return content.getvalue()
-
-
-def _dump(value: object, file: IO[bytes]) -> None:
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
 
 
 class _Pickler(pickle.Pickler):
     """torch would pickle a view with all that it is a view of, such as a sample with its dataset."""
 
+    def __init__(self, file: IO[bytes], keeps_device: bool) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._keeps_device = keeps_device
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (Tensor, nn.Parameter) and is_dense(value):
-            return _tensor, (host_bytes(value), value.dtype, tuple(value.shape))
+            device = value.device.type if self._keeps_device else "cpu"
+            return _tensor, (host_bytes(value), value.dtype, tuple(value.shape), device)
         return NotImplemented
 
 
-def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
     if not content.size:
-        return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(np.require(content, requirements=["W", "A"])).view(dtype).view(shape)
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.require(content, requirements=["W", "A"])).view(dtype).view(shape).to(device)

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -40,6 +40,8 @@ from bench.verify.watch.unwrap import is_ordinary
 LOOSE = f"optimizer{SEPARATOR}"  # begins the name of a parameter that is no module's
 # A backward pass may serve an optimizer that steps only after some others have.
 _STEPS_A_PASS_IS_KEPT = 4
+# Multiplying by a power of two rounds nothing.
+_TOO_SMALL_TO_CLIP = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,9 @@ class Probe:
             mode.__enter__()
         around(nn.Module, "_call_impl")(self._call)
         around(torch.autograd, "_engine_run_backward")(partial(self._backward, modes))
+        # torch's own clipping calls the private name, and scripts call the public one.
         around(clip_grad, "_clip_grads_with_norm_")(self._clip)
+        around(nn.utils, "clip_grads_with_norm_")(self._clip)
         around(Optimizer, "__init__")(self._make_optimizer)
         around(GradScaler, "step")(self._scaler_step)
         register_module_forward_hook(self._after_forward)
@@ -315,6 +319,9 @@ class Probe:
             if is_pass:
                 self._passes[-1].append({})
                 stack.enter_context(self.inside("a backward pass"))
+            if is_pass and self.spec.strategy.unclipped:
+                losses, seeds, *rest = arguments
+                arguments = losses, tuple(s if s is None else s * _TOO_SMALL_TO_CLIP for s in seeds), *rest
             self._backwards += 1
             try:
                 result = original(*arguments, **named)
@@ -363,6 +370,7 @@ class Probe:
             self._evaluations += 1
             if self._evaluations == 1:
                 self._stepping = partial(self._optimized, optimizer)
+                self.guarded(_unscale, optimizer)
                 self.guarded(
                     lambda: self._see_gradients(self._optimized(optimizer), optimizer, is_writable=True)
                 )
@@ -376,12 +384,8 @@ class Probe:
 
     def _see_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
         update, groups = self.update, optimizer.param_groups
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # a fused one unscales by itself
-            shards = {
-                name: replace(shard, gradient=None if shard.gradient is None else shard.gradient / scale)
-                for name, shard in shards.items()
-            }
-            is_writable = False
+        # A scaler always calls a fused optimizer, and leaves it to skip the step.
+        update.was_skipped = bool(getattr(optimizer, "found_inf", False))
         update.optimizer = min(shards, default="")
         update.is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(
             g["weight_decay"] for g in groups
@@ -426,6 +430,17 @@ class Probe:
         if self.step:
             self.guarded(self.on_end)
         self.has_ended = True
+
+
+def _unscale(optimizer: Any) -> None:
+    """Does now what a fused optimizer under a gradient scaler would do within its step, out of sight."""
+    if getattr(optimizer, "grad_scale", None) is None:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                parameter.grad.div_(float(optimizer.grad_scale))
+    optimizer.grad_scale = None
 
 
 def _gathered_names(prefix: str, shards: dict[str, Shard]) -> dict[str, str]:

@@ -30,11 +30,11 @@ from bench.verify.twin.shards import Shard
 from bench.verify.watch.probe import LEAST_ELEMENTS
 from bench.verify.watch.rendezvous import Unwatchable
 from bench.verify.watch.unwrap import is_ordinary
+from bench.workloads.data import tensors_in
 
 _MOST_BYTES_A_STEP = 2**30
 # Of one model in one pass. Any more are a test's.
 _MOST_CALLS_WITHOUT_GRADIENTS = 8
-_TF32_ROUNDOFF = 2.0**-11
 
 
 class Recorder(Probe):
@@ -108,8 +108,7 @@ class Recorder(Probe):
         return {}
 
     def on_output(self, module: nn.Module, output: Any) -> None:
-        if isinstance(output, Tensor):
-            self._types.add(output.dtype)
+        self._types |= {tensor.dtype for tensor in tensors_in(output)}
 
     def on_dropout(self) -> None:
         self.update.dropout_state = self.update.dropout_state or self.guarded(generators.torch_state)
@@ -214,6 +213,4 @@ class Recorder(Probe):
 
     def _roundoff(self) -> float:
         roundoffs = [unit_roundoff(dtype) for dtype in self._types if dtype.is_floating_point]
-        if torch.cuda.is_initialized():  # convolutions use TF32 by default
-            roundoffs.append(_TF32_ROUNDOFF)
         return max([unit_roundoff(torch.float32), *roundoffs])

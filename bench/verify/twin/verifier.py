@@ -13,6 +13,7 @@ from bench.verify.rules.rates import equal_rates
 from bench.verify.rules.replicas import equal_weights
 from bench.verify.rules.samples import distinct_inputs
 from bench.verify.rules.streak import Streak
+from bench.verify.twin.blind_spots import BlindSpot, BlindSpots
 from bench.verify.twin.messages import STAND_IN, Epoch, RankUpdate, TwinUpdate
 from bench.verify.twin.models import SEPARATOR
 from bench.verify.twin.rules import causes, data, notes, state
@@ -25,6 +26,7 @@ _WIDEST_BOUND = 0.3
 _TENSORS_KEPT = 10
 _BY_CHANCE = "It came on too few steps in a row to rule out rounding at a kink or a tie."
 _STAYED_EQUAL = "Yet the weights stayed equal, as when the optimizer exchanges, or the weights are averaged."
+_ALL_ROUNDING = "rounding alone changes the gradient by more than a tenth."
 
 GRADIENTS = "each update's gradient, against one process's from the same weights and samples"
 UPDATES = "the optimizer's update, against one process's"
@@ -59,6 +61,7 @@ class TwinVerifier:
         self._suspect: Violation | None = None  # it stands once the replicas are apart
         self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
         self._between_updates = state.BetweenUpdates()
+        self._blind_spots = BlindSpots()
         self._models: set[str] = set()
         self._last: Sequence[RankUpdate] = ()
         self._shares_batches = self._is_lossy = self._has_twin = False
@@ -96,6 +99,7 @@ class TwinVerifier:
             self.ledger.add(*notes.batch_norm(twin))
             self._hyperparameters.add(ranks, twin)
             step = Step(ranks, twin, control)
+            self._blind_spots.add(step)
             if not apart:
                 self.ledger.add(*self._between_updates(step))
             self._judge_against_twin(step, is_explained=apart is not None)
@@ -118,10 +122,31 @@ class TwinVerifier:
         elif known:
             ledger.add(*data.unset_epoch(known[0]))
         ledger.add(*self._hyperparameters.notes(self._last[0].frameworks if self._last else set()))
+        if self._blind_spots.has_short_types:  # the launch in float32 will compare those steps
+            self._left_out.pop(_ALL_ROUNDING, None)
         is_most = sum(self._left_out.values()) > len(self._comparisons)
         for reason, count in self._left_out.items():
             text = f"{count} of {plural(self.steps, 'step')} could not be compared: {reason}"
             ledger.add(Doubt(text) if is_most else Note(text))
+
+    def blind_spots(self) -> list[BlindSpot]:
+        """Returns what a further launch must look behind before the script may pass."""
+        return self._blind_spots.found() if self.ledger.is_clear else []
+
+    def look_behind(self, spot: BlindSpot, further: "TwinVerifier", failure: str | None = None) -> None:
+        """Takes in what a further launch found. If it failed or could not tell, the script does not pass."""
+        if not failure and further._blind_spots.has_short_types:
+            failure = "some of its tensors kept their short type"
+        if failure:
+            text = f"{spot.hides} The script could not be checked {spot.launch}: {failure.rstrip('.')}."
+            self.ledger.add(Doubt(text))
+            return
+        figures = "" if spot.unclipped else ", and the figures are from that launch"
+        self.ledger.add(Note(f"{spot.hides} So the script was also checked {spot.launch}{figures}."))
+        self.ledger.take_over(further.ledger)
+        if not spot.unclipped:
+            self._comparisons, self._tensors = further._comparisons, further._tensors
+            self._checked |= further._checked
 
     def verdict(self) -> Verdict:
         return self.ledger.verdict(checked=GRADIENTS in self._checked, lossy=self._is_lossy)
@@ -299,7 +324,7 @@ def _why_not_comparable(step: Step) -> str | None:
     if not (step.norm or step.error):
         return "the gradient is zero, so the model is not learning. Look at the loss."
     if step.bound > _WIDEST_BOUND * step.norm > 0:
-        return "rounding alone changes the gradient by more than a tenth. Try float32."
+        return _ALL_ROUNDING
     return None
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from bench.records import Cause
 from bench.verify.observations import Observation, Stage, Violation
 from bench.verify.twin.rules.causes import is_by_ranks
@@ -12,7 +14,10 @@ _ROUNDINGS_OF_THE_WEIGHTS = 32
 
 
 def can_compare_updates(step: Step) -> bool:
-    return bool(step.twin.has_same_state and step.twin.weights_after and step.ranks[0].weights_after)
+    """A twin whose weights are not finite gives no tolerance, and so nothing to compare with."""
+    own = step.twin.weights_after
+    is_finite = all(np.isfinite(weights).all() for weights in own.values())
+    return bool(step.twin.has_same_state and own and is_finite and step.ranks[0].weights_after)
 
 
 def unequal_update(step: Step) -> Violation | None:
@@ -20,7 +25,7 @@ def unequal_update(step: Step) -> Violation | None:
     theirs = assembled(step.ranks, (update.weights_after for update in step.ranks))
     for name in (name for name in after if name in theirs):
         change, error = norm(after[name] - before[name]), norm(theirs[name] - after[name])
-        if error > _tolerance(change, after[name]):
+        if not error <= _tolerance(change, after[name]):  # so that a rank's NaN counts
             share = error / (change or error)
             seen = (
                 f"from the same gradient and rate, the update of {name} differs from one process's by "
