@@ -28,6 +28,7 @@ from bench.backends.sharded import ShardedEngine
 from bench.errors import BadInput
 from bench.state.shards import narrowed
 from bench.state.tensors import tensors_among
+from bench.system.deepspeed_staging import mend_staged_reduce_scatter
 from bench.system.process_groups import calm_event_threads
 
 # Its partitions have no public interface, so only the releases that were tried are taken.
@@ -62,6 +63,7 @@ def library(device: str) -> ModuleType:
         for name in _IMPORTED_LATE:
             with suppress(ImportError):
                 importlib.import_module(f"deepspeed.{name}")
+    mend_staged_reduce_scatter()
     return deepspeed  # type: ignore[no-any-return]
 
 
@@ -231,6 +233,8 @@ def _config(options: EngineConfig, elements: int) -> dict[str, Any]:
         # By default it would keep a billion gathered elements, and every tensor of under 100,000, for good.
         zero |= {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
         zero |= {"stage3_prefetch_bucket_size": bucket}
+        # Or it replaces `F.linear` in the whole process, with one that rounds otherwise, for the replay too.
+        zero |= {"memory_efficient_linear": False}
     return {
         "train_micro_batch_size_per_gpu": 1,  # only for its own reports
         "communication_data_type": "fp16" if options.half_precision else "fp32",
