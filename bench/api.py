@@ -19,10 +19,10 @@ from bench.config.command import command_for, for_hydra
 from bench.config.compose import is_sweep, key_of
 from bench.config.fields import TEXT
 from bench.config.schema import GROUPS, PLUGGABLE, key_types
-from bench.errors import BadInput, Exit, RunFailure
+from bench.errors import BadInput, Exit, RunFailure, most_serious
 from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Record, Verdict, read_record
 from bench.records.aliases import ALIASES, current_key
-from bench.report import memory
+from bench.report import memory, summary
 from bench.report.checks import Check, format_check
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
@@ -51,7 +51,7 @@ class Results:
     steps: pd.DataFrame  # their steps.csv, with that name in the column `run`
     unreadable: Mapping[str, str]
     folder: Path
-    exit_status: int  # the command's, or the highest of the records'
+    exit_status: int  # the command's, or the most serious of the records'
     checks: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row for each check of a script
 
 
@@ -138,8 +138,8 @@ def load(folder: str | os.PathLike[str]) -> Results:
     all_steps = (
         pd.concat(steps, names=["run"]).reset_index("run").reset_index(drop=True) if steps else pd.DataFrame()
     )
-    statuses = [run.record.exit_status for run in found.runs] + [c.record.exit_status for c in found.checks]
-    return Results(runs, all_steps, found.unreadable, root, int(max(statuses)), checks)
+    statuses = [summary.exit_status(found.runs), *(one.record.exit_status for one in found.checks)]
+    return Results(runs, all_steps, found.unreadable, root, int(most_serious(statuses)), checks)
 
 
 def _folder(out: str | None) -> Path:

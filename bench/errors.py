@@ -16,7 +16,16 @@ class Exit(IntEnum):
     BAD_INPUT = 2
     DIFFERENT = 3
     CLAIM_FAILED = 4
-    UNCHECKED = 5  # only from `check`
+    UNCHECKED = 5
+
+
+# The numbers are public, and so cannot be put in this order.
+_BY_SERIOUSNESS = (Exit.DONE, Exit.UNCHECKED, Exit.CLAIM_FAILED, Exit.FAILED, Exit.BAD_INPUT, Exit.DIFFERENT)
+
+
+def most_serious(statuses: Iterable[Exit]) -> Exit:
+    """Return the status for a command with several outcomes. A lack of checks never hides a finding."""
+    return max(statuses, key=_BY_SERIOUSNESS.index, default=Exit.DONE)
 
 
 class BadInput(Exception):

@@ -186,7 +186,7 @@ def test_an_expected_cause_raises_no_alarm_through_its_consequences(train, fault
     settings, cause, *_ = CASES[fault]
     record = train(f"{SET_UP} {settings} fault={fault} expect={cause}").record
     replayable = cause in ("duplicate_samples", "order_repeats", "shared_randomness", "buffers_differ")
-    assert (record.verdict, record.exit_status) == ("equivalent" if replayable else "unchecked", 0)
+    assert (record.verdict, record.exit_status) == (("equivalent", 0) if replayable else ("unchecked", 5))
     assert record.basis.excused == [cause]
     assert record.notes[0].startswith(f"Expected, {cause}")
 

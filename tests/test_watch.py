@@ -65,7 +65,7 @@ WRONG = {
 }
 DECLARED = {
     "ddp fp16_hook clip": ({"compression": "fp16"}, "approximate"),
-    "hand own_buffers same_data": ({"expect": ["buffers_differ", "duplicate_samples"]}, "equivalent"),
+    "hand own_buffers same_data": ({"expect": ["buffers_differ", "duplicate_samples"]}, "consistent"),
     "hand sum own_buffers": ({"expect": ["buffers_differ", "gradient_scale"]}, "unchecked"),
     "hand own_buffers sum clip_value": ({"expect": "buffers_differ"}, "different"),
     "ddp damp": ({}, "unchecked"),
@@ -107,7 +107,7 @@ def test_correct_scripts_raise_no_alarm(outcomes):
     assert {
         way: str(watched)
         for way, watched in found.items()
-        if (watched.verdict, watched.steps_checked) != ("equivalent", 4)
+        if (watched.verdict, watched.steps_checked) != ("consistent", 4)
     } == {}
     assert "same dropout masks" in str(found["hand penalty one_seed"])
     assert found["ddp"].notes == []
@@ -121,7 +121,7 @@ def test_each_mistake_is_named(outcomes):
     assert [way for way, finding in found.items() if WRONG[way][3] not in finding.message] == []
 
 
-def test_what_is_declared_or_cannot_be_seen_is_never_called_equivalent_by_mistake(outcomes):
+def test_what_is_declared_or_cannot_be_seen_is_never_called_consistent_by_mistake(outcomes):
     assert {way: outcomes[0][way][2].verdict for way in DECLARED} == {
         way: declared[1] for way, declared in DECLARED.items()
     }

@@ -19,26 +19,26 @@ from bench.verify.fingerprints import fingerprint
 
 # Of six steps, 0, 1, 2 and 4 are due. The verdict, the steps that were checked, and all steps.
 CORRECT = {
-    "loop ddp closure clip": ("equivalent", 4, 6),
-    "loop zero accumulate no_sync clip": ("equivalent", 4, 6),
-    "loop fsdp flat accumulate no_sync own_clip": ("equivalent", 4, 6),
-    "loop fsdp checkpoint reentrant evaluate zeros": ("equivalent", 4, 6),
-    "loop fsdp accumulate scaler overflow": ("equivalent", 4, 5),
+    "loop ddp closure clip": ("consistent", 4, 6),
+    "loop zero accumulate no_sync clip": ("consistent", 4, 6),
+    "loop fsdp flat accumulate no_sync own_clip": ("consistent", 4, 6),
+    "loop fsdp checkpoint reentrant evaluate zeros": ("consistent", 4, 6),
+    "loop fsdp accumulate scaler overflow": ("consistent", 4, 5),
     "loop fsdp bfloat16 own_clip": ("approximate", 4, 6),
-    "loop fsdp2 accumulate no_sync clip": ("equivalent", 4, 6),
+    "loop fsdp2 accumulate no_sync clip": ("consistent", 4, 6),
     "loop fsdp2 bfloat16 accumulate closure": ("approximate", 4, 6),
     # The evaluation has left the weights gathered, so that step 0 cannot be followed.
-    "loop fsdp2 checkpoint evaluate zero_late": ("equivalent", 3, 6),
-    "gan ddp": ("equivalent", 4 + 3, 6 + 3),
-    "gan fsdp2": ("equivalent", 4 + 3, 6 + 3),
-    "split": ("equivalent", 4 + 4, 6 + 6),
-    "split two_models": ("equivalent", 4, 6),
+    "loop fsdp2 checkpoint evaluate zero_late": ("consistent", 3, 6),
+    "gan ddp": ("consistent", 4 + 3, 6 + 3),
+    "gan fsdp2": ("consistent", 4 + 3, 6 + 3),
+    "split": ("consistent", 4 + 4, 6 + 6),
+    "split two_models": ("consistent", 4, 6),
     # The second optimizer is found only as it takes its first step.
-    "folds": ("equivalent", 3 + 6, 4 + 34),
-    "loader": ("equivalent", 4, 6),
-    "small_inputs": ("equivalent", 4, 6),
+    "folds": ("consistent", 3 + 6, 4 + 34),
+    "loader": ("consistent", 4, 6),
+    "small_inputs": ("consistent", 4, 6),
     # Steps 0, 100 and the seven powers of two of the first. The second's hooks were off at its step 0.
-    "rarely": ("equivalent", 9 + 2, 120 + 3),
+    "rarely": ("consistent", 9 + 2, 120 + 3),
 }
 # The cause, the step, and words of the message.
 WRONG = {
@@ -61,21 +61,21 @@ UNCHECKED = {
     "gathered_head": "gathered from all ranks",
 }
 ON_FOUR_RANKS = {
-    "loop fsdp2 hybrid clip": "equivalent",
+    "loop fsdp2 hybrid clip": "consistent",
     "loop fsdp2 hybrid meddle": "different: at step 4 rank 3's Net:first.weight differs",
     "loop fsdp2 bfloat16 accumulate no_sync clip": "approximate",
-    "loop fsdp accumulate no_sync zero_late": "equivalent",
-    "loop fsdp zero_late": "equivalent",
-    "loop fsdp flat zero_late checkpoint": "equivalent",
-    "loop fsdp flat checkpoint reentrant evaluate": "equivalent",
-    "loop fsdp accumulate no_sync closure": "equivalent",
-    "loop fsdp no_shard accumulate no_sync own_clip": "equivalent",
-    "loop fsdp2 wide clip": "equivalent",
-    "loop zero closure": "equivalent",
-    "loop ddp compile": "equivalent",
-    "loop ddp compile_all": "equivalent",
+    "loop fsdp accumulate no_sync zero_late": "consistent",
+    "loop fsdp zero_late": "consistent",
+    "loop fsdp flat zero_late checkpoint": "consistent",
+    "loop fsdp flat checkpoint reentrant evaluate": "consistent",
+    "loop fsdp accumulate no_sync closure": "consistent",
+    "loop fsdp no_shard accumulate no_sync own_clip": "consistent",
+    "loop fsdp2 wide clip": "consistent",
+    "loop zero closure": "consistent",
+    "loop ddp compile": "consistent",
+    "loop ddp compile_all": "consistent",
     "loop fsdp compile": "unchecked",
-    "loop fsdp2 compile": "equivalent",
+    "loop fsdp2 compile": "consistent",
 }
 
 
@@ -183,7 +183,7 @@ def test_the_compiler_and_the_exporter_see_nothing_of_it(tmp_path):
             found.append((watched.verdict, watched.steps_checked, len(graphs)))
         return found
 
-    assert on_every_rank("nodes=2", compiled, tmp_path) == [[("equivalent", 4, 1), ("equivalent", 4, 0)]] * 2
+    assert on_every_rank("nodes=2", compiled, tmp_path) == [[("consistent", 4, 1), ("consistent", 4, 0)]] * 2
 
 
 def test_an_exit_without_an_error_and_a_closure_that_is_called_again_get_their_verdict(tmp_path):
@@ -203,7 +203,7 @@ def test_an_exit_without_an_error_and_a_closure_that_is_called_again_get_their_v
         return watched
 
     for watched in on_every_rank("nodes=2", exiting, tmp_path):
-        assert watched.verdict == "equivalent", str(watched)
+        assert watched.verdict == "consistent", str(watched)
         assert watched.not_checked[1:] == ["all calls of a step's closure but the first"]
 
 
@@ -211,10 +211,10 @@ def test_an_exit_without_an_error_and_a_closure_that_is_called_again_get_their_v
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ("trainer_tokens.py", "equivalent: 4 of 8 steps"),
-        ("accelerate_schedule.py", "equivalent: 6 of 18 steps"),
-        ("lightning_sum.py", "equivalent: 6 of 18 steps"),
-        ("fsdp2_tokens.py", "equivalent: 6 of 24 steps"),
+        ("trainer_tokens.py", "consistent: 4 of 8 steps"),
+        ("accelerate_schedule.py", "consistent: 6 of 18 steps"),
+        ("lightning_sum.py", "consistent: 6 of 18 steps"),
+        ("fsdp2_tokens.py", "consistent: 6 of 24 steps"),
     ],
 )
 def test_a_block_around_a_frameworks_whole_script_gives_a_verdict(tmp_path, script, said):
@@ -260,7 +260,7 @@ def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):
 
     for found in on_every_rank("nodes=2", every_case, tmp_path):
         for watched in map(found.get, ("nothing", "model", "optimizer", "both")):
-            assert (watched.verdict, watched.steps_checked, watched.steps) == ("equivalent", 4, 6)
+            assert (watched.verdict, watched.steps_checked, watched.steps) == ("consistent", 4, 6)
             assert watched.notes == []
         assert (found["meddle"].verdict, "0.bias differs" in str(found["meddle"])) == ("unchecked", True)
         assert (found["goes_on"].verdict, "destroyed" in str(found["goes_on"])) == ("unchecked", True)

@@ -60,7 +60,7 @@ UNCHECKED = {
         "exception": "rank 1 left the block",
     },
 }
-EQUIVALENT = {
+CONSISTENT = {
     loops.summed: ["all_tokens", "in_the_loss", "weighted_mean"],
     loops.partial_replica: ["fsdp", "fsdp_orig", "fsdp_inner", "fsdp_deep", "fsdp2", "zero"],
     loops.closure: ["sgd", "lbfgs"],
@@ -83,7 +83,7 @@ def cases(*tables):
 def outcomes(tmp_path_factory):
     def every_case(job, rank):
         backward, found = torch.autograd.backward, {}
-        for name, kind in (*cases(UNCHECKED, EQUIVALENT, SUMS, OTHERS), ("absent_rank", None)):
+        for name, kind in (*cases(UNCHECKED, CONSISTENT, SUMS, OTHERS), ("absent_rank", None)):
             found[name, kind] = getattr(loops, name)(*filter(None, [kind]))
             # The script's own collectives are still in step, and so are the names of its groups.
             dist.all_reduce(ranks := torch.ones(()), group=(group := dist.new_group()))
@@ -105,10 +105,10 @@ def test_what_may_be_meant_or_cannot_be_seen_is_unchecked_with_the_reason(outcom
         assert UNCHECKED[getattr(loops, name)][kind] in str(watched)
 
 
-@pytest.mark.parametrize(("name", "kind"), cases(EQUIVALENT))
-def test_a_correct_script_is_equivalent_and_hears_what_was_not_checked(outcomes, name, kind):
+@pytest.mark.parametrize(("name", "kind"), cases(CONSISTENT))
+def test_a_correct_script_is_consistent_and_hears_what_was_not_checked(outcomes, name, kind):
     for watched in (found[name, kind] for found in outcomes):
-        assert (watched.verdict, watched.steps_checked) == ("equivalent", 4), str(watched)
+        assert (watched.verdict, watched.steps_checked) == ("consistent", 4), str(watched)
         assert "Not checked: whether each rank's own gradient" in str(watched).splitlines()[0]
 
 
@@ -187,7 +187,7 @@ def under_lightning(subjects=None):
     return watched or callback.watched
 
 
-def test_frameworks_and_token_counts_are_equivalent_on_two_ranks(tmp_path):
+def test_frameworks_and_token_counts_are_consistent_on_two_ranks(tmp_path):
     def every_case(job, rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # never used: the group exists
@@ -202,7 +202,7 @@ def test_frameworks_and_token_counts_are_equivalent_on_two_ranks(tmp_path):
         ]
 
     for watched in on_every_rank("nodes=2", every_case, tmp_path, timeout=300)[0]:
-        assert (watched.verdict, watched.steps, watched.steps_checked) == ("equivalent", 6, 4), str(watched)
+        assert (watched.verdict, watched.steps, watched.steps_checked) == ("consistent", 6, 4), str(watched)
 
 
 def test_the_process_group_may_be_destroyed_inside_the_block(tmp_path):
@@ -224,6 +224,6 @@ def test_the_process_group_may_be_destroyed_inside_the_block(tmp_path):
         return found
 
     for at_the_end, midway in on_every_rank("nodes=2", destroying, tmp_path):
-        assert (at_the_end.verdict, midway.verdict) == ("equivalent", "unchecked")
+        assert (at_the_end.verdict, midway.verdict) == ("consistent", "unchecked")
         assert "final weights were not compared" in str(at_the_end)
         assert "destroyed" in str(midway)

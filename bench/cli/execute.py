@@ -10,7 +10,7 @@ from bench.cli.resume import request_to_replay, request_to_resume
 from bench.cli.sweep import Runner
 from bench.config.compose import Variant
 from bench.config.request import Kind, Request
-from bench.errors import BadInput, Exit, Inapplicable
+from bench.errors import BadInput, Exit, Inapplicable, most_serious
 from bench.launch.folder import refuse_if_taken
 from bench.launch.launcher import Launcher
 from bench.launch.run import describe
@@ -88,7 +88,11 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
     for table in outcome.tables.values():
         print_table(table)
     print(*outcome.notes, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
-    return Exit.DONE if all(claim.holds for claim in outcome.claims) else Exit.CLAIM_FAILED
+    # A study's claims judge its findings, its divergences and its scripts, but take the other runs on trust.
+    trusted = [run for run in runs if not (run.record.went_wrong or run.record.script)]
+    if doubt := summary.exit_status(trusted):
+        print(*summary.notes(trusted), sep="\n")
+    return most_serious([doubt, *(Exit.CLAIM_FAILED for claim in outcome.claims if not claim.holds)])
 
 
 def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
@@ -101,4 +105,4 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
         print(*closing, *summary.notes(runs), f"{written}: {folder}", sep="\n")
     if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
-    return max([status, *(run.record.exit_status for run in runs)])
+    return most_serious([status, summary.exit_status(runs)])

@@ -28,6 +28,7 @@ class Status(StrEnum):
 class Verdict(StrEnum):
     IDENTICAL = "identical"
     EQUIVALENT = "equivalent"
+    CONSISTENT = "consistent"  # only from `watch`, which compares the ranks with each other
     APPROXIMATE = "approximate"
     DIFFERENT = "different"
     UNCHECKED = "unchecked"
@@ -52,6 +53,7 @@ class Cause(StrEnum):
     OPTIMIZER_UPDATE = "optimizer_update"
     COUPLED_SAMPLES = "coupled_samples"
     SAMPLES_DROPPED = "samples_dropped"
+    SAMPLING_DIFFERS = "sampling_differs"
     OUT_OF_STEP = "out_of_step"
     UNEXPLAINED = "unexplained"
 
@@ -284,12 +286,17 @@ class Record:
         return self.verdict == Verdict.DIFFERENT or self.finding is not None
 
     @property
+    def went_wrong(self) -> bool:
+        """Whether it is different, or did not end well. A run that is merely unchecked did not go wrong."""
+        return self.is_different or self.status != Status.OK
+
+    @property
     def exit_status(self) -> Exit:
         if self.is_different:
             return Exit.DIFFERENT
         if self.status != Status.OK:
             return Exit.FAILED
-        return Exit.UNCHECKED if self.script and not self.agrees else Exit.DONE
+        return Exit.DONE if self.agrees or self.config.get("check") == "none" else Exit.UNCHECKED
 
 
 class StepRow(NamedTuple):

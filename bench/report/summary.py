@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from bench.errors import listed, plural
+from bench.errors import Exit, listed, most_serious, plural
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
 from bench.report import memory
 from bench.report.lines import describe_failure, format_lines
@@ -20,6 +20,13 @@ CONFLICT = (
     "do not trust that they trained one model: look for randomness that no seed fixes, state that no replay "
     "follows, or a step that was not replayed."
 )
+
+
+def exit_status(runs: Sequence[Run]) -> Exit:
+    """Return the status of several runs together. Those that contradict each other count as different."""
+    if conflicts([run for run in runs if run.record.status == Status.OK]):
+        return Exit.DIFFERENT
+    return most_serious(run.record.exit_status for run in runs)
 
 
 def format_run(run: Run) -> str:

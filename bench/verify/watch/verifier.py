@@ -54,7 +54,9 @@ class Findings:
         elif missed and not (ledger.is_in_doubt or ledger.waived):
             whose = f" of {missed} of the {len(self.verifiers)} optimizers" if self.steps_checked else ""
             ledger.add(Doubt(f"No step{whose} could be checked."))
-        return ledger.verdict(checked=self.steps_checked > 0, lossy=self.is_lossy)
+        verdict = ledger.verdict(checked=self.steps_checked > 0, lossy=self.is_lossy)
+        # Nothing was compared with one process, so the ranks are only known to agree with each other.
+        return Verdict.CONSISTENT if verdict == Verdict.EQUIVALENT else verdict
 
     def abandon(self) -> None:
         for verifier in self.verifiers:

@@ -230,7 +230,7 @@ class Watcher:
         follower.after_update()
         follower.patience = max(follower.patience, 2 * (self.result.steps - follower.last_seen))
         self.result.steps = follower.last_seen = self.result.steps + 1
-        if self.result.verdict in (Verdict.EQUIVALENT, Verdict.APPROXIMATE):
+        if self.result.verdict in (Verdict.CONSISTENT, Verdict.APPROXIMATE):
             self.result.verdict = Verdict.UNCHECKED
             self.result.notes.append(f"Watching ended: {DESTROYED}")
         with suppress(Exception):

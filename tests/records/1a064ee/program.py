@@ -104,7 +104,7 @@ def watch_one_rank(rank, folder):
         assert isinstance(watched, bench.Watched)
         found.append(watched)
     right, wrong = found
-    assert (right.verdict, right.finding, right.steps, right.steps_checked) == ("equivalent", None, 4, 4)
+    assert (right.verdict, right.finding, right.steps, right.steps_checked) == ("consistent", None, 4, 4)
     assert list(right.notes) == []
     assert (wrong.verdict, wrong.finding.cause, wrong.finding.step) == ("different", "duplicate_samples", 0)
     dist.destroy_process_group()
