@@ -4,6 +4,7 @@ DeepSpeed 0.20 runs such a collective on CPU copies, and then copies every argum
 ZeRO stage 3 makes the output a view of the input. So the rank's own gradient overwrites the reduced one.
 """
 
+import importlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -16,8 +17,7 @@ from bench.system.patching import around
 @cache
 def mend_staged_reduce_scatter() -> None:
     """Give DeepSpeed a spare input to copy back to. Call it after DeepSpeed has been imported."""
-    from deepspeed.comm import torch as comm
-
+    comm = importlib.import_module("deepspeed.comm.torch")  # the attribute of that name is torch itself
     if not hasattr(comm, "stage_on_cpu"):  # a release that makes no such copies
         return
 
