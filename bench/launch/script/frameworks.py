@@ -111,9 +111,7 @@ def _lightning(probe: Probe, module: ModuleType) -> None:
         name = (asked if isinstance(asked, str) else type(asked).__name__).lower()
         for word, sharded in (("fsdp", "FSDP"), ("deepspeed", "DeepSpeed")):
             if name.startswith(word) and not probe.spec.gpus:
-                _refuse_other_strategy(
-                    probe, sharded, "there is no GPU, and Lightning runs that only on GPUs"
-                )
+                _refuse_other_strategy(probe, sharded, "there is no GPU, which Lightning needs for that")
         return asked
 
     connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
