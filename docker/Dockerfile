@@ -32,6 +32,12 @@ RUN pip install '/src[deepspeed]'
 RUN python -m bench doctor --build device=$VARIANT
 
 FROM base
+ARG VARIANT=cpu
+# Triton compiles a launcher for each kernel as it runs, and torch uses Triton even for some eager operations.
+RUN if [ "$VARIANT" = cuda ]; then \
+    apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*; \
+    fi
 COPY --from=build /opt/venv /opt/venv
 COPY --from=build /opt/lockstep/byteps /opt/lockstep/byteps
 COPY docker/entrypoint /usr/local/bin/entrypoint

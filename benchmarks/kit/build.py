@@ -19,8 +19,9 @@ MOST_BYTES = 40e6
 _USUAL = {"torch", "torchvision", "filelock", "jinja2", "numpy", "scipy", "pandas", "matplotlib", "pillow"}
 _NEEDS_ONLY_THE_USUAL = {"seaborn"}
 _FOR_THE_TESTS = {"pytest", "pytest-xdist", "hypothesis"}
-# Hydra's parser is pure Python, but is published only as source.
-_WITHOUT_A_WHEEL = "antlr4-python3-runtime==4.9.3"
+# DeepSpeed and Hydra's parser install as pure Python, but are published only as source.
+_WITHOUT_A_WHEEL = ("deepspeed==0.20.*", "antlr4-python3-runtime==4.9.3")
+_FOR_DEEPSPEED = ("einops", "hjson", "msgpack", "py-cpuinfo", "pydantic", "tqdm")
 
 
 def requirements():
@@ -40,14 +41,14 @@ def build(folder, python, machine):
     tags = (f"--platform=manylinux{version}_{machine}" for version in ("_2_28", "_2_17", "2014"))
     download = ("download", "--only-binary=:all:", f"--python-version={python}", *tags)
     wheels, needed = folder / "wheels", requirements()
-    pip("wheel", "--no-deps", f"--wheel-dir={wheels}", _WITHOUT_A_WHEEL)
+    pip("wheel", "--no-deps", f"--wheel-dir={wheels}", *_WITHOUT_A_WHEEL)
     pip(
         *download,
         f"--dest={wheels}",
         "--no-deps",
         *(needed.pop(name) for name in sorted(_NEEDS_ONLY_THE_USUAL)),
     )
-    pip(*download, f"--dest={wheels}", f"--find-links={wheels}", *needed.values())
+    pip(*download, f"--dest={wheels}", f"--find-links={wheels}", *needed.values(), *_FOR_DEEPSPEED)
     pip(*download, f"--dest={folder / 'pip'}", "pip")
     (folder / source.RELEASE.file_name).write_bytes(source.downloaded(source.RELEASE))
     (folder / "python").write_text(f"{python}\n")

@@ -21,13 +21,16 @@ def cases(on_gpu, lanes):
         f"nodes=1 transport={'nccl' if on_gpu else 'gloo'} lr=0.001 {size} dataset=custom "
         "dataset.factory=benchmarks.kit.data:Resident dataset.classes=1000"
     )
-    tests = "-m pytest tests/test_gpu.py -m gpu -rsfE --tb=short -p no:cacheprovider --basetemp={out}"
+    pytest = (
+        "-m pytest -m gpu -v -rsfE --tb=short -p no:cacheprovider --basetemp={out} "
+        f"-p xdist.plugin -n {lanes if lanes > 1 else 0}"
+    )
     return [
         Case("sweep", f"-m bench -m backend=serial,allreduce,ddp,byteps {settings}", 240),
-        Case("tests", f"{tests} -v -p xdist.plugin -n {lanes if lanes > 1 else 0}", 300),
+        Case("tests", f"{pytest} tests/test_gpu.py", 300),
+        Case("script_tests", f"{pytest} tests/test_gpu_checks.py", 300),
         Case("faults", f"-m bench experiment=faults dataset.test_samples=0 {settings}", 300),
         Case("equivalence", f"-m bench --config-dir benchmarks/kit experiment=correct {settings}", 300),
-        Case("scripts", f"-m bench experiment=scripts {settings}", 240),
         Case(
             "models",
             f"-m bench -m model=resnet18,resnet50,vgg16 steps={24 if on_gpu else 6} {one_rank} {settings}",
