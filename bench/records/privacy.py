@@ -1,20 +1,75 @@
-"""Records are published, so they name neither the home folder nor the user."""
+"""Records are published, so they hold no secret, and name neither the home folder nor the user.
+
+A secret is masked where credentials.py recognises it. Its value is then also masked wherever it is echoed
+with nothing to recognise it by, as in an error that says "cannot log in with" and the password.
+"""
 
 import getpass
+import json
 import os
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from bench.records.credentials import MASK, is_secret, spans_in, values_of_flags
 
 TEMPLATES = "config_templates"  # where a record and a sweep keep what `templates` gives
 _USER = "{user}"
 _START = r"(?<![\w/.~-])"  # of a path
+# An echo of a shorter value cannot be told from ordinary text. Up to the second length it must stand alone.
+_SHORTEST_ECHO, _SHORTEST_ECHO_IN_A_WORD = 4, 8
+# These fields hold one of our own words. A password that happens to be that word must not spoil the record.
+_OUR_WORDS = {"status", "verdict", "cause", "excused", "origin", "kind", "launcher", "device", "transport"}
+
+_given: set[str] = set()  # the secrets in this process's arguments
 
 
 def anonymize(value: Any) -> Any:
-    """The home folder becomes ~, and any other folder that is named after the user {user}."""
-    return _each_text(lambda text: _hidden(text, "~"), value)
+    """Secrets are masked, the home folder becomes ~, and any other that is named after the user {user}."""
+    return _each_text(lambda text: _hidden(text, "~"), without_secrets(value))
+
+
+def hide_arguments(words: Sequence[Any]) -> None:
+    """From now on, mask the secrets in this command line, or in these configs, wherever they are echoed."""
+    _given.update(secrets_in(list(words)))
+
+
+def mask_secrets(text: str, also: Iterable[str] = ()) -> str:
+    """Mask what looks like a secret, and the secrets of the environment, of the arguments and in `also`.
+
+    Give it a stream in whole lines, and many at a time, since each call reads the environment.
+    """
+    return _masked_text(text, _echoes(also))
+
+
+def without_secrets(value: Any) -> Any:
+    """Mask all the text in lists and dicts. A secret that one part gives away is masked in the others too."""
+    echoes = _echoes(secrets_in(value))
+    return _each_secret(value, lambda secret: MASK, lambda text: _masked_text(text, echoes))
+
+
+def secrets_in(value: Any) -> set[str]:
+    """The secrets that text, lists and dicts give away by themselves."""
+    found: set[str] = set()
+
+    def collect(secret: str) -> str:
+        found.add(secret)
+        return secret
+
+    def search(text: str) -> str:
+        found.update(text[start:end] for start, end in spans_in(text))
+        if text.startswith("-"):  # several arguments in one, as in twin_args
+            with suppress(ValueError):
+                words = shlex.split(text)
+                found.update(words[index][offset:] for index, offset in values_of_flags(words))
+        return text
+
+    _each_secret(value, collect, search)
+    return found
 
 
 def templates(fields: dict[str, Any]) -> dict[str, Any]:
@@ -26,6 +81,7 @@ def templates(fields: dict[str, Any]) -> dict[str, Any]:
     def template(text: str) -> str:
         return _hidden(re.sub("[{}]", r"\g<0>\g<0>", text), "{home}")
 
+    fields = without_secrets(fields)
     guessed = deanonymize(anonymize(fields))
     return {key: _each_text(template, value) for key, value in fields.items() if guessed[key] != value}
 
@@ -46,6 +102,69 @@ def deanonymize(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> 
         # A key that has moved into a group is all that the templates have of that group.
         config[key] = config[key] | value if isinstance(config.get(key), dict) else value
     return config
+
+
+def _each_secret(value: Any, whole: Callable[[str], str], other: Callable[[str], str], name: str = "") -> Any:
+    """Apply `whole` to the values that their key or flag shows to be secrets, and `other` to other text."""
+    if isinstance(value, dict):
+        return {key: _each_secret(item, whole, other, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        offsets = dict(values_of_flags(value))
+        return [
+            item[: offsets[index]] + whole(item[offsets[index] :])
+            if index in offsets
+            else _each_secret(item, whole, other, name)
+            for index, item in enumerate(value)
+        ]
+    if type(value) in (str, int) and is_secret(name, str(value)):
+        return whole(str(value))
+    if not isinstance(value, str) or (name in _OUR_WORDS and re.fullmatch("[a-z_]+", value)):
+        return value
+    return other(value)
+
+
+def _masked_text(text: str, echoes: re.Pattern[str]) -> str:
+    # Known values first, since only they are sure to be masked to their end.
+    text = echoes.sub(MASK, text)
+    parts, done = [], 0
+    for start, end in spans_in(text):
+        if start >= done:
+            parts += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join(parts) + text[done:]
+
+
+def _echoes(also: Iterable[str]) -> re.Pattern[str]:
+    return _pattern_of(frozenset((*_given, *also, *_in_environment(tuple(os.environ.items())))))
+
+
+@lru_cache(maxsize=1)
+def _in_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
+    return secrets_in(dict(variables))
+
+
+@lru_cache(maxsize=16)
+def _pattern_of(secrets: frozenset[str]) -> re.Pattern[str]:
+    """It matches the mask too, which therefore survives a password such as "secret"."""
+    forms = {form for secret in secrets for form in _spellings(secret) if len(form) >= _SHORTEST_ECHO}
+    patterns = [
+        re.escape(form) if len(form) >= _SHORTEST_ECHO_IN_A_WORD else _standing_alone(form)
+        for form in sorted(forms | {MASK}, key=len, reverse=True)
+    ]
+    return re.compile("|".join(patterns))
+
+
+def _standing_alone(text: str) -> str:
+    # The look back comes last, because a pattern that starts with its letters is searched much faster.
+    return rf"{re.escape(text)}(?![^\W_])(?<![^\W_].{{{len(text)}}})(?<!\d\..{{{len(text)}}})"
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """The secret as a URL, JSON, Python or a shell would print it, and its lines if it has several."""
+    yield from (secret, secret.strip(), unquote(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
+    yield secret.replace("'", "'\"'\"'")
+    yield from (encode(os.fsencode(secret), safe="") for encode in (quote, quote_plus))
+    yield from (line.strip() for line in secret.splitlines() if len(line) >= 2 * _SHORTEST_ECHO_IN_A_WORD)
 
 
 def _hidden(text: str, for_home: str) -> str:
