@@ -17,6 +17,7 @@ _SIZES = [2**power for power in range(12, 29, 2)]
 # The sizes end with the first that takes this much longer than the smallest.
 _LAST_SECONDS = 0.25
 _TIMED_SECONDS, _MOST_ITERATIONS = 0.2, 20
+_ALIGNMENT = 16  # bytes
 _PERIOD = 251  # a prime, so that a block in the wrong place has other values
 # torch 2.14 deprecates the second names, and 2.9 lacks the first.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -35,7 +36,7 @@ def measure_collectives(wire: Wire, after_size: Callable[[], None]) -> Iterator[
     ranks = dist.get_world_size()
     for name, (make, passes) in _COLLECTIVES.items():
         quickest = float("inf")
-        for share in (size // (4 * ranks) for size in _SIZES):
+        for share in shares(ranks):
             seconds, wrong = _time(make(wire, _pattern(wire, ranks, share)), wire)
             size = 4 * ranks * share
             algbw = size / seconds
@@ -43,6 +44,14 @@ def measure_collectives(wire: Wire, after_size: Callable[[], None]) -> Iterator[
             after_size()
             if seconds > (quickest := min(quickest, seconds)) + _LAST_SECONDS:
                 break
+
+
+def shares(ranks: int) -> list[int]:
+    """Return one rank's float32 elements at each size, trimmed to a multiple of 16 bytes as in nccl-tests.
+
+    NCCL copies blocks that are not so aligned more slowly, which would make the network seem slow.
+    """
+    return [size // (_ALIGNMENT * ranks) * _ALIGNMENT // 4 for size in _SIZES]
 
 
 def _time(case: _Case, wire: Wire) -> tuple[float, int]:
