@@ -29,8 +29,11 @@ def sharded_waits(
         return
     blocks = min(_BLOCKS, len(profile.gradients))
     scatter = link.all_gather(profile.gradient_bytes, blocks)
-    if not (is_nccl or (strategy.backend, stage) == ("deepspeed", 3)):
-        scatter *= 2  # made of all-reduces
+    # DeepSpeed's stages 1 and 2 all-reduce on every transport, and then keep their share. gloo's
+    # reduce-scatter, which FSDP calls, does the same.
+    all_reduces = stage < 3 if strategy.backend == "deepspeed" else not is_nccl
+    if all_reduces:
+        scatter = blocks * sum(link.all_reduce(profile.gradient_bytes / blocks))
     scatters = passes if strategy.backend == "deepspeed" and stage > 1 else 1
     if stage == 3:
         gather = link.all_gather(profile.parameter_bytes, blocks)
