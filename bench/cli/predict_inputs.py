@@ -19,6 +19,13 @@ from bench.report.runs import Repeats, by_config, group_by
 from bench.system.signals import importing
 
 _KINDS = "runs' folders, a CSV of nodes,ranks,batch_size,step_ms, a network.json, or nccl-tests' output"
+# The keys of a run that change its speed, besides the layout and the backend's name.
+_OF_THE_WORK = (
+    *("model", "model.mb", "model.factory", "model.args", "dataset.shape", "paced", "paced_speed"),
+    *("device.used", "dtype", "autocast", "tf32", "compile"),
+)
+_OF_THE_NETWORK = ("link", "link_delay")
+_OF_A_BACKEND = ("backend.bucket_mb", "backend.factory", "reduction")
 
 
 def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSteps | MeasuredNetwork | None:
@@ -42,10 +49,10 @@ def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSt
         return of_network_record(text, first) if is_json else of_nccl_tests(text, named, settings.gpus)
     if not any(has_column(text, column) for column in ("nodes", "ranks", "step_ms")):
         raise BadInput(f"{named} is nothing that predict knows. Give {_KINDS}.")
-    files = {f"measured={path}": path for path in (first, *rest, *others)}
-    steps = [step for named, path in files.items() for step in read_measurements(text_of(path, named), named)]
-    by_variant = {alike[0].variant: alike for alike in group_by(steps, lambda step: step.variant)}
-    return MeasuredSteps(by_variant, settings.model)
+    steps = read_measurements(text, named)  # not read again, since it may be a pipe
+    for path in dict.fromkeys(path for path in (*rest, *others) if path != first):
+        steps += read_measurements(text_of(path, f"measured={path}"), f"measured={path}")
+    return MeasuredSteps.of(steps, settings.model)
 
 
 def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequence[str]) -> Work:
@@ -85,16 +92,16 @@ def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None)
     model, shape = layers.build(config, shape)
     try:
         timeline, cautions = layers.counted_timeline(model, shape), []
+    except BadInput:
+        raise
     except Exception as error:  # whatever the model does with a sample that it was not made for
         timeline = layers.timeline_by_size(model)
         cautions = [
             f"The model did not take a made-up sample ({format_error(error)}), so its time was shared out by "
             "the size of its tensors. For a better guess give a run's folder, or the right input."
         ]
-    widest = max(parameter.itemsize for parameter in model.parameters() if parameter.requires_grad)
-    return Work(
-        name, Profile(timeline, widest, frozen_bytes=layers.frozen_bytes(model)), cautions=tuple(cautions)
-    )
+    profile = Profile(timeline, layers.element_bytes(model), frozen_bytes=layers.frozen_bytes(model))
+    return Work(name, profile, cautions=tuple(cautions))
 
 
 def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
@@ -109,24 +116,32 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
     if not usable:
         raise BadInput(" ".join(["measured holds no run whose speed can be used.", *cautions]))
     spread = [variant for variant in usable if variant.first.hosts > 1]
-    for key in ("model", "model.mb", "model.factory", "model.args", "paced_speed", "link", "link_delay"):
-        among = spread if key.startswith("link") else usable
-        if len({repr(variant.first.fields.get(key, variant.first[key])) for variant in among}) > 1:
-            raise BadInput(f"The measured runs differ in {key}. Give those of one model on one network.")
-    by_variant = {
-        backend: [
-            _measurement(v)
-            for v in usable
-            for _ in v.runs
-            if v.first.ranks == 1 or v.first.backend_as_predicted == backend
-        ]
-        for backend in dict.fromkeys(v.first.backend_as_predicted for v in spread or usable[:1])
-    }
+    _refuse_unlike(usable, _OF_THE_WORK)
+    _refuse_unlike(spread, _OF_THE_NETWORK)
+    for alike in group_by(spread, lambda variant: variant.first.backend_as_predicted):
+        _refuse_unlike(alike, _OF_A_BACKEND)
     first = (spread or usable)[0].first
     if first.record.origin == "emulated":
         cautions.append("Those runs were emulated, and so these are predictions of emulated runs.")
     link = first.fields.get("link")
-    return MeasuredSteps(by_variant, first["model"], link if isinstance(link, str) else None, cautions)
+    steps = [_measurement(variant) for variant in usable for _ in variant.runs]
+    return MeasuredSteps.of(steps, first["model"], link if isinstance(link, str) else None, cautions)
+
+
+def _refuse_unlike(variants: Sequence[Repeats], keys: Sequence[str]) -> None:
+    """Refuse runs that differ in more than their layout, since one curve cannot go through them."""
+    for key in keys:
+        runs = (variant.first for variant in variants)
+        if (
+            len(
+                {
+                    repr(run.inputs[key] if key in run.inputs else run.fields.get(key, run[key]))
+                    for run in runs
+                }
+            )
+            > 1
+        ):
+            raise BadInput(f"The measured runs differ in {key}. Give those of one model on one network.")
 
 
 def _measurement(variant: Repeats) -> Measurement:
@@ -134,4 +149,4 @@ def _measurement(variant: Repeats) -> Measurement:
     run = variant.first
     nodes = min(run.hosts, len(run.config.ranks_per_node))
     layout = Layout(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
-    return Measurement(layout, variant.median("step_seconds"))
+    return Measurement(layout, variant.median("step_seconds"), run.backend_as_predicted)

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from statistics import median
+from typing import NamedTuple, Self
 
 from bench.errors import BadInput, format_error, listed, plural
 from bench.predict.link import ring_hops, tree_hops
+from bench.predict.nccl_output import Row, Table, tables_in
 from bench.records import READ_ERRORS
 from bench.records.network import NetworkRecord
 
@@ -16,21 +18,14 @@ from bench.records.network import NetworkRecord
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 _ROUNDING = 0.005  # of a bandwidth, as it is printed
 
-# What mpirun puts before a line, and what NCCL logs into the middle of one.
-_NOISE = re.compile(r"\[\d+,\d+\] ?<std\w+>:|[a-z][\w.-]{0,99}:\d+:\d+ \[\d+\] NCCL INFO.*\n", re.IGNORECASE)
-_NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)"
-_TYPE = r"(?:u?int\d*|char|half|float|double|bfloat16|f8e\w+)"
-# Size, count and type; the operation and the root, if it has them; then time, algbw and busbw.
-_ROW = re.compile(
-    rf"(?<![\w.])(\d+) +\d+ +{_TYPE}(?: +[a-z]+)?(?: +(?:-1|0))? +{_NUMBER} +{_NUMBER} +{_NUMBER}"
-)
-_RANK = re.compile(r"Rank +(\d+)(?: +Group +(\d+))?(?: +Pid +\d+)? +on +(\S+) +device")
-_AROUND_A_RING = ("all_reduce", "all_gather", "reduce_scatter")
-_OTHERS = ("alltoallv?", "broadcast", "gather", "hypercube", "reduce", "scatter", "sendrecv")
-_PROGRAM = re.compile(rf"\b({'|'.join((*_AROUND_A_RING, *_OTHERS))})_perf")
-# The count of wrong elements follows the busbw, out of place and in place.
-_WRONG = re.compile(rf"{_ROW.pattern} +(?:[1-9]\d* |0(?: +[\d.]+){{3}} +[1-9])")
+_MOST_DISAGREEMENT = 1.15  # between the times of two tests that count as repeats
+
+# With the times that each passes its array around a ring.
+_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
+_ELEMENT_BYTES = {"half": 2, "bfloat16": 2, "float": 4, "double": 8}
+_ELEMENT_BYTES |= {f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (32, 64)}
 _RERUN = "Run all_reduce_perf -b 8 -e 1G -f 2 on three nodes or more, and save all that it prints."
+_WRONG = "That test counted wrong elements. Do not train on that cluster."
 
 
 @dataclass(frozen=True)
@@ -69,6 +64,8 @@ class MeasuredNetwork:
 
 
 def of_network_record(text: str, path: Path) -> MeasuredNetwork:
+    if '"nccl_version"' in text and '"collectives"' not in text:
+        raise BadInput(f"measured={path} is the JSON of nccl-tests. Give the text that it printed.")
     try:
         record = NetworkRecord.from_json(json.loads(text), path)
         seconds = {row.bytes: row.seconds for row in record.collectives if row.collective == "all_reduce"}
@@ -77,6 +74,10 @@ def of_network_record(text: str, path: Path) -> MeasuredNetwork:
         raise BadInput(
             f"measured={path} is not a whole network.json: {format_error(error)}. Run network again."
         ) from error
+    if ranks < 2:
+        raise BadInput(
+            f"measured={path} had one rank, which exchanged nothing. Run network on several hosts."
+        )
     transport = "nccl" if record.transport == "nccl" else "gloo"
     found = MeasuredNetwork(len(record.hosts), ranks, seconds, transport, record.origin == "emulated")
     if record.outliers:
@@ -84,79 +85,180 @@ def of_network_record(text: str, path: Path) -> MeasuredNetwork:
         found = found.noting(f"{names} stood out in that test, so a mended cluster may be faster.")
     if record.origin == "local":
         found = found.doubting("That test's hosts were all on one machine, so it measured no real network.")
-    return found
+    return found.doubting(_WRONG) if record.wrong else found
 
 
 def is_nccl_tests(text: str) -> bool:
-    return "busbw" in text or bool(_ROW.search(_plain(text)))
+    return "busbw" in text or bool(tables_in(text))
+
+
+class _Unusable(Exception):
+    """A table says nothing of training's exchange. The message says why, and follows the table's name."""
+
+
+class _Test(NamedTuple):
+    table: Table
+    collective: str
+    network: MeasuredNetwork
+
+    @property
+    def relevance(self) -> tuple[int, int, bool, bool]:
+        """The largest layout comes first, and then what is most like a gradient's exchange."""
+        row = self.table.rows[0]
+        is_usual = row.type == "float" and row.operation in ("sum", "none")
+        return self.network.nodes, self.network.ranks, self.collective == "all_reduce", is_usual
+
+    def __str__(self) -> str:
+        return f"{8e-9 * self.network.bytes_per_second:,.4g} Gbit/s from line {self.table.rows[0].line}"
 
 
 def of_nccl_tests(text: str, named: str, gpus: int) -> MeasuredNetwork:
-    """Of several tests in one file, the one on the most nodes. `gpus` is for one that lists no hosts."""
-    text = _plain(text)
-    programs = set(_PROGRAM.findall(text))
-    if programs and programs.isdisjoint(_AROUND_A_RING):
-        raise BadInput(f"{named} is from {min(programs)}_perf, which training does not use. {_RERUN}")
-    tests = [test for part in _tests_in(text) if (test := _one_test(part, named, gpus))]
+    """Read the test on the most nodes, of those in the text. `gpus` is for one that lists no hosts."""
+    if not (tables := tables_in(text)):
+        raise BadInput(f"{named} has no row with a bus bandwidth. {_RERUN}")
+    tests, unusable = list[_Test](), dict[str, int]()
+    for table in tables:
+        try:
+            tests.append(_test_of(table, gpus))
+        except _Unusable as reason:
+            unusable.setdefault(str(reason), table.rows[0].line)
     if not tests:
-        raise BadInput(f"{named} has no row with a bus bandwidth, as when only one rank ran. {_RERUN}")
-    found = max(tests, key=lambda test: (test.nodes, test.ranks, max(test.seconds)))
-    if max(found.seconds) < _LARGE_BYTES:
-        raise BadInput(f"{named} has no message of 1 MiB or more, so it shows no bandwidth. {_RERUN}")
-    if len(tests) > 1:
-        found = found.noting(f"Of its {len(tests)} tests, the one on the most nodes and ranks was used.")
-    if re.search(r"Out of bounds values *: *[1-9]", text) or ("#wrong" in text and _WRONG.search(text)):
-        found = found.doubting("nccl-tests counted wrong elements. Do not train on that cluster.")
-    return found
-
-
-def _plain(text: str) -> str:
-    return _NOISE.sub("", re.sub(r"[^\S\n]", " ", text))
-
-
-def _tests_in(text: str) -> Iterator[str]:
-    """A test ends where its rows are followed by a program's name or settings."""
-    lines, has_rows, is_usable = list[str](), False, True
-    for line in [*text.splitlines(), "nThread"]:
-        if has_rows and re.search(rf"nThread|Using devices|{_PROGRAM.pattern}", line):
-            if is_usable:
-                yield "\n".join(lines)
-            lines, has_rows, is_usable = [], False, True
-        if program := _PROGRAM.search(line):
-            is_usable = program[1] in _AROUND_A_RING or "concluded" in line
-        lines.append(line)
-        has_rows = has_rows or bool(_ROW.search(line))
-
-
-def _one_test(text: str, named: str, gpus: int) -> MeasuredNetwork | None:
-    rows = sorted((int(size), *map(float, figures)) for size, *figures in _ROW.findall(text) if int(size))
-    rows = [row for row in rows if row[1]]
-    if not rows or not all(rows[-1]):
-        return None
-    size, time, algbw, busbw = rows[-1]
-    unit = 1e-6 if size / time / algbw < 3e4 else 1e-3  # before 2019 the times were in ms
-    hosts = {(int(rank), host) for rank, group, host in _RANK.findall(text) if int(group or 0) == 0}
-    listed_ranks = len({rank for rank, _ in hosts})
-    if listed_ranks < len(hosts):
-        raise BadInput(
-            f"{named} lists one rank on several hosts, so each ran a test of its own and none used the "
-            "network. Build nccl-tests with MPI=1, and run it again."
+        raise BadInput(f"{named} {next(iter(unusable))}. {_RERUN}")
+    chosen = _most_relevant(tests, named)
+    found = chosen.network
+    if len(tables) > 1:
+        found = found.noting(
+            f"Of its {len(tables)} tests, the {chosen.collective} from line {chosen.table.rows[0].line} was "
+            "used, as the usable one on the most nodes and ranks.",
+            *(f"The test from line {line} {reason}." for reason, line in unusable.items()),
         )
-    # busbw is algbw times 2(n-1)/n for an all-reduce, and half of that for the others.
-    passes = 2 if busbw >= algbw else 1
-    doubts = []
-    if hosts and abs(passes * (1 - 1 / listed_ranks) * algbw - busbw) <= 0.02 + 0.002 * busbw:
-        ranks, nodes = listed_ranks, len({host for _, host in hosts})
+    if re.search(r"Test (?:NCCL |CUDA )?failure", text):
+        found = found.doubting("nccl-tests reported a failure. Find its cause before you rely on this.")
+    return found.doubting(_WRONG) if _has_wrong_elements(text, tables) else found
+
+
+def _most_relevant(tests: Sequence[_Test], named: str) -> _Test:
+    """Refuse to choose among like tests that disagree, since only the user knows which still holds."""
+    chosen = max(tests, key=lambda test: (test.relevance, max(test.network.seconds)))
+    for other in tests:
+        size = max(other.network.seconds.keys() & chosen.network.seconds.keys(), default=0)
+        if other.relevance == chosen.relevance and size >= _LARGE_BYTES:
+            quicker, slower = sorted(test.network.seconds[size] for test in (chosen, other))
+            if slower > _MOST_DISAGREEMENT * quicker:
+                raise BadInput(
+                    f"{named} has several tests on {plural(chosen.network.nodes, 'node')} that disagree: "
+                    f"{chosen}, and {other}. Keep only the one that describes the cluster as it is now."
+                )
+    return chosen
+
+
+def _has_wrong_elements(text: str, tables: Sequence[Table]) -> bool:
+    """Before the column was called #wrong, it held the largest error, as in 2e-07."""
+    count = r"[1-9].*" if "#wrong" in text else r"[1-9]\d*"
+    checks = (check for table in tables for row in table.rows for check in row.checks)
+    in_the_footer = re.search(r"Out of bounds values\s*:\s*[1-9]", text)
+    return bool(in_the_footer) or any(re.fullmatch(count, check) for check in checks)
+
+
+def _test_of(table: Table, gpus: int) -> _Test:
+    largest = table.rows[-1]
+    if table.program and table.program not in _PASSES:
+        raise _Unusable(
+            f"is from {table.program}_perf, a collective that data-parallel training does not use"
+        )
+    if largest.size < _LARGE_BYTES:
+        raise _Unusable("has no message of 1 MiB or more, so it shows no bandwidth")
+    if not (largest.algbw and largest.busbw):
+        raise _Unusable("has no bus bandwidth, as when only one rank ran")
+    hosts = _hosts_by_rank(table)
+    collective, doubts = _collective_of(table, len(hosts)), []
+    if collective == "all_gather" and not table.program:
+        doubts.append(
+            "That output does not name its program. It was read as all_gather_perf's, not alltoall_perf's."
+        )
+    passes = _PASSES[collective]
+    if hosts and _fits(largest, passes * (1 - 1 / len(hosts))):
+        ranks, nodes = len(hosts), len(set(hosts.values()))
     else:
-        if (own_share := 1 - busbw / algbw / passes) < _ROUNDING / algbw:
-            raise BadInput(
-                f"{named} does not say how many ranks ran. Paste all of it, with its list of ranks."
-            )
-        ranks = round(1 / own_share)
+        ranks = _ranks_by_the_figures(largest, collective, max(hosts, default=0) + 1)
         nodes = -(-ranks // gpus)
         doubts.append(
             f"That output does not list all its hosts. Its figures suggest {plural(ranks, 'rank')}, which "
             f"with gpus={gpus} were taken to be on {plural(nodes, 'node')}: correct gpus if they were not."
         )
-    seconds = {int(size): time * unit * 2 / passes for size, time, *_ in rows}
-    return MeasuredNetwork(nodes, max(2, ranks), seconds, doubts=doubts)
+    seconds = {size: 2 / passes * time for size, time in _seconds_by_size(table).items()}
+    return _Test(table, collective, MeasuredNetwork(nodes, max(2, ranks), seconds, doubts=doubts))
+
+
+def _hosts_by_rank(table: Table) -> dict[int, str]:
+    """Return those of the first group, whose figures are the ones printed."""
+    first = [rank for rank in table.ranks if not rank.group]
+    hosts = {rank.number: rank.host for rank in first}
+    if len(hosts) < len(first):
+        raise _Unusable(
+            "lists one rank on several hosts, so each ran a test of its own and none used the network. "
+            "Build nccl-tests with MPI=1"
+        )
+    if set(hosts.values()) & {rank.host for rank in table.ranks if rank.group}:
+        raise _Unusable("ran in several groups, so it shows a part of a host's link. Unset NCCL_TESTS_SPLIT")
+    return hosts
+
+
+def _collective_of(table: Table, listed_ranks: int) -> str:
+    """Tell the collective by its columns, since nccl-tests prints its name only since 2025."""
+    row = table.rows[-1]
+    if row.root >= 0:
+        names = "broadcast_perf, gather_perf or scatter_perf" if row.operation == "none" else "reduce_perf"
+        raise _Unusable(f"has a root rank, as from {names}, and training's collectives have none")
+    if table.program:
+        return table.program
+    # All-to-all and send-receive cannot run in place, so they check only the other half of a row.
+    is_checked = [check != "N/A" for check in row.checks]
+    if row.operation == "none":
+        has_shares = row.size >= 2 * row.elements * _ELEMENT_BYTES.get(row.type, 1)
+        if is_checked == [True, True] and has_shares and row.busbw < row.algbw:
+            return "all_gather"
+        raise _Unusable(
+            "reduces nothing and does not name its program, so it may be from alltoall_perf or another "
+            "collective that training does not use. If it is from all_gather_perf, write that name above it"
+        )
+    if row.busbw == row.algbw and (listed_ranks != 2 or is_checked == [True, False]):
+        raise _Unusable(
+            "has a busbw that equals its algbw, as from sendrecv_perf, which training does not use. An "
+            "all-reduce has that only on two ranks; if it is one, write all_reduce_perf above it"
+        )
+    return "all_reduce" if row.busbw >= row.algbw else "reduce_scatter"
+
+
+def _fits(row: Row, factor: float) -> bool:
+    """Whether busbw is that many times algbw, as far as their digits can tell."""
+    return abs(factor * row.algbw - row.busbw) <= 4 * _ROUNDING + 0.002 * row.busbw
+
+
+def _ranks_by_the_figures(row: Row, collective: str, least: int) -> int:
+    """Solve busbw = algbw * passes * (n - 1) / n for n. The list of ranks shows that there were `least`."""
+    own_share = 1 - row.busbw / row.algbw / _PASSES[collective]
+    if own_share < _ROUNDING / row.algbw:
+        raise _Unusable("does not say how many ranks ran. Paste all of it, with its list of ranks")
+    ranks = max(round(1 / own_share), least, 2)
+    if not _fits(row, _PASSES[collective] * (1 - 1 / ranks)):
+        raise _Unusable(
+            f"has a busbw of {row.busbw / row.algbw:.2f} times its algbw, which no {collective} on "
+            f"{ranks} ranks has, so it is from another collective"
+        )
+    return ranks
+
+
+def _seconds_by_size(table: Table) -> dict[int, float]:
+    """Take the printed times where they agree with algbw, and otherwise what algbw implies."""
+    largest = table.rows[-1]
+    implied, leeway = 1e-9 * largest.size / largest.algbw, 0.02 + 2 * _ROUNDING / largest.algbw
+    units = (unit for unit in (1e-6, 1e-3) if abs(unit * largest.time / implied - 1) <= leeway)
+    unit = None if table.has_cpu_times else next(units, None)
+    found: dict[int, list[float]] = {}
+    for row in table.rows:
+        if unit and row.time:
+            found.setdefault(row.size, []).append(unit * row.time)
+        elif row.algbw >= 20 * _ROUNDING or row is largest:
+            found.setdefault(row.size, []).append(1e-9 * row.size / row.algbw)
+    return {size: median(times) for size, times in found.items()}

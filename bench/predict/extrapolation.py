@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, mode
+from typing import Self
 
 from bench.errors import BadInput, listed, plural
 from bench.predict.answer import Answer, figures, where
 from bench.predict.fit import LEAST_SIZES, Fit
 from bench.predict.settings import NODES, PredictConfig
-from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow
+from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow, plain_name
 
 # The fit was validated from 4 nodes to 16.
 _FURTHEST = 4
@@ -23,17 +24,43 @@ class MeasuredSteps:
     link: str | None = None
     cautions: Sequence[str] = ()
 
+    @classmethod
+    def of(
+        cls,
+        steps: Sequence[Measurement],
+        model: str | None,
+        link: str | None = None,
+        cautions: Sequence[str] = (),
+    ) -> Self:
+        """Group steps by backend, however it is spelled, and keep those that ran on several nodes."""
+        alike: dict[str, list[Measurement]] = {}
+        for step in steps:
+            alike.setdefault(plain_name(step.variant), []).append(step)
+        every = {mode(step.variant for step in own): own for own in alike.values()}
+        spread = {name: own for name, own in every.items() if any(step.layout.nodes > 1 for step in own)}
+        if not spread:
+            raise BadInput(
+                "All measured steps ran on one node: too few to extrapolate from, since they say nothing of "
+                "the network. Measure up to four nodes. Or leave measured out, and give model, node_speed "
+                "and link."
+            )
+        others = [step for name, own in every.items() if name not in spread for step in own]
+        if left_out := dict.fromkeys(step.variant for step in others if step.layout.ranks > 1):
+            cautions = [*cautions, f"Left out: {listed(left_out)}, which ran on one node only."]
+        # A lone rank exchanges nothing, so its step serves every backend that has none of its own.
+        alone = [step for step in steps if step.layout.ranks == 1]
+        by_variant = {
+            name: own if any(step.layout.ranks == 1 for step in own) else [*alone, *own]
+            for name, own in spread.items()
+        }
+        return cls(by_variant, model, link, cautions)
+
 
 def extrapolate(
     settings: PredictConfig, measured: MeasuredSteps, layouts: Sequence[Layout], gpus: int | None
 ) -> Answer:
     every = list(dict.fromkeys(step for steps in measured.by_variant.values() for step in steps))
     largest = max(step.layout for step in every)
-    if largest.nodes == 1:
-        raise BadInput(
-            "All measured steps ran on one node: too few to extrapolate from, since they say nothing of the "
-            "network. Measure up to four nodes. Or leave measured out, and give model, node_speed and link."
-        )
     if layouts:
         asked = max(layouts)
     else:
@@ -48,14 +75,18 @@ def extrapolate(
     answers = sorted(
         (rows[layouts.index(asked)] for rows in by_variant.values()), key=lambda row: row.step_ms
     )
-    worst = next((found[:1] for found in doubts.values() if found), [])
+    warnings = [
+        f"Do not rely on {'that' if len(doubts) == 1 else name}: {found[0]}"
+        for name, found in doubts.items()
+        if found
+    ]
     basis = (
         f"Predicted, not measured: fitted on {plural(len(every), 'step time')} of up to {largest.nodes} "
         f"nodes. A range is meant to hold 80% of runs. Past {_FURTHEST} times those nodes, or outside the "
         "measured batches and sizes of node, a figure is extrapolated, and its range is a guess."
     )
     return Answer(
-        [*_sentences(answers), *worst], [basis, *measured.cautions], rows, rows if settings.at else answers
+        [*_sentences(answers), *warnings], [basis, *measured.cautions], rows, rows if settings.at else answers
     )
 
 
@@ -92,7 +123,7 @@ def _rows(
 def _doubts(fit: Fit, steps: Sequence[Measurement]) -> Iterator[str]:
     if len(fit.sizes) < LEAST_SIZES:
         yield (
-            f"Do not rely on that: steps on {listed(fit.sizes)} nodes are too few to extrapolate from. "
+            f"steps on {listed(fit.sizes)} nodes are too few to extrapolate from. "
             "Measure at least three numbers of nodes, such as 1, 2 and 4."
         )
     fitted = fit.at([step.layout for step in steps])
@@ -100,14 +131,14 @@ def _doubts(fit: Fit, steps: Sequence[Measurement]) -> Iterator[str]:
     ratio, odd = max(ratios, key=lambda pair: max(pair[0], 1 / pair[0]))
     if max(ratio, 1 / ratio) > _MOST_FACTOR:
         yield (
-            f"Do not rely on that: the step of {1000 * odd.seconds:,g} ms on "
+            f"the step of {1000 * odd.seconds:,g} ms on "
             f"{plural(odd.layout.nodes, 'node')} is {ratio:.2g} times what the others suggest. Correct it, "
             "or leave it out."
         )
     miss = median(ratio for ratio, step in ratios if step.layout.nodes == fit.sizes[-1]) - 1
     if abs(miss) > _MOST_MISS:
         yield (
-            f"Do not rely on that: your steps on {fit.sizes[-1]} nodes are {abs(miss):.0%} "
+            f"your steps on {fit.sizes[-1]} nodes are {abs(miss):.0%} "
             f"{'slower' if miss > 0 else 'faster'} than the formula can explain. Repeat them, and test the "
             "hosts with `network`."
         )

@@ -29,7 +29,7 @@ class Profile:
     """One rank's work."""
 
     timeline: Timeline
-    element_bytes: int = 4
+    element_bytes: float = 4  # the mean over the gradient's elements
     update_seconds: float = 0
     frozen_bytes: int = 0
     optimizer_copies: float = OPTIMIZER_COPIES["adamw"]  # its state, over the gradient's size
@@ -45,7 +45,7 @@ class Profile:
         found, ready, needed = {}, 0.0, self.forward
         for layer in sorted(self.timeline.layers, key=lambda layer: layer.turn):
             ready, needed = ready + layer.backward, needed - layer.forward
-            found[layer] = Gradient(ready, math.prod(layer.shape) * self.element_bytes, needed)
+            found[layer] = Gradient(ready, round(math.prod(layer.shape) * self.element_bytes), needed)
         return [found[layer] for layer in self.timeline.layers]
 
     @cached_property
@@ -95,6 +95,9 @@ def recorded_profile(folder: Path, record: records.Record) -> Profile:
     try:
         timeline = Timeline.from_json(json.loads((folder / records.TIMELINE).read_bytes()))
         update = record.phases["optimizer"]["p50"]
+        figures = [x for layer in timeline.layers for x in (layer.forward, layer.backward, *layer.shape)]
+        if not all(0 <= x < math.inf for x in figures) or min(timeline.seconds, timeline.samples) <= 0:
+            raise ValueError("its figures are not those of a pass")
     except records.READ_ERRORS as error:
         raise BadInput(
             f"{folder} has no whole {records.TIMELINE}. Record a run that ends, with a fixed batch and timed "

@@ -13,6 +13,7 @@ from bench.records.files import read_text
 
 _MOST_BYTES = 2**22
 _MAY_MARK_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
+_DECIMAL = re.compile(r"\+?\d*(?P<mark>[,.])\d*(?:[eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,14 @@ def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
         raise BadInput(f"{named} cannot be read: {error}. Save it again as a CSV.") from error
     if wrong := [column for column in columns if names.count(column) != 1]:
         raise BadInput(f"{named} has {names.count(wrong[0])} columns called {wrong[0]}. {wanted}")
-    rows = {number: row for number, row in numbered if any(row) and not row[0].startswith("#")}
+    rows = {number: row for number, row in numbered if any(row) and not _is_comment(row, names[0] in columns)}
+    # In a column of labels, #3 may be a label or a row that was struck out, unless every row has one.
+    marked = [number for number, row in rows.items() if row[0].startswith("#")]
+    if names[0] not in columns and 0 < len(marked) < len(rows):
+        raise BadInput(
+            f"{named}, line {marked[0]} starts with {rows[marked[0]][0][:40]!r}, which may or may not be a "
+            "comment. Remove the #, or put a space after it to leave the row out."
+        )
     if not rows:
         raise BadInput(f"{named} has no rows. Add some below its first line.")
     for number, row in rows.items():
@@ -79,12 +87,20 @@ def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
             )
     tables = {number: dict(zip(names, row, strict=False)) for number, row in rows.items()}
     cells = [row.get(column, "") for row in tables.values() for column in columns]
-    marks = {
-        mark for cell in cells if not _MAY_MARK_THOUSANDS.fullmatch(cell) for mark in ",." if mark in cell
-    }
+    decimals = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAY_MARK_THOUSANDS.fullmatch(cell))
+    marks = {decimal["mark"] for decimal in decimals if decimal}
     # Semicolons come from the countries that write decimal commas.
     has_decimal_commas = "." not in marks if separator == ";" and "," not in marks else "," in marks
     return [Line(f"{named}, line {number}", cells, has_decimal_commas) for number, cells in tables.items()]
+
+
+def _is_comment(row: Sequence[str], starts_with_a_number: bool) -> bool:
+    """Tell a comment from a row whose first cell is a spreadsheet's error, such as #REF!, or a label."""
+    if not row[0].startswith("#"):
+        return False
+    if re.match(r"#+\s|#$", row[0]) or (starts_with_a_number and re.match(r"#+\d", row[0])):
+        return True
+    return not any(re.fullmatch(r"[\d.,]+|#\S+", cell) for cell in row[1:])
 
 
 def _header(text: str, column: str) -> re.Match[str] | None:

@@ -1,5 +1,7 @@
 """The CSV files that `predict` reads and writes, and `report` draws."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -76,14 +78,29 @@ def read_layouts(text: str, named: str) -> list[Layout]:
 
 def read_measurements(text: str, named: str) -> list[Measurement]:
     lines = read_lines(text, named, (*LAYOUT_COLUMNS, "step_ms"))
-    if predicted := next((line for line in lines if line.cells.get("origin") == "predicted"), None):
+    if predicted := next(
+        (line for line in lines if "predicted" in line.cells.get("origin", "").lower()), None
+    ):
         raise BadInput(f"{predicted.place} is a prediction. Give measured step times.")
-    if len(models := {line.cells.get("model") for line in lines}) > 1:
-        raise BadInput(f"{named} has {len(models)} names under model. Give the steps of one model.")
+    steps = [(Layout.of(line), line.number("step_ms") / 1000, line) for line in lines]
+    for column in ("model", "link"):
+        # One node uses no link.
+        among = [line for layout, _, line in steps if column == "model" or layout.nodes > 1]
+        if len(names := {plain_name(line.cells.get(column, "")) for line in among}) > 1:
+            raise BadInput(f"{named} has {len(names)} names under {column}. Give the steps of one {column}.")
+    names_backends = any(line.cells.get("backend") for line in lines)
+    for layout, _, line in steps:
+        backend = line.cells.get("backend", "")
+        if names_backends and layout.ranks > 1 and backend[:1] in ("", "#"):
+            raise BadInput(f"{line.place} has backend={backend[:40]!r}. Name one in every row, or in none.")
     return [
-        Measurement(Layout.of(line), line.number("step_ms") / 1000, line.cells.get("backend") or UNNAMED)
-        for line in lines
+        Measurement(layout, seconds, line.cells.get("backend") or UNNAMED) for layout, seconds, line in steps
     ]
+
+
+def plain_name(name: str) -> str:
+    """Return what the spellings of one name have in common, such as DDP-FP16 and ddp_fp16."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold()).strip(".\0")
 
 
 def read_predictions(text: str, named: str) -> list[PredictedRow]:

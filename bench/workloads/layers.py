@@ -13,12 +13,14 @@ from bench.config.schema import ModelConfig
 from bench.errors import BadInput
 from bench.records.timeline import Layer, Timeline
 from bench.state.buffers import buffer_bytes
+from bench.state.tensors import is_dense
 from bench.workloads.external_models import architecture_of
 
 _IMAGENET, _MNIST = ((3, 224, 224), 1000), ((1, 28, 28), 10)
 _FOR_MNIST = ("convnet", "branchnet", "transformer")
 _TOKENS, _SIDES = 64, {1: 1024, 2: 224, 3: 32}  # of a made-up input, by its axes
 _FIRST_LAYERS = (nn.Embedding, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MEASURE = "Time your training on 1, 2 and 4 nodes, and give measured=steps.csv"
 
 
 def build(config: ModelConfig, shape: Sequence[int] | None) -> tuple[nn.Module, Sequence[int] | None]:
@@ -28,7 +30,37 @@ def build(config: ModelConfig, shape: Sequence[int] | None) -> tuple[nn.Module, 
     model = architecture_of(config).build(tuple(shape or usual), classes)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise BadInput("The model has no parameter that trains. Unfreeze some.")
+    _refuse_unknown_bytes(model)
     return model, shape if config.factory else shape or usual
+
+
+def _refuse_unknown_bytes(model: nn.Module) -> None:
+    """Refuse a model whose parameters do not say how many bytes a step exchanges."""
+    for path, module in model.named_modules():
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.sparse
+            and module.weight.requires_grad
+        ):
+            raise _sparse(f"{path}.weight".lstrip("."))
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise BadInput(f"The model leaves {name} without a shape. Call it once before returning it.")
+        if parameter.requires_grad and not is_dense(parameter):
+            raise _sparse(name)
+    if kept := _trainable(model).keys() & set(getattr(model, "_ddp_params_and_buffers_to_ignore", ())):
+        raise BadInput(
+            f"The model keeps {min(kept)} out of DDP's exchange, and what it sends instead is unknown. "
+            f"{_MEASURE}."
+        )
+
+
+def _sparse(name: str) -> BadInput:
+    return BadInput(
+        f"{name} has a sparse gradient. Its bytes depend on which rows your data touches, and it is gathered "
+        f"where a dense one is summed, so predict has no model of it. {_MEASURE}; or, if you will train "
+        "with dense gradients, build the model with sparse=False."
+    )
 
 
 def counted_timeline(model: nn.Module, shape: Sequence[int] | None) -> Timeline:
@@ -48,6 +80,12 @@ def counted_timeline(model: nn.Module, shape: Sequence[int] | None) -> Timeline:
 def timeline_by_size(model: nn.Module) -> Timeline:
     """Each tensor's time is in proportion to its elements, as in a stack of linear layers."""
     return _timeline(model, {name: parameter.numel() for name, parameter in _trainable(model).items()})
+
+
+def element_bytes(model: nn.Module) -> float:
+    """Return the mean size of a gradient's element, since a model may mix 16 and 32 bits."""
+    parameters = _trainable(model).values()
+    return sum(p.nbytes for p in parameters) / sum(p.numel() for p in parameters)
 
 
 def frozen_bytes(model: nn.Module) -> int:
@@ -91,6 +129,8 @@ class _FirstUses(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         used = [self._names[id(leaf)] for leaf in tree_leaves([args, kwargs]) if id(leaf) in self._names]
+        if used and kwargs and (kwargs.get("sparse") or kwargs.get("sparse_grad")):
+            raise _sparse(used[0])  # as from F.embedding or torch.gather
         before = self._flops() if used else 0
         result = function(*args, **kwargs or {})
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # asking for its dtype is no use
