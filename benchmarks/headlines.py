@@ -18,6 +18,7 @@ def headlines(tables):
         _collectives(frames["collectives"]),
         _from_measured_steps(frames["pollux"]),
         _from_a_specification(frames["errors"], frames["pollux"]),
+        _ranges(frames["ranges"], frames["pollux"]),
     ]
     return "".join(f"- {line}\n" for line in lines)
 
@@ -90,4 +91,17 @@ def _from_a_specification(published, pollux):
         f"From a specification alone, its median error is {held_out[_ERROR]:.1%} on {held_out['number']} "
         f"published GPU runs (perfect scaling: {held_out[_PERFECT]:.1%}). But it is {bad[_ERROR]:.0%} on "
         f"runs that scale badly, and {cloud:.0%} on one cloud whose links fell far short of their rate."
+    )
+
+
+def _ranges(published, pollux):
+    every, bad, good = (published.iloc[place] for place in (-3, -2, -1))
+    cloud = pollux[pollux["real runs"].str.endswith("specification")].iloc[0]
+    held, held_out = "in the range", "in the range, its source left out"
+    return (
+        f"So that prediction's range is wide where the exchange matters: {bad['its width']:.0%} of the step "
+        f"on the published runs that scale badly, and {good['its width']:.0%} on the others. It holds "
+        f"{cloud[held]:.0%} of that cloud's runs, and {every[held]:.0%} of the published ones, on which it "
+        f"was fitted. With each source left out in turn it holds {every[held_out]:.0%}, and "
+        f"{bad[held_out]:.0%} of the {bad['number']} that scale badly."
     )

@@ -14,7 +14,7 @@ from bench.predict.fit import Fit
 from bench.records.predictions import Layout, Measurement
 from bench.report.runs import group_by
 from benchmarks import ROOT
-from benchmarks.published import Page, Series, compared, runs_of, summary
+from benchmarks.published import BADLY, Page, Series, compared, coverage, runs_of, scales_badly, summary
 
 ERRORS = "results/pollux.csv"
 MODELS = {"cifar10": "ResNet-18", "imagenet": "ResNet-50", "deepspeech2": "DeepSpeech 2"}
@@ -80,14 +80,20 @@ def rows_from_the_specification(traces):
     return [compared(run, Calibration.read(ON_GPUS)) for run in runs]
 
 
+def judged(name, rows):
+    badly = list(filter(scales_badly, rows))
+    of_those = {f"{key}, of those": value for key, value in coverage(badly).items()}
+    return summary(name, rows) | coverage(rows) | {f"scale worse than {BADLY:.0%}": len(badly)} | of_those
+
+
 def errors(traces):
     for most in (4, 2):
         for name, model in MODELS.items():
             small, large = measurements(traces / name)
             seen = [step for step in small if step.layout.nodes <= most]
-            yield summary(f"{model}, from {len(seen):,} runs on up to {most} nodes", rows(seen, large, small))
-    yield summary("all three, each from one run on 1, 2 and 4 full nodes", list(rows_from_three_runs(traces)))
-    yield summary("both ResNets, from the specification", rows_from_the_specification(traces))
+            yield judged(f"{model}, from {len(seen):,} runs on up to {most} nodes", rows(seen, large, small))
+    yield judged("all three, each from one run on 1, 2 and 4 full nodes", list(rows_from_three_runs(traces)))
+    yield judged("both ResNets, from the specification", rows_from_the_specification(traces))
 
 
 if __name__ == "__main__":

@@ -6,17 +6,26 @@ Speeds are samples a second. A gradient's megabytes are our own figure, for floa
 from dataclasses import dataclass, replace
 from statistics import median, quantiles
 
-from bench.predict.calibration import Calibration, Case, Spread, fitted
-from bench.predict.cluster import Constants, Strategy
+from bench.errors import listed
+from bench.predict.advice import advise
+from bench.predict.calibration import COVERAGE, Calibration, Case, Shortfall, Spread, fitted, is_covered
+from bench.predict.cluster import Cluster, Constants, Fabric, Strategy
+from bench.predict.link import Link
 from bench.predict.profiles import known_profile
 from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, at_the_given_speed, networks_for
+from bench.report.runs import group_by
+from bench.report.statistics import Estimate
 from bench.report.table import Table
 
 START = Constants(
     ring_share=0.9, hop_bytes=0, server_bytes=0, tcp_seconds_per_byte=1e-10, interference=0.5, straggling=0.02
 )
 FITTED = ("tcp_seconds_per_byte", "interference", "straggling")
-_PULL, _OF_STEP = 0.03, 0.05
+_PULL = 0.03
+# It is not fitted. "Amazon EC2 instance network bandwidth" gives 5 Gbit/s as the limit of one TCP flow
+# between instances outside a placement group.
+_TCP_FLOW = 5e9 / 8
+_RDMA_SHARES = [twentieths / 20 for twentieths in range(20, 0, -1)]
 _MEGABYTES = {
     "inception_v3": 95.3,
     "resnet18": 44.7,
@@ -26,7 +35,7 @@ _MEGABYTES = {
     "vgg16": 553.4,
     "bert_base": 438.0,
 }
-_BADLY = 0.8
+BADLY = 0.8  # a run scales badly below this efficiency
 # docs/performance.md of bytedance/byteps: its gain over Horovod. With the speed that we assume of a V100.
 _BYTEPS_GAINS = {"resnet50": (0.44, 350), "vgg16": (1.00, 220)}
 
@@ -146,47 +155,95 @@ def runs_of(pages):
                 yield Run(page.source, series.model, case)
 
 
+def calibration_on(runs, further, errors=None):
+    """Fit the constants on `runs`, and the range on those and the `further` ones.
+
+    The scatter comes from the runs that were quicker than a cluster without losses would be. RDMA's least
+    share is then the largest with which the range covers each source, and also its runs that scale badly.
+    """
+    cases, by_source = [run.case for run in runs], group_by([*runs, *further], lambda run: run.source)
+    constants = fitted(START, FITTED, cases, _PULL)
+    ideal = constants.without_losses()
+    scatter = Spread.holding(*([min(0, run.case.distance(ideal)) for run in own] for own in by_source)).below
+    errors = errors or [case.error(constants) for case in cases]
+    calibration = Calibration.of(constants, "published", cases, errors, Spread(scatter, scatter))
+    over_rdma = [run for run in (*runs, *further) if run.case.cluster.fabric == Fabric.RDMA]
+    for share in _RDMA_SHARES:
+        calibration = replace(calibration, shortfall=Shortfall(_TCP_FLOW, share))
+        sources = group_by((compared(run, calibration) for run in over_rdma), lambda row: row["source"])
+        groups = [*sources, *(filter(scales_badly, rows) for rows in sources)]
+        if all(is_covered(list(map(_is_in_range, group))) for group in groups):
+            return calibration
+    raise ValueError("No share of an RDMA link explains these runs.")
+
+
 def calibrated():
     """The calibration, and the tables of its errors."""
     runs, further = list(runs_of(FITTED_ON)), list(runs_of(FURTHER))
-    cases = [run.case for run in runs]
+    every = [*runs, *further]
     without = {
-        source: fitted(START, FITTED, [run.case for run in runs if run.source != source], _PULL)
-        for source in dict.fromkeys(run.source for run in runs)
+        source: calibration_on(*([run for run in part if run.source != source] for part in (runs, further)))
+        for source in dict.fromkeys(run.source for run in every)
     }
-    constants = fitted(START, FITTED, cases, _PULL)
-    spread = Spread.holding(
-        [run.case.distance(without[run.source], _OF_STEP) for run in runs],
-        [run.case.distance(constants, _OF_STEP) for run in further],
-        of_step=_OF_STEP,
-    )
-    errors = [run.case.error(without[run.source]) for run in runs]
-    calibration = Calibration.of(constants, "published", cases, errors, spread)
-    left_out = [compared(run, replace(calibration, constants=without[run.source])) for run in runs]
-    unseen = [compared(run, calibration) for run in further]
-    groups = {
-        "three sources, each left out of the fit in turn": left_out,
-        "a further report, never fitted on": unseen,
-        f"those of both that scale worse than {_BADLY:.0%}": [
-            row for row in (*left_out, *unseen) if row["perfect scaling's error"] < _BADLY - 1
-        ],
-    }
-    shares = (
-        "median error",
-        "90th percentile",
-        "perfect scaling's median error",
-        "in the range",
-        "its width",
-    )
+    left_out = [compared(run, without[run.source]) for run in every]
+    calibration = calibration_on(runs, further, [row["error"] for row in left_out[: len(runs)]])
+    packaged = [compared(run, calibration) for run in every]
+    errors = [
+        summary("three sources, each left out of the fit in turn", left_out[: len(runs)]),
+        summary("a further report, never fitted on", left_out[len(runs) :]),
+        summary(f"those of both that scale worse than {BADLY:.0%}", list(filter(scales_badly, left_out))),
+    ]
+    unseen = _groups(left_out)
+    ranges = [
+        {"real runs": name, "number": len(rows)}
+        | coverage(rows)
+        | {f"{key}, its source left out": value for key, value in coverage(unseen[name]).items()}
+        for name, rows in _groups(packaged).items()
+    ]
+    shares = ("median error", "90th percentile", "perfect scaling's median error")
     formats = dict.fromkeys(("step ms", "predicted ms", "low", "high"), ",.0f")
     return calibration, {
-        "constants": Table(_in_words(calibration.constants)),
-        "errors": Table([summary(name, rows) for name, rows in groups.items()], dict.fromkeys(shares, ".1%")),
+        "constants": Table(_in_words(calibration)),
+        "errors": Table(errors, dict.fromkeys(shares, ".1%")),
+        "ranges": Table(ranges, dict.fromkeys(list(ranges[0])[2:], ".0%")),
+        "unknowns": Table(_unknowns(calibration)),
         "gains": Table(_gains(calibration), dict.fromkeys(("published gain", "predicted gain"), ".0%")),
-        "runs": Table(
-            [*left_out, *unseen], formats | dict.fromkeys(("error", "perfect scaling's error"), "+.1%")
-        ),
+        "runs": Table(left_out, formats | dict.fromkeys(("error", "perfect scaling's error"), "+.1%")),
     }
+
+
+def _groups(rows):
+    """Return the compared runs of each source, of all, and of those that scale badly or do not."""
+    return {own[0]["source"]: own for own in group_by(rows, lambda row: row["source"])} | {
+        "all": rows,
+        f"those that scale worse than {BADLY:.0%}": [row for row in rows if scales_badly(row)],
+        "the others": [row for row in rows if not scales_badly(row)],
+    }
+
+
+def scales_badly(row):
+    return row["perfect scaling's error"] < BADLY - 1
+
+
+def beside_real_tcp(scaling):
+    """Return the scaling study's ResNet-18 on four hosts, beside `predict` of the cluster it stands for.
+
+    The study's 24 samples a second on 400 Mbit/s are a 25th of a T4 on 10 Gbit/s.
+    """
+    work = Work("resnet18", known_profile("resnet18").with_batch(32))
+    settings = PredictConfig(link="10gbit", speed=25 * 24, nodes=4)
+    predicted = {row.variant: row for row in advise(settings, work, None, [], 1).rows if row.nodes == 4}
+    rows, titles = [], ("on ideal links, emulated", "on real TCP, predicted")
+    for row in scaling.rows:
+        if (row["model"], row["nodes"], row["hosts"], row["ranks"]) == ("resnet18", 4, 4, 4):
+            step = predicted[row["backend"]]
+            ends = (step.efficiency * step.step_ms / end for end in (step.step_ms_high, step.step_ms_low))
+            figures = row["efficiency"], Estimate(step.efficiency, *ends, COVERAGE)
+            rows.append(
+                {"backend": row["backend"], "verdict": row["verdict"]}
+                | dict(zip(titles, figures, strict=True))
+            )
+    return Table(rows, dict.fromkeys(titles, ".2f"))
 
 
 def _gains(calibration):
@@ -202,7 +259,8 @@ def _gains(calibration):
         yield row | {"predicted gain": ring / servers - 1}
 
 
-def _in_words(constants):
+def _in_words(calibration):
+    constants = calibration.constants
     shares = [
         1 / (1 / constants.ring_share + constants.tcp_seconds_per_byte * gbit / 8e-9) for gbit in (10, 100)
     ]
@@ -214,6 +272,25 @@ def _in_words(constants):
         "times the root of ln n longer",
     }
     return [{"overhead": overhead, "size": size} for overhead, size in overheads.items()]
+
+
+def _unknowns(calibration):
+    def least(gbit, fabric):
+        poorest = calibration.poorest(Cluster(2, 1, gbit / 8e-9, 0, fabric=fabric))
+        return Link(poorest, Strategy("ddp"), calibration.constants).bytes_per_second * 8e-9 / gbit
+
+    tcp = listed(f"{least(gbit, Fabric.TCP):.0%} of {gbit}" for gbit in (1, 10, 100))
+    scatter = calibration.spread.above
+    ends = {
+        "what a TCP link delivers": ("its nominal rate", f"{tcp} Gbit/s"),
+        "what an RDMA link delivers": ("its nominal rate", f"{least(100, Fabric.RDMA):.0%} of it"),
+        "the overlap": ("all that a pass can hide is hidden", "nothing is hidden"),
+        "a single run's scatter": (f"{scatter:.1%} quicker", f"{scatter:.1%} slower"),
+    }
+    return [
+        {"unknown": name, "at the fast end": fast, "at the slow end": slow}
+        for name, (fast, slow) in ends.items()
+    ]
 
 
 def compared(run, calibration):
@@ -243,6 +320,15 @@ def summary(name, rows):
         "median error": median(errors),
         "90th percentile": quantiles(errors, n=10, method="inclusive")[-1],
         "perfect scaling's median error": median(abs(row["perfect scaling's error"]) for row in rows),
-        "in the range": sum(row["low"] <= row["step ms"] <= row["high"] for row in rows) / len(rows),
+    }
+
+
+def coverage(rows):
+    return {
+        "in the range": sum(map(_is_in_range, rows)) / len(rows),
         "its width": median((row["high"] - row["low"]) / row["predicted ms"] for row in rows),
     }
+
+
+def _is_in_range(row):
+    return row["low"] <= row["step ms"] <= row["high"]

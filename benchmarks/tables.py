@@ -48,7 +48,7 @@ _BENCHMARKS = """# Benchmarks
 _PUBLISHED = """# `predict` beside published runs
 
 Other people measured these steps. `benchmarks/published.py` names each source, and
-[Predicting](../docs/predicting.md#its-error) has the method.
+[Predicting](../docs/predicting.md#its-error) has the method. Each run is predicted with its source left out.
 
 """
 
@@ -92,7 +92,8 @@ def rebuild(root):
     by_folder = {study.folder: study for study in studies}
     quoted = {name: by_folder[folder] for name, folder in quoted_folders(root).items()}
     shutil.copy(quoted["prediction"].folder / "calibration.json", root / EMULATED.relative_to(ROOT))
-    outcomes = {name: study.outcome for name, study in quoted.items()} | {"clusters": _real_clusters(root)}
+    outcomes = {name: study.outcome for name, study in quoted.items()}
+    outcomes["clusters"] = _real_clusters(root, outcomes["scaling"].tables["scaling"])
     outcomes["benchmarks"] = Outcome(
         dict(ChainMap(*(benchmarks.get(one, {}) for one in _QUOTED_MACHINES))), []
     )
@@ -121,12 +122,14 @@ def _benchmarks(folder):
     return tables | {f"{name}_by_case": record.by_case for name, record in found.items()}
 
 
-def _real_clusters(root):
+def _real_clusters(root, scaling):
     """`predict`'s calibration on published runs, and the tables of its errors."""
     calibration, tables = published.calibrated()
     calibration.write(root / ON_GPUS.relative_to(ROOT))
     (root / "results/published.md").write_text(_PUBLISHED + to_markdown(tables["runs"]), "utf-8")
-    tables["pollux"] = Table(pd.read_csv(root / pollux.ERRORS).to_dict("records"), tables["errors"].formats)
+    errors = pd.read_csv(root / pollux.ERRORS)
+    tables["pollux"] = Table(errors.to_dict("records"), dict.fromkeys(errors.select_dtypes(float), ".1%"))
+    tables["real_tcp"] = published.beside_real_tcp(scaling)
     return Outcome(tables, [])
 
 

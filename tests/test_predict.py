@@ -102,10 +102,14 @@ def test_a_spread_is_the_narrowest_that_holds_enough():
 
 
 def test_published_runs_are_predicted_within_the_targets():
-    left_out, further, _ = published.calibrated()[1]["errors"].rows
+    tables = published.calibrated()[1]
+    left_out, further, _ = tables["errors"].rows
     assert left_out["median error"] <= 0.06
-    assert min(left_out["in the range"], further["in the range"]) >= 0.8
     assert further["median error"] < further["perfect scaling's median error"]
+    ranges = {row["real runs"]: row for row in tables["ranges"].rows}
+    assert min(row["in the range"] for row in ranges.values()) >= 0.8
+    assert ranges["all"]["in the range, its source left out"] >= 0.8
+    assert ranges["those that scale worse than 80%"]["number"] == 8
 
 
 def test_the_known_models_are_torchvisions():
@@ -159,11 +163,14 @@ def test_extra_hosts_are_advised_only_when_they_are_cheap(tmp_path, server_cost,
 def test_backends_whose_ranges_overlap_are_not_ranked():
     profile = known_profile("resnet50").with_batch(64).at(350, 1)
     predictor = Predictor(profile, Calibration.read(ON_GPUS), server_cost=1)
-    choice = predictor.choice(Cluster(8, 8, 25e9 / 8, 50e-6, fabric=Fabric.TCP, transport="nccl"), 1)
+    cluster = Cluster(8, 8, 25e9 / 8, 50e-6, fabric=Fabric.TCP, transport="nccl")
+    choice = predictor.choice(cluster, 1)
     assert choice.advised.strategy.backend == "ddp"
     assert {p.strategy.name for p in choice.level} >= {"bucketed", "byteps"}
     assert all(max(p.low, choice.advised.low) <= min(p.high, choice.advised.high) for p in choice.level)
-    assert {p.strategy.name for p in choice.beaten} == {"allreduce"}
+    # Where the link is known to be no limit, further hosts only add to the price.
+    fast = replace(cluster, bytes_per_second=1e12, is_measured=True)
+    assert "byteps +hosts" in {p.strategy.name for p in predictor.choice(fast, 1).beaten}
 
 
 def test_a_recorded_run_gives_its_own_compute_and_is_validated_only_in_range(train, tmp_path):

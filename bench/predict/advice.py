@@ -10,6 +10,7 @@ from bench.predict.answer import Answer, figures, where
 from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
 from bench.predict.cluster import LOSSY, Cluster, Fabric
 from bench.predict.collectives import MeasuredNetwork
+from bench.predict.link import Link
 from bench.predict.predictor import Choice, Prediction, Predictor
 from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
 from bench.records.predictions import Layout, PredictedRow
@@ -41,7 +42,7 @@ def advise(
         sentences = [*sentences[: min(len(advisers), 2)], *doubts]
     advised = {(row.link, row.variant) for row in answer.chosen}
     rows = [replace(row, advised=(row.link, row.variant) in advised) for row in answer.rows]
-    basis = [*_basis(settings, work, predictor, answer), *_on_network(measured, fabric)]
+    basis = [*_basis(settings, work, predictor, answer), *_on_network(measured), *_unknowns(advisers, answer)]
     return replace(answer, sentences=sentences, basis=basis, rows=rows)
 
 
@@ -58,6 +59,10 @@ class _Adviser:
     @property
     def sizes(self) -> list[int]:
         return sorted({*NODES, self.settings.nodes or 2})
+
+    @property
+    def link_in_rows(self) -> str:
+        return "measured" if self.node.is_measured else self.link
 
     def choice(self, nodes: int) -> Choice:
         return self.predictor.choice(replace(self.node, nodes=nodes), self.work.accumulate)
@@ -82,7 +87,7 @@ class _Adviser:
             ranks=cluster.ranks,
             batch_size=self.predictor.profile.timeline.samples,
             accumulate=strategy.accumulate,
-            link="measured" if cluster.is_measured else self.link,
+            link=self.link_in_rows,
             model=self.work.name,
             held_mb=prediction.held_bytes / 1e6,
         )
@@ -257,12 +262,39 @@ def _size(megabytes: float | None) -> str:
     return f"{megabytes / 1000:,.1f} GB" if megabytes and megabytes >= 1000 else f"{megabytes:.4g} MB"
 
 
-def _on_network(measured: MeasuredNetwork | None, fabric: Fabric) -> Iterator[str]:
-    if fabric == Fabric.TCP and not (measured and measured.nodes > 1):
+def _unknowns(advisers: Sequence[_Adviser], answer: Answer) -> Iterator[str]:
+    """Say what the widest advised range leaves open, and which measurement would narrow it by how much."""
+    row = max(answer.chosen, key=lambda row: row.step_ms_high / row.step_ms_low)
+    adviser = next(adviser for adviser in advisers if adviser.link_in_rows == row.link)
+    if adviser.node.fabric == Fabric.EMULATED or row.nodes == 1:
+        return
+    calibration, profile = adviser.predictor.calibration, adviser.predictor.profile.with_batch(row.batch_size)
+    cluster = replace(adviser.node, nodes=row.nodes, ranks_per_node=row.layout.ranks_per_node)
+    strategy = replace(adviser.predictor, profile=profile).choice(cluster, row.accumulate).advised.strategy
+    width = (row.step_ms_high - row.step_ms_low) / row.step_ms
+    steps = "Step times on 1, 2 and 4 nodes, as measured=steps.csv, show that"
+    if cluster.is_measured:
         yield (
-            "On a cloud, TCP may reach far less of its nominal rate than in those runs. If you can, give "
-            "what `network` or nccl-tests found there as measured=."
+            f"The range spans {width:.0%} of the step, since a network test does not show how much of the "
+            f"exchange your training hides. {steps}."
         )
+        return
+    least, usual = (
+        Link(one, strategy, calibration.constants).bytes_per_second
+        for one in (calibration.poorest(cluster), cluster)
+    )
+    tested = replace(cluster, bytes_per_second=usual, is_measured=True)
+    seconds, low, high = calibration.seconds(profile, tested, strategy)
+    slowest, nominal = float(f"{8e-9 * least:.2g}"), 8e-9 * cluster.bytes_per_second
+    yield (
+        f"Unknown without a measurement: what the link delivers. The range allows for {slowest:,g} to "
+        f"{nominal:,g} Gbit/s, and so spans {width:.0%} of the step. With `network` or nccl-tests on three "
+        f"nodes, as measured=, it would span about {(high - low) / seconds:.0%}. Also unknown is how much of "
+        f"the exchange your training hides. {steps}."
+    )
+
+
+def _on_network(measured: MeasuredNetwork | None) -> Iterator[str]:
     if not measured:
         return
     yield (

@@ -25,27 +25,49 @@ COVERAGE = 0.8
 
 @dataclass(frozen=True)
 class Spread:
-    """How far real steps lie from predicted ones. The unit is what is uncertain in a prediction.
-
-    That is a share of the whole step, and on real links all time that an ideal cluster would not lose.
-    """
+    """How far single runs scatter, on a cluster of which all is known. The unit is `of_step` of a step."""
 
     below: float
     above: float
     of_step: float = 1
 
+    def __post_init__(self) -> None:
+        if not all(0 <= value < math.inf for value in vars(self).values()):
+            raise ValueError(f"its spread is {vars(self)}")
+
     @classmethod
-    def holding(cls, *groups: Sequence[float], of_step: float = 1) -> Self:
+    def holding(cls, *groups: Sequence[float]) -> Self:
         """The narrowest that another run like those of any group of distances falls in, at `COVERAGE`."""
 
         def holds(ends: tuple[float, float], group: Sequence[float]) -> bool:
-            inside = sum(-ends[0] <= distance <= ends[1] for distance in group)
-            return inside >= min(len(group), COVERAGE * (len(group) + 1))
+            return is_covered([-ends[0] <= distance <= ends[1] for distance in group])
 
         sizes = {0, *(math.ceil(1000 * abs(distance)) / 1000 for group in groups for distance in group)}
         ranges = sorted(itertools.product(sizes, sizes), key=sum)
         below, above = next(ends for ends in ranges if all(holds(ends, group) for group in groups))
-        return cls(below, above, of_step)
+        return cls(below, above)
+
+
+def is_covered(inside: Sequence[bool]) -> bool:
+    """Whether a range that held these runs can be expected to hold `COVERAGE` of further ones."""
+    return sum(inside) >= min(len(inside), COVERAGE * (len(inside) + 1))
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """How far a real link may fall short of its nominal rate, which only a measurement can tell."""
+
+    tcp_flow_bytes_per_second: float  # every byte may also have to pass through one flow of this rate
+    rdma_share: float
+
+    def of(self, cluster: Cluster) -> Cluster:
+        """Return the cluster with the poorest link that its specification allows for."""
+        rate = cluster.bytes_per_second
+        if cluster.is_measured or cluster.fabric == Fabric.EMULATED:
+            return cluster
+        if cluster.fabric == Fabric.RDMA:
+            return replace(cluster, bytes_per_second=self.rdma_share * rate)
+        return replace(cluster, bytes_per_second=1 / (1 / rate + 1 / self.tcp_flow_bytes_per_second))
 
 
 @dataclass(frozen=True)
@@ -60,9 +82,9 @@ class Case:
     def error(self, constants: Constants) -> float:
         return step_seconds(self.profile, self.cluster, self.strategy, constants) / self.seconds - 1
 
-    def distance(self, constants: Constants, of_step: float) -> float:
-        predicted, unit = _with_unit(self.profile, self.cluster, self.strategy, constants, of_step)
-        return (self.seconds - predicted) / unit
+    def distance(self, constants: Constants) -> float:
+        """Return how much longer it took than predicted, as a share of the prediction."""
+        return self.seconds / step_seconds(self.profile, self.cluster, self.strategy, constants) - 1
 
 
 @dataclass(frozen=True)
@@ -78,6 +100,7 @@ class Calibration:
     bits_per_second: tuple[float, float]
     longest_latency: float
     spread: Spread | None = None  # an early file has none, and its worst error serves
+    shortfall: Shortfall | None = None  # emulated links have none
 
     @classmethod
     def of(
@@ -111,13 +134,25 @@ class Calibration:
         records.write_json(path, dataclasses.asdict(self))
 
     def seconds(self, profile: Profile, cluster: Cluster, strategy: Strategy) -> tuple[float, float, float]:
-        """A step's, and the two ends of its range."""
+        """Return a step's seconds, and the two ends of its range.
+
+        On real hosts the ends are the same model on the best and the poorest cluster that fit what is known.
+        So the range is wide only where the exchange matters. The scatter of single runs is added to both.
+        """
         spread = self.spread or Spread(min(self.worst_error, 0.9), self.worst_error)
-        seconds, unit = _with_unit(profile, cluster, strategy, self.constants, spread.of_step)
-        low = seconds - spread.below * unit
+        seconds = step_seconds(profile, cluster, strategy, self.constants)
+        below, above = (end * spread.of_step * seconds for end in (spread.below, spread.above))
         if cluster.fabric == Fabric.EMULATED:  # whose compute never varies
-            low = max(low, min(seconds, profile.compute_seconds(strategy.accumulate)))
-        return seconds, low, seconds + spread.above * unit
+            least = min(seconds, profile.compute_seconds(strategy.accumulate))
+            return seconds, max(seconds - below, least), seconds + above
+        best = step_seconds(profile, cluster, strategy, self.constants.without_losses())
+        poorest = step_seconds(
+            profile, self.poorest(cluster), strategy, replace(self.constants, interference=1)
+        )
+        return seconds, best - spread.below * spread.of_step * best, poorest + above
+
+    def poorest(self, cluster: Cluster) -> Cluster:
+        return self.shortfall.of(cluster) if self.shortfall else cluster
 
     def covers(self, cluster: Cluster, strategy: Strategy) -> bool:
         return (
@@ -137,19 +172,6 @@ class Calibration:
             f"{self.most_hosts} hosts of {plural(self.most_ranks_per_node, 'rank')}, "
             f"and {least} to {most} {unit}."
         )
-
-
-def _with_unit(
-    profile: Profile, cluster: Cluster, strategy: Strategy, constants: Constants, of_step: float
-) -> tuple[float, float]:
-    """A step's seconds, and the unit of a `Spread` in seconds."""
-    seconds = step_seconds(profile, cluster, strategy, constants)
-    if cluster.fabric == Fabric.EMULATED:
-        return seconds, of_step * seconds
-    ideal = replace(
-        constants, ring_share=1, server_share=1, tcp_seconds_per_byte=0, interference=0, straggling=0
-    )
-    return seconds, seconds - step_seconds(profile, cluster, strategy, ideal) + of_step * seconds
 
 
 def fitted(start: Constants, names: Sequence[str], cases: Sequence[Case], pull: float) -> Constants:

@@ -1,8 +1,9 @@
 """What a prediction is about: the cluster, the backend's settings, and the model's constants."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Self
 
 LOSSLESS = ("ddp", "bucketed", "byteps", "allreduce")
 WRAPPERS = ("byteps_optimizer", "byteps_ddp")
@@ -36,6 +37,17 @@ class Constants:
     tcp_seconds_per_byte: float = 0  # in the hosts' network stacks
     interference: float = 0  # the share of an overlapped exchange's time that the step grows by all the same
     straggling: float = 0  # the slowest of n takes 1 + this * sqrt(ln n) times as long as one alone
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value < math.inf or (name.endswith("share") and not value):
+                raise ValueError(f"its {name} is {value}")
+
+    def without_losses(self) -> Self:
+        """Return those of links that deliver their whole rate, between hosts that lose nothing."""
+        return replace(
+            self, ring_share=1, server_share=1, tcp_seconds_per_byte=0, interference=0, straggling=0
+        )
 
 
 @dataclass(frozen=True)

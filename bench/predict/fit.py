@@ -108,7 +108,11 @@ class Fit:
         variance = (self.scatter * (_OF_STEP + lost)) ** 2 + (drift * doublings * lost) ** 2
         variance += np.einsum("in,ij,jn->n", slopes, self.covariance, slopes)
         factor = np.exp(_Z_OF_80_PERCENT * np.sqrt(variance))
-        return seconds, seconds / factor, seconds * factor, alone
+        # Further nodes add slow paths, as between racks, and never quick ones. That also slows down a step
+        # whose exchange was only just hidden, so it is put through the formula.
+        terms = _Terms(*np.exp(self.logs))
+        further = terms._replace(between=terms.between * (1 + _PER_DOUBLING) ** doublings)
+        return seconds, seconds / factor, further.seconds(layouts, self.unevenness)[0] * factor, alone
 
 
 def _scatter(errors: np.ndarray) -> float:

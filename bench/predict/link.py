@@ -41,6 +41,11 @@ class Link:
             )
         self._within = 2 * (1 - 1 / cluster.ranks_per_node) / cluster.bytes_per_second_within
 
+    @property
+    def bytes_per_second(self) -> float:
+        """What is left of the link's rate for gradients."""
+        return 1 / self._per_byte
+
     def all_reduce(self, size: float) -> Cost:
         nodes = self._cluster.nodes
         cost = Cost(0, 0) if nodes == 1 else self._push_pull(size) if self.uses_servers else self._ring(size)

@@ -41,7 +41,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         return Outcome({}, [Claim(text, False)])
     constants = fitted(Constants(), _FITTED, seen, _PULL)
     errors = [case.error(constants) for case in unseen]
-    spread = Spread.holding([case.distance(constants, 1) for case in unseen])
+    spread = Spread.holding([case.distance(constants) for case in unseen])
     calibration = Calibration.of(constants, unseen[0].repeats.first.record.origin, unseen, errors, spread)
     calibration.write(folder / "calibration.json")
     _plot(seen, unseen, constants, folder / "prediction.png")
