@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bench.verify.evidence import Evidence
 from bench.verify.twin.layout import Source, find_layout
-from bench.verify.twin.messages import Batch, Epoch, Gradients, RankUpdate, TensorError, TwinUpdate
+from bench.verify.twin.messages import Batch, Gradients, RankUpdate, TensorError, TwinUpdate
 from bench.verify.twin.sketch import sketch
 from bench.verify.twin.verifier import NeedsControl, TwinVerifier
 
@@ -41,12 +41,12 @@ def step(number, given=(0.5, 0.5), due=(0.5, 0.5), change=lambda g: g, roundoff=
     return ranks, TwinUpdate(gradients=Gradients(own, [own]), errors=errors, passes=1, **of_twin)
 
 
-def judged(steps, control=None, epochs=(), expect=()):
+def judged(steps, control=None, expect=()):
     verifier = TwinVerifier(expect)
     for ranks, twin in steps:
         if not verifier.ledger.is_closed:
             verifier.judge(ranks, twin, control and control(twin))
-    verifier.conclude(*epochs)
+    verifier.conclude()
     return verifier
 
 
@@ -123,24 +123,6 @@ def test_the_bound_follows_the_coarsest_type():
 
 def test_an_expected_scale_leaves_the_gradient_unchecked():
     assert judged([step(0, given=(1, 1))], expect=["gradient_scale"]).verdict() == "unchecked"
-
-
-@pytest.mark.parametrize(
-    ("shares", "cause", "notes"),
-    [
-        ([range(0, 100, 2), range(1, 100, 2)], None, 0),
-        ([range(0, 100, 2), [*range(1, 100, 2), 0]], None, 1),
-        ([range(0, 96, 2), range(1, 96, 2)], None, 1),
-        ([range(0, 100, 4), range(1, 100, 4)], "samples_dropped", 0),
-        ([range(50), range(45, 95)], "duplicate_samples", 0),
-        ([range(0, 96, 2), [*range(1, 94, 2), 0]], None, 2),
-        ([range(100), range(99, -1, -1)], "duplicate_samples", 0),
-    ],
-)
-def test_an_epoch_is_held_against_one_processs(shares, cause, notes):
-    *ranks, twin = (Epoch(0, np.array(samples), 4, 7) for samples in (*shares, range(100)))
-    verifier = judged([step(0)], epochs=(ranks, twin))
-    assert (verifier.finding() and verifier.finding().cause, len(verifier.notes())) == (cause, notes)
 
 
 @pytest.mark.parametrize(

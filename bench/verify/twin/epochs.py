@@ -1,27 +1,29 @@
-"""A loader's samples before collation, and the listing of its epoch."""
+"""A loader's samples before collation, and what its samplers are."""
 
+import inspect
+import linecache
+import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.system.patching import around
 from bench.verify.twin import generators
 from bench.verify.twin.mailbox import dumps
-from bench.workloads.data import seed_everything
 
 Loader = DataLoader[Any]
-MOST_SAMPLES_LISTED = 4_000_000
 _MOST_NESTED = 4
+_WITH_A_LITERAL = re.compile(r"set_epoch\((epoch\s*=)?\s*\d+\s*\)")
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 
 
@@ -31,6 +33,11 @@ class Collated(NamedTuple):
     samples: bytes | None
     hashes: list[int]  # of a stream's samples
     drawn_from: dict[str, int]  # the generators that the dataset moved, with their states
+
+    @property
+    def identities(self) -> list[int]:
+        """A sample that cannot be hashed is taken to be unlike every other."""
+        return self.hashes or [digest(os.urandom(16)) for _ in range(self.size)]
 
 
 @dataclass
@@ -44,9 +51,7 @@ class _RecordingCollate:
 
     def __call__(self, loaded: Any) -> Collated:
         before, samples = self.states_before, loaded if self.is_batched else [loaded]
-        drawn = {
-            name: now for name, now in generators.state_hashes().items() if before and before[name] != now
-        }
+        drawn = {n: now for n, now in generators.state_hashes().items() if before[n] != now} if before else {}
         content, hashes = None, []
         with suppress(*_UNPICKLABLE):
             content = dumps(loaded)
@@ -71,6 +76,48 @@ def recording_samples(loader: Loader) -> Iterator[None]:
         yield
     finally:
         loader.collate_fn = collate
+
+
+def fetch_hashes(loader: Loader, indices: Any) -> list[int]:
+    """Read one batch of a map-style dataset in this process, and hash its samples."""
+    is_batched = loader.batch_sampler is not None
+    loaded = _MapDatasetFetcher(loader.dataset, is_batched, lambda samples: samples, False).fetch(indices)
+    return [digest(dumps(sample)) for sample in (loaded if is_batched else [loaded])]
+
+
+class SetEpochCalls:
+    """Follows `set_epoch`, on torch's sampler and on any other sampler or dataset that has one."""
+
+    def __init__(self) -> None:
+        self.last_computed: str | None = None  # the last argument that was not written out as a number
+        self._classes: set[type] = set()
+        self._is_inside = False
+
+    def track(self) -> None:
+        self._follow(DistributedSampler)
+
+        @around(DataLoader, "__init__")
+        def _(original: Callable[..., None], loader: Loader, *arguments: Any, **named: Any) -> None:
+            original(loader, *arguments, **named)
+            for holder in with_set_epoch(loader):
+                self._follow(type(holder))
+
+    def _follow(self, kind: type) -> None:
+        if kind in self._classes or not inspect.isfunction(inspect.getattr_static(kind, "set_epoch", None)):
+            return
+        self._classes.add(kind)
+
+        @around(kind, "set_epoch")
+        def _(original: Callable[..., Any], holder: Any, *arguments: Any, **named: Any) -> Any:
+            caller, was_inside = sys._getframe(2), self._is_inside
+            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+            if not (was_inside or _WITH_A_LITERAL.search(line)):
+                self.last_computed = ", ".join(map(str, [*arguments, *named.values()]))
+            self._is_inside = True  # a wrapper passes the call on
+            try:
+                return original(holder, *arguments, **named)
+            finally:
+                self._is_inside = was_inside
 
 
 class DatasetNumbers:
@@ -122,6 +169,10 @@ def samplers_of(loader: Loader) -> Iterator[Any]:
             return
 
 
+def with_set_epoch(loader: Loader) -> list[Any]:
+    return [holder for holder in (loader.dataset, *samplers_of(loader)) if hasattr(type(holder), "set_epoch")]
+
+
 def is_shuffled(loader: Loader) -> bool:
     return any(
         isinstance(s, RandomSampler) or getattr(s, "shuffle", None) is True for s in samplers_of(loader)
@@ -134,25 +185,3 @@ def whole_numbers(indices: Any) -> list[int] | None:
         if (array := np.atleast_1d(np.asarray(indices))).dtype.kind in "iu" and array.ndim == 1:
             return list(array.tolist())
     return None
-
-
-def list_indices(dataset: Any, batches: Iterable[Any]) -> tuple[NDArray[np.int64], int] | None:
-    """The indices beneath any `Subset`, and a digest of what they index. None for an epoch without an end."""
-    listed: list[int] = []
-    for batch in islice(batches, MOST_SAMPLES_LISTED):
-        if (indices := whole_numbers(batch)) is None or len(listed) + len(indices) >= MOST_SAMPLES_LISTED:
-            return None
-        listed += indices
-    samples = np.array(listed, np.int64)
-    while type(dataset) is Subset:
-        samples, dataset = np.asarray(dataset.indices, np.int64)[samples], dataset.dataset
-    return samples, _dataset_digest(dataset)
-
-
-def _dataset_digest(dataset: Any) -> int:
-    """Of a few samples, with any augmentation seeded. One that cannot be taken is unlike every other."""
-    seed_everything(0)
-    try:
-        return digest(dumps([len(dataset), *(dataset[index] for index in {0, len(dataset) - 1})]))
-    except Exception:
-        return digest(np.random.default_rng().bytes(8))

@@ -4,7 +4,9 @@ import itertools
 import pickle
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from bench.system.patching import around
-from bench.verify.twin import epochs, generators
+from bench.verify.twin import epochs, generators, listing
 from bench.verify.twin.epochs import Loader
 from bench.verify.twin.frames import script_line
 from bench.verify.twin.inputs import Inputs, Loaded
@@ -59,11 +61,12 @@ class LoaderFeeding:
         # By rank 0's iterator: for each batch of the twin's, the ranks' that make it up.
         self._queues: dict[int, deque[list[Loaded]]] = defaultdict(deque)
         self._ended: set[int] = set()
-        self._fed: dict[int, Loader] = {}
+        self._series: dict[int, int] = {}  # of rank 0's iterators that train
+        self._fed: dict[int, Loader] = {}  # by series
         self._real_iter: Callable[[Loader], Iterator[Any]] = DataLoader.__iter__
         self._batches_for_each = 1.0  # of rank 0's
         self._trained_on: set[int] = set()  # datasets
-        self._world_size = 1
+        self.world_size = 1
         self.slices_batches = False
 
     def install(self) -> None:
@@ -75,7 +78,8 @@ class LoaderFeeding:
         """One step's batches. They are paired from the last, since rank 0 may first have peeked at one."""
         self._ended |= ranks[0].ended_iterators
         self._trained_on |= {batch.dataset for batch in updates[0].batches}
-        self._world_size = len(ranks)
+        self._series |= {b.iterator: b.series for b in updates[0].batches if b.is_training}
+        self.world_size = len(ranks)
         loaded = [inputs.batches for inputs in ranks]
         groups = [
             [batches[back] for batches in loaded if len(batches) >= -back]
@@ -96,20 +100,30 @@ class LoaderFeeding:
             else:
                 queue.append(group)
 
-    def epoch(self, theirs: Epoch) -> Epoch | None:
-        """What the loader would have given one process."""
-        if (loader := self._fed.get(theirs.iterator)) is None:
-            return None
-        if not epochs.is_stream(loader):
-            listed = epochs.list_indices(loader.dataset, loader._index_sampler)
-            return listed and Epoch(theirs.iterator, listed[0], theirs.batch_size, listed[1])
-        hashes: list[int] = []
+    def list_epochs(
+        self, wanted: Collection[int], by_index: set[int], ranks_ended: Callable[[int], bool]
+    ) -> dict[int, Epoch]:
+        """List what each of those series of loaders would have given one process in an epoch."""
+        listed = {}
+        for series in self._fed.keys() & wanted:
+            loader, seconds = self._fed[series], listing.SECONDS / len(wanted)
+            stream = partial(self._stream, loader)
+            if epochs.is_stream(loader):
+                source = listing.Listing(loader, stream(), by_content=True)
+            else:
+                source = listing.of_sampler(loader, _lazily(loader._index_sampler), series not in by_index)
+            epoch = source.read(seconds)
+            if not epoch.is_whole and ranks_ended(series):  # it has as much to read as all of them
+                epoch = source.read(seconds * self.world_size)
+            epoch = listing.with_further_draws(loader, epoch)
+            listed[series] = replace(epoch, changes_order=listing.changes_order(loader, stream))
+        return listed
+
+    def _stream(self, loader: Loader) -> Iterator[list[int]]:
+        loader._iterator = None  # persistent workers would go on with the dataset as they first got it
         with epochs.recording_samples(loader):
-            for collated in self._real_iter(loader):
-                hashes += collated.hashes
-                if len(hashes) > self._world_size**3 * (len(theirs.samples) + theirs.batch_size):
-                    return None
-        return Epoch(theirs.iterator, np.array(hashes, np.int64), theirs.batch_size, 0)
+            real = self._real_iter(loader)
+        yield from (collated.identities for collated in real)
 
     def _length(self, original: Callable[[Loader], int], loader: Loader) -> int:
         if not self._twin.is_on:
@@ -132,8 +146,6 @@ class LoaderFeeding:
         if not queue or any(batch.samples is None for batch in queue[0]):
             yield from self._natural(loader)
             return
-        if len(self._fed) < _LOADERS_KEPT:
-            self._fed[number] = loader
         while True:
             for read in (self._twin.ranks_inputs, self._twin.look_ahead):
                 if not queue and number not in self._ended:
@@ -142,6 +154,8 @@ class LoaderFeeding:
                 if number not in self._ended:
                     self._twin.on_starved()
                 return
+            if number in self._series and len(self._fed) < _LOADERS_KEPT:
+                self._fed.setdefault(self._series[number], loader)
             yield self._collate(loader, queue.popleft())
 
     def _natural(self, loader: Loader) -> Iterator[Any]:
@@ -168,6 +182,11 @@ class LoaderFeeding:
         asked_for = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self._twin.on_loaded([part.size for part in group], asked_for)
         return batch
+
+
+def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
+    """Some samplers do all their work in `__iter__`, which then falls within the listing's time."""
+    yield from sampler
 
 
 def _concatenate(first: Any, *others: Any) -> Any:

@@ -4,16 +4,14 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
-from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.system.patching import around
-from bench.verify.twin import epochs, generators
+from bench.verify.twin import epochs, generators, listing
 from bench.verify.twin.epochs import Collated, Loader
 from bench.verify.twin.frames import script_line
 from bench.verify.twin.inputs import Inputs, Loaded
@@ -22,6 +20,8 @@ from bench.verify.twin.messages import Batch, Epoch
 # More than this without a backward pass is no accumulation, but a pass over the data for its statistics.
 _MOST_BATCHES_A_PASS = 1024
 _MOST_BYTES_A_PASS = 2**30
+_MOST_LOADERS_LISTED = 4
+_BATCHES_OF_A_CUT_TEST = 2
 
 
 @dataclass
@@ -38,15 +38,20 @@ class _Pass:
 
     number: int
     loader: Loader
-    lacks_set_epoch: bool
+    series: int  # see `Batch`
+    line: str  # of the script, at which it began
+    set_epoch: str | None
+    is_after_cut: bool
+    stream: Any = None  # the real iterator, while the rest of a stream may be wanted
     is_training: bool | None = None  # None until a backward pass or a test shows it
     sampled: _Sampled | None = None
-    hashes: list[int] = field(default_factory=list)
+    hashes: list[list[int]] = field(default_factory=list)  # of a stream, for each batch
     batches: int = 0
-    batch_size: int = 0
     bytes_kept: int = 0
     has_ended: bool = False
     tests_seen: int = 0  # calls of a model outside training, as of its last batch
+    meets_no_grad: bool = False  # the first model to run after one of its batches ran without gradients
+    feeds_tests: bool = False  # and another loader was read before any model ran with them
 
 
 class _Iterator:
@@ -75,20 +80,28 @@ class LoaderRecording:
         self._fetched: list[tuple[_Pass, Batch, Loaded]] = []
         self._ended: set[int] = set()
         self._lengths: dict[tuple[int, str | None], int] = {}
-        self._first_epoch: _Pass | None = None
+        self._listed: dict[int, _Pass] = {}  # by series, the pass in training whose epoch is to be listed
+        self._latest: dict[int, _Pass] = {}  # by series, in training
+        self._series: dict[int, int] = {}  # by dataset
+        self._unused: _Pass | None = None  # it gave the last batch, and no model has trained since
         self._tests = 0
-        self._with_set_epoch = WeakIdKeyDictionary()
+        self._set_epoch = epochs.SetEpochCalls()
+        self._is_cut = False
 
     def install(self) -> None:
         self._datasets.track()
+        self._set_epoch.track()
         epochs.track_dataset_draws()
         around(DataLoader, "__iter__")(self._iterate)
         around(DataLoader, "__len__")(self._length)
         around(_BaseDataLoaderIter, "_next_index")(_keep_index)
-        around(DistributedSampler, "set_epoch")(self._set_epoch)
 
-    def on_test_call(self) -> None:
-        self._tests += 1
+    def on_call(self, is_training: bool) -> None:
+        self._tests += not is_training
+        if is_training:
+            self._unused = None
+        elif self._unused:
+            self._unused.meets_no_grad = True
 
     def on_backward(self) -> None:
         for of_loader, _, _ in self._fetched:
@@ -101,20 +114,53 @@ class LoaderRecording:
         inputs.ended_iterators, self._ended = self._ended, set()
         return [batch for _, batch, _ in fetched]
 
-    def first_epoch(self) -> Epoch | None:
-        """It uses up the sampler, so the script must not go on."""
-        if not (first := self._first_epoch) or not first.sampled:
-            return None
-        if epochs.is_stream(first.loader):
-            listed = (np.array(first.hashes, np.int64), 0) if first.has_ended and first.hashes else None
-        else:
-            batches = itertools.chain(first.sampled.taken, first.sampled.rest)
-            listed = epochs.list_indices(first.loader.dataset, batches)
-        return listed and Epoch(first.number, listed[0], first.batch_size, listed[1], first.lacks_set_epoch)
+    def dataset_digests(self) -> dict[int, int | None]:
+        """Return one for each loader that trains, by its series. None if it has no indices to go by."""
+        return {
+            series: listing.dataset_digest(of_loader.loader.dataset) if _has_indices(of_loader) else None
+            for series, of_loader in self._in_training().items()
+        }
 
-    def _set_epoch(self, original: Callable[..., None], sampler: Any, *arguments: Any, **named: Any) -> None:
-        self._with_set_epoch[sampler] = None
-        original(sampler, *arguments, **named)
+    def list_epochs(self, by_index: set[int]) -> dict[int, Epoch]:
+        """List an epoch of each loader that trains. That uses up its iterator."""
+        passes, listed = self._in_training(), {}
+        for series, of_loader in passes.items():
+            loader, sampled = of_loader.loader, of_loader.sampled
+            if epochs.is_stream(loader):
+                source = listing.Listing(loader, _whole_stream(of_loader), by_content=True)
+            elif sampled:
+                batches = itertools.chain(sampled.taken, sampled.rest)
+                source = listing.of_sampler(loader, batches, by_content=series not in by_index)
+            else:
+                continue
+            epoch = source.read(listing.SECONDS / len(passes))
+            listed[series] = replace(epoch, was_finished=of_loader.has_ended)
+        return listed
+
+    def cut_short(self) -> None:
+        """End each pass that is under way at its next batch, and each later test after a few."""
+        self._is_cut = True
+
+    def _in_training(self) -> dict[int, _Pass]:
+        return {series: of_loader for series, of_loader in self._listed.items() if self._trains(of_loader)}
+
+    def _trains(self, of_loader: _Pass) -> bool:
+        """A further loader that is read between the updates may serve a test, or else a teacher model."""
+        first = next(iter(self._listed.values()), of_loader)
+        is_occasional = of_loader.meets_no_grad and 2 * of_loader.batches < first.batches
+        is_a_test = of_loader.series != first.series and (of_loader.feeds_tests or is_occasional)
+        return bool(of_loader.is_training) and not is_a_test
+
+    def _series_of(self, loader: Loader, line: str) -> int:
+        """A new dataset carries on the series of one that the same line has read to its end."""
+        dataset = self._datasets.of(loader)
+        ended = (
+            series
+            for series, latest in self._latest.items()
+            if latest.line == line and (latest.has_ended or self._is_cut)
+            if type(latest.loader.dataset) is type(loader.dataset)
+        )
+        return self._series.setdefault(dataset, next(ended, dataset))
 
     def _length(self, original: Callable[[Loader], int], loader: Loader) -> int:
         length = original(loader)
@@ -130,11 +176,9 @@ class LoaderRecording:
             real = original(loader)
             with suppress(TypeError, NotImplementedError):
                 self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
-        lacks_set_epoch = any(
-            type(sampler) is DistributedSampler and sampler.shuffle and sampler not in self._with_set_epoch
-            for sampler in epochs.samplers_of(loader)
-        )
-        of_loader = _Pass(next(self._numbers), loader, lacks_set_epoch)
+        line = script_line()
+        series, set_epoch = self._series_of(loader, line), self._set_epoch.last_computed
+        of_loader = _Pass(next(self._numbers), loader, series, line, set_epoch, self._is_cut)
         return _Iterator(real, lambda real: self._fetch(of_loader, real))
 
     def _fetch(self, of_loader: _Pass, real: Any) -> Any:
@@ -143,15 +187,19 @@ class LoaderRecording:
         if of_loader.is_training is None and of_loader.batches and self._is_a_test(of_loader):
             of_loader.is_training = False
             self._fetched = [entry for entry in self._fetched if entry[0] is not of_loader]
+        if self._is_cut and _is_to_be_cut(of_loader):
+            raise StopIteration
         with self._loading():
             try:
                 collated = next(real)
             except StopIteration:
-                of_loader.has_ended = True
+                of_loader.has_ended, of_loader.stream = True, None
                 self._ended.add(of_loader.number)
                 raise
             if of_loader.is_training is not False and isinstance(collated, Collated):
                 self._keep(of_loader, collated, real)
+            else:
+                of_loader.batches += 1
         return _batch_of(collated)
 
     def _is_a_test(self, of_loader: _Pass) -> bool:
@@ -163,11 +211,14 @@ class LoaderRecording:
         of_loader.sampled = sampled = getattr(real, "_sampled", None)
         indices = epochs.whole_numbers(sampled.taken[number]) if sampled else None
         of_loader.batches, of_loader.tests_seen = number + 1, self._tests
-        of_loader.batch_size = max(of_loader.batch_size, collated.size)
         of_loader.bytes_kept += len(content or b"")
-        of_loader.hashes += collated.hashes
+        of_loader.hashes += [collated.identities] if epochs.is_stream(loader) else []
+        if self._unused and self._unused is not of_loader and self._unused.tests_seen != self._tests:
+            self._unused.feeds_tests = True
+        self._unused = of_loader
         if of_loader.is_training:
-            self._first_epoch = self._first_epoch or of_loader
+            self._see_training(of_loader, real)
+        digest = epochs.digest(content or b"")
         batch = Batch(
             of_loader.number,
             self._datasets.of(loader),
@@ -175,11 +226,42 @@ class LoaderRecording:
             indices,
             collated.drawn_from,
             epochs.is_shuffled(loader),
-            bool(of_loader.is_training),
+            self._trains(of_loader),
+            of_loader.series,
+            collated.hashes,
+            digest,
+            of_loader.set_epoch,
         )
-        digest = epochs.digest(content or b"")
         loaded = Loaded(of_loader.number, collated.size, digest, content, generators.global_states())
         self._fetched.append((of_loader, batch, loaded))
+
+    def _see_training(self, of_loader: _Pass, real: Any) -> None:
+        if of_loader.series not in self._listed and len(self._listed) == _MOST_LOADERS_LISTED:
+            return
+        self._latest[of_loader.series] = of_loader
+        listed = self._listed.setdefault(of_loader.series, of_loader)
+        # A stream that the script has left cannot be read on, since its workers may serve a later pass.
+        if epochs.is_stream(of_loader.loader) and not listed.has_ended:
+            listed.stream, of_loader.stream = None, real
+            self._listed[of_loader.series] = of_loader
+
+
+def _has_indices(of_loader: _Pass) -> bool:
+    sampled = of_loader.sampled
+    return bool(sampled and epochs.whole_numbers(sampled.taken[0]))
+
+
+def _whole_stream(of_loader: _Pass) -> Iterator[list[int]]:
+    yield from of_loader.hashes
+    if of_loader.stream is not None:
+        if of_loader.stream._sampled is not of_loader.sampled:
+            raise LookupError("the stream's persistent workers have begun another pass")
+        yield from (collated.identities for collated in of_loader.stream)
+
+
+def _is_to_be_cut(of_loader: _Pass) -> bool:
+    is_a_test = of_loader.is_training is False and of_loader.batches >= _BATCHES_OF_A_CUT_TEST
+    return is_a_test or not of_loader.is_after_cut
 
 
 def _keep_index(original: Callable[[Any], Any], iterator: Any) -> Any:

@@ -23,6 +23,9 @@ from bench.state.tensors import host_bytes, is_dense
 RELEASED = "released"  # the ranks are to go on alone
 RELAUNCH = "relaunch"  # the changes that the strategy needs
 GAVE_UP, END, POSITION, STACK = "gave_up", "end", "position", "stack"
+DATASETS, EPOCHS = "datasets", "epochs"  # after the steps: the digests of a rank's, and a process's listings
+GO_ON = "go_on"  # the ranks are to cut their epoch short, and begin the next
+LATER = "later"  # with a number: the batches of one of rank 0's updates from then on
 _LONGEST_SLEEP = 0.02
 
 
@@ -36,7 +39,7 @@ class Mailbox:
     def post(self, name: str, message: object) -> None:
         path = self.folder / name
         path.parent.mkdir(exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
         with partial.open("wb") as file:
             _Pickler(file, keeps_device=False).dump(message)
         partial.rename(path)

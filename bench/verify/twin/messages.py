@@ -1,5 +1,6 @@
 """What the ranks, the twin and the launcher tell each other. A step is one update of one optimizer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -60,6 +61,8 @@ class Position(NamedTuple):
 FOR_TWIN = "the wait for the twin"
 STAND_IN = "stand-in"  # begins the topic of a note on what ran in place of what the script asked for
 
+LEAST_ORDERED = 8  # fewer samples may come in the same order by chance
+
 
 class Batch(NamedTuple):
     """One that a loader gave a rank."""
@@ -72,17 +75,37 @@ class Batch(NamedTuple):
     is_shuffled: bool
     # A backward pass has come since the iterator's first batch, so this is no peek, test or count of classes.
     is_training: bool
+    series: int = 0  # the dataset of the loader's first epoch, since a script may make one for each
+    hashes: Sequence[int] = ()  # of a stream's samples
+    digest: int = 0  # of all its samples
+    set_epoch: str | None = None  # the last argument of that method which the script had computed
 
 
 @dataclass
 class Epoch:
     """All that one process's training loader gives, whether or not it was reached."""
 
-    iterator: int
-    samples: NDArray[np.int64]  # indices, or a stream's hashes
+    samples: NDArray[np.int64]  # in the order of reading, but only those that are multiples of `modulus`
     batch_size: int
-    dataset_digest: int  # two processes' indices name the same samples if this is equal
-    lacks_set_epoch: bool = False
+    size: int | None  # None if no end was found, and the sampler states none
+    read: int  # how many samples were looked at
+    modulus: int = 1
+    by_content: bool = False  # the samples are hashes, and not indices
+    workers: int = 1  # that each end with a short batch, as a stream's do
+    batches: int = 0  # how many were read
+    was_finished: bool = False  # by the script itself, within the steps
+    # Only the twin finds these out.
+    further_draws: NDArray[np.int64] | None = None  # more epochs, if each picks its samples at random
+    changes_order: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self.read == self.size
+
+    @property
+    def goes_round(self) -> bool:
+        """Whether each sample has come so often that there can hardly be others."""
+        return self.size is None and len(self.samples) > 20 * len(np.unique(self.samples))
 
 
 @dataclass

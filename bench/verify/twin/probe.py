@@ -112,6 +112,10 @@ class Probe:
         """After the last step, or as the process exits."""
         raise NotImplementedError
 
+    def after_last_step(self) -> None:
+        self._end()
+        self.halt()
+
     def on_set_up(self) -> None:
         """The script has done something after which its first step may begin."""
 
@@ -423,8 +427,7 @@ class Probe:
         self.guarded(end)
         self.step += 1
         if self.step == self.spec.steps:
-            self._end()
-            self.halt()
+            self.after_last_step()
 
     def _end(self) -> None:
         if self.step:

@@ -1,6 +1,7 @@
-"""The probe in each rank. Apart from switching dropout off, it changes nothing."""
+"""The probe in each rank. Until the last step it changes nothing, apart from switching dropout off."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -20,8 +21,9 @@ from bench.verify.fingerprints import fingerprint
 from bench.verify.twin import generators
 from bench.verify.twin.frames import frameworks
 from bench.verify.twin.inputs import Event, Inputs, call_name, draw_name
+from bench.verify.twin.listing import known_by_index
 from bench.verify.twin.loader_recording import LoaderRecording
-from bench.verify.twin.mailbox import END, RELEASED, wait_until
+from bench.verify.twin.mailbox import DATASETS, END, EPOCHS, GO_ON, LATER, RELEASED, wait_until
 from bench.verify.twin.messages import FOR_TWIN, ProbeSpec, RankUpdate
 from bench.verify.twin.operations import Operations
 from bench.verify.twin.positions import Positions
@@ -35,6 +37,10 @@ from bench.workloads.data import tensors_in
 _MOST_BYTES_A_STEP = 2**30
 # Of one model in one pass. Any more are a test's.
 _MOST_CALLS_WITHOUT_GRADIENTS = 8
+_GOING_ON = (
+    "Lockstep: the steps are compared. The epoch is now cut short, to see how the next begins, so an error "
+    "below need not be the script's."
+)
 
 
 class Recorder(Probe):
@@ -42,7 +48,7 @@ class Recorder(Probe):
 
     def __init__(self, spec: ProbeSpec) -> None:
         super().__init__(spec)
-        self.update, self.rank = RankUpdate(), -1
+        self.update, self.rank, self._world_size = RankUpdate(), -1, 0
         self.positions = Positions(self.mailbox)
         self._inputs, self._bytes = Inputs(), 0
         self._loaders = LoaderRecording(lambda: self.is_on, self._loading)
@@ -97,8 +103,8 @@ class Recorder(Probe):
 
     def on_call(self, call: Call) -> dict[str, Tensor]:
         name = call_name(call.name, call.is_training)
+        self._loaders.on_call(call.is_training)
         if not call.is_training:
-            self._loaders.on_test_call()
             if len(self._inputs.events.get((self.update.passes, name), ())) >= _MOST_CALLS_WITHOUT_GRADIENTS:
                 return {}
         else:
@@ -159,6 +165,9 @@ class Recorder(Probe):
         update.unseen_randomness |= self._unseen.take()
         update.roundoff, update.compression = self._roundoff(), self._compression
         update.frameworks, update.world_size = frameworks(), dist.get_world_size()
+        self._world_size = update.world_size
+        if self.step >= self.spec.steps and self.rank == 0:
+            self.mailbox.post(f"{LATER}.{self.step - self.spec.steps}", update.batches)
         if self.mailbox.has(RELEASED):
             return
         self.mailbox.post(f"{self.step}/{self.name}.inputs", inputs)
@@ -169,7 +178,27 @@ class Recorder(Probe):
             self.mailbox.remove(self._superseded.pop())
 
     def on_end(self) -> None:
-        self.mailbox.post(f"{END}.{self.name}", (self.step, self._loaders.first_epoch()))
+        """The script is exiting. It ends only after the listing, lest an error look like a hang."""
+        if self.step < self.spec.steps:
+            self._post_epochs()
+            self.mailbox.post(f"{END}.{self.name}", (self.step,))
+
+    def after_last_step(self) -> None:
+        """Wait here, unless the launcher wants to see how the script begins its next epoch."""
+        self.mailbox.post(f"{END}.{self.name}", (self.step,))
+        self.guarded(self._post_epochs)
+        wait_until(lambda: self.mailbox.has(GO_ON))
+        print(_GOING_ON, file=sys.stderr)
+        self._loaders.cut_short()
+
+    def _post_epochs(self) -> None:
+        listed = None
+        if not self.spec.strategy.in_float32:  # or else an earlier launch has judged the data
+            with suppress(Exception):  # the verdict then says that the epoch was not judged
+                self.mailbox.post(f"{DATASETS}.{self.name}", digests := self._loaders.dataset_digests())
+                by_index = known_by_index(self.mailbox, self._world_size) if any(digests.values()) else set()
+                listed = self._loaders.list_epochs(by_index)
+        self.mailbox.post(f"{EPOCHS}.{self.name}", listed)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

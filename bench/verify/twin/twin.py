@@ -13,8 +13,9 @@ from bench.errors import plural
 from bench.verify.twin.handover import Handover
 from bench.verify.twin.inputs import Inputs, draw_name
 from bench.verify.twin.layout import Layout, Source
+from bench.verify.twin.listing import known_by_index
 from bench.verify.twin.loader_feeding import LoaderFeeding
-from bench.verify.twin.mailbox import END, wait_until
+from bench.verify.twin.mailbox import DATASETS, END, EPOCHS, wait_until
 from bench.verify.twin.messages import ProbeSpec, RankUpdate, Side, TensorError, TwinUpdate
 from bench.verify.twin.operations import Operations
 from bench.verify.twin.probe import LOOSE, Call, Probe
@@ -272,11 +273,18 @@ class Twin(Probe):
         self._handover, self._model_gives_loss = None, False
 
     def on_end(self) -> None:
-        """If the ranks have ended too, list the epoch that one process would have had."""
-        epoch = None
-        if self.spec.side == Side.TWIN and (self.step == self.spec.steps or not self._read(self.step)):
-            wait_until(lambda: self.mailbox.has(f"{END}.rank0"))
-            if theirs := self.mailbox.read(f"{END}.rank0")[1]:
-                with suppress(Exception):  # the verdict then says that the epoch was not judged
-                    epoch = self._loaders.epoch(theirs)
-        self.mailbox.post(f"{END}.{self.name}", (self.step, epoch))
+        """If the ranks have ended too, list the epochs that one process would have had."""
+        mailbox, listed = self.mailbox, {}
+
+        def ranks_ended(series: int) -> bool:
+            wait_until(lambda: mailbox.has(f"{EPOCHS}.rank0"))
+            theirs = mailbox.read(f"{EPOCHS}.rank0") or {}
+            return series in theirs and theirs[series].is_whole
+
+        is_wanted = self.spec.side == Side.TWIN and not self.spec.strategy.in_float32
+        if is_wanted and (self.step == self.spec.steps or not self._read(self.step)):
+            wait_until(lambda: mailbox.has(f"{DATASETS}.rank0"))
+            by_index = known_by_index(mailbox, self._loaders.world_size)
+            with suppress(Exception):  # the verdict then says that the epoch was not judged
+                listed = self._loaders.list_epochs(mailbox.read(f"{DATASETS}.rank0"), by_index, ranks_ended)
+        mailbox.post(f"{EPOCHS}.{self.name}", listed)

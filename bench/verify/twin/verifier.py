@@ -1,7 +1,7 @@
 """Applies the rules to a script's ranks and their twin, in the launcher."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -14,9 +14,9 @@ from bench.verify.rules.replicas import equal_weights
 from bench.verify.rules.samples import distinct_inputs
 from bench.verify.rules.streak import Streak
 from bench.verify.twin.blind_spots import BlindSpot, BlindSpots
-from bench.verify.twin.messages import STAND_IN, Epoch, RankUpdate, TwinUpdate
+from bench.verify.twin.messages import STAND_IN, Batch, Epoch, RankUpdate, TwinUpdate
 from bench.verify.twin.models import SEPARATOR
-from bench.verify.twin.rules import causes, data, notes, state
+from bench.verify.twin.rules import causes, coverage, data, notes, state
 from bench.verify.twin.rules.gradients import FLOAT32_ROUNDOFF, Step
 
 _STEPS_THAT_CONFIRM = 3
@@ -34,13 +34,15 @@ BUFFERS = "buffers that training changes, against one process's"
 REPLICAS = "equal weights, gradients and rates on all ranks"
 DRAWS = "that no two ranks have the same batches or random draws"
 EPOCH = "that an epoch has each of one process's samples once"
-ORDER = "a new order in the second epoch"
+FREQUENCIES = "that the ranks draw each sample as often as one process does, within chance"
+ORDER = "the order of the second epoch"
 _WHY_NOT = {
     GRADIENTS: "no step could be compared",
     UPDATES: "the twin could not be given the ranks' gradients",
-    EPOCH: "there is no DataLoader whose whole epoch could be listed",
-    ORDER: "no shuffled loader reached one within the steps",
+    EPOCH: "no epoch was listed",
+    ORDER: "no loader shuffles",
 }
+_NO_LOADER = "no DataLoader gave it two batches in the main thread"
 
 
 class NeedsControl(Exception):
@@ -60,6 +62,9 @@ class TwinVerifier:
         self._streaks: dict[Hashable, Streak] = {}
         self._suspect: Violation | None = None  # it stands once the replicas are apart
         self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
+        self._reshuffled: set[int] = set()  # the series of loaders to which one process gives a new order
+        self._why_not = dict(_WHY_NOT)
+        self._provisos: list[str] = []
         self._between_updates = state.BetweenUpdates()
         self._blind_spots = BlindSpots()
         self._models: set[str] = set()
@@ -107,20 +112,72 @@ class TwinVerifier:
     def on_deadlock(self, step: int, rank: int, whereabouts: str) -> None:
         self.ledger.add(data.out_of_step(step, rank, whereabouts, self._unequal_calls))
 
-    def conclude(self, epochs: Sequence[Epoch | None] = (), twins_epoch: Epoch | None = None) -> None:
-        ledger, known = self.ledger, [epoch for epoch in epochs if epoch]
+    def judge_epochs(
+        self, listings: Sequence[Mapping[int, Epoch] | None], of_twin: Mapping[int, Epoch] | None
+    ) -> None:
+        """Each process has listed an epoch for each series of loaders that trains, or has failed to."""
+        ranks, twin = [listing for listing in listings if listing is not None], of_twin or {}
+        if len(ranks) < len(listings):
+            self._leave_open(EPOCH, "a rank could not list its epoch")
+            return
+        outcomes = []
+        for series in ranks[0]:
+            shares = [of_rank[series] for of_rank in ranks if series in of_rank]
+            shares = shares[:1] if self._shares_batches else shares
+            found = coverage.judge(shares, twin.get(series), self.steps - 1, len(ranks))
+            self.ledger.add(*found.observations)
+            outcomes.append(found)
+            if series in twin and twin[series].changes_order:
+                self._reshuffled.add(series)
+        unknown = [found.unknown for found in outcomes if found.unknown] if outcomes else [_NO_LOADER]
+        if unknown:
+            self._leave_open(EPOCH, unknown[0])
+        elif any(found.is_random for found in outcomes):
+            self._checked.add(FREQUENCIES)
+            self._why_not[EPOCH] = "one process itself repeats or picks its samples"
+        else:
+            self._checked.add(EPOCH)
+        self._provisos += [found.uneven for found in outcomes if found.uneven][:1]
+        if not outcomes:
+            self._why_not[ORDER] = _NO_LOADER
+
+    @property
+    def awaits_second_epoch(self) -> bool:
+        """Whether a loader that should change its order has not been seen to begin again."""
+        order = self._order
+        awaited = (order.shuffled | self._reshuffled) - order.compared - order.undecided.keys()
+        return bool(awaited) and not self.ledger.is_closed
+
+    def judge_later_batches(self, batches: Sequence[Batch]) -> None:
+        """These are rank 0's, from after the steps, when its epoch has been cut short."""
+        self.ledger.add(*self._order(batches, self.steps, is_after_cut=True))
+
+    def _leave_open(self, what: str, reason: str) -> None:
+        subject = "its coverage of the data" if what == EPOCH else "the order of its second epoch"
+        self._why_not[what] = reason
+        self._provisos.append(f"{subject} is unknown, since {reason}")
+
+    def _conclude_order(self, why_unseen: str | None) -> None:
+        order = self._order
+        for series in self._reshuffled:
+            self.ledger.add(*order.where_one_process_shuffles(series))
+        due = order.shuffled | self._reshuffled
+        reasons = [order.undecided.get(series, why_unseen) for series in due - order.compared]
+        if reason := next(filter(None, reasons), None):
+            self._leave_open(ORDER, reason)
+        elif reasons:
+            self._why_not[ORDER] = "the script has only one"
+        elif due:
+            self._checked.add(ORDER)
+
+    def conclude(self, why_no_second_epoch: str | None = None) -> None:
+        """The argument is None if the script has no second epoch, or if that has been seen."""
+        ledger = self.ledger
         if self._suspect:
             ledger.add(self._suspect.as_doubt("No later step could confirm it."))
         for streak in self._streaks.values():
             ledger.add(*streak.close())
-        if known and twins_epoch and not ledger.is_closed:
-            self._checked.add(EPOCH)
-            known = known[:1] if self._shares_batches else known
-            ledger.add(*data.whole_epoch(known, twins_epoch, self.steps - 1, len(epochs)))
-        if self._order.has_compared:
-            self._checked.add(ORDER)
-        elif known:
-            ledger.add(*data.unset_epoch(known[0]))
+        self._conclude_order(why_no_second_epoch)
         ledger.add(*self._hyperparameters.notes(self._last[0].frameworks if self._last else set()))
         if self._blind_spots.has_short_types:  # the launch in float32 will compare those steps
             self._left_out.pop(_ALL_ROUNDING, None)
@@ -167,7 +224,7 @@ class TwinVerifier:
     def summary(self, command: Sequence[str]) -> ScriptCheck:
         stopped = "the check stopped at its finding" if self.ledger.finding and self._has_twin else None
         tensors = sorted(self._tensors.values(), key=_share_of_bound, reverse=True)[:_TENSORS_KEPT]
-        checked, why_not = self._checked, _WHY_NOT
+        checked, why_not = self._checked, self._why_not
         if Stage.LOCAL in self.ledger.waived:
             checked, why_not = checked - {GRADIENTS}, why_not | {GRADIENTS: "see the notes"}
         unchecked = [f"{what}: {stopped or why}" for what, why in why_not.items() if what not in checked]
@@ -178,11 +235,12 @@ class TwinVerifier:
             self._losses,
             [
                 what
-                for what in (GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, ORDER)
+                for what in (GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, FREQUENCIES, ORDER)
                 if what in checked
             ],
             [*unchecked, f"anything after {plural(self.steps, 'update')}"],
             list(self._stand_ins.values()),
+            provisos=self._provisos if self.verdict() in (Verdict.EQUIVALENT, Verdict.APPROXIMATE) else [],
         )
 
     def _judge_weights(self, ranks: Sequence[RankUpdate]) -> None:
@@ -209,7 +267,9 @@ class TwinVerifier:
             alike = None if len(batches) > 1 or not ranks[0].batches else alike
         inputs = frozenset(ranks[alike.rank].evidence.inputs) if isinstance(alike, Violation) else None
         self._confirm("duplicates", alike, inputs, "They may be constants, or pad an epoch's end.")
-        self.ledger.add(*self._order(ranks), *notes.randomness(ranks, twin))
+        self.ledger.add(
+            *self._order(ranks[0].batches, ranks[0].evidence.step), *notes.randomness(ranks, twin)
+        )
         if first := next(iter(ranks[0].batches), None):
             is_same = all(
                 update.batches[:1] and update.batches[0].indices == first.indices for update in ranks

@@ -1,21 +1,22 @@
-"""What the ranks' loaders give: one pace, a new order each epoch, their own draws, and every sample once."""
+"""What the ranks' loaders give: one pace, a new order each epoch, and their own draws."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from bench.errors import listed, plural
 from bench.records import Cause
-from bench.verify.observations import Note, Observation, Stage, Violation
+from bench.verify.observations import Stage, Violation
 from bench.verify.twin.generators import TORCH
-from bench.verify.twin.messages import Epoch, RankUpdate, TwinUpdate
+from bench.verify.twin.messages import LEAST_ORDERED, Batch, RankUpdate, TwinUpdate
 
-_LEAST_INDICES = 8  # fewer may come in the same order by chance
 _SKIP_TOGETHER = (
     "Every rank must make the same collective calls in the same order. Agree by an all_reduce before "
     "skipping a batch or stopping, and give all ranks as many batches, or train within model.join()."
 )
 _SET_EPOCH = "Call sampler.set_epoch(epoch) before each epoch."
+_SHUFFLE_ANEW = "One process has a new order each time. Shuffle on the ranks too, with the epoch in the seed."
 
 
 def skipped_batch(ranks: Sequence[RankUpdate]) -> Iterator[Violation]:
@@ -49,32 +50,68 @@ def out_of_step(step: int, rank: int, whereabouts: str, unequal_calls: Sequence[
     return Violation(Stage.EXCHANGE, Cause.OUT_OF_STEP, step, rank, None, seen, _SKIP_TOGETHER)
 
 
-class RepeatedOrder:
-    def __init__(self) -> None:
-        self.has_compared = False
-        # By dataset: the latest iterator, its first indices so far, and those of the one before.
-        self._latest: dict[int, tuple[int, list[int]]] = {}
-        self._earlier: dict[int, list[int]] = {}
+@dataclass
+class _Opening:
+    """How one pass over a loader began."""
 
-    def __call__(self, ranks: Sequence[RankUpdate]) -> Iterator[Violation]:
-        for batch in ranks[0].batches:
-            if not (batch.is_shuffled and batch.indices):
-                continue
+    first: Batch
+    samples: list[int] = field(default_factory=list)
+
+
+class RepeatedOrder:
+    """Holds the beginning of each of rank 0's epochs against that of the one before. All is by series."""
+
+    def __init__(self) -> None:
+        self.shuffled: set[int] = set()  # by the look of the sampler
+        self.compared: set[int] = set()
+        self.undecided: dict[int, str] = {}  # with the reason
+        self._latest: dict[int, _Opening] = {}
+        self._earlier: dict[int, _Opening] = {}
+        self._repeated_at: dict[int, int] = {}  # the step, where the sampler does not look shuffled
+
+    def __call__(
+        self, batches: Sequence[Batch], step: int, is_after_cut: bool = False
+    ) -> Iterator[Violation]:
+        for batch in batches:
+            if batch.is_shuffled and batch.is_training:
+                self.shuffled.add(batch.series)
             if not batch.number:
-                self._latest[batch.dataset] = batch.iterator, []
-            iterator, opening = self._latest.get(batch.dataset, (None, []))
-            if iterator != batch.iterator:
+                self._latest[batch.series] = _Opening(batch)
+            opening = self._latest.get(batch.series)
+            if not opening or opening.first.iterator != batch.iterator:
                 continue
-            opening += batch.indices
-            if batch.is_training and len(opening) >= _LEAST_INDICES:
-                del self._latest[batch.dataset], opening[_LEAST_INDICES:]
-                earlier, self._earlier[batch.dataset] = self._earlier.get(batch.dataset), opening
-                self.has_compared |= earlier is not None
-                if earlier == opening:
-                    seen = "an epoch has begun with the same samples in the same order as the one before."
-                    yield Violation(
-                        Stage.DATA, Cause.ORDER_REPEATS, ranks[0].evidence.step, 0, None, seen, _SET_EPOCH
-                    )
+            opening.samples += batch.indices or batch.hashes
+            if batch.is_training and len(opening.samples) >= LEAST_ORDERED:
+                del self._latest[batch.series], opening.samples[LEAST_ORDERED:]
+                earlier, self._earlier[batch.series] = self._earlier.get(batch.series), opening
+                if earlier and self._repeats(earlier, opening, is_after_cut):
+                    self._repeated_at.setdefault(batch.series, step)
+                    if batch.is_shuffled:
+                        yield _order_repeats(step, _SET_EPOCH)
+
+    def where_one_process_shuffles(self, series: int) -> Iterator[Violation]:
+        if series in self._repeated_at:
+            yield _order_repeats(self._repeated_at[series], _SHUFFLE_ANEW)
+
+    def _repeats(self, earlier: _Opening, later: _Opening, is_after_cut: bool) -> bool:
+        before, now = earlier.first, later.first
+        is_alike = earlier.samples == later.samples
+        if is_alike and before.dataset != now.dataset and before.digest != now.digest:
+            self.undecided[now.series] = "it has the same indices, but in another dataset"
+            return False
+        # The script may compute the epoch from its count of steps, which the cut has left too low.
+        if is_alike and is_after_cut and now.set_epoch == (before.set_epoch or "0"):
+            self.undecided[now.series] = (
+                f"set_epoch had still only been given {now.set_epoch} after the first was cut short"
+            )
+            return False
+        self.compared.add(now.series)
+        return is_alike
+
+
+def _order_repeats(step: int, remedy: str) -> Violation:
+    seen = "an epoch has begun with the same samples in the same order as the one before."
+    return Violation(Stage.DATA, Cause.ORDER_REPEATS, step, 0, None, seen, remedy)
 
 
 def shared_draws(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> tuple[Violation, Hashable] | None:
@@ -104,44 +141,3 @@ def shared_draws(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> tuple[
                     remedy = "Use seed_everything(seed, workers=True), with num_workers of 1 or more."
                 return Violation(Stage.DATA, Cause.SHARED_RANDOMNESS, step, rank, None, seen, remedy), state
     return None
-
-
-def whole_epoch(ranks: Sequence[Epoch], twin: Epoch, step: int, world_size: int) -> Iterator[Observation]:
-    drawn = np.concatenate([epoch.samples for epoch in ranks])
-    due, slack = len(twin.samples), world_size * max(epoch.batch_size for epoch in ranks)
-    # Indices name the same samples only in equal datasets. One process may itself draw some twice.
-    are_known = len({epoch.dataset_digest for epoch in ranks}) == 1 and len(np.unique(twin.samples)) == due
-    distinct = len(np.unique(drawn)) if are_known else len(drawn)
-    repeats, lacking = len(drawn) - distinct, due - distinct
-    # Padding begins only once every sample is covered. Then a loader may drop a last batch, and leave a few.
-    if repeats >= (world_size if lacking > 0 else slack):
-        seen = (
-            f"the ranks' epoch has {len(drawn):,} samples, of which {repeats:,} are repeats. One process's "
-            f"has {due:,}, and none."
-        )
-        remedy = "Share the data out with a DistributedSampler that has the same seed on every rank."
-        yield Violation(
-            Stage.DATA, Cause.DUPLICATE_SAMPLES, step, 0, None, seen, remedy, {"repeats": repeats}
-        )
-    elif lacking >= slack:
-        seen = f"the ranks' epoch has only {distinct:,} of the {due:,} samples that one process's has."
-        remedy = "The data is shared out twice. Let either the dataset or the sampler or framework do it."
-        yield Violation(Stage.DATA, Cause.SAMPLES_DROPPED, step, 0, None, seen, remedy, {"dropped": lacking})
-    else:
-        if repeats:
-            yield Note(f"To even out the ranks, each epoch repeats {repeats} of its {due:,} samples.")
-        if lacking > 0:
-            yield Note(
-                f"Each epoch drops a last batch: {lacking} of the {due:,} samples that one process would see."
-            )
-        if -lacking >= slack:
-            yield Note(f"The ranks' epoch has {distinct:,} samples, where one process's has {due:,}.")
-
-
-def unset_epoch(epoch: Epoch) -> Iterator[Note]:
-    """For when no second epoch was reached."""
-    if epoch.lacks_set_epoch:
-        yield Note(
-            "The first epoch began without set_epoch. If later ones do too, they repeat its order. "
-            f"{_SET_EPOCH}"
-        )

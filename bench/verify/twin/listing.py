@@ -1,0 +1,263 @@
+"""Lists what a loader gives in one epoch, however long that is, in bounded time and memory.
+
+A sample is known by its index, or else by a hash of its content. Of a long epoch only those samples are
+kept whose number is a multiple of some modulus. Every process then keeps the same ones, so what is repeated
+or lacking among them is so in truth.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, Subset
+
+from bench.verify.twin import epochs, generators
+from bench.verify.twin.epochs import Loader
+from bench.verify.twin.mailbox import DATASETS, Mailbox, dumps, wait_until
+from bench.verify.twin.messages import LEAST_ORDERED, Epoch
+from bench.workloads.data import seed_everything
+
+SECONDS = 10.0  # for all the loaders of a process
+_SECONDS_OF_GRACE = 5.0  # for a loader that is slow to give its next batch, or a rank that is late
+_MOST_KEPT = 4_000_000
+_THINNING = 11  # a prime, so that it has nothing in common with the usual strides
+_CHUNK = 2**16
+_DRAWS_WANTED = 50_000  # from a sampler that draws at random, to know how often it gives each sample
+_UNLIKELY_EPOCH = 7919
+
+Numbers = NDArray[np.int64]
+
+
+class Listing:
+    """One epoch, which can be read in several goes."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        batches: Iterable[Sequence[int]],
+        by_content: bool,
+        translate: Callable[[Numbers], Numbers] = lambda numbers: numbers,
+    ) -> None:
+        self._loader, self._batches, self._translate = loader, iter(batches), translate
+        self._by_content = by_content
+        self._kept: list[Numbers] = []
+        self._read, self._batches_read, self._modulus = 0, 0, 1
+        self._batch_sizes: set[int] = set()
+        self._has_ended = self._is_given_up = False
+
+    def read(self, seconds: float) -> Epoch:
+        """Go on for that long at most, and return all that is known by then."""
+        until = time.monotonic() + seconds
+        waiting: list[int] = []
+        try:
+            with time_limit(seconds + _SECONDS_OF_GRACE):
+                while not (self._has_ended or self._is_given_up) and time.monotonic() < until:
+                    if (batch := next(self._batches, None)) is None:
+                        self._has_ended = True
+                        break
+                    self._batch_sizes.add(len(batch))
+                    self._batches_read += 1
+                    waiting += batch
+                    if len(waiting) >= _CHUNK:
+                        chunk, waiting = waiting, []
+                        self._keep(chunk)
+        except Exception:  # the script's own code has failed, and the verdict will say what is unknown
+            self._is_given_up = True
+        self._keep(waiting)
+        return self._epoch()
+
+    def take_range(self, numbers: range, batch_size: int) -> None:
+        """Take the whole epoch by arithmetic, as a billion samples need."""
+        while len(numbers) > _MOST_KEPT * self._modulus:
+            self._modulus *= _THINNING
+        multiples = (n for n, number in enumerate(numbers[: self._modulus]) if not number % self._modulus)
+        if (first := next(multiples, None)) is not None:
+            kept = numbers[first :: self._modulus // np.gcd(self._modulus, numbers.step)]
+            self._kept = [np.arange(kept.start, kept.stop, kept.step)]
+        self._read, self._batch_sizes, self._has_ended = len(numbers), {batch_size}, True
+        self._batches_read = len(self._loader._index_sampler)
+
+    def _keep(self, chunk: list[int]) -> None:
+        numbers = self._translate(np.array(chunk, np.int64))
+        if not self._read and len(numbers) >= _CHUNK:
+            self._is_given_up = self._goes_round(numbers)
+        self._read += len(numbers)
+        self._kept.append(numbers[numbers % self._modulus == 0])
+        if sum(map(len, self._kept)) > _MOST_KEPT:
+            self._modulus *= _THINNING
+            self._kept = [kept[kept % self._modulus == 0] for kept in self._kept]
+
+    def _goes_round(self, numbers: Numbers) -> bool:
+        """Whether the loader gives a few samples over and over, so that reading on would show no more."""
+        return not self._stated_size() and Epoch(numbers, 1, None, len(numbers)).goes_round
+
+    def _stated_size(self) -> int | None:
+        """A stream's own length is not believed, since many give that of all ranks together."""
+        batches = self._loader._index_sampler
+        if not epochs.is_stream(self._loader) and len(self._batch_sizes) == 1:
+            with suppress(TypeError, NotImplementedError, OverflowError):
+                if type(batches) is BatchSampler and not batches.drop_last:
+                    return len(batches.sampler)  # type: ignore[arg-type]
+                return len(batches) * max(self._batch_sizes)
+        return None
+
+    def _epoch(self) -> Epoch:
+        stated = self._stated_size() or 0
+        return Epoch(
+            np.concatenate([np.empty(0, np.int64), *self._kept]),
+            max(self._batch_sizes, default=1),
+            self._read if self._has_ended else stated if stated > self._read else None,
+            self._read,
+            self._modulus,
+            self._by_content,
+            workers=max(1, self._loader.num_workers) if epochs.is_stream(self._loader) else 1,
+            batches=self._batches_read,
+        )
+
+
+def of_sampler(loader: Loader, batches: Iterable[Any], by_content: bool) -> Listing:
+    """List a map-style dataset's epoch, from its sampler's batches."""
+    if by_content:
+        return Listing(loader, (epochs.fetch_hashes(loader, batch) for batch in batches), by_content)
+    _, subsets = _beneath_subsets(loader.dataset)
+
+    def translate(numbers: Numbers) -> Numbers:
+        for indices in subsets:
+            numbers = (
+                indices.start + indices.step * numbers if isinstance(indices, range) else indices[numbers]
+            )
+        return numbers
+
+    listing = Listing(loader, map(_indices, batches), by_content, translate)
+    numbers = _as_range(loader)
+    if numbers and len(numbers) > _MOST_KEPT and all(isinstance(indices, range) for indices in subsets):
+        first, second = map(int, translate(np.array(numbers[:2])))
+        step = second - first
+        listing.take_range(range(first, first + step * len(numbers), step), loader.batch_size or 1)
+    return listing
+
+
+def _indices(batch: Any) -> list[int]:
+    if type(batch) is list and batch and type(batch[0]) is int:  # the usual case, which has to be fast
+        return batch
+    if (indices := epochs.whole_numbers(batch)) is None:
+        raise TypeError("the sampler gives keys that are no indices")
+    return indices
+
+
+def _as_range(loader: Loader) -> range | None:
+    """Return the epoch's indices, in any order, if the kind of sampler tells them."""
+    sampler: Any = loader._index_sampler
+    if type(sampler) is BatchSampler:
+        sampler = sampler.sampler
+    if isinstance(sampler, range):
+        return sampler
+    if type(sampler) is DistributedSampler and (sampler.num_replicas == 1 or not sampler.shuffle):
+        size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
+        return range(sampler.rank, size, sampler.num_replicas)
+    is_permutation = (
+        type(sampler) is RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    )
+    return range(len(sampler)) if is_permutation or type(sampler) is SequentialSampler else None
+
+
+def _beneath_subsets(dataset: Any) -> tuple[Any, list[range | Numbers]]:
+    """Return the dataset that any `Subset`s wrap, and their indices from the outside in."""
+    subsets: list[range | Numbers] = []
+    while type(dataset) is Subset:
+        indices, dataset = dataset.indices, dataset.dataset
+        subsets.append(indices if isinstance(indices, range) else np.asarray(indices, np.int64))
+    return dataset, subsets
+
+
+def dataset_digest(dataset: Any) -> int | None:
+    """Hash a dataset's length and its two ends, with any augmentation seeded.
+
+    Return None if its indices name no samples: it cannot be read here, or it ignores the index.
+    """
+    states = generators.global_states()
+    try:
+        dataset, _ = _beneath_subsets(dataset)
+        ends = []
+        for index in (0, len(dataset) - 1):
+            seed_everything(0)
+            ends.append(dumps(dataset[index]))
+        return epochs.digest(dumps([len(dataset), *ends])) if ends[0] != ends[1] else None
+    except Exception:
+        return None
+    finally:
+        generators.restore(states)
+
+
+def known_by_index(mailbox: Mailbox, world_size: int) -> set[int]:
+    """Return the loaders whose dataset is the same on all ranks, so that an index names one sample."""
+    names = [f"{DATASETS}.rank{rank}" for rank in range(world_size)]
+    until = time.monotonic() + _SECONDS_OF_GRACE
+    wait_until(lambda: all(map(mailbox.has, names)) or time.monotonic() > until)
+    ranks = [mailbox.read(name) for name in names if mailbox.has(name)]
+    digests = {key: {rank[key] for rank in ranks if key in rank} for rank in ranks for key in rank}
+    return {key for key, found in digests.items() if len(found) == 1 and None not in found}
+
+
+def with_further_draws(loader: Loader, epoch: Epoch) -> Epoch:
+    """List more epochs of a sampler that picks other samples each time, as a weighted one does."""
+    if epoch.by_content or not epoch.is_whole or epoch.modulus > 1 or _as_range(loader):
+        return epoch
+    further: list[Numbers] = []
+    until, first = time.monotonic() + SECONDS / 4, np.sort(epoch.samples)
+    while (left := until - time.monotonic()) > 0 and sum(map(len, further)) < _DRAWS_WANTED:
+        again = of_sampler(loader, loader._index_sampler, by_content=False).read(left)
+        is_alike = np.array_equal(first, np.sort(again.samples)) or (
+            # A shuffled loader that drops its last batch drops other samples each time.
+            len(np.unique(first)) == len(first)
+            and len(np.setdiff1d(again.samples, first)) < epoch.batch_size * loader.drop_last
+        )
+        if not (again.is_whole and again.read) or (is_alike and not further):
+            break
+        further.append(again.samples)
+    return replace(epoch, further_draws=np.concatenate(further)) if further else epoch
+
+
+def changes_order(loader: Loader, stream: Callable[[], Iterator[Sequence[int]]]) -> bool:
+    """Whether the loader begins with other samples once it is told of another epoch."""
+
+    def opening() -> list[int]:
+        batches = stream() if epochs.is_stream(loader) else map(_indices, loader._index_sampler)
+        return list(islice(chain.from_iterable(batches), LEAST_ORDERED))
+
+    if epochs.is_shuffled(loader):
+        return True
+    with suppress(Exception), time_limit(SECONDS):
+        before = opening()
+        for holder in epochs.with_set_epoch(loader):
+            holder.set_epoch(_UNLIKELY_EPOCH)
+        return opening() != before
+    return False
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise `TimeoutError` in code that blocks, as a stream does whose source has run dry."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
