@@ -65,6 +65,7 @@ class CheckResult:
     steps: pd.DataFrame  # the gradient's `error` and its `bound`, at each `step` that was compared
     checked: list[str]
     unchecked: list[str]
+    provisos: list[str]  # what a passing verdict leaves open
     folder: Path
     exit_status: int
     _summary: str
@@ -115,6 +116,7 @@ def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
         steps=pd.DataFrame(list(map(vars, found.script.steps)), columns=["step", "error", "bound"]),
         checked=found.script.checked,
         unchecked=found.script.unchecked,
+        provisos=found.script.provisos,
         folder=folder,
         exit_status=status,
         _summary=format_check(record, folder).strip(),
@@ -180,6 +182,7 @@ def _check_row(found: Check) -> dict[str, Any]:
         "script": shlex.join(found.script.command),
         **_outcome(found.record),
         "verdict": str(found.verdict),
+        "provisos": "; ".join(found.script.provisos) or None,
         "step": found.record.finding and found.record.finding.step,
         "command": found.command,
         **{f"config.{key}": value for key, value in found.record.config.items()},

@@ -103,6 +103,7 @@ def launches(real, tmp_path):
             copy = tmp_path / folder / str(len(list((tmp_path / folder).glob("*"))))
             record = json.loads((shutil.copytree(real / of, copy) / "run.json").read_text())
             record |= {"samples_per_second": speed, "step_seconds": 64 / speed}
+            record |= {"sustained_samples_per_second": speed, "disturbance": 0.0}
             record |= {"started": f"2026-01-01T00:{minute:02}:00+00:00", "training_seconds": next(seconds)}
             record["config"] |= {"label": label}
             record["config"]["backend"]["name"] = backend or record["config"]["backend"]["name"]

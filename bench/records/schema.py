@@ -263,6 +263,8 @@ class Record:
     links: list[MeasuredLink] = field(default_factory=list)
     # The links or the paced compute fell short of what was asked; the notes say how.
     emulation_fell_short: bool = False
+    # The share of the timed steps spent waiting for cores that other programs had. None in an early record.
+    disturbance: Finite | None = None
     resumed: list[Resumption] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
