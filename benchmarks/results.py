@@ -15,7 +15,7 @@ from bench.config.schema import SIZES
 from bench.errors import Exit
 from bench.launch.placement import this_machine
 from bench.records.formats import format_of
-from bench.records.privacy import anonymize
+from bench.records.privacy import anonymize, hide_arguments, in_a_name, mask_secrets, without_secrets
 from bench.report.collect import ARCHIVE
 from benchmarks import ROOT, figures
 from benchmarks.catalogue import BENCHMARKS
@@ -44,17 +44,29 @@ _PATHS = ("out", "data_dir", "resume", "replay")
 
 
 def pack(sweep, target, with_timelines=False):
-    """All that the tables need. Paths are left out, and the steps' times are rounded."""
+    """All that the tables need. Paths are left out, secrets are masked, and the steps' times are rounded."""
     target.mkdir(parents=True, exist_ok=True)
     content = io.BytesIO()
+    # An earlier version's records may hold secrets, which their logs and their folders' names then echo.
+    stored = (*sweep.rglob(records.RECORD), *sweep.rglob(records.SWEEP))
+    hide_arguments([records.read_json(path) for path in stored])
     with tarfile.open(fileobj=content, mode="w:xz") as tar:
         # Like files side by side compress best.
         for path in sorted(sweep.rglob("*.*"), key=lambda path: (path.name, path)):
             if (kept := _kept(path, with_timelines)) is not None:
-                member = tarfile.TarInfo(str(path.relative_to(sweep)))
+                member = tarfile.TarInfo("/".join(map(_masked_name, path.relative_to(sweep).parts)))
                 member.size = len(kept)
                 tar.addfile(member, io.BytesIO(kept))
     records.write_atomically(target / ARCHIVE, content.getvalue())
+
+
+def _masked_name(name):
+    masked = mask_secrets(name)
+    return name if masked == name else in_a_name(masked)
+
+
+def _masked(content):
+    return mask_secrets(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _kept(path, with_timelines):
@@ -64,18 +76,21 @@ def _kept(path, with_timelines):
             run["config"] |= {key: None for key in _PATHS if key in run["config"]}
             if "backend" in run["config"]:  # a check has none
                 run["config"]["backend"]["archive"] = None
-        return records.as_json(fields, format_of(path))
+        return records.as_json(without_secrets(fields), format_of(path))
     if path.name == records.STEPS:
         steps = records.read_steps(path.parent)
         digits = 5 if steps["seconds"].median() >= _LONG_STEP else 6
         return steps.round(dict.fromkeys(_TIMES, digits)).to_csv(index=False).encode()
     if path.match("rank*.log") and not records.read_record(path.parent.parent).script:
-        return b"".join(line for line in path.read_bytes().splitlines(keepends=True) if b"/" not in line)
+        lines = _masked(path.read_bytes()).splitlines(keepends=True)
+        return b"".join(line for line in lines if b"/" not in line)
     if path.name == records.TIMELINE:
         return (
             path.read_bytes() if with_timelines or records.read_record(path.parent).config["paced"] else None
         )
-    return path.read_bytes() if path.name in (records.SAMPLES, OVERRIDES, COMMAND) else None
+    if path.name in (OVERRIDES, COMMAND):
+        return _masked(path.read_bytes())
+    return path.read_bytes() if path.name == records.SAMPLES else None
 
 
 def named_after_its_hardware():

@@ -106,7 +106,6 @@ def test_a_torchvision_model_trains_by_name(train):
         ("model=custom model.factory=theirs:linear model.args.wide=2", "wide.*model.args"),
         ("model=custom model.factory=theirs:linear model.args.inputs=5", "cannot be multiplied"),
         ("model=custom model.factory=torch.nn:Flatten", "no trainable"),
-        ("model=custom model.factory=theirs:linear model.args.api_key=abc", "into the record"),
         ("dataset=custom dataset.factory=theirs:loader", "DataLoader.*__getitem__"),
         ("dataset=custom dataset.factory=theirs:raises", r"theirs.py, line \d+"),
         ("dataset=custom dataset.factory=theirs:line", "takes images"),

@@ -16,6 +16,7 @@ from bench.errors import Exit
 from bench.launch.folder import locked_folder, new_folder
 from bench.launch.script.check import check_script
 from bench.records import Status
+from bench.records.privacy import without_secrets
 from bench.report.formats import to_csv
 from bench.report.runs import Run
 from bench.report.sweeps import launch_table
@@ -31,9 +32,10 @@ def run_checks(request: Request, resume_folder: Path | None) -> tuple[Path, list
     with locked_folder(folder, records.SWEEP_TABLE, resume=bool(resume_folder)):
         write_sweep(folder, request.kind, request.variants)
         for number, (variant, check) in enumerate(zip(request.variants, checks, strict=True)):
-            print_stderr(f"Check {number + 1} of {len(checks)}: {' '.join(variant.varied)}")
-            name = re.sub(r"[^\w=.]+", "_", "_".join([f"{number:03d}", *variant.varied]).replace("--_", ""))
-            runs.append(Run(folder / name, _record(*check, (folder / name).absolute()), variant.varied))
+            varied = tuple(without_secrets(variant.varied))
+            print_stderr(f"Check {number + 1} of {len(checks)}: {' '.join(varied)}")
+            name = re.sub(r"[^\w=.]+", "_", "_".join([f"{number:03d}", *varied]).replace("--_", ""))
+            runs.append(Run(folder / name, _record(*check, (folder / name).absolute()), varied))
             if runs[-1].record.status == Status.INTERRUPTED:
                 break
         (folder / records.SWEEP_TABLE).write_text(to_csv(launch_table(runs)), "utf-8")

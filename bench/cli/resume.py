@@ -20,9 +20,10 @@ from bench.config.fields import (
 from bench.config.layout import Allocation
 from bench.config.request import Kind, Request
 from bench.config.schema import GROUPS, SHARDED, Config
+from bench.config.secrets import refuse_masks, with_secrets
 from bench.errors import BadInput, as_typed
 from bench.launch import pacing
-from bench.records.privacy import TEMPLATES, anonymize, deanonymize, templates
+from bench.records.privacy import TEMPLATES, anonymize, deanonymize, templates, without_secrets
 from bench.records.timeline import Timeline
 from bench.report.checks import refuse_check
 
@@ -51,28 +52,30 @@ def request_to_resume(request: Request, folder: Path, allocation: Allocation | N
     if typed["out"] and Path(typed["out"]).expanduser().resolve() != folder.resolve():
         raise BadInput(f"resume={folder} carries on in its own folder. Leave out={typed['out']} out.")
     incidental = {key: typed[key] for key in request.given & INCIDENTAL - {"out", "resume"}}
+    configs = [variant.config for variant in request.variants]
     if (folder / records.SWEEP).exists():
-        saved = _sweep_in(folder)
-        if request.given - INCIDENTAL and not _configs_of(saved, request.given) <= _configs_of(
+        saved, for_secrets = _sweep_in(folder, configs)
+        if request.given - INCIDENTAL - for_secrets and not _configs_of(saved, request.given) <= _configs_of(
             request.resolved(allocation), request.given
         ):
             raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     elif (folder / records.RECORD).exists():
-        config = _config_of(record := records.read_record(folder))
+        config, for_secrets = with_secrets(_config_of(record := records.read_record(folder)), configs)
+        refuse_masks(with_overrides(config, incidental))
         if incidental.get("save_model") and record.is_finished and not (folder / records.MODEL).exists():
             raise BadInput(
                 f"resume={folder} has finished without saving. Use replay={folder} save_model=true."
             )
         if request.kind != Kind.RUN:
             raise BadInput(f"resume={folder} holds one run, not a sweep. Give resume={folder} alone.")
-        saved = Request(Kind.RUN, [Variant(_with_typed(config, request.config, request.given))])
+        saved = Request(Kind.RUN, [Variant(_with_typed(config, request.config, request.given - for_secrets))])
         _refuse_another_model(config, saved.config)
     else:
         raise BadInput(
             f"resume={folder} holds neither {records.RECORD} nor {records.SWEEP}. "
             "Give the folder that a run or a sweep printed, or use out= to start a new one."
         )
-    _remember_timelines(folder)
+    _remember_timelines(folder, configs)
     variants = [
         replace(variant, config=with_overrides(variant.config, incidental)) for variant in saved.variants
     ]
@@ -90,11 +93,12 @@ def request_to_replay(request: Request, folder: Path) -> Request:
         raise BadInput(f"replay={folder} has yet to make all its decisions. Finish it with resume={folder}.")
     if config.adaptive_batch:
         config = replace(config, decisions=[vars(decision) for decision in record.decisions])
-    _remember_timelines(folder)
+    _remember_timelines(folder, [variant.config for variant in request.variants])
     variants = []
     for variant in request.variants:
         typed = flat(to_fields(variant.config))
-        new = _with_typed(config, variant.config, request.given)
+        new, for_secrets = with_secrets(config, [variant.config])
+        new = _with_typed(new, variant.config, request.given - for_secrets)
         new = with_overrides(new, {key: typed[key] for key in request.given & INCIDENTAL})
         variants.append(replace(variant, config=new))
     return replace(request, variants=variants).resolved()
@@ -152,15 +156,17 @@ def _refuse_another_model(before: Config, after: Config) -> None:
             )
 
 
-def _sweep_in(folder: Path) -> Request:
+def _sweep_in(folder: Path, typed: Sequence[Config]) -> tuple[Request, set[str]]:
+    """The folder's sweep, and the typed keys that only gave its secrets again."""
     path = folder / records.SWEEP
     try:
         saved = records.read_json(path)
-        variants = [
-            Variant(from_fields(deanonymize(run["config"], run.get(TEMPLATES))), tuple(run["varied"]))
-            for run in saved["runs"]
-        ]
-        return Request(Kind(saved["kind"]), variants)
+        variants, for_secrets = [], set()
+        for run in without_secrets(saved["runs"]):
+            config, used = with_secrets(from_fields(deanonymize(run["config"], run.get(TEMPLATES))), typed)
+            variants.append(Variant(config, tuple(run["varied"])))
+            for_secrets |= used
+        return Request(Kind(saved["kind"]), variants), for_secrets
     except records.READ_ERRORS as error:
         raise BadInput(f"{path} is damaged: {error}. Restore it, or resume its runs one by one.") from error
 
@@ -172,10 +178,10 @@ def _configs_of(request: Request, given: frozenset[str]) -> set[str]:
     return {json.dumps(identity_fields(config) | untyped) for config in fields}
 
 
-def _remember_timelines(folder: Path) -> None:
+def _remember_timelines(folder: Path, typed: Sequence[Config]) -> None:
     """So that the rest of a paced run or sweep waits out what its beginning did."""
     for path in (*folder.glob(records.TIMELINE), *folder.glob(f"*/{records.TIMELINE}")):
-        config = _config_of(records.read_record(path.parent))
+        config, _ = with_secrets(_config_of(records.read_record(path.parent)), typed)
         if not config.paced:
             continue
         try:

@@ -1,6 +1,5 @@
 """Runs launched one after another, each into its folder."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,8 @@ from bench.launch.launcher import Launcher
 from bench.launch.run import execute
 from bench.launch.spec import RunSpec
 from bench.records import Status
-from bench.records.privacy import anonymize
+from bench.records.credentials import MASK
+from bench.records.privacy import anonymize, in_a_name, without_secrets
 from bench.report import sweeps
 from bench.report.formats import to_csv
 from bench.report.loss_plots import loss_curves
@@ -60,9 +60,11 @@ class Runner:
                     if not self.launcher.is_healthy():
                         raise RunFailure("A host is gone, so the other runs cannot start.")
                     title = f"Run {number + 1} of {len(launches)}"
-                    print_stderr(f"{title}: {' '.join(variant.varied) or spec.headline}")
-                    name = _folder_name(number, variant, kind)
-                    runs.append(self._execute(spec, folder / name, title, variant.varied))
+                    varied = tuple(without_secrets(variant.varied))
+                    print_stderr(f"{title}: {' '.join(varied) or spec.headline}")
+                    runs.append(
+                        self._execute(spec, _run_folder(folder, number, variant, kind), title, varied)
+                    )
                     if runs[-1].record.status == Status.INTERRUPTED:
                         raise KeyboardInterrupt
             except (KeyboardInterrupt, RunFailure, OSError) as reason:
@@ -88,10 +90,12 @@ class Runner:
         return run
 
 
-def _folder_name(number: int, variant: Variant, kind: Kind) -> str:
+def _run_folder(sweep: Path, number: int, variant: Variant, kind: Kind) -> Path:
     words = [variant.config.label] if kind == Kind.STUDY and variant.config.label else variant.varied
-    text = re.sub(r"[^\w=.+-]+", "_", "_".join(anonymize(list(words))))
-    return f"{number:03d}_{text[:100]}".rstrip("_")
+    text = "_".join(anonymize(list(words)))
+    # An earlier version did not mask the name.
+    begun = sorted(sweep.glob(f"{number:03d}_*/{records.RECORD}")) if MASK in text else []
+    return begun[0].parent if begun else sweep / f"{number:03d}_{in_a_name(text)[:100]}".rstrip("_")
 
 
 def _interleaved(specs: Specs) -> Specs:

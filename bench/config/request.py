@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from bench.config.compose import Variant, key_of, owner_of, single, study_variants, sweep
+from bench.config.fields import to_fields
 from bench.config.layout import Allocation, resolve_layout
 from bench.config.schema import Config
+from bench.config.secrets import refuse_masks, refuse_twins
 from bench.errors import BadInput, listed
+from bench.records.privacy import hide_arguments
 
 _KEYS_OF_CHECKS = ("experiment", "size", "device", "timeout", "out", "resume", "dry_run")
 
@@ -31,6 +34,8 @@ class Request:
     @classmethod
     def of(cls, overrides: Sequence[str], multirun: bool, config_dir: Path | None) -> Self:
         variants = sweep(overrides, config_dir) if multirun else [single(overrides, config_dir)]
+        hide_arguments([to_fields(variant.config) for variant in variants])
+        refuse_twins([variant.config for variant in variants])
         config, given = variants[0].config, frozenset(owner_of(key_of(o)) for o in overrides)
         if any(getattr(v.config.experiment, v.config.size) for v in variants):
             if len({(v.config.experiment.name, v.config.size) for v in variants}) > 1:
@@ -47,6 +52,8 @@ class Request:
 
     def resolved(self, allocation: Allocation | None = None) -> Self:
         variants = [replace(v, config=resolve_layout(v.config, allocation)) for v in self.variants]
+        for variant in variants:
+            refuse_masks(variant.config)
         if self.kind == Kind.STUDY:  # two of its lines may come to the same
             firsts: dict[str, Variant] = {}
             for variant in variants:

@@ -7,8 +7,6 @@ from bench.config.schema import MAX_RANKS, PLUGGABLE, SIZES, Config, keys, scale
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
 
-_SECRETS = {"token", "auth_token", "access_token", "hf_token", "api_key", "secret", "secret_key", "password"}
-
 
 def validate_keys(config: object) -> None:
     """Each key by itself."""
@@ -80,11 +78,6 @@ def _validate_factories(config: Config) -> None:
         if section.args is not None and not isinstance(section.args, dict):
             raise BadInput(
                 f"{group}.args={as_typed(section.args)} has no names. Write {group}.args.NAME=VALUE."
-            )
-        if secrets := sorted(_SECRETS.intersection(section.args or ())):
-            raise BadInput(
-                f"{group}.args.{secrets[0]} would be written into the record. Have your code read it from a "
-                f"variable."
             )
         if section.name == "custom" and not (section.factory or getattr(section, "hook", None)):
             other = ", or backend.hook=module:function" if group == "backend" else ""

@@ -15,7 +15,7 @@ from bench.launch.deployment import Deployment
 from bench.launch.spec import RunSpec
 from bench.launch.whole_batch import note_on
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
-from bench.records.privacy import anonymize
+from bench.records.privacy import anonymize, without_secrets
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
 from bench.system import environment
 
@@ -144,7 +144,7 @@ def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps
     closed = dataclasses.replace(record, **fields)
     shortfalls = list(_shortfalls(spec, closed))
     notes = [*updates.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
-    return dataclasses.replace(closed, notes=notes, emulation_fell_short=bool(shortfalls))
+    return dataclasses.replace(closed, notes=without_secrets(notes), emulation_fell_short=bool(shortfalls))
 
 
 def timed_steps(spec: RunSpec, steps: pd.DataFrame) -> pd.DataFrame:

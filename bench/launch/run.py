@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from bench.launch.spec import RunSpec
 from bench.launch.whole_batch import whole_batch
 from bench.launch.worker import run_worker
 from bench.records import Record, Status
-from bench.records.privacy import TEMPLATES, anonymize, templates
+from bench.records.privacy import TEMPLATES, anonymize, hide_arguments, mask_logs, templates
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
 from bench.system.progress import print_stderr, progress
@@ -37,6 +38,7 @@ def execute(
 ) -> Record:
     """Run `spec` into `folder`. A failure or an interruption is the record's status, not an exception."""
     launcher = launcher or Launcher()
+    hide_arguments([to_fields(spec.config)])
     built = launcher.build(spec)
     with locked_folder(folder, records.STEPS, resume=resume):
         before = records.read_record(folder) if (folder / records.RECORD).exists() else None
@@ -66,6 +68,8 @@ def execute(
             except (RunFailure, OSError) as failure:
                 updates |= _after(anonymize(format_error(failure)), updates)
             with stop_signals_deferred():
+                with suppress(OSError):  # a full disk, which the record must still be able to name
+                    mask_logs(folder / records.LOGS)
                 timeline = updates.pop("timeline", None)
                 record = closing_record(spec, record, updates, records.read_steps(folder))
                 records.write_record(folder, record)

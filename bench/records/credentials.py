@@ -49,6 +49,7 @@ _VALUE = re.compile(
     # A bare value ends where the next field of a query, a dict or a connection string begins.
     r"""["']?(?P<bare>(?:(?![,;&][\w.-]{1,40}[=:])[^\s"']){1,4096})"""
 )
+_PLAIN_WORD = re.compile(r"[\w.+-]{0,19}")  # which is too short for any of the shapes
 _GLANCE = 64  # characters
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token) +", re.IGNORECASE)
 _USER_INFO = re.compile(
@@ -65,6 +66,7 @@ _SHAPES = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def is_secret(name: str, value: str) -> bool:
     """Whether this value of an argument, a variable or a key is a secret as a whole."""
     words = _words_of(name)
@@ -80,6 +82,8 @@ def is_secret(name: str, value: str) -> bool:
 
 def spans_in(text: str) -> list[Span]:
     """Where the text has secrets, in order. Two of them may overlap."""
+    if _PLAIN_WORD.fullmatch(text):  # as most of a record is, and a report reads thousands of them
+        return []
     return sorted({*_named(text), *_in_urls(text), *_by_shape(text)})
 
 

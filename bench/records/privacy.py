@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -46,6 +47,15 @@ def mask_secrets(text: str, also: Iterable[str] = ()) -> str:
     return _masked_text(text, _echoes(also))
 
 
+def mask_logs(folder: Path) -> None:
+    """Mask the files in a folder of logs, once nothing writes to them any more."""
+    for path in folder.glob("*.log"):
+        # Bytes that are no text pass through unchanged.
+        text = path.read_bytes().decode(errors="surrogateescape")
+        if (masked := mask_secrets(text)) != text:
+            path.write_bytes(masked.encode(errors="surrogateescape"))
+
+
 def without_secrets(value: Any) -> Any:
     """Mask all the text in lists and dicts. A secret that one part gives away is masked in the others too."""
     echoes = _echoes(secrets_in(value))
@@ -70,6 +80,11 @@ def secrets_in(value: Any) -> set[str]:
 
     _each_secret(value, collect, search)
     return found
+
+
+def in_a_name(text: str) -> str:
+    """The text with only those characters that a sweep's folders may have."""
+    return re.sub(r"[^\w=.+-]+", "_", text)
 
 
 def templates(fields: dict[str, Any]) -> dict[str, Any]:
@@ -160,8 +175,9 @@ def _standing_alone(text: str) -> str:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """The secret as a URL, JSON, Python or a shell would print it, and its lines if it has several."""
+    """The secret as a URL, JSON, Python, a shell or a folder's name has it, and any long lines of it."""
     yield from (secret, secret.strip(), unquote(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
+    yield in_a_name(secret)
     yield secret.replace("'", "'\"'\"'")
     yield from (encode(os.fsencode(secret), safe="") for encode in (quote, quote_plus))
     yield from (line.strip() for line in secret.splitlines() if len(line) >= 2 * _SHORTEST_ECHO_IN_A_WORD)

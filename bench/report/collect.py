@@ -15,6 +15,8 @@ from bench.errors import BadInput, format_error
 from bench.records.claims import Claims, read_claims
 from bench.records.csv_files import has_column, text_of
 from bench.records.predictions import Measurement, PredictedRow, read_measurements, read_predictions
+from bench.records.privacy import mask_secrets
+from bench.records.run_file import stored_secrets
 from bench.report.checks import Check
 from bench.report.runs import Repeats, Run, group_by
 
@@ -109,7 +111,7 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
         folders[:] = sorted(
             name for name in folders if not name.startswith((".", "__")) and name != records.LOGS
         )
-        name = prefix / folder.relative_to(root)
+        name = _shown(prefix / folder.relative_to(root), folder)
         for file in sorted(file for file in files if file.lower().endswith(".csv") and file not in _OURS):
             _read_csv(folder / file, str(name / file), found)
         if records.CLAIMS in files:
@@ -131,6 +133,12 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
             found.unreadable[str(name)] = (
                 f"{records.RECORD} is not a whole run record: {format_error(error)}."
             )
+
+
+def _shown(name: Path, folder: Path) -> Path:
+    """An earlier version named a sweep's folders after its overrides, with any secrets in them."""
+    also = stored_secrets(folder) if "=" in name.name else ()
+    return Path(*(mask_secrets(part, also) for part in name.parts))
 
 
 def _read_claims(folder: Path, name: Path, found: Collection) -> None:
