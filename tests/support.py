@@ -26,6 +26,7 @@ from bench.config.compose import compose
 from bench.faults.engines import FaultyEngine
 from bench.launch.deployment import deploy_locally
 from bench.launch.prepare import prepare
+from bench.launch.processes import NAME_VARIABLE
 from bench.launch.supervision import run_processes
 from bench.launch.worker import process_group
 from bench.system import namespaces
@@ -175,8 +176,8 @@ def is_gone(process):
 
 
 def named_children(pid):
-    """A launcher's workers and services, by the names of their logs."""
-    return {Path(f"/proc/{p.pid}/fd/1").readlink().stem: p for p in psutil.Process(pid).children()}
+    """A launcher's workers and services, by name."""
+    return {p.environ().get(NAME_VARIABLE, p.name()): p for p in psutil.Process(pid).children()}
 
 
 def mount_privately(*arguments):

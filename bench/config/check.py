@@ -21,13 +21,14 @@ _LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun"
 class CheckConfig:
     ranks: int = key(2, "processes that run the script", least=2, most=MAX_RANKS)
     steps: int = key(30, "updates, after which the script is stopped", least=1, most=10**6)
-    device: str = key("auto", "auto takes the GPUs, if there are any", choices=("auto", "cpu", "cuda"))
+    device: str = key(
+        "auto", "auto takes the GPUs, if each rank can have one", choices=("auto", "cpu", "cuda")
+    )
     twin_args: str = key("", 'added to the twin\'s arguments, such as "--world-size 1"')
     expect: Any = key(None, "causes that are intended, such as [shared_randomness]")
     timeout: float = key(300.0, "seconds without an update that end the check", least=1, most=10**6)
-    in_place: bool = key(
-        False, "let the script write to the real files, where its writes cannot be kept apart"
-    )
+    network: bool = key(False, "let the script reach other machines and servers, to download and to upload")
+    in_place: bool = key(False, "where the kernel allows no sandbox, run the script on the real files")
     out: str | None = key(None, "the record's folder; by default under runs/")
     label: str | None = key(None, "your own name for the check")
 

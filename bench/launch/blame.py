@@ -46,13 +46,13 @@ def blame_exit(statuses: Sequence[ProcessStatus], logs: Path) -> ProcessFailure:
     culprit, *rest = sorted((s for s in statuses if s.exitcode), key=lambda s: (is_victim(s), s.error_at))
     by_reason: dict[str, list[str]] = {}
     for status in (culprit, *(s for s in rest if s.error and not is_victim(s))):
-        by_reason.setdefault(_exit_reason(status), []).append(status.name)
+        by_reason.setdefault(exit_reason(status), []).append(status.name)
     cause = ". Also, ".join(f"{listed(names)} {reason}" for reason, names in by_reason.items())
     log = logs / f"{culprit.name}.log"
     return ProcessFailure(f"{cause}.", f"Its log is {log}" if log.exists() else f"The logs are in {logs}")
 
 
-def _exit_reason(status: ProcessStatus) -> str:
+def exit_reason(status: ProcessStatus) -> str:
     code = status.exitcode or 0
     if status.error:
         return f"failed: {status.error.rstrip('.')}"

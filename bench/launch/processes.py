@@ -20,9 +20,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from bench.errors import format_error
+from bench.launch.log import Log
 from bench.launch.process_status import STAGES, ProcessStatus, is_stopped, unacknowledged_addresses
-from bench.system.fork import die_with_parent
+from bench.system.fork import die_with_parent, name_process
 from bench.system.signals import STOP_SIGNALS, stop_signals_deferred
+
+NAME_VARIABLE = "LOCKSTEP_PROCESS"  # tells which process of a run a program is
 
 
 class WorkerPipe:
@@ -52,6 +55,7 @@ class Process:
     environment: Mapping[str, str] = field(default_factory=dict)
     enter_host: Callable[[], None] | None = None
     unset: Sequence[str] = ()  # variables that it must not inherit
+    standard_input: int | None = None  # a descriptor, in place of the launcher's own input
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,10 @@ class _Child:
         self.raised: _Raised | None = None
         self.reader, writer = context.Pipe(duplex=False)
         self.outbox = WorkerPipe(writer)
-        self.handle = context.Process(target=_main, args=(spec, log, self.outbox), name=spec.name)
-        with writer:
+        self.log = Log(log)
+        arguments = spec, self.log.inlet.fileno(), self.outbox
+        self.handle = context.Process(target=_main, args=arguments, name=spec.name)
+        with writer, self.log.inlet:
             self.handle.start()
 
     def status(self, exitcode: int | None, detailed: bool) -> ProcessStatus:
@@ -87,9 +93,14 @@ class LocalProcesses:
         self._receive = receive
 
     def poll(self, timeout: float) -> bool:
-        """Pass on the workers' messages. Returns whether there were any."""
+        """Log the output, and pass on the workers' messages. Returns whether there were any messages."""
         received = False
-        ready = wait([child.reader for child in self._children if not child.reader.closed], timeout)
+        logs = {
+            child.log.outlet.fileno(): child.log for child in self._children if not child.log.outlet.closed
+        }
+        ready = wait([*(child.reader for child in self._children if not child.reader.closed), *logs], timeout)
+        for descriptor in logs.keys() & ready:
+            logs[descriptor].read()
         for child in (child for child in self._children if child.reader in ready):
             while child.reader.poll():
                 try:
@@ -109,7 +120,13 @@ class LocalProcesses:
         exitcodes = {child: child.handle.exitcode for child in self._children}
         if any(code is not None for code in exitcodes.values()):
             self.poll(0)
+        for child in self._children:
+            child.log.read()
         return [child.status(code, detailed) for child, code in exitcodes.items()]
+
+    def last_output(self, name: str) -> str:
+        """Return the end of what a process has written, with secrets masked."""
+        return next(child.log for child in self._children if child.spec.name == name).ending()
 
 
 @contextmanager
@@ -127,19 +144,22 @@ def started(
             _kill(children)
 
 
-def _main(spec: Process, log: Path, outbox: WorkerPipe) -> NoReturn:
+def _main(spec: Process, output: int, outbox: WorkerPipe) -> NoReturn:
     try:
         die_with_parent()
         os.setsid()  # Ctrl-C reaches only the launcher, and one signal ends this process with its children
         for stop in STOP_SIGNALS:
             signal.signal(stop, signal.SIG_DFL)
         # Line by line, and also what C++ writes. Never closed: it is the process's output until it exits.
-        sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8", errors="replace")
-        os.dup2(sys.stdout.fileno(), 1)
-        os.dup2(sys.stdout.fileno(), 2)
+        sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, encoding="utf-8", errors="replace")
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        if spec.standard_input is not None:
+            os.dup2(spec.standard_input, 0)
+        name_process(spec.name)
         for name in spec.unset:
             del os.environ[name]
-        os.environ.update(spec.environment)
+        os.environ.update(spec.environment, **{NAME_VARIABLE: spec.name})
         tempfile.tempdir = None  # to be read from the environment again
         if spec.enter_host:
             spec.enter_host()
@@ -166,3 +186,4 @@ def _kill(children: list[_Child]) -> None:
         child.handle.join()
         child.handle.close()
         child.reader.close()
+        child.log.close()

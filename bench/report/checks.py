@@ -47,11 +47,21 @@ class Check:
         lines += [("verdict", self._verdict_in_words()), *(("note", note) for note in record.notes)]
         lines += [("checked", what) for what in script.checked]
         lines += [("unchecked", what) for what in script.unchecked if record.steps]
-        writes = "all went to the real files"
-        if script.kept_apart:
-            folders = ("the working folder" if folder == "." else folder for folder in script.kept_apart)
-            writes = f"those under {listed(folders)} were discarded; any elsewhere were real"
-        return [*lines, ("writes", writes)]
+        return [*lines, ("writes", self._writes_in_words())]
+
+    def _writes_in_words(self) -> str:
+        kept_apart = self.script.kept_apart
+        if not kept_apart:
+            return "all went to the real files, and the network was open"
+        if kept_apart == ["/"]:
+            network = "the network was open" if self.record.config.get("network") else "it had no network"
+            return f"all the script's writes to files were discarded, and {network}"
+        # An earlier release protected only some folders.
+        folders = ("the working folder" if folder == "." else folder for folder in kept_apart)
+        return (
+            f"those under {listed(folders)} were discarded, except to a file that was mounted there; any "
+            "elsewhere were real, and the network was open"
+        )
 
     def _verdict_in_words(self) -> str:
         record, steps = self.record, self.script.steps

@@ -10,12 +10,17 @@ from typing import TypeVar
 from bench.errors import RunFailure
 
 T = TypeVar("T")
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 def signal_on_parent_death() -> None:
     """Have the kernel kill this process when its parent dies, even by SIGKILL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def name_process(name: str) -> None:
+    """Give this process the name by which `ps` and `top` show it, until it starts another program."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def die_with_parent() -> None:

@@ -2,9 +2,13 @@
 
 import ctypes
 import os
+from collections.abc import Collection
 from pathlib import Path
 
-NEW_MOUNT, NEW_USER, NEW_NET = 0x20000, 0x10000000, 0x40000000
+NEW_MOUNT, NEW_IPC, NEW_USER, NEW_PID, NEW_NET = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
+_CAP_SYS_ADMIN = 21
+_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS, _CAPABILITIES_VERSION = 24, 38, 0x20080522
+_MNT_DETACH = 2
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
@@ -29,6 +33,39 @@ def enter(descriptor: int, kind: int) -> None:
 def mount(source: str, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = os.fsencode(source), os.fsencode(target), os.fsencode(kind)
     _checked(_LIBC.mount(*names, ctypes.c_ulong(flags), options.encode()))
+
+
+def change_root(root: Path) -> None:
+    """Make a mount the root of this mount namespace, and take all that is outside it away."""
+    os.chdir(root)
+    _checked(_LIBC.pivot_root(b".", b"."))
+    _checked(_LIBC.umount2(b".", _MNT_DETACH))
+    os.chdir("/")
+
+
+def may_mount() -> bool:
+    """Return whether this process can make namespaces without making a user namespace first."""
+    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return bool(int(capabilities, 16) >> _CAP_SYS_ADMIN & 1)
+
+
+def has_all_users() -> bool:
+    """Return whether every owner of a file has an id here, as it has outside any user namespace."""
+    mapping = Path("/proc/self/uid_map")
+    return not mapping.exists() or mapping.read_text().split() == ["0", "0", str(2**32 - 1)]
+
+
+def limit_capabilities(kept: Collection[int]) -> None:
+    """Let no program that this process starts have any other capability, even as root or through sudo."""
+    last = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
+    for capability in set(range(last + 1)).difference(kept):
+        _checked(_LIBC.prctl(_PR_CAPBSET_DROP, *map(ctypes.c_ulong, (capability, 0, 0, 0))))
+    # Two halves, each of the effective, permitted and inheritable set. The last would pass that limit by.
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)()
+    _checked(_LIBC.capget(header, sets))
+    sets[2] = sets[5] = 0
+    _checked(_LIBC.capset(header, sets))
+    _checked(_LIBC.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 
 def _checked(result: int) -> None:

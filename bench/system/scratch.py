@@ -38,6 +38,16 @@ def also_remove(folder: Path, pattern: str) -> None:
         print(pattern, file=patterns)
 
 
+def remove_tree(folder: Path) -> None:
+    """Remove a folder with all that is in it, also where a mode forbids it, as an overlay's own do."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -53,4 +63,4 @@ def _remove(folder: Path) -> None:
         for pattern in (folder / _LEFT_IN_SHARED_MEMORY).read_text().split():
             for path in SHARED_MEMORY.glob(pattern):
                 path.unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_tree(folder)

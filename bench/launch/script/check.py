@@ -1,6 +1,8 @@
 """One check of a script, from its first record to its last."""
 
 import dataclasses
+import shlex
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,17 +14,20 @@ from rich.prompt import Confirm
 
 from bench import records
 from bench.config.check import CheckConfig
-from bench.errors import BadInput, RunFailure, format_error, listed
+from bench.errors import DISK_FULL, BadInput, RunFailure, format_error, plural
 from bench.launch.folder import locked_folder, new_folder, reserved_space
-from bench.launch.script.overlay import overlaid, written_folders
+from bench.launch.script.hindrances import Unprepared
+from bench.launch.script.preparations import Preparations
+from bench.launch.script.sandbox import sandboxed
 from bench.launch.script.sides import ScriptSpec, launched
+from bench.launch.script.standard_input import StandardInput
 from bench.launch.script.supervision import Relaunch, Supervisor
 from bench.records import Record, Status, Verdict
-from bench.records.privacy import anonymize
+from bench.records.privacy import anonymize, hide_arguments
 from bench.system import environment
 from bench.system.gpus import Gpu, visible_gpus
 from bench.system.progress import print_stderr, progress
-from bench.system.scratch import scratch_folder
+from bench.system.scratch import remove_tree, scratch_folder
 from bench.system.signals import stop_signals_deferred
 from bench.verify.twin.messages import Strategy
 from bench.verify.twin.verifier import NeedsControl, TwinVerifier
@@ -33,13 +38,18 @@ _WHY_AGAIN = {
     "sees_all_gpus": "As one process the script ends at once. It is started again, in case it counts GPUs.",
     "with_control": "A gradient differs. The script is started again, to measure what rounding can do to it.",
 }
+_FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, so it is started again."
+# A kernel that allows no more namespaces gives the same error as a full disk.
+_BYTES_FOR_A_SANDBOX = 2**26
 
 
 def check_script(config: CheckConfig, script: Sequence[str]) -> tuple[Path, Record]:
     """A failure or an interruption is the record's status, not an exception."""
+    hide_arguments([*script, *shlex.split(config.twin_args), config.label])
     gpus, notes = _gpus_for(config)
     with scratch_folder() as scratch:
-        spec = ScriptSpec(config, script, [gpu.uuid for gpu in gpus], _kept_apart(config, script, scratch))
+        preparations = _try_sandbox(config, scratch)
+        spec = ScriptSpec(config, script, [gpu.uuid for gpu in gpus], preparations, StandardInput())
         folder = new_folder(config.out, "check")
         with locked_folder(folder, records.RECORD, resume=False):
             verifiers = [TwinVerifier(config.expected_causes)]
@@ -97,26 +107,21 @@ def _launch_until_judged(
     while True:
         verifiers.append(verifier := TwinVerifier(config.expected_causes))
         try:
-            with (
-                launched(spec, strategy, scratch, logs) as (processes, mailbox),
-                progress("Checking") as advance,
-            ):
-                supervisor = Supervisor(
-                    processes, mailbox, logs, verifier, strategy, config.timeout, bool(spec.kept_apart)
-                )
-                supervisor.run(config.steps, advance)
+            with launched(spec, strategy, scratch, logs) as launch, progress("Checking") as advance:
+                Supervisor(launch, verifier).run(config.steps, advance)
             return strategy
+        except Unprepared:
+            print_stderr(_FOR_ITS_FILES)
         except (Relaunch, NeedsControl) as need:
             changes = need.args[0] if isinstance(need, Relaunch) else {"with_control": True}
-        strategy = dataclasses.replace(strategy, **changes)
-        print_stderr(" ".join(_WHY_AGAIN[change] for change in changes))
+            strategy = dataclasses.replace(strategy, **changes)
+            print_stderr(" ".join(_WHY_AGAIN[change] for change in changes))
         for log in logs.iterdir():
             log.unlink()
 
 
 def _filled_in(record: Record, spec: ScriptSpec, verifier: TwinVerifier) -> Record:
     finding, summary = verifier.finding(), verifier.summary(anonymize(list(spec.script)))
-    kept_apart = ["." if folder == Path.cwd() else anonymize(str(folder)) for folder in spec.kept_apart]
     return dataclasses.replace(
         record,
         world_size=verifier.world_size or record.world_size,
@@ -124,7 +129,7 @@ def _filled_in(record: Record, spec: ScriptSpec, verifier: TwinVerifier) -> Reco
         finding=finding and dataclasses.replace(finding, message=anonymize(finding.message)),
         notes=anonymize([*verifier.notes(), *summary.stand_ins, *record.notes]),
         steps=verifier.steps,
-        script=dataclasses.replace(summary, kept_apart=kept_apart),
+        script=dataclasses.replace(summary, kept_apart=["/"] if spec.preparations else []),
     )
 
 
@@ -133,28 +138,44 @@ def _gpus_for(config: CheckConfig) -> tuple[list[Gpu], list[str]]:
     visible = [] if config.device == "cpu" else visible_gpus()
     # The twin shares the first.
     usable = [gpu for gpu in visible if not (gpu.obstacle or gpu.is_exclusive)]
+    if len(usable) >= config.ranks:
+        return usable[: config.ranks], []
+    if usable and config.device == "cuda":
+        return usable[:1], []
     if usable:
-        return usable[: config.ranks if len(usable) >= config.ranks else 1], []
+        return [], [
+            f"device=auto took the CPU: ranks={config.ranks} needs a GPU for each, and torch can use "
+            f"{plural(len(usable), 'GPU')} here. With device=cuda the ranks share one, over gloo."
+        ]
     obstacle = visible[0].obstacle or f"{visible[0].name} takes only one process" if visible else ""
     if config.device == "cuda":
         raise BadInput(f"device=cuda cannot be used: {obstacle or 'torch finds no GPU'}. Use device=cpu.")
     return [], [f"device=auto took the CPU: {obstacle}."] if obstacle else []
 
 
-def _kept_apart(config: CheckConfig, script: Sequence[str], scratch: Path) -> list[Path]:
-    folders = written_folders(script)
+def _try_sandbox(config: CheckConfig, scratch: Path) -> Preparations | None:
+    """Return what a sandbox starts with, or None if there can be none and the user does without."""
+    preparations = Preparations()
+    preparations.allow_writing_below(Path.cwd())
+    shared, layers = (Path(tempfile.mkdtemp(dir=scratch)).resolve() for _ in range(2))
     try:
-        with overlaid(folders, scratch, Path(tempfile.mkdtemp(dir=scratch))):
-            return folders
+        with sandboxed(shared, layers, Preparations(), config.network):
+            return preparations
     except OSError as error:
+        if error.errno in DISK_FULL and shutil.disk_usage(scratch).free < _BYTES_FOR_A_SANDBOX:
+            raise BadInput(
+                f"The disk that holds {scratch.parent} is full. Set TMPDIR to a folder with more room."
+            ) from error
         problem = (
-            f"The script's writes under {listed(folders)} cannot be kept apart here ({error.strerror}). It "
-            "will run several times, and may overwrite checkpoints."
+            f"The kernel allows no sandbox here ({error.strerror}). The script would run several times, and "
+            "could overwrite checkpoints or upload what it trains."
         )
+    finally:
+        remove_tree(layers)
     if config.in_place:
-        return []
+        return None
     if sys.stdin.isatty() and sys.stderr.isatty():
         print_stderr(problem)
         if Confirm.ask("Run it all the same?", default=False, console=Console(stderr=True)):
-            return []
+            return None
     raise BadInput(f"{problem} Run the check in a copy of the folder, with in_place=true.")

@@ -3,9 +3,15 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from wrapt import register_post_import_hook
+
+from bench.launch.script.attempts import note_attempts
+from bench.launch.script.renaming import allow_renaming
+from bench.system.patching import around
 
 # Every process of a launch inherits it, and is known by it.
 SPEC_VARIABLE = "LOCKSTEP_PROBE"
@@ -13,6 +19,8 @@ SPEC_VARIABLE = "LOCKSTEP_PROBE"
 
 def on_start() -> None:
     if SPEC_VARIABLE in os.environ:
+        note_attempts(json.loads(os.environ[SPEC_VARIABLE])["mailbox"])
+        allow_renaming()
         register_post_import_hook(_install, "torch")
 
 
@@ -22,7 +30,8 @@ def _install(torch: ModuleType) -> None:
     try:
         import msgspec
 
-        from bench.launch.script import frameworks, overlay, process_group
+        from bench.launch.script import frameworks, process_group
+        from bench.launch.script.endings import Endings
         from bench.launch.script.float32 import Float32
         from bench.launch.script.stand_in import StandIn
         from bench.verify.twin.messages import ProbeSpec, Side
@@ -41,4 +50,9 @@ def _install(torch: ModuleType) -> None:
         mode.install()
     process_group.install(probe)
     frameworks.install(probe)
-    overlay.allow_renaming_folders()
+    Endings(probe).install()
+
+    @around(torch, "save")
+    def _(original: Callable[..., None], obj: object, f: Any, *arguments: Any, **named: Any) -> None:
+        sys.audit("torch.save", f)
+        original(obj, f, *arguments, **named)

@@ -15,8 +15,11 @@ import psutil
 from bench.config.check import CheckConfig
 from bench.launch.processes import LocalProcesses, Process, started
 from bench.launch.script.inject import SPEC_VARIABLE
-from bench.launch.script.overlay import overlaid
+from bench.launch.script.preparations import Preparations
+from bench.launch.script.sandbox import Sandbox, sandboxed
+from bench.launch.script.standard_input import StandardInput
 from bench.system.ports import reserved_port
+from bench.system.scratch import remove_tree
 from bench.system.signals import stop_signals_deferred
 from bench.verify.twin.mailbox import Mailbox
 from bench.verify.twin.messages import ProbeSpec, Side, Strategy
@@ -32,6 +35,8 @@ _TRACKERS_OFF = {
     "SWANLAB_MODE": "disabled",
     "DVCLIVE_TEST": "1",
 }
+# Hugging Face's libraries then take what is in their cache, and fail at once for the rest.
+_HUBS_OFFLINE = dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE"], "1")
 # Those of a job in which the check itself runs would be taken for the script's own.
 _OF_LAUNCHERS = ("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "TORCHELASTIC_", "MASTER_", "PET_")
 _OF_RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -42,30 +47,67 @@ class ScriptSpec:
     config: CheckConfig
     script: Sequence[str]
     gpus: Sequence[str]  # by UUID: one for each rank, one for all, or none
-    kept_apart: Sequence[Path]
+    preparations: Preparations | None  # for the sandbox; None if the script runs without one
+    standard_input: StandardInput
+
+    @property
+    def is_contained(self) -> bool:
+        """Whether the script can neither change nor send anything."""
+        return self.preparations is not None and not self.config.network
+
+
+@dataclass(frozen=True)
+class Launch:
+    spec: ScriptSpec
+    strategy: Strategy
+    processes: LocalProcesses
+    mailbox: Mailbox
+    sandboxes: dict[Side, Sandbox]
+    scratch: Path
+    logs: Path
+
+    def pid_of_rank(self, own_pid: int) -> int | None:
+        """Return the launcher's id for the process that knows itself by `own_pid`."""
+        return self.sandboxes[Side.RANKS].outer_pid(own_pid) if self.sandboxes else own_pid
 
 
 @contextmanager
-def launched(
-    spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path
-) -> Iterator[tuple[LocalProcesses, Mailbox]]:
+def launched(spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path) -> Iterator[Launch]:
     sides = [Side.RANKS, Side.TWIN, *([Side.CONTROL] if strategy.with_control else [])]
-    mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="", dir=scratch)))
     unset = [name for name in os.environ if name.startswith(_OF_LAUNCHERS) or name in _OF_RANKS]
     with ExitStack() as stack:
-        processes = []
+        mailbox = Mailbox(stack.enter_context(_folder_in(scratch)))
+        processes, sandboxes = [], {}
         for side in sides:
             port = stack.enter_context(reserved_port("127.0.0.1"))
-            (private := mailbox.folder / side).mkdir()
-            enter = (
-                stack.enter_context(overlaid(spec.kept_apart, scratch, private)) if spec.kept_apart else None
-            )
+            (mailbox.folder / side).mkdir()
+            if spec.preparations:
+                layers = stack.enter_context(_folder_in(scratch))
+                sandbox = sandboxed(mailbox.folder, layers, spec.preparations, spec.config.network)
+                sandboxes[side] = stack.enter_context(sandbox)
+            enter = sandboxes[side].enter if sandboxes else None
             command = [sys.executable, "-u", *spec.script]
             command += [] if side == Side.RANKS else shlex.split(spec.config.twin_args)
             for name, variables in _environments(spec, strategy, side, mailbox, port).items():
-                processes.append(Process(name, 0, command, variables, enter, unset))
-        stack.callback(_kill_descendants, mailbox)
-        yield stack.enter_context(started(processes, logs, lambda message: None)), mailbox
+                given = stack.enter_context(spec.standard_input.pipe())
+                processes.append(Process(name, 0, command, variables, enter, unset, given))
+        if not sandboxes:
+            stack.callback(_kill_descendants, mailbox)
+        running = stack.enter_context(started(processes, logs, lambda message: None))
+        # These end first, while the processes that wait for those inside them are still there to reap them.
+        for entered in sandboxes.values():
+            stack.callback(entered.end)
+        yield Launch(spec, strategy, running, mailbox, sandboxes, scratch, logs)
+
+
+@contextmanager
+def _folder_in(scratch: Path) -> Iterator[Path]:
+    """Give a new folder, and free its room for the next launch."""
+    folder = Path(tempfile.mkdtemp(prefix="", dir=scratch)).resolve()
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
 
 
 def _environments(
@@ -75,8 +117,9 @@ def _environments(
     ranks = spec.config.ranks if side == Side.RANKS else 1
     gpus, private = spec.gpus[:ranks], mailbox.folder / side
     seen = spec.config.ranks if strategy.sees_all_gpus else ranks
+    launcher = 0 if spec.preparations else os.getpid()  # a parent outside the PID namespace has the id 0
     probe = ProbeSpec(
-        str(mailbox.folder), side, ranks, spec.config.steps, strategy, len(gpus), seen, os.getpid()
+        str(mailbox.folder), side, ranks, spec.config.steps, strategy, len(gpus), seen, launcher
     )
     variables = {
         SPEC_VARIABLE: msgspec.json.encode(probe).decode(),
@@ -89,6 +132,7 @@ def _environments(
         "NVIDIA_TF32_OVERRIDE": "0",  # TF32's coarse rounding would hide mistakes
         "MLFLOW_TRACKING_URI": f"sqlite:///{private}/mlflow.db",
         **_TRACKERS_OFF,
+        **(_HUBS_OFFLINE if spec.is_contained else {}),
         **({} if gpus else {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}),
     }
     if strategy.spawns:
@@ -104,7 +148,7 @@ def _environments(
 
 
 def _kill_descendants(mailbox: Mailbox) -> None:
-    """Also those that have left their session, or outlived their parent. All know the mailbox's path."""
+    """Without a sandbox, the script's processes are known by the mailbox's path, which they inherit."""
     marker, found = msgspec.json.encode(str(mailbox.folder)).decode(), True
     with stop_signals_deferred():
         while found:

@@ -3,25 +3,25 @@
 import re
 import time
 from dataclasses import replace
-from pathlib import Path
 
-from bench.errors import RunFailure
-from bench.launch.blame import OF_A_VICTIM, blame_exit
+from bench.errors import RunFailure, plural
+from bench.launch.blame import OF_A_VICTIM, blame_exit, exit_reason
 from bench.launch.process_status import ProcessStatus
-from bench.launch.processes import LocalProcesses
 from bench.launch.script import epilogue
+from bench.launch.script.hindrances import Hindrances
+from bench.launch.script.sides import Launch
 from bench.launch.script.whereabouts import Whereabouts
 from bench.system.clock import Deadline
 from bench.system.progress import Advance, print_stderr
 from bench.verify.observations import Doubt
-from bench.verify.twin.mailbox import END, GAVE_UP, RELAUNCH, RELEASED, Mailbox
-from bench.verify.twin.messages import Side, Strategy
+from bench.verify.twin.mailbox import END, GAVE_UP, RELAUNCH, RELEASED
+from bench.verify.twin.messages import Side
 from bench.verify.twin.verifier import TwinVerifier
 
 _POLL_SECONDS = 0.01
 _SECONDS_TO_SETTLE = 1.0  # when one rank fails, the others follow
 _MISMATCH = re.compile(r"op\.preamble\.length|Received data size doesn't match|mismatch between collectives")
-_BYTES_OF_LOG_READ, _LINES_SHOWN = 2**16, 60
+_LINES_SHOWN = 60
 _TRACEBACK = "Traceback (most recent call last):"
 
 
@@ -30,22 +30,15 @@ class Relaunch(Exception):
 
 
 class Supervisor:
-    def __init__(
-        self,
-        processes: LocalProcesses,
-        mailbox: Mailbox,
-        logs: Path,
-        verifier: TwinVerifier,
-        strategy: Strategy,
-        timeout: float,
-        is_contained: bool,
-    ) -> None:
-        self._is_contained = is_contained
-        self._processes, self._mailbox, self._logs = processes, mailbox, logs
-        self._verifier, self._strategy, self._timeout = verifier, strategy, timeout
-        self.ranks = Whereabouts(mailbox)
-        self._twins = [Side(s.name) for s in processes.statuses() if s.name in (Side.TWIN, Side.CONTROL)]
-        self._deadline = Deadline(timeout)
+    def __init__(self, launch: Launch, verifier: TwinVerifier) -> None:
+        self._spec, self._strategy, self._verifier = launch.spec, launch.strategy, verifier
+        self._processes, self._mailbox, self._logs = launch.processes, launch.mailbox, launch.logs
+        self._timeout = launch.spec.config.timeout
+        self._hindrances = Hindrances(launch)
+        self.ranks = Whereabouts(launch.mailbox, launch.pid_of_rank, has_nccl=len(launch.spec.gpus) > 1)
+        names = [status.name for status in launch.processes.statuses()]
+        self._twins = [Side(name) for name in names if name in (Side.TWIN, Side.CONTROL)]
+        self._deadline = Deadline(self._timeout)
 
     def run(self, steps: int, advance: Advance) -> None:
         """Raises `RunFailure` if the script fails."""
@@ -53,6 +46,8 @@ class Supervisor:
         while not verifier.ledger.is_closed:
             statuses = self._processes.statuses()  # first, so that all that an ended process posted is seen
             self.ranks.look()
+            self._spec.standard_input.feed()
+            verifier.ledger.add(*self._hindrances.look())
             if self._mailbox.has(RELAUNCH):
                 raise Relaunch(self._mailbox.read(RELAUNCH))
             if self._judge_next_step():
@@ -61,7 +56,11 @@ class Supervisor:
             elif not (self._drop_lost_twin(statuses) or self._is_still_going(statuses, steps)):
                 break
         epilogue.conclude(
-            verifier, self._mailbox, self._processes, has_twin=bool(self._twins), may_go_on=self._is_contained
+            verifier,
+            self._mailbox,
+            self._processes,
+            has_twin=bool(self._twins),
+            may_go_on=self._spec.is_contained,
         )
 
     def _judge_next_step(self) -> bool:
@@ -87,17 +86,13 @@ class Supervisor:
         for status in (status for status in statuses if status.name in self._twins):
             if self._mailbox.has(f"{GAVE_UP}.{status.name}"):
                 reason = self._mailbox.read(f"{GAVE_UP}.{status.name}")
+                self._hindrances.refuse_if_full(reason)
             elif status.exitcode is None or self._mailbox.has(f"{step}/{status.name}"):
                 continue
-            elif not (step or self._strategy.sees_all_gpus):
+            elif status.exitcode >= 0 and not (step or self._strategy.sees_all_gpus):
                 raise Relaunch({"sees_all_gpus": True})
             elif status.exitcode:
-                self._show_log(status)
-                reason = (
-                    "the script fails as one process with all the ranks' samples, with "
-                    f"{self._error_of(status)}. If it takes its batch size or its number of ranks from "
-                    "arguments, set them in twin_args."
-                )
+                reason = self._why_twin_failed(status)
             else:
                 reason = (
                     f"the twin ended before the ranks did: see logs/{status.name}.log. If it takes its "
@@ -112,32 +107,63 @@ class Supervisor:
             self._twins, self._deadline = [], Deadline(self._timeout)
         return bool(reason)
 
+    def _why_twin_failed(self, status: ProcessStatus) -> str:
+        hindrance = self._hindrances.explain(self._log_of(status))
+        self._show_log(status)
+        if (status.exitcode or 0) < 0:
+            return f"the twin {exit_reason(status)}. It takes all the ranks' samples at once."
+        error = self._error_of(status) or f"exit status {status.exitcode}"
+        advice = hindrance or (
+            "If it takes its batch size or its number of ranks from arguments, set them in twin_args."
+        )
+        return f"the script fails as one process with all the ranks' samples, with {error}. {advice}"
+
     def _is_still_going(self, statuses: list[ProcessStatus], steps: int) -> bool:
         ledger, mailbox, ranks = self._verifier.ledger, self._mailbox, self._of_ranks(statuses)
         for path in mailbox.folder.glob(f"{GAVE_UP}.rank*"):
-            ledger.add(Doubt(f"The script could not be followed: {mailbox.read(path.name)}"))
+            self._hindrances.refuse_if_full(reason := mailbox.read(path.name))
+            ledger.add(Doubt(f"The script could not be followed: {reason}"))
             return False
         if self._has_next_step([]):  # the twin's turn
-            time.sleep(_POLL_SECONDS)
+            self._processes.poll(_POLL_SECONDS)
             return True
         if any(status.exitcode for status in ranks):
             self._blame()
             return False
-        if all(status.exitcode == 0 for status in ranks) or self._have_all_stopped(steps):
-            if not self._verifier.steps:
-                ledger.add(Doubt("The script ended, and its ranks made no update with a torch optimizer."))
+        if self._have_all_stopped(steps):
+            return False
+        if all(status.exitcode == 0 for status in ranks):
+            self._on_own_end(ranks[0], steps)
             return False
         is_late = self._deadline.has_passed()
         has_stood_still = time.monotonic() - self.ranks.moved_at > self._timeout / 2
         if self.ranks.are_deadlocked() or (is_late and has_stood_still and self.ranks.are_all_waiting()):
             return self._on_deadlock(steps)
         if is_late:
+            hindrance = self._hindrances.explain(self._log_of(ranks[0]))
+            places = self.ranks.describe() or "No rank has called init_process_group"
             raise RunFailure(
                 f"the script made no update in timeout={self._timeout:g} seconds. Raise timeout if it is "
-                f"only slow. {self.ranks.describe() or 'No rank has called init_process_group'}."
+                f"only slow. {places}. {hindrance}".rstrip()
             )
-        time.sleep(_POLL_SECONDS)
+        self._processes.poll(_POLL_SECONDS)
         return True
+
+    def _on_own_end(self, first: ProcessStatus, steps: int) -> None:
+        """All ranks have exited with status 0. That is a pass only if they had finished their training."""
+        made, ledger = self._verifier.steps, self._verifier.ledger
+        if not made:
+            hindrance = self._hindrances.explain(self._log_of(first))
+            text = f"The script ended, and its ranks made no update with a torch optimizer. {hindrance}"
+            ledger.add(Doubt(text.rstrip()))
+        for rank in range(self.ranks.world_size if made else 0):
+            if how := self.ranks.how_it_quit(rank):
+                text = (
+                    f"The script ended early, after {made} of {plural(steps, 'update')}: rank {rank} quit "
+                    f"with status 0, {how}. If that is the end of its training, use steps={made}."
+                )
+                ledger.add(Doubt(text))
+                return
 
     def _on_deadlock(self, steps: int) -> bool:
         if self.ranks.is_one_held_by_the_probe():
@@ -174,8 +200,12 @@ class Supervisor:
 
     def _blame(self) -> None:
         """A rank with an error of its own is the cause. If all only lost a peer, they were out of step."""
-        time.sleep(_SECONDS_TO_SETTLE)
+        settled = Deadline(_SECONDS_TO_SETTLE)
+        while not settled.has_passed():
+            self._processes.poll(_POLL_SECONDS)
         self.ranks.look()
+        self._verifier.ledger.add(*self._hindrances.look())
+        self._hindrances.refuse_if_full()
         failed = [
             replace(s, error=self._error_of(s))
             for s in self._of_ranks(self._processes.statuses())
@@ -187,16 +217,18 @@ class Supervisor:
         if not own and self.ranks.positions:
             self._out_of_step()
             return
+        hindrances = [self._hindrances.explain(self._log_of(status)) for status in own or failed]
         self._show_log((own or failed)[0])
-        raise blame_exit(own or failed, self._logs)
+        failure = blame_exit(own or failed, self._logs)
+        if hindrance := next(filter(None, hindrances), None):
+            raise RunFailure(str(failure).replace(failure.cause, f"{failure.cause} {hindrance}"))
+        raise failure
 
     def _of_ranks(self, statuses: list[ProcessStatus]) -> list[ProcessStatus]:
         return [status for status in statuses if status.name not in (Side.TWIN, Side.CONTROL)]
 
     def _log_of(self, status: ProcessStatus) -> str:
-        with (self._logs / f"{status.name}.log").open("rb") as log:
-            log.seek(max(0, log.seek(0, 2) - _BYTES_OF_LOG_READ))
-            return re.sub(r"(?m)^\[rank\d+\]: ?", "", log.read().decode(errors="replace"))
+        return re.sub(r"(?m)^\[rank\d+\]: ?", "", self._processes.last_output(status.name))
 
     def _error_of(self, status: ProcessStatus) -> str | None:
         """The first line of its last traceback that is not indented."""

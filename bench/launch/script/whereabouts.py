@@ -3,27 +3,33 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
 from bench.errors import listed, plural
+from bench.launch.script.endings import QUIT
 from bench.system.clock import Deadline
 from bench.verify.twin.frames import is_script
 from bench.verify.twin.mailbox import END, STACK, Mailbox
 from bench.verify.twin.messages import FOR_TWIN, Position
-from bench.verify.twin.positions import DUMP_STACK, read_position
+from bench.verify.twin.positions import COLLECTIVES, DUMP_STACK, read_position
 
 _SECONDS_IDLE = 3.0
+# A rank whose GPU computes looks just like one whose GPU waits, so they get longer.
+_SECONDS_IDLE_OVER_NCCL = 30.0
 _MOST_CPU_SECONDS_WHILE_IDLE = 0.1
 
 
 class Whereabouts:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+    def __init__(self, mailbox: Mailbox, outer_pid: Callable[[int], int | None], has_nccl: bool) -> None:
+        """`outer_pid` turns the id by which a rank knows itself into the launcher's id for it."""
+        self._mailbox, self._outer_pid, self._has_nccl = mailbox, outer_pid, has_nccl
+        self._patience = _SECONDS_IDLE_OVER_NCCL if has_nccl else _SECONDS_IDLE
         self.positions: dict[int, Position] = {}
         self.moved_at = time.monotonic()
-        self._idle, self._cpu_seconds = Deadline(_SECONDS_IDLE), 0.0
+        self._idle, self._cpu_seconds = Deadline(self._patience), 0.0
 
     @property
     def world_size(self) -> int:
@@ -33,10 +39,18 @@ class Whereabouts:
         for rank in range(self.world_size or 1):
             if (position := read_position(self._mailbox, rank)) and position != self.positions.get(rank):
                 self.positions[rank], self.moved_at = position, time.monotonic()
-                self._idle = Deadline(_SECONDS_IDLE)
+                self._idle = Deadline(self._patience)
 
     def has_ended(self, rank: int) -> bool:
-        return self._mailbox.has(f"{END}.rank{rank}") or not psutil.pid_exists(self.positions[rank].pid)
+        return self._mailbox.has(f"{END}.rank{rank}") or not self._process(rank)
+
+    def how_it_quit(self, rank: int) -> str | None:
+        """For a rank that has ended: how it left its training, or None if it came to the end of it."""
+        if self._mailbox.has(f"{QUIT}.rank{rank}"):
+            return str(self._mailbox.read(f"{QUIT}.rank{rank}"))
+        if self._mailbox.has(f"{END}.rank{rank}") or rank not in self.positions:
+            return None
+        return f"without Python's own shutdown, after {self.positions[rank].line}"
 
     def are_all_waiting(self) -> bool:
         """Each is in a collective or has ended, and not all are at one place."""
@@ -74,12 +88,15 @@ class Whereabouts:
         if position.is_inside:
             return f"is in {position.operation} at {position.line}, {during}"
         if self.has_ended(rank):
-            return f"has ended, {during}"
+            how = self.how_it_quit(rank) if position.step else None
+            return f"has ended early, {how}, {during}" if how else f"has ended, {during}"
         return f"is at {self._present_line(rank) or position.line}, in no collective, {during}"
 
     def _present_line(self, rank: int) -> str | None:
+        if not (process := self._process(rank)):
+            return None
         with suppress(OSError):
-            os.kill(self.positions[rank].pid, DUMP_STACK)
+            os.kill(process.pid, DUMP_STACK)
             time.sleep(0.2)
             dump = (self._mailbox.folder / f"{STACK}.{rank}").read_text(errors="replace")
             frames = re.findall(r'File "(.+)", line (\d+)', dump.rpartition("most recent call first")[2])
@@ -89,9 +106,20 @@ class Whereabouts:
         return None
 
     def _used_cpu_seconds(self) -> float:
+        going = [rank for rank in self.positions if not self.has_ended(rank)]
+        # NCCL's own waits spin. But ranks that are all in one kind of collective may really be at work in it.
+        ignores_spinning = self._has_nccl and len({self.positions[rank].operation for rank in going}) > 1
         seconds = 0.0
-        for position in self.positions.values():
-            with suppress(psutil.Error):
-                process = psutil.Process(position.pid)
-                seconds += sum(sum(member.cpu_times()[:4]) for member in (process, *process.children(True)))
+        for rank, position in self.positions.items():
+            if (process := self._process(rank)) and not (
+                ignores_spinning and position.operation in COLLECTIVES
+            ):
+                with suppress(psutil.Error):
+                    seconds += sum(sum(p.cpu_times()[:4]) for p in (process, *process.children(True)))
         return seconds
+
+    def _process(self, rank: int) -> psutil.Process | None:
+        with suppress(psutil.Error):
+            pid = self._outer_pid(self.positions[rank].pid)
+            return psutil.Process(pid) if pid else None
+        return None

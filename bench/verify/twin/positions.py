@@ -10,17 +10,18 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from bench.system.patching import around
 from bench.verify.twin.frames import script_line
-from bench.verify.twin.mailbox import POSITION, STACK, Mailbox
-from bench.verify.twin.messages import Position
+from bench.verify.twin.mailbox import POSITION, STACK, Mailbox, wait_until
+from bench.verify.twin.messages import FOR_TWIN, Position
 
 DUMP_STACK = signal.SIGRTMIN + 7  # scripts have their own uses for SIGUSR1 and SIGUSR2
 _BYTES = 512
-_COLLECTIVES = (
+COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "gather", "scatter"),
     *("reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single", "send", "recv"),
     *("barrier", "monitored_barrier", "all_gather_object", "gather_object", "broadcast_object_list"),
@@ -38,12 +39,12 @@ class Positions:
 
     def track_collectives(self) -> None:
         def collective(name: str, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-            if self._operations and self._operations[-1] in _COLLECTIVES:  # which is made of others
+            if self._operations and self._operations[-1] in COLLECTIVES:  # which is made of others
                 return original(*arguments, **named)
             with self.inside(name):
                 return original(*arguments, **named)
 
-        for name in _COLLECTIVES:
+        for name in COLLECTIVES:
             around(distributed_c10d, name, dist)(partial(collective, name))
         around(dist.Work, "wait")(partial(collective, "the wait for a collective"))
 
@@ -57,13 +58,27 @@ class Positions:
     @contextmanager
     def inside(self, operation: str) -> Iterator[None]:
         """After an error, the position stays."""
+        if not self._operations and operation in COLLECTIVES:  # what the GPU still computes is no part of it
+            self._wait_for_gpu()
         self._operations.append(operation)
         self._write(operation, is_inside=True)
         try:
             yield
+            if len(self._operations) == 1 and operation != FOR_TWIN:
+                self._wait_for_gpu()
         finally:
             self._operations.pop()
         self._write(self._operations[-1] if self._operations else operation, bool(self._operations))
+
+    def _wait_for_gpu(self) -> None:
+        """NCCL's calls return once they are queued, so a rank would hang later, in no collective at all.
+
+        Only the current stream is awaited, which leaves an asynchronous collective to its own `wait`. It is
+        polled, because CUDA's own wait spins, and the launcher would take that for work.
+        """
+        is_in_use = self._pid == os.getpid() and torch.cuda.is_initialized()
+        if is_in_use and not torch.cuda.is_current_stream_capturing():
+            wait_until(torch.cuda.current_stream().query)
 
     def _write(self, operation: str, is_inside: bool) -> None:
         if self._pid == os.getpid():

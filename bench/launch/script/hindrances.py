@@ -1,0 +1,104 @@
+"""Finds out when the sandbox or the scratch folder holds a script back, and mends it or says so."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from bench.errors import RunFailure
+from bench.launch.script.attempts import REACH, WRITE, Attempts
+from bench.launch.script.preparations import mount_points
+from bench.launch.script.sides import Launch
+from bench.records.privacy import mask_secrets
+from bench.system.progress import print_stderr
+from bench.verify.observations import Note
+from bench.verify.twin.messages import Side
+
+_USE_NETWORK = "Fetch what it needs beforehand, or use network=true, which lets it download and also upload"
+# As the C library, urllib, requests, httpx, curl, wget, git and Hugging Face's libraries put it.
+_WANTS_NETWORK = re.compile(
+    r"name resolution|name or service not known|network is unreachable|connection refused"
+    r"|(could not|unable to) resolve host|(couldn't|could not|cannot|failed to) (connect to|reach|download)"
+    r"|URLError|Connect(ion)?Error|offline ?mode|HF_HUB_OFFLINE|outgoing traffic|LocalEntryNotFound",
+    flags=re.IGNORECASE,
+)
+_REFUSED_WRITE = re.compile(r"Value too large for defined data type|Read-only file system")
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|database or disk is full")
+_PATH = re.compile(r"""['"\u2018]([^'"\u2019\n]+)['"\u2019]|([^\s'":]*/[^\s'":]+)""")
+_LEAST_FREE_BYTES = 2**20
+_LINES_OF_AN_ERROR = 60
+
+
+class Unprepared(Exception):
+    """The view stood in the script's way. The preparations have been added to, for another launch."""
+
+
+class Hindrances:
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._preparations = launch, launch.spec.preparations
+        self._attempts, self._points = Attempts(launch.mailbox.folder), mount_points()
+        self._has_network = launch.spec.config.network or not self._preparations
+        self._host = ""  # the first that the script could not reach
+
+    def look(self) -> list[Note]:
+        """Read what the script has tried since the last look. Raises `Unprepared`."""
+        attempts = self._attempts.new()
+        self._prepare((kind, Path(name)) for kind, name in attempts if kind != REACH)
+        hosts = [name for kind, name in attempts if kind == REACH]
+        if self._has_network or self._host or not hosts:
+            return []
+        self._host = mask_secrets(hosts[0])
+        text = f"The script tried to reach {self._host}, but a check has no network. {_USE_NETWORK}."
+        print_stderr(text)  # at once, since the script may go on trying for minutes
+        return [Note(text)]
+
+    def explain(self, output: str) -> str:
+        """Return a sentence on what the sandbox has to do with a failure, or nothing.
+
+        `output` is the end of the log of the process that failed. Raises `Unprepared` if another launch may
+        succeed, and `RunFailure` if the failure is not the script's at all.
+        """
+        last = "\n".join(output.splitlines()[-_LINES_OF_AN_ERROR:])
+        self.refuse_if_full(last)
+        if not self._preparations:
+            return ""
+        # A program that is not Python notes no attempts, but its error may name the path.
+        self._prepare((WRITE, path) for path in _paths_in(filter(_REFUSED_WRITE.search, last.splitlines())))
+        for path in _paths_in(last.splitlines()[-1:]):
+            # An automounter cannot see into the sandbox, so the launcher has it mount the folder.
+            os.path.lexists(path)
+            if not (mount_points() - self._points).isdisjoint((path, *path.parents)):
+                raise Unprepared
+        if not self._has_network and _WANTS_NETWORK.search(last):
+            return f"A check has no network. {_USE_NETWORK}."
+        if _REFUSED_WRITE.search(last):
+            return (
+                "That may be the sandbox's doing: it cannot always take a write below a folder of another "
+                "owner or group. Have the script write to a folder of your own."
+            )
+        return ""
+
+    def refuse_if_full(self, output: str = "") -> None:
+        scratch = self._launch.scratch
+        if _DISK_FULL.search(output) or shutil.disk_usage(scratch).free < _LEAST_FREE_BYTES:
+            raise RunFailure(
+                f"the disk that holds {scratch.parent} is full. It takes the weights that the check "
+                "compares, and all that the script writes, once for the ranks and once for the twin. Set "
+                "TMPDIR to a folder with more room."
+            )
+
+    def _prepare(self, attempts: Iterable[tuple[str, Path]]) -> None:
+        if not self._preparations:
+            return
+        layout, is_needed = self._launch.sandboxes[Side.RANKS].layout, False
+        for kind, path in attempts:
+            allow = self._preparations.allow_writing if kind == WRITE else self._preparations.allow_removing
+            is_needed |= allow(path, layout)
+        if is_needed:
+            raise Unprepared
+
+
+def _paths_in(lines: Iterable[str]) -> list[Path]:
+    names = (quoted or bare for line in lines for quoted, bare in _PATH.findall(line))
+    return [Path(os.path.realpath(name)) for name in names if "\0" not in name]
