@@ -88,6 +88,17 @@ def stream_that_runs_dry():
     return DataLoader(Stream(source), 4)
 
 
+def leaves_an_endless_stream():
+    return itertools.islice(endless_stream(), 3)
+
+
+def stream_in_parts():
+    """Each pass goes on from where the one before was left."""
+    rest = share(X)
+    loader = DataLoader(Stream(lambda _: rest), 8)
+    return (x for _ in range(20) for x in itertools.islice(loader, 2))
+
+
 def uneven_stream():
     return DataLoader(Stream(lambda _: X.tensor_split([1200][: world - 1])[rank]), 4)
 

@@ -37,7 +37,7 @@ def outcome(ranks, twin):
 def listed(sampler, dataset=range(BILLION), seconds=60):
     loader = data.DataLoader(dataset, 4, sampler=sampler)
     epoch = listing.of_sampler(loader, loader.batch_sampler, by_content=False).read(seconds)
-    return listing.with_further_draws(loader, epoch)
+    return listing.with_further_draws(loader, epoch, seconds)
 
 
 @pytest.mark.parametrize(
@@ -197,9 +197,9 @@ def test_a_repeated_order_counts_unless_the_cut_or_another_dataset_explains_it(
 
 @pytest.fixture
 def check(tmp_path):
-    def check(line, keys=""):
+    def check(line):
         shutil.copy(ROOT / "tests/epoch_loops.py", tmp_path)
-        line = f"check out=out steps=4 {keys} -- epoch_loops.py {line}"
+        line = f"check out=out steps=4 -- epoch_loops.py {line}"
         status, printed = run_command(*line.split(), cwd=tmp_path)
         return status, read_record(tmp_path / "out"), " ".join(printed.split())
 
@@ -250,6 +250,7 @@ def test_a_mistake_beyond_the_steps_is_found(check, name, cause, figures):
             ("datasets_of_their_own", {EPOCH}),
             ("two_loaders", {EPOCH}),
             ("tested_now_and_then", {EPOCH}),
+            ("stream_in_parts", {EPOCH}),
             ("weighted", {FREQUENCIES}),
         ),
     ],
@@ -271,6 +272,7 @@ def test_a_correct_script_earns_its_verdict(check, name, checked):
             ("augmented_stream", "its coverage of the data is unknown, since its epoch has the right size"),
             ("no_loader", "its coverage of the data is unknown, since no DataLoader"),
             ("uneven_stream", "it may hang at the end of its epoch, in which the ranks have 300 and 200"),
+            ("leaves_an_endless_stream", "its coverage of the data is unknown, since no end"),
             ("cycled", "the order of its second epoch is unknown, since the script trains on"),
             ("epoch_from_steps", "the order of its second epoch is unknown, since set_epoch"),
             ("stalls_between_epochs", "the order of its second epoch is unknown, since it had not begun"),

@@ -16,19 +16,24 @@ from bench.verify.twin.messages import Epoch, Side
 from bench.verify.twin.verifier import TwinVerifier
 
 _POLL_SECONDS = 0.01
-_SECONDS_FOR_AN_UPDATE = 30  # the first comes after the script's evaluation and its checkpoint
 _MOST_UPDATES = 24
 _MOST_UPDATES_WITHOUT_A_BATCH = 4
 
 
 def conclude(
-    verifier: TwinVerifier, mailbox: Mailbox, processes: LocalProcesses, *, has_twin: bool, may_go_on: bool
+    verifier: TwinVerifier,
+    mailbox: Mailbox,
+    processes: LocalProcesses,
+    *,
+    has_twin: bool,
+    may_go_on: bool,
+    timeout: float = 300,
 ) -> None:
     """Judge the data, and close the verifier. `may_go_on` means that the script can harm nothing."""
     ranks = [f"rank{rank}" for rank in range(verifier.world_size)]
     why_unseen: str | None = "the script was not followed that far"
     if ranks and not verifier.ledger.is_closed and all(mailbox.has(f"{END}.{rank}") for rank in ranks):
-        epilogue = _Epilogue(verifier, mailbox, processes)
+        epilogue = _Epilogue(verifier, mailbox, processes, listing.time_allowed(timeout))
         listings = [epilogue.epochs_of(rank) for rank in ranks]
         verifier.judge_epochs(listings, epilogue.epochs_of(Side.TWIN) if has_twin else None)
         if verifier.awaits_second_epoch and None not in listings:
@@ -37,10 +42,14 @@ def conclude(
 
 
 class _Epilogue:
-    def __init__(self, verifier: TwinVerifier, mailbox: Mailbox, processes: LocalProcesses) -> None:
+    def __init__(
+        self, verifier: TwinVerifier, mailbox: Mailbox, processes: LocalProcesses, seconds: float
+    ) -> None:
         self._verifier, self._mailbox, self._processes = verifier, mailbox, processes
         # Each process limits its own listing, and the twin's may take as long as all the ranks' together.
-        self._listing_ends = Deadline(listing.SECONDS * (verifier.world_size + 8))
+        self._listing_ends = Deadline(1.5 * seconds * (verifier.world_size + 4))
+        # The first update comes after the script's evaluation and its checkpoint.
+        self._seconds_for_an_update = 3 * seconds
 
     def epochs_of(self, name: str) -> dict[int, Epoch] | None:
         def is_lost() -> bool:
@@ -60,7 +69,9 @@ class _Epilogue:
         self._mailbox.post(GO_ON, None)
         idle = 0
         for number in range(_MOST_UPDATES):
-            if not self._arrives(f"{LATER}.{number}", self._has_stopped, Deadline(_SECONDS_FOR_AN_UPDATE)):
+            if not self._arrives(
+                f"{LATER}.{number}", self._has_stopped, Deadline(self._seconds_for_an_update)
+            ):
                 return self._why_no_update()
             self._verifier.judge_later_batches(batches := self._mailbox.read(f"{LATER}.{number}"))
             idle = 0 if batches else idle + 1
@@ -68,14 +79,14 @@ class _Epilogue:
                 return None
             if idle == _MOST_UPDATES_WITHOUT_A_BATCH:
                 return "the script trains on without reading its loader again, as itertools.cycle does"
-        return "the script did not begin one when the first was cut short"
+        return f"none could be compared in {_MOST_UPDATES} further updates, with the first cut short"
 
     def _why_no_update(self) -> str | None:
         if self._have_all_exited():
             return None
         if self._has_stopped():
             return "the script failed when the first was cut short"
-        return f"it had not begun {_SECONDS_FOR_AN_UPDATE} seconds after the first was cut short"
+        return f"it had not begun {self._seconds_for_an_update:.0f} seconds after the first was cut short"
 
     def _ranks(self) -> list[ProcessStatus]:
         return [s for s in self._processes.statuses() if s.name not in (Side.TWIN, Side.CONTROL)]

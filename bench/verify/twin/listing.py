@@ -24,15 +24,20 @@ from bench.verify.twin.mailbox import DATASETS, Mailbox, dumps, wait_until
 from bench.verify.twin.messages import LEAST_ORDERED, Epoch
 from bench.workloads.data import seed_everything
 
-SECONDS = 10.0  # for all the loaders of a process
-_SECONDS_OF_GRACE = 5.0  # for a loader that is slow to give its next batch, or a rank that is late
 _MOST_KEPT = 4_000_000
 _THINNING = 11  # a prime, so that it has nothing in common with the usual strides
 _CHUNK = 2**16
 _DRAWS_WANTED = 50_000  # from a sampler that draws at random, to know how often it gives each sample
-_UNLIKELY_EPOCH = 7919
 
 Numbers = NDArray[np.int64]
+
+
+def time_allowed(timeout: float) -> float:
+    """Return the seconds that a process has for its listings, which are ten under the usual `timeout`.
+
+    A script that ends by itself is listed as it exits, and that must not look like a stall.
+    """
+    return max(timeout / 30, min(10, timeout / 5))
 
 
 class Listing:
@@ -57,7 +62,7 @@ class Listing:
         until = time.monotonic() + seconds
         waiting: list[int] = []
         try:
-            with time_limit(seconds + _SECONDS_OF_GRACE):
+            with time_limit(1.5 * seconds):
                 while not (self._has_ended or self._is_given_up) and time.monotonic() < until:
                     if (batch := next(self._batches, None)) is None:
                         self._has_ended = True
@@ -198,22 +203,22 @@ def dataset_digest(dataset: Any) -> int | None:
         generators.restore(states)
 
 
-def known_by_index(mailbox: Mailbox, world_size: int) -> set[int]:
+def known_by_index(mailbox: Mailbox, world_size: int, seconds: float) -> set[int]:
     """Return the loaders whose dataset is the same on all ranks, so that an index names one sample."""
     names = [f"{DATASETS}.rank{rank}" for rank in range(world_size)]
-    until = time.monotonic() + _SECONDS_OF_GRACE
+    until = time.monotonic() + seconds / 2
     wait_until(lambda: all(map(mailbox.has, names)) or time.monotonic() > until)
     ranks = [mailbox.read(name) for name in names if mailbox.has(name)]
     digests = {key: {rank[key] for rank in ranks if key in rank} for rank in ranks for key in rank}
     return {key for key, found in digests.items() if len(found) == 1 and None not in found}
 
 
-def with_further_draws(loader: Loader, epoch: Epoch) -> Epoch:
+def with_further_draws(loader: Loader, epoch: Epoch, seconds: float) -> Epoch:
     """List more epochs of a sampler that picks other samples each time, as a weighted one does."""
     if epoch.by_content or not epoch.is_whole or epoch.modulus > 1 or _as_range(loader):
         return epoch
     further: list[Numbers] = []
-    until, first = time.monotonic() + SECONDS / 4, np.sort(epoch.samples)
+    until, first = time.monotonic() + seconds / 4, np.sort(epoch.samples)
     while (left := until - time.monotonic()) > 0 and sum(map(len, further)) < _DRAWS_WANTED:
         again = of_sampler(loader, loader._index_sampler, by_content=False).read(left)
         is_alike = np.array_equal(first, np.sort(again.samples)) or (
@@ -227,20 +232,19 @@ def with_further_draws(loader: Loader, epoch: Epoch) -> Epoch:
     return replace(epoch, further_draws=np.concatenate(further)) if further else epoch
 
 
-def changes_order(loader: Loader, stream: Callable[[], Iterator[Sequence[int]]]) -> bool:
+def changes_order(loader: Loader, stream: Callable[[], Iterator[Sequence[int]]], seconds: float) -> bool:
     """Whether the loader begins with other samples once it is told of another epoch."""
 
-    def opening() -> list[int]:
+    def opening(epoch: int) -> list[int]:
+        for holder in epochs.with_set_epoch(loader):
+            holder.set_epoch(epoch)
         batches = stream() if epochs.is_stream(loader) else map(_indices, loader._index_sampler)
         return list(islice(chain.from_iterable(batches), LEAST_ORDERED))
 
     if epochs.is_shuffled(loader):
         return True
-    with suppress(Exception), time_limit(SECONDS):
-        before = opening()
-        for holder in epochs.with_set_epoch(loader):
-            holder.set_epoch(_UNLIKELY_EPOCH)
-        return opening() != before
+    with suppress(Exception), time_limit(seconds):
+        return opening(0) != opening(1)
     return False
 
 

@@ -101,12 +101,12 @@ class LoaderFeeding:
                 queue.append(group)
 
     def list_epochs(
-        self, wanted: Collection[int], by_index: set[int], ranks_ended: Callable[[int], bool]
+        self, wanted: Collection[int], by_index: set[int], allowed: float, ranks_ended: Callable[[int], bool]
     ) -> dict[int, Epoch]:
         """List what each of those series of loaders would have given one process in an epoch."""
         listed = {}
         for series in self._fed.keys() & wanted:
-            loader, seconds = self._fed[series], listing.SECONDS / len(wanted)
+            loader, seconds = self._fed[series], allowed / len(wanted)
             stream = partial(self._stream, loader)
             if epochs.is_stream(loader):
                 source = listing.Listing(loader, stream(), by_content=True)
@@ -115,8 +115,8 @@ class LoaderFeeding:
             epoch = source.read(seconds)
             if not epoch.is_whole and ranks_ended(series):  # it has as much to read as all of them
                 epoch = source.read(seconds * self.world_size)
-            epoch = listing.with_further_draws(loader, epoch)
-            listed[series] = replace(epoch, changes_order=listing.changes_order(loader, stream))
+            epoch = listing.with_further_draws(loader, epoch, seconds)
+            listed[series] = replace(epoch, changes_order=listing.changes_order(loader, stream, seconds))
         return listed
 
     def _stream(self, loader: Loader) -> Iterator[list[int]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,7 @@ class _Pass:
     line: str  # of the script, at which it began
     set_epoch: str | None
     is_after_cut: bool
+    read_before: int  # see `Epoch`
     stream: Any = None  # the real iterator, while the rest of a stream may be wanted
     is_training: bool | None = None  # None until a backward pass or a test shows it
     sampled: _Sampled | None = None
@@ -84,6 +86,7 @@ class LoaderRecording:
         self._latest: dict[int, _Pass] = {}  # by series, in training
         self._series: dict[int, int] = {}  # by dataset
         self._unused: _Pass | None = None  # it gave the last batch, and no model has trained since
+        self._streamed: Counter[int] = Counter()  # samples, by series
         self._tests = 0
         self._set_epoch = epochs.SetEpochCalls()
         self._is_cut = False
@@ -121,7 +124,7 @@ class LoaderRecording:
             for series, of_loader in self._in_training().items()
         }
 
-    def list_epochs(self, by_index: set[int]) -> dict[int, Epoch]:
+    def list_epochs(self, by_index: set[int], seconds: float) -> dict[int, Epoch]:
         """List an epoch of each loader that trains. That uses up its iterator."""
         passes, listed = self._in_training(), {}
         for series, of_loader in passes.items():
@@ -133,8 +136,10 @@ class LoaderRecording:
                 source = listing.of_sampler(loader, batches, by_content=series not in by_index)
             else:
                 continue
-            epoch = source.read(listing.SECONDS / len(passes))
-            listed[series] = replace(epoch, was_finished=of_loader.has_ended)
+            epoch = source.read(seconds / len(passes))
+            listed[series] = replace(
+                epoch, read_before=of_loader.read_before, was_finished=of_loader.has_ended
+            )
         return listed
 
     def cut_short(self) -> None:
@@ -178,7 +183,9 @@ class LoaderRecording:
                 self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
         line = script_line()
         series, set_epoch = self._series_of(loader, line), self._set_epoch.last_computed
-        of_loader = _Pass(next(self._numbers), loader, series, line, set_epoch, self._is_cut)
+        of_loader = _Pass(
+            next(self._numbers), loader, series, line, set_epoch, self._is_cut, self._streamed[series]
+        )
         return _Iterator(real, lambda real: self._fetch(of_loader, real))
 
     def _fetch(self, of_loader: _Pass, real: Any) -> Any:
@@ -212,7 +219,9 @@ class LoaderRecording:
         indices = epochs.whole_numbers(sampled.taken[number]) if sampled else None
         of_loader.batches, of_loader.tests_seen = number + 1, self._tests
         of_loader.bytes_kept += len(content or b"")
-        of_loader.hashes += [collated.identities] if epochs.is_stream(loader) else []
+        if epochs.is_stream(loader):
+            of_loader.hashes.append(collated.identities)
+            self._streamed[of_loader.series] += collated.size
         if self._unused and self._unused is not of_loader and self._unused.tests_seen != self._tests:
             self._unused.feeds_tests = True
         self._unused = of_loader

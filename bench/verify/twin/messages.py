@@ -44,6 +44,7 @@ class ProbeSpec:
     gpus: int  # that this side really has
     gpus_seen: int  # by the script
     launcher: int  # its process id
+    timeout: float = 300
 
 
 class Position(NamedTuple):
@@ -93,6 +94,7 @@ class Epoch:
     by_content: bool = False  # the samples are hashes, and not indices
     workers: int = 1  # that each end with a short batch, as a stream's do
     batches: int = 0  # how many were read
+    read_before: int = 0  # by earlier passes over a stream, which may go on from where they left it
     was_finished: bool = False  # by the script itself, within the steps
     # Only the twin finds these out.
     further_draws: NDArray[np.int64] | None = None  # more epochs, if each picks its samples at random

@@ -21,7 +21,7 @@ from bench.verify.fingerprints import fingerprint
 from bench.verify.twin import generators
 from bench.verify.twin.frames import frameworks
 from bench.verify.twin.inputs import Event, Inputs, call_name, draw_name
-from bench.verify.twin.listing import known_by_index
+from bench.verify.twin.listing import known_by_index, time_allowed
 from bench.verify.twin.loader_recording import LoaderRecording
 from bench.verify.twin.mailbox import DATASETS, END, EPOCHS, GO_ON, LATER, RELEASED, wait_until
 from bench.verify.twin.messages import FOR_TWIN, ProbeSpec, RankUpdate
@@ -192,12 +192,15 @@ class Recorder(Probe):
         self._loaders.cut_short()
 
     def _post_epochs(self) -> None:
-        listed = None
-        if not self.spec.strategy.in_float32:  # or else an earlier launch has judged the data
+        listed, seconds = None, time_allowed(self.spec.timeout)
+        has_crashed = self.step < self.spec.steps and hasattr(sys, "last_value")
+        # A launch in float32 follows one that has judged the data.
+        if not (self.spec.strategy.in_float32 or has_crashed):
             with suppress(Exception):  # the verdict then says that the epoch was not judged
                 self.mailbox.post(f"{DATASETS}.{self.name}", digests := self._loaders.dataset_digests())
-                by_index = known_by_index(self.mailbox, self._world_size) if any(digests.values()) else set()
-                listed = self._loaders.list_epochs(by_index)
+                has_indices = any(digests.values())
+                by_index = known_by_index(self.mailbox, self._world_size, seconds) if has_indices else set()
+                listed = self._loaders.list_epochs(by_index, seconds)
         self.mailbox.post(f"{EPOCHS}.{self.name}", listed)
 
     @contextmanager

@@ -13,7 +13,7 @@ from bench.errors import plural
 from bench.verify.twin.handover import Handover
 from bench.verify.twin.inputs import Inputs, draw_name
 from bench.verify.twin.layout import Layout, Source
-from bench.verify.twin.listing import known_by_index
+from bench.verify.twin.listing import known_by_index, time_allowed
 from bench.verify.twin.loader_feeding import LoaderFeeding
 from bench.verify.twin.mailbox import DATASETS, END, EPOCHS, wait_until
 from bench.verify.twin.messages import ProbeSpec, RankUpdate, Side, TensorError, TwinUpdate
@@ -284,7 +284,8 @@ class Twin(Probe):
         is_wanted = self.spec.side == Side.TWIN and not self.spec.strategy.in_float32
         if is_wanted and (self.step == self.spec.steps or not self._read(self.step)):
             wait_until(lambda: mailbox.has(f"{DATASETS}.rank0"))
-            by_index = known_by_index(mailbox, self._loaders.world_size)
+            wanted, seconds = mailbox.read(f"{DATASETS}.rank0"), time_allowed(self.spec.timeout)
+            by_index = known_by_index(mailbox, self._loaders.world_size, seconds)
             with suppress(Exception):  # the verdict then says that the epoch was not judged
-                listed = self._loaders.list_epochs(mailbox.read(f"{DATASETS}.rank0"), by_index, ranks_ended)
+                listed = self._loaders.list_epochs(wanted, by_index, seconds, ranks_ended)
         mailbox.post(f"{EPOCHS}.{self.name}", listed)

@@ -14,7 +14,7 @@ from bench.verify.rules.replicas import equal_weights
 from bench.verify.rules.samples import distinct_inputs
 from bench.verify.rules.streak import Streak
 from bench.verify.twin.blind_spots import BlindSpot, BlindSpots
-from bench.verify.twin.messages import STAND_IN, Batch, Epoch, RankUpdate, TwinUpdate
+from bench.verify.twin.messages import LEAST_ORDERED, STAND_IN, Batch, Epoch, RankUpdate, TwinUpdate
 from bench.verify.twin.models import SEPARATOR
 from bench.verify.twin.rules import causes, coverage, data, notes, state
 from bench.verify.twin.rules.gradients import FLOAT32_ROUNDOFF, Step
@@ -123,7 +123,11 @@ class TwinVerifier:
         outcomes = []
         for series in ranks[0]:
             shares = [of_rank[series] for of_rank in ranks if series in of_rank]
-            shares = shares[:1] if self._shares_batches else shares
+            if (
+                self._shares_batches
+                and len({share.samples[:LEAST_ORDERED].tobytes() for share in shares}) == 1
+            ):
+                shares = shares[:1]  # every rank loads the whole batch, and takes its slice
             found = coverage.judge(shares, twin.get(series), self.steps - 1, len(ranks))
             self.ledger.add(*found.observations)
             outcomes.append(found)
@@ -166,7 +170,7 @@ class TwinVerifier:
         if reason := next(filter(None, reasons), None):
             self._leave_open(ORDER, reason)
         elif reasons:
-            self._why_not[ORDER] = "the script has only one"
+            self._why_not[ORDER] = "the script ends without one"
         elif due:
             self._checked.add(ORDER)
 

@@ -28,7 +28,7 @@ _REMEDIES = {
         "comes before the sharing needs the same seed on every rank."
     ),
     Cause.SAMPLES_DROPPED: (
-        "The data is shared out twice. Let either the dataset or the sampler or framework do it."
+        "Usually the data is shared out twice. Let either the dataset or the sampler or framework do it."
     ),
     Cause.SAMPLING_DIFFERS: (
         "A plain DistributedSampler may have replaced a weighted sampler, or the weights may belong to other "
@@ -93,6 +93,7 @@ class _Epochs:
         self._repeats = int(np.maximum(counts - np.maximum(due, 1), 0).sum())  # beyond one process's own
         self._foreign = int(counts[due == 0].sum())
         self._own_repeats = len(self._own) - len(np.unique(self._own))
+        self._read_before = sum(epoch.read_before for epoch in ranks)
         self._is_fixed = twin.further_draws is None
 
     def _thinned(self, samples: Numbers) -> Numbers:
@@ -109,7 +110,7 @@ class _Epochs:
         total, due, repeats = self._total or 0, self._twin.read, self._repeats * self._modulus
         about = "about " if self._modulus > 1 and repeats else ""
         distinct = total - repeats
-        lacking = due - (total if about else distinct)
+        lacking = due - (total if about else distinct) - self._read_before
         # Padding begins only once every sample is covered. A loader may then drop its last batch.
         if self._repeats >= (self._world_size if lacking > 0 or total <= due else self._slack):
             seen = (
@@ -118,7 +119,7 @@ class _Epochs:
             )
             yield self._violation(Cause.DUPLICATE_SAMPLES, seen, repeats=repeats)
         elif lacking >= self._slack:
-            yield self._dropped(due - lacking, due)
+            yield self._dropped(total if about else distinct, due)
         else:
             if padding := max(0, total - due) if self._modulus > 1 else repeats:
                 yield Note(f"To even out the ranks, each epoch repeats {padding} of its {due:,} samples.")
@@ -145,7 +146,7 @@ class _Epochs:
         # Repeats by chance grow as the square of the draws.
         least = max(self._slack, _LEAST_REPEATS * max(1, read / max(1, len(self._own))) ** 2)
         if self._twin.by_content:  # a stream may draw whole shards at random, and so meet one twice
-            least = max(self._slack, _LEAST_REPEATS, read / len(shares) / 2)
+            least = max(self._slack, _LEAST_REPEATS, read / len(shares) * (0.9 if self._is_whole else 0.5))
         if repeats < least:
             return None
         seen = (
@@ -160,7 +161,7 @@ class _Epochs:
         least = float(self._slack)
         if self._twin.by_content or not self._is_fixed:
             least = max(least, _PLAIN_SHARE * due, 4 * math.sqrt(due))
-        if self._total is None or due - self._total < least:
+        if self._total is None or due - self._total - self._read_before < least:
             return None
         return self._dropped(self._total, due, "" if self._twin.size else " or more")
 
@@ -191,7 +192,7 @@ class _Epochs:
             if np.ptp(found) == 0 or np.corrcoef(found, np.arange(len(found)))[0, 1] < 0.99:
                 return self._own[:0]
             reached.append(int(np.median(found)))
-        return np.unique(self._own[: min(reached)])
+        return np.unique(self._own[2 * self._read_before : min(reached)])
 
     def other_frequencies(self) -> Violation | None:
         """One side prefers some samples, and the other does not give them as often."""

@@ -16,7 +16,7 @@ _SKIP_TOGETHER = (
     "skipping a batch or stopping, and give all ranks as many batches, or train within model.join()."
 )
 _SET_EPOCH = "Call sampler.set_epoch(epoch) before each epoch."
-_SHUFFLE_ANEW = "One process has a new order each time. Shuffle on the ranks too, with the epoch in the seed."
+_SHUFFLE_ANEW = "Call set_epoch before each epoch, and shuffle on the ranks wherever one process does."
 
 
 def skipped_batch(ranks: Sequence[RankUpdate]) -> Iterator[Violation]:
