@@ -11,12 +11,16 @@ import torch
 
 from bench.cli import main
 from bench.config.compose import compose
+from bench.launch import recording
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.report.runs import Run
 
 # Runs fork from this process, which therefore must never start a thread pool.
 torch.set_num_threads(1)
+
+# Tests run beside each other, which must not cost their runs a rank. test_ranking.py brings the rule back.
+recording.disturbance = lambda *_: 0.0
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.config import hints
@@ -168,21 +168,29 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     if config_dir:
         for_hydra.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
     try:
-        composed = hydra.compose("config", for_hydra)
+        composed = hydra.compose("config", for_hydra, return_hydra_config=True)
+        with open_dict(composed):
+            chosen = dict(composed.pop("hydra").runtime.choices)
         _refuse_variables_in_args(composed)
         config = cast(Config, OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise _explained(error, given, config_dir) from error
     config = with_overrides(config, {name: unquoted(value) for name, value in given.items() if name in TEXT})
-    # An option from a user's file is called as the file is, unless it says otherwise.
-    names |= {
-        f"{group}.name": option
-        for group, option in options.items()
-        if group in PLUGGABLE and getattr(config, group).name == getattr(Config(), group).name
-    }
+    names = _names_of_files(config, chosen) | names
     validate_keys(config := with_overrides(config, names))
     validate_size(config)
     return config
+
+
+def _names_of_files(config: Config, chosen: Mapping[str, str | None]) -> dict[str, str]:
+    """An option is called as its file is, unless the file names it or extends a built-in one."""
+    names = {}
+    for group in PLUGGABLE:
+        section = getattr(config, group)
+        is_own = section.name == "custom" and (section.factory or getattr(section, "hook", None))
+        if (option := chosen.get(group)) and (is_own or section.name == getattr(Config(), group).name):
+            names[f"{group}.name"] = option
+    return names
 
 
 def _for_hydra(name: str, value: str) -> str:

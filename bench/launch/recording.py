@@ -16,6 +16,8 @@ from bench.launch.spec import RunSpec
 from bench.launch.whole_batch import note_on
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import anonymize, without_secrets
+from bench.report import speed
+from bench.report.speed import disturbance
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
 from bench.system import environment
 
@@ -121,7 +123,14 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
     )
 
 
-def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps: pd.DataFrame) -> Record:
+def closing_record(
+    spec: RunSpec,
+    record: Record,
+    updates: dict[str, Any],
+    steps: pd.DataFrame,
+    cores_of_others: float | None = None,
+) -> Record:
+    """`cores_of_others` is how many cores other programs kept busy meanwhile, if that was measured."""
     fields: dict[str, Any] = updates | {"steps": len(steps)}
     if len(steps) and not spec.workload.timeline:
         last = steps[steps["epoch"] == steps["epoch"].iloc[-1]]
@@ -133,7 +142,8 @@ def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps
             "steps_timed": len(timed),
             "step_seconds": seconds,
             "samples_per_second": float(timed["samples"].median()) / seconds,
-            "sustained_samples_per_second": float(timed["samples"].sum() / timed["seconds"].sum()),
+            "sustained_samples_per_second": speed.samples_over_time(record, steps, timed),
+            "disturbance": disturbance(record, timed, cores_of_others),
             "phases": percentiles(timed),
             "slowest_rank": int(timed["slowest_rank"].mode()[0]),
             "straggler": find_straggler(timed, hosts),
@@ -144,15 +154,16 @@ def closing_record(spec: RunSpec, record: Record, updates: dict[str, Any], steps
     closed = dataclasses.replace(record, **fields)
     shortfalls = list(_shortfalls(spec, closed))
     notes = [*updates.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
+    if (share := closed.disturbance or 0) >= speed.LEAST_DISTURBANCE:
+        notes.append(
+            f"Other programs disturbed this run: {share:.0%} of a step went in waiting for cores that "
+            "they had. Its speed is not ranked. Run it again on a quiet machine."
+        )
     return dataclasses.replace(closed, notes=without_secrets(notes), emulation_fell_short=bool(shortfalls))
 
 
 def timed_steps(spec: RunSpec, steps: pd.DataFrame) -> pd.DataFrame:
-    """Only since the last resume: earlier steps may have had another machine or backend."""
-    timed: pd.DataFrame = steps[(steps["timed"] == 1) & (steps["step"] >= spec.plan.first_step)]
-    if spec.config.adaptive_batch and len(timed):  # steps of other sizes would only blur the figures
-        timed = timed[timed["samples"] == timed["samples"].iloc[-1]]
-    return timed
+    return speed.timed_steps(steps, spec.plan.first_step, spec.config.adaptive_batch)
 
 
 def hosts_of(spec: RunSpec) -> Hosts:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shlex
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,10 @@ from bench.launch.spec import RunSpec
 from bench.launch.whole_batch import whole_batch
 from bench.launch.worker import run_worker
 from bench.records import Record, Status
-from bench.records.privacy import TEMPLATES, anonymize, hide_arguments, mask_logs, templates
+from bench.records.privacy import TEMPLATES, anonymize, hide_arguments, templates
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
+from bench.system.load import OtherPrograms
 from bench.system.progress import print_stderr, progress
 from bench.system.signals import stop_signals_deferred
 from bench.training import checkpoint
@@ -55,6 +55,7 @@ def execute(
                 print_stderr(f"Resuming from step {spec.plan.first_step}")
             records.truncate_steps(folder, spec.plan.first_step)
             updates: dict[str, Any] = {}
+            others = OtherPrograms()
             try:
                 with reserved_space(
                     folder
@@ -62,33 +63,42 @@ def execute(
                     with stop_signals_deferred():
                         records.write_record(folder, record)
                         records.append_steps(folder)
-                    _train(spec, deployment, folder, title, updates)
+                    _train(spec, deployment, folder, title, updates, others)
             except KeyboardInterrupt:
                 updates["status"] = Status.INTERRUPTED
             except (RunFailure, OSError) as failure:
                 updates |= _after(anonymize(format_error(failure)), updates)
             with stop_signals_deferred():
-                with suppress(OSError):  # a full disk, which the record must still be able to name
-                    mask_logs(folder / records.LOGS)
                 timeline = updates.pop("timeline", None)
-                record = closing_record(spec, record, updates, records.read_steps(folder))
+                record = closing_record(spec, record, updates, records.read_steps(folder), others.cores)
                 records.write_record(folder, record)
                 if timeline and record.phases and record.status == Status.OK:
                     _write_timeline(folder, _at_the_runs_speed(timeline, spec, record))
     return record
 
 
-def _train(spec: RunSpec, deployment: Deployment, folder: Path, title: str, updates: dict[str, Any]) -> None:
+def _train(
+    spec: RunSpec,
+    deployment: Deployment,
+    folder: Path,
+    title: str,
+    updates: dict[str, Any],
+    others: OtherPrograms,
+) -> None:
     """Adds the record's fields to `updates` as they become known."""
     network = deployment.network
     if spec.config.paced and spec.workload.timeline:
         _write_timeline(folder, spec.workload.timeline)
     if network:
         updates["links"], before = measure(network), network.traffic()
+    # The ranks of a cluster's other launchers would pass for other programs.
+    starts_all_ranks = spec.placement.launcher in ("local", "emulated")
     with progress(title) as advance:
 
         def receive(message: object) -> None:
             if isinstance(message, Progress):
+                if starts_all_ranks:
+                    others.sample()
                 done, detail = (
                     message.row.step + 1,
                     "" if spec.workload.timeline else f"loss {message.row.loss:.4f}",

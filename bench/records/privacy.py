@@ -12,7 +12,6 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -45,15 +44,6 @@ def mask_secrets(text: str, also: Iterable[str] = ()) -> str:
     Give it a stream in whole lines, and many at a time, since each call reads the environment.
     """
     return _masked_text(text, _echoes(also))
-
-
-def mask_logs(folder: Path) -> None:
-    """Mask the files in a folder of logs, once nothing writes to them any more."""
-    for path in folder.glob("*.log"):
-        # Bytes that are no text pass through unchanged.
-        text = path.read_bytes().decode(errors="surrogateescape")
-        if (masked := mask_secrets(text)) != text:
-            path.write_bytes(masked.encode(errors="surrogateescape"))
 
 
 def without_secrets(value: Any) -> Any:

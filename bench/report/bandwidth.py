@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from bench.backends import limits
-from bench.records import read_steps
+from bench.records import BadSteps, read_steps
 from bench.report.runs import Repeats, Run
 from bench.report.statistics import Estimate, estimate
 
@@ -26,7 +26,9 @@ class Bandwidth:
         run, ranks = variant.first, variant.first.ranks
         if run["model"] != "payload" or run["paced"] or ranks == 1 or run["backend"] == "serial":
             return None
-        if not variant.timed or variant.failures or any(r.record.exit_status for r in variant.runs):
+        if variant.is_disturbed:
+            return None
+        if not variant.timed or variant.failures or any(r.record.went_wrong for r in variant.runs):
             return None
         size, latency = 1e6 * run["model.mb"], estimate([1000 * _exchange_seconds(r) for r in variant.timed])
         algbw, limit = size / latency.median / 1000, limit_seconds(run, size)
@@ -46,7 +48,10 @@ class Bandwidth:
 def _exchange_seconds(run: Run) -> float:
     """All of a step that was not compute even on the quickest rank, so a head start cannot flatter it."""
     steps = read_steps(run.folder)
-    return float((steps["seconds"] - steps["least_compute"])[steps["timed"] == 1].median())
+    compute = float(steps["least_compute"][steps["timed"] == 1].mean())
+    if not run.speed:
+        raise BadSteps(run.folder, "it has no timed step")
+    return run.config.samples_per_step / run.speed - compute
 
 
 def limit_seconds(run: Run, size: float) -> float:

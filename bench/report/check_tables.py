@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from bench.errors import listed
 from bench.records import Comparison, Status
 from bench.report.checks import Check
 from bench.report.lines import without_paths
@@ -31,6 +32,7 @@ def overview(checks: Sequence[Check], names: Mapping[Path, str]) -> Iterator[Row
             "script": shlex.join(check.script.command),
             "ranks": record.world_size,
             "verdict": str(check.verdict) if has_verdict else f"({record.status})",
+            "provisos": listed(check.script.provisos) if check.script.provisos else None,
             "cause": finding and str(finding.cause),
             "step": finding and finding.step,
             "compared": len(check.script.steps),

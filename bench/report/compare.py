@@ -9,9 +9,9 @@ from bench.config.fields import Fields
 from bench.errors import BadInput, Exit, as_typed
 from bench.records import READ_ERRORS, Status
 from bench.report.collect import collect_runs, describe_steps_error
-from bench.report.pair import Pair
+from bench.report.pair import Pair, confidence_for
 from bench.report.runs import Repeats, Run, by_config, group_by, varying_keys
-from bench.report.statistics import CONFIDENCE, Estimate, launches_for
+from bench.report.statistics import Estimate, launches_for
 from bench.report.sweeps import FORMATS, metrics
 from bench.report.table import one_line
 
@@ -41,8 +41,7 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
                     problems.append(f"{name}: {found.names[run.folder]} is left out: {run.record.status}.")
             sides.append(by_config(usable))
         pairs, unpaired = _pair_up(*sides)
-        # With several pairs each needs more, or one of them would raise an alarm by chance.
-        confidence = 1 - (1 - CONFIDENCE) / max(1, len(pairs))
+        confidence = confidence_for(len(pairs))
         lines = [f"A  {a}", f"B  {b}"]
         for pair in pairs:
             lines += ["", *_describe(pair, confidence, titled=len(pairs) > 1)]
@@ -64,6 +63,9 @@ def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
     if not all(pair.same_model()[0] for pair in pairs):
         print("\nThe gate fails: B is not shown to train A's model.")
         return Exit.DIFFERENT
+    if any(side.is_disturbed for pair in pairs for side in (pair.a, pair.b)):
+        print("\nThe gate cannot judge the speed: other programs disturbed a run. Launch that one again.")
+        return Exit.FAILED
     speeds = [speed for pair in pairs if (speed := pair.speed(confidence)) and speed.confidence >= confidence]
     if len(speeds) < len(pairs):
         least = launches_for(confidence)
@@ -124,6 +126,8 @@ def _describe(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
 def _speed(pair: Pair, confidence: float) -> str:
     if any(run.record.is_different for run in (*pair.a.runs, *pair.b.runs)):
         return "not compared, since a run is different"
+    if pair.a.is_disturbed or pair.b.is_disturbed:
+        return "not compared, since other programs disturbed a run"
     if (speed := pair.speed(confidence)) is None:
         return "not compared, since a side has no timed steps"
     origins = " against ".join(dict.fromkeys(side.first.origin for side in (pair.a, pair.b)))

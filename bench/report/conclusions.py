@@ -102,4 +102,4 @@ def _name(place: Place) -> str:
 
 
 def _speed(place: Place) -> float:
-    return place.variant.median("samples_per_second")
+    return place.variant.speed

@@ -59,7 +59,7 @@ class Efficiency:
         if not (self.value and self.baseline and record.memory_needed) or self.run["backend"] in SHARDED:
             return None
         wire = limit_seconds(self.run, record.memory_needed.gradients) / PAYLOAD_SHARE
-        compute = self.baseline.median("step_seconds") / (self.run.ranks if self.kind == "strong" else 1)
+        compute = self.run.config.samples_per_step / (self.run.ranks * self.baseline.speed)
         return min(1, compute / wire) if wire else None
 
     @property
@@ -71,10 +71,10 @@ class Efficiency:
         if self.caveat or not self.baseline:
             return None
         # For strong scaling T(1) / (n T(n)) is the same ratio, since both steps have the same samples.
-        ideal = [self.run.ranks * speed for speed in self.baseline.values("samples_per_second")]
+        ideal = [self.run.ranks * speed for speed in self.baseline.speeds]
         sweeps = {run.folder.parent for run in (*self.variant.runs, *self.baseline.runs)}
         in_rounds = len(sweeps) == 1 and len(ideal) == len(self.variant.runs)
-        return (ratio if in_rounds else unpaired_ratio)(self.variant.values("samples_per_second"), ideal)
+        return (ratio if in_rounds else unpaired_ratio)(self.variant.speeds, ideal)
 
 
 def efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:

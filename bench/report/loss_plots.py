@@ -36,7 +36,7 @@ def _losses(runs: Sequence[Run]) -> tuple[list[pd.Series], str]:
 
 
 def loss_curves(runs: Sequence[Run], path: Path) -> None:
-    one_each = len({run["backend"] for run in runs}) == len(runs)
+    one_each = len({run.name_of("backend") for run in runs}) == len(runs)
     losses, xlabel = _losses(runs)
     with saved_figure(path, 8, 4.5) as figure:
         axes = figure.subplots()
@@ -47,7 +47,7 @@ def loss_curves(runs: Sequence[Run], path: Path) -> None:
                 linestyle=DASHES[number % len(DASHES)],
                 marker="o" if len(loss) == 1 else "",
                 linewidth=1.2,
-                color=colour_of(run["backend"]) if one_each else None,
+                color=colour_of(run.name_of("backend")) if one_each else None,
                 label=f"{shorten(run.name)}: {run.record.verdict}",
             )
         title = wrapped(", ".join(dict.fromkeys(run.task for run in runs)), 80)
@@ -94,7 +94,7 @@ def _has_band(runs: Sequence[Run]) -> bool:
 
 def _style(run: Run) -> dict[str, Any]:
     style = _INJECTED if run.has_injected_mistake else _DIFFERENT if run.record.is_different else _PLAIN
-    return style | {"color": colour_of(run["backend"])}
+    return style | {"color": colour_of(run.name_of("backend"))}
 
 
 def _legend(groups: Iterable[Sequence[Run]]) -> dict[str, Any]:

@@ -64,11 +64,8 @@ class Pair:
         return streaks > max(2, min(len(self.a.timed), len(self.b.timed)))
 
     def speed(self, confidence: float = CONFIDENCE) -> Estimate | None:
-        """B's over A's."""
-        a, b = (
-            Repeats(sorted(side.runs, key=lambda run: run.record.started)).values("samples_per_second")
-            for side in (self.a, self.b)
-        )
+        """Return B's samples over time, over A's. A sweep, `report` and `compare` all go by this interval."""
+        a, b = (Repeats(sorted(s.runs, key=lambda run: run.record.started)).speeds for s in (self.a, self.b))
         if not (a and b):
             return None
         if self.in_turns:
@@ -76,6 +73,11 @@ class Pair:
         most = max(_STRETCHES, launches_for(confidence))
         caution = _CAUTION_WHEN_MERGED if max(len(a), len(b)) > most else _CAUTION
         return unpaired_ratio(_merged(b, most), _merged(a, most), 1 - (1 - confidence) / caution)
+
+
+def confidence_for(pairs: int) -> float:
+    """With several pairs each needs more, or one of them would raise an alarm by chance."""
+    return 1 - (1 - CONFIDENCE) / max(1, pairs)
 
 
 def _merged(speeds: Sequence[float], most: int) -> list[float]:

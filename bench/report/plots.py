@@ -1,5 +1,6 @@
 """What all plots share: the figure, a backend's colour, and names that fit."""
 
+import colorsys
 import io
 import textwrap
 import warnings
@@ -16,6 +17,9 @@ from bench.report.table import one_line
 _BACKENDS = "ddp allreduce byteps byteps_optimizer byteps_ddp ddp_fp16 bucketed serial ddp_powersgd".split()  # noqa: SIM905
 # That has only ten. These are Paul Tol's indigo, olive and wine.
 _SHARDED = {"fsdp": "#332288", "zero": "#999933", "deepspeed": "#882255"}
+# For the user's own: the palette's last colour, black, and Paul Tol's purple, green and rose.
+_FOR_OWN = (f"C{len(_BACKENDS)}", "#000000", "#aa4499", "#117733", "#cc6677")
+_own_backends: dict[str, int] = {}
 MOST_LEGEND_ENTRIES = 20
 MOST_PANELS = 6
 DASHES = ("-", "--", "-.", ":")
@@ -62,7 +66,17 @@ def plain_ticks(axis: Any, unit: str = "") -> None:
 
 
 def colour_of(backend: str) -> str:
-    return _SHARDED.get(backend) or f"C{_BACKENDS.index(backend) if backend in _BACKENDS else len(_BACKENDS)}"
+    """The user's own backend gets the next free colour when it is first drawn, and keeps it."""
+    if backend in _BACKENDS:
+        return f"C{_BACKENDS.index(backend)}"
+    if backend in _SHARDED:
+        return _SHARDED[backend]
+    number = _own_backends.setdefault(backend, len(_own_backends))
+    if number < len(_FOR_OWN):
+        return _FOR_OWN[number]
+    # Steps of the golden ratio never come back to a hue.
+    levels = colorsys.hls_to_rgb(number * 0.618 % 1, 0.4, 0.7)
+    return "#" + "".join(f"{round(255 * level):02x}" for level in levels)
 
 
 def shorten(text: str, longest: int = 60) -> str:

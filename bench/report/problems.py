@@ -28,6 +28,10 @@ def problems(found: Collection) -> Iterator[Problem]:
     yield from _counted(found, mistaken, "of a script found a mistake", "checks")
     undecided = [check for check in _without_verdict(found) if not check.record.config.get("expect")]
     yield from _counted(found, undecided, "of a script reached no verdict", "checks")
+    qualified = [check for check in found.checks if check.record.agrees and check.script.provisos]
+    yield from _counted(found, qualified, "of a script passed only with a proviso", "checks")
+    disturbed = [run for run in runs if run.is_disturbed]
+    yield from _counted(found, disturbed, "had other programs on the same cores, and so no rank by speed")
     unchecked = [r for r in runs if r.record.status == Status.OK and r.record.verdict == Verdict.UNCHECKED]
     yield from _counted(found, [run for run in unchecked if run["check"] != "none"], "reached no verdict")
     for study in found.studies:

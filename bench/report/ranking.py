@@ -1,12 +1,15 @@
 """Backends, ranked by speed among the runs of one workload."""
 
-from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from math import comb
 
 from bench.records import Verdict
+from bench.report.pair import Pair, confidence_for
 from bench.report.runs import Repeats, group_by
-from bench.report.statistics import Estimate, estimate
+from bench.report.statistics import Estimate
 
 LEAST_LAUNCHES = 3
 WITHIN_A_WORKLOAD = ("backend", "servers", "label")  # the keys in which its configs may differ
@@ -15,7 +18,7 @@ WITHIN_A_WORKLOAD = ("backend", "servers", "label")  # the keys in which its con
 @dataclass(frozen=True)
 class Place:
     variant: Repeats
-    rank: int | None  # 1, plus the number of others whose whole interval is faster
+    rank: int | None  # 1, plus the number of others that are detectably faster
     out_of: int
     why_none: str = ""
 
@@ -30,14 +33,26 @@ def by_workload(variants: Sequence[Repeats]) -> list[list[Repeats]]:
 
 def places(variants: Sequence[Repeats]) -> list[Place]:
     """Of one workload."""
-    speeds = [_why_unranked(v) or estimate(v.values("samples_per_second")) for v in variants]
-    lows = sorted(speed.low for speed in speeds if isinstance(speed, Estimate))
+    ranked = [variant for variant in variants if not _why_unranked(variant)]
+    beaten = Counter[int]()
+    for first, second in combinations(ranked, 2):
+        if ratio := speed_over(second, first, variants):
+            beaten[id(first if ratio.low > 1 else second)] += 1
     return [
-        Place(variant, None, len(lows), speed)
-        if isinstance(speed, str)
-        else Place(variant, 1 + len(lows) - bisect_right(lows, speed.high), len(lows))
-        for variant, speed in zip(variants, speeds, strict=True)
+        Place(variant, None, len(ranked), why)
+        if (why := _why_unranked(variant))
+        else Place(variant, 1 + beaten[id(variant)], len(ranked))
+        for variant in variants
     ]
+
+
+def speed_over(variant: Repeats, other: Repeats, among: Sequence[Repeats]) -> Estimate | None:
+    """Return the ratio of two speeds, or None if no difference is detected.
+
+    `among` has all that are set against each other, since more pairs give more chances of a false alarm.
+    """
+    ratio = Pair(other, variant).speed(confidence_for(comb(len(among), 2)))
+    return ratio if ratio and not ratio.low <= 1 <= ratio.high else None
 
 
 def _why_unranked(variant: Repeats) -> str:

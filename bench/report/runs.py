@@ -14,7 +14,18 @@ from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, identity_fields, non_default, with_defaults
 from bench.config.schema import GROUPS, BackendConfig, Config
 from bench.errors import plural
-from bench.records import PHASES, TIMELINE, BadSteps, Reading, Record, Status, Verdict, read_steps
+from bench.records import (
+    PHASES,
+    READ_ERRORS,
+    TIMELINE,
+    BadSteps,
+    Reading,
+    Record,
+    Status,
+    Verdict,
+    read_steps,
+)
+from bench.report import speed
 from bench.report.statistics import Estimate, estimate
 
 T = TypeVar("T")
@@ -36,6 +47,7 @@ _SAME_BITS = (
 )
 # These say how a run came to be launched, and nothing of what it did.
 _LAUNCH_ONLY = ("repeats", "size", "experiment.name")
+DISTURBED = "other programs disturbed it"
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Run:
         if self["backend"] == "deepspeed":
             return f"deepspeed stage {self['backend.stage']}"
         is_hybrid = self["backend"] == "fsdp" and self["backend.shard"] not in (None, self.ranks)
-        return f"fsdp in groups of {self['backend.shard']}" if is_hybrid else str(self["backend"])
+        return f"fsdp in groups of {self['backend.shard']}" if is_hybrid else self.name_of("backend")
 
     @property
     def further_hosts(self) -> int:
@@ -75,7 +87,7 @@ class Run:
     @property
     def backend_and_release(self) -> str:
         is_usual = self["backend.release"] == BackendConfig.release
-        return str(self["backend"]) if is_usual else f"{self['backend']} {self['backend.release']}"
+        return self.name_of("backend") if is_usual else f"{self['backend']} {self['backend.release']}"
 
     @property
     def has_injected_mistake(self) -> bool:
@@ -91,8 +103,37 @@ class Run:
         return model if self["model"] == "payload" else f"{model} on {self.name_of('dataset')}"
 
     def name_of(self, group: str) -> str:
-        """The user's own model or data set goes by its factory."""
-        return str(self[f"{group}.factory"] or self[group]).rpartition("/")[2]
+        """The user's own code goes by the name of its config file, or else by its factory or hook."""
+        code = self[f"{group}.factory"] or self._with_defaults.get(f"{group}.hook")
+        return str(code if code and self[group] == "custom" else self[group]).rpartition("/")[2]
+
+    @cached_property
+    def speed(self) -> float | None:
+        """Its samples over time. Every ranking, ratio and efficiency is made from this figure."""
+        record = self.record
+        stored = record.sustained_samples_per_second
+        is_early = record.disturbance is None and (stored is None or speed.has_own_backend(record))
+        if record.samples_per_second and is_early and (timed := self._timed_steps) is not None:
+            return speed.samples_over_time(record, self.steps, timed)
+        return stored
+
+    @cached_property
+    def is_disturbed(self) -> bool:
+        """Whether other programs had its cores for too much of the time."""
+        share = self.record.disturbance
+        if share is None and self.record.step_seconds and (timed := self._timed_steps) is not None:
+            share = speed.disturbance(self.record, timed, None)
+        return (share or 0) >= speed.LEAST_DISTURBANCE
+
+    @property
+    def _timed_steps(self) -> pd.DataFrame | None:
+        """For what an early record lacks. Whoever shows its steps says so if they cannot be read."""
+        first = self.record.resumed[-1].step if self.record.resumed else 0
+        try:
+            timed = speed.timed_steps(self.steps, first, self["adaptive_batch"])
+        except READ_ERRORS:
+            return None
+        return timed if len(timed) else None
 
     @cached_property
     def config(self) -> Config:
@@ -205,6 +246,19 @@ class Repeats:
     def timed(self) -> list[Run]:
         return [run for run in self.runs if run.record.step_seconds]
 
+    @cached_property
+    def speeds(self) -> list[float]:
+        """Each timed launch's samples over time."""
+        return [run.speed for run in self.runs if run.speed]
+
+    @property
+    def speed(self) -> float:
+        return median(self.speeds)
+
+    @property
+    def is_disturbed(self) -> bool:
+        return any(run.is_disturbed for run in self.runs)
+
     @property
     def command(self) -> str:
         return f"{self.first.command} repeats={len(self.runs)}" if len(self.runs) > 1 else self.first.command
@@ -240,12 +294,13 @@ class Repeats:
         reasons = {
             "different": any(record.is_different for record in records),
             f"{plural(self.failures, 'other launch')} went wrong": self.failures,
-            "it went wrong": any(record.exit_status for record in records),
+            "it went wrong": any(record.went_wrong for record in records),
             "more ranks than cores": facts["crowded"],
             "ranks share a GPU": facts.get("shared_gpus"),
             "no reduction in the node": facts["sends_for_each_rank"],
+            DISTURBED: self.is_disturbed,
             "the emulation fell short": self.fell_short,
-            "not timed": len(self.timed) < len(self.runs),
+            "not timed": len(self.speeds) < len(self.runs),
         }
         return next((reason for reason, applies in reasons.items() if applies), "")
 

@@ -21,7 +21,7 @@ TITLES = {
     "conflicts": "Identical runs of one workload whose weights differ: trust none of them",
     "scaling": "Scaling efficiency",
     "predictions": "Predictions: nothing here was measured",
-    "split": "Where a step's time goes",
+    "split": "Where the median step's time goes",
     "memory": "Memory on the fullest rank, and bytes sent by all in a step",
     "bandwidth": "Bandwidth by message size",
     "failed": "Runs that failed, diverged or did not end",
@@ -146,7 +146,9 @@ class Sections:
     def _memory(self) -> Iterator[Row]:
         for variant in self.variants:
             if variant.first.record.memory:
-                yield self._row(variant, {**sweeps.metrics(variant, "samples/s"), **memory.cells(variant)})
+                yield self._row(
+                    variant, {**sweeps.metrics(variant, "samples/s", "sustained"), **memory.cells(variant)}
+                )
 
     def _bandwidth(self) -> Iterator[Row]:
         for point in self.bandwidths:

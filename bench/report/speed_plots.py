@@ -112,7 +112,7 @@ def step_splits(panels: Sequence[Sequence[Repeats]], path: Path) -> None:
     with _grid(path, titles, runs, height=1.7 + 0.36 * max(map(len, panels))) as (figure, grid):
         for axes, panel in zip(grid, panels, strict=True):
             rows, left = range(len(panel)), np.zeros(len(panel))
-            colours = [colour_of(variant.first["backend"]) for variant in panel]
+            colours = [colour_of(variant.first.name_of("backend")) for variant in panel]
             for phase in (*_GREYS, "exchange"):
                 widths = [1000 * variant.phases[phase] for variant in panel]
                 axes.barh(rows, widths, left=left, color=_GREYS.get(phase, colours))
@@ -150,10 +150,10 @@ def _lines(
     lines = group_by(points, line_of)[:MOST_LEGEND_ENTRIES]
     lines.sort(key=lambda line: plots.backend_order(line[0].run))
     runs = [line[0].run for line in lines]
-    kinds = [run["backend"] for run in runs]
+    kinds = [run.name_of("backend") for run in runs]
     styles = [
         {
-            "color": colour_of(run["backend"]),
+            "color": colour_of(run.name_of("backend")),
             "marker": _MARKERS[kinds[:number].count(kind) % len(_MARKERS)],
             "fillstyle": "none" if run.record.verdict == Verdict.APPROXIMATE else "full",
         }

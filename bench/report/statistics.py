@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -83,6 +84,7 @@ def launches_for(confidence: float) -> int:
     return next(n for n in itertools.count(2) if 2 / math.comb(2 * n, n) <= 1 - confidence)
 
 
+@cache
 def _rank_sum_cdf(n: int, m: int) -> np.ndarray:
     """The chance that at most u of the n x m pairs are out of order, when both sides are alike."""
     if n * m > _MOST_PAIRS_COUNTED:
