@@ -145,8 +145,8 @@ def _refuse_unlike(variants: Sequence[Repeats], keys: Sequence[str]) -> None:
 
 
 def _measurement(variant: Repeats) -> Measurement:
-    """Nodes on loopback are one machine."""
+    """Return its mean step, since the median one may exchange nothing. Nodes on loopback are one machine."""
     run = variant.first
     nodes = min(run.hosts, len(run.config.ranks_per_node))
     layout = Layout(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
-    return Measurement(layout, variant.median("step_seconds"), run.backend_as_predicted)
+    return Measurement(layout, run.config.samples_per_step / variant.speed, run.backend_as_predicted)

@@ -95,7 +95,7 @@ class _Panel:
                 self._first.link,
             )
             if is_alike and run.hosts > 1 and not variant.caveat and self._has(layout):
-                point = len(sizes), 1000 * variant.median("step_seconds")
+                point = len(sizes), 1000 * run.config.samples_per_step / variant.speed
                 self.points.setdefault((run.backend_as_predicted, run.origin), []).append(point)
         for step in elsewhere if self._first.link is None else ():
             if self._has(step.layout):
