@@ -21,7 +21,7 @@ from bench.verify.rules.replicas import equal_buffers, equal_updates, equal_weig
 from bench.verify.rules.samples import PlannedSamples, distinct_inputs, distinct_random_states
 from bench.verify.rules.scale import ScaleRule, StepLosses
 from bench.verify.rules.streak import Streak
-from bench.verify.rules.traffic import SentBytes
+from bench.verify.rules.traffic import NeededBytes, Sent
 from bench.workloads.plan import Plan
 
 
@@ -208,10 +208,8 @@ def test_a_gradient_is_none_just_when_no_rank_used_it(used, delivered, moves_on_
 
 @pytest.mark.parametrize(("times", "buffers", "notes"), [(1.4, 0, 0), (2, 0, 1), (2, 8 * 10**6, 0)])
 def test_twice_the_bytes_are_noted_unless_they_are_the_buffers(times, buffers, notes):
-    rule = SentBytes(Reduction(torch.float32, 2, 2, traffic=2), [10**6], first_step=2, buffers=buffers)
-    rule.add(ranks(1, bytes_sent=[10**9] * 2))
-    rule.add(ranks(2, bytes_sent=[int(times * 4e6)] * 2))
-    assert (rule.per_step / rule.needed, len(list(rule.notes()))) == (pytest.approx(times), notes)
+    needed = NeededBytes(Reduction(torch.float32, 2, 2, traffic=2), [10**6], buffers=buffers)
+    assert (needed.for_step(passes=1), len(list(needed.notes(Sent(times * 8e6, 1))))) == (8e6, notes)
 
 
 @pytest.mark.parametrize(

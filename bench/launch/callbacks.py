@@ -1,6 +1,6 @@
 """The callbacks that a run's config asks for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,8 +25,10 @@ from bench.workloads.paced import PacedModel
 from bench.workloads.plan import Step
 
 
-def callbacks_for(spec: RunSpec, network: Network | None) -> Iterator[CallbackFactory]:
-    """`spec` is as prepared, without its fault."""
+def callbacks_for(
+    spec: RunSpec, network: Network | None, own_connections: Collection[str]
+) -> Iterator[CallbackFactory]:
+    """`spec` is as prepared, without its fault. What is sent on `own_connections` is not the backend's."""
     config, plan = spec.config, spec.plan
     if network:
         yield lambda trainer: LinkChanger(list(spec.link_changes), network)
@@ -43,7 +45,9 @@ def callbacks_for(spec: RunSpec, network: Network | None) -> Iterator[CallbackFa
     if config.record_samples and dist.get_rank() == 0:
         yield SampleLog
     if config.check != "none":
-        yield partial(RunVerifier, spec=spec, reduction=_declared_reduction(spec))
+        yield partial(
+            RunVerifier, spec=spec, reduction=_declared_reduction(spec), own_connections=own_connections
+        )
     if config.checkpoint_every:
         yield partial(Checkpointer, every=config.checkpoint_every)
 

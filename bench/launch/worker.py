@@ -26,6 +26,7 @@ from bench.system.allocator import keep_freed_memory
 from bench.system.collectives import all_gather_object, using_group
 from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads, finalize_mpi, new_group
 from bench.training.trainer import Trainer
+from bench.verify.harness.traffic import sent_by_connection
 from bench.workloads.data import mapped
 from bench.workloads.feed import feed
 
@@ -44,9 +45,9 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
     batches = (batch for step in trained.plan.steps() for batch in trained.passes(step))
     data = feed(workload, batches, config.loader_workers, pinned)
     spec.backend.load(workload.device.name)
-    with process_group(spec, deployment, rank):
+    with process_group(spec, deployment, rank) as own_connections:
         print(f"rank {rank} of {config.world_size} joined, with {config.threads} thread(s)")
-        trainer = Trainer(trained, callbacks_for(spec, deployment.network), folder, send)
+        trainer = Trainer(trained, callbacks_for(spec, deployment.network, own_connections), folder, send)
         trainer.fit(data)
         traces = all_gather_object(trainer.stopwatch.on_the_wall_clock())
         print("diverged" if trainer.diverged else "finished training")
@@ -58,7 +59,8 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
 
 
 @contextmanager
-def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[None]:
+def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[set[str]]:
+    """Join the other ranks. It gives the connections that were open before the backend had any."""
     world, port = len(deployment.worker_hosts), deployment.store_port
     store: dist.Store
     if port:
@@ -71,12 +73,12 @@ def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[
     os.environ["GLOO_SOCKET_IFNAME"] = deployment.side_interface
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
     calm_event_threads()
-    side = dist.group.WORLD
+    side, own_connections = dist.group.WORLD, set(sent_by_connection())
     os.environ["GLOO_SOCKET_IFNAME"] = deployment.interface  # for the backend's groups
     if spec.backend.uses_default_group:
         dist.group.WORLD = new_group(spec.placement.transport)
     with using_group(side):
-        yield
+        yield own_connections
     if spec.placement.transport == "mpi":
         finalize_mpi()
 

@@ -97,6 +97,8 @@ class Barrier:
             for callback in self._trainer.callbacks:
                 callback.before_late_update(gradients)
             yield
+            for callback in self._trainer.callbacks:
+                callback.after_late_update(gradients.keys())
 
     def _is_needed(self, step: int) -> bool:
         ends_run = self._trainer.spec.plan.place(step).ends_run

@@ -1,6 +1,6 @@
 """What the trainer calls around each step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -36,6 +36,9 @@ class Callback:
     def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
         """The last step crossed the barrier, and these of its gradients are about to be applied."""
 
+    def after_late_update(self, names: Collection[str]) -> None:
+        """Those parameters have been updated."""
+
     def after_late_updates(self) -> None:
         """All have been, and the step's first backward pass has not begun."""
 
@@ -50,6 +53,9 @@ class Callback:
         """The journal has gathered these steps from all ranks."""
 
     def on_train_end(self, diverged: bool) -> None: ...
+
+    def after_close(self) -> None:
+        """The backend has been closed, and the weights are the run's result."""
 
     def state_dict(self) -> Any: ...
 

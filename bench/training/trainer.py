@@ -109,7 +109,9 @@ class Trainer:
             self.record(peak_memory_bytes=max(peak for peak, _ in ends), memory=memory, memory_needed=needed)
             for callback in self.callbacks:
                 callback.on_train_end(self.diverged)
-            self.record(notes=[*self.notes, *self.rank_state.notes, *self.loss_scale.notes()])
+        for callback in self.callbacks:
+            callback.after_close()
+        self.record(notes=[*self.notes, *self.rank_state.notes, *self.loss_scale.notes()])
 
     def accuracy(self, samples: int, test: bool) -> float | None:
         """Only rank 0's counts. The others join its passes if they hold shards of the parameters."""

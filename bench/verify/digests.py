@@ -22,6 +22,8 @@ from bench.verify.fingerprints import fingerprint
 
 # A row for each tensor: its checksum, and its squared norm.
 Sums = Callable[[], NDArray[np.float64]]
+# By the tensor's name. Only calling it waits for a GPU.
+PendingHashes = Callable[[], dict[str, int]]
 
 # A prime, so that the signs do not repeat in step with a tensor's rows.
 _SIGNS = 32_749
@@ -49,10 +51,14 @@ def start_hashes(tensors: Sequence[Tensor | None]) -> Callable[[], list[int | No
     return result
 
 
-def start_named_hashes(tensors: Mapping[str, Tensor | None]) -> Callable[[], dict[str, int]]:
+def start_named_hashes(tensors: Mapping[str, Tensor | None]) -> PendingHashes:
     """Of those that are not None."""
     names, hashes = list(tensors), start_hashes(list(tensors.values()))
     return lambda: {name: found for name, found in zip(names, hashes(), strict=True) if found is not None}
+
+
+def joined(parts: Sequence[PendingHashes]) -> PendingHashes:
+    return lambda: {name: found for part in parts for name, found in part().items()}
 
 
 def start_sums(tensors: Sequence[Tensor], starts: Sequence[int] = (), with_norms: bool = True) -> Sums:

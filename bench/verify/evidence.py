@@ -76,7 +76,10 @@ class Evidence:
     sums: GradientSums | None = None
     # Weights whose layers ran before the last step's update of them, each with whether it surely was used.
     early_weights: dict[str, bool] = field(default_factory=dict)
-    bytes_sent: int | None = None
+    changed_weights: Hashes = field(default_factory=dict)  # those that the update found unlike `weights`
+    written_by_model: list[str] = field(
+        default_factory=list
+    )  # of those, the ones that a replay changed alike
 
     # Only from someone else's loop.
     layout: int = 0  # a digest of the parameters' names, shapes and types, and of the optimizer's groups

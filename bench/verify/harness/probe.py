@@ -1,7 +1,7 @@
 """Gathers a step's evidence from the engine. It reads nothing back from a GPU until asked."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,11 +17,10 @@ from bench.state.tensors import gradient_hook_keys
 from bench.system.collectives import all_gather_object
 from bench.training.spec import TrainSpec
 from bench.verify.bounds import Reduction
-from bench.verify.digests import Sums, start_named_hashes, start_sums
+from bench.verify.digests import PendingHashes, Sums, joined, start_named_hashes, start_sums
 from bench.verify.evidence import Evidence, GradientSums, Hashes, Samples
 from bench.verify.fingerprints import fingerprint
 from bench.verify.harness.early_layers import EarlyLayers
-from bench.verify.harness.traffic import Traffic
 from bench.verify.observations import Doubt, Stage
 from bench.verify.replay.local_sum import LocalGradient, LocalSum
 from bench.workloads.plan import MicroBatch, Step
@@ -29,7 +28,6 @@ from bench.workloads.plan import MicroBatch, Step
 # A gradient of up to so many elements is kept, and summed when the clock has stopped: a copy costs the step
 # less. So many are kept in all. On a GPU all are kept, unless the rank is to hold only shards.
 _KEEP_UP_TO, _KEEP_IN_ALL = 1 << 18, 1 << 20
-_CONNECTIONS_SETTLE_BY_STEP = 2
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,12 @@ class _Pending:
     """What a step has started, and what completes its evidence once that has been read."""
 
     evidence: Evidence
-    buffers_before: Callable[[], Hashes]
-    weights: Callable[[], Hashes] | None = None
-    buffers: Callable[[], Hashes] | None = None
-    gradients: list[Callable[[], Hashes]] = field(default_factory=list)
+    buffers_before: PendingHashes
+    buffers: PendingHashes | None = None
+    # As the last update left them, and as this step's finds them. A late update goes bucket by bucket.
+    weights: list[PendingHashes] = field(default_factory=list)
+    weights_at_update: list[PendingHashes] = field(default_factory=list)
+    gradients: list[PendingHashes] = field(default_factory=list)
     local: list[_Terms] = field(default_factory=list)
     # By part and tensor: the sum so far, where the model's own hooks change it after it is accumulated.
     rewritten: dict[tuple[int, int], _Terms] = field(default_factory=dict)
@@ -62,7 +62,8 @@ class _Pending:
 class RunProbe:
     """Make it while the model is still plain."""
 
-    def __init__(self, model: nn.Module, spec: TrainSpec, reduction: Reduction) -> None:
+    def __init__(self, model: nn.Module, spec: TrainSpec, reduction: Reduction, follows_writes: bool) -> None:
+        """Without `follows_writes` it does not look at what a step's passes do to the weights."""
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.sizes = {name: parameter.numel() for name, parameter in trainable.items()}
         self.old_residuals: Sequence[Tensor | None] = ()
@@ -74,8 +75,7 @@ class RunProbe:
         if spec.sharding.shards_parameters and dist.get_rank() == 0:
             for index, parameter in enumerate(model.parameters()):
                 self._as_built[index] = parameter
-        self._traffic = Traffic()
-        self._sent_before: int | None = None
+        self._follows_writes = follows_writes
         self._pending: list[_Pending] = []
         self._late: _Pending | None = None  # of a step whose gradients are still arriving
         self._early_layers: EarlyLayers | None = None
@@ -128,15 +128,13 @@ class RunProbe:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._traffic.close()
 
     def begin(self, step: Step, keep_gradient: bool, is_measured: bool) -> Evidence:
         """The evidence is whole only after `complete`."""
         evidence = Evidence(step.index, epoch=step.epoch, is_replayed=keep_gradient)
         evidence.initial_weights = None if step.index else self._initial_weights
-        weights = None if self._late else start_named_hashes(self._engine.local_parameters())
         buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
-        self._step = _Pending(evidence, buffers, weights)
+        self._step = _Pending(evidence, buffers, weights=[self._start_settled(bool(self._late))])
         sharding = self._spec.sharding
         self._saves_memory, self._is_measured = sharding.scatters or is_measured, is_measured
         if keep_gradient:
@@ -144,21 +142,7 @@ class RunProbe:
             self._local = LocalSum(len(self.sizes), self._reduction.exact, self._saves_memory, exchanges)
         self._all_hooks = self._all_hooks or gradient_hook_keys(self._hookable)
         self._is_in_step, self.old_residuals = True, self._engine.residuals()
-        if (
-            self._reduction.over_tcp
-            and step.index <= self._spec.plan.first_step + _CONNECTIONS_SETTLE_BY_STEP
-        ):
-            self._traffic.find_connections()
-        self.start_counting_traffic()
         return evidence
-
-    def start_counting_traffic(self) -> None:
-        is_counted = self._reduction.over_tcp and not self._late
-        self._sent_before = self._traffic.bytes_sent() if is_counted else None
-
-    def count_traffic(self, evidence: Evidence) -> None:
-        if self._sent_before is not None and (sent := self._traffic.bytes_sent()) is not None:
-            evidence.bytes_sent = (evidence.bytes_sent or 0) + sent - self._sent_before
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._sum_what_was_kept()
@@ -174,8 +158,14 @@ class RunProbe:
     def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
         assert self._late
         self._deliver(self._late, gradients)
+        if self._follows_writes:
+            self._late.weights_at_update.append(self._start_weights(gradients))
         if self._early_layers:
             self._early_layers.updated(gradients)
+
+    def after_late_update(self, names: Iterable[str]) -> None:
+        if self._is_in_step:
+            self._step.weights.append(self._start_weights(names))
 
     def after_late_updates(self) -> None:
         assert self._late
@@ -186,9 +176,8 @@ class RunProbe:
         """Returns this process's own gradient, if it was to be kept. A late exchange has only begun."""
         pending = self._step
         evidence = pending.evidence
-        if not is_late:
-            self.count_traffic(evidence)
-        pending.weights = pending.weights or start_named_hashes(self._engine.local_parameters())
+        if self._follows_writes:
+            pending.weights_at_update.append(self._start_settled(is_late))
         for batch, state in self._states:
             evidence.samples.append(Samples(batch.rank, batch.indices.tolist(), batch.seed))
             evidence.random_states.append((batch.rank, fingerprint(state)))
@@ -218,12 +207,24 @@ class RunProbe:
         """Read what the steps since the last call have started. This waits for a GPU."""
         for pending in self._pending:
             evidence = pending.evidence
-            evidence.weights = pending.weights() if pending.weights else {}
-            evidence.gradients = {name: found for part in pending.gradients for name, found in part().items()}
+            evidence.weights = joined(pending.weights)()
+            at_update = joined(pending.weights_at_update)().items()
+            evidence.changed_weights = {name: now for name, now in at_update if now != evidence.weights[name]}
+            evidence.gradients = joined(pending.gradients)()
             evidence.buffers_before = pending.buffers_before()
             evidence.buffers = pending.buffers() if pending.buffers else None
             evidence.sums = self._sums(pending)
         self._pending = []
+
+    def _start_weights(self, names: Iterable[str]) -> PendingHashes:
+        weights = self._engine.local_parameters()
+        return start_named_hashes({name: weights[name] for name in names})
+
+    def _start_settled(self, is_late: bool) -> PendingHashes:
+        """Hash the weights that do not wait for a late update. To read one that does would force it."""
+        return self._start_weights(
+            n for n in self._engine.spans.parameters if not (is_late and n in self.sizes)
+        )
 
     def _deliver(self, pending: _Pending, gradients: Mapping[str, Tensor | None]) -> None:
         present = _present(map(gradients.get, self.sizes))

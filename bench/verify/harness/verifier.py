@@ -3,7 +3,7 @@
 Every rank judges the same gathered evidence, so all agree on what to do next without being told.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,18 +14,20 @@ from torch import Tensor, nn
 
 from bench.backends.engine import Engine, Settings
 from bench.records import Basis, Cause, Verdict
-from bench.state.buffers import buffer_bytes
+from bench.state.buffers import buffer_bytes, named_buffers
 from bench.system.collectives import all_gather_object
-from bench.training.barrier import FIRST_CROSSING
 from bench.training.callback import Callback
 from bench.training.spec import TrainSpec
 from bench.training.trainer import Trainer
 from bench.verify.bounds import Reduction
 from bench.verify.digests import start_named_hashes
 from bench.verify.elementwise import ErrorStats
-from bench.verify.evidence import Evidence, Rule
+from bench.verify.evidence import Evidence, Hashes, Rule
+from bench.verify.fingerprints import differing, fingerprint
+from bench.verify.harness.every_update import EveryUpdate
 from bench.verify.harness.exchange import ExchangeCheck
 from bench.verify.harness.probe import RunProbe
+from bench.verify.harness.traffic import TrafficMeter
 from bench.verify.ledger import Ledger
 from bench.verify.observations import Doubt, Stage, Violation
 from bench.verify.replay.gradient import GradientReplay
@@ -35,9 +37,15 @@ from bench.verify.replay.update import UpdateReplay
 from bench.verify.rules.checksums import Checksums
 from bench.verify.rules.gradients import none_when_unused, skipped_when_overflowed
 from bench.verify.rules.rates import ScheduledRates
-from bench.verify.rules.replicas import equal_buffers, equal_weights, shared_updates, updated_in_time
+from bench.verify.rules.replicas import (
+    equal_buffers,
+    equal_weights,
+    shared_updates,
+    untouched_weights,
+    updated_in_time,
+)
 from bench.verify.rules.samples import PlannedSamples
-from bench.verify.rules.traffic import SentBytes
+from bench.verify.rules.traffic import NeededBytes
 from bench.workloads.plan import MicroBatch, Step
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
@@ -56,23 +64,29 @@ class _Late(NamedTuple):
 class RunVerifier(Callback):
     checkpoint_key = "verifier"
 
-    def __init__(self, trainer: Trainer, spec: TrainSpec, reduction: Reduction) -> None:
+    def __init__(
+        self, trainer: Trainer, spec: TrainSpec, reduction: Reduction, own_connections: Collection[str]
+    ) -> None:
         """`spec` is what the run should do. The trainer's own may have a fault in it."""
         self._trainer, self._spec, self._reduction = trainer, spec, reduction
         self._replay = GradientReplay(trainer.model, trainer.rank_state, spec)
         self._update = UpdateReplay(spec, self._replay.model)
-        self._probe = RunProbe(trainer.model, spec, reduction)
+        is_users_backend = bool(spec.config.backend.factory or spec.config.backend.hook)
+        # A user's model may write to its weights, as max_norm does. Under a backend of the user's too, only
+        # a replay can tell which of the two it was.
+        self._model_may_write = spec.workload.architecture.from_factory
+        self._replays_writes = self._model_may_write and is_users_backend
+        self._weights_at_start: dict[str, Tensor] = {}
+        self._probe = RunProbe(trainer.model, spec, reduction, is_users_backend or not self._model_may_write)
+        self._every_update: EveryUpdate | None = None
         self._ledger = Ledger(spec.config.expected_causes)
         sizes, recipe = self._probe.sizes, spec.recipe
         self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
         self._samples = PlannedSamples(spec.plan, len(spec.workload.data.train))
         self._rates = ScheduledRates(recipe, spec.plan, self._replay.model, spec.sharding.gradient_ranks)
-        # The first steps also set up keys and buckets, and PowerSGD does not compress them.
-        first_counted = spec.plan.first_step + FIRST_STEPS - 1
-        if spec.engine_config.cross_barrier:  # bytes cannot be told apart once steps overlap
-            first_counted = spec.plan.first_step + FIRST_CROSSING - 1
         gathered, buffers = _gathered(trainer.model, spec), buffer_bytes(trainer.model)
-        self._traffic = SentBytes(reduction, list(sizes.values()), first_counted, gathered, buffers)
+        self._needed = NeededBytes(reduction, list(sizes.values()), gathered, buffers)
+        self._traffic = TrafficMeter(spec, own_connections, is_users_backend)
         checksums = Checksums(reduction, sizes, recipe.clip)
         # In the order in which a step can go wrong.
         self._rules: list[Rule] = [
@@ -89,6 +103,7 @@ class RunVerifier(Callback):
             *([skipped_when_overflowed] if reduction.may_overflow else []),
             self._rates,
             partial(none_when_unused, tensors=list(sizes), moves_on_zero=recipe.moves_on_zero_gradient),
+            partial(untouched_weights, are_whole=not spec.sharding.stage),
             partial(_replayed, Stage.UPDATE),
             shared_updates,
         ]
@@ -102,8 +117,13 @@ class RunVerifier(Callback):
         self._engine = engine
         self._probe.setup(engine)
         self._update.setup(engine)
+        if self._spec.config.backend.factory:
+            tests_may_write = self._model_may_write and bool(self._spec.config.test_every)
+            self._every_update = EveryUpdate(self._update, engine, tests_may_write)
 
     def before_step(self, step: Step) -> bool:
+        self._step = step
+        self._traffic.before_step(step)
         if self._ledger.is_closed:
             return False
         self._replaying = step if self._replays(step.index) else None
@@ -112,6 +132,9 @@ class RunVerifier(Callback):
             if not self._trainer.barrier.was_crossed:
                 self._replay.run(step, self._trainer.gatherer.parameters())
                 self._update.before_step(self._replay.weights_at_end)
+        elif self._replays_writes:
+            self._replay.begin(step, self._trainer.loss_scale.scale)
+            self._weights_at_start = {n: w.detach().clone() for n, w in self._trainer.gatherer.parameters()}
         self._evidence = self._probe.begin(step, bool(self._replaying), self._trainer.memory.is_due)
         return bool(self._replaying)
 
@@ -128,6 +151,10 @@ class RunVerifier(Callback):
             delivered |= {name: g.clone() for name, g in gradients.items() if g is not None}
             evidence.violations += self._update.check_untouched(evidence.step, gradients)
             self._update.run(gradients)
+
+    def after_late_update(self, names: Collection[str]) -> None:
+        if self._late:
+            self._probe.after_late_update(names)
 
     def after_late_updates(self) -> None:
         if not self._late:
@@ -147,6 +174,9 @@ class RunVerifier(Callback):
         evidence, local = self._evidence, self._probe.after_exchange(is_late)
         if self._replaying:
             self._check_passes(self._replaying, local)
+        if self._replays_writes:
+            self._explain_writes(evidence)
+        if self._replaying or self._every_update:
             self._update.begin(settings, self._trainer.loss_scale)
         if is_late:
             self._late = _Late(evidence, local, {})
@@ -154,44 +184,52 @@ class RunVerifier(Callback):
             self._check_exchange(evidence, local, self._engine.local_gradients())
             del local
             self._update.run()
-        if self._spec.sharding.stage:  # its update sends weights
-            self._probe.start_counting_traffic()
+        if self._every_update:
+            self._every_update.before_update()
 
     def after_update(self) -> None:
+        self._traffic.after_update()
         if self._ledger.is_closed:
             return
         evidence = self._evidence
         evidence.rates = self._engine.learning_rates()
         evidence.is_skipped = self._trainer.loss_scale.has_skipped
-        if self._spec.sharding.stage:
-            self._probe.count_traffic(evidence)
+        if self._every_update:
+            self._every_update.after_update(evidence)
         if not self._late:
             self._close(evidence)
 
     def on_train_end(self, diverged: bool) -> None:
+        self._sent = self._traffic.close() if self._reduction.over_tcp else None
         self._judge()
+        self._before_close = self._result()  # which the backend must leave alone
+
+    def after_close(self) -> None:
+        for rank, names in enumerate(all_gather_object(differing(self._before_close, self._result()))):
+            self._ledger.add(*(_changed_by_closing(self._step.index, rank, name) for name in names))
         if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
             self._ledger.add(
                 Doubt("The gradient scaler skipped every update, so none was checked. Use more steps.")
             )
         stats = self._stats()
         verdict = self._ledger.verdict(
-            checked=not diverged,
+            checked=not self._trainer.diverged,
             lossy=self._reduction.is_lossy,
             bit_identical=stats.bit_equal,
         )
+        sent, first_passes = self._sent, len(self._spec.passes(self._spec.plan.step(0)))
         basis = Basis(
             steps_replayed=self._steps_replayed,
             steps_watched=self._steps_watched,
             worst_share_of_bound=stats.worst_share,
             gradient_error=stats.relative_error,
-            bytes_sent=self._traffic.per_step,
-            bytes_needed=self._traffic.needed,
+            bytes_sent=sent.bytes if sent else None,
+            bytes_needed=self._needed.for_step(sent.passes if sent else first_passes),
             wrong_elements=stats.wrong,
             excused=sorted(self._ledger.excused),
         )
         self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
-        self._trainer.notes += [*self._ledger.notes(), *self._traffic.notes()]
+        self._trainer.notes += [*self._ledger.notes(), *(self._needed.notes(sent) if sent else ())]
         self._probe.close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -236,6 +274,30 @@ class RunVerifier(Callback):
         else:
             found += touched
         self._evidence.violations += filter(None, found)
+
+    def _explain_writes(self, evidence: Evidence) -> None:
+        """Find the weights that the model's own passes leave as they are now. This waits for a GPU."""
+        self._probe.complete()
+        at_start, self._weights_at_start = self._weights_at_start, {}
+        if not evidence.changed_weights:
+            return
+        if not self._replaying:
+            self._replay.run(self._step, at_start.items())
+        weights, replayed = self._engine.local_parameters(), self._replay.weights_at_end
+        if self._replay.doubt:
+            evidence.doubts.append(
+                Doubt(f"At step {evidence.step} {self._replay.doubt}", waives=(Stage.LOCAL,))
+            )
+        evidence.written_by_model = [
+            name
+            for name in evidence.changed_weights
+            if self._replay.doubt or fingerprint(weights[name]) == replayed[name]
+        ]
+
+    def _result(self) -> Hashes:
+        """Hash what the run would hand over now: the weights, and rank 0's buffers."""
+        buffers = {} if dist.get_rank() else named_buffers(self._trainer.model)
+        return start_named_hashes({**self._engine.local_parameters(), **buffers})()
 
     def _check_exchange(
         self, evidence: Evidence, local: LocalGradient, delivered: Mapping[str, Tensor | None]
@@ -286,11 +348,12 @@ class RunVerifier(Callback):
         if self._ledger.is_closed:
             return
         self._probe.complete()
+        if self._every_update:
+            self._every_update.complete()
         by_process, self._unjudged = all_gather_object(self._unjudged, list[Evidence]), []
         for ranks in zip(*by_process, strict=True):
             self._steps_watched += 1
             self._steps_replayed += ranks[0].is_replayed
-            self._traffic.add(ranks)
             self._ledger.apply(self._rules, ranks)
             if self._ledger.is_closed:
                 break
@@ -306,6 +369,11 @@ class RunVerifier(Callback):
 
 def _replayed(stage: Stage, ranks: Sequence[Evidence]) -> Iterator[Violation]:
     return (violation for evidence in ranks for violation in evidence.violations if violation.stage == stage)
+
+
+def _changed_by_closing(step: int, rank: int, name: str) -> Violation:
+    seen = f"rank {rank}'s {name} changed after the last update, as the backend was closed."
+    return Violation(Stage.UPDATE, Cause.OPTIMIZER_UPDATE, step, rank, name, seen, "Look at its close().")
 
 
 def _gathered(model: nn.Module, spec: TrainSpec) -> int:

@@ -87,7 +87,9 @@ class GradientReplay:
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
             self._expected, self.doubt = [], f"the replay raised {format_error(error).rstrip('.')}."
         self._buffers_at_end = by_name(named_buffers(self._copy.model))
-        self.weights_at_end = {} if self._spec.sharding.scatters else by_name(self._named)
+        self.weights_at_end = (
+            {} if self._spec.sharding.scatters else by_name(dict(self.model.named_parameters()))
+        )
 
     def check(self, step: Step, observed: Gradient) -> Violation | None:
         """After the step's backward passes and before its update."""

@@ -22,6 +22,8 @@ from bench.training.loss_scale import LossScale
 from bench.training.recipe import Reach
 from bench.training.spec import TrainSpec
 from bench.verify.bounds import unit_roundoff
+from bench.verify.digests import PendingHashes, joined, start_hashes, start_named_hashes
+from bench.verify.evidence import Hashes
 from bench.verify.fingerprints import fingerprint
 from bench.verify.observations import Stage, Violation
 
@@ -91,10 +93,7 @@ class UpdateReplay:
         for name, slots in self._present(names).items():
             if (now := _hashes(slots)) != (before := self._untouched[name]):
                 what = name if now[_WEIGHT] != before[_WEIGHT] else f"optimizer state for {name}"
-                remedy = (
-                    "Nothing in the forward pass, the backward pass or the exchange should step or reset it."
-                )
-                yield _violation(step, name, f"{what} changed before the update.", remedy)
+                yield changed_outside_update(step, name, what)
                 return
 
     def begin(self, settings: Sequence[Settings], loss_scale: LossScale) -> None:
@@ -102,21 +101,35 @@ class UpdateReplay:
 
     def run(self, names: Collection[str] | None = None) -> None:
         """Collective, before the engine's update. One that comes in parts has no norm and no scaler."""
+        for updated in self._repeated(names):
+            self._expected |= {name: _hashes(slots) for name, slots in updated.items()}
+
+    def start_expected(self) -> tuple[PendingHashes, PendingHashes]:
+        """Collective. As `run`, but return the hashes of the weights and the state that it leaves."""
+        weights, states = [], []
+        for updated in self._repeated():
+            weights.append(start_named_hashes({name: slots[_WEIGHT] for name, slots in updated.items()}))
+            states.append(_start_state(updated))
+        return joined(weights), joined(states)
+
+    def start_state(self) -> PendingHashes:
+        """Hash each parameter's optimizer state as it is now."""
+        return _start_state(self._present())
+
+    def _repeated(self, names: Collection[str] | None = None) -> Iterator[dict[str, Slots]]:
+        """Yield what the update should leave, a few parameters at a time."""
         present, loss_scale, self._scale = self._present(names), self._loss_scale, self._loss_scale.scale
         is_finite = not loss_scale.is_enabled or all(
             all_gather_object(all(bool(g.isfinite().all()) for g in self._gradients()))
         )
         if not is_finite:
-            self._expected = {name: _hashes(slots) for name, slots in present.items()}
             self._norms = self._kept = None
+            yield present
             return
         self._norms = None if self._recipe.clip is None else self._take_norms()
         sizes = {name: slots[_WEIGHT].numel() for name, slots in present.items()}
         for chunk in [list(sizes)] if self._recipe.reach == Reach.MODEL else _chunks(sizes):
-            updated = self._updated(
-                {name: present[name] for name in chunk}, self._norms and self._norms.total
-            )
-            self._expected |= {name: _hashes(slots) for name, slots in updated.items()}
+            yield self._updated({name: present[name] for name in chunk}, self._norms and self._norms.total)
         self._kept = _Kept(present) if self._sharding.scatters else None
 
     def check(self, step: int) -> Iterator[Violation]:
@@ -126,8 +139,6 @@ class UpdateReplay:
         wrong = [n for n in unequal if not self._is_near(n, present[n], norms and norms.total)]
         if not wrong:
             return
-        seen = f"update of {wrong[0]} is not what the optimizer makes of the delivered gradient."
-        remedy, figures = "Look at its settings, and at whatever runs between exchange and update.", {}
         if norms and all(self._is_near(name, present[name], norms.of_shard) for name in wrong):
             figures = {"shard_norm": float(norms.of_shard), "norm": float(norms.total)}
             seen = (
@@ -135,10 +146,13 @@ class UpdateReplay:
                 f"whole gradient's, {norms.total:.4g}."
             )
             remedy = "Add up the squared norms over the sharding group before clipping."
+            yield _violation(step, wrong[0], seen, remedy, **figures)
         elif self._kept and all(present[n][_WEIGHT].equal(self._kept[n][_WEIGHT]) for n in wrong):
             seen = f"shard of {wrong[0]} was not updated."
             remedy = "Sharding replaces the parameters, so make the optimizer after it."
-        yield _violation(step, wrong[0], seen, remedy, **figures)
+            yield _violation(step, wrong[0], seen, remedy)
+        else:
+            yield wrong_update(step, wrong[0])
 
     def _present(self, names: Collection[str] | None = None) -> dict[str, Slots]:
         engine, spans = self._engine, self._engine.spans
@@ -208,6 +222,35 @@ class UpdateReplay:
             for key, value in right.items()
             if value is not None
         )
+
+
+def changed_outside_update(step: int, name: str, what: str) -> Violation:
+    remedy = "Nothing in the forward pass, the backward pass or the exchange should step or reset it."
+    return _violation(step, name, f"{what} changed before the update.", remedy)
+
+
+def wrong_update(step: int, name: str) -> Violation:
+    seen = f"update of {name} is not what the optimizer makes of the delivered gradient."
+    return _violation(step, name, seen, "Look at its settings, its hooks, and whatever runs just before it.")
+
+
+def _start_state(by_name: Mapping[str, Slots]) -> PendingHashes:
+    """The hashes mean nothing to another process."""
+    states = {
+        name: {key: value for key, value in slots.items() if key not in (_WEIGHT, _GRADIENT)}
+        for name, slots in by_name.items()
+    }
+    places = [(name, key) for name, state in states.items() for key in state if torch.is_tensor(state[key])]
+    hashes = start_hashes([states[name][key] for name, key in places])
+    for name, key in places:
+        states[name][key] = None
+
+    def result() -> Hashes:
+        for (name, key), found in zip(places, hashes(), strict=True):
+            states[name][key] = found
+        return {name: hash(repr(sorted(state.items()))) for name, state in states.items()}
+
+    return result
 
 
 def _violation(step: int, name: str, seen: str, remedy: str, **figures: float) -> Violation:

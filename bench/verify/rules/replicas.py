@@ -33,6 +33,23 @@ def equal_weights(ranks: Sequence[Evidence], holders: int = 1) -> Iterator[Viola
             yield violation
 
 
+def untouched_weights(ranks: Sequence[Evidence], are_whole: bool) -> Iterator[Violation]:
+    """Only the update, or the model itself, may change a weight.
+
+    `are_whole` says that each rank updates all its weights itself. A change that sets the ranks apart then
+    lasts, and is left for the next step's `equal_weights` to name.
+    """
+    are_apart = any(evidence.changed_weights != ranks[0].changed_weights for evidence in ranks)
+    if are_whole and are_apart and not ranks[0].is_replayed:
+        return
+    for rank, evidence in enumerate(ranks):
+        for name in evidence.changed_weights:
+            if name not in evidence.written_by_model:
+                seen = f"rank {rank}'s {name} changed before the update."
+                remedy = "Only the update may change a weight: look at the exchange, and at hooks."
+                yield Violation(Stage.UPDATE, Cause.OPTIMIZER_UPDATE, evidence.step, rank, name, seen, remedy)
+
+
 def updated_in_time(ranks: Sequence[Evidence]) -> Iterator[Violation]:
     """A layer that may not have used its weight is blamed only if the replay gave another gradient."""
     for rank, evidence in enumerate(ranks):
