@@ -56,7 +56,14 @@ def on_this_machines_cpu(request, monkeypatch):
     """Whatever GPUs it has, and whichever launcher started the tests."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    for name in ("RANK", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_RANK", "GLOO_SOCKET_IFNAME"):
+    for name in (
+        "RANK",
+        "SLURM_STEP_NUM_TASKS",
+        "OMPI_COMM_WORLD_RANK",
+        "PMI_RANK",
+        "MPI_LOCALNRANKS",
+        "GLOO_SOCKET_IFNAME",
+    ):
         monkeypatch.delenv(name, raising=False)
 
 

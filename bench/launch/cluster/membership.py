@@ -69,12 +69,19 @@ def detect(variables: Mapping[str, str]) -> Membership | None:
             member("mpirun", variables.get("PMIX_NAMESPACE", ""), rank, world, hostname, host),
             on_one_node=alone,
         )
+    # MPICH's launcher, Hydra, which Intel MPI and MVAPICH have too. It may use srun, so it comes first.
+    is_slurms = "SLURM_STEP_NUM_TASKS" in variables
+    if "MPI_LOCALNRANKS" in variables or ("PMI_RANK" in variables and not is_slurms):
+        if "PMI_RANK" not in variables:
+            raise BadInput("This mpirun does not tell a process its rank. Start it without -pmi-port.")
+        rank, world = number("PMI_RANK"), number("PMI_SIZE", 1)
+        alone = variables.get("MPI_LOCALNRANKS", variables.get("PMI_LOCAL_SIZE", "1")) == str(world)
+        # It gives the job no id, yet two jobs on one host must not join each other.
+        job = _proxy() if alone else f"{variables.get('SLURM_JOB_ID')}:{variables.get('MASTER_PORT')}"
+        found = member("mpirun", job, rank, world, hostname, "127.0.0.1" if alone else master)
+        return replace(found, on_one_node=alone)
     # A batch script has Slurm's other variables too. It, like a step of one task, just uses its machine.
-    if (
-        "SLURM_STEP_NUM_TASKS" in variables
-        and (tasks := number("SLURM_STEP_NUM_TASKS", 1)) > 1
-        and not _is_in_slurms_shell(variables)
-    ):
+    if is_slurms and (tasks := number("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_in_slurms_shell(variables):
         job = f"{variables.get('SLURM_JOB_ID')}.{variables.get('SLURM_STEP_ID')}"
         host = master or first_host(variables.get("SLURM_STEP_NODELIST", ""))
         found = member("slurm", job, number("SLURM_PROCID"), tasks, str(number("SLURM_NODEID")), host)
@@ -82,6 +89,15 @@ def detect(variables: Mapping[str, str]) -> Membership | None:
     if service := variables.get(SERVICE):
         return member("compose", service, None, number(NODES, 1), hostname, service)
     return None
+
+
+def _proxy() -> str:
+    """Return the id of the process that started all of this host's ranks, perhaps through a script."""
+    for ancestor in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if "pmi_proxy" in ancestor.name():
+                return f"pmi_proxy {ancestor.pid}"
+    return "pmi"
 
 
 def _is_in_slurms_shell(variables: Mapping[str, str]) -> bool:
