@@ -27,6 +27,7 @@ CORRECT = [
     "ddp clip_one no_grad_pass",
     "ddp scaler small_scale",
     "ddp scaler fused",
+    "ddp scaler fused overflow",
     "hand",
     "hand traced",
     "hand sum divide_loss light",
@@ -107,10 +108,14 @@ def test_correct_scripts_raise_no_alarm(outcomes):
     assert {
         way: str(watched)
         for way, watched in found.items()
-        if (watched.verdict, watched.steps_checked) != ("consistent", 4)
+        # A fused optimizer is called for the step that overflows, which must not count as checked.
+        if (watched.verdict, watched.steps_checked) != ("consistent", 4 - ("fused overflow" in way))
     } == {}
     assert "same dropout masks" in str(found["hand penalty one_seed"])
-    assert found["ddp"].notes == []
+    assert found["ddp"].notes == found["ddp scaler fused overflow"].notes == []
+    # Eight roundings to bfloat16 on three ranks, of 2**-8 each.
+    assert "errors of under 3.1% in the exchange" in str(found["ddp bfloat16 clip"])
+    assert "errors of under" not in str(found["ddp"])
 
 
 def test_each_mistake_is_named(outcomes):

@@ -14,7 +14,7 @@ from bench.verify.bounds import Reduction, unit_roundoff
 from bench.verify.diagnosis import Mismatch, Vector, corruption, diagnose, wrong_scale
 from bench.verify.elementwise import Exchange, Flat
 from bench.verify.evidence import Evidence, Fit
-from bench.verify.observations import Doubt, Violation
+from bench.verify.observations import Doubt, Stage, Violation
 from bench.verify.rules.scale import ScaleRule, StepLosses
 from bench.verify.rules.streak import Streak
 from bench.verify.watch.fit import fit_factors
@@ -24,6 +24,8 @@ from bench.verify.watch.sharding import ShardedGradients
 
 _VAGUE = (Cause.UNEXPLAINED, Cause.CORRUPT_GRADIENT, Cause.UNEQUAL_WEIGHTING, Cause.GRADIENT_SCALE)
 _STEPS_WITHOUT_A_GRADIENT = 32
+# The bound grows with the ranks and passes. From here on it would pass half the mean for the whole.
+_USELESS_BOUND = 0.5
 
 
 class ScaledExchangeCheck:
@@ -34,11 +36,13 @@ class ScaledExchangeCheck:
         self.gone = Streak(_STEPS_WITHOUT_A_GRADIENT, "A script may mean to skip a batch so.")
         self._rendezvous = rendezvous
         self._compressed_to = compressed_to
+        self.widest_bound = 0.0  # so far, relative to the mean of the magnitudes
 
     def check(self, gradients: Gradients, ranks: Sequence[Evidence]) -> list[Violation | Doubt]:
         """Collective, and the same on every rank."""
         step, losses = ranks[0].step, StepLosses.of(ranks)
         reduction = self._reduction(gradients, losses)
+        self.widest_bound = max(self.widest_bound, reduction.bound.relative)
         shards = ShardedGradients(gradients, ranks, self._rendezvous) if gradients.sharded else None
         gradients = shards.whole() if shards else gradients
         fits = self._rendezvous.all_gather(
@@ -59,7 +63,7 @@ class ScaledExchangeCheck:
                 found = self._diagnose(gradients, reduction, where, losses)
                 return [_allowing_for_intent(found, where, on_every_rank=all(misfits))]
         if not (wrong := self.scale.first_wrong(fits[0], losses)):
-            return self.gone.add(None, step)
+            return [*self.gone.add(None, step), *_if_useless(reduction)]
         where, factor = mismatch(0, wrong[0]), wrong[1]
         if factor:
             return [wrong_scale(where, factor, len(ranks))]
@@ -108,6 +112,13 @@ class ScaledExchangeCheck:
             attempts.append((found.cause == Cause.GRADIENT_SCALE, wrong, found))
             factor *= largest
         return min(attempts, key=lambda entry: entry[:2])[2]
+
+
+def _if_useless(reduction: Reduction) -> list[Doubt]:
+    if reduction.bound.relative < _USELESS_BOUND:
+        return []
+    seen = f"The rounding of so many terms in {reduction.compressed_to} could hide a mistake."
+    return [Doubt(f"{seen} Exchange the gradients in float32.", Stage.EXCHANGE)]
 
 
 def _clip(weights: Vector, norms: Vector) -> float | None:

@@ -67,7 +67,8 @@ class ScriptProbe:
         if any(shard.is_sharded and shard.held is not self.named[name].held for name, shard in named.items()):
             raise Unwatchable(GATHERED)
         loss, buffers = self._losses[-1] if self._losses else Loss(), self._seen.buffers or {}
-        if getattr(optimizer, "grad_scale", None) is not None:  # a fused one unscales by itself
+        # A fused optimizer unscales by itself. After an overflow it is called too, but does nothing.
+        if getattr(optimizer, "grad_scale", None) is not None and not getattr(optimizer, "found_inf", False):
             loss = loss._replace(by_scaler=1)
         # DDP and FSDP keep buffers as they were told to, and only a norm's are known to be meant as one.
         is_wrapped = self._is_under_ddp or before.spans or any(map(has_ddp, self._prefixes))

@@ -24,6 +24,7 @@ from bench.verify.watch.unwrap import NEEDS_REPLICAS
 
 _STEPS_OF_DUPLICATES = 3
 _STEPS_WITHOUT_ZEROING = 32
+_BOUND_WORTH_SAYING = 1e-3  # as with 16 bits. That of float32 is about a millionth
 _NO_BACKWARD = "No backward pass was seen before a step, so its exchange was not checked."
 _BLIND = "All ranks' own gradients were equal. If a hook exchanges them, it ran before they could be seen."
 _NO_FORWARD = "The model was not called as a whole, so its inputs and buffers were not seen."
@@ -120,6 +121,8 @@ class ScriptVerifier:
             self._findings.gaps["the final weights"] = None
         if not (self._saw_inputs or _NOT_CALLED in self._findings.gaps):
             self._findings.gaps[_NO_INPUTS] = None
+        if (bound := self._exchange.widest_bound) > _BOUND_WORTH_SAYING:
+            self.note_gap(f"errors of under {bound:.1%} in the exchange, which 16-bit rounding could explain")
         for streak in self._streaks:
             ledger.add(*streak.close())
         self.abandon()
