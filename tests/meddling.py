@@ -161,3 +161,21 @@ def fading_hook(state, bucket):
     state["calls"] += 1
     mean = bucket.buffer().div_(dist.get_world_size() * state["calls"])
     return dist.all_reduce(mean, async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+class LateViews(Mean):
+    """It makes a flat buffer and views of it only in its first step."""
+
+    flat = None
+
+    def finish_gradients(self):
+        if self.flat is None:
+            self.flat = torch.zeros(4)
+            self.parts = list(self.flat.split(2))
+        self.flat += 1
+        super().finish_gradients()
+
+
+def normed():
+    """Its weights depend on a buffer, which each rank moves in its own way unless it is broadcast."""
+    return nn.Sequential(nn.Flatten(), nn.utils.parametrizations.spectral_norm(nn.Linear(784, 10)))

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bench.backends.base import BaseEngine
 from bench.backends.engine import Engine, EngineConfig, EngineFactory, OptimizerFactory
@@ -13,6 +14,8 @@ from bench.backends.replica import Attach, ErrorFeedback, Replica
 
 
 class ReplicaEngine(BaseEngine):
+    given_optimizer: Optimizer  # which the replica's may wrap
+
     def drive(self, replica: Replica, options: EngineConfig) -> None:
         self._replica, self.optimizer = replica, replica.optimizer
 
@@ -26,6 +29,9 @@ class ReplicaEngine(BaseEngine):
     def finish_gradients(self) -> None:
         self._replica.finish_gradients()
 
+    def attached(self) -> tuple[Any, Optimizer]:
+        return self._replica, self.given_optimizer
+
     def residuals(self) -> Sequence[Tensor | None]:
         return self._replica.residuals() if isinstance(self._replica, ErrorFeedback) else ()
 
@@ -38,7 +44,8 @@ def replicated(attach: Attach, kind: type[ReplicaEngine] = ReplicaEngine) -> Eng
     def make(model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
         engine = kind(model)
         chosen = exactly(attach, options.exact_terms) if options.exact_terms else attach
-        with chosen(model, make_optimizer(model), options) as replica:
+        engine.given_optimizer = make_optimizer(model)
+        with chosen(model, engine.given_optimizer, options) as replica:
             engine.drive(replica, options)
             yield engine
 

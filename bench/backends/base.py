@@ -93,7 +93,7 @@ class BaseEngine:
                 assign(parameter, parameters[name])
             if self.spans.optimizer.get(name):
                 for key, value in optimizer_state.get(name, {}).items():
-                    self._states()[parameter][key] = state_beside(parameter, key, value)
+                    self._states()[parameter][key] = self._state_beside(parameter, key, value)
 
     def holdings(self) -> Holdings:
         gradients = (*self.local_gradients().values(), *(leaf.grad for leaf in self._leaves.values()))
@@ -111,9 +111,13 @@ class BaseEngine:
     def exchange_state(self) -> Mapping[str, Tensor]:
         return {}
 
+    def attached(self) -> tuple[Any, Optimizer]:
+        raise NotImplementedError
 
-def state_beside(parameter: Tensor, key: str, value: Any) -> Any:
-    """A copy of a piece of an optimizer's state, where torch's optimizers keep it."""
-    return (
-        value.to("cpu" if key == "step" else parameter.device, copy=True) if torch.is_tensor(value) else value
-    )
+    def _state_beside(self, parameter: Tensor, key: str, value: Any) -> Any:
+        """Copy a piece of the optimizer's state to where torch's optimizers keep it."""
+        if not torch.is_tensor(value):
+            return value
+        groups = (group for group in self._groups() if any(p is parameter for p in group["params"]))
+        counts_on_host = key == "step" and not any(g.get("fused") or g.get("capturable") for g in groups)
+        return value.to("cpu" if counts_on_host else parameter.device, copy=True)

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends.base import state_beside
 from bench.backends.engine import (
     Engine,
     EngineConfig,
@@ -202,7 +201,7 @@ class DeepSpeedEngine(ShardedEngine):
             fragment.of(flat).copy_(shard(parameters[name], fragment.span))
             for key, value in optimizer_state.get(name, {}).items():
                 if key == "step" or not torch.is_tensor(value) or value.shape != self._shapes[name]:
-                    state[key] = state_beside(flat, key, value)
+                    state[key] = self._state_beside(flat, key, value)
                     continue
                 if key not in state:
                     state[key] = torch.zeros_like(flat, dtype=value.dtype)

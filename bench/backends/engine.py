@@ -153,6 +153,9 @@ class Engine(Protocol):
     def exchange_state(self) -> Mapping[str, Tensor]:
         """All that this rank's exchange carries from step to step. A resume writes into these tensors."""
 
+    def attached(self) -> tuple[Any, Optimizer]:
+        """Only where the backend is a `Replica`: that object, and the optimizer that it was given."""
+
 
 @dataclass(frozen=True)
 class EngineConfig:

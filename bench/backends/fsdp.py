@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from bench.backends.base import state_beside
 from bench.backends.engine import Engine, EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
 from bench.backends.sharded import ShardedEngine
 from bench.backends.tensors import drop_unused_gradients
@@ -125,7 +124,7 @@ class FsdpEngine(ShardedEngine):
                 if torch.is_tensor(value) and value.dim():
                     value = take_shard(torch.zeros_like(parameter, dtype=value.dtype), name, value)
                 else:
-                    value = state_beside(parameter, key, value)
+                    value = self._state_beside(parameter, key, value)
                 self.optimizer.state[parameter][key] = value
 
     @contextmanager

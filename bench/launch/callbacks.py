@@ -13,6 +13,7 @@ from bench.launch.emulated.network import Network
 from bench.launch.spec import RunSpec
 from bench.system.collectives import barrier
 from bench.training.adaptive_batch import BatchChooser
+from bench.training.backend_state import BackendState
 from bench.training.callback import Callback
 from bench.training.checkpointing import Checkpointer
 from bench.training.evaluation import Evaluator, SampleLog
@@ -48,6 +49,8 @@ def callbacks_for(
         yield partial(
             RunVerifier, spec=spec, reduction=_declared_reduction(spec), own_connections=own_connections
         )
+    if spec.backend.factory and (config.checkpoint_every or plan.first_step):
+        yield partial(BackendState, factory=spec.backend.factory)
     if config.checkpoint_every:
         yield partial(Checkpointer, every=config.checkpoint_every)
 

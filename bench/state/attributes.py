@@ -5,7 +5,7 @@ it, so each rank has its own.
 """
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,29 +35,43 @@ class Snapshot:
 class Attributes:
     """Make it while the model is as it was built, before any of our hooks is on it."""
 
-    def __init__(self, model: nn.Module, loss: object = None, *, of_model: bool = True) -> None:
-        """Without `of_model` only the loss counts: the model is known to keep nothing."""
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: object = None,
+        *,
+        of_model: bool = True,
+        others: Mapping[str, object] | None = None,
+        packages: Set[str] | None = None,
+        saved_elsewhere: Mapping[str, object] | None = None,
+    ) -> None:
+        """Without `of_model` only the loss counts: the model is known to keep nothing.
+
+        `others` are further objects to follow, and `packages` the installed ones to look into, if not the
+        model's. What is `saved_elsewhere` is only referred to.
+        """
         modules = {f"model.{path}".rstrip("."): module for path, module in model.named_modules()}
         tensors = {
             f"model.{name}": t for name, t in (*model.named_parameters(), *named_buffers(model).items())
         }
-        packages = {type(root).__module__.partition(".")[0] for root in (*modules.values(), loss)}
-        packages -= {"torch", "builtins", "functools"}
+        own = {type(root).__module__.partition(".")[0] for root in (*modules.values(), loss)}
+        self.packages = packages = packages or own - {"torch", "builtins", "functools"}
         roots = {**modules, **tensors, "requires_grad": RequiresGrad(model)} if of_model else {}
-        found = graph.walk(roots | {"loss": loss}, packages)
+        self._roots, self._skipped = {**roots, "loss": loss, **(others or {})}, dict(saved_elsewhere or {})
+        found = self.reachable()
         self._hooks = [value for value in found.values() if isinstance(value, Hooks)]
-        self.objects: dict[str, Any] = modules | tensors | found
+        self.objects: dict[str, Any] = modules | tensors | self._skipped | found
         # What shares memory with a parameter or a buffer follows that.
         elsewhere = {id(module._buffers) for module in modules.values()} | set(map(id, tensors.values()))
         elsewhere |= {id(table) for hooks in self._hooks for table in hooks.tables.values()}
-        storages = {_storage(tensor) for tensor in tensors.values()} - {0}
+        storages = {storage_of(tensor) for tensor in tensors.values()} - {0}
         self._stateful = [
             path
             for path, value in found.items()
             if graph.has_state(value, packages)
             and (graph.read(value) or not isinstance(value, type | FunctionType))
             and id(value) not in elsewhere
-            and _storage(value) not in storages
+            and storage_of(value) not in storages
         ]
         self._device = next(model.parameters()).device
         self._counterparts: dict[Attributes, dict[int, Any]] = {}
@@ -66,6 +80,10 @@ class Attributes:
         }  # FSDP changes them
         self._foreign: dict[str, set[str]] = {}
         self._as_built = self.snapshot()
+
+    def reachable(self) -> dict[str, Any]:
+        """Find the objects by their paths as they are now, with those that were made in mid-run."""
+        return graph.walk(self._roots, self.packages, self._skipped.values())
 
     def ignore_additions(self) -> None:
         """The hooks and attributes added so far are ours or the backend's. Call it before the first pass."""
@@ -169,7 +187,8 @@ def _copied(slots: dict[str, Slots], counterparts: dict[int, Any]) -> dict[str, 
     return {path: {key: copied(value) for key, value in values.items()} for path, values in slots.items()}
 
 
-def _storage(value: object) -> int:
+def storage_of(value: object) -> int:
+    """Return the address of a plain tensor's memory, and 0 for anything else."""
     is_plain = type(value) in (Tensor, nn.Parameter) and isinstance(value, Tensor) and is_dense(value)
     return value.untyped_storage().data_ptr() if is_plain else 0  # type: ignore[attr-defined]
 

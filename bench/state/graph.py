@@ -3,12 +3,15 @@
 Of a library's objects only containers, arrays and generators count. A logger or a file is no state.
 """
 
+import array
 import functools
+import queue
 import random
 import sys
+import threading
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -28,23 +31,32 @@ _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 # A recurrent layer makes these anew from whichever parameters it has.
 _NO_STATE = _OF_EVERY_MODULE | {"_flat_weights", "_flat_weight_refs"}
+# Of the standard library's objects, these keep state that cannot be read or written here.
+_SEALED = (
+    types.GeneratorType,
+    functools._lru_cache_wrapper,
+    threading.Thread,
+    queue.Queue,
+    bytearray,
+    array.array,
+)
 # They are seeded for each micro-batch.
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
 
-def walk(roots: Mapping[str, object], packages: Set[str]) -> dict[str, Any]:
+def walk(roots: Mapping[str, object], packages: Set[str], skipped: Collection[object] = ()) -> dict[str, Any]:
     """Each object under the first path that reaches it. Two builds of one model give the same paths."""
     found: dict[str, Any] = {}
-    seen: dict[int, object] = {}  # which keeps them alive, and so their ids apart
-    queue = deque(roots.items())
-    while queue:
-        path, value = queue.popleft()
+    seen = {id(value): value for value in skipped}  # which keeps them alive, and so their ids apart
+    waiting = deque(roots.items())
+    while waiting:
+        path, value = waiting.popleft()
         if isinstance(value, (*SCALARS, np.generic)) or id(value) in seen or _is_copied_whole(value):
             continue
         seen[id(value)] = value
         if not isinstance(value, tuple):
             found[path] = value
-        queue.extend((path + step, child) for step, child in _children(value, packages))
+        waiting.extend((path + step, child) for step, child in _children(value, packages))
     return found
 
 
@@ -65,6 +77,15 @@ def has_state(value: Any, packages: Set[str]) -> bool:
     if isinstance(value, _CONTAINERS) and module in ("builtins", "collections"):
         return True
     return _is_the_models(module, packages)
+
+
+def is_opaque(value: Any, packages: Set[str]) -> bool:
+    """Return whether it may keep state that `read` does not see, as another library's object may."""
+    if isinstance(value, _SEALED):
+        return True
+    package = type(value).__module__.partition(".")[0]
+    is_known = package in (*sys.stdlib_module_names, "bench", "torch", "numpy") or isinstance(value, _CODE)
+    return not (is_known or has_state(value, packages))
 
 
 def read(value: Any) -> Slots:
@@ -97,6 +118,8 @@ def read(value: Any) -> Slots:
         case type():
             members = vars(value).items()
             return {key: item for key, item in members if key[:2] != "__" and not hasattr(item, "__get__")}
+        case nn.parallel.DistributedDataParallel():  # its buckets are laid out again by a resume's warm-up
+            return {"_comm_hooks": value._comm_hooks}
         case torch.jit.ScriptModule():
             keys = value._concrete_type.get_attributes().keys() - _OF_EVERY_MODULE
             return {
@@ -243,7 +266,7 @@ def _is_copied_whole(value: object) -> bool:
 
 
 def _is_the_models(module: str | None, packages: Set[str]) -> bool:
-    return not _is_installed(module) or str(module).partition(".")[0] in packages
+    return not _is_installed(module) or any(f"{module}.".startswith(f"{name}.") for name in packages)
 
 
 @functools.cache

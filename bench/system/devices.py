@@ -40,6 +40,10 @@ class Cpu:
     def allocated(self) -> int:
         return heap.allocated()
 
+    def free_workspaces(self) -> int:
+        """Free the scratch memory that libraries hold among the `allocated` bytes, and return its size."""
+        return 0
+
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
 
@@ -81,6 +85,12 @@ class Cuda(Cpu):
 
     def allocated(self) -> int:
         return torch.cuda.memory_allocated()
+
+    def free_workspaces(self) -> int:
+        """cuBLAS has one for each thread and stream, of up to 32 MiB, from torch's allocator."""
+        before = self.allocated()
+        torch._C._cuda_clearCublasWorkspaces()
+        return before - self.allocated()
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info()[0]

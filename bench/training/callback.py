@@ -23,6 +23,9 @@ class Callback:
 
     def setup(self, engine: Engine) -> None: ...
 
+    def after_setup(self, engine: Engine) -> None:
+        """All hooks are in place, the backend's and ours, and no pass has been made."""
+
     def needs_barrier(self, step: int) -> bool:
         """Whether that step's update must be done by `after_step`."""
         return False

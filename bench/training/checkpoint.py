@@ -10,12 +10,14 @@ import torch
 import xxhash
 from torch import Tensor
 
-from bench.errors import BadInput
+from bench.errors import BadInput, listed
 from bench.records import CHECKPOINT
 from bench.records.formats import CHECKPOINT_FORMAT
 from bench.state.encoding import decode, encode
 from bench.state.tensors import host_bytes
 
+BACKEND = "backend"  # the key of the state of a user's backend
+FROM_THE_START = f"To start from step 0, delete {CHECKPOINT} and resume"
 _HEADER = "header.json"
 # Those that every version of safetensors takes.
 _PLAIN_TYPES = {
@@ -46,6 +48,9 @@ class Checkpoint:
             tensors | {_HEADER: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
         )
 
+    def digest(self) -> str:
+        return _digest(self.states, self.tensors)
+
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         tensors = safetensors.torch.load(content)
@@ -63,11 +68,22 @@ def first_step(folder: Path) -> int:
     """Where the folder's run goes on: at its checkpoint, or else from the start."""
     path = folder / CHECKPOINT
     try:
-        return Checkpoint.from_bytes(path.read_bytes()).step if path.exists() else 0
+        found = Checkpoint.from_bytes(path.read_bytes()) if path.exists() else Checkpoint(0, {}, {})
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise BadInput(
             f"{path} is damaged: {error}. Restore it, or delete it to start from step 0."
         ) from error
+    if unsaved := found.states.get(BACKEND, {}).get("unsaved"):
+        raise BadInput(f"{why_unsaved(unsaved)} {FROM_THE_START} {folder}.")
+    return found.step
+
+
+def why_unsaved(names: list[str]) -> str:
+    return (
+        f"The backend may keep state in {listed(names[:3])}, which a checkpoint cannot hold, so the run "
+        "cannot be resumed to the same weights. Keep state in numbers, tensors, lists or dicts, and make "
+        "views and other objects in __init__."
+    )
 
 
 def _digest(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:

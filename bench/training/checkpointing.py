@@ -1,10 +1,10 @@
 """Take checkpoints during a run, and resume from one. Only rank 0 touches the disk."""
 
-import itertools
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bench import records
 from bench.state.buffers import buffer_slots, named_buffers, set_buffers
 from bench.state.tensors import assign, is_dense
-from bench.system.collectives import barrier, broadcast_bytes, gather
+from bench.system.collectives import all_gather_object, barrier, broadcast_bytes, gather
 from bench.training.callback import Callback
 from bench.training.checkpoint import Checkpoint
 from bench.workloads.plan import Step
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 # DDP lays its buckets out again after one step, and PowerSGD sets up its memory in the third.
 _WARM_UP_STEPS = 3
+_PARTS = ("parameters", "buffers", "optimizer")
+_NOT_TRIED = (
+    "With check=none, nothing has shown that the checkpoint holds all the state of your model and data. If "
+    "they keep some elsewhere, the weights are not those of an uninterrupted run."
+)
 
 
 @dataclass(frozen=True)
@@ -64,21 +69,18 @@ def resume(trainer: "Trainer") -> None:
         trainer.reporter()
     content = b"" if dist.get_rank() else (trainer.folder / records.CHECKPOINT).read_bytes()
     _restore(trainer, Checkpoint.from_bytes(broadcast_bytes(content)))
+    if spec.config.check == "none" and workload.is_external:
+        trainer.notes.append(_NOT_TRIED)
 
 
 def _capture(trainer: "Trainer", step: int) -> Checkpoint:
     """Collective, and whole only on rank 0."""
     engine, tensors, numbers = trainer.engine, dict[str, Tensor](), dict[str, float]()
-    of_model = itertools.chain(trainer.gatherer.parameters(), named_buffers(trainer.model).items())
-    of_optimizer = trainer.gatherer.optimizer_state()
-    for path, tensor in itertools.chain(
-        ((f"model/{name}", tensor) for name, tensor in of_model),
-        ((f"optimizer/{key}/{name}", value) for name, key, value in of_optimizer),
-    ):
-        if not torch.is_tensor(tensor):
-            numbers |= {} if tensor is None else {path: tensor}
-        elif dist.get_rank() == 0 and is_dense(tensor):
-            tensors[path] = tensor
+    for part in _PARTS:
+        held = _as_checkpoint(trainer, part, keeps_tensors=dist.get_rank() == 0)
+        tensors |= held.tensors
+        numbers |= held.states["numbers"]
+        tensors |= _unlike_rank_0(trainer, part)
     for name, local in engine.exchange_state().items():
         tensors |= {f"rank{rank}/{name}": tensor for rank, tensor in enumerate(gather(local.cpu()))}
     states = {c.checkpoint_key: c.state_dict() for c in trainer.callbacks if c.checkpoint_key}
@@ -86,12 +88,60 @@ def _capture(trainer: "Trainer", step: int) -> Checkpoint:
     return Checkpoint(step, tensors, states | {"numbers": numbers})
 
 
+def _values(trainer: "Trainer", part: str) -> Iterator[tuple[str, Any]]:
+    """Collective. Yield whole tensors and numbers, by their paths in the checkpoint."""
+    if part == "optimizer":
+        return ((f"optimizer/{key}/{name}", value) for name, key, value in trainer.gatherer.optimizer_state())
+    named = trainer.gatherer.parameters() if part == "parameters" else named_buffers(trainer.model).items()
+    return ((f"model/{name}", tensor) for name, tensor in named)
+
+
+def _as_checkpoint(trainer: "Trainer", part: str, keeps_tensors: bool = True) -> Checkpoint:
+    tensors, numbers = dict[str, Tensor](), dict[str, float]()
+    for path, value in _values(trainer, part):
+        if not torch.is_tensor(value):
+            numbers |= {} if value is None else {path: value}
+        elif keeps_tensors and is_dense(value):
+            tensors[path] = value
+    return Checkpoint(0, tensors, {"numbers": numbers})
+
+
+def _unlike_rank_0(trainer: "Trainer", part: str) -> dict[str, Tensor]:
+    """Collective. Return that part of each rank which has its own, as under local SGD."""
+    spec = trainer.spec
+    is_users = bool(spec.config.backend.factory)  # ours replace a rank's buffers with rank 0's in each step
+    if spec.sharding.stage or dist.get_world_size() == 1 or (part == "buffers" and not is_users):
+        return {}
+    own = _as_checkpoint(trainer, part)
+    digests = all_gather_object(own.digest())
+    if len(set(digests)) == 1:
+        return {}
+    contents = all_gather_object(b"" if digests[dist.get_rank()] == digests[0] else own.to_bytes())
+    return {
+        f"rank{rank}/own/{part}": torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        for rank, content in enumerate(contents)
+        if content
+    }
+
+
+def _for_this_rank(trainer: "Trainer", checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the tensors and numbers by their paths: rank 0's, unless this rank had its own."""
+    values: dict[str, Any] = checkpoint.tensors | checkpoint.states.get("numbers", {})
+    for part in () if trainer.spec.sharding.stage else _PARTS:
+        if (content := values.get(f"rank{dist.get_rank()}/own/{part}")) is not None:
+            own = Checkpoint.from_bytes(content.numpy().tobytes())
+            if part == "optimizer":  # rank 0 may have state for a parameter that this rank has never used
+                values = {path: value for path, value in values.items() if not path.startswith("optimizer/")}
+            values |= own.tensors | own.states["numbers"]
+    return values
+
+
 @torch.no_grad()
 def _restore(trainer: "Trainer", checkpoint: Checkpoint) -> None:
     for name, tensor in trainer.engine.exchange_state().items():
         tensor.copy_(checkpoint.tensors[f"rank{dist.get_rank()}/{name}"])
     of_model, of_optimizer = {}, defaultdict[str, dict[str, Tensor]](dict)
-    for path, tensor in (checkpoint.tensors | checkpoint.states.get("numbers", {})).items():
+    for path, tensor in _for_this_rank(trainer, checkpoint).items():
         owner, name = path.split("/", 1)
         if owner == "model":
             of_model[name] = tensor

@@ -62,7 +62,9 @@ def _passes(trainer: "Trainer", step: Step, data: Iterator[Batch]) -> Losses:
         data = (targets.with_finite_loss(tensors) for _, tensors in loaded)
         clock.begin("exchange")
         step = spec.plan.weighed(step, shared_counts(counts, len(step.batches)))
-    for batch in spec.passes(step):
+    if not (passes := spec.passes(step)):  # so that what a backend draws here is the same after a resume
+        workload.seed(step.batches[-1].seed)
+    for batch in passes:
         clock.begin("data")
         tensors = workload.on_device(next(data))
         workload.seed(batch.seed)

@@ -26,6 +26,7 @@ class MemoryMeter:
         self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
         self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
         gc.collect()
+        device.free_workspaces()
         tensors = [*model.parameters(), *model.buffers()]
         allocated_by_model = _bytes_behind(tensors) - _bytes_in_files(tensors)
         self._baseline = device.allocated() - allocated_by_model if device.counts_memory() else None
@@ -33,12 +34,14 @@ class MemoryMeter:
         self._is_measuring = False
         self._peaks: list[int] = []
         self._held = [0, 0, 0]
+        self._workspaces = 0  # the bytes of the peak that were a library's
 
     def setup(self, engine: Engine) -> None:
         self._engine = engine
 
     def before_step(self, step: Step) -> None:
         """After the first update the optimizer has its state."""
+        self._end_measured_step()
         updates = self._loss_scale.updates
         self.is_due = updates == 1 or (step.place.ends_run and not updates)
 
@@ -54,6 +57,14 @@ class MemoryMeter:
         self.count()
         self._is_measuring = False
 
+    @contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        """Enclose the making of something that only Lockstep holds, for the rest of the run."""
+        before = 0 if self._baseline is None else self._device.allocated()
+        yield
+        if self._baseline is not None:
+            self._baseline += self._device.allocated() - before
+
     def count(self) -> None:
         """Between passes, when what a rank holds is there to stay."""
         if self._is_measuring:
@@ -66,9 +77,11 @@ class MemoryMeter:
 
     def results(self, sharding: Sharding) -> tuple[list[Memory], Memory | None]:
         """Collective. Each rank's, and what one needs if all are cut evenly."""
+        self._end_measured_step()
         peak = None
         if self._peaks and self._baseline is not None:
             peak = max(self._peaks) - self._baseline + _bytes_in_files(self._engine.holdings().parameters)
+            peak -= self._workspaces
         states = self._engine.local_optimizer_state().values()
         state = sum(t.nbytes for t in tensors_among(v for s in states for v in s.values()) if t.dim())
         ranks = all_gather_object(
@@ -80,6 +93,11 @@ class MemoryMeter:
             sum(state for _, state in ranks[: sharding.ranks]) // sharding.ranks,
         )
         return ([memory for memory, _ in ranks], needed) if self._peaks else ([], None)
+
+    def _end_measured_step(self) -> None:
+        """Find how much of the peak was workspaces. The libraries make them again when they need them."""
+        if self.is_due:
+            self._workspaces = self._device.free_workspaces()
 
 
 def _bytes_behind(tensors: Iterable[Tensor]) -> int:

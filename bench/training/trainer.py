@@ -92,6 +92,8 @@ class Trainer:
             self.barrier.setup(self.engine)
             self.memory.setup(self.engine)
             self.rank_state.attributes.ignore_additions()
+            for callback in self.callbacks:
+                callback.after_setup(self.engine)
             if spec.plan.first_step:
                 resume(self)
             self.engine.zero_grad()

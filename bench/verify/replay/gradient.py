@@ -115,8 +115,10 @@ class GradientReplay:
         wrong = [n for n, error in enumerate(errors) if not error <= max(NOISE_MARGIN * noise[n], floors[n])]
         if wrong and not math.isfinite(_norm(replayed)) and math.isfinite(_norm(observed)):
             self.doubt = "the replay's gradient was not finite, though the run's was."
-        if not wrong or not math.isfinite(_norm(replayed)):
+        if not math.isfinite(_norm(replayed)):
             return None
+        if not wrong:
+            return self._hidden_mistake(step, observed, replayed, errors)
         may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
         if may_vary and all(errors[index] <= wider[index] for index in wrong):
             self.doubt = (
@@ -132,6 +134,18 @@ class GradientReplay:
             )
             return None
         return found
+
+    def _hidden_mistake(
+        self, step: Step, observed: Gradient, replayed: Gradient, errors: list[float]
+    ) -> Violation | None:
+        """Look for a known mistake in a difference that is small enough for a shorter format's rounding.
+
+        Rounding is random, so no replay of a mistake would account for nearly all of it.
+        """
+        if math.hypot(*errors) <= _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype) * _norm(replayed):
+            return None
+        found = self._explain(step, observed, replayed, list(self._named)[errors.index(max(errors))])
+        return None if found.cause == Cause.LOCAL_GRADIENT else found
 
     @contextmanager
     def _rounding_otherwise(self) -> Iterator[None]:
