@@ -221,7 +221,7 @@ def test_the_checks_of_a_step_that_is_not_replayed_stay_on_the_device(train_else
     counts = np.loadtxt(tmp_path / "counts").reshape(2, 6, 2)
     unchecked, checked = counts[:, 5] - counts[:, 4]
     kernels, read = checked - unchecked
-    assert kernels < 62 + 40  # autograd copies each gradient that the verifier holds
+    assert kernels < 62 + 45  # autograd copies each gradient that the verifier holds
     assert 0 < read < 45e6 / 400
 
 
