@@ -108,9 +108,9 @@ def _copy(runs, count, root):
         turn, index = divmod(number, len(runs))
         record = runs[index].record
         (folder := root / str(turn) / str(index)).mkdir(parents=True)
-        copy = dataclasses.replace(
-            record, config=record.config | {"seed": record.config["seed"] + 10_000 * turn}
-        )
+        config = record.config | {"seed": record.config["seed"] + 10_000 * turn}
+        # As runs are recorded today. For an early record, `report` reads the steps too.
+        copy = dataclasses.replace(record, config=config, disturbance=0.0)
         (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(copy)))
         (folder / records.STEPS).hardlink_to(runs[index].folder / records.STEPS)
 

@@ -24,6 +24,7 @@ _START = r"(?<![\w/.~-])"  # of a path
 _SHORTEST_ECHO, _SHORTEST_ECHO_IN_A_WORD = 4, 8
 # These fields hold one of our own words. A password that happens to be that word must not spoil the record.
 _OUR_WORDS = {"status", "verdict", "cause", "excused", "origin", "kind", "launcher", "device", "transport"}
+_NEVER_SECRET = {type(None), bool, float}  # most of a record, of which a report may read thousands
 
 _given: set[str] = set()  # the secrets in this process's arguments
 
@@ -112,7 +113,10 @@ def deanonymize(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> 
 def _each_secret(value: Any, whole: Callable[[str], str], other: Callable[[str], str], name: str = "") -> Any:
     """Apply `whole` to the values that their key or flag shows to be secrets, and `other` to other text."""
     if isinstance(value, dict):
-        return {key: _each_secret(item, whole, other, str(key)) for key, item in value.items()}
+        return {
+            key: item if type(item) in _NEVER_SECRET else _each_secret(item, whole, other, str(key))
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         offsets = dict(values_of_flags(value))
         return [

@@ -13,6 +13,7 @@ from bench import records
 from bench.config.fields import validate_types
 from bench.errors import BadInput, format_error
 from bench.records.claims import Claims, read_claims
+from bench.records.credentials import MASK
 from bench.records.csv_files import has_column, text_of
 from bench.records.predictions import Measurement, PredictedRow, read_measurements, read_predictions
 from bench.records.privacy import mask_secrets
@@ -111,7 +112,7 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
         folders[:] = sorted(
             name for name in folders if not name.startswith((".", "__")) and name != records.LOGS
         )
-        name = _shown(prefix / folder.relative_to(root), folder)
+        name = prefix / folder.relative_to(root)
         for file in sorted(file for file in files if file.lower().endswith(".csv") and file not in _OURS):
             _read_csv(folder / file, str(name / file), found)
         if records.CLAIMS in files:
@@ -122,23 +123,25 @@ def _walk(root: Path, prefix: Path, found: Collection, seen: set[Path], scratch:
                     found.checks.append(Check(folder, record))
                 else:
                     found.runs.append(_validated(Run(folder, record)))
-                found.names[folder] = str(name)
+                found.names[folder] = _shown(name, folder, record)
             elif records.NETWORK in files:
                 found.left_out.append(f"{name} is left out. {_A_NETWORK_TEST}")
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
         except BadInput as error:
-            found.unreadable[str(name)] = str(error).replace(f"{folder}/", "").rstrip(".") + "."
+            found.unreadable[mask_secrets(str(name))] = str(error).replace(f"{folder}/", "").rstrip(".") + "."
         except records.READ_ERRORS as error:
-            found.unreadable[str(name)] = (
+            found.unreadable[mask_secrets(str(name))] = (
                 f"{records.RECORD} is not a whole run record: {format_error(error)}."
             )
 
 
-def _shown(name: Path, folder: Path) -> Path:
+def _shown(name: Path, folder: Path, record: records.Record) -> str:
     """An earlier version named a sweep's folders after its overrides, with any secrets in them."""
-    also = stored_secrets(folder) if "=" in name.name else ()
-    return Path(*(mask_secrets(part, also) for part in name.parts))
+    if MASK not in repr([record.config, record.script and record.script.command]):
+        return str(name)
+    also = stored_secrets(folder)
+    return "/".join(mask_secrets(part, also) for part in name.parts)
 
 
 def _read_claims(folder: Path, name: Path, found: Collection) -> None:

@@ -121,7 +121,9 @@ class Run:
     def is_disturbed(self) -> bool:
         """Whether other programs had its cores for too much of the time."""
         share = self.record.disturbance
-        if share is None and self.record.step_seconds and (timed := self._timed_steps) is not None:
+        # Of an early run that crowded the cores itself, the steps could tell nothing.
+        is_open = share is None and self.record.step_seconds and not self.record.environment["crowded"]
+        if is_open and (timed := self._timed_steps) is not None:
             share = speed.disturbance(self.record, timed, None)
         return (share or 0) >= speed.LEAST_DISTURBANCE
 

@@ -34,9 +34,7 @@ def _costs(variants: Sequence[Repeats]) -> tuple[Sequence[Row], list[Claim]]:
     arms = {(v.first["statistics"], bool(v.first["loader_workers"])): v for v in variants}
     if (plain := arms.get(("needed", False))) is None:
         return [], [Claim("there is a timed run without statistics", False)]
-    slowdowns = {
-        arm: ratio(v.values("step_seconds"), plain.values("step_seconds")) for arm, v in arms.items()
-    }
+    slowdowns = {arm: ratio(plain.speeds, v.speeds) for arm, v in arms.items()}
     rows = [
         {
             "arm": variant.first.arm,

@@ -45,14 +45,14 @@ def _hashes(runs: Sequence[Run]) -> Table:
 
 def _cost(exact: Repeats, native: Repeats) -> dict[str, object]:
     run, both = exact.first, (exact, native)
-    seconds = [side.values("step_seconds") for side in both]
-    is_timed = len(seconds[0]) == len(seconds[1]) > 0 and not run.record.environment["crowded"]
+    is_quiet = not (run.record.environment["crowded"] or exact.is_disturbed or native.is_disturbed)
+    is_timed = len(exact.speeds) == len(native.speeds) > 0 and is_quiet
     above, below = (side.first.record.basis and side.first.record.basis.bytes_sent for side in both)
     return {
         "model": run["model"],
         "backend": run["backend"],
         "ranks": run.ranks,
-        "time": ratio(*seconds) if is_timed else None,
+        "time": ratio(native.speeds, exact.speeds) if is_timed else None,
         "bytes": above / below if above and below else None,
         "exact accuracy": run.record.test_accuracy,
         "native accuracy": native.first.record.test_accuracy,

@@ -21,7 +21,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         if not run["paced"]:
             held.append(row | {**memory.cells(variant), "origin": run.origin})
         if not variant.caveat:
-            speed = {**sweeps.metrics(variant, "samples/s"), "exchange ms": variant.phases_ms["exchange ms"]}
+            speed = {**sweeps.metrics(variant, "sustained"), "exchange ms": variant.phases_ms["exchange ms"]}
             timed.append(
                 row | speed | {**memory.cells(variant, "held", "sent", "to send"), "origin": run.origin}
             )
