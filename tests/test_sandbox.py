@@ -187,21 +187,54 @@ def test_every_write_succeeds_and_none_reaches_a_real_file(machine, monkeypatch)
 @needs_root
 def test_a_folder_that_takes_no_overlay_is_kept_too(machine):
     """The kernel stacks two overlays at most."""
-    lower = machine.folder("lower")
+    lower = machine.folder("lower/run").parent
     for level in "12":
-        upper, work, merged = (machine.folder(name + level) for name in ("upper", "work", "merged"))
-        options = f"lowerdir={lower}:{upper}" if level == "1" else f"lowerdir={lower}:{work}"
+        upper, work, merged = (
+            machine.folder(f"mounts/{name}{level}") for name in ("upper", "work", "merged")
+        )
+        options = f"lowerdir={lower},upperdir={upper},workdir={work}"
         machine.mounts.append(("-t", "overlay", "-o", options, "overlay", lower := merged))
-    machine.write(f"print(open('{merged}/best.pt').read()); open('{merged}/best.pt', 'w')")
-    status, record, _ = machine.check("--", "train.py")
-    # It is really read-only, so the script fails as it would outside.
-    assert (status, machine.log()[:5], "Read-only file system" in record.error) == (1, "real\n", True)
+    machine.write(f"""
+        open("{merged}/run/best.pt", "a").write(" and toy")
+        print(open("{merged}/run/best.pt").read()[:12])
+    """)
+    line = "check", f"out={machine.out}", "--", "train.py"
+    status, printed = run_command(*line, cwd=machine.work, before=machine.become)
+    assert (status, machine.log()) == (5, "real and toy\n"), printed
+    assert [path.read_text() for path in machine.root.glob("**/run/best.pt")] == ["real"]
 
 
-@pytest.mark.parametrize("user", [exhaustive(USER)])
 @needs_root
-def test_a_users_training_is_checked_while_it_saves_into_a_colleagues_folder(tmp_path, user):
-    machine = Machine(tmp_path, user)
+def test_a_container_that_covers_parts_of_proc_and_a_teams_tmpdir_are_no_obstacle(tmp_path):
+    machine = Machine(tmp_path, USER)
+    machine.tmp = machine.folder("scratch", (COLLEAGUE, TEAM), 0o2775)
+    machine.mounts = [("--bind", "/dev/null", "/proc/cmdline")]
+    machine.write("open('best.pt', 'w'); open('/proc/self/status')")
+    status, _, printed = machine.check("--", "train.py")
+    assert status == 5, printed
+
+
+@needs_root
+def test_a_folder_that_is_mounted_on_demand_is_found(ours):
+    """As under an automounter, the launcher's own look at the path mounts it."""
+    disk, point, lexists = ours.folder("disk"), ours.root / "net", os.path.lexists
+
+    def automount(path):
+        if path == point / "best.pt" and not os.path.ismount(point):
+            mount("--bind", disk, point)
+        return lexists(path)
+
+    point.mkdir()
+    ours.mounts = [("--make-private", "/")]
+    ours.write(f"print(open('{point}/best.pt').read())")
+    status, _, printed = ours.check("--", "train.py", before=lambda: setattr(os.path, "lexists", automount))
+    assert (status, ours.log()) == (5, "real\n"), printed
+
+
+@pytest.mark.exhaustive
+@needs_root
+def test_a_users_training_is_checked_while_it_saves_into_a_colleagues_folder(tmp_path):
+    machine = Machine(tmp_path, USER)
     shared = machine.folder("colleague", (COLLEAGUE, TEAM), 0o2775)
     shutil.copy(ROOT / "examples/scripts/toy.py", machine.work)
     machine.write(f"""
@@ -409,10 +442,8 @@ def test_a_tmpdir_that_cannot_hold_an_overlays_changes_is_no_obstacle(machine):
     options = ",".join(f"{name}dir={machine.folder(name)}" for name in ("lower", "upper", "work"))
     machine.mounts = [("-t", "overlay", "-o", options, "overlay", machine.tmp)]
     machine.write("open('best.pt', 'w')")
-    shutil.rmtree(machine.out, ignore_errors=True)
-    status, printed = run_command(
-        "check", f"out={machine.out}", "--", "train.py", cwd=machine.work, before=machine.become
-    )
+    line = "check", f"out={machine.out}", "--", "train.py"
+    status, printed = run_command(*line, cwd=machine.work, before=machine.become)
     assert (status, (machine.work / "best.pt").read_text()) == (5, "real"), printed
 
 

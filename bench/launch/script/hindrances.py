@@ -1,4 +1,4 @@
-"""Finds out when the sandbox or the scratch folder holds a script back, and mends it or says so."""
+"""Finds out when the sandbox, a full TMPDIR or a shared GPU holds a script back, and mends it or says so."""
 
 import os
 import re
@@ -16,6 +16,10 @@ from bench.verify.observations import Note
 from bench.verify.twin.messages import Side
 
 _USE_NETWORK = "Fetch what it needs beforehand, or use network=true, which lets it download and also upload"
+_SHARED_GPU = (
+    "The ranks shared one GPU, over gloo, and that may be the cause rather than the script. To find out, "
+    "leave out device=cuda."
+)
 # As the C library, urllib, requests, httpx, curl, wget, git and Hugging Face's libraries put it.
 _WANTS_NETWORK = re.compile(
     r"name resolution|name or service not known|network is unreachable|connection refused"
@@ -43,9 +47,7 @@ class Hindrances:
 
     def look(self) -> list[Note]:
         """Read what the script has tried since the last look. Raises `Unprepared`."""
-        attempts = self._attempts.new()
-        self._prepare((kind, Path(name)) for kind, name in attempts if kind != REACH)
-        hosts = [name for kind, name in attempts if kind == REACH]
+        hosts = self.prepare_for_writes()
         if self._has_network or self._host or not hosts:
             return []
         self._host = mask_secrets(hosts[0])
@@ -53,14 +55,23 @@ class Hindrances:
         print_stderr(text)  # at once, since the script may go on trying for minutes
         return [Note(text)]
 
+    def prepare_for_writes(self) -> list[str]:
+        """Raise `Unprepared` if a new attempt to write needs it. Return the hosts among the new attempts."""
+        attempts = self._attempts.new()
+        self._prepare((kind, Path(name)) for kind, name in attempts if kind != REACH)
+        return [name for kind, name in attempts if kind == REACH]
+
     def explain(self, output: str) -> str:
-        """Return a sentence on what the sandbox has to do with a failure, or nothing.
+        """Return a sentence on what the check itself has to do with a failure, or nothing.
 
         `output` is the end of the log of the process that failed. Raises `Unprepared` if another launch may
         succeed, and `RunFailure` if the failure is not the script's at all.
         """
         last = "\n".join(output.splitlines()[-_LINES_OF_AN_ERROR:])
         self.refuse_if_full(last)
+        return self._of_the_sandbox(last) or (_SHARED_GPU if len(self._launch.spec.gpus) == 1 else "")
+
+    def _of_the_sandbox(self, last: str) -> str:
         if not self._preparations:
             return ""
         # A program that is not Python notes no attempts, but its error may name the path.

@@ -79,6 +79,9 @@ def sandboxed(shared: Path, layers: Path, preparations: Preparations, has_networ
 
     `shared` is the one real folder that can be written in it. All other writes go to `layers`.
     """
+    # A shared TMPDIR may hand down its own group, which would have no id in the sandbox.
+    os.chown(layers, -1, os.getegid())
+    layers.chmod(0o700)
     ours, theirs = socket.socketpair()
 
     def start_keeper() -> None:

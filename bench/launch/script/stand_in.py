@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from wrapt import register_post_import_hook
 
-from bench.launch.script import sync_batch_norm
-from bench.system.patching import around, change_arguments
+from bench.launch.script import shared_gpu, sync_batch_norm
+from bench.system.patching import change_arguments
 from bench.verify.twin.frames import is_script
 from bench.verify.twin.messages import STAND_IN, ProbeSpec
 
@@ -61,16 +61,19 @@ class StandIn(TorchFunctionMode):
         self._pretend_to_the_script()
         change_arguments(torch, "set_default_device", device=self.mapped)
         change_arguments(torch, "load", map_location=self._map_location)
-        change_arguments(DistributedDataParallel, "__init__", device_ids=_none, output_device=_none)
+        change_arguments(
+            DistributedDataParallel, "__init__", device_ids=self._device_ids, output_device=_none
+        )
         register_post_import_hook(self._on_fsdp, "torch.distributed.fsdp")
         if self._spec.gpus:
-            for library in (torch.cuda, torch.accelerator):
-                for name in ("set_device", "set_device_index", "set_device_idx", "synchronize"):
-                    if hasattr(library, name):
-                        around(library, name)(lambda original, *_, **__: original(0))
+            shared_gpu.install()
         else:
             sync_batch_norm.install()
             change_arguments(device_mesh.DeviceMesh, "__init__", device_type=lambda _: "cpu")
+
+    def _device_ids(self, given: Any) -> list[int] | None:
+        """With them, DDP moves the inputs to the GPU."""
+        return [0] if given and self._spec.gpus else None
 
     def _on_fsdp(self, fsdp: ModuleType) -> None:
         change_arguments(

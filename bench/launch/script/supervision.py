@@ -62,6 +62,8 @@ class Supervisor:
             has_twin=bool(self._twins),
             may_go_on=self._spec.is_contained,
         )
+        if not verifier.ledger.is_closed:  # a checkpoint may have failed on the way to the second epoch
+            self._hindrances.prepare_for_writes()
 
     def _judge_next_step(self) -> bool:
         if not self._has_next_step(self._twins):

@@ -25,7 +25,7 @@ COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "gather", "scatter"),
     *("reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single", "send", "recv"),
     *("barrier", "monitored_barrier", "all_gather_object", "gather_object", "broadcast_object_list"),
-    "new_group",
+    *("all_gather_single", "reduce_scatter_single", "new_group"),
 )
 
 
@@ -44,7 +44,7 @@ class Positions:
             with self.inside(name):
                 return original(*arguments, **named)
 
-        for name in COLLECTIVES:
+        for name in filter(partial(hasattr, dist), COLLECTIVES):
             around(distributed_c10d, name, dist)(partial(collective, name))
         around(dist.Work, "wait")(partial(collective, "the wait for a collective"))
 

@@ -1,0 +1,71 @@
+"""Lets ranks that expect a GPU each share the first one, over gloo. Only `device=cuda` asks for it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+from wrapt import register_post_import_hook
+
+from bench.system.deepspeed_staging import mend_staged_reduce_scatter
+from bench.system.patching import around
+
+_GATHERS = ("all_gather_single", "all_gather_into_tensor")
+_SCATTERS = ("reduce_scatter_single", "reduce_scatter_tensor")
+# DTensor's collectives. Given a GPU's tensor, gloo takes its address for the host's and dies of SIGSEGV.
+_FUNCTIONAL = (
+    *("all_gather_into_tensor", "all_gather_into_tensor_coalesced"),
+    *("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),
+    "all_reduce_coalesced",
+)
+_libraries: list[torch.library.Library] = []  # torch takes a library's kernels back when it is freed
+
+
+def install() -> None:
+    _use_the_first_gpu()
+    for name in (name for name in (*_GATHERS, *_SCATTERS) if hasattr(dist, name)):
+        around(distributed_c10d, name, dist)(_with_flat_tensors)
+    _libraries.append(library := torch.library.Library("_c10d_functional", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        for name in _FUNCTIONAL:
+            library.impl(name, _through_the_host(name), "CUDA")
+    register_post_import_hook(lambda _: mend_staged_reduce_scatter(), "deepspeed.runtime.engine")
+
+
+def _use_the_first_gpu() -> None:
+    """Every function of torch's that takes a GPU finds its index through one helper."""
+
+    def first(original: Callable[..., int], *arguments: Any, **named: Any) -> int:
+        return min(original(*arguments, **named), 0)  # a negative index is no GPU
+
+    for library in (torch.cuda, torch.accelerator):
+        for module in (library, getattr(library, "memory", None), getattr(library, "random", None)):
+            if hasattr(module, "_get_device_index"):
+                around(module, "_get_device_index")(first)
+
+
+def _with_flat_tensors(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """NCCL asks only for the right number of elements, and gloo also for shapes that fit."""
+
+    def flat(value: Any) -> Any:
+        return value.view(-1) if isinstance(value, Tensor) else value
+
+    tensors = [value for value in (*arguments, *named.values()) if isinstance(value, Tensor)]
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        return original(*arguments, **named)
+    return original(*map(flat, arguments), **{key: flat(value) for key, value in named.items()})
+
+
+def _through_the_host(name: str) -> Callable[..., Any]:
+    def kernel(given: Tensor | list[Tensor], *arguments: Any) -> Any:
+        operations = torch.ops._c10d_functional
+        collective = getattr(operations, name)
+        if isinstance(given, Tensor):
+            return operations.wait_tensor(collective(given.cpu(), *arguments)).to(given.device)
+        results = collective([tensor.cpu() for tensor in given], *arguments)
+        return [operations.wait_tensor(result).to(given[0].device) for result in results]
+
+    return kernel
