@@ -17,13 +17,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, exhaustive, is_gone, mount_privately, run_command, start_command, until
+from support import ROOT, exhaustive, first_of, is_gone, mount_privately, run_command, start_command, until
 
 import bench.launch.script.check
 import bench.report.checks  # noqa: F401 (so that forked commands find both loaded)
 from bench.launch.script import view
 from bench.records import read_record
-from bench.system import namespaces, scratch
+from bench.system import namespaces
 
 USER, COLLEAGUE, TEAM = 4321, 4322, 4400
 _PR_SET_DUMPABLE = 4
@@ -79,8 +79,7 @@ class Machine:
         for arguments in self.mounts:
             mount(*arguments)
         os.environ.update(HOME=str(self.home), TMPDIR=str(self.tmp))
-        # A path this long would otherwise send the scratch folder to /tmp.
-        scratch._LONGEST_PARENT, tempfile.tempdir = 4096, None
+        tempfile.tempdir = None
         if self.user != os.geteuid():
             os.setgroups([TEAM])
             os.setgid(self.user)
@@ -108,7 +107,11 @@ class Machine:
         return (self.out / f"logs/{name}.log").read_text()
 
 
-@pytest.fixture(params=[pytest.param(USER, marks=needs_root), os.geteuid()], ids=["a user", "as we are"])
+# Root has another kind of sandbox than other users, with no user namespace. Most other tests use it.
+ALSO_AS_ROOT = [USER, 0] if os.geteuid() == 0 else [os.geteuid()]
+
+
+@pytest.fixture(params=first_of(ALSO_AS_ROOT))
 def machine(request, tmp_path):
     return Machine(tmp_path, request.param)
 
@@ -147,6 +150,7 @@ ROTATES = """
 
 
 @needs_root
+@pytest.mark.parametrize("machine", ALSO_AS_ROOT, indirect=True)
 def test_every_write_succeeds_and_none_reaches_a_real_file(machine, monkeypatch):
     work, folder = machine.work, machine.folder
     for name in ("home/ckpt", "sibling", "from env", "linked", f"{work}/old", f"{work}/checkpoints"):
@@ -185,6 +189,7 @@ def test_every_write_succeeds_and_none_reaches_a_real_file(machine, monkeypatch)
 
 
 @needs_root
+@pytest.mark.exhaustive
 def test_a_folder_that_takes_no_overlay_is_kept_too(machine):
     """The kernel stacks two overlays at most."""
     lower = machine.folder("lower/run").parent
@@ -215,6 +220,7 @@ def test_a_container_that_covers_parts_of_proc_and_a_teams_tmpdir_are_no_obstacl
 
 
 @needs_root
+@pytest.mark.exhaustive
 def test_a_folder_that_is_mounted_on_demand_is_found(ours):
     """As under an automounter, the launcher's own look at the path mounts it."""
     disk, point, lexists = ours.folder("disk"), ours.root / "net", os.path.lexists
@@ -252,6 +258,7 @@ def test_a_users_training_is_checked_while_it_saves_into_a_colleagues_folder(tmp
     assert (status, record.verdict) == (0, "equivalent"), printed
 
 
+@pytest.mark.parametrize("machine", ALSO_AS_ROOT, indirect=True)
 def test_the_script_cannot_take_its_view_away_or_reach_a_disk(machine):
     machine.write("""
         import os, pathlib, stat, subprocess
@@ -288,6 +295,7 @@ def test_a_gpus_device_files_stay_usable(machine):
 
 SENDS = """
     import os, socket, sys
+    socket.create_server(os.environ["TMPDIR"] + f"/{os.getpid():031}", family=socket.AF_UNIX)
     with socket.create_server((socket.gethostname(), 0)) as own:
         socket.create_connection(own.getsockname()).close()
     port, name = sys.argv[1:]
@@ -361,7 +369,7 @@ def test_a_cached_model_loads_and_another_names_the_network_key(ours, monkeypatc
     assert "Retrying" not in ours.log()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, exhaustive(signal.SIGTERM), None])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, exhaustive(signal.SIGTERM), exhaustive(None)])
 def test_no_process_outlives_the_check(machine, stop, tmp_path_factory):
     machine.write("""
         import subprocess, sys, time
@@ -395,7 +403,7 @@ def test_no_process_outlives_the_check(machine, stop, tmp_path_factory):
     assert not list(machine.tmp.glob("*lockstep*"))
 
 
-@pytest.mark.parametrize("kind", ["pipe", "file"])
+@pytest.mark.parametrize("kind", ["pipe", exhaustive("file")])
 def test_each_process_gets_all_the_input_and_a_script_that_reads_none_takes_none(ours, kind):
     def from_a_file():
         os.dup2(os.open(ours.home / "input", os.O_RDONLY), 0)
@@ -410,7 +418,7 @@ def test_each_process_gets_all_the_input_and_a_script_that_reads_none_takes_none
     ours.write("""
         import os, pathlib, sys, time
         print(sys.stdin.read().count("line"))
-        shared = pathlib.Path(os.environ["TMPDIR"]).parent
+        shared = pathlib.Path(os.environ["TMPDIR"]).resolve().parent
         (shared / os.environ["LOCKSTEP_PROCESS"]).with_suffix(".read").touch()
         while not (shared / "twin.read").exists():
             time.sleep(0.01)

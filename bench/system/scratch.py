@@ -10,14 +10,15 @@ from pathlib import Path
 
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX, _LEFT_IN_SHARED_MEMORY = "lockstep-run-", "shared-memory"
-# BytePS binds Unix sockets in the folder, and their paths end at 108 bytes.
+# BytePS and a loader's workers bind Unix sockets in the folder, and their paths end at 108 bytes.
 _LONGEST_PARENT = 45
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(*, for_sockets: bool = True) -> Iterator[Path]:
+    """Give a new folder in TMPDIR, or in /tmp if it is for sockets and TMPDIR's path is too long for them."""
     parent = Path(tempfile.gettempdir())
-    parent = parent if len(bytes(parent)) <= _LONGEST_PARENT else Path("/tmp")
+    parent = Path("/tmp") if for_sockets and len(bytes(parent)) > _LONGEST_PARENT else parent
     for other in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError), _locked(other):
             if other.lstat().st_uid == os.geteuid() and not other.is_symlink():

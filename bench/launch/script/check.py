@@ -47,7 +47,7 @@ def check_script(config: CheckConfig, script: Sequence[str]) -> tuple[Path, Reco
     """A failure or an interruption is the record's status, not an exception."""
     hide_arguments([*script, *shlex.split(config.twin_args), config.label])
     gpus, notes = _gpus_for(config)
-    with scratch_folder() as scratch:
+    with scratch_folder(for_sockets=False) as scratch:
         preparations = _try_sandbox(config, scratch)
         spec = ScriptSpec(config, script, [gpu.uuid for gpu in gpus], preparations, StandardInput())
         folder = new_folder(config.out, "check")

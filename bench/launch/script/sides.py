@@ -19,7 +19,7 @@ from bench.launch.script.preparations import Preparations
 from bench.launch.script.sandbox import Sandbox, sandboxed
 from bench.launch.script.standard_input import StandardInput
 from bench.system.ports import reserved_port
-from bench.system.scratch import remove_tree
+from bench.system.scratch import remove_tree, scratch_folder
 from bench.system.signals import stop_signals_deferred
 from bench.verify.twin.mailbox import Mailbox
 from bench.verify.twin.messages import ProbeSpec, Side, Strategy
@@ -77,10 +77,13 @@ def launched(spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path) ->
     unset = [name for name in os.environ if name.startswith(_OF_LAUNCHERS) or name in _OF_RANKS]
     with ExitStack() as stack:
         mailbox = Mailbox(stack.enter_context(_folder_in(scratch)))
+        short_paths = stack.enter_context(scratch_folder())
         processes, sandboxes = [], {}
         for side in sides:
             port = stack.enter_context(reserved_port("127.0.0.1"))
             (mailbox.folder / side).mkdir()
+            # The side's TMPDIR is a link to that, since the path of a socket in it must be short.
+            (private := short_paths / side[0]).symlink_to(mailbox.folder / side)
             if spec.preparations:
                 layers = stack.enter_context(_folder_in(scratch))
                 sandbox = sandboxed(mailbox.folder, layers, spec.preparations, spec.config.network)
@@ -88,7 +91,7 @@ def launched(spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path) ->
             enter = sandboxes[side].enter if sandboxes else None
             command = [sys.executable, "-u", *spec.script]
             command += [] if side == Side.RANKS else shlex.split(spec.config.twin_args)
-            for name, variables in _environments(spec, strategy, side, mailbox, port).items():
+            for name, variables in _environments(spec, strategy, side, mailbox, private, port).items():
                 given = stack.enter_context(spec.standard_input.pipe())
                 processes.append(Process(name, 0, command, variables, enter, unset, given))
         if not sandboxes:
@@ -111,15 +114,23 @@ def _folder_in(scratch: Path) -> Iterator[Path]:
 
 
 def _environments(
-    spec: ScriptSpec, strategy: Strategy, side: Side, mailbox: Mailbox, port: int
+    spec: ScriptSpec, strategy: Strategy, side: Side, mailbox: Mailbox, private: Path, port: int
 ) -> dict[str, dict[str, str]]:
     """By the process's name."""
     ranks = spec.config.ranks if side == Side.RANKS else 1
-    gpus, private = spec.gpus[:ranks], mailbox.folder / side
+    gpus = spec.gpus[:ranks]
     seen = spec.config.ranks if strategy.sees_all_gpus else ranks
     launcher = 0 if spec.preparations else os.getpid()  # a parent outside the PID namespace has the id 0
     probe = ProbeSpec(
-        str(mailbox.folder), side, ranks, spec.config.steps, strategy, len(gpus), seen, launcher
+        str(mailbox.folder),
+        side,
+        ranks,
+        spec.config.steps,
+        strategy,
+        len(gpus),
+        seen,
+        launcher,
+        timeout=spec.config.timeout,
     )
     variables = {
         SPEC_VARIABLE: msgspec.json.encode(probe).decode(),

@@ -61,6 +61,7 @@ class Supervisor:
             self._processes,
             has_twin=bool(self._twins),
             may_go_on=self._spec.is_contained,
+            timeout=self._timeout,
         )
         if not verifier.ledger.is_closed:  # a checkpoint may have failed on the way to the second epoch
             self._hindrances.prepare_for_writes()
