@@ -211,6 +211,10 @@ def stalls_between_epochs():
     time.sleep(1000)
 
 
+def picks_its_batches():
+    return share(DataLoader(Stream(lambda _: X), 4))
+
+
 def no_loader():
     return X[rank::world].split(4)
 

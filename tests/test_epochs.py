@@ -273,6 +273,7 @@ def test_a_correct_script_earns_its_verdict(check, name, checked):
             ("no_loader", "its coverage of the data is unknown, since no DataLoader"),
             ("uneven_stream", "it may hang at the end of its epoch, in which the ranks have 300 and 200"),
             ("leaves_an_endless_stream", "its coverage of the data is unknown, since no end"),
+            ("picks_its_batches", "its coverage of the data is unknown, since its loop takes more"),
             ("cycled", "the order of its second epoch is unknown, since the script trains on"),
             ("epoch_from_steps", "the order of its second epoch is unknown, since set_epoch"),
             ("stalls_between_epochs", "the order of its second epoch is unknown, since it had not begun"),

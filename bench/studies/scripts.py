@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from bench.errors import listed
 from bench.records import Cause, Record, ScriptCheck, Verdict
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
@@ -107,8 +108,13 @@ def _correct_row(checks: Sequence[Record]) -> Row:
 def _verdicts(checks: Sequence[Record]) -> Row:
     return {
         "ranks": ", ".join(str(record.world_size) for record in checks),
-        "verdict": ", ".join(dict.fromkeys(record.verdict for record in checks)),
+        "verdict": ", ".join(dict.fromkeys(map(_verdict, checks))),
     }
+
+
+def _verdict(record: Record) -> str:
+    provisos = _script(record).provisos
+    return f"{record.verdict}, but {listed(provisos)}" if provisos else record.verdict
 
 
 def _curve(wrong: Record, everything: Sequence[Record]) -> str | None:

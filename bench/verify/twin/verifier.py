@@ -62,6 +62,7 @@ class TwinVerifier:
         self._streaks: dict[Hashable, Streak] = {}
         self._suspect: Violation | None = None  # it stands once the replicas are apart
         self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
+        self._use = data.BatchUse()
         self._reshuffled: set[int] = set()  # the series of loaders to which one process gives a new order
         self._why_not = dict(_WHY_NOT)
         self._provisos: list[str] = []
@@ -123,12 +124,13 @@ class TwinVerifier:
         outcomes = []
         for series in ranks[0]:
             shares = [of_rank[series] for of_rank in ranks if series in of_rank]
-            if (
-                self._shares_batches
-                and len({share.samples[:LEAST_ORDERED].tobytes() for share in shares}) == 1
-            ):
-                shares = shares[:1]  # every rank loads the whole batch, and takes its slice
+            are_alike = len({share.samples[:LEAST_ORDERED].tobytes() for share in shares}) == 1
+            if are_alike and self._shares_batches:  # every rank loads the whole batch, and takes its slice
+                shares = shares[:1]
             found = coverage.judge(shares, twin.get(series), self.steps - 1, len(ranks))
+            # A loop that picks its batches may share them out itself, or do so a second time.
+            if self._use.leaves_out_batches(series) and (are_alike or not found.is_wrong):
+                found = coverage.Coverage(unknown="its loop takes more batches than it trains on")
             self.ledger.add(*found.observations)
             outcomes.append(found)
             if series in twin and twin[series].changes_order:
@@ -265,6 +267,7 @@ class TwinVerifier:
 
     def _judge_data(self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> None:
         self.ledger.add(*data.skipped_batch(ranks))
+        self._use.add(ranks)
         alike = next(distinct_inputs([update.evidence for update in ranks]), None)
         if isinstance(alike, Doubt) and len({update.evidence.loss.value for update in ranks}) > 1:
             batches = {repr([batch.indices for batch in update.batches]) for update in ranks}

@@ -44,6 +44,10 @@ class Coverage:
     is_random: bool = False  # so that only frequencies could be compared
     uneven: str | None = None  # a proviso, if the ranks will run out of batches at different steps
 
+    @property
+    def is_wrong(self) -> bool:
+        return any(isinstance(observation, Violation) for observation in self.observations)
+
 
 def judge(ranks: Sequence[Epoch], twin: Epoch | None, step: int, world_size: int) -> Coverage:
     if not (twin and twin.read and all(epoch.read for epoch in ranks)):
@@ -150,8 +154,8 @@ class _Epochs:
         if repeats < least:
             return None
         seen = (
-            f"of {read:,} samples of the ranks' epoch, {repeats:,} are repeats of another rank's. One "
-            "process's epoch has no such repeats."
+            f"the ranks' epoch has {repeats:,} repeats among {read:,} samples, which another rank has too. "
+            "One process's has no such repeats."
         )
         return self._violation(Cause.DUPLICATE_SAMPLES, seen, repeats=repeats)
 

@@ -1,5 +1,6 @@
 """What the ranks' loaders give: one pace, a new order each epoch, and their own draws."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -48,6 +49,23 @@ def out_of_step(step: int, rank: int, whereabouts: str, unequal_calls: Sequence[
             "forward passes."
         )
     return Violation(Stage.EXCHANGE, Cause.OUT_OF_STEP, step, rank, None, seen, _SKIP_TOGETHER)
+
+
+class BatchUse:
+    """Counts the batches that the ranks load in training, and the passes that they make."""
+
+    def __init__(self) -> None:
+        self._loaded: Counter[int] = Counter()  # by series
+        self._passes = 0
+
+    def add(self, ranks: Sequence[RankUpdate]) -> None:
+        # The first step is left out, since it takes what a loader fetches ahead.
+        for update in ranks if ranks[0].evidence.step else ():
+            self._loaded.update(batch.series for batch in update.batches if batch.is_training)
+            self._passes += max(update.calls, update.passes)
+
+    def leaves_out_batches(self, series: int) -> bool:
+        return self._loaded[series] > 1.5 * self._passes
 
 
 @dataclass
