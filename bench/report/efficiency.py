@@ -59,7 +59,8 @@ class Efficiency:
         if not (self.value and self.baseline and record.memory_needed) or self.run["backend"] in SHARDED:
             return None
         wire = limit_seconds(self.run, record.memory_needed.gradients) / PAYLOAD_SHARE
-        compute = self.run.config.samples_per_step / (self.run.ranks * self.baseline.speed)
+        samples = self.baseline.median("step_seconds") * self.baseline.median("samples_per_second")
+        compute = samples / self.baseline.speed / (self.run.ranks if self.kind == "strong" else 1)
         return min(1, compute / wire) if wire else None
 
     @property
