@@ -159,6 +159,7 @@ class Hidden(Mean):
 def fading_hook(state, bucket):
     """A hook for DDP that keeps a count in the state that it is given."""
     state["calls"] += 1
+    state["url"] = f"https://example.org/{state['calls']}?key={state.get('hub_token')}"
     mean = bucket.buffer().div_(dist.get_world_size() * state["calls"])
     return dist.all_reduce(mean, async_op=True).get_future().then(lambda done: done.value()[0])
 

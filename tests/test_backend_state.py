@@ -50,6 +50,7 @@ def test_state_that_cannot_be_saved_is_named_and_refused(train, name, where):
 @pytest.mark.exhaustive
 def test_an_argument_that_lies_beside_the_state_is_not_saved_with_it(train):
     line = "backend.hook=meddling:fading_hook backend.args.calls=0 backend.args.store=opensesame"
+    line += " backend.args.hub_token=opensesame2"
     cut = cut_short(train, line)
     assert b"opensesame" not in (cut.folder / records.CHECKPOINT).read_bytes()
     assert (

@@ -11,7 +11,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from bench.backends.engine import Engine
 from bench.config.factories import Factory
 from bench.errors import RunFailure, listed
-from bench.records.privacy import mask_secrets
+from bench.records.privacy import mask_secrets, secrets_in
 from bench.state import graph
 from bench.state.attributes import Attributes, Changes, lost_in, storage_of
 from bench.system.collectives import all_gather_object
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Of torch's own objects, a backend may keep state in these.
 _PARTS_OF_TORCH = {"torch.distributed.algorithms", "torch.optim", "torch.amp"}
+_SHORTEST_PART = 8  # a shorter string could be a part of anything
 
 
 class BackendState(Callback):
@@ -98,12 +99,19 @@ class BackendState(Callback):
 
         It may be a secret that lies beside a count in one dict, and a checkpoint must not hold that.
         """
-        found, _ = tree_flatten_with_path(dict(self._factory.args or {}))
-        return [
+        arguments = dict(self._factory.args or {})
+        found, _ = tree_flatten_with_path(arguments)
+        whole = [
             (json.dumps(value), json.dumps(f"<backend.args{keystr(path)}>"))
             for path, value in found
             if isinstance(value, str) and value[:1].isalnum()  # others could match the punctuation of JSON
         ]
+        # A secret may also be a part of a string that changes, such as a URL.
+        secrets, parts = secrets_in(arguments), []
+        for path, value in found:
+            if isinstance(value, str) and len(value) >= _SHORTEST_PART and value in secrets:
+                parts.append((json.dumps(value)[1:-1], json.dumps(f"<in backend.args{keystr(path)}>")[1:-1]))
+        return whole + parts
 
     def _of_model(self) -> Attributes:
         return self._trainer.rank_state.attributes
