@@ -241,3 +241,18 @@ def test_check_runs_a_script_as_the_command_does_even_beside_a_bench_py(tmp_path
     assert result.finding.message in repr(result)
     assert capsys.readouterr().err.endswith(f"{result}\n")
     assert bench.load(result.folder).checks["label"].tolist() == ["a, b"]
+
+
+@pytest.mark.parametrize(
+    ("kept_apart", "config", "words"),
+    [
+        (["/"], {"network": False}, "all the script's writes to files were discarded, and it had no network"),
+        (["/"], {"network": True}, "were discarded, and the network was open"),
+        ([], {"network": False}, "all went to the real files, and the network was open"),
+        (["."], {}, "a file that was mounted there; any elsewhere were real, and the network was open"),
+    ],
+    ids=["contained", "network=true", "in place", "an earlier release"],
+)
+def test_the_summary_says_what_became_of_the_scripts_writes(tmp_path, kept_apart, config, words):
+    record = replace(a_check(script={"kept_apart": kept_apart}), config=config)
+    assert dict(Check(tmp_path, record).lines)["writes"].endswith(words)
