@@ -19,6 +19,10 @@ from bench.verify.twin.verifier import EPOCH, FREQUENCIES, ORDER
 BILLION = 10**9
 
 
+def rarely(*cases):
+    return [pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases]
+
+
 def whole(samples, **fields):
     return Epoch(np.array(samples, np.int64), 4, len(samples), len(samples), **fields)
 
@@ -65,7 +69,7 @@ def test_an_epoch_is_held_against_one_processs(shares, cause, notes):
     ("shares", "expected"),
     [
         ([range(rank, BILLION, 2) for rank in range(2)], "known"),
-        ([range(rank, BILLION, 11) for rank in range(11)], "known"),
+        *rarely(([range(rank, BILLION, 11) for rank in range(11)], "known")),
         ([range(BILLION // 2), range(BILLION - 1, BILLION // 2 - 1, -1)], "known"),
         ([range(0, BILLION, 4), range(3, BILLION, 4)], "samples_dropped"),
         ([range(BILLION // 2), range(BILLION // 2 - 10**4, BILLION - 10**4)], "duplicate_samples"),
@@ -206,10 +210,6 @@ def check(tmp_path):
     return check
 
 
-def rarely(*cases):
-    return [pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases]
-
-
 @pytest.mark.parametrize(
     ("name", "cause", "figures"),
     [
@@ -242,8 +242,8 @@ def test_a_mistake_beyond_the_steps_is_found(check, name, cause, figures):
 @pytest.mark.parametrize(
     ("name", "checked"),
     [
-        ("shuffled_stream", {EPOCH, ORDER}),
         *rarely(
+            ("shuffled_stream", {EPOCH, ORDER}),
             ("evaluated", {EPOCH, ORDER}),
             ("rebuilt", {EPOCH, ORDER}),
             ("billion", {EPOCH}),

@@ -27,7 +27,7 @@ def conclude(
     *,
     has_twin: bool,
     may_go_on: bool,
-    timeout: float = 300,
+    timeout: float,
 ) -> None:
     """Judge the data, and close the verifier. `may_go_on` means that the script can harm nothing."""
     ranks = [f"rank{rank}" for rank in range(verifier.world_size)]

@@ -44,7 +44,7 @@ class ProbeSpec:
     gpus: int  # that this side really has
     gpus_seen: int  # by the script
     launcher: int  # its process id
-    timeout: float = 300
+    timeout: float
 
 
 class Position(NamedTuple):
