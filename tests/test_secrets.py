@@ -33,6 +33,9 @@ def no_secrets_from_other_tests(monkeypatch):
         "+trainer.logger.apiKey=@@",
         "--wandb_key @@",
         "--db_pass @@",
+        "--pwd @@",
+        "DBPASS=@@",
+        "REDISCLI_AUTH=@@",
         "AWS_SECRET_ACCESS_KEY=@@",
         "HF_TOKEN_2=@@",
         """--config '{"lr": 0.1, "hub": {"access_token": "@@"}, "steps": 3}'""",
@@ -63,6 +66,9 @@ def test_a_secret_is_masked_in_a_command_and_wherever_it_is_echoed(line):
         ("as {}", "AKIA" + "MADEUP12" * 2),
         ("got {}", "eyJtYWRlIjoidXAifQ.eyJub3QiOiJyZWFsIn0.bm9uZQ"),
         ("--key {}", RANDOM),
+        ("--s3_key {}", "mAdeUpKey7/Q2WERTY/zXcVbNm+asDf"),
+        ("https://host/x?sv=2022&sig={}&a=1", "Ab3%2Fx9Kq%2BzT1mN8%2FpQ4%3D"),
+        ("https://discord.com/api/webhooks/{}", "123/made-up"),
         ("use_auth_token='{}'", RANDOM),
         ("git+https://{}@host/x.git", RANDOM),
         ("https://host/x?X-Amz-Signature={}&a=1", RANDOM),
@@ -87,6 +93,7 @@ def test_a_secret_is_known_by_its_shape_or_its_place(text, secret):
         f"weights_sha256={RANDOM}{RANDOM} --revision {RANDOM} --author ada --passes 2",
         "tcp://127.0.0.1:29500 ssh://git@host/x http://host:8080/model@v1 PWD=/data",
         "KeyError: weight. Unexpected token: return. 'Set --hub_token to log in.' tokens: 4096",
+        "--target_token dog --secret_bits 32 pass: 2 MODEL.MASK_TOKEN END SOLVER.BASE_LR 0.1",
         "hf_hub_download sk-learn-compatible-estimators --secret_name training",
     ],
 )
@@ -94,6 +101,11 @@ def test_ordinary_text_survives(line):
     hide_arguments(shlex.split(line))
     assert mask_secrets(line) == line
     assert anonymize(shlex.split(line)) == shlex.split(line)
+
+
+def test_a_secret_is_masked_in_pairs_of_key_and_value():
+    line = f"--opts DB.PASSWORD {SECRET} SOLVER.BASE_LR 0.1"
+    assert anonymize(line.split()) == line.replace(SECRET, MASK).split()
 
 
 def test_the_environments_secrets_are_masked_however_they_are_echoed(monkeypatch):

@@ -19,19 +19,26 @@ _CERTAIN = re.compile(
     r"pass(word|wd|_?phrase)s?(_|$)|secrets?(_|$)|credentials?$|_(pwd|pass|pw)$(?<!ward_pass)"
     r"|(api|access|account|app|auth|aws|client|comet|encryption|hf|licen[cs]e|master|openai|private|secret"
     r"|service|signing|storage|subscription|wandb)_?keys?(_|$)"
-    r"|(access|api|auth|bearer|gh|github|hf|hub|refresh|session)_?token(_|$)|token$|authorization$"
+    r"|(access|api|auth|bearer|gh|github|hf|hub|refresh|session)_?token(_|$)|token$|auth(orization)?$"
+    r"|(admin|db|ftp|redis|smtp|sql|user)(pass|pwd?)$"
 )
-_DOUBTFUL = re.compile(r"(token|key|auth|pass|pwd|sig|signature|cookie|creds)s?(_|$)|(^|_)pat$")
+_DOUBTFUL = re.compile(r"(token|key|auth|pass|pwd|sig|signature|cookie|creds)s?(_|$)|(^|_)(pat|login|wandb)$")
 _ORDINARY = re.compile(
-    r"_(dir|endpoint|env|file|host|ids?|len|length|mode|name|path|prob|size|sock|type|url|user|var)$"
+    r"_(bits|dim|dir|endpoint|env|file|host|ids?|len|length|mode|name|path|prob|size|sock|type|url|user|var)$"
     r"|^(add|ask|has|is|max|min|n|no|num|use|with)_"
     r"|(^|_)(audio|blank|bos|class|cls|dist|end|eod|eos|eot|first|image|img|initializer|instance|last|mask"
-    r"|new|next|pad|padding|per|placeholder|query|sep|special|start|stop|think|unk|video)_?token$"
+    r"|new|next|pad|padding|per|placeholder|query|sep|source|special|start|stop|target|think|trigger|unk|video)_?token$"
     r"|(^|_)(first|second|single|one|two|multi|per|last)_pass$"
 )
 _RANDOM = re.compile(
     r"(?<![a-z\d])((?=[a-z]*+\d)(?=\d*+[a-z])[a-z\d]{16}|[\da-f]{8}(-[\da-f]{4}){3}-)", re.IGNORECASE
 )
+# A key in base64 may have a mark every few characters, but it mixes both cases with digits.
+_MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+%-][\w+/%=-]{19,}")
+# As a flag these name a password. Elsewhere they are a pass over the data, or the working folder.
+_SHORT_FLAG = re.compile(r"--?(pass|pwd?)")
+# A flag, or the key in a pair of words such as `DB.PASSWORD VALUE`, which yacs takes.
+_NAMES_THE_NEXT_WORD = re.compile(r"--?[\w.-]+|[A-Za-z]\w*[._][\w.]+|[A-Z]+")
 _NO_VALUE = re.compile(rf"|true|false|none|null|yes|no|on|off|[01]|\*+|\$\{{?\w+\}}?|{MASK}", re.IGNORECASE)
 # A number, a path, or a tokenizer's symbol such as [CLS].
 _NO_TOKEN = re.compile(r"-?\d{1,6}(\.\d*)?|[~.]{0,2}/[\w./~{}-]*|<.*>|\[.*\]|\W*")
@@ -57,11 +64,12 @@ _USER_INFO = re.compile(
     r"""|://(?P<alone>[^\s:/@"']{16,512}+)@"""
 )
 _SHAPES = re.compile(
-    r"(?=[-ABdeghnpswx])(?<![A-Za-z\d])(?:"
+    r"(?=[-ABadeghnpswx])(?<![A-Za-z\d])(?:"
     r"(?:hf|gh[pousr]|npm|[sp]k_(?:live|test))_[A-Za-z\d]{20,}|dapi[\da-f]{32}"
-    r"|(?:github_pat_|wandb_v1_|glpat-|pypi-Ag|xox[abeprs]-|sk-(?:proj|ant)-|AIza)[\w-]{20,}"
+    r"|(?:github_pat_|wandb_v1_|glpat-|nvapi-|pypi-Ag|xox[abeprs]-|sk-(?:proj|ant)-|AIza)[\w-]{20,}"
     r"|sk-[A-Za-z\d]{20,}|A[KS]IA[A-Z\d]{16}\b|eyJ[\w-]{8,512}+\.eyJ[\w-]+\.?[\w-]*"
     r"|Bearer (?P<bearer>[\w.~+/=-]{16,})|hooks\.slack\.com/services/(?P<webhook>[\w/]+)"
+    r"|discord(?:app)?\.com/api/webhooks/(?P<discord>[\w/-]+)|api\.telegram\.org/bot(?P<telegram>[\w:-]+)"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?P<pem>(?:(?:\s|\\n){1,4}[A-Za-z\d+/=]{4,})+))"
 )
 
@@ -72,12 +80,12 @@ def is_secret(name: str, value: str) -> bool:
     words = _words_of(name)
     if _NO_VALUE.fullmatch(value):
         return False
-    if _CERTAIN.search(words) and not _ORDINARY.search(words):
+    if _SHORT_FLAG.fullmatch(name) or (_CERTAIN.search(words) and not _ORDINARY.search(words)):
         is_password = bool(re.search("pass(w|_?phrase)|secret|_pw", words))
         return is_password or not _NO_TOKEN.fullmatch(value) or _is_random(value)
     # Either `use_auth_token`, which takes a token as well as a switch, or a doubtful name.
     is_doubtful = _DOUBTFUL.search(words) and (words.endswith("token") or not _ORDINARY.search(words))
-    return bool(is_doubtful) and _is_random(value)
+    return bool(is_doubtful) and (_is_random(value) or bool(_MIXED.fullmatch(value)))
 
 
 def spans_in(text: str) -> list[Span]:
@@ -96,7 +104,7 @@ def values_of_flags(words: Sequence[object]) -> Iterator[tuple[int, int]]:
         if not isinstance(word, str):
             continue
         name, equals, value = word.partition("=")
-        follows_flag = isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before)
+        follows_flag = isinstance(before, str) and _NAMES_THE_NEXT_WORD.fullmatch(before)
         if follows_flag and not word.startswith("--") and is_secret(str(before), word):
             yield index, 0
         elif equals and re.fullmatch(r"[\w.+-]+", name) and is_secret(name, value):
