@@ -167,7 +167,7 @@ def tested_now_and_then():
 def rebuilt():
     for epoch in range(2):
         rows = data.TensorDataset(X)
-        sampler = DistributedSampler(rows, seed=0 if BUG else epoch)
+        sampler = DistributedSampler(rows) if BUG else DistributedSampler(rows, seed=epoch)
         yield from (x for (x,) in DataLoader(rows, 4, sampler=sampler))
 
 
@@ -188,6 +188,23 @@ def epoch_from_steps():
     loader, steps = DataLoader(X, 4, sampler=DistributedSampler(X)), 0
     while steps < 1000:
         loader.sampler.set_epoch(steps // len(loader))
+        for x in loader:
+            steps += 1
+            yield x
+
+
+def seed_from_steps():
+    steps = 0
+    while steps < 1000:
+        for x in DataLoader(X, 4, sampler=DistributedSampler(X, seed=steps * 4 * world // len(X))):
+            steps += 1
+            yield x
+
+
+def attribute_from_steps():
+    loader, steps = DataLoader(X, 4, sampler=DistributedSampler(X)), 0
+    while steps < 1000:
+        loader.sampler.epoch = steps // len(loader)
         for x in loader:
             steps += 1
             yield x

@@ -264,18 +264,23 @@ def test_a_correct_script_earns_its_verdict(check, name, checked):
 @pytest.mark.parametrize(
     ("name", "proviso"),
     [
-        ("counts_its_batches", "the order of its second epoch is unknown, since the script failed"),
+        ("seed_from_steps", "the order of its second epoch is unknown, since the script computes"),
         *rarely(
+            ("counts_its_batches", "the order of its second epoch is unknown, since the script failed"),
             ("endless_stream", "its coverage of the data is unknown, since no end"),
             ("cycled_stream", "its coverage of the data is unknown, since no end"),
             ("stream_that_runs_dry", "its coverage of the data is unknown, since no end"),
-            ("augmented_stream", "its coverage of the data is unknown, since its epoch has the right size"),
+            (
+                "augmented_stream",
+                "its coverage of the data is unknown, since the ranks' loaders give as many",
+            ),
             ("no_loader", "its coverage of the data is unknown, since no DataLoader"),
             ("uneven_stream", "it may hang at the end of its epoch, in which the ranks have 300 and 200"),
             ("leaves_an_endless_stream", "its coverage of the data is unknown, since no end"),
             ("picks_its_batches", "its coverage of the data is unknown, since its loop takes more"),
             ("cycled", "the order of its second epoch is unknown, since the script trains on"),
             ("epoch_from_steps", "the order of its second epoch is unknown, since set_epoch"),
+            ("attribute_from_steps", "the order of its second epoch is unknown, since the script computes"),
             ("stalls_between_epochs", "the order of its second epoch is unknown, since it had not begun"),
         ),
     ],
@@ -284,3 +289,36 @@ def test_what_cannot_be_known_stands_in_the_verdicts_own_line(check, name, provi
     status, record, printed = check(name)
     assert (status, record.status, len(record.script.provisos)) == (0, "ok", 1)
     assert f"verdict equivalent to one process, but {proviso}" in printed
+
+
+LIGHTNING = """
+import lightning, torch
+from torch.utils.data import DataLoader
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(6, 1)
+
+    def training_step(self, x):
+        return self.layer(x).square().mean()
+
+    def validation_step(self, x):
+        self.log("loss", self.layer(x).square().mean(), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+lightning.seed_everything(0)
+rows = torch.randn(2000, 6)
+trainer = lightning.Trainer(max_epochs=2, callbacks=lightning.pytorch.callbacks.EarlyStopping("loss"))
+trainer.fit(Model(), DataLoader(rows, 8, shuffle=True), DataLoader(rows[:64], 8))
+"""
+
+
+@pytest.mark.exhaustive
+def test_lightning_validates_when_its_epoch_is_cut_short(tmp_path):
+    (tmp_path / "train.py").write_text(LIGHTNING)
+    status, printed = run_command("check", "steps=3", "out=out", "--", "train.py", cwd=tmp_path)
+    script = read_record(tmp_path / "out").script
+    assert (status, script.provisos, ORDER in script.checked) == (0, [], True), printed

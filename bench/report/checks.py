@@ -76,7 +76,7 @@ class Check:
             figures += (
                 f"; the gradient errs by at most {worst.error:.1e}, where the bound is {worst.bound:.1e}"
             )
-        provisos = f", but {listed(self.script.provisos)}" if self.script.provisos else ""
+        provisos = f", but {'; and '.join(self.script.provisos)}" if self.script.provisos else ""
         return f"{verdict}{provisos} ({figures}{stood_in})"
 
 

@@ -82,7 +82,7 @@ def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVer
     """Launches the script as it is written, and then again for each thing that could hide a mistake."""
     strategy = _launch_until_judged(spec, Strategy(), scratch, logs, verifiers)
     verifier = verifiers[-1]
-    for spot in verifier.blind_spots():
+    while spot := verifier.blind_spot():
         print_stderr(f"{spot.hides} The script is started again, {spot.launch}.")
         changed = dataclasses.replace(strategy, in_float32=True, unclipped=spot.unclipped, with_control=False)
         config = dataclasses.replace(spec.config, steps=int(min(spec.config.steps, spot.most_steps)))
@@ -94,8 +94,6 @@ def _launch(spec: ScriptSpec, scratch: Path, logs: Path, verifiers: list[TwinVer
         except RunFailure as error:
             failure = format_error(error)
         verifier.look_behind(spot, further[-1], failure)
-        if not verifier.ledger.is_clear:
-            return
 
 
 def _launch_until_judged(

@@ -45,6 +45,7 @@ def install(probe: Probe) -> None:
     }
     for package in ("lightning.pytorch", "pytorch_lightning"):
         hooks[f"{package}.trainer.connectors.accelerator_connector"] = _lightning
+        hooks[f"{package}.loops.training_epoch_loop"] = _lightning_epoch
     for package in ("lightning.fabric", "lightning_fabric"):
         hooks[f"{package}.connector"] = _lightning
     for module, hook in hooks.items():
@@ -98,6 +99,22 @@ def _accelerator(probe: Probe, module: ModuleType) -> None:
         asked = [name for key, name in _ACCELERATE_STRATEGIES.items() if os.getenv(key, "").lower() == "true"]
         if asked and accelerator.distributed_type.value not in map(str.upper, asked):
             _refuse_other_strategy(probe, asked[0], "Accelerate would train it under DDP instead")
+
+
+def _lightning_epoch(probe: Probe, module: ModuleType) -> None:
+    """Lightning validates after a set number of batches, which an epoch that is cut short never reaches.
+
+    Its callbacks and schedules would then fail for want of their metric, so it validates at the cut.
+    """
+    has_validated = False
+
+    @around(module._TrainingEpochLoop, "_should_check_val_fx")
+    def _(original: Callable[..., bool], loop: Any, *arguments: Any, **named: Any) -> bool:
+        nonlocal has_validated
+        if has_validated or probe.step < probe.spec.steps:
+            return original(loop, *arguments, **named)
+        has_validated = True
+        return bool(loop.trainer.enable_validation)
 
 
 def _lightning(probe: Probe, module: ModuleType) -> None:

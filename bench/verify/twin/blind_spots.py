@@ -41,16 +41,16 @@ class BlindSpots:
     def has_short_types(self) -> bool:
         return self.roundoff > FLOAT32_ROUNDOFF
 
-    def found(self) -> list[BlindSpot]:
-        spots = []
+    def first(self) -> BlindSpot | None:
+        """Short types come first, since they also blur the factors by which clipping is known."""
         if self.has_short_types:
             hides = f"Rounding to 16 bits hides any error below {floor_of(self.roundoff):.1%}."
-            spots.append(BlindSpot(hides, "in float32"))
+            return BlindSpot(hides, "in float32")
         if any(map(self._is_always_clipped, self._factors.values())):
             hides = "The script rescales every gradient, as clipping does, which hides a wrong scale."
             launch = "with gradients too small to be clipped"
-            spots.append(BlindSpot(hides, launch, unclipped=True, most_steps=_STEPS_UNCLIPPED))
-        return spots
+            return BlindSpot(hides, launch, unclipped=True, most_steps=_STEPS_UNCLIPPED)
+        return None
 
     def _is_always_clipped(self, factors: list[float]) -> bool:
         """A constant factor, as of accumulation or a gradient scaler, hides nothing."""

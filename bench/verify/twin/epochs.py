@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from bench.verify.twin.mailbox import dumps
 Loader = DataLoader[Any]
 _MOST_NESTED = 4
 _WITH_A_LITERAL = re.compile(r"set_epoch\((epoch\s*=)?\s*\d+\s*\)")
+_SETS_A_LITERAL = re.compile(r"(epoch|seed)\s*=\s*\d+\s*([,)#]|$)")
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 
 
@@ -86,15 +88,27 @@ def fetch_hashes(loader: Loader, indices: Any) -> list[int]:
 
 
 class SetEpochCalls:
-    """Follows `set_epoch`, on torch's sampler and on any other sampler or dataset that has one."""
+    """Follows `set_epoch`, on torch's sampler and on any other sampler or dataset that has one.
+
+    It also counts the other ways in which a script may choose an epoch's order: by assigning to the sampler's
+    `epoch` or `seed`, by making a sampler with a computed seed, or by seeding a `RandomSampler`'s generator.
+    """
 
     def __init__(self) -> None:
         self.last_computed: str | None = None  # the last argument that was not written out as a number
+        self.other_choices = 0
         self._classes: set[type] = set()
         self._is_inside = False
 
     def track(self) -> None:
         self._follow(DistributedSampler)
+        signature = inspect.signature(DistributedSampler.__init__)
+
+        @around(DistributedSampler, "__init__")
+        def _(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+            original(*arguments, **named)
+            if "seed" in signature.bind(*arguments, **named).arguments:
+                self._count_choice(sys._getframe(2))
 
         @around(DataLoader, "__init__")
         def _(original: Callable[..., None], loader: Loader, *arguments: Any, **named: Any) -> None:
@@ -102,10 +116,24 @@ class SetEpochCalls:
             for holder in with_set_epoch(loader):
                 self._follow(type(holder))
 
+    def on_pass(self, loader: Loader) -> None:
+        if not with_set_epoch(loader):
+            self.other_choices += any(isinstance(sampler, RandomSampler) for sampler in samplers_of(loader))
+
+    def _count_choice(self, caller: FrameType) -> None:
+        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        self.other_choices += not _SETS_A_LITERAL.search(line)
+
     def _follow(self, kind: type) -> None:
         if kind in self._classes or not inspect.isfunction(inspect.getattr_static(kind, "set_epoch", None)):
             return
         self._classes.add(kind)
+
+        @around(kind, "__setattr__")
+        def _(original: Callable[..., None], holder: Any, name: str, value: Any) -> None:
+            if name in ("epoch", "seed") and name in getattr(holder, "__dict__", ()) and not self._is_inside:
+                self._count_choice(sys._getframe(2))
+            original(holder, name, value)
 
         @around(kind, "set_epoch")
         def _(original: Callable[..., Any], holder: Any, *arguments: Any, **named: Any) -> Any:

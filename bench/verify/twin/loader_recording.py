@@ -42,6 +42,7 @@ class _Pass:
     series: int  # see `Batch`
     line: str  # of the script, at which it began
     set_epoch: str | None
+    other_choices: int
     is_after_cut: bool
     read_before: int  # see `Epoch`
     stream: Any = None  # the real iterator, while the rest of a stream may be wanted
@@ -182,9 +183,11 @@ class LoaderRecording:
             with suppress(TypeError, NotImplementedError):
                 self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
         line = script_line()
-        series, set_epoch = self._series_of(loader, line), self._set_epoch.last_computed
+        series = self._series_of(loader, line)
+        self._set_epoch.on_pass(loader)
+        order = self._set_epoch.last_computed, self._set_epoch.other_choices
         of_loader = _Pass(
-            next(self._numbers), loader, series, line, set_epoch, self._is_cut, self._streamed[series]
+            next(self._numbers), loader, series, line, *order, self._is_cut, self._streamed[series]
         )
         return _Iterator(real, lambda real: self._fetch(of_loader, real))
 
@@ -240,6 +243,7 @@ class LoaderRecording:
             collated.hashes,
             digest,
             of_loader.set_epoch,
+            of_loader.other_choices,
         )
         loaded = Loaded(of_loader.number, collated.size, digest, content, generators.global_states())
         self._fetched.append((of_loader, batch, loaded))

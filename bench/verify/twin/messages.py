@@ -80,6 +80,7 @@ class Batch(NamedTuple):
     hashes: Sequence[int] = ()  # of a stream's samples
     digest: int = 0  # of all its samples
     set_epoch: str | None = None  # the last argument of that method which the script had computed
+    other_choices: int = 0  # how often it had chosen an order in another way, from a value that it computed
 
 
 @dataclass

@@ -33,7 +33,7 @@ UPDATES = "the optimizer's update, against one process's"
 BUFFERS = "buffers that training changes, against one process's"
 REPLICAS = "equal weights, gradients and rates on all ranks"
 DRAWS = "that no two ranks have the same batches or random draws"
-EPOCH = "that an epoch has each of one process's samples once"
+EPOCH = "that the loaders' epoch has each of one process's samples once"
 FREQUENCIES = "that the ranks draw each sample as often as one process does, within chance"
 ORDER = "the order of the second epoch"
 _WHY_NOT = {
@@ -192,9 +192,9 @@ class TwinVerifier:
             text = f"{count} of {plural(self.steps, 'step')} could not be compared: {reason}"
             ledger.add(Doubt(text) if is_most else Note(text))
 
-    def blind_spots(self) -> list[BlindSpot]:
+    def blind_spot(self) -> BlindSpot | None:
         """Returns what a further launch must look behind before the script may pass."""
-        return self._blind_spots.found() if self.ledger.is_clear else []
+        return self._blind_spots.first() if self.ledger.is_clear else None
 
     def look_behind(self, spot: BlindSpot, further: "TwinVerifier", failure: str | None = None) -> None:
         """Takes in what a further launch found. If it failed or could not tell, the script does not pass."""
@@ -207,6 +207,7 @@ class TwinVerifier:
         figures = "" if spot.unclipped else ", and the figures are from that launch"
         self.ledger.add(Note(f"{spot.hides} So the script was also checked {spot.launch}{figures}."))
         self.ledger.take_over(further.ledger)
+        self._blind_spots = BlindSpots() if spot.unclipped else further._blind_spots
         if not spot.unclipped:
             self._comparisons, self._tensors = further._comparisons, further._tensors
             self._checked |= further._checked

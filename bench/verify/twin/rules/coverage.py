@@ -241,15 +241,13 @@ class _Epochs:
             read = max(epoch.read for epoch in epochs if epoch.size is None)
             return f"no end of its epoch came within {read:,} samples"
         if abs(self._total - due) >= self._slack:
-            return f"the ranks' epoch has {self._total:,} samples, where one process's has {due:,}"
+            return f"the ranks' loaders give {self._total:,} samples, where one process's gives {due:,}"
         if not self._is_whole:
             read = sum(epoch.read for epoch in self._ranks)
             return f"its epoch has the right size, but only {read:,} samples could be looked at"
         pool = self._pool()
         if self._twin.by_content or len(pool) - len(np.unique(pool)) < 10 * _LEAST_REPEATS:
-            return (
-                "its epoch has the right size, but other samples than one process's, as random ones would be"
-            )
+            return "the ranks' loaders give as many samples as one process's, but other ones"
         return None
 
     def _dropped(self, given: int, due: int, or_more: str = "") -> Violation:

@@ -123,6 +123,11 @@ class RepeatedOrder:
                 f"set_epoch had still only been given {now.set_epoch} after the first was cut short"
             )
             return False
+        if is_alike and is_after_cut and now.other_choices != before.other_choices:
+            self.undecided[now.series] = (
+                "the script computes the order itself, and chose the same one after the first was cut short"
+            )
+            return False
         self.compared.add(now.series)
         return is_alike
 
