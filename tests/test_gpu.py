@@ -212,6 +212,13 @@ def test_a_fault_is_named(train, fault, cause):
 
 
 @needs(1)
+def test_tf32_hides_no_wrong_weighting(train):
+    """The last micro-batch lacks one sample in 2,000, which changes the gradient by less than TF32 does."""
+    line = "tf32=true fault=mean_of_means batch_size=2000 dataset.samples=3999 steps=1"
+    assert train(f"{SHARED} {line}").record.finding.cause == "unequal_weighting"
+
+
+@needs(1)
 def test_a_resumed_run_has_the_same_weights(train):
     line = f"{SHARED} optimizer=adamw checkpoint_every=4 dataset.test_samples=0"
     cut = train(line, inject=when_rank_reaches(0, 6, lambda: os.kill(os.getpid(), signal.SIGKILL)))
