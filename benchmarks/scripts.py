@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 
 def checking_scripts(rounds):
     """check on two ranks, beside the same updates of the script under torchrun"""
-    steps = CheckConfig.steps
+    steps = CheckConfig.steps  # the script runs by itself first, which fetches what a check may not download
     for script in ("no_set_epoch.py", "no_loader.py", "resnet18.py", "distilgpt2.py"):
         variants = {
             "alone": partial(_cost, f"{_TORCHRUN} -m benchmarks.stopped {steps} {script}"),
@@ -48,8 +48,8 @@ def checking_scripts(rounds):
 def long_check(rounds):
     """check on distilgpt2, for ten times the default steps"""
     short, long = (
-        _cost(f"-m bench check steps={times * CheckConfig.steps} -- distilgpt2.py", is_sampled=True)
-        for times in (1, 10)
+        _cost(f"-m bench check network=true steps={steps} -- distilgpt2.py", is_sampled=True)
+        for steps in (CheckConfig.steps, 10 * CheckConfig.steps)
     )
     for what in ("memory", "disk"):
         yield Figure(f"peak {what} for {CheckConfig.steps} updates, in GB", [getattr(short, what) / 1e9])

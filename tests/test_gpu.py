@@ -136,7 +136,11 @@ def test_compiled_kernels_in_float16_raise_no_alarm(train, backend):
 
 @needs(1)
 def test_one_wrong_bit_between_replayed_steps_is_caught(train):
-    inject = at(5, [1], lambda gradients, _: gradients[4].view(torch.int32)[0, 0].bitwise_xor_(1))
+    def flip_a_bit(gradients, _):
+        element = gradients[4].view(torch.int32)[0, 0]
+        element.bitwise_xor_(torch.ones_like(element))
+
+    inject = at(5, [1], flip_a_bit)
     finding = train(f"{SHARED} nodes=3", inject=inject).record.finding
     assert (finding.cause, finding.step, finding.rank) == ("corrupt_gradient", 5, 1)
 

@@ -86,7 +86,7 @@ experiment:
     - -- fabric.py
     - -- resnet18.py
     - -- resnet18.py --sync
-    - -- distilgpt2.py
+    - network=true -- distilgpt2.py
     - ranks=3 -- token_mean.py
     - ranks=3 -- token_mean.py --bug
     - ranks=3 -- trainer_tokens.py
