@@ -81,7 +81,7 @@ def _kept(path, with_timelines):
         steps = records.read_steps(path.parent)
         digits = 5 if steps["seconds"].median() >= _LONG_STEP else 6
         return steps.round(dict.fromkeys(_TIMES, digits)).to_csv(index=False).encode()
-    if path.match("rank*.log") and not records.read_record(path.parent.parent).script:
+    if path.match(f"{records.LOGS}/rank*.log") and not records.read_record(path.parent.parent).script:
         lines = _masked(path.read_bytes()).splitlines(keepends=True)
         return b"".join(line for line in lines if b"/" not in line)
     if path.name == records.TIMELINE:

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 import shutil
+import tarfile
 
 import pytest
 from support import ROOT, run_command
@@ -13,6 +14,7 @@ from bench import records
 from bench.records.claims import read_claims
 from bench.records.network import NetworkRecord
 from bench.records.predictions import read_predictions
+from benchmarks import results
 from benchmarks.figures import BenchmarkRecord
 
 RELEASED = ROOT / "tests/records/9c6d46b"
@@ -61,6 +63,14 @@ def test_a_report_shows_the_checks_and_the_predictions(tmp_path):
     page = (tmp_path / "report/index.html").read_text()
     for shown in ("unequal_weighting", "token_mean.py", "resnet50"):
         assert shown in page
+
+
+def test_a_check_is_published_without_the_logs_of_any_of_its_launches(tmp_path):
+    logs = shutil.copytree(RELEASED / "check", tmp_path / "sweep/check") / "logs"
+    shutil.copytree(RELEASED / "check/logs", logs / "float32")
+    results.pack(tmp_path / "sweep", tmp_path)
+    with tarfile.open(tmp_path / results.ARCHIVE) as tar:
+        assert tar.getnames() == ["check/run.json"]
 
 
 @pytest.mark.parametrize("name", ["sharded", "crossed"])
