@@ -108,9 +108,8 @@ def test_adaptive_batch_times_each_arm_and_races_to_an_accuracy(study, outcome, 
     assert_concluded(status, outcome, runs=6, certain=1)
     costs, race = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("statistics_cost", "time_to_accuracy"))
     records = [read_record(path.parent) for path in sorted(tmp_path.glob("*/run.json"))]
-    assert costs["step over DDP's"].tolist() == [
-        round(r.step_seconds / records[0].step_seconds, 2) for r in records[:4]
-    ]
+    speeds = [record.sustained_samples_per_second for record in records[:4]]
+    assert costs["step over DDP's"].tolist() == [round(speeds[0] / speed, 2) for speed in speeds]
     target = outcome.tables["time_to_accuracy"]["target"][0]
     reached = [next(r for r in record.readings if r.test_accuracy >= target) for record in records[4:]]
     assert race["seconds to it"].tolist() == [round(reading.seconds, 1) for reading in reached]
