@@ -130,17 +130,10 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
 
 def _refuse_unlike(variants: Sequence[Repeats], keys: Sequence[str]) -> None:
     """Refuse runs that differ in more than their layout, since one curve cannot go through them."""
+    runs = [variant.first for variant in variants]
     for key in keys:
-        runs = (variant.first for variant in variants)
-        if (
-            len(
-                {
-                    repr(run.inputs[key] if key in run.inputs else run.fields.get(key, run[key]))
-                    for run in runs
-                }
-            )
-            > 1
-        ):
+        values = (run.inputs[key] if key in run.inputs else run.fields.get(key, run[key]) for run in runs)
+        if len(set(map(repr, values))) > 1:
             raise BadInput(f"The measured runs differ in {key}. Give those of one model on one network.")
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bench.system.patching import around
-from bench.verify.twin.frames import is_script, script_line
+from bench.verify.twin.frames import file_and_line, is_script, script_line
 from bench.verify.twin.probe import Probe
 
 QUIT = "quit"  # begins the name of a file in the mailbox, which says how a process left its training loop
@@ -68,7 +68,7 @@ class Endings:
     def _post(self) -> None:
         for frame in self._loops.keys() - _stack():
             if not self._how and self._is_in_its_loop(frame) and _was_left_by_an_exception(frame):
-                line = f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+                line = file_and_line(frame)
                 self._how = f"when a SystemExit or a caught error left its training loop at {line}"
         self._loops = {}
         if self._how and not self._probe.has_ended:

@@ -29,12 +29,12 @@ def is_script(filename: str) -> bool:
 def script_line() -> str:
     """The innermost line of the script on the stack, as `train.py:31`."""
     frame = next((frame for frame in _stack() if is_script(frame.f_code.co_filename)), None)
-    return _describe(frame) if frame else "a library"
+    return file_and_line(frame) if frame else "a library"
 
 
 def calling_line() -> str:
     """The innermost line outside torch, whether it is the script's or a library's."""
-    return _describe(frame) if (frame := _caller()) else "torch"
+    return file_and_line(frame) if (frame := _caller()) else "torch"
 
 
 def is_called_by_script() -> bool:
@@ -53,7 +53,7 @@ def _caller() -> FrameType | None:
     )
 
 
-def _describe(frame: FrameType) -> str:
+def file_and_line(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 

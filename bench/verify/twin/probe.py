@@ -439,10 +439,11 @@ def _unscale(optimizer: Any) -> None:
     """Does now what a fused optimizer under a gradient scaler would do within its step, out of sight."""
     if getattr(optimizer, "grad_scale", None) is None:
         return
+    scale = float(optimizer.grad_scale)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None:
-                parameter.grad.div_(float(optimizer.grad_scale))
+                parameter.grad.div_(scale)
     optimizer.grad_scale = None
 
 
