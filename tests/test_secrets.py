@@ -66,6 +66,7 @@ def test_a_secret_is_masked_in_a_command_and_wherever_it_is_echoed(line):
         ("as {}", "AKIA" + "MADEUP12" * 2),
         ("got {}", "eyJtYWRlIjoidXAifQ.eyJub3QiOiJyZWFsIn0.bm9uZQ"),
         ("--key {}", RANDOM),
+        ("--pwd {}", "123456"),
         ("--s3_key {}", "mAdeUpKey7/Q2WERTY/zXcVbNm+asDf"),
         ("https://host/x?sv=2022&sig={}&a=1", "Ab3%2Fx9Kq%2BzT1mN8%2FpQ4%3D"),
         ("https://discord.com/api/webhooks/{}", "123/made-up"),

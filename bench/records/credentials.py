@@ -82,7 +82,8 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if _SHORT_FLAG.fullmatch(name) or (_CERTAIN.search(words) and not _ORDINARY.search(words)):
         is_password = bool(re.search("pass(w|_?phrase)|secret|_pw", words))
-        return is_password or not _NO_TOKEN.fullmatch(value) or _is_random(value)
+        is_pin = bool(_SHORT_FLAG.fullmatch(name) and re.fullmatch(r"\d{4,}", value))  # unlike `--pass 2`
+        return is_password or is_pin or not _NO_TOKEN.fullmatch(value) or _is_random(value)
     # Either `use_auth_token`, which takes a token as well as a switch, or a doubtful name.
     is_doubtful = _DOUBTFUL.search(words) and (words.endswith("token") or not _ORDINARY.search(words))
     return bool(is_doubtful) and (_is_random(value) or bool(_MIXED.fullmatch(value)))
