@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench.backends.byteps.builder import ensure_built
+from bench.parallel.byteps.builder import ensure_built
 from bench.system.environment import machine
 from benchmarks.catalogue import BENCHMARKS, ROUNDS
 from benchmarks.figures import BenchmarkRecord

@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 import bench
 from bench import records
+from bench.harness.workloads.models import MODELS
 from bench.report.collect import collect_runs
 from bench.report.compare import is_regression
 from bench.report.pair import Pair
 from bench.report.runs import Repeats, Run
 from bench.system.process_groups import calm_event_threads
-from bench.workloads.models import MODELS
 from benchmarks import ROOT
 from benchmarks.figures import Figure, ratios
 from benchmarks.harness import interleaved, launch, module_output

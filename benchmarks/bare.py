@@ -21,12 +21,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.state.blocks import find_blocks
+from bench.harness.workloads import idx
+from bench.harness.workloads.blocks import find_blocks
+from bench.harness.workloads.models import MODELS
 from bench.system.allocator import keep_freed_memory
 from bench.system.gpus import NO_GPUS, choose_kernels, use_gpu
 from bench.system.process_groups import calm_event_threads
-from bench.workloads import idx
-from bench.workloads.models import MODELS
 
 WARM_UP = 3
 

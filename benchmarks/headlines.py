@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
 from bench.studies.faults import Deviation
 
 _ERROR, _PERFECT = "median error", "perfect scaling's median error"

@@ -5,8 +5,8 @@ import json
 import torch
 
 from bench.config.schema import ModelConfig
+from bench.harness.workloads.layers import build, counted_timeline
 from bench.predict.profiles import KNOWN_MODELS
-from bench.workloads.layers import build, counted_timeline
 
 NAMES = ("convnet", "resnet18", "resnet50", "vgg16")
 

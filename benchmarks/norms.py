@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from unittest import mock
 
-from bench.training.statistics import Statistics
+from bench.harness.statistics import Statistics
 from benchmarks.figures import Figure
 from benchmarks.harness import launch_steps
 

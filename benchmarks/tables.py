@@ -13,13 +13,14 @@ import pandas as pd
 from bench import records
 from bench.config.fields import identity_fields
 from bench.predict.calibration import EMULATED, ON_GPUS
+from bench.records.claims import Claim
 from bench.report import publish, summary, sweeps
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.formats import Link, escape_markdown, to_markdown
 from bench.report.plots import with_palette
 from bench.report.runs import Run, group_by
 from bench.report.table import MISSING, Table, one_line
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 from bench.studies.registry import STUDIES, conclude
 from benchmarks import ROOT, figures, pollux, published
 from benchmarks.headlines import headlines

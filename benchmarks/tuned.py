@@ -8,9 +8,9 @@ from statistics import median
 import psutil
 import torch
 
-from bench.backends import limits
-from bench.backends.byteps.session import session
 from bench.launch.deployment import deploy_locally
+from bench.parallel import limits
+from bench.parallel.byteps.session import session
 from benchmarks.costs import ROUNDS, STEPS
 from benchmarks.figures import Figure, ratios
 from benchmarks.harness import interleaved, launch, spec_of

@@ -12,7 +12,7 @@ import xxhash
 from torch import nn
 from torchvision.transforms import functional as transforms
 
-DIGITS = Path(__file__).parent.parent / "bench/workloads/mnist_sample"
+DIGITS = Path(__file__).parent.parent / "bench/harness/workloads/mnist_sample"
 
 
 def digits(split, count, dtype=torch.float32):

@@ -18,20 +18,20 @@ import torch
 
 import bench.cli.execute
 import bench.launch.cluster.joining  # noqa: F401 (likewise)
-from bench.backends.adapter import ReplicaEngine
-from bench.backends.engine import EngineConfig
-from bench.backends.serial import SerialReplica
 from bench.cli import main
 from bench.config.compose import compose
-from bench.faults.engines import FaultyEngine
+from bench.harness.faults.engines import FaultyEngine
+from bench.harness.memory import MemoryMeter
 from bench.launch.deployment import deploy_locally
 from bench.launch.prepare import prepare
 from bench.launch.processes import NAME_VARIABLE
 from bench.launch.supervision import run_processes
 from bench.launch.worker import process_group
+from bench.parallel.adapter import ReplicaEngine
+from bench.parallel.engine import EngineConfig
+from bench.parallel.serial import SerialReplica
 from bench.system import namespaces
 from bench.system.patching import around
-from bench.training.memory import MemoryMeter
 
 ROOT = Path(__file__).parent.parent
 LOSSLESS = ["allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "byteps_ddp"]

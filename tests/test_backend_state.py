@@ -7,7 +7,7 @@ from support import exhaustive
 from test_resume import carried_on, killed_at, resume
 
 from bench import records
-from bench.training.checkpoint import BACKEND, Checkpoint
+from bench.harness.checkpoint import BACKEND, Checkpoint
 
 WORK = "backend=custom steps=11 batch_size=4 optimizer.momentum=0.9"
 CLASS = "backend.factory=meddling:"

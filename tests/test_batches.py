@@ -25,16 +25,16 @@ from torch import nn
 
 from bench import records
 from bench.config.compose import compose
+from bench.harness import scaling
+from bench.harness.adaptive_batch import best_batch
+from bench.harness.scaling import Scaling
+from bench.harness.statistics import Statistics
+from bench.harness.workloads.adaptive import AdaptivePlan
+from bench.harness.workloads.plan import Plan
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.records import Decision
-from bench.state.norms import inner, squared_norm
-from bench.training import scaling
-from bench.training.adaptive_batch import best_batch
-from bench.training.scaling import Scaling
-from bench.training.statistics import Statistics
-from bench.workloads.adaptive import AdaptivePlan
-from bench.workloads.plan import Plan
+from bench.system.tensors.norms import inner, squared_norm
 
 S, BATCH, STEPS, LR, SHARE = 6, 4, 8, 0.02, 0.4
 SMALL = f"global_batch={S * BATCH} batch_size={BATCH} steps={STEPS} lr={LR} warmup_share={SHARE}"
@@ -227,7 +227,7 @@ GROWING = "adaptive_batch=true batch_size=4 max_global_batch=32 dataset.samples=
 @pytest.fixture
 def costly_exchange(monkeypatch):
     """So that a larger batch pays on a machine of any speed."""
-    monkeypatch.setattr("bench.training.adaptive_batch.goodput", lambda batch, *_: batch)
+    monkeypatch.setattr("bench.harness.adaptive_batch.goodput", lambda batch, *_: batch)
 
 
 @pytest.mark.parametrize("backend", first_of(["serial", *LOSSLESS, *LOSSY], 2))
@@ -250,7 +250,7 @@ def test_an_adaptive_run_is_resumed_and_replayed_from_its_decisions(
     )
     cut = train(line, inject=when_rank_reaches(0, 23, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert run_command(f"resume={cut.folder}", cwd=tmp_path)[0] == 0
-    monkeypatch.setattr("bench.training.adaptive_batch.goodput", None)  # a replay decides nothing
+    monkeypatch.setattr("bench.harness.adaptive_batch.goodput", None)  # a replay decides nothing
     status, printed = run_command(f"replay={cut.folder}", "backend=byteps", "out=again", cwd=tmp_path)
     resumed, again = records.read_record(cut.folder), records.read_record(tmp_path / "again")
     assert (status, resumed.verdict, again.verdict) == (0, "identical", "identical"), printed

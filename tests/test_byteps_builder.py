@@ -15,9 +15,9 @@ import pytest
 import torch
 from support import run_command
 
-from bench.backends.byteps import builder, source
-from bench.backends.byteps.patching import PATCHES, apply_patch
 from bench.errors import BadInput
+from bench.parallel.byteps import builder, source
+from bench.parallel.byteps.patching import PATCHES, apply_patch
 from bench.system import releases
 from bench.system.ports import reserved_port
 

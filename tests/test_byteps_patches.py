@@ -8,10 +8,10 @@ import pytest
 import torch
 from support import first_of, on_every_rank
 
-from bench.backends.byteps.builder import Build, ensure_built
-from bench.backends.byteps.patching import PATCHES
-from bench.backends.byteps.session import session
 from bench.errors import RunFailure
+from bench.parallel.byteps.builder import Build, ensure_built
+from bench.parallel.byteps.patching import PATCHES
+from bench.parallel.byteps.session import session
 
 
 def summed(link, tensor, name="t"):

@@ -36,13 +36,13 @@ from support import (
 from bench import records
 from bench.config.links import Link
 from bench.errors import as_typed
+from bench.harness.workloads.workload import Workload
 from bench.launch.cluster import messages
 from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.membership import detect, first_host
 from bench.launch.emulated.network import emulated_network
 from bench.system import environment
 from bench.system.clock import Deadline
-from bench.workloads.workload import Workload
 
 # Both backends under make test-all, and by default only the one named.
 DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
@@ -340,7 +340,7 @@ def another_torch():
 def test_a_node_that_does_not_fit_is_bad_input_everywhere(cluster, first, second, expected):
     for name in ("good", "bad"):
         labels = (
-            shutil.copytree(ROOT / "bench/workloads/mnist_sample", cluster.root / name)
+            shutil.copytree(ROOT / "bench/harness/workloads/mnist_sample", cluster.root / name)
             / "train-labels-idx1-ubyte.gz"
         )
     labels.write_bytes(gzip.compress(gzip.decompress(labels.read_bytes())[:-2] + bytes([9, 9])))

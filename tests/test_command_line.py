@@ -15,8 +15,8 @@ from support import ROOT, lockstep, run_command, start_command, with_small_disk
 
 import bench
 from bench import cli
-from bench.backends.manual import TorchTransport
 from bench.config.schema import Config, keys
+from bench.parallel.manual import TorchTransport
 
 
 def test_a_run_ends_with_its_summary_and_leaves_its_folder(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from support import LOSSLESS, SHARDED, first_of
 
 from bench.config.compose import single
-from bench.diagnostics.contract import contract_claims
+from bench.launch.contract import contract_claims
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from support import exhaustive, first_of
 from test_any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
 from test_resume import carried_on, killed_at
 
-from bench.backends.bucketed import Bucket
-from bench.backends.crossing.engine import BucketCrossing
-from bench.backends.crossing.order import Backward
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
+from bench.parallel.bucketed import Bucket
+from bench.parallel.crossing.engine import BucketCrossing
+from bench.parallel.crossing.order import Backward
 from bench.report.summary import format_run
 from bench.system.patching import around
 

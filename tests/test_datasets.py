@@ -16,7 +16,7 @@ import torchvision
 
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.workloads.datasets import load_data
+from bench.harness.workloads.datasets import load_data
 
 RANDOM = np.random.RandomState(0)
 PIXELS = RANDOM.randint(0, 256, (24, 3072), np.uint8)

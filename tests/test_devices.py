@@ -8,17 +8,17 @@ import pytest
 import torch
 from support import at
 
-from bench.backends.registry import backend_for
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.harness import journal
+from bench.harness.reporting import ProgressLog
+from bench.harness.stopwatch import Stopwatch
 from bench.launch.deployment import deploy_locally
 from bench.launch.placement import Machine, place
 from bench.launch.prepare import prepare
+from bench.parallel.registry import backend_for
 from bench.system import devices
 from bench.system.gpus import Gpu
-from bench.training import journal
-from bench.training.reporting import ProgressLog
-from bench.training.stopwatch import Stopwatch
 from bench.verify.harness.probe import RunProbe
 from bench.verify.harness.verifier import RunVerifier
 

@@ -6,11 +6,11 @@ import re
 import pytest
 from support import ROOT
 
-from bench.backends.byteps.patching import PATCHES
 from bench.config.check import CheckConfig
 from bench.config.compose import group_options
 from bench.config.schema import GROUPS, Config, keys
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
+from bench.parallel.byteps.patching import PATCHES
 from bench.records import Basis, Cause, Record, ScriptCheck, StepRow
 
 

@@ -9,10 +9,10 @@ import psutil
 import pytest
 from support import LOSSLESS, exhaustive, run_command
 
-from bench.backends import limits
-from bench.backends.limits import best_shares
 from bench.launch import prepare as spec
 from bench.launch.emulated import namespaces
+from bench.parallel import limits
+from bench.parallel.limits import best_shares
 
 MB = 1e6
 

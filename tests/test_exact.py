@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import at, first_of
 
-from bench.backends.fixed_point import mean_from_grid, to_grid
 from bench.errors import RunFailure
+from bench.parallel.fixed_point import mean_from_grid, to_grid
 
 
 def terms_of(values, dtype=torch.float64):

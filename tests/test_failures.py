@@ -31,16 +31,15 @@ from support import (
 from bench import records
 from bench.config.compose import compose
 from bench.config.layout import resolve_layout
-from bench.diagnostics import doctor
 from bench.errors import BadInput, RunFailure
-from bench.launch import supervision
+from bench.harness import checkpoint
+from bench.launch import doctor, supervision
 from bench.launch.blame import blame_exit, blame_stall
 from bench.launch.prepare import prepare
 from bench.launch.process_status import STAGES, ProcessStatus
 from bench.launch.run import execute
 from bench.system import scratch
 from bench.system.fork import in_child
-from bench.training import checkpoint
 
 # Both backends under make test-all, and by default only the one named.
 DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
@@ -319,7 +318,7 @@ def test_two_runs_at_once_do_not_meet(tmp_path, backend):
 def test_a_record_holds_tuning_settings_but_no_secret_or_home(train, monkeypatch, tmp_path):
     for name, value in {"NCCL_ALGO": "Ring", "BYTEPS_TOKEN": "hunter2", "HOME": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
-    shutil.copytree(ROOT / "bench/workloads/mnist_sample", tmp_path / "data")
+    shutil.copytree(ROOT / "bench/harness/workloads/mnist_sample", tmp_path / "data")
     run = train(f"steps=1 dataset=mnist data_dir={tmp_path}/data")
     assert run.record.environment["settings"]["NCCL_ALGO"] == "Ring"
     assert run["data_dir"] == "~/data"

@@ -8,7 +8,7 @@ from support import DEEPSPEED, LOSSY, SHARDED, exhaustive, first_of, matrix
 
 from bench.config.compose import compose
 from bench.errors import Inapplicable
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
 from bench.launch.prepare import prepare
 
 # Three ranks, and epochs of three full steps and one of 14 samples, dealt as 8, 6 and none.

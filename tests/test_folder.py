@@ -7,8 +7,8 @@ from PIL import Image
 
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.workloads import folder
-from bench.workloads.datasets import load_data
+from bench.harness.workloads import folder
+from bench.harness.workloads.datasets import load_data
 
 
 def load(root, *more):

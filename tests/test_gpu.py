@@ -10,13 +10,13 @@ import pytest
 import torch
 from support import LOSSLESS, LOSSY, ROOT, SHARDED, at, run_command, when_rank_reaches
 
-from bench.backends.byteps import builder
-from bench.backends.byteps.cuda import find_cuda
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.placement import this_machine
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
+from bench.parallel.byteps import builder
+from bench.parallel.byteps.cuda import find_cuda
 from bench.records import RECORD, read_record
 
 SHARED = "device=cuda transport=gloo steps=8"

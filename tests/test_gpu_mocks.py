@@ -12,16 +12,16 @@ import torch
 from support import engine_of, run_command
 from torch import nn
 
-from bench.backends.byteps import builder, transport
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.harness.stopwatch import Stopwatch
 from bench.launch import placement
 from bench.launch.cluster.membership import detect
 from bench.launch.prepare import prepare
+from bench.parallel.byteps import builder, transport
 from bench.system import devices, gpus
 from bench.system.fork import in_child
 from bench.system.gpus import Gpu
-from bench.training.stopwatch import Stopwatch
 
 NOTES_ITS_PROCESS = """
 import os, pathlib, torch

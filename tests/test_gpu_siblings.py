@@ -7,12 +7,12 @@ import torch
 from support import engine_of, on_every_rank
 from torch import nn
 
-from bench.backends.engine import Sharding
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
+from bench.harness.loss_scale import LossScale
+from bench.harness.memory import MemoryMeter
+from bench.parallel.engine import Sharding
 from bench.system.devices import Cpu
 from bench.system.patching import around
-from bench.training.loss_scale import LossScale
-from bench.training.memory import MemoryMeter
 from bench.verify.replay.gradient import GradientReplay
 
 

@@ -1,7 +1,7 @@
 import pytest
 from support import at, first_of, matrix
 
-from bench.backends import powersgd
+from bench.parallel import powersgd
 
 
 @pytest.mark.parametrize(

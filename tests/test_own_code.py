@@ -10,9 +10,9 @@ from support import LOSSLESS, LOSSY, ROOT, exhaustive, first_of, run_command
 import bench
 from bench.config.compose import compose, sweep
 from bench.errors import BadInput
+from bench.harness.workloads.external_models import architecture_of
+from bench.harness.workloads.objective import Objective
 from bench.launch.prepare import prepare
-from bench.workloads.external_models import architecture_of
-from bench.workloads.objective import Objective
 
 EXAMPLE = ROOT / "examples/language_model.py"
 LANGUAGE = (

@@ -12,6 +12,7 @@ import torch
 from support import lockstep, run_command
 from torch import nn
 
+from bench.harness.workloads.layers import counted_timeline
 from bench.predict.calibration import ON_GPUS, Calibration, Spread
 from bench.predict.cluster import Cluster, Constants, Fabric, Strategy
 from bench.predict.predictor import Predictor
@@ -19,7 +20,6 @@ from bench.predict.profiles import KNOWN_MODELS, Profile, known_profile
 from bench.predict.sharding import held_bytes
 from bench.predict.step_time import step_seconds
 from bench.records.timeline import Layer, Timeline
-from bench.workloads.layers import counted_timeline
 from benchmarks import published
 from benchmarks.layers import NAMES, layers_of
 

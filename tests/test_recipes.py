@@ -14,11 +14,11 @@ from torch import optim
 
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.harness.loss_scale import LossScale
+from bench.harness.recipe import Recipe
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.system.fork import in_child
-from bench.training.loss_scale import LossScale
-from bench.training.recipe import Recipe
 
 WORK = "batch_size=8 dataset.samples=48 epochs=3"
 OWN = "optimizer=custom optimizer.factory="

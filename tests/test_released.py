@@ -17,11 +17,11 @@ from bench.config.fields import flat, to_fields
 from bench.config.plain import parse_settings
 from bench.config.schema import keys
 from bench.errors import BadInput, Exit, as_typed
+from bench.harness.checkpoint import Checkpoint
 from bench.predict.calibration import Calibration
 from bench.records import formats
 from bench.records.aliases import apply_aliases, current_key
 from bench.records.timeline import Timeline
-from bench.training.checkpoint import Checkpoint
 
 RELEASED = ROOT / "tests/records/1a064ee"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())

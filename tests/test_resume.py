@@ -17,9 +17,9 @@ from bench.cli.resume import request_to_replay, request_to_resume
 from bench.config.compose import compose
 from bench.config.fields import to_fields
 from bench.config.request import Request
+from bench.harness import checkpoint
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.training import checkpoint
 
 HARD = "model=branchnet optimizer=adamw decay=cosine augment=crop dataset.samples=300 batch_size=8 steps=20"
 
@@ -121,7 +121,7 @@ def test_samples_drawn_before_a_resume_still_count_as_drawn(train):
 
 
 def test_a_resume_that_would_train_another_model_is_refused_and_changes_nothing(train, tmp_path):
-    digits = shutil.copytree(ROOT / "bench/workloads/mnist_sample", tmp_path / "digits")
+    digits = shutil.copytree(ROOT / "bench/harness/workloads/mnist_sample", tmp_path / "digits")
     other = shutil.copytree(digits, tmp_path / "other")
     for kind in ("images-idx3", "labels-idx1"):
         shutil.copy(other / f"t10k-{kind}-ubyte.gz", other / f"train-{kind}-ubyte.gz")

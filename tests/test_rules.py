@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from bench.config.compose import compose
+from bench.harness.recipe import Recipe
+from bench.harness.workloads.plan import Plan
 from bench.records import Cause
-from bench.training.recipe import Recipe
 from bench.verify.bounds import Reduction
 from bench.verify.evidence import Evidence, Fit, GradientSums, Loss, Samples
 from bench.verify.ledger import Ledger
@@ -22,7 +23,6 @@ from bench.verify.rules.samples import PlannedSamples, distinct_inputs, distinct
 from bench.verify.rules.scale import ScaleRule, StepLosses
 from bench.verify.rules.streak import Streak
 from bench.verify.rules.traffic import NeededBytes, Sent
-from bench.workloads.plan import Plan
 
 
 def ranks(step=4, **by_rank):

@@ -15,8 +15,8 @@ from torch import nn
 from bench import records
 from bench.config.compose import compose
 from bench.errors import BadInput
+from bench.harness.workloads.blocks import find_blocks
 from bench.launch.prepare import prepare
-from bench.state.blocks import find_blocks
 from bench.system.fork import in_child
 
 # Each epoch's last step has 14 samples, and leaves all but two ranks idle.

@@ -11,7 +11,7 @@ import pytest
 from bench.config.compose import _alternatives, compose
 from bench.config.request import Request
 from bench.config.units import rate_of
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
 from bench.launch import recording
 from bench.records import MeasuredLink, read_record
 from bench.report.runs import Run

@@ -9,10 +9,10 @@ import torch
 from support import LOSSLESS, at, first_of, matrix
 
 from bench.config.compose import compose
-from bench.faults.engines import FaultyEngine
+from bench.harness.faults.engines import FaultyEngine
+from bench.harness.workloads.models import Architecture, ConvNet
 from bench.launch.prepare import prepare
 from bench.verify.replay.schedule import is_replayed
-from bench.workloads.models import Architecture, ConvNet
 
 NAMES = [f"{layer}.{kind}" for layer in ("conv1", "conv2", "fc1", "fc2") for kind in ("weight", "bias")]
 

@@ -4,8 +4,8 @@ import pytest
 from meddling import ODD_STEP
 from support import exhaustive
 
-from bench.backends.crossing.engine import BucketCrossing
-from bench.faults.engines import FaultyEngine
+from bench.harness.faults.engines import FaultyEngine
+from bench.parallel.crossing.engine import BucketCrossing
 from bench.system.patching import around
 
 WORK = "steps=9 batch_size=4 optimizer.momentum=0.9"

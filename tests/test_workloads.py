@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from bench.config.compose import compose
 from bench.config.schema import Config
+from bench.harness.recipe import Recipe
+from bench.harness.workloads.models import MODELS
+from bench.harness.workloads.plan import Plan
 from bench.launch.prepare import prepare
-from bench.training.recipe import Recipe
-from bench.workloads.models import MODELS
-from bench.workloads.plan import Plan
 
 sizes = {"samples": st.integers(2, 200), "batch": st.integers(2, 9), "per_step": st.integers(1, 7)}
 

@@ -13,6 +13,6 @@ add_arguments = train.add_arguments
 def run(options: Namespace) -> Exit:
     config = train.read_request(options).config
     with importing():
-        from bench.diagnostics.contract import run_contract
+        from bench.launch.contract import run_contract
 
     return run_contract(config)

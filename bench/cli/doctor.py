@@ -22,6 +22,6 @@ def run(options: Namespace) -> Exit:
         return train.print_config(request)
     config = request.resolved().config
     with importing():
-        from bench.diagnostics.doctor import run_doctor
+        from bench.launch.doctor import run_doctor
 
     return run_doctor(config, membership, options.build)

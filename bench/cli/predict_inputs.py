@@ -87,7 +87,7 @@ def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None)
     if name == "custom" and not config.factory:
         raise BadInput("model=custom needs your code. Add model.factory=module:name.")
     with importing():
-        from bench.workloads import layers
+        from bench.harness.workloads import layers
 
     model, shape = layers.build(config, shape)
     try:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bench.errors import Inapplicable
-from bench.launch.preflight.crossing import obstacle_in_model
+from bench.harness.barrier import LAST_START
+from bench.harness.preflight.crossing import obstacle_in_model
+from bench.harness.recipe import Reach
 from bench.launch.spec import RunSpec
-from bench.training.barrier import LAST_START
-from bench.training.recipe import Reach
 
 # The first crossing is replayed, which spoils the next step's time too. The run's last has the barrier.
 _STEPS_TO_TIME_ONE = LAST_START + 4

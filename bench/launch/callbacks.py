@@ -9,21 +9,22 @@ from torch import nn
 
 from bench.config.changes import PaceChange
 from bench.config.links import LinkChange
+from bench.harness.adaptdl import AdaptDlStatistics
+from bench.harness.adaptive_batch import BatchChooser
+from bench.harness.backend_state import BackendState
+from bench.harness.callback import Callback
+from bench.harness.checkpointing import Checkpointer
+from bench.harness.evaluation import Evaluator, SampleLog
+from bench.harness.statistics import Statistics
+from bench.harness.trainer import CallbackFactory
+from bench.harness.workloads.adaptive import AdaptivePlan
+from bench.harness.workloads.paced import PacedModel
+from bench.harness.workloads.plan import Step
 from bench.launch.emulated.network import Network
 from bench.launch.spec import RunSpec
 from bench.system.collectives import barrier
-from bench.training.adaptive_batch import BatchChooser
-from bench.training.backend_state import BackendState
-from bench.training.callback import Callback
-from bench.training.checkpointing import Checkpointer
-from bench.training.evaluation import Evaluator, SampleLog
-from bench.training.statistics import Statistics
-from bench.training.trainer import CallbackFactory
 from bench.verify.bounds import COMPRESSIONS, Reduction
 from bench.verify.harness.verifier import RunVerifier
-from bench.workloads.adaptive import AdaptivePlan
-from bench.workloads.paced import PacedModel
-from bench.workloads.plan import Step
 
 
 def callbacks_for(
@@ -35,7 +36,8 @@ def callbacks_for(
         yield lambda trainer: LinkChanger(list(spec.link_changes), network)
     if spec.pace_changes:
         yield lambda trainer: PaceChanger(spec.pace_changes, trainer.model)
-    yield from spec.callbacks
+    if config.statistics == "adaptdl":
+        yield lambda trainer: AdaptDlStatistics(config.batch_size)
     wants_noise_scale = config.statistics == "always" or config.adaptive_batch
     if wants_noise_scale or spec.recipe.needs_norms:
         yield lambda trainer: Statistics(wants_noise_scale, spec.sharding.gradient_ranks)

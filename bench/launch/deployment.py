@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bench.backends.backend import Runtime, Topology
 from bench.launch.cluster.addresses import LOOPBACK
 from bench.launch.cluster.member import Follower
 from bench.launch.cluster.messages import Start
@@ -15,6 +14,7 @@ from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of,
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import run_processes
+from bench.parallel.backend import Runtime, Topology
 from bench.system import allocator
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.ports import reserved_port

@@ -18,10 +18,10 @@ from bench import records
 from bench.config.fields import to_fields
 from bench.config.schema import NETWORK_KEYS
 from bench.errors import listed, plural
+from bench.harness.workloads.workload import take_device
 from bench.launch.deployment import Deployment
 from bench.launch.folder import locked_folder
 from bench.launch.launcher import Launcher
-from bench.launch.placement import take_device
 from bench.launch.processes import WorkerPipe
 from bench.launch.recording import LEAST_SHARE_OF_RATE
 from bench.launch.spec import RunSpec

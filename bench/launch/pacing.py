@@ -3,14 +3,13 @@
 import torch
 
 from bench.config.schema import Config
-from bench.launch.placement import take_device
+from bench.harness.workloads.paced import record_timeline
+from bench.harness.workloads.plan import Plan
+from bench.harness.workloads.workload import Workload, take_device
 from bench.records.timeline import Timeline
 from bench.system.allocator import keep_freed_memory
 from bench.system.fork import in_child
 from bench.system.progress import print_stderr
-from bench.workloads.paced import record_timeline
-from bench.workloads.plan import Plan
-from bench.workloads.workload import Workload
 
 # One recording serves all the runs of a sweep, or they would not be doing the same work.
 # For each workload, its timelines by `paced_speed`.

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from bench.config.schema import Config
 from bench.errors import BadInput
 from bench.system import environment
-from bench.system.gpus import Gpu, choose_kernels, use_gpu, visible_gpus
-from bench.workloads.workload import Workload
+from bench.system.gpus import Gpu, visible_gpus
 
 
 @dataclass(frozen=True)
@@ -73,18 +72,6 @@ def place(
             "'invalid device ordinal', or go through host memory. Use --gpus-per-node."
         )
     return Placement(launcher, machines, gpus, transport, notes)
-
-
-def take_device(config: Config, workload: Workload, uuid: str | None) -> None:
-    """In a process that is about to compute, before any of the user's code runs there."""
-    use_gpu(uuid)
-    if uuid is None:
-        return
-    # Of our own models, only those with attention gain anything by strictness.
-    strictly = (
-        workload.is_external or workload.architecture.has_attention
-    ) and not workload.architecture.nondeterministic_op
-    choose_kernels(deterministic=config.deterministic, strictly=strictly, tf32=config.tf32)
 
 
 def _gpus_for(

@@ -4,35 +4,34 @@ import platform
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 
 import torch
 
-from bench.backends.backend import Backend
-from bench.backends.engine import EngineConfig
-from bench.backends.registry import backend_for
 from bench.config.changes import pace_changes
 from bench.config.links import Link, host_names, link_changes, links_of, server_hosts
 from bench.config.schema import Config, DatasetConfig
 from bench.errors import BadInput, Inapplicable
-from bench.faults.catalogue import injection
+from bench.harness.adaptdl import prepare_adaptdl
+from bench.harness.faults.catalogue import injection
+from bench.harness.preflight.trial import preflight
+from bench.harness.recipe import Recipe
+from bench.harness.workloads.adaptive import AdaptivePlan
+from bench.harness.workloads.data import Data
+from bench.harness.workloads.datasets import load_data
+from bench.harness.workloads.plan import Plan
+from bench.harness.workloads.samplers import LoaderPlan, validate_sampler, with_same_masks
+from bench.harness.workloads.workload import Workload
 from bench.launch.barrier import with_crossing
 from bench.launch.emulated.network import emulated_network
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
-from bench.launch.plugin import PlanFactory, Plugin
-from bench.launch.preflight.trial import preflight
 from bench.launch.spec import RunSpec
-from bench.studies.plugins import PLUGINS
+from bench.parallel.engine import EngineConfig
+from bench.parallel.registry import backend_for
 from bench.system.gpus import visible_gpus
 from bench.system.scratch import SHARED_MEMORY
-from bench.training.recipe import Recipe
-from bench.workloads.adaptive import AdaptivePlan
-from bench.workloads.data import Data
-from bench.workloads.datasets import load_data
-from bench.workloads.plan import Plan
-from bench.workloads.workload import Workload
 
 Load = Callable[[DatasetConfig, str | None, str | None], Data]
 # A loader's process holds two batches ready, and one more is in use.
@@ -56,18 +55,19 @@ def prepare(
             f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
             "Leave it out, or start the ranks with torchrun or srun."
         )
-    for plugin in _plugins(config):
-        plugin.validate()
+    validate_sampler(config)
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
     launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
-    placement = place(config, launcher, machines, backend_of(config).single_process)
+    placement = place(config, launcher, machines, backend_for(config).single_process)
     data = load(config.dataset, config.data_dir, placement.uuid_of(rank))
     workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
-    backend = backend_of(config, [gpu.uuid for gpu in placement.gpus])
+    backend = backend_for(config, [gpu.uuid for gpu in placement.gpus])
     if not visible_gpus():
         backend.load("cpu")  # once, for the trial and all ranks
     plan = _plan(config, len(workload.data.train))
     recipe = Recipe.of(config, plan.progress)
+    if config.statistics == "adaptdl":
+        prepare_adaptdl(config, recipe)
     workload, recipe, code = preflight(config, workload, backend, recipe, plan, placement.uuid_of(rank))
     if backend.error_feedback and workload.architecture.has_scalars:
         raise Inapplicable(
@@ -81,7 +81,6 @@ def prepare(
         )
     if config.test_every and (config.paced or workload.timeline or not len(workload.data.test)):
         raise BadInput(f"test_every={config.test_every:g} needs a real model and test samples. Leave it out.")
-    callbacks = [callback for plugin in _plugins(config) for callback in plugin.callbacks(recipe)]
     paces = pace_changes(config, plan.total_steps, len(placement.machines))
     servers = tuple(server_hosts(config)) if backend.runtime else ()
     hosts = host_names(config, servers)
@@ -120,7 +119,6 @@ def prepare(
         link_changes=changes,
         pace_changes=paces,
         code=code,
-        callbacks=callbacks,
     )
     spec = with_crossing(spec, placement.uuid_of(rank))
     spec = replace(spec, inject=injection(spec))
@@ -129,22 +127,15 @@ def prepare(
     return spec
 
 
-def backend_of(config: Config, gpus: Sequence[str] = ()) -> Backend:
-    backend = backend_for(config, gpus)
-    for plugin in _plugins(config):
-        backend = plugin.wrap_backend(backend)
-    return backend
-
-
 def _plan(config: Config, samples: int) -> Plan:
-    make_plan: PlanFactory = partial(AdaptivePlan.of if config.adaptive_batch else Plan.of, config)
-    for plugin in _plugins(config):
-        make_plan = plugin.wrap_plan(make_plan)
-    return make_plan(samples)
-
-
-def _plugins(config: Config) -> list[Plugin]:
-    return [plugin for kind in PLUGINS if (plugin := kind(config)).is_enabled()]
+    plan: Plan
+    if config.sampler != "seeded":
+        plan = LoaderPlan.of(config, samples)
+    elif config.adaptive_batch:
+        plan = AdaptivePlan.of(config, samples)
+    else:
+        plan = Plan.of(config, samples)
+    return with_same_masks(plan, config) if config.same_masks else plan
 
 
 def caching_loader() -> Load:

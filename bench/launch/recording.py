@@ -10,7 +10,7 @@ import pandas as pd
 
 from bench.config.fields import to_fields
 from bench.errors import BadInput, listed
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
 from bench.launch.spec import RunSpec
 from bench.launch.whole_batch import note_on

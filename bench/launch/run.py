@@ -10,6 +10,8 @@ from typing import Any
 from bench import records
 from bench.config.fields import to_fields
 from bench.errors import RunFailure, format_error
+from bench.harness import checkpoint
+from bench.harness.reporting import Progress, RecordUpdate
 from bench.launch.deployment import Deployment
 from bench.launch.emulated.probe import measure
 from bench.launch.folder import locked_folder, reserved_space
@@ -25,8 +27,6 @@ from bench.report.summary import format_reading
 from bench.system.load import OtherPrograms
 from bench.system.progress import print_stderr, progress
 from bench.system.signals import stop_signals_deferred
-from bench.training import checkpoint
-from bench.training.reporting import Progress, RecordUpdate
 
 
 def execute(

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from bench.backends.backend import Backend
 from bench.config.changes import PaceChange
 from bench.config.links import Link, LinkChange, host_names
 from bench.errors import plural
+from bench.harness.spec import TrainSpec
 from bench.launch.placement import Placement
-from bench.training.spec import TrainSpec
-from bench.training.trainer import CallbackFactory
+from bench.parallel.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,6 @@ class RunSpec(TrainSpec):
     link_changes: Sequence[LinkChange]
     pace_changes: Sequence[PaceChange]
     code: Mapping[str, str | None]  # the hash of each factory's module
-    callbacks: Sequence[CallbackFactory]  # besides the core's
     inject: Callable[[TrainSpec], TrainSpec] = lambda spec: spec  # a fault
     why_barrier: str | None = None  # is kept between steps, under a backend that could cross it
     tests_network: bool = False  # in place of training

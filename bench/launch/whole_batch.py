@@ -5,7 +5,7 @@ import os
 import torch
 
 from bench.errors import format_error
-from bench.launch.placement import take_device
+from bench.harness.workloads.workload import take_device
 from bench.launch.spec import RunSpec
 from bench.records import WholeBatch
 from bench.system.fork import in_child

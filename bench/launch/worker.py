@@ -13,22 +13,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench import records
+from bench.harness.trainer import Trainer
+from bench.harness.workloads.feed import feed
+from bench.harness.workloads.workload import take_device
 from bench.launch.callbacks import callbacks_for
 from bench.launch.deployment import Deployment
-from bench.launch.placement import take_device
 from bench.launch.processes import WorkerPipe
 from bench.launch.slowdown import name_slow_hosts
 from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.report.trace import write_trace
-from bench.state.tensors import host_bytes
 from bench.system.allocator import keep_freed_memory
 from bench.system.collectives import all_gather_object, using_group
 from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads, finalize_mpi, new_group
-from bench.training.trainer import Trainer
+from bench.system.tensors import host_bytes
+from bench.system.tensors.batches import mapped
 from bench.verify.harness.traffic import sent_by_connection
-from bench.workloads.data import mapped
-from bench.workloads.feed import feed
 
 
 def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, send: WorkerPipe) -> None:

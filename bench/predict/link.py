@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from bench.backends import limits
+from bench.parallel import limits
 from bench.predict.cluster import Cluster, Constants, Fabric, Strategy
 
 _TREE_LOAD = 2  # in two binary trees, each with half of the gradient, a node sends it up and down again

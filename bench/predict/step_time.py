@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from bench.backends.cuts import Cuts
+from bench.parallel.cuts import Cuts
 from bench.predict.cluster import CAN_CROSS, WRAPPERS, Cluster, Constants, Fabric, Strategy
 from bench.predict.link import Link
 from bench.predict.profiles import Profile

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from bench.backends import limits
+from bench.parallel import limits
 from bench.records import BadSteps, read_steps
 from bench.report.runs import Repeats, Run
 from bench.report.statistics import Estimate, estimate

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.backends.limits import PAYLOAD_SHARE
 from bench.config.schema import SHARDED
+from bench.parallel.limits import PAYLOAD_SHARE
 from bench.report.bandwidth import limit_seconds
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import Estimate, ratio, unpaired_ratio

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.records.claims import Claim
 from bench.report.runs import PHASE_COLUMNS, Repeats, Run, by_config
 from bench.report.statistics import ratio
 from bench.report.summary import notes
 from bench.report.table import Row, Table
 from bench.studies import time_to_accuracy
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 # The report's iterations a second, on one A100: DDP's over AdaptDL's.
 _PUBLISHED = 17.467 / 6.656

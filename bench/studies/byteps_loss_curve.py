@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from bench.parallel.byteps.summing_release import RELEASE as FAULTY
 from bench.records import Cause
+from bench.records.claims import Claim
 from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Run
 from bench.report.summary import describe_workload, notes
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome, all_agree
-from bench.studies.plugins.summing_byteps import RELEASE as FAULTY
+from bench.studies.outcome import Outcome, all_agree
 
 # The mean loss by epoch of the report's all-reduce arm, on GPUs.
 PUBLISHED = pd.Series({0: 0.970, 1: 0.444, 2: 0.362, 3: 0.306, 7: 0.228, 15: 0.168})

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.records.claims import Claim
 from bench.report.bandwidth import FORMATS, Bandwidth
 from bench.report.runs import Run, by_config, varied_overrides
 from bench.report.speed_plots import bandwidth_curves
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from bench.records import SAMPLES, Cause
+from bench.records.claims import Claim
 from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import spread
 from bench.report.summary import describe_workload
 from bench.report.table import Format, Table
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 ARMS = {
     "none": "no sampler",

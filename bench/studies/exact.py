@@ -5,10 +5,11 @@ from pathlib import Path
 
 from bench.errors import plural
 from bench.records import Verdict
+from bench.records.claims import Claim
 from bench.report.runs import Repeats, Run, by_config, group_by
 from bench.report.statistics import ratio
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome
+from bench.studies.outcome import Outcome
 
 _LAYOUT = ("backend", "nodes", "nproc_per_node", "servers")
 _FORMATS = {"time": ".2f", "bytes": ".2f", "exact accuracy": ".1%", "native accuracy": ".1%"}

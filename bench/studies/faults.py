@@ -8,12 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from bench.errors import plural
-from bench.faults.catalogue import FAULTS
+from bench.harness.faults.catalogue import FAULTS
 from bench.records import Cause, Status
+from bench.records.claims import Claim
 from bench.report.plots import saved_figure
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
-from bench.studies.outcome import Claim, Outcome
+from bench.studies.outcome import Outcome
 
 TOLERANCES = {"curve at 1%": 0.01, "curve at 10%": 0.10}
 _KEY = "A curve notices at the first step whose loss is that far from the same run's without the fault."

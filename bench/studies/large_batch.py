@@ -7,13 +7,14 @@ import pandas as pd
 
 from bench.errors import plural
 from bench.records import Status
+from bench.records.claims import Claim
 from bench.report.formats import to_csv
 from bench.report.plots import LEGEND_BELOW, saved_figure
 from bench.report.runs import Run
 from bench.report.statistics import estimate, spread
 from bench.report.summary import describe_workload, notes
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome
+from bench.studies.outcome import Outcome
 
 _KEY = (
     "S: micro-batches in a step. Accuracies are the last epoch's, as the mean over the seeds [least, most]. "

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from bench.records import LOGS
+from bench.records.claims import Claim
 from bench.report.plots import plain_ticks, saved_figure
 from bench.report.runs import Repeats, Run, by_config
 from bench.report.statistics import Estimate, estimate
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 # The report's seconds for ten batches, over the 7 to 8 that they took on one node.
 _PUBLISHED = {"one node": "1", "nearby": "1.0 to 1.3", "distant": "30 to 43", "throttled": "2.5 or more"}

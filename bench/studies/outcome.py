@@ -4,18 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.records.claims import Claim
 from bench.report.formats import to_csv
 from bench.report.runs import Run
 from bench.report.table import Table
-
-
-@dataclass(frozen=True)
-class Claim:
-    text: str
-    holds: bool
-
-    def __str__(self) -> str:
-        return f"{'holds' if self.holds else 'DOES NOT HOLD'}: {self.text}"
 
 
 @dataclass(frozen=True)

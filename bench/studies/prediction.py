@@ -7,10 +7,11 @@ from pathlib import Path
 from bench.predict.calibration import Calibration, Case, Spread, fitted
 from bench.predict.cluster import Cluster, Constants, Strategy
 from bench.predict.profiles import recorded_profile
+from bench.records.claims import Claim
 from bench.report.plots import colour_of, plain_ticks, saved_figure
 from bench.report.runs import Repeats, Run, by_config
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 MOST_HOSTS_FITTED = 4
 _FITTED = (

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from bench.errors import listed
 from bench.records import Verdict
+from bench.records.claims import Claim
 from bench.report.efficiency import Efficiency, by_work, efficiencies, layouts
 from bench.report.runs import PHASE_COLUMNS, Run, by_config, group_by, varied_overrides
 from bench.report.speed_plots import efficiency_curves
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 _IN_OTHER_COLUMNS = (
     "model",

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from bench.errors import listed
 from bench.records import Cause, Record, ScriptCheck, Verdict
+from bench.records.claims import Claim
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
-from bench.studies.outcome import Claim, Outcome
+from bench.studies.outcome import Outcome
 
 BUG, CURVE_TOLERANCE = "--bug", 0.1
 _KEY = (

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.records.claims import Claim
 from bench.report import memory, sweeps
 from bench.report.runs import Run, by_config, group_by
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
-from bench.studies.outcome import Claim, Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree
 
 _PADDING = 1.05  # FSDP's shards are whole rows
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from bench.records.claims import Claim
 from bench.report.plots import saved_figure
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import Spread, spread
 from bench.report.summary import describe_workload
 from bench.report.table import Table
-from bench.studies.outcome import Claim
 
 _FORMATS = {"largest batch": ".0f", "target": ".0%", "seconds to it": ".1f", "epochs to it": ".1f"}
 _FORMATS |= {"last accuracy": ".1%", "over fixed": ".2f"}

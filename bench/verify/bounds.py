@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.backends.engine import Sharding
+from bench.parallel.engine import Sharding
 
 # The grid of reduction=exact, stated again here so that the check shares nothing with what it checks.
 GRID = 2.0**-36

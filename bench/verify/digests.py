@@ -17,8 +17,8 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 from torch.nn import functional as F
 
-from bench.state.tensors import as_bytes, is_dense
-from bench.verify.fingerprints import fingerprint
+from bench.system.tensors import as_bytes, is_dense
+from bench.system.tensors.fingerprints import fingerprint
 
 # A row for each tensor: its checksum, and its squared norm.
 Sums = Callable[[], NDArray[np.float64]]

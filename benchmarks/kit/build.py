@@ -10,8 +10,8 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from bench.backends.byteps import source
 from bench.errors import BadInput
+from bench.parallel.byteps import source
 from benchmarks import ROOT
 
 MOST_BYTES = 40e6

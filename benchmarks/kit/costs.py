@@ -14,13 +14,13 @@ import numpy as np
 import pandas as pd
 
 from bench.config.compose import compose
+from bench.harness.callback import Callback
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.records import read_steps
 from bench.report.formats import print_table
 from bench.report.statistics import ratio
 from bench.report.table import Table
-from bench.training.callback import Callback
 from benchmarks import bare
 from benchmarks.harness import interleaved
 from benchmarks.kit.data import Resident

@@ -8,9 +8,9 @@ import tarfile
 import pandas as pd
 
 from bench.errors import plural
+from bench.records.claims import Claim
 from bench.report.formats import to_markdown
 from bench.report.table import Table
-from bench.studies.outcome import Claim
 from benchmarks.kit import costs
 from benchmarks.kit.cases import cases
 

@@ -9,7 +9,6 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from bench.backends.backend import Runtime
 from bench.config.fields import from_fields, with_overrides
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
@@ -19,11 +18,13 @@ from bench.launch.cluster.channel import Channel
 from bench.launch.cluster.lead import deployment_of
 from bench.launch.cluster.membership import LEAD, Membership
 from bench.launch.network_test import run_network_worker
-from bench.launch.prepare import backend_of, caching_loader, prepare
+from bench.launch.prepare import caching_loader, prepare
 from bench.launch.process_status import ProcessStatus
 from bench.launch.processes import Process, started
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
+from bench.parallel.backend import Runtime
+from bench.parallel.registry import backend_for
 from bench.system.clock import Deadline
 from bench.system.progress import print_stderr
 from bench.system.signals import ignore_stop_signals
@@ -114,7 +115,7 @@ class _Agent:
         return with_overrides(from_fields(run.config), overrides)
 
     def _runtime(self, run: messages.Assignment) -> Runtime | None:
-        return backend_of(self._config(run), gpus=run.gpus).runtime
+        return backend_for(self._config(run), gpus=run.gpus).runtime
 
     def _spec(self, run: messages.Assignment) -> RunSpec:
         config = self._config(run)

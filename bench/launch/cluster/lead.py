@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.backends.backend import Runtime
 from bench.config.fields import to_fields
 from bench.config.layout import Allocation
 from bench.config.schema import Config
@@ -22,6 +21,7 @@ from bench.launch.deployment import Deployment
 from bench.launch.launcher import Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
+from bench.parallel.backend import Runtime
 from bench.system.clock import Deadline
 from bench.system.ports import reserved_port
 from bench.system.progress import print_stderr

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import psutil
 
-from bench.backends.limits import FRAME_BYTES, burst_bytes
 from bench.config.links import Link
 from bench.launch.emulated.delay import delay_packets
 from bench.launch.emulated.namespaces import Namespaces, new_namespaces
+from bench.parallel.limits import FRAME_BYTES, burst_bytes
 from bench.system.fork import in_child
 
 SHAPED, UNSHAPED = "eth0", "eth1"

@@ -7,10 +7,10 @@ on copies, off the clock. Only hashes are kept, and they are read from a GPU whe
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bench.backends.engine import Engine
+from bench.parallel.engine import Engine
+from bench.system.tensors.fingerprints import differing
 from bench.verify.digests import PendingHashes, start_named_hashes
 from bench.verify.evidence import Evidence, Hashes
-from bench.verify.fingerprints import differing
 from bench.verify.observations import Violation
 from bench.verify.replay.update import UpdateReplay, changed_outside_update, wrong_update
 

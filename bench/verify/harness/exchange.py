@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.backends.engine import Engine
+from bench.parallel.engine import Engine
 from bench.records import Cause
 from bench.system.collectives import all_gather_object
 from bench.verify.bounds import Reduction

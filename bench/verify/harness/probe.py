@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends.engine import Engine
-from bench.state.buffers import named_buffers
-from bench.state.norms import squared_norm
-from bench.state.spill import Spill
-from bench.state.tensors import gradient_hook_keys
+from bench.harness.spec import TrainSpec
+from bench.harness.state.spill import Spill
+from bench.harness.workloads.plan import MicroBatch, Step
+from bench.parallel.engine import Engine
 from bench.system.collectives import all_gather_object
-from bench.training.spec import TrainSpec
+from bench.system.tensors import gradient_hook_keys
+from bench.system.tensors.buffers import named_buffers
+from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors.norms import squared_norm
 from bench.verify.bounds import Reduction
 from bench.verify.digests import PendingHashes, Sums, joined, start_named_hashes, start_sums
 from bench.verify.evidence import Evidence, GradientSums, Hashes, Samples
-from bench.verify.fingerprints import fingerprint
 from bench.verify.harness.early_layers import EarlyLayers
 from bench.verify.observations import Doubt, Stage
 from bench.verify.replay.local_sum import LocalGradient, LocalSum
-from bench.workloads.plan import MicroBatch, Step
 
 # A gradient of up to so many elements is kept, and summed when the clock has stopped: a copy costs the step
 # less. So many are kept in all. On a GPU all are kept, unless the rank is to hold only shards.

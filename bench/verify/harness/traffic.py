@@ -7,11 +7,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from bench.harness.spec import TrainSpec
+from bench.harness.workloads.plan import Step
 from bench.system.collectives import all_gather_object
-from bench.training.spec import TrainSpec
 from bench.verify.replay.schedule import FIRST_STEPS
 from bench.verify.rules.traffic import Sent
-from bench.workloads.plan import Step
 
 # In Linux's struct tcp_info, since 4.19: tcpi_notsent_bytes, tcpi_bytes_sent and tcpi_bytes_retrans.
 _TCP_INFO = struct.Struct("=144xI52xQQ")

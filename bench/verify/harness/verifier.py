@@ -12,18 +12,19 @@ import msgspec
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends.engine import Engine, Settings
+from bench.harness.callback import Callback
+from bench.harness.spec import TrainSpec
+from bench.harness.trainer import Trainer
+from bench.harness.workloads.plan import MicroBatch, Step
+from bench.parallel.engine import Engine, Settings
 from bench.records import Basis, Cause, Verdict
-from bench.state.buffers import buffer_bytes, named_buffers
 from bench.system.collectives import all_gather_object
-from bench.training.callback import Callback
-from bench.training.spec import TrainSpec
-from bench.training.trainer import Trainer
+from bench.system.tensors.buffers import buffer_bytes, named_buffers
+from bench.system.tensors.fingerprints import differing, fingerprint
 from bench.verify.bounds import Reduction
 from bench.verify.digests import start_named_hashes
 from bench.verify.elementwise import ErrorStats
 from bench.verify.evidence import Evidence, Hashes, Rule
-from bench.verify.fingerprints import differing, fingerprint
 from bench.verify.harness.every_update import EveryUpdate
 from bench.verify.harness.exchange import ExchangeCheck
 from bench.verify.harness.probe import RunProbe
@@ -46,7 +47,6 @@ from bench.verify.rules.replicas import (
 )
 from bench.verify.rules.samples import PlannedSamples
 from bench.verify.rules.traffic import NeededBytes
-from bench.workloads.plan import MicroBatch, Step
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
 _EVIDENCE_AT_ONCE = 128

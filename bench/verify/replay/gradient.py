@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from bench.errors import format_error
+from bench.harness.rank_state import RankState
+from bench.harness.spec import TrainSpec
+from bench.harness.state.attributes import Snapshot
+from bench.harness.state.model_copy import ModelCopy
+from bench.harness.state.spill import tensor_list
+from bench.harness.workloads.plan import MicroBatch, Step
 from bench.records import Cause
-from bench.state.attributes import Snapshot
-from bench.state.buffers import Buffers, named_buffers
-from bench.state.spill import tensor_list
-from bench.state.tensors import flatten, is_dense
 from bench.system.collectives import broadcast_from_rank0, shared_counts
 from bench.system.gpus import is_strictly_deterministic
-from bench.training.rank_state import RankState
-from bench.training.spec import TrainSpec
+from bench.system.tensors import flatten, is_dense
+from bench.system.tensors.buffers import Buffers, named_buffers
+from bench.system.tensors.fingerprints import by_name, differing, fingerprints
 from bench.verify.bounds import unit_roundoff
-from bench.verify.fingerprints import by_name, differing, fingerprints
 from bench.verify.observations import Stage, Violation
 from bench.verify.replay.local_sum import Gradient, LocalSum
-from bench.verify.replay.model_copy import ModelCopy
-from bench.workloads.plan import MicroBatch, Step
 
 # Where replays differ from each other, the run may differ from them by this many times as much.
 NOISE_MARGIN = 8

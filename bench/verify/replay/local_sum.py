@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.state.spill import tensor_list
+from bench.harness.state.spill import tensor_list
 from bench.verify.bounds import GRID
 
 Gradient = Sequence[Tensor | None]

@@ -2,7 +2,7 @@
 
 import xxhash
 
-from bench.workloads.plan import Plan
+from bench.harness.workloads.plan import Plan
 
 FIRST_STEPS = 3
 ONE_STEP_IN = 200

@@ -11,20 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench.backends.engine import Engine, Settings
+from bench.harness.loss_scale import LossScale
+from bench.harness.recipe import Reach
+from bench.harness.spec import TrainSpec
+from bench.harness.state.spill import Spill
+from bench.parallel.engine import Engine, Settings
 from bench.records import Cause
-from bench.state.norms import squared_norm, total_norm
-from bench.state.optimizers import retargeted
-from bench.state.shards import narrowed
-from bench.state.spill import Spill
 from bench.system.collectives import all_gather_object
-from bench.training.loss_scale import LossScale
-from bench.training.recipe import Reach
-from bench.training.spec import TrainSpec
+from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors.norms import squared_norm, total_norm
+from bench.system.tensors.optimizers import retargeted
+from bench.system.tensors.shards import narrowed
 from bench.verify.bounds import unit_roundoff
 from bench.verify.digests import PendingHashes, joined, start_hashes, start_named_hashes
 from bench.verify.evidence import Hashes
-from bench.verify.fingerprints import fingerprint
 from bench.verify.observations import Stage, Violation
 
 _ELEMENTS_AT_ONCE = 1 << 20

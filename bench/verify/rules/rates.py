@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import nn
 
+from bench.harness.recipe import Recipe
+from bench.harness.scaling import Scaling
+from bench.harness.schedule import Schedule
+from bench.harness.workloads.plan import Plan
 from bench.records import Cause
-from bench.state.norms import Norms
-from bench.training.recipe import Recipe
-from bench.training.scaling import Scaling
-from bench.training.schedule import Schedule
+from bench.system.tensors.norms import Norms
 from bench.verify.evidence import Evidence
 from bench.verify.observations import Stage, Violation
-from bench.workloads.plan import Plan
 
 
 def equal_rates(

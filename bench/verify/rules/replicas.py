@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from bench.records import Cause
+from bench.system.tensors.fingerprints import differing
 from bench.verify.evidence import Evidence, Hashes
-from bench.verify.fingerprints import differing
 from bench.verify.observations import Doubt, Stage, Violation
 
 _UNLIKE_RANK_0 = "rank {}'s {} differs from rank 0's."

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bench.errors import listed, plural
+from bench.harness.workloads.plan import Plan
 from bench.records import Cause
 from bench.verify.evidence import Evidence, Samples
 from bench.verify.observations import Doubt, Stage, Violation
-from bench.workloads.plan import Plan
 
 _SHARE_THE_DATA = "Give each rank its own share of the data, as DistributedSampler does."
 

@@ -18,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, Subset
 
+from bench.system.randomness import seed_everything
 from bench.verify.twin import epochs, generators
 from bench.verify.twin.epochs import Loader
 from bench.verify.twin.mailbox import DATASETS, Mailbox, dumps, wait_until
 from bench.verify.twin.messages import LEAST_ORDERED, Epoch
-from bench.workloads.data import seed_everything
 
 _MOST_KEPT = 4_000_000
 _THINNING = 11  # a prime, so that it has nothing in common with the usual strides

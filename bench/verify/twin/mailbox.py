@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from bench.state.tensors import host_bytes, is_dense
+from bench.system.tensors import host_bytes, is_dense
 
 # Files beside the steps' folders. A process's own end in its name, as in `end.rank0`.
 RELEASED = "released"  # the ranks are to go on alone

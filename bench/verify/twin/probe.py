@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.errors import format_error
 from bench.system.patching import around
-from bench.verify.fingerprints import fingerprint
+from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.twin.frames import is_called_by_script
 from bench.verify.twin.mailbox import GAVE_UP, RELAUNCH, Mailbox
 from bench.verify.twin.messages import ProbeSpec, Sketches, Update

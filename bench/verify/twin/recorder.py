@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from bench.errors import plural
-from bench.state.tensors import is_dense
 from bench.system.patching import around
+from bench.system.tensors import is_dense
+from bench.system.tensors.batches import tensors_in
+from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import Loss
-from bench.verify.fingerprints import fingerprint
 from bench.verify.twin import generators
 from bench.verify.twin.frames import frameworks
 from bench.verify.twin.inputs import Event, Inputs, call_name, draw_name
@@ -32,7 +33,6 @@ from bench.verify.twin.shards import Shard
 from bench.verify.watch.probe import LEAST_ELEMENTS
 from bench.verify.watch.rendezvous import Unwatchable
 from bench.verify.watch.unwrap import is_ordinary
-from bench.workloads.data import tensors_in
 
 _MOST_BYTES_A_STEP = 2**30
 # Of one model in one pass. Any more are a test's.

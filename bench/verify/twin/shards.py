@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from bench.state.tensors import assign
+from bench.system.tensors import assign
 from bench.verify.twin.models import Model
 from bench.verify.twin.sketch import sketch
 from bench.verify.watch.rendezvous import Unwatchable

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bench.errors import plural
+from bench.system.tensors.batches import tensors_in
 from bench.verify.twin.handover import Handover
 from bench.verify.twin.inputs import Inputs, draw_name
 from bench.verify.twin.layout import Layout, Source
@@ -22,7 +23,6 @@ from bench.verify.twin.probe import LOOSE, Call, Probe
 from bench.verify.twin.shards import Piece, Shard, assemble
 from bench.verify.twin.sketch import real, sketch
 from bench.verify.watch.rendezvous import Unwatchable
-from bench.workloads.data import tensors_in
 
 # The control's weights are disturbed by one rounding of the coarsest type, or by this much if that is more.
 _LEAST_DISTURBANCE = 2.0**-18

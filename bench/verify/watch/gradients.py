@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bench.verify.fingerprints import fingerprint
+from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.twin.shards import Piece, Shard
 from bench.verify.twin.sketch import sketch
 from bench.verify.watch.rendezvous import Unwatchable

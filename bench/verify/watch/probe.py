@@ -14,8 +14,9 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bench.system.tensors.batches import tensors_in
+from bench.system.tensors.fingerprints import by_name, fingerprint
 from bench.verify.evidence import Evidence, Loss
-from bench.verify.fingerprints import by_name, fingerprint
 from bench.verify.twin.shards import Shard
 from bench.verify.watch.backward import PASSES, describe_loss
 from bench.verify.watch.forward import listening_to_calls
@@ -23,7 +24,6 @@ from bench.verify.watch.gradients import Gradients, LocalGradients
 from bench.verify.watch.rendezvous import Unwatchable
 from bench.verify.watch.replica import GATHERED, Replica, layout
 from bench.verify.watch.unwrap import has_ddp, is_ordinary, require_whole_world, unwrapped_model
-from bench.workloads.data import tensors_in
 
 # Smaller inputs may be equal by chance.
 LEAST_ELEMENTS = 16

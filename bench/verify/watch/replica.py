@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.evidence import Evidence
-from bench.verify.fingerprints import fingerprint
 from bench.verify.twin.models import SEPARATOR, Model
 from bench.verify.twin.shards import Shard, shard_of, shards_of
 from bench.verify.watch.rendezvous import DESTROYED, Unwatchable

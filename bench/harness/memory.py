@@ -1,0 +1,114 @@
+"""What each rank's training takes of memory, measured in one warm-up step."""
+
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor, nn
+
+from bench.harness.loss_scale import LossScale
+from bench.harness.workloads.plan import Step
+from bench.parallel.engine import Engine, Sharding
+from bench.records import Memory
+from bench.system import heap
+from bench.system.collectives import all_gather_object
+from bench.system.devices import Cpu
+from bench.system.tensors import is_dense, tensors_among
+
+_UNMEASURED = nullcontext()
+
+
+class MemoryMeter:
+    """Make it while the model is plain, and after the callbacks: what they hold is left out."""
+
+    def __init__(self, model: nn.Module, device: Cpu, loss_scale: LossScale) -> None:
+        self._device, self._loss_scale = device, loss_scale
+        self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
+        self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        gc.collect()
+        device.free_workspaces()
+        tensors = [*model.parameters(), *model.buffers()]
+        allocated_by_model = _bytes_behind(tensors) - _bytes_in_files(tensors)
+        self._baseline = device.allocated() - allocated_by_model if device.counts_memory() else None
+        self.is_due = False  # in the step that is under way
+        self._is_measuring = False
+        self._peaks: list[int] = []
+        self._held = [0, 0, 0]
+        self._workspaces = 0  # the bytes of the peak that were a library's
+
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def before_step(self, step: Step) -> None:
+        """After the first update the optimizer has its state."""
+        self._end_measured_step()
+        updates = self._loss_scale.updates
+        self.is_due = updates == 1 or (step.place.ends_run and not updates)
+
+    def measuring(self) -> AbstractContextManager[object]:
+        """Encloses a part of the step in which no check is made."""
+        return self._measuring() if self.is_due else _UNMEASURED
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        self._is_measuring = True
+        with nullcontext() if self._baseline is None else self._device.taking_peak(self._peaks):
+            yield
+        self.count()
+        self._is_measuring = False
+
+    @contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        """Enclose the making of something that only Lockstep holds, for the rest of the run."""
+        before = 0 if self._baseline is None else self._device.allocated()
+        yield
+        if self._baseline is not None:
+            self._baseline += self._device.allocated() - before
+
+    def count(self) -> None:
+        """Between passes, when what a rank holds is there to stay."""
+        if self._is_measuring:
+            self._held = list(map(max, self._held, map(_bytes_behind, self._engine.holdings())))
+            self.sample()
+
+    def sample(self) -> None:
+        if self._is_measuring:
+            self._peaks.append(0 if self._baseline is None else self._device.allocated())
+
+    def results(self, sharding: Sharding) -> tuple[list[Memory], Memory | None]:
+        """Collective. Each rank's, and what one needs if all are cut evenly."""
+        self._end_measured_step()
+        peak = None
+        if self._peaks and self._baseline is not None:
+            peak = max(self._peaks) - self._baseline + _bytes_in_files(self._engine.holdings().parameters)
+            peak -= self._workspaces
+        states = self._engine.local_optimizer_state().values()
+        state = sum(t.nbytes for t in tensors_among(v for s in states for v in s.values()) if t.dim())
+        ranks = all_gather_object(
+            (Memory(self._held[0], self._held[1], self._held[2], peak), state), tuple[Memory, int]
+        )
+        needed = Memory(
+            self._parameters // sharding.parameter_ranks,
+            self._gradients // (sharding.ranks if sharding.stage > 1 else 1),
+            sum(state for _, state in ranks[: sharding.ranks]) // sharding.ranks,
+        )
+        return ([memory for memory, _ in ranks], needed) if self._peaks else ([], None)
+
+    def _end_measured_step(self) -> None:
+        """Find how much of the peak was workspaces. The libraries make them again when they need them."""
+        if self.is_due:
+            self._workspaces = self._device.free_workspaces()
+
+
+def _bytes_behind(tensors: Iterable[Tensor]) -> int:
+    """A view keeps all of its storage alive."""
+    storages = (tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _bytes_in_files(tensors: Sequence[Tensor]) -> int:
+    """Pretrained weights are often mapped from their file, and so were never allocated."""
+    files = heap.mapped_files()
+    return _bytes_behind(
+        t for t in tensors if is_dense(t) and t.is_cpu and any(t.data_ptr() in f for f in files)
+    )

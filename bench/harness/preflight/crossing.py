@@ -1,0 +1,124 @@
+"""Whether a model's forward pass can be stopped before each use of a weight, and still give the same bits.
+
+Each weight is made NaN until its guard is reached, so a use that no guard sees spoils the gradient.
+"""
+
+import itertools
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+
+from bench.errors import format_error
+from bench.harness.spec import TrainSpec
+from bench.harness.workloads.plan import MicroBatch
+from bench.harness.workloads.workload import take_device
+from bench.parallel.crossing import guards
+from bench.parallel.tensors import trainable
+from bench.system.fork import in_child
+from bench.system.tensors.fingerprints import fingerprints
+
+_PASSES = 3
+_UNSEEN = "the model reads a weight unseen, as through a view, TorchScript or a kernel of its own"
+
+
+def obstacle_in_model(spec: TrainSpec, gpu: str | None) -> str | None:
+    return in_child(partial(_obstacle, spec, gpu))
+
+
+def _obstacle(spec: TrainSpec, gpu: str | None) -> str | None:
+    take_device(spec.config, spec.workload, gpu)
+    spec.workload.open()
+    return _obstacle_in_update(spec) or _obstacle_in_passes(spec)
+
+
+def _build_model(spec: TrainSpec) -> nn.Module:
+    return spec.workload.unpaced(spec.workload.build_model(spec.config.seed))
+
+
+def _obstacle_in_update(spec: TrainSpec) -> str | None:
+    model = _build_model(spec)
+    if odd := [name for name, p in model.named_parameters() if p.requires_grad and not guards.can_guard(p)]:
+        return f"{odd[0]} is not a plain nn.Parameter"
+    optimizer = spec.recipe.build_optimizer(model)
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return "the optimizer has hooks, which would run for each bucket"
+    try:
+        optimizer.step()
+    except Exception as error:
+        return f"the optimizer fails without a gradient, as in an unused bucket ({format_error(error)})"
+    return None
+
+
+def _obstacle_in_passes(spec: TrainSpec) -> str | None:
+    counters.clear()
+    plain = _Passes(spec, is_guarded=False).run()
+    if counters["frames"]:
+        return "the model compiles itself, which hides when it uses a weight"
+    try:
+        guarded = _Passes(spec, is_guarded=True).run()
+    except Exception as error:  # as autograd does, if a weight that it has saved is restored only later
+        return (
+            "the model reads a weight unseen, or where no update can run, as inside torch.func "
+            f"({format_error(error)})"
+        )
+    if len(guarded.places) > 1:
+        return "the model uses its weights in threads or CUDA streams of its own"
+    if plain.is_finite and not guarded.is_finite:
+        return _UNSEEN
+    # A model that does not repeat its own bits has none to keep.
+    if guarded.results != plain.results and plain.results == _Passes(spec, is_guarded=False).run().results:
+        return "torch computes this model otherwise while weights are awaited, as it does attention in eval()"
+    return None
+
+
+@dataclass
+class _Passes:
+    """The run's first micro-batches, through a fresh model."""
+
+    spec: TrainSpec
+    is_guarded: bool
+    is_finite: bool = True
+    results: list[int | None] = field(default_factory=list)  # fingerprints of the losses and gradients
+    places: set[object] = field(default_factory=set)  # where weights were first used
+
+    def run(self) -> "_Passes":
+        model = _build_model(self.spec)
+        self._note_place()
+        batches = itertools.chain.from_iterable(step.batches for step in self.spec.plan.steps())
+        for batch in itertools.islice(batches, 1 + _PASSES):
+            # As in a run, whatever the model sets up in its first pass meets no guard.
+            if self.is_guarded and self.results:
+                self._guard(model)
+            self._pass(model, batch)
+        return self
+
+    def _pass(self, model: nn.Module, batch: MicroBatch) -> None:
+        workload, parameters = self.spec.workload, trainable(model)
+        tensors, targets = workload.load(batch), workload.objective.targets
+        tensors = workload.on_device(targets.with_finite_loss(tensors) if targets else tensors)
+        workload.seed(batch.seed)
+        loss = workload.loss(model, tensors)
+        guards.use(parameters)
+        loss.backward()
+        results = [loss, *(parameter.grad for parameter in parameters if parameter.grad is not None)]
+        model.zero_grad()
+        self.is_finite &= all(bool(result.isfinite().all()) for result in results)
+        self.results += fingerprints(results)
+
+    def _guard(self, model: nn.Module) -> None:
+        for parameter in trainable(model):
+            restore = partial(self._restore, parameter, parameter.detach().to("cpu", copy=True))
+            parameter.detach().fill_(torch.nan)
+            guards.guard([parameter], restore)
+
+    def _restore(self, parameter: Tensor, weight: Tensor) -> None:
+        self._note_place()
+        with torch.no_grad():
+            parameter.copy_(weight)
+
+    def _note_place(self) -> None:
+        self.places.add((threading.get_ident(), self.spec.workload.device.stream()))

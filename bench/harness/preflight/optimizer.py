@@ -1,0 +1,129 @@
+"""The user's optimizer and scheduler: whether they work, and how much of the model an update reads."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.config.factories import user_code_errors
+from bench.config.schema import Config
+from bench.errors import BadInput, Inapplicable
+from bench.harness.recipe import Reach, Recipe
+from bench.harness.schedule import Schedule
+from bench.harness.workloads.plan import Plan
+from bench.parallel.engine import Sharding
+from bench.system.tensors.optimizers import retargeted
+
+# For each step of the trial, what the repeat is told that a counter outside the state has reached. So one
+# shows that acts only in every k-th step, or from the k-th on.
+_COUNTS = (None, None, -1, 10**9)
+_MOST_SCHEDULED_STEPS = 10_000
+_TOLERANCE = 1e-4  # of an update
+
+
+def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, model: nn.Module) -> Reach:
+    """It spoils the model's weights."""
+    factory, named = recipe.optimizer_factory, dict(model.named_parameters())
+    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    schedule = Schedule(recipe, plan, model)
+    fix = "It must step() without a metric, and without the optimizer's parameters or state"
+    with user_code_errors(f"{recipe.scheduler_factory} failed", fix):
+        schedule.settings(min(plan.total_steps, _MOST_SCHEDULED_STEPS) - 1, [1])
+    if not factory:
+        return Reach.ELEMENT
+    if config.lr is not None and (not factory.takes("lr") or "lr" in (factory.args or ())):
+        raise BadInput(
+            f"lr={config.lr} would have no effect: {factory} takes no lr, or has it in args. Leave it out."
+        )
+    optimizer = recipe.build_optimizer(model)
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if held != set(trainable.values()):
+        odd = next(
+            (n for n, p in named.items() if (p in held) != (n in trainable)),
+            "a tensor that is not the model's",
+        )
+        raise BadInput(
+            f"{factory} must hold just the model's trainable parameters, and differs in {odd}. Have the "
+            "model's factory freeze what is not to train."
+        )
+    with user_code_errors(f"{factory} failed in step()", "It must work without a closure"):
+        reach = _reach(optimizer, recipe.build_optimizer(model), list(trainable.values()))
+    if reach is None and (config.check != "none" or config.checkpoint_every or sharding.stage):
+        raise BadInput(
+            f"{factory} gives another update when one is repeated from its state. Keep all that it remembers "
+            "as tensors and numbers in optimizer.state[p], or use check=none, without sharding or "
+            "checkpoints."
+        )
+    if reach and sharding.stage and (sharding.scatters or reach == Reach.MODEL):
+        whole, fix = ("tensors", "backend=zero") if reach == Reach.TENSOR else ("model", "backend=ddp")
+        raise Inapplicable(
+            f"{factory} reads the whole {whole} in an update, of which backend={config.backend.name} gives "
+            f"a rank only a part. Use {fix}."
+        )
+    return Reach.MODEL if reach is None else reach
+
+
+def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor]) -> Reach | None:
+    """The least that a fresh optimizer must be given, to repeat the updates. None if nothing is enough."""
+    ways: dict[Reach, Callable[[], list[Tensor]]] = {
+        Reach.ELEMENT: lambda: [
+            torch.cat([_repeated(optimizer, spare, [p], half)[0] for half in (0, 1)]) for p in parameters
+        ],
+        Reach.TENSOR: lambda: [_repeated(optimizer, spare, [p])[0] for p in parameters],
+        Reach.MODEL: lambda: _repeated(optimizer, spare, parameters),
+    }
+    for count in _COUNTS:
+        if count:
+            _set_counters(spare, optimizer, count)
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        before, repeats = [p.detach().flatten().clone() for p in parameters], {}
+        for reach, way in ways.items():
+            try:
+                repeats[reach] = way()
+            except Exception:  # its state does not fit a part
+                continue
+        optimizer.step()
+        after = [parameter.detach().flatten() for parameter in parameters]
+        ways = {
+            r: ways[r] for r, weights in repeats.items() if all(map(_is_repeated, before, after, weights))
+        }
+    if not all(torch.is_tensor(key) for key in optimizer.state):
+        return None
+    values = (value for state in optimizer.state.values() for value in state.values())
+    is_plain = all(isinstance(value, Tensor | numbers.Real | None) for value in values)
+    return min(ways, default=None) if is_plain else None
+
+
+def _set_counters(spare: Optimizer, stepped: Optimizer, count: int) -> None:
+    for ours, theirs in zip(*([vars(o), *o.param_groups] for o in (spare, stepped)), strict=True):
+        ours |= {key: count for key, value in theirs.items() if type(value) is int and ours.get(key) != value}
+
+
+def _repeated(
+    optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor], half: int | None = None
+) -> list[Tensor]:
+    """The flat weights that `spare` makes of copies of these parameters, or of half of each."""
+
+    def copied(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        is_whole = half is None or not value.dim()
+        return (value if is_whole else value.flatten().tensor_split(2)[half or 0]).detach().clone()
+
+    copies = {p: copied(p if half is None else p.flatten()) for p in parameters}
+    fresh = retargeted(spare, copies)
+    for parameter, copy in copies.items():
+        assert parameter.grad is not None
+        copy.grad = copied(parameter.grad if half is None else parameter.grad.flatten())
+        fresh.state[copy] = {key: copied(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    fresh.step()
+    return [copy.flatten() for copy in copies.values()]
+
+
+def _is_repeated(before: Tensor, after: Tensor, repeated: Tensor) -> bool:
+    rounding = torch.finfo(after.dtype).eps * after.norm()
+    return bool((repeated - after).norm() <= _TOLERANCE * (after - before).norm() + rounding)

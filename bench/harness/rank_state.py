@@ -1,0 +1,139 @@
+"""What a user's model keeps on each rank besides its weights, and which of it follows rank 0."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from bench.errors import RunFailure, listed
+from bench.harness.callback import Callback
+from bench.harness.state.attributes import Changes, Snapshot, lost_in
+from bench.harness.workloads.plan import MicroBatch, Step
+from bench.harness.workloads.workload import Workload
+from bench.parallel.engine import Engine, Settings
+from bench.system.collectives import all_gather_object, broadcast_bytes
+from bench.system.tensors.buffers import Layout, lay_out, layout_of
+
+
+class RankState(Callback):
+    """Make it while the model is as it was built.
+
+    Each rank has attributes of its own, as under DDP, also where one process plays several. Under
+    `reduction=exact` they act as buffers do: each micro-batch starts from rank 0's, and the first's stay.
+    """
+
+    def __init__(self, model: nn.Module, workload: Workload, ranks: range, exact: bool) -> None:
+        self.attributes = workload.attributes_of(model)
+        self._model = model
+        self._is_fixed = not workload.may_keep_state
+        self.checkpoint_key = None if self._is_fixed else "attributes"
+        self._ranks = ranks
+        self._exact = exact
+        self._layout: Layout | None = None  # rank 0's, as last sent
+        # The rank whose attributes the model has now, and those of the others.
+        self._loaded = ranks[0]
+        self._waiting = {} if exact else dict.fromkeys(ranks[1:], self.attributes.snapshot())
+        self._to_leave: Snapshot | None = None  # what the step is to leave, where later passes do not count
+        # Of an exact step.
+        self._at_start = self.attributes.snapshot(())
+        self._micro_batches = 0
+        self.notes: list[str] = []
+
+    def setup(self, engine: Engine) -> None:
+        self._trainable = _trainable(self._model)  # only now, since the engine may have replaced them
+
+    def by_rank(self) -> Mapping[int, Snapshot]:
+        """Between steps."""
+        return dict.fromkeys(self._ranks, self.attributes.snapshot()) | self._waiting
+
+    def before_step(self, step: Step) -> bool:
+        if self._is_fixed:
+            return False
+        if added := [
+            name for name, p in _trainable(self._model).items() if p is not self._trainable.get(name)
+        ]:
+            raise RunFailure(
+                f"the model made {added[0]} trainable after it was built, so no optimizer knows of it. "
+                "Have the factory return every parameter that will ever train with requires_grad=True"
+            )
+        if dist.get_world_size() > 1:
+            self._follow_rank_0()
+        if self._exact:
+            self._at_start, self._micro_batches = self.attributes.snapshot(), 0
+        return False
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        if self._is_fixed:
+            return
+        if batch.is_filler:
+            self._to_leave = self.attributes.snapshot()
+        elif not self._exact:
+            self._load(batch.rank)
+        elif self._micro_batches:
+            self._to_leave = self._to_leave or self.attributes.snapshot()
+            self.attributes.restore(self._at_start)
+        self._micro_batches += 1
+
+    def after_exchange(self, settings: Sequence[Settings]) -> None:
+        if self._to_leave:
+            self.attributes.restore(self._to_leave)
+            self._to_leave = None
+        self._load(self._ranks[0])
+
+    def state_dict(self) -> list[Any]:
+        """Collective."""
+        played = [self.attributes.changes(snapshot) for snapshot in self.by_rank().values()]
+        # As JSON, since a generator's state has integers beyond 64 bits.
+        return [changes for text in all_gather_object(json.dumps(played)) for changes in json.loads(text)]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for rank in reversed(self._ranks):
+            changes = state[rank % len(state)]
+            if isinstance(changes, list):  # checkpoint format 1: each module's plain numbers, in order
+                paths = (f"model.{path}".rstrip(".") for path, _ in self._model.named_modules())
+                changes = dict(zip(paths, changes, strict=False))
+            self.attributes.apply(changes)
+            self._note_losses(changes, "saved in the checkpoint", "are not those of an uninterrupted run")
+            if rank in self._waiting:
+                self._waiting[rank] = self.attributes.snapshot()
+        was_kept_otherwise = isinstance(state[0], list) and (self._exact or len(self._ranks) > 1)
+        if was_kept_otherwise and self.attributes.changes(self.attributes.snapshot()):
+            self.notes.append(
+                "The checkpoint is of format 1, when every pass in a process moved one set of the model's "
+                "attributes. If a pass reads them, the weights are not those of an uninterrupted run. "
+                "For those, use replay= on this folder."
+            )
+
+    def _note_losses(self, changes: Changes, done: str, consequence: str) -> None:
+        if (names := lost_in(changes)) and not any(done in note for note in self.notes):
+            self.notes.append(
+                f"{listed(names[:3])} could not be {done}. If a pass reads what an earlier one left there, "
+                f"the weights {consequence}. Keep such state in numbers, tensors, lists or dicts."
+            )
+
+    def _load(self, rank: int) -> None:
+        if rank != self._loaded:
+            self._waiting[self._loaded] = self.attributes.snapshot()
+            self.attributes.restore(self._waiting.pop(rank))
+            self._loaded = rank
+
+    def _follow_rank_0(self) -> None:
+        """A backend sends the values of rank 0's buffers, which a rank that has been idle has no room for."""
+        if dist.get_rank() == 0:
+            layout, before = layout_of(self._model), self._layout
+            self._layout = layout
+            changes = self.attributes.changes(self.attributes.snapshot()) if self._exact else None
+            self._note_losses(changes or {}, "sent to the other ranks", "depend on the number of ranks")
+            broadcast_bytes(json.dumps([None if layout == before else layout, changes]).encode())
+            return
+        layout, changes = json.loads(broadcast_bytes(b""))
+        self._layout = self._layout if layout is None else layout
+        if changes is not None:
+            self.attributes.apply(changes)
+        lay_out(self._model, self._layout or {})
+
+
+def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -1,0 +1,37 @@
+"""What a run is to compute."""
+
+from dataclasses import dataclass
+
+from bench.config.schema import Config
+from bench.harness.recipe import Recipe
+from bench.harness.workloads.plan import MicroBatch, Plan, Step
+from bench.harness.workloads.workload import Workload
+from bench.parallel.engine import EngineConfig, EngineFactory, Sharding
+
+
+@dataclass(frozen=True)
+class TrainSpec:
+    """The trainer carries it out, and the verifier holds the trainer to it.
+
+    A fault gives the trainer a changed copy, of which the verifier knows nothing.
+    """
+
+    config: Config
+    workload: Workload
+    plan: Plan
+    recipe: Recipe
+    engine: EngineFactory
+    engine_config: EngineConfig
+
+    @property
+    def ranks(self) -> range:
+        """Those that this process plays."""
+        return self.engine_config.ranks
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.engine_config.sharding
+
+    def passes(self, step: Step) -> list[MicroBatch]:
+        """This process's."""
+        return step.filled(self.ranks[0]) if self.sharding.scatters else step.micro_batches(self.ranks)

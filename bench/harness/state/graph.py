@@ -1,0 +1,282 @@
+"""The Python objects in which a model can keep state, and how each kind is read and written.
+
+Of a library's objects only containers, arrays and generators count. A logger or a file is no state.
+"""
+
+import array
+import functools
+import queue
+import random
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Set
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bench.harness.state.parts import Hooks, Part, Slots
+from bench.system.tensors import assign
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+# The one slot of an object that has no attributes, such as a list or a tensor.
+CONTENT = ""
+
+_CONTAINERS = (dict, list, set, deque)
+_CODE = (type, types.FunctionType, types.ModuleType)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+# A recurrent layer makes these anew from whichever parameters it has.
+_NO_STATE = _OF_EVERY_MODULE | {"_flat_weights", "_flat_weight_refs"}
+# Of the standard library's objects, these keep state that cannot be read or written here.
+_SEALED = (
+    types.GeneratorType,
+    functools._lru_cache_wrapper,
+    threading.Thread,
+    queue.Queue,
+    bytearray,
+    array.array,
+)
+# They are seeded for each micro-batch.
+_GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
+
+
+def walk(roots: Mapping[str, object], packages: Set[str], skipped: Collection[object] = ()) -> dict[str, Any]:
+    """Each object under the first path that reaches it. Two builds of one model give the same paths."""
+    found: dict[str, Any] = {}
+    seen = {id(value): value for value in skipped}  # which keeps them alive, and so their ids apart
+    waiting = deque(roots.items())
+    while waiting:
+        path, value = waiting.popleft()
+        if isinstance(value, (*SCALARS, np.generic)) or id(value) in seen or _is_copied_whole(value):
+            continue
+        seen[id(value)] = value
+        if not isinstance(value, tuple):
+            found[path] = value
+        waiting.extend((path + step, child) for step, child in _children(value, packages))
+    return found
+
+
+def has_state(value: Any, packages: Set[str]) -> bool:
+    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return not isinstance(value, random.SystemRandom) and all(value is not g for g in _GLOBAL_GENERATORS)
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable and not isinstance(value, np.memmap)
+    if isinstance(value, types.FunctionType | type):
+        return not _is_installed(value.__module__)
+    if isinstance(value, types.ModuleType):  # a lazy one is an instance of a class of its package
+        return False
+    if isinstance(value, Tensor):
+        return not value.is_meta
+    if isinstance(value, Part | nn.Module | types.CellType | types.SimpleNamespace):
+        return True
+    module = type(value).__module__
+    if isinstance(value, _CONTAINERS) and module in ("builtins", "collections"):
+        return True
+    return _is_the_models(module, packages)
+
+
+def is_opaque(value: Any, packages: Set[str]) -> bool:
+    """Return whether it may keep state that `read` does not see, as another library's object may."""
+    if isinstance(value, _SEALED):
+        return True
+    package = type(value).__module__.partition(".")[0]
+    is_known = package in (*sys.stdlib_module_names, "bench", "torch", "numpy") or isinstance(value, _CODE)
+    return not (is_known or has_state(value, packages))
+
+
+def read(value: Any) -> Slots:
+    """Shallow: the slots hold the very objects that `value` refers to."""
+    match value:
+        case Part():
+            return value.read()
+        case Tensor():
+            return {CONTENT: value.detach()}
+        case np.ndarray():
+            return {CONTENT: value.view()}
+        case torch.Generator():
+            return {CONTENT: value.get_state()}
+        case np.random.Generator():
+            return {CONTENT: value.bit_generator.state}
+        case np.random.RandomState():
+            return {CONTENT: value.get_state()}
+        case random.Random():
+            return {CONTENT: value.getstate()}
+        case dict():
+            return {CONTENT: dict(value.items())}  # not by its __getitem__, which may compute
+        case list() | set() | deque():
+            return {CONTENT: list(value)}
+        case types.CellType():
+            with suppress(ValueError):  # it is empty
+                return {CONTENT: value.cell_contents}
+            return {}
+        case types.FunctionType():
+            return {name: item for name, item in _globals(value).items() if not isinstance(item, _CODE)}
+        case type():
+            members = vars(value).items()
+            return {key: item for key, item in members if key[:2] != "__" and not hasattr(item, "__get__")}
+        case nn.parallel.DistributedDataParallel():  # its buckets are laid out again by a resume's warm-up
+            return {"_comm_hooks": value._comm_hooks}
+        case torch.jit.ScriptModule():
+            keys = value._concrete_type.get_attributes().keys() - _OF_EVERY_MODULE
+            return {
+                k: getattr(value, k) for k in keys if k not in value._parameters and k not in value._buffers
+            }
+    declared = {key: getattr(value, key) for key in _declared(value) if hasattr(value, key)}
+    return declared | {k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _NO_STATE}
+
+
+def write(value: Any, slots: Slots) -> None:
+    match value:
+        case Part():
+            value.write(slots)
+        case Tensor():
+            assign(value, slots[CONTENT])
+        case np.ndarray():
+            value[...] = slots[CONTENT]
+        case torch.Generator():
+            value.set_state(slots[CONTENT])
+        case np.random.Generator():
+            value.bit_generator.state = slots[CONTENT]
+        case np.random.RandomState():
+            value.set_state(slots[CONTENT])
+        case random.Random():
+            value.setstate(slots[CONTENT])
+        case dict() if _ids(value) == _ids(slots[CONTENT]):  # some refuse to be written to
+            pass
+        case dict() | set():
+            value.clear()
+            value.update(slots[CONTENT])
+        case list() | deque():
+            value.clear()
+            value.extend(slots[CONTENT])
+        case types.CellType():
+            if slots:
+                value.cell_contents = slots[CONTENT]
+        case types.FunctionType():
+            for name, item in slots.items():
+                module, _, key = name.rpartition(".")
+                (vars(value.__globals__[module]) if module else value.__globals__)[key] = item
+        case type() | torch.jit.ScriptModule():
+            for key, item in slots.items():
+                if getattr(value, key, None) is not item:
+                    setattr(value, key, item)
+        case _:
+            for key in read(value).keys() - slots.keys():
+                object.__delattr__(value, key)
+            for key, item in slots.items():
+                if key in _declared(value):
+                    object.__setattr__(value, key, item)
+                else:
+                    vars(value)[key] = item
+
+
+def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
+    match value:
+        case Part():
+            yield from ((f".{key}", item) for key, item in value.read().items())
+            yield from ((f".{key}", table) for key, table in getattr(value, "tables", {}).items())
+        case Tensor():
+            hooks = (value._backward_hooks or {}, value._post_accumulate_grad_hooks or {})
+            yield from _numbered(".__hooks__", [hook for kind in hooks for hook in kind.values()])
+        case dict():
+            for place, (key, item) in enumerate(value.items()):
+                if not isinstance(item, type):  # a registry, which would lead into all of its package
+                    yield f"[{key!r}]" if isinstance(key, SCALARS) else f"[#{place}]", item
+        case list() | tuple() | deque() | set():
+            yield from _numbered("", value)
+        case functools.partial():
+            yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+        case types.MethodType():
+            yield from ((".__self__", value.__self__), (".__func__", value.__func__))
+        case types.BuiltinMethodType():
+            yield ".__self__", value.__self__
+        case staticmethod() | classmethod():
+            yield ".__func__", value.__func__
+        case property():
+            yield ".fget", value.fget
+        case types.FunctionType():
+            yield ".__wrapped__", getattr(value, "__wrapped__", None)
+            if _is_the_models(value.__module__, packages):
+                cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+                yield from ((f".{name}", cell) for name, cell in cells)
+                yield from ((".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__))
+                yield ".__dict__", vars(value) or None
+            if has_state(value, packages):
+                yield from ((f".{name}", item) for name, item in _globals(value).items())
+        case types.CellType():
+            yield from ((".value", item) for item in read(value).values())
+        case type():
+            if has_state(value, packages):
+                yield from _numbered(".__bases__", value.__bases__)
+                yield from ((f".{key}", item) for key, item in vars(value).items() if _may_run_later(key))
+        case np.ndarray() | torch.Generator() | np.random.Generator() | np.random.RandomState():
+            pass
+        case _ if has_state(value, packages) and not isinstance(value, random.Random):
+            yield from ((f".{key}", item) for key, item in sorted(read(value).items()))
+            yield ".__class__", type(value)
+            if isinstance(value, nn.Module):
+                yield from ((".__hooks__", Hooks(value)), ("._modules", value._modules))
+                yield from ((f".{key}", item) for key, item in value.named_parameters(recurse=False))
+                yield "._buffers", value._buffers
+
+
+def _ids(mapping: Mapping[Any, Any]) -> list[tuple[int, int]]:
+    return [(id(key), id(item)) for key, item in mapping.items()]
+
+
+def _numbered(step: str, items: Any) -> Iterator[tuple[str, Any]]:
+    return ((f"{step}[{place}]", item) for place, item in enumerate(items))
+
+
+def _may_run_later(name: str) -> bool:
+    return name == "__call__" or not name.startswith("__")
+
+
+def _globals(function: types.FunctionType) -> Slots:
+    """Those that it names, also as attributes of another of the user's modules."""
+    names = _names(function.__code__)
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, module in list(found.items()):
+        if isinstance(module, types.ModuleType) and not _is_installed(module.__name__):
+            found |= {f"{name}.{key}": vars(module)[key] for key in names if key in vars(module)}
+    return found
+
+
+@functools.cache
+def _names(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return sorted({name for name in code.co_names if name[:2] != "__"}.union(*map(_names, inner)))
+
+
+def _declared(value: object) -> list[str]:
+    """Its `__slots__`, with those that it inherits."""
+    bases = (vars(base) for base in type(value).__mro__)
+    members = (item for base in bases if "__slots__" in base for item in base.items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _is_copied_whole(value: object) -> bool:
+    """An iterator such as `itertools.count()` can be copied, but not written to."""
+    is_standard = type(value).__module__ in ("builtins", "itertools")
+    return is_standard and isinstance(value, Iterator) and not isinstance(value, types.GeneratorType)
+
+
+def _is_the_models(module: str | None, packages: Set[str]) -> bool:
+    return not _is_installed(module) or any(f"{module}.".startswith(f"{name}.") for name in packages)
+
+
+@functools.cache
+def _is_installed(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    if package == "__main__":
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return (
+        package in (*sys.stdlib_module_names, "bench")
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
+    )

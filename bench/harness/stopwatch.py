@@ -1,0 +1,164 @@
+"""Splits a step's time into its phases."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from bench.parallel.engine import Engine
+from bench.records import PHASES
+from bench.records.timeline import Layer, Timeline
+from bench.system.devices import Cpu
+from bench.system.patching import around
+from bench.system.tensors.buffers import buffer_bytes
+
+TRACED_STEPS = 50
+WARM_UP_STEPS = 3
+Lap = tuple[str, float, float]
+Span = tuple[float, float]
+
+
+class Stopwatch:
+    """Backends wait inside the forward and backward calls, so hooks on the model tell where compute ends."""
+
+    def __init__(self, model: nn.Module, device: Cpu, entering: Callable[[str], None]) -> None:
+        self._trace: deque[tuple[int, list[Lap]]] = deque(maxlen=TRACED_STEPS)
+        # An exchange is under way, so the clock must not stop: a step then lasts until the next one starts.
+        self.runs_on = False
+        self._steps = 0
+        self._device = device
+        self._entering = entering
+        # Each mark with the phase that begins there, or None where the clock stops.
+        self._phases: list[str | None] = []
+        self._marks: list[Any] = []
+        self._waits: list[Span] = []
+        # The gradients of the backward pass that is under way, by name.
+        self._gradients: list[tuple[str, Any]] = []
+        # Of the warm-up steps, the latest pass that reached the most tensors: its marks, and then its times.
+        self._warm_marks: list[tuple[str, Any]] = []
+        self._warm_pass: list[tuple[str, float]] = []
+        self._shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+        self._model = model
+        self._hooks: dict[str, RemovableHandle] = {}
+
+    def setup(self, engine: Engine) -> None:
+        for name in self._shapes:
+            self._hooks[name] = engine.register_gradient_hook(name, partial(self._see_gradient, name))
+        if any(module._buffers.items() for module in self._model.modules()):
+            # Through the class, since TorchScript hides the method.
+            nn.Module.register_forward_pre_hook(self._model, self._see_forward, prepend=True)
+
+    def time_waits(self) -> None:
+        """Count every wait for a collective as exchange. A sharded backend waits in all phases.
+
+        Only on the CPU: a GPU waits in its own streams.
+        """
+
+        @around(dist.Work, "wait")
+        def _(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return original(*arguments, **named)
+            finally:
+                if self._phases and self._phases[-1]:
+                    self._waits.append((started, time.perf_counter()))
+
+    def begin(self, phase: str) -> None:
+        self._add(phase, self._device.mark())
+        self._gradients = []
+        self._entering(phase)
+
+    def stop(self) -> None:
+        self._add("optimizer" if self.runs_on else None, self._device.mark())
+
+    @contextmanager
+    def during(self, phase: str | None) -> Iterator[None]:
+        """Interrupt the present phase with another, or with a pause."""
+        present = self._phases[-1]
+        self._add(phase, self._device.mark())
+        self._entering(phase or "bookkeeping")
+        yield
+        self._add(present, self._device.mark())
+        self._entering(present or "bookkeeping")
+
+    def end_backward(self) -> None:
+        """The backward pass ended with its last gradient. The rest of the call was spent on the exchange."""
+        if not self._gradients:
+            self.begin("exchange")
+            return
+        last, mark = self._gradients[-1]
+        if self._steps < WARM_UP_STEPS:
+            if len(self._gradients) + 1 >= max(len(self._warm_marks), len(self._warm_pass)):
+                self._warm_marks = [("", self._marks[-1]), *self._gradients]
+        else:
+            for name in set(self._hooks) - {last}:  # one hook is enough from now on
+                self._hooks.pop(name).remove()
+        self._add("exchange", mark)
+
+    def finish(self, step: int) -> Callable[[], list[float]]:
+        """What gives the step's seconds in each of `PHASES`. Only that waits for a GPU."""
+        if self._warm_marks:  # now, since a GPU's clock gives long spans only coarsely
+            names, marks = zip(*self._warm_marks, strict=True)
+            self._warm_pass = list(zip(names, self._device.seconds(marks), strict=True))
+        if self.runs_on:
+            self._add(None, end := self._device.mark())
+        read = partial(self._read, step, self._phases, self._marks, self._waits)
+        self._phases, self._marks, self._waits, self._warm_marks = [], [], [], []
+        if self.runs_on:
+            self._add("data", end)
+        self._steps += 1
+        return read
+
+    def timeline(self, samples: int) -> Timeline:
+        """The backward pass, tensor by tensor, as the last steps before the timed ones went."""
+        times = [moment for _, moment in self._warm_pass]
+        arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
+        seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
+        layers = (Layer(n, shape, 0, *seen.get(n, (0, len(seen)))) for n, shape in self._shapes.items())
+        return Timeline(samples, tuple(layers), buffer_bytes(self._model))
+
+    def on_the_wall_clock(self) -> list[tuple[int, list[Lap]]]:
+        """The last steps' laps, in the one time that hosts roughly agree on."""
+        lead = time.time() - time.perf_counter()
+        return [
+            (step, [(p, start + lead, end + lead) for p, start, end in laps]) for step, laps in self._trace
+        ]
+
+    def _read(self, step: int, phases: list[str | None], marks: list[Any], waits: list[Span]) -> list[float]:
+        times = self._device.seconds(marks)
+        laps = [(p, start, end) for p, start, end in zip(phases, times, times[1:], strict=False) if p]
+        laps = [part for lap in laps for part in _split_by(waits, *lap)] if waits else laps
+        self._trace.append((step, laps))
+        seconds = dict.fromkeys(PHASES, 0.0)
+        for phase, start, end in laps:
+            seconds[phase] += end - start
+        return list(seconds.values())
+
+    def _add(self, phase: str | None, mark: Any) -> None:
+        self._phases.append(phase)
+        self._marks.append(mark)
+
+    def _see_forward(self, *_: object) -> None:
+        """What came before the forward pass proper was the broadcast of the buffers."""
+        if self._phases[-1:] == ["forward"]:
+            self._phases[-1] = "exchange"
+            self.begin("forward")
+
+    def _see_gradient(self, name: str, gradient: object) -> None:
+        self._gradients.append((name, self._device.mark()))
+        self._entering("exchange")
+
+
+def _split_by(waits: list[Span], phase: str, start: float, end: float) -> Iterator[Lap]:
+    for begun, ended in waits if phase != "exchange" else ():
+        if start <= begun and ended <= end:
+            yield from ((phase, start, begun), ("exchange", begun, ended))
+            start = ended
+    yield phase, start, end

@@ -1,0 +1,208 @@
+"""`python -m bench doctor`: what this machine can run, and the fix for what it cannot."""
+
+import io
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from bench.config.compose import compose
+from bench.config.links import Link
+from bench.config.schema import Config
+from bench.errors import BadInput, Exit, RunFailure, plural
+from bench.harness.workloads import download
+from bench.harness.workloads.datasets import load_data
+from bench.launch.cluster import addresses
+from bench.launch.cluster.membership import Membership
+from bench.launch.emulated.network import emulated_network
+from bench.launch.placement import place, this_machine
+from bench.launch.prepare import prepare
+from bench.launch.run import execute
+from bench.parallel.byteps import builder, source, toolchain
+from bench.parallel.byteps.cuda import find_cuda
+from bench.parallel.registry import backend_for
+from bench.system import environment
+from bench.system.fork import in_child
+from bench.system.scratch import SHARED_MEMORY
+
+_AMPLE_SHARED_MEMORY = 256e6
+_LONGEST_WAIT = 60
+
+
+class _Pending(Exception):
+    """Neither in order nor a lack: it was not tried, or the first run will see to it."""
+
+
+def run_doctor(config: Config, membership: Membership | None, build: bool) -> Exit:
+    """A lack is a problem only if a run with `config` would meet it."""
+    backend, on_gpu = backend_for(config), config.device == "cuda"
+    needs_byteps = build or bool(backend.runtime)
+    needs_cuda = on_gpu and (build or backend.sends_for_each_rank)
+
+    def trial(check: Callable[[Config], str]) -> str:
+        if status or build:
+            raise _Pending("not tried")
+        return check(config)
+
+    checks: dict[str, tuple[Callable[[], str], bool]] = {
+        "torch": (_torch, True),
+        # An image may be built for GPUs on a machine that has none.
+        "GPUs": (lambda: _gpus(config), (on_gpu and not build) or config.transport in ("nccl", "mpi")),
+        "training": (lambda: trial(_training), True),
+        "compiler": (_compiler, needs_byteps and not builder.Build(cuda=needs_cuda).folder.exists()),
+        "BytePS": (lambda: _byteps(config, build, cuda=False), needs_byteps),
+        "BytePS, CUDA": (lambda: _byteps(config, build and on_gpu, cuda=True), needs_cuda),
+        "shared memory": (_shared_memory, False),
+        "namespaces": (_namespaces, config.launcher == "emulated"),
+        "interface": (lambda: _interface(config, membership), bool(membership or config.interface)),
+        "data": (lambda: _data(config), True),
+        "settings": (lambda: trial(_settings), True),
+    }
+    status = Exit.DONE
+    for name, (check, is_needed) in checks.items():
+        try:
+            state, text = "ok", check()
+        except _Pending as pending:
+            state, text = "-", str(pending)
+        except (BadInput, RunFailure) as error:
+            state, text = "PROBLEM" if is_needed else "lacking", str(error)
+            status = Exit.BAD_INPUT if is_needed else status
+        print(f"{state:<8} {name:<14} {text}", flush=True)
+    print("\nMend each PROBLEM first." if status else "\nA run with these settings can start.")
+    return status
+
+
+def _torch() -> str:
+    def trial() -> None:
+        import torchvision
+
+        torchvision.models.resnet18()(torch.ones(2, 3, 32, 32)).sum().backward()
+
+    facts = environment.machine()
+    try:
+        in_child(trial)
+    except (RuntimeError, ImportError) as error:
+        raise BadInput(f"It cannot train: {error}. Reinstall torch and torchvision together.") from error
+    transports = [name for name in ("gloo", "nccl", "mpi") if dist.is_backend_available(name)]
+    if "gloo" not in transports:
+        raise BadInput("It was built without gloo, which every run needs. Install torch from PyPI.")
+    return f"{facts['torch']} with {', '.join(transports)}; Python {facts['python']}; {facts['cores']} cores"
+
+
+def _gpus(config: Config) -> str:
+    machine = this_machine()
+    if not machine.gpus and config.transport not in ("nccl", "mpi"):
+        if torch.version.cuda is None:
+            raise BadInput(
+                "This torch is built for the CPU. For GPUs, install a CUDA build from pytorch.org."
+            )
+        raise BadInput(
+            f"torch finds none, so runs use the CPU. If there is one, see that nvidia-smi shows a driver for "
+            f"CUDA {torch.version.cuda}, and that CUDA_VISIBLE_DEVICES does not hide it."
+        )
+    placement = place(config, config.launcher, [machine] * config.world_size)
+    if placement.notes and not placement.gpus:
+        raise BadInput(" ".join(placement.notes))
+    names = ", ".join(gpu.name for gpu in machine.gpus)
+    device = f"{placement.device}, shared" if placement.shares_gpus else placement.device
+    return f"{names}; {config.world_size} ranks would use {device} over {placement.transport}"
+
+
+def _training(config: Config) -> str:
+    """A real run, with a rank on each GPU that these settings could use, and otherwise two on the CPU."""
+    machine = this_machine()
+    on_gpu = place(config, config.launcher, [machine] * config.world_size).gpus
+    ranks = sum(not gpu.obstacle for gpu in machine.gpus) if on_gpu else 2
+    transport = config.transport if config.transport in ("gloo", "nccl") else "auto"  # MPI needs its launcher
+    line = f"backend=allreduce nodes=1 nproc_per_node={ranks} transport={transport} timeout={_LONGEST_WAIT}"
+    spec = prepare(
+        compose([*line.split(), f"device={'cuda' if on_gpu else 'cpu'}", "steps=2", "dataset.test_samples=0"])
+    )
+    what = f"{plural(ranks, f'{spec.placement.device.upper()} rank')} over {spec.placement.transport}"
+    folder = Path(tempfile.mkdtemp(prefix="lockstep-doctor-"))
+    with ExitStack() as cleanup, redirect_stderr(io.StringIO()):
+        cleanup.callback(shutil.rmtree, folder)
+        record = execute(spec, folder)
+        if record.error:
+            cleanup.pop_all()  # the error names a log in the folder
+            raise BadInput(f"Two steps on {what} went wrong: {record.error}")
+    if not record.agrees:
+        why = record.finding.message if record.finding else f"{record.status}."
+        raise BadInput(f"Two steps on {what} went wrong: {why} For the logs, run: python -m bench {line}")
+    return f"{what} ran their kernels and all-reduced their gradients correctly"
+
+
+def _compiler() -> str:
+    toolchain.ninja_command()
+    return f"{' '.join(toolchain.find_compiler())} compiles C++20 with OpenMP, and Python's headers are there"
+
+
+def _byteps(config: Config, build: bool, cuda: bool) -> str:
+    if build:
+        builder.ensure_built(config.backend.archive, builder.Build(cuda=cuda))
+    if (folder := builder.Build(cuda=cuda).folder).exists():
+        return f"{source.RELEASE.version} is built, in {folder}"
+    if cuda:
+        find_cuda()
+    how = "doctor --build device=cuda" if cuda else "doctor --build"
+    raise _Pending(
+        f"not built yet: the first run that needs it fetches and builds it, and so does python -m bench {how}"
+    )
+
+
+def _shared_memory() -> str:
+    free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+    if free < _AMPLE_SHARED_MEMORY:
+        raise BadInput(
+            f"/dev/shm has only {free / 1e6:,.0f} MB free. That does for CPU runs, but loader_workers, "
+            "NCCL and BytePS's CUDA build may need more. Use docker run --shm-size=1g, or have root run "
+            "mount -o remount,size=1g /dev/shm."
+        )
+    return f"{free / 1e6:,.0f} MB free in /dev/shm"
+
+
+def _namespaces() -> str:
+    with emulated_network([Link("trial", 1e9, 0)]):
+        return "launcher=emulated can make hosts and shape their links"
+
+
+def _interface(config: Config, membership: Membership | None) -> str:
+    if address := addresses.chosen_address(config.interface):
+        return f"a cluster would use {addresses.card_of(address)}, at {address}, as chosen"
+    if membership and not membership.on_one_node:
+        if not (found := addresses.resolved(membership.lead_host)):
+            raise BadInput(
+                f"Rank 0's host, {membership.lead_host}, has no IPv4 address. Set MASTER_ADDR to it."
+            )
+        with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
+            probe.connect((found[0], 9))  # sends nothing: it only has the kernel choose a route
+            if addresses.is_loopback(address := probe.getsockname()[0]):
+                return "this is rank 0's host, which uses the card on which the others reach it"
+            return f"{addresses.card_of(address)}, at {address}, has the route to rank 0"
+        raise BadInput(f"There is no route to rank 0 at {found[0]}. Set MASTER_ADDR to an address with one.")
+    cards = {name: found[0] for name, found in addresses.cards().items()}
+    others = ", ".join(f"{name} ({ip})" for name, ip in cards.items() if not addresses.is_loopback(ip))
+    return f"lo on this machine; on a cluster, the card with the route to rank 0: {others or 'none'}"
+
+
+def _data(config: Config) -> str:
+    name = config.dataset.name
+    torch.set_num_threads(1)
+    if not config.data_dir and download.is_missing(name):
+        raise _Pending(f"{name} is not here yet: the first run downloads it, or give data_dir=FOLDER")
+    data = load_data(config.dataset, config.data_dir)
+    sizes = f"{len(data.train):,} training and {len(data.test):,} test samples"
+    return f"{name}: {sizes}, sha256 {data.sha256[:12]}"
+
+
+def _settings(config: Config) -> str:
+    if not config.data_dir and download.is_missing(config.dataset.name):
+        raise _Pending("not tried without the data")
+    spec = prepare(replace(config, dry_run=True, interface=None))
+    return f"{spec.headline}: {spec.plan.total_steps} steps"

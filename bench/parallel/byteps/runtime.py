@@ -1,0 +1,87 @@
+"""The processes and variables of a BytePS job."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.config.schema import Config
+from bench.parallel.backend import Service, Topology
+from bench.parallel.byteps import builder
+
+BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
+
+# The user's own settings win. BytePS's defaults have four threads sum each tensor, spinning in between.
+_DEFAULTS = {"BYTEPS_OMP_THREAD_PER_GPU": "1"}
+_TUNED = {"BYTEPS_DIRECT": "1", "BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGINE_THREAD": "1"}
+
+
+@dataclass(frozen=True)
+class BytePS:
+    # Tuned, each node is one BytePS worker and keys are placed by hand. Otherwise each rank is one.
+    tuned: bool
+    # In the build for GPU tensors, a node's ranks together are one worker.
+    build: builder.Build = field(default_factory=builder.Build)
+
+    def prepare(self, config: Config) -> dict[str, Any]:
+        builder.ensure_built(config.backend.archive, self.build)
+        facts = {"version": self.build.release.version, "sha256": self.build.release.sha256}
+        patches = [patch.stem for patch in self.build.patches]
+        return {"byteps": facts | {"patches": patches, "build": "cuda" if self.build.cuda else "cpu"}}
+
+    def services(self, topology: Topology) -> list[Service]:
+        hosts = {"scheduler": 0} | {
+            f"server{index}": host for index, host in enumerate(topology.server_hosts)
+        }
+        # Importing it serves until the job ends. It needs no site-packages, and no torch.
+        command = (sys.executable, "-S", "-P", "-c", "import byteps.server")
+        path = {"PYTHONPATH": str(self.build.folder)}
+        return [
+            Service(name, host, command, self._shared(topology, name.rstrip("0123456789"), host) | path)
+            for name, host in hosts.items()
+        ]
+
+    def worker_environment(self, topology: Topology, rank: int) -> dict[str, str]:
+        host = topology.worker_hosts[rank]
+        variables = self._shared(topology, "worker", host) | {
+            "DMLC_WORKER_ID": str(self._workers(topology)[rank]),
+            "BYTEPS_LOCAL_RANK": "0",
+            "BYTEPS_LOCAL_SIZE": "1",
+            "BYTEPS_FORCE_DISTRIBUTED": "1",  # or a single worker would skip the servers
+            "BYTEPS_SOCKET_PATH": str(topology.scratch / str(rank)),
+            BUILD_VARIABLE: str(self.build.folder),
+        }
+        if self.build.cuda:
+            node = [other for other, where in enumerate(topology.worker_hosts) if where == host]
+            variables |= {
+                "BYTEPS_LOCAL_RANK": str(node.index(rank)),
+                "BYTEPS_LOCAL_SIZE": str(len(node)),
+                "BYTEPS_SOCKET_PATH": str(topology.node_scratch / f"node{host}"),
+                # BytePS takes a process's local rank for its GPU's number.
+                "CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{topology.gpus[other]}" for other in node),
+            }
+        return variables
+
+    def shared_memory(self, topology: Topology) -> str:
+        return f"BytePS_*{topology.addresses[0]}_{topology.free_port}_*"
+
+    def _workers(self, topology: Topology) -> Sequence[int]:
+        """The BytePS worker that each rank is, or belongs to."""
+        return topology.worker_hosts if self.tuned or self.build.cuda else range(len(topology.worker_hosts))
+
+    def _shared(self, topology: Topology, role: str, host: int) -> dict[str, str]:
+        defaults = _DEFAULTS | _TUNED if self.tuned else _DEFAULTS
+        variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+            "DMLC_ROLE": role,
+            "DMLC_PS_ROOT_URI": topology.addresses[0],
+            "DMLC_PS_ROOT_PORT": str(topology.free_port),
+            "DMLC_NUM_WORKER": str(len(set(self._workers(topology)))),
+            "DMLC_NUM_SERVER": str(len(topology.server_hosts)),
+            "DMLC_NODE_HOST": topology.addresses[host],
+            "DMLC_INTERFACE": topology.interface,
+        }
+        if self.tuned:  # so that a key's server, and that server's host, are known
+            variables["BYTEPS_KEY_HASH_FN"] = "naive"
+            variables["BYTEPS_ORDERED_HOSTS"] = ",".join(dict.fromkeys(topology.addresses))
+        return variables

@@ -1,0 +1,132 @@
+"""BytePS's push-pull, driven so that it fills the links.
+
+Left alone, BytePS queues every push before the first pull, so a link carries data one way at a time, and
+its hash loads the servers unevenly. Here a tensor is cut into chunks, each is placed on a chosen server,
+and only a window of them is under way at once.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Self
+
+from torch import Tensor
+
+from bench.parallel.byteps.session import BytePSTransport
+from bench.parallel.engine import EngineConfig
+from bench.parallel.limits import best_shares
+from bench.parallel.manual import All, Pending
+from bench.system import devices
+
+# BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
+_NAIVE_HASH = 9973
+# Below BytePS's own partition size, so that a chunk stays on its server.
+_LARGEST_CHUNK = 4_096_000
+_SMALLEST_CHUNK = 4096
+_CHUNK_SECONDS = 0.004
+# With fewer under way the links idle. With more, an urgent chunk waits behind them.
+_CHUNKS_FOR_EACH_SERVER = 2
+_NARROWEST_WINDOW, _WIDEST_WINDOW = 8, 128
+
+
+class ChunkedTransport:
+    def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
+        self._plain = plain
+        self._shares = best_shares(len(options.ranks_per_node), options.server_hosts)
+        self._declared = itertools.count()
+        self._chunks: dict[str, list[tuple[str, slice]]] = {}
+        self._chunk_bytes, self._window = _LARGEST_CHUNK, None
+        width = max(_NARROWEST_WINDOW, _CHUNKS_FOR_EACH_SERVER * sum(map(bool, self._shares)))
+        if rate := options.link_bytes_per_second:
+            self._chunk_bytes = min(max(int(_CHUNK_SECONDS * rate), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+            in_transit = 4 * options.link_delay * rate  # there and back, across two links each way
+            width += int(in_transit / self._chunk_bytes)
+        if options.has_network:
+            # All ranks start their chunks in one order, so the oldest is always under way everywhere.
+            self._window = ThreadPoolExecutor(min(width, _WIDEST_WINDOW))
+
+    def express(self) -> Self:
+        """The same, past the queue for the window."""
+        other = copy.copy(self)
+        other._window = None
+        return other
+
+    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+        starts = [
+            partial(self._plain.start_sum, tensor[part], key) for key, part in self._placed(tensor, name)
+        ]
+        if self._window:
+            return All([self._window.submit(_run, after, start).result for start in starts])
+        if after:
+            after.wait()
+        return All([start().wait for start in starts])
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        if self._plain.bps.rank():
+            tensor.zero_()
+        self.start_sum(tensor, name).wait()
+
+    def _placed(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
+        if name not in self._chunks:
+            self._chunks[name] = self._place(tensor, name)
+        return self._chunks[name]
+
+    def _place(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
+        """Cut each server's share into chunks, and order them so that all servers advance alike."""
+        shares = {server: share for server, share in enumerate(self._shares) if share}
+        if tensor.nbytes < _SMALLEST_CHUNK * len(shares):
+            shares = {list(shares)[len(self._chunks) % len(shares)]: 1.0}
+        chunks, begin = [], 0
+        for server, so_far in zip(shares, itertools.accumulate(shares.values()), strict=True):
+            end = round(so_far * len(tensor))
+            count = -(-(end - begin) // (self._chunk_bytes // tensor.element_size()))
+            edges = [begin + (end - begin) * n // count for n in range(count)] + [end]
+            chunks += [
+                ((n + 0.5) / count, server, slice(*ends)) for n, ends in enumerate(itertools.pairwise(edges))
+            ]
+            begin = end
+        return [(self._declare_on(server, name), part) for _, server, part in sorted(chunks)]
+
+    def _declare_on(self, server: int, name: str) -> str:
+        """Declare names, leaving some unused, until one falls to `server`."""
+        while True:
+            number = next(self._declared)
+            self._plain.bps.declare(key := f"{name}.{number}")
+            if number * _NAIVE_HASH % len(self._shares) == server:
+                return key
+
+
+def _run(after: Pending | None, start: Callable[[], Pending]) -> None:
+    if after:
+        after.wait()
+    start().wait()
+
+
+class StagedTransport(ChunkedTransport):
+    """For GPU tensors, which pass through pinned memory. The backward pass waits for none of it."""
+
+    def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
+        super().__init__(plain, options)
+        self._pinned: dict[str, Tensor] = {}
+        self._sender = ThreadPoolExecutor(1)
+
+    def express(self) -> Self:
+        other = super().express()
+        other._sender = ThreadPoolExecutor(1)
+        return other
+
+    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+        if name not in self._pinned:
+            self._pinned[name] = devices.pinned_like(tensor)
+            self._placed(tensor, name)  # in this thread, since all ranks must declare their keys in one order
+        pinned, start_sum = self._pinned[name], super().start_sum
+        copy_out = devices.copy_aside(pinned, tensor, after.wait if after else lambda: None)
+
+        def copy_and_start() -> Pending:
+            copy_out()
+            return start_sum(pinned, name)
+
+        started = self._sender.submit(copy_and_start)
+        return All([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])

@@ -1,0 +1,161 @@
+"""torch's `fully_shard`: each block, and then the rest of the model, is gathered while it computes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from bench.errors import RunFailure
+from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
+from bench.parallel.sharded import ShardedEngine
+from bench.parallel.tensors import drop_unused_gradients
+from bench.system.process_groups import new_group
+from bench.system.tensors import gradient_hook_keys
+from bench.system.tensors.shards import narrowed
+
+TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+
+
+def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+    if gradient_hook_keys(model.parameters()):
+        yield "has hooks on its parameters, which sharding replaces"
+    if not all(parameter.dim() for parameter in model.parameters()):
+        yield "has a parameter without an axis, along which to cut it"
+
+
+class FsdpEngine(ShardedEngine):
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(module, options)
+        whole = list(self._parameters.values())
+        for parameter in whole if options.broadcast_weights else ():
+            self._broadcast([parameter])
+        units: list[Any] = [*map(module.get_submodule, dict.fromkeys(options.blocks)), module]
+        mesh = _mesh(whole[0].device.type, options)
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if options.half_precision else None)
+        for unit in units:
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        for parameter in whole:  # whatever still refers to one must not keep its memory
+            parameter.data = parameter.new_empty(0)
+        self._guard_blocks()
+        self.model, self.optimizer = module, make_optimizer(module)
+        self._parameters = dict(module.named_parameters())
+        self._trainable = {name: self._parameters[name] for name in self._trainable}
+        spans = {
+            name: _span(parameter, options.sharding.ranks) for name, parameter in self._parameters.items()
+        }
+        trained = {name: spans[name] for name in self._trainable}
+        self.spans = Spans(spans, trained, trained)
+        self._gathered: dict[str, Tensor] = {}
+        for unit in units:  # FSDP computes with other parameters than it stores, and keeps those for good
+            unit.unshard()
+            self._gathered |= {name: p for name, p in module.named_parameters() if not isinstance(p, DTensor)}
+            unit.reshard()
+        self._leaves = {name: self._gathered[name] for name in self._trainable}
+        self._syncs = True
+        self._used: set[str] = set()
+        if options.find_unused:
+            for name, leaf in self._leaves.items():
+                leaf.register_post_accumulate_grad_hook(partial(self._see_use, name))
+            if TAKES_UNUSED:  # or else a rank that lacks a gradient sends too little
+                units[-1].set_reduce_scatter_unused_params(True)
+
+    def _see_use(self, name: str, _: Tensor) -> None:
+        self._used.add(name)
+
+    def _backward(self, loss: Tensor) -> None:
+        for name, parameter in self._gathered.items():
+            if parameter.requires_grad != (name in self._leaves):
+                raise RunFailure(
+                    f"the model {'un' * parameter.requires_grad}froze {name} in mid-run, which FSDP would "
+                    "undo. Use backend=zero"
+                )
+        loss.backward()
+
+    def _before_pass(self, last: bool) -> None:
+        if last != self._syncs:
+            self._syncs = last
+            cast(FSDPModule, self._module).set_requires_gradient_sync(last)
+
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        if self._options.find_unused:
+            parameters = list(self._trainable.values())
+            used = [name in self._used for name in self._trainable]
+            users = torch.tensor(used, dtype=torch.int32, device=parameters[0].device)
+            self._transport.start_sum(users, "used").wait()
+            drop_unused_gradients(parameters, users)
+            self._used = set()
+
+    def _update(self, clip: float | None) -> None:
+        if clip is not None:
+            nn.utils.clip_grad_norm_(self._trainable.values(), clip)
+        super()._update(None)
+
+    def zero_grad(self) -> None:
+        for parameter in self._trainable.values():
+            parameter.grad = None
+
+    def local_parameters(self) -> Mapping[str, Tensor]:
+        return _local(self._parameters)
+
+    def local_gradients(self) -> Mapping[str, Tensor | None]:
+        return _local(super().local_gradients())
+
+    def local_optimizer_state(self) -> OptimizerState:
+        return {name: _local(state) for name, state in super().local_optimizer_state().items()}
+
+    @torch.no_grad()
+    def load_full_state(self, parameters: Mapping[str, Tensor], optimizer_state: OptimizerState) -> None:
+        def take_shard(target: Any, name: str, whole: Tensor) -> Any:
+            shard = narrowed(whole, range(whole.numel()), self.spans.parameters[name])
+            target.to_local().copy_(shard.view_as(target.to_local()))
+            return target
+
+        for name, parameter in self._parameters.items():
+            take_shard(parameter, name, parameters[name])
+            for key, value in optimizer_state.get(name, {}).items():
+                if torch.is_tensor(value) and value.dim():
+                    value = take_shard(torch.zeros_like(parameter, dtype=value.dtype), name, value)
+                else:
+                    value = self._state_beside(parameter, key, value)
+                self.optimizer.state[parameter][key] = value
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Callable[..., Any]]:
+        yield self._module
+        cast(FSDPModule, self._module).reshard()  # the root waits for a backward pass to do so
+
+
+@torch.no_grad()
+def _local(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.to_local() if isinstance(value, DTensor) else value for key, value in values.items()}
+
+
+def _span(parameter: Tensor, ranks: int) -> range:
+    """FSDP cuts along the first axis, as `torch.chunk` does."""
+    whole = range(parameter.numel())
+    size = -(-len(parameter) // ranks) * (len(whole) // max(1, len(parameter)))
+    return whole[dist.get_rank() % ranks * size :][:size]
+
+
+def _mesh(device: str, options: EngineConfig) -> DeviceMesh:
+    """Neighbouring ranks share one copy, and those with the same shard average it."""
+    world, size, rank = options.world_size, options.sharding.ranks, dist.get_rank()
+    shards = [new_group(options.transport, range(first, first + size)) for first in range(0, world, size)]
+    if size == world or not options.joins_replicas:
+        return DeviceMesh.from_group(shards[rank // size], device)
+    replicas = [new_group(options.transport, range(first, world, size)) for first in range(size)]
+    groups, ranks = [replicas[rank % size], shards[rank // size]], torch.arange(world).view(-1, size)
+    return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+@contextmanager
+def engine(model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
+    yield FsdpEngine(model, make_optimizer, options)

@@ -1,0 +1,1 @@
+"""How Lockstep sees into somebody else's training loop."""
