@@ -2,19 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
+# The tests that need more than this machine has, or build BytePS anew. Each kind has its own target.
+SPECIAL := unpatched or cluster or gpu or cuda_build
+
 COMPOSE ?= $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
 COMPOSE_FLAGS ?= --build
 
-.PHONY: run test test-all lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
+.PHONY: run test test-integration test-all lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
 
 run: $(READY)
 	$(BIN)/python -m bench -m backend=serial,allreduce,ddp,byteps $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'quick and not (exhaustive or $(SPECIAL))' $(ARGS)
+
+test-integration: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not (quick or exhaustive or $(SPECIAL))' $(ARGS)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not (unpatched or cluster or gpu or cuda_build)' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not ($(SPECIAL))' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

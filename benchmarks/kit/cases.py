@@ -27,8 +27,8 @@ def cases(on_gpu, lanes):
     )
     return [
         Case("sweep", f"-m bench -m backend=serial,allreduce,ddp,byteps {settings}", 240),
-        Case("tests", f"{pytest} tests/test_gpu.py", 300),
-        Case("script_tests", f"{pytest} tests/test_gpu_checks.py", 300),
+        Case("tests", f"{pytest} tests/integration/test_gpu.py", 300),
+        Case("script_tests", f"{pytest} tests/integration/test_gpu_checks.py", 300),
         Case("faults", f"-m bench experiment=faults dataset.test_samples=0 {settings}", 300),
         Case("equivalence", f"-m bench --config-dir benchmarks/kit experiment=correct {settings}", 300),
         Case(

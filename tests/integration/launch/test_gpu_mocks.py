@@ -1,0 +1,245 @@
+"""Where CUDA, NCCL, MPI and Slurm bite, shown on mocks of them. test_gpu.py has the real ones."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import engine_of, run_command
+from torch import nn
+
+from bench.config.compose import compose
+from bench.errors import BadInput
+from bench.harness.stopwatch import Stopwatch
+from bench.launch import placement
+from bench.launch.cluster.membership import detect
+from bench.launch.prepare import prepare
+from bench.parallel.byteps import builder, transport
+from bench.system import devices, gpus
+from bench.system.fork import in_child
+from bench.system.gpus import Gpu
+
+NOTES_ITS_PROCESS = """
+import os, pathlib, torch
+
+pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").write_text(os.getenv("CUDA_VISIBLE_DEVICES", ""))
+
+def model():
+    return torch.nn.Linear(4, 2)
+
+def data(is_seeded=True):
+    inputs = torch.randn(64, 4) + (0 if is_seeded else os.getpid())
+    return torch.utils.data.TensorDataset(inputs, torch.randint(2, [64]))
+
+def loss():
+    return torch.nn.CrossEntropyLoss()
+"""
+THEIRS = (
+    "model=custom model.factory=mine.py:model dataset=custom dataset.factory=mine.py:data "
+    "loss=custom loss.factory=mine.py:loss steps=2 device=cpu"
+)
+
+
+@pytest.fixture
+def with_a_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(gpus, "_visible", lambda chosen: [Gpu("a", "a GPU")] if chosen else [])
+
+
+def run_theirs(tmp_path, line=""):
+    """The status, what was printed, whether the launcher imported their module, and how many others did."""
+    (tmp_path / "mine.py").write_text(NOTES_ITS_PROCESS)
+    for old in tmp_path.glob("pid-*"):
+        old.unlink()
+    launcher = tmp_path / "launcher"
+    status, printed = run_command(
+        *f"{THEIRS} {line}".split(), cwd=tmp_path, before=lambda: launcher.write_text(f"pid-{os.getpid()}")
+    )
+    importers = {path.name for path in tmp_path.glob("pid-*")}
+    return status, printed, launcher.read_text() in importers, len(importers - {launcher.read_text()})
+
+
+def test_where_there_is_a_gpu_the_launcher_never_runs_the_users_code(tmp_path, request):
+    status, alone, in_launcher, elsewhere = run_theirs(tmp_path)
+    assert (status, in_launcher, elsewhere) == (0, True, 0)
+    request.getfixturevalue("with_a_gpu")
+    status, apart, in_launcher, _ = run_theirs(tmp_path, "loader_workers=1")
+    assert (status, in_launcher) == (0, False), apart
+    assert {path.read_text() for path in tmp_path.glob("pid-*")} == {""}  # device=cpu hid the GPU from all
+    assert len({line for printed in (alone, apart) for line in printed.splitlines() if "sha256" in line}) == 1
+
+
+def test_what_the_users_code_draws_on_its_gpu_is_seeded(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "manual_seed", seeds.append)
+    prepare(compose(["device=cpu"])).workload.build_model(seed=41)
+    assert seeds[-1] == 41
+
+
+def test_data_that_each_rank_would_make_differently_is_refused(tmp_path, with_a_gpu):
+    status, printed, *_ = run_theirs(tmp_path, "dataset.args.is_seeded=false")
+    assert (status, "other samples each time it is called" in printed) == (2, True)
+
+
+def test_a_run_on_the_cpu_hides_the_gpus_from_torchs_powersgd_hook(train, with_a_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(os.environ["CUDA_VISIBLE_DEVICES"]))
+    assert train("device=cpu backend=ddp_powersgd steps=4").record.verdict == "approximate"
+
+
+@pytest.fixture
+def gpus_that_are_cpus(monkeypatch):
+    """Only the second host's is on this machine."""
+    monkeypatch.setattr(devices.Cuda, "name", "cpu")
+    monkeypatch.setattr(devices.Cuda, "random_state", devices.Cpu.random_state)
+    monkeypatch.setattr(placement, "use_gpu", ["b"].index)
+    machines = [placement.Machine(host, "a CPU", [0], [Gpu(host, "a GPU")]) for host in "ab"]
+    return lambda line: prepare(compose(line.split()), cluster=("slurm", machines), rank=1)
+
+
+class Scattering(nn.Linear):
+    """`put_` has no deterministic kernel, on the CPU either."""
+
+    def __init__(self, scatters):
+        super().__init__(784, 10)
+        self.scatters = scatters
+
+    def forward(self, x):
+        if self.scatters:
+            torch.zeros(1).put_(torch.tensor([0]), torch.ones(1))
+        elif torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError("attention would not be deterministic")
+        return super().forward(x.flatten(1))
+
+
+@pytest.mark.parametrize(("scatters", "operation"), [(False, None), (True, "put_")])
+def test_a_followers_trial_has_its_own_gpu_and_is_strictly_deterministic_if_it_can_be(
+    gpus_that_are_cpus, scatters, operation
+):
+    spec = gpus_that_are_cpus(
+        f"model=custom model.factory={__name__}:Scattering model.args.scatters={scatters}"
+    )
+    assert spec.workload.architecture.nondeterministic_op == operation
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_is_set_for_rnns_too_and_the_users_code_can_read_it(tf32):
+    def flags():
+        gpus.choose_kernels(deterministic=True, strictly=False, tf32=tf32)
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        with cudnn.flags(enabled=False):
+            pass
+        precisions = [part.fp32_precision == "tf32" for part in (cudnn.conv, cudnn.rnn, matmul)]
+        return {
+            *precisions,
+            cudnn.allow_tf32,
+            matmul.allow_tf32,
+            torch.get_float32_matmul_precision() == "high",
+        }
+
+    assert in_child(flags) == {tf32}
+
+
+@pytest.mark.parametrize(
+    ("major", "minor", "architectures", "runs"),
+    [
+        (7, 0, "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120", False),  # a V100, on a CUDA 13 wheel
+        (8, 9, "sm_75 sm_80 sm_86 sm_90", True),
+        (9, 0, "sm_70 sm_80 sm_86", False),
+        (9, 0, "sm_70 sm_80 compute_80", True),
+        (10, 3, "sm_90a sm_100a", False),
+        (12, 1, "sm_120", True),
+    ],
+)
+def test_which_gpus_a_wheel_has_kernels_for(major, minor, architectures, runs):
+    assert gpus.has_kernels(major, minor, architectures.split()) == runs
+
+
+def test_without_the_cuda_toolkit_the_runs_of_bytepss_cpu_build_still_start(tmp_path, monkeypatch):
+    def refusing(archive, build):
+        if build.release.version == "0.2.5.post1":
+            raise BadInput("This one needs the toolkit.")
+        return ensure_built(archive, build)
+
+    ensure_built = builder.ensure_built
+    monkeypatch.setattr(builder, "ensure_built", refusing)
+    line = "-m backend=byteps_ddp backend.release=0.2.5.post1,0.2.5.post15 steps=1 out=out"
+    status, printed = run_command(*line.split(), cwd=tmp_path)
+    assert (status, "1 of 2 runs could not start" in printed, "identical" in printed) == (2, True, True)
+
+
+def test_a_shell_of_srun_is_no_rank_but_a_task_that_inherits_its_variables_is():
+    step = {
+        "SLURM_STEP_NUM_TASKS": "4",
+        "SLURM_PROCID": "0",
+        "SLURM_NODEID": "0",
+        "SLURM_STEP_NODELIST": "n0",
+    }
+    shell = step | {"SLURM_PTY_PORT": "4242"}
+    assert detect(shell) is None
+    assert detect(shell | {"SLURM_TASK_PID": str(os.getpid())}) == detect(step) != None  # noqa: E711
+
+
+def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream(monkeypatch):
+    state, seen = threading.local(), []
+
+    @contextlib.contextmanager
+    def on(stream):
+        state.stream = "side"
+        yield
+        state.stream = "compute"
+
+    def note(what):
+        return lambda *_, **__: seen.append(
+            (what, getattr(state, "stream", "compute"), threading.current_thread() is main)
+        )
+
+    main, done = threading.current_thread(), SimpleNamespace(wait=lambda: None)
+    monkeypatch.setattr(
+        torch.cuda, "Event", lambda **_: SimpleNamespace(record=note("record"), synchronize=note("sync"))
+    )
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(devices, "_side_stream", lambda device: SimpleNamespace(wait_event=note("wait")))
+    monkeypatch.setattr(devices, "pinned_like", lambda tensor: SimpleNamespace(copy_=note("copy")))
+    monkeypatch.setattr(transport.ChunkedTransport, "start_sum", lambda *_: note("push")() or done)
+    monkeypatch.setattr(transport.ChunkedTransport, "_place", note("declare"))
+    staged = transport.StagedTransport(
+        None, dataclasses.replace(prepare(compose()).engine_config, server_hosts=(2,))
+    )
+    staged.start_sum(
+        SimpleNamespace(device=0, copy_=note("back")), "name", SimpleNamespace(wait=note("node"))
+    ).wait()
+    assert seen == [
+        *((what, "compute", True) for what in ("declare", "record")),
+        *((what, "side", False) for what in ("wait", "node", "copy", "record")),
+        *((what, "compute", False) for what in ("sync", "push")),
+        ("back", "compute", True),
+    ]
+
+
+def test_a_timeline_is_as_fine_after_a_day_as_after_a_second():
+    class InFloat32Milliseconds(devices.Cpu):
+        now = 0.0
+
+        def mark(self):
+            self.now += 1e-4
+            return self.now
+
+        def seconds(self, marks):
+            return [self.now - float(np.float32(1000 * (self.now - mark))) / 1000 for mark in marks]
+
+    model, device = nn.Linear(2, 2), InFloat32Milliseconds()
+    watch = Stopwatch(model, device, lambda phase: None)
+    watch.setup(engine_of(model))
+    watch.begin("backward")
+    model(torch.ones(2)).sum().backward()
+    watch.end_backward()
+    watch.stop()
+    watch.finish(0)()
+    device.now += 86_400
+    assert [layer.backward for layer in watch.timeline(1).layers] == pytest.approx([1e-4] * 2)
