@@ -96,7 +96,7 @@ def gpus_that_are_cpus(monkeypatch):
     """Only the second host's is on this machine."""
     monkeypatch.setattr(devices.Cuda, "name", "cpu")
     monkeypatch.setattr(devices.Cuda, "random_state", devices.Cpu.random_state)
-    monkeypatch.setattr(placement, "use_gpu", ["b"].index)
+    monkeypatch.setattr("bench.harness.workloads.workload.use_gpu", ["b"].index)
     machines = [placement.Machine(host, "a CPU", [0], [Gpu(host, "a GPU")]) for host in "ab"]
     return lambda line: prepare(compose(line.split()), cluster=("slurm", machines), rank=1)
 
