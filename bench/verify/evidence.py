@@ -8,6 +8,8 @@ from bench.verify.observations import Doubt, Observation, Violation
 
 # By the tensor's name. Two are equal only if every bit is.
 Hashes = dict[str, int]
+# Inputs with fewer elements are not hashed, since they may be equal by chance.
+LEAST_ELEMENTS = 16
 
 
 class Samples(NamedTuple):
@@ -97,6 +99,8 @@ class Evidence:
     # Gradients that were there before the first pass, and whether just as the last update left them.
     left_over: dict[str, bool] = field(default_factory=dict)
 
+
+WatchEvidence = Evidence
 
 # It gets one step's evidence from each process. All ranks apply it to the same, and so agree.
 Rule = Callable[[Sequence[Evidence]], Iterable[Observation]]

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.system.tensors.batches import tensors_in
 from bench.system.tensors.fingerprints import by_name, fingerprint
+from bench.verify.evidence import LEAST_ELEMENTS as LEAST_ELEMENTS  # moved
 from bench.verify.evidence import Evidence, Loss
 from bench.verify.twin.shards import Shard
 from bench.verify.watch.backward import PASSES, describe_loss
@@ -24,9 +25,6 @@ from bench.verify.watch.gradients import Gradients, LocalGradients
 from bench.verify.watch.rendezvous import Unwatchable
 from bench.verify.watch.replica import GATHERED, Replica, layout
 from bench.verify.watch.unwrap import has_ddp, is_ordinary, require_whole_world, unwrapped_model
-
-# Smaller inputs may be equal by chance.
-LEAST_ELEMENTS = 16
 
 Hook = Callable[..., Any]
 
