@@ -1,4 +1,8 @@
-"""Lockstep: does this data-parallel backend train the same model, and how fast?"""
+"""Lockstep: does this data-parallel backend train the same model, and how fast?
+
+The names in `__all__` and `python -m bench` are public, and nothing else in this package is.
+docs/architecture.md maps the packages below it.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -15,7 +19,7 @@ _HOMES = {"BadInput": "errors", "Watched": "verify.watch.context", "watch": "ver
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, since `watch` imports torch and the rest must not."""
+    """Import a public name on its first use, since `watch` imports torch and the rest must not."""
     if name not in __all__:
         raise AttributeError(f"module 'bench' has no attribute '{name}'")
     return getattr(importlib.import_module(f"bench.{_HOMES.get(name, 'api')}"), name)

@@ -1,3 +1,5 @@
+"""The entry point of `python -m bench`. Ctrl-C is handled from before the first slow import."""
+
 import sys
 
 from bench.system.signals import ignore_stop_signals, importing

@@ -1,4 +1,9 @@
-"""`bench.run`, `bench.check` and `bench.load`."""
+"""The Python interface: `bench.run`, `bench.check` and `bench.load`.
+
+`run` and `check` turn their arguments into a command line, run that in a new process, and read back the
+records that it wrote. A new process is needed because workers are forked from a launcher, which must never
+have started a thread pool or touched CUDA, and the caller may have done both.
+"""
 
 import os
 import shlex
@@ -16,18 +21,16 @@ import pandas as pd
 
 from bench.config.check import CheckConfig, read_check
 from bench.config.command import command_for, for_hydra
-from bench.config.compose import is_sweep, key_of
 from bench.config.fields import TEXT
+from bench.config.hydra_config import alternatives, key_of
 from bench.config.schema import GROUPS, PLUGGABLE, key_types
 from bench.errors import BadInput, Exit, RunFailure, most_serious
 from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Record, Verdict, read_record
-from bench.records.aliases import ALIASES, current_key
 from bench.report import memory, summary
 from bench.report.checks import Check, format_check
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
 
-_GIVEN = "given_in_python"
 _FIGURES = (
     "loss",
     "test_accuracy",
@@ -47,9 +50,11 @@ _MAIN = (
 
 @dataclass(frozen=True)
 class Results:
+    """All the records under one folder, as tables."""
+
     runs: pd.DataFrame  # a row for each launch, indexed by its folder's name
     steps: pd.DataFrame  # their steps.csv, with that name in the column `run`
-    unreadable: Mapping[str, str]
+    unreadable: Mapping[str, str]  # the reason, for each folder that could not be read
     folder: Path
     exit_status: int  # the command's, or the most serious of the records'
     checks: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row for each check of a script
@@ -57,7 +62,7 @@ class Results:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CheckResult:
-    """It prints as the command's summary, and is true only if the command exits 0."""
+    """The outcome of a check. It prints as the command's summary, and is true only for exit status 0."""
 
     verdict: Verdict
     finding: Finding | None
@@ -78,7 +83,7 @@ class CheckResult:
 
 
 def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Results:
-    """`python -m bench`, in a new process. Comma-separated values make a sweep.
+    """Run `python -m bench` in a new process. Comma-separated values make a sweep.
 
     A group such as `model` or `optimizer` also takes a factory itself, as does `**{"backend.hook": hook}`.
     Bad input raises `BadInput`. A run that fails, or is different, is a row like any other.
@@ -89,7 +94,7 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
             arguments += _overrides(key, value, Path(scratch))
         given = {key_of(argument): argument.partition("=")[2] for argument in arguments}
         folder = _folder(given.get("resume") or given.get("out"))
-        flags = ["--multirun"] if is_sweep(arguments) else []
+        flags = ["--multirun"] if any(len(alternatives(argument)) > 1 for argument in arguments) else []
         if config_dir:
             flags += ["--config-dir", os.fspath(config_dir)]
         # The caller's own path, on which pytest or a notebook may have put the factories' folder.
@@ -100,7 +105,7 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
 
 
 def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
-    """`python -m bench check`, in a new process: `check("train.py", "--its", "arguments", ranks=2)`.
+    """Run `python -m bench check` in a new process, as in `check("train.py", "--its", "arguments", ranks=2)`.
 
     Bad input raises `BadInput`. A script that fails, or is different, gives a result like any other.
     """
@@ -108,7 +113,8 @@ def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
     arguments = [_check_setting(key, value) for key, value in settings.items()]
     folder = _folder(read_check(arguments, words).out)
     status = _python(["-P", "-c", _MAIN, "check", *arguments, f"out={folder}", "--", *words], folder / RECORD)
-    found = Check(folder, record := read_record(folder))
+    record = read_record(folder)
+    found = Check(folder, record)
     return CheckResult(
         verdict=found.verdict,
         finding=record.finding,
@@ -124,7 +130,7 @@ def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
 
 
 def load(folder: str | os.PathLike[str]) -> Results:
-    """Every record under a folder."""
+    """Read every record under a folder."""
     root = Path(folder).expanduser()
     with collect_runs([root]) as found:
         steps = {}
@@ -149,6 +155,7 @@ def _folder(out: str | None) -> Path:
 
 
 def _outcome(record: Record) -> dict[str, Any]:
+    """Return the columns that the rows of runs and of checks share."""
     return {
         "ranks": record.world_size,
         "status": str(record.status),
@@ -172,7 +179,6 @@ def _row(launch: Run) -> dict[str, Any]:
         **{f"{name.replace(' ', '_')}_bytes": value for name, value in memory.figures(record).items()},
         "command": command_for(launch.fields),
         **{f"config.{key}": value for key, value in launch.fields.items()},
-        **{f"config.{old}": launch.fields[new] for old, new in ALIASES.items() if new in launch.fields},
     }
 
 
@@ -182,7 +188,7 @@ def _check_row(found: Check) -> dict[str, Any]:
         "script": shlex.join(found.script.command),
         **_outcome(found.record),
         "verdict": str(found.verdict),
-        "provisos": "; ".join(found.script.provisos) or None,
+        "provisos": found.script.joined_provisos or None,
         "step": found.record.finding and found.record.finding.step,
         "command": found.command,
         **{f"config.{key}": value for key, value in found.record.config.items()},
@@ -197,12 +203,13 @@ def _check_setting(key: str, value: Any) -> str:
 
 
 def _overrides(key: str, value: Any, scratch: Path) -> Iterator[str]:
+    """Yield the overrides for one keyword of `run`. A string is passed as if typed, so it may be a sweep."""
     if callable(value) and key in PLUGGABLE:
         yield f"{key}=custom"
         yield f"{key}.factory={_importable(key, value, scratch)}"
     elif callable(value):
         yield f"{key}={_importable(key, value, scratch)}"
-    elif (isinstance(value, str) and ".args" not in key) or (current_key(key) in TEXT and value is not None):
+    elif (isinstance(value, str) and ".args" not in key) or (key in TEXT and value is not None):
         yield f"{key}={value}"
     elif key in GROUPS:
         raise BadInput(f"{key} takes a name, or a function that makes one. Pass {key}=lambda: ..., say.")
@@ -211,7 +218,7 @@ def _overrides(key: str, value: Any, scratch: Path) -> Iterator[str]:
 
 
 def _importable(key: str, factory: Callable[..., Any], scratch: Path) -> str:
-    """Its own name, or one under which the new process finds a pickle of it."""
+    """Return the factory's own `module:name`, or that of a pickle of it, which is written to `scratch`."""
     if hasattr(factory, "state_dict") and not isinstance(factory, type):
         raise BadInput(
             f"{key} takes a function that makes the {type(factory).__name__}. Pass {key}=lambda: ..., say."
@@ -219,7 +226,7 @@ def _importable(key: str, factory: Callable[..., Any], scratch: Path) -> str:
     module, name = getattr(factory, "__module__", ""), getattr(factory, "__qualname__", "")
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is factory:
         return f"{module}:{name}"
-    module = f"{_GIVEN}_{key.partition('.')[0]}"
+    module = f"given_in_python_{key.partition('.')[0]}"
     (scratch / f"{module}.py").write_text(
         f"import pickle\n\nfactory = pickle.loads({cloudpickle.dumps(factory)!r})\n"
     )
@@ -227,7 +234,10 @@ def _importable(key: str, factory: Callable[..., Any], scratch: Path) -> str:
 
 
 def _python(arguments: list[str], output: Path, **variables: str) -> int:
-    """The status of a command that is to write `output`. A notebook shows only `sys.stderr`."""
+    """Run Python, and return its status. Raise its last error if the input was bad, or it left no `output`.
+
+    What it prints is copied to `sys.stderr`, since a notebook does not show a child's own streams.
+    """
     error = ""
     with subprocess.Popen(
         [sys.executable, "-u", *arguments],
@@ -240,7 +250,8 @@ def _python(arguments: list[str], output: Path, **variables: str) -> int:
         try:
             for line in process.stdout or ():
                 sys.stderr.write(line)
-                error = line.removeprefix("error: ").strip() if line.startswith("error: ") else error
+                if line.startswith("error: "):
+                    error = line.removeprefix("error: ").strip()
         except BaseException:
             process.terminate()
             process.communicate()

@@ -1,4 +1,7 @@
-"""How a command ends."""
+"""How a command ends: its exit statuses, the errors that lead to them, and the wording that messages share.
+
+The command line prints an error of these classes as one line. Any other is a bug, and gets its traceback.
+"""
 
 import difflib
 import errno
@@ -11,6 +14,8 @@ _MOST_GUESSES = 4
 
 
 class Exit(IntEnum):
+    """A command's exit status. docs/interface.md says when each is given."""
+
     DONE = 0
     FAILED = 1
     BAD_INPUT = 2
@@ -41,7 +46,7 @@ class RunFailure(Exception):
 
 
 def format_error(error: BaseException) -> str:
-    """One line, for an error that ended a run."""
+    """Return one line that describes an error that ended a run."""
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         where = f" that holds {error.filename}" if error.filename else ""
         return f"the disk{where} is full. Make room on it"
@@ -53,25 +58,27 @@ def format_error(error: BaseException) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    """Such as "1 rank", "2 ranks" and "2 launches"."""
+    """Return a count with its noun, such as "1 rank", "2 ranks" or "2 launches"."""
     if count == 1:
         return f"1 {noun}"
     return f"{count} {noun}es" if noun.endswith(("s", "x", "ch", "sh")) else f"{count} {noun}s"
 
 
 def listed(items: Iterable[object]) -> str:
+    """Return one item or more as in a sentence, such as "a, b and c"."""
     *rest, last = map(str, items)
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
 def not_one_of(key: str, value: object, choices: Iterable[str], meant: str | None = None) -> BadInput:
+    """Return the error for a value that is none of the choices. It suggests `meant`, or a choice like it."""
     options = [str(choice) for choice in choices]
     guess = did_you_mean([meant] if meant else [f"{key}={name}" for name in near(str(value), options)])
     return BadInput(f"{key}={value} is not available.{guess} Use one of: {', '.join(options)}.")
 
 
 def near(word: str, names: Iterable[str]) -> list[str]:
-    """The names of which `word` may be a slip or a part.
+    """Return the names of which `word` may be a slip or a part.
 
     A word with other digits or another first letter is another thing: float16, ddp_bf16, kmnist.
     """
@@ -83,11 +90,12 @@ def near(word: str, names: Iterable[str]) -> list[str]:
 
 
 def did_you_mean(guesses: Sequence[str]) -> str:
+    """Return the sentence that offers a few guesses, or "" if there are none or too many to help."""
     return f" Did you mean {' or '.join(guesses)}?" if 0 < len(guesses) <= _MOST_GUESSES else ""
 
 
 def as_typed(value: object) -> str:
-    """A value as it would be written on the command line."""
+    """Return a value as it would be written on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"
     if isinstance(value, dict):

@@ -1,7 +1,12 @@
-"""The command line. A command is a module with `USAGE`, `add_arguments(parser)` and `run(options)`.
+"""The command line. `main` picks the command, parses its arguments, and turns its errors into a status.
 
-These modules import torch only inside `run`, under `importing()`: help and bad input must not wait for it.
-A command that sets the default `script=[]` gets there, unparsed, all that follows `--`.
+- commands.py has the table of commands, and the short ones. network.py and predict.py are the longer ones.
+- execute.py carries out a request to train. sweep.py launches its runs, and study_lines.py those lines of a
+  study that are not runs. resume.py rebuilds the request from a folder.
+- help.py writes `--help`.
+
+Help and bad input must not wait for torch or pandas. So a command imports those only once it has read its
+arguments, and does so under `importing()`, where Ctrl-C ends the process cleanly.
 """
 
 import argparse
@@ -9,39 +14,31 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NoReturn
 
 from bench import __version__
-from bench.cli import check, compare, contract, doctor, network, predict, report, server, train
-from bench.config.help import help_text
+from bench.cli.commands import COMMANDS, FLAGS_WITH_VALUES
+from bench.cli.help import USAGES, help_text
 from bench.errors import BadInput, Exit
 from bench.system.exit_status import run_and_report
 from bench.system.progress import print_stderr
 from bench.system.streams import unfailing_streams
 
-COMMANDS: dict[str, ModuleType] = {
-    "": train,
-    "check": check,
-    "report": report,
-    "compare": compare,
-    "network": network,
-    "predict": predict,
-    "contract": contract,
-    "doctor": doctor,
-    "server": server,
-}
-
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are bad input like any other, of one line that names the fix."""
+
     def error(self, message: str) -> NoReturn:
+        if "--build" in message.split():
+            raise BadInput("--build belongs to doctor. Run: python -m bench doctor --build")
         hint = " Settings are written KEY=VALUE." if "KEY=VALUE" in self.format_usage() else ""
         raise BadInput(f"{message}.{hint} See {self.prog} --help.")
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(stop, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -58,11 +55,15 @@ def main(arguments: Sequence[str]) -> int:
 def _run(arguments: Sequence[str]) -> Exit:
     name, arguments = _pop_command(arguments)
     command = COMMANDS[name]
-    prog = f"python -m bench {name}".strip()
-    parser = _Parser(prog, description=command.__doc__, conflict_handler="resolve")
+    parser = _Parser(
+        f"python -m bench {name}".strip(),
+        description=USAGES[name][1],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        conflict_handler="resolve",
+    )
     command.add_arguments(parser)
-    if parser.get_default("script") is not None and "--" in arguments:
-        end = arguments.index("--")
+    if command.takes_script:
+        end = arguments.index("--") if "--" in arguments else len(arguments)
         parser.set_defaults(script=arguments[end + 1 :])
         del arguments[end:]
     try:
@@ -70,24 +71,19 @@ def _run(arguments: Sequence[str]) -> Exit:
     except SystemExit:  # argparse has printed the command's help
         return Exit.DONE
     if getattr(options, "help", False):
-        print(_usage(), help_text(options.config_dir), sep="\n\n")
-    elif getattr(options, "version", False):
+        print(help_text(options.config_dir))
+        return Exit.DONE
+    if getattr(options, "version", False):
         print(f"Lockstep {__version__}")
-    else:
-        return Exit(command.run(options))
-    return Exit.DONE
+        return Exit.DONE
+    return Exit(command.run(options))
 
 
 def _pop_command(arguments: Sequence[str]) -> tuple[str, list[str]]:
-    """The command is the first word that is neither a flag nor a flag's value."""
+    """Split off the command's name, which is the first word that is neither a flag nor a flag's value."""
     for index, (previous, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
-        if not word.startswith("-") and previous not in train.FLAGS_WITH_VALUES:
+        if not word.startswith("-") and previous not in FLAGS_WITH_VALUES:
             if word and word in COMMANDS:
                 return word, [*arguments[:index], *arguments[index + 1 :]]
             break
     return "", list(arguments)
-
-
-def _usage() -> str:
-    lines = (f"python -m bench {module.USAGE:<36}{module.__doc__}" for module in COMMANDS.values())
-    return "usage: " + "\n       ".join(lines)

@@ -1,20 +1,21 @@
-"""A run, a sweep and a study, from their request to what is printed."""
+"""Carries a run, a sweep or a study from its request to what is printed.
 
-import shlex
+Every run is prepared before the first starts, so that all bad input is found at once. A single run ends in
+its summary, a sweep in one table, and a packaged study in its own tables and claims.
+"""
+
 from collections.abc import Sequence
 from pathlib import Path
 
 from bench import records
-from bench.cli.checks import run_checks
 from bench.cli.resume import request_to_replay, request_to_resume
-from bench.cli.sweep import Runner
-from bench.config.compose import Variant
+from bench.cli.study_lines import describe_lines, run_lines
+from bench.cli.sweep import Runner, Specs
 from bench.config.request import Kind, Request
 from bench.errors import BadInput, Exit, Inapplicable, most_serious
 from bench.launch.folder import refuse_if_taken
 from bench.launch.launcher import Launcher
 from bench.launch.run import describe
-from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.report import summary, sweeps
 from bench.report.formats import print_table
@@ -25,6 +26,7 @@ from bench.system.progress import print_stderr
 
 
 def execute_request(request: Request, launcher: Launcher) -> Exit:
+    """Carry out a request, print its results, and return the command's exit status."""
     folder = Path(request.config.resume).expanduser() if request.config.resume else None
     if folder:
         request = request_to_resume(request, folder, launcher.allocation)
@@ -33,8 +35,14 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
             request = request_to_replay(request, Path(request.config.replay).expanduser())
         request = request.resolved(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
-    if request.kind == Kind.CHECKS:
-        return _check_scripts(request, folder, launcher)
+    name = request.config.experiment.name
+    if request.kind in (Kind.CHECKS, Kind.BENCHMARK):
+        if launcher.allocation:
+            raise BadInput(f"experiment={name} starts its own ranks. Run it without a launcher.")
+        if request.config.dry_run:
+            print(*describe_lines(request), sep="\n")
+            return Exit.DONE
+        return _conclude(name, *run_lines(request, folder))
     specs = _specs(request, launcher)
     if any(spec.config.dry_run for _, spec in specs):
         for variant, spec in specs:
@@ -47,22 +55,13 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
         run = runner.run(specs[0][1])
         print(summary.format_run(run))
         return run.record.exit_status
-    name = request.config.experiment.name
     if request.kind == Kind.STUDY and name in STUDIES:
         return _conclude(name, *runner.run_sweep(specs, request.kind, name))
     return _summarise(*runner.run_sweep(specs, request.kind, "sweep"))
 
 
-def _check_scripts(request: Request, resume_folder: Path | None, launcher: Launcher) -> Exit:
-    if launcher.allocation:
-        raise BadInput("experiment=scripts starts its own ranks. Run it without a launcher.")
-    if request.config.dry_run:
-        print(*(f"python -m bench check {shlex.join(v.varied)}" for v in request.variants), sep="\n")
-        return Exit.DONE
-    return _conclude("scripts", *run_checks(request, resume_folder))
-
-
-def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]]:
+def _specs(request: Request, launcher: Launcher) -> Specs:
+    """Prepare every run. A study leaves out those that its lines cannot make with the typed keys."""
     specs, refusals = [], []
     for variant in request.variants:
         try:
@@ -78,7 +77,9 @@ def _specs(request: Request, launcher: Launcher) -> list[tuple[Variant, RunSpec]
 
 
 def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
-    if failed := [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]:
+    """Print a study's tables and claims, if all its runs ended. `status` is that of the runs not made."""
+    failed = [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]
+    if failed:
         print(*summary.notes(failed), sep="\n")
     if failed or status:
         print(f"The study is incomplete, so it draws no conclusion. Carry it on with resume={folder}")
@@ -90,16 +91,19 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
     print(*outcome.notes, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
     # A study's claims judge its findings, its divergences and its scripts, but take the other runs on trust.
     trusted = [run for run in runs if not (run.record.went_wrong or run.record.script)]
-    if doubt := summary.exit_status(trusted):
+    doubt = summary.exit_status(trusted)
+    if doubt:
         print(*summary.notes(trusted), sep="\n")
     return most_serious([doubt, *(Exit.CLAIM_FAILED for claim in outcome.claims if not claim.holds)])
 
 
 def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
+    """Print a sweep's table, and plot its losses. `status` is that of the runs not made."""
     if runs:
         print_table(sweeps.sweep_table(runs))
         closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
-        if trained := [variant.first for variant in by_config(runs) if variant.first.has_curve]:
+        trained = [variant.first for variant in by_config(runs) if variant.first.has_curve]
+        if trained:
             loss_curves(trained, folder / records.PLOT)
         written = f"Runs and {records.PLOT}" if trained else "Runs"
         print(*closing, *summary.notes(runs), f"{written}: {folder}", sep="\n")

@@ -1,19 +1,22 @@
-"""Predict step times on a larger cluster."""
+"""The command `predict`, which gives step times on a cluster that the user does not have yet.
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+There are two ways to an answer. Measured step times are extrapolated. Anything else, such as a model's name
+and a link's rate, is a specification, from which each backend's step is modelled.
+"""
+
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bench.config.help import key_lines
-from bench.config.plain import parse_settings
+from bench.cli.help import add_keys
+from bench.config.overrides import read_keys
 from bench.errors import BadInput, Exit
 from bench.predict.answer import Answer
 from bench.predict.settings import RDMA_LATENCY, PredictConfig
-from bench.records.csv_files import text_of
+from bench.records.files import text_of
 from bench.records.predictions import Layout, PredictedRow, read_layouts
 
-USAGE = "predict [RUN] KEY=VALUE ..."
 _EXAMPLES = """\
   python -m bench predict model=resnet50 node_speed=2900 gpus=8 batch_size=128 link=25gbit,100gbit nodes=16
   python -m bench predict model=custom model.factory=my_models:build speed=90 measured=nccl.txt
@@ -29,20 +32,20 @@ _MOST_ROWS_SHOWN = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="and perhaps a run's folder")
+    parser.usage = "%(prog)s [RUN] KEY=VALUE ..."
     parser.description = f"Step time and efficiency on a cluster that you do not have yet.\n\n{_EXAMPLES}"
-    parser.formatter_class = RawDescriptionHelpFormatter
-    parser.epilog = "\n".join(["keys, with their defaults:", *key_lines(PredictConfig())])
+    add_keys(parser, PredictConfig())
 
 
 def run(options: Namespace) -> Exit:
     from bench.report import predictions
     from bench.report.formats import print_table
 
-    model_keys = [word for word in options.arguments if word.startswith(("model.factory=", "model.args"))]
-    own = [word for word in options.arguments if word not in model_keys]
-    settings, paths = parse_settings(PredictConfig, own, "predict")
-    answer = _answer(settings, paths, model_keys, {word.partition("=")[0] for word in own})
+    # These are keys of a run, which describe the user's own model.
+    model_keys = [word for word in options.settings if word.startswith(("model.factory=", "model.args"))]
+    values, paths = read_keys(PredictConfig, [w for w in options.settings if w not in model_keys], "predict")
+    settings = PredictConfig(**values)
+    answer = _answer(settings, paths, model_keys, given=set(values))
     if settings.out:
         _save(answer.rows, Path(settings.out).expanduser())
     print(*answer.sentences, sep="\n")
@@ -63,6 +66,7 @@ def run(options: Namespace) -> Exit:
 
 
 def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], given: set[str]) -> Answer:
+    """Return the prediction, and refuse those of the `given` keys that would have no effect on it."""
     from bench.cli.predict_inputs import read_measured, read_work
     from bench.predict.advice import advise
     from bench.predict.extrapolation import MeasuredSteps, extrapolate
@@ -71,19 +75,22 @@ def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], g
     if settings.at:
         if settings.nodes:
             raise BadInput(f"at={settings.at} says on how many nodes. Leave nodes={settings.nodes} out.")
-        layouts = read_layouts(text_of(Path(settings.at).expanduser(), at := f"at={settings.at}"), at)
+        named = f"at={settings.at}"
+        layouts = read_layouts(text_of(Path(settings.at).expanduser(), named), named)
     measured = read_measured(settings, paths)
     if not isinstance(measured, MeasuredSteps):
         gpus = measured.ranks // measured.nodes if measured and "gpus" not in given else settings.gpus
         if settings.fabric == "rdma" and "latency" not in given:
             settings = replace(settings, latency=RDMA_LATENCY)
         return advise(settings, read_work(settings, paths, model_keys), measured, layouts, gpus)
-    if idle := [*(key for key in _OF_A_SPECIFICATION if key in given), *model_keys]:
+    idle = [*(key for key in _OF_A_SPECIFICATION if key in given), *model_keys]
+    if idle:
         raise BadInput(
             f"{idle[0]} would have no effect: measured steps are predicted for the model and the network "
             "that they ran on. Leave it out."
         )
-    if layouts and (idle := sorted(given & {"batch_size", "gpus"})):
+    idle = sorted(given & {"batch_size", "gpus"})
+    if layouts and idle:
         raise BadInput(f"at={settings.at} has the batch and the ranks. Leave {idle[0]} out.")
     return extrapolate(settings, measured, layouts, settings.gpus if "gpus" in given else None)
 

@@ -1,4 +1,7 @@
-"""Keys that hold a list of things to happen at given steps, such as [{step:10,rank:1,times:2}]."""
+"""Keys that hold a list of things to happen at given steps, such as [{step:10,rank:1,times:2}].
+
+They are checked only when a run is prepared, since the numbers of its steps and ranks are not known before.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,15 +14,23 @@ from bench.records import Decision
 
 @dataclass(frozen=True)
 class PaceChange:
+    """From `step` on, a paced rank takes so many times as long."""
+
     step: int
     rank: int
     times: float
 
 
 def entries(config: Config, key: str, example: dict[str, Any], **counts: int) -> list[dict[str, Any]]:
-    """Each has the example's fields. Those in `counts` are whole numbers below their count."""
-    given = [] if getattr(config, key) is None else getattr(config, key)
-    setting, found = f"{key}={as_typed(given)}", given if isinstance(given, list) else [given]
+    """Return the key's changes in the order of their steps.
+
+    Each must have the fields of `example`. A field named in `counts` must be a whole number below its count.
+    """
+    given = getattr(config, key)
+    if given is None:
+        return []
+    setting = f"{key}={as_typed(given)}"
+    found = given if isinstance(given, list) else [given]
     for entry in found:
         if not isinstance(entry, dict) or set(entry) != set(example):
             raise BadInput(f"{setting} is not a list of changes. Write {as_typed([example])}.")
@@ -42,6 +53,7 @@ def pace_changes(config: Config, steps: int, processes: int) -> list[PaceChange]
 
 
 def decisions(config: Config, least: int) -> list[Decision]:
+    """Return the fixed schedule of an adaptive run, whose smallest global batch is `least`."""
     found = entries(config, "decisions", {"step": 10, "global_batch": 128, "noise_scale": 500}, step=10**9)
     for entry in found:
         size, scale = entry["global_batch"], entry["noise_scale"]

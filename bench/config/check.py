@@ -1,4 +1,4 @@
-"""The keys of `check`."""
+"""The keys of `check`, and the reading of its command line."""
 
 import shlex
 from collections.abc import Sequence
@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.config.compose import CONF
-from bench.config.plain import parse_settings
-from bench.config.schema import MAX_RANKS, causes_in, key
+from bench.config.overrides import parse_settings
+from bench.config.schema import CONF, MAX_RANKS, causes_in, key
 from bench.config.validate import validate_causes
 from bench.errors import BadInput
 
@@ -19,6 +18,8 @@ _LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun"
 
 @dataclass(frozen=True)
 class CheckConfig:
+    """How a script is checked. A check's record keeps this as its `config`."""
+
     ranks: int = key(2, "processes that run the script", least=2, most=MAX_RANKS)
     steps: int = key(30, "updates, after which the script is stopped", least=1, most=10**6)
     device: str = key(
@@ -38,7 +39,7 @@ class CheckConfig:
 
 
 def read_check(settings: Sequence[str], script: Sequence[str]) -> CheckConfig:
-    """`script` is what follows `--`."""
+    """Return the checked settings, and refuse a `script`, the words after `--`, that cannot be started."""
     config, strays = parse_settings(CheckConfig, settings, "check")
     if strays or not script:
         raise BadInput(f"The script and its arguments go after --, as in: {_EXAMPLE}")

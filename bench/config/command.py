@@ -1,4 +1,8 @@
-"""From a recorded config back to the shortest command that gives it."""
+"""The way back from a recorded config to the shortest command line that composes it.
+
+A key is left out if it has the value that the schema, or the file of the chosen option, would give it. This
+reads conf/ as plain YAML, since composing with Hydra would be too slow for a report on thousands of runs.
+"""
 
 import re
 import shlex
@@ -8,33 +12,26 @@ from pathlib import Path
 
 import yaml
 
-from bench.config.compose import CONF
-from bench.config.fields import TEXT, Fields, flat, to_fields
-from bench.config.schema import GROUPS, Config
+from bench.config.fields import DEFAULTS, TEXT, Fields, flat
+from bench.config.schema import CONF, GROUPS
 from bench.errors import as_typed
 
-_USUAL = {
-    "backend": "ddp",
-    "model": "convnet",
-    "dataset": "mnist_sample",
-    "loss": "cross_entropy",
-    "optimizer": "sgd",
-}
-_SCHEMA = flat(to_fields(Config())) | {"nodes": None}  # the default depends on the launcher
+_BARE_WORD = re.compile(r"[\w./:-]+", re.ASCII)
+_OTHER_TYPE = re.compile(r"true|false|null|inf|nan|[-+]?[\d_]*\.?[\d_]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def overrides_for(work: Fields) -> list[str]:
-    overrides, defaults = [], dict(_SCHEMA)
-    for group, usual in _USUAL.items():
-        option = (
-            "custom" if work.get(f"{group}.factory") or work.get(f"{group}.hook") else work[f"{group}.name"]
-        )
+    """Return the overrides that give these dotted fields. They always name the backend and the nodes."""
+    overrides = []
+    defaults = DEFAULTS | {"nodes": None}  # whose default depends on the launcher
+    for group, usual in _usual_options().items():
+        is_custom = work.get(f"{group}.factory") or work.get(f"{group}.hook")
+        option = "custom" if is_custom else work[f"{group}.name"]
         if option != usual or group == "backend":
             overrides.append(f"{group}={option}")
         defaults |= _set_by(group, option)
-    names = {f"{group}.name" for group in GROUPS}
     for key, value in work.items():
-        if key not in names and value != defaults.get(key):
+        if key.removesuffix(".name") not in GROUPS and value != defaults.get(key):
             overrides.append(f"{key}={value if key in TEXT else for_hydra(value)}")
     if work["dataset.name"] == "folder":
         overrides.append("data_dir=FOLDER")
@@ -42,7 +39,7 @@ def overrides_for(work: Fields) -> list[str]:
 
 
 def command_for(work: Fields, launcher: str = "local", layout: Sequence[int] = (1,)) -> str:
-    """`layout` is the ranks on each node. Where the nodes meet is for the cluster's own flags to say."""
+    """Return the whole command, for `layout` ranks on each node. The user adds where the nodes meet."""
     nodes, ranks = len(layout), sum(layout)
     start = {
         "torchrun": f"torchrun --nnodes {nodes} --nproc-per-node {layout[0]}",
@@ -53,27 +50,32 @@ def command_for(work: Fields, launcher: str = "local", layout: Sequence[int] = (
 
 
 @cache
+def _usual_options() -> dict[str, str]:
+    """Return the option that conf/config.yaml chooses for each group that has one by default."""
+    entries = yaml.safe_load((CONF / "config.yaml").read_text())["defaults"]
+    return {group: name for e in entries if isinstance(e, dict) for group, name in e.items() if name}
+
+
+@cache
 def _set_by(group: str, option: str) -> Fields:
+    """Return the dotted keys that a built-in option's file sets."""
     path = CONF / group / f"{option}.yaml"
     if not (option.isidentifier() and path.exists()):
         return {}
     text = path.read_text()
-    return flat(
-        yaml.safe_load(text) if text.startswith("# @package _global_") else {group: yaml.safe_load(text)}
-    )
+    content = yaml.safe_load(text)
+    return flat(content if text.startswith("# @package _global_") else {group: content})
 
 
 def for_hydra(value: object) -> str:
-    value = str(value) if isinstance(value, Path) else value
+    """Write a value so that Hydra reads back the same value, of the same type."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(for_hydra, value))}]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{for_hydra(item)}" for key, item in value.items()) + "}"
-    if not isinstance(value, str):
+    if not isinstance(value, str | Path):
         return as_typed(value)
-    return value if _is_plain(value) else "'" + value.replace("'", r"\'").replace("${", r"\${") + "'"
-
-
-def _is_plain(text: str) -> bool:
-    is_other = re.fullmatch(r"true|false|null|inf|nan|[-+]?[\d_]*\.?[\d_]*(e[-+]?\d+)?", text, re.IGNORECASE)
-    return bool(re.fullmatch(r"[\w./:-]+", text, re.ASCII)) and not is_other
+    text = str(value)
+    if _BARE_WORD.fullmatch(text) and not _OTHER_TYPE.fullmatch(text):
+        return text
+    return "'" + text.replace("'", r"\'").replace("${", r"\${") + "'"

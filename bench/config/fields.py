@@ -1,4 +1,8 @@
-"""A config as plain fields, which is how records keep it and hosts compare it."""
+"""A config as plain data, which is how records keep it and how hosts and reports compare it.
+
+The data has two shapes. `to_fields` gives the nested one that is stored, with a dict for each group. `flat`
+turns that into one dict by dotted key, such as `optimizer.momentum`, with a group's option as `GROUP.name`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from bench.config.links import canonical
 from bench.config.schema import GROUPS, Config, key_types, keys
-from bench.config.units import canonical
 from bench.errors import BadInput
 
 Fields = dict[str, Any]
@@ -19,30 +23,39 @@ _WITH_UNITS = ("link", "link_delay", "link_changes")
 
 
 def to_fields(config: Config) -> Fields:
+    """Return the nested fields that a record keeps. Of the experiment, that is only its name."""
     return dataclasses.asdict(config) | {"experiment": config.experiment.name}
 
 
 def from_fields(fields: Fields) -> Config:
-    """Keys that an earlier version did not have take their defaults."""
+    """Rebuild a config from nested fields. Keys that an earlier version did not have take their defaults."""
     sections = {group: _SECTIONS[group](**section) for group, section in _sections(fields).items()}
     return Config(**fields | sections)
 
 
 def _sections(fields: Fields) -> dict[str, Fields]:
-    """A record keeps only the name of its experiment."""
+    """Return each group's dict, also for a group that is stored as its name alone."""
     found = {group: fields[group] for group in GROUPS if group in fields}
     return {group: value if isinstance(value, dict) else {"name": value} for group, value in found.items()}
 
 
 def flat(fields: Fields) -> Fields:
-    """By dotted key, with each group's option under `group.name`."""
+    """Return nested fields by dotted key."""
     sections = _sections(fields).items()
     found = {f"{group}.{key}": value for group, section in sections for key, value in section.items()}
-    return found | {name: value for name, value in fields.items() if name not in _SECTIONS}
+    return found | {name: value for name, value in fields.items() if name not in GROUPS}
+
+
+def dotted(config: Config) -> Fields:
+    """Return a config's values by dotted key."""
+    return flat(to_fields(config))
+
+
+DEFAULTS = dotted(Config())
 
 
 def with_overrides(config: Config, values: Mapping[str, Any]) -> Config:
-    """`values` are by dotted key."""
+    """Return a copy of the config with these values, which are given by dotted key."""
     updates: Fields = {}
     for name, value in values.items():
         group, _, key = name.rpartition(".")
@@ -53,36 +66,33 @@ def with_overrides(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def with_defaults(fields: Fields) -> Fields:
-    found = _DEFAULTS | flat(fields)
+    """Return stored fields by dotted key, with every key present, and rates and delays in one spelling."""
+    found = DEFAULTS | flat(fields)
     return found | {name: canonical(name, found[name]) for name in _WITH_UNITS if found[name] is not None}
 
 
 def identity_fields(fields: Fields) -> Fields:
-    """The dotted keys that decide what is computed, and how."""
+    """Return the dotted keys that decide what is computed, and how. Runs that agree in them are one work."""
     return {name: value for name, value in with_defaults(fields).items() if name not in INCIDENTAL}
 
 
-def validate_types(fields: Fields) -> None:
-    """Of a record, which may have been edited. Only types, since its version may have had other ranges."""
-    if missing := [name for name in ("backend", "model", "dataset", "steps", "seed") if name not in fields]:
-        raise ValueError(f"its config has no {missing[0]}")
-    if unknown := flat(fields).keys() - TYPES.keys():
-        raise BadInput(f"It has the key {min(unknown)}, perhaps from a newer Lockstep. Upgrade to read it.")
-    msgspec.convert(fields | _sections(fields), Config)
-
-
 def non_default(fields: Fields) -> Fields:
-    """Without the keys that have the schema's default."""
-    return {name: value for name, value in fields.items() if value != _DEFAULTS.get(name)}
+    """Return those dotted keys whose values are not the schema's defaults."""
+    return {name: value for name, value in fields.items() if value != DEFAULTS.get(name)}
 
 
 def differences(left: Fields, right: Fields) -> dict[str, tuple[Any, Any]]:
-    """Between two results of `identity_fields`, by the key that a user would type."""
-    return {
-        name.removesuffix(".name"): (value, right[name])
-        for name, value in left.items()
-        if value != right[name]
-    }
+    """Return both values wherever two results of `identity_fields` differ, by the key that a user types."""
+    different = [name for name in left if left[name] != right[name]]
+    return {name.removesuffix(".name"): (left[name], right[name]) for name in different}
 
 
-_DEFAULTS = flat(to_fields(Config()))
+def validate_types(fields: Fields) -> None:
+    """Check the types in a stored config, which may have been edited. Its version had ranges of its own."""
+    for name in ("backend", "model", "dataset", "steps", "seed"):
+        if name not in fields:
+            raise ValueError(f"its config has no {name}")
+    unknown = flat(fields).keys() - TYPES.keys()
+    if unknown:
+        raise BadInput(f"It has the key {min(unknown)}, perhaps from a newer Lockstep. Upgrade to read it.")
+    msgspec.convert(fields | _sections(fields), Config)

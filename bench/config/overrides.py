@@ -1,52 +1,184 @@
-"""KEY=VALUE in Hydra's grammar, and what is said when it is wrong. Every command shares this."""
+"""Single KEY=VALUE settings: how one is read, checked against its key, and explained when it is wrong.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+Values follow Hydra's grammar, and OmegaConf converts them to the type that the key declares. A run's config
+goes on through hydra_config.py. `check`, `network` and `predict` have no groups and make no sweeps, so
+`read_keys` is all that they need.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from bench.config.hints import keys_like
 from bench.config.schema import key_types, keys
-from bench.errors import BadInput, as_typed, did_you_mean
+from bench.errors import BadInput, as_typed, did_you_mean, listed, near, not_one_of
 
+T = TypeVar("T")
 parse = OverridesParser.create().parse_override
-_KINDS = {list: "a list", bool: "true or false", int: "a whole number", float: "a number"}
+
+_TYPE_NAMES = {list: "a list", bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
+_FLOAT = r"\d{1,20}(?:(?:\.\d{1,20})?[eE][-+]?\d\d?|\.\d{1,20})"
+# These hold whole numbers too, though their keys' types do not say so.
+_OTHER_COUNTS = {
+    *("nodes", "nproc_per_node", "dataset.shape", "link_changes.step", "link_changes.host"),
+    *("pace_changes.step", "pace_changes.rank", "decisions.step", "decisions.global_batch"),
+}
+
+# Lockstep's names for what the users of other tools ask for, which no likeness of letters would find.
+_KEYS_MEANT = {
+    **dict.fromkeys(("world_size", "rank", "ranks", "nnodes", "num_nodes"), "nodes"),
+    **dict.fromkeys(("amp", "precision", "mixed_precision"), "autocast"),
+    **dict.fromkeys(("bandwidth", "rate"), "link"),
+    **dict.fromkeys(("delay", "latency"), "link_delay"),
+    **dict.fromkeys(("schedule", "lr_schedule", "lr_scheduler"), "decay"),
+    "dataset.size": "dataset.samples",
+    "model.size": "model.mb",
+    "learning_rate": "lr",
+    "num_workers": "loader_workers",
+    "output": "out",
+    "speed": "paced_speed",
+    "zero_stage": "backend.stage",
+}
+_SETTINGS_MEANT = {
+    **dict.fromkeys(("dtype=bfloat16", "dtype=bf16", "autocast=bf16"), "autocast=bfloat16"),
+    **dict.fromkeys(("dtype=float16", "dtype=fp16", "dtype=half", "autocast=fp16"), "autocast=float16"),
+    **{f"backend=zero{stage}": f"backend=deepspeed backend.stage={stage}" for stage in (1, 2, 3)},
+    **{f"backend={name}": f"transport={name}" for name in ("gloo", "nccl", "mpi")},
+    "backend.compression=bfloat16": "backend.compression=bf16",
+    "backend.compression=float16": "backend.compression=fp16",
+    "device=gpu": "device=cuda",
+    "dtype=double": "dtype=float64",
+}
 
 
-@contextmanager
-def reading(override: str) -> Iterator[None]:
+def parse_settings(schema: type[T], arguments: Sequence[str], command: str) -> tuple[T, list[Path]]:
+    """Return an instance of the dataclass `schema` with the typed values, and the other arguments."""
+    values, paths = read_keys(schema, arguments, command)
+    return schema(**values), paths
+
+
+def read_keys(
+    schema: type, arguments: Sequence[str], command: str, only: Collection[str] = ()
+) -> tuple[dict[str, Any], list[Path]]:
+    """Return the checked value of each key that was typed, and the other arguments as paths.
+
+    A key of type `str` is taken letter for letter. With `only`, the command takes just those keys.
+    """
+    types = dict(key_types(schema))
+    values, paths = {}, []
+    for argument in arguments:
+        name, equals, text = argument.lstrip("+").partition("=")
+        if only and not (equals and name in only):
+            raise BadInput(f"{command} takes only KEY=VALUE for {listed(only)}. Leave {name} out.")
+        if equals and types.get(name) is str:
+            values[name] = unquoted(text) or getattr(schema, name)
+        elif equals and name in types:
+            values[name] = _converted(schema, name, text)
+        elif not equals or "/" in name or Path(argument).expanduser().exists():  # such as runs/000_seed=1
+            paths.append(Path(argument).expanduser())
+        else:
+            raise unknown_key(argument, list(types), f"python -m bench {command}")
+    validate_keys(schema(**values))
+    return values, paths
+
+
+def _converted(schema: type, name: str, text: str) -> Any:
+    """Parse one value, and convert it to the type of its key."""
+    node = OmegaConf.structured(schema)
+    OmegaConf.set_readonly(node, False)
     try:
-        yield
-    except (HydraException, ValueError) as error:
-        raise BadInput(
-            f"Cannot read {override}: {_first_line(error)}. "
-            "Write a value, a list such as [4,3], or a sweep such as 1,2,4 or range(1,5)."
-        ) from error
+        parsed = parse(f"{name}={counts_in_digits(name, text, dict(key_types(schema)))}")
+        if parsed.is_sweep_override():
+            raise ValueError("this command makes no sweep")
+        node[name] = parsed.value()
+        return getattr(OmegaConf.to_object(node), name)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise wrong_type(schema, name, text, error) from error
 
 
 def unquoted(text: str) -> str | None:
-    """The value of a key that is taken letter for letter."""
+    """Return the value of a key that is taken letter for letter, without any quotes around all of it."""
     if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]:
         return text[1:-1]
     return None if text in ("", "null") else text
 
 
+def is_count(name: str, types: Mapping[str, type]) -> bool:
+    """Return whether a dotted key holds whole numbers. Hydra and YAML would read 1e4 there as a float."""
+    return types.get(name) is int or name in _OTHER_COUNTS
+
+
+def counts_in_digits(name: str, text: str, types: Mapping[str, type]) -> str:
+    """Write 1e4 as 10000 wherever the value, which may be a list, a dict or a sweep, needs a whole number."""
+
+    def in_digits(match: re.Match[str]) -> str:
+        key = f"{name}.{match['field']}" if match["field"] else name
+        number = Decimal(match["number"])
+        if is_count(key, types) and number == int(number):
+            return f"{match['before'] or ''}{int(number)}"
+        return match[0]
+
+    return re.sub(
+        rf"(?P<before>(?P<field>\w+) *: *)?(?<![\w.])(?P<number>{_FLOAT})(?![\w.])", in_digits, text
+    )
+
+
+def validate_keys(settings: object) -> None:
+    """Refuse a value that is not among its key's choices, or is out of its range."""
+    for name, rules, value in keys(settings):
+        if value is None:
+            continue
+        # The types are compared too, since 1 == True.
+        if rules.choices and not any(value == c and type(value) is type(c) for c in rules.choices):
+            raise unavailable(name, value, map(as_typed, rules.choices))
+        if isinstance(value, float) and not math.isfinite(value):
+            raise BadInput(f"{name}={value} is not a finite number. Use one, or leave {name} out.")
+        if rules.least is not None and value < rules.least:
+            raise BadInput(f"{name}={value} is too small. Use {name}={rules.least} or more.")
+        if rules.most is not None and value > rules.most:
+            raise BadInput(f"{name}={value} is too large. Use {name}={rules.most} or less.")
+
+
+def unavailable(name: str, value: object, choices: Iterable[str]) -> BadInput:
+    """Return the error for a value that is none of the choices, with a guess at the setting meant."""
+    return not_one_of(name, value, choices, _SETTINGS_MEANT.get(f"{name}={value}".lower()))
+
+
 def unknown_key(override: str, known: Sequence[str], command: str) -> BadInput:
+    """Return the error for a key that does not exist, with a guess at the one that was meant."""
     name = override.lstrip("+").partition("=")[0]
-    guess = did_you_mean(keys_like(name, known))
+    guess = did_you_mean(_keys_like(name, known))
     return BadInput(f"{override}: there is no key '{name}'.{guess} {command} --help lists the keys.")
 
 
+def _keys_like(name: str, known: Sequence[str]) -> list[str]:
+    """Return our word for the key, or else the same key in another group, or else a key spelled like it."""
+    if _KEYS_MEANT.get(name) in known:
+        return [_KEYS_MEANT[name]]
+    group, dot, last = name.rpartition(".")
+    elsewhere = [key for key in known if key.rpartition(".")[2] == last]
+    # Compare without the group's name, which would make all its keys look alike.
+    prefix = group + dot
+    siblings = [key.removeprefix(prefix) for key in known if key.startswith(prefix)]
+    return elsewhere or [prefix + key for key in near(last, siblings)]
+
+
 def wrong_type(schema: type, name: str, value: str, error: BaseException) -> BadInput:
+    """Return the error for a value that could not be converted to its key's type."""
     choices = next(rules.choices for key, rules, _ in keys(schema()) if key == name)
-    kind = (
-        f"one of: {', '.join(map(as_typed, choices))}"
-        if choices
-        else _KINDS.get(dict(key_types(schema))[name], "a name")
-    )
-    return BadInput(f"{name}={value}: {_first_line(error)}. Use {kind}.")
+    if choices:
+        wanted = f"one of: {', '.join(map(as_typed, choices))}"
+    else:
+        wanted = _TYPE_NAMES.get(dict(key_types(schema))[name], "one value, or a list in brackets")
+    return BadInput(f"{name}={value}: {first_line(error)}. Use {wanted}.")
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")

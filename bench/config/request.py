@@ -1,60 +1,85 @@
-"""What a command line asks for."""
+"""What a command line asks for: one run, a sweep, or a study.
 
-import shlex
-from collections.abc import Sequence
+This is also where a config meets the masks of records/privacy.py. A record has a mask where its config had a
+secret, so whoever runs it again must type that value again, and nothing may train with the mask itself.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from bench.config.compose import Variant, key_of, owner_of, single, study_variants, sweep
-from bench.config.fields import to_fields
-from bench.config.layout import Allocation, resolve_layout
+from bench.config.fields import INCIDENTAL, dotted, to_fields, with_overrides
+from bench.config.hydra_config import Variant, key_of, owner_of, single, study_variants, sweep, words_of
 from bench.config.schema import Config
-from bench.config.secrets import refuse_masks, refuse_twins
+from bench.config.validate import Allocation, resolve_layout
 from bench.errors import BadInput, listed
-from bench.records.privacy import hide_arguments
+from bench.records.credentials import MASK
+from bench.records.privacy import hide_arguments, without_secrets
 
-_KEYS_OF_CHECKS = ("experiment", "size", "device", "timeout", "out", "resume", "dry_run")
+_KEYS_OF_CHECKS = ("size", "device", "timeout", "out", "resume", "dry_run")
+_KEYS_OF_BENCHMARKS = ("size", "repeats", "out", "resume", "dry_run")
+# A mask in one of these does no harm, since nothing is read from them.
+_ONLY_NAMES = {"label", "out", "resume", "replay"}
 
 
 class Kind(StrEnum):
+    """What kind of work a request is. sweep.json stores it."""
+
     RUN = "run"
     SWEEP = "sweep"
     STUDY = "study"
     CHECKS = "checks"  # a study whose lines are the arguments of `check`
+    BENCHMARK = "benchmark"  # a study whose lines name parts that time something themselves
 
 
 @dataclass(frozen=True)
 class Request:
+    """All the runs that one command asks for."""
+
     kind: Kind
     variants: Sequence[Variant]
     given: frozenset[str] = frozenset()  # the keys that were typed
 
     @classmethod
     def of(cls, overrides: Sequence[str], multirun: bool, config_dir: Path | None) -> Self:
+        """Compose the request of a command line. From then on, its secrets are masked in all output."""
         variants = sweep(overrides, config_dir) if multirun else [single(overrides, config_dir)]
-        hide_arguments([to_fields(variant.config) for variant in variants])
-        refuse_twins([variant.config for variant in variants])
-        config, given = variants[0].config, frozenset(owner_of(key_of(o)) for o in overrides)
-        if any(getattr(v.config.experiment, v.config.size) for v in variants):
-            if len({(v.config.experiment.name, v.config.size) for v in variants}) > 1:
-                raise BadInput("An experiment is a sweep of its own. Give one experiment and size at a time.")
-            if config.experiment.name == "scripts":
-                return cls(Kind.CHECKS, _check_variants(config, given), given)
-            return cls(Kind.STUDY, study_variants(config, overrides, config_dir), given)
-        return cls(Kind.SWEEP if multirun or config.repeats > 1 else Kind.RUN, variants, given)
+        configs = [variant.config for variant in variants]
+        hide_arguments(list(map(to_fields, configs)))
+        _refuse_sweep_over_a_secret(configs)
+        first = configs[0]
+        given = frozenset(owner_of(key_of(override)) for override in overrides)
+        if not any(getattr(config.experiment, config.size) for config in configs):
+            return cls(Kind.SWEEP if multirun or first.repeats > 1 else Kind.RUN, variants, given)
+        if len({(config.experiment.name, config.size) for config in configs}) > 1:
+            raise BadInput("An experiment is a sweep of its own. Give one experiment and size at a time.")
+        lines = getattr(first.experiment, first.size)
+        if first.experiment.name == "scripts":
+            _refuse_other_keys(first, given, _KEYS_OF_CHECKS)
+            return cls(Kind.CHECKS, [_check_variant(first, line) for line in lines], given)
+        if any("--" in line.split() for line in lines):
+            _refuse_other_keys(first, given, _KEYS_OF_BENCHMARKS)
+            return cls(Kind.BENCHMARK, [_benchmark_variant(first, line, given) for line in lines], given)
+        return cls(Kind.STUDY, study_variants(first, overrides, config_dir), given)
 
     @property
     def config(self) -> Config:
-        """The first, for the keys that all share."""
+        """The first run's config, for the keys that all runs share."""
         return self.variants[0].config
 
+    @property
+    def configs(self) -> list[Config]:
+        return [variant.config for variant in self.variants]
+
     def resolved(self, allocation: Allocation | None = None) -> Self:
+        """Return the request with every run laid out and validated, and so ready to be prepared."""
         variants = [replace(v, config=resolve_layout(v.config, allocation)) for v in self.variants]
         for variant in variants:
             refuse_masks(variant.config)
-        if self.kind == Kind.STUDY:  # two of its lines may come to the same
+        if self.kind == Kind.STUDY:  # two of its lines may come to the same run
             firsts: dict[str, Variant] = {}
             for variant in variants:
                 firsts.setdefault(repr(variant.config), variant)
@@ -62,14 +87,93 @@ class Request:
         return replace(self, variants=variants)
 
 
-def _check_variants(config: Config, given: frozenset[str]) -> list[Variant]:
-    if others := given.difference(_KEYS_OF_CHECKS):
-        raise BadInput(
-            f"experiment=scripts takes only {listed(_KEYS_OF_CHECKS[1:])}. Leave {min(others)} out."
-        )
-    lines = getattr(config.experiment, config.size)
-    if line := next((line for line in lines if "--" not in line.split()), None):
+def _refuse_other_keys(config: Config, given: frozenset[str], taken: Sequence[str]) -> None:
+    others, name = given.difference(taken, ["experiment"]), config.experiment.name
+    if others:
+        raise BadInput(f"experiment={name} takes only {listed(taken)}. Leave {min(others)} out.")
+
+
+def _check_variant(config: Config, line: str) -> Variant:
+    """Return the variant for a line of `experiment=scripts`, with the arguments of `check` as `varied`."""
+    if "--" not in line.split():
         raise BadInput(
             f"The experiment's line {line!r} names no script. Write it as: ranks=2 -- token_mean.py"
         )
-    return [Variant(config, tuple(shlex.split(line))) for line in lines]
+    return Variant(config, tuple(words_of(line)))
+
+
+def _benchmark_variant(config: Config, line: str, given: frozenset[str]) -> Variant:
+    """Return the variant for a line of a benchmark, with the part's name and arguments as `varied`."""
+    match = re.fullmatch(r"(?:repeats=(?P<repeats>[1-9]\d*) )?-- (?P<part>.+)", line)
+    if not match:
+        raise BadInput(f"The experiment's line {line!r} names no part. Write it as: repeats=3 -- startup")
+    if match["repeats"] and "repeats" not in given:
+        config = replace(config, repeats=int(match["repeats"]))
+    return Variant(config, tuple(match["part"].split()))
+
+
+def _refuse_sweep_over_a_secret(configs: Sequence[Config]) -> None:
+    """Refuse runs that differ only in a secret. On record they would be launches of one config."""
+    seen: dict[str, Config] = {}
+    for config in configs:
+        other = seen.setdefault(repr(without_secrets(to_fields(config))), config)
+        if other != config:
+            key = next(key for key, value in dotted(config).items() if value != dotted(other)[key])
+            raise BadInput(
+                f"This sweep varies only a secret in {key}, so its records could not be told apart. If it is "
+                "no secret, give the argument another name."
+            )
+
+
+def refuse_masks(config: Config) -> None:
+    """Refuse a config that has the mask in the place of a secret, and name the keys to type again."""
+    keys = [name for key, value in dotted(config).items() for name in _masked_keys(key, value)]
+    if keys:
+        raise BadInput(
+            f"{listed(keys)} held a secret, which records keep only as {MASK}. Give the whole value again, "
+            f"as it was but for the secret: add {' '.join(f'{key}=VALUE' for key in keys)}"
+        )
+
+
+def with_secrets(stored: Config, typed: Sequence[Config]) -> tuple[Config, set[str]]:
+    """Fill the stored config's masks with what the user has typed in their places.
+
+    Also return the keys that were typed for that alone, and so are not meant to replace a whole dict.
+    """
+    masked = {key: value for key, value in dotted(stored).items() if any(_masked_keys(key, value))}
+    values, used = dict(masked), set()
+    for key in masked:
+        offers = [dotted(config)[key] for config in typed]
+        # In a sweep each run may have a secret of its own, so the value that looks like this one comes first.
+        for offer in sorted(offers, key=lambda offer: without_secrets(offer) != masked[key]):
+            values[key] = _filled(values[key], offer)
+            if key not in INCIDENTAL and offer is not None and _is_part_of(offer, values[key]):
+                used.add(key)
+    return with_overrides(stored, values), used
+
+
+def _masked_keys(key: str, value: Any) -> Iterator[str]:
+    """Yield the dotted keys, at or below `key`, whose values hold the mask."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _masked_keys(f"{key}.{name}", item)
+    elif MASK in str(value) and key not in _ONLY_NAMES:
+        yield key
+
+
+def _filled(stored: Any, typed: Any) -> Any:
+    """Replace each masked text by the typed one, if that agrees with what was kept around the mask."""
+    if isinstance(stored, dict) and isinstance(typed, dict):
+        return {key: _filled(item, typed.get(key)) for key, item in stored.items()}
+    if isinstance(stored, list) and isinstance(typed, list) and len(stored) == len(typed):
+        return list(map(_filled, stored, typed))
+    if typed is None or not isinstance(stored, str) or MASK not in stored:
+        return stored
+    pattern = ".+".join(map(re.escape, stored.split(MASK)))
+    return typed if re.fullmatch(pattern, str(typed), re.DOTALL) else stored
+
+
+def _is_part_of(part: Any, whole: Any) -> bool:
+    if isinstance(part, dict) and isinstance(whole, dict):
+        return all(key in whole and _is_part_of(item, whole[key]) for key, item in part.items())
+    return bool(part == whole)

@@ -1,13 +1,19 @@
-"""Every key, with its type, default, limits and meaning. `--help` and validation both read this.
+"""Every key of a run, with its type, default, limits and meaning.
 
-A released key that moves or is renamed needs a line in bench/records/aliases.py.
+A key is a dataclass field that `key` has made. Hydra, `--help` and the validation all read these same
+declarations. A group, such as `backend`, is a dataclass of its own, and has its options as files in conf/.
 """
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds conf/ inside the package, and a checkout has it beside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 MAX_RANKS = 128
 DEFAULT_EPOCHS = 3
@@ -15,9 +21,8 @@ SIZES = ("quick", "medium", "full")
 SAMPLERS = ("seeded", "distributed", "none", "extra_call", "rank_seed", "rank_generator", "in_order")
 SHARDED = ("zero", "fsdp", "deepspeed")
 GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "scheduler", "experiment")
-# The groups in which the user's own code can stand.
-PLUGGABLE = GROUPS[:-1]
-# Those of a run's keys that `network` takes.
+PLUGGABLE = GROUPS[:-1]  # the groups in which the user's own code can stand
+# The command `network` takes these of a run's keys.
 NETWORK_KEYS = (
     *("nodes", "nproc_per_node", "launcher", "link", "link_delay", "interface", "device", "gpus"),
     *("transport", "threads", "paced", "paced_speed", "pace_changes", "out", "label", "timeout"),
@@ -26,22 +31,27 @@ NETWORK_KEYS = (
 
 @dataclass(frozen=True)
 class Key:
+    """What a key means, and which values it takes."""
+
     help: str
     choices: tuple[str | bool, ...] = ()
     least: float | None = None
     most: float | None = None
-    # Taken from the command line letter for letter, not through Hydra's grammar.
+    # It is taken from the command line letter for letter, and not through Hydra's grammar.
     text: bool = False
     # It changes neither what is computed nor how fast, so runs that differ in it are the same work.
     incidental: bool = False
 
 
 def key(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a dataclass field as a key. `rules` are the further fields of `Key`."""
     return field(default=default, metadata={"key": Key(help, **rules)})
 
 
 @dataclass(frozen=True)
 class BackendConfig:
+    """How the ranks exchange their gradients."""
+
     name: str = ""
     compression: str = key("none", "send gradients in 16 bits", choices=("none", "fp16", "bf16"))
     bucket_mb: float | None = key(
@@ -67,6 +77,8 @@ class BackendConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The model to train: one of ours, one of torchvision's, or the user's own."""
+
     name: str = ""
     mb: float | None = key(None, "payload only: megabytes of gradient; 16", least=1e-5, most=1024)
     factory: str | None = key(None, "custom: module:function, which returns an nn.Module")
@@ -76,6 +88,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DatasetConfig:
+    """The samples to train and test on."""
+
     name: str = ""
     samples: int | None = key(None, "use only the first N training samples", least=1)
     test_samples: int | None = key(None, "use only the first N test samples; 0 skips the test", least=0)
@@ -87,6 +101,8 @@ class DatasetConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
+    """The loss, and how the losses of a step's micro-batches are weighted."""
+
     name: str = "cross_entropy"
     factory: str | None = key(None, "custom: module:function, which returns loss(output, target)")
     args: Any = key(None, "its arguments")
@@ -96,6 +112,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The optimizer. Its learning rate is the top-level key `lr`."""
+
     name: str = ""
     momentum: float = key(0.0, "SGD's momentum", least=0, most=1)
     nesterov: bool = key(False, "use Nesterov's form of momentum")
@@ -108,6 +126,8 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """The user's own learning-rate scheduler, if there is one."""
+
     name: str = ""
     factory: str | None = key(None, "module:function, which takes the optimizer and returns an LRScheduler")
     args: Any = key(None, "its further arguments")
@@ -125,6 +145,8 @@ class ExperimentConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All that describes one run. A key is typed `Any` if its value may have several types."""
+
     backend: BackendConfig = field(default_factory=BackendConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
@@ -238,17 +260,19 @@ class Config:
 
 
 def scales_by_norms(lr_scaling: str, warmup: str) -> bool:
+    """Return whether these settings make the learning rate depend on the gradients' norms."""
     return lr_scaling in ("adascale", "lena") or (lr_scaling, warmup) == ("linear", "adaptive")
 
 
 def causes_in(expect: Any) -> tuple[str, ...]:
+    """Return the causes in a value of `expect`, which is none, one cause or a list."""
     if expect in (None, "none"):
         return ()
     return tuple(expect) if isinstance(expect, list) else (expect,)
 
 
 def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key, Any]]:
-    """The dotted name, the rules and the value of each key that a user may set."""
+    """Yield the dotted name, the rules and the value of each key that a user may set."""
     for member in dataclasses.fields(section):
         value = getattr(section, member.name)
         if dataclasses.is_dataclass(value):
@@ -258,7 +282,7 @@ def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key, Any]]:
 
 
 def key_types(section: type, prefix: str = "") -> Iterator[tuple[str, type]]:
-    """Each dotted name, with the type of its value when it has one: `list` for `list[int] | None`."""
+    """Yield each dotted name with its value's plain type, such as `list` for `list[int] | None`."""
     for name, hint in get_type_hints(section).items():
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             yield from key_types(hint, f"{name}.")

@@ -1,34 +1,130 @@
-"""What can be said against a config without looking at the machine or the data."""
+"""Completes a config's layout, and refuses keys that do not go together.
 
-import math
+This is all that can be said without looking at the machine or the data, so it needs no torch. Most rules are
+rows of two tables. A condition there is `key`, which holds if the key is not at its default, or `key=value`.
+Several of them with spaces between must all hold.
+"""
 
-from bench.config.hints import unavailable
-from bench.config.schema import MAX_RANKS, PLUGGABLE, SIZES, Config, keys, scales_by_norms
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from bench.config.fields import dotted, non_default
+from bench.config.overrides import validate_keys
+from bench.config.schema import MAX_RANKS, PLUGGABLE, Config
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
 
+# Each of these keys has an effect only under the condition beside it.
+_NEEDS = {
+    **dict.fromkeys(("paced_speed", "pace_changes"), "paced=true"),
+    **dict.fromkeys(("min_global_batch", "max_global_batch", "decisions"), "adaptive_batch=true"),
+    **dict.fromkeys(("optimizer.momentum", "optimizer.nesterov"), "optimizer=sgd"),
+    **dict.fromkeys(("optimizer.betas", "optimizer.eps"), "optimizer=adamw"),
+    "model.mb": "model=payload",
+}
 
-def validate_keys(config: object) -> None:
-    """Each key by itself."""
-    for name, rules, value in keys(config):
-        if value is None:
-            continue
-        if rules.choices and not any(value == c and type(value) is type(c) for c in rules.choices):
-            raise unavailable(name, value, map(as_typed, rules.choices))
-        if isinstance(value, float) and not math.isfinite(value):
-            raise BadInput(f"{name}={value} is not a finite number. Use one, or leave {name} out.")
-        if rules.least is not None and value < rules.least:
-            raise BadInput(f"{name}={value} is too small. Use {name}={rules.least} or more.")
-        if rules.most is not None and value > rules.most:
-            raise BadInput(f"{name}={value} is too large. Use {name}={rules.most} or less.")
+_OVERFLOWS = "it cannot take gradients that overflow. Use autocast=bfloat16"
+_ADASCALES = "it scales the rate by AdaScale itself. Leave it out"
+_EITHER = "Leave one of them out"
+# The two conditions of a row exclude each other. The third column says why, and what to do.
+_CONFLICTS = (
+    ("autocast", "dtype", "it would leave that type as it is. Use dtype=float32"),
+    ("autocast=float16", "reduction=exact", _OVERFLOWS),
+    ("autocast=float16", "backend=ddp_powersgd", _OVERFLOWS),
+    ("autocast=float16", "lr_scaling=adascale", _OVERFLOWS),
+    ("autocast=float16", "lr_scaling=lena", _OVERFLOWS),
+    ("autocast=float16", "lr_scaling=linear warmup=adaptive", _OVERFLOWS),
+    ("autocast=float16", "statistics", _OVERFLOWS),
+    ("autocast=float16", "adaptive_batch", _OVERFLOWS),
+    ("compile", "reduction=exact", f"kernels depend on the shapes that a rank has seen. {_EITHER}"),
+    ("compile", "paced", f"a timeline is recorded layer by layer. {_EITHER}"),
+    ("compile", "backend.stage=3 backend=deepspeed", f"its layers' hooks cannot be compiled. {_EITHER}"),
+    ("deterministic", "reduction=exact", "its bits would vary between launches. Use deterministic=true"),
+    ("threads", "reduction=exact", "a kernel's result depends on its thread count. Use threads=1"),
+    ("checkpoint_every", "fault", f"a checkpoint holds one replica, and a fault can part them. {_EITHER}"),
+    ("warmup_steps", "warmup=adaptive", f"each sets the length of the warm-up. {_EITHER}"),
+    ("warmup_steps", "warmup_share", f"each sets the length of the warm-up. {_EITHER}"),
+    ("lr_scaling=linear", "adaptive_batch", _ADASCALES),
+    ("lr_scaling=lena", "adaptive_batch", _ADASCALES),
+    ("loader_workers", "adaptive_batch", "they would load ahead of its decisions. Leave it out"),
+    ("fault", "adaptive_batch", "faults are made for a fixed batch. Leave it out"),
+    ("lr_scaling=lena", "optimizer.factory", "it makes its own parameter groups. Use optimizer=sgd or adamw"),
+    ("backend.hook", "backend.factory", "each is a whole backend. Give one"),
+)
 
 
-def validate_size(config: Config) -> None:
-    """Only of a composed config. A recorded one keeps its experiment's name, and not its runs."""
-    sizes = [size for size in SIZES if getattr(config.experiment, size)]
-    if config.size not in (sizes or ["quick"]):
-        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
-        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
+@dataclass(frozen=True)
+class Allocation:
+    """The processes that another launcher, such as torchrun or Slurm, has started."""
+
+    ranks_per_node: tuple[int, ...]
+    server_hosts: int = 0
+
+
+def resolve_layout(config: Config, allocation: Allocation | None = None) -> Config:
+    """Return the config validated, with the allocation's nodes, ranks and servers where it has none."""
+    if config.gpus:
+        config = _with_gpus(config)
+    config = replace(config, nodes=_nodes(config, allocation))
+    config = replace(config, nproc_per_node=_nproc_per_node(config, allocation))
+    validate(config)
+    if allocation is None or config.servers is not None:
+        return config
+    if not allocation.server_hosts:
+        return replace(config, backend=replace(config.backend, colocate=True))
+    colocated = len(config.ranks_per_node) if config.backend.colocate else 0
+    return replace(config, servers=colocated + allocation.server_hosts)
+
+
+def _with_gpus(config: Config) -> Config:
+    """Write out what `gpus=N` is short for."""
+    contradictions = {
+        "device": config.device == "cpu",
+        "nproc_per_node": config.nproc_per_node not in (None, config.gpus),
+        "nodes": isinstance(config.nodes, list),
+    }
+    for key in filter(contradictions.get, contradictions):
+        raise BadInput(
+            f"gpus={config.gpus} is short for device=cuda nproc_per_node={config.gpus}, and does not go "
+            f"with {key}={as_typed(getattr(config, key))}. {_EITHER}."
+        )
+    return replace(config, device="cuda", nproc_per_node=config.gpus)
+
+
+def _nodes(config: Config, allocation: Allocation | None) -> object:
+    if config.nodes is not None:
+        return config.nodes
+    if isinstance(config.nproc_per_node, list):
+        return len(config.nproc_per_node)
+    if allocation:
+        return len(allocation.ranks_per_node)
+    return 1 if config.gpus else Config.nodes
+
+
+def _nproc_per_node(config: Config, allocation: Allocation | None) -> object:
+    if config.nproc_per_node is not None:
+        return config.nproc_per_node
+    if allocation and type(config.nodes) is int and 0 < config.nodes <= len(allocation.ranks_per_node):
+        counts = allocation.ranks_per_node[: config.nodes]
+        return counts[0] if len(set(counts)) == 1 else list(counts)
+    return Config.nproc_per_node
+
+
+def validate(config: Config) -> None:
+    """Raise `BadInput` for the first thing that is wrong with a config whose layout is complete."""
+    validate_keys(config)
+    validate_causes(config.expected_causes)
+    _validate_factories(config)
+    _validate_topology(config)
+    _validate_batch(config)
+    _validate_optimizer(config)
+    _validate_tables(config)
+    if config.adaptive_batch:
+        _validate_batch_limits(config)
+    if config.model.name == "payload" and config.model.mb is None:
+        raise BadInput("model=payload needs a size. Use model.mb=16, say.")
+    if config.model.name == "payload" and config.paced and not config.paced_speed:
+        raise BadInput("model=payload has no timeline of its own for paced=true. Add paced_speed=100, say.")
 
 
 def validate_causes(causes: tuple[str, ...]) -> None:
@@ -37,39 +133,27 @@ def validate_causes(causes: tuple[str, ...]) -> None:
             raise not_one_of("expect", cause, list(Cause))
 
 
-def validate(config: Config) -> None:
-    validate_keys(config)
-    validate_causes(config.expected_causes)
-    _validate_factories(config)
-    _validate_topology(config)
-    _validate_batch(config)
-    _validate_optimizer(config)
-    _validate_adaptation(config)
-    _validate_kernels(config)
-    if config.paced_speed and not config.paced:
-        raise BadInput(f"paced_speed={config.paced_speed:g} applies only to paced compute. Add paced=true.")
-    if config.pace_changes is not None and not config.paced:
-        raise BadInput(f"pace_changes={as_typed(config.pace_changes)} needs paced compute. Add paced=true.")
-    if config.model.name == "payload" and config.model.mb is None:
-        raise BadInput("model=payload needs a size. Use model.mb=16, say.")
-    if config.model.name == "payload" and config.paced and not config.paced_speed:
-        raise BadInput("model=payload has no timeline of its own for paced=true. Add paced_speed=100, say.")
-    if config.model.name != "payload" and config.model.mb:
-        raise BadInput(f"model.mb={config.model.mb:g} applies only to model=payload. Leave it out.")
-    if config.autocast != "none" and config.dtype != "float32":
-        raise BadInput(f"autocast={config.autocast} leaves dtype={config.dtype} as it is. Use dtype=float32.")
-    if config.checkpoint_every and config.fault != "none":
-        raise BadInput(
-            f"checkpoint_every={config.checkpoint_every} does not go with fault={config.fault}: a checkpoint "
-            "holds one replica, and a fault can drive them apart. Leave one of them out."
-        )
-    if config.reduction == "exact" and not config.deterministic:
-        raise BadInput("deterministic=false does not go with reduction=exact. Use deterministic=true.")
-    if config.reduction == "exact" and config.threads != 1:
-        raise BadInput(
-            f"threads={config.threads} does not go with reduction=exact, since a kernel's result depends on "
-            "its thread count. Use threads=1."
-        )
+def _validate_tables(config: Config) -> None:
+    changed = non_default(dotted(config))
+    typed = {key.removesuffix(".name"): as_typed(value) for key, value in changed.items()}
+    for key, need in _NEEDS.items():
+        if key in typed and not _settings_that_meet(need, typed):
+            raise BadInput(f"{key}={typed[key]} would have no effect. Leave it out, or use {need}.")
+    for *conditions, why in _CONFLICTS:
+        one, other = (_settings_that_meet(condition, typed) for condition in conditions)
+        if one and other:
+            raise BadInput(f"{one} does not go with {other}: {why}.")
+
+
+def _settings_that_meet(condition: str, typed: Mapping[str, str]) -> str | None:
+    """Return the settings by which a condition holds, as they would be typed, or None if it does not."""
+    settings = []
+    for term in condition.split():
+        key, _, value = term.partition("=")
+        if key not in typed or value not in ("", typed[key]):
+            return None
+        settings.append(f"{key}={typed[key]}")
+    return " ".join(settings)
 
 
 def _validate_factories(config: Config) -> None:
@@ -82,8 +166,6 @@ def _validate_factories(config: Config) -> None:
         if section.name == "custom" and not (section.factory or getattr(section, "hook", None)):
             other = ", or backend.hook=module:function" if group == "backend" else ""
             raise BadInput(f"{group}=custom needs your code. Add {group}.factory=module:name{other}.")
-    if config.backend.factory and config.backend.hook:
-        raise BadInput(f"backend.hook={config.backend.hook} does not go with backend.factory. Give one.")
 
 
 def _validate_topology(config: Config) -> None:
@@ -95,19 +177,15 @@ def _validate_topology(config: Config) -> None:
                 f"{name}={as_typed(value)} is not a whole number from 1 to {MAX_RANKS}, or a list of them. "
                 f"Use {name}=2, for example."
             )
+    of_nodes, of_ranks = f"nodes={as_typed(nodes)}", f"nproc_per_node={as_typed(per_node)}"
     if isinstance(nodes, list) and per_node != 1:
-        raise BadInput(
-            f"nodes={as_typed(nodes)} gives each node's ranks. Leave nproc_per_node={as_typed(per_node)} out."
-        )
+        raise BadInput(f"{of_nodes} gives each node's ranks. Leave {of_ranks} out.")
     if isinstance(per_node, list) and len(per_node) != nodes:
-        raise BadInput(
-            f"nproc_per_node={as_typed(per_node)} describes {len(per_node)} nodes, but nodes={nodes}. "
-            f"Use nodes={len(per_node)}."
-        )
+        count = len(per_node)
+        raise BadInput(f"{of_ranks} describes {count} nodes, but {of_nodes}. Use nodes={count}.")
     if config.world_size > MAX_RANKS:
         raise BadInput(
-            f"nodes={as_typed(nodes)} with nproc_per_node={as_typed(per_node)} makes {config.world_size} "
-            f"ranks. Use at most {MAX_RANKS}."
+            f"{of_nodes} with {of_ranks} makes {config.world_size} ranks. Use at most {MAX_RANKS}."
         )
 
 
@@ -129,87 +207,28 @@ def _validate_batch(config: Config) -> None:
         )
 
 
+def _validate_batch_limits(config: Config) -> None:
+    first, least, most = config.samples_per_step, config.min_global_batch, config.max_global_batch
+    if most < first:
+        raise BadInput(f"max_global_batch={most} is below the first batch. Use {first} or more.")
+    if least and least > first:
+        raise BadInput(f"min_global_batch={least} is above the first batch. Use {first} or less.")
+
+
 def _validate_optimizer(config: Config) -> None:
-    optimizer = config.optimizer
-    if optimizer.name != "sgd" and (optimizer.momentum or optimizer.nesterov):
-        given = f"momentum={optimizer.momentum}" if optimizer.momentum else "nesterov=true"
-        raise BadInput(
-            f"optimizer.{given} does not apply to optimizer={optimizer.name}. "
-            "Leave it out, or use optimizer=sgd."
-        )
-    for key in ("betas", "eps", *["weight_decay"] * bool(optimizer.factory and optimizer.weight_decay)):
-        if (value := getattr(optimizer, key)) is not None and optimizer.name != "adamw":
-            fix = f"Use optimizer.args.{key}" if optimizer.factory else "Leave it out, or use optimizer=adamw"
-            raise BadInput(
-                f"optimizer.{key}={as_typed(value)} does not apply to optimizer={optimizer.name}. {fix}."
-            )
-    if optimizer.betas is not None and not (
-        len(optimizer.betas) == 2 and all(0 <= b < 1 for b in optimizer.betas)
-    ):
-        raise BadInput(
-            f"optimizer.betas={as_typed(optimizer.betas)} is not two numbers from 0 to below 1. "
-            "Use [0.9,0.95], say."
-        )
-    if config.lr is None and not optimizer.factory:
+    optimizer, betas = config.optimizer, config.optimizer.betas
+    if optimizer.factory:
+        for key, value in non_default(dotted(config)).items():
+            if key in ("optimizer.betas", "optimizer.eps", "optimizer.weight_decay"):
+                fix = f"Use {key.replace('.', '.args.')}"
+                raise BadInput(
+                    f"{key}={as_typed(value)} does not apply to optimizer={optimizer.name}. {fix}."
+                )
+    elif config.lr is None:
         raise BadInput(f"lr=null gives optimizer={optimizer.name} no rate. Use a number, or leave lr out.")
-    if optimizer.factory and config.lr_scaling == "lena":
-        raise BadInput("lr_scaling=lena makes its own parameter groups. Use optimizer=sgd or adamw.")
-    if config.warmup_steps and (config.warmup == "adaptive" or config.warmup_share != Config.warmup_share):
-        other = "warmup=adaptive" if config.warmup == "adaptive" else "warmup_share"
-        raise BadInput(f"warmup_steps={config.warmup_steps} does not go with {other}. Leave one of them out.")
-    if optimizer.nesterov and not optimizer.momentum:
+    if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+        raise BadInput(
+            f"optimizer.betas={as_typed(betas)} is not two numbers from 0 to below 1. Use [0.9,0.95], say."
+        )
+    if optimizer.name == "sgd" and optimizer.nesterov and not optimizer.momentum:
         raise BadInput("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
-
-
-def _validate_kernels(config: Config) -> None:
-    overflows = "it cannot take gradients that overflow"
-    is_stage_3 = (config.backend.name, config.backend.stage) == ("deepspeed", 3)
-    obstacles = {
-        ("autocast=float16", config.autocast == "float16", "Use autocast=bfloat16"): [
-            ("reduction=exact", config.reduction == "exact", overflows),
-            ("backend=ddp_powersgd", config.backend.name == "ddp_powersgd", overflows),
-            (f"lr_scaling={config.lr_scaling}", scales_by_norms(config.lr_scaling, config.warmup), overflows),
-            (f"statistics={config.statistics}", config.statistics != "needed", overflows),
-            ("adaptive_batch=true", config.adaptive_batch, overflows),
-        ],
-        ("compile=true", config.compile, "Leave one of them out"): [
-            (
-                "reduction=exact",
-                config.reduction == "exact",
-                "kernels depend on the shapes that a rank has seen",
-            ),
-            ("paced=true", config.paced, "a timeline is recorded layer by layer"),
-            ("backend.stage=3", is_stage_3, "DeepSpeed's hooks on every layer cannot be compiled"),
-        ],
-    }
-    for (setting, is_set, fix), others in obstacles.items():
-        for other, applies, reason in others:
-            if is_set and applies:
-                raise BadInput(f"{setting} does not go with {other}: {reason}. {fix}.")
-
-
-def _validate_adaptation(config: Config) -> None:
-    if not config.adaptive_batch:
-        for key in ("min_global_batch", "max_global_batch", "decisions"):
-            if (value := getattr(config, key)) != getattr(Config, key):
-                raise BadInput(f"{key}={as_typed(value)} would have no effect. Add adaptive_batch=true.")
-        return
-    obstacles = {
-        "lr_scaling": (config.lr_scaling in ("linear", "lena"), "it scales the rate by AdaScale itself"),
-        "loader_workers": (config.loader_workers, "they would load ahead of its decisions"),
-        "fault": (config.fault != "none", "faults are made for a fixed batch"),
-    }
-    for key, (applies, reason) in obstacles.items():
-        if applies:
-            raise BadInput(
-                f"{key}={getattr(config, key)} does not go with adaptive_batch=true: {reason}. Leave it out."
-            )
-    first = config.samples_per_step
-    if first > config.max_global_batch:
-        raise BadInput(
-            f"max_global_batch={config.max_global_batch} is below the first batch. Use {first} or more."
-        )
-    if (config.min_global_batch or first) > first:
-        raise BadInput(
-            f"min_global_batch={config.min_global_batch} is above the first batch. Use {first} or less."
-        )

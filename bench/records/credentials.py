@@ -39,12 +39,19 @@ _MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+%-][\w+/%=-]{19,}")
 _SHORT_FLAG = re.compile(r"--?(pass|pwd?)")
 # A flag, or the key in a pair of words such as `DB.PASSWORD VALUE`, which yacs takes.
 _NAMES_THE_NEXT_WORD = re.compile(r"--?[\w.-]+|[A-Za-z]\w*[._][\w.]+|[A-Z]+")
+# A flag that takes NAME:PASSWORD, as curl's do. The second pattern also finds it in running text.
+_LOGIN_FLAG = re.compile(r"--(?:[\w-]{0,20}[-_])?user(?:name)?|-u")
+_BEFORE_A_LOGIN = re.compile(
+    rf"""(?=-)(?<![\w-])(?P<flag>{_LOGIN_FLAG.pattern})(?:=|["'], ?|[ \t]{{1,40}})"""
+)
+_LOGIN = re.compile(r"(?P<user>[\w.@+\\${}-]*):(?!//|\s)(?P<password>.+)", re.DOTALL)
 _NO_VALUE = re.compile(rf"|true|false|none|null|yes|no|on|off|[01]|\*+|\$\{{?\w+\}}?|{MASK}", re.IGNORECASE)
 # A number, a path, or a tokenizer's symbol such as [CLS].
 _NO_TOKEN = re.compile(r"-?\d{1,6}(\.\d*)?|[~.]{0,2}/[\w./~{}-]*|<.*>|\[.*\]|\W*")
 # What follows a flag in a sentence about it.
 _PROSE = re.compile(r"([a-z]{1,4}|argument|expected|flag|instead|invalid|missing|option|required|should)\W?")
 
+# In running text, this finds the end of a name that may be a secret's, and what parts it from its value.
 _KEYWORD = re.compile(
     r"(?=[acksptACKSPT])(?i:token|key|secret|pass|pwd?|pat\b|auth|cred|sig|cookie)[\w-]{0,40}+"
     r"""(?P<separator>\\?["']?[ \t]{0,40}[=:][ \t]{0,40}|["'], ?|[ \t]{1,40})"""
@@ -59,10 +66,12 @@ _VALUE = re.compile(
 _PLAIN_WORD = re.compile(r"[\w.+-]{0,19}")  # which is too short for any of the shapes
 _GLANCE = 64  # characters
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token) +", re.IGNORECASE)
+# A URL's user and password, or a long user without one.
 _USER_INFO = re.compile(
     r"""://(?P<user>[^\s:/"']{0,256}+):(?P<password>[^\s/"]{1,512}|(?!\d*/)[^\s@"]{1,128})@"""
     r"""|://(?P<alone>[^\s:/@"']{16,512}+)@"""
 )
+# The tokens of known services. Where a group matches, only that part is secret.
 _SHAPES = re.compile(
     r"(?=[-ABadeghnpswx])(?<![A-Za-z\d])(?:"
     r"(?:hf|gh[pousr]|npm|[sp]k_(?:live|test))_[A-Za-z\d]{20,}|dapi[\da-f]{32}"
@@ -76,7 +85,7 @@ _SHAPES = re.compile(
 
 @lru_cache(maxsize=4096)
 def is_secret(name: str, value: str) -> bool:
-    """Whether this value of an argument, a variable or a key is a secret as a whole."""
+    """Return whether this value of an argument, a variable or a key is a secret as a whole."""
     words = _words_of(name)
     if _NO_VALUE.fullmatch(value):
         return False
@@ -86,18 +95,18 @@ def is_secret(name: str, value: str) -> bool:
         return is_password or is_pin or not _NO_TOKEN.fullmatch(value) or _is_random(value)
     # Either `use_auth_token`, which takes a token as well as a switch, or a doubtful name.
     is_doubtful = _DOUBTFUL.search(words) and (words.endswith("token") or not _ORDINARY.search(words))
-    return bool(is_doubtful) and (_is_random(value) or bool(_MIXED.fullmatch(value)))
+    return bool(is_doubtful) and _looks_like_a_key(value)
 
 
 def spans_in(text: str) -> list[Span]:
-    """Where the text has secrets, in order. Two of them may overlap."""
+    """Return where the text has secrets, in order. Two of them may overlap."""
     if _PLAIN_WORD.fullmatch(text):  # as most of a record is, and a report reads thousands of them
         return []
-    return sorted({*_named(text), *_in_urls(text), *_by_shape(text)})
+    return sorted({*_named(text), *_in_logins(text), *_in_urls(text), *_by_shape(text)})
 
 
 def values_of_flags(words: Sequence[object]) -> Iterator[tuple[int, int]]:
-    """Each word of a command line that ends in a secret, as its index and the secret's offset in it.
+    """Yield each word of a command line that ends in a secret, as its index and the secret's offset in it.
 
     Unlike in running text, the end of the value is known here, so it may hold spaces and quotes.
     """
@@ -105,16 +114,33 @@ def values_of_flags(words: Sequence[object]) -> Iterator[tuple[int, int]]:
         if not isinstance(word, str):
             continue
         name, equals, value = word.partition("=")
-        follows_flag = isinstance(before, str) and _NAMES_THE_NEXT_WORD.fullmatch(before)
-        if follows_flag and not word.startswith("--") and is_secret(str(before), word):
-            yield index, 0
-        elif equals and re.fullmatch(r"[\w.+-]+", name) and is_secret(name, value):
-            yield index, len(name) + 1
+        if isinstance(before, str) and _NAMES_THE_NEXT_WORD.fullmatch(before) and not word.startswith("--"):
+            # A script or a module called secret_sharing is no key, so there only the value can tell.
+            is_program = before[0] != "-" and (before.endswith(".py") or (index, words[0]) == (2, "-m"))
+            offset = _offset_of_secret(before, word)
+            if offset is not None and (not is_program or _looks_like_a_key(word)):
+                yield index, offset
+                continue
+        offset = _offset_of_secret(name, value) if equals and re.fullmatch(r"[\w.+-]+", name) else None
+        if offset is not None:
+            yield index, len(name) + 1 + offset
+
+
+def _offset_of_secret(name: str, value: str) -> int | None:
+    """Return where the secret begins in the value of this flag or key, or None if it holds none."""
+    if is_secret(name, value):
+        return 0
+    login = _LOGIN_FLAG.fullmatch(name) and _LOGIN.fullmatch(value)
+    if not login or _NO_VALUE.fullmatch(login["password"]):
+        return None
+    # Docker's --user takes UID:GID, and many a client's -u takes HOST:PORT.
+    is_id_or_port = re.fullmatch(r"\d{1,5}", login["password"]) and (login["user"].isdigit() or name == "-u")
+    return None if is_id_or_port else login.start("password")
 
 
 @lru_cache(maxsize=4096)
 def _words_of(name: str) -> str:
-    """Such as "hub_token" for `--hub-token`, `hubToken` and `HUB_TOKEN`."""
+    """Return a name's plain form, such as "hub_token" for `--hub-token`, `hubToken` and `HUB_TOKEN`."""
     return "_".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
@@ -122,7 +148,12 @@ def _is_random(value: str) -> bool:
     return bool(_RANDOM.search(value))
 
 
+def _looks_like_a_key(value: str) -> bool:
+    return _is_random(value) or bool(_MIXED.fullmatch(value))
+
+
 def _named(text: str) -> Iterator[Span]:
+    """Yield the secrets that follow their names in running text, as in `token=X` and `"password": "X"`."""
     end = 0
     for keyword in _KEYWORD.finditer(text):
         if keyword.start() < end:
@@ -154,9 +185,21 @@ def _named(text: str) -> Iterator[Span]:
 
 
 def _without_closing_marks(value: str) -> str:
-    """The brackets and punctuation after a bare value belong to the text around it."""
+    """Strip the brackets and punctuation after a bare value, which belong to the text around it."""
     closing = "".join(right for left, right in ("()", "[]", "{}") if left not in value)
     return value.rstrip(f",;:.\\{closing}")
+
+
+def _in_logins(text: str) -> Iterator[Span]:
+    """Yield the passwords in running text such as `--user NAME:PASSWORD`."""
+    for flag in _BEFORE_A_LOGIN.finditer(text):
+        found = _VALUE.match(text, flag.end())
+        if found and found.lastgroup:
+            start, value = found.start(found.lastgroup), found[found.lastgroup]
+            value = _without_closing_marks(value) if found.lastgroup == "bare" else value
+            offset = _offset_of_secret(flag["flag"], value)
+            if offset is not None:
+                yield start + offset, start + len(value)
 
 
 def _in_urls(text: str) -> Iterator[Span]:

@@ -1,4 +1,8 @@
-"""A table of numbers that a person, a program or a spreadsheet has saved."""
+"""Reads a CSV table of numbers, however a person, a program or a spreadsheet has saved it.
+
+Such a file may have titles above its header, semicolons or tabs between its cells, and decimal commas. Where
+a cell could mean two numbers, as 1,000 can, it is refused with its line, and never guessed at.
+"""
 
 import csv
 import io
@@ -6,26 +10,36 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from bench.errors import BadInput, listed
-from bench.records.files import read_text
+from bench.records.files import text_of as text_of  # moved
 
-_MOST_BYTES = 2**22
 _MAY_MARK_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
 _DECIMAL = re.compile(r"\+?\d*(?P<mark>[,.])\d*(?:[eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
+class Sheet:
+    """The text of a CSV file from its header on."""
+
+    text: str
+    separator: str
+    lines_above: int  # the titles before the header, which count in the line numbers of messages
+
+
+@dataclass(frozen=True)
 class Line:
-    place: str  # for messages
+    """One row of a table, whose cells are still text."""
+
+    place: str  # the file and the line, for messages
     cells: dict[str, str]  # by the column's name, in lower case and with underscores
     has_decimal_commas: bool
 
     def number(self, column: str) -> float:
-        """Above zero."""
+        """Return a cell's number, which must be above zero."""
         text = self.cells.get(column, "")
-        if "." in text if self.has_decimal_commas else "," in text:
+        thousands_mark = "." if self.has_decimal_commas else ","
+        if thousands_mark in text:
             raise BadInput(f"{self.place} has {column}={text}, which may mark thousands. Save plain numbers.")
         try:
             value = float(text.replace(",", "."))
@@ -36,62 +50,66 @@ class Line:
         return value
 
     def count(self, column: str) -> int:
-        if not (value := self.number(column)).is_integer():
+        """Return a cell's number, which must be whole and above zero."""
+        value = self.number(column)
+        if not value.is_integer():
             raise BadInput(f"{self.place} has {column}={self.cells[column]}. Write a whole number.")
         return int(value)
 
 
-def text_of(path: Path, named: str) -> str:
-    """`named` is how the user gave the file."""
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise BadInput(f"{named} is larger than {_MOST_BYTES >> 20} MiB. Keep only the rows that matter.")
-        return read_text(path)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise BadInput(f"{named} cannot be read: {reason}. Give a text file, such as a CSV.") from error
+def find_sheet(text: str, column: str) -> Sheet | None:
+    """Return the table that begins at the first line with a cell that names `column`, if there is one."""
+    cell = rf'[ "]*{column.replace("_", "[_ ]")}[ "]*'
+    header = re.search(rf"^(?:{cell}[,;\t].*|.*[,;\t]{cell}(?:[,;\t].*)?)$", text, re.I | re.M)
+    if header is None:
+        return None
+    return Sheet(
+        text[header.start() :], max(",;\t", key=header[0].count), text.count("\n", 0, header.start())
+    )
 
 
 def has_column(text: str, column: str) -> bool:
-    return bool(_header(text, column))
+    return find_sheet(text, column) is not None
 
 
 def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
-    """The rows below the line that names the first of `columns`. Other columns may be there too."""
+    """Return the rows of a table with these columns, and perhaps others. Messages call the file `named`."""
     wanted = f"Its first line must name the columns {listed(columns)}."
-    if not (header := _header(text, columns[0])):
+    sheet = find_sheet(text, columns[0])
+    if sheet is None:
         raise BadInput(f"{named} has no column {columns[0]}. {wanted}")
-    separator, before = max(",;\t", key=header[0].count), text.count("\n", 0, header.start())
-    reader = csv.reader(io.StringIO(text[header.start() :]), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(sheet.text), delimiter=sheet.separator, skipinitialspace=True)
     try:
         names = [re.sub(r"\W+", "_", cell.lower()).strip("_") for cell in next(reader)]
-        numbered = [(before + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        rows = {f"{named}, line {sheet.lines_above + reader.line_num}": [*map(str.strip, r)] for r in reader}
     except csv.Error as error:
         raise BadInput(f"{named} cannot be read: {error}. Save it again as a CSV.") from error
-    if wrong := [column for column in columns if names.count(column) != 1]:
-        raise BadInput(f"{named} has {names.count(wrong[0])} columns called {wrong[0]}. {wanted}")
-    rows = {number: row for number, row in numbered if any(row) and not _is_comment(row, names[0] in columns)}
-    # In a column of labels, #3 may be a label or a row that was struck out, unless every row has one.
-    marked = [number for number, row in rows.items() if row[0].startswith("#")]
-    if names[0] not in columns and 0 < len(marked) < len(rows):
-        raise BadInput(
-            f"{named}, line {marked[0]} starts with {rows[marked[0]][0][:40]!r}, which may or may not be a "
-            "comment. Remove the #, or put a space after it to leave the row out."
-        )
+    for column in columns:
+        if names.count(column) != 1:
+            raise BadInput(f"{named} has {names.count(column)} columns called {column}. {wanted}")
+    rows = _without_comments(rows, starts_with_a_number=names[0] in columns)
     if not rows:
         raise BadInput(f"{named} has no rows. Add some below its first line.")
-    for number, row in rows.items():
+    for place, row in rows.items():
         if any(row[len(names) :]):
-            raise BadInput(
-                f"{named}, line {number} has more cells than the header. Use . as the decimal mark."
-            )
-    tables = {number: dict(zip(names, row, strict=False)) for number, row in rows.items()}
-    cells = [row.get(column, "") for row in tables.values() for column in columns]
-    decimals = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAY_MARK_THOUSANDS.fullmatch(cell))
-    marks = {decimal["mark"] for decimal in decimals if decimal}
-    # Semicolons come from the countries that write decimal commas.
-    has_decimal_commas = "." not in marks if separator == ";" and "," not in marks else "," in marks
-    return [Line(f"{named}, line {number}", cells, has_decimal_commas) for number, cells in tables.items()]
+            raise BadInput(f"{place} has more cells than the header. Use . as the decimal mark.")
+    by_name = {place: dict(zip(names, row, strict=False)) for place, row in rows.items()}
+    numbers = [cells.get(column, "") for cells in by_name.values() for column in columns]
+    has_decimal_commas = _has_decimal_commas(numbers, sheet.separator)
+    return [Line(place, cells, has_decimal_commas) for place, cells in by_name.items()]
+
+
+def _without_comments(rows: dict[str, list[str]], starts_with_a_number: bool) -> dict[str, list[str]]:
+    """Drop the empty rows and the comments, and refuse a row that may or may not be a comment."""
+    rows = {place: r for place, r in rows.items() if any(r) and not _is_comment(r, starts_with_a_number)}
+    # In a column of labels, #3 may be a label or a row that was struck out, unless every row has one.
+    marked = [place for place, row in rows.items() if row[0].startswith("#")]
+    if not starts_with_a_number and 0 < len(marked) < len(rows):
+        raise BadInput(
+            f"{marked[0]} starts with {rows[marked[0]][0][:40]!r}, which may or may not be a "
+            "comment. Remove the #, or put a space after it to leave the row out."
+        )
+    return rows
 
 
 def _is_comment(row: Sequence[str], starts_with_a_number: bool) -> bool:
@@ -103,6 +121,9 @@ def _is_comment(row: Sequence[str], starts_with_a_number: bool) -> bool:
     return not any(re.fullmatch(r"[\d.,]+|#\S+", cell) for cell in row[1:])
 
 
-def _header(text: str, column: str) -> re.Match[str] | None:
-    cell = rf'[ "]*{column.replace("_", "[_ ]")}[ "]*'
-    return re.search(rf"^(?:{cell}[,;\t].*|.*[,;\t]{cell}(?:[,;\t].*)?)$", text, re.IGNORECASE | re.MULTILINE)
+def _has_decimal_commas(cells: Sequence[str], separator: str) -> bool:
+    """Decide by the cells whose mark cannot be one of thousands, or else by the separator."""
+    decimals = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAY_MARK_THOUSANDS.fullmatch(cell))
+    marks = {decimal["mark"] for decimal in decimals if decimal}
+    # Semicolons come from the countries that write decimal commas.
+    return "," in marks if marks else separator == ";"

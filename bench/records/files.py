@@ -1,4 +1,4 @@
-"""The files of a run's folder, and how any of them is read and written."""
+"""The names of the files in a run's folder, and how any file is read as text or written safely."""
 
 import os
 from pathlib import Path
@@ -6,29 +6,52 @@ from pathlib import Path
 import charset_normalizer
 import msgspec
 
-RECORD, STEPS, LOGS, PLOT = "run.json", "steps.csv", "logs", "loss.png"
-TRACE, TIMELINE, SWEEP_TABLE = "trace.json", "timeline.json", "summary.csv"
-CHECKPOINT, MODEL, SWEEP = "checkpoint.safetensors", "model.pt", "sweep.json"
-SAMPLES, NETWORK, CLAIMS = "samples.csv", "network.json", "claims.json"
+from bench.errors import BadInput
 
-# What reading a file that is cut short or edited wrongly may raise.
+RECORD = "run.json"
+STEPS = "steps.csv"
+LOGS = "logs"
+PLOT = "loss.png"
+TRACE = "trace.json"
+TIMELINE = "timeline.json"
+CHECKPOINT = "checkpoint.safetensors"
+MODEL = "model.pt"
+SAMPLES = "samples.csv"
+SWEEP = "sweep.json"
+SWEEP_TABLE = "summary.csv"
+CLAIMS = "claims.json"
+NETWORK = "network.json"
+
+# Reading a file that is cut short, or was edited wrongly, may raise any of these.
 READ_ERRORS = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
     msgspec.MsgspecError,
 )
+# Editors and spreadsheets save text in these. A wider choice would be a guess on a short file.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def read_text(path: Path) -> str:
-    """As editors and spreadsheets save it. A wider choice of encodings would be a guess on a short file."""
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    matches = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=100)
-    if not matches:
+    """Return a file's text, with Unix line ends, in whichever usual encoding it was saved."""
+    text = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=100).best()
+    if text is None:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(matches.best()).replace("\r\n", "\n").replace("\r", "\n")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_of(path: Path, named: str, most_mib: int = 4) -> str:
+    """Return the text of a file that the user gave, or raise `BadInput`, which calls the file `named`."""
+    try:
+        if path.stat().st_size > most_mib * 2**20:
+            raise BadInput(f"{named} is larger than {most_mib} MiB. Keep only the lines that matter.")
+        return read_text(path)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadInput(f"{named} cannot be read: {reason}. Give a text file, saved as UTF-8.") from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader, or a crash, finds the old file or the new one."""
+    """Replace a file in one step, so that a reader, or a crash, finds either the old one or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -1,4 +1,4 @@
-"""What network.json holds."""
+"""What network.json holds: the measurements of the command `network`, and the hosts that stand out."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ Matrix = list[list[float | None]]  # by sender and then by receiver
 
 @dataclass(frozen=True)
 class Links:
+    """What was measured between each pair of hosts."""
+
     bits_per_second: Matrix  # of payload
     latency: Matrix  # in seconds: half a round trip
 
@@ -27,7 +29,7 @@ class Links:
 
 @dataclass(frozen=True)
 class Host:
-    """Each figure of its link is the median over the other hosts."""
+    """One host's figures. Each of those about its link is the median over the other hosts."""
 
     host: int
     name: str
@@ -40,6 +42,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective at one size, with the figures that nccl-tests gives."""
+
     collective: str
     bytes: Count
     seconds: Positive
@@ -50,6 +54,8 @@ class Collective:
 
 @dataclass(frozen=True)
 class NetworkRecord:
+    """The whole of network.json."""
+
     config: dict[str, Any]
     environment: dict[str, Any]
     started: str
@@ -64,11 +70,14 @@ class NetworkRecord:
 
     @property
     def wrong(self) -> int:
+        """The number of elements that the collectives got wrong."""
         return sum(row.wrong for row in self.collectives)
 
     @property
     def exit_status(self) -> Exit:
-        return Exit.CLAIM_FAILED if self.outliers else Exit.DIFFERENT if self.wrong else Exit.DONE
+        if self.outliers:
+            return Exit.CLAIM_FAILED
+        return Exit.DIFFERENT if self.wrong else Exit.DONE
 
     @classmethod
     def from_json(cls, fields: dict[str, Any], source: Path) -> Self:

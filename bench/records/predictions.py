@@ -1,4 +1,7 @@
-"""The CSV files that `predict` reads and writes, and `report` draws."""
+"""The three CSV files of `predict`: the job sizes to predict, measured step times, and the predictions.
+
+Users write the first two. `predict` writes the third, and `report` reads it back to draw it.
+"""
 
 import re
 import unicodedata
@@ -16,13 +19,15 @@ _MOST_RANKS = 2**20
 
 @dataclass(frozen=True, order=True)
 class Layout:
+    """The size of a job, which is all that a step's time is predicted from."""
+
     nodes: int
     ranks: int  # on all of them
     batch_size: int  # of one rank
 
     @property
     def ranks_per_node(self) -> int:
-        """On the fullest."""
+        """The number of ranks on the fullest node."""
         return -(-self.ranks // self.nodes)
 
     @classmethod
@@ -38,14 +43,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class Measurement:
+    """The measured time of a step, at one size of the job."""
+
     layout: Layout
-    seconds: float  # of a step
+    seconds: float
     variant: str = UNNAMED  # the backend
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictedRow:
-    """Its fields are the columns of `out`."""
+    """One prediction. The fields are the columns of the file that `predict out=` writes."""
 
     nodes: int
     variant: str
@@ -77,25 +84,23 @@ def read_layouts(text: str, named: str) -> list[Layout]:
 
 
 def read_measurements(text: str, named: str) -> list[Measurement]:
+    """Return the step times in a table, and refuse one that mixes models, links or predictions in."""
     lines = read_lines(text, named, (*LAYOUT_COLUMNS, "step_ms"))
-    if predicted := next(
-        (line for line in lines if "predicted" in line.cells.get("origin", "").lower()), None
-    ):
-        raise BadInput(f"{predicted.place} is a prediction. Give measured step times.")
-    steps = [(Layout.of(line), line.number("step_ms") / 1000, line) for line in lines]
-    for column in ("model", "link"):
-        # One node uses no link.
-        among = [line for layout, _, line in steps if column == "model" or layout.nodes > 1]
-        if len(names := {plain_name(line.cells.get(column, "")) for line in among}) > 1:
-            raise BadInput(f"{named} has {len(names)} names under {column}. Give the steps of one {column}.")
     names_backends = any(line.cells.get("backend") for line in lines)
-    for layout, _, line in steps:
-        backend = line.cells.get("backend", "")
+    measurements = []
+    for line in lines:
+        if "predicted" in line.cells.get("origin", "").lower():
+            raise BadInput(f"{line.place} is a prediction. Give measured step times.")
+        layout, backend = Layout.of(line), line.cells.get("backend", "")
+        measurements.append(Measurement(layout, line.number("step_ms") / 1000, backend or UNNAMED))
         if names_backends and layout.ranks > 1 and backend[:1] in ("", "#"):
             raise BadInput(f"{line.place} has backend={backend[:40]!r}. Name one in every row, or in none.")
-    return [
-        Measurement(layout, seconds, line.cells.get("backend") or UNNAMED) for layout, seconds, line in steps
-    ]
+    linked = [line for line in lines if line.count("nodes") > 1]  # one node uses no link
+    for column, among in (("model", lines), ("link", linked)):
+        names = {plain_name(line.cells.get(column, "")) for line in among}
+        if len(names) > 1:
+            raise BadInput(f"{named} has {len(names)} names under {column}. Give the steps of one {column}.")
+    return measurements
 
 
 def plain_name(name: str) -> str:
@@ -104,9 +109,11 @@ def plain_name(name: str) -> str:
 
 
 def read_predictions(text: str, named: str) -> list[PredictedRow]:
+    """Return the rows of a file that `predict` wrote, with those columns that `report` draws."""
     figures = ("step_ms", "step_ms_low", "step_ms_high", "samples_per_second", "efficiency")
     lines = read_lines(text, named, (*LAYOUT_COLUMNS, *figures, "variant", "accumulate", "format_version"))
-    if (version := lines[0].count("format_version")) > FORMAT_VERSION:
+    version = lines[0].count("format_version")
+    if version > FORMAT_VERSION:
         raise BadInput(f"{named} has format {version}, from a newer Lockstep. Upgrade to read it.")
     return [
         PredictedRow(

@@ -1,6 +1,11 @@
-"""What run.json and steps.csv hold. msgspec checks a record against these types as it decodes it."""
+"""What run.json, steps.csv and claims.json hold. docs/records.md gives the meaning of every field.
+
+msgspec checks a file against these types as it decodes it. A new field needs a default, so that earlier
+records still open.
+"""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, Self
@@ -18,6 +23,8 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Status(StrEnum):
+    """How a run ended, whatever its verdict."""
+
     RUNNING = "running"
     OK = "ok"
     DIVERGED = "diverged"
@@ -26,6 +33,8 @@ class Status(StrEnum):
 
 
 class Verdict(StrEnum):
+    """How the training compares with that of one process. docs/verdicts.md defines each."""
+
     IDENTICAL = "identical"
     EQUIVALENT = "equivalent"
     CONSISTENT = "consistent"  # only from `watch`, which compares the ranks with each other
@@ -35,6 +44,8 @@ class Verdict(StrEnum):
 
 
 class Cause(StrEnum):
+    """The kinds of mistake that a finding can name, and that `expect=` can excuse."""
+
     REPLICAS_DIFFER = "replicas_differ"
     BUFFERS_DIFFER = "buffers_differ"
     DUPLICATE_SAMPLES = "duplicate_samples"
@@ -60,6 +71,8 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The first difference that was found, where it was found, and its cause."""
+
     cause: Cause
     step: int
     rank: int
@@ -98,14 +111,12 @@ class WholeBatch:
     samples: int
     error: Finite | None  # relative to that pass's; None if there was none
     reason: str | None = None  # why they differ, or were not compared; None if they agree
-    in_eval_mode: list[str] = field(
-        default_factory=list
-    )  # the kinds of module that would have drawn at random
+    in_eval_mode: list[str] = field(default_factory=list)  # the kinds of module that would draw at random
 
 
 @dataclass(frozen=True)
 class Memory:
-    """One rank's bytes."""
+    """The bytes that one rank holds."""
 
     parameters: int
     gradients: int
@@ -124,6 +135,8 @@ class CrossBarrier:
 
 @dataclass(frozen=True)
 class MeasuredLink:
+    """An emulated host's link, as it was asked for and as it turned out."""
+
     host: str
     bits_per_second: float
     delay: float
@@ -166,6 +179,8 @@ class Shift:
 
 @dataclass(frozen=True)
 class Straggler:
+    """A rank that computes more slowly than the others throughout."""
+
     rank: int
     host: str
     ratio: float  # of its compute to that of the quickest rank
@@ -228,9 +243,16 @@ class ScriptCheck:
     # What a passing verdict leaves open, such as the coverage of an endless stream. Its own line says so.
     provisos: list[str] = field(default_factory=list)
 
+    @property
+    def joined_provisos(self) -> str:
+        """The provisos as one clause, or "" if there are none. Each may have commas of its own."""
+        return "; and ".join(self.provisos)
+
 
 @dataclass(frozen=True)
 class Record:
+    """The whole of run.json, for a run or for a check of a script."""
+
     config: dict[str, Any]
     environment: dict[str, Any]
     started: str
@@ -276,11 +298,12 @@ class Record:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the run reached an end of its own, so that a resume has nothing to do."""
         return self.status in (Status.OK, Status.DIVERGED)
 
     @property
     def agrees(self) -> bool:
-        """It was checked, and nothing was found."""
+        """Whether it was checked, and nothing was found."""
         return self.verdict not in (Verdict.DIFFERENT, Verdict.UNCHECKED)
 
     @property
@@ -302,6 +325,8 @@ class Record:
 
 
 class StepRow(NamedTuple):
+    """One row of steps.csv."""
+
     step: int
     epoch: int
     loss: float
@@ -320,3 +345,29 @@ class StepRow(NamedTuple):
     slowest_rank: int
     least_compute: float
     cpu_wait: float
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Something that a study expects of its runs, and whether they bore it out."""
+
+    text: str
+    holds: bool
+
+    def __str__(self) -> str:
+        return f"{'holds' if self.holds else 'DOES NOT HOLD'}: {self.text}"
+
+
+@dataclass(frozen=True)
+class Claims:
+    """The whole of claims.json: what a finished study asked, and how its claims came out."""
+
+    study: str
+    about: str
+    holding: list[str]
+    failing: list[str]
+
+
+def is_own_backend(backend: Mapping[str, Any]) -> bool:
+    """Return whether a config's `backend` section names the user's own class or hook."""
+    return bool(backend.get("factory") or backend.get("hook"))

@@ -1,4 +1,8 @@
-"""steps.csv: appended by the launcher, and read back however a spreadsheet has saved it since."""
+"""steps.csv, which the launcher appends to, and which is read back however a spreadsheet has saved it since.
+
+Reading first finds the header and the rows that are whole. pandas then parses those, and last the columns'
+types and the steps' numbers are checked, so that a figure is either exact or refused with its line.
+"""
 
 import csv
 import io
@@ -11,14 +15,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from bench.errors import BadInput
+from bench.records.csv_files import find_sheet
 from bench.records.files import CHECKPOINT, STEPS, read_text
 from bench.records.schema import StepRow
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# The line with a cell that says `step`. The group that matches is its separator.
-_HEADER = re.compile(r'^[ "]*(?:step[ "]*([,;\t])|.*([,;\t])[ "]*step[ "]*(?:\2|$))', re.I | re.M)
 _EMPTY_ROW = re.compile(r'(?:[ ,;\t]|"")*')
 _WHOLE = re.compile(r"([0-9]{1,18})(?:[.,]00?)? *")  # three zeros may be a thousand
 _NUMBER = r"[-+]?(?:(?:\d+{0}?\d*|{0}\d+)(?:[eE][-+]?\d+)?|inf) *"  # with the decimal mark to fill in
@@ -37,7 +40,7 @@ class BadSteps(BadInput, ValueError):
 
 
 def append_steps(folder: Path, rows: Iterable[StepRow] = ()) -> None:
-    """With the columns that the file has, which an earlier version may have begun."""
+    """Append rows, with the columns of the file's header, which an earlier version may have begun."""
     with (folder / STEPS).open("a+", newline="", encoding="utf-8") as file:
         file.seek(0)
         columns = next(csv.reader([file.readline()]))
@@ -52,7 +55,8 @@ def truncate_steps(folder: Path, count: int) -> None:
     """Cut off the rows after the first `count`, which a resumed run will write again."""
     text = ""
     if count:
-        if len(steps := read_steps(folder, count, added_columns=str)) < count:
+        steps = read_steps(folder, count, added_columns=str)
+        if len(steps) < count:
             fix = f"Restore it, or delete {CHECKPOINT} to start from step 0"
             raise BadSteps(folder, f"it lacks some of the {count} steps before the checkpoint", fix)
         text = steps.to_csv(index=False)
@@ -63,7 +67,7 @@ def truncate_steps(folder: Path, count: int) -> None:
 
 
 def read_steps(folder: Path, limit: int | None = None, added_columns: type | None = None) -> "pd.DataFrame":
-    """The first `limit` rows. Columns that the user has added get that type, or the one that pandas sees."""
+    """Return the first `limit` rows. A user's own column gets the type `added_columns`, or pandas' guess."""
     import pandas as pd  # only here, since every process of a script that is checked imports this package
 
     # From 3.1 on, pandas is exact by itself, and warns of this argument.
@@ -95,19 +99,21 @@ def read_steps(folder: Path, limit: int | None = None, added_columns: type | Non
 
 
 def _split(text: str, limit: int | None) -> tuple[str, list[str], dict[int, str]]:
-    """The separator, the columns' names, and the rows by their line numbers."""
-    if not (header := _HEADER.search(text)):
+    """Return the separator, the columns' names, and the first `limit` rows by their line numbers."""
+    sheet = find_sheet(text, "step")
+    if sheet is None:
         raise ValueError("no line names its columns between commas, semicolons or tabs")
-    separator, titles = header[1] or header[2], text.count("\n", 0, header.start())
-    first, *rows = text[header.start() :].split("\n")
+    separator = sheet.separator
+    first, *rows = sheet.text.split("\n")
     names = _column_names(_cells(first, separator))
     last = max(index for index, name in enumerate(names) if name in _NEVER_EMPTY)
     if rows and not re.search(r"\d *$", "".join(_cells(rows[-1], separator)[last : last + 1])):
         rows.pop()  # nothing follows the last line's end, or a writer that was killed has left part of a line
-    filled = (pair for pair in enumerate(rows, titles + 2) if not _EMPTY_ROW.fullmatch(pair[1]))
+    filled = (pair for pair in enumerate(rows, sheet.lines_above + 2) if not _EMPTY_ROW.fullmatch(pair[1]))
     lines = dict(itertools.islice(filled, limit))
     for number, line in lines.items():
-        if line.count(separator) >= len(names) and any((cells := _cells(line, separator))[len(names) :]):
+        cells = _cells(line, separator) if line.count(separator) >= len(names) else []  # counting is quicker
+        if any(cells[len(names) :]):
             raise ValueError(f"line {number} has {len(cells)} cells, and the header {len(names)}")
     return separator, names, lines
 
@@ -117,7 +123,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _column_names(header: list[str]) -> list[str]:
-    """`Noise Scale` is `noise_scale`."""
+    """Return the header's names, with ours in their plain form, such as `noise_scale` for `Noise Scale`."""
     names = []
     for cell in header:
         plain = cell.strip().lower().replace(" ", "_")
@@ -132,12 +138,13 @@ def _column_names(header: list[str]) -> list[str]:
 
 @lru_cache
 def _whole_number(cell: str) -> int | str:
+    """Return the number in a cell such as 7 or 7,00, or else the cell, for `_check` to refuse."""
     match = _WHOLE.fullmatch(cell)
     return int(match[1]) if match else cell
 
 
 def _check(steps: "pd.DataFrame", line_numbers: list[int], decimal: str) -> None:
-    """pandas leaves a column as text if one of its cells is no number."""
+    """Refuse a cell that is no number, whose column pandas has left as text, and steps out of order."""
     for name, dtype in steps.dtypes.items():
         if name not in _TYPES or dtype.kind in "if":
             continue

@@ -1,4 +1,7 @@
-"""A model's trainable tensors, with the time that each pass spends up to each."""
+"""timeline.json: a model's trainable tensors, with the time that each pass spends up to each of them.
+
+A paced run waits these times out in place of computing, and `predict` overlaps the exchange with them.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -21,6 +24,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The forward and backward passes over one micro-batch, layer by layer."""
+
     samples: int  # in the micro-batch that it was recorded for
     layers: tuple[Layer, ...]
     buffer_bytes: int = 0
@@ -31,7 +36,7 @@ class Timeline:
 
     @classmethod
     def even(cls, elements: int, samples: int) -> Self:
-        """A second's work on equal layers, of which the backward pass takes two thirds."""
+        """Return a second's work on equal layers, of which the backward pass takes two thirds."""
         count = min(_EVEN_LAYERS, elements)
         sizes = (len(range(n, elements, count)) for n in range(count))
         layers = (
@@ -45,15 +50,15 @@ class Timeline:
         return msgspec.convert(fields, cls)
 
     def at(self, samples_per_second: float) -> "Timeline":
+        """Return the timeline scaled to this speed."""
         scale = self.samples / samples_per_second / self.seconds
         layers = (replace(x, forward=x.forward * scale, backward=x.backward * scale) for x in self.layers)
         return replace(self, layers=tuple(layers))
 
     def taking(self, forward: float, backward: float) -> "Timeline":
-        """With these totals, each shared out as the backward pass is."""
+        """Return the timeline with these seconds for its passes, each shared out as the backward pass is."""
         total = sum(layer.backward for layer in self.layers)
         shares = (layer.backward / total if total else 1 / len(self.layers) for layer in self.layers)
-        layers = zip(self.layers, shares, strict=True)
-        return replace(
-            self, layers=tuple(replace(x, forward=s * forward, backward=s * backward) for x, s in layers)
-        )
+        pairs = zip(self.layers, shares, strict=True)
+        layers = (replace(x, forward=share * forward, backward=share * backward) for x, share in pairs)
+        return replace(self, layers=tuple(layers))

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from bench.cli import main
-from bench.config.compose import compose, sweep
+from bench.config.hydra_config import compose, sweep
 
 
 @pytest.fixture

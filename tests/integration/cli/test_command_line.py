@@ -15,6 +15,8 @@ from support import ROOT, lockstep, run_command, start_command, with_small_disk
 
 import bench
 from bench import cli
+from bench.cli.commands import Command, add_run_arguments
+from bench.cli.help import USAGES
 from bench.config.schema import Config, keys
 from bench.parallel.manual import TorchTransport
 
@@ -110,15 +112,12 @@ def test_flags_may_stand_before_between_and_after_the_other_arguments(tmp_path, 
 
 
 def test_a_command_can_take_a_script_whose_arguments_are_not_parsed(tmp_path, monkeypatch):
-    def add_arguments(parser):
-        cli.train.add_arguments(parser)
-        parser.set_defaults(script=[])
-
     def run(options):
         print(json.dumps([options.overrides, options.script]))
         return 0
 
-    monkeypatch.setitem(cli.COMMANDS, "wrap", SimpleNamespace(add_arguments=add_arguments, run=run))
+    monkeypatch.setitem(cli.COMMANDS, "wrap", Command(run, add_run_arguments, takes_script=True))
+    monkeypatch.setitem(USAGES, "wrap", ("-- SCRIPT", "Wrap a script."))
     script = ["train.py", "--help", "-m", "report", "--", "a=1"]
     status, printed = run_command("wrap", "nodes=2", "--", *script, cwd=tmp_path)
     assert (status, json.loads(printed)) == (0, [["nodes=2"], script])

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from matplotlib.colors import to_rgb
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.records import read_record
 from bench.report import conclusions, sweeps
 from bench.report.plots import colour_of, legend_labels, saved_figure

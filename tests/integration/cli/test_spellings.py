@@ -7,15 +7,15 @@ from typing import Any
 import pytest
 from support import run_command
 
-from bench.cli.predict import PredictConfig
 from bench.cli.resume import request_to_resume
-from bench.config.compose import compose, sweep
 from bench.config.fields import identity_fields, to_fields
+from bench.config.hydra_config import compose, sweep
 from bench.config.links import link_changes, links_of
-from bench.config.plain import parse_settings
+from bench.config.overrides import parse_settings
 from bench.config.request import Request
 from bench.config.schema import key
 from bench.errors import BadInput
+from bench.predict.settings import PredictConfig
 from bench.records import Record, write_record
 
 

@@ -11,16 +11,15 @@ from support import ROOT, run_command
 
 import bench
 from bench import records
-from bench.cli.predict import PredictConfig
-from bench.config.compose import compose, single
 from bench.config.fields import flat, to_fields
-from bench.config.plain import parse_settings
+from bench.config.hydra_config import compose, single
+from bench.config.overrides import parse_settings
 from bench.config.schema import keys
 from bench.errors import BadInput, Exit, as_typed
 from bench.harness.checkpoint import Checkpoint
 from bench.predict.calibration import Calibration
+from bench.predict.settings import PredictConfig
 from bench.records import formats
-from bench.records.aliases import apply_aliases, current_key
 from bench.records.timeline import Timeline
 
 RELEASED = ROOT / "tests/fixtures/records/1a064ee"
@@ -53,7 +52,7 @@ def assert_accepts(settings, released):
 
 def test_every_key_has_its_default_its_choices_and_its_range():
     config = compose()
-    assert_accepts(config, {current_key(name): old for name, old in SURFACE["keys"].items()})
+    assert_accepts(config, SURFACE["keys"])
     assert {group: getattr(config, group).name for group in SURFACE["groups"]} == SURFACE["groups"]
     assert compose([f"{name}={as_typed(old['default'])}" for name, old in SURFACE["keys"].items()]) == config
 
@@ -68,7 +67,7 @@ def test_every_key_of_predict_has_its_default_and_its_range():
 def test_every_option_of_a_group_sets_what_it_did():
     for option, released in SURFACE["options"].items():
         values = flat(to_fields(single([option], None).config))
-        assert {name: values[current_key(name)] for name in released} == released, option
+        assert {name: values[name] for name in released} == released, option
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,6 @@ def test_the_exit_statuses_keep_their_numbers():
 def test_a_record_opens_whole_and_its_steps_to_the_last_bit(path):
     written = json.loads(path.read_text())
     del written["format_version"]
-    apply_aliases(written["config"])
     assert_holds(dataclasses.asdict(records.read_record(path.parent)), written)
     assert records.read_steps(path.parent).to_csv(index=False) == (path.parent / "steps.csv").read_text()
 

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, run_command
 
 from bench import records
-from bench.records.claims import read_claims
+from bench.records.formats import read_claims
 from bench.records.network import NetworkRecord
 from bench.records.predictions import read_predictions
 from benchmarks import results

@@ -1,12 +1,26 @@
-"""`python -m bench --help`."""
+"""The text of `--help`. The lists of keys and options are written from the schema and from conf/."""
 
 import textwrap
+from argparse import ArgumentParser
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from bench.config.compose import compose, group_options
+from bench.config.hydra_config import compose, group_options
 from bench.config.schema import GROUPS, keys
 from bench.errors import as_typed
+
+# Each command's arguments, and what it is for.
+USAGES = {
+    "": ("[-m] [KEY=VALUE ...]", "Train: a run, a sweep or a study."),
+    "check": ("[KEY=VALUE ...] -- SCRIPT", "Does your script train what one process would?"),
+    "report": ("DIR... [--out DIR]", "Tables, plots and a page from records."),
+    "compare": ("A B [--threshold 5%]", "Did A and B train the same model? Is one faster?"),
+    "network": ("[KEY=VALUE ...]", "Measure a cluster, and name the hosts that stand out."),
+    "predict": ("[RUN] KEY=VALUE ...", "Predict step times on a larger cluster."),
+    "contract": ("[KEY=VALUE ...]", "Test a backend against the contract."),
+    "doctor": ("[--build] [KEY=VALUE ...]", "Check this machine; --build also builds BytePS."),
+    "server": ("[HOST:PORT] [KEY=VALUE ...]", "Be a BytePS server of a job on a cluster."),
+}
 
 _OPENING = """\
 Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
@@ -31,25 +45,35 @@ that one process would train from the same micro-batches, and how fast that went
 _CLOSING = """\
 A run's folder holds run.json, steps.csv, loss.png and a log for each process.
 Exit status: 0 done, 1 a run failed, diverged or was interrupted, 2 bad input,
-3 the verdict is `different`, 4 a study's claim failed, compare found B slower, or network an outlier."""
+3 the verdict is `different`, 4 a study's claim failed, compare found B slower, or network an outlier,
+5 the verdict is `unchecked`."""
 
 
 def help_text(config_dir: Path | None) -> str:
+    """Return the main help: the commands, some examples, each group's options, and all other keys."""
+    usages = (
+        f"python -m bench {f'{name} {usage}'.strip():<36}{says}" for name, (usage, says) in USAGES.items()
+    )
+    lines = ["usage: " + "\n       ".join(usages), "", _OPENING]
     config = compose()
-    lines = [_OPENING]
     for group in GROUPS:
         default = getattr(config, group).name
         lines.append(f"{group}=" + (f"  (default {default})" if default else ""))
         lines += [f"  {name:<20}{text}" for name, text in group_options(group, config_dir).items()]
     lines.append("\nOther keys, with their defaults:")
-    return "\n".join([*lines, *key_lines(config), "", _CLOSING])
+    return "\n".join([*lines, *_key_lines(config), "", _CLOSING])
 
 
-def key_lines(settings: object, only: Collection[str] = ()) -> Iterator[str]:
-    for name, rules, value in keys(settings):
+def add_keys(parser: ArgumentParser, defaults: object, only: Collection[str] = ()) -> None:
+    """Let a command take KEY=VALUE arguments, as `options.settings`, and list the keys in its help."""
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.epilog = "\n".join(["keys, with their defaults:", *_key_lines(defaults, only)])
+
+
+def _key_lines(defaults: object, only: Collection[str] = ()) -> Iterator[str]:
+    for name, rules, value in keys(defaults):
         if only and name not in only:
             continue
-        shown = "null" if value is None else str(value).lower()
         choices = f" ({', '.join(map(as_typed, rules.choices))})" if len(rules.choices) > 1 else ""
-        left = f"  {name}={shown}".ljust(31) + " "
+        left = f"  {name}={as_typed(value)}".ljust(31) + " "
         yield textwrap.fill(rules.help + choices, 100, initial_indent=left, subsequent_indent=" " * 32)

@@ -1,0 +1,304 @@
+"""Composes each run's `Config` with Hydra, from conf/, the user's own files and the typed overrides.
+
+Hydra only composes and parses. Its launcher is not used, since it would compose each run of a sweep when
+its turn came. Here a sweep is composed whole before its first run, so one bad value costs no time, and
+workers receive a plain `Config`.
+"""
+
+import io
+import itertools
+import math
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from bench.config.fields import TEXT, TYPES, with_overrides
+from bench.config.overrides import (
+    counts_in_digits,
+    first_line,
+    is_count,
+    parse,
+    unavailable,
+    unknown_key,
+    unquoted,
+    validate_keys,
+    wrong_type,
+)
+from bench.config.schema import CONF, GROUPS, PLUGGABLE, SIZES, Config, keys
+from bench.config.validate import resolve_layout
+from bench.errors import BadInput
+from bench.records.files import text_of
+
+MAX_RUNS = 2000
+_KEYS = [name for name, _, _ in keys(Config())]
+_GLOBAL = "_global_"  # Hydra's package for a file that may set any key
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One run of a request."""
+
+    config: Config
+    varied: tuple[str, ...] = ()  # the overrides that tell it from the other runs of its sweep
+
+
+def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
+    """Return one validated config, laid out for this machine."""
+    return resolve_layout(single(overrides, config_dir).config)
+
+
+def single(overrides: Sequence[str], config_dir: Path | None) -> Variant:
+    """Return the one run that the overrides describe, and refuse a sweep."""
+    for override in overrides:
+        count = len(alternatives(override))
+        if count > 1:
+            raise BadInput(
+                f"{override} has {count} values. Add -m to run each of them, or put a list in brackets."
+            )
+    return sweep(overrides, config_dir)[0]
+
+
+def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Variant]:
+    """Return a run for every combination of the overrides' values. A key given twice takes its last value.
+
+    The caller must still apply `resolve_layout`, since a cluster's layout is known only once its ranks meet.
+    """
+    axes = [alternatives(override) for override in {key_of(o): o for o in overrides}.values()]
+    if math.prod(map(len, axes)) > MAX_RUNS:
+        raise BadInput(f"This sweep has more than {MAX_RUNS} runs. Split it into several commands.")
+    swept = {override for axis in axes if len(axis) > 1 for override in axis}
+    variants = []
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"), _readable_copy(config_dir) as copy:
+        for chosen in itertools.product(*axes):
+            config = _compose(_without_unused_code(chosen, swept), copy)
+            variants.append(Variant(config, tuple(override for override in chosen if override in swept)))
+    return variants
+
+
+def study_variants(config: Config, overrides: Sequence[str], config_dir: Path | None) -> list[Variant]:
+    """Return the runs that an experiment lists for its size. The typed overrides win over each line's."""
+    typed = {key_of(override) for override in overrides}
+    found = []
+    for line in getattr(config.experiment, config.size):
+        listed = [override for override in words_of(line) if key_of(override) not in typed]
+        fixed = tuple(override for override in listed if len(alternatives(override)) == 1)
+        found += [Variant(v.config, v.varied + fixed) for v in sweep([*listed, *overrides], config_dir)]
+    return found
+
+
+def words_of(line: str) -> list[str]:
+    """Split a line of an experiment as a shell would."""
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise BadInput(f"The experiment's line {line!r} has an open quote. Quote as for a shell.") from error
+
+
+def group_options(group: str, config_dir: Path | None = None) -> dict[str, str]:
+    """Return the options of a group, each with the first comment in its file, which describes it."""
+    options = {}
+    for name, path in _option_files(group, config_dir).items():
+        comment = re.search(r"^# (?!@)(.*)", text_of(path, str(path)), re.MULTILINE)
+        options[name] = comment[1] if comment else ""
+    return options
+
+
+def _option_files(group: str, config_dir: Path | None) -> dict[str, Path]:
+    folders = [CONF, config_dir] if config_dir else [CONF]
+    files = sorted(path for folder in folders for path in (folder / group).glob("*.y*ml"))
+    return {path.stem: path for path in files}
+
+
+def key_of(override: str) -> str:
+    """Return the key that an override sets, and refuse one that does not exist."""
+    name, equals, _ = override.lstrip("+").partition("=")
+    if not equals:
+        raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
+    if owner_of(name) not in _KEYS and name not in GROUPS:
+        raise unknown_key(override, [*GROUPS, *_KEYS], "python -m bench")
+    return name
+
+
+def owner_of(name: str) -> str:
+    """Return the schema's key that holds this one, such as `model.args` for `model.args.width`."""
+    return re.sub(r"(?<=\.args)(\.\w+)+$", "", name)
+
+
+def alternatives(override: str) -> list[str]:
+    """Return one override for each of its values, such as `seed=0` and `seed=1` for `seed=range(2)`."""
+    name, text = key_of(override), override.partition("=")[2]
+    if name in TEXT:
+        return [f"{name}={text}"]
+    override = f"{name}={counts_in_digits(name, text, TYPES)}"
+    try:
+        parsed = parse(override)
+        if not parsed.is_sweep_override():
+            return [override]
+        values = list(itertools.islice(parsed.sweep_string_iterator(), MAX_RUNS + 1))
+    except (HydraException, ValueError) as error:
+        raise BadInput(
+            f"Cannot read {override}: {first_line(error)}. "
+            "Write a value, a list such as [4,3], or a sweep such as 1,2,4 or range(1,5)."
+        ) from error
+    if not values:
+        raise BadInput(f"{override} has no values. Give at least one.")
+    return [_with_plain_colons(f"{name}={value}") for value in values]
+
+
+def _with_plain_colons(override: str) -> str:
+    """Remove the backslash that Hydra writes in a swept `module:name`, unless that changes the value."""
+    plain = override.replace(r"\:", ":")
+    with suppress(HydraException):
+        if plain != override and parse(plain).value() == parse(override).value():
+            return plain
+    return override
+
+
+def _without_unused_code(chosen: Sequence[str], swept: set[str]) -> list[str]:
+    """Keep the hook of `-m backend=ddp,custom backend.hook=...`, and its like, for the custom runs alone."""
+    built_in = [group for group in PLUGGABLE if f"{group}=custom" in swept.difference(chosen)]
+    unused = {f"{group}.{key}" for group in built_in for key in ("factory", "hook", "args")}
+    return [override for override in chosen if owner_of(key_of(override)) not in unused]
+
+
+def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
+    """Compose one config from overrides that have one value each, and check each key by itself."""
+    given = {key_of(override): override.partition("=")[2] for override in overrides}
+    # Hydra never sees these values, so that its grammar does not apply to them.
+    verbatim = {name: unquoted(given.pop(name)) for name in TEXT.intersection(given)}
+    for group in filter(given.__contains__, GROUPS):
+        option, known = given[group].strip("'\""), _option_files(group, config_dir)
+        if option in known:
+            continue
+        if group != "model" or not option.isidentifier():
+            raise unavailable(group, given[group], known)
+        # It may be one of torchvision's models, whose names are not known until torch is imported.
+        given["model"] = "custom"
+        verbatim["model.name"] = option
+    config, files = _through_hydra(given, config_dir)
+    config = with_overrides(config, _names_of_files(config, files) | verbatim)
+    validate_keys(config)
+    sizes = [size for size in SIZES if getattr(config.experiment, size)]
+    if config.size not in (sizes or ["quick"]):
+        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
+        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
+    return config
+
+
+def _through_hydra(given: Mapping[str, str], config_dir: Path | None) -> tuple[Config, dict[str, Any]]:
+    """Return the config that Hydra composes, and the name of the file that it chose for each group."""
+    # `++` adds a key that the schema lacks, as it does the names of a factory's arguments.
+    overrides = [
+        f"++{name}={text}" if owner_of(name).endswith(".args") else f"{name}={text}"
+        for name, text in given.items()
+    ]
+    if config_dir:
+        overrides.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
+    try:
+        composed = hydra.compose("config", overrides, return_hydra_config=True)
+        with open_dict(composed):
+            files = dict(composed.pop("hydra").runtime.choices)
+        _refuse_variables_in_args(composed)
+        return cast(Config, OmegaConf.to_object(composed)), files
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise _explained(error, given, config_dir) from error
+
+
+def _names_of_files(config: Config, files: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Name each option after its file, unless the file gives a name or extends a built-in option."""
+    names = {}
+    for group in filter(files.get, PLUGGABLE):
+        section = getattr(config, group)
+        is_own = section.name == "custom" and (section.factory or getattr(section, "hook", None))
+        if is_own or section.name == getattr(Config(), group).name:
+            names[f"{group}.name"] = files[group]
+    return names
+
+
+def _refuse_variables_in_args(composed: DictConfig) -> None:
+    for group in PLUGGABLE:
+        arguments = cast(dict[str, object], OmegaConf.to_container(composed[group]))["args"]
+        for name, value in arguments.items() if isinstance(arguments, dict) else ():
+            if "oc.env" in str(value):
+                raise BadInput(
+                    f"{group}.args.{name}={value} would write what may be a secret into the record. "
+                    "Have your code read the variable itself."
+                )
+
+
+def _explained(error: BaseException, given: Mapping[str, str], copy: Path | None) -> BadInput:
+    """Turn an error of Hydra's, OmegaConf's or YAML's into one line that names the fix."""
+    cause = error.__cause__ or error
+    name = getattr(cause, "full_key", None)
+    if name in given and name in _KEYS:
+        return wrong_type(Config, name, given[name], cause)
+    detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
+    if copy:  # which is gone by the time that the user reads this
+        detail = detail.replace(f"{copy}/", "")
+    fix = "python -m bench --help lists the keys"
+    group = re.search(r"is not a subclass of (\w+)Config", detail)
+    if group:
+        fix = f"To choose an option in a file, write: defaults: [override /{group[1].lower()}: NAME]"
+    return BadInput(f"Cannot compose the config: {detail}. {fix}")
+
+
+@contextmanager
+def _readable_copy(config_dir: Path | None) -> Iterator[Path | None]:
+    """Copy the user's config files to a temporary folder, as the UTF-8 files named .yaml that Hydra needs."""
+    if config_dir is None:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
+        for group, suffix in itertools.product(GROUPS, ("yml", "yaml")):
+            for path in config_dir.glob(f"{group}/*.{suffix}"):
+                copy = Path(scratch, group, f"{path.stem}.yaml")
+                copy.parent.mkdir(exist_ok=True)
+                copy.write_text(_normalized(text_of(path, str(path), most_mib=1), group), "utf-8")
+        yield Path(scratch)
+
+
+def _normalized(text: str, group: str) -> str:
+    """Return a file's YAML with whole numbers as integers, and `# @package` on top, where Hydra looks."""
+    header = re.search(r"^# @package +(?!_group_)(\S+)", text, re.MULTILINE)
+    usual_package = _GLOBAL if group == "experiment" else group
+    package = header[1] if header else usual_package
+    try:
+        content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError):
+        return text  # Hydra says what is wrong with it, and only if it is used
+    content = _counts_as_ints("" if package == _GLOBAL else package, content)
+    return f"# @package {package}\n{OmegaConf.to_yaml(content)}"
+
+
+def _counts_as_ints(key: str, value: Any) -> Any:
+    """Convert whole floats such as 1e4, in what a file has under the dotted `key`, where counts belong."""
+    if isinstance(value, dict):
+        return {name: _counts_as_ints(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_counts_as_ints(key, item) for item in value]
+    return int(value) if is_count(key, TYPES) and isinstance(value, float) and value.is_integer() else value
+
+
+def _register_schema() -> None:
+    """Store the schema under the name by which conf/config.yaml includes it."""
+    schema = OmegaConf.structured(Config)
+    # OmegaConf makes frozen dataclasses read-only, which would refuse every override.
+    for node in (schema, *(schema[group] for group in GROUPS)):
+        OmegaConf.set_readonly(node, False)
+    schema.nodes = schema.nproc_per_node = None  # so that `resolve_layout` can tell whether they were given
+    ConfigStore.instance().store("schema", schema)
+
+
+_register_schema()
