@@ -1,4 +1,4 @@
-"""The callbacks that a run's config asks for."""
+"""The callbacks that a run's config asks for, and the two that change its links and its pace."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from bench.harness.trainer import CallbackFactory
 from bench.harness.workloads.adaptive import AdaptivePlan
 from bench.harness.workloads.paced import PacedModel
 from bench.harness.workloads.plan import Step
-from bench.launch.emulated.network import Network
+from bench.launch.emulation import Network
 from bench.launch.spec import RunSpec
 from bench.system.collectives import barrier
 from bench.verify.bounds import COMPRESSIONS, Reduction
@@ -30,7 +30,10 @@ from bench.verify.harness.verifier import RunVerifier
 def callbacks_for(
     spec: RunSpec, network: Network | None, own_connections: Collection[str]
 ) -> Iterator[CallbackFactory]:
-    """`spec` is as prepared, without its fault. What is sent on `own_connections` is not the backend's."""
+    """Yield a factory for each callback, in the order in which the trainer calls them.
+
+    `spec` is as prepared, without its fault. What is sent on `own_connections` is not the backend's.
+    """
     config, plan = spec.config, spec.plan
     if network:
         yield lambda trainer: LinkChanger(list(spec.link_changes), network)
@@ -58,7 +61,7 @@ def callbacks_for(
 
 
 def _declared_reduction(spec: RunSpec) -> Reduction:
-    """All that the verifier learns of the backend."""
+    """Return all that the verifier learns of the backend."""
     config, backend = spec.config, spec.backend
     return Reduction(
         dtype=spec.workload.dtype,
@@ -78,6 +81,8 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
 
 @dataclass
 class LinkChanger(Callback):
+    """Gives an emulated link its new rate before the step that `link_changes` names."""
+
     coming: list[LinkChange]  # in order
     network: Network
 
@@ -92,6 +97,8 @@ class LinkChanger(Callback):
 
 @dataclass(frozen=True)
 class PaceChanger(Callback):
+    """Slows a paced rank down from the step that `pace_changes` names."""
+
     changes: Sequence[PaceChange]  # in order
     model: nn.Module
 

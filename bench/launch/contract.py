@@ -1,4 +1,8 @@
-"""`python -m bench contract`: a backend on three ranks, with gradients whose mean is known by hand."""
+"""`python -m bench contract` runs a backend on three ranks, with gradients whose mean is known by hand.
+
+Each rank drives the backend's engine through a few steps of a tiny model, and sends what it finds for each
+clause of the contract. The launcher compares that with the values that are written down here.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,55 +15,57 @@ from bench.config.layout import resolve_layout
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit
 from bench.harness.gathering import Gatherer
-from bench.launch.blame import ProcessFailure
-from bench.launch.launcher import Launcher
-from bench.launch.prepare import prepare
+from bench.launch.deployment import Launcher, process_group
 from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
-from bench.launch.worker import process_group
+from bench.launch.supervision import ProcessFailure
 from bench.parallel.tensors import trainable
 from bench.records.claims import Claim
 from bench.system.collectives import barrier
 
-RANKS, RATE = 3, 0.5
+RANKS = 3
+RATE = 0.5
 _LONGEST_WAIT = 30
+_START = "every rank starts from rank 0's parameters, frozen ones too"
+_BUFFERS = "each step's first forward pass sees rank 0's buffers"
+_UPDATE = "the optimizer applies each gradient once"
 
 
 @dataclass(frozen=True)
-class _Case:
-    clause: str
+class _Clause:
+    """One step, and the clause of the contract that it tests."""
+
+    text: str
     # Each rank's micro-batches: the input, and whether the optional parameter is used.
     batches: list[list[tuple[int, bool]]]
-    means: list[float | None]
+    means: list[float | None]  # the gradients of the two parameters that train
 
 
-_CASES = [
-    _Case("each gradient is the mean over the ranks", [[(3, True)], [(6, True)], [(9, True)]], [6, 6]),
-    _Case(
+_CLAUSES = [
+    _Clause("each gradient is the mean over the ranks", [[(3, True)], [(6, True)], [(9, True)]], [6, 6]),
+    _Clause(
         "micro-batches add up, and a gradient that some ranks lack counts as zero there",
         [[(3, False), (6, False)], [(12, True), (3, False)], [(-6, False)]],
         [6, 4],
     ),
-    _Case("a gradient that no rank has stays None", [[(24, False)], [(3, False)], []], [9, None]),
-    _Case("a rank without a micro-batch still takes part", [[(6, True)], [], []], [2, 2]),
+    _Clause("a gradient that no rank has stays None", [[(24, False)], [(3, False)], []], [9, None]),
+    _Clause("a rank without a micro-batch still takes part", [[(6, True)], [], []], [2, 2]),
 ]
-
-
 # For a backend that needs all ranks to use the same parameters.
-_REGULAR_CASES = [
-    _CASES[0],
-    _Case("micro-batches add up", [[(3, True), (6, True)], [(12, True), (3, True)], [(-6, True)]], [6, 6]),
-    _Case("ranks may have unequal numbers of them", [[(24, True)], [(3, True)], []], [9, 9]),
-    _CASES[3],
+_REGULAR_CLAUSES = [
+    _CLAUSES[0],
+    _Clause("micro-batches add up", [[(3, True), (6, True)], [(12, True), (3, True)], [(-6, True)]], [6, 6]),
+    _Clause("ranks may have unequal numbers of them", [[(24, True)], [(3, True)], []], [9, 9]),
+    _CLAUSES[3],
 ]
 
 
-def _cases(spec: RunSpec) -> list[_Case]:
-    return _CASES if spec.backend.takes_unused else _REGULAR_CASES
+def _clauses(spec: RunSpec) -> list[_Clause]:
+    return _CLAUSES if spec.backend.takes_unused else _REGULAR_CLAUSES
 
 
-class _Probe(nn.Module):
-    """Each used parameter's gradient is the input. The buffer adds up the inputs."""
+class _KnownGradients(nn.Module):
+    """A model in which each used parameter's gradient is the input, and a buffer adds up the inputs."""
 
     total: Tensor
 
@@ -69,7 +75,7 @@ class _Probe(nn.Module):
         self.optional = nn.Parameter(torch.ones(5))
         self.frozen = nn.Parameter(torch.full((1,), 7.0 + rank), requires_grad=False)
         self.register_buffer("total", torch.tensor(100 * rank))
-        self.totals: list[int] = []
+        self.totals: list[int] = []  # the buffer as each forward pass found it
 
     def forward(self, value: int, use_optional: bool) -> Tensor:
         self.totals.append(int(self.total))
@@ -84,14 +90,17 @@ def run_contract(config: Config) -> Exit:
 
 
 def contract_claims(config: Config) -> list[Claim]:
-    if config.nodes is config.nproc_per_node is None:
+    """Run the backend that `config` names, and return each clause with whether it holds."""
+    if config.nodes is None and config.nproc_per_node is None:
         config = replace(config, nodes=RANKS)
     config = resolve_layout(replace(config, device="cpu", timeout=min(config.timeout, _LONGEST_WAIT)))
     if config.world_size != RANKS:
         raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
-    spec, launcher, error = prepare(config), Launcher(), None
-    results: dict[tuple[int, str], Any] = {}
+    launcher = Launcher()
+    spec = launcher.prepare(config)
     launcher.build(spec)
+    results: dict[tuple[int, str], Any] = {}
+    error = None
     with launcher.deploy(spec) as deployment:
 
         def worker(rank: int, send: WorkerPipe) -> None:
@@ -101,38 +110,34 @@ def contract_claims(config: Config) -> list[Claim]:
                 barrier()
 
         try:
-            deployment.run(worker, deployment.scratch, config.timeout, results.update)  # type: ignore[arg-type]
+            deployment.run(worker, deployment.scratch, config.timeout, results.update)
         except ProcessFailure as failure:
             error = failure.cause
     return list(_claims(spec, results, error))
 
 
-_START, _BUFFERS, _UPDATE = (
-    "every rank starts from rank 0's parameters, frozen ones too",
-    "each step's first forward pass sees rank 0's buffers",
-    "the optimizer applies each gradient once",
-)
-
-
 def _exercise(spec: RunSpec, process: int) -> Iterator[tuple[str, Any]]:
+    """Train as one worker, and yield each clause with the values that this worker found for it."""
     trained = spec.inject(spec.for_process(process))
-    model, first_totals = _Probe(process), []
+    model = _KnownGradients(process)
+    first_totals = []
     options = replace(trained.engine_config, find_unused=True)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     with trained.engine(model, lambda plain: torch.optim.SGD(trainable(plain), RATE), options) as engine:
         gatherer = Gatherer(engine, spec.sharding, shapes)
         weights = dict(gatherer.parameters())
         yield _START, [_value(weights["always"]), _value(weights["frozen"])]
-        for case in _cases(spec):
+        for step in _clauses(spec):
             model.totals.clear()
-            for own in (case.batches[rank] for rank in trained.ranks):
-                batches = own + case.batches[0][len(own) :] if spec.sharding.scatters else own
+            for own in (step.batches[rank] for rank in trained.ranks):
+                # Sharded gradients are exchanged in every pass, so a rank fills up with ones that add zero.
+                batches = own + step.batches[0][len(own) :] if spec.sharding.scatters else own
                 for number, batch in enumerate(batches, 1):
                     with engine.accumulating(last=number == len(batches)):
                         engine.backward(engine.model(*batch) * (number <= len(own)))
             engine.finish_gradients()
-            yield case.clause, [_value(gradient) for _, gradient in gatherer.gradients()]
-            first_totals += model.totals[:1] if any(case.batches[rank] for rank in trained.ranks) else []
+            yield step.text, [_value(gradient) for _, gradient in gatherer.gradients()]
+            first_totals += model.totals[:1] if any(step.batches[rank] for rank in trained.ranks) else []
             engine.step([{"lr": RATE}], clip=None)
         updated = _value(dict(gatherer.parameters())["always"])
     yield _BUFFERS, first_totals
@@ -140,16 +145,18 @@ def _exercise(spec: RunSpec, process: int) -> Iterator[tuple[str, Any]]:
 
 
 def _value(tensor: Tensor | None) -> Any:
+    """Return the one value that all of a tensor's elements have, or else the list of their values."""
     return None if tensor is None else tensor.detach().unique().squeeze().tolist()
 
 
 def _claims(spec: RunSpec, results: dict[tuple[int, str], Any], error: str | None) -> Iterator[Claim]:
+    """Judge the clauses in their order, up to the first that an `error` kept a rank from reaching."""
     # Rank 0's running total, which an exact run moves in a step's first micro-batch only.
     totals = [0, 3, 6, 30] if spec.config.reduction == "exact" else [0, 3, 12, 36]
     ranks = range(len(spec.worker_hosts))
     expected: dict[str, list[Any]] = {_START: [[1, 7]] * RANKS}
-    expected |= {case.clause: [case.means] * RANKS for case in _cases(spec)}
-    expected[_BUFFERS] = [[t for t, c in zip(totals, _CASES, strict=True) if c.batches[r]] for r in ranks]
+    expected |= {step.text: [step.means] * RANKS for step in _clauses(spec)}
+    expected[_BUFFERS] = [[t for t, c in zip(totals, _CLAUSES, strict=True) if c.batches[r]] for r in ranks]
     expected[_UPDATE] = [1 - RATE * (6 + 6 + 9 + 2)] * RANKS
     for clause, values in expected.items():
         if any((rank, clause) not in results for rank in ranks):

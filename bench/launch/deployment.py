@@ -1,26 +1,39 @@
-"""Which processes a run consists of, where each runs, and where they meet."""
+"""Which processes a run consists of, where each runs, and where they meet.
+
+A `Launcher` makes a `Deployment` of a spec. Training, the contract and the network test differ only in the
+worker function that they hand to `Deployment.run`, and each worker joins the others with `process_group`.
+"""
 
 import os
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from bench.launch.cluster.addresses import LOOPBACK
-from bench.launch.cluster.member import Follower
-from bench.launch.cluster.messages import Start
-from bench.launch.emulated.network import SHAPED, UNSHAPED, Network, address_of, emulated_network
+import torch.distributed as dist
+
+from bench.config.layout import Allocation
+from bench.config.schema import Config
+from bench.launch.cluster.members import Follower
+from bench.launch.cluster.membership import LOOPBACK
+from bench.launch.cluster.protocol import Start
+from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network
+from bench.launch.prepare import caching_loader, prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import run_processes
 from bench.parallel.backend import Runtime, Topology
 from bench.system import allocator
+from bench.system.collectives import using_group
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.ports import reserved_port
+from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads, finalize_mpi, new_group
 from bench.system.scratch import also_remove, scratch_folder
+from bench.verify.harness.traffic import sent_by_connection
 
-# Takes its rank.
+# Takes its rank, and its pipe to the launcher.
 Worker = Callable[[int, WorkerPipe], None]
 
 
@@ -33,17 +46,19 @@ class Deployment(Topology):
     local_ranks: Container[int]
     local_hosts: Container[int]
     side_interface: str  # for bookkeeping and the verifier's evidence
-    network: Network | None = None
+    network: Network | None = None  # if it is emulated
     remote_starts: Mapping[Follower, Start] | None = None  # only on a cluster's lead
     # Where the ranks meet: a port on the first host, or else a file in `scratch`.
     store_port: int | None = None
     store_descriptor: int | None = None  # rank 0's listening socket
 
-    def run(self, worker: Worker, logs: Path, timeout: float, receive: Callable[[object], None]) -> None:
+    def run(self, worker: Worker, logs: Path, timeout: float, receive: Callable[[Any], None]) -> None:
+        """Run `worker` on every rank, beside the backend's services. `receive` gets the local messages."""
         hosts = list(zip(self.addresses, self.host_names, strict=True))
         run_processes(self.processes(worker), logs, timeout, receive, self.remote_starts, hosts)
 
     def processes(self, worker: Worker = lambda rank, send: None) -> list[Process]:
+        """Return the services and the workers that this launcher starts."""
         processes = []
         if self.runtime:
             also_remove(self.scratch, self.runtime.shared_memory(self))
@@ -59,6 +74,7 @@ class Deployment(Topology):
         return processes
 
     def environment(self, rank: int) -> dict[str, str]:
+        """Return the variables that are set for a rank."""
         defaults = {"NCCL_SOCKET_IFNAME": f"={self.interface}", **FIXED_WORKSPACE}
         for_gpus = {name: os.environ.get(name, value) for name, value in defaults.items()}  # the user's win
         return {
@@ -69,15 +85,39 @@ class Deployment(Topology):
         }
 
     def inherited_environment(self) -> dict[str, str]:
-        """All the variables that the last rank would have here."""
+        """Return all the variables that the last rank would have here."""
         return {**os.environ, **self.environment(len(self.worker_hosts) - 1)}
 
     def _on(self, host: int) -> Callable[[], None] | None:
         return partial(self.network.spaces.enter, host) if self.network else None
 
 
+class Launcher:
+    """Starts runs on this machine alone. A cluster's `Lead` extends each step to the other members."""
+
+    allocation: Allocation | None = None  # the nodes that another launcher has started
+
+    def __init__(self) -> None:
+        self._load = caching_loader()
+
+    def prepare(self, config: Config) -> RunSpec:
+        return prepare(config, self._load)
+
+    def build(self, spec: RunSpec) -> dict[str, Any]:
+        """Make ready what the backend needs beyond torch. Return what the record should say of it."""
+        return spec.backend.runtime.prepare(spec.config) if spec.backend.runtime else {}
+
+    def deploy(self, spec: RunSpec) -> AbstractContextManager[Deployment]:
+        return deploy_locally(spec)
+
+    def is_healthy(self) -> bool:
+        """Return whether it can still start a run."""
+        return True
+
+
 @contextmanager
 def deploy_locally(spec: RunSpec) -> Iterator[Deployment]:
+    """Deploy all of a run on this machine: on emulated hosts if it has links, and otherwise on loopback."""
     hosts = range(len(spec.hosts))
     emulation = emulated_network(spec.links) if spec.links and not spec.config.dry_run else nullcontext()
     with scratch_folder() as scratch, reserved_port(LOOPBACK) as port, emulation as network:
@@ -98,3 +138,32 @@ def deploy_locally(spec: RunSpec) -> Iterator[Deployment]:
             side_interface=UNSHAPED if spec.links else "lo",
             network=network,
         )
+
+
+@contextmanager
+def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[set[str]]:
+    """Join the other ranks, in a worker. Yield the connections that were open before the backend had any.
+
+    The first group is on the side interface, and carries only bookkeeping and the verifier's evidence.
+    """
+    world, port = len(deployment.worker_hosts), deployment.store_port
+    store: dist.Store
+    if port:
+        listener = None if rank else deployment.store_descriptor
+        store = dist.TCPStore(
+            deployment.addresses[0], port, world, not rank, COLLECTIVE_TIMEOUT, master_listen_fd=listener
+        )
+    else:
+        store = dist.FileStore(str(deployment.scratch / "store"), world)
+    os.environ["GLOO_SOCKET_IFNAME"] = deployment.side_interface
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
+    calm_event_threads()
+    side_group = dist.group.WORLD
+    own_connections = set(sent_by_connection())
+    os.environ["GLOO_SOCKET_IFNAME"] = deployment.interface  # for the backend's groups
+    if spec.backend.uses_default_group:
+        dist.group.WORLD = new_group(spec.placement.transport)
+    with using_group(side_group):
+        yield own_connections
+    if spec.placement.transport == "mpi":
+        finalize_mpi()

@@ -1,4 +1,7 @@
-"""`python -m bench doctor`: what this machine can run, and the fix for what it cannot."""
+"""`python -m bench doctor` says what this machine can run, and gives the fix for what it cannot.
+
+Each check is a function that returns what it found, or raises `BadInput` with the fix.
+"""
 
 import io
 import shutil
@@ -13,43 +16,44 @@ import torch
 import torch.distributed as dist
 
 from bench.config.compose import compose
-from bench.config.links import Link
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, plural
 from bench.harness.workloads import download
 from bench.harness.workloads.datasets import load_data
-from bench.launch.cluster import addresses
-from bench.launch.cluster.membership import Membership
-from bench.launch.emulated.network import emulated_network
+from bench.launch.cluster.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
+from bench.launch.emulation import try_emulation
 from bench.launch.placement import place, this_machine
-from bench.launch.prepare import prepare
+from bench.launch.prepare import free_shared_memory, prepare
 from bench.launch.run import execute
 from bench.parallel.byteps import builder, source, toolchain
 from bench.parallel.byteps.cuda import find_cuda
 from bench.parallel.registry import backend_for
 from bench.system import environment
 from bench.system.fork import in_child
-from bench.system.scratch import SHARED_MEMORY
 
 _AMPLE_SHARED_MEMORY = 256e6
 _LONGEST_WAIT = 60
 
 
 class _Pending(Exception):
-    """Neither in order nor a lack: it was not tried, or the first run will see to it."""
+    """A check neither passed nor failed: it was not tried, or the first run will see to it."""
 
 
 def run_doctor(config: Config, membership: Membership | None, build: bool) -> Exit:
-    """A lack is a problem only if a run with `config` would meet it."""
-    backend, on_gpu = backend_for(config), config.device == "cuda"
+    """Print a line for each check. A lack is a problem only if a run with `config` would meet it."""
+    backend = backend_for(config)
+    on_gpu = config.device == "cuda"
     needs_byteps = build or bool(backend.runtime)
     needs_cuda = on_gpu and (build or backend.sends_for_each_rank)
+    status = Exit.DONE
 
     def trial(check: Callable[[Config], str]) -> str:
+        """Make a check that needs all before it to be in order."""
         if status or build:
             raise _Pending("not tried")
         return check(config)
 
+    # Each check, and whether such a run needs it to pass.
     checks: dict[str, tuple[Callable[[], str], bool]] = {
         "torch": (_torch, True),
         # An image may be built for GPUs on a machine that has none.
@@ -64,7 +68,6 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
         "data": (lambda: _data(config), True),
         "settings": (lambda: trial(_settings), True),
     }
-    status = Exit.DONE
     for name, (check, is_needed) in checks.items():
         try:
             state, text = "ok", check()
@@ -115,7 +118,7 @@ def _gpus(config: Config) -> str:
 
 
 def _training(config: Config) -> str:
-    """A real run, with a rank on each GPU that these settings could use, and otherwise two on the CPU."""
+    """Make a real run, with a rank on each GPU that these settings could use, or else two on the CPU."""
     machine = this_machine()
     on_gpu = place(config, config.launcher, [machine] * config.world_size).gpus
     ranks = sum(not gpu.obstacle for gpu in machine.gpus) if on_gpu else 2
@@ -146,7 +149,8 @@ def _compiler() -> str:
 def _byteps(config: Config, build: bool, cuda: bool) -> str:
     if build:
         builder.ensure_built(config.backend.archive, builder.Build(cuda=cuda))
-    if (folder := builder.Build(cuda=cuda).folder).exists():
+    folder = builder.Build(cuda=cuda).folder
+    if folder.exists():
         return f"{source.RELEASE.version} is built, in {folder}"
     if cuda:
         find_cuda()
@@ -157,7 +161,7 @@ def _byteps(config: Config, build: bool, cuda: bool) -> str:
 
 
 def _shared_memory() -> str:
-    free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+    free = free_shared_memory()
     if free < _AMPLE_SHARED_MEMORY:
         raise BadInput(
             f"/dev/shm has only {free / 1e6:,.0f} MB free. That does for CPU runs, but loader_workers, "
@@ -168,27 +172,31 @@ def _shared_memory() -> str:
 
 
 def _namespaces() -> str:
-    with emulated_network([Link("trial", 1e9, 0)]):
-        return "launcher=emulated can make hosts and shape their links"
+    try_emulation()
+    return "launcher=emulated can make hosts and shape their links"
 
 
 def _interface(config: Config, membership: Membership | None) -> str:
-    if address := addresses.chosen_address(config.interface):
-        return f"a cluster would use {addresses.card_of(address)}, at {address}, as chosen"
+    address = chosen_address(config.interface)
+    if address:
+        return f"a cluster would use {card_of(address)}, at {address}, as chosen"
     if membership and not membership.on_one_node:
-        if not (found := addresses.resolved(membership.lead_host)):
-            raise BadInput(
-                f"Rank 0's host, {membership.lead_host}, has no IPv4 address. Set MASTER_ADDR to it."
-            )
-        with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
-            probe.connect((found[0], 9))  # sends nothing: it only has the kernel choose a route
-            if addresses.is_loopback(address := probe.getsockname()[0]):
-                return "this is rank 0's host, which uses the card on which the others reach it"
-            return f"{addresses.card_of(address)}, at {address}, has the route to rank 0"
-        raise BadInput(f"There is no route to rank 0 at {found[0]}. Set MASTER_ADDR to an address with one.")
-    cards = {name: found[0] for name, found in addresses.cards().items()}
-    others = ", ".join(f"{name} ({ip})" for name, ip in cards.items() if not addresses.is_loopback(ip))
+        return _route_to(membership.lead_host)
+    others = ", ".join(f"{name} ({ips[0]})" for name, ips in cards().items() if not is_loopback(ips[0]))
     return f"lo on this machine; on a cluster, the card with the route to rank 0: {others or 'none'}"
+
+
+def _route_to(lead_host: str) -> str:
+    found = resolved(lead_host)
+    if not found:
+        raise BadInput(f"Rank 0's host, {lead_host}, has no IPv4 address. Set MASTER_ADDR to it.")
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.connect((found[0], 9))  # sends nothing: it only has the kernel choose a route
+        address = probe.getsockname()[0]
+        if is_loopback(address):
+            return "this is rank 0's host, which uses the card on which the others reach it"
+        return f"{card_of(address)}, at {address}, has the route to rank 0"
+    raise BadInput(f"There is no route to rank 0 at {found[0]}. Set MASTER_ADDR to an address with one.")
 
 
 def _data(config: Config) -> str:

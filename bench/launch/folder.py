@@ -1,15 +1,23 @@
-"""The right to write into a run's or a sweep's folder."""
+"""Takes the folder of a run, a check or a sweep, and sees that its record is closed whatever happens.
+
+A folder is never overwritten. Whoever writes into one holds a lock on one of its files, which the kernel
+releases if the launcher is killed.
+"""
 
 import fcntl
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from bench import records
-from bench.errors import DISK_FULL, BadInput
+from bench.errors import DISK_FULL, BadInput, RunFailure, format_error
+from bench.records import Record, Status
+from bench.records.privacy import anonymize
+from bench.system.signals import stop_signals_deferred
 
 _RUN_FILES = (
     *(records.RECORD, records.STEPS, records.LOGS, records.PLOT, records.TRACE, records.TIMELINE),
@@ -17,16 +25,18 @@ _RUN_FILES = (
     records.NETWORK,
 )
 # A killed launcher's workers hold its lock for a moment longer.
-_TRIES, _SECONDS_BETWEEN_TRIES = 20, 0.1
-_RESERVE, _RESERVED_BYTES = ".reserve", 2**18
+_TRIES = 20
+_SECONDS_BETWEEN_TRIES = 0.1
+_RESERVED_BYTES = 2**18
 
 
 def new_folder(out: str | None, kind: str) -> Path:
+    """Return the folder that `out` names, or else make a new one under runs/, whose name ends in `kind`."""
     if out:
         return Path(out).expanduser()
     stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{kind}"
-    for attempt in itertools.count(1):
-        folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+    for number in itertools.count(1):
+        folder = Path(stem if number == 1 else f"{stem}-{number}")
         try:
             folder.mkdir(parents=True)
             break
@@ -37,14 +47,8 @@ def new_folder(out: str | None, kind: str) -> Path:
     return folder
 
 
-def _is_taken(folder: Path) -> bool:
-    """An empty file is all that a launcher leaves if it is killed before its first record."""
-    return any(
-        path.is_dir() or (path.exists() and path.stat().st_size) for path in map(folder.joinpath, _RUN_FILES)
-    )
-
-
 def refuse_if_taken(folder: Path) -> None:
+    """Raise `BadInput` if `folder` holds a run, or cannot be a folder at all."""
     if _is_taken(folder):
         raise _taken(folder)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -83,15 +87,40 @@ def locked_folder(folder: Path, marker: str, resume: bool) -> Iterator[None]:
             raise
 
 
-@contextmanager
-def reserved_space(folder: Path) -> Iterator[None]:
-    """Space that is freed afterwards, so that the last record can be written even if the disk has filled."""
+class Ending(NamedTuple):
+    """How a piece of work ended, in the fields of a record."""
+
+    status: Status
+    error: str | None = None
+
+
+def attempt(folder: Path, opening: Record, work: Callable[[], None]) -> Ending:
+    """Write the opening record and do the work. A failure or an interruption is returned, and not raised.
+
+    Room on the disk is reserved first and freed last, so that a record that says `running` can be closed
+    even if the disk has filled.
+    """
+    reserve = folder / ".reserve"
     try:
-        (folder / _RESERVE).write_bytes(bytes(_RESERVED_BYTES))
-        yield
-    finally:
-        with suppress(OSError):
-            (folder / _RESERVE).unlink()
+        try:
+            reserve.write_bytes(bytes(_RESERVED_BYTES))
+            with stop_signals_deferred():
+                records.write_record(folder, opening)
+            work()
+        finally:
+            with suppress(OSError):
+                reserve.unlink()
+    except KeyboardInterrupt:
+        return Ending(Status.INTERRUPTED)
+    except (RunFailure, OSError) as failure:
+        return Ending(Status.FAILED, anonymize(format_error(failure)))
+    return Ending(Status.OK)
+
+
+def _is_taken(folder: Path) -> bool:
+    # An empty file is all that a launcher leaves if it is killed before its first record.
+    paths = map(folder.joinpath, _RUN_FILES)
+    return any(path.is_dir() or (path.exists() and path.stat().st_size) for path in paths)
 
 
 def _taken(folder: Path) -> BadInput:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,30 +12,48 @@ from bench.records.privacy import mask_secrets
 # A log has this much of the output's start, and of its end.
 FIRST_BYTES, LAST_BYTES = 4 * 2**20, 2**18
 _PIPE_BYTES = 2**18
-_BYTES_OF_ENDING, _BYTES_OF_A_KEY = 2**16, 2**13
+_BYTES_OF_ENDING = 2**16
+_BYTES_OF_A_KEY = 2**13
+
+# Takes a process's name, and the next bytes of its log.
+LogWriter = Callable[[str, bytes], None]
+
+
+def log_files(folder: Path) -> LogWriter:
+    """Return the writer that keeps each process's log in `folder`, under the process's name."""
+
+    def append(name: str, content: bytes) -> None:
+        # A full disk shows when the record is written, which says so.
+        with suppress(OSError), (folder / f"{name}.log").open("ab") as file:
+            file.write(content)
+
+    return append
 
 
 class Log:
-    """The process writes to `inlet`. The launcher calls `read` often, and `close` once it has ended.
+    """A pipe for one process's output, which is masked, cut to size and handed to `append`.
 
+    The process writes to `inlet`. The launcher calls `read` often, and `close` once it has ended.
     Only whole lines are masked and written, since a secret may arrive in two pieces.
     """
 
-    def __init__(self, path: Path) -> None:
-        path.touch()
-        self._path = path
+    def __init__(self, append: Callable[[bytes], None]) -> None:
+        self._append = append
+        append(b"")  # so that a silent process has a log too
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
         with suppress(OSError):  # a user's pipes have a limit, and the usual size will do
             fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        self.outlet, self.inlet = os.fdopen(reader, "rb", buffering=0), os.fdopen(writer, "wb", buffering=0)
+        self.outlet = os.fdopen(reader, "rb", buffering=0)
+        self.inlet = os.fdopen(writer, "wb", buffering=0)
         self._received = self._written = 0
         self._waiting = bytearray()  # of the first bytes, those whose line has not ended
         self._last = bytearray()
 
     def read(self) -> None:
         """Take what the pipe holds, without waiting."""
-        if self.outlet.closed or (content := self.outlet.read(_PIPE_BYTES)) is None:
+        content = None if self.outlet.closed else self.outlet.read(_PIPE_BYTES)
+        if content is None:
             return
         if not content:
             self._finish()
@@ -63,6 +82,7 @@ class Log:
             self._finish()
 
     def _finish(self) -> None:
+        """Write the end of the output, and how much is left out before it."""
         self.outlet.close()
         if self._received <= FIRST_BYTES + LAST_BYTES:
             beyond = max(0, self._received - FIRST_BYTES)
@@ -74,9 +94,7 @@ class Log:
 
     def _write(self, lines: bytes | bytearray) -> None:
         masked = mask_secrets(lines.decode(errors="surrogateescape"))
-        # A full disk shows when the record is written, which says so.
-        with suppress(OSError), self._path.open("ab") as file:
-            file.write(masked.encode(errors="surrogateescape"))
+        self._append(masked.encode(errors="surrogateescape"))
 
 
 def _length_of_whole_lines(content: bytearray) -> int:

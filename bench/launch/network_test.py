@@ -1,48 +1,55 @@
-"""`python -m bench network`: a run's ranks measure their cluster in place of training."""
+"""Has a run's ranks measure their cluster, with the tools of `bench.network`.
 
-import dataclasses
+`python -m bench network` does so in place of training, and writes network.json. A training run does a short
+test of its links afterwards if the network slowed it down, to find out whose link it was.
+"""
+
 import itertools
 import socket
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
+import torch.distributed as dist
 
 from bench import records
 from bench.config.fields import to_fields
 from bench.config.schema import NETWORK_KEYS
 from bench.errors import listed, plural
 from bench.harness.workloads.workload import take_device
-from bench.launch.deployment import Deployment
+from bench.launch.deployment import Deployment, Launcher, process_group
+from bench.launch.emulation import LEAST_SHARE_OF_RATE
 from bench.launch.folder import locked_folder
-from bench.launch.launcher import Launcher
 from bench.launch.processes import WorkerPipe
-from bench.launch.recording import LEAST_SHARE_OF_RATE
+from bench.launch.recording import hosts_of, timed_steps
 from bench.launch.spec import RunSpec
-from bench.launch.worker import process_group
 from bench.network import compute, outliers
 from bench.network.collectives import measure_collectives
-from bench.network.links import measure_links
-from bench.network.schedule import rounds
-from bench.network.wire import Wire
-from bench.records import Outlier
+from bench.network.links import Wire, measure_links, rounds
+from bench.records import Outlier, Shift
 from bench.records.network import Collective, Host, Links, NetworkRecord
 from bench.records.privacy import anonymize
+from bench.report.step_times import find_shift
 from bench.system import environment
 from bench.system.collectives import all_gather_object
 from bench.system.progress import progress
 
 _MOST_PAIRS_NAMED = 3
+# Enough for a sound host to meet another, even beside two bad ones and with a round to sit out.
+_ROUNDS_AFTER_A_RUN = 4
+# A link may measure this much faster than the slowdown implies, and still count as its cause.
+_SLACK = 1.25
 
 
 @dataclass(frozen=True)
 class _Measured:
+    """What rank 0 sends its launcher at the end of the test."""
+
     hostnames: list[str]  # by rank
     speeds: list[float]  # likewise; none if they would mean nothing
     links: Links
@@ -50,39 +57,43 @@ class _Measured:
 
 
 def run_network_test(spec: RunSpec, folder: Path, launcher: Launcher) -> NetworkRecord:
-    spec, started = dataclasses.replace(spec, tests_network=True), datetime.now(UTC)
-    parts, done = len(list(rounds(len(spec.hosts)))) + 2, itertools.count(1)
-    results: list[_Measured] = []
-    with _locked(folder), launcher.deploy(spec) as deployment:
-        with progress("Measuring") as advance:
-
-            def receive(message: object) -> None:
-                if isinstance(message, _Measured):
-                    results.append(message)
-                elif isinstance(message, str):
-                    advance(next(done), parts, message)
-
-            worker = partial(run_network_worker, spec, deployment)
-            deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)
-        record = _judged(spec, deployment, results[0], started)
-        record.write(folder)
+    """Measure the hosts of `spec`, and write the record into `folder`."""
+    spec = replace(spec, tests_network=True)
+    started = datetime.now(UTC)
+    marker = folder / records.NETWORK
+    with locked_folder(folder, marker.name, resume=False):
+        try:
+            with launcher.deploy(spec) as deployment:
+                record = _judge(spec, deployment, _measure(spec, deployment, folder), started)
+                record.write(folder)
+        finally:
+            if not marker.stat().st_size:  # a test that fails leaves its logs, and no empty record
+                marker.unlink()
     return record
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """A test that fails leaves its logs, and no empty record."""
-    with locked_folder(folder, records.NETWORK, resume=False):
-        try:
-            yield
-        finally:
-            if not (folder / records.NETWORK).stat().st_size:
-                (folder / records.NETWORK).unlink()
+def _measure(spec: RunSpec, deployment: Deployment, folder: Path) -> _Measured:
+    parts = len(list(rounds(len(spec.hosts)))) + 2  # the compute and the collectives are one each
+    done = itertools.count(1)
+    results: list[_Measured] = []
+    with progress("Measuring") as advance:
+
+        def receive(message: object) -> None:
+            if isinstance(message, _Measured):
+                results.append(message)
+            elif isinstance(message, str):
+                advance(next(done), parts, message)
+
+        worker = partial(run_network_worker, spec, deployment)
+        deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)
+    return results[0]
 
 
 def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: WorkerPipe) -> None:
-    def finished(part: str) -> None:
-        send(None if rank else part)
+    """Take part in the test as one rank."""
+
+    def report(message: str | _Measured) -> None:
+        send(message if rank == 0 else None)
 
     torch.set_num_threads(spec.config.threads)
     take_device(spec.config, spec.workload, spec.placement.uuid_of(rank))
@@ -90,17 +101,17 @@ def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: W
         send.entering("network")
         wire = Wire(spec.placement.transport)
         speeds = [] if _why_not_compute(spec) else _speeds(spec, rank)
-        finished("compute")
-        links = measure_links(wire, spec.worker_hosts, partial(finished, "pairs of hosts"))
+        report("compute")
+        links = measure_links(wire, spec.worker_hosts, partial(report, "pairs of hosts"))
         collectives = list(measure_collectives(wire, send))
-        finished("collectives")
-        measured = _Measured(all_gather_object(socket.gethostname()), speeds, links, collectives)
-        send(None if rank else measured)
+        report("collectives")
+        report(_Measured(all_gather_object(socket.gethostname()), speeds, links, collectives))
 
 
 def _speeds(spec: RunSpec, rank: int) -> list[float]:
-    """Collective. Of all ranks."""
-    if not (timeline := spec.workload.timeline):
+    """Return every rank's FLOP/s, or its samples a second if it is paced. All ranks must call it."""
+    timeline = spec.workload.timeline
+    if not timeline:
         return compute.confirmed(partial(compute.flops, torch.device(spec.placement.device)))
     slowness = [1, *(change.times for change in spec.pace_changes if change.rank == rank)][-1]
     pace = compute.calls_per_second(partial(time.sleep, slowness * timeline.seconds))
@@ -108,6 +119,7 @@ def _speeds(spec: RunSpec, rank: int) -> list[float]:
 
 
 def _why_not_compute(spec: RunSpec) -> str | None:
+    """Return why the ranks' speeds cannot be compared, or None if they can."""
     placement = spec.placement
     if spec.config.paced:
         return None
@@ -122,6 +134,7 @@ def _why_not_compute(spec: RunSpec) -> str | None:
 
 
 def _why_not_links(deployment: Deployment) -> str | None:
+    """Return why the hosts' links cannot be compared, or None if they can."""
     if len(set(deployment.addresses)) == 1:
         return "the nodes are all on one machine, and talk over loopback"
     if len(deployment.addresses) < outliers.LEAST_HOSTS:
@@ -129,41 +142,50 @@ def _why_not_links(deployment: Deployment) -> str | None:
     return None
 
 
-def _judged(spec: RunSpec, deployment: Deployment, measured: _Measured, started: datetime) -> NetworkRecord:
-    links, hosts = measured.links, range(len(spec.hosts))
-    names = [measured.hostnames[spec.worker_hosts.index(host)] for host in hosts]
-    names = names if len(set(names)) == len(names) > 1 else spec.hosts
+def _judge(spec: RunSpec, deployment: Deployment, measured: _Measured, started: datetime) -> NetworkRecord:
+    """Return the record: the measurements, the hosts that stand out, and what could not be judged."""
+    links, placement = measured.links, spec.placement
+    names = [measured.hostnames[spec.worker_hosts.index(host)] for host in range(len(spec.hosts))]
+    if not len(set(names)) == len(names) > 1:
+        names = spec.hosts
     why_not_links, why_not_compute = _why_not_links(deployment), _why_not_compute(spec)
-    found = [] if why_not_links else outliers.link_outliers(links, names)
+    found, notes = [], []
+    if not why_not_links:
+        found += outliers.link_outliers(links, names)
+        notes += [_on_paths(*bad, names) for bad in outliers.bad_paths(links, found).items()]
     if not why_not_compute:
         found += outliers.compute_outliers(measured.speeds, spec.worker_hosts, names)
+    notes += [*placement.notes, *_on_emulation(spec, links, found)]
+    if placement.transport == "gloo":
+        notes.append(
+            "gloo makes a reduce-scatter of all-reduces, so expect half the bus bandwidth of the other two."
+        )
     reasons = {"link": why_not_links, "latency": why_not_links, "compute": why_not_compute}
-    bad_paths = {} if why_not_links else outliers.bad_paths(links, found)
-    notes = [*_on_paths(bad_paths, names), *spec.placement.notes, *_on_emulation(spec, links, found)]
     fields = to_fields(spec.config)
+    facts = {
+        "launcher": placement.launcher,
+        "gpus": [gpu.name for gpu in dict.fromkeys(placement.gpus)],
+        "settings": environment.settings(deployment.inherited_environment()),
+    }
     return NetworkRecord(
         config=anonymize({key: fields[key] for key in NETWORK_KEYS}),
-        environment=environment.machine()
-        | {
-            "launcher": spec.placement.launcher,
-            "gpus": [gpu.name for gpu in dict.fromkeys(spec.placement.gpus)],
-            "settings": environment.settings(deployment.inherited_environment()),
-        },
+        environment=environment.machine() | facts,
         started=started.isoformat(timespec="seconds"),
         origin=spec.origin,
-        transport=spec.placement.transport,
-        hosts=[_host(host, names[host], spec.worker_hosts, measured) for host in hosts],
+        transport=placement.transport,
+        hosts=[_host(host, name, spec.worker_hosts, measured) for host, name in enumerate(names)],
         outliers=found,
         unchecked={what: reason for what, reason in reasons.items() if reason},
         links=links,
         collectives=measured.collectives,
-        notes=[*notes, *_on_transport(spec.placement.transport)],
+        notes=notes,
     )
 
 
 def _host(host: int, name: str, worker_hosts: Sequence[int], measured: _Measured) -> Host:
     def typical(values: Iterable[float | None]) -> float | None:
-        return median(known) if (known := [value for value in values if value is not None]) else None
+        known = [value for value in values if value is not None]
+        return median(known) if known else None
 
     rates = measured.links.bits_per_second
     return Host(
@@ -177,26 +199,20 @@ def _host(host: int, name: str, worker_hosts: Sequence[int], measured: _Measured
     )
 
 
-def _on_paths(bad: Mapping[str, outliers.Costs], names: Sequence[str]) -> Iterator[str]:
-    for what, paths in bad.items():
-        worst, typical = sorted(paths, key=lambda pair: -paths[pair]), median(paths.values())
-        named = listed(f"{names[source]} to {names[target]}" for source, target in worst[:_MOST_PAIRS_NAMED])
-        size = (
-            f"{1 / typical:.2f} of the bandwidth" if what == "link" else f"{typical:,.1f} times the latency"
-        )
-        yield (
-            f"The network is uneven: {len(paths)} of its {len(names) * (len(names) - 1)} paths have "
-            f"about {size} of a host's best, above all {named}. Look at the matrix, and at the switches "
-            "between them."
-        )
-
-
-def _on_transport(transport: str) -> Iterator[str]:
-    if transport == "gloo":
-        yield "gloo makes a reduce-scatter of all-reduces, so expect half the bus bandwidth of the other two."
+def _on_paths(what: str, paths: outliers.Costs, names: Sequence[str]) -> str:
+    """Return the note on paths that are far worse in `what` than their hosts' best."""
+    worst = sorted(paths, key=lambda pair: -paths[pair])[:_MOST_PAIRS_NAMED]
+    named = listed(f"{names[source]} to {names[target]}" for source, target in worst)
+    typical = median(paths.values())
+    size = f"{1 / typical:.2f} of the bandwidth" if what == "link" else f"{typical:,.1f} times the latency"
+    return (
+        f"The network is uneven: {len(paths)} of its {len(names) * (len(names) - 1)} paths have about {size} "
+        f"of a host's best, above all {named}. Look at the matrix, and at the switches between them."
+    )
 
 
 def _on_emulation(spec: RunSpec, links: Links, found: Sequence[Outlier]) -> Iterator[str]:
+    """Yield a note if this machine could not keep up with the emulated links."""
     delayed = {outlier.host for outlier in found if outlier.what == "latency"}
     shares = [
         rate / min(spec.links[source].bits_per_second, spec.links[target].bits_per_second)
@@ -204,8 +220,38 @@ def _on_emulation(spec: RunSpec, links: Links, found: Sequence[Outlier]) -> Iter
         for target, rate in enumerate(row)
         if rate and delayed.isdisjoint((source, target))
     ]
-    if shares and (share := median(shares)) < LEAST_SHARE_OF_RATE:
+    if shares and median(shares) < LEAST_SHARE_OF_RATE:
         yield (
-            f"The emulated links carried only {share:.0%} of their rate. This machine is too slow or busy "
-            "for them, and a slow link may go unseen. Use a lower rate."
+            f"The emulated links carried only {median(shares):.0%} of their rate. This machine is too slow "
+            "or busy for them, and a slow link may go unseen. Use a lower rate."
         )
+
+
+def name_slow_hosts(
+    spec: RunSpec, folder: Path, record: Callable[..., None], after_round: Callable[[], None]
+) -> None:
+    """Test the links after training, if the network slowed the run down. All ranks must call it.
+
+    Only rank 0 uses `folder`. It records the shift before the test, which tells the launcher that training
+    is over, and so that a failure of the test is not the run's.
+    """
+    hosts = hosts_of(spec)
+    if not hosts.have_network or len(set(spec.worker_hosts)) < outliers.LEAST_HOSTS:
+        return
+    shift = None if dist.get_rank() else find_shift(timed_steps(spec, records.read_steps(folder)), hosts)
+    has_slowed = bool(shift and shift.cause == "network" and shift.seconds_after > shift.seconds_before)
+    if has_slowed:
+        record(shift=shift)
+    if not all_gather_object(has_slowed)[0]:
+        return
+    links = measure_links(Wire(spec.placement.transport), spec.worker_hosts, after_round, _ROUNDS_AFTER_A_RUN)
+    if shift:
+        record(shift=with_outliers(shift, outliers.link_outliers(links, spec.hosts)))
+
+
+def with_outliers(shift: Shift, found: list[Outlier]) -> Shift:
+    """Add the outliers to a shift. A host is blamed only if its link is slow enough to explain all of it."""
+    most = _SLACK * shift.seconds_before / shift.seconds_after
+    blamed = next((outlier for outlier in found if outlier.what == "link" and outlier.ratio <= most), None)
+    shift = replace(shift, outliers=found)
+    return replace(shift, host=blamed.name, ratio=blamed.ratio) if blamed else shift

@@ -1,4 +1,7 @@
-"""Record the timeline that a paced run replays."""
+"""Records the timeline that a paced run replays, and keeps it for the other runs of a sweep.
+
+One recording must serve them all, or they would not be doing the same work.
+"""
 
 import torch
 
@@ -11,25 +14,27 @@ from bench.system.allocator import keep_freed_memory
 from bench.system.fork import in_child
 from bench.system.progress import print_stderr
 
-# One recording serves all the runs of a sweep, or they would not be doing the same work.
 # For each workload, its timelines by `paced_speed`.
 _known: dict[str, dict[float | None, Timeline]] = {}
 
 
 def timeline_for(config: Config, workload: Workload, plan: Plan, gpu: str | None) -> Timeline:
+    """Return the model's timeline at `paced_speed`. The first call records it in a child, on `gpu`."""
     batch = plan.step(0).batches[0]
+    samples = len(batch.indices)
 
     def record() -> Timeline:
         torch.set_num_threads(config.threads)
         keep_freed_memory()
         take_device(config, workload, gpu)
         workload.open()
-        model, tensors = workload.build_model(config.seed), workload.on_device(workload.load(batch))
-        samples = len(batch.indices)
+        model = workload.build_model(config.seed)
+        tensors = workload.on_device(workload.load(batch))
         return record_timeline(model, lambda: workload.loss(model, tensors), samples, workload.device)
 
-    speeds, speed = _speeds(config, len(batch.indices)), config.paced_speed
-    if not (speeds if speed else None in speeds):
+    speeds, speed = _speeds(config, samples), config.paced_speed
+    # Any timeline can be scaled to a given speed, but only a recording has this machine's own.
+    if not speeds or (speed is None and None not in speeds):
         print_stderr(f"Recording the timeline of {config.model.name}")
         speeds[None] = in_child(record)
     if speed and speed not in speeds:
@@ -43,14 +48,9 @@ def remember(config: Config, timeline: Timeline) -> None:
 
 
 def _speeds(config: Config, samples: int) -> dict[float | None, Timeline]:
-    data = (config.dataset.name, config.dataset.shape, config.dataset.classes, samples)
-    custom = (config.dataset.factory, config.dataset.args, config.loss)
-    kernels = (
-        config.device,
-        config.dtype,
-        config.threads,
-        config.deterministic,
-        config.tf32,
-        config.autocast,
-    )
-    return _known.setdefault(repr((config.model, data, custom, kernels)), {})
+    """Return the known timelines of the work that `config` asks for, by their speed."""
+    dataset = config.dataset
+    data = (dataset.name, dataset.shape, dataset.classes, dataset.factory, dataset.args, samples)
+    types = (config.dtype, config.tf32, config.autocast)
+    kernels = (config.device, config.threads, config.deterministic)
+    return _known.setdefault(repr((config.model, config.loss, data, types, kernels)), {})

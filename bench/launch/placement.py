@@ -1,4 +1,4 @@
-"""The machine and the device of each rank, and the transport between them."""
+"""Chooses each rank's device among those of its machine, and the transport between the ranks."""
 
 import hashlib
 import os
@@ -33,6 +33,8 @@ def this_machine() -> Machine:
 
 @dataclass(frozen=True)
 class Placement:
+    """The machine and the device of each worker, with notes for the record on how they were chosen."""
+
     launcher: str
     machines: Sequence[Machine]  # by worker process
     gpus: Sequence[Gpu]  # likewise; none on the CPU
@@ -51,7 +53,7 @@ class Placement:
         return self.gpus[process].uuid if self.gpus else None
 
     def crowding(self, threads: int) -> tuple[int, int]:
-        """The busy threads and the cores of the machine that is shortest of cores."""
+        """Return the busy threads and the cores of the machine that is shortest of cores."""
         ranks = Counter(machine.id for machine in self.machines)
         cores = {one: len({core for m in self.machines if m.id == one for core in m.cores}) for one in ranks}
         return max(((ranks[one] * threads, cores[one]) for one in ranks), key=lambda pair: pair[0] / pair[1])
@@ -60,7 +62,10 @@ class Placement:
 def place(
     config: Config, launcher: str, machines: Sequence[Machine], single_process: bool = False
 ) -> Placement:
-    """`machines` has each rank's. A single process gets the device that the ranks it plays would."""
+    """Place the ranks, given each one's machine, or raise `BadInput`.
+
+    A single process that plays all ranks gets the device that they would.
+    """
     gpus, notes = _gpus_for(config, launcher, machines, single_process)
     if single_process:
         machines, gpus = machines[:1], gpus[:1]
@@ -77,40 +82,39 @@ def place(
 def _gpus_for(
     config: Config, launcher: str, machines: Sequence[Machine], single_process: bool
 ) -> tuple[list[Gpu], list[str]]:
-    """Each rank's, or none; and why a GPU that is there goes unused."""
+    """Return each rank's GPU, or none at all. A note says why a GPU that is there goes unused."""
     is_auto = config.device == "auto"
     # Ranks that wait, or that stand for hosts of their own, would only queue for a GPU.
-    if config.device == "cpu" or (
-        is_auto and config.transport != "nccl" and (config.paced or launcher == "emulated")
-    ):
+    prefers_cpu = config.transport != "nccl" and (config.paced or launcher == "emulated")
+    if config.device == "cpu" or (is_auto and prefers_cpu):
         return [], []
     usable = [[gpu for gpu in machine.gpus if not gpu.obstacle] for machine in machines]
-    without = [rank for rank, gpus in enumerate(usable) if not gpus]
-    if 0 < len(without) < len(machines) and is_auto:
-        raise BadInput(
-            f"device=auto is unclear: rank {without[0]} has no GPU, and others do. Use device=cpu."
-        )
-    gpus = [] if without else _assign_gpus(usable)
-    if without and machines[without[0]].gpus:
-        obstacle = machines[without[0]].gpus[0].obstacle
-    elif without:
-        whose = f" for rank {without[0]}" if len(without) < len(machines) else ""
-        obstacle = "" if is_auto else f"torch finds no GPU{whose}"
-    elif (is_auto or not single_process) and (
-        shared := [g for g in gpus if g.is_exclusive and gpus.count(g) > 1]
-    ):
-        obstacle = f"{gpus.count(shared[0])} ranks would share {shared[0].name}, which is in exclusive mode"
+    if all(usable):
+        gpus = _assign_gpus(usable)
+        shared = next((gpu for gpu in gpus if gpu.is_exclusive and gpus.count(gpu) > 1), None)
+        if not shared or (single_process and not is_auto):
+            return gpus, []
+        obstacle = f"{gpus.count(shared)} ranks would share {shared.name}, which is in exclusive mode"
     else:
-        return gpus, []
+        rank = usable.index([])
+        if is_auto and any(usable):
+            raise BadInput(f"device=auto is unclear: rank {rank} has no GPU, and others do. Use device=cpu.")
+        if machines[rank].gpus:
+            obstacle = machines[rank].gpus[0].obstacle
+        elif is_auto:
+            return [], []
+        else:
+            obstacle = f"torch finds no GPU for rank {rank}" if any(usable) else "torch finds no GPU"
     if is_auto:
-        return [], [f"device=auto took the CPU: {obstacle}."] if obstacle else []
+        return [], [f"device=auto took the CPU: {obstacle}."]
     asked, fix = (f"gpus={config.gpus}", "gpus=0") if config.gpus else ("device=cuda", "device=cpu")
     raise BadInput(f"{asked} cannot be used: {obstacle}. Use {fix}, or see python -m bench doctor.")
 
 
 def _assign_gpus(usable: Sequence[Sequence[Gpu]]) -> list[Gpu]:
-    """Each rank takes the least used of those that it sees. A rank with less choice goes first."""
-    users, chosen = Counter[Gpu](), {}
+    """Give each rank the least used of the GPUs that it sees. A rank with less choice goes first."""
+    users = Counter[Gpu]()
+    chosen = {}
     for rank in sorted(range(len(usable)), key=lambda rank: len(usable[rank])):
         chosen[rank] = min(usable[rank], key=users.__getitem__)
         users[chosen[rank]] += 1
@@ -118,6 +122,7 @@ def _assign_gpus(usable: Sequence[Sequence[Gpu]]) -> list[Gpu]:
 
 
 def _transport_obstacle(transport: str, launcher: str, gpus: Sequence[Gpu]) -> str | None:
+    """Return why a transport cannot be used, or None if it can."""
     if transport == "nccl":
         if not dist.is_nccl_available():
             return f"torch {torch.__version__} was built without NCCL"
@@ -143,6 +148,7 @@ def _transport(config: Config, launcher: str, gpus: Sequence[Gpu]) -> str:
                 f"{len(set(gpus))}. Use fewer, or let ranks share them with transport=gloo."
             )
         return "gloo" if _transport_obstacle("nccl", launcher, gpus) else "nccl"
-    if obstacle := _transport_obstacle(config.transport, launcher, gpus):
+    obstacle = _transport_obstacle(config.transport, launcher, gpus)
+    if obstacle:
         raise BadInput(f"transport={config.transport} cannot be used: {obstacle}. Use transport=gloo.")
     return config.transport

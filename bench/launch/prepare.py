@@ -1,10 +1,9 @@
-"""From a config to a spec that can start. All bad input is found here, before any worker exists."""
+"""Turns a config into a spec that can start. All bad input is found here, before any worker exists."""
 
 import platform
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from math import prod
 
 import torch
@@ -24,15 +23,17 @@ from bench.harness.workloads.plan import Plan
 from bench.harness.workloads.samplers import LoaderPlan, validate_sampler, with_same_masks
 from bench.harness.workloads.workload import Workload
 from bench.launch.barrier import with_crossing
-from bench.launch.emulated.network import emulated_network
+from bench.launch.emulation import try_emulation
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
 from bench.launch.spec import RunSpec
+from bench.parallel.backend import Backend
 from bench.parallel.engine import EngineConfig
 from bench.parallel.registry import backend_for
 from bench.system.gpus import visible_gpus
 from bench.system.scratch import SHARED_MEMORY
 
+# Takes the dataset's settings, its folder, and the GPU on which the user's code may make it.
 Load = Callable[[DatasetConfig, str | None, str | None], Data]
 # A loader's process holds two batches ready, and one more is in use.
 _BATCHES_IN_FLIGHT = 3
@@ -44,67 +45,47 @@ def prepare(
     cluster: tuple[str, Sequence[Machine]] | None = None,
     rank: int = 0,
 ) -> RunSpec:
-    """`cluster` names the launcher that started the ranks, and gives each one's machine.
+    """Return the spec of a run, or raise `BadInput`.
 
-    The user's code is tried on the GPU of `rank`, which must be on this machine.
+    `cluster` names the launcher that started the ranks, and gives each one's machine. The user's code is
+    tried on the GPU of `rank`, which must be on this machine.
     """
-    if platform.system() != "Linux":
-        raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
-    if config.interface not in (None, "lo") and not cluster:
-        raise BadInput(
-            f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
-            "Leave it out, or start the ranks with torchrun or srun."
-        )
-    validate_sampler(config)
+    _validate_settings(config, on_cluster=bool(cluster))
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
+
+    # Choose the devices.
     launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
     placement = place(config, launcher, machines, backend_for(config).single_process)
-    data = load(config.dataset, config.data_dir, placement.uuid_of(rank))
-    workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
-    backend = backend_for(config, [gpu.uuid for gpu in placement.gpus])
+    gpu = placement.uuid_of(rank)
+
+    # Make what is to be trained, and try it.
+    workload = Workload.of(config, load(config.dataset, config.data_dir, gpu), on_gpu=bool(placement.gpus))
+    backend = backend_for(config, [each.uuid for each in placement.gpus])
     if not visible_gpus():
         backend.load("cpu")  # once, for the trial and all ranks
     plan = _plan(config, len(workload.data.train))
-    recipe = Recipe.of(config, plan.progress)
-    if config.statistics == "adaptdl":
-        prepare_adaptdl(config, recipe)
-    workload, recipe, code = preflight(config, workload, backend, recipe, plan, placement.uuid_of(rank))
-    if backend.error_feedback and workload.architecture.has_scalars:
-        raise Inapplicable(
-            f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
-        )
-    is_ours_and_varies = workload.architecture.sometimes_unused and not workload.architecture.is_external
-    if is_ours_and_varies and not (backend.takes_unused or config.paced):
-        raise Inapplicable(
-            f"backend={config.backend.name} cannot take model={config.model.name}: its ranks use different "
-            "parameters, and all must send the same gradients. backend=zero can."
-        )
-    if config.test_every and (config.paced or workload.timeline or not len(workload.data.test)):
-        raise BadInput(f"test_every={config.test_every:g} needs a real model and test samples. Leave it out.")
+    workload, recipe, code = preflight(config, workload, backend, _recipe(config, plan), plan, gpu)
+    _validate_workload(config, workload, backend)
+
+    # Lay out the hosts and their links.
     paces = pace_changes(config, plan.total_steps, len(placement.machines))
     servers = tuple(server_hosts(config)) if backend.runtime else ()
     hosts = host_names(config, servers)
-    links, changes = links_of(config, hosts), link_changes(config, len(hosts), plan.total_steps)
-    _refuse_small_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
+    links = links_of(config, hosts)
+    changes = link_changes(config, len(hosts), plan.total_steps)
+    has_network = len(links) > 1 or len({machine.id for machine in machines}) > 1
+    _validate_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
+
+    # A paced run trains a stand-in for the model.
     if config.paced and not workload.timeline and not config.dry_run:
-        timeline = timeline_for(config, workload, plan, placement.uuid_of(rank))
+        timeline = timeline_for(config, workload, plan, gpu)
         workload = workload.paced(timeline, in_blocks=backend.sharding.shards_parameters)
-    engine_config = EngineConfig(
-        ranks=range(config.world_size if backend.single_process else 1),
-        ranks_per_node=config.ranks_per_node,
+
+    engine_config = replace(
+        _engine_config(config, backend, workload, plan, links),
         transport=placement.transport,
-        find_unused=workload.architecture.sometimes_unused,
-        writes_parameters=workload.architecture.writes_parameters,
-        exact_terms=plan.divisor if config.reduction == "exact" else None,
-        half_precision=config.backend.compression == "fp16",
-        powersgd_rank=config.backend.powersgd_rank,
-        bucket_mb=config.backend.bucket_mb,
         server_hosts=servers,
-        has_network=bool(links and len(hosts) > 1) or len({machine.id for machine in machines}) > 1,
-        link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
-        link_delay=max((link.delay for link in links), default=0),
-        broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
-        sharding=backend.sharding,
+        has_network=has_network,
     )
     spec = RunSpec(
         config=config,
@@ -120,11 +101,29 @@ def prepare(
         pace_changes=paces,
         code=code,
     )
-    spec = with_crossing(spec, placement.uuid_of(rank))
+    spec = with_crossing(spec, gpu)
     spec = replace(spec, inject=injection(spec))
     if links and not config.dry_run:
-        _try_emulation()
+        try_emulation()
     return spec
+
+
+def caching_loader() -> Load:
+    """Return a `load_data` that reads each dataset once, for the runs of a sweep."""
+    loaded: dict[str, Data] = {}
+
+    def load(dataset: DatasetConfig, data_dir: str | None, gpu: str | None) -> Data:
+        key = repr((dataset, data_dir, gpu))
+        if key not in loaded:
+            loaded[key] = load_data(dataset, data_dir, gpu)
+        return loaded[key]
+
+    return load
+
+
+def free_shared_memory() -> int:
+    """Return the bytes that are free in /dev/shm."""
+    return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
 
 
 def _plan(config: Config, samples: int) -> Plan:
@@ -138,28 +137,67 @@ def _plan(config: Config, samples: int) -> Plan:
     return with_same_masks(plan, config) if config.same_masks else plan
 
 
-def caching_loader() -> Load:
-    """For a sweep, whose runs mostly have the same data."""
-    loaded: dict[str, Data] = {}
-
-    def load(dataset: DatasetConfig, data_dir: str | None, gpu: str | None) -> Data:
-        if (key := repr((dataset, data_dir, gpu))) not in loaded:
-            loaded[key] = load_data(dataset, data_dir, gpu)
-        return loaded[key]
-
-    return load
+def _recipe(config: Config, plan: Plan) -> Recipe:
+    recipe = Recipe.of(config, plan.progress)
+    if config.statistics == "adaptdl":
+        prepare_adaptdl(config, recipe)
+    return recipe
 
 
-@cache
-def _try_emulation() -> None:
-    with emulated_network([Link("trial", 1e9, 0)]):
-        pass
+def _engine_config(
+    config: Config, backend: Backend, workload: Workload, plan: Plan, links: Sequence[Link]
+) -> EngineConfig:
+    """Return the options of the first worker's engine, apart from where the other processes are."""
+    return EngineConfig(
+        ranks=range(config.world_size if backend.single_process else 1),
+        ranks_per_node=config.ranks_per_node,
+        find_unused=workload.architecture.sometimes_unused,
+        writes_parameters=workload.architecture.writes_parameters,
+        exact_terms=plan.divisor if config.reduction == "exact" else None,
+        half_precision=config.backend.compression == "fp16",
+        powersgd_rank=config.backend.powersgd_rank,
+        bucket_mb=config.backend.bucket_mb,
+        link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
+        link_delay=max((link.delay for link in links), default=0),
+        broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
+        sharding=backend.sharding,
+    )
 
 
-def _refuse_small_shared_memory(config: Config, workload: Workload, ranks: int) -> None:
+def _validate_settings(config: Config, on_cluster: bool) -> None:
+    if platform.system() != "Linux":
+        raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
+    if config.interface not in (None, "lo") and not on_cluster:
+        raise BadInput(
+            f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
+            "Leave it out, or start the ranks with torchrun or srun."
+        )
+    validate_sampler(config)
+
+
+def _validate_workload(config: Config, workload: Workload, backend: Backend) -> None:
+    """Refuse a model that the backend cannot take, and tests that the workload cannot give."""
+    architecture = workload.architecture
+    if backend.error_feedback and architecture.has_scalars:
+        raise Inapplicable(
+            f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
+        )
+    is_ours_and_varies = architecture.sometimes_unused and not architecture.is_external
+    if is_ours_and_varies and not (backend.takes_unused or config.paced):
+        raise Inapplicable(
+            f"backend={config.backend.name} cannot take model={config.model.name}: its ranks use different "
+            "parameters, and all must send the same gradients. backend=zero can."
+        )
+    if config.test_every and (config.paced or workload.timeline or not len(workload.data.test)):
+        raise BadInput(f"test_every={config.test_every:g} needs a real model and test samples. Leave it out.")
+
+
+def _validate_shared_memory(config: Config, workload: Workload, ranks: int) -> None:
+    """Refuse loader workers whose batches, for so many ranks on this machine, would overfill /dev/shm."""
     batch = config.batch_size * prod(workload.data.shape) * workload.dtype.itemsize
     needed = ranks * config.loader_workers * _BATCHES_IN_FLIGHT * batch
-    if needed and needed > (free := shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0):
+    free = free_shared_memory()
+    if needed > free:
         raise BadInput(
             f"loader_workers={config.loader_workers} needs {needed / 1e6:,.1f} MB of /dev/shm, which has "
             f"{free / 1e6:,.1f} free. Enlarge it (docker run --shm-size=1g), or use loader_workers=0."

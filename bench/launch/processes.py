@@ -1,4 +1,4 @@
-"""The processes that one launcher starts for a run. None outlives it.
+"""Starts one launcher's processes, reports their status, and sees that none outlives it.
 
 Workers are forked from the launcher, which has imported torch and read the data but started no threads.
 So a run of any size pays for the import once, and its ranks share one copy of the data.
@@ -8,6 +8,7 @@ import mmap
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -15,21 +16,36 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from bench.errors import format_error
-from bench.launch.log import Log
-from bench.launch.process_status import STAGES, ProcessStatus, is_stopped, unacknowledged_addresses
+from bench.launch.log import Log, LogWriter
 from bench.system.fork import die_with_parent, name_process
 from bench.system.signals import STOP_SIGNALS, stop_signals_deferred
 
 NAME_VARIABLE = "LOCKSTEP_PROCESS"  # tells which process of a run a program is
+# A worker's stages in their order, with the words for them. The middle ones come again for each step.
+ACTIVITIES = {
+    "start-up": "starting",
+    "data": "loading the data of step {}",
+    "forward": "in the forward pass of step {}",
+    "backward": "in the backward pass of step {}",
+    "exchange": "in the exchange of step {}",
+    "optimizer": "in the update of step {}",
+    "bookkeeping": "between steps, after step {}",
+    "end": "done with training",
+    "network": "testing the network",
+}
+STAGES = tuple(ACTIVITIES)
 
 
 class WorkerPipe:
-    """A worker's pipe to its launcher."""
+    """A worker's way to its launcher, for messages and for where in its work it is."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -37,10 +53,11 @@ class WorkerPipe:
         self.position = memoryview(mmap.mmap(-1, 16)).cast("q")
 
     def __call__(self, message: object = None) -> None:
-        """Any message is also a sign of progress."""
+        """Send a message. Any message, even None, counts as progress."""
         self._pipe.send(message)
 
     def entering(self, stage: str, step: int | None = None) -> None:
+        """Note that the worker has come to one of the `STAGES`."""
         if step is not None:
             self.position[0] = step
         self.position[1] = STAGES.index(stage)
@@ -48,66 +65,95 @@ class WorkerPipe:
 
 @dataclass(frozen=True)
 class Process:
+    """A process to start: a worker, whose body is a function, or a program, whose body is a command."""
+
     name: str
     host: int
-    # A worker is a function, and the run ends when all have returned. A service is a command.
     body: Callable[[WorkerPipe], None] | Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
-    enter_host: Callable[[], None] | None = None
+    enter_host: Callable[[], None] | None = None  # moves it into an emulated host or a sandbox
     unset: Sequence[str] = ()  # variables that it must not inherit
     standard_input: int | None = None  # a descriptor, in place of the launcher's own input
 
 
+@dataclass
+class ProcessStatus:
+    """What a launcher knows of one process."""
+
+    name: str
+    host: int
+    is_worker: bool
+    exitcode: int | None = None  # negative for a signal
+    error: str | None = None
+    error_at: float = 0
+    # The rest costs time to find out, and so is only in a detailed status.
+    step: int = 0
+    stage: int = 0
+    stopped: bool = False  # as by SIGSTOP
+    unacknowledged: list[str] = field(default_factory=list)  # the addresses that do not answer its packets
+
+
 @dataclass(frozen=True)
 class _Raised:
+    """The last message of a process that ends with an exception."""
+
     message: str
     at: float
 
 
 class _Child:
-    def __init__(self, spec: Process, log: Path) -> None:
+    """A process that has been started, with the launcher's ends of its pipes."""
+
+    def __init__(self, process: Process, log: Log) -> None:
         context = multiprocessing.get_context("fork")
-        self.spec = spec
+        self.process = process
+        self.log = log
         self.raised: _Raised | None = None
         self.reader, writer = context.Pipe(duplex=False)
-        self.outbox = WorkerPipe(writer)
-        self.log = Log(log)
-        arguments = spec, self.log.inlet.fileno(), self.outbox
-        self.handle = context.Process(target=_main, args=arguments, name=spec.name)
-        with writer, self.log.inlet:
+        self.pipe = WorkerPipe(writer)
+        arguments = process, log.inlet.fileno(), self.pipe
+        self.handle = context.Process(target=_main, args=arguments, name=process.name)
+        with writer, log.inlet:
             self.handle.start()
 
+    def messages(self) -> Iterator[object]:
+        """Yield the messages that have arrived, without waiting for more."""
+        while self.reader.poll():
+            try:
+                yield self.reader.recv()
+            except (EOFError, OSError):
+                self.reader.close()
+                return
+
     def status(self, exitcode: int | None, detailed: bool) -> ProcessStatus:
-        status = ProcessStatus(self.spec.name, self.spec.host, callable(self.spec.body), exitcode)
+        status = ProcessStatus(self.process.name, self.process.host, callable(self.process.body), exitcode)
         if self.raised:
-            status.error, status.error_at = self.raised.message, self.raised.at
-        if detailed and exitcode is None and (pid := self.handle.pid):
-            status.step, status.stage = self.outbox.position
-            status.stopped, status.unacknowledged = is_stopped(pid), unacknowledged_addresses(pid)
+            status.error = self.raised.message
+            status.error_at = self.raised.at
+        if detailed and exitcode is None and self.handle.pid:
+            status.step, status.stage = self.pipe.position
+            status.stopped = _is_stopped(self.handle.pid)
+            status.unacknowledged = _unacknowledged_addresses(self.handle.pid)
         return status
 
 
 class LocalProcesses:
+    """The running processes of this launcher. They block unless `poll` or `statuses` drains their pipes."""
+
     def __init__(self, children: Sequence[_Child], receive: Callable[[object], None]) -> None:
         self._children = children
         self._receive = receive
 
     def poll(self, timeout: float) -> bool:
-        """Log the output, and pass on the workers' messages. Returns whether there were any messages."""
-        received = False
-        logs = {
-            child.log.outlet.fileno(): child.log for child in self._children if not child.log.outlet.closed
-        }
-        ready = wait([*(child.reader for child in self._children if not child.reader.closed), *logs], timeout)
+        """Log the output, and pass on the workers' messages. Return whether there were any messages."""
+        logs = {c.log.outlet.fileno(): c.log for c in self._children if not c.log.outlet.closed}
+        senders = {child.reader: child for child in self._children if not child.reader.closed}
+        ready = wait([*senders, *logs], timeout)
         for descriptor in logs.keys() & ready:
             logs[descriptor].read()
-        for child in (child for child in self._children if child.reader in ready):
-            while child.reader.poll():
-                try:
-                    message = child.reader.recv()
-                except (EOFError, OSError):
-                    child.reader.close()
-                    break
+        received = False
+        for child in (child for reader, child in senders.items() if reader in ready):
+            for message in child.messages():
                 received = True
                 if isinstance(message, _Raised):
                     child.raised = message
@@ -126,25 +172,28 @@ class LocalProcesses:
 
     def last_output(self, name: str) -> str:
         """Return the end of what a process has written, with secrets masked."""
-        return next(child.log for child in self._children if child.spec.name == name).ending()
+        return next(child.log for child in self._children if child.process.name == name).ending()
 
 
 @contextmanager
 def started(
-    processes: Sequence[Process], logs: Path, receive: Callable[[object], None]
+    processes: Sequence[Process], write_log: LogWriter, receive: Callable[[object], None] = lambda _: None
 ) -> Iterator[LocalProcesses]:
+    """Start the processes, and kill them afterwards. `receive` is called with each message of a worker's."""
     children: list[_Child] = []
     try:
-        for spec in processes:
+        for process in processes:
+            log = Log(partial(write_log, process.name))
             with stop_signals_deferred():
-                children.append(_Child(spec, logs / f"{spec.name}.log"))
+                children.append(_Child(process, log))
         yield LocalProcesses(children, receive)
     finally:
         with stop_signals_deferred():
             _kill(children)
 
 
-def _main(spec: Process, output: int, outbox: WorkerPipe) -> NoReturn:
+def _main(process: Process, output: int, pipe: WorkerPipe) -> NoReturn:
+    """Set the forked child up as `process` says, run its body, and exit."""
     try:
         die_with_parent()
         os.setsid()  # Ctrl-C reaches only the launcher, and one signal ends this process with its children
@@ -154,23 +203,23 @@ def _main(spec: Process, output: int, outbox: WorkerPipe) -> NoReturn:
         sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, encoding="utf-8", errors="replace")
         os.dup2(output, 1)
         os.dup2(output, 2)
-        if spec.standard_input is not None:
-            os.dup2(spec.standard_input, 0)
-        name_process(spec.name)
-        for name in spec.unset:
+        if process.standard_input is not None:
+            os.dup2(process.standard_input, 0)
+        name_process(process.name)
+        for name in process.unset:
             del os.environ[name]
-        os.environ.update(spec.environment, **{NAME_VARIABLE: spec.name})
+        os.environ.update(process.environment, **{NAME_VARIABLE: process.name})
         tempfile.tempdir = None  # to be read from the environment again
-        if spec.enter_host:
-            spec.enter_host()
-        if not callable(spec.body):
-            os.execv(spec.body[0], list(spec.body))
-        spec.body(outbox)
+        if process.enter_host:
+            process.enter_host()
+        if not callable(process.body):
+            os.execv(process.body[0], list(process.body))
+        process.body(pipe)
     except BaseException as error:
         raised = _Raised(format_error(error), time.time())
         with suppress(OSError):
             traceback.print_exc()
-        outbox(raised)
+        pipe(raised)
         os._exit(1)
     # Without Python's own exit, where BytePS would wait for the other ranks.
     os._exit(0)
@@ -187,3 +236,23 @@ def _kill(children: list[_Child]) -> None:
         child.handle.close()
         child.reader.close()
         child.log.close()
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
+def _unacknowledged_addresses(pid: int) -> list[str]:
+    """Return the addresses to which the process has sent bytes that are not acknowledged."""
+    open_files, found = set(), set()
+    with suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                open_files.add(str(descriptor.readlink()))
+        for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]:
+            _, _, remote, _, queues, _, _, _, _, inode, *_ = line.split()
+            if f"socket:[{inode}]" in open_files and int(queues.partition(":")[0], 16):
+                found.add(socket.inet_ntoa(int(remote.partition(":")[0], 16).to_bytes(4, sys.byteorder)))
+    return sorted(found)

@@ -1,4 +1,7 @@
-"""What the launcher writes into a record, before the run and after it."""
+"""Composes a run's record: what is known before it starts, and what its steps show once it has ended.
+
+The notes are composed here too. They tell the user whatever limits the meaning of the figures.
+"""
 
 import dataclasses
 import math
@@ -12,8 +15,8 @@ from bench.config.fields import to_fields
 from bench.errors import BadInput, listed
 from bench.harness.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
+from bench.launch.emulation import LEAST_SHARE_OF_RATE
 from bench.launch.spec import RunSpec
-from bench.launch.whole_batch import note_on
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import anonymize, without_secrets
 from bench.report import speed
@@ -21,8 +24,6 @@ from bench.report.speed import disturbance
 from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
 from bench.system import environment
 
-# TCP's payload is at most 96% of a link's rate.
-LEAST_SHARE_OF_RATE = 0.8
 _MOST_SHARE_OF_PACE = 1.1
 _BEFORE_RESUMING = "Before it was resumed"
 
@@ -30,12 +31,12 @@ _BEFORE_RESUMING = "Before it was resumed"
 def opening_record(
     spec: RunSpec, deployment: Deployment, built: dict[str, Any], compared: WholeBatch | None = None
 ) -> Record:
+    """Return the record of a run that is about to start. `built` is what the launcher's build returned."""
     config, data, placement = spec.config, spec.workload.data, spec.placement
     busy, cores = placement.crowding(0 if spec.workload.timeline else config.threads)
-    machines = len({machine.id for machine in placement.machines})
     facts = {
         "launcher": placement.launcher,
-        "machines": machines,
+        "machines": len({machine.id for machine in placement.machines}),
         "cpus": sorted({machine.cpu for machine in placement.machines}),
         "device": placement.device,
         "gpus": [gpu.name for gpu in dict.fromkeys(placement.gpus)],
@@ -67,14 +68,28 @@ def opening_record(
         origin=spec.origin,
         whole_batch=compared and dataclasses.replace(compared, reason=anonymize(compared.reason)),
         cross_barrier=CrossBarrier(False, reason=anonymize(spec.why_barrier)) if spec.why_barrier else None,
-        notes=[*_caveats(spec, facts), *anonymize(note_on(compared))],
+        notes=[*_caveats(spec, facts), *anonymize(_on_whole_batch(compared))],
     )
 
 
+def _on_whole_batch(found: WholeBatch | None) -> list[str]:
+    """Return a note if the first step is not what one pass over its batch gives, or was not compared."""
+    if not (found and found.reason):
+        return []
+    one_pass = f"one pass over all its {found.samples:,} samples"
+    if found.error is None:
+        return [f"The first step was not compared with {one_pass}: {found.reason}."]
+    far = f"{100 * found.error:.3g}%" if found.error < 9 else f"{100 * found.error:,.0f}%"
+    return [f"The first step's gradient is {far} away from that of {one_pass}: {found.reason}."]
+
+
 def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
-    config, placement, nodes = spec.config, spec.placement, len(set(spec.worker_hosts))
+    """Yield a note for each thing in the set-up that limits what the speed or the weights say."""
+    config, placement = spec.config, spec.placement
+    nodes = len(set(spec.worker_hosts))
     yield from placement.notes
-    if operation := spec.workload.architecture.nondeterministic_op:
+    operation = spec.workload.architecture.nondeterministic_op
+    if operation:
         yield f"{operation} has no deterministic kernel, so bits may vary, and attention's too."
     if facts["crowded"]:
         busy, cores = placement.crowding(config.threads)
@@ -98,7 +113,7 @@ def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
 
 
 def resumed_record(before: Record, record: Record, step: int) -> Record:
-    """`record`, as the continuation of `before` from `step` on."""
+    """Return `record` as the continuation of `before` from `step` on, with notes on what has changed."""
     then, now = before.environment, record.environment
     if then["data"]["sha256"] != now["data"]["sha256"]:
         raise BadInput("The data is not what this run began with. Point data_dir at that copy.")
@@ -130,14 +145,19 @@ def closing_record(
     steps: pd.DataFrame,
     cores_of_others: float | None = None,
 ) -> Record:
-    """`cores_of_others` is how many cores other programs kept busy meanwhile, if that was measured."""
+    """Return the final record: the opening one, with the workers' `updates` and the figures of the steps.
+
+    `cores_of_others` is how many cores other programs kept busy meanwhile, if that was measured.
+    """
     fields: dict[str, Any] = updates | {"steps": len(steps)}
     if len(steps) and not spec.workload.timeline:
         last = steps[steps["epoch"] == steps["epoch"].iloc[-1]]
         loss = float((last["loss"] * last["samples"]).sum(skipna=False) / last["samples"].sum())
         fields["loss"] = loss if math.isfinite(loss) else None
-    if len(timed := timed_steps(spec, steps)):
-        seconds, hosts = float(timed["seconds"].median()), hosts_of(spec)
+    timed = timed_steps(spec, steps)
+    if len(timed):
+        seconds = float(timed["seconds"].median())
+        hosts = hosts_of(spec)
         fields |= {
             "steps_timed": len(timed),
             "step_seconds": seconds,
@@ -154,7 +174,8 @@ def closing_record(
     closed = dataclasses.replace(record, **fields)
     shortfalls = list(_shortfalls(spec, closed))
     notes = [*updates.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
-    if (share := closed.disturbance or 0) >= speed.LEAST_DISTURBANCE:
+    share = closed.disturbance or 0
+    if share >= speed.LEAST_DISTURBANCE:
         notes.append(
             f"Other programs disturbed this run: {share:.0%} of a step went in waiting for cores that "
             "they had. Its speed is not ranked. Run it again on a quiet machine."
@@ -174,7 +195,13 @@ def hosts_of(spec: RunSpec) -> Hosts:
     )
 
 
+def samples_of_first_worker(spec: RunSpec) -> int:
+    """Return how many samples the first worker takes in the first step."""
+    return sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(spec.ranks))
+
+
 def _idle_fault(spec: RunSpec, record: Record) -> Iterator[str]:
+    """Yield a note if a fault was injected, and yet the run agrees with the reference."""
     fault = FAULTS.get(spec.config.fault)
     if fault and fault.cause and record.agrees and fault.cause not in spec.config.expected_causes:
         yield (
@@ -185,20 +212,20 @@ def _idle_fault(spec: RunSpec, record: Record) -> Iterator[str]:
 
 
 def _shortfalls(spec: RunSpec, record: Record) -> Iterator[str]:
+    """Yield a note for each emulated link or pace that this machine could not keep up with."""
     for link in record.links:
-        if (
-            achieved := min(link.achieved_up, link.achieved_down)
-        ) < LEAST_SHARE_OF_RATE * link.bits_per_second:
+        achieved = min(link.achieved_up, link.achieved_down)
+        if achieved < LEAST_SHARE_OF_RATE * link.bits_per_second:
             yield (
                 f"{link.host}'s link carried only {achieved / 1e6:.0f} of {link.bits_per_second / 1e6:g} "
                 "Mbit/s when measured. This machine may be too slow or busy for it."
             )
     is_steady = not (spec.pace_changes or spec.config.adaptive_batch)
-    if spec.config.paced and spec.workload.timeline and record.phases and is_steady:
-        timeline = spec.workload.timeline
-        samples = sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(spec.ranks))
+    timeline = spec.workload.timeline
+    if spec.config.paced and timeline and record.phases and is_steady:
         took = record.phases["forward"]["p50"] + record.phases["backward"]["p50"]
-        if (share := took / (timeline.seconds * samples / timeline.samples)) > _MOST_SHARE_OF_PACE:
+        share = took / (timeline.seconds * samples_of_first_worker(spec) / timeline.samples)
+        if share > _MOST_SHARE_OF_PACE:
             yield (
                 f"Paced compute took {share:.2f} times its timeline, as the backend's hooks or a full CPU "
                 "held it up. A lower paced_speed on a slower link measures the same ratio more cleanly."

@@ -1,32 +1,42 @@
-"""One run, from its first record to its last."""
+"""Carries out one run, from its first record to its last.
+
+Rank 0 sends the record's fields as they become known, and the launcher collects them in `updates`. So a run
+that fails or is interrupted keeps what it had found out by then.
+"""
 
 import dataclasses
 import json
+import os
 import shlex
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bench import records
 from bench.config.fields import to_fields
-from bench.errors import RunFailure, format_error
+from bench.errors import format_error
 from bench.harness import checkpoint
 from bench.harness.reporting import Progress, RecordUpdate
-from bench.launch.deployment import Deployment
-from bench.launch.emulated.probe import measure
-from bench.launch.folder import locked_folder, reserved_space
-from bench.launch.launcher import Launcher
-from bench.launch.recording import closing_record, opening_record, resumed_record
+from bench.harness.workloads.workload import take_device
+from bench.launch.deployment import Deployment, Launcher
+from bench.launch.folder import attempt, locked_folder
+from bench.launch.recording import closing_record, opening_record, resumed_record, samples_of_first_worker
 from bench.launch.spec import RunSpec
-from bench.launch.whole_batch import whole_batch
 from bench.launch.worker import run_worker
-from bench.records import Record, Status
-from bench.records.privacy import TEMPLATES, anonymize, hide_arguments, templates
+from bench.records import Record, Status, WholeBatch
+from bench.records.privacy import TEMPLATES, hide_arguments, templates
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
+from bench.system.fork import in_child
 from bench.system.load import OtherPrograms
 from bench.system.progress import print_stderr, progress
 from bench.system.signals import stop_signals_deferred
+from bench.verify.whole_batch import compare_with_whole_batch
+
+# The runs of a sweep mostly have the same first step.
+_compared: dict[str, WholeBatch] = {}
 
 
 def execute(
@@ -45,35 +55,36 @@ def execute(
         if before and before.is_finished:
             return before
         spec = spec.from_step(checkpoint.first_step(folder))
-        compared = whole_batch(spec)
+        compared = _compare_first_step(spec)
         with launcher.deploy(spec) as deployment:
             record = opening_record(spec, deployment, built, compared)
-            if exact := templates(to_fields(spec.config)):
+            exact = templates(to_fields(spec.config))
+            if exact:
                 record.environment[TEMPLATES] = exact
             if before:
                 record = resumed_record(before, record, spec.plan.first_step)
                 print_stderr(f"Resuming from step {spec.plan.first_step}")
             records.truncate_steps(folder, spec.plan.first_step)
-            updates: dict[str, Any] = {}
-            others = OtherPrograms()
-            try:
-                with reserved_space(
-                    folder
-                ):  # first, so that a record that says `running` can always be closed
-                    with stop_signals_deferred():
-                        records.write_record(folder, record)
-                        records.append_steps(folder)
-                    _train(spec, deployment, folder, title, updates, others)
-            except KeyboardInterrupt:
-                updates["status"] = Status.INTERRUPTED
-            except (RunFailure, OSError) as failure:
-                updates |= _after(anonymize(format_error(failure)), updates)
-            with stop_signals_deferred():
-                timeline = updates.pop("timeline", None)
-                record = closing_record(spec, record, updates, records.read_steps(folder), others.cores)
-                records.write_record(folder, record)
-                if timeline and record.phases and record.status == Status.OK:
-                    _write_timeline(folder, _at_the_runs_speed(timeline, spec, record))
+            return _train_and_record(spec, deployment, folder, title, record)
+
+
+def _train_and_record(
+    spec: RunSpec, deployment: Deployment, folder: Path, title: str, opening: Record
+) -> Record:
+    updates: dict[str, Any] = {}
+    others = OtherPrograms()
+    ending = attempt(folder, opening, partial(_train, spec, deployment, folder, title, updates, others))
+    with stop_signals_deferred():
+        if ending.error and "shift" in updates:  # a shift is recorded only once training is over
+            note = f"The test of the links after the run failed: {ending.error}"
+            updates["notes"] = [*updates.get("notes", []), note]
+        elif ending.status != Status.OK:
+            updates |= ending._asdict()
+        timeline = updates.pop("timeline", None)
+        record = closing_record(spec, opening, updates, records.read_steps(folder), others.cores)
+        records.write_record(folder, record)
+        if timeline and record.phases and record.status == Status.OK:
+            _write_timeline(folder, _at_the_runs_speed(timeline, spec, record))
     return record
 
 
@@ -85,12 +96,14 @@ def _train(
     updates: dict[str, Any],
     others: OtherPrograms,
 ) -> None:
-    """Adds the record's fields to `updates` as they become known."""
-    network = deployment.network
+    """Run the workers and show their progress. Add the record's fields to `updates` as they become known."""
+    records.append_steps(folder)
     if spec.config.paced and spec.workload.timeline:
         _write_timeline(folder, spec.workload.timeline)
+    network = deployment.network
     if network:
-        updates["links"], before = measure(network), network.traffic()
+        updates["links"] = network.measure()
+        before = network.traffic()
     # The ranks of a cluster's other launchers would pass for other programs.
     starts_all_ranks = spec.placement.launcher in ("local", "emulated")
     with progress(title) as advance:
@@ -99,12 +112,9 @@ def _train(
             if isinstance(message, Progress):
                 if starts_all_ranks:
                     others.sample()
-                done, detail = (
-                    message.row.step + 1,
-                    "" if spec.workload.timeline else f"loss {message.row.loss:.4f}",
-                )
-                # An adaptive run's total is a forecast.
-                advance(done, max(done, round(done / message.share)), detail)
+                done = message.row.step + 1
+                total = max(done, round(done / message.share))  # a forecast, in an adaptive run
+                advance(done, total, "" if spec.workload.timeline else f"loss {message.row.loss:.4f}")
             elif isinstance(message, RecordUpdate):
                 updates.update(message.fields)
                 for reading in message.fields.get("readings", [])[-1:]:
@@ -119,16 +129,39 @@ def _train(
         ]
 
 
-def _after(error: str, updates: dict[str, Any]) -> dict[str, Any]:
-    if "shift" in updates:
-        return {"notes": [*updates.get("notes", []), f"The test of the links after the run failed: {error}"]}
-    return {"status": Status.FAILED, "error": error}
+def _compare_first_step(spec: RunSpec) -> WholeBatch | None:
+    """Compare the first step with one pass over its batch, in a child, before the ranks take their memory.
+
+    Return None where there is nothing to compare, or nothing is to be checked.
+    """
+    config, workload, step = spec.config, spec.workload, spec.plan.step(0)
+    if config.check == "none" or workload.timeline or len(step.batches) == 1:
+        return None
+
+    def compare() -> WholeBatch:
+        for stream in (1, 2):  # the ranks' logs will have what the model prints
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        take_device(config, workload, spec.placement.uuid_of(0))
+        workload.open()
+        return compare_with_whole_batch(workload, step, config.seed)
+
+    batches = sorted((batch.position, batch.seed, batch.indices.tolist()) for batch in step.batches)
+    work = (config.model, config.loss, config.seed, config.dtype, config.augment, config.dataset, spec.code)
+    key = repr((work, workload.data.sha256, workload.device.name, batches))
+    if key not in _compared:
+        try:
+            _compared[key] = in_child(compare)
+        except Exception as error:  # such as a model that has no loss in eval mode. It may still train
+            return WholeBatch(step.samples, None, f"it failed with {format_error(error).rstrip('.')}")
+    return _compared[key]
 
 
 def _at_the_runs_speed(timeline: Timeline, spec: RunSpec, record: Record) -> Timeline:
-    samples = sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(spec.ranks))
+    """Scale the timeline of one pass so that it takes as long as the run's median pass did."""
+    samples = samples_of_first_worker(spec)
     data, forward, backward = (
-        record.phases[p]["p50"] * timeline.samples / samples for p in records.PHASES[:3]
+        record.phases[phase]["p50"] * timeline.samples / samples for phase in records.PHASES[:3]
     )
     return timeline.taking(data + forward, backward)
 
@@ -138,25 +171,22 @@ def _write_timeline(folder: Path, timeline: Timeline) -> None:
 
 
 def describe(spec: RunSpec, launcher: Launcher) -> list[str]:
-    """The links and processes that `execute` would start."""
+    """Return a dry run's lines: the links and the processes that `execute` would start."""
     with launcher.deploy(spec) as deployment:
         processes = deployment.processes()
     lines = [
         f"{'link':<10} {link.host}: {link.bits_per_second / 1e6:g} Mbit/s, {1000 * link.delay:g} ms"
         for link in spec.links
     ]
+    config = spec.config
     for process in processes:
-        variables = shlex.join(f"{name}={value}" for name, value in process.environment.items())
         if callable(process.body):
             played = (
-                f"all {spec.config.world_size} ranks"
-                if spec.backend.single_process
-                else f"node {process.host}"
+                f"all {config.world_size} ranks" if spec.backend.single_process else f"node {process.host}"
             )
-            what = (
-                f"forked worker for {played}, {spec.config.threads} thread(s), {spec.plan.total_steps} steps"
-            )
+            what = f"forked worker for {played}, {config.threads} thread(s), {spec.plan.total_steps} steps"
         else:
             what = shlex.join(process.body)
+        variables = shlex.join(f"{name}={value}" for name, value in process.environment.items())
         lines.append(f"{process.name:<10} {what}\n{'':<10} {variables}")
     return lines

@@ -1,4 +1,4 @@
-"""A run that is ready to start."""
+"""A run that is ready to start. `prepare` makes it, and every worker inherits it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from bench.parallel.backend import Backend
 
 @dataclass(frozen=True)
 class RunSpec(TrainSpec):
-    """What to compute, and where."""
+    """What the trainer is to compute, and on which hosts, devices and links."""
 
     backend: Backend
     placement: Placement
@@ -22,17 +22,19 @@ class RunSpec(TrainSpec):
     link_changes: Sequence[LinkChange]
     pace_changes: Sequence[PaceChange]
     code: Mapping[str, str | None]  # the hash of each factory's module
-    inject: Callable[[TrainSpec], TrainSpec] = lambda spec: spec  # a fault
-    why_barrier: str | None = None  # is kept between steps, under a backend that could cross it
+    inject: Callable[[TrainSpec], TrainSpec] = lambda spec: spec  # applies the fault, in the worker
+    why_barrier: str | None = None  # why it stays between steps, under a backend that could cross it
     tests_network: bool = False  # in place of training
 
     @property
     def origin(self) -> str:
+        """Where the speed comes from: `measured` on several machines, or else `local` or `emulated`."""
         is_spread = len({machine.id for machine in self.placement.machines}) > 1
         return "measured" if is_spread else self.config.launcher
 
     @property
     def worker_hosts(self) -> tuple[int, ...]:
+        """The host of each worker process. One that plays all ranks is on the first."""
         hosts = tuple(node for node, ranks in enumerate(self.config.ranks_per_node) for _ in range(ranks))
         return hosts[:1] if self.backend.single_process else hosts
 
@@ -42,23 +44,21 @@ class RunSpec(TrainSpec):
 
     @property
     def hosts(self) -> list[str]:
+        """The names of the nodes, and then of the hosts that only serve."""
         return host_names(self.config, self.server_hosts)
 
     @property
     def headline(self) -> str:
         config = self.config
-        # A stand-in learns nothing from the data.
-        what = (
-            config.model.name if self.workload.timeline else f"{config.model.name} on {config.dataset.name}"
-        )
+        data = "" if self.workload.timeline else f" on {config.dataset.name}"  # a stand-in learns nothing
         ranks = plural(config.world_size, f"{self.placement.device.upper()} rank")
-        return f"{what} under {config.backend.name}, {ranks}"
+        return f"{config.model.name}{data} under {config.backend.name}, {ranks}"
 
     def from_step(self, step: int) -> Self:
         return replace(self, plan=replace(self.plan, first_step=step))
 
     def for_process(self, process: int) -> Self:
-        """As prepared, it is for the first."""
+        """Return the spec that one worker trains by. As prepared, it is the first one's."""
         if self.backend.single_process:
             return self
         return replace(self, engine_config=replace(self.engine_config, ranks=range(process, process + 1)))

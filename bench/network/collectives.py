@@ -1,4 +1,4 @@
-"""All-reduce, all-gather and reduce-scatter by size, with the definitions of nccl-tests."""
+"""Times all-reduce, all-gather and reduce-scatter by size, with the definitions of nccl-tests."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.network.wire import Wire, synchronize
+from bench.network.links import Wire
 from bench.records.network import Collective
 from bench.system.collectives import all_reduce, barrier
 
@@ -25,14 +25,16 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 @dataclass(frozen=True)
-class _Case:
+class _Timed:
+    """A collective that is ready to run, with the tensor that it fills and what that should then hold."""
+
     run: Callable[[], object]
     result: Tensor
     expected: Tensor
 
 
 def measure_collectives(wire: Wire, after_size: Callable[[], None]) -> Iterator[Collective]:
-    """Collective. A size is that of the whole array, of which each rank has an equal share."""
+    """Yield a row for each collective and size of the whole array. All ranks must call it."""
     ranks = dist.get_world_size()
     for name, (make, passes) in _COLLECTIVES.items():
         quickest = float("inf")
@@ -42,7 +44,8 @@ def measure_collectives(wire: Wire, after_size: Callable[[], None]) -> Iterator[
             algbw = size / seconds
             yield Collective(name, size, seconds, algbw, algbw * passes * (ranks - 1) / ranks, wrong)
             after_size()
-            if seconds > (quickest := min(quickest, seconds)) + _LAST_SECONDS:
+            quickest = min(quickest, seconds)
+            if seconds > quickest + _LAST_SECONDS:
                 break
 
 
@@ -54,15 +57,15 @@ def shares(ranks: int) -> list[int]:
     return [size // (_ALIGNMENT * ranks) * _ALIGNMENT // 4 for size in _SIZES]
 
 
-def _time(case: _Case, wire: Wire) -> tuple[float, int]:
-    """The mean over the iterations and the ranks; and the wrong elements of one more iteration before."""
+def _time(case: _Timed, wire: Wire) -> tuple[float, int]:
+    """Return the mean seconds over iterations and ranks, and the wrong elements of one iteration before."""
 
     def mean_seconds(iterations: int) -> float:
         barrier()
         started = time.perf_counter()
         for _ in range(iterations):
             case.run()
-        synchronize(wire.device)
+        wire.synchronize()
         seconds = torch.tensor([time.perf_counter() - started], dtype=torch.float64)
         return float(all_reduce(seconds)) / iterations / dist.get_world_size()
 
@@ -72,30 +75,31 @@ def _time(case: _Case, wire: Wire) -> tuple[float, int]:
 
 
 def _pattern(wire: Wire, ranks: int, share: int) -> Tensor:
-    """A row for each rank. Rank r gives r + 1 times these whole numbers, whose sums float32 holds exactly."""
+    """Return a row of whole numbers for each rank. Rank r gives r + 1 times them, so all sums are exact."""
     period = torch.arange(1, _PERIOD + 1, dtype=torch.float32, device=wire.device)
     return period.repeat(ranks * share // _PERIOD + 1)[: ranks * share].view(ranks, share)
 
 
 def _summed(pattern: Tensor) -> int:
+    """Return 1 + 2 + ... + the number of ranks."""
     return len(pattern) * (len(pattern) + 1) // 2
 
 
-def _all_reduce_case(wire: Wire, pattern: Tensor) -> _Case:
+def _all_reduce_case(wire: Wire, pattern: Tensor) -> _Timed:
     own = pattern * (dist.get_rank() + 1)
-    return _Case(partial(dist.all_reduce, own, group=wire.group), own, pattern.mul_(_summed(pattern)))
+    return _Timed(partial(dist.all_reduce, own, group=wire.group), own, pattern.mul_(_summed(pattern)))
 
 
-def _all_gather_case(wire: Wire, pattern: Tensor) -> _Case:
+def _all_gather_case(wire: Wire, pattern: Tensor) -> _Timed:
     expected = pattern.mul_(torch.arange(1, len(pattern) + 1, device=wire.device)[:, None])
     result, own = torch.zeros_like(expected), expected[dist.get_rank()].clone()
-    return _Case(partial(_all_gather, result.view(-1), own, group=wire.group), result, expected)
+    return _Timed(partial(_all_gather, result.view(-1), own, group=wire.group), result, expected)
 
 
-def _reduce_scatter_case(wire: Wire, pattern: Tensor) -> _Case:
+def _reduce_scatter_case(wire: Wire, pattern: Tensor) -> _Timed:
     expected = pattern[dist.get_rank()] * _summed(pattern)
     result, own = torch.zeros_like(expected), pattern.mul_(dist.get_rank() + 1).view(-1)
-    return _Case(partial(_reduce_scatter, result, own, group=wire.group), result, expected)
+    return _Timed(partial(_reduce_scatter, result, own, group=wire.group), result, expected)
 
 
 # With the times that each passes the array around a ring.

@@ -1,4 +1,4 @@
-"""How fast a rank computes, while all others do too."""
+"""Measures how fast a rank computes, while all others do too. All ranks must call each function together."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from statistics import median_high
 
 import torch
 
-from bench.network.wire import synchronize
 from bench.system.collectives import all_gather_object, barrier
 
 # Large enough to keep the device busy, and in the type that it trains in.
@@ -16,7 +15,7 @@ _MOST_TRIES, _LEVEL = 10, 0.95
 
 
 def confirmed(measure: Callable[[], float]) -> list[float]:
-    """Collective. Each rank's best speed. All measure again until none lags behind the median.
+    """Return each rank's best speed. All measure again until none lags behind the median.
 
     A virtual machine's core can lose a quarter of its speed to a neighbour, for many seconds. That would make
     a sound rank look slow, or hide a slow one beside it.
@@ -31,19 +30,20 @@ def confirmed(measure: Callable[[], float]) -> list[float]:
 
 
 def flops(device: torch.device) -> float:
-    """Collective. Of a matrix product."""
+    """Return this rank's FLOP/s in a matrix product."""
     side, dtype = _MATRICES[device.type]
     left, right, product = torch.rand(3, side, side, dtype=dtype, device=device).sub_(0.5)
+    synchronize = torch.get_device_module(device).synchronize
 
     def multiply() -> None:
         torch.mm(left, right, out=product)
-        synchronize(device)
+        synchronize()
 
     return 2 * side**3 * calls_per_second(multiply)
 
 
 def calls_per_second(work: Callable[[], None]) -> float:
-    """Collective. In the best of several windows, so that a passing disturbance does not count."""
+    """Return the rate in the best of several windows, so that a passing disturbance does not count."""
 
     def window() -> float:
         started, calls = time.perf_counter(), 0

@@ -1,4 +1,4 @@
-"""Bandwidth and latency between hosts, in disjoint pairs at once.
+"""Measures bandwidth and latency between hosts, in disjoint pairs at once.
 
 Within a pair, each rank sends to the rank in the same place on the other host, all at once, so that every
 network card of a host takes part. The ranks of a pair agree on sizes among themselves: a slow pair holds up
@@ -7,16 +7,16 @@ no other, and a round takes no longer with more hosts.
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.network.schedule import rounds
-from bench.network.wire import Wire
 from bench.records.network import Links
 from bench.system.collectives import all_gather_object, barrier, receive_count, send_count
+from bench.system.process_groups import new_group
 
 _PINGS = 10
 # A transfer lasts this long, and for so many round trips that TCP has reached its rate.
@@ -26,11 +26,44 @@ _FIRST_BYTES, _MOST_GROWTH = 2**14, 8
 _MESSAGE_BYTES = {"cpu": 2**24, "cuda": 2**28}
 
 
+class Wire:
+    """The transport that training would use, on connections of its own. All ranks must make it together."""
+
+    def __init__(self, transport: str) -> None:
+        self.group = new_group(transport)
+        # The others send from host memory, also in training.
+        self.device = torch.device("cuda" if transport == "nccl" else "cpu")
+        self.synchronize = torch.get_device_module(self.device).synchronize
+        # NCCL sets a group up in its first operation, which all ranks must therefore join.
+        dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+        self.synchronize()
+
+    def send(self, tensors: Sequence[Tensor], peer: int) -> None:
+        self._complete(dist.isend, tensors, peer)
+
+    def receive(self, tensors: Sequence[Tensor], peer: int) -> None:
+        self._complete(dist.irecv, tensors, peer)
+
+    def _complete(self, operation: Callable[..., Any], tensors: Sequence[Tensor], peer: int) -> None:
+        for work in dist.batch_isend_irecv([dist.P2POp(operation, t, peer, self.group) for t in tensors]):
+            work.wait()
+        self.synchronize()
+
+
+def rounds(hosts: int) -> Iterator[list[tuple[int, int]]]:
+    """Yield the rounds of a tournament in which every two hosts meet once, and none twice in a round."""
+    circle = hosts - 1 + hosts % 2  # they turn around one more, which is absent if their number is odd
+    for turn in range(circle if hosts > 1 else 0):
+        across = (((turn + step) % circle, (turn - step) % circle) for step in range(1, circle // 2 + 1))
+        yield [pair for pair in ((turn, circle), *across) if max(pair) < hosts]
+
+
 def measure_links(
     wire: Wire, worker_hosts: Sequence[int], after_round: Callable[[], None], most_rounds: int | None = None
 ) -> Links:
-    """Collective. `worker_hosts` has each rank's host."""
-    rank, hosts = dist.get_rank(), range(max(worker_hosts) + 1)
+    """Return the rate and latency of every pair that met. All ranks must call it, with each rank's host."""
+    rank = dist.get_rank()
+    hosts = range(max(worker_hosts) + 1)
     by_host = [[r for r, where in enumerate(worker_hosts) if where == host] for host in hosts]
     # Equally many on each, or a host with fewer ranks might seem slower.
     by_host = [ranks[: min(map(len, by_host))] for ranks in by_host]
@@ -52,22 +85,26 @@ def measure_links(
         after_round()
     links = Links.empty(len(hosts))
     for source, target, rate, latency in itertools.chain.from_iterable(all_gather_object(found)):
-        links.bits_per_second[source][target], links.latency[source][target] = rate, latency
+        links.bits_per_second[source][target] = rate
+        links.latency[source][target] = latency
     return links
 
 
 def _round_trip(wire: Wire, askers: Sequence[int], answerers: Sequence[int]) -> float:
-    """The quickest. Only the side that asks can time one."""
-    rank, token = dist.get_rank(), [torch.zeros(1, device=wire.device)]
+    """Return the quickest of several round trips, or infinity on the side that only answers."""
+    rank = dist.get_rank()
+    token = [torch.zeros(1, device=wire.device)]
     quickest = float("inf")
     for _ in range(_PINGS):
         if rank in askers:
-            peer, started = answerers[askers.index(rank)], time.perf_counter()
+            peer = answerers[askers.index(rank)]
+            started = time.perf_counter()
             wire.send(token, peer)
             wire.receive(token, peer)
             quickest = min(quickest, time.perf_counter() - started)
         else:
-            wire.receive(token, peer := askers[answerers.index(rank)])
+            peer = askers[answerers.index(rank)]
+            wire.receive(token, peer)
             wire.send(token, peer)
     return quickest
 
@@ -75,9 +112,11 @@ def _round_trip(wire: Wire, askers: Sequence[int], answerers: Sequence[int]) -> 
 def _lead_transfers(
     wire: Wire, buffer: Tensor, senders: Sequence[int], receivers: Sequence[int], round_trip: float
 ) -> float:
-    """As the first receiver, order ever larger ones until they last long enough. Returns bytes a second."""
+    """As the first receiver, order ever larger transfers until they last. Return the bytes a second."""
     goal = min(max(_SECONDS, _ROUND_TRIPS * round_trip), _MOST_SECONDS)
-    others, size, rates = [*receivers[1:], *senders], _FIRST_BYTES, list[float]()
+    others = [*receivers[1:], *senders]
+    size = _FIRST_BYTES
+    rates: list[float] = []
     while len(rates) < _TRANSFERS:
         started = time.perf_counter()
         for rank in others:
@@ -95,6 +134,7 @@ def _lead_transfers(
 
 
 def _join_transfers(wire: Wire, buffer: Tensor, senders: Sequence[int], receivers: Sequence[int]) -> None:
+    """Send or receive each size that the first receiver orders, until it orders 0."""
     rank = dist.get_rank()
     while size := receive_count(receivers[0]):
         if rank in senders:
@@ -105,4 +145,5 @@ def _join_transfers(wire: Wire, buffer: Tensor, senders: Sequence[int], receiver
 
 
 def _messages(buffer: Tensor, size: int) -> list[Tensor]:
+    """Return views of the buffer, as often as is needed to make up `size` bytes."""
     return [buffer[: size - start] for start in range(0, size, len(buffer))]

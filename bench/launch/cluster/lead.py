@@ -12,13 +12,10 @@ from bench.config.fields import to_fields
 from bench.config.layout import Allocation
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, Inapplicable, RunFailure, as_typed, plural
-from bench.launch.cluster import messages
-from bench.launch.cluster.addresses import card_of
-from bench.launch.cluster.member import Follower, Member
-from bench.launch.cluster.membership import SERVERS, Membership
-from bench.launch.cluster.rendezvous import Rendezvous
-from bench.launch.deployment import Deployment
-from bench.launch.launcher import Launcher
+from bench.launch.cluster import protocol
+from bench.launch.cluster.members import Follower, Member, Rendezvous, followers_among
+from bench.launch.cluster.membership import SERVERS, Membership, card_of
+from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
 from bench.parallel.backend import Runtime
@@ -27,10 +24,12 @@ from bench.system.ports import reserved_port
 from bench.system.progress import print_stderr
 
 LEAST_WAIT_FOR_DATA = 30
-Reply = TypeVar("Reply", bound=messages.Message)
+Reply = TypeVar("Reply", bound=protocol.Message)
 
 
 class Lead(Launcher):
+    """A launcher that prepares, builds and deploys each run on the followers as well."""
+
     def __init__(self, membership: Membership, rendezvous: Rendezvous) -> None:
         super().__init__()
         self._membership = membership
@@ -38,6 +37,7 @@ class Lead(Launcher):
         self._mpi_was_used = False
 
     def wait_for_members(self) -> None:
+        """Wait until all have joined, and take their nodes as the allocation."""
         self._rendezvous.wait_for_members(self._membership.server_hosts)
         nodes = self._rendezvous.nodes
         self.allocation = Allocation(tuple(map(len, nodes)), self._membership.server_hosts)
@@ -45,14 +45,16 @@ class Lead(Launcher):
             print_stderr(f"node{node} is {nodes[node][0].info.hostname}, at {address}")
 
     def prepare(self, config: Config) -> RunSpec:
+        """Prepare the run here and on each follower that has a rank, and see that all have the same data."""
         by_rank = self._by_rank(config)
         spec = prepare(config, self._load, (self._membership.launcher, [m.info.machine for m in by_rank]))
         if spec.placement.transport == "mpi":
             self._validate_mpi(spec, by_rank)
         self._wait_for_servers(len(spec.hosts) - len(config.ranks_per_node))
-        data, timeout = spec.workload.data, max(config.timeout, LEAST_WAIT_FOR_DATA)
-        followers = self._send(messages.Prepare, by_rank[: len(spec.worker_hosts)], spec)
-        for follower, reply in _replies(followers, messages.Prepared, timeout).items():
+        data = spec.workload.data
+        timeout = max(config.timeout, LEAST_WAIT_FOR_DATA)
+        followers = self._send(protocol.Prepare, by_rank[: len(spec.worker_hosts)], spec)
+        for follower, reply in _replies(followers, protocol.Prepared, timeout).items():
             if reply.data_sha256 != data.sha256:
                 raise BadInput(
                     f"{follower} has other data than rank 0: "
@@ -64,22 +66,25 @@ class Lead(Launcher):
     def build(self, spec: RunSpec) -> dict[str, Any]:
         if not spec.backend.runtime:
             return {}
-        followers = self._send(messages.Build, [*self._by_rank(spec.config), *self._by_host(spec)], spec)
+        followers = self._send(protocol.Build, [*self._by_rank(spec.config), *self._by_host(spec)], spec)
         try:
             return super().build(spec)  # while the others build theirs
         finally:
-            _replies(followers, messages.Built, math.inf)  # unlike loading data, it takes what it takes
+            _replies(followers, protocol.Built, math.inf)  # unlike loading data, it takes what it takes
 
     @contextmanager
     def deploy(self, spec: RunSpec) -> Iterator[Deployment]:
-        by_rank, by_host = self._by_rank(spec.config)[: len(spec.worker_hosts)], self._by_host(spec)
-        addresses, lead = self._rendezvous.addresses(by_host), self._rendezvous.members[0]
+        """Yield the lead's own deployment, which also holds what each follower is to start."""
+        by_rank = self._by_rank(spec.config)[: len(spec.worker_hosts)]
+        by_host = self._by_host(spec)
+        addresses = self._rendezvous.addresses(by_host)
+        lead = self._rendezvous.members[0]
         with reserved_port(addresses[0]) as port, socket.create_server((addresses[0], 0)) as store:
 
-            def start(member: Member) -> messages.Start:
+            def start(member: Member) -> protocol.Start:
                 run = self._assignment(spec, member)
                 host = spec.worker_hosts[run.ranks[0]] if run.ranks else by_host.index(member)
-                return messages.Start(
+                return protocol.Start(
                     run=run,
                     host=host,
                     starts_services=by_host[host] is member,
@@ -93,7 +98,7 @@ class Lead(Launcher):
                 )
 
             deployment = deployment_of(start(lead), spec.backend.runtime, Path(lead.info.scratch))
-            starts = {member: start(member) for member in _followers([*by_rank, *by_host])}
+            starts = {member: start(member) for member in followers_among([*by_rank, *by_host])}
             yield dataclasses.replace(deployment, store_descriptor=store.fileno(), remote_starts=starts)
 
     def is_healthy(self) -> bool:
@@ -101,17 +106,17 @@ class Lead(Launcher):
 
     def end_job(self, status: Exit, error: str | None) -> None:
         for follower in self._rendezvous.followers:
-            follower.channel.send(messages.End(int(status), error))
+            follower.channel.send(protocol.End(int(status), error))
 
     def _by_rank(self, config: Config) -> list[Member]:
-        """The member that starts each rank. A smaller layout takes the first nodes' first members."""
+        """Return the member that starts each rank. A smaller layout takes the first nodes' first members."""
         if config.launcher != "local":
             raise BadInput(
                 f"launcher={config.launcher} does not go with {self._membership.launcher}, whose hosts are "
                 "real. Add launcher=local link=null."
             )
         nodes, asked = self._rendezvous.nodes, config.ranks_per_node
-        if self._membership.is_container:
+        if self._membership.is_container:  # it forks as many ranks as are asked for
             nodes = [members * max(asked) for members in nodes]
         by_rank = [member for members, count in zip(nodes, asked, strict=False) for member in members[:count]]
         if len(by_rank) < config.world_size:
@@ -123,12 +128,14 @@ class Lead(Launcher):
         return by_rank
 
     def _by_host(self, spec: RunSpec) -> list[Member]:
-        """The member that starts each host's services."""
+        """Return the member that starts each host's services."""
         nodes = [members[0] for members in self._rendezvous.nodes[: len(spec.config.ranks_per_node)]]
         return [*nodes, *self._rendezvous.servers][: len(spec.hosts)]
 
     def _wait_for_servers(self, count: int) -> None:
-        if (lacking := count - len(self._rendezvous.servers)) <= 0:
+        """Wait until so many server hosts have joined, and tell the user how to start them."""
+        lacking = count - len(self._rendezvous.servers)
+        if lacking <= 0:
             return
         if self._membership.server_hosts or self._membership.is_container:
             raise Inapplicable(
@@ -151,9 +158,9 @@ class Lead(Launcher):
             )
         self._mpi_was_used = True
 
-    def _assignment(self, spec: RunSpec, member: Member) -> messages.Assignment:
+    def _assignment(self, spec: RunSpec, member: Member) -> protocol.Assignment:
         by_rank = self._by_rank(spec.config)
-        return messages.Assignment(
+        return protocol.Assignment(
             config=to_fields(spec.config),
             launcher=self._membership.launcher,
             machines=[other.info.machine for other in by_rank],
@@ -165,26 +172,27 @@ class Lead(Launcher):
         )
 
     def _send(
-        self, request: type[messages.Prepare | messages.Build], members: Sequence[Member], spec: RunSpec
+        self, request: type[protocol.Prepare | protocol.Build], members: Sequence[Member], spec: RunSpec
     ) -> list[Follower]:
-        for follower in (followers := _followers(members)):
+        """Send each follower among `members` the request for its part of the run, and return them."""
+        followers = followers_among(members)
+        for follower in followers:
             follower.channel.send(request(self._assignment(spec, follower)))
         return followers
 
 
-def _followers(members: Sequence[Member]) -> list[Follower]:
-    return [member for member in dict.fromkeys(members) if isinstance(member, Follower)]
-
-
 def _replies(followers: Sequence[Follower], kind: type[Reply], timeout: float) -> dict[Follower, Reply]:
+    """Return each follower's reply, or raise the error of the first that gives none of that kind."""
+    deadline = Deadline(timeout)
     # All are read before any is judged, so that none is left to be taken for the reply to a later request.
-    deadline, replies = Deadline(timeout), {}
-    for follower, reply in [(follower, follower.channel.receive(deadline)) for follower in followers]:
+    received = {follower: follower.channel.receive(deadline) for follower in followers}
+    replies = {}
+    for follower, reply in received.items():
         if isinstance(reply, kind):
             replies[follower] = reply
-        elif isinstance(reply, messages.Interrupted):
+        elif isinstance(reply, protocol.Interrupted):
             raise KeyboardInterrupt
-        elif isinstance(reply, messages.Refused):
+        elif isinstance(reply, protocol.Refused):
             raise BadInput(f"On {follower}: {reply.error}")
         elif follower.channel.lost:
             raise RunFailure(f"The launcher of {follower} {follower.channel.lost}.")
@@ -195,8 +203,8 @@ def _replies(followers: Sequence[Follower], kind: type[Reply], timeout: float) -
     return replies
 
 
-def deployment_of(start: messages.Start, runtime: Runtime | None, scratch: Path) -> Deployment:
-    """One member's view of a run."""
+def deployment_of(start: protocol.Start, runtime: Runtime | None, scratch: Path) -> Deployment:
+    """Return the deployment of the member for which `start` is meant."""
     card = card_of(start.addresses[start.host])
     return Deployment(
         addresses=start.addresses,

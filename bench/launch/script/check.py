@@ -15,7 +15,7 @@ from rich.prompt import Confirm
 from bench import records
 from bench.config.check import CheckConfig
 from bench.errors import DISK_FULL, BadInput, RunFailure, format_error, plural
-from bench.launch.folder import locked_folder, new_folder, reserved_space
+from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.hindrances import Unprepared
 from bench.launch.script.preparations import Preparations
 from bench.launch.script.sandbox import sandboxed
@@ -61,17 +61,11 @@ def check_script(config: CheckConfig, script: Sequence[str]) -> tuple[Path, Reco
                 world_size=config.ranks,
                 notes=notes,
             )
-            try:
-                with reserved_space(folder):
-                    records.write_record(folder, _filled_in(record, spec, verifiers[-1]))
-                    _launch(spec, scratch, folder / records.LOGS, verifiers)
-                record = dataclasses.replace(record, status=Status.OK)
-            except KeyboardInterrupt:
-                record = dataclasses.replace(record, status=Status.INTERRUPTED)
-            except (RunFailure, OSError) as failure:
-                record = dataclasses.replace(
-                    record, status=Status.FAILED, error=anonymize(format_error(failure))
-                )
+            opening = _filled_in(record, spec, verifiers[-1])
+            ending = attempt(
+                folder, opening, lambda: _launch(spec, scratch, folder / records.LOGS, verifiers)
+            )
+            record = dataclasses.replace(record, **ending._asdict())
             with stop_signals_deferred():
                 record = _filled_in(record, spec, verifiers[-1])
                 records.write_record(folder, record)

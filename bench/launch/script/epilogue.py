@@ -7,8 +7,7 @@ fails or hangs, the verdict only says that the second epoch's order is unknown.
 import time
 from collections.abc import Callable
 
-from bench.launch.process_status import ProcessStatus
-from bench.launch.processes import LocalProcesses
+from bench.launch.processes import LocalProcesses, ProcessStatus
 from bench.system.clock import Deadline
 from bench.verify.twin import listing
 from bench.verify.twin.mailbox import END, EPOCHS, GAVE_UP, GO_ON, LATER, RELEASED, Mailbox

@@ -13,6 +13,7 @@ import msgspec
 import psutil
 
 from bench.config.check import CheckConfig
+from bench.launch.log import log_files
 from bench.launch.processes import LocalProcesses, Process, started
 from bench.launch.script.inject import SPEC_VARIABLE
 from bench.launch.script.preparations import Preparations
@@ -96,7 +97,7 @@ def launched(spec: ScriptSpec, strategy: Strategy, scratch: Path, logs: Path) ->
                 processes.append(Process(name, 0, command, variables, enter, unset, given))
         if not sandboxes:
             stack.callback(_kill_descendants, mailbox)
-        running = stack.enter_context(started(processes, logs, lambda message: None))
+        running = stack.enter_context(started(processes, log_files(logs)))
         # These end first, while the processes that wait for those inside them are still there to reap them.
         for entered in sandboxes.values():
             stack.callback(entered.end)

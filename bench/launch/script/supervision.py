@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 
 from bench.errors import RunFailure, plural
-from bench.launch.blame import OF_A_VICTIM, blame_exit, exit_reason
-from bench.launch.process_status import ProcessStatus
+from bench.launch.processes import ProcessStatus
 from bench.launch.script import epilogue
 from bench.launch.script.hindrances import Hindrances
 from bench.launch.script.sides import Launch
 from bench.launch.script.whereabouts import Whereabouts
+from bench.launch.supervision import blame_exit, exit_reason, is_victim
 from bench.system.clock import Deadline
 from bench.system.progress import Advance, print_stderr
 from bench.verify.observations import Doubt
@@ -214,9 +214,7 @@ class Supervisor:
             for s in self._of_ranks(self._processes.statuses())
             if s.exitcode
         ]
-        own = [
-            s for s in failed if not (OF_A_VICTIM.search(s.error or "") or _MISMATCH.search(self._log_of(s)))
-        ]
+        own = [s for s in failed if not (is_victim(s) or _MISMATCH.search(self._log_of(s)))]
         if not own and self.ranks.positions:
             self._out_of_step()
             return

@@ -4,15 +4,13 @@ One test uses torchrun itself. The others set its variables on forked commands, 
 """
 
 import gzip
-import math
 import os
-import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from multiprocessing import get_context
 
 import psutil
@@ -37,22 +35,13 @@ from bench import records
 from bench.config.links import Link
 from bench.errors import as_typed
 from bench.harness.workloads.workload import Workload
-from bench.launch.cluster import messages
-from bench.launch.cluster.channel import Channel
-from bench.launch.cluster.membership import detect, first_host
-from bench.launch.emulated.network import emulated_network
+from bench.launch.cluster.membership import detect
+from bench.launch.emulation import emulated_network
 from bench.system import environment
-from bench.system.clock import Deadline
 
 # Both backends under make test-all, and by default only the one named.
 DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
 BYTEPS = pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps"])
-# torch's collectives on objects unpickle. Ours in bench.system.collectives, which have their names, do not.
-_ON_OBJECTS = r"(gather|broadcast|scatter|send|recv)_object"
-UNPICKLING = (
-    r"import pickle|[ (]torch\.load\(|allow_pickle|(?<!class )Listener\("
-    rf"|\.\w*{_ON_OBJECTS}|from torch\S* import (.*|\([^)]*){_ON_OBJECTS}"
-)
 BRIEF = "steps=4 dataset.test_samples=0"
 
 
@@ -208,6 +197,7 @@ def test_one_command_makes_a_host_a_server_and_a_sweep_may_use_fewer_nodes(clust
     assert cluster.network.traffic()[2][1] > (4 + 8) * 1e6
 
 
+@pytest.mark.quick
 def test_every_member_exits_with_the_runs_status(cluster):
     cluster.both(f"{BRIEF} fault=sum_not_mean")
     assert cluster.statuses() == [3, 3]
@@ -284,6 +274,16 @@ def test_an_error_on_another_host_reaches_rank_0_with_its_traceback(cluster):
     assert cluster.statuses() == [1, 1]
     assert "rank1 failed: KeyError: 'no such layer'" in cluster.printed(0)
     assert "Traceback" in (cluster.out / "logs/rank1.log").read_text()
+
+
+def test_the_end_of_a_long_log_reaches_rank_0(cluster):
+    def print_without_end():
+        Workload.loss = lambda *_: print("a line\n" * 2**20) or {}["the last words"]
+
+    cluster.rank(0, BRIEF)
+    cluster.rank(1, BRIEF, before=print_without_end)
+    assert cluster.statuses() == [1, 1]
+    assert (cluster.out / "logs/rank1.log").read_text().endswith("KeyError: 'the last words'\n")
 
 
 def test_the_others_end_when_rank_0s_launcher_dies(cluster):
@@ -375,60 +375,6 @@ def test_a_port_that_is_taken_is_passed_over_unless_it_was_chosen(cluster):
         assert all("with a port that is free" in cluster.printed(member) for member in (0, 1))
         cluster.both(f"{BRIEF} backend=byteps")
         assert cluster.statuses()[2:] == [0, 0]
-
-
-@pytest.fixture
-def channel():
-    """One whose other end is a bare socket."""
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        socket.create_connection(server.getsockname()) as far,
-        closing(Channel(server.accept()[0], 300)) as near,
-    ):
-        yield near, far
-
-
-def test_a_message_arrives_as_it_was_sent(channel):
-    near, far = channel
-    sent = [
-        messages.Welcome("not UTF-8: \udcff", math.inf),
-        messages.Report([], {"rank1.log": "é".encode()[:1]}, messages.Stop()),
-    ]
-    for message in sent:
-        Channel(far, 300).send(message)
-    assert [near.receive(Deadline(300)) for _ in sent] == sent
-
-
-@pytest.mark.parametrize(
-    "line",
-    [b"220 hi", b"\xff", b"[]", b'{"type": "Other"}', b'{"type": "End", "status": "0", "error": null}'],
-)
-def test_a_line_that_is_no_message_ends_the_channel(channel, line):
-    near, far = channel
-    far.sendall(line + b"\n")
-    assert (near.receive(Deadline(300)), near.lost) == (None, "is not Lockstep")
-
-
-def test_nothing_from_another_host_is_unpickled():
-    users = {path.name for path in ROOT.glob("bench/**/*.py") if re.search(UNPICKLING, path.read_text())}
-    assert users == {
-        "api.py",  # the caller's own function
-        "cifar.py",  # a local file, through an unpickler that cannot run code
-        *("mailbox.py", "loader_feeding.py", "epochs.py"),  # a check's private folder, on one machine
-        "sandbox.py",  # the answer of the launcher's own child
-    }
-
-
-@pytest.mark.parametrize(
-    ("hostlist", "first"),
-    [("gpu[07-09,12],cpu1", "gpu07"), ("a,b", "a"), ("rack[2-3]n[01,05]", "rack2n01"), ("solo", "solo")],
-)
-def test_slurms_first_host_leads(hostlist, first):
-    assert first_host(hostlist) == first
-
-
-def test_a_batch_script_without_srun_runs_on_its_own_machine():
-    assert detect({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
 
 
 @NEW_NETWORK

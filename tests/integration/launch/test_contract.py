@@ -1,4 +1,4 @@
-"""One contract for every backend. `diagnostics/contract.py` has the gradients, with means worked by hand."""
+"""One contract for every backend. `launch/contract.py` has the gradients, with means worked by hand."""
 
 import pytest
 from support import LOSSLESS, SHARDED, first_of

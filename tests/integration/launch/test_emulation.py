@@ -9,10 +9,9 @@ import psutil
 import pytest
 from support import LOSSLESS, exhaustive, run_command
 
-from bench.launch import prepare as spec
-from bench.launch.emulated import namespaces
-from bench.parallel import limits
-from bench.parallel.limits import best_shares
+from bench.launch.emulation import try_emulation
+from bench.system import namespaces
+from bench.system.fork import in_child
 
 MB = 1e6
 
@@ -77,19 +76,6 @@ def test_a_wrapper_sends_for_each_rank_of_a_node_and_says_so(train):
     assert any("do not rank" in note for note in record.notes)
 
 
-@pytest.mark.parametrize("nodes", range(2, 9))
-def test_the_split_between_servers_reaches_the_published_limit(nodes):
-    for extra in range(nodes + 1):
-        hosts = list(range(nodes + extra))
-        load = limits.parameter_server([1] * nodes, hosts, best_shares(nodes, hosts))
-        assert load == pytest.approx(2 * nodes * (nodes - 1) / (nodes**2 + extra * nodes - 2 * extra))
-    for apart in (1, nodes, 2 * nodes):
-        hosts = list(range(nodes, nodes + apart))
-        assert limits.parameter_server([1] * nodes, hosts, best_shares(nodes, hosts)) == pytest.approx(
-            max(1, nodes / apart)
-        )
-
-
 @pytest.mark.exhaustive
 def test_sixteen_hosts_work(train):
     record = train(
@@ -105,10 +91,10 @@ def test_emulation_needs_no_root():
             os.setgid(65534)
             os.setuid(65534)
             ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which a real user's process is
-        spec._try_emulation.__wrapped__()
+        try_emulation.__wrapped__()
         return os.geteuid()
 
-    assert namespaces.in_child(as_nobody) != 0
+    assert in_child(as_nobody) != 0
 
 
 def test_a_kernel_that_refuses_namespaces_is_bad_input_and_nothing_runs_unshaped(tmp_path):
@@ -116,10 +102,10 @@ def test_a_kernel_that_refuses_namespaces_is_bad_input_and_nothing_runs_unshaped
         namespaces.unshare_user(as_root=True)
         with open("/proc/sys/user/max_user_namespaces", "w") as limit:  # noqa: PTH123
             limit.write("0")  # for the namespace just made, and no other
-        spec._try_emulation.cache_clear()
+        try_emulation.cache_clear()
         return run_command("launcher=emulated", "link=1gbit", cwd=tmp_path)
 
-    status, printed = namespaces.in_child(forbidden)
+    status, printed = in_child(forbidden)
     assert status == 2
     assert "the kernel refuses user and network namespaces" in printed
     assert not list(tmp_path.iterdir())

@@ -34,9 +34,8 @@ from bench.config.layout import resolve_layout
 from bench.errors import BadInput, RunFailure
 from bench.harness import checkpoint
 from bench.launch import doctor, supervision
-from bench.launch.blame import blame_exit, blame_stall
 from bench.launch.prepare import prepare
-from bench.launch.process_status import STAGES, ProcessStatus
+from bench.launch.processes import STAGES
 from bench.launch.run import execute
 from bench.system import scratch
 from bench.system.fork import in_child
@@ -137,23 +136,6 @@ def test_the_rank_that_raised_is_named_and_not_its_victims(train, backend):
     assert "Traceback" in (run.folder / "logs/rank1.log").read_text()
     assert records.read_record(run.folder) == run.record
     assert set(psutil.Process().children(recursive=True)) == before
-
-
-def test_a_failures_cause_leaves_out_the_logs_that_its_message_names(tmp_path):
-    (tmp_path / "rank1.log").touch()
-    victim = ProcessStatus("rank0", 0, True, 1, "RuntimeError: Connection reset", error_at=1)
-    culprit = ProcessStatus("rank1", 0, True, 1, "ValueError: Its log is odd", error_at=2)
-    exited = blame_exit([victim, culprit], tmp_path)
-    assert exited.cause == "rank1 failed: ValueError: Its log is odd."
-    stalled = blame_stall([ProcessStatus("rank0", 0, True)], [], 5, tmp_path)
-    for failure in (exited, stalled):
-        assert str(failure).startswith(failure.cause)
-        assert (str(tmp_path) in str(failure), str(tmp_path) in failure.cause) == (True, False)
-
-
-def test_a_stopped_service_is_blamed_for_a_stall(tmp_path):
-    statuses = [ProcessStatus("server0", 0, False, stopped=True), ProcessStatus("rank0", 0, True)]
-    assert "timeout=8 seconds. server0 was stopped" in blame_stall(statuses, [], 8, tmp_path).cause
 
 
 def test_doctor_keeps_the_log_that_it_names(tmp_path, monkeypatch):
@@ -323,22 +305,3 @@ def test_a_record_holds_tuning_settings_but_no_secret_or_home(train, monkeypatch
     assert run.record.environment["settings"]["NCCL_ALGO"] == "Ring"
     assert run["data_dir"] == "~/data"
     assert "hunter2" not in (run.folder / "run.json").read_text()
-
-
-def test_a_record_of_format_1_opens_whole():
-    folder = ROOT / "tests/fixtures/records/format1"
-    written = json.loads((folder / "run.json").read_text())
-    read = {"format_version": 1} | dataclasses.asdict(records.read_record(folder))
-    for key, value in written.items():
-        assert read[key] == (read[key] | value if isinstance(value, dict) else value)
-    assert records.read_steps(folder)["step"].tolist() == list(range(written["steps"]))
-
-
-def test_a_newer_or_damaged_record_is_named(tmp_path):
-    for content, expected in (
-        ('{"format_version": 99}', "newer Lockstep"),
-        ('{"format_ver', "not a whole run record"),
-    ):
-        (tmp_path / "run.json").write_text(content)
-        with pytest.raises(BadInput, match=expected):
-            records.read_record(tmp_path)

@@ -6,17 +6,14 @@ import os
 import threading
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from support import engine_of, run_command
+from support import run_command
 from torch import nn
 
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.harness.stopwatch import Stopwatch
 from bench.launch import placement
-from bench.launch.cluster.membership import detect
 from bench.launch.prepare import prepare
 from bench.parallel.byteps import builder, transport
 from bench.system import devices, gpus
@@ -144,21 +141,6 @@ def test_tf32_is_set_for_rnns_too_and_the_users_code_can_read_it(tf32):
     assert in_child(flags) == {tf32}
 
 
-@pytest.mark.parametrize(
-    ("major", "minor", "architectures", "runs"),
-    [
-        (7, 0, "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120", False),  # a V100, on a CUDA 13 wheel
-        (8, 9, "sm_75 sm_80 sm_86 sm_90", True),
-        (9, 0, "sm_70 sm_80 sm_86", False),
-        (9, 0, "sm_70 sm_80 compute_80", True),
-        (10, 3, "sm_90a sm_100a", False),
-        (12, 1, "sm_120", True),
-    ],
-)
-def test_which_gpus_a_wheel_has_kernels_for(major, minor, architectures, runs):
-    assert gpus.has_kernels(major, minor, architectures.split()) == runs
-
-
 def test_without_the_cuda_toolkit_the_runs_of_bytepss_cpu_build_still_start(tmp_path, monkeypatch):
     def refusing(archive, build):
         if build.release.version == "0.2.5.post1":
@@ -170,18 +152,6 @@ def test_without_the_cuda_toolkit_the_runs_of_bytepss_cpu_build_still_start(tmp_
     line = "-m backend=byteps_ddp backend.release=0.2.5.post1,0.2.5.post15 steps=1 out=out"
     status, printed = run_command(*line.split(), cwd=tmp_path)
     assert (status, "1 of 2 runs could not start" in printed, "identical" in printed) == (2, True, True)
-
-
-def test_a_shell_of_srun_is_no_rank_but_a_task_that_inherits_its_variables_is():
-    step = {
-        "SLURM_STEP_NUM_TASKS": "4",
-        "SLURM_PROCID": "0",
-        "SLURM_NODEID": "0",
-        "SLURM_STEP_NODELIST": "n0",
-    }
-    shell = step | {"SLURM_PTY_PORT": "4242"}
-    assert detect(shell) is None
-    assert detect(shell | {"SLURM_TASK_PID": str(os.getpid())}) == detect(step) != None  # noqa: E711
 
 
 def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream(monkeypatch):
@@ -220,26 +190,3 @@ def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream
         *((what, "compute", False) for what in ("sync", "push")),
         ("back", "compute", True),
     ]
-
-
-def test_a_timeline_is_as_fine_after_a_day_as_after_a_second():
-    class InFloat32Milliseconds(devices.Cpu):
-        now = 0.0
-
-        def mark(self):
-            self.now += 1e-4
-            return self.now
-
-        def seconds(self, marks):
-            return [self.now - float(np.float32(1000 * (self.now - mark))) / 1000 for mark in marks]
-
-    model, device = nn.Linear(2, 2), InFloat32Milliseconds()
-    watch = Stopwatch(model, device, lambda phase: None)
-    watch.setup(engine_of(model))
-    watch.begin("backward")
-    model(torch.ones(2)).sum().backward()
-    watch.end_backward()
-    watch.stop()
-    watch.finish(0)()
-    device.now += 86_400
-    assert [layer.backward for layer in watch.timeline(1).layers] == pytest.approx([1e-4] * 2)

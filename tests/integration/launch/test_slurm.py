@@ -13,7 +13,7 @@ from support import LOSSLESS, LOSSY, ROOT, has_steps, mount_privately, until
 
 from bench import records
 from bench.config.links import Link
-from bench.launch.emulated.network import emulated_network
+from bench.launch.emulation import emulated_network
 from bench.system import namespaces
 
 pytestmark = pytest.mark.cluster
