@@ -7,6 +7,7 @@ import shutil
 import signal
 
 import pytest
+from checking import check, work  # noqa: F401 (fixtures)
 
 from bench.cli import main
 from bench.config.compose import compose
