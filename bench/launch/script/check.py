@@ -17,11 +17,11 @@ from bench.config.check import CheckConfig
 from bench.errors import DISK_FULL, BadInput, RunFailure, format_error, plural
 from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.hindrances import Unprepared
-from bench.launch.script.preparations import Preparations
-from bench.launch.script.sandbox import sandboxed
 from bench.launch.script.sides import ScriptSpec, launched
 from bench.launch.script.standard_input import StandardInput
 from bench.launch.script.supervision import Relaunch, Supervisor
+from bench.probe.sandbox.keeper import sandboxed
+from bench.probe.sandbox.preparations import Preparations
 from bench.records import Record, Status, Verdict
 from bench.records.privacy import anonymize, hide_arguments
 from bench.system import environment

@@ -1,15 +1,17 @@
 """Finds out when the sandbox, a full TMPDIR or a shared GPU holds a script back, and mends it or says so."""
 
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from bench.errors import RunFailure
-from bench.launch.script.attempts import REACH, WRITE, Attempts
-from bench.launch.script.preparations import mount_points
 from bench.launch.script.sides import Launch
+from bench.probe.sandbox.in_script import ATTEMPTS, REACH, WRITE
+from bench.probe.sandbox.preparations import mount_points
 from bench.records.privacy import mask_secrets
 from bench.system.progress import print_stderr
 from bench.verify.observations import Note
@@ -36,6 +38,23 @@ _LINES_OF_AN_ERROR = 60
 
 class Unprepared(Exception):
     """The view stood in the script's way. The preparations have been added to, for another launch."""
+
+
+class Attempts:
+    def __init__(self, mailbox: Path) -> None:
+        self._path, self._offset = mailbox / ATTEMPTS, 0
+
+    def new(self) -> list[tuple[str, str]]:
+        """Return the kind and the name of each attempt since the last call."""
+        found = []
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                with suppress(ValueError):  # a full disk has cut it short
+                    kind, name = json.loads(line)
+                    found.append((kind, name))
+        return found
 
 
 class Hindrances:

@@ -16,9 +16,9 @@ from bench.config.check import CheckConfig
 from bench.launch.log import log_files
 from bench.launch.processes import LocalProcesses, Process, started
 from bench.launch.script.inject import SPEC_VARIABLE
-from bench.launch.script.preparations import Preparations
-from bench.launch.script.sandbox import Sandbox, sandboxed
 from bench.launch.script.standard_input import StandardInput
+from bench.probe.sandbox.keeper import Sandbox, sandboxed
+from bench.probe.sandbox.preparations import Preparations
 from bench.system.ports import reserved_port
 from bench.system.scratch import remove_tree, scratch_folder
 from bench.system.signals import stop_signals_deferred

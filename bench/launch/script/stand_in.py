@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from wrapt import register_post_import_hook
 
-from bench.launch.script import shared_gpu, sync_batch_norm
+from bench.launch.script import sync_batch_norm
+from bench.probe.stand_ins import shared_gpu
 from bench.system.patching import change_arguments
 from bench.verify.twin.frames import is_script
 from bench.verify.twin.messages import STAND_IN, ProbeSpec

@@ -21,7 +21,7 @@ from support import ROOT, exhaustive, first_of, is_gone, mount_privately, run_co
 
 import bench.launch.script.check
 import bench.report.checks  # noqa: F401 (so that forked commands find both loaded)
-from bench.launch.script import view
+from bench.probe.sandbox import view
 from bench.records import read_record
 from bench.system import namespaces
 

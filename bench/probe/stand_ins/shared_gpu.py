@@ -25,10 +25,12 @@ _libraries: list[torch.library.Library] = []  # torch takes a library's kernels 
 
 
 def install() -> None:
+    """Send every rank to the first GPU, and make gloo take the collectives that NCCL would have."""
     _use_the_first_gpu()
     for name in (name for name in (*_GATHERS, *_SCATTERS) if hasattr(dist, name)):
         around(distributed_c10d, name, dist)(_with_flat_tensors)
-    _libraries.append(library := torch.library.Library("_c10d_functional", "IMPL"))
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    _libraries.append(library)
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
         for name in _FUNCTIONAL:
             library.impl(name, _through_the_host(name), "CUDA")
@@ -36,7 +38,7 @@ def install() -> None:
 
 
 def _use_the_first_gpu() -> None:
-    """Every function of torch's that takes a GPU finds its index through one helper."""
+    """Patch the one helper through which every function of torch's that takes a GPU finds its index."""
 
     def first(original: Callable[..., int], *arguments: Any, **named: Any) -> int:
         return min(original(*arguments, **named), 0)  # a negative index is no GPU
@@ -48,7 +50,7 @@ def _use_the_first_gpu() -> None:
 
 
 def _with_flat_tensors(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """NCCL asks only for the right number of elements, and gloo also for shapes that fit."""
+    """Flatten a collective's tensors. NCCL asks only for their sizes to fit, and gloo also their shapes."""
 
     def flat(value: Any) -> Any:
         return value.view(-1) if isinstance(value, Tensor) else value
@@ -60,6 +62,8 @@ def _with_flat_tensors(original: Callable[..., Any], *arguments: Any, **named: A
 
 
 def _through_the_host(name: str) -> Callable[..., Any]:
+    """Return a CUDA kernel for a functional collective, which runs it on copies in host memory."""
+
     def kernel(given: Tensor | list[Tensor], *arguments: Any) -> Any:
         operations = torch.ops._c10d_functional
         collective = getattr(operations, name)

@@ -1,4 +1,4 @@
-"""The namespaces in which one side of a check runs: its own files, network and processes. They need no root.
+"""Makes the namespaces that give a script its own files, network and processes. They need no root.
 
 A keeper is the first process in them. It builds the view of the files, hands the namespaces to the launcher,
 and waits. When it ends, as it does if the launcher dies, the kernel kills every process that is in them.
@@ -21,8 +21,8 @@ from typing import NoReturn
 import psutil
 
 from bench.errors import RunFailure
-from bench.launch.script.preparations import Layout, Preparations
-from bench.launch.script.view import View
+from bench.probe.sandbox.preparations import Layout, Preparations
+from bench.probe.sandbox.view import View
 from bench.system import namespaces
 from bench.system.fork import die_with_parent, signal_on_parent_death
 from bench.system.namespaces import NEW_IPC, NEW_MOUNT, NEW_NET, NEW_PID, NEW_USER
@@ -38,9 +38,12 @@ _SECONDS_TO_END = 30
 
 
 class Sandbox:
+    """The launcher's hold on a sandbox: the descriptors of its namespaces, and a socket to its keeper."""
+
     def __init__(self, descriptors: dict[str, int], layout: Layout, keeper: socket.socket) -> None:
         self.layout = layout
-        self._descriptors, self._keeper = descriptors, keeper
+        self._descriptors = descriptors
+        self._keeper = keeper
         self._outer_pids: dict[int, int] = {}
 
     def enter(self) -> None:
@@ -48,7 +51,8 @@ class Sandbox:
         working = Path.cwd()
         for name, descriptor in self._descriptors.items():
             namespaces.enter(descriptor, _KINDS[name])
-        if child := os.fork():
+        child = os.fork()
+        if child:
             _end_as(child)
         os.chdir(working)
         _reopen_inherited_files()
@@ -85,6 +89,7 @@ def sandboxed(shared: Path, layers: Path, preparations: Preparations, has_networ
     ours, theirs = socket.socketpair()
 
     def start_keeper() -> None:
+        """Fork the keeper from a helper, since only a child can be the first of a new PID namespace."""
         die_with_parent()
         os.setsid()
         for stop in STOP_SIGNALS:
@@ -94,7 +99,8 @@ def sandboxed(shared: Path, layers: Path, preparations: Preparations, has_networ
             if not namespaces.may_mount():  # root would lose its rights to others' files in a user namespace
                 namespaces.unshare_user(as_root=False)
             namespaces.unshare(NEW_PID)
-            if keeper := os.fork():
+            keeper = os.fork()
+            if keeper:
                 os.waitpid(keeper, 0)
             else:
                 _keep(theirs, shared, layers, preparations, has_network)
@@ -103,7 +109,8 @@ def sandboxed(shared: Path, layers: Path, preparations: Preparations, has_networ
         finally:
             os._exit(0)
 
-    helper, descriptors = multiprocessing.get_context("fork").Process(target=start_keeper), list[int]()
+    helper = multiprocessing.get_context("fork").Process(target=start_keeper)
+    descriptors: list[int] = []
     with ours:
         try:
             with theirs, stop_signals_deferred():
@@ -138,6 +145,7 @@ def _kinds(has_network: bool) -> list[str]:
 def _keep(
     launcher: socket.socket, shared: Path, layers: Path, preparations: Preparations, has_network: bool
 ) -> None:
+    """Be the keeper: make the other namespaces, send them to the launcher, and wait until it hangs up."""
     signal_on_parent_death()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps the orphans that this process adopts
     namespaces.unshare(NEW_MOUNT | NEW_IPC)
@@ -172,7 +180,7 @@ def _close_all_but(kept: int) -> None:
 
 
 def _reopen_inherited_files() -> None:
-    """A descriptor that the shell opened, as with `3>>losses.txt`, would lead past the view."""
+    """Replace each descriptor that the shell opened, as with `3>>losses.txt`. It would lead past the view."""
     for descriptor in filter(os.get_inheritable, _open_descriptors()):
         if descriptor > 2:
             os.dup2(_opened_in_view(descriptor), descriptor)

@@ -1,4 +1,4 @@
-"""A copy-on-write view of all the machine's files, which becomes the root folder of a checked script.
+"""A copy-on-write view of all the machine's files, which becomes the root folder of a script.
 
 Guessing where a script writes cannot be made safe, so the real files are not in its reach at all. Each mount
 gets an overlay, whose changes go to a temporary folder. An overlay also cuts off the sockets and named pipes
@@ -22,7 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.errors import DISK_FULL
-from bench.launch.script.preparations import Layout, Preparations, mount_points
+from bench.probe.sandbox.preparations import Layout, Preparations, mount_points
 from bench.system.namespaces import change_root, has_all_users, mount
 from bench.system.scratch import SHARED_MEMORY
 
@@ -42,17 +42,19 @@ _MOST_BYTES_COPIED = 32 * 2**20  # of files that the script is not known to writ
 
 
 class View:
-    """Use it in the first process of new mount and PID namespaces. All changes go to the folder `layers`."""
+    """Builds the view, in the first process of new mount and PID namespaces. Its changes go to `layers`."""
 
     def __init__(self, layers: Path, preparations: Preparations) -> None:
         mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)
-        self._layers, self._preparations = layers, preparations
+        self._layers = layers
+        self._preparations = preparations
         self._points = mount_points()
         self._serials = itertools.count()
         self._bytes_left = _MOST_BYTES_COPIED
         self._layout = Layout()
         self._options = ""
-        self._root, self._memory = self._new_folder(), self._new_folder()
+        self._root = self._new_folder()
+        self._memory = self._new_folder()
         mount("tmpfs", self._memory, "tmpfs")
 
     def enter(self, shared: Path, has_network: bool) -> Layout:
@@ -74,7 +76,8 @@ class View:
         # Without `volatile`, which is from Linux 5.10, each overlay would flush the disk as it ends.
         choices = list(itertools.product((self._layers, self._memory), (",volatile", "")))
         for number, (layers, volatile) in enumerate(choices, 1):
-            self._layers, self._options = layers, attributes + volatile
+            self._layers = layers
+            self._options = attributes + volatile
             try:
                 self._mount_overlay(self._new_folder(), self._new_folder(), self._new_folder())
                 return
@@ -101,7 +104,7 @@ class View:
             self._show_read_only(real)
 
     def _overlay(self, real: Path) -> bool:
-        """Return whether the kernel allowed an overlay on this folder."""
+        """Overlay a folder, with the preparations below it in place. Return whether the kernel allowed it."""
         # Shared memory stays in memory: it is faster, and CUDA can pin no other.
         upper = self._new_folder(self._memory if real == SHARED_MEMORY else None)
         for folder in sorted(f for f in self._preparations.folders if real in f.parents):
@@ -163,6 +166,7 @@ class View:
             return {part for path in known for part in (path, *path.parents) if part.parent == folder}
 
     def _place_mounted_file(self, real: Path) -> None:
+        """Show a file that is a mount of its own, as a container's /etc/hosts is."""
         copy = self._new_folder() / "file"
         if not os.path.isfile(real):  # noqa: PTH113
             copy.touch()  # in place of a socket or a device
@@ -193,6 +197,7 @@ class View:
         self._layout.read_only.add(real)
 
     def _add_devices(self, patterns: Iterable[str]) -> None:
+        """Make a new /dev, with only these devices, terminals of its own, and a view of shared memory."""
         devices = self._inside(_DEV)
         mount("tmpfs", devices, "tmpfs", options="mode=755")
         for match in (match for pattern in patterns for match in _DEV.glob(pattern)):
@@ -210,6 +215,7 @@ class View:
             self._place(SHARED_MEMORY)
 
     def _add_kernel_files(self) -> None:
+        """Add /proc and /sys, with all the kernel's settings in them read-only."""
         try:
             mount("proc", self._inside(_PROC), "proc", _NO_SUID | _NO_DEVICES | _NO_PROGRAMS)
         except PermissionError:  # a container that covers parts of its /proc gets no new one
@@ -223,7 +229,7 @@ class View:
                 _make_read_only(self._inside(point))
 
     def _hide_sockets(self) -> None:
-        """Cover those in folders that have no overlay: a read-only mount does not stop a connection."""
+        """Cover the sockets in folders without an overlay: a read-only mount does not stop a connection."""
         for name in re.findall(rb"(?m) (/.*)$", Path("/proc/net/unix").read_bytes()):
             real = Path(os.path.realpath(os.fsdecode(name)))
             if not self._layout.read_only.isdisjoint(real.parents):
@@ -232,7 +238,7 @@ class View:
                     _make_read_only(self._inside(real))
 
     def _name_this_host(self) -> None:
-        """Scripts look up their own host to find their ranks, and no name server will answer."""
+        """Add this host to /etc/hosts. Scripts look it up to find their ranks, and no name server answers."""
         with suppress(FileNotFoundError):
             real, copy = Path("/etc/hosts").resolve(), self._new_folder() / "hosts"
             copy.write_bytes(f"127.0.1.1 {socket.gethostname()}\n".encode() + real.read_bytes())
@@ -258,7 +264,7 @@ def _make_read_only(point: Path) -> None:
 
 
 def _copy(real: Path, target: Path) -> bool:
-    """Return whether a file, a link or a whole folder could be read, and so was copied."""
+    """Copy a file, a link or a whole folder, and return whether it could be read."""
     try:
         if real.is_symlink():
             target.symlink_to(real.readlink())
@@ -278,7 +284,7 @@ def _copy(real: Path, target: Path) -> bool:
 
 
 def _copy_rights(real: Path, copy: Path) -> None:
-    """The copy is the user's own, so its owner gets the rights that the user has to the real one."""
+    """Give the copy's owner, who is the user, the rights that the user has to the real one, and its times."""
     status = real.stat()
     rights = sum(right << 6 for right in (os.R_OK, os.W_OK, os.X_OK) if os.access(real, right))
     is_own = status.st_uid == os.geteuid()

@@ -1,4 +1,4 @@
-"""What a view of the files must be given beforehand, so that the script's writes succeed in it.
+"""Works out what a view of the files must be given beforehand, so that the script's writes succeed in it.
 
 An overlay copies a file, and the folders above it, when it is first changed. In a user namespace that fails
 with EOVERFLOW if any of them has another owner or group, since those have no id there. So they are copied
@@ -68,17 +68,9 @@ class Preparations:
                 self._add(path, is_copied=True)
 
     def _allow(self, real: Path, layout: Layout) -> bool:
+        """Prepare for a change to a path that exists. Return whether anything new was needed."""
         is_folder = real.is_dir()
-        if not (is_folder or real.is_file()):
-            return False
-        for part in (real, *real.parents):
-            if part in layout.mounted or part in self.copies:
-                return False
-            if part in layout.read_only:
-                break
-            if part not in self.folders and self._is_foreign(part):
-                break
-        else:
+        if not (is_folder or real.is_file()) or not self._is_blocked(real, layout):
             return False
         if is_folder and real in self.folders:
             return False
@@ -87,11 +79,21 @@ class Preparations:
         self.allow_writing_below(real if is_folder else real.parent)
         return True
 
+    def _is_blocked(self, real: Path, layout: Layout) -> bool:
+        """Return whether anything between a path and its mount is read-only, or foreign and unprepared."""
+        for part in (real, *real.parents):
+            if part in layout.mounted or part in self.copies:
+                return False
+            if part in layout.read_only or (part not in self.folders and self._is_foreign(part)):
+                return True
+        return False
+
     def _add(self, path: Path, is_copied: bool) -> None:
         self.folders.update(path.parents)
         (self.copies if is_copied else self.folders).add(path)
 
     def _is_foreign(self, path: Path) -> bool:
+        """Return whether its owner or its group has no id in the sandbox."""
         with suppress(OSError):
             status = path.lstat()
             return not self._has_all_owners and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
@@ -109,6 +111,7 @@ def mount_points() -> set[Path]:
 
 
 def _nearest_first(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield all that is below a folder, breadth first."""
     waiting = deque([folder])
     while waiting:
         with suppress(OSError), os.scandir(waiting.popleft()) as entries:

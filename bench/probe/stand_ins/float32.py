@@ -1,0 +1,79 @@
+"""Makes a script compute in float32 wherever it asks for float16 or bfloat16.
+
+Rounding to 16 bits hides any mistake of a few percent. A mistake in how the ranks share the work does not
+depend on the type, so a launch in float32 shows it, under a bound that is a thousand times as sharp.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+from wrapt import register_post_import_hook
+
+from bench.system.patching import around, change_arguments
+
+_SHORT_TYPES = (torch.float16, torch.bfloat16)
+# These give bytes that exist a type, as safetensors does when it loads. Only their result may be converted.
+_READ_BYTES = (Tensor.view, torch.frombuffer, torch.from_file)
+_DEEPSPEED_KEYS = ("fp16", "bf16", "bfloat16", "torch_autocast", "communication_data_type", "data_types")
+
+
+class Float32(TorchFunctionMode):
+    """Raises the type that an operation is asked for, and that of any short tensor which it returns."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (Tensor.half, Tensor.bfloat16):
+            function = Tensor.float
+        if function not in _READ_BYTES:
+            args = tuple(map(_raised_type, args))
+            kwargs = {name: _raised_type(value) for name, value in kwargs.items()}
+        return _raised_tensor(function(*args, **kwargs))
+
+    def install(self) -> None:
+        """Change the settings through which torch and the frameworks choose a type out of a mode's sight."""
+        change_arguments(torch.autocast, "__init__", enabled=lambda _: False)
+        change_arguments(torch, "set_default_dtype", d=_raised_type)
+        around(torch._utils, "_rebuild_tensor")(_unpickle)
+        around(DistributedDataParallel, "register_comm_hook")(_register_comm_hook)
+        register_post_import_hook(_on_fsdp, "torch.distributed.fsdp")
+        register_post_import_hook(_on_deepspeed, "deepspeed.runtime.config")
+
+
+def _raised_type(value: Any) -> Any:
+    return torch.float32 if isinstance(value, torch.dtype) and value in _SHORT_TYPES else value
+
+
+def _raised_tensor(value: Any) -> Any:
+    return value.float() if type(value) is Tensor and value.dtype in _SHORT_TYPES else value
+
+
+def _unpickle(original: Callable[..., Tensor], *arguments: Any) -> Any:
+    """Rebuild a stored tensor in its own type before raising it, or its bytes would be misread."""
+    with torch._C.DisableTorchFunction():
+        return _raised_tensor(original(*arguments))
+
+
+def _register_comm_hook(original: Callable[..., None], ddp: Any, state: Any, hook: Any) -> None:
+    """Leave out torch's hooks that compress to 16 bits, so that DDP averages as it does by default."""
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    if hook not in (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook):
+        original(ddp, state, hook)
+
+
+def _on_fsdp(fsdp: ModuleType) -> None:
+    types = dict.fromkeys(["param_dtype", "reduce_dtype", "buffer_dtype", "output_dtype"], _raised_type)
+    for policy in (fsdp.MixedPrecision, fsdp.MixedPrecisionPolicy):
+        change_arguments(policy, "__init__", **types)
+
+
+def _on_deepspeed(module: ModuleType) -> None:
+    def without_types(config: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in config.items() if key not in _DEEPSPEED_KEYS}
+
+    change_arguments(module.DeepSpeedConfig, "_initialize_params", param_dict=without_types)
