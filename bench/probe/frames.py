@@ -1,0 +1,60 @@
+"""Tells the script's own code from that of its libraries, by the files of the frames on the stack."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_STANDARD = f"{sysconfig.get_path('stdlib')}{os.sep}"
+_FRAMEWORKS = {"accelerate", "deepspeed", "lightning", "transformers"}
+
+
+@cache
+def is_script(filename: str) -> bool:
+    """Return whether a file is the script's own. An installed package is, if it was started with `-m`."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    if spec and f"-packages{os.sep}{spec.name.partition('.')[0]}{os.sep}" in filename:
+        return True
+    return not (filename.startswith((_OURS, _STANDARD, "<")) or f"-packages{os.sep}" in filename)
+
+
+def stack() -> Iterator[FrameType]:
+    """Yield the frames of this thread, from the innermost out."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def caller(skip_torch: bool = False) -> FrameType:
+    """Return the innermost frame that is not ours, or the outermost if there is none."""
+    skipped = (_OURS, _TORCH) if skip_torch else _OURS
+    for frame in stack():
+        if not frame.f_code.co_filename.startswith(skipped):
+            break
+    return frame
+
+
+def file_and_line(frame: FrameType) -> str:
+    """Return where a frame is, as `train.py:31`."""
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+
+
+def script_line() -> str:
+    """Return the innermost line of the script on the stack."""
+    return next(
+        (file_and_line(frame) for frame in stack() if is_script(frame.f_code.co_filename)), "a library"
+    )
+
+
+def calling_frameworks() -> set[str]:
+    """Return the frameworks through which the present code was reached, for a remedy in their own terms."""
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack()}
+    return {package.removeprefix("pytorch_") for package in packages} & _FRAMEWORKS
