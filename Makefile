@@ -29,18 +29,18 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m bench.studies bench $(ARGS)
 
 results: $(READY)
-	$(BIN)/python -m benchmarks.results $(if $(MACHINE),--machine '$(MACHINE)') $(if $(DATA),--data '$(DATA)') \
+	$(BIN)/python -m bench.studies results $(if $(MACHINE),--machine '$(MACHINE)') $(if $(DATA),--data '$(DATA)') \
 		$(if $(SIZE),--size $(SIZE)) $(ARGS)
-	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m bench.studies tables
 
 tables: $(READY)
-	$(BIN)/python -m benchmarks.tables $(if $(KIT),'$(KIT)')
+	$(BIN)/python -m bench.studies tables $(if $(KIT),'$(KIT)')
 
 gpu-kit: $(READY)
-	$(BIN)/python -m benchmarks.kit.build $(ARGS)
+	$(BIN)/python -m bench.studies build-kit $(ARGS)
 
 test-patches: $(READY)
 	$(BIN)/python -m pytest -m unpatched $(ARGS)

@@ -1,0 +1,28 @@
+"""Every published study and benchmark. Nothing imports this package but `bench.cli`.
+
+`python -m bench experiment=NAME` works through the lines of conf/experiment/NAME.yaml, and ends in an
+`Outcome`: tables, claims and notes.
+
+- `registry` lists them all, and draws a study's conclusion from its records.
+- The other modules here each analyse the runs of the study that they are named after.
+- `benchmarks/` has the studies that time Lockstep itself.
+- `real_runs/` sets `predict` beside other people's measurements on GPU clusters.
+- `kit/` runs the GPU checks on a machine without a network.
+- `publish/` packs the records into results/, and builds every published table from them.
+- `__main__` has the commands behind the Makefile's targets.
+"""
+
+from pathlib import Path
+
+from bench.errors import BadInput
+
+
+def checkout() -> Path:
+    """Return the root of the clone that this code runs from. An installed wheel has none."""
+    root = Path(__file__).parents[2]
+    if not ((root / "Makefile").is_file() and (root / "conf").is_dir()):
+        raise BadInput(
+            "This needs files of Lockstep's repository, such as results/, which an installed package lacks. "
+            "Clone the repository, and run it there."
+        )
+    return root

@@ -1,4 +1,8 @@
-"""A BytePS release that sums where it should average, beside the curve that its user reported."""
+"""A BytePS release that sums where it should average, beside the curve that its user reported.
+
+The correct arms must follow the reported all-reduce curve. The faulty release's loss must stick, and the
+verifier must name its cause.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +21,8 @@ from bench.studies.outcome import Outcome, all_agree
 
 # The mean loss by epoch of the report's all-reduce arm, on GPUs.
 PUBLISHED = pd.Series({0: 0.970, 1: 0.444, 2: 0.362, 3: 0.306, 7: 0.228, 15: 0.168})
-_TOLERANCE, _LAST_EPOCH_HELD_TO_IT = 0.10, 3
+_TOLERANCE = 0.10
+_LAST_EPOCH_HELD_TO_IT = 3
 _CAVEAT = (
     "The reporter's BytePS version is not known, and their script takes such a bug to be fixed already. "
     f"That it was {FAULTY.version} or one like it is our hypothesis: it fits the symptom."
@@ -54,7 +59,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         claims.append(Claim("there is a run of the faulty release", False))
     worst = max((curves[run.folder][last] for run in correct), default=float("inf"))
     for run in faulty:
-        cause, factor = run.record.finding and run.record.finding.cause, curves[run.folder][last] / worst
+        cause = run.record.finding and run.record.finding.cause
+        factor = curves[run.folder][last] / worst
         text = f"its loss sticks: in epoch {last} it is {factor:.2f} times the worst correct arm's"
         claims.append(Claim(f"the verifier finds gradient_scale in {run.arm}", cause == Cause.GRADIENT_SCALE))
         claims.append(Claim(text, bool(factor > 1 + _TOLERANCE)))
@@ -62,6 +68,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
 
 
 def _by_epoch(run: Run) -> pd.Series:
+    """Return each epoch's mean loss over its samples."""
     steps = run.steps.assign(total=lambda frame: frame["loss"] * frame["samples"]).groupby("epoch")
     return steps["total"].sum() / steps["samples"].sum()
 

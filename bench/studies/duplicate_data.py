@@ -1,4 +1,8 @@
-"""What each way of making a DataLoader gives the ranks, counted from the samples that they drew."""
+"""What each way of making a DataLoader gives the ranks, counted from the samples that they drew.
+
+Each arm is a `sampler`. The overlaps and the coverage that its samples.csv shows must be those that
+probability predicts, and the verifier must name the arms that draw a sample twice.
+"""
 
 import itertools
 import math
@@ -17,13 +21,14 @@ from bench.report.summary import describe_workload
 from bench.report.table import Format, Table
 from bench.studies.outcome import Outcome, all_agree
 
-ARMS = {
+_ARMS = {
     "none": "no sampler",
     "extra_call": "no sampler, and rank 0's extra call",
     "rank_seed": "a seed for each rank",
     "rank_generator": "a generator for each rank",
     "distributed": "DistributedSampler",
 }
+_MOST_OVERLAP_BY_CHANCE = 0.5
 _PUBLISHED = (
     "Published, for no sampler and the extra call: ranks 1 to 3 draw identical batches, and rank 0 differs."
 )
@@ -42,7 +47,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     rows, claims = [], []
     formats: dict[str, Format] = {"distinct in a step": lambda counts: "{:.1f} of {}".format(*counts)}
     for arm, group in arms.items():
-        name, mean = ARMS.get(arm, arm), counts[arm].drop(columns="coverage").mean()
+        name = _ARMS.get(arm, arm)
+        mean = counts[arm].drop(columns="coverage").mean()
         causes = {
             run.record.finding.cause if run.record.finding else str(run.record.verdict) for run in group
         }
@@ -64,11 +70,12 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
 
 
 def _counts(run: Run) -> dict[str, object]:
-    drawn: dict[int, dict[int, set[int]]] = {}
+    """Count the overlap of the first and the last two ranks, and the distinct samples drawn so far."""
+    drawn: dict[int, dict[int, set[int]]] = {}  # by step, and then by rank
     frame = pd.read_csv(run.folder / SAMPLES, dtype={"samples": str})
     for step, rank, samples in frame[["step", "rank", "samples"]].values:
         drawn.setdefault(step, {}).setdefault(rank, set()).update(map(int, samples.split()))
-    total, ranks = run.record.environment["data"]["train"], run.ranks
+    total = run.record.environment["data"]["train"]
     steps = [set().union(*by_rank.values()) for by_rank in drawn.values()]
     seen: set[int] = set()
     coverage = np.zeros(len(steps))
@@ -81,8 +88,8 @@ def _counts(run: Run) -> dict[str, object]:
 
     epoch = math.ceil(total / run.config.samples_per_step)
     return {
-        "first": overlap(0, min(1, ranks - 1)),
-        "last": overlap(max(0, ranks - 2), ranks - 1),
+        "first": overlap(0, min(1, run.ranks - 1)),
+        "last": overlap(max(0, run.ranks - 2), run.ranks - 1),
         "step": np.median([len(step) for step in steps]),
         "epoch": coverage[epoch - 1] if epoch <= len(coverage) else math.nan,
         "coverage": coverage,
@@ -90,7 +97,8 @@ def _counts(run: Run) -> dict[str, object]:
 
 
 def _claim(arm: str, name: str, runs: Sequence[Run], mean: pd.Series) -> Claim:
-    ranks, chance = runs[0].ranks, 0.5
+    """Claim that an arm's mean counts are those that its independent orders of the data would give."""
+    ranks = runs[0].ranks
     if arm == "distributed":
         holds = mean["first"] == mean["last"] == 0 and mean["epoch"] == 1 and all_agree(runs).holds
         return Claim(f"{name} partitions an epoch, and raises no alarm", holds)
@@ -103,7 +111,7 @@ def _claim(arm: str, name: str, runs: Sequence[Run], mean: pd.Series) -> Claim:
     overlaps = zip((mean["first"], mean["last"]), same, strict=True)
     return Claim(
         f"with {name}, {text}, an epoch has about {expected:.0%} of the samples, and the verifier says so",
-        all(overlap == 1 if is_same else overlap < chance for overlap, is_same in overlaps)
+        all(overlap == 1 if is_same else overlap < _MOST_OVERLAP_BY_CHANCE for overlap, is_same in overlaps)
         and abs(mean["epoch"] - expected) < 0.05
         and all(run.record.finding and run.record.finding.cause == Cause.DUPLICATE_SAMPLES for run in runs),
     )
@@ -113,7 +121,8 @@ def _plot(arms: dict[str, list[Run]], counts: dict[str, pd.DataFrame], path: Pat
     with saved_figure(path, 11, 4.5) as figure:
         coverage, accuracy = figure.subplots(1, 2, width_ratios=(3, 2))
         for number, (arm, dashes) in enumerate(zip(arms, itertools.cycle(DASHES))):
-            name, colour = ARMS.get(arm, arm), f"C{number}"
+            name = _ARMS.get(arm, arm)
+            colour = f"C{number}"
             coverage.plot(100 * counts[arm]["coverage"][0], linestyle=dashes, color=colour, label=name)
             scores = [100 * score for score in Repeats(arms[arm]).values("test_accuracy")]
             accuracy.plot(scores, [name] * len(scores), "o", color=colour)

@@ -1,4 +1,8 @@
-"""Correct runs of every kind, of which none may be called different."""
+"""Correct runs of every kind, of which none may be called different.
+
+Runs that differ only in how they round share a row. It shows how near the verifier came to an alarm, and how
+far rounding alone drove their losses apart.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +27,9 @@ _FORMATS: dict[str, Format] = {
 }
 
 
-class Workload(NamedTuple):
+class _Work(NamedTuple):
+    """What the runs of one row train. It prints as the row's name."""
+
     model: str
     optimizer: str
     dtype: str
@@ -37,9 +43,11 @@ class Workload(NamedTuple):
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     rows, banded = [], {}
     for group in group_by(runs, lambda run: (run.key_without(*ROUNDING_ONLY), run.config.samples_per_step)):
-        run, records = group[0], [run.record for run in group]
-        batch = run.config.samples_per_step
-        workload = Workload(run["model"], run["optimizer"], run["dtype"], batch, run["seed"])
+        run = group[0]
+        records = [run.record for run in group]
+        workload = _Work(
+            run["model"], run["optimizer"], run["dtype"], run.config.samples_per_step, run["seed"]
+        )
         losses = pd.concat([run.steps["loss"] for run in group], axis=1)
         row: dict[str, object] = {"work": workload, "runs": len(group)}
         for verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.DIFFERENT):

@@ -1,4 +1,7 @@
-"""Whether reduction=exact gives one model at every world size, and what it costs."""
+"""Whether reduction=exact gives one model at every world size, and what it costs.
+
+One table has the hash of every run's final weights. The other sets each exact run against its native twin.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,19 +39,24 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
 
 
 def _hashes(runs: Sequence[Run]) -> Table:
+    """Return a row for each model and backend, with a column of hashes for each number of ranks."""
     rows: dict[tuple[object, ...], dict[str, object]] = {}
     for run in sorted(runs, key=lambda run: run.ranks):
         config = {key: run[key] or 0 for key in ("model", "global_batch", "reduction", "backend")}
-        row, digest = rows.setdefault(tuple(config.values()), config), run.record.weights_sha256
+        row = rows.setdefault(tuple(config.values()), config)
+        digest = run.record.weights_sha256
         row[plural(run.ranks, "rank")] = digest and digest[:10]
     return Table(rows[key] for key in sorted(rows))
 
 
 def _cost(exact: Repeats, native: Repeats) -> dict[str, object]:
-    run, both = exact.first, (exact, native)
+    """Return the exact run's time and bytes over the native one's. A busy machine gives no time."""
+    run = exact.first
     is_quiet = not (run.record.environment["crowded"] or exact.is_disturbed or native.is_disturbed)
     is_timed = len(exact.speeds) == len(native.speeds) > 0 and is_quiet
-    above, below = (side.first.record.basis and side.first.record.basis.bytes_sent for side in both)
+    above, below = (
+        side.first.record.basis and side.first.record.basis.bytes_sent for side in (exact, native)
+    )
     return {
         "model": run["model"],
         "backend": run["backend"],

@@ -1,4 +1,8 @@
-"""Known mistakes, injected on purpose: whether each is named, and whether a loss curve would show it."""
+"""Known mistakes, injected on purpose: whether each is named, and whether a loss curve would show it.
+
+A run's control is the same run without the fault, under `serial` if there is one. Its loss curve shows the
+mistake from the first step at which it is further from the control's than a tolerance.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome
 
-TOLERANCES = {"curve at 1%": 0.01, "curve at 10%": 0.10}
+_TOLERANCES = {"curve at 1%": 0.01, "curve at 10%": 0.10}
 _KEY = "A curve notices at the first step whose loss is that far from the same run's without the fault."
 _STYLES = (
     {"marker": "o", "color": "black"},
@@ -27,7 +31,7 @@ _STYLES = (
 
 @dataclass(frozen=True)
 class Deviation:
-    """Where a loss curve first leaves that of its control."""
+    """The step at which a loss curve first leaves that of its control, or None if it never does."""
 
     step: int | None
 
@@ -36,24 +40,28 @@ class Deviation:
 
 
 @dataclass(frozen=True)
-class _Case:
+class _Injection:
+    """A run with a fault, or with none, and the run whose loss curve it is held against."""
+
     run: Run
     control: Run | None
 
     @property
     def cause(self) -> Cause | None:
-        """The one to be named. A harmless fault has none."""
+        """The cause that must be named, or None if the run is harmless."""
         return FAULTS[self.run["fault"]].cause if self.run["fault"] in FAULTS else None
 
     @property
     def is_right(self) -> bool:
         record = self.run.record
-        return bool(record.finding and record.finding.cause == self.cause) if self.cause else record.agrees
+        if self.cause is None:
+            return record.agrees
+        return record.finding is not None and record.finding.cause == self.cause
 
     @cached_property
     def curves(self) -> dict[str, Deviation]:
         control = self.control
-        return {name: _deviation(self.run, control, bound) for name, bound in TOLERANCES.items() if control}
+        return {name: _deviation(self.run, control, bound) for name, bound in _TOLERANCES.items() if control}
 
     @property
     def row(self) -> Row:
@@ -62,7 +70,7 @@ class _Case:
         return (
             {"fault": run["fault"], "backend": run["backend"], "verdict": run.record.verdict + diverged}
             | {"cause": finding and finding.cause, "step": finding and finding.step}
-            | {name: self.curves.get(name, "no control") for name in TOLERANCES}
+            | {name: self.curves.get(name, "no control") for name in _TOLERANCES}
         )
 
 
@@ -71,7 +79,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     for run in sorted(runs, key=lambda run: run["backend"] != "serial"):
         if run["fault"] == "none":
             controls.setdefault(_control_key(run), run)
-    cases = [_Case(run, controls.get(_control_key(run))) for run in runs]
+    cases = [_Injection(run, controls.get(_control_key(run))) for run in runs]
     caught = [case.is_right for case in cases if case.cause]
     alarms = [not case.is_right for case in cases if not case.cause]
     all_caught = bool(caught) and all(caught)
@@ -81,6 +89,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     ]
     listed = [case for case in cases if not (case.run is case.control and case.is_right)]
     by_fault = group_by(listed, lambda case: case.run["fault"])
+    # Each fault is shown under DDP, where it was tried there.
     examples = [min(alike, key=lambda case: case.run["backend"] != "ddp") for alike in by_fault]
     harmful = [case for case in examples if case.cause]
     if harmful and all(case.control for case in harmful):
@@ -104,17 +113,19 @@ def _deviation(run: Run, control: Run, tolerance: float) -> Deviation:
     return Deviation(int(beyond.index[beyond][0]) if beyond.any() else None)
 
 
-def _plot(cases: Sequence[_Case], path: Path) -> None:
+def _plot(cases: Sequence[_Injection], path: Path) -> None:
+    """Draw for each fault the step at which Lockstep names it, and those at which its curve shows it."""
     runs = [case.run for case in cases]
     rows = [{"Lockstep": c.row["step"]} | {name: at.step for name, at in c.curves.items()} for c in cases]
     last = max(run.record.steps for run in runs)
-    steps, missed = pd.DataFrame(rows, dtype=float), 1.15 * last
+    steps = pd.DataFrame(rows, dtype=float)
+    missed = 1.15 * last  # where a mistake is drawn that never shows
     with saved_figure(path, 8, 1.3 + 0.19 * len(steps)) as figure:
         axes = figure.subplots()
         axes.axvspan(1.05 * last, 1.25 * last, color="0.93")
         for number, (name, style) in enumerate(zip(map(str, steps), _STYLES, strict=True)):
             where = steps[name].fillna(missed + 0.04 * last * (number - 1.5))
-            label = f"loss is off by {TOLERANCES[name]:.0%}" if name in TOLERANCES else name
+            label = f"loss is off by {_TOLERANCES[name]:.0%}" if name in _TOLERANCES else name
             axes.plot(where, steps.index, linestyle="", label=label, **style)
         ticks = range(0, last + 1, max(1, last // 4))
         axes.set_xticks([*ticks, missed], [*map(str, ticks), "missed"])

@@ -1,4 +1,8 @@
-"""Ways to scale and warm up the learning rate, compared at a small and a large batch."""
+"""Ways to scale and warm up the learning rate, compared at a small and a large batch.
+
+An arm is a workload, a batch size, a scaling rule and a warm-up, and has several seeds. Each claim sets two
+arms against each other, seed by seed.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -52,7 +56,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     ]
     wrong = [r for r in runs if not r.record.agrees and (r.record.finding or r.record.status == Status.OK)]
     text = f"{len(wrong)} of {len(runs)} runs are different, or unchecked without diverging"
-    claims, bests = [Claim(text, not wrong)], []
+    claims = [Claim(text, not wrong)]
+    bests = []
     workloads = {str(name): frame for name, frame in finals.groupby("work", sort=False)}
     grids = {name: frame for name, frame in workloads.items() if frame["scaling"].nunique() > 1}
     for name, frame in grids.items():
@@ -71,7 +76,9 @@ def _arm(run: Run) -> dict[str, object]:
 
 
 def _final(run: Run) -> dict[str, object]:
-    record, diverged = run.record, run.record.status == Status.DIVERGED
+    """Return how a run ended. One that diverged gets the accuracy of guessing."""
+    record = run.record
+    diverged = record.status == Status.DIVERGED
     return {
         "diverged": diverged,
         "verdict": record.verdict,
@@ -82,35 +89,35 @@ def _final(run: Run) -> dict[str, object]:
 
 
 def _updates_to(target: float | None, run: Run) -> int | None:
-    return reading.updates if target and (reading := run.first_reading_at(target)) else None
+    reading = run.first_reading_at(target) if target else None
+    return reading.updates if reading else None
 
 
 def _claims(workload: str, finals: pd.DataFrame) -> Iterator[Claim]:
-    """Each sets one arm against another, seed by seed, and needs the whole interval of the lead above 0."""
+    """Claim that one arm leads another. That holds only if the whole interval of the lead is above 0."""
     small, large = finals["S"].min(), finals["S"].max()
+    unscaled, linear, adascale = ((large, scaling, "none") for scaling in ("none", "linear", "adascale"))
+    lena = (large, "lena", "adaptive")
     contests = {
-        f"unscaled, S={small} beats S={large}": ((small, "none", "none"), (large, "none", "none")),
-        "without warm-up, no scaling beats linear": ((large, "none", "none"), (large, "linear", "none")),
-        "without warm-up, AdaScale beats linear": ((large, "adascale", "none"), (large, "linear", "none")),
-        "LENA with adaptive warm-up beats no scaling": ((large, "lena", "adaptive"), (large, "none", "none")),
-        "LENA beats AdaScale, as its paper reports": (
-            (large, "lena", "adaptive"),
-            (large, "adascale", "none"),
-        ),
+        f"unscaled, S={small} beats S={large}": ((small, "none", "none"), unscaled),
+        "without warm-up, no scaling beats linear": (unscaled, linear),
+        "without warm-up, AdaScale beats linear": (adascale, linear),
+        "LENA with adaptive warm-up beats no scaling": (lena, unscaled),
+        "LENA beats AdaScale, as its paper reports": (lena, adascale),
     }
     by_seed = finals.pivot_table("test", "seed", ["S", "scaling", "warm-up"])
     for text, (better, worse) in contests.items():
-        if (
-            better in by_seed
-            and worse in by_seed
-            and len(leads := (by_seed[better] - by_seed[worse]).dropna())
-        ):
+        if better not in by_seed or worse not in by_seed:
+            continue
+        leads = (by_seed[better] - by_seed[worse]).dropna()
+        if len(leads):
             lead = estimate((100 * leads).tolist())
             figures = f"by {lead:.1f} points in the median of {plural(len(leads), 'seed')}"
             yield Claim(f"{workload}: {text}, {figures}", lead.low > 0)
 
 
 def _plot(grids: Mapping[str, pd.DataFrame], path: Path) -> None:
+    """Draw every seed's accuracy, in a row of panels for each workload and a column for each batch size."""
     import seaborn as sns
 
     columns = max(finals["S"].nunique() for finals in grids.values())

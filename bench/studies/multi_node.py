@@ -1,4 +1,8 @@
-"""When a second node pays, and whether a slowdown in mid-run is blamed on the right thing."""
+"""When a second node pays, and whether a slowdown in mid-run is blamed on the right thing.
+
+The arms are one node, two nodes on links of several rates, and two nodes whose link or rank slows down
+during the run. The table sets their steps beside those of the public report.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -15,8 +19,6 @@ from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
 from bench.studies.outcome import Outcome, all_agree
 
-# The report's seconds for ten batches, over the 7 to 8 that they took on one node.
-_PUBLISHED = {"one node": "1", "nearby": "1.0 to 1.3", "distant": "30 to 43", "throttled": "2.5 or more"}
 _CAVEAT = (
     "The report gives neither its gradient's size nor its links. Ours are chosen so that the distant link "
     "and the throttle come near its ratios; the rest follows from them."
@@ -33,13 +35,12 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     by_rate = sorted((v for v in two_nodes if v.first["accumulate"] == 1 and v not in distant), key=_mbit)
     if not one_node or not by_rate:
         return Outcome({}, [Claim("there are timed runs on one node and on two", False)])
-    one, nearby = max(one_node, key=lambda variant: variant.first.ranks), by_rate[-1]
+    one = max(one_node, key=lambda variant: variant.first.ranks)
+    nearby = by_rate[-1]
 
     rows = []
     for variant in (*one_node, *two_nodes, *changing):
         run = variant.first
-        kind = "one node" if variant in one_node else "nearby" if variant is nearby else ""
-        kind = "distant" if run["link_delay"] else "throttled" if run["link_changes"] else kind
         seconds = _step_seconds(variant, after_shift=variant in changing)
         speed = run.config.samples_per_step / seconds.median
         rows.append(
@@ -51,7 +52,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
                 "verdict": variant.verdict,
                 "step s": seconds,
                 "over one node's": seconds.median / one.median("step_seconds"),
-                "published": _PUBLISHED.get(kind),
+                "published": _published(run, variant in one_node, variant is nearby),
                 "throughput over one node's": speed / _speed(one),
                 "origin": run.origin,
             }
@@ -75,6 +76,17 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     return Outcome(tables, claims, [describe_setup(runs), _CAVEAT, *notes(runs)])
 
 
+def _published(run: Run, is_one_node: bool, is_nearby: bool) -> str | None:
+    """Return the report's seconds for ten batches in this arm, over the 7 to 8 that they took on one node."""
+    if run["link_delay"]:
+        return "30 to 43"
+    if run["link_changes"]:
+        return "2.5 or more"
+    if is_one_node:
+        return "1"
+    return "1.0 to 1.3" if is_nearby else None
+
+
 def _mbit(variant: Repeats) -> float:
     return min(link.bits_per_second for link in variant.first.record.links) / 1e6
 
@@ -90,10 +102,11 @@ def _speed(variant: Repeats) -> float:
 
 
 def _break_even(by_rate: Sequence[Repeats], speed: float) -> float | None:
-    """Between the two measured rates around it, where a step's time is linear in one over the rate."""
+    """Return the Mbit/s at which two nodes reach `speed`. A step's time is linear in one over the rate."""
     for slow, fast in itertools.pairwise(by_rate):
         if _speed(slow) < speed <= _speed(fast):
-            times, inverses = [1 / _speed(fast), 1 / _speed(slow)], [1 / _mbit(fast), 1 / _mbit(slow)]
+            times = [1 / _speed(fast), 1 / _speed(slow)]
+            inverses = [1 / _mbit(fast), 1 / _mbit(slow)]
             return 1 / float(np.interp(1 / speed, times, inverses))
     return None
 
@@ -102,12 +115,14 @@ def _accumulation(two_nodes: Sequence[Repeats]) -> Iterator[Claim]:
     ordered = sorted(two_nodes, key=lambda variant: variant.first["accumulate"])
     for rate in {_mbit(variant) for variant in two_nodes if variant.first["accumulate"] > 1}:
         speeds = [_speed(variant) for variant in ordered if _mbit(variant) == rate]
-        gain, grows = speeds[-1] / speeds[0], all(a < b for a, b in itertools.pairwise(speeds))
+        gain = speeds[-1] / speeds[0]
+        grows = all(a < b for a, b in itertools.pairwise(speeds))
         text = f"at {rate:g} Mbit/s more accumulation is always faster, up to {gain:.1f} times"
         yield Claim(text, len(speeds) > 1 and grows)
 
 
 def _blame(variant: Repeats) -> Claim:
+    """Claim that every launch finds the slowdown at its step, and blames what was slowed down."""
     run = variant.first
     changes = run["link_changes"] or run["pace_changes"]
     change = changes[0] if isinstance(changes, list) else changes
@@ -128,6 +143,7 @@ def _has_every_log(run: Run) -> bool:
 def _plot(
     by_rate: Sequence[Repeats], one: Repeats, even: float | None, changing: Sequence[Repeats], path: Path
 ) -> None:
+    """Draw the gain of a second node by its link's rate, beside the steps of the runs that slow down."""
     with saved_figure(path, 11, 4.5) as figure:
         rates, times = figure.subplots(1, 2)
         mbits = [_mbit(variant) for variant in by_rate]
@@ -140,7 +156,8 @@ def _plot(
         plain_ticks(rates.xaxis)
         rates.legend()
         for variant in changing:
-            steps, shift = variant.first.steps.query("timed == 1"), variant.first.record.shift
+            steps = variant.first.steps.query("timed == 1")
+            shift = variant.first.record.shift
             cause = f"{shift.cause} at step {shift.step}" if shift else "nothing"
             times.plot(steps["step"], steps["seconds"], ".-", label=f" {variant.first.arm}: found {cause}")
         times.set(xlabel="step", ylabel="seconds", ylim=0)

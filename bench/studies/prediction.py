@@ -1,4 +1,8 @@
-"""How well a model of the step time, fitted on a few hosts, predicts larger runs that it has not seen."""
+"""How well a model of the step time, fitted on a few hosts, predicts larger runs that it has not seen.
+
+The constants of the emulated links are fitted on the runs of up to four hosts, and judged on the others.
+They are written to calibration.json, which `make tables` copies to where `predict` reads it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,20 +17,23 @@ from bench.report.runs import Repeats, Run, by_config
 from bench.report.table import Table
 from bench.studies.outcome import Outcome, all_agree
 
-MOST_HOSTS_FITTED = 4
+_MOST_HOSTS_FITTED = 4
 _FITTED = (
     *("ring_share", "server_share", "wrapper_share", "hop_bytes", "server_bytes"),
     *("hop_latencies", "server_latencies", "server_tail"),
 )
-_PULL = 0.003
-_LEAST_CONFIGURATIONS, _MEDIAN_ERROR, _WORST_ERROR = 20, 0.05, 0.15
+_PULL = 0.003  # of the fit towards its start
+_LEAST_CONFIGURATIONS = 20
+_MEDIAN_ERROR, _WORST_ERROR = 0.05, 0.15
 _KEY = "The error is predicted over emulated, less 1."
 _FORMATS = {"Mbit/s": "g", "latency ms": "g", "error": "+.1%"}
 _FORMATS |= dict.fromkeys(("compute ms", "step ms", "predicted ms"), ",.0f")
 
 
 @dataclass(frozen=True)
-class _Case(Case):
+class _EmulatedCase(Case):
+    """A question for `predict`, with the launches that measured its answer."""
+
     repeats: Repeats
 
 
@@ -35,10 +42,10 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     one_rank = {v.first["model"]: v for v in variants if v.first.ranks == 1}
     emulated = [v for v in variants if v.first.hosts > 1 and v.first.record.links]
     cases = [_case(v, one_rank.get(v.first["model"])) for v in emulated]
-    seen = [case for case in cases if case.repeats.first.hosts <= MOST_HOSTS_FITTED]
-    unseen = [case for case in cases if case.repeats.first.hosts > MOST_HOSTS_FITTED]
+    seen = [case for case in cases if case.repeats.first.hosts <= _MOST_HOSTS_FITTED]
+    unseen = [case for case in cases if case.repeats.first.hosts > _MOST_HOSTS_FITTED]
     if not seen or not unseen:
-        text = f"there are emulated runs of up to {MOST_HOSTS_FITTED} hosts, and of more"
+        text = f"there are emulated runs of up to {_MOST_HOSTS_FITTED} hosts, and of more"
         return Outcome({}, [Claim(text, False)])
     constants = fitted(Constants(), _FITTED, seen, _PULL)
     errors = [case.error(constants) for case in unseen]
@@ -57,12 +64,14 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     return Outcome({"prediction": Table(rows, _FORMATS)}, claims, [_KEY])
 
 
-def _case(variant: Repeats, one_rank: Repeats | None) -> _Case:
-    """Only what was known before the run: its settings, the timeline it was given, and one rank's update."""
+def _case(variant: Repeats, one_rank: Repeats | None) -> _EmulatedCase:
+    """Ask only with what was known before the run: its settings, its timeline, and one rank's update."""
     run, config = variant.first, variant.first.config
     update = one_rank.phases["optimizer"] if one_rank else 0
     profile = replace(recorded_profile(run.folder, run.record), update_seconds=update)
-    nodes, link, backend = len(config.ranks_per_node), run.record.links[0], config.backend
+    nodes = len(config.ranks_per_node)
+    link = run.record.links[0]
+    backend = config.backend
     cluster = Cluster(nodes, config.ranks_per_node[0], link.bits_per_second / 8, 2 * link.delay)
     crossed = bool(run.record.cross_barrier and run.record.cross_barrier.crossed)
     strategy = Strategy(
@@ -74,13 +83,14 @@ def _case(variant: Repeats, one_rank: Repeats | None) -> _Case:
         crossed,
         backend.stage,
     )
-    return _Case(profile, cluster, strategy, variant.median("step_seconds"), variant)
+    return _EmulatedCase(profile, cluster, strategy, variant.median("step_seconds"), variant)
 
 
-def _row(case: _Case, constants: Constants) -> dict[str, object]:
-    run, error = case.repeats.first, case.error(constants)
+def _row(case: _EmulatedCase, constants: Constants) -> dict[str, object]:
+    run = case.repeats.first
+    error = case.error(constants)
     return {
-        "use": "fitted" if run.hosts <= MOST_HOSTS_FITTED else "unseen",
+        "use": "fitted" if run.hosts <= _MOST_HOSTS_FITTED else "unseen",
         "model": run["model"],
         "backend": run.backend,
         "barrier": "crossed" if case.strategy.cross_barrier else "kept",
@@ -98,7 +108,9 @@ def _row(case: _Case, constants: Constants) -> dict[str, object]:
     }
 
 
-def _plot(seen: Sequence[_Case], unseen: Sequence[_Case], constants: Constants, path: Path) -> None:
+def _plot(
+    seen: Sequence[_EmulatedCase], unseen: Sequence[_EmulatedCase], constants: Constants, path: Path
+) -> None:
     with saved_figure(path, 8, 4.5) as figure:
         axes = figure.subplots()
         for limit, shade in ((_WORST_ERROR, "0.92"), (_MEDIAN_ERROR, "0.82")):

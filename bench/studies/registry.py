@@ -1,33 +1,103 @@
-"""Each packaged experiment's analysis: `analyse` in the module of its name. conf/experiment/ has its runs."""
+"""The list of all studies and benchmarks. A study's module is imported only when that study runs.
 
-from collections.abc import Callable, Sequence
+To add one, write conf/experiment/NAME.yaml and list NAME here. Its lines are of one of two kinds:
+
+- A line of overrides is a run or a sweep. The module's `analyse(runs, folder)` returns the `Outcome`, and
+  the first paragraph of its docstring is what `report` says the study is about.
+- `repeats=N -- PART KEY=VALUE ...` calls the module's `PART(N, KEY=VALUE, ...)`, which times whatever is no
+  plain run, and yields `Figure`s. They are stored, and make the outcome.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
+from bench import records
+from bench.errors import BadInput, format_error
+from bench.records.benchmark import BENCHMARK, Figure, read_benchmarks
 from bench.records.claims import Claims, write_claims
 from bench.report.runs import Run
-from bench.studies.outcome import Outcome
+from bench.studies.outcome import Outcome, outcome_of_figures
 
-_MEASUREMENTS = (
-    "collectives",
-    "scaling",
-    "sharding",
-    "prediction",
-    "equivalence",
-    "exact",
-    "faults",
-    "scripts",
-)
-_PUBLIC_CASES = ("byteps_loss_curve", "duplicate_data", "multi_node", "large_batch", "adaptive_batch")
-STUDIES: dict[str, Callable[[Sequence[Run], Path], Outcome]] = {
-    name: import_module(f"bench.studies.{name}").analyse for name in (*_MEASUREMENTS, *_PUBLIC_CASES)
+
+@dataclass(frozen=True)
+class Study:
+    """Where a study's code is, and the size at which `make results` runs it."""
+
+    module: str
+    published_size: str = "full"
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.module.startswith("benchmarks.")
+
+    def load(self) -> ModuleType:
+        return import_module(f"bench.studies.{self.module}")
+
+
+# Two cores manage each published size in half an hour at most. Only the scaling grid takes over two hours.
+STUDIES = {
+    "equivalence": Study("equivalence"),
+    "faults": Study("faults"),
+    "scripts": Study("scripts"),
+    "exact": Study("exact"),
+    "collectives": Study("collectives", "medium"),
+    "scaling": Study("scaling"),
+    "sharding": Study("sharding", "medium"),
+    "prediction": Study("prediction", "quick"),
+    "byteps_loss_curve": Study("byteps_loss_curve", "medium"),
+    "duplicate_data": Study("duplicate_data", "medium"),
+    "multi_node": Study("multi_node"),
+    "large_batch": Study("large_batch", "medium"),
+    "adaptive_batch": Study("adaptive_batch", "medium"),
+    **dict.fromkeys(("overhead", "checking", "growth", "exact_reduction"), Study("benchmarks.costs")),
+    **dict.fromkeys(("statistics", "watching"), Study("benchmarks.costs")),
+    **dict.fromkeys(("loopback", "crossing", "computing", "idle"), Study("benchmarks.backends")),
+    **dict.fromkeys(("within_nodes", "wire"), Study("benchmarks.traffic")),
+    **dict.fromkeys(("startup", "predicting", "reporting", "network_time"), Study("benchmarks.commands")),
+    **dict.fromkeys(("checking_scripts", "long_check"), Study("benchmarks.commands")),
+    **dict.fromkeys(("diagnoses", "alarms"), Study("benchmarks.diagnoses")),
+    **dict.fromkeys(("network_faults", "network_compute"), Study("benchmarks.networks")),
 }
 
 
+def find_part(name: str, words: Sequence[str], repeats: int) -> Callable[[], Iterator[Figure]]:
+    """Return the call that the words after a line's `--` stand for, without making it."""
+    part = getattr(STUDIES[name].load(), words[0], None) if name in STUDIES else None
+    if not inspect.isgeneratorfunction(part):
+        raise BadInput(
+            f"There is no benchmark {name!r} with a part {words[0]}. Extend a packaged one, as in "
+            "`defaults: [overhead]`, and copy its lines from conf/experiment/."
+        )
+    pairs = (word.partition("=") for word in words[1:])
+    arguments = {key: int(value) if value.isdecimal() else value for key, _, value in pairs}
+    try:
+        inspect.signature(part).bind(repeats, **arguments)
+    except TypeError as error:
+        keys = ", ".join(list(inspect.signature(part).parameters)[1:]) or "no keys"
+        raise BadInput(f"The line {' '.join(words)!r} is wrong: {error}. Its part takes {keys}.") from error
+    return partial(part, repeats, **arguments)
+
+
 def conclude(name: str, runs: Sequence[Run], folder: Path) -> Outcome:
-    """Also saves the claims, for `report`. It shows the module's docstring as what the study is about."""
-    outcome = STUDIES[name](runs, folder)
-    about = import_module(f"bench.studies.{name}").__doc__ or ""
-    holding, failing = ([c.text for c in outcome.claims if c.holds == holds] for holds in (True, False))
+    """Return the outcome of a finished study, and write its plots and claims into its folder."""
+    try:
+        parts = read_benchmarks(folder)
+    except records.READ_ERRORS as error:
+        why = format_error(error)
+        raise BadInput(f"A {BENCHMARK} in {folder} is damaged: {why}. Delete it, and resume.") from error
+    if parts:
+        about = f"{parts[0].about}."
+        outcome = outcome_of_figures([figure for part in parts for figure in part.figures], about)
+    else:
+        module = STUDIES[name].load()
+        about = (module.__doc__ or "").partition("\n\n")[0]
+        outcome = module.analyse(runs, folder)
+    holding = [claim.text for claim in outcome.claims if claim.holds]
+    failing = [claim.text for claim in outcome.claims if not claim.holds]
     write_claims(folder, Claims(name, about, holding, failing))
     return outcome

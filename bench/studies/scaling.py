@@ -1,4 +1,8 @@
-"""Weak and strong scaling efficiency, against one plain process."""
+"""Weak and strong scaling efficiency, against one plain process.
+
+`scaling` has a row for each configuration, `grid` lays the efficiencies out by layout, and `winners` names
+the fastest backends.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,22 +17,15 @@ from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
 from bench.studies.outcome import Outcome, all_agree
 
-_IN_OTHER_COLUMNS = (
-    "model",
-    "backend",
-    "backend.stage",
-    "backend.shard",
-    "nodes",
-    "nproc_per_node",
-    "servers",
-)
+# These keys have columns of their own, or are part of the backend's name.
+_SHOWN = ("model", "backend", "backend.stage", "backend.shard", "nodes", "nproc_per_node", "servers")
 # A lead within this share is no lead, however narrow the ranges of three launches happen to be.
 _TIE = 0.01
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     points = efficiencies(by_config(runs))
-    varied = varied_overrides([point.variant for point in points], *_IN_OTHER_COLUMNS, "global_batch")
+    varied = varied_overrides([point.variant for point in points], *_SHOWN, "global_batch")
     rows = []
     for point, overrides in zip(points, varied, strict=True):
         variant, run = point.variant, point.run
@@ -40,7 +37,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         )
     formats = {"efficiency": ".2f", "wire's limit": ".2f", **dict.fromkeys(PHASE_COLUMNS, ".1f")}
     tables = {"scaling": Table(rows, formats)}
-    if valid := [point for point in points if point.value]:
+    valid = [point for point in points if point.value]
+    if valid:
         efficiency_curves(valid, folder / "scaling.png")
         tables = {"winners": _winners(valid), "grid": _grid(points)} | tables
     claims = [all_agree(runs), Claim(f"{len(valid)} of {len(rows)} layouts have an efficiency", bool(valid))]
@@ -48,7 +46,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
 
 
 def _grid(points: Sequence[Efficiency]) -> Table:
-    """A column for each layout, as nodes times their ranks."""
+    """Return the efficiencies with a column for each layout, which is named as nodes times their ranks."""
     rows = []
     for work in by_work(points):
         for line in group_by(work, lambda point: point.line):
@@ -64,15 +62,12 @@ def _grid(points: Sequence[Efficiency]) -> Table:
 
 
 def _winners(points: Sequence[Efficiency]) -> Table:
-    """Among the lossless backends that need no further host."""
+    """Name the fastest at each layout, among the lossless backends that need no further host."""
     rows = []
     for work in by_work(points):
         rivals = [p for p in work if p.run.record.verdict != Verdict.APPROXIMATE and not p.run.further_hosts]
-        leaders = {
-            layout: _leaders(entrants)
-            for layout in layouts(rivals)
-            if len(entrants := [point for point in rivals if point.layout == layout]) > 1
-        }
+        contests = {layout: [p for p in rivals if p.layout == layout] for layout in layouts(rivals)}
+        leaders = {layout: _leaders(entrants) for layout, entrants in contests.items() if len(entrants) > 1}
         if leaders:
             where = "; ".join(
                 f"{leaders[some[0]]} at {listed(some)}" for some in group_by(leaders, leaders.get)
@@ -82,6 +77,7 @@ def _winners(points: Sequence[Efficiency]) -> Table:
 
 
 def _leaders(entrants: Sequence[Efficiency]) -> str:
+    """Name the most efficient backend, and all whose range reaches its range or that tie with it."""
     values = [(point.backend, point.value) for point in entrants if point.value]
     best = max((value for _, value in values), key=lambda value: value.median)
     tied = (name for name, v in values if v.high >= best.low or v.median >= (1 - _TIE) * best.median)

@@ -1,4 +1,8 @@
-"""Checks of example scripts, each with a known mistake switched on and without it."""
+"""Checks of example scripts, each with a known mistake switched on and without it.
+
+Every script is in examples/scripts/, where `--bug` switches its mistake on. A mistake must be named, and no
+correct script may raise an alarm. A third check expects the cause and so goes on, to give a loss curve.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +16,8 @@ from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome
 
-BUG, CURVE_TOLERANCE = "--bug", 0.1
+BUG = "--bug"
+CURVE_TOLERANCE = 0.1
 _KEY = (
     "The loss curve is the mean loss over the second half of the steps, against the correct script's. It "
     f"shows the mistake if it is off by {CURVE_TOLERANCE:.0%} or more."
@@ -22,6 +27,8 @@ _RESCALE_THE_LOSS = (Cause.GRADIENT_SCALE, Cause.UNEQUAL_WEIGHTING, Cause.COUPLE
 
 
 class Mistake(NamedTuple):
+    """What a script gets wrong, the public report that it comes from, and what `check` must answer."""
+
     text: str
     report: str | None
     answer: Cause | str  # or how the note begins, for a difference that people may mean
@@ -57,7 +64,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     judged = [record for record in records if not record.config["expect"]]
     wrong = [record for record in judged if BUG in _command(record)]
     correct = [record for record in judged if BUG not in _command(record)]
-    named, alarms = sum(map(_is_named, wrong)), sum(record.is_different for record in correct)
+    named = sum(map(_is_named, wrong))
+    alarms = sum(record.is_different for record in correct)
     equivalent = [record for record in correct if record.verdict == Verdict.EQUIVALENT]
     # Once a rank has joined, the others' updates are no longer those of all the ranks' samples.
     is_all_judged = all(r in equivalent or _name(r) == "uneven_join" for r in correct)
@@ -70,14 +78,13 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     ]
     tables = {
         "mistakes": Table(_mistake_row(same, records) for same in group_by(wrong, _title)),
-        "correct": Table(
-            map(_correct_row, group_by(correct, _title)), dict.fromkeys(["error", "bound"], ".0e")
-        ),
+        "correct": Table(map(_correct_row, group_by(correct, _title)), {"error": ".0e", "bound": ".0e"}),
     }
     return Outcome({name: table for name, table in tables.items() if table.rows}, claims, [_KEY])
 
 
 def _is_named(record: Record) -> bool:
+    """Say whether a check gave its mistake's answer, as a finding or as a note."""
     answer = MISTAKES[_name(record)].answer
     if isinstance(answer, Cause):
         return record.finding is not None and record.finding.cause == answer
@@ -85,18 +92,24 @@ def _is_named(record: Record) -> bool:
 
 
 def _mistake_row(checks: Sequence[Record], everything: Sequence[Record]) -> Row:
-    first, mistake = checks[0], MISTAKES[_name(checks[0])]
-    causes = (r.finding.cause if r.finding else "a note" if _is_named(r) else "none" for r in checks)
+    first = checks[0]
+    mistake = MISTAKES[_name(first)]
     return {
         "script": _title(first),
         "mistake": mistake.text,
         "public report": mistake.report,
         **_verdicts(checks),
-        "cause": ", ".join(dict.fromkeys(causes)),
+        "cause": ", ".join(dict.fromkeys(map(_cause, checks))),
         "step": first.finding and first.finding.step,
         "named": all(map(_is_named, checks)),
         "loss curve": _curve(first, everything),
     }
+
+
+def _cause(record: Record) -> str:
+    if record.finding:
+        return record.finding.cause
+    return "a note" if _is_named(record) else "none"
 
 
 def _correct_row(checks: Sequence[Record]) -> Row:
@@ -119,6 +132,7 @@ def _verdict(record: Record) -> str:
 
 
 def _curve(wrong: Record, everything: Sequence[Record]) -> str | None:
+    """Say whether the loss curve would have shown the mistake, if both sides ran to their end."""
     answer = MISTAKES[_name(wrong)].answer
     if answer == Cause.OUT_OF_STEP:
         return "hangs or fails"
@@ -151,4 +165,5 @@ def _name(record: Record) -> str:
 
 
 def _title(record: Record) -> str:
+    """Return the script's name and arguments, which are the same with and without its mistake."""
     return " ".join([_name(record), *(word for word in _command(record)[1:] if word != BUG)])

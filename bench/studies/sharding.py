@@ -1,4 +1,8 @@
-"""What sharding saves in memory, and what it costs in bytes and speed."""
+"""What sharding saves in memory, and what it costs in bytes and speed.
+
+There are two tables. A paced model has no activations, so memory comes from the runs that really compute.
+Ranks that share the cores have no meaningful speed, so that comes from the paced ones.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +18,6 @@ _PADDING = 1.05  # FSDP's shards are whole rows
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    """A stand-in has no activations, and ranks that share the cores no speed, so each has its own table."""
     held, timed = [], []
     for variant in by_config(runs):
         run = variant.first
@@ -32,6 +35,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
 
 
 def _claims(runs: Sequence[Run]) -> list[Claim]:
+    """Claim that every sharded run holds less than DDP's, and that FSDP holds hardly more than it must."""
     lower, tight = [], []
     real = (run for run in runs if run.record.memory and not run["paced"])
     for alike in group_by(real, lambda run: run.key_without("backend")):

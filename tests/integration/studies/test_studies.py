@@ -1,52 +1,20 @@
 """Each packaged study at a tiny size, and its claims when they should not hold."""
 
 import itertools
-import math
 from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 import pytest
 
-from bench.config.compose import _alternatives, compose
+from bench.config.links import rate_of
 from bench.config.request import Request
-from bench.config.units import rate_of
-from bench.harness.faults.catalogue import FAULTS
 from bench.launch import recording
 from bench.records import MeasuredLink, read_record
 from bench.report.runs import Run
-from bench.studies.registry import STUDIES
+from bench.studies import scaling
 
 
-class LastOutcome:
-    """What the last study that the command ran concluded, with its figures as numbers."""
-
-    def __init__(self, monkeypatch):
-        for name, analyse in STUDIES.items():
-            monkeypatch.setitem(STUDIES, name, partial(self._analyse, analyse))
-
-    def _analyse(self, analyse, runs, folder):
-        outcome = analyse(runs, folder)
-        self.runs, self.tables, self.claims = runs, outcome.tables, outcome.claims
-        self.holding = [bool(claim.holds) for claim in outcome.claims]
-        return outcome
-
-
-@pytest.fixture
-def outcome(monkeypatch):
-    return LastOutcome(monkeypatch)
-
-
-def configs(line):
-    return [variant.config for variant in Request.of(line.split(), False, None).resolved().variants]
-
-
-def test_the_studies_cover_what_they_promise():
-    assert {config.fault for config in configs("experiment=faults")} == {"none", *FAULTS}
-    lines = compose(["experiment=equivalence"]).experiment.full
-    assert sum(math.prod(len(_alternatives(override)) for override in line.split()) for line in lines) >= 200
-
-
+@pytest.mark.quick
 def test_sharding_sets_each_backends_memory_beside_ddps(study, outcome, own_lines):
     status, _ = study(own_lines("sharding", "backend=ddp,fsdp nodes=2 steps=2"))
     table = outcome.tables["memory"]
@@ -151,7 +119,9 @@ def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(stud
 
 
 def test_the_full_scaling_study_has_the_whole_grid_in_three_launches():
-    found = configs("experiment=scaling size=full")
+    found = [
+        one.config for one in Request.of(["experiment=scaling", "size=full"], False, None).resolved().variants
+    ]
     weak = {
         (c.model.name, c.backend.name, c.ranks_per_node) for c in found if not (c.global_batch or c.servers)
     }
@@ -174,7 +144,7 @@ def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_r
     launches("in", [190] * 3, of="lossy")
     runs = [Run(path.parent, read_record(path.parent)) for path in sorted(tmp_path.glob("in/*/run.json"))]
     runs = [replace(run, record=replace(run.record, links=[MeasuredLink(**link)] * 2)) for run in runs]
-    tables = STUDIES["scaling"](runs, tmp_path).tables
+    tables = scaling.analyse(runs, tmp_path).tables
     assert tables["winners"]["fastest"] == ["bucketed and ddp at 2\N{MULTIPLICATION SIGN}1"]
     # Two ranks each send convnet's 21,840 floats, in frames of 1,514 bytes that carry 1,448.
     limit = pytest.approx(0.32 / (21_840 * 32 / 1e6 * 1514 / 1448))

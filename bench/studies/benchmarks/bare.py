@@ -1,0 +1,149 @@
+"""The baseline: a bare DDP or FSDP script. It shares only the model, the data and the process settings.
+
+usage: python -m bench.studies.benchmarks.bare MODEL STEPS
+"""
+
+import json
+import multiprocessing
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from bench.errors import RunFailure
+from bench.harness.workloads import idx
+from bench.harness.workloads.blocks import find_blocks
+from bench.harness.workloads.models import MODELS
+from bench.system.allocator import keep_freed_memory
+from bench.system.gpus import NO_GPUS, choose_kernels, use_gpu
+from bench.system.process_groups import calm_event_threads
+
+T = TypeVar("T")
+# A sample's shape, the number of samples, and a function from indices to their inputs and labels.
+BareData = tuple[tuple[int, ...], int, Callable[[Tensor], tuple[Tensor, Tensor]]]
+WARM_UP = 3
+
+
+def _digits() -> BareData:
+    digits, _ = idx.read_idx_set("mnist", Path(idx.__file__).parent / "mnist_sample")
+    pixels = torch.tensor(digits.pixels).view(-1, 1, 28, 28)
+    labels = torch.tensor(digits.labels)
+
+    def load(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        return pixels[chosen].float().div_(255).sub_(0.1307).div_(0.3081), labels[chosen]
+
+    return (1, 28, 28), len(labels), load
+
+
+@dataclass(frozen=True)
+class BareScript:
+    """The script's settings. The defaults are those of a run."""
+
+    model: str
+    steps: int
+    ranks: int = 2
+    batch: int = 32
+    classes: int = 10
+    lr: float = 0.05
+    data: Callable[[], BareData] = _digits
+    gpu: str | None = None  # for a single rank
+    is_sharded: bool = False
+
+    def launch(self) -> dict[str, float]:
+        """Train, and return the slowest rank's step times and the largest peak memory."""
+        return fork_ranks(self.ranks, partial(_train, self))
+
+
+def _train(script: BareScript, rank: int, store: str) -> dict[str, float]:
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    if script.gpu:
+        use_gpu(script.gpu)
+        choose_kernels(deterministic=True, strictly=False, tf32=False)
+    else:
+        os.environ.update(NO_GPUS)
+    device, transport = ("cuda", "nccl") if script.gpu else ("cpu", "gloo")
+    torch.manual_seed(1234)
+    dist.init_process_group(transport, init_method=store, rank=rank, world_size=script.ranks)
+    calm_event_threads()
+
+    shape, samples, load = script.data()
+    model = MODELS[script.model].build(shape, script.classes).to(device)
+    if script.is_sharded:
+        mesh = init_device_mesh(device, (script.ranks,))
+        for module in (*map(model.get_submodule, find_blocks(model)), model):
+            fully_shard(module, mesh=mesh)
+    else:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=script.lr)
+
+    seconds = []
+    for step in range(script.steps):
+        if step == WARM_UP:
+            warm = _time_once_idle(device)
+        chosen = torch.randint(samples, [script.batch])
+        started = time.perf_counter()
+        inputs, labels = load(chosen)
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - started)
+    # On a GPU a step returns before its work is done, so there only the wall clock means anything.
+    wall = (_time_once_idle(device) - warm) / (script.steps - WARM_UP)
+
+    peak = 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())))
+    largest = torch.tensor([peak, wall, *seconds[WARM_UP:]], dtype=torch.float64, device=device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    peak, wall, *seconds = largest.tolist()
+    dist.destroy_process_group()
+    return {"peak_memory_bytes": peak, "wall_seconds": wall, "step_seconds": statistics.median(seconds)}
+
+
+def _time_once_idle(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def fork_ranks(count: int, work: Callable[[int, str], T]) -> T:
+    """Call `work(rank, init_method)` in `count` processes, and return rank 0's result.
+
+    They are forked, as Lockstep's workers are, so that both count the same pages as resident.
+    """
+    context = multiprocessing.get_context("fork")
+    results: multiprocessing.SimpleQueue[T] = context.SimpleQueue()
+
+    def run(rank: int, store: str) -> None:
+        result = work(rank, store)
+        if rank == 0:
+            results.put(result)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        store = f"file://{scratch}/store"
+        ranks = [context.Process(target=run, args=(rank, store)) for rank in range(count)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+    if any(process.exitcode for process in ranks):
+        raise RunFailure("A rank of a plain script failed.")
+    return results.get()
+
+
+if __name__ == "__main__":
+    print(json.dumps(BareScript(sys.argv[1], int(sys.argv[2])).launch()))
