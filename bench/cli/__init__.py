@@ -1,6 +1,6 @@
 """The command line. `main` picks the command, parses its arguments, and turns its errors into a status.
 
-- commands.py has the table of commands, and the short ones. network.py and predict.py are the longer ones.
+- commands.py has the table of commands, and all of them but `predict`, which is in predict.py.
 - execute.py carries out a request to train. sweep.py launches its runs, and study_lines.py those lines of a
   study that are not runs. resume.py rebuilds the request from a folder.
 - help.py writes `--help`.
@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from bench import __version__
 from bench.cli.commands import COMMANDS, FLAGS_WITH_VALUES
-from bench.cli.help import USAGES, help_text
+from bench.cli.help import help_text
 from bench.errors import BadInput, Exit
 from bench.system.exit_status import run_and_report
 from bench.system.progress import print_stderr
@@ -57,7 +57,7 @@ def _run(arguments: Sequence[str]) -> Exit:
     command = COMMANDS[name]
     parser = _Parser(
         f"python -m bench {name}".strip(),
-        description=USAGES[name][1],
+        description=command.run.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         conflict_handler="resolve",
     )
@@ -71,7 +71,8 @@ def _run(arguments: Sequence[str]) -> Exit:
     except SystemExit:  # argparse has printed the command's help
         return Exit.DONE
     if getattr(options, "help", False):
-        print(help_text(options.config_dir))
+        usages = (f"python -m bench {each.usage:<36}{each.run.__doc__}" for each in COMMANDS.values())
+        print("usage: " + "\n       ".join(usages), help_text(options.config_dir), sep="\n\n")
         return Exit.DONE
     if getattr(options, "version", False):
         print(f"Lockstep {__version__}")

@@ -1,6 +1,6 @@
 """The table of commands, and for most of them their arguments and what they do. The nameless one trains.
 
-To add a command, write its two functions, and give it a row in `COMMANDS` and one in help.py's `USAGES`.
+To add a command, write its two functions, and give it a row in `COMMANDS`.
 """
 
 import dataclasses
@@ -15,15 +15,26 @@ from pathlib import Path
 
 import yaml
 
-from bench.cli import network, predict
+from bench.cli import predict
+from bench.config.fields import with_overrides
+from bench.config.hydra_config import Variant, single
+from bench.config.overrides import read_keys
+from bench.config.schema import NETWORK_KEYS, Config
+from bench.records.privacy import hide_arguments
+from bench.system.progress import print_stderr
+from typing import TYPE_CHECKING
 from bench.cli.help import add_keys
 from bench.config.check import CheckConfig, read_check
-from bench.config.request import Request
-from bench.errors import BadInput, Exit
+from bench.config.request import Kind, Request
+from bench.errors import BadInput, Exit, plural
 from bench.launch.cluster.membership import Membership, detect, server_membership
-from bench.launch.folder import refuse_if_taken
+from bench.launch.folder import new_folder, refuse_if_taken
 from bench.system.signals import importing
 
+if TYPE_CHECKING:
+    from bench.launch.launcher import Launcher
+
+_NETWORK_PLOT = "network.png"
 FLAGS_WITH_VALUES = ("-c", "--cfg", "-cd", "--config-dir")
 # Thousands of records are millions of objects, which Python would search for cycles again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
@@ -33,7 +44,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 class Command:
     """One command of `python -m bench`."""
 
-    run: Callable[[Namespace], Exit]
+    run: Callable[[Namespace], Exit]  # its docstring describes the command in `--help`
+    usage: str
     add_arguments: Callable[[ArgumentParser], None]
     takes_script: bool = False  # if so, `options.script` gets all that follows `--`, unparsed
 
@@ -65,17 +77,28 @@ def _print_configs(request: Request) -> Exit:
     return Exit.DONE
 
 
+def _launch(request: Request, membership: Membership | None, work: Callable[["Launcher"], Exit]) -> Exit:
+    """Do `work` on this machine, or join the cluster's job, whose lead then does it."""
+    with importing():
+        from bench.launch.cluster.joining import join_job
+        from bench.launch.launcher import Launcher
+
+    return join_job(membership, request, work) if membership else work(Launcher())
+
+
 def _train(options: Namespace) -> Exit:
-    return _launch(options, detect(os.environ))
+    """Train: a run, a sweep or a study."""
+    return _train_as(detect(os.environ), options)
 
 
 def _server(options: Namespace) -> Exit:
+    """Be a BytePS server of a job on a cluster."""
     has_address = options.overrides and "=" not in options.overrides[0]
-    return _launch(options, server_membership(options.overrides.pop(0) if has_address else None, os.environ))
+    address = options.overrides.pop(0) if has_address else None
+    return _train_as(server_membership(address, os.environ), options)
 
 
-def _launch(options: Namespace, membership: Membership | None) -> Exit:
-    """Carry out a request to train, alone or as this member of a job on a cluster."""
+def _train_as(membership: Membership | None, options: Namespace) -> Exit:
     request = _request(options)
     if options.cfg:
         return _print_configs(request)
@@ -83,15 +106,60 @@ def _launch(options: Namespace, membership: Membership | None) -> Exit:
         request.resolved()  # since importing torch takes seconds, and a mistake should not wait for it
     with importing():
         from bench.cli.execute import execute_request
-        from bench.launch.cluster.joining import join_job
-        from bench.launch.launcher import Launcher
 
-    if membership:
-        return join_job(membership, request, partial(execute_request, request))
-    return execute_request(request, Launcher())
+    return _launch(request, membership, partial(execute_request, request))
+
+
+def _add_network_arguments(parser: ArgumentParser) -> None:
+    parser.description = (
+        f"{parser.description}\n"
+        "Start it as you would a run: under torchrun, srun or compose, or with launcher=emulated.\n"
+        "The exit status is 4 if a host stands out, or else 3 if a collective's result was wrong."
+    )
+    add_keys(parser, Config(), NETWORK_KEYS)
+
+
+def _network(options: Namespace) -> Exit:
+    """Measure a cluster, and name the hosts that stand out."""
+    values, _ = read_keys(Config, options.settings, "network", only=NETWORK_KEYS)
+    hide_arguments([values])
+    # The ranks are placed and joined as for a run of the plainest backend.
+    config = with_overrides(single(["backend=allreduce"], None).config, values)
+    request = Request(Kind.RUN, [Variant(config)], frozenset(values))
+    membership = detect(os.environ)
+    if membership is None:
+        request.resolved()  # so that a mistake does not wait for torch
+    return _launch(request, membership, partial(_measure_network, request))
+
+
+def _measure_network(request: Request, launcher: "Launcher") -> Exit:
+    """Measure the cluster, and print what was found. On a cluster only the lead runs this."""
+    from bench.launch.network_test import run_network_test
+    from bench.report import network
+    from bench.report.formats import print_table
+
+    config = request.resolved(launcher.allocation).config
+    if config.world_size == 1:
+        raise BadInput("network needs two ranks or more. Start more, or use nodes=4 launcher=emulated.")
+    refuse_if_taken(Path(config.out or "runs/new").expanduser())
+    spec = launcher.prepare(config)
+    folder = new_folder(config.out, "network")
+    size = f"{plural(config.world_size, 'rank')} on {plural(len(spec.hosts), 'host')}"
+    print_stderr(f"Measuring {size} over {spec.placement.transport}, into {folder}")
+    record = run_network_test(spec, folder, launcher)
+    print("", *network.conclusions(record), sep="\n")
+    print_table(network.hosts_table(record))
+    print_table(network.collectives_table(record))
+    drawn = ""
+    if len(record.hosts) > 1:
+        network.draw_matrices(record, folder / _NETWORK_PLOT)
+        drawn = f" {_NETWORK_PLOT} there shows every pair of hosts."
+    print(f"{size} ({record.origin}, {record.transport}). The record is in {folder}.{drawn}")
+    return record.exit_status
 
 
 def _contract(options: Namespace) -> Exit:
+    """Test a backend against the contract."""
     config = _request(options).config
     with importing():
         from bench.launch.contract import run_contract
@@ -105,6 +173,7 @@ def _add_doctor_arguments(parser: ArgumentParser) -> None:
 
 
 def _doctor(options: Namespace) -> Exit:
+    """Check this machine; --build also builds BytePS."""
     request = _request(options)
     membership = detect(os.environ)
     if options.cfg:
@@ -122,6 +191,7 @@ def _add_check_arguments(parser: ArgumentParser) -> None:
 
 
 def _check(options: Namespace) -> Exit:
+    """Does your script train what one process would?"""
     config = read_check(options.settings, options.script)
     refuse_if_taken(Path(config.out or "runs/new").expanduser())
     with importing():
@@ -139,6 +209,7 @@ def _add_report_arguments(parser: ArgumentParser) -> None:
 
 
 def _report(options: Namespace) -> Exit:
+    """Make tables, plots and a page from records."""
     with importing():
         from bench.report.publish import report
 
@@ -160,6 +231,7 @@ def _threshold(text: str) -> float:
 
 
 def _compare(options: Namespace) -> Exit:
+    """Did A and B train the same model? Is one faster?"""
     with importing():
         from bench.report.compare import compare
 
@@ -167,13 +239,13 @@ def _compare(options: Namespace) -> Exit:
 
 
 COMMANDS = {
-    "": Command(_train, add_run_arguments),
-    "check": Command(_check, _add_check_arguments, takes_script=True),
-    "report": Command(_report, _add_report_arguments),
-    "compare": Command(_compare, _add_compare_arguments),
-    "network": Command(network.run, network.add_arguments),
-    "predict": Command(predict.run, predict.add_arguments),
-    "contract": Command(_contract, add_run_arguments),
-    "doctor": Command(_doctor, _add_doctor_arguments),
-    "server": Command(_server, add_run_arguments),
+    "": Command(_train, "[-m] [KEY=VALUE ...]", add_run_arguments),
+    "check": Command(_check, "check [KEY=VALUE ...] -- SCRIPT", _add_check_arguments, takes_script=True),
+    "report": Command(_report, "report DIR... [--out DIR]", _add_report_arguments),
+    "compare": Command(_compare, "compare A B [--threshold 5%]", _add_compare_arguments),
+    "network": Command(_network, "network [KEY=VALUE ...]", _add_network_arguments),
+    "predict": Command(predict.run, "predict [RUN] KEY=VALUE ...", predict.add_arguments),
+    "contract": Command(_contract, "contract [KEY=VALUE ...]", add_run_arguments),
+    "doctor": Command(_doctor, "doctor [--build] [KEY=VALUE ...]", _add_doctor_arguments),
+    "server": Command(_server, "server [HOST:PORT] [KEY=VALUE ...]", add_run_arguments),
 }

@@ -9,19 +9,6 @@ from bench.config.hydra_config import compose, group_options
 from bench.config.schema import GROUPS, keys
 from bench.errors import as_typed
 
-# Each command's arguments, and what it is for.
-USAGES = {
-    "": ("[-m] [KEY=VALUE ...]", "Train: a run, a sweep or a study."),
-    "check": ("[KEY=VALUE ...] -- SCRIPT", "Does your script train what one process would?"),
-    "report": ("DIR... [--out DIR]", "Tables, plots and a page from records."),
-    "compare": ("A B [--threshold 5%]", "Did A and B train the same model? Is one faster?"),
-    "network": ("[KEY=VALUE ...]", "Measure a cluster, and name the hosts that stand out."),
-    "predict": ("[RUN] KEY=VALUE ...", "Predict step times on a larger cluster."),
-    "contract": ("[KEY=VALUE ...]", "Test a backend against the contract."),
-    "doctor": ("[--build] [KEY=VALUE ...]", "Check this machine; --build also builds BytePS."),
-    "server": ("[HOST:PORT] [KEY=VALUE ...]", "Be a BytePS server of a job on a cluster."),
-}
-
 _OPENING = """\
 Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
 that one process would train from the same micro-batches, and how fast that went.
@@ -50,11 +37,8 @@ Exit status: 0 done, 1 a run failed, diverged or was interrupted, 2 bad input,
 
 
 def help_text(config_dir: Path | None) -> str:
-    """Return the main help: the commands, some examples, each group's options, and all other keys."""
-    usages = (
-        f"python -m bench {f'{name} {usage}'.strip():<36}{says}" for name, (usage, says) in USAGES.items()
-    )
-    lines = ["usage: " + "\n       ".join(usages), "", _OPENING]
+    """Return the main help: some examples, each group's options, and all other keys."""
+    lines = [_OPENING]
     config = compose()
     for group in GROUPS:
         default = getattr(config, group).name

@@ -15,7 +15,7 @@ from bench.errors import BadInput, Exit
 from bench.predict.answer import Answer
 from bench.predict.settings import RDMA_LATENCY, PredictConfig
 from bench.records.files import text_of
-from bench.records.predictions import Layout, PredictedRow, read_layouts
+from bench.records.predictions import JobSize, PredictedRow, read_layouts
 
 _EXAMPLES = """\
   python -m bench predict model=resnet50 node_speed=2900 gpus=8 batch_size=128 link=25gbit,100gbit nodes=16
@@ -38,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Exit:
+    """Predict step times on a larger cluster."""
     from bench.report import predictions
     from bench.report.formats import print_table
 
@@ -71,7 +72,7 @@ def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], g
     from bench.predict.advice import advise
     from bench.predict.extrapolation import MeasuredSteps, extrapolate
 
-    layouts: list[Layout] = []
+    layouts: list[JobSize] = []
     if settings.at:
         if settings.nodes:
             raise BadInput(f"at={settings.at} says on how many nodes. Leave nodes={settings.nodes} out.")

@@ -68,7 +68,7 @@ def request_to_replay(typed: Request, folder: Path) -> Request:
     if not (folder / records.RECORD).exists():
         raise BadInput(f"replay={folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
-    stored = replace(_config_of(record), out=None)
+    stored = replace(_config_of(record, folder), out=None)
     if stored.adaptive_batch:
         if not record.is_finished:
             raise BadInput(
@@ -88,7 +88,7 @@ def request_to_replay(typed: Request, folder: Path) -> Request:
 def _saved_run(folder: Path, typed: Request, changes: Fields) -> Request:
     """Return the folder's run, in any new layout that was typed. `changes` are the typed incidental keys."""
     record = records.read_record(folder)
-    before, for_secrets = with_secrets(_config_of(record), typed.configs)
+    before, for_secrets = with_secrets(_config_of(record, folder), typed.configs)
     refuse_masks(with_overrides(before, changes))
     if changes.get("save_model") and record.is_finished and not (folder / records.MODEL).exists():
         raise BadInput(f"resume={folder} has finished without saving. Use replay={folder} save_model=true.")
@@ -128,7 +128,12 @@ def _work_of(request: Request, given: frozenset[str]) -> set[str]:
     return {json.dumps(identity_fields(anonymize(to_fields(config))) | untyped) for config in request.configs}
 
 
-def _config_of(record: records.Record) -> Config:
+def _config_of(record: records.Record, folder: Path) -> Config:
+    """Return the config of the record in `folder`, which may have been edited, or be a newer release's."""
+    try:
+        fields.validate_types(record.config)
+    except (BadInput, *records.READ_ERRORS) as error:
+        raise BadInput(f"The config in {folder / records.RECORD} cannot be used: {error}") from error
     return fields.from_fields(deanonymize(record.config, record.environment.get(TEMPLATES)))
 
 
@@ -192,7 +197,7 @@ def _refuse_another_model(before: Config, after: Config) -> None:
 def _remember_timelines(folder: Path, typed: Request) -> None:
     """Hand the stored timelines to the pacing, so that the rest of a run waits as long as its start did."""
     for path in (*folder.glob(records.TIMELINE), *folder.glob(f"*/{records.TIMELINE}")):
-        config, _ = with_secrets(_config_of(records.read_record(path.parent)), typed.configs)
+        config, _ = with_secrets(_config_of(records.read_record(path.parent), path.parent), typed.configs)
         if not config.paced:
             continue
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.config.overrides import parse_settings
+from bench.config.overrides import read_keys
 from bench.config.schema import CONF, MAX_RANKS, causes_in, key
 from bench.config.validate import validate_causes
 from bench.errors import BadInput
@@ -40,7 +40,8 @@ class CheckConfig:
 
 def read_check(settings: Sequence[str], script: Sequence[str]) -> CheckConfig:
     """Return the checked settings, and refuse a `script`, the words after `--`, that cannot be started."""
-    config, strays = parse_settings(CheckConfig, settings, "check")
+    values, strays = read_keys(CheckConfig, settings, "check")
+    config = CheckConfig(**values)
     if strays or not script:
         raise BadInput(f"The script and its arguments go after --, as in: {_EXAMPLE}")
     validate_causes(config.expected_causes)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -20,7 +20,6 @@ from omegaconf.errors import OmegaConfBaseException
 from bench.config.schema import key_types, keys
 from bench.errors import BadInput, as_typed, did_you_mean, listed, near, not_one_of
 
-T = TypeVar("T")
 parse = OverridesParser.create().parse_override
 
 _TYPE_NAMES = {list: "a list", bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
@@ -56,12 +55,6 @@ _SETTINGS_MEANT = {
     "device=gpu": "device=cuda",
     "dtype=double": "dtype=float64",
 }
-
-
-def parse_settings(schema: type[T], arguments: Sequence[str], command: str) -> tuple[T, list[Path]]:
-    """Return an instance of the dataclass `schema` with the typed values, and the other arguments."""
-    values, paths = read_keys(schema, arguments, command)
-    return schema(**values), paths
 
 
 def read_keys(

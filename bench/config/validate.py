@@ -217,14 +217,14 @@ def _validate_batch_limits(config: Config) -> None:
 
 def _validate_optimizer(config: Config) -> None:
     optimizer, betas = config.optimizer, config.optimizer.betas
-    if optimizer.factory:
+    if optimizer.factory and optimizer.name != "adamw":  # which is refused for having a factory at all
         for key, value in non_default(dotted(config)).items():
             if key in ("optimizer.betas", "optimizer.eps", "optimizer.weight_decay"):
                 fix = f"Use {key.replace('.', '.args.')}"
                 raise BadInput(
                     f"{key}={as_typed(value)} does not apply to optimizer={optimizer.name}. {fix}."
                 )
-    elif config.lr is None:
+    if config.lr is None and not optimizer.factory:
         raise BadInput(f"lr=null gives optimizer={optimizer.name} no rate. Use a number, or leave lr out.")
     if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
         raise BadInput(

@@ -18,7 +18,7 @@ _MOST_RANKS = 2**20
 
 
 @dataclass(frozen=True, order=True)
-class Layout:
+class JobSize:
     """The size of a job, which is all that a step's time is predicted from."""
 
     nodes: int
@@ -41,11 +41,14 @@ class Layout:
         return layout
 
 
+Layout = JobSize
+
+
 @dataclass(frozen=True)
 class Measurement:
     """The measured time of a step, at one size of the job."""
 
-    layout: Layout
+    layout: JobSize
     seconds: float
     variant: str = UNNAMED  # the backend
 
@@ -75,12 +78,12 @@ class PredictedRow:
     format_version: int = FORMAT_VERSION
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.nodes, self.ranks, self.batch_size)
+    def layout(self) -> JobSize:
+        return JobSize(self.nodes, self.ranks, self.batch_size)
 
 
-def read_layouts(text: str, named: str) -> list[Layout]:
-    return list(map(Layout.of, read_lines(text, named, LAYOUT_COLUMNS)))
+def read_layouts(text: str, named: str) -> list[JobSize]:
+    return list(map(JobSize.of, read_lines(text, named, LAYOUT_COLUMNS)))
 
 
 def read_measurements(text: str, named: str) -> list[Measurement]:
@@ -91,7 +94,7 @@ def read_measurements(text: str, named: str) -> list[Measurement]:
     for line in lines:
         if "predicted" in line.cells.get("origin", "").lower():
             raise BadInput(f"{line.place} is a prediction. Give measured step times.")
-        layout, backend = Layout.of(line), line.cells.get("backend", "")
+        layout, backend = JobSize.of(line), line.cells.get("backend", "")
         measurements.append(Measurement(layout, line.number("step_ms") / 1000, backend or UNNAMED))
         if names_backends and layout.ranks > 1 and backend[:1] in ("", "#"):
             raise BadInput(f"{line.place} has backend={backend[:40]!r}. Name one in every row, or in none.")
@@ -117,7 +120,7 @@ def read_predictions(text: str, named: str) -> list[PredictedRow]:
         raise BadInput(f"{named} has format {version}, from a newer Lockstep. Upgrade to read it.")
     return [
         PredictedRow(
-            **vars(Layout.of(line)),
+            **vars(JobSize.of(line)),
             **dict[str, Any]((figure, line.number(figure)) for figure in figures),
             variant=line.cells.get("variant", ""),
             extrapolated=line.cells.get("extrapolated", "").lower() != "false",

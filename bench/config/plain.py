@@ -1,1 +1,0 @@
-from bench.config.overrides import parse_settings as parse_settings  # moved
