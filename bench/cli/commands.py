@@ -12,23 +12,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 
 from bench.cli import predict
+from bench.cli.help import add_keys
+from bench.config.check import CheckConfig, read_check
 from bench.config.fields import with_overrides
 from bench.config.hydra_config import Variant, single
 from bench.config.overrides import read_keys
-from bench.config.schema import NETWORK_KEYS, Config
-from bench.records.privacy import hide_arguments
-from bench.system.progress import print_stderr
-from typing import TYPE_CHECKING
-from bench.cli.help import add_keys
-from bench.config.check import CheckConfig, read_check
 from bench.config.request import Kind, Request
+from bench.config.schema import NETWORK_KEYS, Config
 from bench.errors import BadInput, Exit, plural
 from bench.launch.cluster.membership import Membership, detect, server_membership
 from bench.launch.folder import new_folder, refuse_if_taken
+from bench.records.privacy import hide_arguments
+from bench.system.progress import print_stderr
 from bench.system.signals import importing
 
 if TYPE_CHECKING:

@@ -16,7 +16,6 @@ from support import ROOT, lockstep, run_command, start_command, with_small_disk
 import bench
 from bench import cli
 from bench.cli.commands import Command, add_run_arguments
-from bench.cli.help import USAGES
 from bench.config.schema import Config, keys
 from bench.parallel.manual import TorchTransport
 
@@ -55,6 +54,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_different_run_exits_3(tmp_path, mo
     assert "different: at step 0 every gradient is 2.000 times the mean over 2 ranks" in screen.decode()
 
 
+@pytest.mark.quick
 def test_a_sweep_finishes_its_other_runs_and_ends_in_one_table(tmp_path):
     status, printed = run_command(
         "-m", "lr=1e9,0.05", "backend=allreduce,ddp", "steps=9", "out=out", cwd=tmp_path
@@ -116,8 +116,9 @@ def test_a_command_can_take_a_script_whose_arguments_are_not_parsed(tmp_path, mo
         print(json.dumps([options.overrides, options.script]))
         return 0
 
-    monkeypatch.setitem(cli.COMMANDS, "wrap", Command(run, add_run_arguments, takes_script=True))
-    monkeypatch.setitem(USAGES, "wrap", ("-- SCRIPT", "Wrap a script."))
+    monkeypatch.setitem(
+        cli.COMMANDS, "wrap", Command(run, "wrap -- SCRIPT", add_run_arguments, takes_script=True)
+    )
     script = ["train.py", "--help", "-m", "report", "--", "a=1"]
     status, printed = run_command("wrap", "nodes=2", "--", *script, cwd=tmp_path)
     assert (status, json.loads(printed)) == (0, [["nodes=2"], script])

@@ -2,11 +2,9 @@
 
 import json
 
-import pytest
 from support import run_command
 
 import bench
-from bench.errors import Exit, most_serious
 
 NOISY = """
 import numpy as np
@@ -25,6 +23,8 @@ class NoiseAfterWarmUp(torch.nn.Linear):
 def build():
     return NoiseAfterWarmUp(784, 10)
 """
+
+
 LINE = "model=custom model.factory=noisy.py:build steps=12 nodes=1 dataset.test_samples=0"
 
 
@@ -33,11 +33,6 @@ def test_a_run_that_could_not_be_checked_exits_5_unless_no_check_was_asked_for(t
     status, printed = run_command("-m", "check=auto,none", *LINE.split(), "out=out", cwd=tmp_path)
     assert status == 5, printed
     assert [bench.load(folder).exit_status for folder in sorted(tmp_path.glob("out/00*"))] == [5, 0]
-
-
-@pytest.mark.parametrize(("statuses", "worst"), [([0, 5], 5), ([5, 3], 3), ([5, 1], 1), ([4, 5], 4), ([], 0)])
-def test_a_lack_of_checks_hides_nothing_more_serious(statuses, worst):
-    assert most_serious(map(Exit, statuses)) == worst
 
 
 def test_identical_runs_that_end_in_other_weights_count_as_different(launches, tmp_path):

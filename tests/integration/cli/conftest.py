@@ -1,0 +1,1 @@
+from refusals import refusal  # noqa: F401
