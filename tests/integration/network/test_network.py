@@ -10,8 +10,8 @@ from support import exhaustive, run_command
 from bench.launch import network_test
 from bench.network import compute
 from bench.report.summary import format_run
+from bench.studies.benchmarks.networks import Defect, measured_with
 from bench.system.patching import around
-from benchmarks.networks import Fault, measured_with
 
 EMULATED = "launcher=emulated out=out"
 SLOWED = "model=payload model.mb=0.1 launcher=emulated nodes=4 link=50mbit steps=20 check=none"
@@ -39,13 +39,13 @@ def test_the_command_names_a_slow_link_and_a_delayed_host(tmp_path):
 @pytest.mark.parametrize(
     ("faults", "layout"),
     [
-        ({Fault("receive", 1), Fault("compute", 2)}, "nproc_per_node=1"),
-        exhaustive({Fault("send", 0)}, "nproc_per_node=[2,3,2]"),
+        ({Defect("receive", 1), Defect("compute", 2)}, "nproc_per_node=1"),
+        exhaustive({Defect("send", 0)}, "nproc_per_node=[2,3,2]"),
         exhaustive(set(), "nproc_per_node=2"),
     ],
 )
 def test_real_ranks_find_just_the_faults(faults, layout):
-    assert set(map(Fault.of, measured_with(faults, 3, layout, "link=20mbit").outliers)) == faults
+    assert set(map(Defect.of, measured_with(faults, 3, layout, "link=20mbit").outliers)) == faults
 
 
 @pytest.mark.parametrize(

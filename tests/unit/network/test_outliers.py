@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 from bench.network.outliers import bad_paths, compute_outliers, link_outliers
 from bench.records.network import Links
-from benchmarks.networks import Fault
+from bench.studies.benchmarks.networks import Defect
 
 
 def links_of(hosts, faults=(), noise=lambda: 1):
     """A pair has the rate of its slower end, and the delays of both."""
     links = Links.empty(hosts)
     for a, b in itertools.permutations(range(hosts), 2):
-        is_slow = Fault("send", a) in faults or Fault("receive", b) in faults
+        is_slow = Defect("send", a) in faults or Defect("receive", b) in faults
         links.bits_per_second[a][b] = (5e9 if is_slow else 10e9) * noise()
-        links.latency[a][b] = (50e-6 + sum(0.005 for h in (a, b) if Fault("latency", h) in faults)) / noise()
+        links.latency[a][b] = (50e-6 + sum(0.005 for h in (a, b) if Defect("latency", h) in faults)) / noise()
     return links
 
 
@@ -30,12 +30,12 @@ def named(links):
     st.integers(4, 12), st.lists(st.sampled_from(["send", "receive", "latency"]), max_size=2), st.randoms()
 )
 def test_up_to_two_faults_are_named_through_noise_and_nothing_else_is(hosts, kinds, pick):
-    faults = set(map(Fault, kinds, pick.sample(range(hosts), len(kinds))))
-    assert set(map(Fault.of, named(links_of(hosts, faults, lambda: pick.uniform(0.8, 1))))) == faults
+    faults = set(map(Defect, kinds, pick.sample(range(hosts), len(kinds))))
+    assert set(map(Defect.of, named(links_of(hosts, faults, lambda: pick.uniform(0.8, 1))))) == faults
 
 
 def test_a_ratio_is_to_the_median_of_the_sound_pairs():
-    found = named(links_of(5, {Fault("send", 3), Fault("receive", 3), Fault("latency", 1)}))
+    found = named(links_of(5, {Defect("send", 3), Defect("receive", 3), Defect("latency", 1)}))
     assert [(o.name, o.what, o.direction, o.ratio) for o in found] == [
         ("node3", "link", "both", pytest.approx(0.5)),
         ("node1", "latency", None, pytest.approx(101)),
@@ -43,7 +43,7 @@ def test_a_ratio_is_to_the_median_of_the_sound_pairs():
 
 
 def test_a_host_that_hears_only_from_slow_senders_is_not_blamed():
-    assert named(links_of(3, {Fault("send", 0), Fault("send", 1)})) == []
+    assert named(links_of(3, {Defect("send", 0), Defect("send", 1)})) == []
 
 
 def test_one_slow_path_is_no_hosts_fault():
@@ -67,7 +67,7 @@ def test_slow_and_long_paths_between_racks_are_found_though_they_are_the_most(ho
 
 @pytest.mark.parametrize(("rate", "whats"), [(10e9, ["latency"]), (200e6, ["link", "latency"])])
 def test_a_delayed_hosts_link_is_blamed_only_where_tcps_window_cannot_be_the_limit(rate, whats):
-    links = links_of(5, {Fault("send", 1), Fault("receive", 1), Fault("latency", 1)})
+    links = links_of(5, {Defect("send", 1), Defect("receive", 1), Defect("latency", 1)})
     for a, b in itertools.permutations(range(5), 2):
         links.bits_per_second[a][b] *= rate / 10e9
     assert [outlier.what for outlier in named(links)] == whats
