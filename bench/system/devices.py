@@ -1,11 +1,17 @@
-"""What differs between computing on a CPU and on a GPU: the random state, the clock, and memory."""
+"""The CPU and a GPU behind one interface: their random generators, their clocks and their memory.
 
+A GPU works behind the host, so code that times it takes a `mark` at each moment of interest, which does not
+wait, and turns the marks into seconds later.
+"""
+
+import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -13,7 +19,24 @@ from torch import Tensor
 from bench.system import heap
 
 
+def seed_everything(seed: int) -> None:
+    """Seed the global generators of torch, NumPy and Python, since the user's code may draw from any."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # It is in a process that has taken a GPU.
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def random_states() -> object:
+    """Return a value that changes whenever anything draws from one of the host's global generators."""
+    numpy = cast(Any, np.random.get_state(legacy=False))["state"]
+    return (torch.get_rng_state().tolist(), numpy["key"].tolist(), numpy["pos"], random.getstate())
+
+
 class Cpu:
+    """The host's processor. It is also the base class of every other device."""
+
     name = "cpu"
 
     def seed(self, seed: int) -> None:
@@ -23,15 +46,15 @@ class Cpu:
         return torch.default_generator.get_state()
 
     def stream(self) -> object:
-        """The one that new work goes into."""
+        """Return the stream that new work goes into."""
         return None
 
     def mark(self) -> Any:
-        """The moment at which all the work that has been asked for so far is done. It does not wait."""
+        """Stand for the moment at which all the work asked for so far is done, without waiting for it."""
         return perf_counter()
 
     def seconds(self, marks: Sequence[Any]) -> Sequence[float]:
-        """The marks on `perf_counter`'s clock."""
+        """Return the times of the marks on `perf_counter`'s clock, waiting for the device if need be."""
         return marks
 
     def counts_memory(self) -> bool:
@@ -47,11 +70,9 @@ class Cpu:
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
 
-    @contextmanager
-    def taking_peak(self, peaks: list[int]) -> Iterator[None]:
-        """Appends the most that was allocated meanwhile."""
-        with heap.sampling(peaks):
-            yield
+    def taking_peak(self, peaks: list[int]) -> AbstractContextManager[None]:
+        """Append to `peaks` the most that was allocated during the block."""
+        return heap.sampling(peaks)
 
 
 class Cuda(Cpu):
@@ -87,7 +108,7 @@ class Cuda(Cpu):
         return torch.cuda.memory_allocated()
 
     def free_workspaces(self) -> int:
-        """cuBLAS has one for each thread and stream, of up to 32 MiB, from torch's allocator."""
+        # cuBLAS has one for each thread and stream, of up to 32 MiB, from torch's allocator.
         before = self.allocated()
         torch._C._cuda_clearCublasWorkspaces()
         return before - self.allocated()
@@ -107,12 +128,13 @@ def pinned_like(tensor: Tensor) -> Tensor:
 
 
 def copy_aside(target: Tensor, source: Tensor, after: Callable[[], object]) -> Callable[[], None]:
-    """From a GPU to pinned memory, once the work asked for so far is done and `after` has returned.
+    """Return a function that copies from a GPU to pinned memory, for another thread to call.
 
-    Call the result in another thread. It uses a stream of its own, so compute waits neither for the copy
-    nor for a collective that `after` waits for.
+    The copy begins once the work asked for so far is done and `after` has returned. It has a stream of its
+    own, so compute waits neither for the copy nor for a collective that `after` waits for.
     """
-    ready, stream = torch.cuda.Event(), _side_stream(source.device)
+    stream = _side_stream(source.device)
+    ready = torch.cuda.Event()
     ready.record()
 
     def copy() -> None:

@@ -13,17 +13,21 @@ from typing import NamedTuple
 
 import torch
 
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
-# For the workers of a run on the CPU. torch's PowerSGD hook, for one, fails on it if it sees a GPU.
+# A run on the CPU must see no GPU, or torch's PowerSGD hook, for one, fails.
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 # cuBLAS is deterministic only with a fixed workspace.
 FIXED_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-# In the driver's cuda.h.
-_COMPUTE_MODE, _PROHIBITED, _EXCLUSIVE_PROCESS = 20, 2, 3
+# These are from the driver's cuda.h.
+_COMPUTE_MODE = 20
+_PROHIBITED = 2
+_EXCLUSIVE_PROCESS = 3
 
 
 class Gpu(NamedTuple):
+    """A GPU as the launcher knows it. Its index may differ between processes, but its UUID does not."""
+
     uuid: str
     name: str
     obstacle: str = ""  # why torch cannot use it, and the fix
@@ -43,8 +47,10 @@ def _visible(chosen: str | None) -> Sequence[Gpu]:
 
 
 def _describe(index: int) -> Gpu:
-    """Without making a context, which a GPU that is busy or exclusive might refuse."""
-    found, mode, obstacle = torch.cuda.get_device_properties(index), _compute_mode(index), ""
+    """Describe a GPU without making a context on it, which one that is busy or exclusive might refuse."""
+    found = torch.cuda.get_device_properties(index)
+    mode = _compute_mode(index)
+    obstacle = ""
     if not has_kernels(found.major, found.minor, torch.cuda.get_arch_list()):
         obstacle = (
             f"torch {torch.__version__} has no kernels for {found.name} (sm_{found.major}{found.minor}). "
@@ -62,7 +68,10 @@ def _compute_mode(index: int) -> int:
 
 
 def has_kernels(major: int, minor: int, architectures: Sequence[str]) -> bool:
-    """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
+    """Return whether a build of torch for these architectures runs on a GPU of this capability.
+
+    Machine code runs on later GPUs of its major version, and PTX on all later ones.
+    """
     capability = 10 * major + minor
     for kind, number, suffix in re.findall(r"(sm|compute)_(\d+)([a-z]?)", " ".join(architectures)):
         is_ptx = kind == "compute" and not suffix
@@ -73,7 +82,7 @@ def has_kernels(major: int, minor: int, architectures: Sequence[str]) -> bool:
 
 
 def use_gpu(uuid: str | None) -> None:
-    """With None, hide them all."""
+    """Make this the process's current GPU, or with None hide all GPUs from it."""
     if uuid is None:
         os.environ.update(NO_GPUS)
         return
@@ -83,7 +92,10 @@ def use_gpu(uuid: str | None) -> None:
 
 
 def choose_kernels(*, deterministic: bool, strictly: bool, tf32: bool) -> None:
-    """Only `strictly` makes attention deterministic. But then an operation with no such kernel raises."""
+    """Tell torch which GPU kernels it may use.
+
+    Attention is deterministic only with `strictly`, but then an operation that has no such kernel raises.
+    """
     torch.backends.cudnn.benchmark = not deterministic
     # These set convolutions and RNNs alike, and leave both of torch's sets of flags readable.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32

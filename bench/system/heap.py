@@ -1,20 +1,26 @@
-"""The bytes that this process has allocated, as glibc counts them.
+"""glibc's allocator: the settings that every worker gives it, and its count of the bytes in use.
 
-Its resident size would not do: that also has all the freed memory between the pieces in use, which under
-FSDP can be twice as much.
+A process's resident size would not do for that count. It also has all the freed memory between the pieces in
+use, which under FSDP can be twice as much.
 """
 
 import ctypes
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+# These are the largest that glibc takes.
+_TRIM_BYTES = 2**31 - 1
+_MMAP_BYTES = 2**25
+# They do what `keep_freed_memory` does, for a process that is yet to start.
+MALLOC_VARIABLES = {"MALLOC_TRIM_THRESHOLD_": str(_TRIM_BYTES), "MALLOC_MMAP_THRESHOLD_": str(_MMAP_BYTES)}
 _SECONDS_BETWEEN_SAMPLES = 0.001
 _TRIAL_BYTES = 1 << 22
 
@@ -26,42 +32,51 @@ class _MallInfo(ctypes.Structure):
     ]
 
 
-@cache
-def _mallinfo() -> Any:
-    function = ctypes.CDLL(None).mallinfo2
-    function.restype = _MallInfo
-    return function
+def keep_freed_memory() -> None:
+    """Keep glibc from returning each freed gradient to the kernel, only to fault it in a step later.
+
+    By default that depends on what a process has freed before, so it adds a cost that differs between
+    backends and between launches.
+    """
+    with suppress(AttributeError):  # The C library is not glibc.
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _TRIM_BYTES)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 
 
 def allocated() -> int:
-    info = _mallinfo()()
+    _LIBC.mallinfo2.restype = _MallInfo
+    info = _LIBC.mallinfo2()
     return int(info.uordblks + info.hblkhd)
 
 
+def is_counted() -> bool:
+    """Return whether `allocated` sees tensors. It does not before glibc 2.33, or under another allocator."""
+    if not hasattr(_LIBC, "mallinfo2"):
+        return False
+    before = allocated()
+    trial = torch.empty(_TRIAL_BYTES, dtype=torch.uint8)
+    return allocated() - before > trial.nbytes / 2
+
+
 def mapped_files() -> list[range]:
-    """Their addresses."""
+    """Return the ranges of addresses at which this process has mapped files."""
     found = re.findall(rb"^(\w+)-(\w+) .* /", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
     return [range(int(start, 16), int(end, 16)) for start, end in found]
 
 
-def is_counted() -> bool:
-    """Not before glibc 2.33, nor where tensors come from another allocator."""
-    if not hasattr(ctypes.CDLL(None), "mallinfo2"):
-        return False
-    before, trial = allocated(), torch.empty(_TRIAL_BYTES, dtype=torch.uint8)
-    return allocated() - before > trial.nbytes / 2
-
-
 @contextmanager
-def sampling(samples: list[int]) -> Iterator[None]:
-    """It may miss a tensor that lives for less than a millisecond, but a large one takes longer to fill."""
+def sampling(peaks: list[int]) -> Iterator[None]:
+    """Append to `peaks` the most that was allocated during the block.
+
+    It may miss a tensor that lives for less than a millisecond, but a large one takes longer to fill.
+    """
     done = threading.Event()
 
     def sample() -> None:
         most = 0
         while not done.wait(_SECONDS_BETWEEN_SAMPLES):
             most = max(most, allocated())
-        samples.append(most)
+        peaks.append(most)
 
     thread = threading.Thread(target=sample)
     thread.start()

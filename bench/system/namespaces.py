@@ -7,7 +7,9 @@ from pathlib import Path
 
 NEW_MOUNT, NEW_IPC, NEW_USER, NEW_PID, NEW_NET = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 _CAP_SYS_ADMIN = 21
-_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS, _CAPABILITIES_VERSION = 24, 38, 0x20080522
+_PR_CAPBSET_DROP = 24
+_PR_SET_NO_NEW_PRIVS = 38
+_CAPABILITIES_VERSION = 0x20080522
 _MNT_DETACH = 2
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -17,7 +19,10 @@ def unshare(kind: int) -> None:
 
 
 def unshare_user(*, as_root: bool) -> None:
-    """It gives all rights over the namespaces that are made next. Only root keeps them in another program."""
+    """Enter a new user namespace, which gives all rights over the namespaces that are made next.
+
+    A program that is started afterwards keeps those rights only with `as_root`.
+    """
     user, group = os.geteuid(), os.getegid()
     unshare(NEW_USER)
     Path("/proc/self/setgroups").write_text("deny")
@@ -26,6 +31,7 @@ def unshare_user(*, as_root: bool) -> None:
 
 
 def enter(descriptor: int, kind: int) -> None:
+    """Join an open namespace. The user namespace that this process is in already cannot be joined."""
     if kind != NEW_USER or not os.path.samestat(os.fstat(descriptor), Path("/proc/self/ns/user").stat()):
         _checked(_LIBC.setns(descriptor, kind))
 
@@ -60,8 +66,10 @@ def limit_capabilities(kept: Collection[int]) -> None:
     last = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
     for capability in set(range(last + 1)).difference(kept):
         _checked(_LIBC.prctl(_PR_CAPBSET_DROP, *map(ctypes.c_ulong, (capability, 0, 0, 0))))
-    # Two halves, each of the effective, permitted and inheritable set. The last would pass that limit by.
-    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)()
+    # The kernel gives the effective, permitted and inheritable set in two halves. The inheritable set is
+    # cleared, since it would get round the limit above.
+    header = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0)
+    sets = (ctypes.c_uint32 * 6)()
     _checked(_LIBC.capget(header, sets))
     sets[2] = sets[5] = 0
     _checked(_LIBC.capset(header, sets))

@@ -1,15 +1,19 @@
 """Wrapping a library's function, for the rest of the life of a worker or a checked script."""
 
+import importlib
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 Wrapper = Callable[..., Any]
 
 
 def around(owner: object, name: str, *aliases: object) -> Callable[[Wrapper], Wrapper]:
-    """The decorated function takes the original first. `aliases` are modules that have imported the name."""
+    """Return a decorator that has its function called in place of `owner.name`.
+
+    The function gets the original as its first argument. `aliases` are modules that have imported the name.
+    """
 
     def install(wrapper: Wrapper) -> Wrapper:
         original = getattr(owner, name)
@@ -36,3 +40,30 @@ def change_arguments(owner: object, name: str, *aliases: object, **changes: Call
         for key in changes.keys() & given.arguments.keys():
             given.arguments[key] = changes[key](given.arguments[key])
         return original(*given.args, **given.kwargs)
+
+
+@cache
+def mend_staged_reduce_scatter() -> None:
+    """Mend DeepSpeed's reduce-scatter of GPU tensors over gloo. Call it after DeepSpeed has been imported.
+
+    DeepSpeed 0.20 runs such a collective on CPU copies, and then copies every argument back, the input last.
+    ZeRO stage 3 makes the output a view of the input, so the rank's own gradient would overwrite the reduced
+    one. This gives DeepSpeed a spare input to copy back to.
+    """
+    comm = importlib.import_module("deepspeed.comm.torch")  # The attribute of that name is torch itself.
+    if not hasattr(comm, "stage_on_cpu"):  # This release makes no such copies.
+        return
+
+    @around(comm.TorchBackend, "reduce_scatter_tensor")
+    def _(
+        original: Callable[..., Any],
+        backend: object,
+        output_tensor: Any,
+        input_tensor: Any,
+        op: Any = comm.ReduceOp.SUM,
+        group: Any = None,
+        async_op: bool = False,
+    ) -> Any:
+        if comm._needs_cpu_staging(input_tensor, group):
+            input_tensor = input_tensor.clone()
+        return original(backend, output_tensor, input_tensor, op, group, async_op)

@@ -1,4 +1,8 @@
-"""A launcher's temporary folder. One that SIGKILL left behind is removed by the next launcher."""
+"""A launcher's temporary folder.
+
+The launcher holds a lock on the folder, which the kernel releases when it dies. So the next launcher can tell
+a folder that SIGKILL left behind, and removes it.
+"""
 
 import fcntl
 import os
@@ -9,7 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SHARED_MEMORY = Path("/dev/shm")
-_PREFIX, _LEFT_IN_SHARED_MEMORY = "lockstep-run-", "shared-memory"
+_PREFIX = "lockstep-run-"
+_LEFT_IN_SHARED_MEMORY = "shared-memory"  # the file in which `also_remove` lists its patterns
 # BytePS and a loader's workers bind Unix sockets in the folder, and their paths end at 108 bytes.
 _LONGEST_PARENT = 45
 
@@ -18,7 +23,8 @@ _LONGEST_PARENT = 45
 def scratch_folder(*, for_sockets: bool = True) -> Iterator[Path]:
     """Give a new folder in TMPDIR, or in /tmp if it is for sockets and TMPDIR's path is too long for them."""
     parent = Path(tempfile.gettempdir())
-    parent = Path("/tmp") if for_sockets and len(bytes(parent)) > _LONGEST_PARENT else parent
+    if for_sockets and len(bytes(parent)) > _LONGEST_PARENT:
+        parent = Path("/tmp")
     for other in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError), _locked(other):
             if other.lstat().st_uid == os.geteuid() and not other.is_symlink():

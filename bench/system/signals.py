@@ -1,4 +1,4 @@
-"""Ctrl-C and its kin. It imports next to nothing, since the first moments of a command need it."""
+"""The signals that stop a command. This imports next to nothing, since a command needs it first of all."""
 
 import os
 import signal
@@ -11,10 +11,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def stop_signals_deferred() -> Iterator[None]:
-    """Put them off until the block is done."""
+    """Put the stop signals off until the block is done."""
     pending: list[int] = []
     try:
-        # Handlers, not a mask: a mask holds for one thread, and the signal would reach one of numpy's.
+        # A mask would not do: it holds for one thread, and the signal would reach one of numpy's.
         with _handled_by(lambda number, _: pending.append(number)):
             yield
     finally:
@@ -24,7 +24,10 @@ def stop_signals_deferred() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """They end the process at once. Raised inside an extension module, they would be lost, or crash it."""
+    """Have a stop signal end the process at once during slow imports.
+
+    An exception that is raised while an extension module loads would be lost, or crash it.
+    """
 
     def stop(number: int, frame: FrameType | None) -> None:
         with suppress(OSError):
@@ -36,7 +39,7 @@ def importing() -> Iterator[None]:
 
 
 def ignore_stop_signals() -> None:
-    """Once the status is known: torchrun and compose end the rest when one exits, which would change it."""
+    """Keep an exit status that is already known, though torchrun and compose end all when one exits."""
     for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
 

@@ -1,8 +1,16 @@
-"""Reading and writing a tensor of any type and layout that a model may hold."""
+"""Reading, writing and copying a tensor of any type and layout that a model may hold.
+
+Models keep sparse, quantized, complex, expanded and empty tensors, on which torch's plain methods often
+raise. `mapped` and `tensors_in` reach the tensors in a batch or an output, however those are nested.
+
+    buffers        snapshots of a model's buffers
+    fingerprints   hashes of tensors
+    updates        gradient norms, and optimizers that update only some tensors
+"""
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +21,27 @@ from torch.overrides import TorchFunctionMode
 T = TypeVar("T")
 
 
+def mapped(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """Return a copy of nested dicts, lists and tuples, with `function` applied to each tensor in them."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        return {key: mapped(function, value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [mapped(function, item) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    return batch
+
+
+def tensors_in(batch: Any) -> Iterator[Tensor]:
+    """Yield the tensors in nested dicts, lists and tuples."""
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(item)
+
+
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return [value for value in values if torch.is_tensor(value)]
 
@@ -21,34 +50,44 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    """Return whether this is a dense tensor with a storage, and not of a subclass such as DTensor."""
+    return isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter) and is_dense(value)
+
+
 def is_freed(tensor: Tensor) -> bool:
-    """As FSDP leaves a gathered parameter between passes. To read it would crash the process."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and is_dense(tensor)
-    return is_plain and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+    """Return whether its storage is gone, as FSDP leaves a parameter. To read it would crash the process."""
+    return is_plain(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Its elements in row-major order, on its device. A view, where they already lie that way."""
+    """Return the bytes of its elements in row-major order, on its device, and as a view if possible."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         return as_bytes(tensor.dequantize())
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse().coalesce()
         return torch.cat([as_bytes(sparse.indices()), as_bytes(sparse.values())])
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
     # A tensor of one element or none is contiguous with any strides, which a view as bytes refuses.
-    return (
-        tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
-    )
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def host_bytes(tensor: Tensor) -> NDArray[Any]:
-    """Not by `Tensor.numpy`, after which a buffer could never be resized again."""
+    """Return its bytes as an array. After `Tensor.numpy`, a buffer could never be resized again."""
     return np.from_dlpack(as_bytes(tensor).cpu())
 
 
+def narrowed(tensor: Tensor, held: range, wanted: range) -> Tensor:
+    """Return the `wanted` elements of a shard that has the elements `held`, as a view if possible."""
+    if held == wanted:
+        return tensor
+    return tensor.reshape(-1)[wanted.start - held.start :][: len(wanted)]
+
+
 def flatten(tensors: Iterable[Tensor]) -> tuple[Tensor, Callable[[Tensor], None]]:
-    """Dense tensors as one run of bytes, and a function that writes such a run back into them."""
-    # The widest first, so that each tensor's bytes stay aligned.
+    """Return dense tensors as one run of bytes, and a function that writes such a run back into them."""
+    # The widest come first, so that each tensor's bytes stay aligned.
     ordered = sorted((tensor for tensor in tensors if tensor.numel()), key=Tensor.element_size, reverse=True)
 
     def write_back(flat: Tensor) -> None:
@@ -62,12 +101,12 @@ def flatten(tensors: Iterable[Tensor]) -> tuple[Tensor, Callable[[Tensor], None]
 
 @torch.no_grad()
 def assign(target: Tensor, value: Tensor) -> None:
-    """In place where it fits, so that views of `target` follow."""
+    """Give `target` this value, in place if it fits, so that views of `target` follow."""
     if (target.shape, target.dtype) != (value.shape, value.dtype):
         target.data = value.to(target.device, copy=True)
     elif not is_dense(target):
         target.copy_(value)
-    elif 0 in target.stride():  # expanded: each element of its memory may be written only once
+    elif 0 in target.stride():  # It is expanded, and torch refuses to write an element twice.
         once = tuple(slice(None if stride else 1) for stride in target.stride())
         target.data[once].copy_(value[once])
     else:
@@ -75,6 +114,8 @@ def assign(target: Tensor, value: Tensor) -> None:
 
 
 class _Detaching(TorchFunctionMode):
+    """Has `deepcopy` leave a tensor's graph behind, and only refer to a tensor that is freed."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.__deepcopy__, Tensor.clone) and is_freed(args[0]):
             return args[0]
@@ -84,12 +125,16 @@ class _Detaching(TorchFunctionMode):
 
 
 def deep_copy(value: T, memo: dict[int, Any]) -> T:
-    """`copy.deepcopy`, which by itself refuses a tensor that has a graph."""
+    """Do what `copy.deepcopy` does, which by itself refuses a tensor that has a graph."""
     with _Detaching():
         return copy.deepcopy(value, memo)
 
 
+def named_trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def gradient_hook_keys(parameters: Iterable[Tensor]) -> set[int]:
-    """The ids of their hooks of both kinds."""
+    """Return the ids of the hooks that run before or after these parameters' gradients accumulate."""
     tables = (table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
     return {key for table in tables for key in table or ()}

@@ -1,4 +1,8 @@
-"""A model's buffers by name. A forward pass may change one in place, reassign it, resize it or create it."""
+"""A model's buffers by name, and snapshots of them.
+
+A forward pass may change a buffer in place, reassign it, resize it or create it. So restoring a snapshot, or
+making room for another rank's buffers, has to restore which tensors there are as well as their values.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +13,12 @@ from torch import Tensor, nn
 
 from bench.system.tensors import assign, is_dense
 
-# For each buffer: its type, its shape and its strides; none of them if it is not dense.
+# Each buffer's type, shape and strides. The list is empty for a buffer that is not dense.
 Layout = dict[str, list[Any] | None]
 
 
 def buffer_slots(model: nn.Module) -> dict[str, Tensor | None]:
-    """Unlike torch's `named_buffers`, with those that are None, and a shared one under each name."""
+    """Return all buffers. Unlike torch, list those that are None, and a shared one under each name."""
     return {
         f"{path}.{key}" if path else key: buffer
         for path, module in model.named_modules()
@@ -27,17 +31,18 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def buffer_bytes(model: nn.Module) -> int:
-    """Of those that are sent."""
+    """Return the size of the buffers that a backend sends, which are the dense ones."""
     return sum(buffer.nbytes for buffer in model.buffers() if is_dense(buffer))
 
 
 def set_buffers(model: nn.Module, slots: Mapping[str, Tensor | None]) -> None:
-    """These very tensors, and no others."""
+    """Make these very tensors the model's buffers, and remove any others."""
     present = buffer_slots(model)
     changed = [name for name in slots if name not in present or slots[name] is not present[name]]
     for name in (*changed, *present.keys() - slots.keys()):
         path, _, key = name.rpartition(".")
-        if (module := dict(model.named_modules()).get(path)) is None:  # it has been taken out since
+        module = dict(model.named_modules()).get(path)
+        if module is None:  # It has been taken out since.
             continue
         if name in slots:
             module._buffers[key] = slots[name]
@@ -55,9 +60,11 @@ def layout_of(model: nn.Module) -> Layout:
 
 def lay_out(model: nn.Module, layout: Layout) -> None:
     """Make room for another rank's buffers. Those that had to change hold nothing until they are sent."""
-    if (present := layout_of(model)) == layout:
+    present = layout_of(model)
+    if present == layout:
         return
-    before, device = buffer_slots(model), next(model.parameters()).device
+    before = buffer_slots(model)
+    device = next(model.parameters()).device
     slots = {name: None if wanted is None else before.get(name) for name, wanted in layout.items()}
     for name, wanted in layout.items():
         if wanted and wanted != present.get(name):
@@ -68,7 +75,7 @@ def lay_out(model: nn.Module, layout: Layout) -> None:
 
 @dataclass(frozen=True)
 class Buffers:
-    """A snapshot: for each name, the tensor that it stood for and a copy of its value."""
+    """A snapshot of a model's buffers: the tensor that each name stood for, and a copy of its value."""
 
     tensors: dict[str, Tensor | None]
     values: dict[str, Tensor]
@@ -76,14 +83,14 @@ class Buffers:
 
     @classmethod
     def of(cls, model: nn.Module, with_parameters: bool = False) -> Self:
-        """A parameter that the forward pass writes to, such as a teacher's average, acts as a buffer."""
+        """Take a snapshot. `with_parameters` is for a forward pass that writes to them, as to buffers."""
         tensors = buffer_slots(model)
         values = {name: tensor.detach().clone() for name, tensor in tensors.items() if tensor is not None}
         parameters = [(p, p.detach().clone()) for p in model.parameters()] if with_parameters else []
         return cls(tensors, values, parameters)
 
     def restore(self, model: nn.Module, counterparts: Mapping[int, Any] | None = None) -> None:
-        """Into the model that it is of; or into another, given its tensors by the ids of the first's."""
+        """Put the snapshot back, or into another model whose tensors are given by the ids of the first's."""
         slots = dict(self.tensors)
         for name, value in self.values.items():
             target = slots[name] if counterparts is None else counterparts.get(id(slots[name]))

@@ -1,4 +1,4 @@
-"""Short stand-ins for tensors, taken on the host."""
+"""Hashes that stand in for tensors, to compare them between ranks or between steps."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +9,7 @@ from bench.system.tensors import host_bytes
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """Equal only if every bit is."""
+    """Return a 64-bit hash of every bit of the tensor, taken on the host."""
     return xxhash.xxh3_64_intdigest(host_bytes(tensor).data)
 
 
@@ -18,9 +18,10 @@ def fingerprints(tensors: Iterable[Tensor | None]) -> list[int | None]:
 
 
 def by_name(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Return the fingerprint of each tensor, under its name."""
     return {name: fingerprint(tensor) for name, tensor in tensors.items()}
 
 
 def differing(left: Mapping[str, int], right: Mapping[str, int]) -> list[str]:
-    """The names that only one of them has, or for which they differ."""
+    """Return the names that only one side has, or whose fingerprints differ."""
     return [] if left == right else [name for name in {**left, **right} if left.get(name) != right.get(name)]
