@@ -1,181 +1,230 @@
-"""The model under the backend, on one rank."""
+"""The model under the run's backend, on one rank.
+
+DDP, a sharding library or the compiler may each fail on a model that trains by itself. Sharding also needs to
+know in which order a pass calls the model's blocks, and whether every pass uses the same parameters.
+"""
 
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from bench.config.factories import user_code_errors
-from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, format_error
-from bench.harness.preflight.usage import Usage, usage_of
-from bench.harness.recipe import Recipe
-from bench.harness.workloads.compiling import compile_blocks
-from bench.harness.workloads.plan import MicroBatch, Plan
-from bench.harness.workloads.workload import Workload
+from bench.harness.preflight.child import StartAgain, Trial
+from bench.harness.workloads.models import compile_blocks, find_blocks
 from bench.parallel import ddp
 from bench.parallel.adapter import replicated
-from bench.parallel.backend import Backend
 from bench.parallel.engine import EngineConfig, EngineFactory
-from bench.parallel.tensors import trainable
-from bench.system.tensors import is_dense
+from bench.system.console import discard_output
+from bench.system.tensors import is_dense, named_trainable, tensors_in
 
 _PASSES_TO_SEE_USAGE = 6
 
 
-@dataclass(frozen=True)
-class BackendTrial:
-    config: Config
-    workload: Workload
-    backend: Backend
-    recipe: Recipe
-    name: str  # of the model, in messages
-    plan: Plan
+class _Usage(NamedTuple):
+    """Which blocks and parameters a model's passes use."""
 
-    def traits(self, model: nn.Module, arrivals: Counter[str]) -> dict[str, Any]:
-        """`arrivals` is the most gradients that each parameter got in one backward pass."""
-        config, backend, architecture = self.config, self.backend, self.workload.architecture
-        is_attached_to_it = config.reduction != "exact" and not config.paced
-        needs_one_arrival = self.recipe.needs_norms or (backend.overlaps and is_attached_to_it)
-        if needs_one_arrival and (twice := [name for name, count in arrivals.items() if count > 1]):
-            who = (
-                f"lr_scaling={config.lr_scaling}"
-                if self.recipe.needs_norms
-                else f"backend={config.backend.name}"
-            )
-            raise BadInput(
-                f"{self.name} gives {twice[0]} its gradient in several parts, and {who} would take the "
-                "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
-            )
-        if backend.wraps_ddp and is_attached_to_it and architecture.from_factory:
-            self._try_ddp(model)
-        if backend.factory:
-            with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
-                self._steps_under(backend.engine, model, find_unused=architecture.sometimes_unused)
-        is_sharded = backend.sharding.scatters and is_attached_to_it and architecture.is_external
-        if not (is_sharded or config.compile):
-            return {}
-        batches = itertools.chain.from_iterable(step.batches for step in self.plan.steps())
-        some = list(itertools.islice(batches, _PASSES_TO_SEE_USAGE))
-        usage = usage_of(
-            model,
-            some,
-            partial(self._loss, model),
-            partial(self._test, model, model),
-            architecture.has_blocks,
+    blocks: tuple[str, ...]  # as every pass calls them; none if the passes differ
+    sometimes_unused: list[str]
+    never_used: list[str]
+
+
+def try_backend(trial: Trial, model: nn.Module, arrivals: Counter[str]) -> None:
+    """Refuse a model that the backend cannot take. `arrivals` counts each parameter's gradients in a pass."""
+    config, backend = trial.config, trial.backend
+    architecture = trial.workload.architecture
+    # In an exact or a paced run, the backend is attached to a stand-in for the model.
+    gets_the_model = config.reduction != "exact" and not config.paced
+    twice = [name for name, count in arrivals.items() if count > 1]
+    if twice and (trial.recipe.needs_norms or (backend.overlaps and gets_the_model)):
+        who = (
+            f"lr_scaling={config.lr_scaling}"
+            if trial.recipe.needs_norms
+            else f"backend={config.backend.name}"
         )
-        if config.compile:
-            self._try_compiling(self._fresh(model), usage.blocks)
-        if not is_sharded:
-            return {"blocks": usage.blocks}
-        if reason := next(self._obstacles(model, usage), None):
-            raise Inapplicable(
-                f"backend={config.backend.name} cannot take {self.name}: it {reason}. backend=zero can."
-            )
-        return self._try_sharding(model, usage)
-
-    def _try_compiling(self, model: nn.Module, blocks: tuple[str, ...]) -> None:
-        """This also fills torch's cache, so that no rank compiles against the timeout."""
-        with user_code_errors(f"{self.name} cannot be compiled", "Mend that, or leave compile out"):
-            compile_blocks(model, blocks)
-            self._loss(model, self.plan.step(0).batches[0]).backward()
-
-    def _try_ddp(self, model: nn.Module) -> None:
-        def failure(find_unused: bool) -> str | None:
-            try:
-                self._steps_under(replicated(ddp.attach), self._fresh(model), find_unused=find_unused)
-            except RuntimeError as error:
-                return _first_sentence(error)
-            return None
-
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # DDP's advice on speed is for the ranks' logs
-        find_unused = self.config.model.find_unused
-        if (said := failure(find_unused)) is None:
-            return
-        if failure(not find_unused):
-            fix = "Use backend=bucketed"
-        elif find_unused:
-            fix = "It hides from DDP what it uses, as reentrant checkpoints do. Use model.find_unused=false"
-        else:
-            fix = "It leaves parameters unused. Use model.find_unused=true"
-        raise BadInput(f"{self.name} trains by itself, but not under torch's DDP ({said}). {fix}.")
-
-    def _obstacles(self, model: nn.Module, usage: Usage) -> Iterator[str]:
-        backend = self.backend
-        if self.workload.architecture.writes_parameters:
-            yield "writes to its parameters in the forward pass, which the shards would not keep"
-        if view := _view_of_a_parameter(model, self.workload.attributes_of(model).objects):
-            yield f"keeps {view} as a view of a parameter, whose memory sharding replaces"
-        yield from backend.obstacles(model, backend.sharding)
-        if usage.sometimes_unused and not backend.takes_unused:
-            yield f"uses {usage.sometimes_unused[0]} only in some passes, and all ranks must send the same"
-        if usage.never_used and backend.zeros_for_unused and self.recipe.moves_on_zero_gradient:
-            yield f"never uses {usage.never_used[0]}, which would get zeros and so decay. Freeze it"
-
-    def _try_sharding(self, model: nn.Module, usage: Usage) -> dict[str, Any]:
-        sharding = replace(self.backend.sharding, ranks=1)
-        blocks = usage.blocks if sharding.shards_parameters else ()
-        for stream in (1, 2):  # what the library says is for the ranks' logs
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        try:
-            self._steps_under(self.backend.engine, self._fresh(model), sharding=sharding, blocks=blocks)
-        except Exception as error:
-            if blocks:
-                return {"has_blocks": False}
-            raise Inapplicable(
-                f"{self.name} trains by itself, but not under backend={self.config.backend.name} "
-                f"({_first_sentence(error)}). Use backend=zero."
-            ) from error
-        return {"blocks": usage.blocks} | ({"sometimes_unused": True} if usage.sometimes_unused else {})
-
-    def _loss(self, model: Callable[..., Any], batch: MicroBatch) -> Tensor:
-        tensors = self.workload.on_device(self.workload.load(batch))
-        self.workload.seed(batch.seed)
-        return self.workload.loss(model, tensors)
-
-    def _test(self, model: nn.Module, call: Callable[..., Any]) -> None:
-        model.eval()
-        self.workload.accuracy(call, min(2, len(self.workload.data.test)), True, lambda: None)
-        model.train()
-
-    def _fresh(self, model: nn.Module) -> nn.Module:
-        return (
-            self.workload.build_model(self.config.seed) if self.workload.architecture.builds_anew else model
+        raise BadInput(
+            f"{trial.name} gives {twice[0]} its gradient in several parts, and {who} would take the "
+            "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
         )
+    if backend.wraps_ddp and gets_the_model and architecture.from_factory:
+        _try_ddp(trial, model)
+    if backend.factory:
+        with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
+            _steps_under(trial, backend.engine, model, find_unused=architecture.sometimes_unused)
+    is_sharded = backend.sharding.scatters and gets_the_model and architecture.is_external
+    if not (is_sharded or config.compile):
+        return
+    usage = _usage_of(trial, model)
+    if config.compile:  # This also fills torch's cache, so that no rank compiles against the timeout.
+        compiled = _fresh(trial, model)
+        with user_code_errors(f"{trial.name} cannot be compiled", "Mend that, or leave compile out"):
+            compile_blocks(compiled, usage.blocks)
+            trial.loss(compiled).backward()
+    if is_sharded:
+        _try_sharding(trial, model, usage)
+    trial.learn(blocks=usage.blocks)
 
-    def _steps_under(self, make_engine: EngineFactory, model: nn.Module, **options: Any) -> None:
-        if not dist.is_initialized():
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
-        def optimizer(plain: nn.Module) -> torch.optim.Optimizer:
-            return torch.optim.SGD(trainable(plain), lr=0)
-
-        with make_engine(model, optimizer, EngineConfig(range(1), (1,), **options)) as engine:
-            for _ in range(2):  # DDP complains of a step only in the next
-                with engine.accumulating(last=True):
-                    engine.backward(self._loss(engine.model, self.plan.step(0).batches[0]))
-                engine.finish_gradients()
-                engine.zero_grad()
-            with engine.evaluating() as tested:
-                self._test(model, tested)
+def _fresh(trial: Trial, model: nn.Module) -> nn.Module:
+    """Return a model that no backend has touched, if the factory can give one."""
+    return trial.workload.build_model(trial.config.seed) if trial.workload.architecture.builds_anew else model
 
 
-def _view_of_a_parameter(model: nn.Module, objects: Mapping[str, object]) -> str | None:
-    memory = {id(p): range(p.data_ptr(), p.data_ptr() + p.nbytes) for p in model.parameters() if is_dense(p)}
-    for path, value in objects.items():
-        address = value.data_ptr() if isinstance(value, Tensor) and is_dense(value) else 0
-        if any(address in span for key, span in memory.items() if key != id(value)):
-            return path.removeprefix("model.")
-    return None
+def _steps_under(trial: Trial, make_engine: EngineFactory, model: nn.Module, **options: Any) -> None:
+    """Make two steps and a test under an engine, since DDP complains of a step only in the next."""
+    if not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    def optimizer(plain: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.SGD(named_trainable(plain).values(), lr=0)
+
+    with make_engine(model, optimizer, EngineConfig(range(1), (1,), **options)) as engine:
+        for _ in range(2):
+            with engine.accumulating(last=True):
+                engine.backward(trial.loss(engine.model))
+            engine.finish_gradients()
+            engine.zero_grad()
+        with engine.evaluating() as wrapped:
+            trial.test(model, wrapped)
 
 
 def _first_sentence(error: Exception) -> str:
     return format_error(error).removeprefix("RuntimeError: ").partition(". ")[0]
+
+
+def _try_ddp(trial: Trial, model: nn.Module) -> None:
+    """Refuse a model that fails under DDP, and say whether the other `find_unused` would mend that."""
+
+    def failure(find_unused: bool) -> str | None:
+        try:
+            _steps_under(trial, replicated(ddp.attach), _fresh(trial, model), find_unused=find_unused)
+        except RuntimeError as error:
+            return _first_sentence(error)
+        return None
+
+    discard_output(2)  # DDP's advice on speed is for the ranks' logs.
+    find_unused = trial.config.model.find_unused
+    said = failure(find_unused)
+    if said is None:
+        return
+    if failure(not find_unused):
+        fix = "Use backend=bucketed"
+    elif find_unused:
+        fix = "It hides from DDP what it uses, as reentrant checkpoints do. Use model.find_unused=false"
+    else:
+        fix = "It leaves parameters unused. Use model.find_unused=true"
+    raise BadInput(f"{trial.name} trains by itself, but not under torch's DDP ({said}). {fix}.")
+
+
+def _try_sharding(trial: Trial, model: nn.Module, usage: _Usage) -> None:
+    """Refuse a model that cannot be sharded, after trying it whole if it fails block by block."""
+    key = f"backend={trial.config.backend.name}"
+    for reason in _obstacles_to_sharding(trial, model, usage):
+        raise Inapplicable(f"{key} cannot take {trial.name}: it {reason}. backend=zero can.")
+    sharding = replace(trial.backend.sharding, ranks=1)
+    blocks = usage.blocks if sharding.shards_parameters else ()
+    for stream in (1, 2):  # What the library says is for the ranks' logs.
+        discard_output(stream)
+    try:
+        _steps_under(trial, trial.backend.engine, _fresh(trial, model), sharding=sharding, blocks=blocks)
+    except Exception as error:
+        if blocks:
+            raise StartAgain({"has_blocks": False}) from error
+        raise Inapplicable(
+            f"{trial.name} trains by itself, but not under {key} ({_first_sentence(error)}). "
+            "Use backend=zero."
+        ) from error
+    if usage.sometimes_unused:
+        trial.learn(sometimes_unused=True)
+
+
+def _obstacles_to_sharding(trial: Trial, model: nn.Module, usage: _Usage) -> Iterator[str]:
+    backend = trial.backend
+    if trial.workload.architecture.writes_parameters:
+        yield "writes to its parameters in the forward pass, which the shards would not keep"
+    for view in _views_of_parameters(model, trial.workload.attributes_of(model).objects):
+        yield f"keeps {view} as a view of a parameter, whose memory sharding replaces"
+    yield from backend.obstacles(model, backend.sharding)
+    if usage.sometimes_unused and not backend.takes_unused:
+        yield f"uses {usage.sometimes_unused[0]} only in some passes, and all ranks must send the same"
+    if usage.never_used and backend.zeros_for_unused and trial.recipe.moves_on_zero_gradient:
+        yield f"never uses {usage.never_used[0]}, which would get zeros and so decay. Freeze it"
+
+
+def _views_of_parameters(model: nn.Module, objects: Mapping[str, object]) -> Iterator[str]:
+    memory = {id(p): range(p.data_ptr(), p.data_ptr() + p.nbytes) for p in model.parameters() if is_dense(p)}
+    for path, value in objects.items():
+        address = value.data_ptr() if isinstance(value, Tensor) and is_dense(value) else 0
+        if any(address in span for key, span in memory.items() if key != id(value)):
+            yield path.removeprefix("model.")
+
+
+def _usage_of(trial: Trial, model: nn.Module) -> _Usage:
+    """Trace the run's first passes and a test."""
+    tracer = _BlockTracer(model, find_blocks(model) if trial.workload.architecture.has_blocks else ())
+    named = named_trainable(model)
+    orders = set()
+    used = []
+    batches = itertools.chain.from_iterable(step.batches for step in trial.plan.steps())
+    for batch in itertools.islice(batches, _PASSES_TO_SEE_USAGE):
+        model.zero_grad()
+        with tracer.tracing():
+            loss = trial.loss(model, batch)
+        loss.backward()
+        orders.add(tuple(tracer.calls))
+        used.append({name for name, parameter in named.items() if parameter.grad is not None})
+    model.zero_grad()
+    with tracer.tracing():
+        trial.test(model, model)
+    ever, always = set.union(*used), set.intersection(*used)
+    return _Usage(
+        blocks=tuple(path for path in orders.pop() if path not in tracer.leaky) if len(orders) == 1 else (),
+        sometimes_unused=[name for name in named if name in ever and name not in always],
+        never_used=[name for name in named if name not in ever],
+    )
+
+
+class _BlockTracer(TorchFunctionMode):
+    """Lists the blocks that a pass calls, and finds those whose parameters are used from outside them."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[str]) -> None:
+        super().__init__()
+        self.calls: list[str] = []  # of the latest pass
+        self.leaky: set[str] = set()
+        self._running: str | None = None
+        self._blocks = {path: model.get_submodule(path) for path in blocks}
+        self._homes = {id(p): path for path, block in self._blocks.items() for p in block.parameters()}
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        self.calls = []
+        with ExitStack() as hooks, self:
+            for path, block in self._blocks.items():
+                hooks.enter_context(block.register_forward_pre_hook(partial(self._enter, path), prepend=True))
+                hooks.enter_context(block.register_forward_hook(self._leave))
+            yield
+
+    def _enter(self, path: str, *_: object) -> None:
+        self.calls.append(path)
+        self._running = path
+
+    def _leave(self, *_: object) -> None:
+        self._running = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if list(tensors_in(result)):  # To ask for a weight's type or shape is no use of it.
+            homes = {self._homes.get(id(tensor)) for tensor in tensors_in([args, kwargs])}
+            self.leaky |= {home for home in homes if home and home != self._running}
+        return result

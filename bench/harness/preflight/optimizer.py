@@ -1,7 +1,13 @@
-"""The user's optimizer and scheduler: whether they work, and how much of the model an update reads."""
+"""The user's optimizer and scheduler: whether they work, and how much of the model an update reads.
+
+A replay repeats an update from the optimizer's state, and a sharding backend gives an optimizer only parts of
+tensors. So a spare optimizer repeats a few updates on half tensors, on single tensors and on the whole model.
+The least with which it succeeds is the optimizer's `Reach`.
+"""
 
 import numbers
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,25 +15,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bench.config.factories import user_code_errors
-from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable
-from bench.harness.recipe import Reach, Recipe
+from bench.harness.preflight.child import Trial
+from bench.harness.recipe import Reach
 from bench.harness.schedule import Schedule
-from bench.harness.workloads.plan import Plan
-from bench.parallel.engine import Sharding
-from bench.system.tensors.optimizers import retargeted
+from bench.system.tensors import named_trainable
+from bench.system.tensors.updates import retargeted
 
-# For each step of the trial, what the repeat is told that a counter outside the state has reached. So one
-# shows that acts only in every k-th step, or from the k-th on.
+# In each step of the trial, the spare optimizer's counters outside its state are set to this. That reveals a
+# counter which has an effect only in every k-th step, or from the k-th on.
 _COUNTS = (None, None, -1, 10**9)
 _MOST_SCHEDULED_STEPS = 10_000
 _TOLERANCE = 1e-4  # of an update
 
 
-def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, model: nn.Module) -> Reach:
-    """It spoils the model's weights."""
-    factory, named = recipe.optimizer_factory, dict(model.named_parameters())
-    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+def try_recipe(trial: Trial, model: nn.Module) -> Reach:
+    """Refuse an optimizer or a scheduler that the run cannot use. This spoils the model's weights."""
+    config, recipe, plan = trial.config, trial.recipe, trial.plan
+    factory = recipe.optimizer_factory
+    sharding = trial.backend.sharding
     schedule = Schedule(recipe, plan, model)
     fix = "It must step() without a metric, and without the optimizer's parameters or state"
     with user_code_errors(f"{recipe.scheduler_factory} failed", fix):
@@ -40,17 +46,16 @@ def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, m
         )
     optimizer = recipe.build_optimizer(model)
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    if held != set(trainable.values()):
-        odd = next(
-            (n for n, p in named.items() if (p in held) != (n in trainable)),
-            "a tensor that is not the model's",
-        )
+    trainable = list(named_trainable(model).values())
+    if held != set(trainable):
+        misplaced = (name for name, p in model.named_parameters() if (p in held) != p.requires_grad)
+        odd = next(misplaced, "a tensor that is not the model's")
         raise BadInput(
             f"{factory} must hold just the model's trainable parameters, and differs in {odd}. Have the "
             "model's factory freeze what is not to train."
         )
     with user_code_errors(f"{factory} failed in step()", "It must work without a closure"):
-        reach = _reach(optimizer, recipe.build_optimizer(model), list(trainable.values()))
+        reach = _reach(optimizer, recipe.build_optimizer(model), trainable)
     if reach is None and (config.check != "none" or config.checkpoint_every or sharding.stage):
         raise BadInput(
             f"{factory} gives another update when one is repeated from its state. Keep all that it remembers "
@@ -67,7 +72,7 @@ def try_recipe(config: Config, recipe: Recipe, plan: Plan, sharding: Sharding, m
 
 
 def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor]) -> Reach | None:
-    """The least that a fresh optimizer must be given, to repeat the updates. None if nothing is enough."""
+    """Return the least that `spare` must be given to repeat the updates, or None if nothing is enough."""
     ways: dict[Reach, Callable[[], list[Tensor]]] = {
         Reach.ELEMENT: lambda: [
             torch.cat([_repeated(optimizer, spare, [p], half)[0] for half in (0, 1)]) for p in parameters
@@ -80,16 +85,15 @@ def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor])
             _set_counters(spare, optimizer, count)
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
-        before, repeats = [p.detach().flatten().clone() for p in parameters], {}
+        before = [parameter.detach().flatten().clone() for parameter in parameters]
+        repeats = {}
         for reach, way in ways.items():
-            try:
+            with suppress(Exception):  # The optimizer's state may not fit a part of a tensor.
                 repeats[reach] = way()
-            except Exception:  # its state does not fit a part
-                continue
         optimizer.step()
         after = [parameter.detach().flatten() for parameter in parameters]
         ways = {
-            r: ways[r] for r, weights in repeats.items() if all(map(_is_repeated, before, after, weights))
+            reach: ways[reach] for reach in repeats if all(map(_is_repeated, before, after, repeats[reach]))
         }
     if not all(torch.is_tensor(key) for key in optimizer.state):
         return None
@@ -99,6 +103,7 @@ def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor])
 
 
 def _set_counters(spare: Optimizer, stepped: Optimizer, count: int) -> None:
+    """Set those whole numbers of `spare` and its groups that stepping has changed in the other optimizer."""
     for ours, theirs in zip(*([vars(o), *o.param_groups] for o in (spare, stepped)), strict=True):
         ours |= {key: count for key, value in theirs.items() if type(value) is int and ours.get(key) != value}
 
@@ -106,13 +111,14 @@ def _set_counters(spare: Optimizer, stepped: Optimizer, count: int) -> None:
 def _repeated(
     optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor], half: int | None = None
 ) -> list[Tensor]:
-    """The flat weights that `spare` makes of copies of these parameters, or of half of each."""
+    """Return the flat weights that `spare` makes of copies of these parameters, or of one half of each."""
 
     def copied(value: Any) -> Any:
         if not torch.is_tensor(value):
             return value
-        is_whole = half is None or not value.dim()
-        return (value if is_whole else value.flatten().tensor_split(2)[half or 0]).detach().clone()
+        if half is not None and value.dim():
+            value = value.flatten().tensor_split(2)[half]
+        return value.detach().clone()
 
     copies = {p: copied(p if half is None else p.flatten()) for p in parameters}
     fresh = retargeted(spare, copies)

@@ -1,4 +1,8 @@
-"""Python values and tensors as JSON, for checkpoints and other ranks. Nothing is pickled."""
+"""Python values and tensors as JSON, for checkpoints and other ranks.
+
+Anything but a number, a string or None becomes a list whose first item names its kind. Nothing is pickled, so
+decoding runs no code. Stored checkpoints hold this form, so it may only be added to.
+"""
 
 import base64
 import itertools
@@ -18,7 +22,7 @@ _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
 
 def encode(value: Any, paths: Mapping[int, str], lost: list[object]) -> Any:
-    """An object in `paths` is only named. One that JSON cannot carry is described, and added to `lost`."""
+    """Encode a value. An object in `paths` is only named, and one of an unknown kind is added to `lost`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if id(value) in paths:
@@ -29,23 +33,16 @@ def encode(value: Any, paths: Mapping[int, str], lost: list[object]) -> Any:
         return ["deque", encode(list(value), paths, lost), value.maxlen]
     if type(value) in _MAPPINGS.values():
         return [type(value).__name__, encode(list(value.items()), paths, lost)]
-    if type(value) is itertools.count and (
-        numbers := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value))
-    ):
+    numbers = type(value) is itertools.count and re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value))
+    if numbers:
         return ["count", int(numbers[1]), int(numbers[2] or 1)]
     if isinstance(value, Tensor) and is_freed(value):
         lost.append(value)
         return ["lost", "a freed tensor"]
     if isinstance(value, Tensor) and is_dense(value) and not (value.is_meta and type(value) is Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
-        return [
-            "tensor",
-            _text(host_bytes(value)),
-            dtype,
-            list(value.shape),
-            value.is_cpu,
-            value.requires_grad,
-        ]
+        text = _text(host_bytes(value))
+        return ["tensor", text, dtype, list(value.shape), value.is_cpu, value.requires_grad]
     if isinstance(value, np.ndarray | np.generic) and not (value.dtype.hasobject or value.dtype.names):
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return ["array", _text(value), value.dtype.str, shape]
@@ -54,7 +51,7 @@ def encode(value: Any, paths: Mapping[int, str], lost: list[object]) -> Any:
 
 
 def decode(encoded: Any, objects: Mapping[str, Any], device: torch.device) -> Any:
-    """`device` is for the tensors that were not on the CPU."""
+    """Undo `encode`, with `objects` by their paths. Tensors that were not on the CPU go to `device`."""
     match encoded:
         case ["object", path]:
             return objects[path]

@@ -1,5 +1,10 @@
 """The Python objects in which a model can keep state, and how each kind is read and written.
 
+`walk` follows attributes, containers, closures, hooks and the globals that the user's functions name. It
+gives each object a path, such as `model.2.history[0]`. `read` turns an object into slots, and `write` puts
+slots back into that very object, so that all that refers to it stays valid. Checkpoints store paths and the
+names of slots, so neither may change.
+
 Of a library's objects only containers, arrays and generators count. A logger or a file is no state.
 """
 
@@ -19,14 +24,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.harness.state.parts import Hooks, Part, Slots
-from bench.system.tensors import assign
+from bench.system.tensors import assign, named_trainable
 
+Slots = dict[str, Any]
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
-# The one slot of an object that has no attributes, such as a list or a tensor.
+# This names the one slot of an object that has no attributes, such as a list or a tensor.
 CONTENT = ""
 
 _CONTAINERS = (dict, list, set, deque)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 # A recurrent layer makes these anew from whichever parameters it has.
@@ -40,14 +46,70 @@ _SEALED = (
     bytearray,
     array.array,
 )
-# They are seeded for each micro-batch.
+# These are no state, since they are seeded for each micro-batch.
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
+_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks", "_backward_hooks"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
+
+
+class RequiresGrad:
+    """Presents as slots which parameters still train, since a model may freeze a layer in mid-run."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._named = named_trainable(model)
+
+    def read(self) -> Slots:
+        return {name: parameter.requires_grad for name, parameter in self._named.items()}
+
+    def write(self, slots: Slots) -> None:
+        for name, parameter in self._named.items():
+            parameter.requires_grad_(slots[name])
+
+
+class ModuleHooks:
+    """Presents a module's hooks as slots, since it may add or remove one in mid-run.
+
+    Two builds give the same hook different keys. So a slot's name has a hook's place among those that the
+    module was built with, or for a later hook its key, made negative.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.tables: dict[str, dict[int, Any]] = {name: vars(module)[name] for name in _HOOK_TABLES}
+        self._as_built = sorted(self._keys())
+        self._ignored: set[int] = set()
+
+    def ignore_added(self) -> None:
+        """Leave alone the hooks that were added since the module was built."""
+        self._ignored = self._keys() - set(self._as_built)
+
+    def read(self) -> Slots:
+        return {
+            f"{name} {self._as_built.index(key) if key in self._as_built else -key - 1}": hook
+            for name, table in self.tables.items()
+            for key, hook in table.items()
+            if key not in self._ignored
+        }
+
+    def write(self, slots: Slots) -> None:
+        if list(self.read().items()) == list(slots.items()):
+            return
+        for table in self.tables.values():
+            for key in table.keys() - self._ignored:
+                del table[key]
+        for slot, hook in slots.items():
+            name, place = slot.split()
+            self.tables[name][self._as_built[int(place)] if int(place) >= 0 else -int(place) - 1] = hook
+
+    def _keys(self) -> set[int]:
+        return {key for table in self.tables.values() for key in table}
 
 
 def walk(roots: Mapping[str, object], packages: Set[str], skipped: Collection[object] = ()) -> dict[str, Any]:
-    """Each object under the first path that reaches it. Two builds of one model give the same paths."""
+    """Return each object under the first path that reaches it. Two builds of a model give the same paths."""
     found: dict[str, Any] = {}
-    seen = {id(value): value for value in skipped}  # which keeps them alive, and so their ids apart
+    seen = {id(value): value for value in skipped}  # Holding the objects keeps their ids apart.
     waiting = deque(roots.items())
     while waiting:
         path, value = waiting.popleft()
@@ -61,17 +123,18 @@ def walk(roots: Mapping[str, object], packages: Set[str], skipped: Collection[ob
 
 
 def has_state(value: Any, packages: Set[str]) -> bool:
-    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+    """Return whether this is an object whose state is followed. `packages` count as the user's own code."""
+    if isinstance(value, _GENERATORS):
         return not isinstance(value, random.SystemRandom) and all(value is not g for g in _GLOBAL_GENERATORS)
     if isinstance(value, np.ndarray):
         return value.flags.writeable and not isinstance(value, np.memmap)
     if isinstance(value, types.FunctionType | type):
         return not _is_installed(value.__module__)
-    if isinstance(value, types.ModuleType):  # a lazy one is an instance of a class of its package
+    if isinstance(value, types.ModuleType):  # A lazy one is an instance of a class of its package.
         return False
     if isinstance(value, Tensor):
         return not value.is_meta
-    if isinstance(value, Part | nn.Module | types.CellType | types.SimpleNamespace):
+    if isinstance(value, RequiresGrad | ModuleHooks | nn.Module | types.CellType | types.SimpleNamespace):
         return True
     module = type(value).__module__
     if isinstance(value, _CONTAINERS) and module in ("builtins", "collections"):
@@ -89,9 +152,9 @@ def is_opaque(value: Any, packages: Set[str]) -> bool:
 
 
 def read(value: Any) -> Slots:
-    """Shallow: the slots hold the very objects that `value` refers to."""
+    """Return an object's slots. They are no copies, but hold the very objects that `value` refers to."""
     match value:
-        case Part():
+        case RequiresGrad() | ModuleHooks():
             return value.read()
         case Tensor():
             return {CONTENT: value.detach()}
@@ -106,11 +169,11 @@ def read(value: Any) -> Slots:
         case random.Random():
             return {CONTENT: value.getstate()}
         case dict():
-            return {CONTENT: dict(value.items())}  # not by its __getitem__, which may compute
+            return {CONTENT: dict(value.items())}  # A subclass's __getitem__ may compute.
         case list() | set() | deque():
             return {CONTENT: list(value)}
         case types.CellType():
-            with suppress(ValueError):  # it is empty
+            with suppress(ValueError):  # The cell is empty.
                 return {CONTENT: value.cell_contents}
             return {}
         case types.FunctionType():
@@ -118,20 +181,19 @@ def read(value: Any) -> Slots:
         case type():
             members = vars(value).items()
             return {key: item for key, item in members if key[:2] != "__" and not hasattr(item, "__get__")}
-        case nn.parallel.DistributedDataParallel():  # its buckets are laid out again by a resume's warm-up
+        case nn.parallel.DistributedDataParallel():  # A resume's warm-up lays its buckets out again.
             return {"_comm_hooks": value._comm_hooks}
         case torch.jit.ScriptModule():
             keys = value._concrete_type.get_attributes().keys() - _OF_EVERY_MODULE
-            return {
-                k: getattr(value, k) for k in keys if k not in value._parameters and k not in value._buffers
-            }
+            return {k: getattr(value, k) for k in keys - {*value._parameters.keys(), *value._buffers.keys()}}
     declared = {key: getattr(value, key) for key in _declared(value) if hasattr(value, key)}
     return declared | {k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _NO_STATE}
 
 
 def write(value: Any, slots: Slots) -> None:
+    """Give an object the slots that `read` once returned for it, or for its like in another build."""
     match value:
-        case Part():
+        case RequiresGrad() | ModuleHooks():
             value.write(slots)
         case Tensor():
             assign(value, slots[CONTENT])
@@ -145,7 +207,7 @@ def write(value: Any, slots: Slots) -> None:
             value.set_state(slots[CONTENT])
         case random.Random():
             value.setstate(slots[CONTENT])
-        case dict() if _ids(value) == _ids(slots[CONTENT]):  # some refuse to be written to
+        case dict() if _ids(value) == _ids(slots[CONTENT]):  # Some dicts refuse to be written to.
             pass
         case dict() | set():
             value.clear()
@@ -175,52 +237,48 @@ def write(value: Any, slots: Slots) -> None:
 
 
 def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
+    """Yield what an object refers to, each with the step that it adds to a path."""
     match value:
-        case Part():
-            yield from ((f".{key}", item) for key, item in value.read().items())
-            yield from ((f".{key}", table) for key, table in getattr(value, "tables", {}).items())
+        case ModuleHooks():
+            yield from _named(value.read() | value.tables)
         case Tensor():
             hooks = (value._backward_hooks or {}, value._post_accumulate_grad_hooks or {})
             yield from _numbered(".__hooks__", [hook for kind in hooks for hook in kind.values()])
         case dict():
             for place, (key, item) in enumerate(value.items()):
-                if not isinstance(item, type):  # a registry, which would lead into all of its package
+                if not isinstance(item, type):  # A registry of classes would lead into all of its package.
                     yield f"[{key!r}]" if isinstance(key, SCALARS) else f"[#{place}]", item
         case list() | tuple() | deque() | set():
             yield from _numbered("", value)
         case functools.partial():
-            yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
-        case types.MethodType():
-            yield from ((".__self__", value.__self__), (".__func__", value.__func__))
-        case types.BuiltinMethodType():
-            yield ".__self__", value.__self__
-        case staticmethod() | classmethod():
-            yield ".__func__", value.__func__
+            yield from _members(value, "func", "args", "keywords")
+        case types.MethodType() | types.BuiltinMethodType() | staticmethod() | classmethod():
+            yield from _members(value, "__self__", "__func__")
         case property():
-            yield ".fget", value.fget
+            yield from _members(value, "fget")
         case types.FunctionType():
-            yield ".__wrapped__", getattr(value, "__wrapped__", None)
+            yield from _members(value, "__wrapped__")
             if _is_the_models(value.__module__, packages):
-                cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-                yield from ((f".{name}", cell) for name, cell in cells)
-                yield from ((".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__))
+                yield from _named(dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)))
+                yield from _members(value, "__defaults__", "__kwdefaults__")
                 yield ".__dict__", vars(value) or None
             if has_state(value, packages):
-                yield from ((f".{name}", item) for name, item in _globals(value).items())
+                yield from _named(_globals(value))
         case types.CellType():
             yield from ((".value", item) for item in read(value).values())
         case type():
             if has_state(value, packages):
                 yield from _numbered(".__bases__", value.__bases__)
-                yield from ((f".{key}", item) for key, item in vars(value).items() if _may_run_later(key))
-        case np.ndarray() | torch.Generator() | np.random.Generator() | np.random.RandomState():
-            pass
-        case _ if has_state(value, packages) and not isinstance(value, random.Random):
-            yield from ((f".{key}", item) for key, item in sorted(read(value).items()))
+                # Of the special methods, only __call__ may run in a pass.
+                yield from _named({k: v for k, v in vars(value).items() if k[:2] != "__" or k == "__call__"})
+        case _ if has_state(value, packages) and not isinstance(
+            value, (np.ndarray, RequiresGrad, *_GENERATORS)
+        ):
+            yield from _named(dict(sorted(read(value).items())))
             yield ".__class__", type(value)
             if isinstance(value, nn.Module):
-                yield from ((".__hooks__", Hooks(value)), ("._modules", value._modules))
-                yield from ((f".{key}", item) for key, item in value.named_parameters(recurse=False))
+                yield from ((".__hooks__", ModuleHooks(value)), ("._modules", value._modules))
+                yield from _named(dict(value.named_parameters(recurse=False)))
                 yield "._buffers", value._buffers
 
 
@@ -232,12 +290,16 @@ def _numbered(step: str, items: Any) -> Iterator[tuple[str, Any]]:
     return ((f"{step}[{place}]", item) for place, item in enumerate(items))
 
 
-def _may_run_later(name: str) -> bool:
-    return name == "__call__" or not name.startswith("__")
+def _named(items: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((f".{name}", item) for name, item in items.items())
+
+
+def _members(value: object, *names: str) -> Iterator[tuple[str, Any]]:
+    return _named({name: getattr(value, name) for name in names if hasattr(value, name)})
 
 
 def _globals(function: types.FunctionType) -> Slots:
-    """Those that it names, also as attributes of another of the user's modules."""
+    """Return the globals that a function names, also as attributes of another of the user's modules."""
     names = _names(function.__code__)
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, module in list(found.items()):
@@ -248,19 +310,20 @@ def _globals(function: types.FunctionType) -> Slots:
 
 @functools.cache
 def _names(code: types.CodeType) -> list[str]:
+    """Return the names that some code uses, with those of the functions nested in it."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return sorted({name for name in code.co_names if name[:2] != "__"}.union(*map(_names, inner)))
 
 
 def _declared(value: object) -> list[str]:
-    """Its `__slots__`, with those that it inherits."""
+    """Return the names in an object's `__slots__`, with those that it inherits."""
     bases = (vars(base) for base in type(value).__mro__)
     members = (item for base in bases if "__slots__" in base for item in base.items())
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _is_copied_whole(value: object) -> bool:
-    """An iterator such as `itertools.count()` can be copied, but not written to."""
+    """Return whether it is an iterator such as `itertools.count()`, which can be copied but not written."""
     is_standard = type(value).__module__ in ("builtins", "itertools")
     return is_standard and isinstance(value, Iterator) and not isinstance(value, types.GeneratorType)
 
@@ -271,12 +334,10 @@ def _is_the_models(module: str | None, packages: Set[str]) -> bool:
 
 @functools.cache
 def _is_installed(module: str | None) -> bool:
+    """Return whether a module belongs to a library, and not to the user's own code."""
     package = str(module).partition(".")[0]
     if package == "__main__":
         return False
     path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return (
-        package in (*sys.stdlib_module_names, "bench")
-        or "/site-packages/" in path
-        or "/dist-packages/" in path
-    )
+    is_from_pip = "/site-packages/" in path or "/dist-packages/" in path
+    return is_from_pip or package in (*sys.stdlib_module_names, "bench")

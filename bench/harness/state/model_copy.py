@@ -14,10 +14,11 @@ from bench.system.tensors.buffers import Buffers
 
 
 class ModelCopy:
-    """Make it before any of our hooks is on the model.
+    """A second build of a model. Make it before any of our hooks is on the first.
 
-    A user's model is built again by its factory: no copy would get its hooks and closures right. It has
-    weights of its own, since its forward pass may write to them. Our models lend it theirs.
+    A user's model is built again by its factory, since no copy would get its hooks and closures right. It has
+    weights of its own, since its forward pass may write to them. Our own models lend it theirs. If `paged`,
+    it holds no weights between passes, and one block's during them.
     """
 
     def __init__(
@@ -29,7 +30,6 @@ class ModelCopy:
         paged: bool = False,
         compiled: bool = False,
     ) -> None:
-        """If `paged`, it holds no weights between passes, and one block's during them."""
         architecture = workload.architecture
         self._original_attributes = attributes
         self._borrows_weights = not architecture.from_factory
@@ -51,12 +51,14 @@ class ModelCopy:
 
     @contextmanager
     def with_weights(self, weights: Sequence[Any]) -> Iterator[None]:
-        """Whatever the two have in common, such as a global or the loss, is as before afterwards."""
+        """Give the copy these weights. Afterwards, restore what it shares with the model, such as globals."""
         for index, parameter in enumerate(self._parameters):
             parameter.grad = None
-            if self._borrows_weights and not self._paged:
+            if self._paged:
+                continue
+            if self._borrows_weights:
                 parameter.data = weights[index].data
-            elif not self._paged:
+            else:
                 assign(parameter, weights[index])
         shared = self._original_attributes.snapshot(self._shared)
         try:
@@ -66,16 +68,16 @@ class ModelCopy:
             self._original_attributes.restore(shared)
 
     def load(self, buffers: Buffers, attributes: Snapshot) -> None:
-        """The model's state at some moment."""
+        """Give the copy the state that the model had at some moment."""
         self.attributes.restore(attributes)
         buffers.restore(self.model, self._counterparts)
 
 
 def _copy_with_gradient_hooks(model: nn.Module) -> nn.Module:
-    """For a factory that hands out the same layers each time."""
+    """Copy a model whose factory hands out the same layers each time."""
     copy = deep_copy(model, {})
     for parameter, original in zip(copy.parameters(), model.parameters(), strict=True):
-        parameter.detach_().requires_grad_(original.requires_grad)  # TorchScript's copies have a graph
+        parameter.detach_().requires_grad_(original.requires_grad)  # TorchScript's copies have a graph.
         for hook in (original._backward_hooks or {}).values():
             parameter.register_hook(hook)
         for hook in (original._post_accumulate_grad_hooks or {}).values():

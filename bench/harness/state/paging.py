@@ -1,19 +1,80 @@
-"""Passes of a model whose weights wait on the disk. It holds one block's at a time, as FSDP does."""
+"""Tensors that wait on the disk, so that replaying a sharded model takes no more memory than training it.
+
+A `Spill` is a list of tensors in a temporary file. `PagedWeights` has a model read its weights from such a
+list one block at a time, as FSDP gathers them.
+"""
 
 import math
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from bench.system.tensors import is_dense
-from bench.system.tensors.batches import tensors_in
+from bench.system.tensors import host_bytes, is_plain, tensors_in
+
+
+class _Spilled(NamedTuple):
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Spill(Sequence[Tensor | None]):
+    """A list of dense tensors that keeps them in a file, so that each read gives a new copy."""
+
+    def __init__(self, count: int) -> None:
+        self._entries: list[_Spilled | None] = [None] * count
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets: dict[tuple[int, int], int] = {}  # A tensor's next value takes the same room.
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Tensor | None]:
+        # Sequence's own iterator would hold each tensor while it reads the next.
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        entry = self._entries[index]
+        if entry is None:
+            return None
+        content = bytearray(entry.shape.numel() * entry.dtype.itemsize)
+        self._file.seek(entry.offset)
+        self._file.readinto(content)
+        # It is copied into torch's own memory, since a kernel's bits may depend on the alignment.
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device=entry.device)
+        if content:
+            tensor.view(-1).copy_(torch.frombuffer(content, dtype=tensor.dtype))
+        return tensor
+
+    def __setitem__(self, index: int, tensor: Tensor | None) -> None:
+        if tensor is None:
+            self._entries[index] = None
+            return
+        offset = self._offsets.setdefault((index, tensor.nbytes), self._file.seek(0, 2))
+        self._file.seek(offset)
+        self._file.write(host_bytes(tensor).data)
+        self._entries[index] = _Spilled(offset, tensor.shape, tensor.dtype, tensor.device)
+
+
+def tensor_list(count: int, on_disk: bool) -> Spill | list[Tensor | None]:
+    """Return a list of so many Nones, which keeps its tensors in memory or on the disk."""
+    return Spill(count) if on_disk else [None] * count
 
 
 class PagedWeights:
+    """Loads a block's weights while the block runs, forwards or backwards, and then drops them.
+
+    Autograd would keep every weight that it saves, so it is given a note of the weight in its place.
+    """
+
     def __init__(self, model: nn.Module, blocks: Sequence[str]) -> None:
         self._parameters = list(model.parameters())
         self._weights: Sequence[Any] = ()
@@ -29,9 +90,10 @@ class PagedWeights:
 
     @contextmanager
     def of(self, weights: Sequence[Tensor | None]) -> Iterator[None]:
+        """Have the passes within the block read these weights."""
         self._weights = weights
         self._load(list(self._outside_blocks))
-        self._loaded = {}  # these stay, so autograd may hold them
+        self._loaded = {}  # Those outside the blocks stay, so autograd may hold them.
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 yield
@@ -44,7 +106,7 @@ class PagedWeights:
                 self._parameters[index].data = self._loaded[index] = self._weights[index]
 
     def _leave_block(self, indices: Sequence[int], block: nn.Module, inputs: object, output: object) -> None:
-        if torch._C._current_graph_task_id() != -1:  # an activation checkpoint is running it again
+        if torch._C._current_graph_task_id() != -1:  # An activation checkpoint is running it again.
             return
         self._drop(indices)
         for tensor in tensors_in(output):
@@ -52,21 +114,21 @@ class PagedWeights:
                 tensor.register_hook(partial(self._enter_backward, indices))
 
     def _enter_backward(self, indices: Sequence[int], _: Tensor) -> None:
-        """For the activation checkpoints within the block."""
-        if (present := set(self._loaded)) != set(indices):
-            self._drop(list(present))
+        """Load a block's weights as its backward pass begins, for any activation checkpoints within it."""
+        if set(self._loaded) != set(indices):
+            self._drop(list(self._loaded))
             self._load(indices)
 
     def _drop(self, indices: Sequence[int]) -> None:
-        """Whatever reads a weight that is not there gets NaN, and no wrong number."""
+        """Replace these weights by NaN, so that whatever reads one that is not there gets no wrong number."""
         for parameter in (self._parameters[index] for index in indices):
             absent = parameter.new_full((), math.nan if parameter.is_floating_point() else 0)
             parameter.data = absent.expand(parameter.shape)
         self._loaded = {index: weight for index, weight in self._loaded.items() if index not in indices}
 
     def _pack(self, tensor: Tensor) -> Any:
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) and tensor.numel()
-        memory = (tensor.untyped_storage().data_ptr(), tensor.dtype) if is_plain else None
+        has_memory = is_plain(tensor) and tensor.numel() > 0
+        memory = (tensor.untyped_storage().data_ptr(), tensor.dtype) if has_memory else None
         for index, weight in self._loaded.items():
             if memory == (weight.data_ptr(), weight.dtype):
                 return index, (tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,4 +1,8 @@
-"""`dataset=folder`: images with a folder for each class, as people keep them."""
+"""`dataset=folder`: images with a folder for each class, as people keep them.
+
+Every image is turned upright, fitted to one shape, and held in memory if the set is small enough. The order
+of the files, and so the set's checksum, is the same on every file system.
+"""
 
 import math
 import os
@@ -14,53 +18,57 @@ from PIL import Image, ImageOps
 
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, RunFailure, as_typed, listed
-from bench.harness.workloads.images import DataError, Images, Pixels, Split
-from bench.system.progress import progress
+from bench.harness.workloads.data import DataError, Images, Split, refuse_missing_samples
+from bench.harness.workloads.plan import Indices
+from bench.system.console import progress
 
 # A larger set stays on the disk, and so does one that would take over a quarter of the memory.
 MOST_BYTES_HELD = 2**33
+_MOST_BYTES_AN_IMAGE = 2**30
+_BYTES_FOR_STATISTICS = 2**24
+_IMAGES_HASHED = 32
+_MOST_NAMED = 5
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic"),
 )
-_TRAIN, _TEST = ("train", "training"), ("test", "val", "valid", "validation", "testing")
-_MOST_NAMED = 5
-_MOST_BYTES_AN_IMAGE = 2**30
+_TRAIN = ("train", "training")
+_TEST = ("test", "val", "valid", "validation", "testing")
 
-_IMAGES_HASHED = 32
-
-Files = list[tuple[str, str]]  # each with its class
+Files = list[tuple[str, str]]  # each image's path, with the name of its class
 
 
 class ImageFiles:
-    """Images that are read when they are asked for."""
+    """Images that are read when they are asked for.
+
+    With `hashes_all`, the set has the checksum that it has on a machine with room to hold it.
+    """
 
     def __init__(self, paths: Sequence[str], shape: Sequence[int], hashes_all: bool) -> None:
-        """With `hashes_all`, the set has the checksum that it has on a machine with room for it."""
-        self.shape, self._hashes_all = (len(paths), *shape), hashes_all
-        # In one array, which forked ranks share. They would each copy a million strings as they touched them.
+        self.shape = (len(paths), *shape)
+        self._hashes_all = hashes_all
+        # Forked ranks share one array. They would each copy a million strings as they touched them.
         self._paths = np.array(list(map(os.fsencode, paths)), np.bytes_)
 
-    def __getitem__(self, indices: NDArray[np.int64] | slice) -> NDArray[np.uint8]:
+    def __getitem__(self, indices: Indices | slice) -> NDArray[np.uint8]:
         paths = list(map(os.fsdecode, self._paths[indices].tolist()))
         pixels = np.empty((len(paths), *self.shape[1:]), np.uint8)
-        for index, path in enumerate(paths):
-            if trouble := _read_into(pixels[index], path):
-                raise RunFailure(f"it cannot read the image {trouble}. Mend or replace it, and resume")
+        for trouble in filter(None, map(_read_into, pixels, paths)):
+            raise RunFailure(f"it cannot read the image {trouble}. Mend or replace it, and resume")
         return pixels
 
     def to_hash(self) -> Iterator[bytes]:
         if self._hashes_all:
-            yield from (
-                self[n : n + _IMAGES_HASHED].tobytes() for n in range(0, len(self._paths), _IMAGES_HASHED)
-            )
-        else:  # reading all might take hours
+            for start in range(0, len(self._paths), _IMAGES_HASHED):
+                yield self[start : start + _IMAGES_HASHED].tobytes()
+        else:  # Reading all might take hours.
             names = (os.fsdecode(path.rpartition(b"/")[2]) for path in self._paths.tolist())
             yield os.fsencode(_plain("/".join(names)))
             yield self[:: 1 + len(self._paths) // _IMAGES_HASHED].tobytes()
 
 
 def read_folder(root: Path, config: DatasetConfig) -> Images:
+    """Read the images under `root`, and normalise them by the statistics of the first few."""
     shape = config.shape or []
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise BadInput(f"dataset.shape={as_typed(shape)} is not [1 or 3,height,width]. Use [3,64,64], say.")
@@ -68,41 +76,51 @@ def read_folder(root: Path, config: DatasetConfig) -> Images:
         raise BadInput(
             f"dataset.shape={as_typed(shape)} is over {_MOST_BYTES_AN_IMAGE >> 20} MiB. Use a smaller shape."
         )
-    # Only those with folders of their own, since a class may be called train.
-    named = {
-        folder.name.lower(): folder for folder in _folders(root) if folder.name.lower() in _TRAIN + _TEST
+    train, test, classes = _find_splits(root)
+    refuse_missing_samples(config, len(train), len(test), root)
+    train, test = train[: config.samples], test[: config.test_samples]
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = np.array([numbers[name] for _, name in train + test], np.int64)
+    paths = [path for path, _ in train + test]
+    parts = slice(len(train)), slice(len(train), None)
+    sampled = min(len(train), 1 + _BYTES_FOR_STATISTICS // math.prod(shape))
+    size = len(paths) * math.prod(shape)
+    if size <= min(MOST_BYTES_HELD, psutil.virtual_memory().total // 4):
+        pixels = _decoded(paths, shape)
+        splits = [Split(pixels[part], labels[part]) for part in parts]
+    else:
+        pixels = _decoded(paths[:sampled], shape)
+        splits = [
+            Split(ImageFiles(paths[part], shape, size <= MOST_BYTES_HELD), labels[part]) for part in parts
+        ]
+    some = pixels[:sampled] / 255
+    mean, std = some.mean((0, 2, 3)), some.std((0, 2, 3)).clip(1 / 255)
+    return Images(splits[0], splits[1], len(classes), tuple(mean.tolist()), tuple(std.tolist()))
+
+
+def _find_splits(root: Path) -> tuple[Files, Files, list[str]]:
+    """Return the training files, the test files and the names of the classes."""
+    # A folder is a split only if it has folders of its own, since a class may be called train.
+    splits = {
+        folder.name.lower(): folder
+        for folder in _folders(root)
+        if folder.name.lower() in _TRAIN + _TEST and _folders(folder)
     }
-    named = {name: folder for name, folder in named.items() if _folders(folder)}
-    train = _files(home := next((named[name] for name in _TRAIN if name in named), root))
-    test = next(filter(None, (_files(named[name]) for name in _TEST if name in named and home != root)), [])
+    home = next((splits[name] for name in _TRAIN if name in splits), root)
+    train = _files(home)
+    test: Files = []
+    for name in _TEST:
+        if name in splits and home != root:
+            test = test or _files(splits[name])
     classes = sorted({name for _, name in train})
     if len(classes) < 2:
         raise DataError(
             f"{home} needs a folder of images for each of two classes or more, and has {len(classes)}"
         )
-    if unknown := {name for _, name in test} - set(classes):
+    unknown = {name for _, name in test} - set(classes)
+    if unknown:
         raise DataError(f"the class {min(unknown)} has test images, but none in {home}")
-    for key, count, files in (
-        ("samples", config.samples, train),
-        ("test_samples", config.test_samples, test),
-    ):
-        if (count or 0) > len(files):
-            raise BadInput(f"dataset.{key}={count} is more than {root} has. Use {len(files)} or fewer.")
-    train, test = train[: config.samples], test[: config.test_samples]
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels, cut = np.array([numbers[name] for _, name in train + test], np.int64), len(train)
-    paths, sampled = [path for path, _ in train + test], min(cut, 1 + 2**24 // math.prod(shape))
-    parts: tuple[Pixels, Pixels]
-    is_small = (size := len(paths) * math.prod(shape)) <= MOST_BYTES_HELD
-    if is_small and size <= psutil.virtual_memory().total // 4:
-        pixels = _decoded(paths, shape)
-        parts, some = (pixels[:cut], pixels[cut:]), pixels[:sampled] / 255
-    else:
-        parts = ImageFiles(paths[:cut], shape, is_small), ImageFiles(paths[cut:], shape, is_small)
-        some = _decoded(paths[:sampled], shape) / 255
-    mean, std = some.mean((0, 2, 3)), some.std((0, 2, 3)).clip(1 / 255)
-    splits = Split(parts[0], labels[:cut]), Split(parts[1], labels[cut:])
-    return Images(*splits, len(classes), tuple(mean.tolist()), tuple(std.tolist()))
+    return train, test, classes
 
 
 def _is_shown(name: str) -> bool:
@@ -110,7 +128,7 @@ def _is_shown(name: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    """macOS spells an accent in other bytes than Linux does."""
+    """Normalise a name, since macOS spells an accent in other bytes than Linux does."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -119,7 +137,7 @@ def _folders(root: Path) -> list[Path]:
 
 
 def _files(home: Path) -> Files:
-    """In a fixed random order, so that the first N hold every class."""
+    """List a split's images in a fixed random order, so that the first N hold every class."""
     names = {folder: _plain(folder.name) for folder in _folders(home)}
     found = [(path, name) for folder, name in names.items() for path in _images(folder, {home.resolve()})]
     found.sort(key=lambda entry: _plain(entry[0]))
@@ -127,7 +145,8 @@ def _files(home: Path) -> Files:
 
 
 def _images(folder: Path, above: set[Path]) -> Iterator[str]:
-    if (real := folder.resolve()) not in above:  # a link may lead back up
+    real = folder.resolve()
+    if real not in above:  # A link may lead back up.
         for entry in os.scandir(folder):
             if _is_shown(entry.name) and entry.is_dir():
                 yield from _images(Path(entry), above | {real})
@@ -136,14 +155,16 @@ def _images(folder: Path, above: set[Path]) -> Iterator[str]:
 
 
 def _decoded(paths: Sequence[str], shape: Sequence[int]) -> NDArray[np.uint8]:
+    """Read these images on all cores, and name those that cannot be read."""
     pixels = np.empty((len(paths), *shape), np.uint8)
-
-    unreadable, pool = [], ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    unreadable = []
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         with progress("Reading images") as advance:
-            for done, said in enumerate(pool.map(_read_into, pixels, paths), 1):
-                unreadable += [said] if said else []
-                if not done % 500:
+            for done, trouble in enumerate(pool.map(_read_into, pixels, paths), 1):
+                if trouble:
+                    unreadable.append(trouble)
+                if done % 500 == 0:
                     advance(done, len(paths))
     finally:
         pool.shutdown(cancel_futures=True)
@@ -156,24 +177,20 @@ def _decoded(paths: Sequence[str], shape: Sequence[int]) -> NDArray[np.uint8]:
 
 
 def _read_into(pixels: NDArray[np.uint8], path: str) -> str | None:
-    """Returns the trouble, if there is any."""
+    """Fill `pixels` with an image, scaled and cropped to fit. Return what went wrong, or None."""
+    channels, height, width = pixels.shape
     try:
-        pixels[...] = _fitted(path, *pixels.shape)
-    except Exception as error:  # a damaged file can raise nearly anything
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+        if image.mode in ("I", "F") and opened.format == "TIFF":
+            raise ValueError("its 32-bit values have no fixed range")
+        if image.mode.startswith("I"):  # It has 16 bits, which Pillow would clip and not scale.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB" if channels == 3 else "L")
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        pixels[...] = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    except Exception as error:  # A damaged file can raise nearly anything.
         return f"{path} ({error if type(error) is ValueError else type(error).__name__})"
     return None
-
-
-def _fitted(path: str, channels: int, height: int, width: int) -> NDArray[np.uint8]:
-    with Image.open(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-    if image.mode in ("I", "F") and opened.format == "TIFF":
-        raise ValueError("its 32-bit values have no fixed range")
-    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip and not scale
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(
-        image.convert("RGB" if channels == 3 else "L"), (width, height), Image.Resampling.BILINEAR
-    )
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)

@@ -19,10 +19,12 @@ from torch import Tensor, nn
 
 from bench.records.timeline import Layer, Timeline
 from bench.system.devices import Cpu
+from bench.system.tensors import named_trainable
 from bench.system.tensors.buffers import buffer_bytes
 
-_WARM_UP_PASSES, _TIMED_PASSES = 2, 5
-_OFFSETS = 1 << 16
+_WARM_UP_PASSES = 2
+_TIMED_PASSES = 5
+_OFFSETS = 1 << 16  # A gradient is a window onto one vector of noise, at one of so many offsets.
 
 
 def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, device: Cpu) -> Timeline:
@@ -34,10 +36,11 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
     def mark(which: str, name: str, *_: object) -> None:
         marks.append(((which, name), device.mark()))
 
-    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    named = named_trainable(model)
     for path, module in model.named_modules():
-        for name in [name for name, _ in module.named_parameters(path, recurse=False) if name in named][:1]:
-            nn.Module.register_forward_hook(module, partial(mark, "forward", name))  # TorchScript hides it
+        own = [name for name, _ in module.named_parameters(path, recurse=False) if name in named]
+        if own:  # Its time goes to its first parameter. TorchScript's modules hide the method.
+            nn.Module.register_forward_hook(module, partial(mark, "forward", own[0]))
     for name, parameter in named.items():
         parameter.register_hook(partial(mark, "backward", name))
 
@@ -49,13 +52,13 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
         started = device.mark()
         loss().backward()
         times = device.seconds([started, *(moment for _, moment in marks)])
-        this_pass: dict[tuple[str, str], float] = defaultdict(float)  # a module may be called several times
+        this_pass: dict[tuple[str, str], float] = defaultdict(float)  # A module may run several times.
         for (place, _), (start, end) in zip(marks, itertools.pairwise(times), strict=True):
             this_pass[place] += end - start
         for place, seconds in this_pass.items():
             spans[place].append(seconds)
         orders.append([name for (which, name), _ in marks if which == "backward"])
-    order = max(orders, key=len)  # some passes may skip a branch
+    order = max(orders, key=len)  # Some passes may skip a branch.
     layers = (
         Layer(
             name,
@@ -70,26 +73,28 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
 
 
 class PacedModel(nn.Module):
-    """Returns a constant. Its gradients are noise that differs by micro-batch and element."""
+    """A model that has a timeline's parameters, and waits at each for as long as the timeline says.
+
+    It returns a constant, and its gradients are noise that differs by micro-batch and element. With
+    `in_blocks`, it has the blocks of the model that it stands for, to be gathered one by one.
+    """
 
     def __init__(self, timeline: Timeline, dtype: torch.dtype, in_blocks: bool = False) -> None:
-        """With `in_blocks`, it has the blocks of the model that it stands for, to be gathered one by one."""
         super().__init__()
         self.waits = True
         self.slowness = 1.0
         self._timeline = timeline
         self._late = 0.0
         self.blocks = nn.ModuleList()
-        # The layers, by their places in the timeline, in the order of the forward pass.
+        # A run is the layers that follow each other within one block, or outside all, in the forward pass.
         ordered = sorted(enumerate(timeline.layers), key=lambda entry: -entry[1].turn)
         runs = itertools.groupby(ordered, lambda entry: in_blocks and _block_of(entry[1]))
-        self._runs = [(_Block() if block else None, list(layers)) for block, layers in runs]
+        self._runs = [(_PacedBlock() if block else None, list(layers)) for block, layers in runs]
         self.blocks.extend(block for block, _ in self._runs if block)
         homes = {place: block or self for block, layers in self._runs for place, _ in layers}
         for place, layer in enumerate(timeline.layers):
-            homes[place].register_parameter(
-                _name_of(layer), nn.Parameter(torch.zeros(layer.shape, dtype=dtype))
-            )
+            parameter = nn.Parameter(torch.zeros(layer.shape, dtype=dtype))
+            homes[place].register_parameter(_name_of(layer), parameter)
         if timeline.buffer_bytes:
             self.register_buffer("buffers_", torch.zeros(timeline.buffer_bytes, dtype=torch.uint8))
         size = max(math.prod(layer.shape) for layer in timeline.layers) + _OFFSETS
@@ -98,22 +103,22 @@ class PacedModel(nn.Module):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """With blocks or without, it has the same names in the same order, and so one hash and checkpoint."""
-        found = {
-            name.rpartition(".")[2]: p for name, p in super().named_parameters("", recurse, remove_duplicate)
-        }
+        """Give the same names in the same order with blocks or without, and so one hash and checkpoint."""
+        nested = super().named_parameters("", recurse, remove_duplicate)
+        found = {name.rpartition(".")[2]: parameter for name, parameter in nested}
         names = (name for name in map(_name_of, self._timeline.layers) if name in found)
         return ((f"{prefix}.{name}" if prefix else name, found[name]) for name in names)
 
     def forward(self, inputs: Tensor) -> Tensor:
         share = self.slowness * len(inputs) / self._timeline.samples
         offsets = torch.randint(_OFFSETS, [len(self._timeline.layers)]).tolist()
-        self._noise, self._late = self._noise.to(inputs.device), 0.0
+        self._noise = self._noise.to(inputs.device)
+        self._late = 0.0
 
         def compute(layers: list[tuple[int, Layer]], home: nn.Module, output: Tensor) -> Tensor:
             for place, layer in layers:
                 parameter = getattr(home, _name_of(layer))
-                parameter.detach()  # a use, for which a backend may make the layer wait
+                parameter.detach()  # This is a use, for which a backend may make the layer wait.
                 started = time.perf_counter()
                 noise = self._noise[offsets[place] : offsets[place] + parameter.numel()].view(layer.shape)
                 output = _Wait.apply(output, parameter, noise, partial(self._wait, share * layer.backward))
@@ -126,21 +131,25 @@ class PacedModel(nn.Module):
         return output
 
     def _wait(self, seconds: float, since: float) -> None:
-        """Makes up for its own oversleeping, but never for time that a backend's hooks took."""
+        """Wait, and make up for earlier oversleeping, but never for time that a backend's hooks took."""
         until = since + seconds - self._late
-        if self.waits and (left := until - time.perf_counter()) > 0:
+        left = until - time.perf_counter()
+        if self.waits and left > 0:
             time.sleep(left)
         self._late = max(0.0, time.perf_counter() - until)
 
 
-class _Block(nn.Module):
+class _PacedBlock(nn.Module):
+    """Holds a block's parameters, and gives a backend a module call to hook into."""
+
     def forward(self, so_far: Tensor, compute: Callable[[nn.Module, Tensor], Tensor]) -> Tensor:
         return compute(self, so_far)
 
 
 def _block_of(layer: Layer) -> str | None:
-    """Its name up to the first number, as in layer1.0 of layer1.0.conv1.weight."""
-    return (found := re.match(r"(.*?\.)??\d+\.", layer.name)) and found[0]
+    """Return a layer's name up to its first number, such as layer1.0 of layer1.0.conv1.weight."""
+    found = re.match(r"(.*?\.)??\d+\.", layer.name)
+    return found[0] if found else None
 
 
 def _name_of(layer: Layer) -> str:
@@ -148,11 +157,14 @@ def _name_of(layer: Layer) -> str:
 
 
 class _Wait(torch.autograd.Function):
+    """A node of the graph whose backward pass waits, and gives a parameter noise for its gradient."""
+
     @staticmethod
     def forward(
         ctx: Any, so_far: Tensor, parameter: Tensor, noise: Tensor, wait: Callable[..., None]
     ) -> Tensor:
-        ctx.noise, ctx.wait = noise, wait
+        ctx.noise = noise
+        ctx.wait = wait
         return so_far.clone()
 
     @staticmethod

@@ -1,19 +1,24 @@
-"""Samples as a training script's own DataLoaders draw them: one for each rank, right or wrong."""
+"""Plans that draw samples as a training script would, whether the script is right or wrong.
 
+Under `sampler=...` each rank has a real `DataLoader` over the samples' indices, seeded as the script would
+seed it. Any process can run any rank's loader again, so these steps are replayed like all others.
+"""
+
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, TensorDataset
 
 from bench.config.schema import Config
 from bench.errors import BadInput
-from bench.harness.workloads.plan import Indices, Plan, SampleSource, SeededSource, Slot
+from bench.harness.workloads.plan import Indices, Plan, SeededSource, Slot
 
 # A loader's order does not depend on its batch size.
 _BATCH = 4096
-# For the verifier, which lags. An older epoch is drawn again from the start.
+# The verifier lags, so a few orders are kept. An older epoch is drawn again from the start.
 _EPOCHS_KEPT = 4
 
 
@@ -22,7 +27,8 @@ def validate_sampler(config: Config) -> None:
     if config.sampler == "seeded":
         return
     key = f"sampler={config.sampler}"
-    if config.samples_per_step % (unit := config.batch_size * config.world_size):
+    unit = config.batch_size * config.world_size
+    if config.samples_per_step % unit:
         raise BadInput(
             f"{key} gives all ranks equal shares. Use a global_batch that is a multiple of {unit}."
         )
@@ -37,97 +43,75 @@ def validate_sampler(config: Config) -> None:
 
 
 def with_same_masks(plan: Plan, config: Config) -> Plan:
-    """Return a plan whose ranks draw the same dropout masks, as when all ranks of a script set one seed."""
-    # An exact run is the same at any number of ranks, and so as if each micro-batch had one to itself.
-    ranks = 2**32 if config.reduction == "exact" else config.world_size
-    return replace(plan, source=_SharedSeeds(plan.source, ranks))
+    """Return the plan as it is, since its source reads `same_masks` itself."""
+    return plan
 
 
-@dataclass(frozen=True)
-class _SharedSeeds:
-    source: SampleSource
-    ranks: int
+class _RankLoader:
+    """One rank's `DataLoader`, with a state of torch's global generator that it has to itself."""
 
-    def indices(self, slot: Slot) -> Indices:
-        return self.source.indices(slot)
-
-    def seed(self, slot: Slot) -> int:
-        return self.source.seed(slot._replace(position=slot.position - slot.position % self.ranks))
-
-
-@dataclass
-class _Script:
-    """What one rank's script does to get its samples. It has torch's global random state to itself."""
-
-    loader: DataLoader[tuple[torch.Tensor, ...]]
-    state: torch.Tensor
-    orders: dict[int, Indices] = field(default_factory=dict)
-    next_epoch: int = 0
-
-    @classmethod
-    def of(cls, kind: str, seed: int, samples: int, rank: int, world: int) -> Self:
-        data = TensorDataset(torch.arange(samples))
+    def __init__(self, config: Config, samples: int, rank: int) -> None:
+        kind = config.sampler
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed + rank if kind == "rank_seed" else seed)
+            torch.default_generator.manual_seed(config.seed + rank if kind == "rank_seed" else config.seed)
             if kind == "extra_call" and rank == 0:
                 torch.rand(())
-            state = torch.get_rng_state()
+            self._random_state = torch.get_rng_state()
+        data = TensorDataset(torch.arange(samples))
         if kind == "distributed":
-            return cls(
-                DataLoader(data, _BATCH, sampler=DistributedSampler(data, world, rank, seed=seed)), state
-            )
-        generator = torch.Generator().manual_seed(seed + rank) if kind == "rank_generator" else None
-        return cls(DataLoader(data, _BATCH, shuffle=kind != "in_order", generator=generator), state)
+            sampler: Sampler[int] = DistributedSampler(data, config.world_size, rank, seed=config.seed)
+            self._loader = DataLoader(data, _BATCH, sampler=sampler)
+        else:
+            own = torch.Generator().manual_seed(config.seed + rank) if kind == "rank_generator" else None
+            self._loader = DataLoader(data, _BATCH, shuffle=kind != "in_order", generator=own)
+        self._orders: dict[int, Indices] = {}
+        self._next_epoch = 0
 
-    def run_epoch(self) -> None:
-        if isinstance(self.loader.sampler, DistributedSampler):
-            self.loader.sampler.set_epoch(self.next_epoch)
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self.state)
-            self.orders[self.next_epoch] = np.concatenate([batch.numpy() for (batch,) in self.loader])
-            self.state = torch.get_rng_state()
-        self.orders.pop(self.next_epoch - _EPOCHS_KEPT, None)
-        self.next_epoch += 1
+    def has_forgotten(self, epoch: int) -> bool:
+        return epoch < self._next_epoch - _EPOCHS_KEPT
+
+    def order(self, epoch: int) -> Indices:
+        """Run the loader up to this epoch, and return the indices that it gives in it."""
+        while epoch not in self._orders:
+            if isinstance(self._loader.sampler, DistributedSampler):
+                self._loader.sampler.set_epoch(self._next_epoch)
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(self._random_state)
+                self._orders[self._next_epoch] = np.concatenate([batch.numpy() for (batch,) in self._loader])
+                self._random_state = torch.get_rng_state()
+            self._orders.pop(self._next_epoch - _EPOCHS_KEPT, None)
+            self._next_epoch += 1
+        return self._orders[epoch]
 
 
 @dataclass(frozen=True)
-class LoaderSource:
-    """Any process can run any rank's loader again, so its steps are replayed like any others."""
+class _LoaderSource(SeededSource):
+    """Takes each rank's samples from its own loader. The seeds are the usual ones."""
 
-    config: Config
-    seeds: SeededSource
-    _scripts: dict[int, _Script] = field(default_factory=dict)
+    _loaders: dict[int, _RankLoader] = field(default_factory=dict)
 
     def indices(self, slot: Slot) -> Indices:
-        config, script = self.config, self._scripts.get(slot.rank)
-        if script is None or slot.epoch < script.next_epoch - _EPOCHS_KEPT:
-            script = _Script.of(config.sampler, config.seed, self.seeds.samples, slot.rank, config.world_size)
-            self._scripts[slot.rank] = script
-        while slot.epoch not in script.orders:
-            script.run_epoch()
-        start = (slot.start - slot.rank * config.batch_size) // config.world_size
-        return script.orders[slot.epoch][start : start + slot.size]
-
-    def seed(self, slot: Slot) -> int:
-        return self.seeds.seed(slot)
+        if slot.rank not in self._loaders or self._loaders[slot.rank].has_forgotten(slot.epoch):
+            self._loaders[slot.rank] = _RankLoader(self.config, self.samples, slot.rank)
+        start = (slot.start - slot.rank * self.config.batch_size) // self.config.world_size
+        return self._loaders[slot.rank].order(slot.epoch)[start : start + slot.size]
 
 
 class LoaderPlan(Plan):
-    """An epoch is one pass of each rank's loader. Without a sampler, that is all the data for every rank."""
+    """A plan whose epoch is one pass of each rank's loader: all the data, unless it has a sampler."""
 
     @classmethod
     def of(cls, config: Config, samples: int) -> Self:
         world = config.world_size
-        each = -(-samples // world) if config.sampler == "distributed" else samples
+        each = math.ceil(samples / world) if config.sampler == "distributed" else samples
         one_rank = Plan.of(replace(config, global_batch=config.samples_per_step // world), each)
-        source = LoaderSource(config, SeededSource(config.seed, samples, config.shuffle))
         whole = replace(
             one_rank,
-            source=source,
+            source=_LoaderSource(config, samples),
             samples_per_epoch=one_rank.samples_per_epoch * world,
             samples_per_step=config.samples_per_step,
         )
         return cls(**vars(whole))
 
-    def _cut(self, samples: int) -> list[int]:
-        return [size for size in super()._cut(samples // self.world_size) for _ in range(self.world_size)]
+    def cut(self, samples: int) -> list[int]:
+        return [size for size in super().cut(samples // self.world_size) for _ in range(self.world_size)]
