@@ -6,37 +6,17 @@ import random
 import signal
 
 import features
-import plain
 import pytest
 import torch
+from any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
 from support import LOSSLESS, first_of, matrix, when_rank_reaches
 
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.system.fork import in_child
 
 BACKENDS = ["serial", *LOSSLESS]
-# Samples, the micro-batch, and a step's samples. Each epoch of the last two ends with rank 1 idle.
-EVEN, UNEVEN, IDLE = (48, 4, 16), (30, 4, 12), (12, 4, 4)
-
-
-def model(*names, factory="build"):
-    return f"model=custom model.factory=features:{factory} model.args.names=[{','.join(names)}]"
-
-
-def work(steps):
-    samples, batch, per_step = steps
-    sizes = f"dataset.samples={samples} batch_size={batch} global_batch={per_step}"
-    return f"{sizes} epochs=3 lr=0.01 optimizer.momentum=0.5"
-
-
-def plain_weights(build, steps, ranks=2):
-    samples, batch, per_step = steps
-    optimize = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.5)
-    sizes = {"samples": samples, "batch": batch, "per_step": per_step, "ranks": ranks}
-    return in_child(lambda: plain.train(build, optimize, epochs=3, **sizes))[0]
 
 
 def composed(seed):
@@ -109,6 +89,7 @@ def test_a_model_with_limits_trains_within_them(train, names, line):
     assert outcome(record) == ("unchecked" if "none" in line else "identical", None, expected)
 
 
+@pytest.mark.quick
 def test_a_factory_that_hands_out_one_model_is_replayed_on_a_copy(train):
     names = ["masked", "tapped", "closure", "counter", "old_weight_norm", "average"]
     record = train(f"{model(*names, factory='built_once')} {work(UNEVEN)}").record
@@ -180,6 +161,20 @@ def test_a_layer_that_is_unfrozen_later_ends_the_run(tmp_path):
 def test_weights_that_a_forward_pass_moves_on_some_ranks_only_are_named(train):
     finding = train(f"{model('teacher')} {work(UNEVEN)}").record.finding
     assert (finding.cause, finding.step, finding.tensor) == ("replicas_differ", 1, "2.teacher.weight")
+
+
+class LateDouble(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(784, 10)
+
+    def forward(self, x):
+        self.register_buffer("mix", torch.eye(10, dtype=torch.float64))
+        return super().forward(x.flatten(1)) @ self.mix
+
+
+def test_a_model_that_no_cast_mends_is_refused_and_not_tried_for_ever():
+    with pytest.raises(BadInput, match="were cast to dtype=float32"):
+        prepare(compose(["model=custom", f"model.factory={__name__}:LateDouble"]))
 
 
 @pytest.mark.parametrize(

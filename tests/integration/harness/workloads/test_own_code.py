@@ -1,4 +1,4 @@
-"""The user's own model, data, loss and backend."""
+"""The user's own model, data, loss and backend, and the models that take long to build."""
 
 import re
 
@@ -8,10 +8,8 @@ import torch
 from support import LOSSLESS, LOSSY, ROOT, exhaustive, first_of, run_command
 
 import bench
-from bench.config.compose import compose, sweep
+from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.harness.workloads.external_models import architecture_of
-from bench.harness.workloads.objective import Objective
 from bench.launch.prepare import prepare
 
 EXAMPLE = ROOT / "examples/language_model.py"
@@ -66,6 +64,7 @@ def test_counters_and_every_global_generator_are_replayed(train, line):
     assert train(f"{AWKWARD} {line} check=every_step").record.verdict in ("identical", "equivalent")
 
 
+@pytest.mark.quick
 def test_their_loss_finds_the_line(train):
     run = train(
         "model=custom model.factory=torch.nn:Linear model.args={in_features:1,out_features:1} dataset=custom "
@@ -80,13 +79,6 @@ def test_their_loss_finds_the_line(train):
 def test_our_model_takes_their_pictures_and_their_model_can_be_paced(train):
     assert train("dataset=custom dataset.factory=theirs:pictures dataset.classes=2 steps=2").record.agrees
     assert train(f"{LANGUAGE} paced=true steps=2").record.verdict == "identical"
-
-
-@pytest.mark.parametrize("name", ["alexnet", "googlenet", "inception_v3", "vit_b_32"])
-def test_torchvision_models_with_demands_take_small_grey_images(name):
-    with torch.device("meta"):
-        model = architecture_of(compose([f"model={name}"]).model).build((1, 28, 28), 7)
-        assert model(torch.zeros(2, 1, 28, 28)).shape == (2, 7)
 
 
 def test_a_torchvision_model_trains_by_name(train):
@@ -189,13 +181,6 @@ def test_their_backend_gets_its_verdict(train, line, verdict, cause):
     assert (record.verdict, record.finding and record.finding.cause) == (verdict, cause)
 
 
-def test_their_option_file_names_the_run(tmp_path):
-    (tmp_path / "backend").mkdir()
-    (tmp_path / "backend/mine.yaml").write_text("hook: theirs:mean_hook\n")
-    ours, mine = (variant.config.backend for variant in sweep(["backend=ddp,mine"], tmp_path))
-    assert (ours.hook, mine.name, mine.hook) == (None, "mine", "theirs:mean_hook")
-
-
 def test_python_runs_a_sweep_of_a_function_that_no_module_has(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     width = 784
@@ -208,12 +193,10 @@ def test_python_runs_a_sweep_of_a_function_that_no_module_has(tmp_path, monkeypa
         bench.run(global_batch=100)
 
 
-def test_a_language_model_that_shifts_its_own_labels_gets_its_true_accuracy():
-    def perfect(tokens):
-        logits = 30 * torch.nn.functional.one_hot(tokens.roll(-1, 1), 9).float()
-        return {"logits": logits, "loss": torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:])}
-
-    tokens = torch.arange(5)[None]
-    assert Objective().hits(perfect, (tokens, tokens)) == (4, 4)
-    with pytest.raises(TypeError, match="one clear axis"):
-        Objective().loss(lambda x: torch.zeros(1, 5, 5), (tokens, tokens))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "line", ["model=resnet50 nodes=2 backend=byteps dataset=synthetic", "model=vgg16 nodes=1 backend=serial"]
+)
+def test_the_large_models_train(train, line):
+    record = train(f"{line} batch_size=2 steps=1").record
+    assert (record.status, record.verdict) == ("ok", "identical")

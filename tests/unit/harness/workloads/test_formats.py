@@ -1,71 +1,17 @@
-import functools
-import gzip
-import hashlib
-import http.server
+"""MNIST's and CIFAR's files, whole and damaged."""
+
 import os
 import pickle
 import shutil
 import struct
 import tarfile
-import threading
 
 import numpy as np
-import plain
 import pytest
 import torchvision
+from data_files import CIFAR10, PIXELS, assert_is_our_cifar, labels_of, load, write_cifar, write_idx
 
-from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.harness.workloads.datasets import load_data
-
-RANDOM = np.random.RandomState(0)
-PIXELS = RANDOM.randint(0, 256, (24, 3072), np.uint8)
-CIFAR10 = {f"data_batch_{n + 1}": slice(4 * n, 4 * n + 4) for n in range(5)} | {"test_batch": slice(20, 24)}
-CIFAR100 = {"train": slice(0, 20), "test": slice(20, 24)}
-
-
-def load(name, folder=None, *more):
-    config = compose([f"dataset={name}", *([f"data_dir={folder}"] if folder else []), *more])
-    return load_data(config.dataset, config.data_dir)
-
-
-def write_idx(folder, rename=lambda name: name, unpack=False):
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in plain.DIGITS.glob("*.gz"):
-        content = path.read_bytes()
-        target = folder / rename(path.name)
-        target.parent.mkdir(exist_ok=True)
-        target.write_bytes(gzip.decompress(content) if unpack else content)
-    return folder
-
-
-def labels_of(name):
-    return np.arange(24) * 7 % (100 if name == "cifar100" else 10)
-
-
-def write_cifar(folder, name, protocol=None):
-    """In the binary layout, or with a pickle protocol in the Python one."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for stem, part in (CIFAR100 if name == "cifar100" else CIFAR10).items():
-        labels = labels_of(name)[part]
-        if protocol is None:
-            columns = [labels // 5, labels] if name == "cifar100" else [labels]
-            (folder / f"{stem}.bin").write_bytes(
-                np.column_stack([*columns, PIXELS[part]]).astype("u1").tobytes()
-            )
-        else:
-            key = "fine_labels" if name == "cifar100" else "labels"
-            batch = {"data": PIXELS[part].copy(), key: labels.tolist(), "filenames": [b"a.png"]}
-            (folder / stem).write_bytes(pickle.dumps(batch, protocol))
-    return folder
-
-
-def assert_is_our_cifar(images, name):
-    assert np.array_equal(
-        np.concatenate([images.train.pixels, images.test.pixels]), PIXELS.reshape(-1, 3, 32, 32)
-    )
-    assert images.train.labels.tolist() + images.test.labels.tolist() == labels_of(name).tolist()
-    assert len(images.test) == 4
 
 
 def test_the_sample_is_the_start_of_mnist_as_torchvision_reads_it(tmp_path):
@@ -183,48 +129,3 @@ def test_pickled_data_cannot_run_code(tmp_path):
     (tmp_path / "test_batch").write_bytes(pickle.dumps({"data": np.array([{}], object)}))
     with pytest.raises(BadInput, match="not of whole numbers"):
         load("cifar10", tmp_path)
-
-
-@pytest.fixture
-def mirror(tmp_path, monkeypatch, empty_cache):
-    """torchvision's addresses for MNIST and CIFAR-10, pointed at loopback. Yields the paths fetched."""
-    served = write_idx(tmp_path / "served")
-    with tarfile.open(served / "cifar-10-python.tar.gz", "w:gz") as tar:
-        tar.add(write_cifar(tmp_path / "cifar", "cifar10", 2), "cifar-10-batches-py")
-    md5 = {path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in served.iterdir()}
-    fetch = []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            fetch.append(self.path)
-            super().do_GET()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
-        url = f"http://127.0.0.1:{server.server_port}/"
-        mnist, cifar = torchvision.datasets.MNIST, torchvision.datasets.CIFAR10
-        monkeypatch.setattr(mnist, "mirrors", [url + "gone/", url])
-        monkeypatch.setattr(mnist, "resources", [(name, md5[name]) for name, _ in mnist.resources])
-        monkeypatch.setattr(cifar, "url", url + cifar.filename)
-        monkeypatch.setattr(cifar, "tgz_md5", md5[cifar.filename])
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        yield fetch
-        server.shutdown()
-        thread.join()
-
-
-def test_a_set_is_fetched_once_for_all_ranks_and_runs(mirror, train):
-    assert train("dataset=mnist nodes=3 steps=1").record.environment["data"]["train"] == 4000
-    requests = len(mirror)
-    load("mnist")
-    assert len(mirror) == requests
-    # torchvision asks for a file once to follow redirects, and once to save it.
-    assert mirror.count("/train-images-idx3-ubyte.gz") == 2
-    assert_is_our_cifar(load("cifar10"), "cifar10")
-
-
-def test_a_download_with_another_checksum_is_not_kept(mirror, monkeypatch, empty_cache):
-    monkeypatch.setattr(torchvision.datasets.CIFAR10, "tgz_md5", "0" * 32)
-    with pytest.raises(BadInput, match=r"could not be downloaded.*data_dir=FOLDER"):
-        load("cifar10")
-    assert not list((empty_cache / "data/cifar10").iterdir())

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 
 import pytest
-import torch
 from support import engine_of, on_every_rank
 from torch import nn
 
@@ -72,12 +71,3 @@ def test_the_peak_leaves_a_librarys_workspaces_out(tmp_path):
         return meter.results(Sharding())[0][0].peak
 
     assert on_every_rank("nodes=1", peak, tmp_path) == [1440]
-
-
-@pytest.mark.parametrize(("fused", "device"), [(False, "cpu"), (True, "meta")])
-def test_a_resume_puts_the_count_of_a_fused_optimizer_on_the_device(fused, device):
-    model = nn.Linear(2, 2, device="meta")
-    engine = engine_of(model)
-    engine.optimizer.param_groups[0]["fused"] = fused
-    engine.load_full_state(dict(model.named_parameters()), {"weight": {"step": torch.tensor(3.0)}})
-    assert engine.local_optimizer_state()["weight"]["step"].device.type == device
