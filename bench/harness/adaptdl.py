@@ -12,8 +12,8 @@ from torch import optim
 
 from bench.config.schema import Config
 from bench.errors import BadInput
-from bench.harness.callback import GradientStatistics
 from bench.harness.recipe import Recipe
+from bench.harness.statistics import GradientStatistics
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine
 from bench.system.releases import Release, fetch
@@ -41,10 +41,10 @@ def prepare_adaptdl(config: Config, recipe: Recipe) -> None:
 
 
 class AdaptDlStatistics(GradientStatistics):
-    """It measures in the backward pass."""
+    """Stands in for the DDP wrapper that AdaptDL expects. AdaptDL then measures in the backward pass."""
 
     def __init__(self, batch_size: int) -> None:
-        self.require_backward_grad_sync = False  # it reads this off what it takes for DDP
+        self.require_backward_grad_sync = False  # DDP's name for whether this is the step's last pass
         self._batch_size = batch_size
 
     def setup(self, engine: Engine) -> None:

@@ -1,28 +1,35 @@
-"""Choose the batch that makes the most progress in a second (Pollux, OSDI 2021)."""
+"""`adaptive_batch=true`: choose the batch that makes the most progress in a second (Pollux, OSDI 2021).
+
+A larger batch trains on more samples a second, since it shares one exchange and update among them. But each
+sample then teaches less, the more so the smaller the gradient's noise scale is. Goodput is the product.
+"""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
 from bench.harness.callback import Callback
+from bench.harness.journal import Journal
+from bench.harness.statistics import GradientStatistics
 from bench.harness.stopwatch import WARM_UP_STEPS
-from bench.harness.trainer import Trainer
 from bench.harness.workloads.adaptive import AdaptivePlan, adascale_gain
 from bench.harness.workloads.plan import Step
 from bench.records import Decision, StepRow
 
 STEPS_BETWEEN_DECISIONS = 10
 # Smaller changes are within the noise of the estimates, and would only lengthen the record.
-_LEAST_GAIN_IN_GOODPUT, _LEAST_CHANGE_OF_RATE = 1.02, 0.1
+_LEAST_GAIN_IN_GOODPUT = 1.02
+_LEAST_CHANGE_OF_RATE = 0.1
 
 
 def goodput(batch: int, first: int, noise_scale: float, seconds: float) -> float:
+    """Return the samples a second, each counted at its worth against one in a batch of `first`."""
     return batch / seconds * (noise_scale + first) / (noise_scale + batch)
 
 
 def best_batch(plan: AdaptivePlan, now: int, noise_scale: float, each: float, fixed: float) -> int:
-    """A step takes `each` seconds for every round of micro-batches, and `fixed` for exchange and update."""
+    """Return the next batch, if a step takes `each` seconds a round of micro-batches, and `fixed` more."""
 
     def rated(batch: int) -> float:
         return goodput(batch, plan.samples_per_step, noise_scale, each * _rounds(plan, batch) + fixed)
@@ -37,32 +44,41 @@ def _rounds(plan: AdaptivePlan, batch: int) -> int:
 
 
 class BatchChooser(Callback):
-    """Every rank has the same times and statistics, and so decides alike."""
+    """Decides on the batch every few steps. All ranks have the same figures, and so decide alike."""
 
-    def __init__(self, trainer: Trainer, plan: AdaptivePlan) -> None:
-        self._trainer = trainer
+    def __init__(
+        self,
+        plan: AdaptivePlan,
+        journal: Journal,
+        statistics: GradientStatistics,
+        record: Callable[..., None],
+    ) -> None:
         self._plan = plan
+        self._journal = journal
+        self._statistics = statistics
+        self._record = record
         self._rows: deque[StepRow] = deque(maxlen=5 * STEPS_BETWEEN_DECISIONS)
         self.checkpoint_key = None if plan.is_replay else "decisions"
-        trainer.record(decisions=plan.decisions)
+        record(decisions=plan.decisions)
 
     def after_step(self, step: Step) -> None:
         plan, following = self._plan, step.index + 1
         if plan.is_replay or following % STEPS_BETWEEN_DECISIONS or step.place.ends_run:
             return
-        self._trainer.journal.flush()
-        noise_scale = self._trainer.statistics.noise_scale
-        if noise_scale is None or not self._rows or self._trainer.journal.diverged:
+        self._journal.flush()
+        noise_scale = self._statistics.noise_scale
+        if noise_scale is None or not self._rows or self._journal.diverged:
             return
         each = median(
             (row.data + row.forward + row.backward) / _rounds(plan, row.samples) for row in self._rows
         )
         fixed = median(row.seconds - row.data - row.forward - row.backward for row in self._rows)
-        batch = best_batch(plan, now := plan.size(following), noise_scale, each, fixed)
+        now = plan.size(following)
+        batch = best_batch(plan, now, noise_scale, each, fixed)
         gain = adascale_gain(noise_scale, plan.samples_per_step, batch)
         if batch != now or abs(gain / plan.gain(following) - 1) > _LEAST_CHANGE_OF_RATE:
             plan.decide(Decision(following, batch, noise_scale))
-            self._trainer.record(decisions=plan.decisions)
+            self._record(decisions=plan.decisions)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [vars(decision) for decision in self._plan.decisions]
@@ -70,7 +86,7 @@ class BatchChooser(Callback):
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for fields in state:
             self._plan.decide(Decision(**fields))
-        self._trainer.record(decisions=self._plan.decisions)
+        self._record(decisions=self._plan.decisions)
 
     def on_rows(self, rows: Sequence[StepRow]) -> None:
         self._rows += (row for row in rows if row.step >= self._plan.first_step + WARM_UP_STEPS)

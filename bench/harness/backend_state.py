@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -14,13 +14,12 @@ from bench.harness.callback import Callback
 from bench.harness.checkpoint import BACKEND, FROM_THE_START, why_unsaved
 from bench.harness.state import graph
 from bench.harness.state.attributes import Attributes, Changes, lost_in, storage_of
+from bench.harness.trainer import Trainer
 from bench.harness.workloads.plan import Step
 from bench.parallel.engine import Engine
+from bench.parallel.replica_engine import ReplicaEngine
 from bench.records.privacy import mask_secrets, secrets_in
 from bench.system.collectives import all_gather_object
-
-if TYPE_CHECKING:
-    from bench.harness.trainer import Trainer
 
 # Of torch's own objects, a backend may keep state in these.
 _PARTS_OF_TORCH = {"torch.distributed.algorithms", "torch.optim", "torch.amp"}
@@ -28,19 +27,22 @@ _SHORTEST_PART = 8  # a shorter string could be a part of anything
 
 
 class BackendState(Callback):
-    """It follows the backend's objects as `RankState` does the model's.
+    """Follows the backend's objects as `RankState` does the model's.
 
     State that it cannot save is named in the checkpoint, which a resume then refuses.
     """
 
     checkpoint_key = BACKEND
 
-    def __init__(self, trainer: "Trainer", factory: Factory) -> None:
-        self._trainer, self._factory = trainer, factory
+    def __init__(self, trainer: Trainer, factory: Factory) -> None:
+        self._trainer = trainer
+        self._factory = factory
         self._awaits_state = bool(trainer.spec.plan.first_step)
 
     def after_setup(self, engine: Engine) -> None:
-        model, (replica, optimizer) = self._trainer.model, engine.attached()
+        model = self._trainer.model
+        replica = cast(ReplicaEngine, engine).replica
+        optimizer = cast(ReplicaEngine, engine).given_optimizer
         # By their order, since the keys of hooks differ from process to process.
         self._step_hooks = (
             *optimizer._optimizer_step_pre_hooks.values(),
@@ -70,7 +72,7 @@ class BackendState(Callback):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective."""
+        """Gather each rank's changes, and the names of what cannot be saved."""
         changes = self._changes()
         # As JSON, since a generator's state has integers beyond 64 bits.
         text = json.dumps([changes, [mask_secrets(name) for name in self._unsaved(changes)]])
@@ -78,16 +80,18 @@ class BackendState(Callback):
             text = text.replace(value, name)
         by_rank = list(map(json.loads, all_gather_object(text)))
         unsaved = list(dict.fromkeys(name for _, names in by_rank for name in names))
-        if unsaved and (note := why_unsaved(unsaved)) not in self._trainer.notes:
-            self._trainer.notes.append(note)
+        if unsaved and why_unsaved(unsaved) not in self._trainer.notes:
+            self._trainer.notes.append(why_unsaved(unsaved))
         return {"ranks": [changes for changes, _ in by_rank], "unsaved": unsaved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         text = json.dumps(state["ranks"][dist.get_rank()])
         for value, name in self._arguments():
             text = text.replace(name, value)
-        changes, self._awaits_state = json.loads(text), False
-        if gone := [path for path in changes if path not in self._attributes.objects]:
+        changes = json.loads(text)
+        self._awaits_state = False
+        gone = [path for path in changes if path not in self._attributes.objects]
+        if gone:
             raise RunFailure(
                 f"the checkpoint has state for {listed(gone[:3])}, which {self._factory} no longer has. "
                 f"Undo that edit. {FROM_THE_START}"
@@ -107,7 +111,8 @@ class BackendState(Callback):
             if isinstance(value, str) and value[:1].isalnum()  # others could match the punctuation of JSON
         ]
         # A secret may also be a part of a string that changes, such as a URL.
-        secrets, parts = secrets_in(arguments), []
+        secrets = secrets_in(arguments)
+        parts = []
         for path, value in found:
             if isinstance(value, str) and len(value) >= _SHORTEST_PART and value in secrets:
                 parts.append((json.dumps(value)[1:-1], json.dumps(f"<in backend.args{keystr(path)}>")[1:-1]))
@@ -121,7 +126,8 @@ class BackendState(Callback):
 
     def _unsaved(self, changes: Changes) -> list[str]:
         """Name what would not come back as it is. The model's own state is judged before the run."""
-        of_model, known = self._of_model(), set(map(id, self._attributes.objects.values()))
+        of_model = self._of_model()
+        known = set(map(id, self._attributes.objects.values()))
         models = set(map(id, of_model.reachable().values()))
         excused = set(lost_in(of_model.changes(of_model.snapshot())))
         reached = {

@@ -1,4 +1,4 @@
-"""What the trainer calls around each step."""
+"""The points of a run at which the loop calls out, for tests, checkpoints, checks and the like."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -8,30 +8,31 @@ from torch import Tensor
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine, Settings
 from bench.records import StepRow
-from bench.system.tensors.norms import Norms
 
 
 class Callback:
-    """It is made while the model is still plain. Only `before_forward` runs on the step's clock.
+    """Does nothing until a subclass overrides a method. They are listed in the order in which they come.
 
-    In a step that crosses the barrier, `after_exchange` and `after_update` come when those have only been
+    A callback is made while the model is still plain. Only `before_forward` runs on the step's clock. But in
+    a step that crosses the barrier, `after_exchange` and `after_update` come when those have only been
     started, and the clock runs on through all that follows.
     """
 
     # Under this name a checkpoint keeps its `state_dict`, which is JSON and the same on every rank.
     checkpoint_key: str | None = None
 
-    def setup(self, engine: Engine) -> None: ...
+    def setup(self, engine: Engine) -> None:
+        """The engine has been made, and takes hooks."""
 
     def after_setup(self, engine: Engine) -> None:
         """All hooks are in place, the backend's and ours, and no pass has been made."""
 
     def needs_barrier(self, step: int) -> bool:
-        """Whether that step's update must be done by `after_step`."""
+        """Return whether that step's update must be whole by `after_step`."""
         return False
 
     def before_step(self, step: Step) -> bool:
-        """Returns whether it will look so closely that the step's time means nothing."""
+        """Return whether it will look so closely that the step's time means nothing."""
         return False
 
     def before_forward(self, batch: MicroBatch) -> None: ...
@@ -43,17 +44,18 @@ class Callback:
         """Those parameters have been updated."""
 
     def after_late_updates(self) -> None:
-        """All have been, and the step's first backward pass has not begun."""
+        """All parameters have been updated, and the step's first backward pass has not begun."""
 
-    def after_exchange(self, settings: Sequence[Settings]) -> None: ...
+    def after_exchange(self, settings: Sequence[Settings]) -> None:
+        """The gradients are the mean, and will be applied with these settings."""
 
     def after_update(self) -> None: ...
 
-    def after_step(self, step: Step) -> None:
-        """The journal has the step by now."""
-
     def on_rows(self, rows: Sequence[StepRow]) -> None:
-        """The journal has gathered these steps from all ranks."""
+        """The journal has gathered these steps from all ranks, as it does every few steps."""
+
+    def after_step(self, step: Step) -> None:
+        """The step has been entered into this rank's journal."""
 
     def on_train_end(self, diverged: bool) -> None: ...
 
@@ -63,15 +65,3 @@ class Callback:
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any) -> None: ...
-
-
-class GradientStatistics(Callback):
-    """A run has at most one. The learning rate may depend on what it measures."""
-
-    @property
-    def noise_scale(self) -> float | None:
-        return None
-
-    def measure(self, step: Step) -> Norms | None:
-        """Collective, after the exchange and on the clock."""
-        return None

@@ -6,7 +6,7 @@ Only then are they read from a GPU. In between the host runs ahead of it, and so
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,79 +22,92 @@ Losses = list[tuple[Tensor, int]]
 
 
 def _cpu_wait() -> float | None:
-    """The seconds that this thread has spent ready to run, while other threads had the cores."""
+    """Return the seconds that this thread has spent ready to run, while other threads had the cores."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
     except FileNotFoundError:
         return None
 
 
+class _RankStep(NamedTuple):
+    """What one rank measured in one step."""
+
+    losses: list[tuple[float, int]]
+    laps: list[float]  # the seconds in each of `PHASES`
+    cpu_wait: float | None
+
+    @property
+    def compute(self) -> float:
+        return sum(self.laps) - self.laps[PHASES.index("exchange")]
+
+
 class Journal:
+    """Makes a `StepRow` of each step, and hands the rows to `on_rows`. All ranks must call it alike."""
+
     def __init__(self, plan: Plan, stopwatch: Stopwatch, on_rows: Callable[[list[StepRow]], None]) -> None:
-        self._stopwatch = stopwatch
-        self.diverged = False
-        self._on_rows = on_rows
+        self.diverged = False  # known only once the step has been gathered
         self._plan = plan
-        self._rows: list[dict[str, Any]] = []
-        self._local: list[tuple[Losses, Callable[[], list[float]], float | None]] = []
+        self._stopwatch = stopwatch
+        self._on_rows = on_rows
+        # For each step that awaits the next gather: the fields that every rank knows, and this rank's own.
+        self._known: list[dict[str, Any]] = []
+        self._own: list[tuple[Losses, Callable[[], list[float]], float | None]] = []
         self._cpu_wait = _cpu_wait()
-        self._window = 1
+        self._steps_to_gather = 1
 
     def add(
         self, step: Step, losses: Losses, rate: float, noise: float | None, checked: bool, is_usual: bool
     ) -> None:
+        """Enter a finished step. It counts towards the run's speed only if it is usual and not checked."""
         is_warm = step.index >= self._plan.first_step + WARM_UP_STEPS
         timed = is_warm and is_usual and step.place.is_full and not checked
-        known = {
-            "step": step.index,
-            "epoch": step.epoch,
-            "samples": step.samples,
-            "lr": rate,
-            "noise_scale": noise,
-        }
-        self._rows.append(known | {"timed": int(timed), "checked": int(checked)})
+        known = {"step": step.index, "epoch": step.epoch, "samples": step.samples, "lr": rate}
+        self._known.append(known | {"noise_scale": noise, "timed": int(timed), "checked": int(checked)})
         before, self._cpu_wait = self._cpu_wait, _cpu_wait()
         waited = None if before is None or self._cpu_wait is None else self._cpu_wait - before
-        self._local.append((losses, self._stopwatch.finish(step.index), waited))
-        if len(self._rows) >= self._window or step.place.ends_run:
+        self._own.append((losses, self._stopwatch.finish(step.index), waited))
+        if len(self._known) >= self._steps_to_gather or step.place.ends_run:
             self.flush()
 
     def flush(self) -> None:
-        """Collective."""
-        if not self._rows:
+        """Gather the waiting steps now, up to the first whose loss is not finite."""
+        if not self._known:
             return
-        rows = []
-        read = [
-            ([(float(mean), n) for mean, n in losses], laps(), wait) for losses, laps, wait in self._local
+        own = [
+            _RankStep([(float(mean), n) for mean, n in losses], laps(), wait)
+            for losses, laps, wait in self._own
         ]
-        for known, *ranks in zip(self._rows, *all_gather_object(read), strict=True):
-            means = [pair for of_rank, *_ in ranks for pair in of_rank]
-            losses, counted = [mean * n for mean, n in means], max(1, sum(n for _, n in means))
-            self.diverged = not all(map(math.isfinite, losses))
-            phases = [dict(zip(PHASES, seconds, strict=True)) for _, seconds, _ in ranks]
-            compute = [sum(laps.values()) - laps["exchange"] for laps in phases]
-            # A rank with fewer micro-batches is not quicker.
-            most = max(len(of_rank) for of_rank, *_ in ranks)
-            slowest, seconds = compute.index(max(compute)), max(sum(laps.values()) for laps in phases)
-            waited = ranks[slowest][2]
-            rows.append(
-                StepRow(
-                    **known,
-                    # fsum has no order, so the figure is the same however the micro-batches were dealt.
-                    loss=sum(losses) if self.diverged else math.fsum(losses) / counted,
-                    seconds=seconds,
-                    **phases[slowest],
-                    slowest_rank=slowest,
-                    least_compute=min(
-                        spent for spent, (done, *_) in zip(compute, ranks, strict=True) if len(done) == most
-                    ),
-                    cpu_wait=seconds if waited is None else waited,  # unknown, so it may be the whole step
-                )
-            )
+        rows = []
+        for known, *ranks in zip(self._known, *all_gather_object(own, list[_RankStep]), strict=True):
+            rows.append(_row(known, ranks))
+            self.diverged = not math.isfinite(rows[-1].loss)
             if self.diverged:
                 break
         # Every rank has the same times, and so chooses the same step for the next gather.
         steps = int(_SECONDS_BETWEEN_GATHERS * len(rows) / sum(row.seconds for row in rows))
-        self._window = max(1, min(steps, _MOST_STEPS_BETWEEN_GATHERS))
-        self._rows, self._local = [], []
+        self._steps_to_gather = max(1, min(steps, _MOST_STEPS_BETWEEN_GATHERS))
+        self._known, self._own = [], []
         self._on_rows(rows)
+
+
+def _row(known: dict[str, Any], ranks: list[_RankStep]) -> StepRow:
+    """Join the ranks' figures of one step. Its phases are those of the rank that computed longest."""
+    sums = [mean * n for rank in ranks for mean, n in rank.losses]
+    counted = max(1, sum(n for rank in ranks for _, n in rank.losses))
+    # fsum has no order, so the figure is the same however the micro-batches were dealt.
+    loss = math.fsum(sums) / counted if all(map(math.isfinite, sums)) else sum(sums)
+    seconds = max(sum(rank.laps) for rank in ranks)
+    computes = [rank.compute for rank in ranks]
+    slowest = computes.index(max(computes))
+    phases: dict[str, Any] = dict(zip(PHASES, ranks[slowest].laps, strict=True))
+    waited = ranks[slowest].cpu_wait
+    most_passes = max(len(rank.losses) for rank in ranks)  # a rank with fewer is not quicker
+    return StepRow(
+        **known,
+        loss=loss,
+        seconds=seconds,
+        **phases,
+        slowest_rank=slowest,
+        least_compute=min(rank.compute for rank in ranks if len(rank.losses) == most_passes),
+        cpu_wait=seconds if waited is None else waited,  # unknown, so it may be the whole step
+    )

@@ -1,4 +1,8 @@
-"""What each rank's training takes of memory, measured in one warm-up step."""
+"""What each rank's training takes of memory, measured in one warm-up step.
+
+There are two figures. What a rank holds is the size of the engine's parameters, gradients and optimizer
+state. Its peak is the most that was allocated during the step, less a baseline of what is not training's.
+"""
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,10 +23,11 @@ _UNMEASURED = nullcontext()
 
 
 class MemoryMeter:
-    """Make it while the model is plain, and after the callbacks: what they hold is left out."""
+    """Measures this rank. Make it while the model is plain, and after the callbacks, to leave theirs out."""
 
     def __init__(self, model: nn.Module, device: Cpu, loss_scale: LossScale) -> None:
-        self._device, self._loss_scale = device, loss_scale
+        self._device = device
+        self._loss_scale = loss_scale
         self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
         self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
         gc.collect()
@@ -33,20 +38,20 @@ class MemoryMeter:
         self.is_due = False  # in the step that is under way
         self._is_measuring = False
         self._peaks: list[int] = []
-        self._held = [0, 0, 0]
+        self._held = [0, 0, 0]  # the most bytes so far, for each field of `Holdings`
         self._workspaces = 0  # the bytes of the peak that were a library's
 
     def setup(self, engine: Engine) -> None:
         self._engine = engine
 
     def before_step(self, step: Step) -> None:
-        """After the first update the optimizer has its state."""
+        """Choose the step after the first update, when the optimizer has its state, or else the last."""
         self._end_measured_step()
         updates = self._loss_scale.updates
         self.is_due = updates == 1 or (step.place.ends_run and not updates)
 
     def measuring(self) -> AbstractContextManager[object]:
-        """Encloses a part of the step in which no check is made."""
+        """Enclose a part of the step in which no check is made."""
         return self._measuring() if self.is_due else _UNMEASURED
 
     @contextmanager
@@ -66,17 +71,18 @@ class MemoryMeter:
             self._baseline += self._device.allocated() - before
 
     def count(self) -> None:
-        """Between passes, when what a rank holds is there to stay."""
+        """Note what the engine holds. Call it between passes, when that is there to stay."""
         if self._is_measuring:
             self._held = list(map(max, self._held, map(_bytes_behind, self._engine.holdings())))
             self.sample()
 
     def sample(self) -> None:
+        """Note what is allocated at this moment."""
         if self._is_measuring:
             self._peaks.append(0 if self._baseline is None else self._device.allocated())
 
     def results(self, sharding: Sharding) -> tuple[list[Memory], Memory | None]:
-        """Collective. Each rank's, and what one needs if all are cut evenly."""
+        """Gather each rank's figures, and return them with what one rank needs if all are cut evenly."""
         self._end_measured_step()
         peak = None
         if self._peaks and self._baseline is not None:
@@ -84,9 +90,8 @@ class MemoryMeter:
             peak -= self._workspaces
         states = self._engine.local_optimizer_state().values()
         state = sum(t.nbytes for t in tensors_among(v for s in states for v in s.values()) if t.dim())
-        ranks = all_gather_object(
-            (Memory(self._held[0], self._held[1], self._held[2], peak), state), tuple[Memory, int]
-        )
+        parameters, gradients, optimizer = self._held
+        ranks = all_gather_object((Memory(parameters, gradients, optimizer, peak), state), tuple[Memory, int])
         needed = Memory(
             self._parameters // sharding.parameter_ranks,
             self._gradients // (sharding.ranks if sharding.stage > 1 else 1),
@@ -101,13 +106,13 @@ class MemoryMeter:
 
 
 def _bytes_behind(tensors: Iterable[Tensor]) -> int:
-    """A view keeps all of its storage alive."""
+    """Return the bytes of their storages, since a view keeps all of its storage alive."""
     storages = (tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def _bytes_in_files(tensors: Sequence[Tensor]) -> int:
-    """Pretrained weights are often mapped from their file, and so were never allocated."""
+    """Return the bytes that were never allocated, as pretrained weights are often mapped from their file."""
     files = heap.mapped_files()
     return _bytes_behind(
         t for t in tensors if is_dense(t) and t.is_cpu and any(t.data_ptr() in f for f in files)

@@ -1,4 +1,9 @@
-"""What a user's model keeps on each rank besides its weights, and which of it follows rank 0."""
+"""What a user's model keeps on each rank besides its weights, and which of it follows rank 0.
+
+Each rank has attributes of its own, as under DDP, also where one process plays several: they are then
+swapped in and out as the ranks take turns. Under `reduction=exact` they act as buffers do: each micro-batch
+starts from rank 0's, and those that the first one leaves stay.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,11 +23,7 @@ from bench.system.tensors.buffers import Layout, lay_out, layout_of
 
 
 class RankState(Callback):
-    """Make it while the model is as it was built.
-
-    Each rank has attributes of its own, as under DDP, also where one process plays several. Under
-    `reduction=exact` they act as buffers do: each micro-batch starts from rank 0's, and the first's stay.
-    """
+    """Gives each pass the attributes that it should see. Make it while the model is as it was built."""
 
     def __init__(self, model: nn.Module, workload: Workload, ranks: range, exact: bool) -> None:
         self.attributes = workload.attributes_of(model)
@@ -36,7 +37,7 @@ class RankState(Callback):
         self._loaded = ranks[0]
         self._waiting = {} if exact else dict.fromkeys(ranks[1:], self.attributes.snapshot())
         self._to_leave: Snapshot | None = None  # what the step is to leave, where later passes do not count
-        # Of an exact step.
+        # The attributes at the start of an exact step, and its passes so far.
         self._at_start = self.attributes.snapshot(())
         self._micro_batches = 0
         self.notes: list[str] = []
@@ -45,15 +46,14 @@ class RankState(Callback):
         self._trainable = _trainable(self._model)  # only now, since the engine may have replaced them
 
     def by_rank(self) -> Mapping[int, Snapshot]:
-        """Between steps."""
+        """Return the attributes of each rank that this process plays. Call it between steps."""
         return dict.fromkeys(self._ranks, self.attributes.snapshot()) | self._waiting
 
     def before_step(self, step: Step) -> bool:
         if self._is_fixed:
             return False
-        if added := [
-            name for name, p in _trainable(self._model).items() if p is not self._trainable.get(name)
-        ]:
+        added = [name for name, p in _trainable(self._model).items() if p is not self._trainable.get(name)]
+        if added:
             raise RunFailure(
                 f"the model made {added[0]} trainable after it was built, so no optimizer knows of it. "
                 "Have the factory return every parameter that will ever train with requires_grad=True"
@@ -61,7 +61,8 @@ class RankState(Callback):
         if dist.get_world_size() > 1:
             self._follow_rank_0()
         if self._exact:
-            self._at_start, self._micro_batches = self.attributes.snapshot(), 0
+            self._at_start = self.attributes.snapshot()
+            self._micro_batches = 0
         return False
 
     def before_forward(self, batch: MicroBatch) -> None:
@@ -83,7 +84,7 @@ class RankState(Callback):
         self._load(self._ranks[0])
 
     def state_dict(self) -> list[Any]:
-        """Collective."""
+        """Gather what has changed in each rank's attributes since the model was built."""
         played = [self.attributes.changes(snapshot) for snapshot in self.by_rank().values()]
         # As JSON, since a generator's state has integers beyond 64 bits.
         return [changes for text in all_gather_object(json.dumps(played)) for changes in json.loads(text)]
@@ -107,7 +108,8 @@ class RankState(Callback):
             )
 
     def _note_losses(self, changes: Changes, done: str, consequence: str) -> None:
-        if (names := lost_in(changes)) and not any(done in note for note in self.notes):
+        names = lost_in(changes)
+        if names and not any(done in note for note in self.notes):
             self.notes.append(
                 f"{listed(names[:3])} could not be {done}. If a pass reads what an earlier one left there, "
                 f"the weights {consequence}. Keep such state in numbers, tensors, lists or dicts."
@@ -120,10 +122,13 @@ class RankState(Callback):
             self._loaded = rank
 
     def _follow_rank_0(self) -> None:
-        """A backend sends the values of rank 0's buffers, which a rank that has been idle has no room for."""
+        """Make room for rank 0's buffers, which may have been resized while this rank was idle.
+
+        A backend sends only their values. In an exact run, rank 0's attributes come along.
+        """
         if dist.get_rank() == 0:
-            layout, before = layout_of(self._model), self._layout
-            self._layout = layout
+            before = self._layout
+            layout = self._layout = layout_of(self._model)
             changes = self.attributes.changes(self.attributes.snapshot()) if self._exact else None
             self._note_losses(changes or {}, "sent to the other ranks", "depend on the number of ranks")
             broadcast_bytes(json.dumps([None if layout == before else layout, changes]).encode())

@@ -33,12 +33,14 @@ class Reach(IntEnum):
 
 @dataclass(frozen=True)
 class Recipe:
+    """The config's keys for the update, resolved."""
+
     optimizer: OptimizerConfig
     optimizer_factory: Factory | None
     scheduler_factory: Factory | None
     lr: float | None
     decay: str
-    progress: Callable[[int], float]
+    progress: Callable[[int], float]  # the share of the run that is done before a step
     clip: float | None
     scaling: str
     warmup: str
@@ -70,7 +72,7 @@ class Recipe:
         )
 
     def share_of_rate(self, step: int) -> float:
-        """By `warmup_steps` and the decay."""
+        """Return the share of the learning rate that `warmup_steps` and the decay leave at a step."""
         step *= self.pace
         if step < self.warmup_steps:
             return step / self.warmup_steps
@@ -86,11 +88,12 @@ class Recipe:
         return scales_by_norms(self.scaling, self.warmup)
 
     def build_optimizer(self, model: nn.Module) -> optim.Optimizer:
-        """Under LENA each tensor is a group, with a rate of its own."""
-        chosen, parameters = self.optimizer, [p for p in model.parameters() if p.requires_grad]
+        """Make the optimizer. Under LENA each tensor is a group, with a rate of its own."""
         if self.optimizer_factory:
             return _users_optimizer(self.optimizer_factory, model, self.lr)
         assert self.lr is not None
+        chosen = self.optimizer
+        parameters = [p for p in model.parameters() if p.requires_grad]
         groups: Any = [{"params": [p]} for p in parameters] if self.scaling == "lena" else parameters
         if chosen.name == "adamw":
             given: dict[str, Any] = {"betas": chosen.betas and tuple(chosen.betas), "eps": chosen.eps}
@@ -107,16 +110,18 @@ class Recipe:
 
 
 def _users_optimizer(factory: Factory, model: nn.Module, lr: float | None) -> optim.Optimizer:
-    """Without frozen parameters. A group that has no others stays, since a scheduler counts on its place."""
+    """Call the factory with what its first argument's name asks for, and take the frozen parameters out."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     by_name: dict[str, Any] = {"params": list(named.values()), "parameters": list(named.values())}
     by_name |= {"named_params": list(named.items()), "named_parameters": list(named.items())}
     first = by_name.get(next(iter(factory.parameters), ""), model)
-    if lr is None and (wanted := factory.parameters.get("lr")) and wanted.default is wanted.empty:
+    wanted = factory.parameters.get("lr")
+    if lr is None and wanted and wanted.default is wanted.empty:
         lr = _RATE_IF_REQUIRED
-    if not isinstance(optimizer := factory(first, **({} if lr is None else {"lr": lr})), optim.Optimizer):
+    optimizer = factory(first) if lr is None else factory(first, lr=lr)
+    if not isinstance(optimizer, optim.Optimizer):
         raise factory.wrong(optimizer, "one torch.optim.Optimizer")
-    for group in optimizer.param_groups:
+    for group in optimizer.param_groups:  # one that becomes empty stays: a scheduler counts on its place
         group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
         group.pop("param_names", None)
         if group.get("lr") is None:

@@ -11,7 +11,7 @@ from bench.parallel.engine import EngineConfig, EngineFactory, Sharding
 
 @dataclass(frozen=True)
 class TrainSpec:
-    """The trainer carries it out, and the verifier holds the trainer to it.
+    """The work of a run. The trainer carries it out, and the verifier holds the trainer to it.
 
     A fault gives the trainer a changed copy, of which the verifier knows nothing.
     """
@@ -25,7 +25,7 @@ class TrainSpec:
 
     @property
     def ranks(self) -> range:
-        """Those that this process plays."""
+        """The ranks that this process plays."""
         return self.engine_config.ranks
 
     @property
@@ -33,5 +33,5 @@ class TrainSpec:
         return self.engine_config.sharding
 
     def passes(self, step: Step) -> list[MicroBatch]:
-        """This process's."""
+        """Return this process's micro-batches, with a filler if all ranks must make equally many passes."""
         return step.filled(self.ranks[0]) if self.sharding.scatters else step.micro_batches(self.ranks)

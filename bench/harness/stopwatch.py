@@ -1,4 +1,9 @@
-"""Splits a step's time into its phases."""
+"""Splits a step's time into its phases.
+
+The loop sets a mark where each phase begins. On a GPU a mark is an event in the stream, which is read only
+later, so that timing never makes the host wait. Backends wait inside the forward and backward calls, so
+hooks on the model tell where the compute really begins and ends.
+"""
 
 import itertools
 import time
@@ -17,16 +22,16 @@ from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
 from bench.system.devices import Cpu
 from bench.system.patching import around
-from bench.system.tensors.buffers import buffer_bytes
+from bench.system.tensors.buffers import buffer_bytes, buffer_slots
 
 TRACED_STEPS = 50
 WARM_UP_STEPS = 3
-Lap = tuple[str, float, float]
+Lap = tuple[str, float, float]  # a phase, with its start and its end
 Span = tuple[float, float]
 
 
 class Stopwatch:
-    """Backends wait inside the forward and backward calls, so hooks on the model tell where compute ends."""
+    """One rank's clock. It tells `entering` of each phase as that begins."""
 
     def __init__(self, model: nn.Module, device: Cpu, entering: Callable[[str], None]) -> None:
         self._trace: deque[tuple[int, list[Lap]]] = deque(maxlen=TRACED_STEPS)
@@ -51,7 +56,7 @@ class Stopwatch:
     def setup(self, engine: Engine) -> None:
         for name in self._shapes:
             self._hooks[name] = engine.register_gradient_hook(name, partial(self._see_gradient, name))
-        if any(module._buffers.items() for module in self._model.modules()):
+        if buffer_slots(self._model):
             # Through the class, since TorchScript hides the method.
             nn.Module.register_forward_pre_hook(self._model, self._see_forward, prepend=True)
 
@@ -76,6 +81,7 @@ class Stopwatch:
         self._entering(phase)
 
     def stop(self) -> None:
+        """Pause the clock, unless it `runs_on`."""
         self._add("optimizer" if self.runs_on else None, self._device.mark())
 
     @contextmanager
@@ -89,7 +95,7 @@ class Stopwatch:
         self._entering(present or "bookkeeping")
 
     def end_backward(self) -> None:
-        """The backward pass ended with its last gradient. The rest of the call was spent on the exchange."""
+        """End the backward phase at its last gradient. The rest of that call was spent on the exchange."""
         if not self._gradients:
             self.begin("exchange")
             return
@@ -103,21 +109,22 @@ class Stopwatch:
         self._add("exchange", mark)
 
     def finish(self, step: int) -> Callable[[], list[float]]:
-        """What gives the step's seconds in each of `PHASES`. Only that waits for a GPU."""
+        """End a step, and return what reads its seconds in each of `PHASES`. Only that waits for a GPU."""
         if self._warm_marks:  # now, since a GPU's clock gives long spans only coarsely
             names, marks = zip(*self._warm_marks, strict=True)
             self._warm_pass = list(zip(names, self._device.seconds(marks), strict=True))
         if self.runs_on:
-            self._add(None, end := self._device.mark())
-        read = partial(self._read, step, self._phases, self._marks, self._waits)
+            self._add(None, self._device.mark())
+        marks = self._marks
+        read = partial(self._read, step, self._phases, marks, self._waits)
         self._phases, self._marks, self._waits, self._warm_marks = [], [], [], []
-        if self.runs_on:
-            self._add("data", end)
+        if self.runs_on:  # the next step starts at the very mark at which this one ends
+            self._add("data", marks[-1])
         self._steps += 1
         return read
 
     def timeline(self, samples: int) -> Timeline:
-        """The backward pass, tensor by tensor, as the last steps before the timed ones went."""
+        """Return the backward pass, tensor by tensor, as the last steps before the timed ones went."""
         times = [moment for _, moment in self._warm_pass]
         arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
         seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
@@ -125,7 +132,7 @@ class Stopwatch:
         return Timeline(samples, tuple(layers), buffer_bytes(self._model))
 
     def on_the_wall_clock(self) -> list[tuple[int, list[Lap]]]:
-        """The last steps' laps, in the one time that hosts roughly agree on."""
+        """Return the last steps' laps, in the one time that hosts roughly agree on."""
         lead = time.time() - time.perf_counter()
         return [
             (step, [(p, start + lead, end + lead) for p, start, end in laps]) for step, laps in self._trace
@@ -146,7 +153,7 @@ class Stopwatch:
         self._marks.append(mark)
 
     def _see_forward(self, *_: object) -> None:
-        """What came before the forward pass proper was the broadcast of the buffers."""
+        """Count what came before the forward pass proper as exchange: it was the broadcast of the buffers."""
         if self._phases[-1:] == ["forward"]:
             self._phases[-1] = "exchange"
             self.begin("forward")
@@ -157,8 +164,9 @@ class Stopwatch:
 
 
 def _split_by(waits: list[Span], phase: str, start: float, end: float) -> Iterator[Lap]:
-    for begun, ended in waits if phase != "exchange" else ():
-        if start <= begun and ended <= end:
+    """Cut the waits for collectives out of a lap, as laps of the exchange."""
+    for begun, ended in waits:
+        if phase != "exchange" and start <= begun and ended <= end:
             yield from ((phase, start, begun), ("exchange", begun, ended))
             start = ended
     yield phase, start, end

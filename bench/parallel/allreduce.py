@@ -1,19 +1,30 @@
-"""All-reduce by hand, as tutorials teach it: after the backward pass, one tensor at a time."""
+"""Data parallelism as tutorials teach it: after the backward pass, all-reduce one gradient at a time.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Each rank has computed the gradient of its own samples. An all-reduce leaves the sum over the ranks on all
+of them, and dividing by their number gives the gradient of the whole batch. All ranks then make the same
+update to the same weights, and so stay equal without ever sending a weight.
+
+It is slow in two ways, which bucketed.py mends. The network is idle during the backward pass, and the
+processor during the exchange. And every tensor, however small, pays for a round of messages of its own.
+"""
 
 from torch import nn
 from torch.optim import Optimizer
 
 from bench.parallel.engine import EngineConfig
-from bench.parallel.manual import ManualReplica, TorchTransport
-from bench.parallel.replica import Replica
-from bench.parallel.tensors import fill_missing_gradients
+from bench.parallel.gradients import fill_missing_gradients
+from bench.parallel.replica import ManualReplica
+from bench.parallel.transport import TorchTransport
 
 
 class AllReduceReplica(ManualReplica):
+    """The replica of `backend=allreduce`."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+        super().__init__(model, optimizer, options, TorchTransport(options))
+
     def _exchange(self) -> None:
+        # All ranks must join every all-reduce, also for a parameter that their samples did not use.
         used = fill_missing_gradients(self._parameters)
         for index, parameter in enumerate(self._parameters):
             gradient = parameter.grad
@@ -25,8 +36,3 @@ class AllReduceReplica(ManualReplica):
             if self._options.average:
                 gradient.div_(self._options.world_size)
         self._drop_unused(used)
-
-
-@contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
-    yield AllReduceReplica(model, optimizer, options, TorchTransport(options))

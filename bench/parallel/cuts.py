@@ -20,6 +20,8 @@ _CHUNK_SECONDS, _OVER_DELAYS = 0.02, 4
 
 
 class _Parameter(Protocol):
+    """A tensor, or `predict`'s description of one."""
+
     @property
     def nbytes(self) -> int: ...
 
@@ -32,6 +34,8 @@ Parameter = TypeVar("Parameter", bound=_Parameter)
 
 @dataclass(frozen=True)
 class Cuts:
+    """The sizes of buckets and chunks that suit one network."""
+
     bucket_mb: float | None
     has_network: bool
     nodes: int
@@ -39,7 +43,7 @@ class Cuts:
     link_delay: float  # between a host and the switch
 
     def into_buckets(self, parameters: Sequence[Parameter]) -> list[list[Parameter]]:
-        """From the model's last parameters, which the backward pass reaches first."""
+        """Group neighbouring parameters. The last ones come first, as the backward pass reaches them."""
         sizes = self._bucket_sizes(sum(parameter.nbytes for parameter in parameters))
         groups: list[list[Parameter]] = []
         room = 0.0
@@ -52,7 +56,7 @@ class Cuts:
         return groups[::-1]
 
     def chunks_in(self, bucket_bytes: int) -> int:
-        """On a network a bucket travels in chunks, so that an urgent one can go between those of another."""
+        """Return a bucket's number of chunks. On a network, an urgent bucket can go between two of them."""
         if not self.has_network:
             return 1
         return max(1, math.ceil(bucket_bytes / (self._carried(_CHUNK_SECONDS) or _DEFAULT_BUCKET)))
@@ -66,6 +70,6 @@ class Cuts:
         return (max(share * size, least) for share in itertools.chain(_FIRST_BUCKETS, itertools.repeat(1)))
 
     def _carried(self, seconds: float) -> float | None:
-        """By the link in that time and the ring's delays, if its rate is known."""
+        """Return the bytes that the link carries in that time and the ring's delays, if that is known."""
         delays = 2 * (self.nodes - 1) * 2 * self.link_delay  # a hop crosses two links
         return self.link_bytes_per_second and self.link_bytes_per_second * (seconds + _OVER_DELAYS * delays)

@@ -1,4 +1,8 @@
-"""torch's DistributedDataParallel."""
+"""torch's DistributedDataParallel, which is the baseline, held to the contract of a replica.
+
+DDP does the broadcasts and the exchange itself. What is added here lets a rank without a micro-batch take
+part in a step, and sends the tensors that DDP cannot.
+"""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,9 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bench.parallel.engine import EngineConfig
-from bench.parallel.replica import Replica
-from bench.parallel.tensors import broadcast, hooks_suspended, loss_with_gradients, trainable
-from bench.system.process_groups import new_group
+from bench.parallel.gradients import loss_with_gradients, trainable
+from bench.parallel.transport import TorchTransport
 from bench.system.tensors import is_dense
 
 _BROADCAST_TYPES = {
@@ -24,8 +27,68 @@ _BROADCAST_TYPES = {
 }
 
 
+class DdpReplica:
+    """DDP without a communication hook. The backends that build on it register their own on `model`."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+        self._transport = TorchTransport(options)
+        known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this argument
+        sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        renamed: dict[str, Any] = {sync_buffers: options.broadcast_buffers}
+        self.model = DistributedDataParallel(
+            _Joinable(model),
+            process_group=self._transport.group,
+            bucket_cap_mb=options.bucket_mb,
+            find_unused_parameters=options.find_unused,
+            gradient_as_bucket_view=True,
+            init_sync=options.broadcast_weights,
+            **renamed,
+        )
+        self.optimizer = optimizer
+        self._options = options
+        self._in_step = self._exchanged = False
+        if options.broadcast_weights:
+            unsent = _refused_by_ddp(dict(self.model.module.named_parameters()))
+            self._transport.broadcast_all(unsent.values(), "weights")
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        self._begin_step()
+        self._exchanged = last
+        return nullcontext() if last else self.model.no_sync()
+
+    def finish_gradients(self) -> None:
+        self._begin_step()
+        if not self._exchanged:
+            with _hooks_suspended(self.model.parameters()):
+                self.model().backward()
+        self._in_step = self._exchanged = False
+
+    def _begin_step(self) -> None:
+        if not self._in_step and self._options.broadcast_buffers:
+            self._broadcast_other_buffers()
+        self._in_step = True
+
+    def _broadcast_other_buffers(self) -> None:
+        """Send the buffers that DDP cannot. That is all of them, if the model had none when wrapped."""
+        buffers = dict(self.model.module.named_buffers())
+        if buffers:
+            unsent = _refused_by_ddp(buffers) if self.model.modules_buffers else buffers
+            self.model.parameters_to_ignore.update(unsent)
+            self._transport.broadcast_all(unsent.values(), "buffers")
+
+
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> DdpReplica:
+    """Make the replica of `backend=ddp`, with a hook if the options ask for a sum or for float16."""
+    replica = DdpReplica(model, optimizer, options)
+    if not options.average:
+        replica.model.register_comm_hook(replica.model.process_group, _sum_hook)
+    elif options.half_precision:
+        replica.model.register_comm_hook(replica.model.process_group, fp16_compress_hook)
+    return replica
+
+
 class _Joinable(nn.Module):
-    """DDP exchanges only in a backward pass. Called with nothing, this gives one that adds nothing."""
+    """DDP exchanges only in a backward pass. Called with nothing, this module gives one that adds nothing."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -40,6 +103,18 @@ class _Joinable(nn.Module):
         return loss_with_gradients(parameters, [None] * len(parameters))
 
 
+@contextmanager
+def _hooks_suspended(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Keep the model's gradient hooks out of that empty pass, in which they would be handed None."""
+    kinds = (hooks for p in parameters for hooks in (p._backward_hooks, p._post_accumulate_grad_hooks))
+    suspended = [(hooks, dict(hooks)) for hooks in kinds if hooks]
+    for hooks, _ in suspended:
+        hooks.clear()
+    yield
+    for hooks, items in suspended:
+        hooks.update(items)
+
+
 def _refused_by_ddp(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: tensor
@@ -48,63 +123,6 @@ def _refused_by_ddp(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-class DdpReplica:
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
-        known = inspect.signature(DistributedDataParallel).parameters
-        sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        settings: dict[str, Any] = {
-            sync_buffers: options.broadcast_buffers,
-            "bucket_cap_mb": options.bucket_mb,
-        }
-        self.model = DistributedDataParallel(
-            _Joinable(model),
-            process_group=new_group(options.transport),
-            find_unused_parameters=options.find_unused,
-            gradient_as_bucket_view=True,
-            init_sync=options.broadcast_weights,
-            **settings,
-        )
-        self.optimizer = optimizer
-        self._options = options
-        self._in_step = self._exchanged = False
-        if options.broadcast_weights:
-            self._broadcast(_refused_by_ddp(dict(self.model.module.named_parameters())).values())
-
-    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
-        self._begin_step()
-        self._exchanged = last
-        return nullcontext() if last else self.model.no_sync()
-
-    def finish_gradients(self) -> None:
-        self._begin_step()
-        if not self._exchanged:
-            with hooks_suspended(self.model.parameters()):
-                self.model().backward()
-        self._in_step = self._exchanged = False
-
-    def _begin_step(self) -> None:
-        """DDP cannot send every buffer, and sends none if the model had none when it was wrapped."""
-        is_due = not self._in_step and self._options.broadcast_buffers
-        if is_due and (buffers := dict(self.model.module.named_buffers())):
-            unsent = _refused_by_ddp(buffers) if self.model.modules_buffers else buffers
-            self.model.parameters_to_ignore.update(unsent)
-            self._broadcast(unsent.values())
-        self._in_step = True
-
-    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
-        broadcast(tensors, lambda flat: dist.broadcast(flat, src=0, group=self.model.process_group))
-
-
 def _sum_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     work: Any = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
     return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
-
-
-@contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
-    replica = DdpReplica(model, optimizer, options)
-    if not options.average:
-        replica.model.register_comm_hook(replica.model.process_group, _sum_hook)
-    elif options.half_precision:
-        replica.model.register_comm_hook(replica.model.process_group, fp16_compress_hook)
-    yield replica

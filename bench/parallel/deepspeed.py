@@ -1,4 +1,8 @@
-"""DeepSpeed's engine, at ZeRO stages 1 to 3. It owns the backward pass, the clipping and the update."""
+"""DeepSpeed's engine, at ZeRO stages 1 to 3. It owns the backward pass, the clipping and the update.
+
+DeepSpeed flattens each parameter group into one tensor, of which every rank updates a slice. So a rank holds
+a fragment of some parameters and nothing of others. Most of this module finds those fragments.
+"""
 
 import importlib
 import math
@@ -15,16 +19,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.errors import BadInput
-from bench.parallel.engine import (
-    Engine,
-    EngineConfig,
-    Holdings,
-    OptimizerFactory,
-    OptimizerState,
-    Sharding,
-    Spans,
-)
-from bench.parallel.sharded import ShardedEngine
+from bench.parallel.engine import EngineConfig, Holdings, OptimizerFactory, OptimizerState, Sharding, Spans
+from bench.parallel.sharded_engine import ShardedEngine
 from bench.system.deepspeed_staging import mend_staged_reduce_scatter
 from bench.system.process_groups import calm_event_threads
 from bench.system.tensors import tensors_among
@@ -32,22 +28,22 @@ from bench.system.tensors.shards import narrowed
 
 # Its partitions have no public interface, so only the releases that were tried are taken.
 SERIES = "0.20."
-# By its engine. They would count as a rank's memory.
+# Its engine imports these. We do so earlier, or they would count as a rank's memory.
 _IMPORTED_LATE = ("module_inject.auto_ep_layer", "runtime.zero.muon.muon_optimizer")
 _BUCKET_MB = 25  # as DDP's. Its own default is 2 GB
 
 
-def installed_version() -> str:
+def require_installed() -> None:
     found = next((d.version for d in metadata.distributions(name="deepspeed")), None)
     if not (found and found.startswith(SERIES)):
         raise BadInput(
             f"backend=deepspeed needs DeepSpeed {SERIES}x, and {found or 'none'} is installed. "
             f"Run: python -m pip install 'deepspeed=={SERIES}*'"
         )
-    return found
 
 
 def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+    """Yield what the model has that DeepSpeed cannot take."""
     if any(parameter._post_accumulate_grad_hooks for parameter in model.parameters()):
         yield "has hooks that change an accumulated gradient, which a rank never holds"
     if sharding.shards_parameters and not all(parameter.numel() for parameter in model.parameters()):
@@ -55,7 +51,7 @@ def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
 
 
 def library(device: str) -> ModuleType:
-    """Where there are GPUs, only in a process that has taken its device."""
+    """Import DeepSpeed. Where there are GPUs, only a process that has taken its device may do so."""
     with mock.patch.dict(os.environ, DS_ACCELERATOR=device):
         import deepspeed
 
@@ -67,7 +63,7 @@ def library(device: str) -> ModuleType:
 
 
 class _InAutocast(nn.Module):
-    """DeepSpeed's engine turns off an autocast that it did not start."""
+    """Runs the model under the caller's autocast, which DeepSpeed's engine would turn off."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -90,18 +86,22 @@ class _Fragment(NamedTuple):
 
 
 class DeepSpeedEngine(ShardedEngine):
+    """The engine of `backend=deepspeed`."""
+
     def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
         super().__init__(module, options)
-        self._stage, self._device = options.sharding.stage, next(module.parameters()).device
+        self._stage = options.sharding.stage
+        self._device = next(module.parameters()).device
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        self._deepspeed = deepspeed = library(self._device.type)
+        self._deepspeed = library(self._device.type)
         os.environ["LOCAL_RANK"] = str(self._device.index or 0)
         os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # it would insist on that
-        optimizer, elements = make_optimizer(module), sum(shape.numel() for shape in self._shapes.values())
+        optimizer = make_optimizer(module)
+        elements = sum(shape.numel() for shape in self._shapes.values())
         self._all_groups = list(optimizer.param_groups)  # it drops those that are empty
         # On the CPU it would spend minutes on compiling an all-reduce that goes round the links.
         with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
-            self._engine, self._zero, *_ = deepspeed.initialize(
+            self._engine, self._zero, *_ = self._deepspeed.initialize(
                 model=_InAutocast(module), optimizer=optimizer, config=_config(options, elements)
             )
         calm_event_threads()
@@ -114,21 +114,24 @@ class DeepSpeedEngine(ShardedEngine):
         self._has_gradients = False
 
     def _fragment(self, parameter: Any) -> _Fragment | None:
+        """Find the part of a parameter that this rank updates, if there is one."""
         if self._stage == 3:
             group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
             span = _span_at_stage_3(parameter)
             return _Fragment(self._zero.fp32_partitioned_groups_flat[group], offset, span) if span else None
-        if (mapping := parameter._hp_mapping) is None:
+        mapping = parameter._hp_mapping
+        if mapping is None:
             return None
-        flat, place = (
-            self._zero.single_partition_of_fp32_groups[mapping.param_group_index],
-            mapping.lp_fragment_address,
-        )
-        return _Fragment(
-            flat, mapping.hp_fragment_address.start, range(place.start, place.start + place.numel)
-        )
+        flat = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
+        place = mapping.lp_fragment_address
+        span = range(place.start, place.start + place.numel)
+        return _Fragment(flat, mapping.hp_fragment_address.start, span)
 
-    def model(self, *inputs: Any, **named: Any) -> Any:
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self._forward
+
+    def _forward(self, *inputs: Any, **named: Any) -> Any:
         device = self._device.type
         autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return self._engine(autocast, *inputs, **named)
@@ -147,7 +150,7 @@ class DeepSpeedEngine(ShardedEngine):
             self._engine.allreduce_gradients()
         self._has_gradients = True
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def _param_groups(self) -> list[dict[str, Any]]:
         return self._all_groups
 
     def _update(self, clip: float | None) -> None:
@@ -156,7 +159,7 @@ class DeepSpeedEngine(ShardedEngine):
         self._has_gradients = False
 
     def zero_grad(self) -> None:
-        """It drops its partitions only in a step. It skips the update of one that has overflowed."""
+        """Fake an overflow: DeepSpeed drops its gradients only in a step, and then skips the update."""
         if self._has_gradients:
             for gradient in tensors_among(self.local_gradients().values()):
                 gradient.fill_(math.inf)
@@ -175,7 +178,8 @@ class DeepSpeedEngine(ShardedEngine):
 
     def _gradient(self, name: str) -> Tensor:
         parameter: Any = self._trainable[name]
-        if not (span := self.spans.gradients[name]):
+        span = self.spans.gradients[name]
+        if not span:
             return parameter.new_empty(0)  # type: ignore[no-any-return]
         if self._stage == 3:
             return self._deepspeed.utils.safe_get_local_grad(parameter)[: len(span)]  # type: ignore[no-any-return]
@@ -197,7 +201,8 @@ class DeepSpeedEngine(ShardedEngine):
         for name, held in self.local_parameters().items():
             held.copy_(shard(parameters[name], self.spans.parameters[name]).view_as(held))
         for name, fragment in self._fragments.items():
-            flat, state = fragment.flat, self.optimizer.state[fragment.flat]
+            flat = fragment.flat
+            state = self.optimizer.state[flat]
             fragment.of(flat).copy_(shard(parameters[name], fragment.span))
             for key, value in optimizer_state.get(name, {}).items():
                 if key == "step" or not torch.is_tensor(value) or value.shape != self._shapes[name]:
@@ -208,7 +213,7 @@ class DeepSpeedEngine(ShardedEngine):
                 fragment.of(state[key]).copy_(shard(value, fragment.span))
 
     def holdings(self) -> Holdings:
-        """Its optimizer updates a second copy of the rank's weights, also when they are float32 already."""
+        """Add the second copy of the rank's weights that DeepSpeed updates, even of float32 ones."""
         parameters, gradients, optimizer = super().holdings()
         masters = [fragment.flat for fragment in self._fragments.values()]
         return Holdings([*parameters, *self._parameters.values()], gradients, [*optimizer, *masters])
@@ -240,8 +245,3 @@ def _config(options: EngineConfig, elements: int) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         "zero_optimization": zero,
     }
-
-
-@contextmanager
-def engine(model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
-    yield DeepSpeedEngine(model, make_optimizer, options)

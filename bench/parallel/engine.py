@@ -1,16 +1,32 @@
-"""The seam between a backend and all else: the loop, the verifier and the checkpoints know only an Engine."""
+"""The interface between a backend and all else: loops, checks and checkpoints know only an `Engine`.
 
+    with make_engine(model, make_optimizer, options) as engine:
+        for batches in steps:
+            for batch in batches:
+                with engine.accumulating(last=batch is batches[-1]):
+                    engine.backward(loss(engine.model, batch))
+            engine.finish_gradients()
+            engine.step([{"lr": 0.1}], clip=None)
+
+crossing/barrier.py shows what such a loop adds in order to let its steps overlap.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self, cast
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from bench.parallel.crossing.barrier import Barrier
 from bench.parallel.cuts import Cuts
 from bench.system.devices import Cpu
+from bench.system.tensors import assign, gradient_hook_keys, is_dense, tensors_among
+from bench.system.tensors.norms import total_norm
 
 OptimizerState = Mapping[str, Mapping[str, Any]]  # by the parameter's name
 GradientHook = Callable[[Tensor], Tensor | None]  # what it returns replaces the gradient
@@ -19,7 +35,7 @@ Settings = Mapping[str, Any]  # of one parameter group: its lr, and whatever els
 
 @dataclass(frozen=True)
 class Sharding:
-    """What the ranks divide among them."""
+    """What the ranks divide among them. By default every rank holds everything."""
 
     stage: int = 0  # as ZeRO counts: 1 is the optimizer's state, 2 the gradients too, 3 the parameters too
     ranks: int = 1  # that hold one copy between them. Rank r has the same shards as rank r + `ranks`
@@ -40,8 +56,53 @@ class Sharding:
         return self.ranks if self.scatters else 1
 
 
+@dataclass(frozen=True)
+class EngineConfig:
+    """An engine's options. Only the layout is required; a backend ignores what is meant for another."""
+
+    ranks: range  # those that this process plays: its own, or all of them under `serial`
+    ranks_per_node: tuple[int, ...]
+    transport: str = "gloo"
+    device: Cpu = field(default_factory=Cpu)
+
+    # The model.
+    find_unused: bool = False  # it costs an exchange, so a model declares that it needs it
+    writes_parameters: bool = False  # in the forward pass
+    blocks: tuple[str, ...] = ()  # the modules that are gathered or compiled, as a pass calls them
+
+    # The exchange.
+    exact_terms: int | None = None  # under reduction=exact, the most micro-batches in a step
+    half_precision: bool = False
+    powersgd_rank: int = 1
+    bucket_mb: float | None = None  # None leaves it to the backend
+    sharding: Sharding = Sharding()
+    cross_barrier: bool = False  # steps may overlap, if that saves time
+    always_cross: bool = False  # and also if it saves none
+
+    # The network.
+    has_network: bool = False  # real or emulated, and not loopback
+    link_bytes_per_second: float | None = None  # of the slowest link, where it is known
+    link_delay: float = 0
+    server_hosts: tuple[int, ...] = ()  # the nodes are the first hosts
+
+    # Duties of a correct exchange, which an injected fault may switch off.
+    average: bool = True  # or else leave the sum
+    broadcast_weights: bool = True
+    broadcast_buffers: bool = True
+    joins_replicas: bool = True  # under hybrid sharding; or else each group averages only within itself
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.ranks_per_node)
+
+    @property
+    def cuts(self) -> Cuts:
+        nodes = len(self.ranks_per_node)
+        return Cuts(self.bucket_mb, self.has_network, nodes, self.link_bytes_per_second, self.link_delay)
+
+
 class Spans(NamedTuple):
-    """By a parameter's name, the elements that this rank holds, counted in row-major order."""
+    """The elements that this rank holds, by the parameter's name and counted in row-major order."""
 
     parameters: Mapping[str, range]
     gradients: Mapping[str, range]
@@ -56,58 +117,58 @@ class Holdings(NamedTuple):
     optimizer: Sequence[Tensor]
 
 
-class LateUpdates(Protocol):
-    """Encloses what a forward pass does for the step before it."""
-
-    def waiting(self) -> AbstractContextManager[object]: ...
-
-    def updating(self, gradients: Mapping[str, Tensor | None]) -> AbstractContextManager[object]:
-        """Of the parameters that were delivered these gradients."""
-
-
-class Crossing(Protocol):
-    """An engine's way across the barrier between steps."""
-
-    # In this step `finish_gradients` only starts the exchange, and `step` leaves each parameter's update
-    # until a pass is about to use it.
-    is_on: bool
-    observer: LateUpdates
-
-    def plan(self) -> float:
-        """Collective. Order the exchange by how the last step went; the first time, one with the barrier.
-
-        Returns the share of such a step that crossing should save.
-        """
-
-    def finish(self) -> None:
-        """Make the updates that are left. The next backward pass must come after it."""
-
-
-class Engine(Protocol):
+class Engine(ABC):
     """A model and its optimizer under one backend, in one process.
 
-    The `local_` methods give this rank's own memory as plain tensors, by the plain model's names: the whole
-    tensor, or the shard that `spans` names. None of them communicates.
+    The methods here suit a torch optimizer on whole tensors; a backend that shards overrides them. The
+    `local_` methods give this rank's own memory as plain tensors, by the plain model's names: the whole
+    tensor, or the shard that `spans` names. None of those communicates.
     """
 
-    @property
-    def spans(self) -> Spans: ...
+    optimizer: Optimizer
+
+    def __init__(self, module: nn.Module) -> None:
+        """Note the model's parameters and hooks, before the backend replaces those or adds to them."""
+        self._module = module
+        self._parameters: dict[str, Tensor] = dict(module.named_parameters())
+        self._trainable = {name: p for name, p in self._parameters.items() if p.requires_grad}
+        self._leaves = self._trainable  # the tensors into which autograd accumulates
+        self._leading_hooks = gradient_hook_keys(module.parameters())
+        whole = {name: range(parameter.numel()) for name, parameter in self._parameters.items()}
+        trained = {name: whole[name] for name in self._trainable}
+        self.spans = Spans(whole, trained, trained)
+        self.barrier = Barrier()
 
     @property
-    def crossing(self) -> Crossing | None: ...
+    def crossing(self) -> bool:  # transitional
+        return self.barrier.can_cross
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:  # closing may wait for the other ranks, which after an error never come
+            self.close()
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the backend holds, after the last step."""
 
     @property
     def model(self) -> Callable[..., Any]:
         """What the forward pass must call."""
+        return self._module
 
+    @abstractmethod
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
-        """Encloses one micro-batch's forward and backward pass.
+        """Enclose one micro-batch's forward and backward pass.
 
         The step's first forward pass sees rank 0's buffers. The exchange may begin during the last.
         """
 
-    def backward(self, loss: Tensor) -> None: ...
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
 
+    @abstractmethod
     def finish_gradients(self) -> None:
         """Leave each gradient the mean over the ranks. A rank that had no micro-batch calls it too.
 
@@ -116,79 +177,101 @@ class Engine(Protocol):
 
     def step(self, settings: Sequence[Settings], clip: float | None) -> None:
         """Clip to that norm, update with each parameter group's settings, and drop the gradients."""
+        for group, values in zip(self._param_groups(), settings, strict=True):
+            group.update(values)
+        self._update(clip)
 
-    def zero_grad(self) -> None: ...
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def evaluating(self) -> AbstractContextManager[Callable[..., Any]]:
+        """Give what a test must call. Where the parameters are sharded, all ranks must call it alike."""
+        return nullcontext(self._module)
 
     def learning_rates(self) -> list[float]:
-        """Those that the last update really had."""
+        """Return the rates that the last update really had."""
+        return [float(group["lr"]) for group in self._param_groups()]
 
     def register_gradient_hook(
         self, name: str, hook: GradientHook, *, accumulated: bool = False, last: bool = False
     ) -> RemovableHandle:
-        """`hook` gets this rank's gradient of each pass, after the model's hooks and before the backend.
+        """Call `hook` with this rank's gradient of each pass, after the model's hooks, before the backend.
 
         With `accumulated` it gets the sum over the passes so far. With `last` it runs after all such hooks.
         """
 
+        def if_present(gradient: Tensor | None) -> Tensor | None:
+            return None if gradient is None else hook(gradient)
+
+        parameter = self._leaves[name]
+        handle: RemovableHandle
+        if accumulated:
+            handle = parameter.register_post_accumulate_grad_hook(lambda p: if_present(p.grad))
+        else:
+            handle = parameter.register_hook(if_present)
+        # Hooks run in the order of their insertion, so the backend's go to the back.
+        if not last:
+            self._leading_hooks.add(handle.id)
+        hooks = cast(dict[int, object], handle.hooks_dict_ref())
+        for key in [key for key in hooks if key not in self._leading_hooks]:
+            hooks[key] = hooks.pop(key)
+        return handle
+
     def local_parameters(self) -> Mapping[str, Tensor]:
-        """Those that the model had when the engine was made, frozen ones too."""
+        """Return the parameters that the model had when the engine was made, frozen ones too."""
+        return self._parameters
 
     def local_gradients(self) -> Mapping[str, Tensor | None]:
-        """Of the parameters that were trainable then."""
+        """Return the gradients of the parameters that were trainable when the engine was made."""
+        return {name: parameter.grad for name, parameter in self._trainable.items()}
 
     def local_optimizer_state(self) -> OptimizerState:
-        """Likewise."""
+        return {name: self._states().get(parameter, {}) for name, parameter in self._trainable.items()}
 
+    @torch.no_grad()
     def load_full_state(self, parameters: Mapping[str, Tensor], optimizer_state: OptimizerState) -> None:
-        """From whole tensors, of which it takes its shards."""
+        """Take this rank's shards of these whole tensors."""
+        for name, parameter in self._module.named_parameters():
+            if is_dense(parameter):
+                assign(parameter, parameters[name])
+            if self.spans.optimizer.get(name):
+                for key, value in optimizer_state.get(name, {}).items():
+                    self._states()[parameter][key] = self._state_beside(parameter, key, value)
 
-    def holdings(self) -> Holdings: ...
-
-    def evaluating(self) -> AbstractContextManager[Callable[..., Any]]:
-        """Gives what a test must call. Where the parameters are sharded, all ranks must call it alike."""
+    def holdings(self) -> Holdings:
+        parameters = list(self.local_parameters().values())
+        gradients = (*self.local_gradients().values(), *(leaf.grad for leaf in self._leaves.values()))
+        states = (value for state in self.local_optimizer_state().values() for value in state.values())
+        return Holdings(parameters, tensors_among(gradients), tensors_among(states))
 
     def residuals(self) -> Sequence[Tensor | None]:
-        """What a lossy exchange left out of each gradient, to send later. They never change in place."""
+        """Return what a lossy exchange left out of each gradient, for later. They never change in place."""
+        return ()
 
     def exchange_state(self) -> Mapping[str, Tensor]:
-        """All that this rank's exchange carries from step to step. A resume writes into these tensors."""
+        """Return all that this rank's exchange carries from step to step. A resume writes into it."""
+        return {}
 
-    def attached(self) -> tuple[Any, Optimizer]:
-        """Only where the backend is a `Replica`: that object, and the optimizer that it was given."""
+    def _update(self, clip: float | None) -> None:
+        if clip is not None:
+            parameters = list(self._trainable.values())
+            nn.utils.clip_grads_with_norm_(parameters, clip, total_norm(p.grad for p in parameters))
+        self.optimizer.step()
+        self.zero_grad()
 
+    def _param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
 
-@dataclass(frozen=True)
-class EngineConfig:
-    ranks: range  # those that this process plays
-    ranks_per_node: tuple[int, ...]
-    transport: str = "gloo"
-    device: Cpu = field(default_factory=Cpu)
-    find_unused: bool = False  # it costs an exchange, so a model declares that it needs it
-    writes_parameters: bool = False  # in the forward pass
-    average: bool = True  # or else leave the sum
-    exact_terms: int | None = None  # under reduction=exact, the most micro-batches in a step
-    half_precision: bool = False
-    powersgd_rank: int = 1
-    bucket_mb: float | None = None  # None leaves it to the backend
-    server_hosts: tuple[int, ...] = ()  # the nodes are the first hosts
-    has_network: bool = False  # real or emulated, and not loopback
-    cross_barrier: bool = False  # some steps may
-    link_bytes_per_second: float | None = None  # of the slowest link, where it is known
-    link_delay: float = 0
-    broadcast_weights: bool = True
-    broadcast_buffers: bool = True
-    joins_replicas: bool = True  # under hybrid sharding; or else each group averages only within itself
-    sharding: Sharding = Sharding()
-    blocks: tuple[str, ...] = ()  # the modules that are gathered or compiled, as a pass calls them
+    def _states(self) -> dict[Tensor, Any]:
+        return self.optimizer.state
 
-    @property
-    def world_size(self) -> int:
-        return sum(self.ranks_per_node)
-
-    @property
-    def cuts(self) -> Cuts:
-        nodes = len(self.ranks_per_node)
-        return Cuts(self.bucket_mb, self.has_network, nodes, self.link_bytes_per_second, self.link_delay)
+    def _state_beside(self, parameter: Tensor, key: str, value: Any) -> Any:
+        """Copy a piece of the optimizer's state to the device on which torch's optimizers keep it."""
+        if not torch.is_tensor(value):
+            return value
+        groups = (group for group in self._param_groups() if any(p is parameter for p in group["params"]))
+        counts_on_host = key == "step" and not any(g.get("fused") or g.get("capturable") for g in groups)
+        return value.to("cpu" if counts_on_host else parameter.device, copy=True)
 
 
 # The engine makes the optimizer, since it may first replace the parameters.

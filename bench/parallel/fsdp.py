@@ -1,4 +1,8 @@
-"""torch's `fully_shard`: each block, and then the rest of the model, is gathered while it computes."""
+"""torch's `fully_shard` (FSDP2): each rank stores a slice of every parameter, gradient and optimizer state.
+
+Each block, and then the rest of the model, is a unit. A unit's weights are all-gathered just before it
+computes and freed afterwards, and its gradients are reduce-scattered to the ranks that store them.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +17,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from bench.errors import RunFailure
-from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
-from bench.parallel.sharded import ShardedEngine
-from bench.parallel.tensors import drop_unused_gradients
+from bench.parallel.engine import EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
+from bench.parallel.gradients import drop_unused_gradients
+from bench.parallel.sharded_engine import ShardedEngine
 from bench.system.process_groups import new_group
 from bench.system.tensors import gradient_hook_keys
 from bench.system.tensors.shards import narrowed
@@ -24,6 +28,7 @@ TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+    """Yield what the model has that FSDP cannot take."""
     if gradient_hook_keys(model.parameters()):
         yield "has hooks on its parameters, which sharding replaces"
     if not all(parameter.dim() for parameter in model.parameters()):
@@ -31,11 +36,14 @@ def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
 
 
 class FsdpEngine(ShardedEngine):
+    """The engine of `backend=fsdp`. It shards the model in place, and only then makes the optimizer."""
+
     def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
         super().__init__(module, options)
         whole = list(self._parameters.values())
-        for parameter in whole if options.broadcast_weights else ():
-            self._broadcast([parameter])
+        if options.broadcast_weights:
+            for parameter in whole:  # one at a time, since a flat copy of all might not fit
+                self._transport.broadcast_all([parameter], "weight")
         units: list[Any] = [*map(module.get_submodule, dict.fromkeys(options.blocks)), module]
         mesh = _mesh(whole[0].device.type, options)
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if options.half_precision else None)
@@ -44,12 +52,10 @@ class FsdpEngine(ShardedEngine):
         for parameter in whole:  # whatever still refers to one must not keep its memory
             parameter.data = parameter.new_empty(0)
         self._guard_blocks()
-        self.model, self.optimizer = module, make_optimizer(module)
+        self.optimizer = make_optimizer(module)
         self._parameters = dict(module.named_parameters())
         self._trainable = {name: self._parameters[name] for name in self._trainable}
-        spans = {
-            name: _span(parameter, options.sharding.ranks) for name, parameter in self._parameters.items()
-        }
+        spans = {name: _span(p, options.sharding.ranks) for name, p in self._parameters.items()}
         trained = {name: spans[name] for name in self._trainable}
         self.spans = Spans(spans, trained, trained)
         self._gathered: dict[str, Tensor] = {}
@@ -59,7 +65,7 @@ class FsdpEngine(ShardedEngine):
             unit.reshard()
         self._leaves = {name: self._gathered[name] for name in self._trainable}
         self._syncs = True
-        self._used: set[str] = set()
+        self._used: set[str] = set()  # by this rank, in this step
         if options.find_unused:
             for name, leaf in self._leaves.items():
                 leaf.register_post_accumulate_grad_hook(partial(self._see_use, name))
@@ -72,9 +78,9 @@ class FsdpEngine(ShardedEngine):
     def _backward(self, loss: Tensor) -> None:
         for name, parameter in self._gathered.items():
             if parameter.requires_grad != (name in self._leaves):
+                did = "unfroze" if parameter.requires_grad else "froze"
                 raise RunFailure(
-                    f"the model {'un' * parameter.requires_grad}froze {name} in mid-run, which FSDP would "
-                    "undo. Use backend=zero"
+                    f"the model {did} {name} in mid-run, which FSDP would undo. Use backend=zero"
                 )
         loss.backward()
 
@@ -94,7 +100,7 @@ class FsdpEngine(ShardedEngine):
             self._used = set()
 
     def _update(self, clip: float | None) -> None:
-        if clip is not None:
+        if clip is not None:  # torch's own clipping sums the norm over the shards
             nn.utils.clip_grad_norm_(self._trainable.values(), clip)
         super()._update(None)
 
@@ -139,23 +145,19 @@ def _local(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _span(parameter: Tensor, ranks: int) -> range:
-    """FSDP cuts along the first axis, as `torch.chunk` does."""
+    """Return this rank's elements of a parameter. FSDP cuts along the first axis, as `torch.chunk` does."""
     whole = range(parameter.numel())
     size = -(-len(parameter) // ranks) * (len(whole) // max(1, len(parameter)))
     return whole[dist.get_rank() % ranks * size :][:size]
 
 
 def _mesh(device: str, options: EngineConfig) -> DeviceMesh:
-    """Neighbouring ranks share one copy, and those with the same shard average it."""
+    """Arrange the ranks so that neighbours share one copy, and those with the same shard average it."""
     world, size, rank = options.world_size, options.sharding.ranks, dist.get_rank()
     shards = [new_group(options.transport, range(first, first + size)) for first in range(0, world, size)]
     if size == world or not options.joins_replicas:
         return DeviceMesh.from_group(shards[rank // size], device)
     replicas = [new_group(options.transport, range(first, world, size)) for first in range(size)]
-    groups, ranks = [replicas[rank % size], shards[rank // size]], torch.arange(world).view(-1, size)
+    groups = [replicas[rank % size], shards[rank // size]]
+    ranks = torch.arange(world).view(-1, size)
     return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=("replicate", "shard"))
-
-
-@contextmanager
-def engine(model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
-    yield FsdpEngine(model, make_optimizer, options)

@@ -8,13 +8,13 @@ _BURST_SECONDS = 0.004
 
 
 def ring(ranks_per_node: Sequence[int]) -> float:
-    """A ring enters and leaves each node once."""
+    """Return the load of a ring all-reduce on a node's link. The ring enters and leaves each node once."""
     ranks = sum(ranks_per_node)
     return 2 * (ranks - 1) / ranks if len(ranks_per_node) > 1 else 0
 
 
 def parameter_server(senders: Sequence[int], server_hosts: Sequence[int], shares: Sequence[float]) -> float:
-    """The busiest link's load, when node n pushes `senders[n]` gradients and each server sums its share."""
+    """Return the busiest link's load, if node n pushes `senders[n]` gradients to servers of these shares."""
     loads = []
     for host in {*range(len(senders)), *server_hosts}:
         sent = senders[host] if host < len(senders) else 0
@@ -24,13 +24,13 @@ def parameter_server(senders: Sequence[int], server_hosts: Sequence[int], shares
 
 
 def best_split(nodes: int, server_hosts: int) -> float:
-    """With a server on each node, and more on hosts of their own, each with its best share."""
+    """Return the least load that a server on each node, and more on hosts of their own, can reach."""
     extra = min(server_hosts, nodes)
     return 2 * nodes * (nodes - 1) / (nodes**2 + extra * nodes - 2 * extra)
 
 
 def best_shares(nodes: int, server_hosts: Sequence[int]) -> list[float]:
-    """Each server's share of the gradient, such that the busiest link carries least."""
+    """Return each server's share of the gradient, such that the busiest link carries least."""
     apart = sum(host >= nodes for host in server_hosts)
     weights = [2 * (nodes - 1) if host >= nodes else max(0, nodes - apart) for host in server_hosts]
     if not any(weights):
@@ -39,5 +39,5 @@ def best_shares(nodes: int, server_hosts: Sequence[int]) -> list[float]:
 
 
 def burst_bytes(bits_per_second: float) -> int:
-    """What an emulated link passes at once after a pause. With less, a late timer would cost it its rate."""
+    """Return what an emulated link passes at once after a pause. With less, a late timer would slow it."""
     return max(int(_BURST_SECONDS * bits_per_second / 8), 2 * FRAME_BYTES)

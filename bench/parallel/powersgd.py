@@ -1,50 +1,42 @@
-"""DDP with torch's PowerSGD hook: low-rank gradients, with error feedback."""
+"""DDP with torch's PowerSGD hook, which sends each gradient matrix as the product of two thin ones.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+What that approximation leaves out is the residual. It is added to the next step's gradient, so that nothing
+is lost for good (error feedback).
+"""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
-from torch.optim import Optimizer
 
 from bench.parallel.ddp import DdpReplica
-from bench.parallel.engine import EngineConfig
-from bench.parallel.replica import ErrorFeedback, Replica
-from bench.parallel.tensors import trainable
+from bench.parallel.engine import EngineConfig, OptimizerFactory
+from bench.parallel.replica_engine import ReplicaEngine
 
 # DDP lays its buckets out again after the first step, so this is the earliest that torch allows.
-FIRST_COMPRESSED_STEP = 2
+_FIRST_COMPRESSED_STEP = 2
 # With torch's default of 0, a gradient of zeros comes back as NaN.
 _EPSILON = 1e-15
 _FAINT = 1e-12
 
 
-class PowerSgdReplica(DdpReplica, ErrorFeedback):
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
-        super().__init__(model, optimizer, options)
-        self._parameters = trainable(model)
-        self._residuals: dict[Tensor, Tensor] = {}
+class PowerSgdEngine(ReplicaEngine):
+    """The engine of `backend=ddp_powersgd`."""
+
+    replica: DdpReplica
+
+    def __init__(self, model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(DdpReplica, model, make_optimizer, options)
+        self._residuals: dict[Tensor, Tensor] = {}  # by parameter
         self._residuals_before: dict[Tensor, Tensor] = {}
         self._find_unused = options.find_unused
         self._state = PowerSGDState(
-            self.model.process_group,
+            self.replica.model.process_group,
             options.powersgd_rank,
-            FIRST_COMPRESSED_STEP,
+            _FIRST_COMPRESSED_STEP,
             orthogonalization_epsilon=_EPSILON,
         )
-        self.model.register_comm_hook(self._state, self._compress)
-
-    def _compress(self, state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        done = powerSGD_hook(state, bucket)
-        # The hook starts collectives from callbacks. With two buckets under way, ranks could start
-        # them in different orders and hang.
-        done.wait()
-        if (residual := state.error_dict.get(bucket.index())) is not None:
-            pieces = residual.split([parameter.numel() for parameter in bucket.parameters()])
-            self._residuals.update(zip(bucket.parameters(), pieces, strict=True))
-        return done
+        self.replica.model.register_comm_hook(self._state, self._compress)
 
     def finish_gradients(self) -> None:
         super().finish_gradients()
@@ -61,13 +53,18 @@ class PowerSgdReplica(DdpReplica, ErrorFeedback):
             factor.copy_(factor.where(factor != 0, _FAINT * noise))
 
     def residuals(self) -> list[Tensor | None]:
-        return [self._residuals.get(parameter) for parameter in self._parameters]
+        return [self._residuals.get(parameter) for parameter in self._trainable.values()]
 
     def exchange_state(self) -> dict[str, Tensor]:
         kinds = {"residual": self._state.error_dict, "factor": self._state.q_memory_dict}
         return {f"{kind}.{bucket}": tensor for kind, kept in kinds.items() for bucket, tensor in kept.items()}
 
-
-@contextmanager
-def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
-    yield PowerSgdReplica(model, optimizer, options)
+    def _compress(self, state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        done = powerSGD_hook(state, bucket)
+        # The hook starts collectives from callbacks. With two buckets under way, ranks could start
+        # them in different orders and hang.
+        done.wait()
+        if bucket.index() in state.error_dict:
+            pieces = state.error_dict[bucket.index()].split([p.numel() for p in bucket.parameters()])
+            self._residuals.update(zip(bucket.parameters(), pieces, strict=True))
+        return done

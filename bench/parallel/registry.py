@@ -1,64 +1,99 @@
-"""The backends by name."""
+"""The backends by name, with what each can do, and the choice among them that a run's config makes."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from bench.config.factories import factory_of
+from torch import nn
+
+from bench.config.factories import Factory, factory_of
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of, plural
-from bench.parallel import allreduce, bucketed, custom, ddp, deepspeed, fsdp, powersgd, serial, zero
-from bench.parallel.adapter import replicated
-from bench.parallel.backend import Backend
-from bench.parallel.byteps import push_pull, summing_release, wrappers
+from bench.parallel import bucketed, custom, ddp, deepspeed, fsdp
+from bench.parallel.allreduce import AllReduceReplica
+from bench.parallel.byteps import source, transport, wrappers
 from bench.parallel.byteps.builder import Build
 from bench.parallel.byteps.runtime import BytePS
-from bench.parallel.crossing.engine import CrossingEngine
-from bench.parallel.engine import Sharding
+from bench.parallel.crossing.late_updates import crossable
+from bench.parallel.engine import EngineFactory, Sharding
+from bench.parallel.powersgd import PowerSgdEngine
 from bench.parallel.replica import Attach
+from bench.parallel.replica_engine import replicated
+from bench.parallel.serial import SerialReplica
+from bench.parallel.services import Runtime
+from bench.parallel.zero import ZeroEngine
 
 
-def _wrapper(attach: Attach) -> Backend:
+@dataclass(frozen=True)
+class Backend:
+    """A backend's engine, and all that must be known of it before it runs."""
+
+    engine: EngineFactory
+    runtime: Runtime | None = None
+    factory: Factory | None = None  # the user's code
+    sharding: Sharding = Sharding()
+    load: Callable[[str], object] = lambda device: None  # imports its library, for that type of device
+
+    # How many whole gradients all ranks together must send in a step, by ranks a node. This is a ring's.
+    traffic: Callable[[Sequence[int]], float] = lambda ranks_per_node: 2 * (sum(ranks_per_node) - 1)
+    sends_for_each_rank: bool = False  # over the node's link, without first summing within the node
+    # Whether only one rank of each node joins the ring, with that layout and transport.
+    sums_within_nodes: Callable[[Sequence[int], str], bool] = lambda ranks_per_node, transport: False
+    single_process: bool = False
+    wraps_ddp: bool = False
+    overlaps: bool = True  # it sends a gradient as soon as the backward pass has given it
+    error_feedback: bool = False
+    uses_default_group: bool = False  # of torch's, which must then be on the real link
+    always_broadcasts: bool = False  # the weights
+
+    can_cross_barrier: bool = False
+    can_sum: bool = True  # and not only average
+    can_compress: bool = True
+    takes_unused: bool = True  # it lets ranks use different parameters
+    zeros_for_unused: bool = False  # it updates a parameter that no rank used as if its gradient were zero
+    # What a model has that the library cannot take, each as words that follow "it".
+    obstacles: Callable[[nn.Module, Sharding], Iterable[str]] = lambda model, sharding: ()
+
+
+def _byteps_wrapper(attach: Attach) -> Backend:
     runtime = BytePS(tuned=False)
-    return Backend(replicated(attach), runtime, wrappers.traffic, sends_for_each_rank=True, can_sum=False)
+    return Backend(
+        replicated(attach), runtime, traffic=wrappers.traffic, sends_for_each_rank=True, can_sum=False
+    )
 
 
 BACKENDS = {
     "serial": Backend(
-        replicated(serial.attach),
+        replicated(SerialReplica),
         traffic=lambda _: 0,
         single_process=True,
         overlaps=False,
         can_compress=False,
     ),
-    "allreduce": Backend(replicated(allreduce.attach), overlaps=False),
+    "allreduce": Backend(replicated(AllReduceReplica), overlaps=False),
     "bucketed": Backend(
-        replicated(bucketed.attach, CrossingEngine),
-        sums_within_nodes=bucketed.sums_within_nodes,
-        can_cross_barrier=True,
+        crossable(bucketed.attach), sums_within_nodes=bucketed.sums_within_nodes, can_cross_barrier=True
     ),
     "ddp": Backend(replicated(ddp.attach), wraps_ddp=True),
     "ddp_fp16": Backend(replicated(ddp.attach), wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
-        replicated(powersgd.attach), wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
+        PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
     ),
     "byteps": Backend(
-        replicated(push_pull.attach, CrossingEngine),
-        BytePS(tuned=True),
-        push_pull.traffic,
-        can_cross_barrier=True,
+        crossable(transport.attach), BytePS(tuned=True), traffic=transport.traffic, can_cross_barrier=True
     ),
-    "byteps_optimizer": _wrapper(wrappers.attach_optimizer),
-    "byteps_ddp": replace(_wrapper(wrappers.attach_ddp), always_broadcasts=True),
-    "zero": Backend(replicated(zero.attach, zero.ZeroEngine), wraps_ddp=True),
+    "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),
+    "byteps_ddp": replace(_byteps_wrapper(wrappers.DdpWrapper), always_broadcasts=True),
+    "zero": Backend(ZeroEngine, wraps_ddp=True),
     "fsdp": Backend(
-        fsdp.engine,
+        fsdp.FsdpEngine,
         can_sum=False,
         can_compress=False,
         takes_unused=fsdp.TAKES_UNUSED,
         obstacles=fsdp.obstacles,
     ),
     "deepspeed": Backend(
-        deepspeed.engine,
+        deepspeed.DeepSpeedEngine,
         can_sum=False,
         can_compress=False,
         uses_default_group=True,
@@ -72,14 +107,41 @@ BACKENDS = {
 
 
 def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
-    name, compression = config.backend.name, config.backend.compression
+    """Return the config's backend, or refuse the keys that do not go with it. `gpus` are by rank."""
+    name = config.backend.name
     factory = factory_of("backend", config.backend, built_in=name in BACKENDS)
     if not factory and name not in BACKENDS:
         raise not_one_of("backend", name, [*BACKENDS, "custom"])
-    backend = custom.backend_of(factory) if factory else BACKENDS[name]
-    if compression == "bf16" and not factory:
+    backend = _users_backend(factory) if factory else BACKENDS[name]
+    _refuse_other_keys(config, backend)
+    backend = replace(backend, sharding=_sharding(config))
+    if gpus and backend.sends_for_each_rank:
+        backend = _wrapper_on_gpus(config, backend, gpus)
+    if config.backend.release == source.SUMMING_RELEASE.version:
+        backend = _with_summing_release(config, backend)
+    if isinstance(backend.runtime, BytePS):
+        backend = replace(backend, runtime=replace(backend.runtime, archive=config.backend.archive))
+    return backend
+
+
+def _users_backend(factory: Factory) -> Backend:
+    is_hook = factory.key == "backend.hook"
+    return Backend(
+        replicated(partial(custom.attach_hook if is_hook else custom.attach_class, factory)),
+        factory=factory,
+        traffic=lambda _: 0,
+        wraps_ddp=is_hook,
+        overlaps=is_hook,
+        can_sum=False,
+        uses_default_group=True,
+    )
+
+
+def _refuse_other_keys(config: Config, backend: Backend) -> None:
+    name, compression = config.backend.name, config.backend.compression
+    if compression == "bf16" and not backend.factory:
         raise BadInput("backend.compression=bf16 only declares what backend=custom does. Use fp16.")
-    if factory and config.fault != "none":
+    if backend.factory and config.fault != "none":
         raise Inapplicable(f"fault={config.fault} is made for the built-in backends. Use backend=ddp.")
     if config.reduction == "exact" and not backend.can_sum:
         able = ", ".join(other for other, candidate in BACKENDS.items() if candidate.can_sum)
@@ -89,12 +151,6 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
         raise BadInput(f"backend.compression={compression} does not go with {other}. Leave it out.")
     if name == "ddp_fp16" and compression == "none":
         raise BadInput("backend.compression=none does not go with backend=ddp_fp16. Use backend=ddp.")
-    backend = replace(backend, sharding=_sharding(config))
-    if gpus and backend.sends_for_each_rank:
-        backend = _wrapper_on_gpus(config, backend, gpus)
-    if config.backend.release == summing_release.RELEASE.version:
-        backend = summing_release.with_summing_release(backend, config)
-    return backend
 
 
 def _sharding(config: Config) -> Sharding:
@@ -102,14 +158,15 @@ def _sharding(config: Config) -> Sharding:
     if chosen.name == "zero":
         return Sharding(1, world)
     if chosen.name == "fsdp":
-        if world % (ranks := chosen.shard or world):
+        ranks = chosen.shard or world
+        if world % ranks:
             sizes = ", ".join(str(size) for size in range(1, world + 1) if not world % size)
             raise Inapplicable(
                 f"backend.shard={ranks} does not divide {plural(world, 'rank')}. Use one of: {sizes}."
             )
         return Sharding(3, ranks, scatters=True)
     if chosen.name == "deepspeed":
-        deepspeed.installed_version()
+        deepspeed.require_installed()
         if config.dtype != "float32":
             raise Inapplicable(f"backend=deepspeed cannot train in dtype={config.dtype}. Use backend=fsdp.")
         return Sharding(chosen.stage, world, scatters=True, each_pass=chosen.stage > 1)
@@ -117,7 +174,7 @@ def _sharding(config: Config) -> Sharding:
 
 
 def _wrapper_on_gpus(config: Config, wrapper: Backend, gpus: Sequence[str]) -> Backend:
-    """It needs BytePS's CUDA build, which sums within a node by NCCL."""
+    """Give one of BytePS's wrappers the CUDA build, which sums within a node by NCCL."""
     each = config.ranks_per_node[0]
     nodes = [gpus[first : first + each] for first in range(0, len(gpus), each)]
     if len(set(config.ranks_per_node)) > 1 or any(len(set(node)) < len(node) for node in nodes):
@@ -127,3 +184,17 @@ def _wrapper_on_gpus(config: Config, wrapper: Backend, gpus: Sequence[str]) -> B
         )
     runtime = BytePS(tuned=False, build=Build(cuda=True))
     return replace(wrapper, runtime=runtime, traffic=len, sends_for_each_rank=False)
+
+
+def _with_summing_release(config: Config, backend: Backend) -> Backend:
+    """Give one of BytePS's wrappers the older release, whose "average" is the sum."""
+    runtime, chosen = backend.runtime, f"backend.release={config.backend.release}"
+    if not isinstance(runtime, BytePS) or runtime.tuned:
+        raise BadInput(f"{chosen} is for BytePS's own wrappers. Use backend=byteps_ddp or byteps_optimizer.")
+    accumulates = config.samples_per_step > config.batch_size * config.world_size
+    if config.backend.name == "byteps_ddp" and accumulates:
+        raise BadInput(
+            f"{chosen} has no no_sync(), so byteps_ddp cannot accumulate. Use backend=byteps_optimizer."
+        )
+    build = replace(runtime.build, release=source.SUMMING_RELEASE, patches=source.SUMMING_PATCHES)
+    return replace(backend, runtime=replace(runtime, build=build))

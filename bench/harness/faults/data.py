@@ -1,4 +1,4 @@
-"""Mistakes in what the ranks train on."""
+"""Mistakes in what the ranks train on, and in how it is weighed. Each gives the trainer another plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,8 @@ from bench.harness.workloads.plan import Indices, Plan, SampleSource, Slot, Step
 
 @dataclass(frozen=True)
 class _Source:
+    """Passes the right source's samples and seeds on. A subclass gets one of the two wrong."""
+
     right: SampleSource
     plan: Plan
 
@@ -40,11 +42,15 @@ class _Padded(_Source):
 
 
 class _NoSetEpoch(_Source):
+    """Every epoch has the first one's order."""
+
     def indices(self, slot: Slot) -> Indices:
         return self.right.indices(slot._replace(epoch=0))
 
 
 class _OneSeed(_Source):
+    """Every rank draws rank 0's dropout masks."""
+
     def seed(self, slot: Slot) -> int:
         return self.right.seed(slot._replace(position=slot.position - slot.rank))
 
@@ -68,6 +74,8 @@ class _MeanOfMeans(Plan):
 
 
 class _BySamples(Plan):
+    """A micro-batch weighs by its samples, though its loss is the mean over its targets."""
+
     def weighed(self, step: Step, counts: Sequence[int]) -> Step:
         right = super().weighed(step, counts)
         pairs = zip(right.batches, step.batches, strict=True)

@@ -1,6 +1,6 @@
-"""Mistakes in and around the exchange, made on a real backend."""
+"""Mistakes in and around the exchange and the update, made on a real backend."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, cast
@@ -12,15 +12,18 @@ from torch import Tensor, nn
 
 from bench.harness.spec import TrainSpec
 from bench.parallel.byteps.session import library
-from bench.parallel.engine import Crossing, Engine, EngineConfig, OptimizerFactory
-from bench.parallel.tensors import fill_missing_gradients, trainable
+from bench.parallel.crossing import guards
+from bench.parallel.crossing.barrier import Barrier
+from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, Settings
+from bench.parallel.gradients import fill_missing_gradients, trainable
 from bench.system.process_groups import new_group
+from bench.system.tensors import tensors_among
+from bench.system.tensors.norms import total_norm
+from bench.system.tensors.shards import narrowed
 
 
 class FaultyEngine:
-    """It passes everything on to the real engine. A subclass gets one thing wrong."""
-
-    crossing: Crossing | None = None  # since it acts on the whole gradient
+    """Passes everything on to the real engine. A subclass gets one thing wrong."""
 
     def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
         self.real = real
@@ -29,9 +32,19 @@ class FaultyEngine:
         self.parameters = trainable(module)
         self.world_size = spec.engine_config.world_size
         self.is_last_rank = self.world_size - 1 in spec.ranks
+        self.barrier = Barrier()  # one that is never crossed
+        self.barrier.why_kept = f"fault={spec.config.fault} acts on the whole gradient"
+        self.setup()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
+
+    @property
+    def crossing(self) -> bool:  # transitional
+        return self.barrier.can_cross
+
+    def setup(self) -> None:
+        """Prepare the mistake, before the first step."""
 
     def finish_gradients(self) -> None:
         self.real.finish_gradients()
@@ -42,6 +55,8 @@ class FaultyEngine:
 
     @classmethod
     def inject(cls, spec: TrainSpec) -> TrainSpec:
+        """Return the spec with this class around its engine."""
+
         @contextmanager
         def engine(model: nn.Module, optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
             with spec.engine(model, optimizer, options) as real:
@@ -51,13 +66,15 @@ class FaultyEngine:
 
 
 class DivideTwice(FaultyEngine):
+    """The mean is divided by the number of ranks again."""
+
     def spoil(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:
             gradient /= self.world_size
 
 
 class UndoneMean(FaultyEngine):
-    """For hooks that divide inside torch, where the division cannot be left out."""
+    """The mean becomes the sum, for hooks that divide inside torch, where that cannot be left out."""
 
     def spoil(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:
@@ -65,9 +82,10 @@ class UndoneMean(FaultyEngine):
 
 
 class DoubleReduce(FaultyEngine):
-    def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
-        super().__init__(real, module, spec)
-        self._group = new_group(spec.engine_config.transport)
+    """The mean is averaged again, which only wastes bytes."""
+
+    def setup(self) -> None:
+        self._group = new_group(self.spec.engine_config.transport)
 
     def spoil(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:
@@ -76,6 +94,8 @@ class DoubleReduce(FaultyEngine):
 
 
 class StaleGradient(FaultyEngine):
+    """The first tensor gets the previous step's gradient."""
+
     _previous: Tensor | None = None
 
     def spoil(self, gradients: list[Tensor]) -> None:
@@ -88,6 +108,8 @@ class StaleGradient(FaultyEngine):
 
 
 class CorruptElements(FaultyEngine):
+    """On the last rank, an eighth of the largest gradient is overwritten with another part of it."""
+
     def spoil(self, gradients: list[Tensor]) -> None:
         if self.is_last_rank and gradients:
             flat = max(gradients, key=Tensor.numel).view(-1)
@@ -96,16 +118,19 @@ class CorruptElements(FaultyEngine):
 
 
 class ZeroForUnused(FaultyEngine):
+    """A parameter that no rank used gets zeros in place of None."""
+
     def spoil(self, gradients: list[Tensor]) -> None:
         fill_missing_gradients(self.parameters)
 
 
 class DroppedRank(FaultyEngine):
-    def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
-        super().__init__(real, module, spec)
-        if spec.plan.step(0).batches[-1].rank in spec.ranks:
-            for name in real.spans.gradients:
-                real.register_gradient_hook(name, torch.zeros_like, last=True)
+    """The last rank that has samples sends zeros."""
+
+    def setup(self) -> None:
+        if self.spec.plan.step(0).batches[-1].rank in self.spec.ranks:
+            for name in self.real.spans.gradients:
+                self.real.register_gradient_hook(name, torch.zeros_like, last=True)
 
 
 class _HoldsBack(FaultyEngine):
@@ -116,38 +141,105 @@ class _HoldsBack(FaultyEngine):
 
 
 class SkipReduce(_HoldsBack):
-    def __init__(self, real: Engine, module: nn.Module, spec: TrainSpec) -> None:
-        super().__init__(real, module, spec)
-        self.model = module
+    """The loop calls the plain model, and nothing is exchanged."""
+
+    def setup(self) -> None:
+        self.model = self.module
 
     def finish_gradients(self) -> None:
         pass
 
 
 class ClipBeforeReduce(_HoldsBack):
+    """Each rank clips its own gradient, before the exchange."""
+
     def finish_gradients(self) -> None:
         nn.utils.clip_grad_norm_(self.parameters, cast(float, self.spec.recipe.clip))
         super().finish_gradients()
 
 
+class ClipByShard(FaultyEngine):
+    """Each rank clips by the norm of its own shards, as `clip_grad_norm_` would if it were given those."""
+
+    def step(self, settings: Sequence[Settings], clip: float | None) -> None:
+        assert clip
+        shards = tensors_among(self.real.local_gradients().values())
+        factor = (clip / (total_norm(shards) + 1e-6)).clamp(max=1)
+        for shard in shards:
+            shard.mul_(factor)
+        self.real.step(settings, None)
+
+
+class NoGather(FaultyEngine):
+    """The last rank never gets the weights that the others have updated."""
+
+    @torch.no_grad()
+    def step(self, settings: Sequence[Settings], clip: float | None) -> None:
+        weights, spans = self.real.local_parameters(), self.real.spans
+        stale = {name: weights[name].clone() for name in spans.optimizer if self.is_last_rank}
+        self.real.step(settings, clip)
+        for name, before in stale.items():
+            whole, own = spans.parameters[name], spans.optimizer[name]
+            narrowed(before, whole, own).copy_(narrowed(weights[name], whole, own))
+            weights[name].copy_(before)
+
+
+class EarlyLayer(FaultyEngine):
+    """A step's first layer does not wait for its late update, which then comes as if through `.data`."""
+
+    def setup(self) -> None:
+        self.barrier = self.real.barrier
+        self._is_first = False
+        for layer in self.module.modules():
+            if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
+                nn.Module.register_forward_pre_hook(layer, self._hurry)
+        optimizer, step = self.real.optimizer, self.real.optimizer.step
+
+        def unseen_by_autograd() -> Any:
+            updated = tuple(parameter for group in optimizer.param_groups for parameter in group["params"])
+            with torch.autograd._unsafe_preserve_version_counter(updated):
+                return step()
+
+        vars(optimizer)["step"] = unseen_by_autograd
+
+    def step(self, settings: Sequence[Settings], clip: float | None) -> None:
+        self.real.step(settings, clip)
+        self._is_first = True
+
+    def _hurry(self, layer: nn.Module, _: object) -> None:
+        if self._is_first:
+            guards.release(layer.parameters(recurse=False))
+        self._is_first = False
+
+
 def reconfigured(**changes: Any) -> Callable[[TrainSpec], TrainSpec]:
+    """Return the fault of an engine that is made with these wrong options."""
     return lambda spec: replace(spec, engine_config=replace(spec.engine_config, **changes))
 
 
+def early_optimizer(spec: TrainSpec) -> TrainSpec:
+    """Make the optimizer before the model is sharded, with parameters that are then no longer the model's."""
+
+    def engine(
+        model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
+    ) -> AbstractContextManager[Engine]:
+        optimizer = make_optimizer(model)
+        return spec.engine(model, lambda _: optimizer, options)
+
+    return replace(spec, engine=engine)
+
+
 def byteps_that_sums(spec: TrainSpec) -> TrainSpec:
-    """BytePS's wrappers always ask for the mean. As in its faulty release, the library ignores that."""
+    """Have BytePS ignore that its wrappers ask for the mean, as its faulty release does."""
+
+    def summing(real: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda tensor, output, average, *rest: real(tensor, output, False, *rest)
 
     @contextmanager
     def engine(model: nn.Module, optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
-        ops = library("byteps.torch.ops")
-
-        def summing(real: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda tensor, output, average, *rest: real(tensor, output, False, *rest)
-
-        calls = {
-            name: summing(getattr(ops, name)) for name in ("_do_push_pull_async", "_do_push_pull_group_sync")
-        }
-        with mock.patch.dict(vars(ops), calls), spec.engine(model, optimizer, options) as real:
+        ops = vars(library("byteps.torch.ops"))
+        calls = {name: summing(ops[name]) for name in ("_do_push_pull_async", "_do_push_pull_group_sync")}
+        with mock.patch.dict(ops, calls), spec.engine(model, optimizer, options) as real:
             yield real
 
     return replace(spec, engine=engine)

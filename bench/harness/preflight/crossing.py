@@ -17,7 +17,7 @@ from bench.harness.spec import TrainSpec
 from bench.harness.workloads.plan import MicroBatch
 from bench.harness.workloads.workload import take_device
 from bench.parallel.crossing import guards
-from bench.parallel.tensors import trainable
+from bench.parallel.gradients import trainable
 from bench.system.fork import in_child
 from bench.system.tensors.fingerprints import fingerprints
 
@@ -26,6 +26,7 @@ _UNSEEN = "the model reads a weight unseen, as through a view, TorchScript or a 
 
 
 def obstacle_in_model(spec: TrainSpec, gpu: str | None) -> str | None:
+    """Try the user's model and optimizer in a child, and return why they cannot cross, if they cannot."""
     return in_child(partial(_obstacle, spec, gpu))
 
 
@@ -41,8 +42,9 @@ def _build_model(spec: TrainSpec) -> nn.Module:
 
 def _obstacle_in_update(spec: TrainSpec) -> str | None:
     model = _build_model(spec)
-    if odd := [name for name, p in model.named_parameters() if p.requires_grad and not guards.can_guard(p)]:
-        return f"{odd[0]} is not a plain nn.Parameter"
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not guards.can_guard(parameter):
+            return f"{name} is not a plain nn.Parameter"
     optimizer = spec.recipe.build_optimizer(model)
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "the optimizer has hooks, which would run for each bucket"
@@ -97,8 +99,10 @@ class _Passes:
         return self
 
     def _pass(self, model: nn.Module, batch: MicroBatch) -> None:
-        workload, parameters = self.spec.workload, trainable(model)
-        tensors, targets = workload.load(batch), workload.objective.targets
+        workload = self.spec.workload
+        parameters = trainable(model)
+        targets = workload.objective.targets
+        tensors = workload.load(batch)
         tensors = workload.on_device(targets.with_finite_loss(tensors) if targets else tensors)
         workload.seed(batch.seed)
         loss = workload.loss(model, tensors)

@@ -1,4 +1,7 @@
-"""Build the patched BytePS once for each Python, torch and set of patches."""
+"""Builds the patched BytePS, once for each Python, torch and set of patches.
+
+The build is made in a scratch folder under a lock, so that runs which start together wait for one build.
+"""
 
 import hashlib
 import io
@@ -19,7 +22,6 @@ import torch
 from bench.errors import BadInput
 from bench.parallel.byteps import source, toolchain
 from bench.parallel.byteps.cuda import find_cuda
-from bench.parallel.byteps.patching import PATCHES, apply_patch
 from bench.system.cache import cache_dir, cache_lock
 from bench.system.progress import print_stderr, progress
 from bench.system.releases import Release
@@ -27,8 +29,10 @@ from bench.system.releases import Release
 
 @dataclass(frozen=True)
 class Build:
+    """One way of building BytePS, which has a folder of its own in the cache."""
+
     release: Release = source.RELEASE
-    patches: tuple[Path, ...] = PATCHES
+    patches: tuple[Path, ...] = source.PATCHES
     cuda: bool = False
 
     @property
@@ -43,7 +47,10 @@ class Build:
 
 
 def ensure_built(archive: str | None = None, build: Build = Build()) -> Path:
-    """`archive` is the latest release's, which every build needs for its ZeroMQ."""
+    """Return the build's folder, after building it if need be.
+
+    `archive` is a local copy of the latest release, which every build needs for its ZeroMQ.
+    """
     folder = build.folder
     archive = archive or os.environ.get(source.ARCHIVE_VARIABLE)
     content = source.read_archive(source.RELEASE, Path(archive).expanduser()) if archive else None
@@ -68,11 +75,10 @@ def _build(latest: bytes, build: Build, tools: toolchain.Tools, folder: Path) ->
         if build.release != source.RELEASE:
             _unpack(source.downloaded(build.release), Path(scratch))
         tree = Path(scratch, f"byteps-{build.release.version}")
-        _unpack(
-            Path(scratch, f"byteps-{source.RELEASE.version}/{toolchain.ZEROMQ}.tar.gz").read_bytes(), tree
-        )
+        zeromq = Path(scratch, f"byteps-{source.RELEASE.version}/{toolchain.ZEROMQ}.tar.gz")
+        _unpack(zeromq.read_bytes(), tree)
         for patch in build.patches:
-            apply_patch(patch, tree)
+            source.apply_patch(patch, tree)
         toolchain.write_ninja_file(tree, tools)
         _compile(tree, log=folder.with_name(f"{folder.name}.log"))
         finished = Path(scratch, "finished")
@@ -83,15 +89,17 @@ def _build(latest: bytes, build: Build, tools: toolchain.Tools, folder: Path) ->
 
 
 def _unpack(archive: bytes, folder: Path) -> None:
-    """Plain files only, with neither their owners nor their modes. The archive's hash is known."""
+    """Write out the plain files, with neither their owners nor their modes. The archive's hash is known."""
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         for member in tar:
-            if member.isfile() and (file := tar.extractfile(member)):
+            file = tar.extractfile(member) if member.isfile() else None
+            if file:
                 (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / member.name).write_bytes(file.read())
 
 
 def _compile(tree: Path, log: Path) -> None:
+    """Run ninja, and show its progress. The log is kept only if it fails."""
     with (
         log.open("w", encoding="utf-8") as kept,
         progress("Compiling BytePS") as advance,
@@ -108,7 +116,8 @@ def _compile(tree: Path, log: Path) -> None:
         try:
             for line in ninja.stdout or ():
                 kept.write(line)
-                if status := re.match(r"\[(\d+)/(\d+)\]", line):
+                status = re.match(r"\[(\d+)/(\d+)\]", line)
+                if status:
                     advance(int(status[1]), int(status[2]))
         except BaseException:
             with suppress(ProcessLookupError):

@@ -1,4 +1,8 @@
-"""The processes and variables of a BytePS job."""
+"""The processes and variables of a BytePS job.
+
+A job has one scheduler, through which all others find each other, and some servers. Every process learns its
+role and the job's shape from environment variables.
+"""
 
 import os
 import sys
@@ -6,9 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bench.config.schema import Config
-from bench.parallel.backend import Service, Topology
 from bench.parallel.byteps import builder
+from bench.parallel.services import Service, Topology
 
 BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
 
@@ -19,32 +22,34 @@ _TUNED = {"BYTEPS_DIRECT": "1", "BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGIN
 
 @dataclass(frozen=True)
 class BytePS:
+    """The `Runtime` of the three BytePS backends."""
+
     # Tuned, each node is one BytePS worker and keys are placed by hand. Otherwise each rank is one.
     tuned: bool
     # In the build for GPU tensors, a node's ranks together are one worker.
     build: builder.Build = field(default_factory=builder.Build)
+    archive: str | None = None  # the user's own copy of the release
 
-    def prepare(self, config: Config) -> dict[str, Any]:
-        builder.ensure_built(config.backend.archive, self.build)
+    def prepare(self, _config: object = None) -> dict[str, Any]:
+        builder.ensure_built(self.archive, self.build)
         facts = {"version": self.build.release.version, "sha256": self.build.release.sha256}
         patches = [patch.stem for patch in self.build.patches]
         return {"byteps": facts | {"patches": patches, "build": "cuda" if self.build.cuda else "cpu"}}
 
     def services(self, topology: Topology) -> list[Service]:
-        hosts = {"scheduler": 0} | {
-            f"server{index}": host for index, host in enumerate(topology.server_hosts)
-        }
+        processes = [("scheduler", "scheduler", 0)]
+        processes += [(f"server{n}", "server", host) for n, host in enumerate(topology.server_hosts)]
         # Importing it serves until the job ends. It needs no site-packages, and no torch.
         command = (sys.executable, "-S", "-P", "-c", "import byteps.server")
         path = {"PYTHONPATH": str(self.build.folder)}
         return [
-            Service(name, host, command, self._shared(topology, name.rstrip("0123456789"), host) | path)
-            for name, host in hosts.items()
+            Service(name, host, command, self._variables(topology, role, host) | path)
+            for name, role, host in processes
         ]
 
     def worker_environment(self, topology: Topology, rank: int) -> dict[str, str]:
         host = topology.worker_hosts[rank]
-        variables = self._shared(topology, "worker", host) | {
+        variables = self._variables(topology, "worker", host) | {
             "DMLC_WORKER_ID": str(self._workers(topology)[rank]),
             "BYTEPS_LOCAL_RANK": "0",
             "BYTEPS_LOCAL_SIZE": "1",
@@ -67,10 +72,11 @@ class BytePS:
         return f"BytePS_*{topology.addresses[0]}_{topology.free_port}_*"
 
     def _workers(self, topology: Topology) -> Sequence[int]:
-        """The BytePS worker that each rank is, or belongs to."""
+        """Return the BytePS worker that each rank is, or belongs to."""
         return topology.worker_hosts if self.tuned or self.build.cuda else range(len(topology.worker_hosts))
 
-    def _shared(self, topology: Topology, role: str, host: int) -> dict[str, str]:
+    def _variables(self, topology: Topology, role: str, host: int) -> dict[str, str]:
+        """Return the variables that every process of the job has."""
         defaults = _DEFAULTS | _TUNED if self.tuned else _DEFAULTS
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
             "DMLC_ROLE": role,

@@ -5,50 +5,49 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from bench.parallel.byteps.runtime import BUILD_VARIABLE
-from bench.parallel.manual import Pending
+from bench.parallel.transport import InTurn, Pending, Transport
 
 
 def library(module: str = "byteps.torch") -> Any:
-    """A module of our build, whatever other BytePS is installed."""
-    if (build := os.environ[BUILD_VARIABLE]) not in sys.path:
+    """Import a module of our build, whatever other BytePS is installed."""
+    build = os.environ[BUILD_VARIABLE]
+    if build not in sys.path:
         sys.path.insert(0, build)
     return importlib.import_module(module)
 
 
-@dataclass(frozen=True)
-class _Handle:
-    bps: Any
-    number: int
+class BytePSTransport(Transport):
+    """Joins the job, and sums by BytePS's push-pull as it comes.
 
-    def wait(self) -> None:
-        self.bps.synchronize(self.number)
+    BytePS numbers names as it first meets them, so all ranks must first use them in one order.
+    """
 
-
-@dataclass(frozen=True)
-class BytePSTransport:
-    """BytePS numbers names as it first meets them, so all ranks must first use them in one order."""
-
-    bps: Any
+    def __init__(self) -> None:
+        self.bps = library()
+        Path(os.environ["BYTEPS_SOCKET_PATH"]).mkdir(exist_ok=True)
+        self.bps.init(lazy=False)
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
-        return _Handle(self.bps, self.bps.byteps_push_pull(tensor, average=False, name=name))
+        handle = self.bps.byteps_push_pull(tensor, average=False, name=name)
+        return InTurn([partial(self.bps.synchronize, handle)])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         self.bps.broadcast_parameters({name: tensor}, root_rank=0)
 
+    def close(self) -> None:
+        self.bps.shutdown()
+
 
 @contextmanager
 def session() -> Iterator[BytePSTransport]:
-    bps = library()
-    Path(os.environ["BYTEPS_SOCKET_PATH"]).mkdir(exist_ok=True)
-    bps.init(lazy=False)
-    yield BytePSTransport(bps)
-    # Not after an error: shutdown waits for every peer, and the launcher ends them all anyway.
-    bps.shutdown()
+    """Join the job for the length of a block."""
+    transport = BytePSTransport()
+    yield transport
+    transport.close()  # not after an error: it waits for every peer, and the launcher ends them all anyway

@@ -1,4 +1,4 @@
-"""BytePS's push-pull, driven so that it fills the links.
+"""`backend=byteps`: the buckets of bucketed.py, summed by a push-pull that is driven to fill the links.
 
 Left alone, BytePS queues every push before the first pull, so a link carries data one way at a time, and
 its hash loads the servers unevenly. Here a tensor is cut into chunks, each is placed on a chosen server,
@@ -7,17 +7,19 @@ and only a window of them is under way at once.
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Self
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from bench.parallel.bucketed import BucketedReplica
 from bench.parallel.byteps.session import BytePSTransport
 from bench.parallel.engine import EngineConfig
 from bench.parallel.limits import best_shares
-from bench.parallel.manual import All, Pending
+from bench.parallel.transport import ChainedTransport, InTurn, Node, Pending
 from bench.system import devices
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
@@ -31,15 +33,35 @@ _CHUNKS_FOR_EACH_SERVER = 2
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 8, 128
 
 
-class ChunkedTransport:
+def traffic(ranks_per_node: Sequence[int]) -> float:
+    """Return the gradients sent in a step: a push from each node, and gloo's reduce and broadcast in it."""
+    return sum(1 + 2 * (ranks - 1) + (ranks - 1) / ranks for ranks in ranks_per_node)
+
+
+def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> BucketedReplica:
+    """Make the replica. A node's ranks sum among themselves, and only the first is a BytePS worker."""
+    node = Node(options)
+    outside = express = None
+    if node.is_first:
+        kind = ChunkedTransport if next(model.parameters()).is_cpu else StagedTransport
+        outside = kind(BytePSTransport(), options)
+        express = outside.express() if options.cross_barrier else outside
+    return BucketedReplica(model, optimizer, options, node.transport(outside), node.transport(express))
+
+
+class ChunkedTransport(ChainedTransport):
+    """Sums a flat CPU tensor in chunks, of which each server gets its best share."""
+
     def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
         self._plain = plain
         self._shares = best_shares(len(options.ranks_per_node), options.server_hosts)
         self._declared = itertools.count()
-        self._chunks: dict[str, list[tuple[str, slice]]] = {}
-        self._chunk_bytes, self._window = _LARGEST_CHUNK, None
+        self._chunks: dict[str, list[tuple[str, slice]]] = {}  # by a tensor's name, each one's key and place
+        self._chunk_bytes = _LARGEST_CHUNK
+        self._window = None  # a thread for each chunk that may be under way
         width = max(_NARROWEST_WINDOW, _CHUNKS_FOR_EACH_SERVER * sum(map(bool, self._shares)))
-        if rate := options.link_bytes_per_second:
+        rate = options.link_bytes_per_second
+        if rate:
             self._chunk_bytes = min(max(int(_CHUNK_SECONDS * rate), _SMALLEST_CHUNK), _LARGEST_CHUNK)
             in_transit = 4 * options.link_delay * rate  # there and back, across two links each way
             width += int(in_transit / self._chunk_bytes)
@@ -48,7 +70,7 @@ class ChunkedTransport:
             self._window = ThreadPoolExecutor(min(width, _WIDEST_WINDOW))
 
     def express(self) -> Self:
-        """The same, past the queue for the window."""
+        """Return the same connection, for tensors that must not queue for the window."""
         other = copy.copy(self)
         other._window = None
         return other
@@ -58,15 +80,18 @@ class ChunkedTransport:
             partial(self._plain.start_sum, tensor[part], key) for key, part in self._placed(tensor, name)
         ]
         if self._window:
-            return All([self._window.submit(_run, after, start).result for start in starts])
+            return InTurn([self._window.submit(_run, after, start).result for start in starts])
         if after:
             after.wait()
-        return All([start().wait for start in starts])
+        return InTurn([start().wait for start in starts])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
-        if self._plain.bps.rank():
+        if self._plain.bps.rank():  # the servers can only sum, so the others add zeros
             tensor.zero_()
         self.start_sum(tensor, name).wait()
+
+    def close(self) -> None:
+        self._plain.close()
 
     def _placed(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
         if name not in self._chunks:
@@ -76,16 +101,15 @@ class ChunkedTransport:
     def _place(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
         """Cut each server's share into chunks, and order them so that all servers advance alike."""
         shares = {server: share for server, share in enumerate(self._shares) if share}
-        if tensor.nbytes < _SMALLEST_CHUNK * len(shares):
+        if tensor.nbytes < _SMALLEST_CHUNK * len(shares):  # small tensors go whole, to each server in turn
             shares = {list(shares)[len(self._chunks) % len(shares)]: 1.0}
         chunks, begin = [], 0
         for server, so_far in zip(shares, itertools.accumulate(shares.values()), strict=True):
             end = round(so_far * len(tensor))
             count = -(-(end - begin) // (self._chunk_bytes // tensor.element_size()))
             edges = [begin + (end - begin) * n // count for n in range(count)] + [end]
-            chunks += [
-                ((n + 0.5) / count, server, slice(*ends)) for n, ends in enumerate(itertools.pairwise(edges))
-            ]
+            for n, ends in enumerate(itertools.pairwise(edges)):
+                chunks.append(((n + 0.5) / count, server, slice(*ends)))
             begin = end
         return [(self._declare_on(server, name), part) for _, server, part in sorted(chunks)]
 
@@ -93,7 +117,8 @@ class ChunkedTransport:
         """Declare names, leaving some unused, until one falls to `server`."""
         while True:
             number = next(self._declared)
-            self._plain.bps.declare(key := f"{name}.{number}")
+            key = f"{name}.{number}"
+            self._plain.bps.declare(key)
             if number * _NAIVE_HASH % len(self._shares) == server:
                 return key
 
@@ -105,7 +130,7 @@ def _run(after: Pending | None, start: Callable[[], Pending]) -> None:
 
 
 class StagedTransport(ChunkedTransport):
-    """For GPU tensors, which pass through pinned memory. The backward pass waits for none of it."""
+    """Sums GPU tensors, by way of pinned memory. The backward pass waits for none of it."""
 
     def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
         super().__init__(plain, options)
@@ -121,12 +146,12 @@ class StagedTransport(ChunkedTransport):
         if name not in self._pinned:
             self._pinned[name] = devices.pinned_like(tensor)
             self._placed(tensor, name)  # in this thread, since all ranks must declare their keys in one order
-        pinned, start_sum = self._pinned[name], super().start_sum
+        pinned = self._pinned[name]
         copy_out = devices.copy_aside(pinned, tensor, after.wait if after else lambda: None)
 
         def copy_and_start() -> Pending:
             copy_out()
-            return start_sum(pinned, name)
+            return ChunkedTransport.start_sum(self, pinned, name)
 
         started = self._sender.submit(copy_and_start)
-        return All([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])
+        return InTurn([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])

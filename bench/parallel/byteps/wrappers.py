@@ -1,55 +1,87 @@
-"""BytePS's own DistributedOptimizer and DistributedDataParallel, held to the contract."""
+"""BytePS's own DistributedOptimizer and DistributedDataParallel, held to the contract of a replica.
+
+Their exchange is unmodified: a hook on each parameter starts its push-pull during the backward pass.
+"""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from bench.parallel.byteps.session import BytePSTransport, library, session
+from bench.parallel.byteps.session import BytePSTransport, library
 from bench.parallel.engine import EngineConfig
-from bench.parallel.manual import ManualReplica
-from bench.parallel.replica import Replica
-from bench.parallel.tensors import broadcast, fill_missing_gradients
+from bench.parallel.gradients import fill_missing_gradients
+from bench.parallel.replica import ManualReplica
 from bench.system.tensors.buffers import named_buffers
 
 
 def traffic(ranks_per_node: Sequence[int]) -> float:
-    """Both wrappers exchange nothing when there is one rank."""
+    """Return the gradients that are pushed in a step: one by each rank, unless there is only one rank."""
     ranks = sum(ranks_per_node)
     return ranks if ranks > 1 else 0
 
 
-def _compression(transport: BytePSTransport, options: EngineConfig) -> Any:
-    return transport.bps.Compression.fp16 if options.half_precision else transport.bps.Compression.none
+class OptimizerWrapper(ManualReplica):
+    """The replica of `backend=byteps_optimizer`, whose wrapper leaves all broadcasts to the base class."""
 
-
-class OptimizerReplica(ManualReplica):
-    """The wrapper never broadcasts anything, so the base class does. Optimizer state starts empty."""
-
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, link: BytePSTransport
-    ) -> None:
-        self.wrapper = link.bps.DistributedOptimizer(
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+        link = BytePSTransport()
+        self._wrapper = link.bps.DistributedOptimizer(
             optimizer, model.named_parameters(), _compression(link, options)
         )
-        super().__init__(model, self.wrapper, options, link)
+        super().__init__(model, self._wrapper, options, link)
+        # For the whole run: the exchange synchronizes, and step() must not do so again.
+        self._skipping = ExitStack()
+        self._skipping.enter_context(self._wrapper.skip_synchronize())
 
-    def _before_micro_batch(self, last: bool) -> None:
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
         # It pushes when a countdown ends. Ranks differ in their micro-batches, so restart it for each.
-        self.wrapper.set_backward_passes_per_step(1 if last else 2)
+        self._wrapper.set_backward_passes_per_step(1 if last else 2)
+        with super().accumulating(last=last):
+            yield
 
     def _exchange(self) -> None:
         used = fill_missing_gradients(self._parameters)  # it crashes on a None
-        self.wrapper.synchronize()
+        self._wrapper.synchronize()
+        self._drop_unused(used)
+
+
+class DdpWrapper(ManualReplica):
+    """The replica of `backend=byteps_ddp`, whose wrapper broadcasts the weights that it is shown."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+        link = BytePSTransport()
+        super().__init__(model, optimizer, replace(options, broadcast_weights=False), link)
+        link.broadcast_all((p for p in model.parameters() if not p.requires_grad), "frozen")
+        self._wrapper = library("byteps.torch.parallel").DistributedDataParallel(
+            _Trainable(model), [link.bps.local_rank()], False, _compression(link, options)
+        )
+        self.model = self._wrapper
+
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        with super().accumulating(last=last), nullcontext() if last else self._wrapper.no_sync():
+            yield
+
+    def _broadcast_buffers(self) -> None:
+        """Send them one by one, as the wrapper would. It would in every pass, and hang a rank with fewer."""
+        for name, buffer in named_buffers(self._module).items():
+            self._transport.broadcast_all([buffer], name)
+
+    def _exchange(self) -> None:
+        used = fill_missing_gradients(self._parameters)
+        # It waits by itself only when the last backward pass reached every parameter.
+        if self._wrapper._handles or not self._in_last_pass:
+            self._wrapper.synchronize()
         self._drop_unused(used)
 
 
 class _Trainable(nn.Module):
-    """All that the wrapper is shown. It would send the whole state dict, and BytePS knows few types."""
+    """All that the DDP wrapper is shown. It would send the whole state dict, and BytePS knows few types."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -59,54 +91,5 @@ class _Trainable(nn.Module):
                 self.register_parameter(name.replace(".", "/"), parameter)
 
 
-class DdpReplica(ManualReplica):
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, options: EngineConfig, link: BytePSTransport
-    ) -> None:
-        # This wrapper broadcasts the weights that it is shown.
-        super().__init__(model, optimizer, replace(options, broadcast_weights=False), link)
-        broadcast(
-            (p for p in model.parameters() if not p.requires_grad),
-            lambda flat: link.broadcast(flat, "frozen"),
-        )
-        self.wrapper = library("byteps.torch.parallel").DistributedDataParallel(
-            _Trainable(model), [link.bps.local_rank()], False, _compression(link, options)
-        )
-        self.model = self.wrapper
-        self._ran_last = False
-
-    @contextmanager
-    def accumulating(self, *, last: bool) -> Iterator[None]:
-        with super().accumulating(last=last), nullcontext() if last else self.wrapper.no_sync():
-            yield
-        self._ran_last = last
-
-    def _broadcast_buffers(self) -> None:
-        """One by one, as the wrapper would. It would do so in every pass, and hang on ranks with fewer."""
-        for name, buffer in named_buffers(self._module).items():
-            broadcast([buffer], partial(self._send_buffer, name))
-
-    def _send_buffer(self, name: str, flat: Tensor) -> None:
-        self._transport.broadcast(flat, f"{name}.{len(flat)}")
-
-    def _exchange(self) -> None:
-        used = fill_missing_gradients(self._parameters)
-        # It waits by itself only when the last backward pass reached every parameter.
-        if self.wrapper._handles or not self._ran_last:
-            self.wrapper.synchronize()
-        self._ran_last = False
-        self._drop_unused(used)
-
-
-@contextmanager
-def attach_optimizer(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
-    with session() as transport:
-        replica = OptimizerReplica(model, optimizer, options, transport)
-        with replica.wrapper.skip_synchronize():  # finish_gradients() has, and step() must not again
-            yield replica
-
-
-@contextmanager
-def attach_ddp(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Iterator[Replica]:
-    with session() as transport:
-        yield DdpReplica(model, optimizer, options, transport)
+def _compression(link: BytePSTransport, options: EngineConfig) -> Any:
+    return link.bps.Compression.fp16 if options.half_precision else link.bps.Compression.none

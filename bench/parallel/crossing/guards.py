@@ -17,10 +17,12 @@ _READ_NO_VALUE = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
 }
-_guards: dict[Tensor, Callable[[], object]] = {}
+_guards: dict[Tensor, Callable[[], object]] = {}  # by parameter, what to call before its first use
 
 
 class _Guarded(nn.Parameter):
+    """The class of a parameter for as long as it is guarded."""
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _READ_NO_VALUE:
@@ -36,13 +38,14 @@ def can_guard(parameter: Tensor) -> bool:
 
 
 def guard(parameters: Iterable[Tensor], before_use: Callable[[], object]) -> None:
-    """`before_use` is called once for each, unless it is released first."""
+    """Have `before_use` called before each parameter's first use, unless that is released first."""
     for parameter in parameters:
-        _guards[parameter], parameter.__class__ = before_use, _Guarded
+        _guards[parameter] = before_use
+        parameter.__class__ = _Guarded
 
 
 def release(parameters: Iterable[Tensor]) -> list[Callable[[], object]]:
-    """Returns what their guards would have called."""
+    """Take the guards off these parameters, and return what those would have called."""
     guarded: list[Tensor] = [parameter for parameter in parameters if type(parameter) is _Guarded]
     for parameter in guarded:
         parameter.__class__ = nn.Parameter
@@ -50,5 +53,6 @@ def release(parameters: Iterable[Tensor]) -> list[Callable[[], object]]:
 
 
 def use(parameters: Iterable[Tensor]) -> None:
+    """Set off the guards of these parameters, as an operation on them would."""
     for before_use in release(parameters):
         before_use()

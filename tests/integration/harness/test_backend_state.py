@@ -3,11 +3,10 @@
 import dataclasses
 
 import pytest
-from support import exhaustive
+from support import carried_on, exhaustive, killed_at, resume
 
 from bench import records
 from bench.harness.checkpoint import BACKEND, Checkpoint
-from tests.integration.harness.test_resume import carried_on, killed_at, resume
 
 WORK = "backend=custom steps=11 batch_size=4 optimizer.momentum=0.9"
 CLASS = "backend.factory=meddling:"

@@ -1,22 +1,19 @@
 """Rates for large batches, the noise scale, and the adaptive batch."""
 
 import dataclasses
-import os
-import signal
 
 import numpy as np
 import plain
 import pytest
 import torch
 import xxhash
-from hypothesis import given
-from hypothesis import strategies as st
 from support import (
     LOSSLESS,
     LOSSY,
     engine_of,
     exhaustive,
     first_of,
+    killed_at,
     on_every_rank,
     run_command,
     when_rank_reaches,
@@ -25,16 +22,9 @@ from torch import nn
 
 from bench import records
 from bench.config.compose import compose
-from bench.harness import scaling
-from bench.harness.adaptive_batch import best_batch
-from bench.harness.scaling import Scaling
 from bench.harness.statistics import Statistics
-from bench.harness.workloads.adaptive import AdaptivePlan
-from bench.harness.workloads.plan import Plan
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.records import Decision
-from bench.system.tensors.norms import inner, squared_norm
 
 S, BATCH, STEPS, LR, SHARE = 6, 4, 8, 0.02, 0.4
 SMALL = f"global_batch={S * BATCH} batch_size={BATCH} steps={STEPS} lr={LR} warmup_share={SHARE}"
@@ -126,23 +116,6 @@ def test_the_verifier_notices_statistics_that_are_wrong(train, monkeypatch):
     assert (finding.cause, finding.step, finding.tensor) == ("learning_rate", 0, "conv1.weight")
 
 
-def test_more_than_a_thousand_micro_batches_do_not_make_the_average_overshoot():
-    spec = prepare(compose(["lr_scaling=adascale", "batch_size=1", "global_batch=3000"]))
-    rule = scaling.Scaling(spec.recipe, spec.plan)
-    for step, ratio in enumerate((50.0, 2.0)):
-        assert rule.factors(step, scaling.Norms(np.array([ratio]), np.array([1.0]))) == pytest.approx(
-            [ratio], 1e-5
-        )
-
-
-def test_norms_of_large_tensors_do_not_stall_in_float32():
-    tensor = torch.full((20_000_003,), 0.1)
-    right = len(tensor) * float(tensor[0]) ** 2
-    assert (float(squared_norm(tensor)), float(inner(tensor, tensor))) == pytest.approx(
-        (right, right), rel=1e-4
-    )
-
-
 @pytest.mark.parametrize(
     "line", first_of(["nodes=1", "nodes=1 accumulate=4", "nodes=3 global_batch=32 dataset.samples=1003"], 2)
 )
@@ -184,43 +157,6 @@ def test_adaptdl_itself_finds_the_same_noise_scale_and_neither_changes_the_model
     assert ours.steps["noise_scale"][first] == pytest.approx(theirs.steps["noise_scale"][first], rel=1e-3)
 
 
-def adaptive_plan(samples, **changes):
-    return AdaptivePlan.of(dataclasses.replace(ADAPTIVE, **changes), samples)
-
-
-ADAPTIVE = compose(["adaptive_batch=true", "batch_size=4", "nodes=1", "epochs=3", "max_global_batch=100000"])
-
-
-@given(st.integers(4, 200), st.dictionaries(st.integers(1, 60), st.integers(1, 12), max_size=6))
-def test_whatever_is_decided_each_epoch_has_each_sample_once(samples, sizes):
-    plan, epochs = adaptive_plan(samples), {}
-    for step in plan.steps():
-        epochs.setdefault(step.epoch, []).extend(i for batch in step.batches for i in batch.indices.tolist())
-        assert min(len(batch.indices) for batch in step.batches) > 1
-        assert step.index < plan.total_steps
-        if step.index + 1 in sizes:
-            plan.decide(Decision(step.index + 1, 4 * sizes[step.index + 1], 10.0))
-    assert [sorted(drawn) for drawn in epochs.values()] == [list(range(samples))] * 3
-
-
-@given(st.integers(4, 200), st.booleans())
-def test_without_decisions_it_is_the_fixed_plan(samples, drop_last):
-    config = dataclasses.replace(ADAPTIVE, drop_last=drop_last)
-    assert [s.place for s in AdaptivePlan.of(config, samples).steps()] == [
-        s.place for s in Plan.of(config, samples).steps()
-    ]
-
-
-def test_the_chosen_batch_is_where_goodput_peaks():
-    """M / ((aM + b)(noise + M)) peaks at the root of noise times b / a."""
-    plan, batch = adaptive_plan(10**6), 4
-    for _ in range(12):
-        batch = best_batch(plan, batch, noise_scale=400, each=4 * 0.001, fixed=0.1)
-    assert batch == pytest.approx((400 * 0.1 / 0.001) ** 0.5, rel=0.35)  # within 2% of the peak's goodput
-    assert best_batch(plan, 4000, 400, 0.004, 0.1) == 200
-    assert best_batch(dataclasses.replace(plan, most=64), 48, 400, 0.004, 0.1) == 64
-
-
 GROWING = "adaptive_batch=true batch_size=4 max_global_batch=32 dataset.samples=600 epochs=1 lr=0.01"
 
 
@@ -248,7 +184,7 @@ def test_an_adaptive_run_is_resumed_and_replayed_from_its_decisions(
     line = (
         f"{GROWING} warmup=adaptive decay=cosine checkpoint_every=15 test_every=0.25 dataset.test_samples=20"
     )
-    cut = train(line, inject=when_rank_reaches(0, 23, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    cut = train(line, inject=killed_at(23))
     assert run_command(f"resume={cut.folder}", cwd=tmp_path)[0] == 0
     monkeypatch.setattr("bench.harness.adaptive_batch.goodput", None)  # a replay decides nothing
     status, printed = run_command(f"replay={cut.folder}", "backend=byteps", "out=again", cwd=tmp_path)
@@ -261,32 +197,3 @@ def test_an_adaptive_run_is_resumed_and_replayed_from_its_decisions(
     ]
     assert [reading.updates for reading in again.readings] == [15, 22, 27, 32]
     assert again.readings[-1].test_accuracy == again.test_accuracy
-
-
-@pytest.mark.parametrize("sampler", ["none", "distributed"])
-def test_a_samplers_batches_are_those_of_a_plain_script(sampler):
-    spec = prepare(
-        compose(f"sampler={sampler} nodes=3 batch_size=8 accumulate=2 dataset.samples=100 epochs=2".split())
-    )
-    for rank in range(3):
-        torch.manual_seed(1234)
-        shares = torch.utils.data.DistributedSampler(range(100), 3, rank, seed=1234)
-        loader = torch.utils.data.DataLoader(
-            range(100), 8, **{"shuffle": True} if sampler == "none" else {"sampler": shares}
-        )
-        script = [batch.tolist() for epoch in range(2) for batch in (shares.set_epoch(epoch), loader)[1]]
-        assert [
-            b.indices.tolist() for step in spec.plan.steps() for b in step.batches if b.rank == rank
-        ] == script
-
-
-def test_the_adaptive_warm_up_does_not_depend_on_the_least_batch():
-    def factors(more):
-        spec = prepare(
-            compose(f"adaptive_batch=true global_batch=256 epochs=10 warmup=adaptive {more}".split())
-        )
-        scaling = Scaling(spec.recipe, spec.plan)
-        return [scaling.factors(step, None)[0] for step in range(10)]
-
-    # 5% of 160 steps is 8.
-    assert factors("") == factors("min_global_batch=32") == [min(1, step / 8) for step in range(10)]

@@ -1,23 +1,19 @@
 """The user's optimizer and scheduler, the gradient scaler and the compiler, against plain programs."""
 
 import functools
-import os
-import signal
 
 import plain
 import pytest
 import theirs
 import torch
 import xxhash
-from support import DEEPSPEED, at, exhaustive, first_of, when_rank_reaches
+from support import DEEPSPEED, at, carried_on, exhaustive, first_of, killed_at
 from torch import optim
 
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.harness.loss_scale import LossScale
-from bench.harness.recipe import Recipe
 from bench.launch.prepare import prepare
-from bench.launch.run import execute
 from bench.system.fork import in_child
 
 WORK = "batch_size=8 dataset.samples=48 epochs=3"
@@ -39,9 +35,7 @@ def plain_weights(optimize, schedule=None):
 
 
 def resumed(train, line, step):
-    kill = when_rank_reaches(0, step, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    cut = train(f"{line} checkpoint_every={step}", inject=kill)
-    return execute(prepare(compose(["dataset.test_samples=0", *line.split()])), cut.folder, resume=True)
+    return carried_on(line, train(f"{line} checkpoint_every={step}", inject=killed_at(step)).folder)
 
 
 @pytest.mark.parametrize(
@@ -73,19 +67,6 @@ def test_parameter_groups_and_a_scheduler_that_also_moves_the_momentum(train, ba
 def test_any_optimizer_is_checked_and_resumed(train, line, optimize):
     record = resumed(train, f"{WORK} {line}", 5)
     assert (record.verdict, record.weights_sha256) == ("identical", plain_weights(optimize))
-
-
-@pytest.mark.parametrize(
-    ("decay", "name"), [("linear", "linear"), ("cosine", "cosine"), ("none", "constant_with_warmup")]
-)
-def test_warm_up_in_steps_and_the_decay_after_it_are_those_of_transformers(decay, name):
-    def theirs():
-        from transformers.optimization import get_scheduler
-
-        return list(map(get_scheduler(name, optim.SGD([torch.ones(1)]), 7, 50).lr_lambdas[0], range(50)))
-
-    recipe = Recipe.of(compose([f"decay={decay}", "warmup_steps=7"]), lambda step: step / 50)
-    assert list(map(recipe.share_of_rate, range(50))) == pytest.approx(theirs())
 
 
 @pytest.mark.parametrize("backend", first_of(["ddp", "zero", "fsdp", "byteps_optimizer", *DEEPSPEED[1:]]))

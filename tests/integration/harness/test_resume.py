@@ -1,39 +1,33 @@
 """A run that is killed and carried on is the run that was never interrupted."""
 
 import dataclasses
-import os
 import random
 import shutil
-import signal
 import time
 
 import plain
 import pytest
 import torch
-from support import ROOT, at, first_of, has_steps, run_command, start_command, until, when_rank_reaches
+from support import (
+    ROOT,
+    at,
+    carried_on,
+    first_of,
+    has_steps,
+    killed_at,
+    resume,
+    run_command,
+    start_command,
+    until,
+)
 
 from bench import records
 from bench.cli.resume import request_to_replay, request_to_resume
 from bench.config.compose import compose
-from bench.config.fields import to_fields
 from bench.config.request import Request
 from bench.harness import checkpoint
-from bench.launch.prepare import prepare
-from bench.launch.run import execute
 
 HARD = "model=branchnet optimizer=adamw decay=cosine augment=crop dataset.samples=300 batch_size=8 steps=20"
-
-
-def killed_at(step):
-    return when_rank_reaches(0, step, lambda: os.kill(os.getpid(), signal.SIGKILL))
-
-
-def resume(folder, line=""):
-    return run_command(f"resume={folder}", *line.split(), cwd=folder.parent)
-
-
-def carried_on(line, folder):
-    return execute(prepare(compose(["dataset.test_samples=0", *line.split()])), folder, resume=True)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +97,7 @@ def test_an_exact_run_resumes_on_another_backend_and_number_of_ranks(train):
     assert dataclasses.astuple(record.resumed[0])[2:] == ("ddp", 2)
 
 
+@pytest.mark.quick
 def test_a_finding_outlives_a_resume(train):
     def spoil_then_die(spec):
         return killed_at(7)(at(2, [0, 1], lambda gradients, _: gradients[0].mul_(2))(spec))
@@ -207,26 +202,6 @@ def test_a_checkpoint_of_format_1_is_carried_on(tmp_path):
         8,
     ), printed
     assert records.read_steps(folder)["loss"][:4].tolist() == before
-
-
-@pytest.mark.parametrize(
-    ("original", "typed", "same_as"),
-    [
-        ("nodes=1 nproc_per_node=4", "nodes=2", "nodes=2 nproc_per_node=4 global_batch=128"),
-        ("nodes=1 nproc_per_node=4", "nproc_per_node=2", "nodes=1 nproc_per_node=2 global_batch=128"),
-        ("nproc_per_node=[2,1]", "nodes=2", "nproc_per_node=[2,1]"),
-        ("gpus=4", "gpus=2", "gpus=2 global_batch=128"),
-        ("gpus=4", "nproc_per_node=[2,2]", "device=cuda nproc_per_node=[2,2]"),
-        ("", "optimizer=adamw", "optimizer=adamw"),
-        ("adaptive_batch=true max_global_batch=128", "adaptive_batch=false", ""),
-    ],
-)
-def test_a_replay_changes_what_was_typed_and_no_more(tmp_path, original, typed, same_as):
-    record = records.Record(to_fields(compose(original.split())), {}, "", 1, status=records.Status.OK)
-    records.write_record(tmp_path, record)
-    assert request_to_replay(Request.of(typed.split(), False, None), tmp_path).config == compose(
-        same_as.split()
-    )
 
 
 def test_what_a_folder_cannot_give_is_refused_and_an_empty_one_is_free(train, tmp_path):

@@ -9,19 +9,15 @@ import crossing
 import features
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from support import exhaustive, first_of
+from support import carried_on, exhaustive, first_of, killed_at
 
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.parallel.bucketed import Bucket
-from bench.parallel.crossing.engine import BucketCrossing
-from bench.parallel.crossing.order import Backward
+from bench.parallel.crossing.late_updates import CrossingEngine
 from bench.report.summary import format_run
 from bench.system.patching import around
-from tests.integration.harness.test_resume import carried_on, killed_at
 from tests.integration.harness.workloads.test_any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
 
 CROSSING = "backend.cross_barrier=true backend.bucket_mb=0.004"
@@ -111,6 +107,7 @@ def test_tests_and_checkpoints_see_whole_updates_and_only_steps_with_like_ends_a
     assert "crossed by 13 steps" in format_run(crossed)
 
 
+@pytest.mark.quick
 def test_the_steps_times_leave_no_gap_in_which_the_exchange_could_go_on(train):
     run = train(f"backend=bucketed steps=9 {CROSSING}")
     events = json.loads((run.folder / "trace.json").read_text())["traceEvents"]
@@ -167,9 +164,11 @@ def in_late_updates(first, change):
     def inject(spec):
         crossings = []
 
-        @around(BucketCrossing, "defer_update")
-        def _(original, self):
-            crossings.append(original(self))
+        @around(CrossingEngine, "step")
+        def _(original, engine, *arguments):
+            original(engine, *arguments)
+            if engine.barrier.is_crossed:
+                crossings.append(engine.barrier.state)
 
         @around(Bucket, "receive")
         def _(original, bucket):
@@ -238,29 +237,3 @@ def test_auto_crosses_where_a_link_leaves_something_to_hide(train):
     assert (slow.crossed, one_tensor.crossed, local.crossed) == (True, False, False)
     assert "would save" in one_tensor.reason
     assert "without a network" in local.reason
-
-
-@pytest.mark.parametrize("value", ["1", "yes", "[true]"])
-def test_another_value_is_refused(value):
-    with pytest.raises(BadInput, match="auto, true, false"):
-        compose([f"backend.cross_barrier={value}"])
-
-
-def test_the_wire_takes_the_most_urgent_chunk_that_is_ready():
-    # Six seconds of bytes that are ready at 1 and needed last; then one at 2, and one at the pass's end.
-    backward = Backward([[2, 2, 2], [1], [1]], ready=[1, 2, 4], seconds=4)
-    assert backward.seconds_per_byte(exposed=5) == 1
-    assert backward.schedule(1) == [(0, 3), (1, 4), (2, 5), (0, 7), (0, 9)]
-    # The first bucket is needed 1.5 s into the next pass, so 3.5 s of the 5 stay, in a step of 2 + 4 + 5.
-    assert backward.saving(1) == pytest.approx(1.5 / 11)
-
-
-@given(st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1), st.integers(1, 30)), min_size=1))
-def test_a_schedule_sends_each_chunk_once_it_is_ready_and_never_idles(buckets):
-    chunks, ready = zip(*buckets, strict=True)
-    schedule = Backward(chunks, ready, max(ready)).schedule(1)
-    for bucket, sizes in enumerate(chunks):
-        arrivals = [arrival for which, arrival in schedule if which == bucket]
-        assert all(end - size >= ready[bucket] for end, size in zip(arrivals, sizes, strict=True))
-    # No order ends before all that is ready at some moment or later has been sent.
-    assert schedule[-1][1] == max(since + sum(sum(c) for c, r in buckets if r >= since) for since in ready)

@@ -1,3 +1,5 @@
+"""A lossy backend is `approximate` while its error is its method's, and `different` beyond that."""
+
 import pytest
 from support import at, first_of, matrix
 

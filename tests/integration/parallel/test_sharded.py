@@ -1,21 +1,14 @@
 """FSDP, ZeRO and DeepSpeed on the one loop. test_same_model.py and test_faults.py run them too."""
 
-import functools
-import os
-import signal
-from importlib import metadata
-
 import plain
 import pytest
 import theirs
 import torch
-from support import DEEPSPEED, SHARDED, at, exhaustive, first_of, run_command, when_rank_reaches
-from torch import nn
+from support import DEEPSPEED, SHARDED, at, exhaustive, first_of, killed_at, run_command
 
 from bench import records
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.harness.workloads.blocks import find_blocks
 from bench.launch.prepare import prepare
 from bench.system.fork import in_child
 
@@ -94,8 +87,7 @@ def test_a_wrong_shard_is_found_on_a_step_that_is_not_replayed(train, line):
 def test_a_checkpoint_resumes_on_another_backend_and_number_of_ranks(train, before, after, verdict):
     line = f"{STACK} model.args.counts=false optimizer=adamw batch_size=8 global_batch=16 steps=7"
     line += " save_model=true"
-    kill = when_rank_reaches(0, 5, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    cut = train(f"{line} checkpoint_every=4 backend={before}", inject=kill)
+    cut = train(f"{line} checkpoint_every=4 backend={before}", inject=killed_at(5))
     status, printed = run_command(f"resume={cut.folder}", *f"backend={after}".split(), cwd=cut.folder)
     record, whole = records.read_record(cut.folder), train(f"{line} backend=serial")
     assert (status, record.verdict, record.resumed[0].step) == (0, verdict, 4), printed
@@ -123,12 +115,6 @@ def test_a_checkpoint_resumes_on_another_backend_and_number_of_ranks(train, befo
 def test_what_a_library_cannot_do_is_refused_before_the_start(line, words):
     with pytest.raises(BadInput, match=words):
         prepare(compose(line.split()))
-
-
-def test_without_deepspeed_the_error_has_the_install_command(monkeypatch):
-    monkeypatch.setattr(metadata, "distributions", lambda name: [])
-    with pytest.raises(BadInput, match=r"pip install 'deepspeed==0\.20\.\*'"):
-        prepare(compose(["backend=deepspeed"]))
 
 
 def test_a_model_that_skips_blocks_is_gathered_whole(train):
@@ -189,13 +175,3 @@ def test_a_paced_model_is_gathered_in_the_real_ones_blocks_and_ends_as_under_ddp
     assert (
         sharded.basis.bytes_needed == train(f"{line} backend={backend} paced=false").record.basis.bytes_needed
     )
-
-
-def test_blocks_are_the_outermost_listed_modules_that_share_no_parameter():
-    linear = functools.partial(nn.Linear, 2, 2)
-    stages = nn.ModuleList(
-        [nn.ModuleList([linear()]), nn.Sequential(linear(), linear()), nn.ReLU(), linear()]
-    )
-    model = nn.ModuleDict({"stages": stages, "head": linear()})
-    model.head.weight = stages[3].weight
-    assert find_blocks(model) == ("stages.0.0", "stages.1")

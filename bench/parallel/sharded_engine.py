@@ -1,20 +1,21 @@
 """What FSDP and DeepSpeed leave to the script: the buffers, and that all ranks call the same blocks."""
 
-from collections.abc import Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor, nn
 
 from bench.errors import RunFailure
-from bench.parallel.base import BaseEngine
-from bench.parallel.engine import EngineConfig
-from bench.parallel.manual import TorchTransport
-from bench.parallel.tensors import broadcast
+from bench.parallel.engine import Engine, EngineConfig
+from bench.parallel.transport import TorchTransport
 from bench.system.tensors.buffers import named_buffers
 
 
-class ShardedEngine(BaseEngine):
+class ShardedEngine(Engine):
+    """The base of the engines whose library leaves each rank only a shard of the gradient."""
+
     def __init__(self, module: nn.Module, options: EngineConfig) -> None:
         super().__init__(module)
         self._options = options
@@ -22,14 +23,12 @@ class ShardedEngine(BaseEngine):
         self._in_step = False
         self._blocks_to_come: Iterator[str] | None = None  # during a forward pass
 
-    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
-        broadcast(tensors, lambda flat: self._transport.broadcast(flat, ""))
-
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
         if not self._in_step and self._options.broadcast_buffers:
-            self._broadcast(named_buffers(self._module).values())
-        self._in_step, self._blocks_to_come = True, iter(self._options.blocks)
+            self._transport.broadcast_all(named_buffers(self._module).values(), "buffers")
+        self._in_step = True
+        self._blocks_to_come = iter(self._options.blocks)
         self._before_pass(last)
         yield
 
@@ -41,23 +40,28 @@ class ShardedEngine(BaseEngine):
     def finish_gradients(self) -> None:
         self._in_step = False
 
+    @abstractmethod
     def _before_pass(self, last: bool) -> None:
-        raise NotImplementedError
+        """Tell the library whether this pass is the step's last."""
 
-    def _backward(self, loss: Tensor) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _backward(self, loss: Tensor) -> None: ...
 
     def _guard_blocks(self) -> None:
-        """After the library's hooks are on them, so that these go in front."""
+        """Hook the blocks. Call it once the library's hooks are on them, so that ours go in front."""
         for path in set(self._options.blocks):
             block = self._module.get_submodule(path)
             block.register_forward_pre_hook(partial(self._expect_block, path), prepend=True)
 
     def _expect_block(self, path: str | None, *_: object) -> None:
-        """Ranks that gather different blocks would wait for ever, or mix their weights."""
-        if self._blocks_to_come and (expected := next(self._blocks_to_come, None)) != path:
+        """Fail unless this block comes next. Ranks that gather different ones would hang, or mix weights."""
+        if self._blocks_to_come is None:
+            return
+        expected = next(self._blocks_to_come, None)
+        if path != expected:
+            now = f"called {path}" if path else "ended its pass"
+            before = f"called {expected}" if expected else "ended"
             raise RunFailure(
-                f"the model {f'called {path}' if path else 'ended its pass'} where it had so far "
-                f"{f'called {expected}' if expected else 'ended'}. Ranks that share the parameters must all "
+                f"the model {now} where it had so far {before}. Ranks that share the parameters must all "
                 "call the same blocks: use backend=zero"
             )
