@@ -1,7 +1,10 @@
 """Sees to it that the twin's step has the ranks' inputs, and says where that is not certain.
 
-Most twins come by the right inputs, from a loader or by slicing for one rank. Those are only looked up. Any
-others are replaced where they enter the model, and their targets where they enter one of torch's losses.
+Most twins come by the right inputs, from a loader or by slicing for one rank. Those are only looked up, which
+gives the layout of the batch. Any others are replaced where they enter the model, and their targets where
+they enter one of torch's losses. Random draws are always replaced, in that same layout.
+
+The n-th event of a name in one of the twin's passes corresponds to the n-th of that name in each rank's pass.
 """
 
 from collections import Counter
@@ -10,57 +13,66 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from bench.verify.twin.inputs import Event, Inputs, call_name
-from bench.verify.twin.layout import Layout, Row, Source, are_close, find_layout
-from bench.verify.twin.probe import Call
+from bench.verify.twin.layout import RowLayout, Source, SourceRow, are_close, find_layout
+from bench.verify.twin.messages import TwinUpdate
+from bench.verify.twin.protocol import Event, Inputs, call_name, target_name
+from bench.verify.twin.updates import ModelCall
 
 _ELEMENTS_LOOKED_AT = 4096
 
+Events = dict[Source, Event]
+
 
 class Handover:
-    """For one step."""
+    """Hands over the events of one step, given each rank's inputs and number of backward passes."""
 
     def __init__(self, ranks: Sequence[Inputs], passes: Sequence[int], interleaved: bool) -> None:
-        self.layout: Layout | None = None
-        self.has_replaced = self.is_enlarged = self.has_loaded = False
-        self.shared_draw: str | None = None
-        self.shared_mask: str | None = None
-        self.other_draw: str | None = None
-        self._ranks, self._interleaved = ranks, interleaved
-        self._all = sorted(Source(n, rank) for rank, count in enumerate(passes) for n in range(count))
+        self.has_replaced = False  # the inputs of a model
+        self._ranks = ranks
         self._passes = passes
+        self._interleaved = interleaved
+        self._all = sorted(Source(n, rank) for rank, count in enumerate(passes) for n in range(count))
+        self._found = TwinUpdate()  # for `report_to`
         self._pass = 0
-        self._used: set[Row] = set()
-        self._counts = Counter[str]()  # in this pass
-        self._drawn: set[str] = set()  # likewise, for each sample
-        self._uncertain: dict[str, None] = {}
+        self._used: set[SourceRow] = set()  # by earlier passes
+        # Of this pass:
+        self.layout: RowLayout | None = None
+        self._counts = Counter[str]()  # of the events, by name
+        self._draws_for_each_sample: set[str] = set()
 
     @property
     def passes_needed(self) -> int:
         return len(self._all) if self._interleaved else max(self._passes)
 
-    @property
-    def uncertain(self) -> list[str]:
-        return list(self._uncertain)
-
     def doubt(self, reason: str) -> None:
-        self._uncertain[reason] = None
+        """Note why the twin may not have had just what the ranks had."""
+        if reason not in self._found.uncertain:
+            self._found.uncertain.append(reason)
 
     def doubt_draw(self, reason: str) -> None:
         self.doubt(reason)
-        self.other_draw = self.other_draw or reason
+        self._found.other_draw = self._found.other_draw or reason
+
+    def report_to(self, update: TwinUpdate) -> None:
+        update.uncertain = self._found.uncertain
+        update.other_draw = self._found.other_draw
+        update.shared_draw = self._found.shared_draw
+        update.shared_mask = self._found.shared_mask
+        update.is_enlarged |= self._found.is_enlarged
 
     def end_pass(self) -> None:
-        for name in self._drawn:
-            first = self._sources()[0]
-            if self._counts[name] < len(self._ranks[first.rank].events.get((first.backward_pass, name), ())):
+        for name in self._draws_for_each_sample:
+            if self._counts[name] < len(self._recorded(self._sources()[0], name)):
                 self.doubt(f"the ranks called {name} more often than the twin")
-        self._drawn.clear()
-        self._used |= set(self.layout.rows if self.layout else ())
-        self._pass, self.layout = self._pass + 1, None
+        if self.layout:
+            self._used.update(self.layout.rows)
+        self._pass += 1
+        self.layout = None
         self._counts.clear()
+        self._draws_for_each_sample.clear()
 
-    def call(self, call: Call) -> dict[str, Tensor]:
+    def call(self, call: ModelCall, has_loaded: bool) -> dict[str, Tensor]:
+        """Find a call's inputs among the ranks', or else return the tensors that are to replace them."""
         name = call_name(call.name, call.is_training)
         ordinal = self._next(name)
         events = self._events(name, ordinal, self._sources())
@@ -68,34 +80,43 @@ class Handover:
             if call.is_training:
                 self.doubt(f"the ranks did not call {call.name} where the twin did")
             return {}
-        expected = self.layout if self.layout and self._has_sizes(self.layout, events) else None
-        expected = expected or Layout.joined({source: event.rows for source, event in events.items()})
+        sizes = {source: event.rows for source, event in events.items()}
+        expected = self.layout if self.layout and self.layout.sizes == sizes else RowLayout.joined(sizes)
         varying = {
             place: own
             for place, own in call.tensors.items()
             if all(place in event.tensors for event in events.values())
             if not all(are_close(own, event.tensors[place]) for event in events.values())
         }
-        if not varying:
-            return self._without_data(call, expected, events)
+        if not varying:  # the inputs carry gradients, are the same everywhere, or are hidden in objects
+            if call.rows == len(expected.rows) > 0:
+                self.layout = expected
+            elif call.is_training and not (call.tensors or self.layout or has_loaded):
+                self.doubt(f"the inputs of {call.name} could not be seen")
+            return {}
         main = max(varying, key=lambda place: _variety(varying[place]))
-        if not (layout := self._locate(name, ordinal, main, varying[main], expected, events)):
+        everywhere = _parts(self._events(name, ordinal, self._all), main)
+        layout = self._locate(varying[main], expected, _parts(events, main), everywhere)
+        if not layout:
             return self._replace(call, expected, events) if call.is_training else {}
-        self.layout, events = layout, self._events(name, ordinal, layout.sizes)
-        if call.is_training and not all(_has(layout, events, place, own) for place, own in varying.items()):
+        self.layout = layout
+        events = self._events(name, ordinal, layout.sizes)
+        if call.is_training and not all(layout.gives(_parts(events, p), own) for p, own in varying.items()):
             self.doubt(f"some of {name} were not the ranks'")
         return {}
 
-    def target(self, operation: str, prediction: Tensor, own: Tensor) -> Tensor:
-        name = f"the target of {operation}"
+    def target(self, loss: str, prediction: Tensor, own: Tensor) -> Tensor:
+        """Return the ranks' targets if the model's inputs were replaced, and else the twin's own."""
+        name = target_name(loss)
         ordinal = self._next(name)
         if not (self.has_replaced and self.layout):
             return own
-        given = self.layout.gather(_parts(self._events(name, ordinal, self.layout.sizes), ""), own)
+        given = self.layout.gather(_parts(self._events(name, ordinal, self.layout.sizes)), own)
         return given if given is not None and len(given) == len(prediction) else own
 
     def draw(self, name: str, own: Tensor, is_training: bool, is_mask: bool) -> Tensor:
-        parts = _parts(self._events(name, self._next(name), self._sources()), "")
+        """Return the ranks' random numbers in the shape of the twin's, or its own if they do not fit."""
+        parts = _parts(self._events(name, self._next(name), self._sources()))
         if not parts:
             if is_training and self.layout:
                 self.doubt_draw(f"the ranks did not call {name} where the twin did")
@@ -106,109 +127,94 @@ class Handover:
             if not are_equal:
                 self.doubt_draw(f"each rank drew its own {name}, where the twin draws only one")
             return first.to(own.device, own.dtype)
-        given = None
-        if own.dim() and not name.startswith("randperm"):
-            by_dim = [
-                {source: part.shape[dim] for source, part in parts.items()} for dim in range(first.dim())
-            ]
-            layouts = [self.layout, *(Layout.joined(sizes) for sizes in by_dim)]
-            gathered = (layout.gather(parts, own) for layout in layouts if layout)
-            given = next(
-                (found for found in gathered if found is not None and found.shape == own.shape), None
-            )
+        given = None if name.startswith("randperm") else self._joined_draws(parts, own, first.dim())
         if given is None:
             self.doubt_draw(f"{name} cannot be handed over")
             return own
-        self._drawn.add(name)
+        self._draws_for_each_sample.add(name)
         if are_equal and others and first.unique().numel() > 1:
             if is_mask:
-                self.shared_mask = name
+                self._found.shared_mask = name
             else:
-                self.shared_draw = self.shared_draw or name
+                self._found.shared_draw = self._found.shared_draw or name
         return given
+
+    def _joined_draws(self, parts: dict[Source, Tensor], own: Tensor, dims: int) -> Tensor | None:
+        """Join the ranks' draws in the batch's layout, or else one after another along any dimension."""
+        by_dim = (RowLayout.along(dim, parts) for dim in range(dims))
+        for layout in filter(None, [self.layout, *by_dim]):
+            given = layout.gather(parts, own)
+            if given is not None and given.shape == own.shape:
+                return given
+        return None
 
     def _next(self, name: str) -> int:
         self._counts[name] += 1
         return self._counts[name] - 1
 
     def _sources(self) -> list[Source]:
-        """The ranks' micro-batches for which this pass stands."""
+        """Return the ranks' micro-batches for which this pass stands."""
         if self.layout:
             return list(self.layout.sizes)
         if not self._interleaved:
             return [Source(self._pass, rank) for rank in range(len(self._passes))]
         used = {row.source for row in self._used}
         unused = [source for source in self._all if source not in used]
-        return (
-            unused[:1] if used and unused else (self._all[self._pass :] or [Source(self._passes[0], 0)])[:1]
-        )
+        if used and unused:
+            return unused[:1]
+        if self._pass < len(self._all):
+            return [self._all[self._pass]]
+        return [Source(self._passes[0], 0)]  # what rank 0 did after its last pass
 
-    def _events(self, name: str, ordinal: int, sources: Iterable[Source]) -> dict[Source, Event]:
-        """The twin runs rank 0's code. What only that does, such as a test, comes before what all do."""
+    def _recorded(self, source: Source, name: str) -> list[Event]:
+        return self._ranks[source.rank].events.get((source.backward_pass, name), [])
+
+    def _events(self, name: str, ordinal: int, sources: Iterable[Source]) -> Events:
+        """Return each source's counterpart of one of the twin's events."""
         found = {}
         for source in sources:
-            events = self._ranks[source.rank].events.get((source.backward_pass, name), [])
-            extra = len(self._ranks[0].events.get((source.backward_pass, name), [])) - len(events)
+            events = self._recorded(source, name)
+            # The twin runs rank 0's code. What only that does, such as an evaluation, comes before the rest.
+            extra = len(self._recorded(source._replace(rank=0), name)) - len(events)
             index = ordinal - extra if self._pass == source.backward_pass else ordinal
             if 0 <= index < len(events):
                 found[source] = events[index]
         return found
 
-    @staticmethod
-    def _has_sizes(layout: Layout, events: dict[Source, Event]) -> bool:
-        return layout.sizes == {source: event.rows for source, event in events.items()}
-
-    def _without_data(self, call: Call, expected: Layout, events: dict[Source, Event]) -> dict[str, Tensor]:
-        """Its inputs carry gradients, are the same everywhere, or are in objects that hide them."""
-        if call.rows == len(expected.rows) > 0:
-            self.layout = expected
-        elif call.is_training and not (call.tensors or self.layout or self.has_loaded):
-            self.doubt(f"the inputs of {call.name} could not be seen")
-        return {}
-
     def _locate(
-        self, name: str, ordinal: int, place: str, own: Tensor, expected: Layout, events: dict[Source, Event]
-    ) -> Layout | None:
-        parts = _parts(events, place)
-        for dim in range(own.dim()):  # a batch's may not be the first
-            sizes = {source: part.shape[dim] for source, part in parts.items() if part.dim() == own.dim()}
-            layout = expected if dim == 0 else Layout.joined(sizes)
-            if sizes and _has(layout, events, place, own):
+        self, own: Tensor, expected: RowLayout, parts: dict[Source, Tensor], everywhere: dict[Source, Tensor]
+    ) -> RowLayout | None:
+        """Return the layout in which a tensor is the ranks' `parts`, or else rows of any of their passes."""
+        alike = {source: part for source, part in parts.items() if part.dim() == own.dim()}
+        for dim in range(own.dim()):  # the batch's may not be the first
+            layout = RowLayout.along(dim, alike) if dim else expected
+            if alike and layout.gives(parts, own):
                 return layout
         if len(own) != len(expected.rows):
             return None
-        everything = _parts(self._events(name, ordinal, self._all), place)
-        return find_layout(own, parts, self._used) or find_layout(own, everything, self._used)
+        return find_layout(own, parts, self._used) or find_layout(own, everywhere, self._used)
 
-    def _replace(self, call: Call, layout: Layout, events: dict[Source, Event]) -> dict[str, Tensor]:
+    def _replace(self, call: ModelCall, layout: RowLayout, events: Events) -> dict[str, Tensor]:
         replaced = {}
         for place, own in call.tensors.items():
-            if (given := layout.gather(_parts(events, place), own)) is not None:
+            parts = _parts(events, place)
+            given = layout.gather(parts, own)
+            if given is not None:
                 replaced[place] = given
-            elif not all(are_close(own, part) for part in _parts(events, place).values()):
+            elif not all(are_close(own, part) for part in parts.values()):
                 self.doubt(f"the inputs of {call.name} were not the ranks', and could not be replaced")
                 return {}
-        self.layout, self.has_replaced = layout, True
-        self.is_enlarged |= len(layout.rows) > call.rows
+        self.layout = layout
+        self.has_replaced = True
+        self._found.is_enlarged |= len(layout.rows) > call.rows
         return replaced
 
 
-def _parts(events: dict[Source, Event], place: str) -> dict[Source, Tensor]:
+def _parts(events: Events, place: str = "") -> dict[Source, Tensor]:
     return {source: event.tensors[place] for source, event in events.items() if place in event.tensors}
 
 
-def _has(layout: Layout, events: dict[Source, Event], place: str, own: Tensor) -> bool:
-    """Whether the twin's tensor is the ranks', in this layout, and padded on the right or on the left."""
-    parts, trailing = _parts(events, place), list(range(1, own.dim()))
-    if (given := layout.gather(parts, own)) is not None and are_close(own, given):
-        return True
-    if not trailing or any(part.dim() != own.dim() for part in parts.values()):
-        return False
-    given = layout.gather({source: part.flip(trailing) for source, part in parts.items()}, own.flip(trailing))
-    return given is not None and are_close(own.flip(trailing), given)
-
-
 def _variety(tensor: Tensor) -> int:
-    """Tokens or pixels tell samples apart, and a mask does not."""
+    """Estimate how many values a tensor has. Tokens or pixels tell samples apart, and a mask does not."""
     flat = tensor.flatten()
     return len(set(flat[:: len(flat) // _ELEMENTS_LOOKED_AT + 1].tolist()))

@@ -18,11 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, Subset
 
+from bench.probe import generators, loaders
+from bench.probe.hooks import Loader
+from bench.probe.mailbox import Mailbox, dumps, wait_until
+from bench.probe.private.data import fetch_samples, index_sampler
 from bench.system.randomness import seed_everything
-from bench.verify.twin import epochs, generators
-from bench.verify.twin.epochs import Loader
-from bench.verify.twin.mailbox import DATASETS, Mailbox, dumps, wait_until
 from bench.verify.twin.messages import LEAST_ORDERED, Epoch
+from bench.verify.twin.protocol import DATASETS
 
 _MOST_KEPT = 4_000_000
 _THINNING = 11  # a prime, so that it has nothing in common with the usual strides
@@ -41,7 +43,10 @@ def time_allowed(timeout: float) -> float:
 
 
 class Listing:
-    """One epoch, which can be read in several goes."""
+    """One epoch, which can be read in several goes.
+
+    `batches` gives the samples' numbers. `translate` turns them into indices of the dataset beneath subsets.
+    """
 
     def __init__(
         self,
@@ -50,10 +55,13 @@ class Listing:
         by_content: bool,
         translate: Callable[[Numbers], Numbers] = lambda numbers: numbers,
     ) -> None:
-        self._loader, self._batches, self._translate = loader, iter(batches), translate
+        self._loader = loader
+        self._batches = iter(batches)
+        self._translate = translate
         self._by_content = by_content
         self._kept: list[Numbers] = []
-        self._read, self._batches_read, self._modulus = 0, 0, 1
+        self._modulus = 1
+        self._read = self._batches_read = 0
         self._batch_sizes: set[int] = set()
         self._has_ended = self._is_given_up = False
 
@@ -62,9 +70,10 @@ class Listing:
         until = time.monotonic() + seconds
         waiting: list[int] = []
         try:
-            with time_limit(1.5 * seconds):
+            with _time_limit(1.5 * seconds):
                 while not (self._has_ended or self._is_given_up) and time.monotonic() < until:
-                    if (batch := next(self._batches, None)) is None:
+                    batch = next(self._batches, None)
+                    if batch is None:
                         self._has_ended = True
                         break
                     self._batch_sizes.add(len(batch))
@@ -83,46 +92,50 @@ class Listing:
         while len(numbers) > _MOST_KEPT * self._modulus:
             self._modulus *= _THINNING
         multiples = (n for n, number in enumerate(numbers[: self._modulus]) if not number % self._modulus)
-        if (first := next(multiples, None)) is not None:
+        first = next(multiples, None)
+        if first is not None:
             kept = numbers[first :: self._modulus // np.gcd(self._modulus, numbers.step)]
             self._kept = [np.arange(kept.start, kept.stop, kept.step)]
-        self._read, self._batch_sizes, self._has_ended = len(numbers), {batch_size}, True
-        self._batches_read = len(self._loader._index_sampler)
+        self._has_ended = True
+        self._read = len(numbers)
+        self._batch_sizes = {batch_size}
+        self._batches_read = len(index_sampler(self._loader))
 
     def _keep(self, chunk: list[int]) -> None:
         numbers = self._translate(np.array(chunk, np.int64))
-        if not self._read and len(numbers) >= _CHUNK:
-            self._is_given_up = self._goes_round(numbers)
+        if not self._read and len(numbers) >= _CHUNK and not self._stated_size():
+            # If the loader gives a few samples over and over, reading on would show no more.
+            self._is_given_up = Epoch(numbers, 1, None, len(numbers)).goes_round
         self._read += len(numbers)
         self._kept.append(numbers[numbers % self._modulus == 0])
         if sum(map(len, self._kept)) > _MOST_KEPT:
             self._modulus *= _THINNING
             self._kept = [kept[kept % self._modulus == 0] for kept in self._kept]
 
-    def _goes_round(self, numbers: Numbers) -> bool:
-        """Whether the loader gives a few samples over and over, so that reading on would show no more."""
-        return not self._stated_size() and Epoch(numbers, 1, None, len(numbers)).goes_round
-
-    def _stated_size(self) -> int | None:
-        """A stream's own length is not believed, since many give that of all ranks together."""
-        batches = self._loader._index_sampler
-        if not epochs.is_stream(self._loader) and len(self._batch_sizes) == 1:
+    def _stated_size(self) -> int:
+        """Return the sampler's number of samples, or 0. A stream's length is often that of all ranks."""
+        batches = index_sampler(self._loader)
+        if not loaders.is_stream(self._loader) and len(self._batch_sizes) == 1:
             with suppress(TypeError, NotImplementedError, OverflowError):
                 if type(batches) is BatchSampler and not batches.drop_last:
                     return len(batches.sampler)  # type: ignore[arg-type]
                 return len(batches) * max(self._batch_sizes)
-        return None
+        return 0
 
     def _epoch(self) -> Epoch:
-        stated = self._stated_size() or 0
+        size = None
+        if self._has_ended:
+            size = self._read
+        elif self._stated_size() > self._read:
+            size = self._stated_size()
         return Epoch(
             np.concatenate([np.empty(0, np.int64), *self._kept]),
             max(self._batch_sizes, default=1),
-            self._read if self._has_ended else stated if stated > self._read else None,
+            size,
             self._read,
             self._modulus,
             self._by_content,
-            workers=max(1, self._loader.num_workers) if epochs.is_stream(self._loader) else 1,
+            workers=max(1, self._loader.num_workers) if loaders.is_stream(self._loader) else 1,
             batches=self._batches_read,
         )
 
@@ -130,14 +143,18 @@ class Listing:
 def of_sampler(loader: Loader, batches: Iterable[Any], by_content: bool) -> Listing:
     """List a map-style dataset's epoch, from its sampler's batches."""
     if by_content:
-        return Listing(loader, (epochs.fetch_hashes(loader, batch) for batch in batches), by_content)
+        fetched = (fetch_samples(loader, indices) for indices in batches)
+        return Listing(
+            loader, ([loaders.digest(dumps(s)) for s in samples] for samples in fetched), by_content
+        )
     _, subsets = _beneath_subsets(loader.dataset)
 
     def translate(numbers: Numbers) -> Numbers:
         for indices in subsets:
-            numbers = (
-                indices.start + indices.step * numbers if isinstance(indices, range) else indices[numbers]
-            )
+            if isinstance(indices, range):
+                numbers = indices.start + indices.step * numbers
+            else:
+                numbers = indices[numbers]
         return numbers
 
     listing = Listing(loader, map(_indices, batches), by_content, translate)
@@ -152,14 +169,15 @@ def of_sampler(loader: Loader, batches: Iterable[Any], by_content: bool) -> List
 def _indices(batch: Any) -> list[int]:
     if type(batch) is list and batch and type(batch[0]) is int:  # the usual case, which has to be fast
         return batch
-    if (indices := epochs.whole_numbers(batch)) is None:
+    indices = loaders.whole_numbers(batch)
+    if indices is None:
         raise TypeError("the sampler gives keys that are no indices")
     return indices
 
 
 def _as_range(loader: Loader) -> range | None:
     """Return the epoch's indices, in any order, if the kind of sampler tells them."""
-    sampler: Any = loader._index_sampler
+    sampler: Any = index_sampler(loader)
     if type(sampler) is BatchSampler:
         sampler = sampler.sampler
     if isinstance(sampler, range):
@@ -167,12 +185,13 @@ def _as_range(loader: Loader) -> range | None:
     if type(sampler) is DistributedSampler and (sampler.num_replicas == 1 or not sampler.shuffle):
         size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
         return range(sampler.rank, size, sampler.num_replicas)
-    is_permutation = (
+    if (
         type(sampler) is RandomSampler
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
-    )
-    return range(len(sampler)) if is_permutation or type(sampler) is SequentialSampler else None
+    ):
+        return range(len(sampler))
+    return range(len(sampler)) if type(sampler) is SequentialSampler else None
 
 
 def _beneath_subsets(dataset: Any) -> tuple[Any, list[range | Numbers]]:
@@ -196,7 +215,7 @@ def dataset_digest(dataset: Any) -> int | None:
         for index in (0, len(dataset) - 1):
             seed_everything(0)
             ends.append(dumps(dataset[index]))
-        return epochs.digest(dumps([len(dataset), *ends])) if ends[0] != ends[1] else None
+        return loaders.digest(dumps([len(dataset), *ends])) if ends[0] != ends[1] else None
     except Exception:
         return None
     finally:
@@ -204,7 +223,7 @@ def dataset_digest(dataset: Any) -> int | None:
 
 
 def known_by_index(mailbox: Mailbox, world_size: int, seconds: float) -> set[int]:
-    """Return the loaders whose dataset is the same on all ranks, so that an index names one sample."""
+    """Return the series whose dataset is the same on all ranks, so that an index names one sample."""
     names = [f"{DATASETS}.rank{rank}" for rank in range(world_size)]
     until = time.monotonic() + seconds / 2
     wait_until(lambda: all(map(mailbox.has, names)) or time.monotonic() > until)
@@ -218,38 +237,40 @@ def with_further_draws(loader: Loader, epoch: Epoch, seconds: float) -> Epoch:
     if epoch.by_content or not epoch.is_whole or epoch.modulus > 1 or _as_range(loader):
         return epoch
     further: list[Numbers] = []
-    until, first = time.monotonic() + seconds / 4, np.sort(epoch.samples)
+    first = np.sort(epoch.samples)
+    until = time.monotonic() + seconds / 4
     while (left := until - time.monotonic()) > 0 and sum(map(len, further)) < _DRAWS_WANTED:
-        again = of_sampler(loader, loader._index_sampler, by_content=False).read(left)
-        is_alike = np.array_equal(first, np.sort(again.samples)) or (
-            # A shuffled loader that drops its last batch drops other samples each time.
-            len(np.unique(first)) == len(first)
-            and len(np.setdiff1d(again.samples, first)) < epoch.batch_size * loader.drop_last
-        )
-        if not (again.is_whole and again.read) or (is_alike and not further):
+        again = of_sampler(loader, index_sampler(loader), by_content=False).read(left)
+        if not (again.is_whole and again.read):
             break
+        if not further:
+            # A shuffled loader that drops its last batch drops other samples each time.
+            are_few_new = loader.drop_last and len(np.setdiff1d(again.samples, first)) < epoch.batch_size
+            is_reshuffled = are_few_new and len(np.unique(first)) == len(first)
+            if is_reshuffled or np.array_equal(first, np.sort(again.samples)):
+                break
         further.append(again.samples)
     return replace(epoch, further_draws=np.concatenate(further)) if further else epoch
 
 
 def changes_order(loader: Loader, stream: Callable[[], Iterator[Sequence[int]]], seconds: float) -> bool:
-    """Whether the loader begins with other samples once it is told of another epoch."""
+    """Return whether the loader begins with other samples once it is told of another epoch."""
 
     def opening(epoch: int) -> list[int]:
-        for holder in epochs.with_set_epoch(loader):
+        for holder in loaders.with_set_epoch(loader):
             holder.set_epoch(epoch)
-        batches = stream() if epochs.is_stream(loader) else map(_indices, loader._index_sampler)
+        batches = stream() if loaders.is_stream(loader) else map(_indices, index_sampler(loader))
         return list(islice(chain.from_iterable(batches), LEAST_ORDERED))
 
-    if epochs.is_shuffled(loader):
+    if loaders.is_shuffled(loader):
         return True
-    with suppress(Exception), time_limit(seconds):
+    with suppress(Exception), _time_limit(seconds):
         return opening(0) != opening(1)
     return False
 
 
 @contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
+def _time_limit(seconds: float) -> Iterator[None]:
     """Raise `TimeoutError` in code that blocks, as a stream does whose source has run dry."""
     if threading.current_thread() is not threading.main_thread():
         yield

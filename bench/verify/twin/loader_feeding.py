@@ -1,166 +1,125 @@
-"""The twin's loaders. One that trains gives the ranks' samples, under its own collation."""
+"""The twin's loaders. One that trains gives the ranks' samples, under the twin's own collation.
+
+The twin runs rank 0's code, so its n-th iterator corresponds to rank 0's n-th. An iterator of which the ranks
+have posted no batches, such as an evaluation's, is left to read its own dataset.
+"""
 
 import itertools
 import pickle
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader
 
-from bench.system.patching import around
-from bench.verify.twin import epochs, generators, listing
-from bench.verify.twin.epochs import Loader
-from bench.verify.twin.frames import script_line
-from bench.verify.twin.inputs import Inputs, Loaded
+from bench.probe import generators, loaders
+from bench.probe.frames import script_line
+from bench.probe.hooks import Listener, Loader, listening
+from bench.probe.private.data import drop_persistent_workers, index_sampler
+from bench.probe.private.tensors import map_leaves
+from bench.verify.twin import listing
 from bench.verify.twin.messages import Epoch, RankUpdate
+from bench.verify.twin.protocol import Inputs, Loaded
+
+if TYPE_CHECKING:
+    from bench.verify.twin.twin import Twin
 
 _LOADERS_KEPT = 16
 
-
-class Feeder(Protocol):
-    @property
-    def is_on(self) -> bool: ...
-
-    def paused(self) -> Any: ...
-
-    def ranks_inputs(self) -> Sequence[Inputs]: ...
-
-    def look_ahead(self) -> None: ...
-
-    def on_loaded(self, sizes: list[int], asked_for: int | None) -> None: ...
-
-    def on_starved(self) -> None: ...
+Begin = Callable[[], Iterator[Any]]  # makes a loader's real iterator
 
 
-class _Iterator:
-    def __init__(self, loader: Loader, batches: Iterator[Any]) -> None:
-        self._loader, self._batches = loader, batches
+class LoaderFeeding(Listener):
+    """Queues the ranks' batches, and gives them to the twin's iterators."""
 
-    def __iter__(self) -> "_Iterator":
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return DataLoader.__len__(self._loader)
-
-
-class LoaderFeeding:
-    def __init__(self, twin: Feeder, interleaved: bool) -> None:
-        self._twin, self._interleaved = twin, interleaved
-        self._datasets, self._numbers = epochs.DatasetNumbers(), itertools.count()
-        # By rank 0's iterator: for each batch of the twin's, the ranks' that make it up.
-        self._queues: dict[int, deque[list[Loaded]]] = defaultdict(deque)
-        self._ended: set[int] = set()
-        self._series: dict[int, int] = {}  # of rank 0's iterators that train
-        self._fed: dict[int, Loader] = {}  # by series
-        self._real_iter: Callable[[Loader], Iterator[Any]] = DataLoader.__iter__
-        self._batches_for_each = 1.0  # of rank 0's
-        self._trained_on: set[int] = set()  # datasets
+    def __init__(self, twin: "Twin") -> None:
         self.world_size = 1
-        self.slices_batches = False
+        self.slices_batches = False  # every rank loads the whole batch, and takes its slice
+        self._twin = twin
+        self._datasets = loaders.DatasetNumbers()
+        self._iterators = itertools.count()
+        # By iterator: for each batch of the twin's, the ranks' that make it up.
+        self._queues: dict[int, deque[list[Loaded]]] = defaultdict(deque)
+        self._ended: set[int] = set()  # the iterators that rank 0 has read to their end
+        self._series: dict[int, int] = {}  # of each iterator that trains
+        self._fed: dict[int, tuple[Loader, Begin]] = {}  # by series
+        self._datasets_read: set[int] = set()  # by rank 0
+        self._batches_for_each = 1.0  # of rank 0's
 
     def install(self) -> None:
-        self._datasets.track()
-        around(DataLoader, "__iter__")(self._iterate)
-        around(DataLoader, "__len__")(self._length)
+        listening(self._datasets)
+        listening(self)
 
     def add(self, updates: Sequence[RankUpdate], ranks: Sequence[Inputs]) -> None:
-        """One step's batches. They are paired from the last, since rank 0 may first have peeked at one."""
-        self._ended |= ranks[0].ended_iterators
-        self._trained_on |= {batch.dataset for batch in updates[0].batches}
-        self._series |= {b.iterator: b.series for b in updates[0].batches if b.is_training}
+        """Queue the ranks' batches of one step."""
         self.world_size = len(ranks)
-        loaded = [inputs.batches for inputs in ranks]
-        groups = [
-            [batches[back] for batches in loaded if len(batches) >= -back]
-            for back in range(-len(loaded[0]), 0)
-        ]
-        if groups and not any(loaded[1:]) and sum(update.rows for update in updates) > groups[-1][0].size:
+        self._ended |= ranks[0].ended_iterators
+        self._datasets_read |= {batch.dataset for batch in updates[0].batches}
+        self._series |= {batch.iterator: batch.series for batch in updates[0].batches if batch.is_training}
+        first, *others = loaded = [inputs.batches for inputs in ranks]
+        if first and not any(others) and sum(update.rows for update in updates) > first[-1].size:
             # Rank 0 loads a batch for each rank, and sends them out.
-            groups = [loaded[0][start : start + len(ranks)] for start in range(0, len(groups), len(ranks))]
+            groups = [first[start : start + len(ranks)] for start in range(0, len(first), len(ranks))]
             self._batches_for_each = 1 / len(ranks)
+        else:  # They are paired from the last, since rank 0 may first have peeked at one.
+            groups = [[own[back] for own in loaded if len(own) >= -back] for back in range(-len(first), 0)]
         for group in groups:
             queue = self._queues[group[0].iterator]
             if len({batch.digest for batch in group}) == 1 and 0 < updates[0].rows < group[0].size:
                 queue.append(group[:1])
                 self.slices_batches = True
-            elif self._interleaved:
+            elif self._twin.spec.strategy.interleaved:
                 queue.extend([batch] for batch in group)
                 self._batches_for_each = len(ranks)
             else:
                 queue.append(group)
 
-    def list_epochs(
-        self, wanted: Collection[int], by_index: set[int], allowed: float, ranks_ended: Callable[[int], bool]
-    ) -> dict[int, Epoch]:
-        """List what each of those series of loaders would have given one process in an epoch."""
-        listed = {}
-        for series in self._fed.keys() & wanted:
-            loader, seconds = self._fed[series], allowed / len(wanted)
-            stream = partial(self._stream, loader)
-            if epochs.is_stream(loader):
-                source = listing.Listing(loader, stream(), by_content=True)
-            else:
-                source = listing.of_sampler(loader, _lazily(loader._index_sampler), series not in by_index)
-            epoch = source.read(seconds)
-            if not epoch.is_whole and ranks_ended(series):  # it has as much to read as all of them
-                epoch = source.read(seconds * self.world_size)
-            epoch = listing.with_further_draws(loader, epoch, seconds)
-            listed[series] = replace(epoch, changes_order=listing.changes_order(loader, stream, seconds))
-        return listed
-
-    def _stream(self, loader: Loader) -> Iterator[list[int]]:
-        loader._iterator = None  # persistent workers would go on with the dataset as they first got it
-        with epochs.recording_samples(loader):
-            real = self._real_iter(loader)
-        yield from (collated.identities for collated in real)
-
-    def _length(self, original: Callable[[Loader], int], loader: Loader) -> int:
+    def on_length(self, loader: Loader, measure: Callable[[], int]) -> int:
+        """Return the number of batches that the twin will be fed, since schedules are often made from it."""
         if not self._twin.is_on:
-            return original(loader)
-        lengths, dataset = self._twin.ranks_inputs()[0].lengths, self._datasets.of(loader)
-        if (iterated := lengths.get((dataset, None))) is None or dataset not in self._trained_on:
-            return original(loader)
+            return measure()
+        lengths = self._twin.ranks().inputs[0].lengths
+        dataset = self._datasets.of(loader)
+        if (dataset, None) not in lengths or dataset not in self._datasets_read:
+            return measure()
+        iterated = lengths[dataset, None]
         length = lengths.get((dataset, script_line()), iterated)
         return round(length * self._batches_for_each) if length == iterated else length
 
-    def _iterate(self, original: Callable[[Loader], Any], loader: Loader) -> Any:
+    def on_iterate(self, loader: Loader, begin: Begin) -> Iterator[Any]:
         if not self._twin.is_on or threading.current_thread() is not threading.main_thread():
-            return original(loader)
-        return _Iterator(loader, self._batches(next(self._numbers), loader))
+            return begin()
+        return loaders.LoaderIterator(loader, self._batches(next(self._iterators), loader, begin).__next__)
 
-    def _batches(self, number: int, loader: Loader) -> Iterator[Any]:
+    def _batches(self, iterator: int, loader: Loader, begin: Begin) -> Iterator[Any]:
+        twin = self._twin
         if threading.current_thread() is threading.main_thread():
-            self._twin.ranks_inputs()
-        queue = self._queues.get(number)
+            twin.ranks()
+        queue = self._queues.get(iterator)
         if not queue or any(batch.samples is None for batch in queue[0]):
-            yield from self._natural(loader)
+            yield from self._own_batches(begin)
             return
         while True:
-            for read in (self._twin.ranks_inputs, self._twin.look_ahead):
-                if not queue and number not in self._ended:
-                    read()
+            if not (queue or iterator in self._ended):
+                twin.ranks()
+            if not (queue or iterator in self._ended):  # a framework may fetch a batch ahead
+                twin.read(twin.step + 1)
             if not queue:
-                if number not in self._ended:
-                    self._twin.on_starved()
+                if iterator not in self._ended:
+                    twin.on_starved()
                 return
-            if number in self._series and len(self._fed) < _LOADERS_KEPT:
-                self._fed.setdefault(self._series[number], loader)
+            if iterator in self._series and len(self._fed) < _LOADERS_KEPT:
+                self._fed.setdefault(self._series[iterator], (loader, begin))
             yield self._collate(loader, queue.popleft())
 
-    def _natural(self, loader: Loader) -> Iterator[Any]:
+    def _own_batches(self, begin: Begin) -> Iterator[Any]:
         with self._twin.paused():
-            real = self._real_iter(loader)
+            real = begin()
         while True:
             with self._twin.paused():
                 batch = next(real, real)
@@ -176,17 +135,45 @@ class LoaderFeeding:
             elif loader.batch_sampler is not None and isinstance(parts[0], list):
                 samples = [sample for part in parts for sample in part]
             else:  # the dataset makes batches itself
-                samples = pytree.tree_map(_concatenate, *parts)
+                samples = map_leaves(_concatenate, *parts)
             batch = loader.collate_fn(samples)
             generators.restore(group[0].generators)
         asked_for = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self._twin.on_loaded([part.size for part in group], asked_for)
         return batch
 
+    def list_epochs(
+        self, wanted: Collection[int], by_index: set[int], allowed: float, is_whole: Callable[[int], bool]
+    ) -> dict[int, Epoch]:
+        """List what each wanted series of loaders would have given one process in an epoch.
 
-def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
-    """Some samplers do all their work in `__iter__`, which then falls within the listing's time."""
-    yield from sampler
+        `is_whole` says whether the ranks came to the end of theirs.
+        """
+        listed = {}
+        for series in self._fed.keys() & wanted:
+            loader, begin = self._fed[series]
+            seconds = allowed / len(wanted)
+            stream = partial(_stream, loader, begin)
+            if loaders.is_stream(loader):
+                source = listing.Listing(loader, stream(), by_content=True)
+            else:
+                # Some samplers do all their work in `__iter__`, which this puts within the listing's time.
+                batches = itertools.chain(index_sampler(loader))
+                source = listing.of_sampler(loader, batches, by_content=series not in by_index)
+            epoch = source.read(seconds)
+            if not epoch.is_whole and is_whole(series):  # it has as much to read as all the ranks
+                epoch = source.read(seconds * self.world_size)
+            epoch = listing.with_further_draws(loader, epoch, seconds)
+            listed[series] = replace(epoch, changes_order=listing.changes_order(loader, stream, seconds))
+        return listed
+
+
+def _stream(loader: Loader, begin: Begin) -> Iterator[list[int]]:
+    """Yield the identities of the samples in each batch of a stream, from its beginning."""
+    drop_persistent_workers(loader)
+    with loaders.recording_samples(loader):
+        real = begin()
+    yield from (collated.identities for collated in real)
 
 
 def _concatenate(first: Any, *others: Any) -> Any:

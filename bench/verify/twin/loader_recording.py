@@ -1,4 +1,9 @@
-"""A rank's loaders: what they give in training is kept for the twin, and what they give a test is not."""
+"""A rank's loaders. What they give in training is kept for the twin, and what they give an evaluation is not.
+
+Nothing tells which loader trains, so its batches are kept until that shows. If a backward pass follows one,
+it trains. If a model is called without gradients first, it serves an evaluation. A series is a loader and its
+successors, since a script may make a new dataset for each epoch.
+"""
 
 import itertools
 import threading
@@ -6,159 +11,184 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from enum import Enum, auto
+from functools import partial
+from typing import Any
 
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from bench.system.patching import around
-from bench.verify.twin import epochs, generators, listing
-from bench.verify.twin.epochs import Collated, Loader
-from bench.verify.twin.frames import script_line
-from bench.verify.twin.inputs import Inputs, Loaded
+from bench.probe import generators, loaders
+from bench.probe.frames import script_line
+from bench.probe.hooks import Listener, Loader, listening
+from bench.probe.loaders import Collated, LoaderIterator
+from bench.verify.twin import listing
 from bench.verify.twin.messages import Batch, Epoch
+from bench.verify.twin.protocol import Inputs, Loaded
 
 # More than this without a backward pass is no accumulation, but a pass over the data for its statistics.
 _MOST_BATCHES_A_PASS = 1024
 _MOST_BYTES_A_PASS = 2**30
 _MOST_LOADERS_LISTED = 4
-_BATCHES_OF_A_CUT_TEST = 2
+_BATCHES_OF_A_CUT_EVALUATION = 2
+
+
+class _Purpose(Enum):
+    UNKNOWN = auto()
+    TRAINING = auto()
+    EVALUATION = auto()
 
 
 @dataclass
-class _Sampled:
-    """The batches of indices that an iterator has taken so far, and the source of the rest."""
-
-    rest: Iterator[Any]
-    taken: list[Any] = field(default_factory=list)
-
-
-@dataclass
-class _Pass:
-    """One pass over a loader."""
+class _Reading:
+    """One iterator's way through a loader."""
 
     number: int
     loader: Loader
-    series: int  # see `Batch`
+    series: int
     line: str  # of the script, at which it began
-    set_epoch: str | None
+    set_epoch: str | None  # these two are as in `Batch`
     other_choices: int
     is_after_cut: bool
-    read_before: int  # see `Epoch`
+    read_before: int  # as in `Epoch`
+    purpose: _Purpose = _Purpose.UNKNOWN
     stream: Any = None  # the real iterator, while the rest of a stream may be wanted
-    is_training: bool | None = None  # None until a backward pass or a test shows it
-    sampled: _Sampled | None = None
-    hashes: list[list[int]] = field(default_factory=list)  # of a stream, for each batch
+    sampled: loaders.Sampled | None = None
+    hashes: list[list[int]] = field(default_factory=list)  # of a stream's samples, for each batch
     batches: int = 0
     bytes_kept: int = 0
     has_ended: bool = False
-    tests_seen: int = 0  # calls of a model outside training, as of its last batch
+    no_grad_calls: int = 0  # how many the rank had made, as of its last batch
     meets_no_grad: bool = False  # the first model to run after one of its batches ran without gradients
-    feeds_tests: bool = False  # and another loader was read before any model ran with them
+    feeds_evaluation: bool = False  # and another loader was read before any model ran with them
+
+    def whole_stream(self) -> Iterator[list[int]]:
+        """Yield the identities of the samples in each batch, reading on where the script stopped."""
+        yield from self.hashes
+        if self.stream is not None:
+            if loaders.sampled_by(self.stream) is not self.sampled:
+                raise LookupError("the stream's persistent workers have begun another epoch")
+            yield from (collated.identities for collated in self.stream)
 
 
-class _Iterator:
-    def __init__(self, real: Any, fetch: Callable[[Any], Any]) -> None:
-        self._real, self._fetch = real, fetch
+class LoaderRecording(Listener):
+    """Records the batches that the main thread reads while `is_on`. Each is read inside `loading`."""
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        return self._fetch(self._real)
-
-    def __len__(self) -> int:
-        return len(self._real)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_real"), name)
-
-
-class LoaderRecording:
     def __init__(
         self, is_on: Callable[[], bool], loading: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._is_on, self._loading = is_on, loading
-        self._datasets, self._numbers = epochs.DatasetNumbers(), itertools.count()
-        self._fetched: list[tuple[_Pass, Batch, Loaded]] = []
-        self._ended: set[int] = set()
-        self._lengths: dict[tuple[int, str | None], int] = {}
-        self._listed: dict[int, _Pass] = {}  # by series, the pass in training whose epoch is to be listed
-        self._latest: dict[int, _Pass] = {}  # by series, in training
+        self._is_on = is_on
+        self._loading = loading
+        self._datasets = loaders.DatasetNumbers()
+        self._order = loaders.OrderChoices()
+        self._numbers = itertools.count()
+        self._lengths: dict[tuple[int, str | None], int] = {}  # as in `Inputs`
         self._series: dict[int, int] = {}  # by dataset
-        self._unused: _Pass | None = None  # it gave the last batch, and no model has trained since
-        self._streamed: Counter[int] = Counter()  # samples, by series
-        self._tests = 0
-        self._set_epoch = epochs.SetEpochCalls()
+        self._no_grad_calls = 0
+        self._unused: _Reading | None = None  # it gave the last batch, and no model has trained since
         self._is_cut = False
+        # Of this step:
+        self._fetched: list[tuple[_Reading, Batch, Loaded]] = []
+        self._ended: set[int] = set()
+        # By series:
+        self._listed: dict[int, _Reading] = {}  # the reading in training whose epoch is to be listed
+        self._latest: dict[int, _Reading] = {}  # the last in training
+        self._streamed = Counter[int]()  # samples
 
     def install(self) -> None:
-        self._datasets.track()
-        self._set_epoch.track()
-        epochs.track_dataset_draws()
-        around(DataLoader, "__iter__")(self._iterate)
-        around(DataLoader, "__len__")(self._length)
-        around(_BaseDataLoaderIter, "_next_index")(_keep_index)
+        loaders.track_sampling()
+        for listener in (self._datasets, self._order, self):
+            listening(listener)
 
-    def on_call(self, is_training: bool) -> None:
-        self._tests += not is_training
+    # What the recorder tells and asks.
+
+    def on_model_call(self, is_training: bool) -> None:
         if is_training:
             self._unused = None
-        elif self._unused:
+            return
+        self._no_grad_calls += 1
+        if self._unused:
             self._unused.meets_no_grad = True
 
-    def on_backward(self) -> None:
-        for of_loader, _, _ in self._fetched:
-            of_loader.is_training = True
+    def on_pass_end(self) -> None:
+        for reading, _, _ in self._fetched:
+            reading.purpose = _Purpose.TRAINING
 
     def take(self, inputs: Inputs) -> list[Batch]:
-        """What was loaded since the last time."""
+        """Put what this step has loaded into its inputs, and return a description of each batch."""
         fetched, self._fetched = self._fetched, []
-        inputs.batches, inputs.lengths = [loaded for _, _, loaded in fetched], self._lengths
         inputs.ended_iterators, self._ended = self._ended, set()
+        inputs.batches = [loaded for _, _, loaded in fetched]
+        inputs.lengths = self._lengths
         return [batch for _, batch, _ in fetched]
 
     def dataset_digests(self) -> dict[int, int | None]:
-        """Return one for each loader that trains, by its series. None if it has no indices to go by."""
-        return {
-            series: listing.dataset_digest(of_loader.loader.dataset) if _has_indices(of_loader) else None
-            for series, of_loader in self._in_training().items()
-        }
+        """Return a digest for each series that trains, or None for one that has no indices to go by."""
+        digests = {}
+        for series, reading in self._in_training().items():
+            has_indices = reading.sampled and loaders.whole_numbers(reading.sampled.taken[0])
+            digests[series] = listing.dataset_digest(reading.loader.dataset) if has_indices else None
+        return digests
 
     def list_epochs(self, by_index: set[int], seconds: float) -> dict[int, Epoch]:
-        """List an epoch of each loader that trains. That uses up its iterator."""
-        passes, listed = self._in_training(), {}
-        for series, of_loader in passes.items():
-            loader, sampled = of_loader.loader, of_loader.sampled
-            if epochs.is_stream(loader):
-                source = listing.Listing(loader, _whole_stream(of_loader), by_content=True)
-            elif sampled:
-                batches = itertools.chain(sampled.taken, sampled.rest)
-                source = listing.of_sampler(loader, batches, by_content=series not in by_index)
+        """List an epoch of each series that trains. That uses up its iterator."""
+        readings = self._in_training()
+        listed = {}
+        for series, reading in readings.items():
+            if loaders.is_stream(reading.loader):
+                source = listing.Listing(reading.loader, reading.whole_stream(), by_content=True)
+            elif reading.sampled:
+                batches = itertools.chain(reading.sampled.taken, reading.sampled.rest)
+                source = listing.of_sampler(reading.loader, batches, by_content=series not in by_index)
             else:
                 continue
-            epoch = source.read(seconds / len(passes))
-            listed[series] = replace(
-                epoch, read_before=of_loader.read_before, was_finished=of_loader.has_ended
-            )
+            epoch = source.read(seconds / len(readings))
+            listed[series] = replace(epoch, read_before=reading.read_before, was_finished=reading.has_ended)
         return listed
 
     def cut_short(self) -> None:
-        """End each pass that is under way at its next batch, and each later test after a few."""
+        """End each reading that is under way at its next batch, and each later evaluation after a few."""
         self._is_cut = True
 
-    def _in_training(self) -> dict[int, _Pass]:
-        return {series: of_loader for series, of_loader in self._listed.items() if self._trains(of_loader)}
+    def _in_training(self) -> dict[int, _Reading]:
+        return {series: reading for series, reading in self._listed.items() if self._trains(reading)}
 
-    def _trains(self, of_loader: _Pass) -> bool:
-        """A further loader that is read between the updates may serve a test, or else a teacher model."""
-        first = next(iter(self._listed.values()), of_loader)
-        is_occasional = of_loader.meets_no_grad and 2 * of_loader.batches < first.batches
-        is_a_test = of_loader.series != first.series and (of_loader.feeds_tests or is_occasional)
-        return bool(of_loader.is_training) and not is_a_test
+    def _trains(self, reading: _Reading) -> bool:
+        # A further loader that is read between the updates may serve an evaluation, or else a teacher model.
+        first = next(iter(self._listed.values()), reading)
+        is_occasional = reading.meets_no_grad and 2 * reading.batches < first.batches
+        is_evaluation = reading.series != first.series and (reading.feeds_evaluation or is_occasional)
+        return reading.purpose == _Purpose.TRAINING and not is_evaluation
+
+    # The probe's events.
+
+    def on_length(self, loader: Loader, measure: Callable[[], int]) -> int:
+        length = measure()
+        if self._is_on():
+            self._lengths[self._datasets.of(loader), script_line()] = length
+        return length
+
+    def on_iterate(self, loader: Loader, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        if not self._is_recording():  # its persistent workers may still give `Collated` batches
+            real = begin()
+            return LoaderIterator(loader, lambda: _batch_of(next(real)), real)
+        with self._loading(), loaders.recording_samples(loader):
+            real = begin()
+            with suppress(TypeError, NotImplementedError):
+                self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
+        line = script_line()
+        series = self._series_of(loader, line)
+        self._order.begin_epoch(loader)
+        order = self._order.last_set_epoch, self._order.other_choices
+        reading = _Reading(
+            next(self._numbers), loader, series, line, *order, self._is_cut, self._streamed[series]
+        )
+        return LoaderIterator(loader, partial(self._fetch, reading, real), real)
+
+    def _is_recording(self) -> bool:
+        return self._is_on() and threading.current_thread() is threading.main_thread()
 
     def _series_of(self, loader: Loader, line: str) -> int:
-        """A new dataset carries on the series of one that the same line has read to its end."""
+        """Return a loader's series. A new dataset carries on one that the same line has read to its end."""
         dataset = self._datasets.of(loader)
         ended = (
             series
@@ -168,121 +198,73 @@ class LoaderRecording:
         )
         return self._series.setdefault(dataset, next(ended, dataset))
 
-    def _length(self, original: Callable[[Loader], int], loader: Loader) -> int:
-        length = original(loader)
-        if self._is_on():
-            self._lengths[self._datasets.of(loader), script_line()] = length
-        return length
-
-    def _iterate(self, original: Callable[[Loader], Any], loader: Loader) -> Any:
-        is_recorded = self._is_on() and threading.current_thread() is threading.main_thread()
-        if not is_recorded:  # its persistent workers may still be recording
-            return _Iterator(original(loader), lambda real: _batch_of(next(real)))
-        with self._loading(), epochs.recording_samples(loader):
-            real = original(loader)
-            with suppress(TypeError, NotImplementedError):
-                self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
-        line = script_line()
-        series = self._series_of(loader, line)
-        self._set_epoch.on_pass(loader)
-        order = self._set_epoch.last_computed, self._set_epoch.other_choices
-        of_loader = _Pass(
-            next(self._numbers), loader, series, line, *order, self._is_cut, self._streamed[series]
-        )
-        return _Iterator(real, lambda real: self._fetch(of_loader, real))
-
-    def _fetch(self, of_loader: _Pass, real: Any) -> Any:
-        if threading.current_thread() is not threading.main_thread() or not self._is_on():
+    def _fetch(self, reading: _Reading, real: Iterator[Any]) -> Any:
+        if not self._is_recording():
             return _batch_of(next(real))
-        if of_loader.is_training is None and of_loader.batches and self._is_a_test(of_loader):
-            of_loader.is_training = False
-            self._fetched = [entry for entry in self._fetched if entry[0] is not of_loader]
-        if self._is_cut and _is_to_be_cut(of_loader):
+        if reading.purpose == _Purpose.UNKNOWN and reading.batches:
+            is_long = reading.batches >= _MOST_BATCHES_A_PASS or reading.bytes_kept > _MOST_BYTES_A_PASS
+            if is_long or reading.no_grad_calls != self._no_grad_calls:
+                reading.purpose = _Purpose.EVALUATION
+                self._fetched = [entry for entry in self._fetched if entry[0] is not reading]
+        is_evaluation = reading.purpose == _Purpose.EVALUATION
+        has_had_enough = is_evaluation and reading.batches >= _BATCHES_OF_A_CUT_EVALUATION
+        if self._is_cut and (has_had_enough or not reading.is_after_cut):
             raise StopIteration
         with self._loading():
             try:
-                collated = next(real)
+                fetched = next(real)
             except StopIteration:
-                of_loader.has_ended, of_loader.stream = True, None
-                self._ended.add(of_loader.number)
+                reading.has_ended = True
+                reading.stream = None
+                self._ended.add(reading.number)
                 raise
-            if of_loader.is_training is not False and isinstance(collated, Collated):
-                self._keep(of_loader, collated, real)
-            else:
-                of_loader.batches += 1
-        return _batch_of(collated)
+            reading.batches += 1
+            if isinstance(fetched, Collated) and not is_evaluation:
+                self._follow(reading, fetched, real)
+                self._keep(reading, fetched)
+        return _batch_of(fetched)
 
-    def _is_a_test(self, of_loader: _Pass) -> bool:
-        is_long = of_loader.batches >= _MOST_BATCHES_A_PASS or of_loader.bytes_kept > _MOST_BYTES_A_PASS
-        return is_long or of_loader.tests_seen != self._tests
+    def _follow(self, reading: _Reading, collated: Collated, real: Iterator[Any]) -> None:
+        """Bring what is known of a reading up to date with its latest batch."""
+        is_stream = loaders.is_stream(reading.loader)
+        reading.sampled = loaders.sampled_by(real)
+        reading.no_grad_calls = self._no_grad_calls
+        reading.bytes_kept += len(collated.samples or b"")
+        if is_stream:
+            reading.hashes.append(collated.identities)
+            self._streamed[reading.series] += collated.size
+        unused, self._unused = self._unused, reading
+        if unused and unused is not reading and unused.no_grad_calls != self._no_grad_calls:
+            unused.feeds_evaluation = True
+        has_room = reading.series in self._listed or len(self._listed) < _MOST_LOADERS_LISTED
+        if reading.purpose == _Purpose.TRAINING and has_room:
+            self._latest[reading.series] = reading
+            listed = self._listed.setdefault(reading.series, reading)
+            # A stream that the script has left cannot be read on, since its workers may serve a later epoch.
+            if is_stream and not listed.has_ended:
+                listed.stream = None
+                reading.stream = real
+                self._listed[reading.series] = reading
 
-    def _keep(self, of_loader: _Pass, collated: Collated, real: Any) -> None:
-        loader, number, content = of_loader.loader, of_loader.batches, collated.samples
-        of_loader.sampled = sampled = getattr(real, "_sampled", None)
-        indices = epochs.whole_numbers(sampled.taken[number]) if sampled else None
-        of_loader.batches, of_loader.tests_seen = number + 1, self._tests
-        of_loader.bytes_kept += len(content or b"")
-        if epochs.is_stream(loader):
-            of_loader.hashes.append(collated.identities)
-            self._streamed[of_loader.series] += collated.size
-        if self._unused and self._unused is not of_loader and self._unused.tests_seen != self._tests:
-            self._unused.feeds_tests = True
-        self._unused = of_loader
-        if of_loader.is_training:
-            self._see_training(of_loader, real)
-        digest = epochs.digest(content or b"")
+    def _keep(self, reading: _Reading, collated: Collated) -> None:
+        number = reading.batches - 1
+        digest = loaders.digest(collated.samples or b"")
         batch = Batch(
-            of_loader.number,
-            self._datasets.of(loader),
-            number,
-            indices,
-            collated.drawn_from,
-            epochs.is_shuffled(loader),
-            self._trains(of_loader),
-            of_loader.series,
-            collated.hashes,
-            digest,
-            of_loader.set_epoch,
-            of_loader.other_choices,
+            iterator=reading.number,
+            dataset=self._datasets.of(reading.loader),
+            number=number,
+            indices=loaders.whole_numbers(reading.sampled.taken[number]) if reading.sampled else None,
+            drawn_from=collated.drawn_from,
+            is_shuffled=loaders.is_shuffled(reading.loader),
+            is_training=self._trains(reading),
+            series=reading.series,
+            hashes=collated.hashes,
+            digest=digest,
+            set_epoch=reading.set_epoch,
+            other_choices=reading.other_choices,
         )
-        loaded = Loaded(of_loader.number, collated.size, digest, content, generators.global_states())
-        self._fetched.append((of_loader, batch, loaded))
-
-    def _see_training(self, of_loader: _Pass, real: Any) -> None:
-        if of_loader.series not in self._listed and len(self._listed) == _MOST_LOADERS_LISTED:
-            return
-        self._latest[of_loader.series] = of_loader
-        listed = self._listed.setdefault(of_loader.series, of_loader)
-        # A stream that the script has left cannot be read on, since its workers may serve a later pass.
-        if epochs.is_stream(of_loader.loader) and not listed.has_ended:
-            listed.stream, of_loader.stream = None, real
-            self._listed[of_loader.series] = of_loader
-
-
-def _has_indices(of_loader: _Pass) -> bool:
-    sampled = of_loader.sampled
-    return bool(sampled and epochs.whole_numbers(sampled.taken[0]))
-
-
-def _whole_stream(of_loader: _Pass) -> Iterator[list[int]]:
-    yield from of_loader.hashes
-    if of_loader.stream is not None:
-        if of_loader.stream._sampled is not of_loader.sampled:
-            raise LookupError("the stream's persistent workers have begun another pass")
-        yield from (collated.identities for collated in of_loader.stream)
-
-
-def _is_to_be_cut(of_loader: _Pass) -> bool:
-    is_a_test = of_loader.is_training is False and of_loader.batches >= _BATCHES_OF_A_CUT_TEST
-    return is_a_test or not of_loader.is_after_cut
-
-
-def _keep_index(original: Callable[[Any], Any], iterator: Any) -> Any:
-    sampled = getattr(iterator, "_sampled", None)
-    if sampled is None or sampled.rest is not iterator._sampler_iter:  # persistent workers begin a new epoch
-        sampled = iterator._sampled = _Sampled(iterator._sampler_iter)
-    sampled.taken.append(indices := original(iterator))
-    return indices
+        loaded = Loaded(reading.number, collated.size, digest, collated.samples, generators.global_states())
+        self._fetched.append((reading, batch, loaded))
 
 
 def _batch_of(fetched: Any) -> Any:

@@ -1,90 +1,9 @@
-"""A private folder through which the processes of a check talk. It holds two steps at most.
-
-The probe never uses the script's process group: it could then hang a script, or hide that the script hangs.
-"""
-
-import io
-import os
-import pickle
-import shutil
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
-
-from bench.system.tensors import host_bytes, is_dense
-
-# Files beside the steps' folders. A process's own end in its name, as in `end.rank0`.
-RELEASED = "released"  # the ranks are to go on alone
-RELAUNCH = "relaunch"  # the changes that the strategy needs
-GAVE_UP, END, POSITION, STACK = "gave_up", "end", "position", "stack"
-DATASETS, EPOCHS = "datasets", "epochs"  # after the steps: the digests of a rank's, and a process's listings
-GO_ON = "go_on"  # the ranks are to cut their epoch short, and begin the next
-LATER = "later"  # with a number: the batches of one of rank 0's updates from then on
-_LONGEST_SLEEP = 0.02
-
-
-class Mailbox:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def has(self, name: str) -> bool:
-        return (self.folder / name).exists()
-
-    def post(self, name: str, message: object) -> None:
-        path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-        with partial.open("wb") as file:
-            _Pickler(file, keeps_device=False).dump(message)
-        partial.rename(path)
-
-    def read(self, name: str) -> Any:
-        with (self.folder / name).open("rb") as file:
-            return pickle.load(file)
-
-    def remove(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
-
-    def remove_step(self, step: int) -> None:
-        """This lets the ranks begin the step after the next."""
-        shutil.rmtree(self.folder / str(step))
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    """The launcher ends a process that waits in vain."""
-    started = time.monotonic()
-    while not condition():
-        time.sleep(min(_LONGEST_SLEEP, 5e-4 + (time.monotonic() - started) / 20))
-
-
-def dumps(samples: object) -> bytes:
-    """Pickles a data set's samples. One that lay on a rank's GPU is read back onto the reader's own."""
-    content = io.BytesIO()
-    _Pickler(content, keeps_device=True).dump(samples)
-    return content.getvalue()
-
-
-class _Pickler(pickle.Pickler):
-    """torch would pickle a view with all that it is a view of, such as a sample with its dataset."""
-
-    def __init__(self, file: IO[bytes], keeps_device: bool) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._keeps_device = keeps_device
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in (Tensor, nn.Parameter) and is_dense(value):
-            device = value.device.type if self._keeps_device else "cpu"
-            return _tensor, (host_bytes(value), value.dtype, tuple(value.shape), device)
-        return NotImplemented
-
-
-def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
-    if not content.size:
-        return torch.empty(shape, dtype=dtype, device=device)
-    return torch.from_numpy(np.require(content, requirements=["W", "A"])).view(dtype).view(shape).to(device)
+from bench.probe.mailbox import END as END  # moved
+from bench.probe.mailbox import GAVE_UP as GAVE_UP  # moved
+from bench.probe.mailbox import RELAUNCH as RELAUNCH  # moved
+from bench.probe.mailbox import STACK as STACK  # moved
+from bench.probe.mailbox import Mailbox as Mailbox  # moved
+from bench.verify.twin.protocol import EPOCHS as EPOCHS  # moved
+from bench.verify.twin.protocol import GO_ON as GO_ON  # moved
+from bench.verify.twin.protocol import LATER as LATER  # moved
+from bench.verify.twin.protocol import RELEASED as RELEASED  # moved

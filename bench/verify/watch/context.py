@@ -9,12 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bench.errors import BadInput, not_one_of
+from bench.probe.models import parameters_of, unwrapped_optimizer
 from bench.records import Cause
 from bench.verify.bounds import COMPRESSIONS
 from bench.verify.ledger import Ledger
-from bench.verify.watch.unwrap import unwrapped_optimizer
 from bench.verify.watch.watched import Watched
-from bench.verify.watch.watcher import Settings, Watcher, is_alone
+from bench.verify.watch.watcher import Watcher, WatchSettings, is_alone
 
 __all__ = ["Watched", "watch"]
 
@@ -39,13 +39,13 @@ def watch(
     and `compression` declares a 16-bit exchange. It waits at most `timeout` seconds for the other ranks.
     Bad arguments raise `BadInput`. After that, whatever goes wrong ends the watching and not the training.
     """
-    expected, optimizer = (
-        [expect] if isinstance(expect, str) else list(expect),
-        unwrapped_optimizer(optimizer),
-    )
+    expected = [expect] if isinstance(expect, str) else list(expect)
+    optimizer = unwrapped_optimizer(optimizer)
     _refuse_bad_arguments(model, optimizer, every, expected, compression, timeout)
     seconds = min(float(timeout), _LONGEST_TIMEOUT)
-    watcher = Watcher(Settings(model, optimizer, every, COMPRESSIONS[compression], seconds), Ledger(expected))
+    watcher = Watcher(
+        WatchSettings(model, optimizer, every, COMPRESSIONS[compression], seconds), Ledger(expected)
+    )
     try:
         watcher.guarded(watcher.start)()
         yield watcher.result
@@ -70,16 +70,15 @@ def _refuse_bad_arguments(
         raise BadInput(f"every={every} is not a whole number from 1 on. Use every=100, say.")
     if not (isinstance(timeout, Real) and float(timeout) > 0):
         raise BadInput(f"timeout={timeout} is not a number of seconds above 0. Use timeout=120, say.")
-    for key, values, known in (
-        ("expect", expected, list(Cause)),
-        ("compression", [compression], list(COMPRESSIONS)),
-    ):
-        if unknown := [value for value in values if value not in known]:
-            raise not_one_of(key, unknown[0], known)
+    for cause in expected:
+        if cause not in list(Cause):
+            raise not_one_of("expect", cause, list(Cause))
+    if compression not in list(COMPRESSIONS):
+        raise not_one_of("compression", compression, list(COMPRESSIONS))
     if model is None or optimizer is None:
         return
     # Among several ranks, or if all are flat, they may be shards of this model's.
-    held = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+    held = parameters_of(optimizer) if hasattr(optimizer, "param_groups") else []
     if is_alone() and set(model.parameters()).isdisjoint(held) and any(p.dim() > 1 for p in held):
         raise BadInput(
             "The optimizer holds none of this model's parameters. Pass the two that belong together."

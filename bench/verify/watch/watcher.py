@@ -1,35 +1,36 @@
-"""The hooks of one block of `bench.watch`, and the guard through which each of them runs."""
+"""The listener of one block of `bench.watch`, and the guard through which all of its work runs.
+
+It hears of every optimizer's step, and on most steps only counts. After a step it decides whether the next
+one is due. If so, a `ScriptProbe` listens to that step's passes, and the verifier gets its evidence before
+the update and the weights after it.
+"""
 
 import os
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.compiler import disable as uncompiled
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.errors import format_error
+from bench.probe.hooks import BackwardPass, Hook, Listener, Unwatchable, is_accumulating, listening, patched
+from bench.probe.models import Model, Models, parameter_places, unwrapped_optimizer
+from bench.probe.private import fsdp
+from bench.probe.private.optimizers import is_zero_redundancy, takes_step_hooks
 from bench.records import Verdict
 from bench.system.progress import print_stderr
+from bench.verify.evidence import WatchEvidence
 from bench.verify.ledger import Ledger
 from bench.verify.observations import Doubt, Note, Stage
-from bench.verify.twin.models import Model
-from bench.verify.watch.backward import PASSES
-from bench.verify.watch.discovery import LivingModels
-from bench.verify.watch.follower import Follower
-from bench.verify.watch.forward import listening_to_calls
-from bench.verify.watch.probe import Hook
-from bench.verify.watch.rendezvous import DESTROYED, Rendezvous, Unwatchable
-from bench.verify.watch.replica import Replica
-from bench.verify.watch.unwrap import held_by, unwrapped_optimizer
+from bench.verify.watch.meeting import DESTROYED, Meeting
+from bench.verify.watch.probe import ScriptProbe
+from bench.verify.watch.trainee import Trainee, require_common_update
 from bench.verify.watch.verifier import Findings, ScriptVerifier
 from bench.verify.watch.watched import Watched, not_checked, said
 
@@ -41,7 +42,9 @@ _NO_FINAL_WEIGHTS = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class WatchSettings:
+    """The arguments of `watch`, once they have been checked."""
+
     model: nn.Module | None
     optimizer: Optimizer | None
     every: int
@@ -49,31 +52,84 @@ class Settings:
     timeout: float
 
 
-def is_alone() -> bool:
-    return not dist.is_initialized() or dist.get_world_size() == 1
+@dataclass(eq=False)
+class _Followed:
+    """What is known of one optimizer. It holds that, and its models, only while they are in use."""
+
+    last_seen: int  # how many steps all optimizers had taken at its last
+    patience: int = 32  # the steps that the others may take before it counts as no longer used
+    steps: int = 0
+    verifier: ScriptVerifier | None = None  # from its first step among several ranks
+    trainee: Trainee | None = None
+    is_owed_a_check: bool = False
+    # During a checked step:
+    probe: ScriptProbe | None = None
+    weights: WatchEvidence | None = None  # from the call of `step` until the first update
+    hooks: ExitStack = field(default_factory=ExitStack)
+
+    def is_due(self, every: int) -> bool:
+        """Return whether the next step is to be checked."""
+        if not self.verifier:
+            return False
+        is_planned = self.steps.bit_count() == 1 or not self.steps % every
+        return is_planned or self.is_owed_a_check or self.verifier.needs_next_step
+
+    def end_check(self) -> ScriptProbe | None:
+        """Take the probe's hooks off, and return it if there was one."""
+        probe, self.probe = self.probe, None
+        with suppress(Exception):
+            self.hooks.close()
+        return probe
+
+    def release(self) -> None:
+        """Let an optimizer that is no longer used cost no time, nor keep its model in memory."""
+        self.is_owed_a_check |= self.end_check() is not None
+        self.trainee = None
 
 
-class Watcher:
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
-        self.result, self._settings, self._ledger = Watched(), settings, ledger
+class _FirstPass(Listener):
+    """Tells the watcher when training begins, since only then are the models and optimizers all there."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        self._watcher = watcher
+
+    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        is_awaited = torch.is_grad_enabled() and not self._watcher.has_begun
+        if is_awaited and any(parameter.requires_grad for parameter in module.parameters()):
+            self._watcher.begin()
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self._watcher.begin()
+
+
+class Watcher(Listener):
+    """Follows the optimizers of one block. It goes on counting their steps after watching has ended."""
+
+    def __init__(self, settings: WatchSettings, ledger: Ledger) -> None:
+        self.result = Watched()
+        self.has_begun = False
+        self._settings = settings
+        self._ledger = ledger
         self._findings = Findings(ledger)
-        self._rank, self._process, self._thread = 0, os.getpid(), threading.get_ident()
-        self._rendezvous: Rendezvous | None = None
-        self._followers: list[Follower] = []
-        self._followed = WeakIdKeyDictionary()  # by optimizer
-        self._verified: list[Follower] = []  # in the order of their first steps, which all ranks share
-        self._block, self._waiting = ExitStack(), ExitStack()  # undone at the end, and after the first step
-        self._is_on, self._has_begun = True, False
-        self._depth = 0  # an optimizer's step may call its parent class's, or another optimizer's
+        self._is_on = True
+        self._is_stepping = False
+        self._rank = 0
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._meeting: Meeting | None = None
+        self._followed: list[_Followed] = []  # it outlives its optimizer
+        self._by_optimizer = WeakIdKeyDictionary()
+        self._verified: list[_Followed] = []  # in the order of their first steps, which all ranks share
+        self._until_the_end = ExitStack()
+        self._until_a_step = ExitStack()
 
     def guarded(self, action: Hook) -> Hook:
-        """Nothing that goes wrong in a check may reach the training, or keep the other ranks waiting."""
+        """Wrap an action, so that no error in it reaches the training or keeps the other ranks waiting."""
 
-        def run(*arguments: Any) -> Any:
+        def run(*args: Any) -> Any:
             if not self._is_on or os.getpid() != self._process:  # a loader's worker inherits the hooks
                 return None
             try:
-                outcome = action(*arguments)
+                outcome = action(*args)
             except Unwatchable as reason:
                 self._end(str(reason))
             except Exception as error:
@@ -89,180 +145,236 @@ class Watcher:
         hook: Hook = uncompiled(run)
         return hook
 
+    # The block's life.
+
     def start(self) -> None:
-        is_joined, optimizer = self._join(), self._settings.optimizer
-        if optimizer is None:
-            self._block.enter_context(register_optimizer_step_pre_hook(uncompiled(self._discover)))
-        elif not hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            raise Unwatchable(f"{type(optimizer).__name__} takes no step hooks.")
-        else:
-            self._follow(optimizer)
+        """Put the hooks in place, as the block is entered."""
+        is_joined = self._join() is not None
+        given = self._settings.optimizer
+        if given is not None and not takes_step_hooks(given):
+            raise Unwatchable(f"{type(given).__name__} takes no step hooks.")
+        self._until_the_end.enter_context(listening(self))
         if not is_joined:  # a block that makes the process group is likely to destroy it too
-            destroy = partial(self._destroy, dist.destroy_process_group)
-            self._block.enter_context(mock.patch.object(dist, "destroy_process_group", destroy))
-        if is_joined and optimizer is not None:
-            self._begin()
+            self._until_the_end.enter_context(patched(dist, "destroy_process_group", self._destroy))
+        if is_joined and given is not None:
+            self.begin()
+        else:
+            self._until_a_step.enter_context(listening(_FirstPass(self), self.guarded))
+
+    def begin(self) -> None:
+        """Check the next step of every optimizer that there is, once there are other ranks."""
+        if self.has_begun or not self._join():
             return
-        self._waiting.enter_context(listening_to_calls(self.guarded(self._begin_at_forward)))
-        self._waiting.enter_context(PASSES.listening(self.guarded(lambda *_: self._begin())))
+        self.has_begun = True
+        given = self._settings.optimizer
+        models = Models.existing() if given is None else None
+        for optimizer in _outermost_optimizers(models) if models else [given]:
+            followed = self._follow(optimizer)
+            if followed:
+                with suppress(Exception):  # it may never step. If it does, this is tried again
+                    if not self._begin_check(followed, self._trainee(optimizer, models)).named:
+                        followed.end_check()
 
     def conclude(self) -> None:
-        if self._depth:
+        """Compare the final weights and give the verdict, as the block is left without an error."""
+        if self._is_stepping:
             raise Unwatchable("an optimizer step did not return.")
-        if not (rendezvous := self._join()):
+        meeting = self._join()
+        if not meeting:
             self._ledger.add(Note(_ALONE))
             self._stop()
             return
-        if rendezvous.world_exists:
-            rendezvous.all_gather(f"end of {len(self._verified)}", None, None)
-        elif (reason := rendezvous.end(_NO_FINAL_WEIGHTS)) == _NO_FINAL_WEIGHTS:
-            self._ledger.add(Note(_NO_FINAL_WEIGHTS))
+        if meeting.world_exists:
+            meeting.all_gather(f"end of {len(self._verified)}", None, None)
         else:
-            raise Unwatchable(reason)
-        for follower in self._verified:
-            assert follower.verifier
-            replica = follower.replica if rendezvous.world_exists else None
-            follower.verifier.conclude(replica.weights(follower.steps) if replica else None)
+            reason = meeting.end(_NO_FINAL_WEIGHTS)
+            if reason != _NO_FINAL_WEIGHTS:
+                raise Unwatchable(reason)
+            self._ledger.add(Note(_NO_FINAL_WEIGHTS))
+        for followed in self._verified:
+            assert followed.verifier
+            trainee = followed.trainee if meeting.world_exists else None
+            followed.verifier.conclude(trainee.weights(followed.steps) if trainee else None)
         self.result.verdict = self._findings.verdict()
         self._stop()
 
     def close(self) -> None:
+        """Take all hooks off and print the result, however the block is left."""
         if self._is_on:
             with suppress(Exception):
                 self._join()
             self._end(f"rank {self._rank} left the block with an exception.")
-        for follower in self._followers:
-            follower.release()
-        for stack in (self._waiting, self._block):
+        for followed in self._followed:
+            followed.release()
+        for stack in (self._until_a_step, self._until_the_end):
             with suppress(Exception):
                 stack.close()
         self.result.not_checked = not_checked(self.result, list(self._findings.gaps))
         self._print(str(self.result))
 
+    def _join(self) -> Meeting | None:
+        """Return the meeting, which is opened as soon as there are other ranks. It waits for none of them."""
+        if not (self._meeting or is_alone()):
+            self._rank = dist.get_rank()
+            self._meeting = Meeting(self._settings.timeout, self._until_the_end)
+        return self._meeting
+
     def _destroy(self, original: Hook, group: Any = None) -> None:
-        if self._is_on and self._verified and group in (None, dist.group.WORLD):
+        if self._verified and group in (None, dist.group.WORLD):
             self.guarded(self.conclude)()
         original(group)
 
-    def _join(self) -> Rendezvous | None:
-        """As soon as there are other ranks. It waits for none of them."""
-        if not (self._rendezvous or is_alone()):
-            self._rank = dist.get_rank()
-            self._rendezvous = Rendezvous(self._settings.timeout, self._block)
-        return self._rendezvous
+    # The optimizers.
 
-    def _begin_at_forward(self, module: nn.Module) -> None:
-        if self._has_begun or not torch.is_grad_enabled():
-            return
-        if any(parameter.requires_grad for parameter in module.parameters()):
-            self._begin()
-
-    def _begin(self) -> None:
-        """When training begins, check the next step of every optimizer that there is."""
-        if self._has_begun or not self._join():
-            return
-        self._has_begun = True
-        given = self._settings.optimizer
-        living = LivingModels() if given is None else None
-        for optimizer in living.optimizers() if living else [given]:
-            if optimizer is not None and (follower := self._follow(optimizer)):
-                with suppress(Exception):  # it may never step. If it does, this is tried again
-                    if not follower.begin_check(self._replica(optimizer, living)).named:
-                        follower.end_check()
-
-    def _replica(self, optimizer: Optimizer, living: LivingModels | None = None) -> Replica:
-        if (model := self._settings.model) is None:
-            return Replica(optimizer, (living or LivingModels()).trained_by(optimizer))
-        if getattr(model, "_is_fsdp_managed_module", False):  # its shards may be in a wrapper around it
-            model = (living or LivingModels()).model_of(model).outermost
-        return Replica(optimizer, [Model("", model)])
-
-    def _discover(self, optimizer: Optimizer, *_: object) -> None:
-        if not (self._depth or optimizer in self._followed):
-            self.guarded(self._require_room)()
+    def follows(self, optimizer: Optimizer) -> bool:
+        if optimizer not in self._by_optimizer:
+            if self._settings.optimizer is None and len(self._followed) == _MOST_OPTIMIZERS:
+                self.guarded(_refuse_more_optimizers)()
             with suppress(Exception):
                 self._follow(unwrapped_optimizer(optimizer))
+        return optimizer in self._by_optimizer
 
-    def _require_room(self) -> None:
-        if len(self._followers) == _MOST_OPTIMIZERS:
-            raise Unwatchable(f"there are more than {_MOST_OPTIMIZERS} optimizers. Pass the one to watch.")
-
-    def _follow(self, optimizer: Optimizer) -> Follower | None:
-        if optimizer not in self._followed and len(self._followers) < _MOST_OPTIMIZERS:
-            model = self._settings.model if self._settings.optimizer is None else None
-            if model is not None and held_by(optimizer).keys().isdisjoint(map(id, model.parameters())):
+    def _follow(self, optimizer: Any) -> _Followed | None:
+        """Return what is known of an optimizer, or None if it is not to be watched."""
+        if optimizer not in self._by_optimizer:
+            if len(self._followed) == _MOST_OPTIMIZERS or not self._is_meant(optimizer):
                 return None
-            follower = Follower(self.guarded, self.result.steps)
-            # They count the steps even after watching has ended, and guard all else that they do.
-            before, after = (uncompiled(partial(hook, follower)) for hook in (self._before, self._after))
-            self._block.enter_context(optimizer.register_step_pre_hook(before))
-            self._block.enter_context(optimizer.register_step_post_hook(after))
-            self._followed[optimizer] = follower
-            self._followers.append(follower)
-        found: Follower | None = self._followed.get(optimizer)
-        return found
+            self._followed.append(_Followed(last_seen=self.result.steps))
+            self._by_optimizer[optimizer] = self._followed[-1]
+        followed: _Followed = self._by_optimizer[optimizer]
+        return followed
 
-    def _before(self, follower: Follower, optimizer: Optimizer, *given: Any) -> Any:
-        self._depth += 1
-        if self._depth > 1:
-            return None
-        if not follower.verifier:
-            self.guarded(self._first_step)(follower, optimizer)
-        return self.guarded(follower.before_update)(*given) if follower.probe else None
+    def _is_meant(self, optimizer: Optimizer) -> bool:
+        model, given = self._settings.model, self._settings.optimizer
+        if given is not None:
+            return optimizer is given
+        return model is None or not parameter_places(optimizer).keys().isdisjoint(map(id, model.parameters()))
 
-    def _first_step(self, follower: Follower, optimizer: Optimizer) -> None:
-        if not (rendezvous := self._join()):
-            return
-        is_elsewhere = self._settings.optimizer is None and threading.get_ident() != self._thread
-        if is_elsewhere or PASSES.depth:  # waiting there could hold up the exchange
-            raise Unwatchable("an optimizer steps inside a backward pass, or on another thread.")
-        had_probe = follower.probe is not None
-        self._begin()
-        if not had_probe:
-            (follower.probe or follower.begin_check(self._replica(optimizer))).is_late = True
-        follower.verifier = ScriptVerifier(rendezvous, self._findings, self._settings.compressed_to)
-        self._verified.append(follower)
+    def _trainee(self, optimizer: Any, models: Models | None = None) -> Trainee:
+        model = self._settings.model
+        if model is not None and not fsdp.is_managed(model):
+            return Trainee(optimizer, [Model("", model)])
+        models = models or Models.existing()
+        if model is not None:  # its shards may be in a wrapper around it
+            return Trainee(optimizer, [Model("", models.model_of(model).outermost)])
+        for outer in models.optimizers():
+            if _inner_optimizer(outer) is optimizer:
+                require_common_update(outer)
+        return Trainee(optimizer, models.trained_by(optimizer))
 
-    def _after(self, follower: Follower, optimizer: Optimizer, *_: object) -> None:
-        self._depth = max(0, self._depth - 1)  # the block may begin inside a step
-        if self._depth:
-            return
-        follower.after_update()
-        follower.patience = max(follower.patience, 2 * (self.result.steps - follower.last_seen))
-        self.result.steps = follower.last_seen = self.result.steps + 1
-        if self.result.verdict in (Verdict.CONSISTENT, Verdict.APPROXIMATE):
+    # Their steps.
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._is_stepping = True
+        followed = self._by_optimizer[optimizer]
+        if not followed.verifier:
+            self.guarded(self._first_step)(followed, optimizer)
+        if followed.probe and followed.verifier:
+            followed.weights = self.guarded(followed.probe.replica.weights)(followed.steps)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        followed = self._by_optimizer[optimizer]
+        if followed.probe and followed.verifier:
+            self.guarded(self._check_update)(followed, optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._is_stepping = False
+        followed = self._by_optimizer[optimizer]
+        probe = followed.end_check()
+        if probe and followed.verifier:
+            self.guarded(lambda: followed.verifier.after_update(probe.replica.weights(followed.steps)))()
+        followed.steps += 1
+        followed.patience = max(followed.patience, 2 * (self.result.steps - followed.last_seen))
+        self.result.steps = followed.last_seen = self.result.steps + 1
+        if self.result.verdict in (Verdict.CONSISTENT, Verdict.APPROXIMATE):  # `_destroy` gave it too early
             self.result.verdict = Verdict.UNCHECKED
             self.result.notes.append(f"Watching ended: {DESTROYED}")
         with suppress(Exception):
-            self._waiting.close()
-        for other in self._followers:
+            self._until_a_step.close()
+        for other in self._followed:
             if not self._is_on or self.result.steps - other.last_seen == other.patience:
                 other.release()
-        if self._is_on and follower.is_due(self._settings.every):
-            self.guarded(lambda: follower.begin_check(follower.replica or self._replica(optimizer)))()
+        if self._is_on and followed.is_due(self._settings.every):
+            self.guarded(lambda: self._begin_check(followed, followed.trainee or self._trainee(optimizer)))()
+
+    def _first_step(self, followed: _Followed, optimizer: Optimizer) -> None:
+        meeting = self._join()
+        if not meeting:
+            return
+        is_elsewhere = self._settings.optimizer is None and threading.get_ident() != self._thread
+        if is_elsewhere or is_accumulating():  # waiting there could hold up the exchange
+            raise Unwatchable("an optimizer steps inside a backward pass, or on another thread.")
+        if not followed.probe:
+            self.begin()
+            probe = followed.probe or self._begin_check(followed, self._trainee(optimizer))
+            probe.is_late = True
+        followed.verifier = ScriptVerifier(meeting, self._findings, self._settings.compressed_to)
+        self._verified.append(followed)
+
+    def _begin_check(self, followed: _Followed, trainee: Trainee) -> ScriptProbe:
+        probe = ScriptProbe(trainee, self.guarded, followed.hooks)
+        probe.attach()
+        followed.trainee = trainee
+        followed.probe = probe
+        followed.is_owed_a_check = False
+        return probe
+
+    @torch.no_grad()
+    def _check_update(self, followed: _Followed, optimizer: Optimizer) -> None:
+        assert followed.probe
+        assert followed.verifier
+        weights, followed.weights = followed.weights, None
+        if weights:
+            is_partitioned = bool(weights.spans) or is_zero_redundancy(optimizer)
+            followed.verifier.before_update(*followed.probe.evidence(weights), is_partitioned)
+        else:  # L-BFGS calls its closure again for other weights
+            followed.verifier.note_gap("all calls of a step's closure but the first")
+
+    # The result.
 
     def _end(self, reason: str) -> None:
+        """End the watching on all ranks."""
         with suppress(Exception):
-            reason = self._rendezvous.end(reason) if self._rendezvous else reason
+            reason = self._meeting.end(reason) if self._meeting else reason
             self._findings.abandon()
         self._ledger.add(Doubt(f"Watching ended: {reason}", waives=tuple(Stage)))
         self._update_result()
         self._stop()
 
-    def _update_result(self) -> None:
-        result = self.result
-        result.finding, result.notes = self._ledger.finding, self._ledger.notes()
-        result.steps_checked = self._findings.steps_checked
-        if result.finding:
-            result.verdict = Verdict.DIFFERENT
-
     def _stop(self) -> None:
-        """The hooks stay until the step ends, since torch may be going through them now."""
+        # The hooks stay until the step ends, since torch may be going through them now.
         self._is_on = False
-        if self._rendezvous:
-            self._rendezvous.leave()
+        if self._meeting:
+            self._meeting.leave()
+
+    def _update_result(self) -> None:
+        self.result.finding = self._ledger.finding
+        self.result.notes = self._ledger.notes()
+        self.result.steps_checked = self._findings.steps_checked
+        if self.result.finding:
+            self.result.verdict = Verdict.DIFFERENT
 
     def _print(self, text: str) -> None:
         with suppress(OSError, ValueError):  # standard error may be closed
             if not self._rank:
                 print_stderr(text)
+
+
+def is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
+
+
+def _refuse_more_optimizers() -> None:
+    raise Unwatchable(f"there are more than {_MOST_OPTIMIZERS} optimizers. Pass the one to watch.")
+
+
+def _inner_optimizer(optimizer: Optimizer) -> object:
+    """Return the one that works inside one of torch's distributed optimizers, or else None."""
+    return vars(optimizer).get("optim")
+
+
+def _outermost_optimizers(models: Models) -> list[Optimizer]:
+    """Return the optimizers whose steps will be heard of."""
+    inner = {id(_inner_optimizer(optimizer)) for optimizer in models.optimizers()}
+    hookable = filter(takes_step_hooks, models.optimizers())
+    return [found for found in hookable if id(found) not in inner and unwrapped_optimizer(found) is found]

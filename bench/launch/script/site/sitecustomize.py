@@ -8,7 +8,7 @@ from pathlib import Path
 _HERE = Path(__file__).parent
 
 sys.path.insert(0, str(_HERE.parents[3]))
-importlib.import_module("bench.launch.script.inject").on_start()
+importlib.import_module("bench.probe.inject").on_start()
 del sys.path[0]
 
 # This file hides any of the user's own.

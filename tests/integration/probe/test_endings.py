@@ -4,15 +4,14 @@ import multiprocessing
 import runpy
 import shutil
 import textwrap
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support import ROOT, exhaustive, run_command
 
-from bench.launch.script.endings import QUIT, Endings
+from bench.probe.endings import Endings
+from bench.probe.mailbox import QUIT, Mailbox
 from bench.records import read_record
-from bench.verify.twin.mailbox import Mailbox
 
 LOOP = """
 import os, sys
@@ -54,7 +53,7 @@ def test_only_an_exit_or_an_error_within_the_loop_is_an_early_end(tmp_path, with
     mailbox, optimizer = Mailbox(tmp_path), torch.optim.SGD([torch.zeros(1)])
 
     def script():
-        Endings(SimpleNamespace(mailbox=mailbox, name="rank0", has_ended=False, _end=lambda: None)).install()
+        Endings(lambda how: how and mailbox.post(f"{QUIT}.rank0", how)).install()
         runpy.run_path(str(tmp_path / "train.py"), {"update": optimizer.step})
 
     process = multiprocessing.get_context("fork").Process(target=script)

@@ -1,0 +1,97 @@
+"""Reads the random number generators of a script's process, to see which of them it draws from."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from bench.system.patching import around
+from bench.system.tensors.fingerprints import fingerprint
+
+TORCH = "a torch operation, such as one in TorchScript"
+# They cannot be referred to weakly, so only the latest are kept.
+_NUMPY_GENERATORS: deque[np.random.Generator] = deque(maxlen=16)
+
+
+def track_numpy_generators() -> None:
+    """Include what `default_rng` makes from now on in `state_hashes`."""
+
+    @around(np.random, "default_rng")
+    def _(original: Callable[..., np.random.Generator], *args: Any, **kwargs: Any) -> np.random.Generator:
+        generator = original(*args, **kwargs)
+        _NUMPY_GENERATORS.append(generator)
+        return generator
+
+
+def torch_state() -> int:
+    """Return a hash of torch's default generators."""
+    on_gpu = fingerprint(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else 0
+    return fingerprint(torch.get_rng_state()) ^ on_gpu
+
+
+def state_hashes() -> dict[str, int]:
+    """Return a hash of each generator's state, by the name that a message gives the generator."""
+    _, key, position, *_ = np.random.get_state()
+    made = repr([generator.bit_generator.state for generator in _NUMPY_GENERATORS])
+    return {
+        TORCH: torch_state(),
+        "numpy.random": xxhash.xxh3_64_intdigest(np.append(key, position).data),
+        "a numpy Generator": xxhash.xxh3_64_intdigest(made.encode()),
+        "Python's random": hash(random.getstate()[1]),
+    }
+
+
+def moved_since(hashes: dict[str, int]) -> dict[str, int]:
+    """Return those of the `state_hashes` that are no longer as given."""
+    return {name: state for name, state in state_hashes().items() if state != hashes[name]}
+
+
+def global_states() -> tuple[Any, ...]:
+    """Return the states of the global generators on the CPU, for `restore`."""
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def restore(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+
+
+class UnseenDraws:
+    """Finds the generators that move outside the blocks in which a listener sees what is drawn."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._expected: dict[str, int] = {}  # empty until the first restart
+
+    def restart(self) -> None:
+        """Forget what was drawn until now, which served the script's set-up."""
+        self._names = set()
+        self._expected = state_hashes()
+
+    @contextmanager
+    def seen(self) -> Iterator[None]:
+        """Leave out what is drawn in a block."""
+        self._look()
+        try:
+            yield
+        finally:
+            if self._expected:
+                self._expected = state_hashes()
+
+    def take(self) -> set[str]:
+        """Return the names of those that have moved since the last time."""
+        self._look()
+        names, self._names = self._names, set()
+        return names
+
+    def _look(self) -> None:
+        if self._expected:
+            moved = moved_since(self._expected)
+            self._names.update(moved)
+            self._expected |= moved

@@ -1,0 +1,246 @@
+"""Finds a script's models and optimizers, and names each module alike in every process.
+
+The processes of a script may wrap one model differently, in DDP, FSDP or nothing, and rank 0 may hold more
+than the others. So a model is named after the class inside its wrappers, and a wrapper adds nothing to a
+module's path.
+"""
+
+import gc
+import itertools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bench.probe.hooks import Listener
+from bench.probe.private.distributed import is_replicated
+from bench.probe.private.modules import WRAPPED_CHILDREN, children, own_buffers, own_parameters
+
+SEPARATOR = ":"  # between a model's name and a path within it
+# By the name of a wrapper's class, the child that it wraps.
+_WRAPPERS = {
+    **dict.fromkeys(["DistributedDataParallel", "DataParallel", "DeepSpeedEngine"], "module"),
+    "_FabricModule": "_forward_module",
+    **WRAPPED_CHILDREN,
+}
+_MOST_OPTIMIZER_WRAPPERS = 8
+
+
+@dataclass(frozen=True)
+class Model:
+    """A module that no other holds, with its wrappers."""
+
+    name: str  # such as `Net`, or `Net#2` for the second of its class. It may be empty
+    outermost: nn.Module
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """Yield each module with the prefix of its tensors' names. A wrapper has that of what it wraps."""
+        return _walk(self.outermost, self.name and f"{self.name}{SEPARATOR}", set())
+
+
+class Models(Listener):
+    """The living models and optimizers, none of which it keeps alive.
+
+    As a listener it hears of each as it is made, and so knows their order. `existing` finds those that were
+    made before anybody listened.
+    """
+
+    def __init__(self) -> None:
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._count = itertools.count()
+        self._serials = WeakIdKeyDictionary()  # every module's place in the order of their making
+        self._last_built = -1  # the last serial before the first optimizer
+        self._places = WeakIdKeyDictionary()  # by module: its model's name and outermost, and its prefix
+        self._names = WeakIdKeyDictionary()  # each model's, by the module inside its wrappers
+
+    @classmethod
+    def existing(cls) -> Self:
+        """Return those that exist now, from a scan of all of Python's objects."""
+        models = cls()
+        for found in _instances(nn.Module, Optimizer):
+            if isinstance(found, nn.Module):
+                models.on_new_module(found)
+            else:
+                models._optimizers.append(weakref.ref(found))
+        return models
+
+    def on_new_module(self, module: nn.Module) -> None:
+        self._serials[module] = next(self._count)
+
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
+        if not self._optimizers:
+            self._last_built = max(self._serials.values(), default=-1)
+        self._optimizers.append(weakref.ref(optimizer))
+
+    @property
+    def are_built(self) -> bool:
+        """Whether the script has made an optimizer, and so is done with making its models and its data."""
+        return bool(self._optimizers)
+
+    def optimizers(self) -> list[Optimizer]:
+        living = (reference() for reference in self._optimizers)
+        return [optimizer for optimizer in living if optimizer is not None]
+
+    def model_of(self, module: nn.Module) -> Model:
+        """Return the model of which a module is a part."""
+        if module not in self._places:
+            if not _holds_tensors(module):  # such as a loss, which some scripts make anew for each step
+                return Model(_class_name(module), module)
+            self._serials.setdefault(module, -1)
+            self._find_models()
+        name, reference, _ = self._places[module]
+        outermost = reference()
+        return Model(name, module if outermost is None else outermost)
+
+    def name_of(self, module: nn.Module) -> str:
+        """Return a module's name, such as `Net:layers.0`, or its class's if it is part of no known model."""
+        if module not in self._places:
+            return _class_name(module)
+        return str(self._places[module][2]).rstrip(f".{SEPARATOR}")
+
+    def trained_by(self, optimizer: Optimizer) -> list[Model]:
+        """Return the models of an optimizer's parameters.
+
+        They are ordered and numbered by those parameters, since the ranks may differ in what else they hold.
+        """
+        places = parameter_places(optimizer)
+        held = defaultdict(list)
+        for module in list(self._serials.keys()):
+            for parameter in own_parameters(module).values():
+                if id(parameter) in places:
+                    held[self.model_of(module)].append(places[id(parameter)])
+        counts = Counter[str]()
+        models = []
+        for model in sorted(held, key=lambda model: sorted(held[model])):
+            kind = model.name.partition("#")[0]
+            counts[kind] += 1
+            models.append(Model(_numbered(kind, counts[kind]), model.outermost))
+        return models
+
+    def parameter_ids(self) -> set[int]:
+        """Return the ids of the parameters of all living modules."""
+        return {id(p) for module in list(self._serials.keys()) for p in own_parameters(module).values()}
+
+    def _is_late(self, module: nn.Module) -> bool:
+        return bool(self._serials.get(_core(module), -1) > self._last_built)
+
+    def _find_models(self) -> None:
+        living = sorted(self._serials.keys(), key=self._serials.__getitem__)
+        # A module that is made after the first optimizer does not become the owner of an earlier one. It may
+        # be a moving average that only rank 0 has.
+        held = {
+            id(child)
+            for module in living
+            for child in children(module).values()
+            if is_wrapper(module) or self._is_late(child) or not self._is_late(module)
+        }
+        outermost = [module for module in living if id(module) not in held and _holds_tensors(module)]
+        cores = {id(core): core for core in map(_core, outermost)}
+        counts = Counter[str]()
+        for core in sorted(cores.values(), key=lambda core: self._serials.get(core, -1)):
+            kind = _class_name(core)
+            counts[kind] += 1
+            if core not in self._names:
+                taken = set(self._names.values())
+                names = (_numbered(kind, number) for number in itertools.count(counts[kind]))
+                self._names[core] = next(name for name in names if name not in taken)
+        # Where two share a module, the earlier or else the larger comes last, and so has it.
+        for module in sorted(outermost, key=lambda module: (not self._is_late(module), _size(module))):
+            model = Model(self._names[_core(module)], module)
+            for prefix, member in model.modules():
+                self._places[member] = model.name, weakref.ref(module), prefix
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Return whether calling the module only passes the call on to another."""
+    # Under DDP, Lightning reaches `training_step` by replacing its module's `forward`.
+    is_redirected = hasattr(type(module), "training_step") and "forward" in vars(module)
+    return is_redirected or _inner(module) is not None
+
+
+def unwrapped_model(model: nn.Module) -> nn.Module:
+    """Return what DDP calls once it has broadcast the buffers, or the model itself if it is no DDP."""
+    inner = children(model).get(_WRAPPERS["OptimizedModule"], model)
+    return inner.module if isinstance(inner, DistributedDataParallel) else model
+
+
+def has_ddp(module: nn.Module) -> bool:
+    """Return whether the module is DDP's wrapper, or has had DDP applied in place."""
+    return isinstance(module, DistributedDataParallel) or is_replicated(module)
+
+
+def unwrapped_optimizer(optimizer: Any) -> Any:
+    """Return the one that updates. Accelerate's and Lightning's wrappers pass only some steps on to it."""
+    for _ in range(_MOST_OPTIMIZER_WRAPPERS):
+        inner = getattr(optimizer, "optimizer", None)
+        if not hasattr(inner, "param_groups"):
+            break
+        optimizer = inner
+    return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def parameter_places(optimizer: Optimizer) -> dict[int, int]:
+    """Return the place of each of an optimizer's parameters, by its id."""
+    return {id(parameter): place for place, parameter in enumerate(parameters_of(optimizer))}
+
+
+def _inner(module: nn.Module) -> nn.Module | None:
+    """Return what a wrapper wraps, or None for any other module."""
+    for kind in type(module).__mro__:
+        if kind.__name__ in _WRAPPERS:
+            return children(module).get(_WRAPPERS[kind.__name__])
+    return None
+
+
+def _core(module: nn.Module) -> nn.Module:
+    """Return the module inside all wrappers."""
+    while (inner := _inner(module)) is not None:
+        module = inner
+    return module
+
+
+def _walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    yield prefix, module
+    inner = _inner(module)
+    if inner is not None:
+        yield from _walk(inner, prefix, seen)
+        return
+    for name, child in children(module).items():
+        yield from _walk(child, f"{prefix}{name}.", seen)
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    return any(own_parameters(member) or own_buffers(member) for _, member in _walk(module, "", set()))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(1 for _ in _walk(module, "", set()))
+
+
+def _numbered(kind: str, number: int) -> str:
+    return kind if number == 1 else f"{kind}#{number}"
+
+
+def _class_name(module: nn.Module) -> str:
+    """Return the name of the module's class, and not of the subclass that `fully_shard` gives it."""
+    kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed."))
+    return next(kinds).__name__
+
+
+def _instances(*kinds: type) -> list[Any]:
+    # No bytecode runs while all objects are held: another thread would fail to resize a tuple among them.
+    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    return list(itertools.compress(objects, map(issubclass, map(type, again), itertools.repeat(kinds))))

@@ -1,0 +1,32 @@
+"""The autograd engine, the nodes of its graph, and gradient clipping."""
+
+from typing import Any
+
+import torch
+from torch.nn.utils import clip_grad
+
+# `backward` and `grad` both call it, with the outputs and their gradients first. Only `backward` passes
+# `accumulate_grad=True`.
+RUN_ENGINE = (torch.autograd, "_engine_run_backward")
+# `clip_grad_norm_` scales the gradients by this name, and not by the public `clip_grads_with_norm_`.
+SCALE_GRADIENTS = (clip_grad, "_clip_grads_with_norm_")
+
+_REDUCTION_MEAN = 1  # at::Reduction::Mean
+
+
+def second_operand(node: Any) -> torch.Tensor | None:
+    """Return what a product's or a quotient's node saved as its second operand.
+
+    Return None if a hook has packed it, since reading it could run a checkpoint's forward pass.
+    """
+    return None if node._raw_saved_other.unpack_hook else torch.as_tensor(node._saved_other)
+
+
+def elements_averaged(node: Any) -> int:
+    """Return the number of elements in the input of a mean's node."""
+    return int(node._saved_self_sym_numel)
+
+
+def is_mean_loss(node: Any) -> bool:
+    """Return whether a node is one of torch's losses with `reduction="mean"`. Other nodes save none."""
+    return hasattr(node, "_saved_reduction") and node._saved_reduction == _REDUCTION_MEAN

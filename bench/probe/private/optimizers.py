@@ -1,0 +1,19 @@
+"""What torch's optimizers do not say in public."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """Return False for a wrapper that subclasses `Optimizer` without running its constructor."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def is_zero_redundancy(optimizer: Any) -> bool:
+    """Return whether it is a `ZeroRedundancyOptimizer` whose `step` updates, unlike one that overlaps DDP.
+
+    It goes by the class's name, since importing that is slow.
+    """
+    is_one = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+    return is_one and not optimizer._overlap_with_ddp

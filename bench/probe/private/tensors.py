@@ -1,0 +1,59 @@
+"""DTensors, function modes, and nested containers of tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import _pytree as pytree
+
+# The gamma, beta and Dirichlet distributions draw by these.
+DISTRIBUTION_DRAWS = (torch._standard_gamma, torch._sample_dirichlet)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Tell a DTensor by its public attribute, since importing the class is slow."""
+    return hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Return a DTensor's local shard, with no collective and no autograd node, or else the tensor itself."""
+    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
+def first_local_row(dtensor: Any) -> int:
+    """Return the row of the whole tensor at which this rank's shard begins."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offsets = compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+    return offsets[0]
+
+
+def active_modes() -> list[TorchFunctionMode]:
+    """Return the function modes that are in force. torch leaves a mode while that handles a call."""
+    return list(_get_current_function_mode_stack())
+
+
+@contextmanager
+def plain_operations() -> Iterator[None]:
+    """Run operations without autocast, function modes, or a subclass's `__torch_function__`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    """Return what nested lists, tuples and dicts hold, each under a path such as `[1]['mask']`."""
+    return {pytree.keystr(path): leaf for path, leaf in pytree.tree_leaves_with_path(tree)}
+
+
+def with_leaves(tree: Any, replaced: Mapping[str, Any]) -> Any:
+    """Return a copy of nested containers, with other leaves at some paths."""
+    return pytree.tree_map_with_path(lambda path, leaf: replaced.get(pytree.keystr(path), leaf), tree)
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Combine nested containers of one structure into one, by a function of their corresponding leaves."""
+    return pytree.tree_map(function, *trees)

@@ -1,0 +1,446 @@
+"""What the ranks and the twin both make of the probe's events: one `Update` for each step of any optimizer.
+
+A step runs like this. Before a model's first call, `sync` lets a rank post its weights and the twin take
+them. `on_inputs` does the same for the inputs of each call. Each backward pass adds a sketch of the local
+gradients. Before the update, `on_gradients` gets what has reached the optimizer, and `on_step_end` posts all.
+"""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from threading import Event
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
+
+from bench.errors import format_error
+from bench.probe import frames, frameworks
+from bench.probe.hooks import Arguments, BackwardPass, Hook, Listener, Unwatchable, is_in_backward, listening
+from bench.probe.mailbox import GAVE_UP, RELAUNCH, Mailbox
+from bench.probe.models import SEPARATOR, Model, Models, is_wrapper, parameter_places, parameters_of
+from bench.probe.private.autograd import SCALE_GRADIENTS
+from bench.probe.private.tensors import leaves_by_path, local_part, plain_operations, with_leaves
+from bench.probe.shards import GradientHooks, Piece, Shard, is_ordinary, shard_of, shards_of
+from bench.system.patching import around
+from bench.system.tensors.fingerprints import fingerprint
+from bench.verify.sketch import real, sketch
+from bench.verify.twin.messages import ProbeSpec, Sketches, Update
+from bench.verify.twin.operations import Operations
+
+T = TypeVar("T")
+
+LOOSE = f"optimizer{SEPARATOR}"  # stands for a model, in the name of a parameter that is no module's
+# A backward pass may serve an optimizer that steps only after some others have.
+_STEPS_A_PASS_IS_KEPT = 4
+# Multiplying by a power of two rounds nothing.
+_TOO_SMALL_TO_CLIP = 2.0**-24
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """A call of a module that no other module has called."""
+
+    name: str
+    rows: int  # the length of its first tensor
+    tensors: dict[str, Tensor]  # those that carry no gradient, by their place among the arguments
+    is_training: bool  # gradients are enabled
+
+
+class _Synced(IntEnum):
+    """For which calls a model's weights have been synced in this step."""
+
+    NOT_YET = 0
+    FOR_EVALUATION = 1
+    FOR_TRAINING = 2
+
+
+class UpdateListener(Listener, ABC):
+    """Follows a script's updates. A subclass says what becomes of the weights, inputs and gradients."""
+
+    update: Update  # of the step that is under way
+
+    def __init__(self, spec: ProbeSpec) -> None:
+        self.spec = spec
+        self.mailbox = Mailbox(Path(spec.mailbox))
+        self.models = Models()
+        self.step = 0
+        self.notes: dict[str, str] = {}  # by topic
+        self.callers: list[nn.Module] = []  # the modules that are running, without the outermost wrappers
+        self.has_ended = False
+        self._is_paused = self._is_in_deepspeed_step = False
+        self._known: dict[str, Model] = {}
+        self._trained: dict[str, Model] = {}  # those of them that were called with gradients
+        self._gradient_hooks = GradientHooks(self._see_local_gradient)
+        self._passes: deque[list[Sketches]] = deque([[]], _STEPS_A_PASS_IS_KEPT)  # for each recent step
+        # Of this step:
+        self._synced: dict[str, _Synced] = {}
+        self._state_hashes: dict[str, int] = {}
+        self._evaluations = 0  # of the gradient, of which L-BFGS makes several
+
+    def install(self, modes: Sequence[TorchFunctionMode]) -> None:
+        """Listen for the rest of the process's life, above the stand-ins' modes."""
+        self.modes = [*modes, Operations(self)]
+        for listener in (self.models, self._gradient_hooks, self):
+            listening(listener)
+        around(*SCALE_GRADIENTS)(self._clip)
+        around(nn.utils, "clip_grads_with_norm_")(self._clip)
+        frameworks.around_deepspeed_step(self._deepspeed_step)
+
+    # What a subclass provides.
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The process's name in the mailbox."""
+
+    @abstractmethod
+    def on_process_group(self, rank: int, world_size: int) -> None:
+        """The script is about to join its process group."""
+
+    @abstractmethod
+    def sync(self, model: str, shards: dict[str, Shard], is_training: bool) -> None:
+        """Post or take a model's weights, before its first call in a step and its first with gradients."""
+
+    @abstractmethod
+    def on_inputs(self, call: ModelCall) -> dict[str, Tensor]:
+        """Return those of a call's tensors that are to be replaced."""
+
+    @abstractmethod
+    def on_output(self, output: Any) -> None:
+        """A module has returned this, with gradients enabled."""
+
+    @abstractmethod
+    def on_draw(self, operation: str, draw: Callable[[], Tensor]) -> Tensor:
+        """Return the result of a random operation, which `draw` makes."""
+
+    @abstractmethod
+    def on_target(self, loss: str, prediction: Tensor, target: Tensor) -> Tensor:
+        """Return the target that one of torch's losses is to get."""
+
+    @abstractmethod
+    def on_batch_norm(self, normalize: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        """Return the result of a batch norm in training."""
+
+    @abstractmethod
+    def on_pass_end(self, loss: Tensor | None) -> None:
+        """A backward pass has ended."""
+
+    @abstractmethod
+    def on_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
+        """The gradients have reached the optimizer. DeepSpeed's are copies, and so cannot be written."""
+
+    @abstractmethod
+    def on_step_end(self) -> None:
+        """Post `update`."""
+
+    @abstractmethod
+    def on_end(self) -> None:
+        """The process has made its last step, or is exiting."""
+
+    @abstractmethod
+    def after_last_step(self) -> None:
+        """The process has made as many steps as the launch asked for."""
+
+    def on_dropout(self) -> None:
+        """The script would have dropped something out."""
+
+    def inside(self, operation: str) -> AbstractContextManager[None]:
+        """Return a context for an operation in which a rank may wait for the others."""
+        return nullcontext()
+
+    # The guard.
+
+    @property
+    def is_on(self) -> bool:
+        """Whether an event is the script's, and not of our own code or a loader's worker."""
+        return not (self._is_paused or self.has_ended) and get_worker_info() is None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+
+    def guarded(self, action: Callable[..., T], *args: Any) -> T | Any:
+        """Run our own code if the listener is on, so that an error in it does not pass for the script's."""
+        if not self.is_on:
+            return None
+        try:
+            with self.paused(), plain_operations(), torch.no_grad():
+                return action(*args)
+        except Unwatchable as reason:
+            self.give_up(str(reason))
+        except Exception as error:
+            traceback.print_exc()
+            self.give_up(f"the check itself failed in {self.name}, with {format_error(error)}")
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.mailbox.post(f"{GAVE_UP}.{self.name}", reason)
+        self.halt()
+
+    def relaunch(self, **strategy: bool) -> NoReturn:
+        """Ask for a new launch, with these changes to its `Strategy`."""
+        self.mailbox.post(RELAUNCH, strategy)
+        self.halt()
+
+    def halt(self) -> NoReturn:
+        """Wait until the launcher ends the process. The others may still need its connections."""
+        while True:
+            Event().wait()
+
+    def end(self) -> None:
+        """Stop listening, after `on_end` if the script has trained."""
+        if self.step:
+            self.guarded(self.on_end)
+        self.has_ended = True
+
+    # Forward passes.
+
+    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+        if not self.is_on or self.callers or is_in_backward():
+            return None
+        is_training = torch.is_grad_enabled()
+        self.guarded(self._sync_model, module, is_training)
+        if is_wrapper(module) or self.models.model_of(module).name not in self._known:
+            return None
+        return self.guarded(self._see_inputs, module, is_training, (args, kwargs))
+
+    @contextmanager
+    def during_call(self, module: nn.Module) -> Iterator[None]:
+        is_outermost = self.is_on and not (self.callers or is_in_backward())
+        with self.inside("a forward pass") if is_outermost else nullcontext():
+            if not self.is_on or (is_outermost and is_wrapper(module)):
+                yield
+                return
+            self.callers.append(module)
+            try:
+                yield
+            finally:
+                self.callers.pop()
+
+    def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self.is_on and torch.is_grad_enabled():
+            self.on_output(output)
+
+    def on_divisor(self, dividend: Tensor, divisor: float) -> None:
+        """Note a constant that may be a batch size, unlike one by which a layer or a framework scales."""
+        is_scaled_layer = dividend.dim() and self.callers
+        if not is_scaled_layer and frames.is_script(frames.caller(skip_torch=True).f_code.co_filename):
+            self.update.gradients.divisors.add(round(abs(divisor), 6))
+
+    def _sync_model(self, module: nn.Module, is_training: bool) -> None:
+        model = self.models.model_of(module)
+        synced = self._synced.get(model.name, _Synced.NOT_YET)
+        needed = _Synced.FOR_TRAINING if is_training else _Synced.FOR_EVALUATION
+        if synced >= needed:
+            return
+        shards = shards_of(model)
+        # Since its last call FSDP may have kept gathered copies, which are not the weights.
+        may_be_gathered = synced > _Synced.NOT_YET and any(shard.is_sharded for shard in shards.values())
+        if not shards or may_be_gathered:
+            return
+        self._known[model.name] = model
+        if is_training:
+            self._trained[model.name] = model
+        self._sync_shards(model.name, shards, list(model.modules()), needed)
+        if is_training and LOOSE not in self._synced:
+            self._sync_shards(LOOSE, self._loose_shards(), [], needed)
+
+    def _sync_shards(
+        self, model: str, shards: dict[str, Shard], modules: list[tuple[str, nn.Module]], needed: _Synced
+    ) -> None:
+        self._synced[model] = needed
+        self.sync(model, shards, needed == _Synced.FOR_TRAINING)
+        self._state_hashes |= {
+            name: fingerprint(shard.held) for name, shard in shards.items() if shard.is_state
+        }
+        self._gradient_hooks.add(shards, modules)
+
+    def _model_shards(self) -> dict[str, Shard]:
+        """Return all known models' tensors. One that two share has its name in the one that trained first."""
+        shards: dict[str, Shard] = {}
+        for model in (self._trained | self._known).values():
+            taken = {id(shard.held) for shard in shards.values()}
+            shards |= {name: shard for name, shard in shards_of(model).items() if id(shard.held) not in taken}
+        return shards
+
+    def _loose_shards(self) -> dict[str, Shard]:
+        """Return the optimizers' parameters that are no module's, such as a learned temperature."""
+        if any(shard.has_master_copy for shard in self._model_shards().values()):
+            return {}  # they are DeepSpeed's partitions
+        in_modules = self.models.parameter_ids()
+        held = {id(p): p for optimizer in self.models.optimizers() for p in parameters_of(optimizer)}
+        loose = [p for key, p in held.items() if key not in in_modules and type(p) in (Tensor, nn.Parameter)]
+        return {f"{LOOSE}parameter {number}": shard_of(p, "a parameter") for number, p in enumerate(loose)}
+
+    def _see_inputs(self, module: nn.Module, is_training: bool, given: Arguments) -> Arguments | None:
+        tensors = {place: leaf for place, leaf in leaves_by_path(given).items() if _has_rows(leaf)}
+        rows = next((len(tensor) for tensor in tensors.values()), 0)
+        if is_training:
+            self.update.calls += 1
+            self.update.rows = self.update.rows or rows
+        data = {place: tensor for place, tensor in tensors.items() if not tensor.requires_grad}
+        replaced = self.on_inputs(ModelCall(self.models.name_of(module), rows, data, is_training))
+        return with_leaves(given, replaced) if replaced else None
+
+    # Backward passes.
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        if self.is_on:
+            self._passes[-1].append({})
+            if self.spec.strategy.unclipped:
+                backward.seeds = tuple(s if s is None else s * _TOO_SMALL_TO_CLIP for s in backward.seeds)
+
+    def during_backward(self) -> AbstractContextManager[None]:
+        return self.inside("a backward pass") if self.is_on else nullcontext()
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if self.is_on:
+            self.update.passes += 1
+            self.guarded(self.on_pass_end, next(filter(torch.is_tensor, backward.outputs), None))
+
+    def _see_local_gradient(self, name: str, gradient: Tensor) -> None:
+        def add(of_pass: Sketches) -> None:
+            of_pass[name] = sketch(gradient) + of_pass.get(name, 0)
+
+        if self._passes[-1]:  # or else an optimizer has stepped within this pass
+            self.guarded(add, self._passes[-1][-1])
+
+    def _clip(self, original: Hook, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        """Find the factor by which torch clips, from the first gradient that is not zero."""
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+        def first_norm() -> float:
+            gradients = (local_part(parameter.grad) for parameter in parameters if parameter.grad is not None)
+            return next(filter(None, (float(real(gradient).norm()) for gradient in gradients)), 0)
+
+        before = self.guarded(first_norm)
+        original(parameters, *args, **kwargs)
+        if before:
+            self.update.gradients.clip = self.guarded(first_norm) / before
+
+    # Steps.
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        return not self._is_in_deepspeed_step
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._evaluations += 1
+        if self._evaluations == 1:
+            self.guarded(_unscale, optimizer)
+            self.guarded(lambda: self._see_gradients(self._optimized(optimizer), optimizer, is_writable=True))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if self.update.weights_before and self._evaluations == 1:  # or the update comes of several gradients
+            self.update.weights_after = self.guarded(lambda: _weights(self._optimized(optimizer)))
+        self._end_step()
+
+    def on_step_skipped(self) -> None:
+        # One side may overflow where the other does not, so the step still counts.
+        self.update.was_skipped = True
+        self._end_step()
+
+    def _deepspeed_step(self, original: Hook, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        def see_gradients() -> None:
+            shards = {}
+            for name, shard in shards_of(self.models.model_of(engine)).items():
+                whole = frameworks.deepspeed_gradient(engine, shard.held)
+                if whole is not None:
+                    shards[name] = Shard(Piece(shard.weights.shape, 0, whole), shard.held, whole)
+            self._see_gradients(shards, engine.optimizer, is_writable=False)
+
+        self._is_in_deepspeed_step = True
+        with self.inside("the optimizer's step"):
+            self.guarded(see_gradients)
+            result = original(engine, *args, **kwargs)
+        self._is_in_deepspeed_step = False
+        self._end_step()
+        return result
+
+    def _optimized(self, optimizer: Optimizer) -> dict[str, Shard]:
+        held = parameter_places(optimizer)
+        shards = self._model_shards() | self._loose_shards()
+        return {name: shard for name, shard in shards.items() if id(shard.held) in held}
+
+    def _see_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
+        update, groups = self.update, optimizer.param_groups
+        # A scaler always calls a fused optimizer, and leaves it to skip the step.
+        update.was_skipped = bool(getattr(optimizer, "found_inf", False))
+        update.optimizer = min(shards, default="")
+        update.is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(
+            g["weight_decay"] for g in groups
+        )
+        update.hyperparameters = [_numbers(group) for group in groups]
+        update.gradients.delivered = _sketches({name: shard.gradient_piece for name, shard in shards.items()})
+        passes = (of_pass for of_step in self._passes for of_pass in of_step)
+        taken = ({name: of_pass.pop(name) for name in shards if name in of_pass} for of_pass in passes)
+        update.gradients.local = list(filter(None, taken))
+        for name, shard in self._model_shards().items():
+            if shard.is_state and self._state_hashes.get(name) not in (None, fingerprint(shard.held)):
+                # It is sorted, since the twin may fill a queue in another order.
+                update.buffers[name] = sketch(real(shard.held).flatten().sort().values)
+        if is_writable:
+            update.weights_before = _weights(shards)
+        self.on_gradients(shards, optimizer, is_writable)
+
+    def _end_step(self) -> None:
+        self.update.notes |= self.notes
+        self.guarded(self.on_step_end)
+        self.update = type(self.update)()
+        self._synced.clear()
+        self._state_hashes.clear()
+        self._evaluations = 0
+        self._passes.append([])
+        self.step += 1
+        if self.step == self.spec.steps:
+            self.after_last_step()
+
+
+def _has_rows(leaf: object) -> bool:
+    if not (isinstance(leaf, Tensor) and is_ordinary(leaf)):
+        return False
+    return leaf.layout == torch.strided and not leaf.is_nested and leaf.dim() > 0
+
+
+def _sketches(pieces: dict[str, Piece | None]) -> Sketches:
+    """Return each piece's part of the sketch of its whole tensor."""
+    return {name: sketch(p.values, p.start, torch.Size(p.shape).numel()) for name, p in pieces.items() if p}
+
+
+def _weights(shards: dict[str, Shard]) -> Sketches:
+    return _sketches({name: shard.weights for name, shard in shards.items()})
+
+
+def _unscale(optimizer: Any) -> None:
+    """Do now what a fused optimizer under a gradient scaler would do within its step, out of sight."""
+    if getattr(optimizer, "grad_scale", None) is None:
+        return
+    scale = float(optimizer.grad_scale)
+    for parameter in parameters_of(optimizer):
+        if parameter.grad is not None:
+            parameter.grad.div_(scale)
+    optimizer.grad_scale = None
+
+
+def _numbers(group: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a parameter group that are numbers or tuples of them, as plain values."""
+    numbers: dict[str, Any] = {}
+    for key, value in group.items():
+        if isinstance(value, tuple | list) and value and all(isinstance(item, int | float) for item in value):
+            numbers[key] = tuple(float(item) if isinstance(item, float) else item for item in value)
+        elif isinstance(value, Tensor | float):
+            numbers[key] = float(value)
+        elif isinstance(value, int) and not isinstance(value, bool):
+            numbers[key] = value
+    return numbers

@@ -1,0 +1,48 @@
+"""torch's private names in autograd do what we rely on."""
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, mse_loss
+
+from bench.probe.hooks import patched
+from bench.probe.private import autograd
+
+
+def test_backward_and_grad_both_enter_the_engine_and_say_which_they_are():
+    x, runs = torch.ones((), requires_grad=True), []
+
+    def run(original, outputs, seeds, *args, **kwargs):
+        runs.append((outputs, seeds, kwargs["accumulate_grad"]))
+        return original(outputs, seeds, *args, **kwargs)
+
+    with patched(*autograd.RUN_ENGINE, run):
+        (2 * x).backward()
+        torch.autograd.grad(3 * x, x)
+    assert runs == [((2,), (1,), True), ((3,), (1,), False)]
+
+
+def test_clipping_by_norm_scales_the_gradients_through_the_private_name():
+    x = torch.zeros(2, requires_grad=True)
+    x.grad = torch.tensor([3.0, 4.0])
+    with patched(*autograd.SCALE_GRADIENTS, lambda *_: None):
+        assert torch.nn.utils.clip_grad_norm_(x, 1) == 5
+    assert x.grad.tolist() == [3, 4]
+
+
+def test_a_node_gives_its_constant_unless_a_hook_has_packed_it():
+    x = torch.ones(2, requires_grad=True)
+    assert [autograd.second_operand(y.grad_fn) for y in (x * 3, x / 4)] == [3, 4]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, pytest.fail):
+        assert autograd.second_operand((x * torch.tensor(3.0)).grad_fn) is None
+
+
+def test_a_node_says_whether_it_is_a_mean_and_of_how_many():
+    x = torch.ones(2, 3, requires_grad=True)
+    assert [autograd.elements_averaged(y.grad_fn) for y in (x.mean(), x.mean(0))] == [6, 6]
+    losses = [
+        mse_loss(x, x),
+        cross_entropy(x, torch.tensor([0, 1])),
+        mse_loss(x, x, reduction="sum"),
+        x.sum(),
+    ]
+    assert [autograd.is_mean_loss(loss.grad_fn) for loss in losses] == [True, True, False, False]

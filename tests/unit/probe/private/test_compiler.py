@@ -1,0 +1,32 @@
+"""torch's private names in the compiler do what we rely on."""
+
+from importlib import import_module
+
+import torch
+
+from bench.probe.hooks import patched
+from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
+
+
+def test_compiled_code_is_entered_and_left_through_the_switch():
+    are_on = []
+
+    def switch(original, callback):
+        are_on.append(callback is not None)
+        return original(callback)
+
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    with patched(import_module(SWITCH_COMPILER[0]), SWITCH_COMPILER[1], switch):
+        compiled(torch.ones(1))
+    assert (are_on[0], are_on[-1]) == (True, False)
+
+
+def test_export_goes_through_the_private_name():
+    with patched(import_module(EXPORT[0]), EXPORT[1], lambda *_, **__: "ours"):
+        assert torch.export.export(torch.nn.Identity(), (torch.ones(1),)) == "ours"
+
+
+def test_an_uncompiled_function_runs_as_python_within_compiled_code():
+    ask = uncompiled(lambda: torch.compiler.is_compiling())
+    compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling(), ask()), backend="eager")
+    assert compiled(torch.ones(())) == (2, True, False)
