@@ -1,17 +1,21 @@
-"""What `predict` starts from: the user's model, runs and measurements, whichever files hold them."""
+"""What `predict` starts from: the user's model, runs and measurements, whichever files hold them.
+
+This is apart from `bench.predict`, since it reads runs through `bench.report` and builds models with torch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bench import records
-from bench.config.compose import single
+from bench.config.hydra_config import single
 from bench.errors import BadInput, format_error, listed, plural
-from bench.predict.collectives import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
 from bench.predict.extrapolation import MeasuredSteps
+from bench.predict.network_tests import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
 from bench.predict.profiles import Profile, known_profile
 from bench.predict.settings import PredictConfig, Work, work_of_run
-from bench.records.csv_files import has_column, text_of
+from bench.records.csv_files import has_column
+from bench.records.files import text_of
 from bench.records.predictions import Layout, Measurement, read_measurements
 from bench.report.checks import refuse_check
 from bench.report.collect import collect_runs
@@ -29,7 +33,10 @@ _OF_A_BACKEND = ("backend.bucket_mb", "backend.factory", "reduction")
 
 
 def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSteps | MeasuredNetwork | None:
-    """`others` are the arguments without a key, as a shell makes them of measured=runs/a runs/b."""
+    """Read what `measured` names, telling its kind by its content.
+
+    `others` are the arguments without a key, as a shell makes them of measured=runs/a runs/b.
+    """
     if not settings.measured:
         return None
     is_one = Path(settings.measured).expanduser().exists()
@@ -56,7 +63,7 @@ def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSt
 
 
 def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequence[str]) -> Work:
-    """`model_keys` are a run's overrides, such as model.factory=..."""
+    """Return the work of one run's folder or of a model. `model_keys` are such as model.factory=a:b."""
     name = settings.model or ("custom" if model_keys else None)
     if len(folders) != (0 if name else 1):
         raise BadInput(
@@ -68,9 +75,8 @@ def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequ
     if settings.input and (name in (None, "payload") or min(settings.input) < 1):
         raise BadInput("input is the shape of a sample for a named or custom model. Write [3,224,224], say.")
     if not name:
-        refuse_check(
-            folders[0], str(folders[0]), "Give a timed run's folder, or model=resnet50 speed=350, say."
-        )
+        fix = "Give a timed run's folder, or model=resnet50 speed=350, say."
+        refuse_check(folders[0], str(folders[0]), fix)
         return work_of_run(settings, folders[0])
     if not (settings.speed or settings.node_speed):
         raise BadInput(f"model={name} needs one rank's samples a second. Add speed=350, say, or node_speed.")
@@ -83,6 +89,7 @@ def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequ
 
 
 def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None) -> Work:
+    """Build the model, and share its time out by the FLOPs that one made-up sample takes in each layer."""
     config = single([f"model={name}", *model_keys], None).config.model
     if name == "custom" and not config.factory:
         raise BadInput("model=custom needs your code. Add model.factory=module:name.")
@@ -105,6 +112,7 @@ def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None)
 
 
 def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
+    """Return the steps of the runs whose speed has no caveat."""
     with collect_runs(roots) as found:
         every = by_config(found.runs)
     caveats = [variant.caveat for variant in every if variant.caveat]
@@ -140,6 +148,6 @@ def _refuse_unlike(variants: Sequence[Repeats], keys: Sequence[str]) -> None:
 def _measurement(variant: Repeats) -> Measurement:
     """Return its mean step, since the median one may exchange nothing. Nodes on loopback are one machine."""
     run = variant.first
-    nodes = min(run.hosts, len(run.config.ranks_per_node))
+    nodes = min(run.hosts, run.nodes)
     layout = Layout(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
     return Measurement(layout, run.config.samples_per_step / variant.speed, run.backend_as_predicted)

@@ -1,22 +1,173 @@
-"""The answer from a model and a network: which backend, with what settings, and up to how many nodes."""
+"""The answer from a model and a network: which backend, with what settings, and up to how many nodes.
+
+A `Predictor` stands for one model on one cluster, and predicts every backend there. Backends whose ranges
+overlap are not ranked, and the plainest of those that no other beats is advised. `advise` makes a predictor
+for each link and size that was asked about, and puts their choices into words.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import Answer, figures, where
+from bench.predict.answer import Answer, headline, ranking, where
 from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
-from bench.predict.cluster import LOSSY, Cluster, Fabric
-from bench.predict.collectives import MeasuredNetwork
-from bench.predict.link import Link
-from bench.predict.predictor import Choice, Prediction, Predictor
+from bench.predict.cluster import CAN_CROSS, WRAPPERS, Cluster, Fabric, Strategy
+from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
+from bench.predict.step_time import LinkCosts, held_bytes, step_seconds
 from bench.records.predictions import Layout, PredictedRow
 
+_LOSSY = ("ddp_fp16", "ddp_powersgd")
+# In each of these lists, the plainest comes first. Of the sharded backends, that keeps most on each rank.
+_REPLICATED = [Strategy(name) for name in ("ddp", "bucketed", "byteps", "allreduce")]
+_SHARDED = [Strategy("zero"), Strategy("deepspeed", stage=1), Strategy("deepspeed", stage=2)]
+_SHARDED += [Strategy("fsdp"), Strategy("deepspeed", stage=3)]
+_DDP_BUCKETS_MB = (25, 4, 100, 1, 0.25)
+# A bucket size that is later in the order must be this much better. The model cannot tell finer gains.
+_LEAST_GAIN = 1.02
+_MOST_ACCUMULATION = 64
 _MOST_LAYOUTS = 1000
 _NOTABLE = 0.1  # a share of the speed that is worth a remark
+
+
+class Choice(NamedTuple):
+    """The outcome among the backends that train the same model, and fit into the memory if any does."""
+
+    strategy: Strategy  # the plainest that no other beats
+    advised: PredictedRow  # its prediction
+    level: list[PredictedRow]  # the others that none beats
+    beaten: list[PredictedRow]  # those that the advised one beats
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Predicts one model's training on one cluster."""
+
+    settings: PredictConfig
+    work: Work
+    calibration: Calibration
+    cluster: Cluster
+    link: str  # its name, for people
+    speed_in_node: float = 1  # over a lone rank's, where the profile is a node's
+    ranks: int | None = None  # if stated, since not all nodes may be full
+
+    def on(self, nodes: int) -> Self:
+        return replace(self, cluster=replace(self.cluster, nodes=nodes))
+
+    def at(self, layout: Layout) -> Self:
+        work = replace(self.work, profile=self.work.profile.with_batch(layout.batch_size))
+        cluster = replace(self.cluster, nodes=layout.nodes, ranks_per_node=layout.ranks_per_node)
+        return replace(self, work=work, cluster=cluster, ranks=layout.ranks)
+
+    def tuned(self, strategy: Strategy) -> Strategy:
+        """Fill in the work's settings, and DDP's best bucket size. `bucketed` and `byteps` choose theirs."""
+        may_cross = self.settings.cross_barrier and not self.work.needs_barrier
+        crosses = may_cross and strategy.backend in CAN_CROSS
+        strategy = replace(strategy, accumulate=self.work.accumulate, cross_barrier=crosses)
+        if strategy.backend not in ("ddp", "ddp_fp16", "zero"):
+            return strategy
+        options = [replace(strategy, bucket_mb=size) for size in _DDP_BUCKETS_MB]
+        profile, constants = self.work.profile, self.calibration.constants
+        seconds = {option: step_seconds(profile, self.cluster, option, constants) for option in options}
+        return next(option for option in options if seconds[option] <= _LEAST_GAIN * min(seconds.values()))
+
+    def predict(self, strategy: Strategy) -> PredictedRow:
+        """Predict a backend at its best. The efficiency counts the servers' hosts at their cost."""
+        profile, cluster, strategy = self.work.profile, self.cluster, self.tuned(strategy)
+        seconds, low, high = self.calibration.seconds(profile, cluster, strategy)
+        speed = profile.timeline.samples * strategy.accumulate * cluster.ranks / seconds
+        paid = 1 + self.settings.server_cost * strategy.server_hosts / cluster.nodes
+        return PredictedRow(
+            nodes=cluster.nodes,
+            variant=strategy.name,
+            bucket_mb=strategy.bucket_mb,
+            server_hosts=strategy.server_hosts,
+            step_ms=1000 * seconds,
+            # Uneven nodes step as fast as their fullest.
+            samples_per_second=speed * self.ranks / cluster.ranks if self.ranks else speed,
+            efficiency=self.speed_in_node * profile.compute_seconds(strategy.accumulate) / seconds / paid,
+            extrapolated=not self.calibration.covers(cluster, strategy),
+            step_ms_low=1000 * low,
+            step_ms_high=1000 * high,
+            ranks=self.ranks or cluster.ranks,
+            batch_size=profile.timeline.samples,
+            accumulate=strategy.accumulate,
+            link="measured" if cluster.is_measured else self.link,
+            model=self.work.name,
+            held_mb=held_bytes(profile, cluster.ranks, strategy) / 1e6,
+        )
+
+    def every_backend(self) -> list[PredictedRow]:
+        *plain, by_hand = _REPLICATED
+        served = Strategy("byteps", server_hosts=self.cluster.nodes)
+        return list(
+            map(self.predict, [*plain, served, by_hand, *map(Strategy, WRAPPERS + _LOSSY), *_SHARDED])
+        )
+
+    def fits(self, strategy: Strategy) -> bool:
+        room = 1e9 * (self.settings.memory_gb or math.inf)
+        return held_bytes(self.work.profile, self.cluster.ranks, strategy) <= room
+
+    @cached_property
+    def choice(self) -> Choice:
+        if self.fits(_REPLICATED[0]):
+            extras = sorted({self.cluster.nodes * eighths // 8 for eighths in (1, 2, 4, 6, 8)} - {0})
+            served = (Strategy("byteps", server_hosts=extra) for extra in extras)
+            strategies = [*_REPLICATED, max(served, key=lambda strategy: self.predict(strategy).efficiency)]
+        else:
+            held = {one: held_bytes(self.work.profile, self.cluster.ranks, one) for one in _SHARDED}
+            strategies = [one for one in _SHARDED if self.fits(one) or held[one] == min(held.values())]
+        rows = {strategy: self.predict(strategy) for strategy in strategies}
+        first, *level = (one for one in rows if not any(_beats(other, rows[one]) for other in rows.values()))
+        beaten = [row for row in rows.values() if _beats(rows[first], row)]
+        return Choice(self.tuned(first), rows[first], [rows[one] for one in level], beaten)
+
+    @property
+    def sizes(self) -> list[int]:
+        return sorted({*NODES, self.settings.nodes or 2})
+
+    @cached_property
+    def efficiency_of_one_node(self) -> float:
+        return self.on(1).choice.advised.efficiency
+
+    def pays(self, row: PredictedRow) -> bool:
+        return row.efficiency >= self.settings.pays * self.efficiency_of_one_node
+
+    def usual_nodes(self) -> int:
+        """Return the most nodes that pay, of the sizes that were tested, or the fewest on which it fits."""
+        tested = [nodes for nodes in self.sizes if nodes <= self.calibration.most_hosts]
+        paying = (nodes for nodes in reversed(tested) if self.pays(self.on(nodes).choice.advised))
+        fitting = (nodes for nodes in self.sizes if self.on(nodes).fits(_SHARDED[-1]))
+        return max(next(paying, 2), next(fitting, 2))
+
+    def largest_that_pays(self) -> PredictedRow | None:
+        """Grow the advised backend, since another one's reach is no reason to buy nodes for this one."""
+        strategy = self.choice.strategy
+        for nodes in reversed(self.sizes):
+            hosts = nodes * strategy.server_hosts // self.cluster.nodes
+            row = self.on(nodes).predict(replace(strategy, server_hosts=hosts))
+            if self.pays(row):
+                return row
+        return None
+
+    def accumulating_to_target(self) -> PredictedRow | None:
+        """Double the advised backend's `accumulate` until it reaches the target, or give up."""
+        row = self.choice.advised
+        while row.efficiency < self.settings.target:
+            if 2 * row.accumulate > _MOST_ACCUMULATION:
+                return None
+            work = replace(self.work, accumulate=2 * row.accumulate)
+            row = replace(self, work=work).predict(self.choice.strategy)
+        return row
+
+
+def _beats(a: PredictedRow, b: PredictedRow) -> bool:
+    """Return whether a is the more efficient even at the slow end of its range, against b's fast end."""
+    return a.efficiency * a.step_ms / a.step_ms_high > b.efficiency * b.step_ms / b.step_ms_low
 
 
 def advise(
@@ -26,6 +177,7 @@ def advise(
     layouts: Sequence[Layout],
     gpus: int,
 ) -> Answer:
+    """Advise on each link: at the `layouts` if there are any, or else on one number of nodes."""
     networks = networks_for(settings, work, measured, gpus)
     fabric = next(iter(networks.values())).fabric
     if settings.calibration and fabric != Fabric.EMULATED:
@@ -33,180 +185,108 @@ def advise(
     packaged = EMULATED if fabric == Fabric.EMULATED else ON_GPUS
     calibration = Calibration.read(Path(settings.calibration or packaged).expanduser())
     profile, speed_in_node = at_the_given_speed(settings, work, gpus)
-    may_cross, memory = settings.cross_barrier and not work.needs_barrier, 1e9 * (settings.memory_gb or 1e9)
-    predictor = Predictor(profile, calibration, settings.server_cost, may_cross, memory, speed_in_node)
-    advisers = [_Adviser(settings, work, predictor, link, node) for link, node in networks.items()]
-    answer = _at_layouts(advisers, layouts) if layouts else _by_size(advisers)
-    sentences = answer.sentences
-    if doubts := [*_doubts(answer, memory, measured), *_on_node_link(advisers, answer)]:
-        sentences = [*sentences[: min(len(advisers), 2)], *doubts]
-    advised = {(row.link, row.variant) for row in answer.chosen}
-    rows = [replace(row, advised=(row.link, row.variant) in advised) for row in answer.rows]
-    basis = [*_basis(settings, work, predictor, answer), *_on_network(measured), *_unknowns(advisers, answer)]
-    return replace(answer, sentences=sentences, basis=basis, rows=rows)
+    work = replace(work, profile=profile)
+    links = [
+        Predictor(settings, work, calibration, node, link, speed_in_node) for link, node in networks.items()
+    ]
+    if len(layouts) * len(links) > _MOST_LAYOUTS:
+        raise BadInput(f"at has {len(layouts):,} rows. Keep at most {_MOST_LAYOUTS // len(links):,}.")
+
+    if layouts:
+        every = asked = [link.at(layout) for link in links for layout in layouts]
+        featured = [max(asked, key=lambda one: one.ranks or 0)]
+    else:
+        # Several links are compared on as many nodes: those that suit the slowest.
+        nodes = settings.nodes or min(link.usual_nodes() for link in links)
+        every = [link.on(size) for link in links for size in link.sizes]
+        asked = sorted((link.on(nodes) for link in links), key=lambda one: one.cluster.bytes_per_second)
+        featured = [asked[0], asked[-1]] if len(asked) > 1 else asked
+    # A doubt matters more than any remark.
+    remarks = list(_doubts(asked, measured)) or ([] if layouts else _remarks(featured))
+    chosen = [one.choice.advised for one in asked]
+    advised = {(row.link, row.variant) for row in chosen}
+    rows = [replace(r, advised=(r.link, r.variant) in advised) for one in every for r in one.every_backend()]
+    basis = [*_basis(links[0], rows, measured), *_unknowns(asked)]
+    return Answer([*map(_headline, featured), *remarks], basis, rows, chosen)
 
 
-@dataclass(frozen=True)
-class _Adviser:
-    """On one network."""
+def _headline(predictor: Predictor) -> str:
+    """Return the advised backend's prediction, under the keys that would run it."""
+    cluster, strategy = predictor.cluster, predictor.choice.strategy
+    keys = {
+        f"backend={strategy.backend}": True,
+        f"backend.bucket_mb={strategy.bucket_mb}": strategy.bucket_mb not in (None, 25),
+        f"backend.stage={strategy.stage}": strategy.backend == "deepspeed",
+        f"backend.colocate=true servers={cluster.nodes + strategy.server_hosts}": strategy.backend
+        == "byteps",
+        f"with {plural(strategy.server_hosts, 'extra host')}": strategy.server_hosts > 0,
+    }
+    link = predictor.link if cluster.is_measured else f"{predictor.link} ({cluster.fabric})"
+    return headline(predictor.choice.advised, f" with {link}", " ".join(filter(keys.get, keys)))
 
-    settings: PredictConfig
-    work: Work
-    predictor: Predictor
-    link: str
-    node: Cluster
 
-    @property
-    def sizes(self) -> list[int]:
-        return sorted({*NODES, self.settings.nodes or 2})
+def _remarks(featured: Sequence[Predictor]) -> list[str]:
+    """Compare the slowest link with the fastest. On one link, compare the backends and look ahead."""
+    slow, fast = featured[0], featured[-1]
+    _, advised, level, beaten = slow.choice
+    if fast is not slow:
+        gain = fast.choice.advised.samples_per_second / advised.samples_per_second
+        return [f"So training is {gain:.2f} times as fast with {fast.link} as with {slow.link}."]
+    best, aside = max(level, key=lambda row: row.efficiency, default=advised), ""
+    if best.efficiency > (1 + _NOTABLE) * advised.efficiency:
+        aside = f", but {best.variant} is worth a trial, at a predicted {best.efficiency:.0%}"
+    return [*ranking(level, beaten, "more efficient", aside), f"{_reach(slow)}{_accumulation(slow)}."]
 
-    @property
-    def link_in_rows(self) -> str:
-        return "measured" if self.node.is_measured else self.link
 
-    def choice(self, nodes: int) -> Choice:
-        return self.predictor.choice(replace(self.node, nodes=nodes), self.work.accumulate)
+def _reach(predictor: Predictor) -> str:
+    last, in_one = predictor.largest_that_pays(), predictor.efficiency_of_one_node
+    bar = f"{predictor.settings.pays:.0%} of one node's efficiency"
+    bar += f", which is {in_one:.0%}," if in_one < 1 - _NOTABLE else ""
+    if not last:
+        return f"Two nodes keep under {bar.rstrip(',')}"
+    more = " and perhaps more" if last.nodes == max(NODES) else ""
+    label = " (extrapolated)" if last.extrapolated and not predictor.choice.advised.extrapolated else ""
+    return f"It keeps {bar} up to {last.nodes:,} nodes{more}{label}"
 
-    def rows(self, nodes: int) -> list[PredictedRow]:
-        every = self.predictor.every_backend(replace(self.node, nodes=nodes), self.work.accumulate)
-        return list(map(self.row, every))
 
-    def row(self, prediction: Prediction) -> PredictedRow:
-        cluster, strategy = prediction.cluster, prediction.strategy
-        return PredictedRow(
-            nodes=cluster.nodes,
-            variant=strategy.name,
-            bucket_mb=strategy.bucket_mb,
-            server_hosts=strategy.server_hosts,
-            step_ms=1000 * prediction.seconds,
-            samples_per_second=prediction.samples_per_second,
-            efficiency=prediction.efficiency,
-            extrapolated=not prediction.is_validated,
-            step_ms_low=1000 * prediction.low,
-            step_ms_high=1000 * prediction.high,
-            ranks=cluster.ranks,
-            batch_size=self.predictor.profile.timeline.samples,
-            accumulate=strategy.accumulate,
-            link=self.link_in_rows,
-            model=self.work.name,
-            held_mb=prediction.held_bytes / 1e6,
+def _accumulation(predictor: Predictor) -> str:
+    row, goal = predictor.accumulating_to_target(), f"{predictor.settings.target:.0%}"
+    if row is None:
+        return f", and no accumulation within reason reaches {goal} here"
+    if row.accumulate == predictor.work.accumulate:
+        return ""
+    batch = f"a global batch of {row.batch_size * row.accumulate * row.ranks:,}"
+    return f", and accumulate={row.accumulate} reaches {goal} here, if {batch} still trains well"
+
+
+def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Iterator[str]:
+    settings = asked[0].settings
+    too_large = [one.choice.advised for one in asked if not one.fits(one.choice.strategy)]
+    if too_large:
+        yield (
+            f"No backend fits into memory_gb={settings.memory_gb:g} on {where(too_large[-1])}: fully "
+            f"sharded, a rank holds {_size(too_large[-1].held_mb)}."
         )
-
-    def last_to_pay(self, predictions: Iterator[Prediction]) -> Prediction | None:
-        """Of predictions for ever fewer nodes."""
-        least = self.settings.pays * self.choice(1).advised.efficiency
-        return next((prediction for prediction in predictions if prediction.efficiency >= least), None)
-
-    def usual_nodes(self) -> int:
-        """The most that pay, of the sizes on which the model was tested; or the fewest on which it fits."""
-        tested = [nodes for nodes in self.sizes if nodes <= self.predictor.calibration.most_hosts]
-        last = self.last_to_pay(self.choice(nodes).advised for nodes in reversed(tested))
-        fitting = (n for n in self.sizes if self.choice(n).advised.held_bytes <= self.predictor.memory_bytes)
-        return max(last.cluster.nodes if last else 2, next(fitting, 2))
-
-    def verdict(self, prediction: Prediction) -> str:
-        row, fabric = self.row(prediction), "" if self.node.is_measured else f" ({self.node.fabric})"
-        return f"On {where(row)} with {self.link}{fabric}, {_keys(prediction)} takes {figures(row)}."
-
-    def outlook(self, advised: Prediction) -> str:
-        """How far that backend goes, since another's reach is no reason to buy nodes for this one."""
-        last = self.last_to_pay(self.predictor.resized(advised, nodes) for nodes in reversed(self.sizes))
-        bar = f"{self.settings.pays:.0%} of one node's efficiency"
-        if (in_one := self.choice(1).advised.efficiency) < 1 - _NOTABLE:
-            bar += f", which is {in_one:.0%},"
-        reach = (
-            f"It keeps {bar} up to {last.cluster.nodes:,} nodes"
-            if last
-            else f"Two nodes keep under {bar.rstrip(',')}"
+    if measured and measured.nodes == 2 and any(one.cluster.nodes > 2 for one in asked):
+        yield (
+            "Do not rely on the measured network: two nodes are too few to extrapolate from, since a "
+            "collective can reach twice the bus bandwidth there that it would on more. Test three or more."
         )
-        reach += " and perhaps more" if last and last.cluster.nodes == max(NODES) else ""
-        reach += " (extrapolated)" if last and advised.is_validated and not last.is_validated else ""
-        enough, goal = (
-            self.predictor.accumulating_to(self.settings.target, advised),
-            f"{self.settings.target:.0%}",
-        )
-        if enough is None:
-            return f"{reach}, and no accumulation within reason reaches {goal} here."
-        if enough.strategy.accumulate == advised.strategy.accumulate:
-            return f"{reach}."
-        return (
-            f"{reach}, and accumulate={enough.strategy.accumulate} reaches {goal} here, if a global batch of "
-            f"{enough.samples:,} still trains well."
+    yield from measured.doubts if measured else ()
+    # The default of node_link suits PCIe, and few would think of changing it.
+    best = max(asked, key=lambda one: (one.cluster.bytes_per_second, one.cluster.nodes))
+    unbounded = replace(best, cluster=replace(best.cluster, bytes_per_second_within=math.inf))
+    is_assumed = settings.node_link == PredictConfig.node_link and not (measured and measured.nodes == 1)
+    if is_assumed and best.choice.advised.step_ms > (1 + _NOTABLE) * unbounded.choice.advised.step_ms:
+        yield (
+            f"The link within a node limits that, and was taken to be PCIe's {PredictConfig.node_link}. "
+            "Give node_speed, or node_link: NVLink has 1200gbit or more."
         )
 
 
-def _by_size(advisers: Sequence[_Adviser]) -> Answer:
-    """Several links are compared on as many nodes: those that suit the slowest."""
-    nodes = advisers[0].settings.nodes or min(adviser.usual_nodes() for adviser in advisers)
-    rows = [row for adviser in advisers for size in adviser.sizes for row in adviser.rows(size)]
-    choices = [adviser.choice(nodes) for adviser in advisers]
-    if len(advisers) == 1:
-        (adviser,), (choice,) = advisers, choices
-        sentences = [adviser.verdict(choice.advised), *_ranking(choice), adviser.outlook(choice.advised)]
-        return Answer(sentences, [], rows, [adviser.row(choice.advised)])
-    pairs = sorted(zip(advisers, choices, strict=True), key=lambda pair: pair[0].node.bytes_per_second)
-    (slowest, at_slowest), (fastest, at_fastest) = pairs[0], pairs[-1]
-    gain = at_fastest.advised.samples_per_second / at_slowest.advised.samples_per_second
-    sentences = [slowest.verdict(at_slowest.advised), fastest.verdict(at_fastest.advised)]
-    sentences.append(f"So training is {gain:.2f} times as fast with {fastest.link} as with {slowest.link}.")
-    return Answer(sentences, [], rows, [adviser.row(choice.advised) for adviser, choice in pairs])
-
-
-def _at_layouts(advisers: Sequence[_Adviser], layouts: Sequence[Layout]) -> Answer:
-    if len(layouts) * len(advisers) > _MOST_LAYOUTS:
-        raise BadInput(f"at has {len(layouts):,} rows. Keep at most {_MOST_LAYOUTS // len(advisers):,}.")
-    rows, chosen, largest = list[PredictedRow](), list[PredictedRow](), max(layouts, key=lambda at: at.ranks)
-    sentences = []
-    for general in advisers:
-        for layout in layouts:
-            profile = general.predictor.profile.with_batch(layout.batch_size)
-            node = replace(general.node, ranks_per_node=layout.ranks_per_node)
-            adviser = replace(general, node=node, predictor=replace(general.predictor, profile=profile))
-            advised = adviser.choice(layout.nodes).advised
-            rows += (_with_ranks(row, layout.ranks) for row in adviser.rows(layout.nodes))
-            chosen.append(_with_ranks(adviser.row(advised), layout.ranks))
-            if layout is largest:
-                sentences.append(f"On {where(chosen[-1])}, {_keys(advised)} takes {figures(chosen[-1])}.")
-    return Answer(sentences[:1], [], rows, chosen)
-
-
-def _with_ranks(row: PredictedRow, ranks: int) -> PredictedRow:
-    """Uneven nodes step as fast as their fullest."""
-    return replace(row, ranks=ranks, samples_per_second=row.samples_per_second * ranks / row.ranks)
-
-
-def _ranking(choice: Choice) -> Iterator[str]:
-    def names(predictions: Sequence[Prediction]) -> str:
-        return listed(prediction.strategy.name for prediction in predictions)
-
-    parts = []
-    if choice.level:
-        parts.append(f"Its range overlaps with that of {names(choice.level)}, so they are not ranked")
-        best = max(choice.level, key=lambda prediction: prediction.efficiency)
-        if best.efficiency > (1 + _NOTABLE) * choice.advised.efficiency:
-            parts.append(f", but {best.strategy.name} is worth a trial, at a predicted {best.efficiency:.0%}")
-    if slower := [other for other in choice.beaten if choice.advised.beats(other)]:
-        parts.append(f"{'; it' if parts else 'It'} is more efficient than {names(slower)}")
-    if parts:
-        yield f"{''.join(parts)}."
-
-
-def _keys(prediction: Prediction) -> str:
-    strategy = prediction.strategy
-    keys = [f"backend={strategy.backend}"]
-    if strategy.bucket_mb not in (None, 25):
-        keys.append(f"backend.bucket_mb={strategy.bucket_mb:g}")
-    if strategy.backend == "deepspeed":
-        keys.append(f"backend.stage={strategy.stage}")
-    if strategy.backend == "byteps":
-        keys.append(f"backend.colocate=true servers={prediction.cluster.nodes + strategy.server_hosts}")
-    if strategy.server_hosts:
-        keys.append(f"with {plural(strategy.server_hosts, 'extra host')}")
-    return " ".join(keys)
-
-
-def _basis(settings: PredictConfig, work: Work, predictor: Predictor, answer: Answer) -> Iterator[str]:
-    profile, rows = predictor.profile, answer.rows
+def _basis(given: Predictor, rows: Sequence[PredictedRow], measured: MeasuredNetwork | None) -> Iterator[str]:
+    """Yield what the answer rests on. `given` has the work as the user described it."""
+    work, profile = given.work, given.work.profile
     yield (
         f"Predicted, not measured: {_size(profile.gradient_bytes / 1e6)} of gradient, and "
         f"{1000 * profile.compute_seconds(work.accumulate):,.1f} ms for {work.accumulate} x "
@@ -215,92 +295,51 @@ def _basis(settings: PredictConfig, work: Work, predictor: Predictor, answer: An
         f"the last being {profile.optimizer_copies:.2g} times the gradient; optimizer= changes that."
     )
     yield (
-        f"{predictor.calibration} A range holds at least {COVERAGE:.0%} of them. Any other backend, size or "
+        f"{given.calibration} A range holds at least {COVERAGE:.0%} of them. Any other backend, size or "
         "rate is extrapolated, and its range is a guess."
     )
     if any(row.batch_size != profile.timeline.samples for row in rows):
         yield "At other batch sizes the passes were scaled in proportion, which real ones seldom follow."
-    if settings.grid:
+    if given.settings.grid:
         yield (
-            f"{listed(LOSSY)} are lossy, and are never advised. +hosts has a server host for each node, at "
-            f"server_cost={settings.server_cost:g}."
+            f"{listed(_LOSSY)} are lossy, and are never advised. +hosts has a server host for each node, at "
+            f"server_cost={given.settings.server_cost:g}."
         )
     yield from work.cautions
-
-
-def _doubts(answer: Answer, memory_bytes: float, measured: MeasuredNetwork | None) -> Iterator[str]:
-    """What matters more than any ranking."""
-    if too_large := [row for row in answer.chosen if 1e6 * (row.held_mb or 0) > memory_bytes]:
+    if measured:
         yield (
-            f"No backend fits into memory_gb={memory_bytes / 1e9:g} on {where(too_large[-1])}: fully "
-            f"sharded, a rank holds {_size(too_large[-1].held_mb)}."
+            f"The test reached a bus bandwidth of {8e-9 * measured.bytes_per_second:,.4g} Gbit/s over "
+            f"{measured.transport}, with {measured.ranks} ranks on {plural(measured.nodes, 'node')}."
         )
-    if measured and measured.nodes == 2 and any(row.nodes > 2 for row in answer.chosen):
-        yield (
-            "Do not rely on the measured network: two nodes are too few to extrapolate from, since a "
-            "collective can reach twice the bus bandwidth there that it would on more. Test three or more."
-        )
-    yield from measured.doubts if measured else ()
+        if measured.nodes == 1:
+            yield "So it stands for node_link, and says nothing of the network."
+        yield from measured.cautions
 
 
-def _on_node_link(advisers: Sequence[_Adviser], answer: Answer) -> Iterator[str]:
-    """Its default suits PCIe, and few would think of it."""
-    adviser = max(advisers, key=lambda adviser: adviser.node.bytes_per_second)
-    unbounded = replace(adviser, node=replace(adviser.node, bytes_per_second_within=math.inf))
-    if adviser.settings.node_link != PredictConfig.node_link or adviser == unbounded:
+def _unknowns(asked: Sequence[Predictor]) -> Iterator[str]:
+    """Yield what the widest advised range leaves open, and which measurement would narrow it by how much."""
+    widest = max(asked, key=lambda one: one.choice.advised.step_ms_high / one.choice.advised.step_ms_low)
+    cluster, calibration = widest.cluster, widest.calibration
+    if cluster.fabric == Fabric.EMULATED or cluster.nodes == 1:
         return
-    nodes = max(row.nodes for row in answer.chosen)
-    gain = adviser.choice(nodes).advised.seconds / unbounded.choice(nodes).advised.seconds
-    if gain > 1 + _NOTABLE:
-        yield (
-            f"The link within a node limits that, and was taken to be PCIe's {PredictConfig.node_link}. "
-            "Give node_speed, or node_link: NVLink has 1200gbit or more."
-        )
-
-
-def _size(megabytes: float | None) -> str:
-    return f"{megabytes / 1000:,.1f} GB" if megabytes and megabytes >= 1000 else f"{megabytes:.4g} MB"
-
-
-def _unknowns(advisers: Sequence[_Adviser], answer: Answer) -> Iterator[str]:
-    """Say what the widest advised range leaves open, and which measurement would narrow it by how much."""
-    row = max(answer.chosen, key=lambda row: row.step_ms_high / row.step_ms_low)
-    adviser = next(adviser for adviser in advisers if adviser.link_in_rows == row.link)
-    if adviser.node.fabric == Fabric.EMULATED or row.nodes == 1:
-        return
-    calibration, profile = adviser.predictor.calibration, adviser.predictor.profile.with_batch(row.batch_size)
-    cluster = replace(adviser.node, nodes=row.nodes, ranks_per_node=row.layout.ranks_per_node)
-    strategy = replace(adviser.predictor, profile=profile).choice(cluster, row.accumulate).advised.strategy
+    strategy, row, _, _ = widest.choice
     width = (row.step_ms_high - row.step_ms_low) / row.step_ms
-    steps = "Step times on 1, 2 and 4 nodes, as measured=steps.csv, show that"
+    overlap = "how much of the exchange your training hides. Step times on 1, 2 and 4 nodes, as "
+    overlap += "measured=steps.csv, show that."
     if cluster.is_measured:
-        yield (
-            f"The range spans {width:.0%} of the step, since a network test does not show how much of the "
-            f"exchange your training hides. {steps}."
-        )
+        yield f"The range spans {width:.0%} of the step, since a network test does not show {overlap}"
         return
-    least, usual = (
-        Link(one, strategy, calibration.constants).bytes_per_second
-        for one in (calibration.poorest(cluster), cluster)
-    )
+    usual = LinkCosts(cluster, strategy, calibration.constants).bytes_per_second
+    least = LinkCosts(calibration.poorest(cluster), strategy, calibration.constants).bytes_per_second
     tested = replace(cluster, bytes_per_second=usual, is_measured=True)
-    seconds, low, high = calibration.seconds(profile, tested, strategy)
+    seconds, low, high = calibration.seconds(widest.work.profile, tested, strategy)
     slowest, nominal = float(f"{8e-9 * least:.2g}"), 8e-9 * cluster.bytes_per_second
     yield (
         f"Unknown without a measurement: what the link delivers. The range allows for {slowest:,g} to "
         f"{nominal:,g} Gbit/s, and so spans {width:.0%} of the step. With `network` or nccl-tests on three "
-        f"nodes, as measured=, it would span about {(high - low) / seconds:.0%}. Also unknown is how much of "
-        f"the exchange your training hides. {steps}."
+        f"nodes, as measured=, it would span about {(high - low) / seconds:.0%}. Also unknown is {overlap}"
     )
 
 
-def _on_network(measured: MeasuredNetwork | None) -> Iterator[str]:
-    if not measured:
-        return
-    yield (
-        f"The test reached a bus bandwidth of {8e-9 * measured.bytes_per_second:,.4g} Gbit/s over "
-        f"{measured.transport}, with {measured.ranks} ranks on {plural(measured.nodes, 'node')}."
-    )
-    if measured.nodes == 1:
-        yield "So it stands for node_link, and says nothing of the network."
-    yield from measured.cautions
+def _size(megabytes: float | None) -> str:
+    return f"{megabytes / 1000:,.1f} GB" if megabytes and megabytes >= 1000 else f"{megabytes:.4g} MB"

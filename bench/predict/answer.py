@@ -1,37 +1,48 @@
-"""What `predict` says: the answer in a few sentences, what it rests on, and every figure."""
+"""What `predict` says, and the sentences that its two ways of predicting share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.errors import plural
+from bench.errors import listed, plural
 from bench.records.predictions import PredictedRow
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The answer in a few sentences, what it rests on, and every figure."""
+
     sentences: Sequence[str]
     basis: Sequence[str]
     rows: Sequence[PredictedRow]
-    chosen: Sequence[PredictedRow] = ()  # shown below the sentences, where those cannot hold them all
+    chosen: Sequence[PredictedRow]  # shown below the sentences, where those cannot hold them all
 
 
 def where(row: PredictedRow) -> str:
-    nodes = f"{row.nodes:,} node{'s' * (row.nodes > 1)}"
+    nodes = f"{row.nodes:,} nodes" if row.nodes > 1 else "1 node"
     if row.ranks % row.nodes:
         return f"{row.ranks:,} ranks on {nodes}"
     return nodes if row.ranks == row.nodes else f"{nodes} of {plural(row.ranks // row.nodes, 'rank')}"
 
 
-def figures(row: PredictedRow) -> str:
-    digits = ",.0f" if row.step_ms_low >= 100 else ",.1f" if row.step_ms_low >= 1 else ".3f"
-    speed = (
-        f"{row.samples_per_second:,.0f}" if row.samples_per_second >= 100 else f"{row.samples_per_second:.3g}"
-    )
+def headline(row: PredictedRow, condition: str, who: str) -> str:
+    """Return the sentence that gives one prediction with its range."""
+    ms = next(spec for least, spec in ((100, ",.0f"), (1, ",.1f"), (0, ".3f")) if row.step_ms_low >= least)
+    speed = format(row.samples_per_second, ",.0f" if row.samples_per_second >= 100 else ".3g")
     return (
-        f"{row.step_ms:{digits}} ms a step ({row.step_ms_low:{digits}} to {row.step_ms_high:{digits}}): "
-        f"{speed} samples/s, an efficiency of {row.efficiency:.0%} ({label(row.extrapolated)})"
+        f"On {where(row)}{condition}, {who} takes {row.step_ms:{ms}} ms a step ({row.step_ms_low:{ms}} to "
+        f"{row.step_ms_high:{ms}}): {speed} samples/s, an efficiency of {row.efficiency:.0%} "
+        f"({'predicted, extrapolated' if row.extrapolated else 'predicted'})."
     )
 
 
-def label(is_extrapolated: bool) -> str:
-    return "predicted, extrapolated" if is_extrapolated else "predicted"
+def ranking(
+    level: Sequence[PredictedRow], beaten: Sequence[PredictedRow], better: str, aside: str = ""
+) -> list[str]:
+    """Return a sentence, if any is due, on the backends that are level with the first and that it beats."""
+    clauses = []
+    if level:
+        names = listed(row.variant for row in level)
+        clauses.append(f"Its range overlaps with that of {names}, so they are not ranked{aside}")
+    if beaten:
+        clauses.append(f"{'it' if level else 'It'} is {better} than {listed(row.variant for row in beaten)}")
+    return [f"{'; '.join(clauses)}."] if clauses else []

@@ -1,10 +1,13 @@
-"""The step-time model's constants, with the range in which it was validated and its error there."""
+"""The step-time model's constants, with the range in which it was validated and its error there.
 
-import dataclasses
+A study makes a `Calibration` from `Case`s, runs whose step time is known, and `predict` reads it to put a
+range around each figure.
+"""
+
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Self
@@ -20,11 +23,11 @@ from bench.predict.step_time import step_seconds
 # `make tables` writes both: from experiment=prediction, and from published runs on real GPUs.
 EMULATED = Path(__file__).parent / "calibration.json"
 ON_GPUS = Path(__file__).parent / "on_gpus.json"
-COVERAGE = 0.8
+COVERAGE = 0.8  # the share of real runs that a range is to hold
 
 
 @dataclass(frozen=True)
-class Spread:
+class Scatter:
     """How far single runs scatter, on a cluster of which all is known. The unit is `of_step` of a step."""
 
     below: float
@@ -37,7 +40,7 @@ class Spread:
 
     @classmethod
     def holding(cls, *groups: Sequence[float]) -> Self:
-        """The narrowest that another run like those of any group of distances falls in, at `COVERAGE`."""
+        """Return the narrowest range that holds `COVERAGE` of further runs like each group's distances."""
 
         def holds(ends: tuple[float, float], group: Sequence[float]) -> bool:
             return is_covered([-ends[0] <= distance <= ends[1] for distance in group])
@@ -49,7 +52,7 @@ class Spread:
 
 
 def is_covered(inside: Sequence[bool]) -> bool:
-    """Whether a range that held these runs can be expected to hold `COVERAGE` of further ones."""
+    """Return whether a range that held these runs can be expected to hold `COVERAGE` of further ones."""
     return sum(inside) >= min(len(inside), COVERAGE * (len(inside) + 1))
 
 
@@ -59,15 +62,6 @@ class Shortfall:
 
     tcp_flow_bytes_per_second: float  # every byte may also have to pass through one flow of this rate
     rdma_share: float
-
-    def of(self, cluster: Cluster) -> Cluster:
-        """Return the cluster with the poorest link that its specification allows for."""
-        rate = cluster.bytes_per_second
-        if cluster.is_measured or cluster.fabric == Fabric.EMULATED:
-            return cluster
-        if cluster.fabric == Fabric.RDMA:
-            return replace(cluster, bytes_per_second=self.rdma_share * rate)
-        return replace(cluster, bytes_per_second=1 / (1 / rate + 1 / self.tcp_flow_bytes_per_second))
 
 
 @dataclass(frozen=True)
@@ -89,6 +83,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Calibration:
+    """The fitted constants, their error, and the extent of the runs on which that was measured."""
+
     constants: Constants
     origin: str
     configurations: int
@@ -99,14 +95,19 @@ class Calibration:
     most_ranks_per_node: int
     bits_per_second: tuple[float, float]
     longest_latency: float
-    spread: Spread | None = None  # an early file has none, and its worst error serves
+    spread: Scatter | None = None  # an early file has none, and its worst error serves
     shortfall: Shortfall | None = None  # emulated links have none
 
     @classmethod
     def of(
-        cls, constants: Constants, origin: str, cases: Sequence[Case], errors: Sequence[float], spread: Spread
+        cls,
+        constants: Constants,
+        origin: str,
+        cases: Sequence[Case],
+        errors: Sequence[float],
+        spread: Scatter,
     ) -> Self:
-        """`errors` are those of `cases`, under constants that were not fitted on them."""
+        """Sum up the `errors` of the `cases`, under constants that were not fitted on them."""
         sizes, rates = sorted(map(abs, errors)), [8 * case.cluster.bytes_per_second for case in cases]
         return cls(
             constants,
@@ -131,7 +132,7 @@ class Calibration:
             raise BadInput(f"calibration={path} cannot be read: {error}. {fix}") from error
 
     def write(self, path: Path) -> None:
-        records.write_json(path, dataclasses.asdict(self))
+        records.write_json(path, asdict(self))
 
     def seconds(self, profile: Profile, cluster: Cluster, strategy: Strategy) -> tuple[float, float, float]:
         """Return a step's seconds, and the two ends of its range.
@@ -139,22 +140,28 @@ class Calibration:
         On real hosts the ends are the same model on the best and the poorest cluster that fit what is known.
         So the range is wide only where the exchange matters. The scatter of single runs is added to both.
         """
-        spread = self.spread or Spread(min(self.worst_error, 0.9), self.worst_error)
+        spread = self.spread or Scatter(min(self.worst_error, 0.9), self.worst_error)
         seconds = step_seconds(profile, cluster, strategy, self.constants)
         below, above = (end * spread.of_step * seconds for end in (spread.below, spread.above))
         if cluster.fabric == Fabric.EMULATED:  # whose compute never varies
             least = min(seconds, profile.compute_seconds(strategy.accumulate))
             return seconds, max(seconds - below, least), seconds + above
         best = step_seconds(profile, cluster, strategy, self.constants.without_losses())
-        poorest = step_seconds(
-            profile, self.poorest(cluster), strategy, replace(self.constants, interference=1)
-        )
+        without_overlap = replace(self.constants, interference=1)
+        poorest = step_seconds(profile, self.poorest(cluster), strategy, without_overlap)
         return seconds, best - spread.below * spread.of_step * best, poorest + above
 
     def poorest(self, cluster: Cluster) -> Cluster:
-        return self.shortfall.of(cluster) if self.shortfall else cluster
+        """Return the cluster with the poorest link that its specification allows for."""
+        rate, shortfall = cluster.bytes_per_second, self.shortfall
+        if not shortfall or cluster.is_measured or cluster.fabric == Fabric.EMULATED:
+            return cluster
+        if cluster.fabric == Fabric.RDMA:
+            return replace(cluster, bytes_per_second=shortfall.rdma_share * rate)
+        return replace(cluster, bytes_per_second=1 / (1 / rate + 1 / shortfall.tcp_flow_bytes_per_second))
 
     def covers(self, cluster: Cluster, strategy: Strategy) -> bool:
+        """Return whether the error was measured on such a backend and cluster."""
         return (
             strategy.backend in self.backends
             and cluster.nodes + strategy.server_hosts <= self.most_hosts
@@ -175,14 +182,13 @@ class Calibration:
 
 
 def fitted(start: Constants, names: Sequence[str], cases: Sequence[Case], pull: float) -> Constants:
-    """With those constants fitted. The `pull` towards the start settles any that the cases say nothing of."""
+    """Fit the named constants. The `pull` towards the start settles any that the cases say nothing of."""
     import numpy as np
     from scipy.optimize import least_squares
 
     first = np.array([getattr(start, name) for name in names])
-    most = [
-        1 / v if n.endswith(("share", "interference")) else np.inf for n, v in zip(names, first, strict=True)
-    ]
+    # Each is fitted as a factor on its start, and a share must stay below 1.
+    most = [1 / getattr(start, n) if n.endswith(("share", "interference")) else np.inf for n in names]
 
     def constants(values: Sequence[float]) -> Constants:
         return replace(start, **dict(zip(names, values, strict=True)))
@@ -193,3 +199,6 @@ def fitted(start: Constants, names: Sequence[str], cases: Sequence[Case], pull: 
     # Errors beyond 5% count less and less, so that one odd run does not bend the fit.
     fit = least_squares(residuals, np.ones(len(names)), bounds=(0.01, most), loss="soft_l1", f_scale=0.05)
     return constants([float(f"{value:.3g}") for value in fit.x * first])
+
+
+Spread = Scatter

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
 
-LOSSLESS = ("ddp", "bucketed", "byteps", "allreduce")
-WRAPPERS = ("byteps_optimizer", "byteps_ddp")
-LOSSY = ("ddp_fp16", "ddp_powersgd")
-CAN_CROSS = ("bucketed", "byteps")
+WRAPPERS = ("byteps_optimizer", "byteps_ddp")  # BytePS's own, which send each tensor by itself
+CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps
 
 
 class Fabric(StrEnum):
+    """What carries the bytes between hosts."""
+
     TCP = "tcp"
     RDMA = "rdma"
     EMULATED = "emulated"
@@ -19,7 +19,7 @@ class Fabric(StrEnum):
 
 @dataclass(frozen=True)
 class Constants:
-    """What a calibration fits. The defaults are where it starts."""
+    """The numbers that a calibration fits. The defaults are where it starts."""
 
     # The shares of a link's rate that carry gradients.
     ring_share: float = 0.95
@@ -44,7 +44,7 @@ class Constants:
                 raise ValueError(f"its {name} is {value}")
 
     def without_losses(self) -> Self:
-        """Return those of links that deliver their whole rate, between hosts that lose nothing."""
+        """Return the constants of links that deliver their whole rate, between hosts that lose nothing."""
         return replace(
             self, ring_share=1, server_share=1, tcp_seconds_per_byte=0, interference=0, straggling=0
         )
@@ -52,11 +52,13 @@ class Constants:
 
 @dataclass(frozen=True)
 class Cluster:
+    """Equal nodes, each with one link to the others."""
+
     nodes: int
     ranks_per_node: int
     bytes_per_second: float
     latency: float  # one way, between two hosts
-    bytes_per_second_within: float = math.inf
+    bytes_per_second_within: float = math.inf  # between the ranks of a node
     fabric: Fabric = Fabric.EMULATED
     transport: str = "gloo"
     is_measured: bool = False  # the rate and the latency are what a collective has reached, with all losses
@@ -68,6 +70,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Strategy:
+    """A backend, with the settings that change its speed."""
+
     backend: str
     bucket_mb: float | None = None
     server_hosts: int = 0  # that only serve
@@ -84,5 +88,13 @@ class Strategy:
 
     @property
     def zero_stage(self) -> int:
-        """From 1 on the optimizer's state is sharded, from 2 the gradients, and at 3 the parameters."""
+        """Return ZeRO's stage: 1 shards the optimizer's state, 2 also the gradients, and 3 the parameters."""
         return {"zero": 1, "deepspeed": self.stage, "fsdp": 3}.get(self.backend, 0)
+
+
+def ring_hops(nodes: int) -> int:
+    return 2 * (nodes - 1)
+
+
+def tree_hops(nodes: int) -> int:
+    return 2 * math.ceil(math.log2(nodes))

@@ -12,27 +12,29 @@ from bench.config.schema import SHARDED
 from bench.errors import BadInput
 from bench.records.timeline import Layer, Timeline
 
-# Made by benchmarks/layers.py, so that the usual models need no torch.
+# Made by `python -m bench.studies layers`, so that the usual models need no torch.
 KNOWN_MODELS = Path(__file__).parent / "layers.json"
-OPTIMIZER_COPIES = {"sgd": 0, "momentum": 1, "adamw": 2}
+OPTIMIZER_COPIES = {"sgd": 0, "momentum": 1, "adamw": 2}  # each one's state, over the gradient's size
 
 
-class Gradient(NamedTuple):
+class TimedGradient(NamedTuple):
+    """A tensor's gradient. The backends' `Cuts` can put it into buckets, as they would a tensor."""
+
     ready: float  # the seconds into the backward pass
     nbytes: int
     needed: float  # the seconds into the next forward pass
-    dtype: None = None  # all have one
+    dtype: None = None  # the same for all
 
 
 @dataclass(frozen=True)
 class Profile:
-    """One rank's work."""
+    """One rank's work: its passes layer by layer, its update, and its memory."""
 
     timeline: Timeline
     element_bytes: float = 4  # the mean over the gradient's elements
     update_seconds: float = 0
     frozen_bytes: int = 0
-    optimizer_copies: float = OPTIMIZER_COPIES["adamw"]  # its state, over the gradient's size
+    optimizer_copies: float = OPTIMIZER_COPIES["adamw"]
     is_of_a_node: bool = False  # it was timed beside the node's other ranks, with their exchange
 
     @cached_property
@@ -40,12 +42,13 @@ class Profile:
         return sum(layer.forward for layer in self.timeline.layers)
 
     @cached_property
-    def gradients(self) -> list[Gradient]:
-        """In the order of the model's parameters. A forward pass is the backward pass in reverse."""
+    def gradients(self) -> list[TimedGradient]:
+        """Return them in the order of the parameters. A forward pass is the backward pass in reverse."""
         found, ready, needed = {}, 0.0, self.forward
         for layer in sorted(self.timeline.layers, key=lambda layer: layer.turn):
-            ready, needed = ready + layer.backward, needed - layer.forward
-            found[layer] = Gradient(ready, round(math.prod(layer.shape) * self.element_bytes), needed)
+            ready += layer.backward
+            needed -= layer.forward
+            found[layer] = TimedGradient(ready, round(math.prod(layer.shape) * self.element_bytes), needed)
         return [found[layer] for layer in self.timeline.layers]
 
     @cached_property
@@ -64,25 +67,24 @@ class Profile:
         return accumulate * (self.forward + self.backward) + self.update_seconds
 
     def at(self, samples_per_second: float, accumulate: int) -> Self:
-        """On hardware that takes whole steps at this speed, whose passes and update are faster alike."""
+        """Return the work on hardware that takes whole steps at this speed, faster in all parts alike."""
         timeline = self.timeline
         faster = samples_per_second * self.compute_seconds(accumulate) / (accumulate * timeline.samples)
         timeline = timeline.at(faster * timeline.samples / timeline.seconds)
         return replace(self, timeline=timeline, update_seconds=self.update_seconds / faster)
 
     def with_batch(self, samples: int) -> Self:
-        """The passes grow with the batch, and the update does not."""
-        timeline = self.timeline
-        return replace(
-            self, timeline=replace(timeline, samples=samples).at(timeline.samples / timeline.seconds)
-        )
+        """Return the work at another batch size. The passes grow with it, and the update does not."""
+        speed = self.timeline.samples / self.timeline.seconds
+        return replace(self, timeline=replace(self.timeline, samples=samples).at(speed))
 
 
 def known_profile(model: str, megabytes: float | None = None) -> Profile | None:
-    """Its times mean nothing until `at` has given it a speed."""
+    """Return a packaged model's profile, or None. Its times mean nothing until `at` gives it a speed."""
     if model == "payload":
         return Profile(Timeline.even(max(1, round(1e6 * (megabytes or 16) / 4)), 1))
-    if not (known := json.loads(KNOWN_MODELS.read_bytes()).get(model)):
+    known = json.loads(KNOWN_MODELS.read_bytes()).get(model)
+    if not known:
         return None
     layers = (
         Layer(str(number), tuple(shape), flops, 2 * flops, turn)

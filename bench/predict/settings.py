@@ -1,4 +1,4 @@
-"""The keys of `predict`, and the networks and the profile that they describe."""
+"""The keys of `predict`, and the work and the clusters that they describe."""
 
 import math
 import re
@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import records
+from bench.config.links import canonical, delay_of, rate_of
 from bench.config.schema import key
-from bench.config.units import canonical, delay_of, rate_of
 from bench.errors import BadInput, plural
 from bench.predict.cluster import Cluster, Fabric
-from bench.predict.collectives import MeasuredNetwork
+from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.profiles import OPTIMIZER_COPIES, Profile, recorded_profile
 
-NODES = [2**power for power in range(1, 11)]
+NODES = [2**power for power in range(1, 11)]  # the sizes that are always predicted
 RDMA_LATENCY = "5us"
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
 # Settings of a run that need the whole gradient before any update.
@@ -22,6 +22,8 @@ _KEEP_THE_BARRIER = {"clip": None, "reduction": "native", "statistics": "needed"
 
 @dataclass(frozen=True)
 class PredictConfig:
+    """The keys of `predict`."""
+
     link: str | None = key(None, "each host's rate, such as 10gbit; or several, as in 10gbit,100gbit")
     fabric: str | None = key(None, "tcp, or emulated after an emulated run", choices=tuple(map(str, Fabric)))
     latency: str = key("50us", "one way between two hosts: half a ping; 5us with fabric=rdma")
@@ -74,6 +76,7 @@ class Work:
 
 
 def work_of_run(settings: PredictConfig, path: Path) -> Work:
+    """Return the work of a recorded run, with cautions where its speed is a poor guide."""
     folder = path.parent if path.name == records.RECORD else path
     if not (folder / records.RECORD).exists():
         raise BadInput(f"{folder} holds no {records.RECORD}. Give the folder of one run.")
@@ -105,7 +108,7 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
 
 
 def at_the_given_speed(settings: PredictConfig, work: Work, gpus: int) -> tuple[Profile, float]:
-    """With a rank's speed in a node over its speed alone."""
+    """Return the profile at `speed` or `node_speed`, and a rank's speed in a node over its speed alone."""
     profile = work.profile
     if settings.optimizer:
         profile = replace(profile, optimizer_copies=OPTIMIZER_COPIES[settings.optimizer])
@@ -125,40 +128,35 @@ def at_the_given_speed(settings: PredictConfig, work: Work, gpus: int) -> tuple[
 def networks_for(
     settings: PredictConfig, work: Work, measured: MeasuredNetwork | None, gpus: int
 ) -> dict[str, Cluster]:
-    """One node on each, by the name of its link."""
+    """Return a cluster of one node for the measured network and for each `link`, by name."""
     is_emulated = measured.is_emulated if measured else work.is_emulated or bool(settings.calibration)
     fabric = Fabric(settings.fabric or (Fabric.EMULATED if is_emulated else Fabric.TCP))
-    within = rate_of(f"node_link={settings.node_link}", settings.node_link, _FASTEST) / 8
-    within = measured.bytes_per_second if measured and measured.nodes == 1 else within
     latency = delay_of(f"latency={settings.latency}", settings.latency)
-    transport = "gloo" if fabric == Fabric.EMULATED else "nccl"
-    node = Cluster(1, gpus, 0, latency, math.inf if settings.node_speed else within, fabric, transport)
+    within = rate_of(f"node_link={settings.node_link}", settings.node_link, _FASTEST) / 8
+    if settings.node_speed:  # which includes the exchange within a node
+        within = math.inf
+    elif measured and measured.nodes == 1:
+        within = measured.bytes_per_second
+    node = Cluster(1, gpus, 0, latency, within, fabric, "gloo" if fabric == Fabric.EMULATED else "nccl")
     networks = {}
     if measured and measured.nodes > 1:
         networks["the measured network"] = replace(
             node,
             bytes_per_second=measured.bytes_per_second,
             latency=measured.latency or latency,
-            # Its nodes' own exchange was in the measurement too.
-            bytes_per_second_within=math.inf
-            if measured.ranks > measured.nodes
-            else node.bytes_per_second_within,
+            # With several ranks a node, their own exchange was in the measurement too.
+            bytes_per_second_within=math.inf if measured.ranks > measured.nodes else within,
             transport=measured.transport,
             is_measured=True,
         )
+    named = f"link={settings.link}"
     links = [link.strip() for link in (settings.link or "").strip("[]").split(",") if link.strip()]
-    if len(links) > _MOST_LINKS or re.search(r"(?<![^\[,]) *\d+,\d", settings.link or ""):
-        raise BadInput(
-            f"link={settings.link}: give up to {_MOST_LINKS} rates with units, as in 2.5gbit,10gbit."
-        )
+    has_decimal_comma = re.search(r"(?<![^\[,]) *\d+,\d", settings.link or "")
+    if len(links) > _MOST_LINKS or has_decimal_comma:
+        raise BadInput(f"{named}: give up to {_MOST_LINKS} rates with units, as in 2.5gbit,10gbit.")
     for link in links:
-        rate = rate_of(f"link={settings.link}", link, _FASTEST) / 8
-        networks[canonical("link", link)] = replace(node, bytes_per_second=rate)
+        networks[canonical("link", link)] = replace(node, bytes_per_second=rate_of(named, link, _FASTEST) / 8)
     if not networks:
-        why = (
-            " ".join([*measured.doubts, "A test of one node says nothing of the network: "])
-            if measured
-            else ""
-        )
-        raise BadInput(f"{why}predict needs the hosts' rate. Add link=10gbit, for example.")
+        why = [*measured.doubts, "A test of one node says nothing of the network:"] if measured else []
+        raise BadInput(" ".join([*why, "predict needs the hosts' rate. Add link=10gbit, for example."]))
     return networks

@@ -1,18 +1,42 @@
-"""A step's time on a cluster, from a per-layer timeline. docs/predicting.md explains the model."""
+"""A step's time on a cluster, from a per-layer timeline.
+
+The gradient is cut into buckets as the backend would cut it. Each leaves when the backward pass has it
+ready, and takes the link for as long as `LinkCosts` says. Whatever a pass cannot hide is added to the step.
+docs/predicting.md explains the model.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from bench.parallel import limits
 from bench.parallel.cuts import Cuts
-from bench.predict.cluster import CAN_CROSS, WRAPPERS, Cluster, Constants, Fabric, Strategy
-from bench.predict.link import Link
+from bench.predict.cluster import (
+    CAN_CROSS,
+    WRAPPERS,
+    Cluster,
+    Constants,
+    Fabric,
+    Strategy,
+    ring_hops,
+    tree_hops,
+)
 from bench.predict.profiles import Profile
-from bench.predict.sharding import sharded_waits
 
 _MIB = 2**20
+_TREE_LOAD = 2  # in two binary trees, each with half of the gradient, a node sends it up and down again
 # The collectives that are under way at once: gloo has two threads, and NCCL one stream.
 _AT_ONCE = {"gloo": 2, "nccl": 1}
+# A sharded pass gathers, and scatters, the model in this many parts. The transformers that get sharded have
+# as many blocks or more.
+_BLOCKS = 12
+
+
+class _Cost(NamedTuple):
+    """How long a collective keeps a host's link busy, and how much later its result arrives."""
+
+    busy: float
+    delay: float
 
 
 class _Bucket(NamedTuple):
@@ -22,9 +46,83 @@ class _Bucket(NamedTuple):
     chunks: int = 1
 
 
+class LinkCosts:
+    """The seconds that one backend's collectives take on a cluster's links. Sizes are in bytes."""
+
+    def __init__(self, cluster: Cluster, strategy: Strategy, constants: Constants) -> None:
+        self._cluster, self._strategy, self._constants = cluster, strategy, constants
+        self.uses_servers = strategy.backend.startswith("byteps")
+        share = constants.ring_share
+        if self.uses_servers:
+            share = constants.server_share if strategy.backend == "byteps" else constants.wrapper_share
+        if cluster.is_measured:  # the rate is a ring's, and already has its losses and headers
+            self._per_byte = constants.ring_share / share / cluster.bytes_per_second
+            self._hop_bytes = 0.0
+            self._hop_seconds = cluster.latency
+        else:
+            in_hosts = constants.tcp_seconds_per_byte if cluster.fabric == Fabric.TCP else 0
+            self._per_byte = 1 / share / cluster.bytes_per_second + in_hosts
+            self._hop_bytes = constants.hop_bytes
+            self._hop_seconds = constants.hop_latencies * cluster.latency
+        self._per_byte_within = 2 * (1 - 1 / cluster.ranks_per_node) / cluster.bytes_per_second_within
+        self.bytes_per_second = 1 / self._per_byte  # what is left of the link's rate for gradients
+
+    def all_reduce(self, size: float) -> _Cost:
+        nodes = self._cluster.nodes
+        if nodes == 1:
+            cost = _Cost(0, 0)
+        elif self.uses_servers:
+            cost = self._push_pull(size)
+        elif self._cluster.transport == "nccl":
+            tree = _Cost(size * _TREE_LOAD * self._per_byte, tree_hops(nodes) * self._hop_seconds)
+            cost = min(self._ring(size), tree, key=sum)
+        else:
+            cost = self._ring(size)
+        return _Cost(max(cost.busy, size * self._per_byte_within), cost.delay)
+
+    def all_gather(self, size: float, messages: int = 1) -> float:
+        """Time an all-gather or a reduce-scatter: once around the ring, where an all-reduce goes twice."""
+        busy, delay = self._ring(size / messages)
+        return (max(messages * busy, size * self._per_byte_within) + messages * delay) / 2
+
+    def broadcast(self, size: float) -> float:
+        """Time a broadcast. BytePS sums with zeros, gloo sends down a tree, and NCCL through a pipeline."""
+        if not size:
+            return 0
+        if self.uses_servers:
+            return sum(self.all_reduce(size))
+        levels = tree_hops(self._cluster.nodes) // 2
+        copies = min(levels, 1) if self._cluster.transport == "nccl" else levels
+        return copies * size * self._per_byte + levels * self._cluster.latency
+
+    def tail(self, busy: float) -> float:
+        """Return the time that it takes to fill the pipeline to separate servers."""
+        return min(busy, self._constants.server_tail) if self._strategy.server_hosts else 0
+
+    def _ring(self, size: float) -> _Cost:
+        cluster = self._cluster
+        sums_within_nodes = self._strategy.backend == "bucketed" and cluster.transport == "gloo"
+        members = [1 if sums_within_nodes else cluster.ranks_per_node] * cluster.nodes
+        headers = self._hop_bytes * ring_hops(sum(members)) if cluster.nodes > 1 else 0
+        busy = size * limits.ring(members) * self._per_byte + headers / cluster.bytes_per_second
+        return _Cost(busy, ring_hops(cluster.nodes) * self._hop_seconds)
+
+    def _push_pull(self, size: float) -> _Cost:
+        cluster, strategy, constants = self._cluster, self._strategy, self._constants
+        if strategy.colocate:
+            load = limits.best_split(cluster.nodes, strategy.server_hosts)
+        else:
+            load = max(1, cluster.nodes / strategy.server_hosts)
+        servers = strategy.server_hosts + (cluster.nodes if strategy.colocate else 0)
+        headers = constants.server_bytes * (servers if strategy.backend == "byteps" else 1)
+        busy = size * load * self._per_byte + headers / cluster.bytes_per_second
+        return _Cost(busy, constants.server_latencies * cluster.latency)
+
+
 def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constants: Constants) -> float:
-    link = Link(cluster, strategy, constants)
-    waits = list(sharded_waits(profile, cluster, strategy, link))
+    link = LinkCosts(cluster, strategy, constants)
+    # For each exchange of the step: how long it takes, and how long the step waits for it.
+    waits = list(_sharded_waits(profile, cluster, strategy, link)) if strategy.zero_stage else []
     if strategy.backend == "ddp_powersgd":  # three all-reduces that nothing overlaps; no time for arithmetic
         sent = sum(_low_rank(layer.shape) for layer in profile.timeline.layers) * profile.element_bytes
         busy, delay = link.all_reduce(sent)
@@ -35,76 +133,106 @@ def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constan
     hidden = sum(max(0, busy - wait) for busy, wait in waits)
     updating = cluster.ranks if strategy.zero_stage else 1
     compute = profile.compute_seconds(strategy.accumulate) - profile.update_seconds * (1 - 1 / updating)
-    compute *= slowest_of(cluster.nodes if profile.is_of_a_node else cluster.ranks, constants.straggling)
+    # All wait for the slowest, and the largest of n normal values grows as the root of ln n.
+    racing = cluster.nodes if profile.is_of_a_node else cluster.ranks
+    compute *= 1 + constants.straggling * math.sqrt(math.log(racing))
     return compute + exposed + constants.interference * hidden + link.broadcast(profile.timeline.buffer_bytes)
 
 
-def slowest_of(count: int, straggling: float) -> float:
-    """The largest of n normal values grows as the root of ln n."""
-    return 1 + straggling * math.sqrt(math.log(count))
+def held_bytes(profile: Profile, ranks: int, strategy: Strategy) -> float:
+    """Return a rank's optimizer state, gradients and parameters. Each stage of ZeRO shards one more."""
+    sizes = (
+        profile.optimizer_copies * profile.gradient_bytes,
+        profile.gradient_bytes,
+        profile.parameter_bytes,
+    )
+    return sum(size / ranks if stage <= strategy.zero_stage else size for stage, size in enumerate(sizes, 1))
 
 
-def _exchange(profile: Profile, cluster: Cluster, strategy: Strategy, link: Link) -> tuple[float, float]:
-    """How long the link is busy with the gradient, and how long the step waits for it."""
-    buckets = list(_buckets(profile, cluster, strategy))
-    costs = [link.all_reduce(bucket.size / bucket.chunks) for bucket in buckets]
+def _exchange(profile: Profile, cluster: Cluster, strategy: Strategy, link: LinkCosts) -> tuple[float, float]:
+    """Return how long the link is busy with the gradient, and how long the step waits for it."""
     at_once = 1 if strategy.backend == "allreduce" else _AT_ONCE[cluster.transport]
-    # A chunk's delay holds the link up only as far as no other chunk is under way meanwhile.
-    holds = [
-        bucket.chunks * (busy if link.uses_servers else max(busy, (busy + delay) / at_once))
-        for bucket, (busy, delay) in zip(buckets, costs, strict=True)
-    ]
-    after = [
-        busy + delay + link.tail(busy) - hold / bucket.chunks
-        for bucket, (busy, delay), hold in zip(buckets, costs, holds, strict=True)
-    ]
-    late, free, left = 0.0, 0.0, 0.0
+    turns, busy_seconds = [], []
+    for bucket in _buckets(profile, cluster, strategy):
+        busy, delay = link.all_reduce(bucket.size / bucket.chunks)
+        # A chunk's delay holds the link up only as far as no other chunk is under way meanwhile.
+        hold = bucket.chunks * (busy if link.uses_servers else max(busy, (busy + delay) / at_once))
+        after = busy + delay + link.tail(busy) - hold / bucket.chunks  # from letting go until it arrives
+        turns.append((bucket, hold, after))
+        busy_seconds.append(bucket.chunks * busy)
+    late = free = 0.0
     if strategy.cross_barrier:
         # The link takes the most urgent chunk first. So a bucket is through when all more urgent ones are.
-        for bucket, hold, wait in sorted(zip(buckets, holds, after, strict=True), reverse=True):
-            left += hold
-            free = max(free, bucket.ready + left)
-            late = max(late, free + wait - profile.backward - bucket.needed)
+        more_urgent = 0.0
+        for bucket, hold, after in sorted(turns, reverse=True):
+            more_urgent += hold
+            free = max(free, bucket.ready + more_urgent)
+            late = max(late, free + after - profile.backward - bucket.needed)
     else:
-        for bucket, hold, wait in zip(buckets, holds, after, strict=True):
+        for bucket, hold, after in turns:
             free = max(free, bucket.ready) + hold
-            late = max(late, free + wait - profile.backward)
-    return sum(bucket.chunks * cost.busy for bucket, cost in zip(buckets, costs, strict=True)), late
+            late = max(late, free + after - profile.backward)
+    return sum(busy_seconds), late
 
 
 def _buckets(profile: Profile, cluster: Cluster, strategy: Strategy) -> Iterator[_Bucket]:
-    """In the order in which they leave when the barrier is kept."""
+    """Yield the backend's buckets, in the order in which they leave when the barrier is kept."""
     if strategy.backend in CAN_CROSS:
-        return _our_buckets(profile, cluster, strategy)
+        # These backends know the links only where they are emulated.
+        rate = cluster.bytes_per_second if cluster.fabric == Fabric.EMULATED else None
+        cuts = Cuts(strategy.bucket_mb, cluster.nodes > 1, cluster.nodes, rate, cluster.latency / 2)
+        for gradients in cuts.into_buckets(profile.gradients):
+            size = sum(gradient.nbytes for gradient in gradients)
+            yield _Bucket(max(gradients).ready, size, min(g.needed for g in gradients), cuts.chunks_in(size))
+        return
     tensors = sorted(_Bucket(gradient.ready, gradient.nbytes) for gradient in profile.gradients)
     if strategy.backend == "allreduce":
-        return (tensor._replace(ready=profile.backward) for tensor in tensors)
-    if strategy.backend in WRAPPERS:
-        return iter(tensors)
-    share = 0.5 if strategy.backend == "ddp_fp16" else 1
-    return (_Bucket(ready, share * size) for ready, size in _ddp_buckets(tensors, strategy.bucket_mb))
+        yield from (tensor._replace(ready=profile.backward) for tensor in tensors)
+    elif strategy.backend in WRAPPERS:
+        yield from tensors
+    else:  # DDP closes a bucket once it is full, and by default its first is small
+        share = 0.5 if strategy.backend == "ddp_fp16" else 1
+        limit, filled = (strategy.bucket_mb or 1) * _MIB, 0.0
+        for tensor in tensors:
+            filled += tensor.size
+            if filled >= limit or (filled and tensor is tensors[-1]):
+                yield _Bucket(tensor.ready, share * filled)
+                limit, filled = (strategy.bucket_mb or 25) * _MIB, 0
 
 
-def _ddp_buckets(tensors: Sequence[_Bucket], bucket_mb: float | None) -> Iterator[tuple[float, float]]:
-    """In the order of arrival. A bucket closes once it is full, and by default the first is small."""
-    limit, filled = (bucket_mb or 1) * _MIB, 0.0
-    for tensor in tensors:
-        if (filled := filled + tensor.size) >= limit:
-            yield tensor.ready, filled
-            limit, filled = (bucket_mb or 25) * _MIB, 0
-    if filled:
-        yield tensors[-1].ready, filled
+def _sharded_waits(
+    profile: Profile, cluster: Cluster, strategy: Strategy, link: LinkCosts
+) -> Iterator[tuple[float, float]]:
+    """Yield, for each part of a step that exchanges shards, how long it takes and how long the step waits."""
+    stage, passes, is_nccl = strategy.zero_stage, strategy.accumulate, cluster.transport == "nccl"
 
+    def beside(compute: float, seconds: float, times: int) -> tuple[float, float]:
+        # On a GPU one block travels while another computes. On the CPU each collective is waited for.
+        wait = max(seconds - compute * (1 - 1 / _BLOCKS), seconds / _BLOCKS) if is_nccl else seconds
+        return times * seconds, times * wait
 
-def _our_buckets(profile: Profile, cluster: Cluster, strategy: Strategy) -> Iterator[_Bucket]:
-    # The backends know the links only where they are emulated.
-    rate = cluster.bytes_per_second if cluster.fabric == Fabric.EMULATED else None
-    cuts = Cuts(strategy.bucket_mb, cluster.nodes > 1, cluster.nodes, rate, cluster.latency / 2)
-    for gradients in cuts.into_buckets(profile.gradients):
-        size, latest = sum(gradient.nbytes for gradient in gradients), max(gradients)
-        yield _Bucket(latest.ready, size, min(g.needed for g in gradients), cuts.chunks_in(size))
+    if strategy.backend == "zero":  # after DDP's exchange, each rank broadcasts what it has updated
+        yield beside(0, link.broadcast(profile.gradient_bytes), 1)
+        return
+    blocks = min(_BLOCKS, len(profile.gradients))
+    scatter = link.all_gather(profile.gradient_bytes, blocks)
+    # DeepSpeed's stages 1 and 2 all-reduce on every transport, and then keep their share. gloo's
+    # reduce-scatter, which FSDP calls, does the same.
+    all_reduces = stage < 3 if strategy.backend == "deepspeed" else not is_nccl
+    if all_reduces:
+        scatter = blocks * sum(link.all_reduce(profile.gradient_bytes / blocks))
+    scatters = passes if strategy.backend == "deepspeed" and stage > 1 else 1
+    if stage == 3:
+        gather = link.all_gather(profile.parameter_bytes, blocks)
+        yield beside(profile.forward, gather, passes)
+        yield beside(profile.backward, gather, passes - scatters)
+        yield beside(profile.backward, gather + scatter, scatters)
+    else:
+        yield beside(profile.backward if stage == 2 else 0, scatter, scatters)
+        yield beside(0, link.all_gather(profile.gradient_bytes), 1)
 
 
 def _low_rank(shape: Sequence[int]) -> int:
+    """Return the elements that PowerSGD sends of a tensor at rank 1, or all if that would not halve them."""
     whole, factors = math.prod(shape), sum(shape[:1]) + math.prod(shape[1:])
     return factors if 2 * factors < whole else whole

@@ -1,17 +1,22 @@
-"""A check of a script, in words. The `check` command imports this, and must not wait for pandas."""
+"""A check of a script in words, and the labelled lines that its summary shares with a run's.
+
+The command `check` imports this module, and must not wait for pandas.
+"""
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.config.check import CheckConfig
 from bench.errors import BadInput, as_typed, listed, plural
 from bench.records import RECORD, Record, ScriptCheck, Status, Verdict, read_record
-from bench.report.lines import describe_failure, format_lines
 
 
 @dataclass(frozen=True)
 class Check:
+    """The stored record of one `check`."""
+
     folder: Path
     record: Record
 
@@ -27,11 +32,12 @@ class Check:
 
     @property
     def verdict(self) -> Verdict:
-        """A finding stands, even if the script then failed."""
+        """Return the verdict. A finding stands, even if the script then failed."""
         return Verdict.DIFFERENT if self.record.is_different else self.record.verdict
 
     @property
     def command(self) -> str:
+        """Return the command that repeats the check."""
         settings = [
             f"{key}={value if isinstance(value, str) else as_typed(value)}"
             for key, value in self.record.config.items()
@@ -41,13 +47,28 @@ class Check:
 
     @property
     def lines(self) -> list[tuple[str, str]]:
-        """The summary, as labelled lines."""
+        """Return the summary, as labelled lines."""
         record, script = self.record, self.script
         lines = [] if record.status == Status.OK else [("status", describe_failure(record))]
         lines += [("verdict", self._verdict_in_words()), *(("note", note) for note in record.notes)]
         lines += [("checked", what) for what in script.checked]
         lines += [("unchecked", what) for what in script.unchecked if record.steps]
         return [*lines, ("writes", self._writes_in_words())]
+
+    def _verdict_in_words(self) -> str:
+        record, steps = self.record, self.script.steps
+        stood_in = "; see the notes for what stood in" if self.script.stand_ins else ""
+        if record.finding:
+            return f"different: {record.finding.message} ({record.finding.cause}{stood_in})"
+        if record.verdict == Verdict.UNCHECKED:
+            return f"unchecked: {'see the notes' if record.status == Status.OK else 'the script did not end'}"
+        verdict = "equivalent to one process" if record.verdict == Verdict.EQUIVALENT else record.verdict
+        provisos = f", but {self.script.joined_provisos}" if self.script.provisos else ""
+        basis = f"{plural(len(steps), 'update')} of {record.world_size} ranks compared"
+        if steps:
+            worst = max(steps, key=lambda step: step.error)
+            basis += f"; the gradient errs by at most {worst.error:.1e}, where the bound is {worst.bound:.1e}"
+        return f"{verdict}{provisos} ({basis}{stood_in})"
 
     def _writes_in_words(self) -> str:
         kept_apart = self.script.kept_apart
@@ -63,30 +84,26 @@ class Check:
             "elsewhere were real, and the network was open"
         )
 
-    def _verdict_in_words(self) -> str:
-        record, steps = self.record, self.script.steps
-        stood_in = "; see the notes for what stood in" if self.script.stand_ins else ""
-        if record.finding:
-            return f"different: {record.finding.message} ({record.finding.cause}{stood_in})"
-        if record.verdict == Verdict.UNCHECKED:
-            return f"unchecked: {'see the notes' if record.status == Status.OK else 'the script did not end'}"
-        verdict = "equivalent to one process" if record.verdict == Verdict.EQUIVALENT else record.verdict
-        figures = f"{plural(len(steps), 'update')} of {record.world_size} ranks compared"
-        if worst := max(steps, key=lambda step: step.error, default=None):
-            figures += (
-                f"; the gradient errs by at most {worst.error:.1e}, where the bound is {worst.bound:.1e}"
-            )
-        provisos = f", but {'; and '.join(self.script.provisos)}" if self.script.provisos else ""
-        return f"{verdict}{provisos} ({figures}{stood_in})"
-
 
 def format_check(record: Record, folder: Path) -> str:
     return format_lines([*Check(folder, record).lines, ("record", str(folder / RECORD))])
 
 
 def refuse_check(path: Path, named: str, fix: str = "To repeat the check, run: {command}") -> None:
-    """For what takes only a run's folder or record. `named` is how the user gave the path."""
+    """Raise `BadInput` if a path that must hold a run holds a check. `named` is how the user gave it."""
     folder = path.parent if path.name == RECORD else path
-    if (folder / RECORD).exists() and (record := read_record(folder)).script:
+    record = read_record(folder) if (folder / RECORD).exists() else None
+    if record and record.script:
         fix = fix.format(command=Check(folder, record).command)
         raise BadInput(f"{named} holds a check of a script, not a run. {fix}")
+
+
+def format_lines(labelled: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(["", *(f"{label:<9} {text}" for label, text in labelled)])
+
+
+def describe_failure(record: Record) -> str:
+    if record.status == Status.DIVERGED:
+        return f"diverged: the loss or the weights were not finite at step {record.steps - 1}. Lower lr."
+    error = f": {record.error}" if record.error else ""
+    return f"{record.status} after {plural(record.steps, 'step')}{error}"

@@ -1,57 +1,109 @@
-"""`python -m bench compare`: did two runs, or two sets of runs, train the same model, and is one faster?"""
+"""`python -m bench compare`: did two runs, or two sets of runs, train the same model, and is one faster?
+
+The configs of side A are paired with those of side B, by the keys that vary within a side. Each `Pair` is
+described, and with a threshold the pairs together decide a gate.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
-from bench.errors import BadInput, Exit, as_typed
-from bench.records import READ_ERRORS, Status
+from bench.errors import BadInput, Exit, as_typed, listed
+from bench.records import READ_ERRORS, STEPS, Status, Verdict
 from bench.report.collect import collect_runs, describe_steps_error
-from bench.report.pair import Pair, confidence_for
-from bench.report.runs import Repeats, Run, by_config, group_by, varying_keys
-from bench.report.statistics import Estimate, launches_for
-from bench.report.sweeps import FORMATS, metrics
+from bench.report.columns import FORMATS, cells
+from bench.report.ranking import confidence_for, ran_in_turns, speed_ratio
+from bench.report.runs import (
+    ROUNDING_ONLY,
+    SPEED_ONLY,
+    Repeats,
+    Run,
+    by_config,
+    conflicts,
+    group_by,
+    varying_keys,
+)
+from bench.report.statistics import CONFIDENCE, Estimate, launches_for
 from bench.report.table import one_line
 
+_FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
+_RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
+_ONLY_CODE_DIFFERS = "each is identical to its own reference and only the code differs, but so do the weights"
 _NOT_IN_TURNS = "A and B were not launched in turns: a lasting change in the machine would count as B's"
 _MIXED = "has runs from several machines or versions in one set"
 
 
-def is_regression(speed: Estimate, threshold: float) -> bool:
-    return speed.high < 1 - threshold
+@dataclass(frozen=True)
+class Pair:
+    """The launches of one config from each side."""
+
+    a: Repeats
+    b: Repeats
+
+    @property
+    def sides(self) -> dict[str, Repeats]:
+        return {"A": self.a, "B": self.b}
+
+    def speed(self, confidence: float = CONFIDENCE) -> Estimate | None:
+        return speed_ratio(self.a, self.b, confidence)
+
+    def same_model(self) -> tuple[bool, str]:
+        """Return whether B is shown to train A's model, and the answer in words."""
+        for name, side in self.sides.items():
+            for record in (run.record for run in side.runs if run.record.is_different):
+                why = f": {record.finding.message}" if record.finding else ""
+                return False, f"no: {name} is different{why}"
+        runs = [*self.a.runs, *self.b.runs]
+        hashes = {run.record.weights_sha256 for run in runs}
+        if len(hashes) == 1 and None not in hashes:
+            return True, "yes, in every bit"
+        doubt = _doubt(self.a.first, self.b.first, runs)
+        if doubt:
+            return False, doubt
+        lossy = [name for name, s in self.sides.items() if s.first.record.verdict == Verdict.APPROXIMATE]
+        if len(lossy) == 1:
+            return False, f"approximately: {lossy[0]} is lossy by declaration"
+        if lossy:
+            keys = ("backend", "backend.compression", "backend.powersgd_rank")
+            compress_alike = all(self.a.first[key] == self.b.first[key] for key in keys)
+            return compress_alike, "approximately: A and B are lossy by declaration"
+        return True, "yes, apart from rounding: the weights differ, but each step follows the same reference"
 
 
 def compare(a: Path, b: Path, threshold: float | None) -> Exit:
+    """Print the comparison, and return the command's status. `threshold` is the gate's share of the speed."""
     with collect_runs([a]) as left, collect_runs([b]) as right:
-        problems, sides = [], []
+        problems, usable = [], dict[str, list[Run]](A=[], B=[])
         for name, root, found in (("A", a, left), ("B", b, right)):
             if not found.runs:
                 raise BadInput(
-                    f"{root} holds only checks of scripts, and compare takes runs. To see checks side by "
-                    f"side, run: python -m bench report {shlex.join([str(a), str(b)])}"
+                    f"{root} holds {'only checks of scripts' if found.checks else 'no run'}, and compare "
+                    f"takes runs. To see checks side by side, run: python -m bench report "
+                    + shlex.join([str(a), str(b)])
                 )
             problems += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
-            usable = []
             for run in found.runs:
                 if run.record.status == Status.OK or run.record.is_different:
-                    usable.append(run)
+                    usable[name].append(run)
                 else:
                     problems.append(f"{name}: {found.names[run.folder]} is left out: {run.record.status}.")
-            sides.append(by_config(usable))
-        pairs, unpaired = _pair_up(*sides)
+        pairs, unpaired = _pair_up(by_config(usable["A"]), by_config(usable["B"]))
         confidence = confidence_for(len(pairs))
         lines = [f"A  {a}", f"B  {b}"]
         for pair in pairs:
-            lines += ["", *_describe(pair, confidence, titled=len(pairs) > 1)]
+            lines += ["", " ".join(overrides_for(pair.a.first.fields))] if len(pairs) > 1 else [""]
+            lines += [f"{label:<12} {text}" for label, text in _describe(pair, confidence)]
         if unpaired or problems:
             lines += ["", *unpaired, *problems]
         print(*map(one_line, lines), sep="\n")
         if not pairs and not problems:
-            raise BadInput(
-                "No run in A has a counterpart in B. Give two runs, or two sweeps of the same values."
-            )
+            fix = "Give two runs, or two sweeps of the same values."
+            raise BadInput(f"No run in A has a counterpart in B. {fix}")
         if any(run.record.is_different for run in (*left.runs, *right.runs)):
             return Exit.DIFFERENT
         if threshold is None:
@@ -59,76 +111,86 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
         return Exit.FAILED if problems or unpaired else _gate(pairs, confidence, threshold)
 
 
+def is_regression(speed: Estimate, threshold: float) -> bool:
+    return speed.high < 1 - threshold
+
+
 def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
     if not all(pair.same_model()[0] for pair in pairs):
         print("\nThe gate fails: B is not shown to train A's model.")
         return Exit.DIFFERENT
-    if any(side.is_disturbed for pair in pairs for side in (pair.a, pair.b)):
+    if any(pair.a.is_disturbed or pair.b.is_disturbed for pair in pairs):
         print("\nThe gate cannot judge the speed: other programs disturbed a run. Launch that one again.")
         return Exit.FAILED
-    speeds = [speed for pair in pairs if (speed := pair.speed(confidence)) and speed.confidence >= confidence]
+    every = (pair.speed(confidence) for pair in pairs)
+    speeds = [speed for speed in every if speed and speed.confidence >= confidence]
     if len(speeds) < len(pairs):
         least = launches_for(confidence)
         raise BadInput(f"With so few timed launches the gate could never fail. Use repeats={least} or more.")
-    if slower := sum(is_regression(speed, threshold) for speed in speeds):
+    slower = sum(is_regression(speed, threshold) for speed in speeds)
+    if slower:
         where = f" in {slower} of {len(pairs)} pairs" if len(pairs) > 1 else ""
         print(f"\nThe gate fails: B is more than {100 * threshold:g}% slower{where}.")
         return Exit.CLAIM_FAILED
     print(f"\nThe gate passes: B is not detectably more than {100 * threshold:g}% slower.")
-    if (worst := 1 - min(speed.low for speed in speeds)) > threshold:
+    worst = 1 - min(speed.low for speed in speeds)
+    if worst > threshold:
         print(f"It could still be up to {worst:.0%} slower. More launches, in turns, would narrow that.")
     return Exit.DONE
 
 
 def _pair_up(left: Sequence[Repeats], right: Sequence[Repeats]) -> tuple[list[Pair], list[str]]:
-    """By the keys that vary within a set. Returns the pairs, and a line for each variant that has none."""
+    """Return the pairs, and a line for each config that has no counterpart."""
     keys = {key for side in (left, right) for key in varying_keys([variant.first.fields for variant in side])}
     entries = [(name, variant) for name, side in (("A", left), ("B", right)) for variant in side]
     pairs, unpaired = [], []
     for group in group_by(entries, lambda entry: repr([entry[1].first.fields.get(key) for key in keys])):
-        names = [name for name, _ in group]
-        if names == ["A", "B"]:
-            pairs.append(Pair(group[0][1], group[1][1]))
-            continue
-        why = f"is only in {names[0]}" if len(names) == 1 else _MIXED
-        unpaired.append(f"{' '.join(overrides_for(group[0][1].first.fields))} {why}.")
+        names, variants = zip(*group, strict=True)
+        if names == ("A", "B"):
+            pairs.append(Pair(*variants))
+        else:
+            why = f"is only in {names[0]}" if len(names) == 1 else _MIXED
+            unpaired.append(f"{' '.join(overrides_for(variants[0].first.fields))} {why}.")
     return pairs, unpaired
 
 
-def _describe(pair: Pair, confidence: float, titled: bool) -> Iterator[str]:
+def _describe(pair: Pair, confidence: float) -> Iterator[tuple[str, str]]:
+    """Yield the labelled lines about one pair."""
     a, b = pair.a.first, pair.b.first
-    if titled:
-        yield " ".join(overrides_for(a.fields))
-    yield f"same model   {pair.same_model()[1]}"
-    left, right = (metrics(side, "loss", "accuracy") for side in (pair.a, pair.b))
-    for name in left:
-        if left[name] and right[name]:
-            yield f"{name:<12} {left[name]:{FORMATS[name]}} in A, {right[name]:{FORMATS[name]}} in B"
-    yield f"speed        {_speed(pair, confidence)}"
-    for name, side in (("A", pair.a), ("B", pair.b)):
-        if side.caveat and side.caveat not in ("different", "not timed"):
-            yield f"caution      {name}: {side.caveat}"
+    yield "same model", pair.same_model()[1]
+    for column in ("loss", "accuracy"):
+        in_a, in_b = (cells(side, column)[column] for side in (pair.a, pair.b))
+        if in_a and in_b:
+            yield column, f"{in_a:{FORMATS[column]}} in A, {in_b:{FORMATS[column]}} in B"
+    speed = pair.speed(confidence)
+    yield "speed", _speed_in_words(pair, speed, confidence)
+    for name, side in pair.sides.items():
+        if side.caveat not in ("", "different", "not timed"):
+            yield "caution", f"{name}: {side.caveat}"
         try:
             _ = side.first.steps
         except READ_ERRORS as error:
-            yield f"caution      {name}: {describe_steps_error(error)}"
+            yield "caution", f"{name}: {describe_steps_error(error)}"
     if any(a.machine[key] != b.machine[key] for key in ("cpu", "cores", "gpus")):
-        yield "caution      A and B ran on different hardware, so the speed compares that too"
-    if (speed := pair.speed(confidence)) and speed.confidence >= confidence and not pair.in_turns:
-        yield f"caution      {_NOT_IN_TURNS}"
+        yield "caution", "A and B ran on different hardware, so the speed compares that too"
+    if speed and speed.confidence >= confidence and not ran_in_turns(pair.a, pair.b):
+        yield "caution", _NOT_IN_TURNS
     differences = {"config": [a.fields, b.fields], "environment": [_environment(a), _environment(b)]}
-    for title, sides in differences.items():
-        for key in varying_keys(sides) or [""]:
-            values = " in A, ".join(as_typed(side.get(key)) for side in sides)
-            yield f"{title:<12} " + (f"{key.removesuffix('.name')}: {values} in B" if key else "the same")
+    for label, sides in differences.items():
+        keys = varying_keys(sides)
+        for key in keys:
+            in_a, in_b = (as_typed(side.get(key)) for side in sides)
+            yield label, f"{key.removesuffix('.name')}: {in_a} in A, {in_b} in B"
+        if not keys:
+            yield label, "the same"
 
 
-def _speed(pair: Pair, confidence: float) -> str:
+def _speed_in_words(pair: Pair, speed: Estimate | None, confidence: float) -> str:
     if any(run.record.is_different for run in (*pair.a.runs, *pair.b.runs)):
         return "not compared, since a run is different"
     if pair.a.is_disturbed or pair.b.is_disturbed:
         return "not compared, since other programs disturbed a run"
-    if (speed := pair.speed(confidence)) is None:
+    if speed is None:
         return "not compared, since a side has no timed steps"
     origins = " against ".join(dict.fromkeys(side.first.origin for side in (pair.a, pair.b)))
     basis = f"{len(pair.a.timed)} and {len(pair.b.timed)} launches, {origins}"
@@ -144,6 +206,7 @@ def _speed(pair: Pair, confidence: float) -> str:
 
 
 def _environment(run: Run) -> Fields:
+    """Return the record's environment by dotted key."""
     fields: Fields = {}
     for name, value in run.record.environment.items():
         if isinstance(value, dict):
@@ -151,3 +214,64 @@ def _environment(run: Run) -> Fields:
         else:
             fields[name] = value
     return fields
+
+
+def _doubt(a: Run, b: Run, runs: Sequence[Run]) -> str:
+    """Return why more than rounding may part the runs' weights, or "". `a` and `b` stand for the sides."""
+    keys = varying_keys([_mathematics(run) for run in runs])
+    if keys:
+        return f"no: they differ in {listed(key.removesuffix('.name') for key in keys)}"
+    verdicts = {run.record.verdict for run in runs}
+    if Verdict.UNCHECKED in verdicts:
+        return "unknown: the weights differ, and a run is unchecked"
+    # Each verdict is against the reference of its own code, and the two references may differ.
+    try:
+        gap = _early_gap(a, b, is_lossy=Verdict.APPROXIMATE in verdicts)
+    except READ_ERRORS:
+        return f"unknown: the weights differ, and a {STEPS} cannot be read"
+    if gap:
+        return gap
+    is_other_code = a.key_without("label") != b.key_without("label")
+    ignored = ("label", "commit", "lockstep")
+    if (
+        verdicts == {Verdict.IDENTICAL}
+        and is_other_code
+        and a.key_without(*ignored) == b.key_without(*ignored)
+    ):
+        return f"unknown: {_ONLY_CODE_DIFFERS}"
+    if conflicts(runs):
+        return "unknown: the config is the same and each run is identical, but the weights differ"
+    return ""
+
+
+def _mathematics(run: Run) -> Fields:
+    """Return all that decides the run's result, apart from rounding."""
+    ignored = {*ROUNDING_ONLY, *SPEED_ONLY, "gpus", "device", "steps", "epochs"}
+    every = (run.fields | run.inputs).items()
+    depends_on_ranks = run["sampler"] != "seeded" or run["same_masks"]
+    return {key: value for key, value in every if ignored.isdisjoint([key, key.partition(".")[0]])} | {
+        "global_batch": run.config.samples_per_step,
+        "steps": run.record.steps,
+        "ranks": depends_on_ranks and run.ranks,
+        "decisions": [vars(decision) for decision in run.record.decisions],
+    }
+
+
+def _early_gap(a: Run, b: Run, is_lossy: bool) -> str:
+    """Compare what rounding has had no time to amplify: the plan of the steps, and the first losses."""
+    left, right = a.steps, b.steps
+    planned = {"samples": "batches"}
+    if not (a["lr_scaling"] in ("adascale", "lena") or a["warmup"] == "adaptive" or a["adaptive_batch"]):
+        planned["lr"] = "rates"  # since these do not follow the gradients
+    for column, words in planned.items():
+        alike = np.isclose(left[column], right[column], rtol=_RATE_TOLERANCE, atol=0)
+        if not alike.all():
+            return f"no: each follows its own reference, but their {words} differ at step {alike.argmin()}"
+    gaps = (left["loss"] / right["loss"] - 1).abs()
+    if gaps.iloc[0] > _FIRST_LOSS_TOLERANCE:
+        return "no: each follows its own reference, but their first losses differ"
+    # A deep model's first update may amplify rounding this much, so it is no proof.
+    is_other_code = a.machine["commit"] != b.machine["commit"]
+    if is_other_code and not is_lossy and (gaps[1:2] > _SECOND_LOSS_TOLERANCE).any():
+        return "unknown: the code differs, and after one update so do the losses"
+    return ""

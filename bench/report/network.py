@@ -1,4 +1,4 @@
-"""A network test as people read it: the hosts that stand out, the tables, and the matrix."""
+"""What the command `network` prints and draws: the hosts that stand out, two tables, and the matrices."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,12 +27,14 @@ def describe_outlier(outlier: Outlier) -> str:
 
 
 def conclusions(record: NetworkRecord) -> Iterator[str]:
+    """Yield a sentence for each host that stands out, and for what was found sound or could not be judged."""
     yield from map(describe_outlier, record.outliers)
     settled = {*record.unchecked, *(outlier.what for outlier in record.outliers)}
     if any(outlier.what == "latency" for outlier in record.outliers) and "link" not in settled:
         settled.add("link")
         yield "No other host stands out in bandwidth. A delay can lower that too, so mend it and test again."
-    if sound := [aspect for what, aspect in _ASPECTS.items() if what not in settled]:
+    sound = [aspect for what, aspect in _ASPECTS.items() if what not in settled]
+    if sound:
         yield f"No host stands out in {' or '.join(sound)}."
     for reason in dict.fromkeys(record.unchecked.values()):
         aspects = listed(_ASPECTS[what] for what, why in record.unchecked.items() if why == reason)
@@ -47,22 +49,23 @@ def conclusions(record: NetworkRecord) -> Iterator[str]:
 def hosts_table(record: NetworkRecord) -> Table:
     unit, per_unit = _unit_of_rates(record)
     compute, per_compute = ("paced samples/s", 1) if record.config["paced"] else ("GFLOP/s", 1e9)
+    send, receive, slowest = f"send {unit}", f"receive {unit}", f"slowest rank's {compute}"
     rows = (
         {
             "host": host.host,
             "name": host.name,
             "ranks": host.ranks,
-            f"send {unit}": host.send_bits_per_second and host.send_bits_per_second / per_unit,
-            f"receive {unit}": host.receive_bits_per_second and host.receive_bits_per_second / per_unit,
+            send: host.send_bits_per_second and host.send_bits_per_second / per_unit,
+            receive: host.receive_bits_per_second and host.receive_bits_per_second / per_unit,
             "latency ms": host.latency and 1000 * host.latency,
-            f"slowest rank's {compute}": min(host.compute) / per_compute if host.compute else None,
+            slowest: min(host.compute) / per_compute if host.compute else None,
             "stands out in": ", ".join(sorted({o.what for o in record.outliers if o.host == host.host}))
             or None,
         }
         for host in record.hosts
     )
-    speeds = (f"send {unit}", f"receive {unit}", f"slowest rank's {compute}")
-    return Table(rows, {"latency ms": ".3f"} | dict.fromkeys(speeds, format_speed)).without_empty_columns()
+    formats = {"latency ms": ".3f"} | dict.fromkeys((send, receive, slowest), format_speed)
+    return Table(rows, formats).without_empty_columns()
 
 
 def collectives_table(record: NetworkRecord) -> Table:
@@ -82,6 +85,7 @@ def collectives_table(record: NetworkRecord) -> Table:
 
 
 def draw_matrices(record: NetworkRecord, path: Path) -> None:
+    """Draw the bandwidth and the latency between every pair of hosts, and mark those that stand out."""
     import seaborn as sns
 
     unit, per_unit = _unit_of_rates(record)
@@ -116,5 +120,6 @@ def draw_matrices(record: NetworkRecord, path: Path) -> None:
 
 
 def _unit_of_rates(record: NetworkRecord) -> tuple[str, float]:
+    """Return the unit that suits the hosts' rates, and its bits a second."""
     most = max(host.send_bits_per_second or 0 for host in record.hosts)
     return ("Gbit/s", 1e9) if most >= 2e9 else ("Mbit/s", 1e6)

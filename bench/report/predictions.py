@@ -1,4 +1,4 @@
-"""Predictions with their ranges: as tables, and drawn beside the runs that were measured."""
+"""Predictions with their ranges: as the tables of `predict`, and drawn beside any measured steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -7,18 +7,16 @@ from typing import Any
 from bench.errors import plural
 from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow
 from bench.report import plots
+from bench.report.columns import FORMATS
 from bench.report.runs import Repeats, group_by
 from bench.report.statistics import Estimate
-from bench.report.table import Format, Row, Table, format_speed
+from bench.report.table import Row, Table
 
-FORMATS: dict[str, Format] = {
-    "step ms": ",.1f",
-    "samples/s": format_speed,
-    "held MB": ",.0f",
-    "bucket MiB": "g",
-}
+_FORMATS = FORMATS | {"held MB": ",.0f", "bucket MiB": "g", "efficiency": ".0%"}
+_GRID = ("nodes", "ranks", "batch", "backend", "bucket MiB", "step ms", "samples/s", "efficiency", "held MB")
 _VARIANTS_DRAWN = 3  # where none was measured or advised
 _USUAL_BUCKET_MB = 25
+_Points = dict[tuple[str, str], list[tuple[int, float]]]  # nodes and milliseconds, by backend and origin
 
 
 def cells(row: PredictedRow) -> Row:
@@ -38,21 +36,16 @@ def cells(row: PredictedRow) -> Row:
 
 
 def overview(rows: Sequence[PredictedRow]) -> Table:
-    shown = ({name: value for name, value in cells(row).items() if name != "model"} for row in rows)
-    return Table(shown, FORMATS | {"efficiency": ".0%"}).without_empty_columns()
+    return Table(map(cells, rows), _FORMATS).without("model").without_empty_columns()
 
 
 def grids(rows: Sequence[PredictedRow]) -> Iterator[tuple[str, Table]]:
-    """For each link and layout, a line a backend."""
+    """Yield a title and a table for each link, with every backend at every layout."""
     for of_link in group_by(rows, lambda row: row.link):
-        lines = (
-            {key: cells(row)[key] for key in ("nodes", "ranks", "batch", "backend", "bucket MiB", "step ms")}
-            | {"samples/s": row.samples_per_second, "efficiency": row.efficiency, "held MB": row.held_mb}
-            | {"origin": cells(row)["origin"]}
-            for row in of_link
+        table = Table(
+            ({**cells(row), "held MB": row.held_mb} for row in of_link), _FORMATS, [*_GRID, "origin"]
         )
-        title = f"With the link {of_link[0].link or 'measured'}"
-        yield title, Table(lines, FORMATS | {"efficiency": ".0%"}).without_empty_columns()
+        yield f"With the link {of_link[0].link or 'measured'}", table.without_empty_columns()
 
 
 def draw(
@@ -61,83 +54,76 @@ def draw(
     elsewhere: Sequence[Measurement],
     path: Path,
 ) -> None:
-    """A panel for each file, link, batch and size of node. `elsewhere` was measured by another framework."""
+    """Draw a panel for each file, link, batch and size of node. `elsewhere` has steps from CSV files."""
     panels = [
-        _Panel(name, rows, variants, elsewhere)
+        (name, rows, _measured_like(rows[0], variants, elsewhere))
         for name, of_file in files.items()
         for rows in group_by(of_file, lambda r: (r.link, r.batch_size, r.accumulate, r.layout.ranks_per_node))
     ]
-    panels.sort(key=lambda panel: (not panel.points, -len({row.nodes for row in panel.rows})))
-    panels = panels[: plots.MOST_PANELS]
-    lines = -(-len(panels) // 2)
-    with plots.saved_figure(path, 11 if len(panels) > 1 else 8, 5 * lines) as figure:
-        for number, panel in enumerate(panels, 1):
-            panel.draw(figure.add_subplot(lines, min(len(panels), 2), number))
+    # Where not all fit, those with measured points come first, and then the longest.
+    panels.sort(key=lambda panel: (not panel[2], -len({row.nodes for row in panel[1]})))
+    with plots.saved_panels(path, min(len(panels), plots.MOST_PANELS)) as figure:
+        for axes, panel in zip(figure.axes, panels, strict=False):
+            _draw_panel(axes, *panel)
 
 
-class _Panel:
-    def __init__(
-        self,
-        name: str,
-        rows: Sequence[PredictedRow],
-        variants: Sequence[Repeats],
-        elsewhere: Sequence[Measurement],
-    ) -> None:
-        self._name, self._first = name, rows[0]
-        self.rows = sorted(rows, key=lambda row: (row.nodes, row.ranks))
-        # By backend and origin: each one's nodes and milliseconds.
-        self.points: dict[tuple[str, str], list[tuple[int, float]]] = {}
-        for variant in variants:
-            run, sizes = variant.first, variant.first.config.ranks_per_node
-            layout = Layout(len(sizes), run.ranks, run.config.samples_per_step // run.ranks)
-            is_alike = run["model"] == self._first.model and run.fields.get("link") in (
-                None,
-                self._first.link,
-            )
-            if is_alike and run.hosts > 1 and not variant.caveat and self._has(layout):
-                point = len(sizes), 1000 * run.config.samples_per_step / variant.speed
-                self.points.setdefault((run.backend_as_predicted, run.origin), []).append(point)
-        for step in elsewhere if self._first.link is None else ():
-            if self._has(step.layout):
-                point = step.layout.nodes, 1000 * step.seconds
-                self.points.setdefault((step.variant, "measured"), []).append(point)
+def _measured_like(
+    row: PredictedRow, variants: Sequence[Repeats], elsewhere: Sequence[Measurement]
+) -> _Points:
+    """Return the measured steps that have this prediction's model, link, batch and size of node."""
+    steps = []
+    for variant in variants:
+        run = variant.first
+        is_alike = run["model"] == row.model and run["link"] in (None, row.link)
+        if is_alike and run.hosts > 1 and not variant.caveat:
+            samples = run.config.samples_per_step
+            layout = Layout(run.nodes, run.ranks, samples // run.ranks)
+            steps.append((Measurement(layout, samples / variant.speed, run.backend_as_predicted), run.origin))
+    steps += [(step, "measured") for step in elsewhere if row.link is None]
+    points: _Points = {}
+    for step, origin in steps:
+        at = step.layout
+        if (
+            at.batch_size == row.batch_size * row.accumulate
+            and at.ranks_per_node == row.layout.ranks_per_node
+        ):
+            points.setdefault((step.variant, origin), []).append((at.nodes, 1000 * step.seconds))
+    return points
 
-    def _has(self, layout: Layout) -> bool:
-        first = self._first
-        same_batch = layout.batch_size == first.batch_size * first.accumulate
-        return same_batch and layout.ranks_per_node == first.layout.ranks_per_node
 
-    def draw(self, axes: Any) -> None:
-        by_variant = {rows[0].variant: rows for rows in group_by(self.rows, lambda row: row.variant)}
-        measured = [name for name in by_variant if any(name == backend for backend, _ in self.points)]
-        advised = [name for name, rows in by_variant.items() if any(row.advised for row in rows)]
-        for name in measured or advised or list(by_variant)[:_VARIANTS_DRAWN]:
-            rows, colour = by_variant[name], plots.colour_of(name.partition(" ")[0])
-            nodes, steps = [row.nodes for row in rows], [row.step_ms for row in rows]
-            lows, highs = [row.step_ms_low for row in rows], [row.step_ms_high for row in rows]
-            is_tuned = any(row.bucket_mb not in (None, _USUAL_BUCKET_MB) for row in rows)
-            label, prefix = (
-                "predicted" + " at its best bucket size" * is_tuned,
-                "" if name == UNNAMED else f"{name}, ",
-            )
-            axes.fill_between(nodes, lows, highs, color=colour, alpha=0.15, linewidth=0)
-            axes.vlines(nodes, lows, highs, color=colour, alpha=0.4)
-            dashes = ":" if "+" in name else "--"
-            axes.plot(nodes, steps, dashes, marker="_", color=colour, label=plots.shorten(prefix + label))
-            for (backend, origin), points in self.points.items():
-                if backend == name:
-                    style = {"color": colour, "label": plots.shorten(prefix + origin)}
-                    axes.plot(*zip(*points, strict=True), "s" if "+" in name else "o", **style)
-        tested = [row.nodes for row in self.rows if not row.extrapolated]
-        if tested and max(tested) < self.rows[-1].nodes:
-            axes.axvline(max(tested), color="0.4", linewidth=0.8, label=" extrapolated from here on")
-        first = self._first
-        what = ", ".join(
-            filter(None, [first.model, first.link, f"batch {first.batch_size * first.accumulate}"])
-        )
-        title = f"{what}, {plural(first.layout.ranks_per_node, 'rank')} a node"
-        axes.set_title(f"{plots.shorten(self._name, 50)}\n{plots.shorten(title, 50)}")
-        axes.set_xscale("log", base=2)
-        axes.set(xlabel="nodes", ylabel="step, ms", ylim=0)
-        plots.plain_ticks(axes.xaxis)
-        axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
+def _draw_panel(axes: Any, file: str, rows: Sequence[PredictedRow], points: _Points) -> None:
+    first = rows[0]
+    lines = group_by(sorted(rows, key=lambda row: row.layout), lambda row: row.variant)
+    measured = [line for line in lines if any(line[0].variant == backend for backend, _ in points)]
+    advised = [line for line in lines if any(row.advised for row in line)]
+    for line in measured or advised or lines[:_VARIANTS_DRAWN]:
+        _draw_backend(axes, line, points)
+    tested = [row.nodes for row in rows if not row.extrapolated]
+    if tested and max(tested) < max(row.nodes for row in rows):
+        axes.axvline(max(tested), color="0.4", linewidth=0.8, label=" extrapolated from here on")
+    batch = f"batch {first.batch_size * first.accumulate}"
+    node = f"{plural(first.layout.ranks_per_node, 'rank')} a node"
+    title = ", ".join(filter(None, [first.model, first.link, batch, node]))
+    axes.set_title(f"{plots.shorten(file, 50)}\n{plots.shorten(title, 50)}")
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="nodes", ylabel="step, ms", ylim=0)
+    plots.plain_ticks(axes.xaxis)
+    axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
+
+
+def _draw_backend(axes: Any, rows: Sequence[PredictedRow], points: _Points) -> None:
+    """Draw one backend's predictions as a line within their range, and its measured steps as dots."""
+    name = rows[0].variant
+    colour = plots.colour_of(name.partition(" ")[0])
+    line, dot = (":_", "s") if "+" in name else ("--_", "o")  # further hosts share the backend's colour
+    prefix = "" if name == UNNAMED else f"{name}, "
+    is_tuned = any(row.bucket_mb not in (None, _USUAL_BUCKET_MB) for row in rows)
+    label = prefix + ("predicted at its best bucket size" if is_tuned else "predicted")
+    nodes = [row.nodes for row in rows]
+    lows, highs = [row.step_ms_low for row in rows], [row.step_ms_high for row in rows]
+    axes.fill_between(nodes, lows, highs, color=colour, alpha=0.15, linewidth=0)
+    axes.vlines(nodes, lows, highs, color=colour, alpha=0.4)
+    axes.plot(nodes, [row.step_ms for row in rows], line, color=colour, label=plots.shorten(label))
+    for (backend, origin), measured in points.items():
+        if backend == name:
+            axes.plot(*zip(*measured, strict=True), dot, color=colour, label=plots.shorten(prefix + origin))

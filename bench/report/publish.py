@@ -1,78 +1,183 @@
-"""`python -m bench report`: the tables in four formats, the plots, and one page that holds them all."""
+"""`python -m bench report`: writes the tables in four formats, the plots, and the page that holds them all.
 
-from collections.abc import Iterator, Sequence
+A plot of runs shows one study. There may be more of them than anyone would look at, so the most telling are
+chosen.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from string import ascii_lowercase
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from bench.errors import BadInput, Exit, listed, plural
-from bench.report import drawing
-from bench.report.collect import collect_runs
-from bench.report.formats import escape_markdown, to_csv, to_json, to_latex, to_markdown
-from bench.report.page import render_page
+from bench.records import READ_ERRORS
+from bench.report import plots, predictions, speed_plots
+from bench.report.collect import Collection, collect_runs
+from bench.report.page import MOST_CHECK_PLOTS, Plot, render_page
+from bench.report.ranking import by_workload
+from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Repeats, Run, group_by
 from bench.report.sections import TITLES, Sections, for_people
-from bench.report.table import one_line
+from bench.report.table import escape_markdown, one_line, to_csv, to_json, to_latex, to_markdown
 from bench.system.progress import print_stderr
 
 PAGE = "index.html"
+_KINDS = ("scaling", "bandwidth", "loss", "split")  # of a study's plots, the most telling first
+_MOST_STUDY_PLOTS, _MOST_CURVES = 16, 60
+# A loss plot shows these keys by its title and its axis.
+_SHOWN = ("model.factory", "dataset", "dataset.factory", "batch_size", "steps", "epochs")
+# All that a report may write, and therefore replaces. It is known by its page, so that comes first.
+_FILES = [
+    PAGE,
+    *(f"{name}.png" for name in ("verdicts", "predictions", *_KINDS)),
+    *(f"{kind}_{number}.png" for kind in _KINDS for number in range(2, _MOST_STUDY_PLOTS + 1)),
+    *(f"check_{number}.png" for number in range(1, MOST_CHECK_PLOTS + 1)),
+    *(f"{name}.{suffix}" for name in TITLES for suffix in ("md", "csv", "json", "tex")),
+]
+
+
+class _Candidate(NamedTuple):
+    """A plot that could be drawn."""
+
+    kind: str
+    study: str
+    size: int  # how much it sets side by side; a speed counts only with an interval
+    draw: Callable[[Path], None]
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
-    files = [PAGE, *drawing.FILES]
-    files += [f"{name}.{suffix}" for name in TITLES for suffix in ("md", "csv", "json", "tex")]
     is_a_report = (out / PAGE).is_file() and b'content="Lockstep"' in (out / PAGE).read_bytes()[:500]
-    if not is_a_report and (taken := [name for name in files if (out / name).exists()]):
-        raise BadInput(
-            f"{out / taken[0]} is not from a report, and would be overwritten. Choose another --out."
-        )
-    with collect_runs(roots) as found, _staging(out) as staged:
+    taken = next((out / name for name in _FILES if (out / name).exists()), None)
+    if taken and not is_a_report:
+        raise BadInput(f"{taken} is not from a report, and would be overwritten. Choose another --out.")
+    with collect_runs(roots) as found, _replacing_report(out) as staged:
         tables = _write(Sections(found), staged)
-        for name in files:  # the page first, by which a report is known
-            if (staged / name).exists():
-                (staged / name).replace(out / name)
-            else:
-                (out / name).unlink(missing_ok=True)
-    for name, why in found.unreadable.items():
-        print_stderr(one_line(f"{name}: {why}"))
-    for line in found.left_out:
+    for line in (*(f"{name}: {why}" for name, why in found.unreadable.items()), *found.left_out):
         print_stderr(one_line(line))
-    copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
-    counts = [f"{len(found.runs):,} runs"] if found.runs else []
-    counts += [plural(len(found.checks), "check")] if found.checks else []
-    counts += [f"{plural(len(found.predictions), 'file')} of predictions"] if found.predictions else []
-    print(f"{listed(counts)}{copies}: {', '.join(tables)}. Open {out / PAGE}")
+    print(f"{_count(found)}{': ' if tables else ''}{', '.join(tables)}. Open {out / PAGE}")
     return Exit.DONE
 
 
+def _count(found: Collection) -> str:
+    counts = [f"{len(found.runs):,} runs"] if found.runs else []
+    counts += [plural(len(found.checks), "check")] if found.checks else []
+    counts += [f"{plural(len(found.predictions), 'file')} of predictions"] if found.predictions else []
+    figures = sum(bool(study.figures) for study in found.studies)
+    counts += [f"{plural(figures, 'table')} of a study's figures"] if figures else []
+    copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
+    return listed(counts) + copies
+
+
 @contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    """An earlier report stays until this one is whole."""
+def _replacing_report(out: Path) -> Iterator[Path]:
+    """Yield a folder whose files then replace the report in `out`, which stays until the new one is whole."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".", dir=out) as staged:
             yield Path(staged)
+            for name in _FILES:
+                if Path(staged, name).exists():
+                    Path(staged, name).replace(out / name)
+                else:
+                    (out / name).unlink(missing_ok=True)
     except OSError as error:
         raise BadInput(f"Cannot write to --out {out}: {error.strerror}. Choose another folder.") from error
 
 
 def _write(sections: Sections, out: Path) -> list[str]:
-    """Returns the names of the tables."""
-    plots = drawing.draw(sections, out)
-    printed = {}
-    for name, table in sections.tables().items():
-        printed[name] = for_people(table)
-        (out / f"{name}.csv").write_text(to_csv(table), "utf-8")
-        (out / f"{name}.json").write_text(to_json(table), "utf-8")
-        below = _shared_settings(sections) if "settings" in table.columns else ""
-        (out / f"{name}.md").write_text(to_markdown(printed[name]) + below, "utf-8")
-        (out / f"{name}.tex").write_text(to_latex(printed[name]), "utf-8")
-    (out / PAGE).write_text(render_page(sections, printed, plots), "utf-8")
-    return list(printed)
-
-
-def _shared_settings(sections: Sections) -> str:
-    """What the column `settings` leaves out, as paragraphs of Markdown."""
-    return "".join(
+    """Write a whole report, and return the names of its tables."""
+    drawn = draw_plots(sections, out)  # first, since it may find steps that the table `unreadable` must name
+    shared_settings = "".join(
         "\n" + escape_markdown(f"All {model} runs{study and f' of {study}'} have {words}") + "\n"
         for study, model, words in sections.settings.shared()
     )
+    printed = {}
+    for name, table in sections.tables().items():
+        printed[name] = for_people(table)
+        below = shared_settings if "settings" in table.columns else ""
+        (out / f"{name}.csv").write_text(to_csv(table), "utf-8")
+        (out / f"{name}.json").write_text(to_json(table), "utf-8")
+        (out / f"{name}.md").write_text(to_markdown(printed[name]) + below, "utf-8")
+        (out / f"{name}.tex").write_text(to_latex(printed[name]), "utf-8")
+    (out / PAGE).write_text(render_page(sections, printed, drawn), "utf-8")
+    return list(printed)
+
+
+def draw_plots(sections: Sections, out: Path) -> list[Plot]:
+    """Draw a report's plots into a folder, and return those that the page shows."""
+    found, drawn = sections.found, []
+    for number, check in enumerate(sections.checks[:MOST_CHECK_PLOTS], 1):
+        if check.script.steps:
+            drawn.append(Plot(f"check_{number}", out / f"check_{number}.png"))
+            plots.errors_by_step(check, drawn[-1].path)
+    if found.runs:  # the page has these counts as a table
+        plots.verdict_counts(found.runs, out / "verdicts.png")
+    if found.predictions:
+        drawn.append(Plot("predictions", out / "predictions.png"))
+        predictions.draw(found.predictions, sections.variants, found.measurements, drawn[-1].path)
+    chosen = _most_telling(sections)
+    for kind in _KINDS:
+        for number, plot in enumerate((plot for plot in chosen if plot.kind == kind), 1):
+            drawn.append(Plot(kind, out / f"{kind if number == 1 else f'{kind}_{number}'}.png", plot.study))
+            plot.draw(drawn[-1].path)
+    return drawn
+
+
+def _most_telling(sections: Sections) -> list[_Candidate]:
+    """Return the fullest plot of each kind, then each study's first that compares anything, then the rest."""
+    studies = group_by(sections.variants, lambda variant: variant.first.study)
+    every = [plot for variants in studies for plot in _candidates(sections, variants)]
+    fullest = [max(alike, key=lambda plot: plot.size) for alike in group_by(every, lambda plot: plot.kind)]
+    comparing = [plot for plot in every if plot.size]
+    firsts = [alike[0] for alike in group_by(comparing, lambda plot: plot.study)]
+    return list(dict.fromkeys([*fullest, *firsts, *comparing]))[:_MOST_STUDY_PLOTS]
+
+
+def _candidates(sections: Sections, variants: Sequence[Repeats]) -> Iterator[_Candidate]:
+    """Yield the plots that one study's configs allow."""
+    study = variants[0].first.study
+    points = [point for point in sections.efficiencies if point.run.study == study and not point.caveat]
+    if points:
+        size = sum(len(point.variant.runs) > 1 for point in points)
+        yield _Candidate("scaling", study, size, partial(speed_plots.efficiency_curves, points))
+    rates = [rate for rate in sections.bandwidths if rate.run.study == study]
+    if rates:
+        yield _Candidate("bandwidth", study, len(rates), partial(speed_plots.bandwidth_curves, rates))
+    curves = _curves(sections, variants)
+    if curves:
+        size = sum(len({(run.backend, run["fault"]) for run in runs}) - 1 for runs in curves.values())
+        yield _Candidate("loss", study, size, partial(plots.curves_over_bands, curves))
+    workloads = by_workload([variant for variant in variants if variant.timed])
+    if workloads:
+        rivals = (variant for workload in workloads if len(workload) > 1 for variant in workload)
+        size = sum(len(variant.runs) > 1 and not variant.caveat for variant in rivals)
+        yield _Candidate("split", study, size, partial(speed_plots.step_splits, workloads))
+
+
+def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[Run]]:
+    """Return, by title, the runs of the computations that have the most references and then the most runs."""
+    trained = (variant.first for variant in variants if variant.first.has_curve)
+    alike = (*ROUNDING_ONLY, *SPEED_ONLY, "fault")
+    groups = group_by(trained, lambda run: (run.key_without(*alike), run.config.samples_per_step))
+    groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
+    del groups[plots.MOST_PANELS :]
+    curves = {}
+    for letter, runs, settings in zip(
+        ascii_lowercase, groups, sections.settings.of_groups(groups), strict=False
+    ):
+        # The band first, then what went wrong, so that neither is cut off.
+        runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.is_different))
+        readable = []
+        for run in runs[:_MOST_CURVES]:
+            try:
+                if len(run.steps["loss"]):
+                    readable.append(run)
+            except READ_ERRORS as error:
+                sections.found.lacks_steps(run, error)
+        if readable:
+            title = f"({letter}) {readable[0].task}, batch {readable[0].config.samples_per_step}"
+            words = [word for word in settings.split() if word.partition("=")[0] not in (*alike, *_SHOWN)]
+            curves[" ".join([title, *words])] = readable
+    return curves

@@ -1,4 +1,8 @@
-"""A finished run, as tables and plots see it."""
+"""A stored run as tables and plots see it, and the ways to group runs.
+
+A `Run` is one launch. `Repeats` are the launches of one config on one kind of machine, and make one row of a
+table. All grouping rests on `Run.key_without`, which spells out everything that defines a run but some keys.
+"""
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,23 +14,13 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from bench import records
 from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, identity_fields, non_default, with_defaults
 from bench.config.schema import GROUPS, BackendConfig, Config
 from bench.errors import plural
-from bench.records import (
-    PHASES,
-    READ_ERRORS,
-    TIMELINE,
-    BadSteps,
-    Reading,
-    Record,
-    Status,
-    Verdict,
-    read_steps,
-)
+from bench.records import PHASES, Reading, Record, Status, Verdict
 from bench.report import speed
-from bench.report.statistics import Estimate, estimate
 
 T = TypeVar("T")
 PHASE_COLUMNS = [f"{phase} ms" for phase in PHASES]
@@ -47,20 +41,47 @@ _SAME_BITS = (
 )
 # These say how a run came to be launched, and nothing of what it did.
 _LAUNCH_ONLY = ("repeats", "size", "experiment.name")
+HELD = ("parameters", "gradients", "optimizer")  # the kinds of memory that a rank keeps between steps
+MEMORY_FIGURES = (*HELD, "held", "needed", "peak", "sent", "to send")
 DISTURBED = "other programs disturbed it"
 
 
 @dataclass(frozen=True)
 class Run:
+    """One launch. `run["backend.stage"]` is a config value, and `run["backend"]` the name of an option."""
+
     folder: Path
     record: Record
-    # The overrides that tell it from the others of its sweep.
-    varied: tuple[str, ...] = ()
+    varied: tuple[str, ...] = ()  # the overrides that tell it from the others of its sweep
+
+    def __getitem__(self, key: str) -> Any:
+        return self._with_defaults[f"{key}.name" if key in GROUPS else key]
+
+    @cached_property
+    def _with_defaults(self) -> Fields:
+        return with_defaults(self.record.config)
+
+    @cached_property
+    def config(self) -> Config:
+        return from_fields(self.record.config)
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """Read steps.csv, or raise one of `READ_ERRORS`."""
+        steps, expected = records.read_steps(self.folder), self.record.steps
+        if len(steps) < expected and self.record.is_finished:
+            raise records.BadSteps(self.folder, f"it has {len(steps)} of the run's {expected} steps")
+        return steps
+
+    def name_of(self, group: str) -> str:
+        """Return the name of a group's option. The user's code goes by its config file, factory or hook."""
+        code = self[f"{group}.factory"] or self._with_defaults.get(f"{group}.hook")
+        return str(code if code and self[group] == "custom" else self[group]).rpartition("/")[2]
 
     @property
     def name(self) -> str:
         is_labelled = any(override.startswith("label=") for override in self.varied)
-        return self.arm if is_labelled else " ".join(self.varied) or self.arm
+        return " ".join(self.varied) if self.varied and not is_labelled else self.arm
 
     @property
     def arm(self) -> str:
@@ -68,30 +89,20 @@ class Run:
 
     @property
     def backend(self) -> str:
-        """With how it shards, where there is a choice."""
+        """Return the backend's name, with how it shards where there is a choice."""
         if self["backend"] == "deepspeed":
             return f"deepspeed stage {self['backend.stage']}"
         is_hybrid = self["backend"] == "fsdp" and self["backend.shard"] not in (None, self.ranks)
         return f"fsdp in groups of {self['backend.shard']}" if is_hybrid else self.name_of("backend")
 
     @property
-    def further_hosts(self) -> int:
-        """Those that only serve. They cost money, and yet do not count in the efficiency."""
-        return max(0, self.hosts - len(self.config.ranks_per_node))
-
-    @property
     def backend_as_predicted(self) -> str:
-        """By the name that `predict` gives it."""
         return f"{self.backend} +hosts" if self.further_hosts else self.backend
 
     @property
     def backend_and_release(self) -> str:
         is_usual = self["backend.release"] == BackendConfig.release
         return self.name_of("backend") if is_usual else f"{self['backend']} {self['backend.release']}"
-
-    @property
-    def has_injected_mistake(self) -> bool:
-        return self["fault"] != "none" or not (self["sampler"] in ("seeded", "distributed") or self["expect"])
 
     @property
     def study(self) -> str:
@@ -102,134 +113,139 @@ class Run:
         model = self.name_of("model")
         return model if self["model"] == "payload" else f"{model} on {self.name_of('dataset')}"
 
-    def name_of(self, group: str) -> str:
-        """The user's own code goes by the name of its config file, or else by its factory or hook."""
-        code = self[f"{group}.factory"] or self._with_defaults.get(f"{group}.hook")
-        return str(code if code and self[group] == "custom" else self[group]).rpartition("/")[2]
-
-    @cached_property
-    def speed(self) -> float | None:
-        """Its samples over time. Every ranking, ratio and efficiency is made from this figure."""
-        record = self.record
-        stored = record.sustained_samples_per_second
-        is_early = record.disturbance is None and (stored is None or speed.has_own_backend(record))
-        if record.samples_per_second and is_early and (timed := self._timed_steps) is not None:
-            return speed.samples_over_time(record, self.steps, timed)
-        return stored
-
-    @cached_property
-    def is_disturbed(self) -> bool:
-        """Whether other programs had its cores for too much of the time."""
-        share = self.record.disturbance
-        # Of an early run that crowded the cores itself, the steps could tell nothing.
-        is_open = share is None and self.record.step_seconds and not self.record.environment["crowded"]
-        if is_open and (timed := self._timed_steps) is not None:
-            share = speed.disturbance(self.record, timed, None)
-        return (share or 0) >= speed.LEAST_DISTURBANCE
-
-    @property
-    def _timed_steps(self) -> pd.DataFrame | None:
-        """For what an early record lacks. Whoever shows its steps says so if they cannot be read."""
-        first = self.record.resumed[-1].step if self.record.resumed else 0
-        try:
-            timed = speed.timed_steps(self.steps, first, self["adaptive_batch"])
-        except READ_ERRORS:
-            return None
-        return timed if len(timed) else None
-
-    @cached_property
-    def config(self) -> Config:
-        return from_fields(self.record.config)
-
     @property
     def origin(self) -> str:
-        parts = [self.record.origin]
-        if self.record.config.get("paced"):
-            parts.append("paced")
-        if self.record.environment.get("shared_gpus"):
-            parts.append("shared GPU")
-        return ", ".join(parts)
+        """Return where its speed comes from, such as "local" or "emulated, paced"."""
+        doubts = {"paced": self["paced"], "shared GPU": self.record.environment.get("shared_gpus")}
+        return ", ".join([self.record.origin, *filter(doubts.get, doubts)])
+
+    @cached_property
+    def command(self) -> str:
+        return command_for(self.fields, self.record.environment["launcher"], self.config.ranks_per_node)
 
     @property
     def ranks(self) -> int:
         return self.record.world_size
 
     @property
+    def nodes(self) -> int:
+        return len(self.config.ranks_per_node)
+
+    @property
     def hosts(self) -> int:
-        """With those that only serve."""
+        """Count the nodes and the hosts that only serve. Nodes on loopback are one host."""
         if self.record.origin == "local":
             return 1
         facts = self.record.environment
         return len({*range(len(facts["ranks_per_node"])), *facts["server_hosts"]})
 
     @property
-    def bits_a_sample(self) -> str | None:
-        """The links' rate over the pace. Halving both is the same work, and leaves the CPU more time."""
+    def further_hosts(self) -> int:
+        """Count the hosts that only serve. They cost money, and yet do not count in the efficiency."""
+        return max(0, self.hosts - self.nodes)
+
+    @property
+    def link_rate(self) -> float | None:
+        """Return the bits a second of its emulated links, or None if it had none or they differed."""
         rates = {link.bits_per_second for link in self.record.links}
-        if not self["paced_speed"] or self["link_delay"] or len(rates) != 1:
+        return rates.pop() if len(rates) == 1 else None
+
+    @property
+    def bits_a_sample(self) -> str | None:
+        """Return the links' rate over the pace. Halving both is the same work, with more time for the CPU."""
+        if not (self["paced_speed"] and self.link_rate) or self["link_delay"]:
             return None
-        return f"{rates.pop() / self['paced_speed']:.6g}"
+        return f"{self.link_rate / self['paced_speed']:.6g}"
+
+    @property
+    def has_injected_mistake(self) -> bool:
+        return self["fault"] != "none" or not (self["sampler"] in ("seeded", "distributed") or self["expect"])
 
     @property
     def has_curve(self) -> bool:
         return bool(self.record.steps) and not self["paced"] and self["model"] != "payload"
 
-    @cached_property
-    def fields(self) -> Fields:
-        """The config by dotted key, without the keys that cannot change the result or the speed."""
-        return {
-            key: value
-            for key, value in identity_fields(self.record.config).items()
-            if key not in _LAUNCH_ONLY
-        }
+    def first_reading_at(self, accuracy: float) -> Reading | None:
+        return next((r for r in self.record.readings if r.test_accuracy >= accuracy), None)
 
     @cached_property
-    def command(self) -> str:
-        return command_for(self.fields, self.record.environment["launcher"], self.config.ranks_per_node)
+    def speed(self) -> float | None:
+        """Return its samples over time. Every ranking, ratio and efficiency is made from this figure."""
+        record = self.record
+        stored = record.sustained_samples_per_second
+        # An early record stored no such speed, or one that missed the rare exchanges of a user's backend.
+        is_own = records.is_own_backend(record.config["backend"])
+        is_outdated = record.disturbance is None and (stored is None or is_own)
+        timed = self._timed_steps() if is_outdated and record.samples_per_second else None
+        return stored if timed is None else speed.samples_over_time(record, self.steps, timed)
+
+    @cached_property
+    def is_disturbed(self) -> bool:
+        """Return whether other programs had its cores for too much of the time."""
+        share = self.record.disturbance
+        # An early record is judged by its steps, which tell nothing if the run crowded the cores itself.
+        if share is None and self.record.step_seconds and not self.record.environment["crowded"]:
+            timed = self._timed_steps()
+            share = None if timed is None else speed.disturbance(self.record, timed, None)
+        return (share or 0) >= speed.LEAST_DISTURBANCE
+
+    def _timed_steps(self) -> pd.DataFrame | None:
+        """Return None if there are none or they cannot be read, which whoever shows the steps reports."""
+        first = self.record.resumed[-1].step if self.record.resumed else 0
+        try:
+            timed = speed.timed_steps(self.steps, first, self["adaptive_batch"])
+        except records.READ_ERRORS:
+            return None
+        return timed if len(timed) else None
+
+    @cached_property
+    def memory(self) -> dict[str, float | None]:
+        """Return, in bytes, the most that any rank has of each kind of memory, and what all send a step."""
+        record, found = self.record, dict[str, float | None].fromkeys(MEMORY_FIGURES)
+        if record.memory and record.memory_needed:
+            found |= {kind: max(getattr(rank, kind) for rank in record.memory) for kind in HELD}
+            found["held"] = max(sum(getattr(rank, kind) for kind in HELD) for rank in record.memory)
+            found["needed"] = sum(getattr(record.memory_needed, kind) for kind in HELD)
+            found["peak"] = max((rank.peak for rank in record.memory if rank.peak is not None), default=None)
+        if record.basis and record.basis.bytes_sent is not None:
+            found |= {"sent": record.basis.bytes_sent, "to send": record.basis.bytes_needed}
+        return found
+
+    @cached_property
+    def fields(self) -> Fields:
+        """Return the config by dotted key, without the keys that cannot change the result or the speed."""
+        every = identity_fields(self.record.config)
+        return {key: value for key, value in every.items() if key not in _LAUNCH_ONLY}
+
+    @cached_property
+    def inputs(self) -> Fields:
+        """Return what the config only names, such as the hashes of the data and of the user's code."""
+        facts = self.record.environment
+        found = {"dataset.sha256": facts["data"]["sha256"]}
+        found |= {f"{key}.sha256": digest for key, digest in facts.get("code", {}).items()}
+        found |= {"backend.settings": facts["settings"], "backend.build": facts.get("byteps")}
+        found |= {"nodes.machines": facts.get("machines", 1), "device.used": facts.get("device", "cpu")}
+        timeline = self.folder / records.TIMELINE
+        if self["paced"] and not self["paced_speed"] and timeline.exists():
+            found["paced.timeline"] = hashlib.sha256(timeline.read_bytes()).hexdigest()
+        return found
 
     @cached_property
     def machine(self) -> Fields:
         facts = self.record.environment
         return {key: facts.get(key) for key in _MACHINE} | {"GiB": round(facts["memory_bytes"] / 2**30)}
 
-    @cached_property
-    def inputs(self) -> Fields:
-        """What the config only names, by the key that names it."""
-        facts = self.record.environment
-        found = {"dataset.sha256": facts["data"]["sha256"]}
-        found |= {f"{key}.sha256": digest for key, digest in facts.get("code", {}).items()}
-        found |= {"backend.settings": facts["settings"], "backend.build": facts.get("byteps")}
-        found |= {"nodes.machines": facts.get("machines", 1), "device.used": facts.get("device", "cpu")}
-        if self["paced"] and not self["paced_speed"] and (self.folder / TIMELINE).exists():
-            found["paced.timeline"] = hashlib.sha256((self.folder / TIMELINE).read_bytes()).hexdigest()
-        return found
-
     def key_without(self, *keys: str) -> str:
-        """Equal for runs on one kind of machine whose configs differ in nothing but these keys and groups."""
-        kept = [text for key, group, text in self._identity if key not in keys and group not in keys]
-        return ", ".join(kept)
+        """Return a key that runs share if their fields, inputs and machines differ only in these keys.
+
+        A group, such as `backend`, stands for all its keys.
+        """
+        return ", ".join(text for key, group, text in self._identity if key not in keys and group not in keys)
 
     @cached_property
     def _identity(self) -> list[tuple[str, str, str]]:
         every = (*non_default(self.fields).items(), *self.inputs.items(), *self.machine.items())
         return [(key, key.partition(".")[0], f"{key}={_canonical(value)!r}") for key, value in every]
-
-    @property
-    def steps(self) -> pd.DataFrame:
-        if len(steps := read_steps(self.folder)) < self.record.steps and self.record.is_finished:
-            raise BadSteps(self.folder, f"it has {len(steps)} of the run's {self.record.steps} steps")
-        return steps
-
-    def first_reading_at(self, accuracy: float) -> Reading | None:
-        return next((r for r in self.record.readings if r.test_accuracy >= accuracy), None)
-
-    def __getitem__(self, key: str) -> Any:
-        """A config value by its dotted key. A group, such as `backend`, gives the option's name."""
-        return self._with_defaults[f"{key}.name" if key in GROUPS else key]
-
-    @cached_property
-    def _with_defaults(self) -> Fields:
-        return with_defaults(self.record.config)
 
 
 @dataclass(frozen=True)
@@ -237,8 +253,7 @@ class Repeats:
     """The independent launches of one config, in the order of their rounds."""
 
     runs: Sequence[Run]
-    # Further launches of the config that were different, failed or diverged.
-    failures: int = 0
+    failures: int = 0  # further launches of the config that were different, failed or diverged
 
     @property
     def first(self) -> Run:
@@ -250,37 +265,23 @@ class Repeats:
 
     @cached_property
     def speeds(self) -> list[float]:
-        """Each timed launch's samples over time."""
         return [run.speed for run in self.runs if run.speed]
 
     @property
     def speed(self) -> float:
         return median(self.speeds)
 
-    @property
-    def is_disturbed(self) -> bool:
-        return any(run.is_disturbed for run in self.runs)
+    def values(self, field: str) -> list[float]:
+        """Return a field of the record, from each launch that has it."""
+        every = (getattr(run.record, field) for run in self.runs)
+        return [value for value in every if value is not None]
 
-    @property
-    def command(self) -> str:
-        return f"{self.first.command} repeats={len(self.runs)}" if len(self.runs) > 1 else self.first.command
-
-    @cached_property
-    def verdict(self) -> str:
-        records = [run.record for run in self.runs]
-        verdicts = (
-            r.verdict if r.status == Status.OK or r.is_different else f"({r.status})" for r in records
-        )
-        return "/".join(dict.fromkeys(verdicts))
-
-    @property
-    def fell_short(self) -> bool:
-        """In most launches, and so in their median."""
-        return 2 * sum(run.record.emulation_fell_short for run in self.runs) >= len(self.runs)
+    def median(self, field: str) -> float:
+        return median(self.values(field))
 
     @cached_property
     def phases(self) -> dict[str, float]:
-        """The median over the launches of each phase's median seconds."""
+        """Return the median over the launches of each phase's median seconds, or nothing if untimed."""
         if not self.timed:
             return {}
         return {name: median(run.record.phases[name]["p50"] for run in self.timed) for name in PHASES}
@@ -290,13 +291,27 @@ class Repeats:
         return {f"{name} ms": 1000 * seconds for name, seconds in self.phases.items()}
 
     @cached_property
+    def verdict(self) -> str:
+        """Return the launches' verdicts, joined by slashes where they differ."""
+        return "/".join(dict.fromkeys(verdict_or_status(run.record) for run in self.runs))
+
+    @property
+    def is_disturbed(self) -> bool:
+        return any(run.is_disturbed for run in self.runs)
+
+    @property
+    def fell_short(self) -> bool:
+        """Return whether the emulation fell short in most launches, and so in their median."""
+        return 2 * sum(run.record.emulation_fell_short for run in self.runs) >= len(self.runs)
+
+    @cached_property
     def caveat(self) -> str:
-        """Why its speed may not be set against another's, if it may not."""
-        records, facts = [run.record for run in self.runs], self.first.record.environment
+        """Return why its speed may not be set against another's, or "" if it may."""
+        facts = self.first.record.environment
         reasons = {
-            "different": any(record.is_different for record in records),
+            "different": any(run.record.is_different for run in self.runs),
             f"{plural(self.failures, 'other launch')} went wrong": self.failures,
-            "it went wrong": any(record.went_wrong for record in records),
+            "it went wrong": any(run.record.went_wrong for run in self.runs),
             "more ranks than cores": facts["crowded"],
             "ranks share a GPU": facts.get("shared_gpus"),
             "no reduction in the node": facts["sends_for_each_rank"],
@@ -304,28 +319,16 @@ class Repeats:
             "the emulation fell short": self.fell_short,
             "not timed": len(self.speeds) < len(self.runs),
         }
-        return next((reason for reason, applies in reasons.items() if applies), "")
-
-    def values(self, field: str) -> list[float]:
-        return [value for run in self.runs if (value := getattr(run.record, field)) is not None]
-
-    def median(self, field: str) -> float:
-        return median(self.values(field))
-
-    def estimate(self, field: str, unit: float = 1) -> Estimate | None:
-        return estimate([unit * value for value in values]) if (values := self.values(field)) else None
+        return next(filter(reasons.get, reasons), "")
 
 
-def _canonical(value: object) -> object:
-    """An editor may have sorted a record's keys, or written 1 for 1.0."""
-    if isinstance(value, dict):
-        return {key: _canonical(value[key]) for key in sorted(value)}
-    if isinstance(value, list):
-        return list(map(_canonical, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def verdict_or_status(record: Record) -> str:
+    """Return the verdict, or the status in brackets if it did not end well and found nothing."""
+    return str(record.verdict) if record.status == Status.OK or record.is_different else f"({record.status})"
 
 
 def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Group the items with equal keys, in the order in which they first appear."""
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -337,7 +340,7 @@ def by_config(runs: Sequence[Run]) -> list[Repeats]:
 
 
 def conflicts(runs: Sequence[Run]) -> list[list[Run]]:
-    """Runs of one workload that are each identical to their reference, and yet end in different weights."""
+    """Return the groups of runs that are each identical to one reference, and yet end in other weights."""
 
     def key(run: Run) -> Hashable:
         ranks = None if run["reduction"] == "exact" else run.ranks
@@ -348,22 +351,31 @@ def conflicts(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def varying_keys(configs: Sequence[Fields], *ignored: str) -> list[str]:
-    """The keys that are not the same in all."""
+    """Return the keys whose values are not the same in all the configs."""
     keys = dict.fromkeys(key for config in configs for key in config if key not in ignored)
     return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
 
 
 def varied_overrides(variants: Sequence[Repeats], *ignored: str) -> list[Fields]:
-    """For each variant, the overrides that are not the same for all of them."""
+    """Return, for each variant of a sweep, the overrides that are not the same for all of them."""
     given = [_overrides(variant.first) for variant in variants]
     keys = varying_keys(given, *ignored)
     return [{key: overrides.get(key) for key in keys} for overrides in given]
 
 
 def _overrides(run: Run) -> Fields:
-    """A number stays a number, unless that would change how it was written."""
+    """Return the run's overrides as typed. A number stays a number, unless that would respell it."""
     overrides = {}
     for key, _, text in (override.partition("=") for override in run.varied):
         value = _canonical(run.fields.get(key))
         overrides[key] = value if isinstance(value, int | float) and str(value) == text else text
     return overrides
+
+
+def _canonical(value: object) -> object:
+    """Undo what an editor may have done to a record: sorted its keys, or written 1 for 1.0."""
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return list(map(_canonical, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

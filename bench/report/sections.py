@@ -1,15 +1,24 @@
-"""A report's tables. A row is the launches of one config on one kind of machine."""
+"""A report's tables, and the analysis that they share with its page and its plots.
 
+In a table of runs, a row is the launches of one config on one kind of machine. The tables of checks are
+joined by the column `check`, which numbers them from the worst to the best.
+"""
+
+import math
+import re
+import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from bench.records import READ_ERRORS, Status
-from bench.report import bandwidth, check_tables, memory, predictions, sweeps
+from bench.config.command import overrides_for
+from bench.records import LOGS, READ_ERRORS, Comparison, Status
+from bench.report import predictions
+from bench.report.checks import describe_failure
 from bench.report.collect import Collection
-from bench.report.efficiency import efficiencies
-from bench.report.lines import describe_failure, without_paths
-from bench.report.ranking import by_workload, places
-from bench.report.runs import PHASE_COLUMNS, Repeats, Run, conflicts, group_by
-from bench.report.settings import Settings
+from bench.report.columns import FORMATS, MEMORY_COLUMNS, PHASE_COLUMNS, cells
+from bench.report.ranking import by_workload, standings
+from bench.report.runs import Repeats, Run, conflicts, group_by, varying_keys, verdict_or_status
+from bench.report.scaling import Bandwidth, efficiencies
 from bench.report.table import Row, Table
 
 TITLES = {
@@ -28,157 +37,200 @@ TITLES = {
     "unreadable": "What could not be read",
     "machines": "Machines: each combination of hardware, software and launcher",
 }
-_FORMATS = {
-    **sweeps.FORMATS,
-    **bandwidth.FORMATS,
-    **memory.FORMATS,
-    **check_tables.FORMATS,
-    **dict.fromkeys(["step ms", *PHASE_COLUMNS], ",.1f"),
-    "accuracy": ".1%",
-    "efficiency": ".2f",
-    "off one batch by": ".2%",
-    "cores": "d",
-    "GiB": "d",
-}
-_MODEL_NAME = "model name"  # for people: a custom model's is its factory
+_FORMATS = FORMATS | {"accuracy": ".1%", "efficiency": ".2f", "cores": "d", "GiB": "d"}
+_FORMATS |= {"error": ".1e", "bound": ".1e", "error/bound": ".3g"}
+_MODEL_NAME = "model name"  # only for people: a custom model's is its factory
 _HEADINGS = {_MODEL_NAME: "model", "work": "workload", "place": "rank by speed"}
+_IN_OTHER_COLUMNS = ("backend", "backend.stage", "backend.shard", "model", "nodes", "label", "launcher")
+
+
+class SettingsColumn:
+    """What tells apart the runs of one model in one study, as the overrides that a user would type."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._words: dict[Path, list[str]] = {}
+        self.variables: dict[Path, list[str]] = {}  # what must stand before each run's command
+        # Runs with one command may still differ in their tuning variables, their data or the user's code.
+        for alike in group_by(runs, lambda run: run.command):
+            names = varying_keys([run.inputs["backend.settings"] for run in alike])
+            inputs = varying_keys([run.inputs for run in alike], "backend.settings")
+            for run in alike:
+                given = run.inputs["backend.settings"]
+                self.variables[run.folder] = [f"{n}={shlex.quote(given[n])}" for n in names if n in given]
+                self._words[run.folder] = [
+                    *(w for w in overrides_for(run.fields) if w.partition("=")[0] not in _IN_OTHER_COLUMNS),
+                    *self.variables[run.folder],
+                    *(f"({key} {str(run.inputs.get(key))[:8]})" for key in inputs),
+                ]
+        families = group_by(runs, lambda run: (run.study, run["model"]))
+        self._shared = {(runs[0].study, runs[0]["model"]): self._common(runs) for runs in families}
+
+    def shared(self) -> list[tuple[str, str, str]]:
+        """Return each study and model whose runs share any settings, with those."""
+        return [(*family, " ".join(words)) for family, words in self._shared.items() if words]
+
+    def of(self, run: Run) -> str:
+        """Return the run's settings beyond the shared ones."""
+        shared = self._shared[run.study, run["model"]]
+        return " ".join(word for word in self._words[run.folder] if word not in shared)
+
+    def of_groups(self, groups: Sequence[Sequence[Run]]) -> list[str]:
+        """Return what each group's runs have in common, without what all of several groups have."""
+        everywhere = self._common([run for runs in groups for run in runs]) if len(groups) > 1 else []
+        return [" ".join(word for word in self._common(runs) if word not in everywhere) for runs in groups]
+
+    def _common(self, runs: Sequence[Run]) -> list[str]:
+        first, *others = (self._words[run.folder] for run in runs)
+        return [word for word in first if all(word in words for words in others)]
 
 
 class Sections:
+    """The analysis of all that was found, from which `tables` makes a report's tables."""
+
     def __init__(self, found: Collection) -> None:
         self.found = found
-        self.checks = check_tables.worst_first(found.checks)
-        configs = group_by(found.runs, Run.key_without)
-        self.variants = [variant for runs in configs for variant in _split_by_outcome(runs)]
-        self.efficiencies = [
-            efficiency
-            for efficiency in efficiencies(self.variants)
-            if efficiency.baseline and efficiency.run["backend"] != "serial"
-        ]
-        self.bandwidths: list[bandwidth.Bandwidth] = []
+        # First those that are different, then those that did not end, and then the unchecked.
+        self.checks = sorted(
+            found.checks,
+            key=lambda c: (not c.record.is_different, c.record.status == Status.OK, c.record.agrees),
+        )
+        self.variants = [v for runs in group_by(found.runs, Run.key_without) for v in _split_by_outcome(runs)]
+        self.standings = [standings(workload) for workload in by_workload(self.variants)]
+        points = efficiencies(self.variants)
+        self.efficiencies = [point for point in points if point.baseline and point.run["backend"] != "serial"]
+        self.bandwidths: list[Bandwidth] = []
         for variant in self.variants:
             try:
-                self.bandwidths += filter(None, [bandwidth.Bandwidth.of(variant)])
+                self.bandwidths += filter(None, [Bandwidth.of(variant)])
             except READ_ERRORS as error:
                 found.lacks_steps(variant.first, error)
+        self.settings = SettingsColumn(found.runs)
         self._machines = group_by(found.runs, lambda run: repr(run.machine))
         self._machine_of = {run.folder: n for n, runs in enumerate(self._machines, 1) for run in runs}
-        self.settings = Settings(found.runs)
-        self.places = [places(variants) for variants in by_workload(self.variants)]
 
     def tables(self) -> dict[str, Table]:
-        """Those that have any rows, by name."""
-        rows = {
-            "checks": check_tables.overview(self.checks, self.found.names),
-            "check_notes": check_tables.notes(self.checks),
-            "check_tensors": check_tables.tensors(self.checks),
-            "runs": self._runs(),
-            "findings": self._findings(),
-            "conflicts": self._conflicts(),
-            "scaling": self._scaling(),
-            "predictions": (
-                {"file": name, **predictions.cells(row)}
-                for name, rows in self.found.predictions.items()
-                for row in rows
-            ),
-            "split": self._split(),
-            "memory": self._memory(),
-            "bandwidth": self._bandwidth(),
-            "failed": self._failed(),
-            "unreadable": ({"folder": name, "why": why} for name, why in self.found.unreadable.items()),
-            "machines": self._environments(),
-        }
-        return {name: t.without(_MODEL_NAME) for name in TITLES if (t := Table(rows[name], _FORMATS)).rows}
+        """Return the tables that have any rows, by name, in the order of `TITLES`."""
+        rows: dict[str, list[Row]] = {name: [] for name in TITLES}
+        for name, row in (*self._of_checks(), *self._of_configs(), *self._of_mishaps(), *self._of_the_rest()):
+            rows[name].append(row)
+        return {name: Table(own, _FORMATS).without(_MODEL_NAME) for name, own in rows.items() if own}
 
-    def _row(self, variant: Repeats, cells: Row) -> Row:
-        run = variant.first
+    def _row(self, variant: Repeats, *columns: str, **more: object) -> Row:
+        """Return a config's row with these columns, between those that every table of runs has."""
+        run, launches = variant.first, len(variant.runs)
+        repeats = [f"repeats={launches}"] if launches > 1 else []
         return {
-            "label": run["label"],
-            "backend": run.backend,
-            "model": run["model"],
+            **cells(variant, "label", "backend", "model"),
             _MODEL_NAME: run.name_of("model"),
-            "ranks": run.ranks,
-            "hosts": run.hosts,
+            **cells(variant, "ranks", "hosts"),
             "settings": self.settings.of(run) or None,
-            "verdict": variant.verdict,
-            **cells,
-            "launches": len(variant.runs),
-            "origin": run.origin,
-            "study": run.study or None,
+            **cells(variant, "verdict", *columns),
+            **more,
+            **cells(variant, "launches", "origin", "study"),
             "machine": self._machine_of[run.folder],
-            "command": self.settings.variables(run) + variant.command,
+            "command": " ".join([*self.settings.variables[run.folder], run.command, *repeats]),
         }
 
-    def _runs(self) -> Iterator[Row]:
-        for number, workload in enumerate(self.places, 1):
-            for place in workload:
-                variant = place.variant
-                cells: dict[str, object] = {"step ms": variant.estimate("step_seconds", 1000)}
-                cells |= sweeps.metrics(variant, "samples/s", "sustained", "loss", "accuracy")
-                whole = variant.first.record.whole_batch
-                cells["off one batch by"] = whole.error if whole and whole.reason else None
-                cells |= {"work": number, "place": str(place), "dataset": variant.first["dataset"]}
-                yield self._row(variant, cells)
+    # Each of the following yields rows, each with the name of its table.
 
-    def _findings(self) -> Iterator[Row]:
-        different = (run for run in self.found.runs if run.record.finding)
-        for runs in group_by(sorted(different, key=lambda run: run.has_injected_mistake), Run.key_without):
-            if finding := runs[0].record.finding:
-                cells = {"cause": str(finding.cause), "step": finding.step, "finding": str(finding.message)}
-                yield self._row(Repeats(runs), cells)
-
-    def _conflicts(self) -> Iterator[Row]:
-        for run in (run for runs in conflicts(self.found.runs) for run in runs):
-            weights = str(run.record.weights_sha256)[:12]
-            yield self._row(Repeats([run]), {"folder": self.found.names[run.folder], "weights": weights})
-
-    def _scaling(self) -> Iterator[Row]:
-        for point in self.efficiencies:
-            cells = {"scaling": point.kind, "efficiency": point.value, "none because": point.caveat or None}
-            yield self._row(point.variant, cells)
-
-    def _split(self) -> Iterator[Row]:
+    def _of_configs(self) -> Iterator[tuple[str, Row]]:
+        figures = ("step ms", "samples/s", "sustained", "loss", "accuracy", "off one batch by")
+        for number, workload in enumerate(self.standings, 1):
+            for standing in workload:
+                more = {"work": number, "place": str(standing), **cells(standing.variant, "dataset")}
+                yield "runs", self._row(standing.variant, *figures, **more)
         for variant in self.variants:
-            if step := variant.estimate("step_seconds", 1000):
-                cells = {"step ms": step, **variant.phases_ms, "caution": variant.caveat or None}
-                yield self._row(variant, cells)
-
-    def _memory(self) -> Iterator[Row]:
-        for variant in self.variants:
+            if variant.timed:
+                yield "split", self._row(variant, "step ms", *PHASE_COLUMNS, "caution")
             if variant.first.record.memory:
-                yield self._row(
-                    variant, {**sweeps.metrics(variant, "samples/s", "sustained"), **memory.cells(variant)}
+                yield "memory", self._row(variant, "samples/s", "sustained", *MEMORY_COLUMNS)
+        for point in self.efficiencies:
+            more = {"scaling": point.kind, "efficiency": point.value, "none because": point.caveat or None}
+            yield "scaling", self._row(point.variant, **more)
+        for rate in self.bandwidths:
+            yield "bandwidth", self._row(rate.variant, MB=rate.run["model.mb"], **rate.cells)
+
+    def _of_mishaps(self) -> Iterator[tuple[str, Row]]:
+        runs, names = self.found.runs, self.found.names
+        different = sorted((r for r in runs if r.record.finding), key=lambda run: run.has_injected_mistake)
+        for alike in group_by(different, Run.key_without):
+            finding = alike[0].record.finding
+            assert finding
+            more = {"cause": str(finding.cause), "step": finding.step, "finding": str(finding.message)}
+            yield "findings", self._row(Repeats(alike), **more)
+        for run in (run for group in conflicts(runs) for run in group):
+            weights = str(run.record.weights_sha256)[:12]
+            yield "conflicts", self._row(Repeats([run]), folder=names[run.folder], weights=weights)
+        for run in (run for run in runs if run.record.status != Status.OK):
+            more = {
+                "what happened": _without_paths(describe_failure(run.record)),
+                "folder": names[run.folder],
+            }
+            yield "failed", self._row(Repeats([run]), **more)
+        for name, why in self.found.unreadable.items():
+            yield "unreadable", {"folder": name, "why": why}
+
+    def _of_checks(self) -> Iterator[tuple[str, Row]]:
+        for number, check in enumerate(self.checks, 1):
+            script, finding = check.script, check.record.finding
+            row = {
+                "check": number,
+                "label": check.label,
+                "script": shlex.join(script.command),
+                "ranks": check.record.world_size,
+                "verdict": "different" if finding else verdict_or_status(check.record),
+                "provisos": script.joined_provisos or None,
+                "cause": finding and str(finding.cause),
+                "step": finding and finding.step,
+                "compared": len(script.steps),
+                "error/bound": _worst_share_of_bound(script.steps),
+                "folder": self.found.names[check.folder],
+                "command": check.command,
+            }
+            yield "checks", row
+            for kind, text in check.lines:
+                kind = "stand-in" if text in script.stand_ins else kind
+                yield "check_notes", {"check": number, "kind": kind, "text": _without_paths(text)}
+            for tensor in script.tensors:
+                row = {name: getattr(tensor, name) for name in ("tensor", "step", "error", "bound")}
+                yield (
+                    "check_tensors",
+                    {"check": number, **row, "error/bound": _worst_share_of_bound([tensor])},
                 )
 
-    def _bandwidth(self) -> Iterator[Row]:
-        for point in self.bandwidths:
-            yield self._row(point.variant, {"MB": point.run["model.mb"], **point.cells})
-
-    def _failed(self) -> Iterator[Row]:
-        for run in self.found.runs:
-            if run.record.status != Status.OK:
-                folder, why = self.found.names[run.folder], describe_failure(run.record)
-                yield self._row(Repeats([run]), {"what happened": without_paths(why), "folder": folder})
-
-    def _environments(self) -> Iterator[Row]:
+    def _of_the_rest(self) -> Iterator[tuple[str, Row]]:
+        for name, rows in self.found.predictions.items():
+            yield from (("predictions", {"file": name, **predictions.cells(row)}) for row in rows)
         keys = ("cpu", "cores", "GiB", "python", "torch", "launcher", "gpus", "lockstep", "commit")
         for number, runs in enumerate(self._machines, 1):
             facts = runs[0].machine | {"gpus": ", ".join(map(str, runs[0].machine["gpus"] or ())) or None}
-            cells = {key: facts[key] and str(facts[key]) for key in keys}
-            yield {"machine": number, **cells, "runs": len(runs)}
+            described = {key: facts[key] and str(facts[key]) for key in keys}
+            yield "machines", {"machine": number, **described, "runs": len(runs)}
 
 
 def for_people(table: Table) -> Table:
-    """Programs get every column, under names that never change, so that they can rely on them."""
+    """Return the table with plainer headings and no empty column. Programs rely on the unchanged one."""
     rows = ({_HEADINGS.get(name, name): cell for name, cell in row.items()} for row in table.rows)
     columns = [_HEADINGS.get(name, name) for name in table.columns]
     return Table(rows, table.formats, columns).without_empty_columns()
 
 
 def _split_by_outcome(runs: Sequence[Run]) -> list[Repeats]:
-    """A launch that went wrong is not averaged with those that did not, and costs them their rank."""
+    """Part a config's sound launches from its different ones. Any that went wrong costs them their rank."""
     records = [run.record for run in runs]
     failures = sum(r.is_different or r.status in (Status.FAILED, Status.DIVERGED) for r in records)
     finished = [run for run in runs if run.record.status == Status.OK]
     groups = group_by(finished, lambda run: run.record.is_different)
     return [Repeats(group, 0 if group[0].record.is_different else failures) for group in groups]
+
+
+def _worst_share_of_bound(compared: Sequence[Comparison]) -> float | None:
+    """Return the largest error over its bound, or None if there is no finite one. JSON has no infinity."""
+    shares = (one.error and (one.error / one.bound if one.bound else math.inf) for one in compared)
+    worst = max(shares, default=math.inf)
+    return worst if math.isfinite(worst) else None
+
+
+def _without_paths(error: str) -> str:
+    """Cut the path to the logs out of an error, since it may name a user."""
+    return re.sub(rf"(Its log is |The logs are in ).*/(?={LOGS}\b)", r"\1", error)

@@ -1,12 +1,20 @@
-"""A run's speed, as samples over time, and whether other programs disturbed it.
+"""What one run's timed steps say about its speed.
 
-Both come from steps.csv, so that a record from before these rules is judged by them too.
+That is its samples over time, whether other programs disturbed it, who held it up, and whether the speed
+shifted on the way. All of it comes from steps.csv, so that an early record is judged by today's rules too.
+A cause is named only where the measurements single it out. docs/speed.md gives the rules in words.
 """
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bench.records import Record
+from bench.records import PHASES, Record, Shift, Straggler, is_own_backend, write_atomically
 
 # From this share of the steps' time on, waiting for other programs spoils a speed.
 LEAST_DISTURBANCE = 0.1
@@ -17,19 +25,40 @@ _MOST_OWN_WAIT, _MOST_OWN_WAIT_WITH_HELPERS = 1 / 3, 2 / 3
 # A step is heavy if its exchange and update take longer than usual by this share of a usual step.
 _HEAVY = 0.5
 _LEAST_SHARE_OF_PERIODS = 0.75
+_LEAST_STEPS = 5  # for a straggler, and on each side of a shift
+_LEAST_SHIFT = 1.3
+_LEAST_SHARE_OF_SHIFT = 0.75  # which one part of the step must account for, to be its cause
+# A straggler is the slowest in this share of the steps, by this ratio, and by this share of a step.
+_LEAST_SHARE_OF_STEPS, _LEAST_RATIO, _LEAST_SHARE_OF_STEP = 0.9, 1.25, 0.1
+# Ranks on one machine have the same hardware, and its cores differ by up to this from moment to moment.
+_LEAST_RATIO_ON_ONE_MACHINE = 1.75
+
+Lap = tuple[str, float, float]  # a phase, with its start and its end in seconds
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Where a run's ranks were, which decides what may be blamed for a slow step."""
+
+    by_rank: Sequence[str]
+    have_network: bool  # real or emulated, and not loopback
+    share_a_machine: bool
 
 
 def timed_steps(steps: pd.DataFrame, first_step: int, is_adaptive: bool) -> pd.DataFrame:
-    """Only since the last resume: earlier steps may have had another machine or backend."""
+    """Return the timed steps since the last resume, as earlier ones may have had another machine."""
     timed: pd.DataFrame = steps[(steps["timed"] == 1) & (steps["step"] >= first_step)]
     if is_adaptive and len(timed):  # steps of other sizes would only blur the figures
         timed = timed[timed["samples"] == timed["samples"].iloc[-1]]
     return timed
 
 
-def has_own_backend(record: Record) -> bool:
-    backend = record.config["backend"]
-    return bool(backend.get("factory") or backend.get("hook"))
+def percentiles(timed: pd.DataFrame) -> dict[str, dict[str, float]]:
+    columns = {"step": "seconds"} | {phase: phase for phase in PHASES}
+    return {
+        name: {f"p{share}": float(timed[column].quantile(share / 100)) for share in (50, 90, 99)}
+        for name, column in columns.items()
+    }
 
 
 def samples_over_time(record: Record, steps: pd.DataFrame, timed: pd.DataFrame) -> float:
@@ -39,24 +68,10 @@ def samples_over_time(record: Record, steps: pd.DataFrame, timed: pd.DataFrame) 
     exchange only now and then, perhaps always in a step that is not timed, such as an epoch's last.
     """
     seconds = float(timed["seconds"].mean())
-    if has_own_backend(record) and {"exchange", "optimizer"} <= set(steps.columns):
+    if is_own_backend(record.config["backend"]) and {"exchange", "optimizer"} <= set(steps.columns):
         warm = steps[steps["step"] >= timed["step"].iloc[0]]
         seconds = _mean_with_heavy_steps(warm, timed)
     return float(timed["samples"].mean()) / seconds
-
-
-def disturbance(record: Record, timed: pd.DataFrame, cores_of_others: float | None) -> float:
-    """Return the share of the timed steps that went in waiting for cores which other programs had."""
-    if "cpu_wait" not in timed:
-        return 0.0
-    # Where the kernel does not tell the wait, the column repeats the step's seconds.
-    waits = timed["cpu_wait"].where(timed["cpu_wait"] != timed["seconds"], 0)
-    share = float(np.minimum(waits, timed["seconds"]).sum() / timed["seconds"].sum())
-    if cores_of_others is not None:
-        return min(share, cores_of_others) if cores_of_others >= _LEAST_CORES_OF_OTHERS else 0.0
-    has_helpers = record.environment["server_hosts"] or record.config.get("loader_workers")
-    most = _MOST_OWN_WAIT_WITH_HELPERS if has_helpers else _MOST_OWN_WAIT
-    return share if share > most and not record.environment["crowded"] else 0.0
 
 
 def _mean_with_heavy_steps(warm: pd.DataFrame, timed: pd.DataFrame) -> float:
@@ -76,3 +91,99 @@ def _mean_with_heavy_steps(warm: pd.DataFrame, timed: pd.DataFrame) -> float:
             return float(warm["seconds"][is_due].mean() + (period - 1) * others.mean()) / period
     is_missed = is_heavy & (warm["timed"] == 0)
     return float((warm if is_missed.any() else timed)["seconds"].mean())
+
+
+def disturbance(record: Record, timed: pd.DataFrame, cores_of_others: float | None) -> float:
+    """Return the share of the timed steps that went in waiting for cores which other programs had."""
+    if "cpu_wait" not in timed:
+        return 0.0
+    # Where the kernel does not tell the wait, the column repeats the step's seconds.
+    waits = timed["cpu_wait"].where(timed["cpu_wait"] != timed["seconds"], 0)
+    share = float(np.minimum(waits, timed["seconds"]).sum() / timed["seconds"].sum())
+    if cores_of_others is not None:
+        return min(share, cores_of_others) if cores_of_others >= _LEAST_CORES_OF_OTHERS else 0.0
+    has_helpers = record.environment["server_hosts"] or record.config.get("loader_workers")
+    most = _MOST_OWN_WAIT_WITH_HELPERS if has_helpers else _MOST_OWN_WAIT
+    return share if share > most and not record.environment["crowded"] else 0.0
+
+
+def find_straggler(timed: pd.DataFrame, hosts: Hosts) -> Straggler | None:
+    """Return a rank that nearly always computed far longer than the quickest with as many micro-batches."""
+    if len(timed) < _LEAST_STEPS:
+        return None
+    rank = int(timed["slowest_rank"].mode()[0])
+    slowest, quickest = _slowest_compute(timed), timed["least_compute"]
+    least_ratio = _LEAST_RATIO
+    if hosts.share_a_machine:  # time in the queue for a core says nothing of the rank
+        slowest = slowest - timed.get("cpu_wait", timed["seconds"])
+        least_ratio = _LEAST_RATIO_ON_ONE_MACHINE
+    is_behind = (
+        (timed["slowest_rank"] == rank)
+        & (slowest >= least_ratio * quickest)
+        & (slowest - quickest >= _LEAST_SHARE_OF_STEP * timed["seconds"])
+    )
+    if is_behind.mean() < _LEAST_SHARE_OF_STEPS:
+        return None
+    return Straggler(rank, hosts.by_rank[rank], float((_slowest_compute(timed) / quickest).median()))
+
+
+def find_shift(timed: pd.DataFrame, hosts: Hosts) -> Shift | None:
+    """Return the step that best parts the run in two, if the parts are far apart and hardly overlap."""
+    count = len(timed)
+    if count < 2 * _LEAST_STEPS:
+        return None
+    # A running median, so that a single slow step cannot pull the split towards itself.
+    smooth = np.log(timed["seconds"].rolling(3, center=True).median().fillna(timed["seconds"]).to_numpy())
+    sizes = np.arange(_LEAST_STEPS, count - _LEAST_STEPS + 1)
+    # The best split leaves the most variance between the two parts.
+    contrast = np.cumsum(smooth - smooth.mean())[sizes - 1] ** 2 / (sizes * (count - sizes))
+    split = int(sizes[contrast.argmax()])
+    before, after = timed.iloc[:split], timed.iloc[split:]
+    fast, slow = sorted((before, after), key=lambda part: part["seconds"].median())
+    is_far = slow["seconds"].median() >= _LEAST_SHIFT * fast["seconds"].median()
+    if not is_far or slow["seconds"].quantile(0.2) <= fast["seconds"].quantile(0.8):
+        return None
+    step = int(after["step"].iloc[0])
+    seconds = float(before["seconds"].median()), float(after["seconds"].median())
+    cause = _cause_of_shift(fast, slow, hosts)
+    if isinstance(cause, Straggler):
+        return Shift(step, "rank", cause.rank, *seconds, cause.host, cause.ratio)
+    return Shift(step, cause, None, *seconds)
+
+
+def _cause_of_shift(fast: pd.DataFrame, slow: pd.DataFrame, hosts: Hosts) -> Straggler | str:
+    """Return what accounts for most of the difference: "compute", a straggler, "network" or "unknown"."""
+
+    def growth(column: str) -> float:
+        return float(slow[column].median() - fast[column].median())
+
+    enough = _LEAST_SHARE_OF_SHIFT * growth("seconds")
+    if growth("least_compute") >= enough:
+        return "compute"
+    straggler = find_straggler(slow, hosts)
+    of_slowest = _slowest_compute(slow).median() - _slowest_compute(fast).median()
+    if straggler and of_slowest - growth("least_compute") >= enough:
+        return straggler
+    exchange = growth("exchange")
+    if hosts.share_a_machine and "cpu_wait" in slow:  # emulated links also slow down when the cores are full
+        exchange -= max(0.0, growth("cpu_wait"))
+    return "network" if hosts.have_network and exchange >= enough else "unknown"
+
+
+def _slowest_compute(steps: pd.DataFrame) -> pd.Series:
+    return steps[[phase for phase in PHASES if phase != "exchange"]].sum(axis=1)
+
+
+def write_trace(path: Path, ranks: Sequence[Sequence[tuple[int, Sequence[Lap]]]]) -> None:
+    """Write each rank's numbered steps in the Trace Event format, which ui.perfetto.dev opens."""
+    origin = min(laps[0][1] for steps in ranks for _, laps in steps)
+    events: list[dict[str, Any]] = []
+    for rank, steps in enumerate(ranks):
+        track = {"pid": rank + 1, "tid": rank + 1}
+        events.append({"ph": "M", "name": "process_name", **track, "args": {"name": f"rank {rank}"}})
+        for step, laps in steps:
+            for name, *times in [(f"step {step}", laps[0][1], laps[-1][2]), *laps]:
+                start, end = (round(1e6 * (seconds - origin)) for seconds in times)
+                if end > start:
+                    events.append({"ph": "X", "name": name, **track, "ts": start, "dur": end - start})
+    write_atomically(path, json.dumps({"traceEvents": events}).encode())

@@ -1,4 +1,8 @@
-"""Estimates from independent launches. They assume no distribution, since timings have long tails."""
+"""Estimates from independent launches. They assume no distribution, since timings have long tails.
+
+Each interval lies between two order statistics: of the samples for a median, as in the sign test, and of all
+pairwise ratios for a ratio, as in the rank-sum test.
+"""
 
 import itertools
 import math
@@ -10,11 +14,13 @@ from functools import cache
 import numpy as np
 
 CONFIDENCE = 0.95
-_MOST_PAIRS_COUNTED = 2500
+_MOST_PAIRS_COUNTED = 2500  # beyond this, the normal approximation serves
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A median with its interval. It formats as "2.0 [1.5, 2.5]"."""
+
     median: float
     low: float
     high: float
@@ -32,7 +38,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Spread:
-    """The mean over a few seeds, with the least and the most."""
+    """The mean over a few seeds. It formats with the least and the most."""
 
     values: Sequence[float]
     out_of: int = 0  # the seeds that were tried, where it matters that some gave no value
@@ -53,46 +59,54 @@ def spread(values: Iterable[float | None], out_of: int = 0) -> Spread | None:
 
 
 def estimate(samples: Sequence[float]) -> Estimate:
-    """The median, between the closest pair of order statistics that still gives `CONFIDENCE`."""
-    ordered, count = sorted(samples), len(samples)
-
-    # Of the 2**count ways for the samples to fall around the true median, `missing` leave it outside.
-    trimmed, ways, missing, every = 0, 1, 2, 1 << count
-    while (missing + 2 * (ways := ways * (count - trimmed) // (trimmed + 1))) / every <= 1 - CONFIDENCE:
-        trimmed, missing = trimmed + 1, missing + 2 * ways
-    return Estimate(statistics.median(ordered), ordered[trimmed], ordered[-1 - trimmed], 1 - missing / every)
+    """Return the median, between the closest pair of order statistics that still gives `CONFIDENCE`."""
+    ordered = sorted(samples)
+    trimmed, confidence = _trim(_sign_cdf(len(samples)), CONFIDENCE)
+    return Estimate(statistics.median(ordered), ordered[trimmed], ordered[-1 - trimmed], confidence)
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> Estimate:
-    """Of interleaved launches, round by round, so that a drift in the machine's speed cancels."""
+    """Return the ratio of interleaved launches round by round, so that a drift of the machine cancels."""
     return estimate([a / b for a, b in zip(above, below, strict=True)])
 
 
-def unpaired_ratio(
-    above: Sequence[float], below: Sequence[float], confidence: float = CONFIDENCE
-) -> Estimate:
-    """Hodges and Lehmann's, with the interval that the rank-sum test gives. Few launches fall short of it."""
+def unpaired_ratio(above: Sequence[float], below: Sequence[float], wanted: float = CONFIDENCE) -> Estimate:
+    """Return Hodges and Lehmann's estimate of the ratio. Few launches fall short of the wanted confidence."""
     ratios = np.sort(np.divide.outer(above, below), axis=None)
-    missing = 2 * _rank_sum_cdf(len(above), len(below))
-    trimmed = max(0, int(np.searchsorted(missing, 1 - confidence, "right")) - 1)
-    low, high = float(ratios[trimmed]), float(ratios[-1 - trimmed])
-    return Estimate(float(np.median(ratios)), low, high, 1 - float(missing[trimmed]))
+    trimmed, confidence = _trim(_rank_sum_cdf(len(above), len(below)), wanted)
+    return Estimate(float(np.median(ratios)), float(ratios[trimmed]), float(ratios[-1 - trimmed]), confidence)
 
 
 def launches_for(confidence: float) -> int:
-    """The fewest a side with which `unpaired_ratio` reaches it."""
+    """Return the fewest launches a side with which `unpaired_ratio` reaches that confidence."""
     return next(n for n in itertools.count(2) if 2 / math.comb(2 * n, n) <= 1 - confidence)
+
+
+def _trim(cdf: np.ndarray, wanted: float) -> tuple[int, float]:
+    """Return how many sorted values an interval may leave out at each end, and its confidence then."""
+    trimmed = max(0, int(np.searchsorted(cdf, (1 - wanted) / 2, "right")) - 1)
+    return trimmed, 1 - 2 * float(cdf[trimmed])
+
+
+@cache
+def _sign_cdf(n: int) -> np.ndarray:
+    """Return, for each k, the chance that at most k of n samples fall below the true median."""
+    from scipy.special import bdtr
+
+    return np.asarray(bdtr(np.arange(n), n, 0.5))
 
 
 @cache
 def _rank_sum_cdf(n: int, m: int) -> np.ndarray:
-    """The chance that at most u of the n x m pairs are out of order, when both sides are alike."""
+    """Return, for each u, the chance that at most u of n x m pairs are out of order if both sides are alike.
+
+    SciPy has the test, but does not offer its distribution.
+    """
     if n * m > _MOST_PAIRS_COUNTED:
         from scipy.special import ndtr
 
-        return np.asarray(
-            ndtr((np.arange(n * m + 1) + 0.5 - n * m / 2) / math.sqrt(n * m * (n + m + 1) / 12))
-        )
+        deviation = math.sqrt(n * m * (n + m + 1) / 12)
+        return np.asarray(ndtr((np.arange(n * m + 1) + 0.5 - n * m / 2) / deviation))
     ways = [1] + [0] * (n * m)  # the coefficients of a Gaussian binomial
     for k in range(1, min(n, m) + 1):
         for u in reversed(range(max(n, m) + k, len(ways))):

@@ -1,4 +1,4 @@
-"""Runs in words: the summary that ends a run, and the notes below a table."""
+"""Runs in words, for the terminal: the summary that ends a run, and the notes below a table of several."""
 
 import shlex
 from collections import Counter
@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from bench.errors import Exit, listed, most_serious, plural
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
-from bench.report import memory
-from bench.report.lines import describe_failure, format_lines
+from bench.report.checks import describe_failure, format_lines
 from bench.report.network import describe_outlier
-from bench.report.runs import Run, conflicts, group_by
-from bench.report.table import format_speed
+from bench.report.runs import HELD, Run, conflicts, group_by
+from bench.report.table import format_mb, format_speed
 
 INTERVALS = (
     "[Intervals] hold the median over launches with 50% confidence for 2, 75% for 3, and 95% from 6 on."
@@ -20,6 +19,7 @@ CONFLICT = (
     "do not trust that they trained one model: look for randomness that no seed fixes, state that no replay "
     "follows, or a step that was not replayed."
 )
+Lines = Iterator[tuple[str, str]]  # each with its label
 
 
 def exit_status(runs: Sequence[Run]) -> Exit:
@@ -30,59 +30,79 @@ def exit_status(runs: Sequence[Run]) -> Exit:
 
 
 def format_run(run: Run) -> str:
-    record = run.record
-    lines = {}
+    """Return the summary that ends a run."""
+    return format_lines([*_on_result(run.record), *_on_cost(run), *_on_course(run), *_on_outcome(run)])
+
+
+def _on_result(record: Record) -> Lines:
     if record.status != Status.OK:
-        lines["status"] = describe_failure(record)
+        yield "status", describe_failure(record)
     if record.loss is not None:
-        lines["loss"] = f"{record.loss:.4f}, the mean over the last epoch's steps"
-        if record.environment.get("weighting") == "targets":
-            lines["loss"] += ", whose micro-batches are weighed by their targets"
+        by_targets = record.environment.get("weighting") == "targets"
+        weighing = ", whose micro-batches are weighed by their targets" if by_targets else ""
+        yield "loss", f"{record.loss:.4f}, the mean over the last epoch's steps{weighing}"
     if record.test_accuracy is not None:
-        samples = record.environment["data"]["test"]
-        lines["accuracy"] = f"{record.test_accuracy:.2%} of {samples:,} test samples"
+        yield "accuracy", f"{record.test_accuracy:.2%} of {record.environment['data']['test']:,} test samples"
+
+
+def _on_cost(run: Run) -> Lines:
+    record, barrier = run.record, run.record.cross_barrier
     if record.steps:
-        lines["speed"] = _speed(run)
+        yield "speed", _speed(run)
     if record.phases:
-        split = ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
-        lines["step, ms"] = split
-    if barrier := record.cross_barrier:
-        crossed = (
-            f"crossed by {plural(barrier.steps, 'step')}, whose exchange overlapped the next forward pass"
-        )
-        lines["barrier"] = crossed if barrier.crossed else f"kept between steps: {barrier.reason}"
-    lines |= memory.describe(record)
+        yield "step, ms", ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
+    if barrier and barrier.crossed:
+        steps = plural(barrier.steps, "step")
+        yield "barrier", f"crossed by {steps}, whose exchange overlapped the next forward pass"
+    elif barrier:
+        yield "barrier", f"kept between steps: {barrier.reason}"
+    mb = {figure: format_mb(size / 1e6) for figure, size in run.memory.items() if size is not None}
+    if "held" in mb:
+        parts = ", ".join(f"{kind} {mb[kind]}" for kind in HELD)
+        peak = f"; {mb['peak']} at the peak" if "peak" in mb else ""
+        yield "memory", f"{mb['held']} MB a rank ({parts}), where {mb['needed']} is needed{peak}"
+    if run.memory["to send"]:
+        yield "sent", f"{mb['sent']} MB a step by all ranks, where {mb['to send']} is needed"
+
+
+def _on_course(run: Run) -> Lines:
+    """Yield what happened on the way, and on which links."""
+    record = run.record
     if record.straggler:
-        lines["straggler"] = _straggler(record.straggler)
-    if record.steps and (scales := run.steps.get("noise_scale")) is not None and scales.notna().any():
-        lines["noise"] = f"the gradient noise scale ended at {scales.dropna().iloc[-1]:,.0f} samples"
-    if record.config.get("adaptive_batch"):
+        yield "straggler", _straggler(record.straggler)
+    scales = run.steps.get("noise_scale") if record.steps else None
+    if scales is not None and scales.notna().any():
+        yield "noise", f"the gradient noise scale ended at {scales.dropna().iloc[-1]:,.0f} samples"
+    if run["adaptive_batch"]:
         sizes = [run.config.samples_per_step, *(decision.global_batch for decision in record.decisions)]
         decisions = plural(len(record.decisions), "decision")
-        lines["batch"] = f"from {sizes[0]} to {sizes[-1]}, at most {max(sizes)}, by {decisions}"
+        yield "batch", f"from {sizes[0]} to {sizes[-1]}, at most {max(sizes)}, by {decisions}"
     if record.resumed:
-        lines["resumed"] = f"at step {record.resumed[-1].step}; the speed is that of the steps since"
+        yield "resumed", f"at step {record.resumed[-1].step}; the speed is that of the steps since"
     if record.shift:
-        lines["shift"] = _shift(record.shift, record.origin)
+        yield "shift", _shift(record.shift, record.origin)
     if record.links:
         rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
-        lines["links"] = f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
-    lines["verdict"] = verdict(record)
-    if (whole := record.whole_batch) and not (whole.reason or record.is_different):
-        lines["one batch"] = (
-            f"the first step is within {whole.error:.0e} of one pass over its {whole.samples:,} samples"
-        )
-        if whole.in_eval_mode:
-            lines["one batch"] += f", with {listed(whole.in_eval_mode[:3])} in eval mode"
+        yield "links", f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
+
+
+def _on_outcome(run: Run) -> Lines:
+    """Yield the verdict, the files and the notes."""
+    record, whole = run.record, run.record.whole_batch
+    yield "verdict", verdict(record)
+    if whole and not (whole.reason or record.is_different):
+        text = f"the first step is within {whole.error:.0e} of one pass over its {whole.samples:,} samples"
+        mode = f", with {listed(whole.in_eval_mode[:3])} in eval mode" if whole.in_eval_mode else ""
+        yield "one batch", text + mode
     if record.weights_sha256:
-        lines["weights"] = f"sha256 {record.weights_sha256[:16]}"
+        yield "weights", f"sha256 {record.weights_sha256[:16]}"
     for label, name in (("plot", PLOT), ("model", MODEL)):
         if (run.folder / name).exists():
-            lines[label] = str(run.folder / name)
-    lines["record"] = str(run.folder / RECORD)
+            yield label, str(run.folder / name)
+    yield "record", str(run.folder / RECORD)
     if not record.is_finished:
-        lines["carry on"] = f"python -m bench {shlex.quote(f'resume={run.folder}')}"
-    return format_lines([*lines.items(), *(("note", note) for note in record.notes)])
+        yield "carry on", f"python -m bench {shlex.quote(f'resume={run.folder}')}"
+    yield from (("note", note) for note in record.notes)
 
 
 def format_reading(reading: Reading) -> str:
@@ -94,17 +114,17 @@ def format_reading(reading: Reading) -> str:
 
 
 def verdict(record: Record) -> str:
+    """Return a run's verdict in words, with what it rests on."""
     basis = record.basis
     if record.finding:
         return f"different: {record.finding.message} ({record.finding.cause})"
     if record.verdict == Verdict.UNCHECKED or basis is None:
-        if record.status not in (Status.OK, Status.DIVERGED):
-            return "unchecked: the run did not end"
-        if record.config["check"] == "none":
-            return "unchecked: check=none"
-        if record.status == Status.DIVERGED:
-            return "unchecked: the numbers were not finite"
-        return "unchecked: see the notes"
+        reasons = {
+            "the run did not end": not record.is_finished,
+            "check=none": record.config["check"] == "none",
+            "the numbers were not finite": record.status == Status.DIVERGED,
+        }
+        return f"unchecked: {next(filter(reasons.get, reasons), 'see the notes')}"
     rests_on = f"{basis.steps_replayed} steps replayed, invariants on all {basis.steps_watched}"
     if record.config["expect"] and basis.excused != []:
         return f"{record.verdict}, apart from the expected causes ({rests_on})"
@@ -122,26 +142,27 @@ def verdict(record: Record) -> str:
 
 
 def describe_setup(runs: Sequence[Run]) -> str:
-    """The models and links of a study's runs, which its table would repeat in every row."""
+    """Return the models and links of a study's runs, which its table would repeat in every row."""
     models = dict.fromkeys(
         run["model"] + (f" paced at {run['paced_speed']:g} samples/s" if run["paced_speed"] else "")
         for run in runs
     )
     rates = sorted({link.bits_per_second / 1e6 for run in runs for link in run.record.links})
-    links = f"emulated links of {', '.join(f'{rate:g}' for rate in rates)} Mbit/s" if rates else ""
-    links = links or ("real hosts" if any(run.record.origin == "measured" for run in runs) else "one machine")
-    return f"{', '.join(models)}, on {links}." + (f" {INTERVALS}" if runs[0]["repeats"] > 1 else "")
+    if rates:
+        where = f"emulated links of {', '.join(f'{rate:g}' for rate in rates)} Mbit/s"
+    else:
+        where = "real hosts" if any(run.record.origin == "measured" for run in runs) else "one machine"
+    return f"{', '.join(models)}, on {where}." + (f" {INTERVALS}" if runs[0]["repeats"] > 1 else "")
 
 
 def describe_workload(runs: Sequence[Run]) -> str:
     sizes = ((run, run.record.environment["data"]["train"]) for run in runs)
-    return "; ".join(
-        dict.fromkeys(f"{r.name_of('model')} on {n:,} samples of {r.name_of('dataset')}" for r, n in sizes)
-    )
+    texts = (f"{run.name_of('model')} on {size:,} samples of {run.name_of('dataset')}" for run, size in sizes)
+    return "; ".join(dict.fromkeys(texts))
 
 
 def notes(runs: Sequence[Run]) -> list[str]:
-    """What a table has no room for. A note that several runs share is made once."""
+    """Return what a table has no room for. A note that several runs share is made once, under their names."""
     about: dict[str, list[Run]] = {}
     for run in runs:
         record = run.record
@@ -163,10 +184,19 @@ def notes(runs: Sequence[Run]) -> list[str]:
     return [f"{'; '.join(names(some))}\n  {text}" for text, some in about.items()]
 
 
-def _straggler(found: Straggler) -> str:
-    return (
-        f"Rank {found.rank}, on {found.host}, computed {found.ratio:.2f} times as long as the quickest rank."
+def _speed(run: Run) -> str:
+    record, sustained = run.record, run.record.sustained_samples_per_second
+    if record.step_seconds is None or record.samples_per_second is None:
+        return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
+    text = (
+        f"{format_speed(record.samples_per_second)} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
+        f"({run.origin}, median of {plural(record.steps_timed, 'step')})"
     )
+    return f"{text}; {format_speed(sustained)} samples/s sustained" if sustained else text
+
+
+def _straggler(slow: Straggler) -> str:
+    return f"Rank {slow.rank}, on {slow.host}, computed {slow.ratio:.2f} times as long as the quickest rank."
 
 
 def _shift(shift: Shift, origin: str) -> str:
@@ -175,9 +205,8 @@ def _shift(shift: Shift, origin: str) -> str:
         why = "The network changed: the exchange accounts for it."
         if shift.outliers:
             why += f" In a test after the run, {' '.join(map(describe_outlier, shift.outliers))}"
-            why += (
-                "" if shift.host else " That may have been so before, and does not show who slowed the run."
-            )
+        if shift.outliers and not shift.host:
+            why += " That may have been so before, and does not show who slowed the run."
     elif shift.cause == "compute":
         why = "Every rank's compute changed."
     elif shift.rank is not None and shift.host and shift.ratio:
@@ -188,16 +217,3 @@ def _shift(shift: Shift, origin: str) -> str:
         f"From step {shift.step} on, a step took {1000 * shift.seconds_after:,.1f} ms and not "
         f"{1000 * shift.seconds_before:,.1f}, so the median mixes two speeds. {why}"
     )
-
-
-def _speed(run: Run) -> str:
-    record = run.record
-    if record.step_seconds is None or record.samples_per_second is None:
-        return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
-    text = (
-        f"{format_speed(record.samples_per_second)} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
-        f"({run.origin}, median of {plural(record.steps_timed, 'step')})"
-    )
-    if sustained := record.sustained_samples_per_second:
-        text += f"; {format_speed(sustained)} samples/s sustained"
-    return text

@@ -1,23 +1,47 @@
-"""The one kind of table: raw values, and how each column is printed. `formats.py` renders it."""
+"""The one kind of table, and its forms: for the terminal, and as Markdown, CSV, JSON and LaTeX.
 
+A `Table` holds raw values and says how each column is printed. People get `text`, and programs get `raw`.
+A cell may hold whatever a user typed, so every form escapes it: the user's text stays text.
+"""
+
+import csv
+import json
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import pandas as pd
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
 
 from bench.report.statistics import Estimate
 
 Row = Mapping[str, Any]
 Format = str | Callable[[Any], str]  # a format spec, or a function from a value to its text
 MISSING = "-"
-CELL_CACHE_SIZE = 2**16  # most of a large table's cells are repeats
+_CELLS_CACHED = 2**16  # most of a large table's cells are repeats
+# Where a spreadsheet would see a formula: many split a line at semicolons too.
+_FORMULA = r"""(?=[\s"]*[-=+@])"""
+_LATEX_NAMES = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
+_LATEX_NAMES |= {"|": "bar", "'": "quotesingle", '"': "quotedbl", "`": "asciigrave"}
+_LATEX_ESCAPES = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {char: f"{{{char}}}" for char in "[]*"}
+    | {char: f"\\text{name}{{}}" for char, name in _LATEX_NAMES.items()}
+)
+_LATEX_HEAD = r"""% Needs \usepackage{booktabs,longtable}, and LuaLaTeX or \usepackage[T1]{fontenc}.
+% Wide tables need a landscape page.
+{\scriptsize\setlength{\tabcolsep}{3pt}"""
+_WIDEST_ON_PAPER = 32
 
 
 class Table:
-    """A cell is text, a number, an estimate or None. Text is printed as it is, whatever the format."""
+    """Rows of cells by column. A cell is text, a number, an estimate or None. Formats leave text as it is."""
 
     def __init__(
         self, rows: Iterable[Row], formats: Mapping[str, Format] | None = None, columns: Sequence[str] = ()
@@ -33,20 +57,19 @@ class Table:
         return Table(self.rows, self.formats, [column for column in self.columns if column not in columns])
 
     def without_empty_columns(self) -> "Table":
-        kept = [column for column in self.columns if any(value is not None for value in self[column])]
-        return Table(self.rows, self.formats, kept)
+        return self.without(*(name for name in self.columns if all(cell is None for cell in self[name])))
 
     def split_by(self, column: str) -> dict[Any, "Table"]:
-        """A table for each of the column's values, without that column."""
+        """Return a table for each of the column's values, without that column."""
         groups: dict[Any, list[Row]] = {}
         for row in self.rows:
             groups.setdefault(row[column], []).append(row)
-        others = [name for name in self.columns if name != column]
+        others = self.without(column).columns
         return {value: Table(rows, self.formats, others) for value, rows in groups.items()}
 
     @cached_property
     def numeric_columns(self) -> set[str]:
-        """Those with a format spec, or with nothing but numbers."""
+        """Return the columns that have a format spec, or nothing but numbers."""
         return {
             name
             for name in self.columns
@@ -56,13 +79,13 @@ class Table:
 
     @cached_property
     def text(self) -> pd.DataFrame:
-        """As people read it."""
+        """Return the cells as people read them."""
         formats = {name: self.formats.get(name, "") for name in self.columns}
         return pd.DataFrame({name: [_text(v, how) for v in self[name]] for name, how in formats.items()})
 
     @cached_property
     def raw(self) -> pd.DataFrame:
-        """As programs read it: an estimate is three columns."""
+        """Return the cells as programs read them, unrounded. An estimate is three columns."""
         columns = {}
         for name in self.columns:
             columns[name] = values = self[name]
@@ -73,6 +96,16 @@ class Table:
         return pd.DataFrame(columns, dtype=object)
 
 
+class Hyperlink(NamedTuple):
+    """A cell that Markdown shows as a link, and any other form as its text."""
+
+    text: str
+    target: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
 def _text(value: Any, how: Format) -> str:
     if value is None:
         return MISSING
@@ -81,12 +114,104 @@ def _text(value: Any, how: Format) -> str:
     return format(value, how) if isinstance(how, str) else how(value)
 
 
-@lru_cache(CELL_CACHE_SIZE)
+@lru_cache(_CELLS_CACHED)
 def one_line(text: str) -> str:
-    """Without control characters, those that turn the writing's direction, or bytes that were no UTF-8."""
+    """Blank out control characters, those that turn the writing's direction, and bytes that were no UTF-8."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
 
 
 def format_speed(speed: SupportsFloat) -> str:
-    """Whole numbers, but never fewer than three digits."""
+    """Round to a whole number, but never to fewer than three digits."""
     return format(speed, f",.{max(0, 2 - math.floor(math.log10(speed)))}f")
+
+
+def format_mb(megabytes: float) -> str:
+    return f"{megabytes:,.0f}" if megabytes >= 100 else f"{megabytes:.3g}"
+
+
+def print_table(table: Table) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for name in table.columns:
+        grid.add_column(Text(name), justify="right" if name in table.numeric_columns else "left")
+    for row in table.text.to_numpy():
+        grid.add_row(*map(Text, row))
+    # Wider than any terminal: a line that wraps is better than a figure that is cut.
+    Console(file=sys.stdout, width=10_000).print("", grid, "")
+
+
+def to_markdown(table: Table) -> str:
+    def cell(value: object, text: str) -> str:
+        text = escape_markdown(text)
+        return f"[{text}]({value.target})" if isinstance(value, Hyperlink) else text
+
+    columns = [map(cell, table[name], table.text[name]) for name in table.columns]
+    rule = ["--:" if name in table.numeric_columns else "---" for name in table.columns]
+    lines = [map(escape_markdown, table.columns), rule, *zip(*columns, strict=True)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+@lru_cache(_CELLS_CACHED)
+def escape_markdown(text: str) -> str:
+    # Brackets make a link only before a parenthesis, and an underscore within a word is no emphasis.
+    special = r"[\\`*<>|~$&@]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]|:(?=//)|(?<=www)\."
+    return re.sub(special, r"\\\g<0>", one_line(text))
+
+
+def to_json(table: Table) -> str:
+    return "[\n" + ",\n".join(map(json.dumps, table.raw.to_dict("records"))) + "\n]\n"
+
+
+def to_csv(table: Table, formatted: bool = False) -> str:
+    """Return the raw values, or with `formatted` the figures as they are printed."""
+    frame = (table.text if formatted else table.raw).astype(object)
+    for name in table.columns:
+        cells = zip(table[name], frame[name], strict=True)
+        escaped = [_escape_csv(value, name) if isinstance(value, str) else cell for value, cell in cells]
+        frame[name] = pd.Series(escaped, dtype=object)
+    return frame.to_csv(index=False, lineterminator="\n")
+
+
+@lru_cache(_CELLS_CACHED)
+def _escape_csv(text: str, column: str) -> str:
+    """Add the apostrophes that keep a spreadsheet from taking text for a formula, or a label for a number."""
+    escaped = re.sub(f"(?<=;){_FORMULA}", "'", one_line(text))
+    if text.lstrip().startswith(tuple("=+-@")) or (column in ("label", "arm") and not text[:1].isalpha()):
+        return f"'{escaped}"
+    return escaped
+
+
+def from_csv(text: str) -> Table:
+    """Read what `to_csv` wrote, with every cell as text."""
+    header, *lines = filter(None, csv.reader(text.splitlines()))
+    rows = ([re.sub(f"(?<![^;])'{_FORMULA}", "", cell) for cell in line] for line in lines)
+    return Table((dict(zip(header, row, strict=True)) for row in rows), columns=header)
+
+
+def to_latex(table: Table) -> str:
+    """Return a longtable. A column with long text gets a line of its own under each row."""
+
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(map(_escape_latex, cells)) + r" \\"
+
+    wide = [name for name in table.columns if table.text[name].str.len().max() > _WIDEST_ON_PAPER]
+    wide = wide[1:] if wide == table.columns else wide
+    narrow = [name for name in table.columns if name not in wide]
+    alignment = "".join("r" if name in table.numeric_columns else "l" for name in narrow)
+    across = rf"\multicolumn{{{len(narrow)}}}{{p{{0.96\linewidth}}}}"
+    lines = [_LATEX_HEAD, rf"\begin{{longtable}}{{{alignment}}}", r"\toprule"]
+    lines += [line(narrow), r"\midrule", r"\endhead"]
+    for cells, below in zip(table.text[narrow].to_numpy(), table.text[wide].to_numpy(), strict=True):
+        lines.append(f"{line(cells)}*" if wide else line(cells))  # no page break before the row's own lines
+        for name, cell in zip(wide, below, strict=True):
+            if cell != MISSING:
+                font = r"\ttfamily" if name == "command" else ""
+                lines.append(rf"{across}{{\raggedright\emph{{{name}:}}{font}{{}} {_escape_latex(cell)}}} \\")
+        if wide:
+            lines.append(r"\addlinespace")
+    return "\n".join([*lines, r"\bottomrule", r"\end{longtable}}", ""])
+
+
+@lru_cache(_CELLS_CACHED)
+def _escape_latex(text: str) -> str:
+    """Escape the special characters, and part a repeated dash or comma, which would become one sign."""
+    return re.sub("([-,])(?=\\1)", r"\1{}", text.translate(_LATEX_ESCAPES))
