@@ -16,7 +16,7 @@ from bench.predict.profiles import Profile, known_profile
 from bench.predict.settings import PredictConfig, Work, work_of_run
 from bench.records.csv_files import has_column
 from bench.records.files import text_of
-from bench.records.predictions import Layout, Measurement, read_measurements
+from bench.records.predictions import JobSize, Measurement, read_measurements
 from bench.report.checks import refuse_check
 from bench.report.collect import collect_runs
 from bench.report.runs import Repeats, by_config, group_by
@@ -149,5 +149,5 @@ def _measurement(variant: Repeats) -> Measurement:
     """Return its mean step, since the median one may exchange nothing. Nodes on loopback are one machine."""
     run = variant.first
     nodes = min(run.hosts, run.nodes)
-    layout = Layout(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
+    layout = JobSize(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
     return Measurement(layout, run.config.samples_per_step / variant.speed, run.backend_as_predicted)

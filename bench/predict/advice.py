@@ -19,7 +19,7 @@ from bench.predict.cluster import CAN_CROSS, WRAPPERS, Cluster, Fabric, Strategy
 from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
 from bench.predict.step_time import LinkCosts, held_bytes, step_seconds
-from bench.records.predictions import Layout, PredictedRow
+from bench.records.predictions import JobSize, PredictedRow
 
 _LOSSY = ("ddp_fp16", "ddp_powersgd")
 # In each of these lists, the plainest comes first. Of the sharded backends, that keeps most on each rank.
@@ -58,7 +58,7 @@ class Predictor:
     def on(self, nodes: int) -> Self:
         return replace(self, cluster=replace(self.cluster, nodes=nodes))
 
-    def at(self, layout: Layout) -> Self:
+    def at(self, layout: JobSize) -> Self:
         work = replace(self.work, profile=self.work.profile.with_batch(layout.batch_size))
         cluster = replace(self.cluster, nodes=layout.nodes, ranks_per_node=layout.ranks_per_node)
         return replace(self, work=work, cluster=cluster, ranks=layout.ranks)
@@ -174,7 +174,7 @@ def advise(
     settings: PredictConfig,
     work: Work,
     measured: MeasuredNetwork | None,
-    layouts: Sequence[Layout],
+    layouts: Sequence[JobSize],
     gpus: int,
 ) -> Answer:
     """Advise on each link: at the `layouts` if there are any, or else on one number of nodes."""

@@ -15,7 +15,7 @@ import numpy as np
 from bench.errors import BadInput, listed, plural
 from bench.predict.answer import Answer, headline, ranking
 from bench.predict.settings import NODES, PredictConfig
-from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow, plain_name
+from bench.records.predictions import UNNAMED, JobSize, Measurement, PredictedRow, plain_name
 
 _Z_OF_80_PERCENT = 1.2816
 # A step varies by a share of what it loses to other ranks, and of this much of the whole.
@@ -147,7 +147,7 @@ class FittedSteps:
         sizes = sorted({step.layout.nodes for step in measured})
         return cls(logs, np.linalg.pinv(result.jac.T @ result.jac), scatter, unevenness, sizes)
 
-    def at(self, wanted: Sequence[Layout]) -> list[Fitted]:
+    def at(self, wanted: Sequence[JobSize]) -> list[Fitted]:
         layouts = _as_array(wanted)
         seconds, low, high, alone = self._ranges(layouts)
         # Further nodes never make a step quicker, so a range reaches no lower than on the measured ones.
@@ -183,7 +183,7 @@ def _scatter(errors: np.ndarray) -> float:
     return float(np.sqrt(squares / (len(errors) + _WEIGHT_OF_USUAL)))
 
 
-def _as_array(layouts: Sequence[Layout]) -> np.ndarray:
+def _as_array(layouts: Sequence[JobSize]) -> np.ndarray:
     return np.array([(layout.nodes, layout.ranks, layout.batch_size) for layout in layouts], dtype=float)
 
 
@@ -195,7 +195,7 @@ def _guess(layouts: np.ndarray, seconds: np.ndarray) -> _Formula:
 
 
 def extrapolate(
-    settings: PredictConfig, measured: MeasuredSteps, layouts: Sequence[Layout], gpus: int | None
+    settings: PredictConfig, measured: MeasuredSteps, layouts: Sequence[JobSize], gpus: int | None
 ) -> Answer:
     """Predict each backend at the `layouts`, or else let the largest measured layout grow."""
     every = {step for steps in measured.by_variant.values() for step in steps}
@@ -205,8 +205,8 @@ def extrapolate(
     else:
         each, batch_size = gpus or largest.ranks_per_node, settings.batch_size or largest.batch_size
         nodes = settings.nodes or _FURTHEST * largest.nodes
-        layouts = [Layout(size, size * each, batch_size) for size in sorted({*NODES, nodes})]
-        asked = Layout(nodes, nodes * each, batch_size)
+        layouts = [JobSize(size, size * each, batch_size) for size in sorted({*NODES, nodes})]
+        asked = JobSize(nodes, nodes * each, batch_size)
     rows, answers, warnings = [], [], []
     for variant, steps in measured.by_variant.items():
         fit = FittedSteps.of(steps)
@@ -231,7 +231,7 @@ def extrapolate(
 
 
 def _rows(
-    measured: MeasuredSteps, variant: str, fit: FittedSteps, layouts: Sequence[Layout], is_doubtful: bool
+    measured: MeasuredSteps, variant: str, fit: FittedSteps, layouts: Sequence[JobSize], is_doubtful: bool
 ) -> Iterator[PredictedRow]:
     known = [step.layout for step in measured.by_variant[variant]]
     furthest, fullest = _FURTHEST * fit.sizes[-1], max(at.ranks_per_node for at in known)

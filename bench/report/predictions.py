@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import plural
-from bench.records.predictions import UNNAMED, Layout, Measurement, PredictedRow
+from bench.records.predictions import UNNAMED, JobSize, Measurement, PredictedRow
 from bench.report import plots
 from bench.report.columns import FORMATS
 from bench.report.runs import Repeats, group_by
@@ -77,7 +77,7 @@ def _measured_like(
         is_alike = run["model"] == row.model and run["link"] in (None, row.link)
         if is_alike and run.hosts > 1 and not variant.caveat:
             samples = run.config.samples_per_step
-            layout = Layout(run.nodes, run.ranks, samples // run.ranks)
+            layout = JobSize(run.nodes, run.ranks, samples // run.ranks)
             steps.append((Measurement(layout, samples / variant.speed, run.backend_as_predicted), run.origin))
     steps += [(step, "measured") for step in elsewhere if row.link is None]
     points: _Points = {}

@@ -1,3 +1,5 @@
+"""Intervals, against SciPy's and against every way to deal the launches."""
+
 import itertools
 
 import numpy as np
