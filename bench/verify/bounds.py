@@ -23,19 +23,22 @@ class Bound:
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
+    """Return the largest relative error of one rounding to this type."""
     return torch.finfo(dtype).eps / 2
 
 
 def compressed_bound(dtype: torch.dtype, ranks: int) -> Bound:
-    """An element meets one cast, one division and n - 1 additions, and perhaps one last division."""
-    info, roundings = torch.finfo(dtype), ranks + 2
+    """Return the bound of an exchange in a shorter type."""
+    # An element meets one cast, one division and n - 1 additions, and perhaps one last division.
+    roundings = ranks + 2
+    info = torch.finfo(dtype)
     relative = roundings * unit_roundoff(dtype)
     return Bound(relative, roundings * info.tiny * unit_roundoff(dtype), info.max / (1 + relative))
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """The exchange, as it is declared."""
+    """The exchange as it is declared, which is all that the verifier learns of a backend."""
 
     dtype: torch.dtype
     ranks: int

@@ -1,4 +1,4 @@
-"""The delivered gradient against the float64 mean of the ranks' own, element by element.
+"""Holds the delivered gradient against the float64 mean of the ranks' own, element by element.
 
 The ranks' gradients travel in small blocks on the verifier's own connections, so a worker's memory does
 not grow with the world. Each rank verifies a share of the elements, and fingerprints show that all
@@ -8,59 +8,81 @@ ranks received the same. Only when something is wrong does every rank look at ev
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from bench.system.collectives import all_gather, all_gather_object, all_to_all
 from bench.verify.bounds import Bound, Reduction, compressed_bound
+from bench.verify.sketch import Vector
+
+Item = TypeVar("Item")
+# One entry for each trainable tensor. It is None where the tensor has no gradient.
+Gradient = Sequence[Tensor | None]
 
 _BLOCK_ELEMENTS = 1 << 18
 
 
+def packed(items: Iterable[Item], size_of: Callable[[Item], int], capacity: int) -> Iterator[list[Item]]:
+    """Group consecutive items up to a total size. An item that is too large gets a group to itself."""
+    group: list[Item] = []
+    room = capacity
+    for item in items:
+        if group and size_of(item) > room:
+            yield group
+            group = []
+            room = capacity
+        group.append(item)
+        room -= size_of(item)
+    if group:
+        yield group
+
+
 class Flat:
-    """Tensors read as one long vector, with zeros for a None. Of shards, `spans` has the elements."""
+    """Tensors read as one long vector, with zeros for a None. For shards, `spans` has their elements."""
 
     def __init__(
-        self,
-        tensors: Sequence[Tensor | None],
-        sizes: Sequence[int],
-        dtype: torch.dtype,
-        spans: Sequence[range] = (),
+        self, tensors: Gradient, sizes: Sequence[int], dtype: torch.dtype, spans: Sequence[range] = ()
     ) -> None:
         self._dtype = dtype
         self.edges = [0, *itertools.accumulate(sizes)]
         spans = spans or [range(size) for size in sizes]
         self.held = [range(edge + s.start, edge + s.stop) for edge, s in zip(self.edges, spans, strict=False)]
-        # One at a time, since they may come from the disk.
-        self._flat = lru_cache(maxsize=1)(
-            lambda n: None if (t := tensors[n]) is None else t.detach().reshape(-1)
-        )
+
+        @lru_cache(maxsize=1)  # one at a time, since they may come from the disk
+        def flattened(index: int) -> Tensor | None:
+            tensor = tensors[index]
+            return None if tensor is None else tensor.detach().reshape(-1)
+
+        self._flattened = flattened
 
     def read(self, start: int, length: int) -> Tensor:
+        """Return a copy of some elements, on the CPU. Those that are not held here are zeros."""
         piece = torch.zeros(length, dtype=self._dtype)
         for index in range(bisect.bisect(self.edges, start) - 1, len(self.held)):
             if self.edges[index] >= start + length:
                 break
             held = self.held[index]
             begin, end = max(start, held.start), min(start + length, held.stop)
-            if begin < end and (tensor := self._flat(index)) is not None:
+            tensor = self._flattened(index) if begin < end else None
+            if tensor is not None:
                 piece[begin - start : end - start] = tensor[begin - held.start : end - held.start]
         return piece
 
 
 @dataclass
 class ErrorStats:
-    bit_equal: bool = True
+    """A tally over delivered elements. Checkpoints store its fields, so their names must stay."""
+
+    bit_equal: bool = True  # to a sum in the order of the ranks
     wrong: int = 0
-    worst_share: float = 0.0
-    squared_error: float = 0.0
+    worst_share: float = 0.0  # of an element's bound
+    squared_error: float = 0.0  # these two are kept only for a lossy exchange
     squared_mean: float = 0.0
 
     @property
@@ -80,75 +102,81 @@ class ErrorStats:
 
 @dataclass(frozen=True)
 class TensorErrors:
-    """One delivered tensor on one rank."""
+    """What is wrong with one delivered tensor on one rank."""
 
     wrong: int
     nonzero: int
-    # Inner products of each process's contribution and, last, of the error.
-    gram: NDArray[np.float64]
+    gram: Vector  # the inner products of each process's contribution and, last, of the error
     squared_bound: float
-    # The finest of the coarser formats whose rounding would explain every element.
-    explained_by: torch.dtype | None
+    explained_by: torch.dtype | None  # the finest of the coarser formats that would explain every element
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """`terms` sum to what this process put in: its gradient, then any residual taken in or kept back."""
+    """One exchange, as this process saw it. All ranks must call its methods together.
+
+    `terms` sum to what the process put in: its gradient, then any residual taken in or kept back. Below, a
+    block is a piece of one term, with a row for each process.
+    """
 
     terms: Sequence[Flat]
     delivered: Flat
     reduction: Reduction
 
     def verify(self) -> ErrorStats:
-        """Collective. Returns the tally over all elements, each as one of the ranks received it."""
-        world, rank, total = dist.get_world_size(), dist.get_rank(), self.delivered.edges[-1]
-        share = -(-min(_BLOCK_ELEMENTS, total) // world)
+        """Return the tally over all elements, each as one of the ranks received it."""
+        world, rank = dist.get_world_size(), dist.get_rank()
+        total = self.delivered.edges[-1]
+        share = math.ceil(min(_BLOCK_ELEMENTS, total) / world)
+        holders = self.reduction.sharding.gradient_ranks
         stats = ErrorStats()
         for start in range(0, total, share * world):
             blocks = [all_to_all(term.read(start, share * world).view(world, share)) for term in self.terms]
-            if (holders := self.reduction.sharding.gradient_ranks) > 1:
+            if holders > 1:
                 shards = all_to_all(self.delivered.read(start, share * world).view(world, share))
-                self._add(stats, blocks, shards[:holders].sum(0))
+                self._tally(stats, blocks, shards[:holders].sum(0))
             else:
-                self._add(stats, blocks, self.delivered.read(start + rank * share, share))
+                self._tally(stats, blocks, self.delivered.read(start + rank * share, share))
         return sum(all_gather_object(stats, ErrorStats), ErrorStats())
 
     def inspect(self) -> list[TensorErrors]:
-        """Collective, and slow. What is wrong with each tensor, or shard, as this rank received it."""
-        world = dist.get_world_size()
-        coarser = [d for d in (torch.float32, torch.float16, torch.bfloat16) if self._is_coarser(d)]
-        found = []
-        for (begin, end), held in zip(
-            itertools.pairwise(self.delivered.edges), self.delivered.held, strict=True
-        ):
-            wrong, nonzero, squared_bound, fitting = 0, 0, 0.0, coarser
-            gram = torch.zeros(world + 1, world + 1, dtype=torch.float64)
-            for start in range(begin, end, share := max(1, _BLOCK_ELEMENTS // world)):
-                length = min(share, end - start)
-                own = slice(max(0, held.start - start), max(0, held.stop - start))
-                blocks = [all_gather(term.read(start, length))[:, own] for term in self.terms]
-                delivered = self.delivered.read(start, length)[own]
-                if self.reduction.may_overflow:  # the other elements still show what went wrong
-                    judged = self._measure(blocks, delivered)[1] < self.reduction.bound.largest
-                    blocks, delivered = [block[:, judged] for block in blocks], delivered[judged]
-                parts, magnitude, error = self._measure(blocks, delivered)
-                wrong += int(self._wrong(blocks, delivered, magnitude, error).sum())
-                nonzero += int(magnitude.count_nonzero())
-                squared_bound += float(self._allowed(self.reduction.bound, magnitude).square().sum())
-                rows = torch.cat([parts, error[None]])
-                gram += rows @ rows.T
-                bounds = {dtype: compressed_bound(dtype, self.reduction.ranks) for dtype in fitting}
-                fitting = [d for d in fitting if (error.abs() <= self._allowed(bounds[d], magnitude)).all()]
-            found.append(TensorErrors(wrong, nonzero, gram.numpy(), squared_bound, next(iter(fitting), None)))
-        return found
+        """Return what is wrong with each tensor, or shard, as this rank received it. This is slow."""
+        places = zip(itertools.pairwise(self.delivered.edges), self.delivered.held, strict=True)
+        return [self._inspect_tensor(begin, end, held) for (begin, end), held in places]
 
-    def _add(self, stats: ErrorStats, blocks: list[Tensor], delivered: Tensor) -> None:
+    def _inspect_tensor(self, begin: int, end: int, held: range) -> TensorErrors:
+        world = dist.get_world_size()
+        share = max(1, _BLOCK_ELEMENTS // world)
+        declared = torch.finfo(self.reduction.compressed_to or self.reduction.dtype).eps
+        fitting = [d for d in (torch.float32, torch.float16, torch.bfloat16) if torch.finfo(d).eps > declared]
+        wrong = nonzero = 0
+        squared_bound = 0.0
+        gram = torch.zeros(world + 1, world + 1, dtype=torch.float64)
+        for start in range(begin, end, share):
+            length = min(share, end - start)
+            own = slice(max(0, held.start - start), max(0, held.stop - start))
+            blocks = [all_gather(term.read(start, length))[:, own] for term in self.terms]
+            delivered = self.delivered.read(start, length)[own]
+            if self.reduction.may_overflow:  # the other elements still show what went wrong
+                judged = self._measure(blocks, delivered)[1] < self.reduction.bound.largest
+                blocks, delivered = [block[:, judged] for block in blocks], delivered[judged]
+            parts, magnitude, error = self._measure(blocks, delivered)
+            wrong += self._count_wrong(blocks, delivered, magnitude, error)
+            nonzero += int(magnitude.count_nonzero())
+            squared_bound += float(self._allowed(self.reduction.bound, magnitude).square().sum())
+            rows = torch.cat([parts, error[None]])
+            gram += rows @ rows.T
+            bounds = {dtype: compressed_bound(dtype, self.reduction.ranks) for dtype in fitting}
+            fitting = [d for d in fitting if (error.abs() <= self._allowed(bounds[d], magnitude)).all()]
+        return TensorErrors(wrong, nonzero, gram.numpy(), squared_bound, next(iter(fitting), None))
+
+    def _tally(self, stats: ErrorStats, blocks: list[Tensor], delivered: Tensor) -> None:
         bit_equal = not self.reduction.is_lossy and _are_equal(self._as_reference(blocks[0]), delivered)
         if bit_equal and (self.reduction.exact or len(blocks[0]) == 1):
             return
         stats.bit_equal &= bit_equal
         _, magnitude, error = self._measure(blocks, delivered)
-        stats.wrong += int(self._wrong(blocks, delivered, magnitude, error).sum())
+        stats.wrong += self._count_wrong(blocks, delivered, magnitude, error)
         shares = error.abs_().div_(self._allowed(self.reduction.bound, magnitude))
         stats.worst_share = max(stats.worst_share, float(shares.nan_to_num_(0, 0).max()))
         if self.reduction.is_lossy and delivered.isfinite().all():
@@ -157,13 +185,14 @@ class Exchange:
             stats.squared_mean += float(mean.square().sum())
 
     def _as_reference(self, block: Tensor) -> Tensor:
+        """Return the mean as one process would compute it, by adding in the order of the ranks."""
         total = block[0].clone()
         for row in block[1:]:
             total += row
         return total.div_(self.reduction.divisor).to(self.reduction.dtype)
 
     def _measure(self, blocks: list[Tensor], delivered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each process's contribution, the sum of the terms' magnitudes, and the delivered error."""
+        """Return each process's contribution, the sum of the terms' magnitudes, and the delivered error."""
         parts = blocks[0].to(torch.float64, copy=True)
         magnitude = parts.abs().sum(0)
         for block in blocks[1:]:
@@ -171,23 +200,19 @@ class Exchange:
             magnitude += block.abs().sum(0, dtype=torch.float64)
         return parts, magnitude, delivered - parts.sum(0) / self.reduction.divisor
 
-    def _wrong(self, blocks: list[Tensor], delivered: Tensor, magnitude: Tensor, error: Tensor) -> Tensor:
+    def _count_wrong(self, blocks: list[Tensor], delivered: Tensor, magnitude: Tensor, error: Tensor) -> int:
         bound = self.reduction.bound
         if self.reduction.exact:
             right = self._as_reference(blocks[0]) == delivered
         else:
             right = error.abs() <= self._allowed(bound, magnitude)
         # Written so that a NaN delivered for finite gradients is wrong.
-        return ~right & (magnitude < bound.largest)
+        return int((~right & (magnitude < bound.largest)).sum())
 
     def _allowed(self, bound: Bound, magnitude: Tensor) -> Tensor:
         return magnitude * (bound.relative / self.reduction.divisor) + bound.absolute
 
-    def _is_coarser(self, dtype: torch.dtype) -> bool:
-        declared = self.reduction.compressed_to or self.reduction.dtype
-        return torch.finfo(dtype).eps > torch.finfo(declared).eps
-
 
 def _are_equal(left: Tensor, right: Tensor) -> bool:
-    """An overflow that both have is no difference."""
+    """Compare exactly, except that an overflow which both have is no difference."""
     return torch.equal(left, right) or torch.allclose(left, right, rtol=0, atol=0, equal_nan=True)

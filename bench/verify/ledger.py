@@ -1,39 +1,159 @@
-"""From observations to a verdict."""
+"""What a rule can observe, and how observations become a verdict.
 
-from collections.abc import Iterable, Sequence
+A `Violation` makes the verdict `different`, a `Doubt` makes it `unchecked`, and a `Note` leaves it as it is.
+The `Ledger` takes them in the order in which a step can go wrong, and closes at the first violation. What a
+user's script may mean to do now and then first goes through a `Streak`.
+"""
+
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
 
 from bench.records import Cause, Finding, Verdict
-from bench.verify.evidence import Evidence, Rule
-from bench.verify.observations import Doubt, Note, Observation, Stage, Violation
 
-# With other samples, masks or buffers, all the rest can still be checked. An intended difference in any other
-# stage hides every further one in it.
-_HIDE_NOTHING = (Stage.DATA, Stage.BUFFERS)
-_SPLIT_REPLICAS = (Cause.NOT_REDUCED, Cause.CORRUPT_GRADIENT)
+# The excuses for a violation that was to stand once the replicas had drifted apart, and never did.
+STAYED_EQUAL = "Yet the weights stayed equal, as when the optimizer exchanges, or the weights are averaged."
+UNCONFIRMED = "No later step could confirm it."
+
+
+class Stage(StrEnum):
+    """The parts of a step, in the order in which they can go wrong."""
+
+    WEIGHTS = "weights"
+    BUFFERS = "buffers"
+    DATA = "data"
+    LOCAL = "local gradient"
+    EXCHANGE = "exchange"
+    UPDATE = "update"
+
+
+@dataclass(frozen=True)
+class Note:
+    """A remark that leaves the verdict as it is. Of the notes on one `topic`, only the first is kept."""
+
+    message: str
+    topic: str | None = None
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason for `unchecked`: a correct run might show the same, or a check could not be made."""
+
+    message: str
+    stage: Stage | None = None
+    cause: Cause | None = None
+    waives: tuple[Stage, ...] = ()  # the stages that cannot be judged from here on
+
+
+@dataclass(frozen=True)
+class Violation:
+    """A mistake, which makes the verdict `different` unless the user expects its cause."""
+
+    stage: Stage
+    cause: Cause
+    step: int
+    rank: int
+    tensor: str | None
+    seen: str  # one sentence, which continues "at step N"
+    remedy: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+    splits_replicas: bool = False  # the ranks' weights will differ after it
+
+    @property
+    def message(self) -> str:
+        return self._followed_by(self.remedy)
+
+    def as_doubt(self, excuse: str) -> Doubt:
+        """Return a doubt that says what was seen, and then why it may be harmless."""
+        return Doubt(self._followed_by(excuse), self.stage, self.cause)
+
+    def _followed_by(self, sentence: str) -> str:
+        comma = "," if self.seen[0].isdigit() else ""  # or two numbers would read as one
+        return f"at step {self.step}{comma} {self.seen} {sentence}".rstrip()
+
+
+Observation = Note | Doubt | Violation
+
+# The commonest violation. It takes the fields from `step` on.
+wrong_update = partial(Violation, Stage.UPDATE, Cause.OPTIMIZER_UPDATE)
+
+
+@dataclass
+class Streak:
+    """Holds a violation back until it has come on several steps in a row, each time on a new occasion.
+
+    The occasion is what tells one instance from the next, such as the inputs that two ranks share. A step
+    without the violation, or with an earlier occasion, breaks the streak and leaves only a doubt.
+    """
+
+    steps_needed: int
+    excuse: str  # why a correct script may show the violation on some steps
+    expected_causes: Sequence[str] = ()  # these are passed on at once, as doubts are
+    restarts: bool = False  # without it, only a streak from the very first step can stand
+    first: Violation | None = None  # the violation that is being held back
+    _occasions: set[Hashable] = field(default_factory=set)
+    _is_broken: bool = False
+
+    def add(self, found: Violation | Doubt | None, occasion: Hashable) -> list[Violation | Doubt]:
+        """Take what one step showed, and return what is now decided."""
+        if isinstance(found, Doubt) or (found and found.cause in self.expected_causes):
+            return [found, *self.add(None, occasion)]
+        if self.restarts and not self.first:
+            self._occasions.clear()
+            self._is_broken = False
+        self.first = self.first or found
+        self._is_broken |= found is None or occasion in self._occasions
+        if not self._is_broken:
+            self._occasions.add(occasion)
+        return self.close() if self._is_broken or len(self._occasions) >= self.steps_needed else []
+
+    def close(self) -> list[Violation | Doubt]:
+        """Decide now. If the steps have run out, an unbroken streak of two is enough."""
+        first, self.first = self.first, None
+        if not first:
+            return []
+        return [first.as_doubt(self.excuse) if self._is_broken or len(self._occasions) < 2 else first]
 
 
 @dataclass
 class Ledger:
+    """All that the verdict rests on. Checkpoints store its fields, so their names must stay."""
+
     expected_causes: Sequence[str] = ()
     finding: Finding | None = None
     excused: set[Cause] = field(default_factory=set)  # the expected causes that were seen
     is_in_doubt: bool = False
-    waived: set[Stage] = field(default_factory=set)
+    waived: set[Stage] = field(default_factory=set)  # the stages that are no longer judged
     notes_by_topic: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_closed(self) -> bool:
-        """Nothing more can be learned: all that follows a finding would be its consequence."""
+        """Whether nothing more can be learned. All that follows a finding would be its consequence."""
         return self.finding is not None or self.waived == set(Stage)
 
     @property
     def is_clear(self) -> bool:
-        """Nothing so far stands in the way of a passing verdict."""
+        """Whether nothing so far stands in the way of a passing verdict."""
         return not (self.finding or self.is_in_doubt or self.waived)
 
+    def add(self, *observations: Observation) -> None:
+        for found in observations:
+            if self.is_closed:
+                return
+            if isinstance(found, Note):
+                self._note(found.message, found.topic)
+            elif self.expects(found):
+                self._excuse(found)
+            elif isinstance(found, Doubt):
+                self._doubt(found)
+            elif found.stage not in self.waived:
+                self.finding = Finding(
+                    found.cause, found.step, found.rank, found.tensor, found.message, found.figures
+                )
+
     def take_over(self, other: "Ledger") -> None:
-        """Adds the outcome of another look at the same training, and its notes where they explain that."""
+        """Add the outcome of another look at the same training, and its notes where they explain that."""
         self.finding = self.finding or other.finding
         self.is_in_doubt |= other.is_in_doubt
         self.waived |= other.waived
@@ -41,28 +161,11 @@ class Ledger:
             self.notes_by_topic = other.notes_by_topic | self.notes_by_topic
         self.excused |= other.excused
 
-    def apply(self, rules: Iterable[Rule], ranks: Sequence[Evidence]) -> None:
-        for rule in rules:
-            if not self.is_closed:
-                self.add(*rule(ranks))
-
-    def add(self, *observations: Observation) -> None:
-        for observation in observations:
-            if self.is_closed:
-                return
-            if isinstance(observation, Note):
-                self._note(observation.message, observation.topic)
-            elif self.expects(observation):
-                self._excuse(observation)
-            elif isinstance(observation, Doubt):
-                self._doubt(observation)
-            elif observation.stage not in self.waived:
-                self.finding = observation.as_finding()
-
-    def expects(self, observation: Doubt | Violation) -> bool:
-        return observation.cause in self.expected_causes
+    def expects(self, found: Doubt | Violation) -> bool:
+        return found.cause in self.expected_causes
 
     def verdict(self, *, checked: bool, lossy: bool, bit_identical: bool = False) -> Verdict:
+        """Return the verdict. It can pass only if the caller says that something was `checked`."""
         if self.finding:
             return Verdict.DIFFERENT
         if not (checked and self.is_clear):
@@ -78,15 +181,16 @@ class Ledger:
             notes.append(f"That left the {stages} unchecked. No other stage showed a mistake.")
         return notes
 
-    def _excuse(self, observation: Doubt | Violation) -> None:
-        assert observation.cause
-        self.excused.add(observation.cause)
-        self._note(f"Expected, {observation.cause}: {observation.message}", observation.cause)
-        if observation.stage and observation.stage not in _HIDE_NOTHING:
-            self.waived.add(observation.stage)
-        if isinstance(observation, Violation) and (
-            observation.splits_replicas or observation.cause in _SPLIT_REPLICAS
-        ):
+    def _excuse(self, found: Doubt | Violation) -> None:
+        """Turn an intended difference into a note, and waive the stages in which it could hide another."""
+        assert found.cause
+        self.excused.add(found.cause)
+        self._note(f"Expected, {found.cause}: {found.message}", found.cause)
+        # With other samples, masks or buffers, all the rest can still be checked.
+        if found.stage and found.stage not in (Stage.DATA, Stage.BUFFERS):
+            self.waived.add(found.stage)
+        always_splits = found.cause in (Cause.NOT_REDUCED, Cause.CORRUPT_GRADIENT)
+        if isinstance(found, Violation) and (found.splits_replicas or always_splits):
             self.waived |= {Stage.WEIGHTS, Stage.UPDATE}
 
     def _doubt(self, doubt: Doubt) -> None:

@@ -11,11 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+Vector = NDArray[np.float64]
+
 _WIDTH = 251  # a prime, so that rows do not line up with a matrix's
+_BLOCK_ELEMENTS = 1 << 22  # it bounds the memory that a float64 copy takes
 
 
-def sketch(values: Tensor, start: int = 0, total: int | None = None) -> NDArray[np.float64]:
-    """`values` are the elements from `start` on, of a tensor that has `total`."""
+def norm(vector: Vector) -> float:
+    return float(np.linalg.norm(vector))
+
+
+def sketch(values: Tensor, start: int = 0, total: int | None = None) -> Vector:
+    """Sketch the elements from `start` on, of a tensor that has `total`. A small tensor is its own sketch."""
     flat = real(values).reshape(-1)
     total = max(flat.numel(), total or 0)
     signs = _signs(total // _WIDTH + 1, flat.dtype, flat.device)
@@ -31,8 +38,26 @@ def sketch(values: Tensor, start: int = 0, total: int | None = None) -> NDArray[
     return np.array(result[:total].tolist(), np.float64)
 
 
+def precise_sketch(values: Tensor, start: int = 0, total: int | None = None) -> Vector:
+    """Sketch in float64, so as to add no rounding to that which is to be judged."""
+    blocks = values.detach().to_dense().reshape(-1).split(_BLOCK_ELEMENTS)
+    total = total or values.numel()
+    parts = [sketch(block.double(), start + n * _BLOCK_ELEMENTS, total) for n, block in enumerate(blocks)]
+    return np.asarray(np.sum(parts, axis=0))
+
+
+def sketch_magnitudes(values: Tensor) -> Tensor:
+    """Return the scale of the rounding in each number of a sketch, where errors add up as squares."""
+    width = min(_WIDTH, values.numel())
+    squares = torch.zeros(width, dtype=torch.float64, device="cpu")
+    for block in values.reshape(-1).split(_BLOCK_ELEMENTS // width * width) if width else ():
+        rows = torch.nn.functional.pad(block.double(), (0, -len(block) % width)).view(-1, width)
+        squares += rows.square().sum(0).cpu()
+    return squares.sqrt()
+
+
 def real(values: Tensor) -> Tensor:
-    """Dense, real, and in float32 at least."""
+    """Return the tensor as a dense and real one, in float32 at least."""
     values = values.detach().to_dense()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())

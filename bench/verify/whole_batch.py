@@ -1,4 +1,4 @@
-"""The first step's gradient against that of one pass over all its samples.
+"""Holds the first step's gradient against that of one pass over all its samples.
 
 The verdict holds a run to a reference that makes the same micro-batches. This says whether that split
 itself changes what is learned.
@@ -7,7 +7,7 @@ itself changes what is learned.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,9 @@ from bench.system.tensors.batches import mapped, tensors_in
 from bench.system.tensors.buffers import Buffers
 
 # Other kernels may flip a ReLU, which moves the gradient but not the loss. So it takes both to see less.
-_TOLERANCE, _TOLERANCE_IF_LOSS_DIFFERS, _LOSS_TOLERANCE = 1e-2, 1e-4, 1e-5
+_TOLERANCE = 1e-2
+_TOLERANCE_IF_LOSS_DIFFERS = 1e-4
+_LOSS_TOLERANCE = 1e-5
 # A backward pass has temporary tensors besides those that were saved for it.
 _HEADROOM = 3
 _COUPLED = (
@@ -36,28 +38,30 @@ _COUPLED = (
 _NORMS = nn.modules.batchnorm._BatchNorm
 
 
-class _Outcome:
-    def __init__(self, gradient: Sequence[Tensor], loss: float) -> None:
-        self.gradient, self.loss = gradient, loss
+class _Outcome(NamedTuple):
+    """The gradient and the loss that some passes add up to."""
+
+    gradient: Sequence[Tensor]
+    loss: float
 
     def error(self, other: "_Outcome") -> float:
-        """Relative to its own gradient."""
+        """Return the distance between the two gradients, relative to this one."""
         pairs = zip(self.gradient, other.gradient, strict=True)
         distance = math.hypot(*(float((ours - theirs).double().norm()) for ours, theirs in pairs))
-        return distance and distance / (
-            math.hypot(*(float(g.double().norm()) for g in self.gradient)) or distance
-        )
+        size = math.hypot(*(float(tensor.double().norm()) for tensor in self.gradient))
+        return distance / (size or distance or 1)
 
     def agrees_with(self, other: "_Outcome") -> bool:
         is_one_loss = math.isclose(self.loss, other.loss, rel_tol=_LOSS_TOLERANCE)
         return self.error(other) <= (_TOLERANCE if is_one_loss else _TOLERANCE_IF_LOSS_DIFFERS)
 
 
-class _Passes:
-    """Each from the model as it was built."""
+class _FreshPasses:
+    """Makes passes, each of which starts from the model as it was built."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
-        self.workload, self.model = workload, workload.build_model(seed)
+        self.workload = workload
+        self.model = workload.build_model(seed)
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):
                 module.dropout = 0.0
@@ -69,7 +73,7 @@ class _Passes:
         self.nbytes = sum(parameter.nbytes for parameter in self._trainable)
 
     def calm(self, batch: Batch) -> list[str]:
-        """Put the modules that draw random numbers into eval mode, and no others. Returns their kinds."""
+        """Put the modules that draw random numbers into eval mode, and no others. Return their kinds."""
         running: list[nn.Module] = []
         state = self._random_state()
 
@@ -100,42 +104,43 @@ class _Passes:
         for module in self.in_eval_mode:
             module.training = False
         targets = self.workload.objective.targets
-        return self.workload.loss(
-            self.model, self.workload.on_device(targets.with_finite_loss(batch) if targets else batch)
-        )
+        batch = self.workload.on_device(targets.with_finite_loss(batch) if targets else batch)
+        return self.workload.loss(self.model, batch)
 
     def trial(self, batch: Batch) -> tuple[bool, int]:
-        """Whether a pass draws random numbers, and the bytes that it saves for its backward half."""
+        """Return whether a pass draws random numbers, and the bytes that it saves for its backward half."""
         saved: dict[int, int] = {}
-        weights = {
-            parameter.untyped_storage().data_ptr()
-            for parameter in self.model.parameters()
-            if is_dense(parameter)
-        }
+        weights = {p.untyped_storage().data_ptr() for p in self.model.parameters() if is_dense(p)}
 
         def pack(tensor: Tensor) -> Tensor:
-            if is_dense(tensor) and (storage := tensor.untyped_storage()).data_ptr() not in weights:
-                saved[storage.data_ptr()] = storage.nbytes()
+            if is_dense(tensor):
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
         before = self._random_state()
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             self.loss(batch)
-        return before != self._random_state(), sum(saved.values())
+        return before != self._random_state(), sum(saved[address] for address in saved.keys() - weights)
 
     def run(self, batches: Sequence[Batch], weights: Sequence[float]) -> _Outcome:
         self.model.zero_grad()
         total = 0.0
         for batch, weight in zip(batches, weights, strict=True):
-            (loss := self.loss(batch) * weight).backward()
+            loss = self.loss(batch) * weight
+            loss.backward()
             total += loss.item()
         return _Outcome([p.new_zeros(()) if p.grad is None else p.grad for p in self._trainable], total)
 
 
 def compare_with_whole_batch(workload: Workload, step: Step, seed: int) -> WholeBatch:
-    """In full precision, and without dropout, whose masks depend on the shape. Only in a child process."""
+    """Return how much the step's split into micro-batches changes its gradient, and why.
+
+    It computes in full precision, and without dropout, whose masks depend on the shape. Dropout stays off for
+    good, so call this only in a child process.
+    """
     _turn_off_dropout()
-    passes, first = _Passes(replace(workload, autocast=None), seed), workload.load(step.batches[0])
+    passes = _FreshPasses(replace(workload, autocast=None), seed)
+    first = workload.load(step.batches[0])
     draws, saved = passes.trial(first)
     calmed = passes.calm(first) if draws else []
     if draws and passes.trial(first)[0]:
@@ -144,13 +149,15 @@ def compare_with_whole_batch(workload: Workload, step: Step, seed: int) -> Whole
     if _HEADROOM * ((saved + inputs) * len(step.batches) + passes.nbytes) > workload.device.free_memory():
         return WholeBatch(step.samples, None, "it would not fit in memory")
     batch, collating_draws = workload.load_as_one(step.batches)
-    samples, targets = [len(micro_batch.indices) for micro_batch in step.batches], workload.objective.targets
+    samples = [len(micro_batch.indices) for micro_batch in step.batches]
+    targets = workload.objective.targets
     if collating_draws and any(tensor.shape[:1] != (step.samples,) for tensor in tensors_in(batch)):
         return WholeBatch(step.samples, None, "the data set's collate_fn draws random numbers")
     parts = _rows_of(batch, samples) if collating_draws else list(map(workload.load, step.batches))
     weights = _shares(list(map(targets.count, parts)) if targets else samples)
     whole, split = passes.run([batch], [1 if any(weights) else 0]), passes.run(parts, weights)
-    if not math.isfinite(error := whole.error(split)):
+    error = whole.error(split)
+    if not math.isfinite(error):
         return WholeBatch(step.samples, None, "a gradient is not finite")
     reasons = []
     norms = {module for module in passes.model.modules() if isinstance(module, _NORMS) and module.training}
@@ -165,7 +172,7 @@ def compare_with_whole_batch(workload: Workload, step: Step, seed: int) -> Whole
 
 
 def _turn_off_dropout() -> None:
-    """Not by eval mode, which would also turn off whatever else a model does only in training."""
+    """Patch dropout out. Eval mode would also turn off whatever else a model does only in training."""
     for kind in ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"):
         for name in (kind, f"{kind}_"):
             setattr(torch._VF, name, lambda inputs, *_: inputs)
@@ -178,21 +185,23 @@ def _turn_off_dropout() -> None:
 
 
 def _rows_of(batch: Batch, sizes: Sequence[int]) -> list[Batch]:
-    """For a collate_fn that masks tokens at random, and so would give its parts other masks."""
+    """Split a collated batch, for a collate_fn that masks at random and would mask its parts otherwise."""
     return [mapped(lambda tensor, n=n: tensor.split(list(sizes))[n], batch) for n in range(len(sizes))]  # type: ignore[misc]
 
 
-def _other_reason(passes: _Passes, whole: _Outcome, parts: Sequence[Batch], samples: Sequence[int]) -> str:
-    labels, objective = labels_in(parts[0]), passes.workload.objective
+def _other_reason(
+    passes: _FreshPasses, whole: _Outcome, parts: Sequence[Batch], samples: Sequence[int]
+) -> str:
+    """Return the reason whose weighting of the parts gives the whole batch's gradient."""
+    labels = labels_in(parts[0])
+    objective = passes.workload.objective
     suspects = [([1.0] * len(parts), "the loss is a sum, and micro-batches are averaged. Make it a mean")]
     if objective.targets:
         suspects.append((_shares(samples), "the loss is a mean over the samples. Use loss.weighting=samples"))
     elif labels is not None:
-        for shifted in (False, True)[: 1 + (labels.dim() == 2)]:
-            counts = list(map(Targets(objective.ignore_index, shifted).count, parts))
-            suspects.append(
-                (_shares(counts), "the loss is a mean over the targets. Use loss.weighting=targets")
-            )
+        for shifted in (False, True) if labels.dim() == 2 else (False,):
+            shares = _shares(list(map(Targets(objective.ignore_index, shifted).count, parts)))
+            suspects.append((shares, "the loss is a mean over the targets. Use loss.weighting=targets"))
     explaining = (reason for weights, reason in suspects if whole.agrees_with(passes.run(parts, weights)))
     return next(explaining, _COUPLED)
 

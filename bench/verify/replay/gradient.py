@@ -1,12 +1,16 @@
-"""A step's local gradient, computed again by a plain loop from the run's own weights."""
+"""Computes a step's local gradient again, by a plain loop on a copy of the model with the run's own weights.
+
+Usually the two agree in every bit. If they do not, the replay is repeated to measure how much the kernels
+vary, and the run may differ by a margin over that.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,132 +28,148 @@ from bench.system.tensors import flatten, is_dense
 from bench.system.tensors.buffers import Buffers, named_buffers
 from bench.system.tensors.fingerprints import by_name, differing, fingerprints
 from bench.verify.bounds import unit_roundoff
-from bench.verify.observations import Stage, Violation
-from bench.verify.replay.local_sum import Gradient, LocalSum
+from bench.verify.causes.local import LocalMismatch, Weighting
+from bench.verify.elementwise import Gradient
+from bench.verify.evidence import Hashes
+from bench.verify.ledger import Doubt, Stage, Violation
+from bench.verify.replay.exchange import LocalSum
+from bench.verify.sketch import Vector, precise_sketch
 
-# Where replays differ from each other, the run may differ from them by this many times as much.
-NOISE_MARGIN = 8
-# If that allows more than this share of the gradient, the step says nothing. A rounding that
-# flips one ReLU can take over a thousandth.
-_MOST_ALLOWED_SHARE, _MOST_ALLOWED_SHARE_ON_CPUS = 0.1, 0.01
 _NOISE_REPLAYS = 3
+# Where replays differ from each other, the run may differ from them by this many times as much.
+_NOISE_MARGIN = 8
+# If that allows more than this share of the gradient, the step says nothing. A rounding that flips one ReLU
+# can take over a thousandth.
+_MOST_ALLOWED_ON_CPUS = 0.01
+_MOST_ALLOWED_ON_GPUS = 0.1
 _FLOOR_ROUNDINGS = 64
-# A suspected mistake is named if replaying it accounts for all but this share of the difference.
-_UNEXPLAINED_SHARE = 0.01
 
 
 class GradientReplay:
-    """Make it while the model is still plain."""
+    """Replays this process's passes of a step. Make it before the backend wraps the model."""
 
     def __init__(self, model: nn.Module, state: RankState, spec: TrainSpec) -> None:
         self._model = model
         self._state = state
         self._spec = spec
         self._workload = spec.workload
-        self._ranks = spec.ranks
-        is_paged, self._on_disk = spec.sharding.shards_parameters, spec.sharding.scatters
+        is_paged = spec.sharding.shards_parameters
         self._copy = ModelCopy(
             model, state.attributes, spec.workload, spec.config.seed, is_paged, compiled=True
         )
         self.model = self._copy.model
         self._named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.always_bit_equal = True
+
+        # These say how the step begins.
         self._weights = tensor_list(len(list(model.parameters())), is_paged)
-        # As the step begins.
         self._buffers = Buffers({}, {}, [])
         self._attributes: Mapping[int, Snapshot] = {}
         self._counts: list[int] = []  # each micro-batch's samples or targets, by its position
         self._loss_scale = 1.0
-        # As its passes should leave them.
-        self._buffers_at_end: dict[str, int] = {}
+        # These say what its passes should leave, unless there is a doubt.
         self._expected: list[int | None] = []
-        self.weights_at_end: dict[str, int] = {}
-        self.always_bit_equal = True
-        self.doubt: str | None = None  # why the last step could not be held against its replay
+        self._buffers_at_end: Hashes = {}
+        self.weights_at_end: Hashes = {}
+        self.doubt: Doubt | None = None
 
     def begin(self, step: Step, loss_scale: float) -> None:
-        """Collective, before the step."""
-        self._attributes, self._counts, self._loss_scale = (
-            self._state.by_rank(),
-            self._count(step),
-            loss_scale,
-        )
+        """Note how the step begins, with rank 0's buffers. All ranks must call it."""
+        self._step = step
+        self._attributes = self._state.by_rank()
+        self._counts = self._count()
+        self._loss_scale = loss_scale
         self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
         if len(flat):
             write_back(broadcast_from_rank0(flat.cpu()))
 
-    def run(self, step: Step, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Best before the step, when the model holds no gradient, so that the replay needs no more memory."""
+    def run(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Make the replay. That takes least memory before the step, while the model holds no gradient."""
         for index, (_, weight) in enumerate(weights):
             self._weights[index] = weight.to(self._workload.device.name)
+        self._expected = []
+        self.doubt = None
         try:
-            self._expected, self.doubt = fingerprints(self._gradient(step, self._weight)), None
+            self._expected = fingerprints(self._gradient(self._weight))
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
-            self._expected, self.doubt = [], f"the replay raised {format_error(error).rstrip('.')}."
-        self._buffers_at_end = by_name(named_buffers(self._copy.model))
-        self.weights_at_end = (
-            {} if self._spec.sharding.scatters else by_name(dict(self.model.named_parameters()))
-        )
+            self._give_up(f"the replay raised {format_error(error).rstrip('.')}.")
+        self._buffers_at_end = by_name(named_buffers(self.model))
+        if not self._spec.sharding.scatters:
+            self.weights_at_end = by_name(dict(self.model.named_parameters()))
 
-    def check(self, step: Step, observed: Gradient) -> Violation | None:
-        """After the step's backward passes and before its update."""
+    def check(self, observed: Gradient) -> Violation | None:
+        """Hold the run's gradient against the replay's. If that cannot be done, `doubt` says why."""
         if fingerprints(observed) == self._expected:
             return None
         self.always_bit_equal = False
         if self.doubt:
             return None
-        replayed = self._gradient(step, self._weight)
-        noise = [0.0] * len(replayed)
-        for number in range(_NOISE_REPLAYS):
-            with nullcontext() if number else self._rounding_otherwise():
-                noise = list(map(max, noise, _distances(replayed, self._gradient(step, self._weight))))
+        replayed = self._gradient(self._weight)
+        size = math.hypot(*_norms(replayed))
+        if not math.isfinite(size):
+            if math.isfinite(math.hypot(*_norms(observed))):
+                self._give_up("the replay's gradient was not finite, though the run's was.")
+            return None
+        noise = self._noise(replayed)
         on_cpu = self._workload.device.name == "cpu"
-        most = _MOST_ALLOWED_SHARE_ON_CPUS if on_cpu else _MOST_ALLOWED_SHARE
-        if NOISE_MARGIN * math.hypot(*noise) > most * _norm(replayed):
-            self.doubt = (
+        most_allowed = (_MOST_ALLOWED_ON_CPUS if on_cpu else _MOST_ALLOWED_ON_GPUS) * size
+        if _NOISE_MARGIN * math.hypot(*noise) > most_allowed:
+            self._give_up(
                 "the same samples and seed gave another gradient each time. Look for state or randomness "
                 "that no seed fixes."
             )
             return None
-        errors, (floors, wider) = _distances(observed, replayed), self._floors(replayed)
-        wrong = [n for n, error in enumerate(errors) if not error <= max(NOISE_MARGIN * noise[n], floors[n])]
-        if wrong and not math.isfinite(_norm(replayed)) and math.isfinite(_norm(observed)):
-            self.doubt = "the replay's gradient was not finite, though the run's was."
-        if not math.isfinite(_norm(replayed)):
-            return None
+
+        errors = _distances(observed, replayed)
+        floors, wider = self._floors(replayed)
+        wrong = [n for n, error in enumerate(errors) if not error <= max(_NOISE_MARGIN * noise[n], floors[n])]
         if not wrong:
-            return self._hidden_mistake(step, observed, replayed, errors)
+            return self._hidden_mistake(observed, replayed, errors)
         may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
         if may_vary and all(errors[index] <= wider[index] for index in wrong):
-            self.doubt = (
+            self._give_up(
                 f"the gradient of {list(self._named)[wrong[0]]} differed from its replay, but is so small "
                 "that kernels which vary may be the cause."
             )
             return None
-        found = self._explain(step, observed, replayed, list(self._named)[wrong[0]])
-        is_slight = math.hypot(*errors) <= most * _norm(replayed)
-        if self._workload.compiles and is_slight and found.cause == Cause.LOCAL_GRADIENT:
-            self.doubt = (
+        found = self._diagnose(observed, replayed, wrong[0])
+        if (
+            self._workload.compiles
+            and math.hypot(*errors) <= most_allowed
+            and found.cause == Cause.LOCAL_GRADIENT
+        ):
+            self._give_up(
                 "the gradient differed slightly from its replay, as other compiled kernels may make it."
             )
             return None
         return found
 
-    def _hidden_mistake(
-        self, step: Step, observed: Gradient, replayed: Gradient, errors: list[float]
-    ) -> Violation | None:
-        """Look for a known mistake in a difference that is small enough for a shorter format's rounding.
-
-        Rounding is random, so no replay of a mistake would account for nearly all of it.
-        """
-        if math.hypot(*errors) <= _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype) * _norm(replayed):
+    def check_buffers(self) -> Violation | None:
+        """Hold rank 0's buffers against the replay's, as long as its kernels have given the same bits."""
+        if 0 not in self._spec.ranks or not self.always_bit_equal:
             return None
-        found = self._explain(step, observed, replayed, list(self._named)[errors.index(max(errors))])
-        return None if found.cause == Cause.LOCAL_GRADIENT else found
+        names = differing(by_name(named_buffers(self._model)), self._buffers_at_end)
+        if not names:
+            return None
+        seen = f"rank 0's {names[0]} is not what its forward passes leave."
+        remedy = "Something else writes to the buffers; only rank 0's should be broadcast."
+        return Violation(Stage.BUFFERS, Cause.BUFFERS_DIFFER, self._step.index, 0, names[0], seen, remedy)
+
+    def _give_up(self, reason: str) -> None:
+        self.doubt = Doubt(f"At step {self._step.index} {reason}", waives=(Stage.LOCAL,))
+
+    def _noise(self, replayed: Gradient) -> list[float]:
+        """Return the most by which further replays differ from the first, in each tensor."""
+        noise = [0.0] * len(replayed)
+        for number in range(_NOISE_REPLAYS):
+            with nullcontext() if number else self._rounding_otherwise():
+                noise = list(map(max, noise, _distances(replayed, self._gradient(self._weight))))
+        return noise
 
     @contextmanager
     def _rounding_otherwise(self) -> Iterator[None]:
-        """In the ways in which the run may rightly differ from a replay, to see how much they can matter."""
+        """Round in the other ways in which the run may rightly round, to see how much they matter."""
         with ExitStack() as stack:
             if self._workload.compiles:  # it may have chosen other kernels for the run
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -158,101 +178,70 @@ class GradientReplay:
             yield
 
     def _floors(self, replayed: Gradient) -> tuple[list[float], list[float]]:
-        """A kernel may vary only now and then, and so in none of the replays. First by each tensor's norm.
+        """Return two least tolerances for each tensor, since a kernel may vary in none of the replays.
 
-        Then by its share of the whole: so rounds one whose terms cancel, such as a bias before batch norm.
+        The first goes by the tensor's own norm. The second goes by its share of the whole gradient, which is
+        how a tensor rounds whose terms cancel, such as a bias before batch norm.
         """
         share = _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype)
-        is_regrouped, on_gpu = self._spec.sharding.shards_parameters, self._workload.device.name == "cuda"
+        is_regrouped = self._spec.sharding.shards_parameters
+        on_gpu = self._workload.device.name == "cuda"
         if (self._workload.autocast and (on_gpu or is_regrouped)) or (self._spec.config.tf32 and on_gpu):
             # Its products are coarser. TF32 has as many digits as float16.
             share = max(share, unit_roundoff(self._workload.autocast or torch.float16))
         sizes = [parameter.numel() for parameter in self._named.values()]
-        norms = _distances(replayed, [None] * len(replayed))
+        norms = _norms(replayed)
         typical = math.hypot(*norms) / math.sqrt(sum(sizes))
-        floors, wider = (
-            [share * norm for norm in norms],
-            [share * typical * math.sqrt(size) for size in sizes],
-        )
+        floors = [share * norm for norm in norms]
+        wider = [share * typical * math.sqrt(size) for size in sizes]
         return list(map(max, floors, wider)) if is_regrouped else floors, wider
 
-    def _explain(self, step: Step, observed: Gradient, replayed: Gradient, name: str) -> Violation:
-        rank = self._ranks[0]
+    def _hidden_mistake(
+        self, observed: Gradient, replayed: Gradient, errors: list[float]
+    ) -> Violation | None:
+        """Look for a known mistake in a difference that is small enough for a shorter format's rounding.
 
-        def violation(cause: Cause, seen: str, remedy: str, **figures: float) -> Violation:
-            return Violation(
-                Stage.LOCAL, cause, step.index, rank, name, f"rank {rank}'s {seen}", remedy, figures
-            )
+        Rounding is random, so no replay of a mistake would account for nearly all of it.
+        """
+        rounding = _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype) * math.hypot(*_norms(replayed))
+        if math.hypot(*errors) <= rounding:
+            return None
+        found = self._diagnose(observed, replayed, errors.index(max(errors)))
+        return None if found.cause == Cause.LOCAL_GRADIENT else found
 
-        tolerance = _UNEXPLAINED_SHARE * math.hypot(*_distances(observed, replayed))
+    def _diagnose(self, observed: Gradient, replayed: Gradient, index: int) -> Violation:
+        def sketched(gradient: Gradient) -> Vector:
+            pairs = zip(gradient, self._named.values(), strict=True)
+            tensors = ((torch.empty(0) if g is None else g, parameter.numel()) for g, parameter in pairs)
+            return np.concatenate([precise_sketch(tensor, total=size) for tensor, size in tensors])
 
-        def explains(weigh: Callable[[MicroBatch], float]) -> bool:
-            return math.hypot(*_distances(observed, self._gradient(step, weigh))) <= tolerance
-
-        own, divisor = step.micro_batches(range(rank, rank + 1)), self._spec.plan.divisor
-        has, total = sum(self._counts[batch.position] for batch in own), sum(self._counts)
-        samples = sum(len(batch.indices) for batch in own)
-        by_targets = [self._counts[b.position] * step.samples != len(b.indices) * total for b in own]
-        if any(by_targets) and explains(lambda batch: len(batch.indices) * divisor / step.samples):
-            return violation(
-                Cause.UNEQUAL_WEIGHTING,
-                f"micro-batches are weighted by their {samples} of the step's {step.samples} samples, though "
-                f"they have {has} of its {total} targets.",
-                "Weight each micro-batch's loss by the targets that count.",
-                targets=has,
-                step_targets=total,
-            )
-        counts, batches = Counter[int](), Counter(batch.rank for batch in step.batches)
-        for batch in step.batches:
-            counts[batch.rank] += self._counts[batch.position]
-        share, unit = divisor / self._spec.plan.world_size, "samples" if total == step.samples else "targets"
-        if explains(
-            lambda batch: share * self._counts[batch.position] / max(1, counts[batch.rank])
-        ) or explains(lambda batch: share / batches[batch.rank]):
-            return violation(
-                Cause.UNEQUAL_WEIGHTING,
-                f"gradient is weighted as if all ranks had equal {unit}, though it has {has} of the step's "
-                f"{total}: a mean of means.",
-                f"Weight each micro-batch's loss by its {unit}.",
-                **{unit: has, f"step_{unit}": total},
-            )
-        pairs = ((a, b) for a, b in zip(observed, replayed, strict=True) if a is not None and b is not None)
-        if size := _norm(replayed):
-            factor = sum(float((a.double() * b).sum()) for a, b in pairs) / size**2
-            scaled = (None if tensor is None else tensor * factor for tensor in replayed)
-            if math.hypot(*_distances(observed, scaled)) <= tolerance:
-                seen = f"own gradient is {factor:.4g} times the replayed one."
-                return violation(Cause.GRADIENT_SCALE, seen, "Look at how the loss is scaled.", factor=factor)
-        return violation(
-            Cause.LOCAL_GRADIENT,
-            f"own gradient of {name} is not what its samples give from its weights.",
-            "Look at the inputs, the loss, and anything that changes gradients in the backward pass.",
+        name = list(self._named)[index]
+        mismatch = LocalMismatch(self._spec.plan, self._step, self._spec.ranks[0], name, self._counts)
+        return mismatch.diagnose(
+            sketched(observed), sketched(replayed), lambda w: sketched(self._gradient(w))
         )
 
-    def check_buffers(self, step: Step) -> Violation | None:
-        if 0 not in self._ranks or not self.always_bit_equal:
-            return None
-        if not (names := differing(by_name(named_buffers(self._model)), self._buffers_at_end)):
-            return None
-        seen = f"rank 0's {names[0]} is not what its forward passes leave."
-        remedy = "Something else writes to the buffers; only rank 0's should be broadcast."
-        return Violation(Stage.BUFFERS, Cause.BUFFERS_DIFFER, step.index, 0, names[0], seen, remedy)
-
-    def _count(self, step: Step) -> list[int]:
-        """Collective."""
-        if not (targets := self._workload.objective.targets):
+    def _count(self) -> list[int]:
+        """Return each micro-batch's samples or targets. Each rank counts the targets of its own."""
+        step, targets = self._step, self._workload.objective.targets
+        if not targets:
             return [len(batch.indices) for batch in sorted(step.batches, key=lambda batch: batch.position)]
-        own = {b.position: targets.count(self._workload.load(b)) for b in step.micro_batches(self._ranks)}
+        own = {
+            b.position: targets.count(self._workload.load(b)) for b in step.micro_batches(self._spec.ranks)
+        }
         return shared_counts(own, len(step.batches))
 
     def _weight(self, batch: MicroBatch) -> float:
         return self._counts[batch.position] * self._spec.plan.divisor / max(1, sum(self._counts))
 
-    def _gradient(self, step: Step, weigh: Callable[[MicroBatch], float]) -> Gradient:
-        """It leaves the copy with the buffers of the first rank's passes, or of an exact step's first."""
-        workload, exact, copy = self._workload, self._spec.config.reduction == "exact", self._copy
-        batches, kept = step.micro_batches(self._ranks), None
-        local = LocalSum(len(self._named), exact, self._on_disk)
+    def _gradient(self, weighting: Weighting) -> Gradient:
+        """Make the passes. The copy keeps the buffers of the first rank's, or of an exact step's first."""
+        workload, copy = self._workload, self._copy
+        exact = self._spec.config.reduction == "exact"
+        on_disk = self._spec.sharding.scatters
+        batches = self._step.micro_batches(self._spec.ranks)
+        local = LocalSum(len(self._named), exact, on_disk)
+        kept = None
 
         def take(index: int, parameter: Tensor) -> None:
             if parameter.grad is not None:
@@ -260,15 +249,15 @@ class GradientReplay:
                 parameter.grad = None
 
         with copy.with_weights(self._weights), ExitStack() as hooks:
-            for index, parameter in enumerate(self._named.values() if self._on_disk else ()):
+            for index, parameter in enumerate(self._named.values() if on_disk else ()):
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, index)))
-            copy.load(self._buffers, self._attributes[self._ranks[0]])
+            copy.load(self._buffers, self._attributes[self._spec.ranks[0]])
             for batch, following in zip(batches, [*batches[1:], None], strict=False):
                 tensors, targets = workload.load(batch), workload.objective.targets
                 tensors = workload.on_device(targets.with_finite_loss(tensors) if targets else tensors)
                 workload.seed(batch.seed)
-                (workload.loss(copy.model, tensors) * (weigh(batch) * self._loss_scale)).backward()
+                (workload.loss(copy.model, tensors) * (weighting(batch) * self._loss_scale)).backward()
                 if not (exact or batch.is_last):
                     continue
                 for index, parameter in enumerate(self._named.values()):
@@ -283,15 +272,16 @@ class GradientReplay:
 
 
 def _through_views(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
-    """FSDP and DeepSpeed put a node of their own on a module's inputs, which regroups the gradients' sums."""
+    """Put a node on a module's inputs, as FSDP and DeepSpeed do. That regroups the gradients' sums."""
     return tuple(x.view_as(x) if type(x) is Tensor and x.requires_grad and is_dense(x) else x for x in inputs)
 
 
-def _norm(gradient: Gradient) -> float:
-    return math.hypot(*_distances(gradient, [None] * len(gradient)))
+def _norms(gradient: Gradient) -> list[float]:
+    return _distances(gradient, [None] * len(gradient))
 
 
-def _distances(left: Gradient, right: Iterable[Tensor | None]) -> list[float]:
+def _distances(left: Gradient, right: Gradient) -> list[float]:
+    """Return the norm of the difference in each tensor, where None counts as zeros."""
     zero = torch.zeros(())
     return [
         float(((zero if a is None else a).double() - (zero if b is None else b)).norm())

@@ -1,6 +1,7 @@
-"""The optimizer's step, replayed from the delivered gradient, on the elements that this rank updates.
+"""Repeats the optimizer's step on copies of the elements that this rank updates, and compares the bits.
 
-Not from the true mean: Adam turns a rounding error in a gradient near zero into a whole step.
+It starts from the delivered gradient and not from the true mean, because Adam turns a rounding error in a
+gradient near zero into a whole step. Only a sharded update may differ, and only by rounding.
 """
 
 import math
@@ -16,44 +17,45 @@ from bench.harness.recipe import Reach
 from bench.harness.spec import TrainSpec
 from bench.harness.state.spill import Spill
 from bench.parallel.engine import Engine, Settings
-from bench.records import Cause
 from bench.system.collectives import all_gather_object
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors.fingerprints import differing, fingerprint
 from bench.system.tensors.norms import squared_norm, total_norm
 from bench.system.tensors.optimizers import retargeted
 from bench.system.tensors.shards import narrowed
 from bench.verify.bounds import unit_roundoff
-from bench.verify.digests import PendingHashes, joined, start_hashes, start_named_hashes
-from bench.verify.evidence import Hashes
-from bench.verify.observations import Stage, Violation
+from bench.verify.elementwise import packed
+from bench.verify.evidence import Hashes, RunEvidence
+from bench.verify.ledger import Violation, wrong_update
+from bench.verify.replay.digests import PendingHashes, joined, start_hashes, start_named_hashes
 
 _ELEMENTS_AT_ONCE = 1 << 20
 # Kernels may round the end of a tensor in another way than the rest, and a shard has other ends.
 _ROUNDINGS_IN_UPDATE = 4
 _ROUNDINGS_IN_NORM = 64
+
+# One parameter's optimizer state, with its weight and its gradient under these two further keys.
+Slots = dict[str, Any]
 _WEIGHT, _GRADIENT = ".weight", ".grad"
 
-# One parameter's weight, gradient and optimizer state.
-Slots = dict[str, Any]
 
+class _ClippingNorms(NamedTuple):
+    """The norm by which the gradient should be clipped, and the one by which a mistaken rank would clip."""
 
-class _Norms(NamedTuple):
     total: Tensor
     of_shard: Tensor
     slack: float = 0  # relative: how far from `total` a sum of the shards' norms may lie
 
 
-class _Kept:
+class _SpilledSlots:
     """Each parameter's slots, with their tensors on the disk."""
 
     def __init__(self, by_name: Mapping[str, Slots]) -> None:
         self._slots = {name: dict(slots) for name, slots in by_name.items()}
-        tensors = [
-            (name, key) for name, slots in by_name.items() for key in slots if torch.is_tensor(slots[key])
-        ]
-        self._places, self._spill = {slot: index for index, slot in enumerate(tensors)}, Spill(len(tensors))
+        self._places = {place: index for index, place in enumerate(_places_of_tensors(by_name))}
+        self._spill = Spill(len(self._places))
         for (name, key), index in self._places.items():
-            self._spill[index], self._slots[name][key] = by_name[name][key], None
+            self._spill[index] = by_name[name][key]
+            self._slots[name][key] = None
 
     def __getitem__(self, name: str) -> Slots:
         return {
@@ -63,49 +65,52 @@ class _Kept:
 
 
 class UpdateReplay:
-    """`model` is a plain one, of which only the optimizer's groups are taken."""
+    """Repeats one rank's updates. `model` is a plain one, which gives the optimizer's groups."""
 
-    def __init__(self, spec: TrainSpec, model: nn.Module) -> None:
+    def __init__(self, spec: TrainSpec, model: nn.Module, engine: Engine, loss_scale: LossScale) -> None:
         self.always_bit_equal = True
-        self._recipe, self._sharding, self._dtype = spec.recipe, spec.sharding, spec.workload.dtype
+        self._recipe = spec.recipe
+        self._sharding = spec.sharding
+        self._dtype = spec.workload.dtype
+        self._engine = engine
+        self._loss_scale = loss_scale
         self._optimizer = spec.recipe.build_optimizer(model)
         self._optimizer.state.clear()
         self._named = dict(model.named_parameters())
-        # The hashes of each parameter's slots, before the update and after it.
-        self._untouched: dict[str, dict[str, Any]] = {}
-        self._expected: dict[str, dict[str, Any]] = {}
+        # Each parameter's slots with hashes for the tensors, before the update and after it.
+        self._untouched: dict[str, Slots] = {}
+        self._expected: dict[str, Slots] = {}
         self._settings: Sequence[Settings] = ()
         self._scale = 1.0
-        self._norms: _Norms | None = None
-        # Where the engine may round in its own way, what the update began from.
-        self._kept: _Kept | None = None
+        self._norms: _ClippingNorms | None = None
+        self._kept: _SpilledSlots | None = None  # what a sharded update began from
 
-    def setup(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def before_step(self, weights_at_end: Mapping[str, int]) -> None:
-        """The forward pass may write to a weight, as max_norm does."""
+    def before_step(self, weights_at_end: Hashes) -> None:
+        """Note what the update must find. The passes may write `weights_at_end` first, as max_norm does."""
         self._untouched = {name: _hashes(slots) for name, slots in self._present().items()}
         for name in self._untouched.keys() & weights_at_end.keys():
             self._untouched[name][_WEIGHT] = weights_at_end[name]
 
     def check_untouched(self, step: int, names: Collection[str] | None = None) -> Iterator[Violation]:
+        """Yield the first weight or state that has changed since `before_step`."""
         for name, slots in self._present(names).items():
-            if (now := _hashes(slots)) != (before := self._untouched[name]):
-                what = name if now[_WEIGHT] != before[_WEIGHT] else f"optimizer state for {name}"
-                yield changed_outside_update(step, name, what)
+            now, before = _hashes(slots), self._untouched[name]
+            if now != before:
+                yield _changed_outside_update(step, name, is_state=now[_WEIGHT] == before[_WEIGHT])
                 return
 
-    def begin(self, settings: Sequence[Settings], loss_scale: LossScale) -> None:
-        self._expected, self._settings, self._loss_scale = {}, settings, loss_scale
+    def begin(self, settings: Sequence[Settings]) -> None:
+        """Take the settings of each parameter group for the coming update."""
+        self._expected = {}
+        self._settings = settings
 
     def run(self, names: Collection[str] | None = None) -> None:
-        """Collective, before the engine's update. One that comes in parts has no norm and no scaler."""
+        """Repeat the update, on all ranks and before the engine's. A late one comes in parts, by `names`."""
         for updated in self._repeated(names):
             self._expected |= {name: _hashes(slots) for name, slots in updated.items()}
 
     def start_expected(self) -> tuple[PendingHashes, PendingHashes]:
-        """Collective. As `run`, but return the hashes of the weights and the state that it leaves."""
+        """Repeat the update as `run` does, but return the hashes of the weights and states that it leaves."""
         weights, states = [], []
         for updated in self._repeated():
             weights.append(start_named_hashes({name: slots[_WEIGHT] for name, slots in updated.items()}))
@@ -116,78 +121,77 @@ class UpdateReplay:
         """Hash each parameter's optimizer state as it is now."""
         return _start_state(self._present())
 
-    def _repeated(self, names: Collection[str] | None = None) -> Iterator[dict[str, Slots]]:
-        """Yield what the update should leave, a few parameters at a time."""
-        present, loss_scale, self._scale = self._present(names), self._loss_scale, self._loss_scale.scale
-        is_finite = not loss_scale.is_enabled or all(
-            all_gather_object(all(bool(g.isfinite().all()) for g in self._gradients()))
-        )
-        if not is_finite:
-            self._norms = self._kept = None
-            yield present
-            return
-        self._norms = None if self._recipe.clip is None else self._take_norms()
-        sizes = {name: slots[_WEIGHT].numel() for name, slots in present.items()}
-        for chunk in [list(sizes)] if self._recipe.reach == Reach.MODEL else _chunks(sizes):
-            yield self._updated({name: present[name] for name in chunk}, self._norms and self._norms.total)
-        self._kept = _Kept(present) if self._sharding.scatters else None
-
     def check(self, step: int) -> Iterator[Violation]:
+        """Hold the engine's update against what `run` made."""
         present, norms = self._present(), self._norms
         unequal = [name for name, slots in present.items() if _hashes(slots) != self._expected.get(name)]
         self.always_bit_equal &= not unequal
-        wrong = [n for n in unequal if not self._is_near(n, present[n], norms and norms.total)]
+        wrong = [name for name in unequal if not self._is_near(name, present[name], norms and norms.total)]
         if not wrong:
             return
         if norms and all(self._is_near(name, present[name], norms.of_shard) for name in wrong):
-            figures = {"shard_norm": float(norms.of_shard), "norm": float(norms.total)}
             seen = (
                 f"gradient was clipped by the norm of its own shard, {norms.of_shard:.4g}, and not by the "
                 f"whole gradient's, {norms.total:.4g}."
             )
             remedy = "Add up the squared norms over the sharding group before clipping."
-            yield _violation(step, wrong[0], seen, remedy, **figures)
-        elif self._kept and all(present[n][_WEIGHT].equal(self._kept[n][_WEIGHT]) for n in wrong):
-            seen = f"shard of {wrong[0]} was not updated."
+            yield _violation(
+                step, wrong[0], seen, remedy, shard_norm=float(norms.of_shard), norm=float(norms.total)
+            )
+        elif self._kept and all(present[name][_WEIGHT].equal(self._kept[name][_WEIGHT]) for name in wrong):
             remedy = "Sharding replaces the parameters, so make the optimizer after it."
-            yield _violation(step, wrong[0], seen, remedy)
+            yield _violation(step, wrong[0], f"shard of {wrong[0]} was not updated.", remedy)
         else:
-            yield wrong_update(step, wrong[0])
+            yield _other_update(step, wrong[0])
 
     def _present(self, names: Collection[str] | None = None) -> dict[str, Slots]:
+        """Return the engine's own slots, for the elements that this rank updates."""
         engine, spans = self._engine, self._engine.spans
-        weights, gradients, found = engine.local_parameters(), engine.local_gradients(), {}
+        weights, gradients = engine.local_parameters(), engine.local_gradients()
+        found = {}
         for name, state in engine.local_optimizer_state().items():
-            if (span := spans.optimizer[name]) and (names is None or name in names):
-                weight, gradient = narrowed(weights[name], spans.parameters[name], span), gradients[name]
-                found[name] = {**state, _WEIGHT: weight, _GRADIENT: gradient}
-        if self._sharding.scatters:
-            return {
-                name: {key: _flat(value) for key, value in slots.items()} for name, slots in found.items()
-            }
+            if spans.optimizer[name] and (names is None or name in names):
+                weight = narrowed(weights[name], spans.parameters[name], spans.optimizer[name])
+                found[name] = {**state, _WEIGHT: weight, _GRADIENT: gradients[name]}
+                if self._sharding.scatters:
+                    found[name] = {key: _flat(value) for key, value in found[name].items()}
         return found
+
+    def _repeated(self, names: Collection[str] | None = None) -> Iterator[dict[str, Slots]]:
+        """Yield what the update should leave, a few parameters at a time to save memory."""
+        present = self._present(names)
+        self._scale = self._loss_scale.scale
+        self._norms = self._kept = None
+        if self._loss_scale.is_enabled:
+            is_finite = all(bool(gradient.isfinite().all()) for gradient in self._gradients())
+            if not all(all_gather_object(is_finite)):  # the scaler skips this update
+                yield present
+                return
+        if self._recipe.clip is not None:
+            self._norms = self._take_norms()
+        chunks = packed(present, lambda name: present[name][_WEIGHT].numel(), _ELEMENTS_AT_ONCE)
+        for chunk in [list(present)] if self._recipe.reach == Reach.MODEL else chunks:
+            yield self._updated({name: present[name] for name in chunk}, self._norms and self._norms.total)
+        if self._sharding.scatters:
+            self._kept = _SpilledSlots(present)
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for gradient in self._engine.local_gradients().values() if gradient is not None]
 
-    def _take_norms(self) -> _Norms:
-        """The scale is a power of two, and so changes no digit."""
+    def _take_norms(self) -> _ClippingNorms:
         gradients = self._gradients()
-        own = total_norm(gradients) / self._scale
+        own = total_norm(gradients) / self._scale  # a power of two, which changes no digit
         if not self._sharding.scatters:
-            return _Norms(own, own)
+            return _ClippingNorms(own, own)
         # In one float32 sum, the norm of a large tensor errs by far more than a few roundings.
-        squares = all_gather_object(
-            [float(own) ** 2, sum(float(squared_norm(g)) for g in gradients) / self._scale**2]
-        )
-        summed, true = (
-            math.sqrt(sum(column)) for column in zip(*squares[: self._sharding.ranks], strict=True)
-        )
+        precise = sum(float(squared_norm(gradient)) for gradient in gradients) / self._scale**2
+        squares = all_gather_object([float(own) ** 2, precise])[: self._sharding.ranks]
+        summed, true = (math.sqrt(sum(column)) for column in zip(*squares, strict=True))
         slack = _ROUNDINGS_IN_NORM * unit_roundoff(self._dtype) + (abs(summed / true - 1) if true else 0)
-        return _Norms(torch.tensor(true, dtype=self._dtype), own, slack)
+        return _ClippingNorms(torch.tensor(true, dtype=self._dtype), own, slack)
 
     def _updated(self, before: Mapping[str, Slots], norm: Tensor | None) -> dict[str, Slots]:
-        """What a fresh optimizer leaves of copies."""
+        """Return what a fresh optimizer makes of copies of these slots, if it clips by `norm`."""
         copies = {name: {key: _copy(value) for key, value in slots.items()} for name, slots in before.items()}
         weights = {name: slots.pop(_WEIGHT) for name, slots in copies.items()}
         fresh = retargeted(self._optimizer, {self._named[name]: weight for name, weight in weights.items()})
@@ -205,45 +209,105 @@ class UpdateReplay:
         return updated
 
     def _is_near(self, name: str, after: Slots, norm: Tensor | None) -> bool:
-        """Whether the rounding of the update, and of the norm, explains the difference."""
+        """Return whether the rounding of a sharded update, and of its norm, explains the difference."""
         if not self._kept:
             return False
         before = {name: self._kept[name]}
         right = self._updated(before, norm)[name]
-        norms = (
-            [] if norm is None or not self._norms else [norm * (1 + n * self._norms.slack) for n in (-2, 2)]
-        )
-        edges = [self._updated(before, edge)[name] for edge in norms]
+        edges = []  # what the smallest and the largest norm would give
+        if norm is not None and self._norms:
+            edges = [self._updated(before, norm * (1 + n * self._norms.slack))[name] for n in (-2, 2)]
         floor = _ROUNDINGS_IN_UPDATE * unit_roundoff(self._dtype)
+
+        def allowed(key: str) -> float:
+            of_update = floor * (_distance(right[key], 0) + _distance(right[key], before[name].get(key, 0)))
+            return of_update + max((_distance(edge[key], right[key]) for edge in edges), default=0)
+
         return after.keys() - {_GRADIENT} == right.keys() and all(
-            _distance(after[key], value)
-            <= floor * (_distance(value, 0) + _distance(value, before[name].get(key, 0)))
-            + max((_distance(edge[key], value) for edge in edges), default=0)
-            for key, value in right.items()
-            if value is not None
+            _distance(after[key], value) <= allowed(key) for key, value in right.items() if value is not None
         )
 
 
-def changed_outside_update(step: int, name: str, what: str) -> Violation:
+class _StartedUpdate(NamedTuple):
+    """The hashes around one update, which have not been read yet."""
+
+    evidence: RunEvidence
+    state_before: PendingHashes
+    expected_weights: PendingHashes
+    expected_state: PendingHashes
+    weights: PendingHashes
+    state: PendingHashes
+
+
+class EveryUpdate:
+    """Checks every update of a backend that has the optimizer in its hands, as a user's class has.
+
+    Such a backend may hook, wrap or replace the optimizer, and do something else on any one step. So each
+    update is repeated, off the clock. Only hashes are kept, and they are read when the evidence is judged.
+    """
+
+    def __init__(self, replay: UpdateReplay, engine: Engine, tests_may_write: bool) -> None:
+        """`tests_may_write` says that the model is tested between steps, and may then write to a weight."""
+        self._replay = replay
+        self._engine = engine
+        self._tests_may_write = tests_may_write
+        self._unread: list[_StartedUpdate] = []
+        # The weights and the optimizer's state, as the last update that was read left them.
+        self._left: tuple[Hashes, Hashes] | None = None
+
+    def before_update(self) -> None:
+        """Repeat the update, on all ranks, once the replay has the step's settings."""
+        self._before = self._replay.start_state(), *self._replay.start_expected()
+
+    def after_update(self, evidence: RunEvidence) -> None:
+        weights = start_named_hashes(self._engine.local_parameters())
+        self._unread.append(_StartedUpdate(evidence, *self._before, weights, self._replay.start_state()))
+
+    def complete(self) -> None:
+        """Add what was found to each step's evidence, which the probe must have completed."""
+        for update in self._unread:
+            update.evidence.violations += self._violations(update)
+        self._unread = []
+
+    def _violations(self, update: _StartedUpdate) -> Iterator[Violation]:
+        evidence = update.evidence
+        weights, state = update.weights(), update.state()
+        left, self._left = self._left, (weights, state)
+        if left:
+            for name in [] if self._tests_may_write else differing(left[0], evidence.weights):
+                yield _changed_outside_update(evidence.step, name, is_state=False)
+            for name in differing(left[1], update.state_before()):
+                yield _changed_outside_update(evidence.step, name, is_state=True)
+        # A frozen weight must stay as the update found it.
+        expected = evidence.weights | evidence.changed_weights | update.expected_weights()
+        for name in (*differing(weights, expected), *differing(state, update.expected_state())):
+            yield _other_update(evidence.step, name)
+
+
+def _changed_outside_update(step: int, name: str, is_state: bool) -> Violation:
+    what = f"optimizer state for {name}" if is_state else name
     remedy = "Nothing in the forward pass, the backward pass or the exchange should step or reset it."
     return _violation(step, name, f"{what} changed before the update.", remedy)
 
 
-def wrong_update(step: int, name: str) -> Violation:
+def _other_update(step: int, name: str) -> Violation:
     seen = f"update of {name} is not what the optimizer makes of the delivered gradient."
     return _violation(step, name, seen, "Look at its settings, its hooks, and whatever runs just before it.")
 
 
+def _violation(step: int, name: str, seen: str, remedy: str, **figures: float) -> Violation:
+    rank = dist.get_rank()
+    return wrong_update(step, rank, name, f"rank {rank}'s {seen}", remedy, figures)
+
+
 def _start_state(by_name: Mapping[str, Slots]) -> PendingHashes:
-    """The hashes mean nothing to another process."""
+    """Start one hash for each parameter's optimizer state. They mean nothing to another process."""
     states = {
         name: {key: value for key, value in slots.items() if key not in (_WEIGHT, _GRADIENT)}
         for name, slots in by_name.items()
     }
-    places = [(name, key) for name, state in states.items() for key in state if torch.is_tensor(state[key])]
-    hashes = start_hashes([states[name][key] for name, key in places])
-    for name, key in places:
-        states[name][key] = None
+    places = _places_of_tensors(states)
+    hashes = start_hashes([states[name].pop(key) for name, key in places])
 
     def result() -> Hashes:
         for (name, key), found in zip(places, hashes(), strict=True):
@@ -253,14 +317,11 @@ def _start_state(by_name: Mapping[str, Slots]) -> PendingHashes:
     return result
 
 
-def _violation(step: int, name: str, seen: str, remedy: str, **figures: float) -> Violation:
-    rank = dist.get_rank()
-    return Violation(
-        Stage.UPDATE, Cause.OPTIMIZER_UPDATE, step, rank, name, f"rank {rank}'s {seen}", remedy, figures
-    )
+def _places_of_tensors(by_name: Mapping[str, Slots]) -> list[tuple[str, str]]:
+    return [(name, key) for name, slots in by_name.items() for key in slots if torch.is_tensor(slots[key])]
 
 
-def _hashes(slots: Slots) -> dict[str, Any]:
+def _hashes(slots: Slots) -> Slots:
     return {key: fingerprint(v) if torch.is_tensor(v) else v for key, v in slots.items() if key != _GRADIENT}
 
 
@@ -274,13 +335,3 @@ def _flat(value: Any) -> Any:
 
 def _distance(left: Any, right: Any) -> float:
     return float((torch.as_tensor(left).double() - right).norm())
-
-
-def _chunks(sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    chunk: list[str] = []
-    for name, size in sizes.items():
-        if chunk and sum(map(sizes.__getitem__, chunk)) + size > _ELEMENTS_AT_ONCE:
-            yield chunk
-            chunk = []
-        chunk.append(name)
-    yield chunk

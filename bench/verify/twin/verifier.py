@@ -1,77 +1,76 @@
-"""Applies the rules to a script's ranks and their twin, in the launcher."""
+"""Applies the rules to a script's ranks and their twin, in the launcher.
+
+The launcher calls `judge` for each step, then `judge_epochs` with the loaders' listings, and `conclude`.
+If a further launch must look behind a blind spot, it has a verifier of its own, which `look_behind` takes in.
+"""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from bench.errors import plural
-from bench.records import Comparison, Finding, ScriptCheck, Verdict
-from bench.verify.ledger import Ledger
-from bench.verify.observations import Doubt, Note, Stage, Violation
-from bench.verify.rules.rates import equal_rates
-from bench.verify.rules.replicas import equal_weights
-from bench.verify.rules.samples import distinct_inputs
-from bench.verify.rules.streak import Streak
+from bench.probe.models import SEPARATOR
+from bench.probe.stand_ins import STAND_IN
+from bench.records import Finding, ScriptCheck, Verdict
+from bench.verify.causes import twin as causes
+from bench.verify.evidence.twin import (
+    FLOAT32_ROUNDOFF,
+    LEAST_ORDERED,
+    Batch,
+    Epoch,
+    RankUpdate,
+    TwinStep,
+    TwinUpdate,
+)
+from bench.verify.ledger import STAYED_EQUAL, UNCONFIRMED, Doubt, Ledger, Note, Stage, Streak, Violation
+from bench.verify.rules import coverage, loaders, replicas
+from bench.verify.rules import twin as rules
+from bench.verify.twin import checklist as items
 from bench.verify.twin.blind_spots import BlindSpot, BlindSpots
-from bench.verify.twin.messages import LEAST_ORDERED, STAND_IN, Batch, Epoch, RankUpdate, TwinUpdate
-from bench.verify.twin.models import SEPARATOR
-from bench.verify.twin.rules import causes, coverage, data, notes, state
-from bench.verify.twin.rules.gradients import FLOAT32_ROUNDOFF, Step
+from bench.verify.twin.checklist import EPOCH as EPOCH  # moved
+from bench.verify.twin.checklist import FREQUENCIES as FREQUENCIES  # moved
+from bench.verify.twin.checklist import ORDER as ORDER  # moved
+from bench.verify.twin.checklist import UPDATES as UPDATES  # moved
 
 _STEPS_THAT_CONFIRM = 3
 # A smaller error may come of rounding even where it has a mistake's form, so it needs the control's bound.
 _LEAST_PLAIN_ERROR = 0.01
 _WIDEST_BOUND = 0.3
-_TENSORS_KEPT = 10
 _BY_CHANCE = "It came on too few steps in a row to rule out rounding at a kink or a tie."
-_STAYED_EQUAL = "Yet the weights stayed equal, as when the optimizer exchanges, or the weights are averaged."
 _ALL_ROUNDING = "rounding alone changes the gradient by more than a tenth."
-
-GRADIENTS = "each update's gradient, against one process's from the same weights and samples"
-UPDATES = "the optimizer's update, against one process's"
-BUFFERS = "buffers that training changes, against one process's"
-REPLICAS = "equal weights, gradients and rates on all ranks"
-DRAWS = "that no two ranks have the same batches or random draws"
-EPOCH = "that the loaders' epoch has each of one process's samples once"
-FREQUENCIES = "that the ranks draw each sample as often as one process does, within chance"
-ORDER = "the order of the second epoch"
-_WHY_NOT = {
-    GRADIENTS: "no step could be compared",
-    UPDATES: "the twin could not be given the ranks' gradients",
-    EPOCH: "no epoch was listed",
-    ORDER: "no loader shuffles",
-}
 _NO_LOADER = "no DataLoader gave it two batches in the main thread"
 
 
 class NeedsControl(Exception):
-    """A difference cannot be told from rounding without a control."""
+    """A difference cannot be told from rounding without a control, so the script must be launched again."""
 
 
 class TwinVerifier:
+    """Judges one launch of a script."""
+
     def __init__(self, expected_causes: Sequence[str] = ()) -> None:
         self.ledger = Ledger(expected_causes)
+        self.checklist = items.Checklist()
+        self.blind_spots = BlindSpots()
         self.steps = 0
-        self._comparisons: list[Comparison] = []
-        self._tensors: dict[str, Comparison] = {}
-        self._losses: list[float | None] = []
-        self._left_out: dict[str, int] = {}  # the steps that were not compared, by the reason
-        self._checked: set[str] = set()
-        self._stand_ins: dict[str, str] = {}
-        self._streaks: dict[Hashable, Streak] = {}
-        self._suspect: Violation | None = None  # it stands once the replicas are apart
-        self._order, self._hyperparameters = data.RepeatedOrder(), notes.OtherHyperparameters()
-        self._use = data.BatchUse()
-        self._reshuffled: set[int] = set()  # the series of loaders to which one process gives a new order
-        self._why_not = dict(_WHY_NOT)
-        self._provisos: list[str] = []
-        self._between_updates = state.BetweenUpdates()
-        self._blind_spots = BlindSpots()
-        self._models: set[str] = set()
         self._last: Sequence[RankUpdate] = ()
-        self._shares_batches = self._is_lossy = self._has_twin = False
-        self._unequal_calls: list[RankUpdate] = []  # the first step with unequal forward passes
+        self._has_twin = self._is_lossy = False
+        self._losses: list[float | None] = []
+        self._stand_ins: dict[str, str] = {}
+        self._prefixes: set[str] = set()  # of the tensors' names, one for each model
+        # What waits for later steps.
+        self._duplicates = replicas.duplicates_streak(expected_causes, restarts=True)
+        self._streaks: dict[tuple[str, str], Streak] = {}  # by what is compared, and by the optimizer
+        self._suspect: Violation | None = None  # it stands once the replicas are apart
+        self._between_updates = rules.BetweenUpdates()
+        self._hyperparameters = rules.OtherHyperparameters()
+        # What is known of the loaders.
+        self._order = loaders.RepeatedOrder()
+        self._use = loaders.BatchUse()
+        self._reshuffled: set[int] = set()  # the series to which one process gives a new order each epoch
+        self._shares_batches = False  # every rank loads the whole batch, and takes its slice
+        self._unequal_calls: Sequence[RankUpdate] = ()  # the first step with unequal forward passes
 
     @property
     def world_size(self) -> int:
@@ -80,72 +79,62 @@ class TwinVerifier:
     def judge(
         self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None, control: TwinUpdate | None = None
     ) -> None:
-        self.steps, self._last, self._has_twin = self.steps + 1, ranks, twin is not None
-        losses = [update.evidence.loss.value for update in ranks]
-        is_known = all(loss is not None and math.isfinite(loss) for loss in losses)
-        self._losses.append(fmean(loss or 0 for loss in losses) if is_known else None)
-        for topic, text in (ranks[0].notes | (twin.notes if twin else {})).items():
-            if topic.startswith(STAND_IN):
-                self._stand_ins[topic] = text
-            else:
-                self.ledger.add(Note(text, topic))
-        self._checked |= {REPLICAS, DRAWS}
-        if not self._unequal_calls and len({update.calls for update in ranks}) > 1:
-            self._unequal_calls = list(ranks)
-        names = (*ranks[0].evidence.weights, *ranks[0].shards, *ranks[0].evidence.gradients)
-        self._models |= {name.partition(SEPARATOR)[0] + SEPARATOR for name in names}
+        """Judge one step. Without a twin, the ranks are only held against each other."""
+        self._record(ranks, twin)
         self._judge_weights(ranks)
         self._judge_data(ranks, twin)
-        self.ledger.add(*equal_rates([update.evidence for update in ranks]))
+        self.ledger.add(*replicas.equal_rates([update.evidence for update in ranks]))
         if self.ledger.is_closed:
             return
-        if apart := causes.unequal_replicas(ranks):
-            self._suspect = self._suspect or apart
-        if twin:
-            self.ledger.add(*notes.batch_norm(twin))
-            self._hyperparameters.add(ranks, twin)
-            step = Step(ranks, twin, control)
-            self._blind_spots.add(step)
-            if not apart:
-                self.ledger.add(*self._between_updates(step))
-            self._judge_against_twin(step, is_explained=apart is not None)
+        apart = rules.equal_gradients(ranks)
+        self._suspect = self._suspect or apart
+        if not twin:
+            return
+        step = TwinStep(ranks, twin, control)
+        self.ledger.add(*rules.batch_norm_notes(twin))
+        self._hyperparameters.add(step)
+        self.blind_spots.add(step)
+        if not apart:
+            self.ledger.add(*self._between_updates(step))
+        reason = _why_not_comparable(step)
+        if reason:
+            self.checklist.left_out[reason] += 1
+            return
+        self.checklist.add_comparison(step)
+        if apart:  # that already explains why they differ from the twin
+            return
+        self._judge_buffers(step)
+        self._judge_gradient(_minding_frozen_weights(step))
+        if rules.can_compare_updates(step):
+            self.checklist.checked.add(items.UPDATES)
+            self.ledger.add(*self._streak("update", ranks).add(rules.same_update(step), step.number))
 
     def on_deadlock(self, step: int, rank: int, whereabouts: str) -> None:
-        self.ledger.add(data.out_of_step(step, rank, whereabouts, self._unequal_calls))
+        self.ledger.add(loaders.out_of_step(step, rank, whereabouts, self._unequal_calls))
 
     def judge_epochs(
         self, listings: Sequence[Mapping[int, Epoch] | None], of_twin: Mapping[int, Epoch] | None
     ) -> None:
-        """Each process has listed an epoch for each series of loaders that trains, or has failed to."""
-        ranks, twin = [listing for listing in listings if listing is not None], of_twin or {}
+        """Judge the epoch that each process has listed for each series of loaders. None means it failed."""
+        checklist = self.checklist
+        ranks = [listing for listing in listings if listing is not None]
         if len(ranks) < len(listings):
-            self._leave_open(EPOCH, "a rank could not list its epoch")
+            checklist.leave_open(items.EPOCH, "a rank could not list its epoch")
             return
-        outcomes = []
-        for series in ranks[0]:
-            shares = [of_rank[series] for of_rank in ranks if series in of_rank]
-            are_alike = len({share.samples[:LEAST_ORDERED].tobytes() for share in shares}) == 1
-            if are_alike and self._shares_batches:  # every rank loads the whole batch, and takes its slice
-                shares = shares[:1]
-            found = coverage.judge(shares, twin.get(series), self.steps - 1, len(ranks))
-            # A loop that picks its batches may share them out itself, or do so a second time.
-            if self._use.leaves_out_batches(series) and (are_alike or not found.is_wrong):
-                found = coverage.Coverage(unknown="its loop takes more batches than it trains on")
-            self.ledger.add(*found.observations)
-            outcomes.append(found)
-            if series in twin and twin[series].changes_order:
-                self._reshuffled.add(series)
-        unknown = [found.unknown for found in outcomes if found.unknown] if outcomes else [_NO_LOADER]
+        if not ranks[0]:
+            checklist.leave_open(items.EPOCH, _NO_LOADER)
+            checklist.why_not[items.ORDER] = _NO_LOADER
+            return
+        outcomes = [self._judge_series(series, ranks, (of_twin or {}).get(series)) for series in ranks[0]]
+        unknown = [found.unknown for found in outcomes if found.unknown]
         if unknown:
-            self._leave_open(EPOCH, unknown[0])
+            checklist.leave_open(items.EPOCH, unknown[0])
         elif any(found.is_random for found in outcomes):
-            self._checked.add(FREQUENCIES)
-            self._why_not[EPOCH] = "one process itself repeats or picks its samples"
+            checklist.checked.add(items.FREQUENCIES)
+            checklist.why_not[items.EPOCH] = "one process itself repeats or picks its samples"
         else:
-            self._checked.add(EPOCH)
-        self._provisos += [found.uneven for found in outcomes if found.uneven][:1]
-        if not outcomes:
-            self._why_not[ORDER] = _NO_LOADER
+            checklist.checked.add(items.EPOCH)
+        checklist.provisos += [found.uneven for found in outcomes if found.uneven][:1]
 
     @property
     def awaits_second_epoch(self) -> bool:
@@ -155,50 +144,30 @@ class TwinVerifier:
         return bool(awaited) and not self.ledger.is_closed
 
     def judge_later_batches(self, batches: Sequence[Batch]) -> None:
-        """These are rank 0's, from after the steps, when its epoch has been cut short."""
+        """Judge the batches that rank 0 takes after the steps, when its epoch has been cut short."""
         self.ledger.add(*self._order(batches, self.steps, is_after_cut=True))
 
-    def _leave_open(self, what: str, reason: str) -> None:
-        subject = "its coverage of the data" if what == EPOCH else "the order of its second epoch"
-        self._why_not[what] = reason
-        self._provisos.append(f"{subject} is unknown, since {reason}")
-
-    def _conclude_order(self, why_unseen: str | None) -> None:
-        order = self._order
-        for series in self._reshuffled:
-            self.ledger.add(*order.where_one_process_shuffles(series))
-        due = order.shuffled | self._reshuffled
-        reasons = [order.undecided.get(series, why_unseen) for series in due - order.compared]
-        if reason := next(filter(None, reasons), None):
-            self._leave_open(ORDER, reason)
-        elif reasons:
-            self._why_not[ORDER] = "the script ends without one"
-        elif due:
-            self._checked.add(ORDER)
-
     def conclude(self, why_no_second_epoch: str | None = None) -> None:
-        """The argument is None if the script has no second epoch, or if that has been seen."""
+        """Decide all that was waiting. Give no reason if there is no second epoch, or if it was seen."""
         ledger = self.ledger
         if self._suspect:
-            ledger.add(self._suspect.as_doubt("No later step could confirm it."))
-        for streak in self._streaks.values():
+            ledger.add(self._suspect.as_doubt(UNCONFIRMED))
+        streaks = self._duplicates, *self._streaks.values()
+        for streak in sorted(streaks, key=lambda streak: streak.first.step if streak.first else 0):
             ledger.add(*streak.close())
         self._conclude_order(why_no_second_epoch)
         ledger.add(*self._hyperparameters.notes(self._last[0].frameworks if self._last else set()))
-        if self._blind_spots.has_short_types:  # the launch in float32 will compare those steps
-            self._left_out.pop(_ALL_ROUNDING, None)
-        is_most = sum(self._left_out.values()) > len(self._comparisons)
-        for reason, count in self._left_out.items():
-            text = f"{count} of {plural(self.steps, 'step')} could not be compared: {reason}"
-            ledger.add(Doubt(text) if is_most else Note(text))
+        if self.blind_spots.has_short_types:  # the launch in float32 will compare those steps
+            self.checklist.left_out.pop(_ALL_ROUNDING, None)
+        ledger.add(*self.checklist.on_steps_left_out(self.steps))
 
     def blind_spot(self) -> BlindSpot | None:
-        """Returns what a further launch must look behind before the script may pass."""
-        return self._blind_spots.first() if self.ledger.is_clear else None
+        """Return what a further launch must look behind before the script may pass."""
+        return self.blind_spots.first() if self.ledger.is_clear else None
 
     def look_behind(self, spot: BlindSpot, further: "TwinVerifier", failure: str | None = None) -> None:
-        """Takes in what a further launch found. If it failed or could not tell, the script does not pass."""
-        if not failure and further._blind_spots.has_short_types:
+        """Take in what a further launch found. If it failed or could not tell, the script does not pass."""
+        if not failure and further.blind_spots.has_short_types:
             failure = "some of its tensors kept their short type"
         if failure:
             text = f"{spot.hides} The script could not be checked {spot.launch}: {failure.rstrip('.')}."
@@ -207,185 +176,211 @@ class TwinVerifier:
         figures = "" if spot.unclipped else ", and the figures are from that launch"
         self.ledger.add(Note(f"{spot.hides} So the script was also checked {spot.launch}{figures}."))
         self.ledger.take_over(further.ledger)
-        self._blind_spots = BlindSpots() if spot.unclipped else further._blind_spots
-        if not spot.unclipped:
-            self._comparisons, self._tensors = further._comparisons, further._tensors
-            self._checked |= further._checked
+        if spot.unclipped:
+            self.blind_spots = BlindSpots()
+        else:
+            self.blind_spots = further.blind_spots
+            self.checklist.take_figures(further.checklist)
 
     def verdict(self) -> Verdict:
-        return self.ledger.verdict(checked=GRADIENTS in self._checked, lossy=self._is_lossy)
+        return self.ledger.verdict(checked=items.GRADIENTS in self.checklist.checked, lossy=self._is_lossy)
 
     def finding(self) -> Finding | None:
         found = self.ledger.finding
-        return found and replace(
+        if not found:
+            return None
+        return replace(
             found, tensor=found.tensor and self._short(found.tensor), message=self._short(found.message)
         )
 
     def notes(self) -> list[str]:
         return list(map(self._short, self.ledger.notes()))
 
-    def _short(self, text: str) -> str:
-        """Where there is only one model, its tensors go by their own names."""
-        return text.replace(min(self._models), "") if len(self._models) == 1 else text
-
     def summary(self, command: Sequence[str]) -> ScriptCheck:
-        stopped = "the check stopped at its finding" if self.ledger.finding and self._has_twin else None
-        tensors = sorted(self._tensors.values(), key=_share_of_bound, reverse=True)[:_TENSORS_KEPT]
-        checked, why_not = self._checked, self._why_not
+        """Return the record's account of what was checked, and with what figures."""
+        checklist = self.checklist
+        checked, why_not = checklist.checked, checklist.why_not
         if Stage.LOCAL in self.ledger.waived:
-            checked, why_not = checked - {GRADIENTS}, why_not | {GRADIENTS: "see the notes"}
-        unchecked = [f"{what}: {stopped or why}" for what, why in why_not.items() if what not in checked]
+            checked, why_not = checked - {items.GRADIENTS}, why_not | {items.GRADIENTS: "see the notes"}
+        stopped = "the check stopped at its finding" if self.ledger.finding and self._has_twin else None
+        unchecked = [f"{item}: {stopped or why}" for item, why in why_not.items() if item not in checked]
         return ScriptCheck(
             list(command),
-            self._comparisons,
-            [replace(found, tensor=self._short(found.tensor or "")) for found in tensors],
+            checklist.steps,
+            [replace(found, tensor=self._short(found.tensor or "")) for found in checklist.worst_tensors()],
             self._losses,
-            [
-                what
-                for what in (GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, FREQUENCIES, ORDER)
-                if what in checked
-            ],
+            [item for item in items.IN_ORDER if item in checked],
             [*unchecked, f"anything after {plural(self.steps, 'update')}"],
             list(self._stand_ins.values()),
-            provisos=self._provisos if self.verdict() in (Verdict.EQUIVALENT, Verdict.APPROXIMATE) else [],
+            provisos=checklist.provisos
+            if self.verdict() in (Verdict.EQUIVALENT, Verdict.APPROXIMATE)
+            else [],
         )
 
+    def _short(self, text: str) -> str:
+        """Drop the model's name from its tensors' names, if there is only one model."""
+        return text.replace(min(self._prefixes), "") if len(self._prefixes) == 1 else text
+
+    def _record(self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> None:
+        """Keep what the summary and the later judgements need of a step."""
+        self.steps += 1
+        self._last = ranks
+        self._has_twin = twin is not None
+        self.checklist.checked |= {items.REPLICAS, items.DRAWS}
+        losses = [update.evidence.loss.value for update in ranks]
+        is_known = all(loss is not None and math.isfinite(loss) for loss in losses)
+        self._losses.append(fmean(loss or 0 for loss in losses) if is_known else None)
+        for topic, text in (ranks[0].notes | (twin.notes if twin else {})).items():
+            if topic.startswith(STAND_IN):
+                self._stand_ins[topic] = text
+            else:
+                self.ledger.add(Note(text, topic))
+        if not self._unequal_calls and len({update.calls for update in ranks}) > 1:
+            self._unequal_calls = ranks
+        names = (*ranks[0].evidence.weights, *ranks[0].shards, *ranks[0].evidence.gradients)
+        self._prefixes |= {name.partition(SEPARATOR)[0] + SEPARATOR for name in names}
+
+    def _streak(self, what: str, ranks: Sequence[RankUpdate], excuse: str = _BY_CHANCE) -> Streak:
+        """Return the streak for one kind of difference, under the optimizer that has just stepped."""
+        fresh = Streak(_STEPS_THAT_CONFIRM, excuse, self.ledger.expected_causes, restarts=True)
+        return self._streaks.setdefault((what, ranks[0].optimizer), fresh)
+
     def _judge_weights(self, ranks: Sequence[RankUpdate]) -> None:
+        """Hold the replicas against each other. If they are apart, an earlier suspect says why."""
         evidence = [update.evidence for update in ranks]
         # Only rank 0 may have called a further model.
         common = set.intersection(*(set(of_rank.weights) for of_rank in evidence))
         evidence = [replace(e, weights={n: h for n, h in e.weights.items() if n in common}) for e in evidence]
-        found = list(equal_weights(evidence))
+        found = replicas.equal_weights(evidence)
         apart = next((observation for observation in found if isinstance(observation, Violation)), None)
-        if suspect := self._suspect:
-            if apart or suspect.tensor in common or ranks[0].shards:
-                self._suspect = None
-                self.ledger.add(suspect if apart or ranks[0].shards else suspect.as_doubt(_STAYED_EQUAL))
-        elif apart and not self._has_twin and self.steps == 1:
-            self.ledger.add(Doubt(apart.as_doubt("They may be shards.").message, waives=tuple(Stage)))
-        else:
-            self.ledger.add(*found[:1])
+        if not self._suspect:
+            if apart and not self._has_twin and self.steps == 1:
+                self.ledger.add(Doubt(apart.as_doubt("They may be shards.").message, waives=tuple(Stage)))
+            else:
+                self.ledger.add(*found[:1])
+        elif apart or ranks[0].shards:  # shards are not hashed, and so cannot be seen to stay equal
+            self.ledger.add(self._suspect)
+            self._suspect = None
+        elif self._suspect.tensor in common:
+            self.ledger.add(self._suspect.as_doubt(STAYED_EQUAL))
+            self._suspect = None
 
     def _judge_data(self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> None:
-        self.ledger.add(*data.skipped_batch(ranks))
+        first = ranks[0]
+        self.ledger.add(*loaders.skipped_batch(ranks))
         self._use.add(ranks)
-        alike = next(distinct_inputs([update.evidence for update in ranks]), None)
+        alike = replicas.distinct_inputs([update.evidence for update in ranks])
+        # Equal inputs with unequal losses are in doubt only if the loaders gave the same batches too.
         if isinstance(alike, Doubt) and len({update.evidence.loss.value for update in ranks}) > 1:
             batches = {repr([batch.indices for batch in update.batches]) for update in ranks}
-            alike = None if len(batches) > 1 or not ranks[0].batches else alike
+            if len(batches) > 1 or not first.batches:
+                alike = None
         inputs = frozenset(ranks[alike.rank].evidence.inputs) if isinstance(alike, Violation) else None
-        self._confirm("duplicates", alike, inputs, "They may be constants, or pad an epoch's end.")
-        self.ledger.add(
-            *self._order(ranks[0].batches, ranks[0].evidence.step), *notes.randomness(ranks, twin)
-        )
-        if first := next(iter(ranks[0].batches), None):
-            is_same = all(
-                update.batches[:1] and update.batches[0].indices == first.indices for update in ranks
-            )
-            self._shares_batches |= is_same and not alike and bool(twin and twin.slices_batches)
-        if not alike:
-            shared, occasion = data.shared_draws(ranks, twin) or (None, None)
-            key = "draws", ranks[0].optimizer
-            self._confirm(key, shared, occasion, "The script may seed each draw on purpose.")
-
-    def _judge_against_twin(self, step: Step, is_explained: bool) -> None:
-        if reason := _why_not_comparable(step):
-            self._left_out[reason] = self._left_out.get(reason, 0) + 1
+        self.ledger.add(*self._duplicates.add(alike, inputs))
+        self.ledger.add(*self._order(first.batches, first.evidence.step), *rules.dropout_notes(ranks, twin))
+        if alike:
             return
-        self._comparisons.append(step.comparison())
-        self._checked.add(GRADIENTS)
-        for name in step.twin.errors:
-            found = step.comparison(name)
-            self._tensors[name] = max(self._tensors.get(name, found), found, key=_share_of_bound)
-        if is_explained:
-            return
-        self._judge_buffers(step)
-        self._judge_gradient(_minding_frozen_weights(step))
-        if state.can_compare_updates(step):
-            self._checked.add(UPDATES)
-            key = "update", step.ranks[0].optimizer
-            self._confirm(key, state.unequal_update(step), step.number, _BY_CHANCE)
+        if twin and twin.slices_batches and all(update.batches for update in ranks):
+            self._shares_batches |= all(u.batches[0].indices == first.batches[0].indices for u in ranks)
+        shared, occasion = loaders.shared_draws(ranks, twin) or (None, None)
+        streak = self._streak("draws", ranks, "The script may seed each draw on purpose.")
+        self.ledger.add(*streak.add(shared, occasion))
 
-    def _judge_buffers(self, step: Step) -> None:
+    def _judge_buffers(self, step: TwinStep) -> None:
         if not step.twin.buffers:
             return
-        found = state.unequal_buffer(step)
+        found = rules.same_buffers(step)
         if found and step.twin.passes > step.ranks[0].passes:
-            self.ledger.add(
-                Note(
-                    f"{found.message} But the twin makes more passes, so it may update it more often.",
-                    found.cause,
-                )
-            )
+            text = f"{found.message} But the twin makes more passes, so it may update it more often."
+            self.ledger.add(Note(text, found.cause))
         elif found and step.twin.uncertain:
             self.ledger.add(found.as_doubt(f"But {step.twin.uncertain[0]}."))
         else:
-            self._checked.add(BUFFERS)
-            self._confirm(("buffers", step.ranks[0].optimizer), found, step.number, _BY_CHANCE)
+            self.checklist.checked.add(items.BUFFERS)
+            self.ledger.add(*self._streak("buffers", step.ranks).add(found, step.number))
 
-    def _judge_gradient(self, step: Step) -> None:
-        key, found = ("gradient", step.ranks[0].optimizer), None
-        if hook := step.ranks[0].compression:
+    def _judge_gradient(self, step: TwinStep) -> None:
+        if step.ranks[0].compression:
             self._is_lossy = True
-            self.ledger.add(Note(f"DDP's {hook} is lossy by design."))
+            self.ledger.add(Note(f"DDP's {step.ranks[0].compression} is lossy by design."))
+        found = None
         if not step.beyond_bounds:
             self.ledger.add(*causes.hidden_by_clipping(step))
         elif Stage.LOCAL not in self.ledger.waived and not self.ledger.is_closed:
-            explanation = causes.explain(step)
-            is_plain = step.comparison(step.beyond_bounds[0]).error > _LEAST_PLAIN_ERROR
-            if explanation and (is_plain or step.control):
-                self.ledger.add(explanation)
-            elif hook:
-                text = (
-                    f"The gradient is further from one process's than rounding explains, and {hook} may hide "
-                    "why."
-                )
-                self.ledger.add(Doubt(text))
-            elif step.twin.uncertain and not explanation:
-                self.ledger.add(Doubt(causes.inconclusive(step), Stage.LOCAL, waives=(Stage.LOCAL,)))
-            elif not step.control:
-                raise NeedsControl
-            else:
-                found = causes.unexplained(step)
-        if found or not self._may_come_back(key, step):
-            self._confirm(key, found, step.number, _BY_CHANCE)
+            found = self._diagnose(step)
+        # Keep the streak open after a large float32 error, since a periodic loss term may recur. In float32
+        # the control is disturbed far more than the twin, so a large error that it lacks is no chance.
+        streak = self._streak("gradient", step.ranks)
+        was_plain = streak.first is not None and streak.first.figures["error"] > _LEAST_PLAIN_ERROR
+        if found or not (was_plain and step.ranks[0].roundoff <= FLOAT32_ROUNDOFF):
+            self.ledger.add(*streak.add(found, step.number))
 
-    def _may_come_back(self, key: Hashable, step: Step) -> bool:
-        """As a penalty does that is added on every few steps. In float32 the control is disturbed far more
-        than the twin, so a large error that it does not share is no chance."""
-        first = self._streaks[key].first if key in self._streaks else None
-        is_plain = first is not None and first.figures["error"] > _LEAST_PLAIN_ERROR
-        return is_plain and step.ranks[0].roundoff <= FLOAT32_ROUNDOFF
+    def _diagnose(self, step: TwinStep) -> Violation | None:
+        """Tell the ledger what a wrong gradient shows at once, or return a violation that needs a streak."""
+        explanation = causes.explain(step)
+        is_plain = step.comparison(step.beyond_bounds[0]).error > _LEAST_PLAIN_ERROR
+        hook = step.ranks[0].compression
+        if explanation and (is_plain or step.control):
+            self.ledger.add(explanation)
+        elif hook:
+            text = (
+                f"The gradient is further from one process's than rounding explains, and {hook} may hide why."
+            )
+            self.ledger.add(Doubt(text))
+        elif step.twin.uncertain and not explanation:
+            self.ledger.add(causes.inconclusive(step))
+        elif not step.control:
+            raise NeedsControl
+        else:
+            return causes.unexplained(step)
+        return None
 
-    def _confirm(
-        self, key: Hashable, found: Violation | Doubt | None, occasion: Hashable, excuse: str
-    ) -> None:
-        """A violation stands once it has come on several steps in a row."""
-        if isinstance(found, Doubt) or (found and self.ledger.expects(found)):
-            self.ledger.add(found)
-            found = None
-        if found or key in self._streaks:
-            streak = self._streaks.setdefault(key, Streak(_STEPS_THAT_CONFIRM, excuse))
-            self.ledger.add(*streak.add(found, occasion))
-            if not streak.first:
-                del self._streaks[key]
+    def _judge_series(
+        self, series: int, listings: Sequence[Mapping[int, Epoch]], twin: Epoch | None
+    ) -> coverage.Coverage:
+        shares = [listing[series] for listing in listings if series in listing]
+        are_alike = len({share.samples[:LEAST_ORDERED].tobytes() for share in shares}) == 1
+        if are_alike and self._shares_batches:
+            shares = shares[:1]
+        found = coverage.judge(shares, twin, self.steps - 1, len(listings))
+        # A loop that picks its batches may share them out itself, or do so a second time.
+        if self._use.leaves_out_batches(series) and (are_alike or not found.is_wrong):
+            found = coverage.Coverage(unknown="its loop takes more batches than it trains on")
+        self.ledger.add(*found.observations)
+        if twin and twin.changes_order:
+            self._reshuffled.add(series)
+        return found
+
+    def _conclude_order(self, why_unseen: str | None) -> None:
+        order = self._order
+        for series in self._reshuffled:
+            self.ledger.add(*order.where_one_process_shuffles(series))
+        due = order.shuffled | self._reshuffled
+        reasons = [order.undecided.get(series, why_unseen) for series in due - order.compared]
+        if any(reasons):
+            self.checklist.leave_open(items.ORDER, next(filter(None, reasons)))
+        elif reasons:
+            self.checklist.why_not[items.ORDER] = "the script ends without one"
+        elif due:
+            self.checklist.checked.add(items.ORDER)
 
 
-def _apart(step: Step) -> set[str]:
+def _weights_apart(step: TwinStep) -> set[str]:
     first, *others = (update.evidence.weights for update in step.ranks)
     return {name for name, digest in first.items() if any(o.get(name, digest) != digest for o in others)}
 
 
-def _minding_frozen_weights(step: Step) -> Step:
-    apart = sorted(_apart(step))
+def _minding_frozen_weights(step: TwinStep) -> TwinStep:
+    """Mark the twin as uncertain if a frozen weight differs between the ranks."""
+    apart = sorted(_weights_apart(step))
     reasons = [f"{name} differs between the ranks, and the twin has only rank 0's" for name in apart[:1]]
     return replace(step, twin=replace(step.twin, uncertain=step.twin.uncertain + reasons))
 
 
-def _why_not_comparable(step: Step) -> str | None:
+def _why_not_comparable(step: TwinStep) -> str | None:
     if step.ranks[0].was_skipped or step.twin.was_skipped:
         return "the gradient scaler skipped them."
-    if _apart(step).difference(step.ranks[0].evidence.may_differ):  # as an expected cause may leave them
+    if _weights_apart(step).difference(step.ranks[0].evidence.may_differ):  # an expected cause may do that
         return "the ranks' weights were apart, and the twin has only rank 0's."
     if not math.isfinite(step.error + step.norm + step.bound):
         return "the gradient was not finite."
@@ -394,7 +389,3 @@ def _why_not_comparable(step: Step) -> str | None:
     if step.bound > _WIDEST_BOUND * step.norm > 0:
         return _ALL_ROUNDING
     return None
-
-
-def _share_of_bound(comparison: Comparison) -> float:
-    return comparison.error / (comparison.bound or 1e-30)

@@ -1,79 +1,85 @@
-"""A watched step's exchange: verify it, and if it is wrong, say how."""
+"""Checks a watched step's exchange, and if it is wrong, gathers what `causes.exchange` needs to say why.
 
-import math
-from collections.abc import Sequence
+What the ranks saw of their shards is first joined, so that the rules for whole tensors apply.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from bench.probe.hooks import Unwatchable
 from bench.records import Cause
 from bench.system.collectives import using_group
 from bench.verify.bounds import Reduction, unit_roundoff
-from bench.verify.diagnosis import Mismatch, Vector, corruption, diagnose, wrong_scale
+from bench.verify.causes import exchange as causes
+from bench.verify.causes.exchange import Mismatch
 from bench.verify.elementwise import Exchange, Flat
-from bench.verify.evidence import Evidence, Fit
-from bench.verify.observations import Doubt, Stage, Violation
+from bench.verify.evidence import FactorFit, Hashes, WatchEvidence
+from bench.verify.ledger import Doubt, Stage, Streak, Violation
 from bench.verify.rules.scale import ScaleRule, StepLosses
-from bench.verify.rules.streak import Streak
 from bench.verify.watch.fit import fit_factors
-from bench.verify.watch.gradients import Gradients
-from bench.verify.watch.rendezvous import Rendezvous, Unwatchable
-from bench.verify.watch.sharding import ShardedGradients
+from bench.verify.watch.gradients import StepGradients
+from bench.verify.watch.meeting import Meeting
 
+# These causes also fit what a script may mean to do to the mean.
 _VAGUE = (Cause.UNEXPLAINED, Cause.CORRUPT_GRADIENT, Cause.UNEQUAL_WEIGHTING, Cause.GRADIENT_SCALE)
 _STEPS_WITHOUT_A_GRADIENT = 32
 # The bound grows with the ranks and passes. From here on it would pass half the mean for the whole.
 _USELESS_BOUND = 0.5
+_MOST_GATHERED = 1 << 22
 
 
 class ScaledExchangeCheck:
-    """Unlike our own loop, a script may unscale or clip the mean before the optimizer gets it."""
+    """Checks one optimizer's exchanges. Unlike our own loop, a script may unscale or clip the mean."""
 
-    def __init__(self, rendezvous: Rendezvous, compressed_to: torch.dtype | None) -> None:
+    def __init__(self, meeting: Meeting, compressed_to: torch.dtype | None) -> None:
         self.scale = ScaleRule()
         self.gone = Streak(_STEPS_WITHOUT_A_GRADIENT, "A script may mean to skip a batch so.")
-        self._rendezvous = rendezvous
-        self._compressed_to = compressed_to
         self.widest_bound = 0.0  # so far, relative to the mean of the magnitudes
+        self._meeting = meeting
+        self._compressed_to = compressed_to
 
-    def check(self, gradients: Gradients, ranks: Sequence[Evidence]) -> list[Violation | Doubt]:
-        """Collective, and the same on every rank."""
-        step, losses = ranks[0].step, StepLosses.of(ranks)
-        reduction = self._reduction(gradients, losses)
+    def check(self, own: StepGradients, ranks: Sequence[WatchEvidence]) -> list[Violation | Doubt]:
+        """Return what is wrong with one step's exchange. All ranks must call it, and get the same."""
+        step = ranks[0].step
+        losses = StepLosses(ranks)
+        reduction = self._reduction(own, losses)
         self.widest_bound = max(self.widest_bound, reduction.bound.relative)
-        shards = ShardedGradients(gradients, ranks, self._rendezvous) if gradients.sharded else None
-        gradients = shards.whole() if shards else gradients
-        fits = self._rendezvous.all_gather(
-            "fits", list(fit_factors(gradients, reduction, self._rendezvous)), list[Fit]
-        )
+        gradients = self._with_whole_sketches(own, ranks) if own.sharded else own
+        mine = list(fit_factors(gradients, reduction, self._meeting))
+        fits = self._meeting.all_gather("fits", mine, list[FactorFit])
 
         def mismatch(rank: int, tensor: str) -> Mismatch:
             changed = {fit.tensor for fit in fits[rank] if fit.factor is None or fit.precision}
             received = [evidence.gradients.get(tensor) for evidence in ranks]
-            return Mismatch(step, rank, tensor, received, len(changed) > len(gradients.sizes) / 2, len(ranks))
+            return Mismatch(step, rank, tensor, received, len(changed) > len(own.sizes) / 2, len(ranks))
 
         misfits = [[fit.tensor for fit in of_rank if fit.factor is None] for of_rank in fits]
-        for rank, tensors in enumerate(misfits):
-            if tensors:
-                where = mismatch(rank, tensors[0])
-                if shards and (found := shards.clipped_apart(where, reduction, losses.loss.by_scaler)):
-                    return [found]
-                found = self._diagnose(gradients, reduction, where, losses)
-                return [_allowing_for_intent(found, where, on_every_rank=all(misfits))]
-        if not (wrong := self.scale.first_wrong(fits[0], losses)):
+        if any(misfits):
+            where = next(mismatch(rank, tensors[0]) for rank, tensors in enumerate(misfits) if tensors)
+            clipped = self._clipped_apart(own, ranks, reduction, where, losses) if own.sharded else None
+            if clipped:
+                return [clipped]
+            found = self._diagnose(gradients, reduction, where, losses)
+            return [_allowing_for_intent(found, where, on_every_rank=all(misfits))]
+
+        wrong = self.scale.first_wrong(fits[0], losses)
+        if not wrong:
             return [*self.gone.add(None, step), *_if_useless(reduction)]
-        where, factor = mismatch(0, wrong[0]), wrong[1]
+        tensor, factor = wrong
+        where = mismatch(0, tensor)
         if factor:
-            return [wrong_scale(where, factor, len(ranks))]
-        seen, remedy = (
-            f"{where.subject} is gone when the optimizer steps.",
-            "Zero gradients only after the update.",
-        )
+            return [causes.wrong_scale(where, factor, len(ranks))]
+        seen = f"{where.subject} is gone when the optimizer steps."
+        remedy = "Zero gradients only after the update."
         return self.gone.add(where.violation(Cause.GRADIENT_SCALE, seen, remedy, factor=0), step)
 
-    def _reduction(self, gradients: Gradients, losses: StepLosses) -> Reduction:
+    def _reduction(self, gradients: StepGradients, losses: StepLosses) -> Reduction:
+        """Return the exchange that rounds as much as the script's may, since a script declares none."""
         types = [*gradients.dtypes, *gradients.mixed_precision, self._compressed_to or torch.float64]
         coarsest = max(types, key=unit_roundoff)
         wide = torch.promote_types(coarsest, torch.float32)
@@ -81,37 +87,98 @@ class ScaledExchangeCheck:
         terms = (losses.ranks + 1) * losses.passes + 2
         return Reduction(wide, terms, losses.ranks, compressed_to=None if wide == coarsest else coarsest)
 
+    def _with_whole_sketches(self, own: StepGradients, ranks: Sequence[WatchEvidence]) -> StepGradients:
+        """Add the sketches of each tensor's delivered shards up to that of the tensor."""
+        sketches = self._meeting.all_reduce(_my_shards(own, ranks)).split([own.sizes[n] for n in own.sharded])
+        return replace(own, delivered=own.delivered | dict(zip(own.sharded, sketches, strict=True)))
+
+    def _clipped_apart(
+        self,
+        own: StepGradients,
+        ranks: Sequence[WatchEvidence],
+        reduction: Reduction,
+        where: Mismatch,
+        losses: StepLosses,
+    ) -> Violation | None:
+        """Gather a sample of each rank's shards, to see whether each has clipped them by their own norm."""
+        mine = _my_shards(own, ranks)
+        stride = 1 + len(mine) * len(ranks) // _MOST_GATHERED
+        local = torch.stack([_in_a_row(own, own.sums), _in_a_row(own, own.magnitudes)])
+        mean, magnitude = self._meeting.all_reduce(local)[:, ::stride].numpy() / len(ranks)
+        shards = np.array(self._meeting.all_gather("shards", mine[::stride].tolist(), list[float]))
+        allowed = magnitude * reduction.bound.relative + reduction.bound.absolute
+        return causes.shards_clipped_apart(where, shards * losses.loss.by_scaler / allowed, mean / allowed)
+
     def _diagnose(
-        self, gradients: Gradients, reduction: Reduction, where: Mismatch, losses: StepLosses
+        self, gradients: StepGradients, reduction: Reduction, where: Mismatch, losses: StepLosses
     ) -> Violation:
-        """As for a run, but first as if unscaled, and then as if clipped by the ranks' largest weight."""
+        """Diagnose as for a run: first as if unscaled, then as if clipped by the ranks' largest weight."""
         sizes = list(gradients.sizes.values())
         delivered = Flat([gradients.delivered[name] for name in gradients.sizes], sizes, reduction.dtype)
         factor = 1 / losses.loss.by_scaler
         attempts: list[tuple[bool, int, Violation]] = []
         for _ in range(2):
             local = [factor * gradients.sums[n] if n in gradients.sums else None for n in gradients.sizes]
-            exchange = Exchange([Flat(local, sizes, reduction.dtype)], delivered, reduction)
-            self._rendezvous.barrier()
-            with using_group(self._rendezvous.group):
-                errors = exchange.inspect()
-            gram = np.nan_to_num(np.sum([tensor.gram for tensor in errors], axis=0))
-            weights = 1 + np.linalg.lstsq(gram[:-1, :-1], gram[:-1, -1] * losses.ranks, rcond=None)[0]
+            self._meeting.barrier()
+            with using_group(self._meeting.group):
+                errors = Exchange([Flat(local, sizes, reduction.dtype)], delivered, reduction).inspect()
+            clip, largest = causes.infer_clipping(errors, losses.ranks)
             wrong = sum(tensor.wrong for tensor in errors)
-            found = corruption(where, where.tensor)
+            found = causes.corruption(where, where.tensor)
             if wrong and dist.get_rank() == where.rank:
-                found = diagnose(replace(where, clip=_clip(weights, np.sqrt(gram.diagonal()[:-1]))), errors)
+                found = causes.diagnose(replace(where, clip=clip), errors)
             if found.cause == Cause.PRECISION_LOSS and not _is_rounded(gradients.delivered[where.tensor]):
-                found = corruption(where, where.tensor)
-            reports: list[tuple[Violation, int, float]] = self._rendezvous.all_gather(
-                "diagnosis", (found, wrong, weights.max()), tuple[Violation, int, float]
+                found = causes.corruption(where, where.tensor)
+            reports: list[tuple[Violation, int, float]] = self._meeting.all_gather(
+                "diagnosis", (found, wrong, largest), tuple[Violation, int, float]
             )
             found, wrong, largest = reports[where.rank]
             if found.cause not in _VAGUE:
                 return found
             attempts.append((found.cause == Cause.GRADIENT_SCALE, wrong, found))
             factor *= largest
-        return min(attempts, key=lambda entry: entry[:2])[2]
+        # A factor may be meant, so any other cause is preferred, and then the fewest wrong elements.
+        return min(attempts, key=lambda attempt: attempt[:2])[2]
+
+
+def with_whole_hashes(ranks: Sequence[WatchEvidence]) -> list[WatchEvidence]:
+    """Replace each shard's hash, so that two ranks differ only if one differs from a rank with its shard."""
+
+    def joined(hashes: list[Hashes]) -> list[Hashes]:
+        wholes = [dict(of_rank) for of_rank in hashes]
+        for name in ranks[0].spans:
+            firsts = {span: hashes[rank].get(name, 0) for span, rank in _first_holders(ranks, name).items()}
+            total = sum(firsts.values())
+            for evidence, of_rank in zip(ranks, wholes, strict=True):
+                whole = total - firsts[evidence.spans[name]] + of_rank.get(name, 0)
+                if whole:
+                    of_rank[name] = whole
+        return wholes
+
+    weights, gradients = joined([e.weights for e in ranks]), joined([e.gradients for e in ranks])
+    return [replace(e, weights=w, gradients=g) for e, w, g in zip(ranks, weights, gradients, strict=True)]
+
+
+def _first_holders(ranks: Sequence[WatchEvidence], tensor: str) -> dict[tuple[int, int], int]:
+    """Return the lowest rank that holds each distinct shard of a tensor."""
+    return {evidence.spans[tensor]: rank for rank, evidence in reversed(list(enumerate(ranks)))}
+
+
+def _my_shards(own: StepGradients, ranks: Sequence[WatchEvidence]) -> Tensor:
+    """Return the sketches of this rank's delivered shards, with zeros for those that a lower rank has too."""
+    mine = {}
+    for name, elements in own.sharded.items():
+        holders = _first_holders(ranks, name)
+        if sum(length for _, length in holders) != elements:
+            raise Unwatchable(f"the shards of {name} do not make up one tensor, as in subgroups.")
+        if dist.get_rank() in holders.values():
+            mine[name] = own.delivered[name]
+    return _in_a_row(own, mine)
+
+
+def _in_a_row(own: StepGradients, sketches: Mapping[str, Tensor | None]) -> Tensor:
+    sizes = [own.sizes[name] for name in own.sharded]
+    return Flat([sketches.get(name) for name in own.sharded], sizes, torch.float64).read(0, sum(sizes))
 
 
 def _if_useless(reduction: Reduction) -> list[Doubt]:
@@ -121,15 +188,8 @@ def _if_useless(reduction: Reduction) -> list[Doubt]:
     return [Doubt(f"{seen} Exchange the gradients in float32.", Stage.EXCHANGE)]
 
 
-def _clip(weights: Vector, norms: Vector) -> float | None:
-    """The norm that two ranks or more were brought to. One rank that counts for less may be meant to."""
-    least, shrunk = int(weights.argmin()), weights * norms
-    alike = sum(math.isclose(norm, shrunk[least], rel_tol=1e-4) for norm in shrunk)
-    return float(shrunk[least]) if 0 < weights[least] < 0.999 and alike > 1 else None
-
-
-def _is_rounded(gradient: torch.Tensor | None) -> bool:
-    """Whether it lacks the low bits, as after compression. Faint noise errs as little, but keeps them."""
+def _is_rounded(gradient: Tensor | None) -> bool:
+    """Return whether it lacks the low bits, as after compression but not after equally faint noise."""
     if gradient is None:
         return False
     coarser = torch.float32 if gradient.dtype == torch.float64 else torch.float16
@@ -138,20 +198,17 @@ def _is_rounded(gradient: torch.Tensor | None) -> bool:
 
 
 def _allowing_for_intent(found: Violation, where: Mismatch, on_every_rank: bool) -> Violation | Doubt:
-    """A script may do what it likes to the mean, so long as all ranks do the same."""
+    """Soften a diagnosis, since a script may do what it likes to the mean if all ranks do the same."""
     if where.ranks_agree and found.cause in _VAGUE:
-        return replace(
-            found, seen=f"{where.subject} is the same on all ranks, but is not their mean."
-        ).as_doubt(
+        changed = replace(found, seen=f"{where.subject} is the same on all ranks, but is not their mean.")
+        return changed.as_doubt(
             "The script may mean to change it, as by noise, masks, weights for the ranks or clipping in "
             "between."
         )
     if not where.ranks_agree and found.cause in (Cause.MISSING_RANK, Cause.UNEQUAL_WEIGHTING):
         raise Unwatchable("the ranks average over different sets of ranks, as in subgroups.")
     if found.cause in _VAGUE and on_every_rank:
-        return where.violation(
-            Cause.UNEXPLAINED,
-            f"the gradient of {where.tensor} differs between the ranks when the optimizer steps.",
-            "Exchange it after the last backward pass, and change it alike on all ranks.",
-        )
+        seen = f"the gradient of {where.tensor} differs between the ranks when the optimizer steps."
+        remedy = "Exchange it after the last backward pass, and change it alike on all ranks."
+        return where.violation(Cause.UNEXPLAINED, seen, remedy)
     return found

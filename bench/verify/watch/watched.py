@@ -14,7 +14,10 @@ _NEEDS_A_TWIN = (
 
 @dataclass
 class Watched:
-    """The verdict is the same on every rank. It and `not_checked` are final when the `with` block ends."""
+    """The outcome of one block, which is the same on every rank.
+
+    The verdict and `not_checked` are final only when the `with` block has ended.
+    """
 
     verdict: Verdict = Verdict.UNCHECKED
     finding: Finding | None = None
@@ -24,10 +27,11 @@ class Watched:
     not_checked: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        first = f"lockstep: {self.verdict}: {self.steps_checked} of {self.steps} steps were checked"
-        first += "." if self.verdict == Verdict.UNCHECKED else f"{_CHECKED}."
         if self.finding:
             first = said(self.finding)
+        else:
+            first = f"lockstep: {self.verdict}: {self.steps_checked} of {self.steps} steps were checked"
+            first += "." if self.verdict == Verdict.UNCHECKED else f"{_CHECKED}."
         if self.not_checked:
             first += "\nlockstep: " if self.finding else " "
             first += f"Not checked: {'; '.join(self.not_checked)}."
@@ -35,11 +39,12 @@ class Watched:
 
 
 def said(finding: Finding) -> str:
+    """Return the line that reports a finding."""
     return f"lockstep: different: {finding.message} ({finding.cause})"
 
 
 def not_checked(watched: Watched, gaps: list[str]) -> list[str]:
-    """`gaps` are what this script in particular kept out of sight."""
+    """Return all that the verdict leaves open. `gaps` are what this very script kept out of sight."""
     if watched.finding:
         return [_NEEDS_A_TWIN, *gaps, "anything after this finding"]
     others = watched.steps - watched.steps_checked

@@ -270,7 +270,7 @@ class Watcher(Listener):
         if not followed.verifier:
             self.guarded(self._first_step)(followed, optimizer)
         if followed.probe and followed.verifier:
-            followed.weights = self.guarded(followed.probe.replica.weights)(followed.steps)
+            followed.weights = self.guarded(followed.probe.trainee.weights)(followed.steps)
 
     def before_update(self, optimizer: Optimizer) -> None:
         followed = self._by_optimizer[optimizer]
@@ -282,7 +282,7 @@ class Watcher(Listener):
         followed = self._by_optimizer[optimizer]
         probe = followed.end_check()
         if probe and followed.verifier:
-            self.guarded(lambda: followed.verifier.after_update(probe.replica.weights(followed.steps)))()
+            self.guarded(lambda: followed.verifier.after_update(probe.trainee.weights(followed.steps)))()
         followed.steps += 1
         followed.patience = max(followed.patience, 2 * (self.result.steps - followed.last_seen))
         self.result.steps = followed.last_seen = self.result.steps + 1

@@ -5,7 +5,7 @@ from meddling import ODD_STEP
 from support import exhaustive
 
 from bench.harness.faults.engines import FaultyEngine
-from bench.parallel.crossing.engine import BucketCrossing
+from bench.parallel.bucketed import BucketedReplica
 from bench.system.patching import around
 
 WORK = "steps=9 batch_size=4 optimizer.momentum=0.9"
@@ -68,14 +68,13 @@ def test_a_change_on_all_ranks_is_found_under_our_backends_too(train, backend):
 
 def test_a_change_is_found_while_steps_overlap(train):
     def inject(spec):
-        steps = iter(range(9))
+        steps = iter(range(2, 9))  # those that cross the barrier, and so only start their exchange
 
-        @around(BucketCrossing, "finish_gradients")
-        def _(original, crossing):
+        @around(BucketedReplica, "start_exchange")
+        def _(original, replica):
             if next(steps) == ODD_STEP:
-                assert crossing.is_on
-                next(iter(crossing._names)).data.mul_(1.001)
-            original(crossing)
+                replica.buckets[-1].parameters[0].data.mul_(1.001)
+            original(replica)
 
         return spec
 

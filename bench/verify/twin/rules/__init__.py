@@ -1,1 +1,1 @@
-"""The rules that need a twin, or a script's loaders. Those that `watch` shares are in `verify/rules`."""
+from bench.verify.rules import coverage as coverage  # moved

@@ -1,0 +1,167 @@
+"""Checks a replayed step's exchange against what each process put in, and diagnoses an error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bench.harness.state.spill import tensor_list
+from bench.parallel.engine import Engine
+from bench.records import Cause
+from bench.system.collectives import all_gather_object
+from bench.verify.bounds import GRID, Reduction
+from bench.verify.causes.exchange import Mismatch, diagnose
+from bench.verify.elementwise import ErrorStats, Exchange, Flat, Gradient
+from bench.verify.evidence import Evidence, Hashes
+from bench.verify.ledger import Stage, Violation
+
+# The most that the cosine between PowerSGD's result and its residual may be.
+_MOST_COSINE = 1e-3
+# Below this norm, the epsilon that keeps PowerSGD from dividing by zero bends the projection.
+_LEAST_NORM = 1e-10
+
+
+class LocalGradient(NamedTuple):
+    """What one process put into a step's exchanges."""
+
+    total: Gradient = ()
+    exchanges: int = 1
+    # Two terms that add up to zero: what cancels between the exchanges, and yet rounds in each of them.
+    cancelled: Sequence[Gradient] = ()
+    old_residuals: Gradient = ()  # what a lossy exchange had kept back from earlier steps
+
+
+class LocalSum:
+    """Adds up a process's own gradient in the reference's order.
+
+    Each part is summed by itself: a rank's micro-batches, or under `reduction=exact` a single one.
+    """
+
+    def __init__(self, tensors: int, exact: bool, on_disk: bool = False, exchanges: int = 1) -> None:
+        self._exact = exact
+        self._on_disk = on_disk
+        self._exchanges = exchanges
+        self._part = tensor_list(tensors, on_disk)
+        self._total = tensor_list(tensors, on_disk)
+        self._magnitudes = LocalSum(tensors, False, on_disk) if exchanges > 1 else None
+
+    def add(self, index: int, gradient: Tensor) -> None:
+        so_far = self._part[index]
+        if so_far is None:
+            self.replace(index, gradient)
+        else:
+            self._part[index] = so_far.add_(gradient)
+        if self._magnitudes:
+            self._magnitudes.add(index, gradient.abs())
+
+    def replace(self, index: int, gradient: Tensor) -> None:
+        """Set the part's sum so far, as when a hook has changed it."""
+        kept = gradient.detach()
+        self._part[index] = kept if self._on_disk else kept.clone(memory_format=torch.contiguous_format)
+
+    def end_part(self) -> None:
+        for index, part in enumerate(self._part):
+            if part is not None:
+                term = torch.round(part.double() / GRID) * GRID if self._exact else part
+                total = self._total[index]
+                self._total[index] = term if total is None else total.add_(term)
+                self._part[index] = None
+
+    def total(self) -> Gradient:
+        self.end_part()
+        return self._total
+
+    def as_exchanged(self, old_residuals: Gradient) -> LocalGradient:
+        total = self.total()
+        if not self._magnitudes:
+            return LocalGradient(total, old_residuals=old_residuals)
+        up, down = (tensor_list(len(total), self._on_disk) for _ in range(2))
+        for index, (net, gross) in enumerate(zip(total, self._magnitudes.total(), strict=True)):
+            if net is not None and gross is not None:
+                up[index] = half = (gross - net.abs()) / 2
+                down[index] = -half
+        return LocalGradient(total, self._exchanges, (up, down), old_residuals)
+
+
+class ExchangeCheck:
+    """Checks the exchange of each replayed step, and keeps the tally over all of them."""
+
+    def __init__(self, reduction: Reduction, sizes: Mapping[str, int], clip: float | None) -> None:
+        self.stats = ErrorStats()
+        self._reduction = reduction
+        self._names, self._sizes = list(sizes), list(sizes.values())
+        self._clip = clip
+
+    def check(
+        self,
+        engine: Engine,
+        local: LocalGradient,
+        gradients: Mapping[str, Tensor | None],
+        evidence: Evidence,
+        before: Hashes,
+    ) -> list[Violation]:
+        """Return what is wrong with the `gradients` that this rank received. All ranks must call it.
+
+        `before` has the hashes of what it received a step ago.
+        """
+        reduction = replace(self._reduction, exchanges=local.exchanges)
+        holders = reduction.sharding.gradient_ranks
+        delivered = [gradients.get(name) for name in self._names]
+        further = list(local.cancelled)
+        if reduction.error_feedback:
+            kept_back = [None if residual is None else -residual for residual in engine.residuals()]
+            further = [local.old_residuals, kept_back, *further]
+        terms = [Flat(local.total, self._sizes, torch.float64 if reduction.exact else reduction.dtype)]
+        terms += [Flat(term, self._sizes, reduction.dtype) for term in further]
+        spans = list(engine.spans.gradients.values())
+        exchange = Exchange(terms, Flat(delivered, self._sizes, reduction.dtype, spans), reduction)
+        stats = exchange.verify()
+        self.stats += stats
+
+        hashes = all_gather_object(evidence.gradients)
+        if not stats.wrong and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
+            return self._oblique(evidence.step, delivered, engine.residuals()) if reduction.projects else []
+        errors = exchange.inspect()
+        wrong = [name for name, tensor in zip(self._names, errors, strict=True) if tensor.wrong]
+        if not wrong:  # another rank received it
+            return []
+        mismatch = Mismatch(
+            evidence.step,
+            dist.get_rank(),
+            wrong[0],
+            received=[of_rank.get(wrong[0]) for of_rank in hashes],
+            holders=holders,
+            received_before=before.get(wrong[0]),
+            everywhere=all(tensor.wrong or not tensor.nonzero for tensor in errors),
+            divisor=reduction.divisor,
+            clip=self._clip,
+        )
+        return [diagnose(mismatch, errors)]
+
+    def _oblique(self, step: int, delivered: Gradient, residuals: Gradient) -> list[Violation]:
+        """Check what PowerSGD promises beyond conserving gradient plus residual.
+
+        Conservation alone is weak, because the residual is defined as whatever was not delivered. But what is
+        delivered is an orthogonal projection of the mean, so the mean residual must be at right angles to it.
+        """
+        local = np.zeros((len(delivered), 3))
+        for index, (gradient, residual) in enumerate(zip(delivered, residuals, strict=True)):
+            if gradient is not None and residual is not None:
+                kept, left = gradient.reshape(-1).double(), residual.double()
+                local[index] = kept.dot(left).item(), kept.norm().item(), left.norm().item()
+        overlap, kept_norm, left_norm = np.mean(all_gather_object(local.tolist()), axis=0).T
+        is_oblique = np.abs(overlap) > _MOST_COSINE * kept_norm * np.hypot(kept_norm, left_norm)
+        is_oblique &= kept_norm > _LEAST_NORM
+        if not is_oblique.any():
+            return []
+        name = self._names[is_oblique.argmax()]
+        seen = (
+            f"the gradient of {name} is not a projection of the mean, so it errs by more than low-rank "
+            "compression explains."
+        )
+        remedy = "Look at the sums inside the hook."
+        return [Violation(Stage.EXCHANGE, Cause.UNEXPLAINED, step, dist.get_rank(), name, seen, remedy)]

@@ -1,0 +1,137 @@
+"""Holds the bytes that a backend sends, as the kernel counts them, against what its algorithm needs."""
+
+import os
+import socket
+import struct
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.harness.spec import TrainSpec
+from bench.harness.workloads.plan import Step
+from bench.system.collectives import all_gather_object
+from bench.verify.bounds import Reduction
+
+# In Linux's struct tcp_info, since 4.19: tcpi_notsent_bytes, tcpi_bytes_sent and tcpi_bytes_retrans.
+_TCP_INFO = struct.Struct("=144xI52xQQ")
+# A generous allowance for the headers that a ring sends with one tensor, for each pair of ranks.
+_HEADER_BYTES = 600
+# Our backends' first steps also set up keys and buckets, and PowerSGD does not compress them.
+_STEPS_OF_SETTING_UP = 2
+
+
+class Sent(NamedTuple):
+    """The means over the steps that were counted."""
+
+    bytes: float  # by all ranks
+    passes: float  # of one rank
+
+
+def sent_by_connection() -> dict[str, int]:
+    """Return what each TCP socket of this process has sent, by its inode. An old kernel gives none."""
+    found = {}
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):  # it has been closed since, or is another kind of socket
+            inode = str(entry.readlink())
+            if not inode.startswith("socket:"):
+                continue
+            with socket.socket(fileno=os.dup(int(entry.name))) as connection:
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            if len(info) == _TCP_INFO.size:
+                queued, sent, sent_again = _TCP_INFO.unpack(info)
+                found[inode] = queued + sent - sent_again
+    return found
+
+
+class TrafficMeter:
+    """Counts on every connection but Lockstep's own, from the first counted step to the end of the last.
+
+    So it does not matter when in a step the backend sends, on which steps, or whether they overlap.
+    """
+
+    def __init__(self, spec: TrainSpec, own_connections: Collection[str], is_users: bool) -> None:
+        """`is_users` says that the backend is the user's, and so nothing is known of it."""
+        self._spec = spec
+        self._own_connections = own_connections
+        self._first_step = spec.plan.first_step + (0 if is_users else _STEPS_OF_SETTING_UP)
+        # A test between two steps gathers sharded weights, which is no part of either.
+        self._skips_gaps = spec.sharding.shards_parameters and bool(spec.config.test_every)
+        # The user's backend may close a connection in mid-run, and its count goes with it.
+        self._reads_each_step = self._skips_gaps or is_users
+        self._last: dict[str, int] = {}
+        self._bytes = self._steps = self._passes = 0
+
+    def before_step(self, step: Step) -> None:
+        if step.index < self._first_step:
+            return
+        if step.index == self._first_step or self._skips_gaps:
+            self._read()
+        self._steps += 1
+        self._passes += sum(not batch.is_filler for batch in self._spec.passes(step))
+
+    def after_update(self) -> None:
+        if self._steps and self._reads_each_step:
+            self._bytes += self._read()
+
+    def close(self) -> Sent | None:
+        """Return what all ranks sent, or None if no step was counted. All ranks must call it."""
+        if not self._skips_gaps:
+            self._bytes += self._read()
+        by_rank = all_gather_object(self._bytes if self._last else None)
+        if not self._steps or None in by_rank:
+            return None
+        return Sent(sum(by_rank) / self._steps, self._passes / self._steps)
+
+    def _read(self) -> int:
+        """Return the bytes that were sent since the last call."""
+        before, self._last = self._last, sent_by_connection()
+        backends = self._last.keys() - self._own_connections
+        return sum(self._last[inode] - before.get(inode, 0) for inode in backends)
+
+
+class NeededBytes:
+    """What all ranks together must send in one step.
+
+    `gathered` is the bytes of weights that a pass must gather, where they are sharded. `buffers` is the bytes
+    that rank 0 may broadcast in each step.
+    """
+
+    def __init__(
+        self, reduction: Reduction, sizes: Sequence[int], gathered: int = 0, buffers: int = 0
+    ) -> None:
+        self._reduction = reduction
+        self._gathered = gathered
+        self._gradient = sum(sizes) * reduction.dtype.itemsize
+        self._headers = _HEADER_BYTES * len(sizes) * reduction.ranks * (reduction.ranks - 1)
+        self._broadcast = buffers * (reduction.ranks - 1)
+
+    def for_step(self, passes: float) -> float:
+        """Return the algorithm's bytes without compression, if each rank makes so many passes."""
+        sharding, ranks = self._reduction.sharding, self._reduction.ranks
+        if not sharding.scatters:
+            return (self._reduction.traffic + (ranks - 1 if sharding.stage else 0)) * self._gradient
+        groups = ranks // sharding.ranks
+        # A reduce-scatter, or an all-gather, sends each byte to all of a group's ranks but one.
+        spread = groups * (sharding.ranks - 1)
+        reduced = (spread + 2 * (groups - 1)) * self._gradient * (passes if sharding.each_pass else 1)
+        return reduced + spread * (self._gathered * passes if sharding.shards_parameters else self._gradient)
+
+    def notes(self, sent: Sent) -> Iterator[str]:
+        """Yield a note if the ranks sent much more than they need."""
+        reduction = self._reduction
+        needed = self.for_step(sent.passes)
+        if reduction.exact:  # it exchanges float64
+            needed += reduction.traffic * self._gradient * (8 / reduction.dtype.itemsize - 1)
+        if not needed:
+            return
+        if reduction.sharding.scatters and sent.bytes - self._broadcast > 1.1 * needed:
+            yield (
+                f"The ranks sent {sent.bytes / needed:.1f} times the bytes that sharding needs: here a "
+                "reduce-scatter is made of all-reduces. Over NCCL it may send less, and so be faster."
+            )
+        elif sent.bytes - self._broadcast - self._headers > 1.5 * needed:
+            yield (
+                f"The ranks sent {sent.bytes / needed:.1f} times the bytes that one exchange "
+                "needs. The gradients are probably averaged twice, which is harmless but slow."
+            )

@@ -1,0 +1,391 @@
+"""Verifies a run from inside each rank, as one of the trainer's callbacks.
+
+Checks that need whole tensors are made on the spot, on replayed steps, and leave their violations in the
+evidence. The rest waits, until the evidence of many steps is gathered and the rules are applied to it. Every
+rank judges the same gathered evidence, so all agree on what to do next without being told.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import torch.distributed as dist
+import xxhash
+from torch import Tensor, nn
+
+from bench.harness.callback import Callback
+from bench.harness.spec import TrainSpec
+from bench.harness.trainer import Trainer
+from bench.harness.workloads.plan import MicroBatch, Plan, Step
+from bench.parallel.engine import Engine, Settings
+from bench.records import Basis, Cause, Verdict, is_own_backend
+from bench.system.collectives import all_gather_object
+from bench.system.tensors.buffers import buffer_bytes, named_buffers
+from bench.system.tensors.fingerprints import differing, fingerprint
+from bench.verify.bounds import Reduction
+from bench.verify.elementwise import ErrorStats
+from bench.verify.evidence import Hashes, RunEvidence
+from bench.verify.ledger import Doubt, Ledger, Observation, Stage, Violation, wrong_update
+from bench.verify.replay.digests import start_named_hashes
+from bench.verify.replay.exchange import ExchangeCheck, LocalGradient
+from bench.verify.replay.gradient import GradientReplay
+from bench.verify.replay.probe import RunProbe
+from bench.verify.replay.traffic import NeededBytes, TrafficMeter
+from bench.verify.replay.update import EveryUpdate, UpdateReplay
+from bench.verify.rules import run as rules
+from bench.verify.rules.checksums import Checksums
+
+# Evidence waits until there is this much, from all ranks together, or until a step is replayed.
+_EVIDENCE_AT_ONCE = 128
+_FIRST_STEPS = 3
+_ONE_STEP_IN = 200
+# Very short epochs are nearly all boundary, so after the first ones only some are replayed.
+_FIRST_BOUNDARIES = 2
+_LEAST_STEPS_BETWEEN_BOUNDARIES = 30
+
+Rule = Callable[[Sequence[RunEvidence]], Iterable[Observation]]
+
+
+def is_replayed(plan: Plan, seed: int, step: int) -> bool:
+    """Return whether `check=auto` replays a step: the first, the last, those between epochs, and a sample."""
+    place = plan.place(step)
+    if step < plan.first_step + _FIRST_STEPS or place.ends_run:
+        return True
+    stride = math.ceil(_LEAST_STEPS_BETWEEN_BOUNDARIES / plan.steps_per_epoch)
+    for boundary, is_beside in ((place.epoch, place.start == 0), (place.epoch + 1, place.ends_epoch)):
+        if is_beside and (boundary <= _FIRST_BOUNDARIES or boundary % stride == 0):
+            return True
+    return xxhash.xxh3_64_intdigest(b"check %d,%d" % (seed, step)) % _ONE_STEP_IN == 0
+
+
+class _LateStep(NamedTuple):
+    """A step that crossed the barrier. Its exchange and update are checked as the next step makes them."""
+
+    evidence: RunEvidence
+    local: LocalGradient
+    delivered: dict[str, Tensor]
+
+
+class RunVerifier(Callback):
+    """Gives a run its verdict. All ranks must call its methods together, since they exchange evidence."""
+
+    checkpoint_key = "verifier"
+
+    def __init__(
+        self, trainer: Trainer, spec: TrainSpec, reduction: Reduction, own_connections: Collection[str]
+    ) -> None:
+        """`spec` is what the run should do. The trainer's own may have a fault in it."""
+        self._trainer = trainer
+        self._spec = spec
+        self._reduction = reduction
+        self._ledger = Ledger(spec.config.expected_causes)
+        self._replay = GradientReplay(trainer.model, trainer.rank_state, spec)
+        is_users_backend = is_own_backend(vars(spec.config.backend))
+        # A user's model may write to its weights, as max_norm does. Under a backend of the user's too, only
+        # a replay can tell which of the two it was.
+        self._model_may_write = spec.workload.architecture.from_factory
+        self._replays_writes = self._model_may_write and is_users_backend
+        self._weights_at_start: dict[str, Tensor] = {}
+        self._probe = RunProbe(
+            trainer.model, spec, follows_writes=is_users_backend or not self._model_may_write
+        )
+        self._every_update: EveryUpdate | None = None
+
+        sizes, recipe = self._probe.sizes, spec.recipe
+        self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
+        self._traffic = TrafficMeter(spec, own_connections, is_users_backend)
+        gathered = _gathered_bytes(trainer.model, spec)
+        self._needed = NeededBytes(reduction, list(sizes.values()), gathered, buffer_bytes(trainer.model))
+        self._samples = rules.PlannedSamples(spec.plan, len(spec.workload.data.train))
+        self._rates = rules.ScheduledRates(
+            recipe, spec.plan, self._replay.model, spec.sharding.gradient_ranks
+        )
+        checksums = Checksums(reduction, sizes, recipe.clip)
+        # In the order in which a step can go wrong.
+        self._rules: list[Rule] = [
+            lambda ranks: (doubt for evidence in ranks for doubt in evidence.doubts),
+            partial(rules.weights_as_built, holders=spec.sharding.parameter_ranks),
+            rules.buffers_as_left,
+            self._samples,
+            rules.updated_in_time,
+            partial(_found_on_the_spot, Stage.LOCAL),
+            partial(_found_on_the_spot, Stage.BUFFERS),
+            checksums.overflow,
+            partial(_found_on_the_spot, Stage.EXCHANGE),
+            checksums,
+            *([rules.skipped_when_overflowed] if reduction.may_overflow else []),
+            self._rates,
+            partial(rules.none_when_unused, tensors=list(sizes), moves_on_zero=recipe.moves_on_zero_gradient),
+            partial(rules.untouched_weights, are_whole=not spec.sharding.stage),
+            partial(_found_on_the_spot, Stage.UPDATE),
+            rules.shared_updates,
+        ]
+        self._steps_replayed = self._steps_watched = 0
+        self._unjudged: list[RunEvidence] = []
+        self._previous = self._evidence = RunEvidence(-1)
+        self._late: _LateStep | None = None
+        self._is_replaying = False
+
+    def setup(self, engine: Engine) -> None:
+        self._engine = engine
+        self._probe.setup(engine)
+        self._update = UpdateReplay(self._spec, self._replay.model, engine, self._trainer.loss_scale)
+        if self._spec.config.backend.factory:
+            tests_may_write = self._model_may_write and bool(self._spec.config.test_every)
+            self._every_update = EveryUpdate(self._update, engine, tests_may_write)
+
+    def before_step(self, step: Step) -> bool:
+        self._last_step = step.index
+        self._traffic.before_step(step)
+        if self._ledger.is_closed:
+            return False
+        self._is_replaying = self._replays(step.index)
+        if self._is_replaying:
+            self._replay.begin(step, self._trainer.loss_scale.scale)
+            if not self._engine.barrier.was_crossed:
+                self._replay.run(self._trainer.gatherer.parameters())
+                self._update.before_step(self._replay.weights_at_end)
+        elif self._replays_writes:
+            self._replay.begin(step, self._trainer.loss_scale.scale)
+            self._weights_at_start = {n: w.detach().clone() for n, w in self._trainer.gatherer.parameters()}
+        self._evidence = self._probe.begin(step, self._is_replaying, self._trainer.memory.is_due)
+        return self._is_replaying
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        if not self._ledger.is_closed:
+            self._probe.before_forward(batch)
+
+    def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
+        if not self._late:
+            return
+        self._probe.before_late_update(gradients)
+        evidence, _, delivered = self._late
+        if evidence.is_replayed:
+            delivered |= {name: g.clone() for name, g in gradients.items() if g is not None}
+            evidence.violations += self._update.check_untouched(evidence.step, gradients)
+            self._update.run(gradients)
+
+    def after_late_update(self, names: Collection[str]) -> None:
+        if self._late:
+            self._probe.after_late_update(names)
+
+    def after_late_updates(self) -> None:
+        if not self._late:
+            return
+        evidence, local, delivered = self._late
+        self._late = None
+        self._probe.after_late_updates()
+        if evidence.is_replayed:
+            self._check_exchange(evidence, local, delivered)
+        self._finish(evidence)
+        if self._is_replaying:
+            self._update.before_step({})
+
+    def after_exchange(self, settings: Sequence[Settings]) -> None:
+        if self._ledger.is_closed:
+            return
+        is_late = self._engine.barrier.is_crossed
+        local = self._probe.after_exchange(is_late)
+        if self._is_replaying:
+            self._check_passes(local)
+        if self._replays_writes:
+            self._explain_writes()
+        if self._is_replaying or self._every_update:
+            self._update.begin(settings)
+        if is_late:
+            self._late = _LateStep(self._evidence, local, {})
+        elif self._is_replaying:
+            self._check_exchange(self._evidence, local, self._engine.local_gradients())
+            del local  # to make room for the update's copies
+            self._update.run()
+        if self._every_update:
+            self._every_update.before_update()
+
+    def after_update(self) -> None:
+        self._traffic.after_update()
+        if self._ledger.is_closed:
+            return
+        self._evidence.rates = self._engine.learning_rates()
+        self._evidence.is_skipped = self._trainer.loss_scale.has_skipped
+        if self._every_update:
+            self._every_update.after_update(self._evidence)
+        if not self._late:
+            self._finish(self._evidence)
+
+    def on_train_end(self, diverged: bool) -> None:
+        self._sent = self._traffic.close() if self._reduction.over_tcp else None
+        self._judge()
+        self._before_close = self._hash_result()  # which the backend must leave alone
+
+    def after_close(self) -> None:
+        for rank, names in enumerate(all_gather_object(differing(self._before_close, self._hash_result()))):
+            for name in names:
+                seen = f"rank {rank}'s {name} changed after the last update, as the backend was closed."
+                self._ledger.add(wrong_update(self._last_step, rank, name, seen, "Look at its close()."))
+        if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
+            text = "The gradient scaler skipped every update, so none was checked. Use more steps."
+            self._ledger.add(Doubt(text))
+        stats, sent = self._stats(), self._sent
+        verdict = self._ledger.verdict(
+            checked=not self._trainer.diverged, lossy=self._reduction.is_lossy, bit_identical=stats.bit_equal
+        )
+        passes = sent.passes if sent else len(self._spec.passes(self._spec.plan.step(0)))
+        basis = Basis(
+            steps_replayed=self._steps_replayed,
+            steps_watched=self._steps_watched,
+            worst_share_of_bound=stats.worst_share,
+            gradient_error=stats.relative_error,
+            bytes_sent=sent.bytes if sent else None,
+            bytes_needed=self._needed.for_step(passes),
+            wrong_elements=stats.wrong,
+            excused=sorted(self._ledger.excused),
+        )
+        self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
+        self._trainer.notes += [*self._ledger.notes(), *(self._needed.notes(sent) if sent else ())]
+        self._probe.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the verdict so far rests on, so that a resumed run's covers all its steps."""
+        self._judge()
+        return {
+            "ledger": msgspec.to_builtins(replace(self._ledger, expected_causes=())),
+            "errors": vars(self._stats()),
+            "steps_replayed": self._steps_replayed,
+            "steps_watched": self._steps_watched,
+            "ranks": self._reduction.ranks,
+            "scaling": self._rates.scaling.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        ledger = msgspec.convert(state["ledger"], Ledger)
+        self._ledger = replace(ledger, expected_causes=self._ledger.expected_causes)
+        self._exchange.stats = ErrorStats(**state["errors"])
+        if not self._reduction.exact and state.get("ranks") not in (None, self._reduction.ranks):
+            self._exchange.stats.bit_equal = False  # no one reference has both numbers of ranks
+        self._steps_replayed, self._steps_watched = state["steps_replayed"], state["steps_watched"]
+        self._samples.resume()
+        if "scaling" in state:
+            self._rates.scaling.load_state_dict(state["scaling"])
+        self._stop_if_closed()
+
+    def _replays(self, step: int) -> bool:
+        config, barrier = self._spec.config, self._engine.barrier
+        # A gradient scaler may skip the first steps' updates, so others are replayed in their place.
+        is_early = self._trainer.loss_scale.updates < _FIRST_STEPS or (
+            barrier.is_crossed and barrier.steps == 1
+        )
+        return is_early or config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
+
+    def _check_passes(self, local: LocalGradient) -> None:
+        """Hold the gradient, buffers and weights that this step's passes left against the replay's."""
+        evidence = self._evidence
+        was_crossed = self._engine.barrier.was_crossed
+        if was_crossed:  # only now are the weights those that the passes had to use
+            self._replay.run(self._trainer.gatherer.parameters())
+        touched = list(self._update.check_untouched(evidence.step))
+        found = self._replay.check(local.total)
+        if was_crossed and found and found.cause == Cause.LOCAL_GRADIENT:
+            remedy = (
+                "The model may have read a weight unseen, before its update. Try backend.cross_barrier=false."
+            )
+            found = replace(found, remedy=remedy)
+        evidence.violations += filter(None, (found, self._replay.check_buffers()))
+        if self._replay.doubt:  # and so what the pass writes to the weights is unknown
+            evidence.doubts.append(self._replay.doubt)
+        else:
+            evidence.violations += touched
+
+    def _explain_writes(self) -> None:
+        """Find the weights that the model's own passes leave as they are now. This waits for a GPU."""
+        self._probe.complete()
+        evidence = self._evidence
+        at_start, self._weights_at_start = self._weights_at_start, {}
+        if not evidence.changed_weights:
+            return
+        if not self._is_replaying:
+            self._replay.run(at_start.items())
+        if self._replay.doubt:
+            evidence.doubts.append(self._replay.doubt)
+            evidence.written_by_model = list(evidence.changed_weights)
+            return
+        weights, replayed = self._engine.local_parameters(), self._replay.weights_at_end
+        evidence.written_by_model = [
+            n for n in evidence.changed_weights if fingerprint(weights[n]) == replayed[n]
+        ]
+
+    def _check_exchange(
+        self, evidence: RunEvidence, local: LocalGradient, delivered: Mapping[str, Tensor | None]
+    ) -> None:
+        self._probe.complete()
+        before = self._previous.gradients
+        evidence.violations += self._exchange.check(self._engine, local, delivered, evidence, before)
+
+    def _finish(self, evidence: RunEvidence) -> None:
+        """Queue a step for judging, once all of its update has been made."""
+        if evidence.is_replayed:
+            evidence.violations += self._update.check(evidence.step)
+            if self._spec.sharding.stage in (1, 2):
+                evidence.updated_weights = start_named_hashes(self._engine.local_parameters())()
+        self._previous = evidence
+        self._unjudged.append(evidence)
+        if evidence.is_replayed or len(self._unjudged) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
+            self._judge()
+
+    def _judge(self) -> None:
+        """Gather the waiting evidence of all ranks, and apply the rules step by step."""
+        if self._ledger.is_closed:
+            return
+        self._probe.complete()
+        if self._every_update:
+            self._every_update.complete()
+        by_process = all_gather_object(self._unjudged, list[RunEvidence])
+        self._unjudged = []
+        for ranks in zip(*by_process, strict=True):
+            self._steps_watched += 1
+            self._steps_replayed += ranks[0].is_replayed
+            for rule in self._rules:
+                self._ledger.add(*rule(ranks))
+                if self._ledger.is_closed:
+                    self._stop_if_closed()
+                    return
+
+    def _stop_if_closed(self) -> None:
+        """Record a finding at once, in case the run fails later, and let it go on without checks."""
+        if self._ledger.finding:
+            self._trainer.record(verdict=Verdict.DIFFERENT, finding=self._ledger.finding)
+        if self._ledger.is_closed:
+            self._probe.close()
+
+    def _hash_result(self) -> Hashes:
+        """Hash what the run would hand over now: the weights, and rank 0's buffers."""
+        buffers = {} if dist.get_rank() else named_buffers(self._trainer.model)
+        return start_named_hashes({**self._engine.local_parameters(), **buffers})()
+
+    def _stats(self) -> ErrorStats:
+        """Return the exchange's tally, whose `bit_equal` here covers the passes and the updates too."""
+        were_equal = all(all_gather_object(self._replay.always_bit_equal and self._update.always_bit_equal))
+        return self._exchange.stats + ErrorStats(bit_equal=were_equal and self._is_order_known())
+
+    def _is_order_known(self) -> bool:
+        """Return whether the replayed steps' bits say anything of the others. A sum of three has an order."""
+        spec, recipe, plan = self._spec, self._spec.recipe, self._spec.plan
+        if spec.workload.compiles:
+            return False  # its kernels depend on the shapes that a process has seen
+        if spec.sharding.scatters and (recipe.clip or recipe.needs_norms or recipe.adapts_batch):
+            return False  # a norm is then summed shard by shard
+        accumulates = plan.samples_per_step > plan.batch_size * plan.world_size
+        has_two_terms = dist.get_world_size() <= 2 and not (spec.sharding.each_pass and accumulates)
+        return self._reduction.exact or has_two_terms or spec.config.check == "every_step"
+
+
+def _found_on_the_spot(stage: Stage, ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
+    return (violation for evidence in ranks for violation in evidence.violations if violation.stage == stage)
+
+
+def _gathered_bytes(model: nn.Module, spec: TrainSpec) -> int:
+    """Return the bytes of weights that a pass gathers: all forward, and the blocks' again backward."""
+    blocks = map(model.get_submodule, spec.workload.blocks(model))
+    return sum(parameter.nbytes for module in (model, *blocks) for parameter in module.parameters())
