@@ -178,8 +178,9 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     given = {key_of(override): override.partition("=")[2] for override in overrides}
     # Hydra never sees these values, so that its grammar does not apply to them.
     verbatim = {name: unquoted(given.pop(name)) for name in TEXT.intersection(given)}
-    for group in filter(given.__contains__, GROUPS):
-        option, known = given[group].strip("'\""), _option_files(group, config_dir)
+    for group in [name for name in given if name in GROUPS]:
+        option = given[group].strip("'\"")
+        known = _option_files(group, config_dir)
         if option in known:
             continue
         if group != "model" or not option.isidentifier():
@@ -219,10 +220,11 @@ def _through_hydra(given: Mapping[str, str], config_dir: Path | None) -> tuple[C
 def _names_of_files(config: Config, files: Mapping[str, str | None]) -> dict[str, str | None]:
     """Name each option after its file, unless the file gives a name or extends a built-in option."""
     names = {}
-    for group in filter(files.get, PLUGGABLE):
+    for group in PLUGGABLE:
         section = getattr(config, group)
         is_own = section.name == "custom" and (section.factory or getattr(section, "hook", None))
-        if is_own or section.name == getattr(Config(), group).name:
+        is_unnamed = section.name == getattr(Config(), group).name
+        if files.get(group) and (is_own or is_unnamed):
             names[f"{group}.name"] = files[group]
     return names
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from bench.config.fields import dotted, non_default
 from bench.config.overrides import validate_keys
-from bench.config.schema import MAX_RANKS, PLUGGABLE, Config
+from bench.config.schema import MAX_RANKS, PLUGGABLE, Config, OptimizerConfig
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
 
@@ -78,17 +78,18 @@ def resolve_layout(config: Config, allocation: Allocation | None = None) -> Conf
 
 def _with_gpus(config: Config) -> Config:
     """Write out what `gpus=N` is short for."""
-    contradictions = {
-        "device": config.device == "cpu",
-        "nproc_per_node": config.nproc_per_node not in (None, config.gpus),
-        "nodes": isinstance(config.nodes, list),
-    }
-    for key in filter(contradictions.get, contradictions):
-        raise BadInput(
-            f"gpus={config.gpus} is short for device=cuda nproc_per_node={config.gpus}, and does not go "
-            f"with {key}={as_typed(getattr(config, key))}. {_EITHER}."
-        )
-    return replace(config, device="cuda", nproc_per_node=config.gpus)
+    if config.device == "cpu":
+        other = "device"
+    elif config.nproc_per_node not in (None, config.gpus):
+        other = "nproc_per_node"
+    elif isinstance(config.nodes, list):
+        other = "nodes"
+    else:
+        return replace(config, device="cuda", nproc_per_node=config.gpus)
+    raise BadInput(
+        f"gpus={config.gpus} is short for device=cuda nproc_per_node={config.gpus}, and does not go "
+        f"with {other}={as_typed(getattr(config, other))}. {_EITHER}."
+    )
 
 
 def _nodes(config: Config, allocation: Allocation | None) -> object:
@@ -134,6 +135,7 @@ def validate_causes(causes: tuple[str, ...]) -> None:
 
 
 def _validate_tables(config: Config) -> None:
+    """Apply the rules of `_NEEDS` and `_CONFLICTS`."""
     changed = non_default(dotted(config))
     typed = {key.removesuffix(".name"): as_typed(value) for key, value in changed.items()}
     for key, need in _NEEDS.items():
@@ -217,13 +219,12 @@ def _validate_batch_limits(config: Config) -> None:
 
 def _validate_optimizer(config: Config) -> None:
     optimizer, betas = config.optimizer, config.optimizer.betas
-    if optimizer.factory and optimizer.name != "adamw":  # which is refused for having a factory at all
-        for key, value in non_default(dotted(config)).items():
-            if key in ("optimizer.betas", "optimizer.eps", "optimizer.weight_decay"):
-                fix = f"Use {key.replace('.', '.args.')}"
-                raise BadInput(
-                    f"{key}={as_typed(value)} does not apply to optimizer={optimizer.name}. {fix}."
-                )
+    # AdamW's file sets a weight decay, and a factory beside it is refused later, for being there at all.
+    is_own = optimizer.factory and optimizer.name != "adamw"
+    for key in ("betas", "eps", "weight_decay"):
+        if is_own and getattr(optimizer, key) != getattr(OptimizerConfig, key):
+            setting = f"optimizer.{key}={as_typed(getattr(optimizer, key))}"
+            raise BadInput(f"{setting} does not reach your optimizer. Use optimizer.args.{key}.")
     if config.lr is None and not optimizer.factory:
         raise BadInput(f"lr=null gives optimizer={optimizer.name} no rate. Use a number, or leave lr out.")
     if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
