@@ -26,7 +26,7 @@ from bench.config.hydra_config import alternatives, key_of
 from bench.config.schema import GROUPS, PLUGGABLE, key_types
 from bench.errors import BadInput, Exit, RunFailure, most_serious
 from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Record, Verdict, read_record
-from bench.report import memory, summary
+from bench.report import summary
 from bench.report.checks import Check, format_check
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.runs import Run
@@ -176,7 +176,7 @@ def _row(launch: Run) -> dict[str, Any]:
         "whole_batch_error": record.whole_batch and record.whole_batch.error,
         **{name: getattr(record, name) for name in _FIGURES},
         **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
-        **{f"{name.replace(' ', '_')}_bytes": value for name, value in memory.figures(record).items()},
+        **{f"{name.replace(' ', '_')}_bytes": value for name, value in launch.memory.items()},
         "command": command_for(launch.fields),
         **{f"config.{key}": value for key, value in launch.fields.items()},
     }

@@ -17,7 +17,8 @@ from bench.launch.folder import refuse_if_taken
 from bench.launch.launcher import Launcher
 from bench.launch.run import describe
 from bench.records import Status
-from bench.report import summary, sweeps
+from bench.report import summary
+from bench.report.columns import sweep_table
 from bench.report.formats import print_table
 from bench.report.loss_plots import loss_curves
 from bench.report.runs import Run, by_config
@@ -100,7 +101,7 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
 def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     """Print a sweep's table, and plot its losses. `status` is that of the runs not made."""
     if runs:
-        print_table(sweeps.sweep_table(runs))
+        print_table(sweep_table(runs))
         closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
         trained = [variant.first for variant in by_config(runs) if variant.first.has_curve]
         if trained:

@@ -21,10 +21,10 @@ from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.records.credentials import MASK
 from bench.records.privacy import anonymize, in_a_name, without_secrets
+from bench.report.columns import launch_table
 from bench.report.formats import to_csv
 from bench.report.loss_plots import loss_curves
 from bench.report.runs import Run
-from bench.report.sweeps import launch_table
 from bench.system.progress import print_stderr
 
 Specs = Sequence[tuple[Variant, RunSpec]]

@@ -7,7 +7,8 @@ import pytest
 from support import ROOT, run_command
 
 from bench import records
-from benchmarks import results
+from bench.report.collect import ARCHIVE
+from bench.studies.publish.archives import pack
 
 RELEASED = ROOT / "tests/fixtures/records/9c6d46b"
 
@@ -24,8 +25,8 @@ def test_a_report_shows_the_checks_and_the_predictions(tmp_path):
 def test_a_check_is_published_without_the_logs_of_any_of_its_launches(tmp_path):
     logs = shutil.copytree(RELEASED / "check", tmp_path / "sweep/check") / "logs"
     shutil.copytree(RELEASED / "check/logs", logs / "float32")
-    results.pack(tmp_path / "sweep", tmp_path)
-    with tarfile.open(tmp_path / results.ARCHIVE) as tar:
+    pack(tmp_path / "sweep", tmp_path)
+    with tarfile.open(tmp_path / ARCHIVE) as tar:
         assert tar.getnames() == ["check/run.json"]
 
 

@@ -9,10 +9,10 @@ from released import assert_holds
 from support import ROOT
 
 from bench import records
+from bench.records.benchmark import BenchmarkRecord
 from bench.records.formats import read_claims
 from bench.records.network import NetworkRecord
 from bench.records.predictions import read_predictions
-from benchmarks.figures import BenchmarkRecord
 
 RELEASED = ROOT / "tests/fixtures/records/9c6d46b"
 
