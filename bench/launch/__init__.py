@@ -7,7 +7,7 @@ A run goes through these modules, in this order:
   `emulation`, or on the members of a `cluster`.
 - `run` takes a `folder`, trains, and writes the record that `recording` composes.
 - `processes` forks the workers, `log` masks their output, and `supervision` names the one that goes wrong.
-- `worker` is what each rank does, with the `callbacks` that the config asks for.
+- `worker` is what each rank does, with the `callbacks` that the launcher adds to the trainer's.
 
 The commands `contract`, `doctor` and `network_test` put the same machinery to other uses. A user's own script
 is started by `script`, and `check` judges it.

@@ -1,4 +1,4 @@
-"""The callbacks that a run's config asks for, and the two that change its links and its pace."""
+"""The callbacks that a launcher adds to the trainer's own: the verifier, and changes of links and pace."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,9 @@ from torch import nn
 
 from bench.config.changes import PaceChange
 from bench.config.links import LinkChange
-from bench.harness.adaptdl import AdaptDlStatistics
-from bench.harness.adaptive_batch import BatchChooser
 from bench.harness.backend_state import BackendState
 from bench.harness.callback import Callback
-from bench.harness.checkpointing import Checkpointer
-from bench.harness.evaluation import Evaluator, SampleLog
-from bench.harness.statistics import Statistics
 from bench.harness.trainer import CallbackFactory
-from bench.harness.workloads.adaptive import AdaptivePlan
 from bench.harness.workloads.paced import PacedModel
 from bench.harness.workloads.plan import Step
 from bench.launch.emulation import Network
@@ -39,25 +33,12 @@ def callbacks_for(
         yield lambda trainer: LinkChanger(list(spec.link_changes), network)
     if spec.pace_changes:
         yield lambda trainer: PaceChanger(spec.pace_changes, trainer.model)
-    if config.statistics == "adaptdl":
-        yield lambda trainer: AdaptDlStatistics(config.batch_size)
-    wants_noise_scale = config.statistics == "always" or config.adaptive_batch
-    if wants_noise_scale or spec.recipe.needs_norms:
-        yield lambda trainer: Statistics(wants_noise_scale, spec.sharding.gradient_ranks)
-    if isinstance(plan, AdaptivePlan):
-        yield partial(BatchChooser, plan=plan)
-    if config.test_every:
-        yield partial(Evaluator, every=config.test_every)
-    if config.record_samples and dist.get_rank() == 0:
-        yield SampleLog
     if config.check != "none":
         yield partial(
             RunVerifier, spec=spec, reduction=_declared_reduction(spec), own_connections=own_connections
         )
     if spec.backend.factory and (config.checkpoint_every or plan.first_step):
         yield partial(BackendState, factory=spec.backend.factory)
-    if config.checkpoint_every:
-        yield partial(Checkpointer, every=config.checkpoint_every)
 
 
 def _declared_reduction(spec: RunSpec) -> Reduction:

@@ -16,18 +16,19 @@ import torch.distributed as dist
 
 from bench.config.layout import Allocation
 from bench.config.schema import Config
+from bench.harness.workloads.data import Data
 from bench.launch.cluster.members import Follower
 from bench.launch.cluster.membership import LOOPBACK
 from bench.launch.cluster.protocol import Start
 from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network
-from bench.launch.prepare import caching_loader, prepare
+from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import run_processes
 from bench.parallel.backend import Runtime, Topology
-from bench.system import allocator
 from bench.system.collectives import using_group
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
+from bench.system.heap import MALLOC_VARIABLES
 from bench.system.ports import reserved_port
 from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads, finalize_mpi, new_group
 from bench.system.scratch import also_remove, scratch_folder
@@ -63,7 +64,7 @@ class Deployment(Topology):
         if self.runtime:
             also_remove(self.scratch, self.runtime.shared_memory(self))
             processes += [
-                Process(s.name, s.host, s.command, {**s.environment, **allocator.VARIABLES}, self._on(s.host))
+                Process(s.name, s.host, s.command, {**s.environment, **MALLOC_VARIABLES}, self._on(s.host))
                 for s in self.runtime.services(self)
                 if s.host in self.local_hosts
             ]
@@ -98,14 +99,14 @@ class Launcher:
     allocation: Allocation | None = None  # the nodes that another launcher has started
 
     def __init__(self) -> None:
-        self._load = caching_loader()
+        self._loaded: dict[str, Data] = {}
 
     def prepare(self, config: Config) -> RunSpec:
-        return prepare(config, self._load)
+        return prepare(config, self._loaded)
 
     def build(self, spec: RunSpec) -> dict[str, Any]:
         """Make ready what the backend needs beyond torch. Return what the record should say of it."""
-        return spec.backend.runtime.prepare(spec.config) if spec.backend.runtime else {}
+        return spec.backend.runtime.prepare() if spec.backend.runtime else {}
 
     def deploy(self, spec: RunSpec) -> AbstractContextManager[Deployment]:
         return deploy_locally(spec)

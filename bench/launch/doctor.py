@@ -18,8 +18,7 @@ import torch.distributed as dist
 from bench.config.compose import compose
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, plural
-from bench.harness.workloads import download
-from bench.harness.workloads.datasets import load_data
+from bench.harness.workloads.datasets import is_missing, load_data
 from bench.launch.cluster.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
 from bench.launch.emulation import try_emulation
 from bench.launch.placement import place, this_machine
@@ -35,7 +34,7 @@ _AMPLE_SHARED_MEMORY = 256e6
 _LONGEST_WAIT = 60
 
 
-class _Pending(Exception):
+class _Undecided(Exception):
     """A check neither passed nor failed: it was not tried, or the first run will see to it."""
 
 
@@ -50,7 +49,7 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
     def trial(check: Callable[[Config], str]) -> str:
         """Make a check that needs all before it to be in order."""
         if status or build:
-            raise _Pending("not tried")
+            raise _Undecided("not tried")
         return check(config)
 
     # Each check, and whether such a run needs it to pass.
@@ -71,7 +70,7 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
     for name, (check, is_needed) in checks.items():
         try:
             state, text = "ok", check()
-        except _Pending as pending:
+        except _Undecided as pending:
             state, text = "-", str(pending)
         except (BadInput, RunFailure) as error:
             state, text = "PROBLEM" if is_needed else "lacking", str(error)
@@ -155,7 +154,7 @@ def _byteps(config: Config, build: bool, cuda: bool) -> str:
     if cuda:
         find_cuda()
     how = "doctor --build device=cuda" if cuda else "doctor --build"
-    raise _Pending(
+    raise _Undecided(
         f"not built yet: the first run that needs it fetches and builds it, and so does python -m bench {how}"
     )
 
@@ -202,15 +201,15 @@ def _route_to(lead_host: str) -> str:
 def _data(config: Config) -> str:
     name = config.dataset.name
     torch.set_num_threads(1)
-    if not config.data_dir and download.is_missing(name):
-        raise _Pending(f"{name} is not here yet: the first run downloads it, or give data_dir=FOLDER")
+    if not config.data_dir and is_missing(name):
+        raise _Undecided(f"{name} is not here yet: the first run downloads it, or give data_dir=FOLDER")
     data = load_data(config.dataset, config.data_dir)
     sizes = f"{len(data.train):,} training and {len(data.test):,} test samples"
     return f"{name}: {sizes}, sha256 {data.sha256[:12]}"
 
 
 def _settings(config: Config) -> str:
-    if not config.data_dir and download.is_missing(config.dataset.name):
-        raise _Pending("not tried without the data")
+    if not config.data_dir and is_missing(config.dataset.name):
+        raise _Undecided("not tried without the data")
     spec = prepare(replace(config, dry_run=True, interface=None))
     return f"{spec.headline}: {spec.plan.total_steps} steps"

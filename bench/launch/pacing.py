@@ -6,12 +6,12 @@ One recording must serve them all, or they would not be doing the same work.
 import torch
 
 from bench.config.schema import Config
+from bench.harness.preflight.child import in_trial
 from bench.harness.workloads.paced import record_timeline
 from bench.harness.workloads.plan import Plan
-from bench.harness.workloads.workload import Workload, take_device
+from bench.harness.workloads.workload import Workload
 from bench.records.timeline import Timeline
 from bench.system.allocator import keep_freed_memory
-from bench.system.fork import in_child
 from bench.system.progress import print_stderr
 
 # For each workload, its timelines by `paced_speed`.
@@ -26,8 +26,6 @@ def timeline_for(config: Config, workload: Workload, plan: Plan, gpu: str | None
     def record() -> Timeline:
         torch.set_num_threads(config.threads)
         keep_freed_memory()
-        take_device(config, workload, gpu)
-        workload.open()
         model = workload.build_model(config.seed)
         tensors = workload.on_device(workload.load(batch))
         return record_timeline(model, lambda: workload.loss(model, tensors), samples, workload.device)
@@ -36,7 +34,7 @@ def timeline_for(config: Config, workload: Workload, plan: Plan, gpu: str | None
     # Any timeline can be scaled to a given speed, but only a recording has this machine's own.
     if not speeds or (speed is None and None not in speeds):
         print_stderr(f"Recording the timeline of {config.model.name}")
-        speeds[None] = in_child(record)
+        speeds[None] = in_trial(config, workload, gpu, record)
     if speed and speed not in speeds:
         speeds[speed] = next(iter(speeds.values())).at(speed)
     return speeds[speed]

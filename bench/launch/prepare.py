@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -10,7 +10,7 @@ import torch
 
 from bench.config.changes import pace_changes
 from bench.config.links import Link, host_names, link_changes, links_of, server_hosts
-from bench.config.schema import Config, DatasetConfig
+from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable
 from bench.harness.adaptdl import prepare_adaptdl
 from bench.harness.faults.catalogue import injection
@@ -20,7 +20,7 @@ from bench.harness.workloads.adaptive import AdaptivePlan
 from bench.harness.workloads.data import Data
 from bench.harness.workloads.datasets import load_data
 from bench.harness.workloads.plan import Plan
-from bench.harness.workloads.samplers import LoaderPlan, validate_sampler, with_same_masks
+from bench.harness.workloads.samplers import LoaderPlan, validate_sampler
 from bench.harness.workloads.workload import Workload
 from bench.launch.barrier import with_crossing
 from bench.launch.emulation import try_emulation
@@ -33,22 +33,20 @@ from bench.parallel.registry import backend_for
 from bench.system.gpus import visible_gpus
 from bench.system.scratch import SHARED_MEMORY
 
-# Takes the dataset's settings, its folder, and the GPU on which the user's code may make it.
-Load = Callable[[DatasetConfig, str | None, str | None], Data]
 # A loader's process holds two batches ready, and one more is in use.
 _BATCHES_IN_FLIGHT = 3
 
 
 def prepare(
     config: Config,
-    load: Load = load_data,
+    loaded: dict[str, Data] | None = None,
     cluster: tuple[str, Sequence[Machine]] | None = None,
     rank: int = 0,
 ) -> RunSpec:
     """Return the spec of a run, or raise `BadInput`.
 
-    `cluster` names the launcher that started the ranks, and gives each one's machine. The user's code is
-    tried on the GPU of `rank`, which must be on this machine.
+    `loaded` keeps the data for the other runs of a sweep. `cluster` names the launcher that started the
+    ranks, and gives each one's machine. The user's code is tried on the GPU of `rank`, which must be here.
     """
     _validate_settings(config, on_cluster=bool(cluster))
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
@@ -59,7 +57,8 @@ def prepare(
     gpu = placement.uuid_of(rank)
 
     # Make what is to be trained, and try it.
-    workload = Workload.of(config, load(config.dataset, config.data_dir, gpu), on_gpu=bool(placement.gpus))
+    data = _data(config, gpu, {} if loaded is None else loaded)
+    workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
     backend = backend_for(config, [each.uuid for each in placement.gpus])
     if not visible_gpus():
         backend.load("cpu")  # once, for the trial and all ranks
@@ -108,33 +107,22 @@ def prepare(
     return spec
 
 
-def caching_loader() -> Load:
-    """Return a `load_data` that reads each dataset once, for the runs of a sweep."""
-    loaded: dict[str, Data] = {}
-
-    def load(dataset: DatasetConfig, data_dir: str | None, gpu: str | None) -> Data:
-        key = repr((dataset, data_dir, gpu))
-        if key not in loaded:
-            loaded[key] = load_data(dataset, data_dir, gpu)
-        return loaded[key]
-
-    return load
-
-
 def free_shared_memory() -> int:
     """Return the bytes that are free in /dev/shm."""
     return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
 
 
+def _data(config: Config, gpu: str | None, loaded: dict[str, Data]) -> Data:
+    key = repr((config.dataset, config.data_dir, gpu))
+    if key not in loaded:
+        loaded[key] = load_data(config.dataset, config.data_dir, gpu)
+    return loaded[key]
+
+
 def _plan(config: Config, samples: int) -> Plan:
-    plan: Plan
     if config.sampler != "seeded":
-        plan = LoaderPlan.of(config, samples)
-    elif config.adaptive_batch:
-        plan = AdaptivePlan.of(config, samples)
-    else:
-        plan = Plan.of(config, samples)
-    return with_same_masks(plan, config) if config.same_masks else plan
+        return LoaderPlan.of(config, samples)
+    return (AdaptivePlan if config.adaptive_batch else Plan).of(config, samples)
 
 
 def _recipe(config: Config, plan: Plan) -> Recipe:

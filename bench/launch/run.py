@@ -29,6 +29,7 @@ from bench.records import Record, Status, WholeBatch
 from bench.records.privacy import TEMPLATES, hide_arguments, templates
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
+from bench.system.console import discard_output
 from bench.system.fork import in_child
 from bench.system.load import OtherPrograms
 from bench.system.progress import print_stderr, progress
@@ -140,7 +141,7 @@ def _compare_first_step(spec: RunSpec) -> WholeBatch | None:
 
     def compare() -> WholeBatch:
         for stream in (1, 2):  # the ranks' logs will have what the model prints
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            discard_output(stream)
         torch.set_num_threads(len(os.sched_getaffinity(0)))
         take_device(config, workload, spec.placement.uuid_of(0))
         workload.open()

@@ -31,7 +31,7 @@ def _start_listener(settings: dict[str, Any]) -> None:
     path = sys.path[:]
     del sys.path[0]
     try:
-        install = resolve_name(settings.get("listener", "bench.verify.twin.listener:install"))
+        install = resolve_name(settings["listener"])
     finally:
         sys.path[:] = path
     install(settings)

@@ -1,17 +1,13 @@
 """`check` on scripts that use the GPU. With one GPU the ranks share it, and with two they run over NCCL."""
 
 import importlib.util
-import shlex
-import shutil
 import textwrap
 
 import pytest
-from support import ROOT, run_command
+from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
 
 from bench.launch.placement import this_machine
-from bench.records import read_record
 from bench.verify.twin.verifier import UPDATES
-from tests.integration.test_gpu import enough_gpus, needs  # noqa: F401 (a fixture)
 
 START = """
 import os, sys
@@ -101,26 +97,23 @@ ACCELERATE = """
 
 
 @pytest.fixture
-def check(tmp_path):
+def on_gpu(check):
     """Checks an example, or a script of the test's own. The folder is a copy, so it needs no sandbox."""
-    work = shutil.copytree(ROOT / "examples/scripts", tmp_path / "work")
 
-    def check(line, script="", start=START, device="cuda", library="torch"):
+    def on_gpu(line, script="", start=START, device="cuda", library="torch"):
         if not importlib.util.find_spec(library):
             pytest.skip(f"needs {library}")
-        (work / "train.py").write_text(start + textwrap.dedent(script))
-        settings = f"check device={device} steps=5 in_place=true out={tmp_path / 'out'}"
-        status, printed = run_command(*shlex.split(f"{settings} -- {line}"), cwd=work)
-        record = read_record(tmp_path / "out")
+        settings = f"device={device} steps=5 in_place=true"
+        status, record, printed = check(f"{settings} -- {line}", start + textwrap.dedent(script))
         return (status, record.finding.cause if record.finding else record.verdict), record, printed
 
-    return check
+    return on_gpu
 
 
 @needs(1)
 @pytest.mark.parametrize("arguments", ["", "--bf16"])
-def test_a_gpu_hides_no_small_mistake(check, arguments):
-    answer, record, printed = check(f"train.py {arguments}", TOKEN_MEAN)
+def test_a_gpu_hides_no_small_mistake(on_gpu, arguments):
+    answer, record, printed = on_gpu(f"train.py {arguments}", TOKEN_MEAN)
     assert (answer, record.environment["device"]) == ((3, "unequal_weighting"), "cuda"), printed
 
 
@@ -128,8 +121,8 @@ def test_a_gpu_hides_no_small_mistake(check, arguments):
 @pytest.mark.parametrize(
     "habit", ["asks_for_the_name", "keeps_data_on_the_gpu", "lets_ddp_move_inputs", "scales_a_fused_step"]
 )
-def test_a_habit_of_gpu_scripts_passes(check, habit):
-    answer, record, printed = check(f"train.py {habit}", HABITS)
+def test_a_habit_of_gpu_scripts_passes(on_gpu, habit):
+    answer, record, printed = on_gpu(f"train.py {habit}", HABITS)
     assert (answer, UPDATES in record.script.checked) == ((0, "equivalent"), True), printed
 
 
@@ -144,14 +137,14 @@ def test_a_habit_of_gpu_scripts_passes(check, habit):
         ("deepspeed_zero.py 3", "deepspeed"),
     ],
 )
-def test_a_correct_example_passes(check, line, library):
-    answer, _, printed = check(line, library=library)
+def test_a_correct_example_passes(on_gpu, line, library):
+    answer, _, printed = on_gpu(line, library=library)
     assert answer == (0, "equivalent"), printed
 
 
 @needs(1)
-def test_fsdps_whole_tensors_can_be_gathered(check):
-    answer, _, printed = check("train.py", FULL_TENSOR)
+def test_fsdps_whole_tensors_can_be_gathered(on_gpu):
+    answer, _, printed = on_gpu("train.py", FULL_TENSOR)
     assert answer == (0, "equivalent"), printed
 
 
@@ -159,20 +152,20 @@ def test_fsdps_whole_tensors_can_be_gathered(check):
 @pytest.mark.parametrize(
     ("arguments", "expected"), [("", (0, "equivalent")), ("--fsdp", (3, "local_gradient"))]
 )
-def test_accelerate_is_judged_under_the_strategy_that_it_asks_for(check, arguments, expected):
-    answer, _, printed = check(f"train.py {arguments}", ACCELERATE, start="", library="accelerate")
+def test_accelerate_is_judged_under_the_strategy_that_it_asks_for(on_gpu, arguments, expected):
+    answer, _, printed = on_gpu(f"train.py {arguments}", ACCELERATE, start="", library="accelerate")
     assert answer == expected, printed
 
 
 @needs(1)
-def test_by_default_no_gpu_is_shared(check):
-    answer, record, printed = check("train.py asks_for_the_name", HABITS, device="auto")
+def test_by_default_no_gpu_is_shared(on_gpu):
+    answer, record, printed = on_gpu("train.py asks_for_the_name", HABITS, device="auto")
     device = "cuda" if len(this_machine().gpus) >= 2 else "cpu"
     assert (answer, record.environment["device"]) == ((0, "equivalent"), device), printed
 
 
 @needs(2)
-def test_ranks_that_are_out_of_step_over_nccl_are_named(check):
-    answer, record, printed = check("train.py waits_alone", HABITS)
+def test_ranks_that_are_out_of_step_over_nccl_are_named(on_gpu):
+    answer, record, printed = on_gpu("train.py waits_alone", HABITS)
     assert answer == (3, "out_of_step"), printed
     assert "rank 1 is in barrier" in record.finding.message

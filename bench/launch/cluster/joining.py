@@ -18,6 +18,7 @@ from bench.config.fields import from_fields, identity_fields, to_fields, with_ov
 from bench.config.request import Request
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
+from bench.harness.workloads.data import Data
 from bench.launch import pacing
 from bench.launch.cluster import protocol
 from bench.launch.cluster.lead import Lead, deployment_of
@@ -27,7 +28,7 @@ from bench.launch.cluster.protocol import Assignment, Channel
 from bench.launch.deployment import Launcher
 from bench.launch.network_test import run_network_worker
 from bench.launch.placement import this_machine
-from bench.launch.prepare import caching_loader, prepare
+from bench.launch.prepare import prepare
 from bench.launch.processes import Process, ProcessStatus, started
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
@@ -148,7 +149,7 @@ class _Agent:
     def __init__(self, channel: Channel, local_config: Config, scratch: Path) -> None:
         self._channel = channel
         self._scratch = scratch
-        self._load = caching_loader()
+        self._loaded: dict[str, Data] = {}
         # On a resume the folder's settings reach only the lead, so its values stand unless this host has one.
         own = {"data_dir": local_config.data_dir, "backend.archive": local_config.backend.archive}
         self._overrides = {key: value for key, value in own.items() if value}
@@ -158,7 +159,7 @@ class _Agent:
         while not isinstance(request := self._receive(math.inf), protocol.End):
             if isinstance(request, protocol.Start):
                 self._run(request)
-            elif isinstance(request, protocol.Prepare | protocol.Build):
+            elif isinstance(request, protocol.Prepare | protocol.BuildBackend):
                 self._channel.send(self._reply_to(request))
         return request
 
@@ -168,14 +169,14 @@ class _Agent:
             raise RunFailure(f"Rank 0's launcher {self._channel.lost}. Resume from the folder it printed.")
         return request
 
-    def _reply_to(self, request: protocol.Prepare | protocol.Build) -> protocol.Message:
+    def _reply_to(self, request: protocol.Prepare | protocol.BuildBackend) -> protocol.Message:
         try:
             if isinstance(request, protocol.Prepare):
                 data = self._spec(request.run).workload.data
                 return protocol.Prepared(data.sha256, len(data.train))
             runtime = self._runtime(request.run)
             if runtime:
-                runtime.prepare(self._config(request.run))
+                runtime.prepare()
             return protocol.Built()
         except (BadInput, RunFailure, OSError) as error:
             return protocol.Refused(format_error(error))
@@ -218,5 +219,5 @@ class _Agent:
         config = self._config(run)
         if run.timeline:
             pacing.remember(config, run.timeline)
-        spec = prepare(config, self._load, (run.launcher, run.machines), run.ranks[0])
+        spec = prepare(config, self._loaded, (run.launcher, run.machines), run.ranks[0])
         return spec.from_step(run.first_step)

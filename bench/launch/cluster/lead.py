@@ -47,7 +47,7 @@ class Lead(Launcher):
     def prepare(self, config: Config) -> RunSpec:
         """Prepare the run here and on each follower that has a rank, and see that all have the same data."""
         by_rank = self._by_rank(config)
-        spec = prepare(config, self._load, (self._membership.launcher, [m.info.machine for m in by_rank]))
+        spec = prepare(config, self._loaded, (self._membership.launcher, [m.info.machine for m in by_rank]))
         if spec.placement.transport == "mpi":
             self._validate_mpi(spec, by_rank)
         self._wait_for_servers(len(spec.hosts) - len(config.ranks_per_node))
@@ -66,7 +66,9 @@ class Lead(Launcher):
     def build(self, spec: RunSpec) -> dict[str, Any]:
         if not spec.backend.runtime:
             return {}
-        followers = self._send(protocol.Build, [*self._by_rank(spec.config), *self._by_host(spec)], spec)
+        followers = self._send(
+            protocol.BuildBackend, [*self._by_rank(spec.config), *self._by_host(spec)], spec
+        )
         try:
             return super().build(spec)  # while the others build theirs
         finally:
@@ -172,7 +174,10 @@ class Lead(Launcher):
         )
 
     def _send(
-        self, request: type[protocol.Prepare | protocol.Build], members: Sequence[Member], spec: RunSpec
+        self,
+        request: type[protocol.Prepare | protocol.BuildBackend],
+        members: Sequence[Member],
+        spec: RunSpec,
     ) -> list[Follower]:
         """Send each follower among `members` the request for its part of the run, and return them."""
         followers = followers_among(members)

@@ -75,7 +75,7 @@ class Prepared(Message):
     samples: int
 
 
-class Build(Message):
+class BuildBackend(Message):
     """Asks a follower to build what the backend needs. The reply is `Built` or `Refused`."""
 
     run: Assignment

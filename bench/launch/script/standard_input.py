@@ -1,4 +1,4 @@
-"""Gives the launcher's input to every process of a check, from its start, in each launch."""
+"""Gives the launcher's input to every process of a script, from its start, in each launch."""
 
 import ctypes
 import fcntl
@@ -15,8 +15,9 @@ _SPLICE_WITHOUT_WAITING = 2
 
 
 class StandardInput:
-    """It takes from the input only once the script reads, since a shell's loop may need it afterwards.
+    """Keeps a copy of the launcher's input, and feeds it into a pipe for each process.
 
+    It takes from the input only once the script reads, since a shell's loop may need it afterwards.
     A terminal counts as empty: the script's questions go to its log, where nobody sees them in time.
     """
 
@@ -55,6 +56,7 @@ class StandardInput:
                 os.close(writer)
 
     def _fetch(self) -> None:
+        """Copy the input's next chunk, if it has one. The last chunk has been read, so take that from it."""
         if self._peeked:
             self._peeked -= len(os.read(0, self._peeked))
         if not select.select([0], [], [], 0)[0]:

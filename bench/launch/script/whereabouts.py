@@ -1,4 +1,8 @@
-"""Where each rank is, and whether they are all waiting for each other."""
+"""Knows where each rank of a script is, and whether they are all waiting for each other.
+
+Each rank keeps its position in a file: the line and the collective that it last entered or left. The ranks
+are deadlocked if all wait at different places, none has moved for a while, and none uses the CPU.
+"""
 
 import os
 import re
@@ -9,12 +13,10 @@ from contextlib import suppress
 import psutil
 
 from bench.errors import listed, plural
-from bench.launch.script.endings import QUIT
+from bench.probe.frames import is_script
+from bench.probe.mailbox import END, QUIT, STACK, Mailbox
+from bench.probe.positions import COLLECTIVES, DUMP_STACK, Position, read_position
 from bench.system.clock import Deadline
-from bench.verify.twin.frames import is_script
-from bench.verify.twin.mailbox import END, STACK, Mailbox
-from bench.verify.twin.messages import FOR_TWIN, Position
-from bench.verify.twin.positions import COLLECTIVES, DUMP_STACK, read_position
 
 _SECONDS_IDLE = 3.0
 # A rank whose GPU computes looks just like one whose GPU waits, so they get longer.
@@ -23,29 +25,42 @@ _MOST_CPU_SECONDS_WHILE_IDLE = 0.1
 
 
 class Whereabouts:
+    """The ranks' positions. `outer_pid` turns the id by which a rank knows itself into the launcher's."""
+
     def __init__(self, mailbox: Mailbox, outer_pid: Callable[[int], int | None], has_nccl: bool) -> None:
-        """`outer_pid` turns the id by which a rank knows itself into the launcher's id for it."""
-        self._mailbox, self._outer_pid, self._has_nccl = mailbox, outer_pid, has_nccl
+        self._mailbox = mailbox
+        self._outer_pid = outer_pid
+        self._has_nccl = has_nccl
         self._patience = _SECONDS_IDLE_OVER_NCCL if has_nccl else _SECONDS_IDLE
         self.positions: dict[int, Position] = {}
         self.moved_at = time.monotonic()
-        self._idle, self._cpu_seconds = Deadline(self._patience), 0.0
+        self._idle = Deadline(self._patience)
+        self._cpu_seconds = 0.0
 
     @property
     def world_size(self) -> int:
+        """The number of ranks, or 0 until rank 0 has begun to join them."""
         return self.positions[0].world_size if 0 in self.positions else 0
 
     def look(self) -> None:
+        """Read the positions anew."""
         for rank in range(self.world_size or 1):
-            if (position := read_position(self._mailbox, rank)) and position != self.positions.get(rank):
-                self.positions[rank], self.moved_at = position, time.monotonic()
+            position = read_position(self._mailbox, rank)
+            if position and position != self.positions.get(rank):
+                self.positions[rank] = position
+                self.moved_at = time.monotonic()
                 self._idle = Deadline(self._patience)
+
+    def finished(self, steps: int) -> list[int]:
+        """Return the ranks that have made all the steps."""
+        ends = ((rank, f"{END}.rank{rank}") for rank in range(self.world_size))
+        return [rank for rank, end in ends if self._mailbox.has(end) and self._mailbox.read(end)[0] == steps]
 
     def has_ended(self, rank: int) -> bool:
         return self._mailbox.has(f"{END}.rank{rank}") or not self._process(rank)
 
     def how_it_quit(self, rank: int) -> str | None:
-        """For a rank that has ended: how it left its training, or None if it came to the end of it."""
+        """Return how a rank that has ended left its training, or None if it came to the end of it."""
         if self._mailbox.has(f"{QUIT}.rank{rank}"):
             return str(self._mailbox.read(f"{QUIT}.rank{rank}"))
         if self._mailbox.has(f"{END}.rank{rank}") or rank not in self.positions:
@@ -53,7 +68,7 @@ class Whereabouts:
         return f"without Python's own shutdown, after {self.positions[rank].line}"
 
     def are_all_waiting(self) -> bool:
-        """Each is in a collective or has ended, and not all are at one place."""
+        """Return whether each rank is in a collective or has ended, and not all are at one place."""
         if not 0 < self.world_size == len(self.positions):
             return False
         going = {rank: position for rank, position in self.positions.items() if not self.has_ended(rank)}
@@ -62,17 +77,19 @@ class Whereabouts:
         return is_apart and all(position.is_inside for position in going.values())
 
     def are_deadlocked(self) -> bool:
-        """Call it often. A rank that is in a forward pass may still be computing."""
+        """Return whether all wait, and have used no CPU between two looks. Call it often.
+
+        A position alone would not do: a rank that is in a forward pass may still be computing.
+        """
         if not (self._idle.has_passed() and self.are_all_waiting()):
             return False
-        before, self._cpu_seconds = self._cpu_seconds, self._used_cpu_seconds()
+        before = self._cpu_seconds
+        self._cpu_seconds = self._used_cpu_seconds()
         self._idle = Deadline(_SECONDS_IDLE / 3)
         return abs(self._cpu_seconds - before) < _MOST_CPU_SECONDS_WHILE_IDLE
 
-    def is_one_held_by_the_probe(self) -> bool:
-        return any(p.operation == FOR_TWIN and p.is_inside for p in self.positions.values())
-
     def describe(self) -> str:
+        """Return where each rank is, in words."""
         places: dict[str, list[int]] = {}
         for rank in range(self.world_size):
             places.setdefault(self._place(rank), []).append(rank)
@@ -82,7 +99,8 @@ class Whereabouts:
         )
 
     def _place(self, rank: int) -> str:
-        if (position := self.positions.get(rank)) is None:
+        position = self.positions.get(rank)
+        if position is None:
             return "is not yet in init_process_group"
         during = f"after {plural(position.step, 'update')}"
         if position.is_inside:
@@ -93,27 +111,29 @@ class Whereabouts:
         return f"is at {self._present_line(rank) or position.line}, in no collective, {during}"
 
     def _present_line(self, rank: int) -> str | None:
-        if not (process := self._process(rank)):
+        """Have a rank dump its stack, and return the innermost line of the script in that."""
+        process = self._process(rank)
+        if not process:
             return None
         with suppress(OSError):
             os.kill(process.pid, DUMP_STACK)
             time.sleep(0.2)
             dump = (self._mailbox.folder / f"{STACK}.{rank}").read_text(errors="replace")
             frames = re.findall(r'File "(.+)", line (\d+)', dump.rpartition("most recent call first")[2])
-            return next(
-                (f"{file.rpartition(os.sep)[2]}:{line}" for file, line in frames if is_script(file)), None
-            )
+            for file, line in frames:
+                if is_script(file):
+                    return f"{file.rpartition(os.sep)[2]}:{line}"
         return None
 
     def _used_cpu_seconds(self) -> float:
+        """Return the CPU time of the ranks and their descendants so far."""
         going = [rank for rank in self.positions if not self.has_ended(rank)]
         # NCCL's own waits spin. But ranks that are all in one kind of collective may really be at work in it.
         ignores_spinning = self._has_nccl and len({self.positions[rank].operation for rank in going}) > 1
         seconds = 0.0
         for rank, position in self.positions.items():
-            if (process := self._process(rank)) and not (
-                ignores_spinning and position.operation in COLLECTIVES
-            ):
+            process = self._process(rank)
+            if process and not (ignores_spinning and position.operation in COLLECTIVES):
                 with suppress(psutil.Error):
                     seconds += sum(sum(p.cpu_times()[:4]) for p in (process, *process.children(True)))
         return seconds

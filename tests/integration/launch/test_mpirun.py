@@ -16,7 +16,7 @@ AS_IF_TORCH_HAD_MPI = """
 import ctypes, sys
 import torch.distributed as dist
 from bench import cli
-from bench.system import process_groups as groups
+from bench.system import collectives as groups
 
 def new_group(ranks, timeout, backend):
     library, is_initialized = groups._mpi_library(), ctypes.c_int()

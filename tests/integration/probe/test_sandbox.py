@@ -19,7 +19,7 @@ import psutil
 import pytest
 from support import ROOT, exhaustive, first_of, is_gone, mount_privately, run_command, start_command, until
 
-import bench.launch.script.check
+import bench.launch.check.launches
 import bench.report.checks  # noqa: F401 (so that forked commands find both loaded)
 from bench.probe.sandbox import view
 from bench.records import read_record
@@ -305,6 +305,7 @@ SENDS = """
 """
 
 
+@pytest.mark.quick
 def test_nothing_is_sent_unless_the_user_allows_the_network(machine, monkeypatch):
     monkeypatch.chdir(machine.work)
     name = f"lockstep-test-{os.getpid()}"

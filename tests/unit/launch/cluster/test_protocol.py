@@ -17,7 +17,7 @@ from bench.system.clock import Deadline
 # torch's collectives on objects unpickle. Ours in bench.system.collectives, which have their names, do not.
 _ON_OBJECTS = r"(gather|broadcast|scatter|send|recv)_object"
 UNPICKLING = (
-    r"import pickle|[ (]torch\.load\(|allow_pickle|(?<!class )Listener\("
+    r"import pickle|[ (]torch\.load\(|allow_pickle|(?<!class )\bListener\("
     rf"|\.\w*{_ON_OBJECTS}|from torch\S* import (.*|\([^)]*){_ON_OBJECTS}"
 )
 
@@ -59,7 +59,7 @@ def test_nothing_from_another_host_is_unpickled():
     users = {path.name for path in ROOT.glob("bench/**/*.py") if re.search(UNPICKLING, path.read_text())}
     assert users == {
         "api.py",  # the caller's own function
-        "cifar.py",  # a local file, through an unpickler that cannot run code
-        *("mailbox.py", "loader_feeding.py", "epochs.py"),  # a check's private folder, on one machine
+        "formats.py",  # a local file, through an unpickler that cannot run code
+        *("mailbox.py", "loader_feeding.py", "loaders.py"),  # a check's private folder, on one machine
         "keeper.py",  # the answer of the launcher's own child
     }

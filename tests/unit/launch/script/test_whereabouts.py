@@ -1,24 +1,12 @@
-"""Which GPUs `check` takes, and how it finds ranks that wait on them. test_gpu_checks.py has real GPUs."""
+"""How ranks that wait on GPUs are told from ranks that work."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from bench.config.check import CheckConfig
-from bench.launch.script import check, whereabouts
-from bench.system.gpus import Gpu
-from bench.verify.twin.mailbox import Mailbox
-from bench.verify.twin.messages import Position
-
-
-@pytest.mark.parametrize(
-    ("device", "present", "taken"), [("auto", 2, 0), ("auto", 4, 3), ("cuda", 2, 1), ("cuda", 3, 3)]
-)
-def test_ranks_share_a_gpu_only_when_asked_to(monkeypatch, device, present, taken):
-    monkeypatch.setattr(check, "visible_gpus", lambda: [Gpu(str(n), "a GPU") for n in range(present)])
-    gpus, notes = check._gpus_for(CheckConfig(ranks=3, device=device))
-    assert len(gpus) == taken
-    assert ["took the CPU" in note and "2 GPUs" in note for note in notes] == ([] if taken else [True])
+from bench.launch.script import whereabouts
+from bench.probe.mailbox import Mailbox
+from bench.probe.positions import Position
 
 
 @pytest.mark.parametrize(

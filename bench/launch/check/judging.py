@@ -1,0 +1,244 @@
+"""Follows one launch of a check, and hands what the ranks and the twin post to the verifier.
+
+First come the steps. If the ranks end before the last, that may be a finding or a doubt. If the twin is lost,
+they go on alone.
+
+Then comes the epilogue, in which each process lists a whole epoch, and the ranks may run on into their
+second. Nothing that the script does there is held against it, since the check has cut its epoch short. If it
+fails or hangs, the verdict only says that the second epoch's order is unknown.
+"""
+
+from bench.errors import plural
+from bench.launch.processes import ProcessStatus
+from bench.launch.script.launch import Launch, Relaunch
+from bench.launch.script.supervisor import LaunchState, Supervisor
+from bench.launch.supervision import exit_reason
+from bench.probe.mailbox import END
+from bench.system.clock import Deadline
+from bench.system.progress import Advance
+from bench.verify.observations import Doubt, Note
+from bench.verify.twin import listing
+from bench.verify.twin.messages import FOR_TWIN, Epoch, Side, Strategy
+from bench.verify.twin.protocol import EPOCHS, GO_ON, LATER, RELEASED
+from bench.verify.twin.verifier import NeedsControl, TwinVerifier
+
+_MOST_LATER_UPDATES = 24
+_MOST_UPDATES_WITHOUT_A_BATCH = 4
+
+
+class Referee:
+    """Judges one launch. It raises `RunFailure` if the script fails, and `Relaunch` if it needs another."""
+
+    def __init__(self, launch: Launch, strategy: Strategy, verifier: TwinVerifier, steps: int) -> None:
+        self._script = launch.script
+        self._mailbox = launch.mailbox
+        self._strategy = strategy
+        self._verifier = verifier
+        self._steps = steps
+        self._supervisor = Supervisor(launch, lambda text: verifier.ledger.add(Note(text)))
+        self._whereabouts = self._supervisor.whereabouts
+        self._twins = list(launch.companions)  # those that still take part
+
+    def run(self, advance: Advance) -> None:
+        """Judge the steps and the data, and close the verifier."""
+        verifier = self._verifier
+        while not verifier.ledger.is_closed:
+            self._supervisor.look()
+            if self._has_next_step(self._twins):
+                self._judge_next_step()
+                advance(verifier.steps, self._steps)
+            elif not (self._drop_lost_twin() or self._wait_for_more()):
+                break
+        verifier.conclude(self._judge_epochs())
+        if not verifier.ledger.is_closed:  # a checkpoint may have failed on the way to the second epoch
+            self._supervisor.hindrances.prepare_for_writes()
+
+    def _doubt(self, text: str) -> None:
+        self._verifier.ledger.add(Doubt(text))
+
+    # The steps.
+
+    def _has_next_step(self, twins: list[str]) -> bool:
+        """Return whether all ranks, and these twins, have posted the step that is to be judged next."""
+        ranks = [f"rank{rank}" for rank in range(self._whereabouts.world_size)]
+        is_there = all(self._mailbox.has(f"{self._verifier.steps}/{name}") for name in (*ranks, *twins))
+        return bool(ranks) and is_there and not self._mailbox.has(RELEASED)
+
+    def _judge_next_step(self) -> None:
+        mailbox, step = self._mailbox, self._verifier.steps
+        ranks = [mailbox.read(f"{step}/rank{rank}") for rank in range(self._whereabouts.world_size)]
+        twins = {name: mailbox.read(f"{step}/{name}") for name in self._twins}
+        try:
+            self._verifier.judge(ranks, twins.get(Side.TWIN), twins.get(Side.CONTROL))
+        except NeedsControl:
+            raise Relaunch(with_control=True) from None
+        mailbox.remove_step(step)
+        self._supervisor.restart_clock()
+
+    def _drop_lost_twin(self) -> bool:
+        """Go on without the twins if one will never make the next step, and return whether that is so.
+
+        It is asked only once the ranks have made the step: if they fail too, the fault is the script's.
+        """
+        if not (self._twins and self._has_next_step([])):
+            return False
+        reasons = list(filter(None, (self._why_lost(self._supervisor.statuses[n]) for n in self._twins)))
+        if not reasons and self._supervisor.is_late():
+            reasons = [f"the twin made no update in timeout={self._script.timeout:g} seconds."]
+        if reasons:
+            step = self._verifier.steps
+            self._doubt(f"From step {step} on nothing was compared with one process: {reasons[-1]}")
+            self._go_on_without_twins()
+        return bool(reasons)
+
+    def _go_on_without_twins(self) -> None:
+        self._twins = []
+        self._supervisor.restart_clock()
+
+    def _why_lost(self, twin: ProcessStatus) -> str | None:
+        """Return why a twin will not post the next step, or None if it has or still may."""
+        supervisor, step = self._supervisor, self._verifier.steps
+        reason = supervisor.why_given_up(twin.name)
+        if reason is not None:
+            supervisor.hindrances.refuse_if_full(reason)
+            return reason
+        if twin.exitcode is None or self._mailbox.has(f"{step}/{twin.name}"):
+            return None
+        if twin.exitcode >= 0 and step == 0 and not self._strategy.sees_all_gpus:
+            raise Relaunch(sees_all_gpus=True)
+        if twin.exitcode == 0:
+            return (
+                f"the twin ended before the ranks did: see logs/{twin.name}.log. If it takes its number of "
+                "steps from an argument, set that in twin_args."
+            )
+        hindrance = supervisor.hindrance_of(twin)
+        supervisor.show_log(twin)
+        if twin.exitcode < 0:
+            return f"the twin {exit_reason(twin)}. It takes all the ranks' samples at once."
+        error = supervisor.error_of(twin) or f"exit status {twin.exitcode}"
+        advice = hindrance or (
+            "If it takes its batch size or its number of ranks from arguments, set them in twin_args."
+        )
+        return f"the script fails as one process with all the ranks' samples, with {error}. {advice}"
+
+    def _wait_for_more(self) -> bool:
+        """Wait a moment if another step may come, and return whether one may. If not, record why."""
+        supervisor = self._supervisor
+        reason = supervisor.why_given_up()
+        if reason is not None:
+            supervisor.hindrances.refuse_if_full(reason)
+            self._doubt(f"The script could not be followed: {reason}")
+            return False
+        is_twins_turn = self._has_next_step([])
+        match LaunchState.RUNNING if is_twins_turn else supervisor.state(self._steps):
+            case LaunchState.RUNNING:
+                supervisor.wait()
+                return True
+            case LaunchState.FINISHED:
+                return self._has_next_step([])  # they may have posted their last just now
+            case LaunchState.EXITED:
+                self._on_exit()
+            case LaunchState.DEADLOCKED:
+                return self._on_deadlock()
+            case LaunchState.MISMATCHED:
+                self._report_out_of_step()
+        return False
+
+    def _on_exit(self) -> None:
+        """Doubt ranks that have all exited with status 0, unless they had finished their training."""
+        made = self._verifier.steps
+        if not made:
+            hindrance = self._supervisor.hindrance_of(self._supervisor.ranks[0])
+            text = f"The script ended, and its ranks made no update with a torch optimizer. {hindrance}"
+            self._doubt(text.rstrip())
+            return
+        for rank in range(self._whereabouts.world_size):
+            how = self._whereabouts.how_it_quit(rank)
+            if how:
+                self._doubt(
+                    f"The script ended early, after {made} of {plural(self._steps, 'update')}: rank {rank} "
+                    f"quit with status 0, {how}. If that is the end of its training, use steps={made}."
+                )
+                return
+
+    def _on_deadlock(self) -> bool:
+        """Report a deadlock, unless the check itself caused it. Return whether the ranks can go on."""
+        if any(p.operation == FOR_TWIN and p.is_inside for p in self._whereabouts.positions.values()):
+            self._doubt(
+                f"From step {self._verifier.steps} on the ranks did not all make the same updates, as under "
+                "join(), and nothing was compared."
+            )
+            self._mailbox.post(RELEASED, None)
+            self._go_on_without_twins()
+            return True
+        if self._whereabouts.finished(self._steps):  # the others may wait only because the check stopped one
+            self._doubt(
+                f"The ranks were not at the same update when the first had made {self._steps}: "
+                f"{self._whereabouts.describe()}."
+            )
+        else:
+            self._report_out_of_step()
+        return False
+
+    def _report_out_of_step(self) -> None:
+        positions = self._whereabouts.positions
+        behind = min(positions, key=lambda rank: (positions[rank].step, -rank))
+        self._verifier.on_deadlock(positions[behind].step, behind, self._whereabouts.describe())
+
+    # The epilogue.
+
+    def _judge_epochs(self) -> str | None:
+        """Judge the data. Return why a second epoch was not seen, unless it was, or the script has none."""
+        verifier = self._verifier
+        ranks = [f"rank{rank}" for rank in range(verifier.world_size)]
+        if ranks and not verifier.ledger.is_closed and all(self._mailbox.has(f"{END}.{r}") for r in ranks):
+            seconds = listing.time_allowed(self._script.timeout)
+            # Each process limits its own listing, and the twin's may take as long as all the ranks' together.
+            deadline = Deadline(1.5 * seconds * (len(ranks) + 4))
+            listings = [self._epochs_of(rank, deadline) for rank in ranks]
+            verifier.judge_epochs(listings, self._epochs_of(Side.TWIN, deadline) if self._twins else None)
+            if verifier.awaits_second_epoch and None not in listings:
+                # The first update comes after the script's evaluation and its checkpoint.
+                return self._follow_into_second_epoch(3 * seconds)
+        return "the script was not followed that far"
+
+    def _epochs_of(self, name: str, deadline: Deadline) -> dict[int, Epoch] | None:
+        """Wait for a process's listing of its loaders, and return it, or None if it never comes."""
+        supervisor, message = self._supervisor, f"{EPOCHS}.{name}"
+
+        def is_lost() -> bool:
+            has_died = name in supervisor.statuses and supervisor.statuses[name].exitcode is not None
+            return has_died or supervisor.why_given_up(name) is not None
+
+        return self._mailbox.read(message) if supervisor.wait_for(message, is_lost, deadline) else None
+
+    def _follow_into_second_epoch(self, seconds_for_an_update: float) -> str | None:
+        """Cut the first epoch short, and judge the batches that follow. Return as `_judge_epochs` does."""
+        supervisor, verifier = self._supervisor, self._verifier
+
+        def has_stopped() -> bool:
+            return supervisor.has_failed or supervisor.has_exited or supervisor.why_given_up() is not None
+
+        supervisor.refresh()
+        if supervisor.has_exited:
+            return None
+        if not self._script.is_contained:
+            return "the script is not run that far where its writes or uploads would be real"
+        self._mailbox.post(RELEASED, None)
+        self._mailbox.post(GO_ON, None)
+        idle = 0
+        for number in range(_MOST_LATER_UPDATES):
+            if not supervisor.wait_for(f"{LATER}.{number}", has_stopped, Deadline(seconds_for_an_update)):
+                if supervisor.has_exited:
+                    return None
+                if has_stopped():
+                    return "the script failed when the first was cut short"
+                return f"it had not begun {seconds_for_an_update:.0f} seconds after the first was cut short"
+            batches = self._mailbox.read(f"{LATER}.{number}")
+            verifier.judge_later_batches(batches)
+            idle = 0 if batches else idle + 1
+            if not verifier.awaits_second_epoch:
+                return None
+            if idle == _MOST_UPDATES_WITHOUT_A_BATCH:
+                return "the script trains on without reading its loader again, as itertools.cycle does"
+        return f"none could be compared in {_MOST_LATER_UPDATES} further updates, with the first cut short"

@@ -1,0 +1,157 @@
+"""Carries out one check of a script, from its first record to its last.
+
+What a script needs shows only once it runs, so it is launched again until its `Strategy` suits it. If it then
+passes, it is launched once more for each thing that could have hidden a mistake.
+"""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from bench import records
+from bench.config.check import CheckConfig
+from bench.errors import BadInput, RunFailure, format_error, plural
+from bench.launch.check.judging import Referee
+from bench.launch.folder import attempt, locked_folder, new_folder
+from bench.launch.script.launch import Relaunch, Role, Script, launched, try_sandbox
+from bench.records import Record, Status, Verdict
+from bench.records.privacy import anonymize, hide_arguments
+from bench.system import environment
+from bench.system.gpus import Gpu, visible_gpus
+from bench.system.progress import print_stderr, progress
+from bench.system.scratch import scratch_folder
+from bench.system.signals import stop_signals_deferred
+from bench.verify.twin.messages import Side, Strategy
+from bench.verify.twin.verifier import TwinVerifier
+
+_LISTENER = "bench.verify.twin.listener:install"
+_WITHOUT_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}  # its coarse rounding would hide mistakes
+_WHY_AGAIN = {
+    "spawns": "The script starts its own ranks, so it is started again, once.",
+    "interleaved": "As one process the script makes more backward passes, so it is started again for that.",
+    "sees_all_gpus": "As one process the script ends at once. It is started again, in case it counts GPUs.",
+    "with_control": "A gradient differs. The script is started again, to measure what rounding can do to it.",
+}
+_FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, so it is started again."
+
+
+def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Record]:
+    """Check a script, and return its folder and its record. A failure or an interruption is not raised."""
+    hide_arguments([*command, *shlex.split(config.twin_args), config.label])
+    gpus, notes = _gpus_for(config)
+    with scratch_folder(for_sockets=False) as scratch:
+        preparations = try_sandbox(scratch, config.network, config.in_place)
+        uuids = [gpu.uuid for gpu in gpus]
+        script = Script(command, config.ranks, uuids, config.timeout, config.network, preparations, scratch)
+        folder = new_folder(config.out, "check")
+        with locked_folder(folder, records.RECORD, resume=False):
+            facts = {"device": "cuda" if gpus else "cpu", "gpus": [gpu.name for gpu in gpus]}
+            record = Record(
+                config=anonymize(asdict(config)),
+                environment=environment.machine() | facts,
+                started=datetime.now(UTC).isoformat(timespec="seconds"),
+                world_size=config.ranks,
+                notes=notes,
+            )
+            check = _Check(config, script, Strategy(), folder / records.LOGS)
+            ending = attempt(folder, check.filled_in(record), check.run)
+            with stop_signals_deferred():
+                record = check.filled_in(replace(record, status=ending.status, error=ending.error))
+                records.write_record(folder, record)
+    return folder, record
+
+
+class _Check:
+    """The launches that give one verdict. It keeps the strategy and the verifier of the latest."""
+
+    def __init__(self, config: CheckConfig, script: Script, strategy: Strategy, logs: Path) -> None:
+        self._config = config
+        self._script = script
+        self._strategy = strategy
+        self._logs = logs
+        self.verifier = TwinVerifier(config.expected_causes)
+
+    def run(self) -> None:
+        """Judge the script as it is written, and then look behind each of its blind spots."""
+        self.launch_until_judged()
+        while spot := self.verifier.blind_spot():
+            print_stderr(f"{spot.hides} The script is started again, {spot.launch}.")
+            further = _Check(
+                replace(self._config, steps=int(min(self._config.steps, spot.most_steps))),
+                self._script,
+                replace(self._strategy, in_float32=True, unclipped=spot.unclipped, with_control=False),
+                self._logs / ("unclipped" if spot.unclipped else "float32"),
+            )
+            failure = None
+            try:
+                further.launch_until_judged()
+            except RunFailure as error:
+                failure = format_error(error)
+            self.verifier.look_behind(spot, further.verifier, failure)
+
+    def launch_until_judged(self) -> None:
+        """Launch the script, and again with a new verifier for as long as it asks for another launch."""
+        while True:
+            try:
+                with (
+                    launched(self._script, self._roles(), self._logs, self._strategy.spawns) as launch,
+                    progress("Checking") as advance,
+                ):
+                    Referee(launch, self._strategy, self.verifier, self._config.steps).run(advance)
+                return
+            except Relaunch as need:
+                print_stderr(" ".join(_WHY_AGAIN[change] for change in need.changes) or _FOR_ITS_FILES)
+                self._strategy = replace(self._strategy, **need.changes)
+                self.verifier = TwinVerifier(self._config.expected_causes)
+
+    def filled_in(self, record: Record) -> Record:
+        """Return the record with all that the verifier has found so far."""
+        verifier = self.verifier
+        finding = verifier.finding()
+        summary = verifier.summary(anonymize(list(self._script.command)))
+        return replace(
+            record,
+            world_size=verifier.world_size or record.world_size,
+            verdict=verifier.verdict() if record.status == Status.OK else Verdict.UNCHECKED,
+            finding=finding and replace(finding, message=anonymize(finding.message)),
+            notes=anonymize([*verifier.notes(), *summary.stand_ins, *record.notes]),
+            steps=verifier.steps,
+            script=replace(summary, kept_apart=["/"] if self._script.preparations else []),
+        )
+
+    def _roles(self) -> list[Role]:
+        config, strategy = self._config, self._strategy
+
+        def role(side: Side, gpus_seen: int, arguments: Sequence[str] = ()) -> Role:
+            settings = {"steps": config.steps, "strategy": asdict(strategy), "gpus_seen": gpus_seen}
+            return Role(side, _LISTENER, settings, arguments, _WITHOUT_TF32)
+
+        twins = [Side.TWIN, Side.CONTROL] if strategy.with_control else [Side.TWIN]
+        seen_by_twin = config.ranks if strategy.sees_all_gpus else 1
+        arguments = shlex.split(config.twin_args)
+        return [role(Side.RANKS, config.ranks), *(role(twin, seen_by_twin, arguments) for twin in twins)]
+
+
+def _gpus_for(config: CheckConfig) -> tuple[list[Gpu], list[str]]:
+    """Return a GPU for each rank, one for all, or none. A note says why any that is there goes unused."""
+    visible = [] if config.device == "cpu" else visible_gpus()
+    # The twin shares the first, so none will do that takes only one process.
+    usable = [gpu for gpu in visible if not (gpu.obstacle or gpu.is_exclusive)]
+    if len(usable) >= config.ranks:
+        return usable[: config.ranks], []
+    if usable and config.device == "cuda":
+        return usable[:1], []
+    if usable:
+        obstacle = (
+            f"ranks={config.ranks} needs a GPU for each, and torch can use {plural(len(usable), 'GPU')} "
+            "here. With device=cuda the ranks share one, over gloo"
+        )
+    elif visible:
+        obstacle = visible[0].obstacle or f"{visible[0].name} takes only one process"
+    else:
+        obstacle = "torch finds no GPU"
+    if config.device == "cuda":
+        raise BadInput(f"device=cuda cannot be used: {obstacle}. Use device=cpu.")
+    return [], [f"device=auto took the CPU: {obstacle}."] if visible else []

@@ -1,1 +1,0 @@
-from bench.probe.mailbox import QUIT as QUIT  # moved

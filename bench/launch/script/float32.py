@@ -1,1 +1,0 @@
-from bench.probe.stand_ins.float32 import Float32 as Float32  # moved

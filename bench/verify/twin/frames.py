@@ -1,1 +1,0 @@
-from bench.probe.frames import is_script as is_script  # moved

@@ -1,9 +1,0 @@
-from bench.probe.mailbox import END as END  # moved
-from bench.probe.mailbox import GAVE_UP as GAVE_UP  # moved
-from bench.probe.mailbox import RELAUNCH as RELAUNCH  # moved
-from bench.probe.mailbox import STACK as STACK  # moved
-from bench.probe.mailbox import Mailbox as Mailbox  # moved
-from bench.verify.twin.protocol import EPOCHS as EPOCHS  # moved
-from bench.verify.twin.protocol import GO_ON as GO_ON  # moved
-from bench.verify.twin.protocol import LATER as LATER  # moved
-from bench.verify.twin.protocol import RELEASED as RELEASED  # moved

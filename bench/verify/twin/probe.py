@@ -1,3 +1,0 @@
-from bench.verify.twin.updates import UpdateListener
-
-Probe = UpdateListener
