@@ -74,8 +74,16 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def shards_of(model: Model) -> dict[str, Shard]:
-    """Return a model's parameters and buffers by name. One that is tied has the first of its names."""
+def shards_of(*models: Model) -> dict[str, Shard]:
+    """Return some models' parameters and buffers by name. One that is tied or shared has its first name."""
+    shards: dict[str, Shard] = {}
+    for model in models:
+        taken = {id(shard.held) for shard in shards.values()}
+        shards |= {name: shard for name, shard in _of_model(model).items() if id(shard.held) not in taken}
+    return shards
+
+
+def _of_model(model: Model) -> dict[str, Shard]:
     members = list(model.modules())
     prefixes = {id(module): prefix for prefix, module in reversed(members)}
     shards: dict[str, Shard] = {}

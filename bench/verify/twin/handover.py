@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from bench.verify.evidence.twin import TwinUpdate
 from bench.verify.twin.layout import RowLayout, Source, SourceRow, are_close, find_layout
-from bench.verify.twin.messages import TwinUpdate
 from bench.verify.twin.protocol import Event, Inputs, call_name, target_name
 from bench.verify.twin.updates import ModelCall
 

@@ -16,7 +16,7 @@ from bench.probe.stand_ins import ON_CPU, STAND_IN, process_group
 from bench.probe.stand_ins.cuda import StandIn
 from bench.probe.stand_ins.float32 import Float32
 from bench.system.patching import around, change_arguments
-from bench.verify.twin.messages import ProbeSpec, Side
+from bench.verify.twin.protocol import ProbeSpec, Side
 from bench.verify.twin.recorder import Recorder
 from bench.verify.twin.twin import Twin
 from bench.verify.twin.updates import UpdateListener

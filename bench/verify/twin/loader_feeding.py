@@ -22,8 +22,8 @@ from bench.probe.frames import script_line
 from bench.probe.hooks import Listener, Loader, listening
 from bench.probe.private.data import drop_persistent_workers, index_sampler
 from bench.probe.private.tensors import map_leaves
+from bench.verify.evidence.twin import Epoch, RankUpdate
 from bench.verify.twin import listing
-from bench.verify.twin.messages import Epoch, RankUpdate
 from bench.verify.twin.protocol import Inputs, Loaded
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class LoaderFeeding(Listener):
             # Rank 0 loads a batch for each rank, and sends them out.
             groups = [first[start : start + len(ranks)] for start in range(0, len(first), len(ranks))]
             self._batches_for_each = 1 / len(ranks)
-        else:  # They are paired from the last, since rank 0 may first have peeked at one.
+        else:  # they are paired from the last, since rank 0 may first have peeked at one.
             groups = [[own[back] for own in loaded if len(own) >= -back] for back in range(-len(first), 0)]
         for group in groups:
             queue = self._queues[group[0].iterator]

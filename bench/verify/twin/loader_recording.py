@@ -21,8 +21,8 @@ from bench.probe import generators, loaders
 from bench.probe.frames import script_line
 from bench.probe.hooks import Listener, Loader, listening
 from bench.probe.loaders import Collated, LoaderIterator
+from bench.verify.evidence.twin import Batch, Epoch
 from bench.verify.twin import listing
-from bench.verify.twin.messages import Batch, Epoch
 from bench.verify.twin.protocol import Inputs, Loaded
 
 # More than this without a backward pass is no accumulation, but a pass over the data for its statistics.

@@ -30,11 +30,21 @@ from bench.system.tensors.batches import tensors_in
 from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import LEAST_ELEMENTS, Loss
+from bench.verify.evidence.twin import RankUpdate
 from bench.verify.twin import protocol
 from bench.verify.twin.listing import known_by_index, time_allowed
 from bench.verify.twin.loader_recording import LoaderRecording
-from bench.verify.twin.messages import FOR_TWIN, ProbeSpec, RankUpdate
-from bench.verify.twin.protocol import DATASETS, EPOCHS, GO_ON, LATER, RELEASED, Event, Inputs
+from bench.verify.twin.protocol import (
+    DATASETS,
+    EPOCHS,
+    FOR_TWIN,
+    GO_ON,
+    LATER,
+    RELEASED,
+    Event,
+    Inputs,
+    ProbeSpec,
+)
 from bench.verify.twin.updates import ModelCall, UpdateListener
 
 _MOST_BYTES_A_STEP = 2**30

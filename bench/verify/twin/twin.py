@@ -18,13 +18,13 @@ from bench.probe.hooks import Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import Piece, Shard, assemble
 from bench.system.tensors.batches import tensors_in
+from bench.verify.evidence.twin import RankUpdate, TensorError, TwinUpdate
 from bench.verify.sketch import real, sketch
 from bench.verify.twin.handover import Handover
 from bench.verify.twin.layout import RowLayout, Source
 from bench.verify.twin.listing import known_by_index, time_allowed
 from bench.verify.twin.loader_feeding import LoaderFeeding
-from bench.verify.twin.messages import ProbeSpec, RankUpdate, Side, TensorError, TwinUpdate
-from bench.verify.twin.protocol import DATASETS, EPOCHS, Inputs, draw_name
+from bench.verify.twin.protocol import DATASETS, EPOCHS, Inputs, ProbeSpec, Side, draw_name
 from bench.verify.twin.updates import LOOSE, ModelCall, UpdateListener
 
 # The control's weights are disturbed by one rounding of the coarsest type, or by this much if that is more.

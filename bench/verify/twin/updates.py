@@ -32,9 +32,10 @@ from bench.probe.private.tensors import leaves_by_path, local_part, plain_operat
 from bench.probe.shards import GradientHooks, Piece, Shard, is_ordinary, shard_of, shards_of
 from bench.system.patching import around
 from bench.system.tensors.fingerprints import fingerprint
+from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
-from bench.verify.twin.messages import ProbeSpec, Sketches, Update
 from bench.verify.twin.operations import Operations
+from bench.verify.twin.protocol import ProbeSpec
 
 T = TypeVar("T")
 
@@ -269,11 +270,7 @@ class UpdateListener(Listener, ABC):
 
     def _model_shards(self) -> dict[str, Shard]:
         """Return all known models' tensors. One that two share has its name in the one that trained first."""
-        shards: dict[str, Shard] = {}
-        for model in (self._trained | self._known).values():
-            taken = {id(shard.held) for shard in shards.values()}
-            shards |= {name: shard for name, shard in shards_of(model).items() if id(shard.held) not in taken}
-        return shards
+        return shards_of(*(self._trained | self._known).values())
 
     def _loose_shards(self) -> dict[str, Shard]:
         """Return the optimizers' parameters that are no module's, such as a learned temperature."""

@@ -47,11 +47,8 @@ class Trainee:
     def parameters(self) -> dict[str, Shard]:
         """Return the models' parameters and the optimizer's others, such as a head that is outside DDP."""
         self._require_readable()
-        named: dict[str, Shard] = {}
-        seen: set[int] = set()
-        for model in self.models:
-            named |= {n: s for n, s in shards_of(model).items() if not (s.is_buffer or id(s.held) in seen)}
-            seen = {id(shard.held) for shard in named.values()}
+        named = {name: shard for name, shard in shards_of(*self.models).items() if not shard.is_buffer}
+        seen = {id(shard.held) for shard in named.values()}
         for number, group in enumerate(self.optimizer.param_groups):
             for place, parameter in enumerate(group["params"]):
                 if id(parameter) not in seen and is_ordinary(parameter):
@@ -88,9 +85,6 @@ class Trainee:
     def mixed_precision(self) -> set[torch.dtype]:
         """Return the types in which FSDP is told to compute and to exchange gradients."""
         return {dtype for _, module in self.modules() for dtype in fsdp.mixed_precision(module)}
-
-    def gathered(self) -> dict[int, torch.Tensor]:
-        return {key: p for _, module in self.modules() for key, p in fsdp.gathered_parameters(module).items()}
 
     def _require_readable(self) -> None:
         if not dist.is_initialized():

@@ -26,8 +26,7 @@ from bench.probe.private.optimizers import is_zero_redundancy, takes_step_hooks
 from bench.records import Verdict
 from bench.system.progress import print_stderr
 from bench.verify.evidence import WatchEvidence
-from bench.verify.ledger import Ledger
-from bench.verify.observations import Doubt, Note, Stage
+from bench.verify.ledger import Doubt, Ledger, Note, Stage
 from bench.verify.watch.meeting import DESTROYED, Meeting
 from bench.verify.watch.probe import ScriptProbe
 from bench.verify.watch.trainee import Trainee, require_common_update

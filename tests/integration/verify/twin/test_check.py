@@ -2,22 +2,18 @@
 
 import json
 import os
-import shlex
-import shutil
 import signal
-import textwrap
 
 import pandas as pd
-import psutil
 import pytest
 import torch
+from checking import still_running
 from support import ROOT, exhaustive, run_command, start_command, until
 
 from bench.config.compose import compose
-from bench.launch.script.inject import SPEC_VARIABLE
 from bench.records import Cause, read_record
 from bench.studies.scripts import MISTAKES
-from bench.verify.twin.verifier import EPOCH, ORDER
+from bench.verify.twin.checklist import EPOCH, ORDER
 
 SCRIPTS = ROOT / "examples/scripts"
 LOOP = """
@@ -40,30 +36,6 @@ def loop(before="pass", loss="(model(x) - y).square().mean()", first="pass"):
     return LOOP.format(before=before, loss=loss, first=first)
 
 
-@pytest.fixture
-def work(tmp_path):
-    """The user's folder."""
-    return shutil.copytree(SCRIPTS, tmp_path / "my work, 1:2")
-
-
-@pytest.fixture
-def check(tmp_path, work):
-    def check(line, script=None, **options):
-        if script:
-            (work / "train.py").write_text(textwrap.dedent(script))
-        out = tmp_path / "out"
-        status, printed = run_command("check", f"out={out}", *shlex.split(line), cwd=work, **options)
-        assert not still_running(work)
-        return status, read_record(out) if out.exists() else None, printed
-
-    return check
-
-
-def still_running(work):
-    found = psutil.process_iter(["environ", "cwd"])
-    return [p for p in found if SPEC_VARIABLE in (p.info["environ"] or ()) and p.info["cwd"] == str(work)]
-
-
 def lines_of_the_study(is_wrong):
     lines = compose(["experiment=scripts", "size=full"]).experiment.full
     return [line for line in lines if ("--bug" in line) == is_wrong and "expect=" not in line]
@@ -77,10 +49,12 @@ ALWAYS = [
     "ranks=3 -- double_shard.py --bug",
     "-- deepspeed_zero.py 3",
 ]
+QUICK = "-- fsdp_clip.py --bug"
 
 
 def cases(is_wrong):
-    return [line if line in ALWAYS else exhaustive(line) for line in lines_of_the_study(is_wrong)]
+    always = {line: pytest.param(line, marks=[pytest.mark.quick] * (line == QUICK)) for line in ALWAYS}
+    return [always.get(line, exhaustive(line)) for line in lines_of_the_study(is_wrong)]
 
 
 @pytest.mark.parametrize("line", cases(is_wrong=True))

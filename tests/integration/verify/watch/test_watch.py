@@ -82,7 +82,7 @@ def outcomes(tmp_path_factory):
     """For each way, on each rank: the hash without watching, the hash with it, and what was found."""
 
     def every_way(job, rank):
-        backward, found = torch.autograd.backward, {}
+        backward, engine, found = torch.autograd.backward, torch.autograd._engine_run_backward, {}
         for way in (*CORRECT, *WRONG, *DECLARED):
             settings = DECLARED.get(way, [{}])[0]
             found[way] = (
@@ -90,6 +90,7 @@ def outcomes(tmp_path_factory):
                 *plain_loop.train(way.split(), True, **settings),
             )
         assert torch.autograd.backward is backward
+        assert torch.autograd._engine_run_backward is engine
         assert not torch.nn.modules.module._has_any_global_hook()
         return found
 
@@ -146,26 +147,6 @@ def test_ranks_with_unequal_steps_end_unchecked_and_go_on(tmp_path):
     for watched in on_every_rank("nodes=2", uneven, tmp_path):
         assert watched.verdict == "unchecked"
         assert "same number of steps" in str(watched)
-
-
-def test_one_process_is_unchecked_and_bad_arguments_are_refused():
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0)
-    with bench.watch(model, optimizer) as watched:
-        optimizer.step()
-    assert watched.verdict == "unchecked"
-    with (
-        pytest.raises(bench.BadInput, match="belong together"),
-        bench.watch(torch.nn.Linear(1, 1), optimizer),
-    ):
-        pass
-    with (
-        pytest.raises(bench.BadInput, match="duplicate_samples"),
-        bench.watch(model, optimizer, expect="duplicates"),
-    ):
-        pass
-    with pytest.raises(bench.BadInput, match="timeout=0"), bench.watch(model, optimizer, timeout=0):
-        pass
 
 
 @pytest.mark.exhaustive

@@ -82,7 +82,7 @@ ON_FOUR_RANKS = {
 def hooks():
     modules, optimizers = torch.nn.modules.module, torch.optim.Optimizer.profile_hook_step.__globals__
     return (
-        torch.autograd.backward,
+        torch.autograd._engine_run_backward,
         dist.destroy_process_group,
         torch._dynamo.eval_frame._maybe_set_eval_frame,
         bool(modules._has_any_global_hook()),
@@ -186,6 +186,7 @@ def test_the_compiler_and_the_exporter_see_nothing_of_it(tmp_path):
     assert on_every_rank("nodes=2", compiled, tmp_path) == [[("consistent", 4, 1), ("consistent", 4, 0)]] * 2
 
 
+@pytest.mark.quick
 def test_an_exit_without_an_error_and_a_closure_that_is_called_again_get_their_verdict(tmp_path):
     def exiting(job, rank):
         model = DistributedDataParallel(odd_loops.network())

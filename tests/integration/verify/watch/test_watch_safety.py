@@ -82,7 +82,7 @@ def cases(*tables):
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     def every_case(job, rank):
-        backward, found = torch.autograd.backward, {}
+        backward, engine, found = torch.autograd.backward, torch.autograd._engine_run_backward, {}
         for name, kind in (*cases(UNCHECKED, CONSISTENT, SUMS, OTHERS), ("absent_rank", None)):
             found[name, kind] = getattr(loops, name)(*filter(None, [kind]))
             # The script's own collectives are still in step, and so are the names of its groups.
@@ -91,6 +91,7 @@ def outcomes(tmp_path_factory):
             dist.destroy_process_group(group)
             assert ranks == 3
         assert torch.autograd.backward is backward
+        assert torch.autograd._engine_run_backward is engine
         assert not torch.nn.modules.module._has_any_global_hook()
         assert "lockstep" not in [thread.name for thread in threading.enumerate()]
         return found

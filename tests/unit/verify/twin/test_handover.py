@@ -2,8 +2,8 @@
 
 import torch
 
+from bench.verify.evidence.twin import TwinUpdate
 from bench.verify.twin.handover import Handover
-from bench.verify.twin.messages import TwinUpdate
 from bench.verify.twin.protocol import Event, Inputs, call_name, target_name
 from bench.verify.twin.updates import ModelCall
 

@@ -1,1 +1,0 @@
-from bench.probe.generators import TORCH as TORCH  # moved

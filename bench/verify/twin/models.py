@@ -1,1 +1,0 @@
-from bench.probe.models import SEPARATOR as SEPARATOR  # moved

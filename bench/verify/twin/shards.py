@@ -1,2 +1,0 @@
-from bench.probe.shards import Piece as Piece  # moved
-from bench.probe.shards import Shard as Shard  # moved
