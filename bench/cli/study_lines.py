@@ -15,7 +15,7 @@ from pathlib import Path
 from bench import records
 from bench.cli.sweep import run_in_turn
 from bench.config.check import SCRIPTS, CheckConfig, read_check
-from bench.config.compose import Variant, group_options
+from bench.config.hydra_config import Variant, group_options
 from bench.config.request import Kind, Request
 from bench.errors import Exit
 from bench.launch.folder import new_folder
@@ -25,8 +25,8 @@ from bench.records.privacy import without_secrets
 from bench.report.runs import Run
 from bench.studies.outcome import describe_figure
 from bench.studies.registry import find_part
+from bench.system.console import print_stderr
 from bench.system.environment import machine
-from bench.system.progress import print_stderr
 from bench.system.scratch import scratch_folder
 
 # It does one line's work in the folder that it is given, and returns the record of a check.

@@ -57,5 +57,6 @@ class BenchmarkRecord:
 
 
 def read_benchmarks(folder: Path) -> list[BenchmarkRecord]:
-    """Return the records in a study's folder and its parts' folders, in the order of the parts."""
-    return [BenchmarkRecord.read(path) for path in sorted(folder.rglob(BENCHMARK))]
+    """Return the records of a study's parts in their order, or else the one in the folder itself."""
+    paths = sorted(folder.glob(f"[0-9][0-9][0-9]_*/{BENCHMARK}")) or folder.glob(BENCHMARK)
+    return [BenchmarkRecord.read(path) for path in paths]

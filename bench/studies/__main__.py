@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from bench.errors import Exit
 from bench.studies import checkout
-from bench.system.exit_status import run_and_report
+from bench.system.console import run_and_report
 
 # Each function takes its command's arguments and the checkout's root.
 COMMANDS = {

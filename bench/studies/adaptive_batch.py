@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from bench.records.claims import Claim
+from bench.records.schema import Claim
+from bench.report.columns import PHASE_COLUMNS, cells
 from bench.report.plots import saved_figure
-from bench.report.runs import PHASE_COLUMNS, Repeats, Run, by_config, group_by
+from bench.report.runs import Repeats, Run, by_config, group_by
 from bench.report.statistics import Spread, ratio, spread
 from bench.report.summary import describe_workload, notes
 from bench.report.table import Row, Table
@@ -78,12 +79,10 @@ def _costs(variants: Sequence[Repeats]) -> tuple[Sequence[Row], list[Claim]]:
     rows = [
         {
             "arm": variant.first.arm,
-            "model": variant.first["model"],
-            "verdict": variant.verdict,
+            **cells(variant, "model", "verdict"),
             "step over DDP's": slowdowns[arm],
             "published": _PUBLISHED if arm[0] == "adaptdl" else None,
-            **variant.phases_ms,
-            "origin": variant.first.origin,
+            **cells(variant, *PHASE_COLUMNS, "origin"),
         }
         for arm, variant in arms.items()
     ]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.parallel.byteps.summing_release import RELEASE as FAULTY
+from bench.parallel.byteps.source import SUMMING_RELEASE as FAULTY
 from bench.records import Cause
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Run
 from bench.report.summary import describe_workload, notes

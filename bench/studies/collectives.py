@@ -6,9 +6,10 @@ The runs have `model=payload`, which computes nothing, so that a step is one exc
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.records.claims import Claim
-from bench.report.bandwidth import FORMATS, Bandwidth
+from bench.records.schema import Claim
+from bench.report.columns import FORMATS, cells
 from bench.report.runs import Run, by_config, varied_overrides
+from bench.report.scaling import Bandwidth
 from bench.report.speed_plots import bandwidth_curves
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
@@ -21,8 +22,8 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     for variant, overrides in zip(variants, varied_overrides(variants, "backend", "model.mb"), strict=True):
         run = variant.first
         wrong = [r.record.basis.wrong_elements for r in variant.runs if r.record.basis]
-        row = {"MB": run["model.mb"], "backend": run["backend"], **overrides, "ranks": run.ranks}
-        row |= {"hosts": run.hosts, "verdict": variant.verdict, "wrong": sum(wrong) if wrong else None}
+        row = {"MB": run["model.mb"], "backend": run["backend"], **overrides}
+        row |= {**cells(variant, "ranks", "hosts", "verdict"), "wrong": sum(wrong) if wrong else None}
         point = Bandwidth.of(variant)
         if point:
             points.append(point)

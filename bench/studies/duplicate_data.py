@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from bench.records import SAMPLES, Cause
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import spread

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from bench.records import Verdict
-from bench.report.loss_plots import curves_over_bands
+from bench.report.plots import curves_over_bands
 from bench.report.runs import ROUNDING_ONLY, Run, group_by
 from bench.report.summary import notes
 from bench.report.table import Format, Table

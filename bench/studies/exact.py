@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.errors import plural
 from bench.records import Verdict
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.runs import Repeats, Run, by_config, group_by
 from bench.report.statistics import ratio
 from bench.report.table import Table

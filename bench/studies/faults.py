@@ -14,7 +14,7 @@ import pandas as pd
 from bench.errors import plural
 from bench.harness.faults.catalogue import FAULTS
 from bench.records import Cause, Status
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.plots import saved_figure
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table

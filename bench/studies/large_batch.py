@@ -11,13 +11,12 @@ import pandas as pd
 
 from bench.errors import plural
 from bench.records import Status
-from bench.records.claims import Claim
-from bench.report.formats import to_csv
+from bench.records.schema import Claim
 from bench.report.plots import LEGEND_BELOW, saved_figure
 from bench.report.runs import Run
 from bench.report.statistics import estimate, spread
 from bench.report.summary import describe_workload, notes
-from bench.report.table import Table
+from bench.report.table import Table, to_csv
 from bench.studies.outcome import Outcome
 
 _KEY = (

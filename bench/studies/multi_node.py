@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.records import LOGS
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.plots import plain_ticks, saved_figure
 from bench.report.runs import Repeats, Run, by_config
 from bench.report.statistics import Estimate, estimate

@@ -9,11 +9,10 @@ from typing import cast
 import pandas as pd
 
 from bench.records.benchmark import Figure
-from bench.records.claims import Claim
-from bench.report.formats import to_csv
+from bench.records.schema import Claim
 from bench.report.runs import Run
 from bench.report.statistics import Estimate, estimate
-from bench.report.table import Row, Table
+from bench.report.table import Row, Table, to_csv
 
 FIGURES = "figures"  # the name of a benchmark's table
 _KEY = "A figure is the median of its rounds, with its interval, which has 95% confidence from six rounds on."

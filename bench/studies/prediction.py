@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.predict.calibration import Calibration, Case, Spread, fitted
+from bench.predict.calibration import Calibration, Case, Scatter, fitted
 from bench.predict.cluster import Cluster, Constants, Strategy
 from bench.predict.profiles import recorded_profile
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.plots import colour_of, plain_ticks, saved_figure
 from bench.report.runs import Repeats, Run, by_config
 from bench.report.table import Table
@@ -49,7 +49,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         return Outcome({}, [Claim(text, False)])
     constants = fitted(Constants(), _FITTED, seen, _PULL)
     errors = [case.error(constants) for case in unseen]
-    spread = Spread.holding([case.distance(constants) for case in unseen])
+    spread = Scatter.holding([case.distance(constants) for case in unseen])
     calibration = Calibration.of(constants, unseen[0].repeats.first.record.origin, unseen, errors, spread)
     calibration.write(folder / "calibration.json")
     _plot(seen, unseen, constants, folder / "prediction.png")

@@ -19,7 +19,8 @@ from types import ModuleType
 from bench import records
 from bench.errors import BadInput, format_error
 from bench.records.benchmark import BENCHMARK, Figure, read_benchmarks
-from bench.records.claims import Claims, write_claims
+from bench.records.formats import write_claims
+from bench.records.schema import Claims
 from bench.report.runs import Run
 from bench.studies.outcome import Outcome, outcome_of_figures
 
@@ -86,7 +87,7 @@ def find_part(name: str, words: Sequence[str], repeats: int) -> Callable[[], Ite
 def conclude(name: str, runs: Sequence[Run], folder: Path) -> Outcome:
     """Return the outcome of a finished study, and write its plots and claims into its folder."""
     try:
-        parts = read_benchmarks(folder)
+        parts = [] if runs else read_benchmarks(folder)
     except records.READ_ERRORS as error:
         why = format_error(error)
         raise BadInput(f"A {BENCHMARK} in {folder} is damaged: {why}. Delete it, and resume.") from error

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from bench.errors import listed
 from bench.records import Verdict
-from bench.records.claims import Claim
-from bench.report.efficiency import Efficiency, by_work, efficiencies, layouts
-from bench.report.runs import PHASE_COLUMNS, Run, by_config, group_by, varied_overrides
+from bench.records.schema import Claim
+from bench.report.columns import PHASE_COLUMNS, cells
+from bench.report.runs import Run, by_config, group_by, varied_overrides
+from bench.report.scaling import Efficiency, by_work, efficiencies, layouts
 from bench.report.speed_plots import efficiency_curves
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
@@ -33,7 +34,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
             {"model": run["model"], "scaling": point.kind, "backend": point.backend, **overrides}
             | {"nodes": len(run.config.ranks_per_node), "ranks": run.ranks, "hosts": run.hosts}
             | {"verdict": variant.verdict, "efficiency": point.value or f"none: {point.caveat}"}
-            | {"wire's limit": point.limit, **variant.phases_ms, "origin": run.origin}
+            | {"wire's limit": point.limit, **cells(variant, *PHASE_COLUMNS, "origin")}
         )
     formats = {"efficiency": ".2f", "wire's limit": ".2f", **dict.fromkeys(PHASE_COLUMNS, ".1f")}
     tables = {"scaling": Table(rows, formats)}

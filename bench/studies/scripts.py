@@ -9,9 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from bench.errors import listed
 from bench.records import Cause, Record, ScriptCheck, Verdict
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome
@@ -127,8 +126,8 @@ def _verdicts(checks: Sequence[Record]) -> Row:
 
 
 def _verdict(record: Record) -> str:
-    provisos = _script(record).provisos
-    return f"{record.verdict}, but {listed(provisos)}" if provisos else record.verdict
+    script = _script(record)
+    return f"{record.verdict}, but {script.joined_provisos}" if script.provisos else record.verdict
 
 
 def _curve(wrong: Record, everything: Sequence[Record]) -> str | None:

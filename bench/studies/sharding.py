@@ -7,8 +7,8 @@ Ranks that share the cores have no meaningful speed, so that comes from the pace
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.records.claims import Claim
-from bench.report import memory, sweeps
+from bench.records.schema import Claim
+from bench.report.columns import FORMATS, MEMORY_COLUMNS, cells
 from bench.report.runs import Run, by_config, group_by
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
@@ -18,19 +18,14 @@ _PADDING = 1.05  # FSDP's shards are whole rows
 
 
 def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    held, timed = [], []
-    for variant in by_config(runs):
-        run = variant.first
-        row = {"model": run["model"], "backend": run.backend, "ranks": run.ranks, "verdict": variant.verdict}
-        if not run["paced"]:
-            held.append(row | {**memory.cells(variant), "origin": run.origin})
-        if not variant.caveat:
-            speed = {**sweeps.metrics(variant, "sustained"), "exchange ms": variant.phases_ms["exchange ms"]}
-            timed.append(
-                row | speed | {**memory.cells(variant, "held", "sent", "to send"), "origin": run.origin}
-            )
-    formats = {**sweeps.FORMATS, **memory.FORMATS, "exchange ms": ",.0f"}
-    tables = {name: Table(rows, formats) for name, rows in (("memory", held), ("speed", timed)) if rows}
+    variants = by_config(runs)
+    first = ("model", "backend", "ranks", "verdict")
+    speeds = ("sustained", "exchange ms", "held MB", "sent MB", "to send MB")
+    rows = {
+        "memory": [cells(v, *first, *MEMORY_COLUMNS, "origin") for v in variants if not v.first["paced"]],
+        "speed": [cells(v, *first, *speeds, "origin") for v in variants if not v.caveat],
+    }
+    tables = {name: Table(own, FORMATS | {"exchange ms": ",.0f"}) for name, own in rows.items() if own}
     return Outcome(tables, [all_agree(runs), *_claims(runs)], [describe_setup(runs), *notes(runs)])
 
 
@@ -39,7 +34,7 @@ def _claims(runs: Sequence[Run]) -> list[Claim]:
     lower, tight = [], []
     real = (run for run in runs if run.record.memory and not run["paced"])
     for alike in group_by(real, lambda run: run.key_without("backend")):
-        found = [(run["backend"], memory.figures(run.record)) for run in alike]
+        found = [(run["backend"], run.memory) for run in alike]
         replicated = next((figures["held"] for name, figures in found if name == "ddp"), None)
         for name, figures in found:
             if name != "ddp" and replicated:

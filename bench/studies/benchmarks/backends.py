@@ -10,7 +10,7 @@ from typing import cast
 import psutil
 import torch
 
-from bench.launch.launcher import Launcher
+from bench.launch.deployment import Launcher
 from bench.parallel import limits
 from bench.parallel.byteps.session import session
 from bench.records.benchmark import Figure

@@ -25,12 +25,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.errors import RunFailure
-from bench.harness.workloads import idx
-from bench.harness.workloads.blocks import find_blocks
-from bench.harness.workloads.models import MODELS
-from bench.system.allocator import keep_freed_memory
+from bench.harness.workloads import formats
+from bench.harness.workloads.models import MODELS, find_blocks
+from bench.system.collectives import calm_event_threads
 from bench.system.gpus import NO_GPUS, choose_kernels, use_gpu
-from bench.system.process_groups import calm_event_threads
+from bench.system.heap import keep_freed_memory
 
 T = TypeVar("T")
 # A sample's shape, the number of samples, and a function from indices to their inputs and labels.
@@ -39,7 +38,7 @@ WARM_UP = 3
 
 
 def _digits() -> BareData:
-    digits, _ = idx.read_idx_set("mnist", Path(idx.__file__).parent / "mnist_sample")
+    digits, _ = formats.read_idx_set("mnist", Path(formats.__file__).parent / "mnist_sample")
     pixels = torch.tensor(digits.pixels).view(-1, 1, 28, 28)
     labels = torch.tensor(digits.labels)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import bench
 from bench import records
 from bench.config.check import SCRIPTS, CheckConfig
-from bench.launch.launcher import Launcher
+from bench.launch.deployment import Launcher
 from bench.records.benchmark import Figure
 from bench.report.collect import collect_runs
 from bench.report.runs import Run

@@ -28,7 +28,7 @@ from bench.studies.benchmarks.launching import (
     spec_of,
     step_seconds,
 )
-from bench.system.process_groups import calm_event_threads
+from bench.system.collectives import calm_event_threads
 
 _WITH_STATISTICS = (
     "dataset=synthetic batch_size=64 lr=0.002 statistics=always check=none steps=9 "
@@ -146,7 +146,7 @@ def _slowdown_by_statistics(line: str) -> float:
 
     # The column of the noise scale carries each step's seconds out of the worker.
     patches: dict[str, Any] = {"noise_scale": property(take_seconds)}
-    patches |= {"_see": timed(Statistics._see), "measure": timed(Statistics.measure)}
+    patches |= {"see_gradient": timed(Statistics.see_gradient), "measure": timed(Statistics.measure)}
     with (
         mock.patch.multiple(Statistics, **patches),
         launched(spec_of(f"{_WITH_STATISTICS} {line}")) as run,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.records.benchmark import Figure
 from bench.report.compare import is_regression
-from bench.report.pair import Pair
+from bench.report.ranking import speed_ratio
 from bench.report.runs import Repeats, Run
 from bench.report.statistics import Estimate
 from bench.studies.benchmarks.launching import launch
@@ -68,7 +68,7 @@ def false_alarms(rounds: int, launches: int) -> Iterator[Figure]:
 
 
 def _speed_ratio(a: list[Run], b: list[Run]) -> Estimate:
-    ratio = Pair(Repeats(a), Repeats(b)).speed()
+    ratio = speed_ratio(Repeats(a), Repeats(b))
     assert ratio, "16 steps are enough to be timed"
     return ratio
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import RunFailure
 from bench.launch.prepare import prepare
 from bench.launch.run import execute

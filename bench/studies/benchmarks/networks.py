@@ -15,9 +15,8 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from bench.config.compose import compose
-from bench.launch.deployment import Deployment
-from bench.launch.launcher import Launcher
+from bench.config.hydra_config import compose
+from bench.launch.deployment import Deployment, Launcher
 from bench.launch.network_test import run_network_test
 from bench.launch.spec import RunSpec
 from bench.network import compute

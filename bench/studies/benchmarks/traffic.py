@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.records.benchmark import Figure
-from bench.records.claims import Claim
+from bench.records.schema import Claim
 from bench.report.runs import Run, by_config, group_by
 from bench.report.summary import describe_setup
 from bench.studies.benchmarks.launching import ratios

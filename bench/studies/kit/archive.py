@@ -15,8 +15,7 @@ import pandas as pd
 from bench import records
 from bench.errors import BadInput, format_error
 from bench.records.benchmark import BENCHMARK, BenchmarkRecord
-from bench.report.formats import to_markdown
-from bench.report.table import Table
+from bench.report.table import Table, to_markdown
 from bench.studies.kit import costs
 from bench.studies.kit.cases import KitCase, cases
 from bench.studies.outcome import rows_of

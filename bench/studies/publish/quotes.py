@@ -17,8 +17,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from bench.errors import BadInput
-from bench.report.formats import escape_markdown, to_markdown
-from bench.report.table import MISSING, Table
+from bench.report.table import MISSING, Table, escape_markdown, to_markdown
 from bench.studies.outcome import FIGURES, Outcome
 from bench.studies.publish.headlines import headlines
 

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bench import records
-from bench.config.compose import single
+from bench.config.hydra_config import single
 from bench.config.schema import SIZES
 from bench.errors import Exit, RunFailure, not_one_of
 from bench.records.privacy import anonymize

@@ -19,13 +19,13 @@ from bench.config.fields import identity_fields
 from bench.errors import Exit
 from bench.predict.calibration import EMULATED, ON_GPUS
 from bench.records.benchmark import read_benchmarks
-from bench.records.claims import Claim
-from bench.report import publish, summary, sweeps
+from bench.records.schema import Claim
+from bench.report import publish, summary
 from bench.report.collect import ARCHIVE, unpacked
-from bench.report.formats import Link, escape_markdown, to_markdown
+from bench.report.columns import sweep_table
 from bench.report.plots import with_palette
 from bench.report.runs import Run, group_by
-from bench.report.table import Row, Table, one_line
+from bench.report.table import Hyperlink, Row, Table, escape_markdown, one_line, to_markdown
 from bench.studies import checkout
 from bench.studies.kit import archive as kit
 from bench.studies.outcome import Outcome, all_agree, rows_of
@@ -187,7 +187,7 @@ def _outcome_of_a_sweep(runs: Sequence[Run], launches: int) -> Outcome:
     if any(run.record.script for run in runs):
         return Outcome({}, claims)
     claims.append(all_agree([run for run in finished if run["fault"] == "none"]))
-    return Outcome({"runs": sweeps.sweep_table(runs)} if runs else {}, claims, summary.notes(runs))
+    return Outcome({"runs": sweep_table(runs)} if runs else {}, claims, summary.notes(runs))
 
 
 def write_page(study: PublishedStudy) -> None:
@@ -239,7 +239,7 @@ def _index_row(study: PublishedStudy) -> Row:
         "origin": ", ".join(dict.fromkeys(record.origin for record in study.records)),
     }
     return {
-        "study": Link(folder.name, f"{folder.parent.name}/{folder.name}/README.md"),
+        "study": Hyperlink(folder.name, f"{folder.parent.name}/{folder.name}/README.md"),
         "size": study.size,
         **(of_runs if study.records else dict.fromkeys(of_runs)),
         "claims that hold": f"{sum(holding)} of {len(holding)}" if holding else None,

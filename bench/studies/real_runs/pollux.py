@@ -13,7 +13,7 @@ import pandas as pd
 
 from bench.errors import Exit
 from bench.predict.calibration import ON_GPUS, Calibration
-from bench.predict.fit import Fit
+from bench.predict.extrapolation import FittedSteps
 from bench.records.predictions import Layout, Measurement
 from bench.report.runs import group_by
 from bench.report.table import Row
@@ -81,7 +81,7 @@ def _judged(title: str, rows: Sequence[Row]) -> Row:
 def _predicted(seen: list[Measurement], trace: _Trace) -> list[Row]:
     """Predict the large runs from those `seen`. Perfect scaling is the step of one GPU at that batch."""
     alone = {step.layout.batch_size: step.seconds for step in trace.small if step.layout.ranks == 1}
-    predictions = Fit.of(seen).at([step.layout for step in trace.large])
+    predictions = FittedSteps.of(seen).at([step.layout for step in trace.large])
     return [
         {
             "step ms": step.seconds,

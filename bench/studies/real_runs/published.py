@@ -12,11 +12,11 @@ from statistics import median, quantiles
 
 from bench.errors import listed
 from bench.predict.advice import advise
-from bench.predict.calibration import COVERAGE, Calibration, Case, Shortfall, Spread, fitted, is_covered
+from bench.predict.calibration import COVERAGE, Calibration, Case, Scatter, Shortfall, fitted, is_covered
 from bench.predict.cluster import Cluster, Constants, Fabric, Strategy
-from bench.predict.link import Link
 from bench.predict.profiles import Profile, known_profile
 from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, at_the_given_speed, networks_for
+from bench.predict.step_time import LinkCosts
 from bench.report.runs import group_by
 from bench.report.statistics import Estimate
 from bench.report.table import Row, Table
@@ -181,9 +181,9 @@ def calibration_on(
     by_source = group_by([*runs, *further], lambda run: run.source)
     constants = fitted(_START, _FITTED, cases, _PULL)
     ideal = constants.without_losses()
-    scatter = Spread.holding(*([min(0, run.case.distance(ideal)) for run in own] for own in by_source)).below
+    scatter = Scatter.holding(*([min(0, run.case.distance(ideal)) for run in own] for own in by_source)).below
     errors = errors or [case.error(constants) for case in cases]
-    calibration = Calibration.of(constants, "published", cases, errors, Spread(scatter, scatter))
+    calibration = Calibration.of(constants, "published", cases, errors, Scatter(scatter, scatter))
     over_rdma = [run for run in (*runs, *further) if run.case.cluster.fabric == Fabric.RDMA]
     for share in _RDMA_SHARES:
         calibration = replace(calibration, shortfall=Shortfall(_TCP_FLOW, share))
@@ -298,7 +298,7 @@ def _unknowns(calibration: Calibration) -> list[Row]:
 
     def least(gbit: int, fabric: Fabric) -> float:
         poorest = calibration.poorest(Cluster(2, 1, gbit / 8e-9, 0, fabric=fabric))
-        return Link(poorest, Strategy("ddp"), calibration.constants).bytes_per_second * 8e-9 / gbit
+        return LinkCosts(poorest, Strategy("ddp"), calibration.constants).bytes_per_second * 8e-9 / gbit
 
     tcp = listed(f"{least(gbit, Fabric.TCP):.0%} of {gbit}" for gbit in (1, 10, 100))
     assert calibration.spread, "`calibration_on` gives it one"

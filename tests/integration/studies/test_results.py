@@ -12,7 +12,7 @@ from matplotlib.legend import Legend
 from support import ROOT
 
 import bench
-from bench.report import drawing
+from bench.report import publish
 from bench.report.collect import collect_runs
 from bench.studies.publish import results, tables
 from bench.studies.registry import STUDIES
@@ -45,7 +45,7 @@ def test_the_committed_page_is_the_report_of_the_records(tmp_path, monkeypatch):
         return re.sub("<figure>.*?</figure>", "", (root / "results/index.html").read_text()).split()
 
     shutil.copytree(ROOT / "results", tmp_path / "results")
-    monkeypatch.setattr(drawing, "draw", lambda *_: [])
+    monkeypatch.setattr(publish, "draw_plots", lambda *_: [])
     tables.write_report(tmp_path)
     assert words(tmp_path) == words(ROOT)
 

@@ -54,7 +54,7 @@ def test_a_line_that_names_no_part_or_other_keys_is_refused(name, line, said):
 
 
 def test_a_benchmark_concludes_from_its_parts_in_their_order_unless_one_is_damaged(tmp_path):
-    for folder, value in (("001_b", 3), ("000_a", 1)):
+    for folder, value in (("001_b", 3), ("000_a", 1), ("another_study/000_a", 1)):
         record = BenchmarkRecord("About", {}, [Figure(folder, [value], at_most=2)])
         record.write(tmp_path / folder / "benchmark.json")
     assert [claim.holds for claim in conclude("idle", [], tmp_path).claims] == [True, False]
