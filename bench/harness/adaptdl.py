@@ -16,7 +16,7 @@ from bench.harness.recipe import Recipe
 from bench.harness.statistics import GradientStatistics
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine
-from bench.system.releases import Release, fetch
+from bench.system.cache import Release, fetch
 
 RELEASE = Release(
     "adaptdl",

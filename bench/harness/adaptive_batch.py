@@ -13,8 +13,7 @@ from bench.harness.callback import Callback
 from bench.harness.journal import Journal
 from bench.harness.statistics import GradientStatistics
 from bench.harness.stopwatch import WARM_UP_STEPS
-from bench.harness.workloads.adaptive import AdaptivePlan, adascale_gain
-from bench.harness.workloads.plan import Step
+from bench.harness.workloads.plan import AdaptivePlan, Step, adascale_gain
 from bench.records import Decision, StepRow
 
 STEPS_BETWEEN_DECISIONS = 10

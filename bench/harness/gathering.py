@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.parallel.engine import Engine, Sharding
-from bench.system.collectives import all_gather_object
-from bench.system.tensors.shards import gathered
+from bench.system.collectives import all_gather_object, gathered
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,13 @@ from bench.harness.statistics import GradientStatistics
 from bench.harness.stopwatch import Stopwatch
 from bench.harness.workloads.data import Batch
 from bench.harness.workloads.plan import Step
+from bench.parallel.crossing.barrier import BarrierListener, BarrierState
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import shared_counts
 
 
 @dataclass
-class TrainingLoop:
+class TrainingLoop(BarrierListener):
     """Takes the plan's steps. It is also the barrier's listener, so that late updates are timed and seen."""
 
     spec: TrainSpec
@@ -141,10 +142,10 @@ class TrainingLoop:
 
     def _was_usual(self) -> bool:
         """Return whether the step that is ending took the time of any other."""
-        barrier = self.engine.barrier
-        if barrier.was_crossed != barrier.is_crossed:
+        state = self.engine.barrier.state
+        if state in (BarrierState.STARTS_CROSSING, BarrierState.STOPS_CROSSING):
             return False  # it overlapped only one of its neighbours
-        if barrier.was_crossed and self._last_was_checked:
+        if state is BarrierState.CROSSING and self._last_was_checked:
             return False  # the last step's checks gave the wire a head start
         return not (self.memory.is_due or self.loss_scale.has_skipped)
 

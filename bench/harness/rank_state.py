@@ -19,6 +19,7 @@ from bench.harness.workloads.plan import MicroBatch, Step
 from bench.harness.workloads.workload import Workload
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object, broadcast_bytes
+from bench.system.tensors import named_trainable
 from bench.system.tensors.buffers import Layout, lay_out, layout_of
 
 
@@ -43,7 +44,7 @@ class RankState(Callback):
         self.notes: list[str] = []
 
     def setup(self, engine: Engine) -> None:
-        self._trainable = _trainable(self._model)  # only now, since the engine may have replaced them
+        self._trainable = named_trainable(self._model)  # only now, since the engine may have replaced them
 
     def by_rank(self) -> Mapping[int, Snapshot]:
         """Return the attributes of each rank that this process plays. Call it between steps."""
@@ -52,12 +53,12 @@ class RankState(Callback):
     def before_step(self, step: Step) -> bool:
         if self._is_fixed:
             return False
-        added = [name for name, p in _trainable(self._model).items() if p is not self._trainable.get(name)]
-        if added:
-            raise RunFailure(
-                f"the model made {added[0]} trainable after it was built, so no optimizer knows of it. "
-                "Have the factory return every parameter that will ever train with requires_grad=True"
-            )
+        for name, parameter in named_trainable(self._model).items():
+            if parameter is not self._trainable.get(name):
+                raise RunFailure(
+                    f"the model made {name} trainable after it was built, so no optimizer knows of it. "
+                    "Have the factory return every parameter that will ever train with requires_grad=True"
+                )
         if dist.get_world_size() > 1:
             self._follow_rank_0()
         if self._exact:
@@ -138,7 +139,3 @@ class RankState(Callback):
         if changes is not None:
             self.attributes.apply(changes)
         lay_out(self._model, self._layout or {})
-
-
-def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -11,6 +11,7 @@ from torch import nn, optim
 from bench.config.factories import Factory, factory_of
 from bench.config.schema import Config, OptimizerConfig, scales_by_norms
 from bench.errors import BadInput, not_one_of
+from bench.system.tensors import named_trainable
 
 _FINAL_SHARE = 0.01  # of the rate, under exponential decay
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -93,7 +94,7 @@ class Recipe:
             return _users_optimizer(self.optimizer_factory, model, self.lr)
         assert self.lr is not None
         chosen = self.optimizer
-        parameters = [p for p in model.parameters() if p.requires_grad]
+        parameters = list(named_trainable(model).values())
         groups: Any = [{"params": [p]} for p in parameters] if self.scaling == "lena" else parameters
         if chosen.name == "adamw":
             given: dict[str, Any] = {"betas": chosen.betas and tuple(chosen.betas), "eps": chosen.eps}
@@ -111,7 +112,7 @@ class Recipe:
 
 def _users_optimizer(factory: Factory, model: nn.Module, lr: float | None) -> optim.Optimizer:
     """Call the factory with what its first argument's name asks for, and take the frozen parameters out."""
-    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    named = named_trainable(model)
     by_name: dict[str, Any] = {"params": list(named.values()), "parameters": list(named.values())}
     by_name |= {"named_params": list(named.items()), "named_parameters": list(named.items())}
     first = by_name.get(next(iter(factory.parameters), ""), model)

@@ -14,8 +14,7 @@ from torch import nn
 from bench.harness.recipe import Recipe
 from bench.harness.workloads.plan import Plan
 from bench.parallel.engine import Settings
-from bench.system.tensors.norms import Norms, Vector
-from bench.system.tensors.optimizers import retargeted
+from bench.system.tensors.updates import Norms, Vector, retargeted
 
 _NAMES_FOR_LENGTH = ("total_steps", "num_training_steps", "steps")
 _EPSILON = 1e-6

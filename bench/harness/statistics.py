@@ -16,7 +16,7 @@ from bench.harness.callback import Callback
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine
 from bench.system.collectives import all_reduce
-from bench.system.tensors.norms import Norms, inner, squared_norm
+from bench.system.tensors.updates import Norms, inner, squared_norm
 
 # What is left of an estimate after one more micro-batch.
 _SMOOTHING = 0.995

@@ -32,8 +32,8 @@ from bench.harness.schedule import Scaling, Schedule
 from bench.harness.spec import TrainSpec
 from bench.harness.statistics import GradientStatistics, Statistics
 from bench.harness.stopwatch import Stopwatch
-from bench.harness.workloads.adaptive import AdaptivePlan
 from bench.harness.workloads.data import Batch
+from bench.harness.workloads.plan import AdaptivePlan
 from bench.parallel.engine import Engine, EngineConfig
 from bench.records import CrossBarrier, StepRow
 from bench.system.collectives import all_gather_object

@@ -4,8 +4,8 @@ A loop drives an `Engine`, which it makes from a model, an optimizer and an `Eng
 
 - engine.py is that interface. replica_engine.py and sharded_engine.py are its two kinds.
 - replica.py is the smaller interface of a backend that keeps the whole model on every rank.
-- serial, allreduce, bucketed, ddp, powersgd, zero, fsdp, deepspeed, custom and byteps/ are the backends.
-  Read allreduce.py first, and then bucketed.py.
+- serial, allreduce, bucketed, ddp (with PowerSGD and ZeRO), fsdp, deepspeed, custom and byteps/ are the
+  backends. Read allreduce.py first, and then bucketed.py.
 - crossing/ lets a step's exchange go on into the next step, and exact.py takes the rounding out of it.
 - transport.py moves tensors between ranks, and gradients.py has small jobs on a model's gradients.
 - registry.py says what each backend can do, and is the only module that reads a run's `Config`.

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from bench.parallel.engine import EngineConfig
 from bench.parallel.gradients import fill_missing_gradients
-from bench.parallel.replica import ManualReplica
+from bench.parallel.replica import BaseReplica
 from bench.parallel.transport import TorchTransport
 
 
-class AllReduceReplica(ManualReplica):
+class AllReduceReplica(BaseReplica):
     """The replica of `backend=allreduce`."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:

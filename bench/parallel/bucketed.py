@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from bench.parallel.engine import EngineConfig
 from bench.parallel.gradients import drop_unused_gradients, fill_missing_gradients
-from bench.parallel.replica import ManualReplica
+from bench.parallel.replica import BaseReplica
 from bench.parallel.transport import Node, Pending, TorchTransport, Transport
 
 
@@ -77,7 +77,7 @@ class Bucket:
         return self._flat
 
 
-class BucketedReplica(ManualReplica):
+class BucketedReplica(BaseReplica):
     """The replica of `backend=bucketed` and `backend=byteps`, which differ in their transports.
 
     What a forward pass needs at once, such as the buffers, takes `express`. It queues behind no gradient.

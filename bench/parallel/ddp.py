@@ -1,74 +1,79 @@
-"""torch's DistributedDataParallel, which is the baseline, held to the contract of a replica.
+"""torch's DistributedDataParallel, which is the baseline, and the two additions that torch has for it.
 
-DDP does the broadcasts and the exchange itself. What is added here lets a rank without a micro-batch take
-part in a step, and sends the tensors that DDP cannot.
+DDP does the broadcasts and the exchange itself. `DdpReplica` only lets a rank without a micro-batch take part
+in a step, and sends the tensors that DDP cannot. PowerSGD then compresses the exchange, and ZeRO divides the
+optimizer's state among the ranks.
 """
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from bench.parallel.engine import EngineConfig
+from bench.parallel.engine import EngineConfig, OptimizerFactory
 from bench.parallel.gradients import loss_with_gradients, trainable
+from bench.parallel.replica import BaseReplica
+from bench.parallel.replica_engine import ReplicaEngine
 from bench.parallel.transport import TorchTransport
+from bench.system.collectives import new_group
 from bench.system.tensors import is_dense
+from bench.system.tensors.updates import retargeted
 
 _BROADCAST_TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
 }
+# DDP lays its buckets out again after the first step, so this is the earliest that PowerSGD allows.
+_FIRST_COMPRESSED_STEP = 2
+# With PowerSGD's default of 0, a gradient of zeros comes back as NaN.
+_EPSILON = 1e-15
+_FAINT = 1e-12
 
 
-class DdpReplica:
+class DdpReplica(BaseReplica):
     """DDP without a communication hook. The backends that build on it register their own on `model`."""
 
+    model: DistributedDataParallel
+
     def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
-        self._transport = TorchTransport(options)
+        transport = TorchTransport(options)
+        super().__init__(model, optimizer, replace(options, broadcast_weights=False), transport)
         known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this argument
         sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         renamed: dict[str, Any] = {sync_buffers: options.broadcast_buffers}
         self.model = DistributedDataParallel(
             _Joinable(model),
-            process_group=self._transport.group,
+            process_group=transport.group,
             bucket_cap_mb=options.bucket_mb,
             find_unused_parameters=options.find_unused,
             gradient_as_bucket_view=True,
             init_sync=options.broadcast_weights,
             **renamed,
         )
-        self.optimizer = optimizer
-        self._options = options
-        self._in_step = self._exchanged = False
         if options.broadcast_weights:
-            unsent = _refused_by_ddp(dict(self.model.module.named_parameters()))
-            self._transport.broadcast_all(unsent.values(), "weights")
+            transport.broadcast_all(_refused_by_ddp(dict(model.named_parameters())).values(), "weights")
 
-    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
-        self._begin_step()
-        self._exchanged = last
-        return nullcontext() if last else self.model.no_sync()
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        with super().accumulating(last=last), nullcontext() if last else self.model.no_sync():
+            yield
 
-    def finish_gradients(self) -> None:
-        self._begin_step()
-        if not self._exchanged:
+    def _exchange(self) -> None:
+        if not self._in_last_pass:  # in which DDP has made it
             with _hooks_suspended(self.model.parameters()):
                 self.model().backward()
-        self._in_step = self._exchanged = False
 
-    def _begin_step(self) -> None:
-        if not self._in_step and self._options.broadcast_buffers:
-            self._broadcast_other_buffers()
-        self._in_step = True
-
-    def _broadcast_other_buffers(self) -> None:
+    def _broadcast_buffers(self) -> None:
         """Send the buffers that DDP cannot. That is all of them, if the model had none when wrapped."""
         buffers = dict(self.model.module.named_buffers())
         if buffers:
@@ -85,6 +90,85 @@ def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Ddp
     elif options.half_precision:
         replica.model.register_comm_hook(replica.model.process_group, fp16_compress_hook)
     return replica
+
+
+class PowerSgdEngine(ReplicaEngine):
+    """`backend=ddp_powersgd`: torch's hook sends each gradient matrix as the product of two thin ones.
+
+    What that approximation leaves out is the residual. It is added to the next step's gradient, so that
+    nothing is lost for good (error feedback).
+    """
+
+    replica: DdpReplica
+
+    def __init__(self, model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(DdpReplica, model, make_optimizer, options)
+        self._residuals: dict[Tensor, Tensor] = {}  # by parameter
+        self._residuals_before: dict[Tensor, Tensor] = {}
+        self._find_unused = options.find_unused
+        self._state = PowerSGDState(
+            self.replica.model.process_group,
+            options.powersgd_rank,
+            _FIRST_COMPRESSED_STEP,
+            orthogonalization_epsilon=_EPSILON,
+        )
+        self.replica.model.register_comm_hook(self._state, self._compress)
+
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        if not self._find_unused:
+            return
+        # The hook spends the residual of a parameter that no rank used, and DDP throws the result away.
+        for parameter, residual in self._residuals.items():
+            if parameter.grad is None:
+                residual.copy_(self._residuals_before.get(parameter, residual.new_zeros(())))
+        self._residuals_before = dict(self._residuals)
+        # Its factor becomes zero, from which the power iteration would never come back.
+        for factor in self._state.q_memory_dict.values():
+            noise = torch.randn(len(factor), generator=torch.Generator().manual_seed(0)).to(factor)
+            factor.copy_(factor.where(factor != 0, _FAINT * noise))
+
+    def residuals(self) -> list[Tensor | None]:
+        return [self._residuals.get(parameter) for parameter in self._trainable.values()]
+
+    def exchange_state(self) -> dict[str, Tensor]:
+        kinds = {"residual": self._state.error_dict, "factor": self._state.q_memory_dict}
+        return {f"{kind}.{bucket}": tensor for kind, kept in kinds.items() for bucket, tensor in kept.items()}
+
+    def _compress(self, state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        done = powerSGD_hook(state, bucket)
+        # The hook starts collectives from callbacks. With two buckets under way, ranks could start
+        # them in different orders and hang.
+        done.wait()
+        if bucket.index() in state.error_dict:
+            pieces = state.error_dict[bucket.index()].split([p.numel() for p in bucket.parameters()])
+            self._residuals.update(zip(bucket.parameters(), pieces, strict=True))
+        return done
+
+
+class ZeroEngine(ReplicaEngine):
+    """`backend=zero`: one rank has each tensor's optimizer state, updates it, and broadcasts the result."""
+
+    def __init__(self, model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(_attach_zero, model, make_optimizer, options)
+        self._local: Optimizer = cast(Any, self.optimizer).optim
+        own = {parameter for group in self._local.param_groups for parameter in group["params"]}
+        spans = {name: range(p.numel() if p in own else 0) for name, p in self._trainable.items()}
+        self.spans = self.spans._replace(optimizer=spans)
+
+    def _states(self) -> dict[Tensor, Any]:
+        return self._local.state
+
+
+def _attach_zero(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> DdpReplica:
+    # torch asks for an optimizer's class, but a user's optimizer is only known as an object.
+    def local_optimizer(groups: list[dict[str, Any]]) -> Optimizer:
+        return retargeted(optimizer, {p: p for group in groups for p in group["params"]})
+
+    groups = [dict(group) for group in optimizer.param_groups]
+    sharded = ZeroRedundancyOptimizer(groups, cast(Any, local_optimizer), new_group(options.transport))
+    optimizer.state.clear()
+    return attach(model, sharded, options)
 
 
 class _Joinable(nn.Module):

@@ -21,10 +21,9 @@ from torch import Tensor, nn
 from bench.errors import BadInput
 from bench.parallel.engine import EngineConfig, Holdings, OptimizerFactory, OptimizerState, Sharding, Spans
 from bench.parallel.sharded_engine import ShardedEngine
-from bench.system.deepspeed_staging import mend_staged_reduce_scatter
-from bench.system.process_groups import calm_event_threads
-from bench.system.tensors import tensors_among
-from bench.system.tensors.shards import narrowed
+from bench.system.collectives import calm_event_threads
+from bench.system.patching import mend_staged_reduce_scatter
+from bench.system.tensors import narrowed, tensors_among
 
 # Its partitions have no public interface, so only the releases that were tried are taken.
 SERIES = "0.20."

@@ -26,7 +26,7 @@ from bench.parallel.crossing.barrier import Barrier
 from bench.parallel.cuts import Cuts
 from bench.system.devices import Cpu
 from bench.system.tensors import assign, gradient_hook_keys, is_dense, tensors_among
-from bench.system.tensors.norms import total_norm
+from bench.system.tensors.updates import total_norm
 
 OptimizerState = Mapping[str, Mapping[str, Any]]  # by the parameter's name
 GradientHook = Callable[[Tensor], Tensor | None]  # what it returns replaces the gradient

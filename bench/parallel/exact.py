@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from bench.errors import RunFailure
 from bench.parallel.engine import EngineConfig
 from bench.parallel.gradients import loss_with_gradients, trainable
-from bench.parallel.replica import Attach, ManualReplica, close_replica
+from bench.parallel.replica import Attach, BaseReplica, close_replica
 from bench.parallel.transport import TorchTransport
+from bench.system.tensors import named_trainable
 from bench.system.tensors.buffers import Buffers
 
 GRID = 2.0**-36
@@ -58,7 +59,7 @@ class _WideCopy(nn.Module):
         return loss_with_gradients(list(self.wide), totals)
 
 
-class ExactReplica(ManualReplica):
+class ExactReplica(BaseReplica):
     """Sums steps of at most `terms` micro-batches by the replica that `attach` makes.
 
     That replica never sees the model, so torch broadcasts the weights and the buffers.
@@ -71,7 +72,7 @@ class ExactReplica(ManualReplica):
         self._inner = attach(self._copy, optimizer, replace(options, average=False, broadcast_weights=False))
         super().__init__(model, self._inner.optimizer, options, TorchTransport(options))
         self._terms = terms
-        self._named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._named = named_trainable(model)
         self._totals: dict[str, Tensor] = {}
         self._buffers_after_first: Buffers | None = None
 

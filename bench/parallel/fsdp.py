@@ -20,9 +20,8 @@ from bench.errors import RunFailure
 from bench.parallel.engine import EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
 from bench.parallel.gradients import drop_unused_gradients
 from bench.parallel.sharded_engine import ShardedEngine
-from bench.system.process_groups import new_group
-from bench.system.tensors import gradient_hook_keys
-from bench.system.tensors.shards import narrowed
+from bench.system.collectives import new_group
+from bench.system.tensors import gradient_hook_keys, narrowed
 
 TAKES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 

@@ -16,12 +16,10 @@ from bench.parallel.byteps.builder import Build
 from bench.parallel.byteps.runtime import BytePS
 from bench.parallel.crossing.late_updates import crossable
 from bench.parallel.engine import EngineFactory, Sharding
-from bench.parallel.powersgd import PowerSgdEngine
 from bench.parallel.replica import Attach
 from bench.parallel.replica_engine import replicated
 from bench.parallel.serial import SerialReplica
 from bench.parallel.services import Runtime
-from bench.parallel.zero import ZeroEngine
 
 
 @dataclass(frozen=True)
@@ -77,14 +75,14 @@ BACKENDS = {
     "ddp": Backend(replicated(ddp.attach), wraps_ddp=True),
     "ddp_fp16": Backend(replicated(ddp.attach), wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
-        PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
+        ddp.PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
     ),
     "byteps": Backend(
         crossable(transport.attach), BytePS(tuned=True), traffic=transport.traffic, can_cross_barrier=True
     ),
     "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),
     "byteps_ddp": replace(_byteps_wrapper(wrappers.DdpWrapper), always_broadcasts=True),
-    "zero": Backend(ZeroEngine, wraps_ddp=True),
+    "zero": Backend(ddp.ZeroEngine, wraps_ddp=True),
     "fsdp": Backend(
         fsdp.FsdpEngine,
         can_sum=False,

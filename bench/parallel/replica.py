@@ -1,7 +1,7 @@
 """A replica is a backend that keeps the whole model on every rank, and so only has to exchange gradients.
 
-`Replica` is all that a user's backend must implement. `ManualReplica` is the base of ours that have no
-wrapper such as DDP to do the broadcasts for them.
+`Replica` is all that a user's backend must implement. `BaseReplica` has what ours share: the broadcasts
+that keep the ranks' models equal.
 """
 
 from abc import ABC, abstractmethod
@@ -40,7 +40,7 @@ def close_replica(replica: Replica) -> None:
         replica.close()
 
 
-class ManualReplica(ABC):
+class BaseReplica(ABC):
     """Broadcasts rank 0's weights at the start, and its buffers in each step. A subclass exchanges."""
 
     def __init__(

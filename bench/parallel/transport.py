@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.parallel.engine import EngineConfig
-from bench.system.process_groups import new_group
+from bench.system.collectives import new_group
 from bench.system.tensors import flatten, is_dense
 
 

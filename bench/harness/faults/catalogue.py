@@ -151,10 +151,10 @@ FAULTS = {
         reconfigured(broadcast_buffers=False),
         [_BUSY_RANKS, _EXCHANGE, _TWO_STEPS, _BATCH_NORM],
     ),
-    "same_data": Fault(Cause.DUPLICATE_SAMPLES, data.same_data, [_BUSY_RANKS]),
-    "padded_sampler": Fault(Cause.DUPLICATE_SAMPLES, data.padded_sampler, [_REMAINDER, _ONE_EPOCH]),
-    "no_set_epoch": Fault(Cause.ORDER_REPEATS, data.no_set_epoch, [_TWO_EPOCHS, _SHUFFLE]),
-    "same_dropout": Fault(Cause.SHARED_RANDOMNESS, data.same_dropout, [_BUSY_RANKS, _DROPOUT]),
+    "same_data": Fault(Cause.DUPLICATE_SAMPLES, data.NoSampler.inject, [_BUSY_RANKS]),
+    "padded_sampler": Fault(Cause.DUPLICATE_SAMPLES, data.PaddedSampler.inject, [_REMAINDER, _ONE_EPOCH]),
+    "no_set_epoch": Fault(Cause.ORDER_REPEATS, data.NoSetEpoch.inject, [_TWO_EPOCHS, _SHUFFLE]),
+    "same_dropout": Fault(Cause.SHARED_RANDOMNESS, data.OneSeed.inject, [_BUSY_RANKS, _DROPOUT]),
     "scheduler_per_rank": Fault(
         Cause.LEARNING_RATE, data.scheduler_per_rank, [_RANKS, _TWO_STEPS, _SCHEDULE]
     ),

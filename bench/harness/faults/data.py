@@ -10,11 +10,15 @@ from bench.harness.workloads.plan import Indices, Plan, SampleSource, Slot, Step
 
 
 @dataclass(frozen=True)
-class _Source:
+class _WrongSource:
     """Passes the right source's samples and seeds on. A subclass gets one of the two wrong."""
 
     right: SampleSource
     plan: Plan
+
+    @classmethod
+    def inject(cls, spec: TrainSpec) -> TrainSpec:
+        return replace(spec, plan=replace(spec.plan, source=cls(spec.plan.source, spec.plan)))
 
     def indices(self, slot: Slot) -> Indices:
         return self.right.indices(slot)
@@ -23,7 +27,7 @@ class _Source:
         return self.right.seed(slot)
 
 
-class _NoSampler(_Source):
+class NoSampler(_WrongSource):
     """Every rank walks through the whole shuffled set from its start."""
 
     def indices(self, slot: Slot) -> Indices:
@@ -33,22 +37,28 @@ class _NoSampler(_Source):
         return self.right.indices(slot._replace(start=batches_before * plan.batch_size))
 
 
-class _Padded(_Source):
+class PaddedSampler(_WrongSource):
     """Like DistributedSampler, it goes on with the epoch's first samples once it runs out."""
+
+    @classmethod
+    def inject(cls, spec: TrainSpec) -> TrainSpec:
+        plan = super().inject(spec).plan
+        padding = -plan.samples_per_epoch % plan.world_size
+        return replace(spec, plan=replace(plan, samples_per_epoch=plan.samples_per_epoch + padding))
 
     def indices(self, slot: Slot) -> Indices:
         order = self.right.indices(slot._replace(start=0, size=self.plan.samples_per_epoch))
         return order.take(np.arange(slot.start, slot.start + slot.size), mode="wrap")
 
 
-class _NoSetEpoch(_Source):
+class NoSetEpoch(_WrongSource):
     """Every epoch has the first one's order."""
 
     def indices(self, slot: Slot) -> Indices:
         return self.right.indices(slot._replace(epoch=0))
 
 
-class _OneSeed(_Source):
+class OneSeed(_WrongSource):
     """Every rank draws rank 0's dropout masks."""
 
     def seed(self, slot: Slot) -> int:
@@ -82,28 +92,6 @@ class _BySamples(Plan):
         return replace(step, batches=tuple(replace(batch, weight=old.weight) for batch, old in pairs))
 
 
-def _drawing_from(source: type[_Source], spec: TrainSpec, extra_samples: int = 0) -> TrainSpec:
-    plan = spec.plan
-    samples = plan.samples_per_epoch + extra_samples
-    return replace(spec, plan=replace(plan, source=source(plan.source, plan), samples_per_epoch=samples))
-
-
-def same_data(spec: TrainSpec) -> TrainSpec:
-    return _drawing_from(_NoSampler, spec)
-
-
-def padded_sampler(spec: TrainSpec) -> TrainSpec:
-    return _drawing_from(_Padded, spec, -spec.plan.samples_per_epoch % spec.plan.world_size)
-
-
-def no_set_epoch(spec: TrainSpec) -> TrainSpec:
-    return _drawing_from(_NoSetEpoch, spec)
-
-
-def same_dropout(spec: TrainSpec) -> TrainSpec:
-    return _drawing_from(_OneSeed, spec)
-
-
 def mean_of_means(spec: TrainSpec) -> TrainSpec:
     return replace(spec, plan=_MeanOfMeans(**vars(spec.plan)))
 
@@ -113,4 +101,5 @@ def weigh_by_samples(spec: TrainSpec) -> TrainSpec:
 
 
 def scheduler_per_rank(spec: TrainSpec) -> TrainSpec:
+    """Advance the schedule once for each rank in every step."""
     return replace(spec, recipe=replace(spec.recipe, pace=spec.plan.world_size))

@@ -16,10 +16,9 @@ from bench.parallel.crossing import guards
 from bench.parallel.crossing.barrier import Barrier
 from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, Settings
 from bench.parallel.gradients import fill_missing_gradients, trainable
-from bench.system.process_groups import new_group
-from bench.system.tensors import tensors_among
-from bench.system.tensors.norms import total_norm
-from bench.system.tensors.shards import narrowed
+from bench.system.collectives import new_group
+from bench.system.tensors import narrowed, tensors_among
+from bench.system.tensors.updates import total_norm
 
 
 class FaultyEngine:

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 from bench.errors import format_error
+from bench.harness.preflight.child import in_trial
 from bench.harness.spec import TrainSpec
 from bench.harness.workloads.plan import MicroBatch
-from bench.harness.workloads.workload import take_device
 from bench.parallel.crossing import guards
 from bench.parallel.gradients import trainable
-from bench.system.fork import in_child
 from bench.system.tensors.fingerprints import fingerprints
 
 _PASSES = 3
@@ -27,13 +26,9 @@ _UNSEEN = "the model reads a weight unseen, as through a view, TorchScript or a 
 
 def obstacle_in_model(spec: TrainSpec, gpu: str | None) -> str | None:
     """Try the user's model and optimizer in a child, and return why they cannot cross, if they cannot."""
-    return in_child(partial(_obstacle, spec, gpu))
-
-
-def _obstacle(spec: TrainSpec, gpu: str | None) -> str | None:
-    take_device(spec.config, spec.workload, gpu)
-    spec.workload.open()
-    return _obstacle_in_update(spec) or _obstacle_in_passes(spec)
+    return in_trial(
+        spec.config, spec.workload, gpu, lambda: _obstacle_in_update(spec) or _obstacle_in_passes(spec)
+    )
 
 
 def _build_model(spec: TrainSpec) -> nn.Module:
@@ -57,11 +52,11 @@ def _obstacle_in_update(spec: TrainSpec) -> str | None:
 
 def _obstacle_in_passes(spec: TrainSpec) -> str | None:
     counters.clear()
-    plain = _Passes(spec, is_guarded=False).run()
+    plain = _TrialPasses(spec, is_guarded=False).run()
     if counters["frames"]:
         return "the model compiles itself, which hides when it uses a weight"
     try:
-        guarded = _Passes(spec, is_guarded=True).run()
+        guarded = _TrialPasses(spec, is_guarded=True).run()
     except Exception as error:  # as autograd does, if a weight that it has saved is restored only later
         return (
             "the model reads a weight unseen, or where no update can run, as inside torch.func "
@@ -72,14 +67,14 @@ def _obstacle_in_passes(spec: TrainSpec) -> str | None:
     if plain.is_finite and not guarded.is_finite:
         return _UNSEEN
     # A model that does not repeat its own bits has none to keep.
-    if guarded.results != plain.results and plain.results == _Passes(spec, is_guarded=False).run().results:
-        return "torch computes this model otherwise while weights are awaited, as it does attention in eval()"
-    return None
+    if guarded.results == plain.results or _TrialPasses(spec, False).run().results != plain.results:
+        return None
+    return "torch computes this model otherwise while weights are awaited, as it does attention in eval()"
 
 
 @dataclass
-class _Passes:
-    """The run's first micro-batches, through a fresh model."""
+class _TrialPasses:
+    """Runs the first micro-batches through a fresh model, and keeps what came of them."""
 
     spec: TrainSpec
     is_guarded: bool
@@ -87,7 +82,7 @@ class _Passes:
     results: list[int | None] = field(default_factory=list)  # fingerprints of the losses and gradients
     places: set[object] = field(default_factory=set)  # where weights were first used
 
-    def run(self) -> "_Passes":
+    def run(self) -> "_TrialPasses":
         model = _build_model(self.spec)
         self._note_place()
         batches = itertools.chain.from_iterable(step.batches for step in self.spec.plan.steps())
@@ -114,6 +109,7 @@ class _Passes:
         self.results += fingerprints(results)
 
     def _guard(self, model: nn.Module) -> None:
+        """Make each weight NaN until its guard is set off."""
         for parameter in trainable(model):
             restore = partial(self._restore, parameter, parameter.detach().to("cpu", copy=True))
             parameter.detach().fill_(torch.nan)

@@ -22,9 +22,8 @@ import torch
 from bench.errors import BadInput
 from bench.parallel.byteps import source, toolchain
 from bench.parallel.byteps.cuda import find_cuda
-from bench.system.cache import cache_dir, cache_lock
-from bench.system.progress import print_stderr, progress
-from bench.system.releases import Release
+from bench.system.cache import Release, cache_dir, cache_lock
+from bench.system.console import print_stderr, progress
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bench.errors import BadInput
-from bench.system.releases import Release, fetch
+from bench.system.cache import Release, fetch
 
 ARCHIVE_VARIABLE = "LOCKSTEP_BYTEPS_ARCHIVE"
 RELEASE = Release(

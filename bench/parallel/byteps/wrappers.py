@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from bench.parallel.byteps.session import BytePSTransport, library
 from bench.parallel.engine import EngineConfig
 from bench.parallel.gradients import fill_missing_gradients
-from bench.parallel.replica import ManualReplica
+from bench.parallel.replica import BaseReplica
 from bench.system.tensors.buffers import named_buffers
 
 
@@ -24,7 +24,7 @@ def traffic(ranks_per_node: Sequence[int]) -> float:
     return ranks if ranks > 1 else 0
 
 
-class OptimizerWrapper(ManualReplica):
+class OptimizerWrapper(BaseReplica):
     """The replica of `backend=byteps_optimizer`, whose wrapper leaves all broadcasts to the base class."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
@@ -50,7 +50,7 @@ class OptimizerWrapper(ManualReplica):
         self._drop_unused(used)
 
 
-class DdpWrapper(ManualReplica):
+class DdpWrapper(BaseReplica):
     """The replica of `backend=byteps_ddp`, whose wrapper broadcasts the weights that it is shown."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:

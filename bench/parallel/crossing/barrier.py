@@ -49,28 +49,19 @@ class Crossing(Protocol):
         """Make those of the last step's updates that no layer has asked for yet."""
 
 
-class BarrierListener(Protocol):
-    """Is told what a step does for the step before it, in order to time it or check it."""
+class BarrierListener:
+    """Is told what a step does for the step before it. A subclass may time that, or check it."""
 
     def waiting(self) -> AbstractContextManager[object]:
         """Enclose the wait for a bucket."""
+        return nullcontext()
 
     def updating(self, gradients: Mapping[str, Tensor | None]) -> AbstractContextManager[object]:
         """Enclose the update of the parameters that were delivered these gradients."""
+        return nullcontext()
 
     def all_updated(self) -> None:
         """Note that the last step's update is whole, and that no exchange is under way."""
-
-
-class _NoListener(BarrierListener):
-    def waiting(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def updating(self, gradients: Mapping[str, Tensor | None]) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def all_updated(self) -> None:
-        pass
 
 
 class Barrier:
@@ -83,7 +74,7 @@ class Barrier:
         self.state = BarrierState.KEPT  # of the step that is under way
         self.steps = 0  # that have crossed, with that one
         self.why_kept: str | None = None  # once it is known that no step will cross
-        self.listener: BarrierListener = _NoListener()
+        self.listener = BarrierListener()
         self.has_late_updates = False  # set by the engine, as it leaves a step's update undone
         self._crossing = crossing
         self._always = always

@@ -20,7 +20,7 @@ from bench.parallel.engine import Engine, EngineConfig, EngineFactory, Optimizer
 from bench.parallel.replica import Attach
 from bench.parallel.replica_engine import ReplicaEngine
 from bench.system.collectives import all_gather_object
-from bench.system.tensors.optimizers import restricted
+from bench.system.tensors.updates import restricted
 
 
 class CrossingEngine(ReplicaEngine):

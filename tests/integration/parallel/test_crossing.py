@@ -9,16 +9,16 @@ import crossing
 import features
 import pytest
 import torch
+from any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
 from support import carried_on, exhaustive, first_of, killed_at
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.parallel.bucketed import Bucket
 from bench.parallel.crossing.late_updates import CrossingEngine
 from bench.report.summary import format_run
 from bench.system.patching import around
-from tests.integration.harness.workloads.test_any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
 
 CROSSING = "backend.cross_barrier=true backend.bucket_mb=0.004"
 NETWORK = "launcher=emulated link=1gbit"

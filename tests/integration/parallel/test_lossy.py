@@ -3,7 +3,7 @@
 import pytest
 from support import at, first_of, matrix
 
-from bench.parallel import powersgd
+from bench.parallel import ddp
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_powersgd_that_forgets_its_residual_is_different(train, monkeypatch):
         state.error_dict.clear()
         return real(state, bucket)
 
-    real = powersgd.powerSGD_hook
-    monkeypatch.setattr(powersgd, "powerSGD_hook", forgetful)
+    real = ddp.powerSGD_hook
+    monkeypatch.setattr(ddp, "powerSGD_hook", forgetful)
     assert train("backend=ddp_powersgd steps=4").record.finding.step == 3
 
 
@@ -74,8 +74,8 @@ def test_powersgd_with_a_wrong_scale_inside_the_hook_is_different(train, monkeyp
             state.error_dict[bucket.index()] += delivered.mul_(0.5)
         return done
 
-    real = powersgd.powerSGD_hook
-    monkeypatch.setattr(powersgd, "powerSGD_hook", halving)
+    real = ddp.powerSGD_hook
+    monkeypatch.setattr(ddp, "powerSGD_hook", halving)
     finding = train("backend=ddp_powersgd steps=3").record.finding
     assert finding.step == 2
     assert "not a projection" in finding.message

@@ -7,10 +7,10 @@ import torch
 from support import DEEPSPEED, SHARDED, at, exhaustive, first_of, killed_at, run_command
 
 from bench import records
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
 # Each epoch's last step has 14 samples, and leaves all but two ranks idle.
 UNEVEN = "batch_size=8 global_batch=72 dataset.samples=86 epochs=2 optimizer=adamw clip=0.1"
