@@ -6,15 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from bench.harness import reporting  # transitional
 from bench.harness.callback import Callback
 from bench.harness.journal import Journal
 from bench.harness.spec import TrainSpec
 from bench.harness.workloads.plan import Place, Step
 from bench.records import Reading, StepRow
 from bench.system.collectives import barrier
-
-SampleLog: Any = reporting.SampleLog  # transitional
 
 
 class Evaluator(Callback):

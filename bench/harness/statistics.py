@@ -110,8 +110,6 @@ class Statistics(GradientStatistics):
         elif self._is_lone and index in self._in_pair:
             self._overlaps.append(inner(gradient, self._kept[index]))
 
-    _see = see_gradient  # transitional
-
     def measure(self, step: Step) -> Norms:
         """Share the norms in one table, so that every rank gets the same bits however the step was dealt."""
         count = len(step.batches)

@@ -83,15 +83,8 @@ class Trainer:
         self._scaling = Scaling(spec.recipe, spec.plan)
         self._schedule = Schedule(spec.recipe, spec.plan, self.model)
         self._statistics = _statistics_for(spec)
-        own: Any = (BatchChooser, Evaluator, SampleLog, Checkpointer)  # transitional
-        given = [make(self) for make in callbacks if getattr(make, "func", make) not in own]  # transitional
-        given = [made for made in given if not isinstance(made, GradientStatistics)]  # transitional
-        self._callbacks = [*self._own_callbacks(), *given]
+        self._callbacks = [*self._own_callbacks(), *(make(self) for make in callbacks)]
         self.memory = MemoryMeter(self.model, spec.workload.device, self.loss_scale)
-
-    @property
-    def barrier(self) -> Any:  # transitional
-        return self.engine.barrier
 
     def fit(self, data: Iterator[Batch]) -> None:
         """Train the model, and put what was measured into the run's record."""

@@ -139,10 +139,6 @@ class Engine(ABC):
         self.spans = Spans(whole, trained, trained)
         self.barrier = Barrier()
 
-    @property
-    def crossing(self) -> bool:  # transitional
-        return self.barrier.can_cross
-
     def __enter__(self) -> Self:
         return self
 

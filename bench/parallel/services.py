@@ -33,7 +33,7 @@ class Service:
 class Runtime(Protocol):
     """A library that must be built, and whose job has processes and variables of its own."""
 
-    def prepare(self, _config: object = None) -> dict[str, Any]:
+    def prepare(self) -> dict[str, Any]:
         """Make it ready or raise `BadInput`, and return what the record should say of it."""
 
     def services(self, topology: Topology) -> list[Service]: ...

@@ -8,11 +8,11 @@ import sys
 
 import pytest
 import torch
+from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
 from support import LOSSLESS, LOSSY, ROOT, SHARDED, at, run_command, when_rank_reaches
 
 from bench.config.compose import compose
 from bench.errors import BadInput
-from bench.launch.placement import this_machine
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.parallel.byteps import builder
@@ -38,21 +38,6 @@ def data():
 def loss():
     return lambda output, target: torch.nn.functional.cross_entropy(output * SCALE, target)
 """
-
-
-def needs(count):
-    def mark(test):
-        return pytest.mark.gpu(
-            pytest.mark.usefixtures("enough_gpus")(pytest.mark.parametrize("count", [count])(test))
-        )
-
-    return mark
-
-
-@pytest.fixture
-def enough_gpus(count):
-    if len(this_machine().gpus) < count:
-        pytest.skip(f"needs {count} GPU(s)")
 
 
 def cuda_build():

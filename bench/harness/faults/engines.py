@@ -38,10 +38,6 @@ class FaultyEngine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
 
-    @property
-    def crossing(self) -> bool:  # transitional
-        return self.barrier.can_cross
-
     def setup(self) -> None:
         """Prepare the mistake, before the first step."""
 

@@ -30,7 +30,7 @@ class BytePS:
     build: builder.Build = field(default_factory=builder.Build)
     archive: str | None = None  # the user's own copy of the release
 
-    def prepare(self, _config: object = None) -> dict[str, Any]:
+    def prepare(self) -> dict[str, Any]:
         builder.ensure_built(self.archive, self.build)
         facts = {"version": self.build.release.version, "sha256": self.build.release.sha256}
         patches = [patch.stem for patch in self.build.patches]

@@ -1,1 +1,0 @@
-from bench.harness.checkpoint import Checkpointer as Checkpointer  # moved

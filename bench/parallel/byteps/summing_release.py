@@ -1,3 +1,0 @@
-from bench.parallel.byteps.source import SUMMING_RELEASE
-
-RELEASE = SUMMING_RELEASE  # transitional

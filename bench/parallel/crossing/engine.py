@@ -1,3 +1,0 @@
-from bench.parallel.crossing.late_updates import CrossingEngine
-
-BucketCrossing = CrossingEngine  # transitional
