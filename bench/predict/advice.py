@@ -56,9 +56,11 @@ class Predictor:
     ranks: int | None = None  # if stated, since not all nodes may be full
 
     def on(self, nodes: int) -> Self:
+        """Return a predictor for that many of the same nodes."""
         return replace(self, cluster=replace(self.cluster, nodes=nodes))
 
     def at(self, layout: JobSize) -> Self:
+        """Return a predictor for those nodes and ranks, at that batch size."""
         work = replace(self.work, profile=self.work.profile.with_batch(layout.batch_size))
         cluster = replace(self.cluster, nodes=layout.nodes, ranks_per_node=layout.ranks_per_node)
         return replace(self, work=work, cluster=cluster, ranks=layout.ranks)
@@ -114,6 +116,7 @@ class Predictor:
 
     @cached_property
     def choice(self) -> Choice:
+        """Choose among the replicated backends, or among the sharded ones if the model needs them."""
         if self.fits(_REPLICATED[0]):
             extras = sorted({self.cluster.nodes * eighths // 8 for eighths in (1, 2, 4, 6, 8)} - {0})
             served = (Strategy("byteps", server_hosts=extra) for extra in extras)
@@ -222,7 +225,7 @@ def _headline(predictor: Predictor) -> str:
         f"with {plural(strategy.server_hosts, 'extra host')}": strategy.server_hosts > 0,
     }
     link = predictor.link if cluster.is_measured else f"{predictor.link} ({cluster.fabric})"
-    return headline(predictor.choice.advised, f" with {link}", " ".join(filter(keys.get, keys)))
+    return headline(predictor.choice.advised, f" with {link}", " ".join(key for key in keys if keys[key]))
 
 
 def _remarks(featured: Sequence[Predictor]) -> list[str]:
@@ -239,6 +242,7 @@ def _remarks(featured: Sequence[Predictor]) -> list[str]:
 
 
 def _reach(predictor: Predictor) -> str:
+    """Return the clause on how many nodes pay, which `_accumulation` continues."""
     last, in_one = predictor.largest_that_pays(), predictor.efficiency_of_one_node
     bar = f"{predictor.settings.pays:.0%} of one node's efficiency"
     bar += f", which is {in_one:.0%}," if in_one < 1 - _NOTABLE else ""
@@ -260,6 +264,7 @@ def _accumulation(predictor: Predictor) -> str:
 
 
 def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Iterator[str]:
+    """Yield the reasons not to act on the advice as it stands."""
     settings = asked[0].settings
     too_large = [one.choice.advised for one in asked if not one.fits(one.choice.strategy)]
     if too_large:

@@ -120,6 +120,7 @@ class LinkCosts:
 
 
 def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constants: Constants) -> float:
+    """Return the slowest rank's compute, plus the exchange that it waits for or is slowed down by."""
     link = LinkCosts(cluster, strategy, constants)
     # For each exchange of the step: how long it takes, and how long the step waits for it.
     waits = list(_sharded_waits(profile, cluster, strategy, link)) if strategy.zero_stage else []

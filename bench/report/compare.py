@@ -112,10 +112,12 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
 
 
 def is_regression(speed: Estimate, threshold: float) -> bool:
+    """Return whether the whole interval of a speed ratio is slower than the threshold allows."""
     return speed.high < 1 - threshold
 
 
 def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
+    """Pass only if every pair trains one model, and no B is detectably slower by more than the threshold."""
     if not all(pair.same_model()[0] for pair in pairs):
         print("\nThe gate fails: B is not shown to train A's model.")
         return Exit.DIFFERENT
@@ -175,8 +177,8 @@ def _describe(pair: Pair, confidence: float) -> Iterator[tuple[str, str]]:
         yield "caution", "A and B ran on different hardware, so the speed compares that too"
     if speed and speed.confidence >= confidence and not ran_in_turns(pair.a, pair.b):
         yield "caution", _NOT_IN_TURNS
-    differences = {"config": [a.fields, b.fields], "environment": [_environment(a), _environment(b)]}
-    for label, sides in differences.items():
+    environments = [_by_dotted_key(run.record.environment) for run in (a, b)]
+    for label, sides in (("config", [a.fields, b.fields]), ("environment", environments)):
         keys = varying_keys(sides)
         for key in keys:
             in_a, in_b = (as_typed(side.get(key)) for side in sides)
@@ -205,10 +207,9 @@ def _speed_in_words(pair: Pair, speed: Estimate | None, confidence: float) -> st
     return f"{verdict}: B runs {speed:.3f} times as fast as A ({interval}, {basis})"
 
 
-def _environment(run: Run) -> Fields:
-    """Return the record's environment by dotted key."""
+def _by_dotted_key(environment: Fields) -> Fields:
     fields: Fields = {}
-    for name, value in run.record.environment.items():
+    for name, value in environment.items():
         if isinstance(value, dict):
             fields |= {f"{name}.{key}": item for key, item in value.items()}
         else:

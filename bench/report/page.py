@@ -186,6 +186,7 @@ def _contest_row(ranked: Sequence[Standing], rivals: Sequence[Standing]) -> dict
 
 
 def _entrant(standing: Standing) -> str:
+    """Return the name under which a config competes. Further hosts cost money, so they enter apart."""
     run = standing.variant.first
     return f"{run.backend} + server hosts" if run.further_hosts else run.backend
 
@@ -198,6 +199,7 @@ def _at_any_pace(standing: Standing) -> str:
 
 
 def _on_speed(table: Table) -> str:
+    """Sum up the table of the fastest backends in a sentence."""
     if not table.rows:
         return (
             f"No backends can be ranked. That takes two lossless ones on the same workload, with "
@@ -219,6 +221,7 @@ def _on_speed(table: Table) -> str:
 
 
 def _problems(found: Collection) -> Iterator[Problem]:
+    """Yield what went wrong, the gravest first."""
     runs = found.runs
     wrong = [run for run in runs if run.record.is_different and not run.has_injected_mistake]
     yield from _counted(found, wrong, "trained a different model from one process", "findings")

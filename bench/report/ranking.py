@@ -66,6 +66,7 @@ def by_workload(variants: Sequence[Repeats]) -> list[list[Repeats]]:
 
 
 def standings(workload: Sequence[Repeats]) -> list[Standing]:
+    """Rank the configs of one workload, by setting every pair that can be ranked against each other."""
     reasons = list(map(_why_unranked, workload))
     ranked = [number for number, reason in enumerate(reasons) if not reason]
     beaten = Counter[int]()
@@ -103,6 +104,7 @@ def _detectable_ratio(a: Repeats, b: Repeats, rivals: int) -> Estimate | None:
 
 
 def _merged(speeds: Sequence[float], most: int) -> list[float]:
+    """Return the medians of at most that many stretches of consecutive launches."""
     return [float(np.median(part)) for part in np.array_split(np.array(speeds), min(most, len(speeds)))]
 
 
@@ -114,4 +116,4 @@ def _why_unranked(variant: Repeats) -> str:
         "unchecked": Verdict.UNCHECKED in verdicts,
         f"under {LEAST_LAUNCHES} launches": len(variant.runs) < LEAST_LAUNCHES,
     }
-    return variant.caveat or next(filter(reasons.get, reasons), "")
+    return variant.caveat or next((reason for reason, applies in reasons.items() if applies), "")

@@ -80,11 +80,13 @@ class Run:
 
     @property
     def name(self) -> str:
+        """Return what a legend or a note calls it: its label, or what sets it apart in its sweep."""
         is_labelled = any(override.startswith("label=") for override in self.varied)
         return " ".join(self.varied) if self.varied and not is_labelled else self.arm
 
     @property
     def arm(self) -> str:
+        """Return which arm of an experiment it is: its label, or else its backend."""
         return str(self["label"] or self.backend)
 
     @property
@@ -116,8 +118,9 @@ class Run:
     @property
     def origin(self) -> str:
         """Return where its speed comes from, such as "local" or "emulated, paced"."""
-        doubts = {"paced": self["paced"], "shared GPU": self.record.environment.get("shared_gpus")}
-        return ", ".join([self.record.origin, *filter(doubts.get, doubts)])
+        paced = ", paced" if self["paced"] else ""
+        shared = ", shared GPU" if self.record.environment.get("shared_gpus") else ""
+        return self.record.origin + paced + shared
 
     @cached_property
     def command(self) -> str:
@@ -159,6 +162,7 @@ class Run:
 
     @property
     def has_injected_mistake(self) -> bool:
+        """Return whether it has a fault, or a sampler that is wrong on purpose and was not expected to be."""
         return self["fault"] != "none" or not (self["sampler"] in ("seeded", "distributed") or self["expect"])
 
     @property
@@ -201,7 +205,8 @@ class Run:
     @cached_property
     def memory(self) -> dict[str, float | None]:
         """Return, in bytes, the most that any rank has of each kind of memory, and what all send a step."""
-        record, found = self.record, dict[str, float | None].fromkeys(MEMORY_FIGURES)
+        record = self.record
+        found: dict[str, float | None] = dict.fromkeys(MEMORY_FIGURES)
         if record.memory and record.memory_needed:
             found |= {kind: max(getattr(rank, kind) for rank in record.memory) for kind in HELD}
             found["held"] = max(sum(getattr(rank, kind) for kind in HELD) for rank in record.memory)
@@ -319,7 +324,7 @@ class Repeats:
             "the emulation fell short": self.fell_short,
             "not timed": len(self.speeds) < len(self.runs),
         }
-        return next(filter(reasons.get, reasons), "")
+        return next((reason for reason, applies in reasons.items() if applies), "")
 
 
 def verdict_or_status(record: Record) -> str:

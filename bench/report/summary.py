@@ -124,7 +124,7 @@ def verdict(record: Record) -> str:
             "check=none": record.config["check"] == "none",
             "the numbers were not finite": record.status == Status.DIVERGED,
         }
-        return f"unchecked: {next(filter(reasons.get, reasons), 'see the notes')}"
+        return "unchecked: " + next((why for why, applies in reasons.items() if applies), "see the notes")
     rests_on = f"{basis.steps_replayed} steps replayed, invariants on all {basis.steps_watched}"
     if record.config["expect"] and basis.excused != []:
         return f"{record.verdict}, apart from the expected causes ({rests_on})"
@@ -200,6 +200,7 @@ def _straggler(slow: Straggler) -> str:
 
 
 def _shift(shift: Shift, origin: str) -> str:
+    """Describe a change of speed. A stored cause is repeated only if today's rules could have found it."""
     why = "The measurements single out no cause."
     if shift.cause == "network" and origin != "local":  # an earlier version's record may blame loopback
         why = "The network changed: the exchange accounts for it."
