@@ -114,7 +114,7 @@ def test_a_network_test_among_runs_is_said_to_be_left_out(launches, tmp_path):
 
 def test_a_label_stays_text_everywhere_and_the_page_needs_nothing_else(launches, report, tmp_path):
     launches("in", [1], label=NASTY)
-    report()
+    report(plots=True)
     written = {
         path.name: path.read_text() for path in (tmp_path / "report").iterdir() if path.suffix != ".png"
     }
