@@ -199,6 +199,3 @@ def fitted(start: Constants, names: Sequence[str], cases: Sequence[Case], pull: 
     # Errors beyond 5% count less and less, so that one odd run does not bend the fit.
     fit = least_squares(residuals, np.ones(len(names)), bounds=(0.01, most), loss="soft_l1", f_scale=0.05)
     return constants([float(f"{value:.3g}") for value in fit.x * first])
-
-
-Spread = Scatter

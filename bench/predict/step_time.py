@@ -40,6 +40,8 @@ class _Cost(NamedTuple):
 
 
 class _Bucket(NamedTuple):
+    """Gradients that leave together. Buckets sort by when they are ready."""
+
     ready: float  # the seconds into the backward pass
     size: float
     needed: float = 0  # the seconds into the next forward pass

@@ -21,7 +21,7 @@ from bench.report.ranking import by_workload
 from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Repeats, Run, group_by
 from bench.report.sections import TITLES, Sections, for_people
 from bench.report.table import escape_markdown, one_line, to_csv, to_json, to_latex, to_markdown
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
 
 PAGE = "index.html"
 _KINDS = ("scaling", "bandwidth", "loss", "split")  # of a study's plots, the most telling first

@@ -23,7 +23,6 @@ from bench.records import PHASES, Reading, Record, Status, Verdict
 from bench.report import speed
 
 T = TypeVar("T")
-PHASE_COLUMNS = [f"{phase} ms" for phase in PHASES]
 # Runs that differ in any of these are never averaged, nor set against each other.
 _MACHINE = ("cpu", "cpus", "cores", "gpus", "python", "torch", "lockstep", "commit", "launcher")
 # With one global batch, none of these changes the mathematics.
@@ -290,10 +289,6 @@ class Repeats:
         if not self.timed:
             return {}
         return {name: median(run.record.phases[name]["p50"] for run in self.timed) for name in PHASES}
-
-    @property
-    def phases_ms(self) -> dict[str, float]:
-        return {f"{name} ms": 1000 * seconds for name, seconds in self.phases.items()}
 
     @cached_property
     def verdict(self) -> str:

@@ -1,3 +1,0 @@
-from bench.predict.extrapolation import FittedSteps
-
-Fit = FittedSteps

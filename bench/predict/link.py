@@ -1,3 +1,0 @@
-from bench.predict.step_time import LinkCosts
-
-Link = LinkCosts

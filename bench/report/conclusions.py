@@ -1,3 +1,0 @@
-from bench.report.page import verdict_table
-
-verdicts = verdict_table

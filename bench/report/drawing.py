@@ -1,3 +1,0 @@
-from bench.report.publish import draw_plots
-
-draw = draw_plots

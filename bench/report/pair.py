@@ -1,1 +1,0 @@
-from bench.report.compare import Pair as Pair  # moved
