@@ -32,6 +32,7 @@ from bench.verify.causes.local import LocalMismatch, Weighting
 from bench.verify.elementwise import Gradient
 from bench.verify.evidence import Hashes
 from bench.verify.ledger import Doubt, Stage, Violation
+from bench.verify.replay.digests import start_named_hashes
 from bench.verify.replay.exchange import LocalSum
 from bench.verify.sketch import Vector, precise_sketch
 
@@ -96,7 +97,7 @@ class GradientReplay:
             self._give_up(f"the replay raised {format_error(error).rstrip('.')}.")
         self._buffers_at_end = by_name(named_buffers(self.model))
         if not self._spec.sharding.scatters:
-            self.weights_at_end = by_name(dict(self.model.named_parameters()))
+            self.weights_at_end = start_named_hashes(dict(self.model.named_parameters()))()
 
     def check(self, observed: Gradient) -> Violation | None:
         """Hold the run's gradient against the replay's. If that cannot be done, `doubt` says why."""

@@ -18,7 +18,7 @@ from bench.harness.spec import TrainSpec
 from bench.harness.state.spill import Spill
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object
-from bench.system.tensors.fingerprints import differing, fingerprint
+from bench.system.tensors.fingerprints import differing
 from bench.system.tensors.norms import squared_norm, total_norm
 from bench.system.tensors.optimizers import retargeted
 from bench.system.tensors.shards import narrowed
@@ -36,6 +36,8 @@ _ROUNDINGS_IN_NORM = 64
 # One parameter's optimizer state, with its weight and its gradient under these two further keys.
 Slots = dict[str, Any]
 _WEIGHT, _GRADIENT = ".weight", ".grad"
+# Among hashes, a weight's goes by the parameter's name, and that of its whole state by the name after this.
+_STATE = "optimizer state for "
 
 
 class _ClippingNorms(NamedTuple):
@@ -77,9 +79,8 @@ class UpdateReplay:
         self._optimizer = spec.recipe.build_optimizer(model)
         self._optimizer.state.clear()
         self._named = dict(model.named_parameters())
-        # Each parameter's slots with hashes for the tensors, before the update and after it.
-        self._untouched: dict[str, Slots] = {}
-        self._expected: dict[str, Slots] = {}
+        self._untouched: Hashes = {}  # what the update must find
+        self.expected: list[PendingHashes] = []  # what it must leave
         self._settings: Sequence[Settings] = ()
         self._scale = 1.0
         self._norms: _ClippingNorms | None = None
@@ -87,44 +88,47 @@ class UpdateReplay:
 
     def before_step(self, weights_at_end: Hashes) -> None:
         """Note what the update must find. The passes may write `weights_at_end` first, as max_norm does."""
-        self._untouched = {name: _hashes(slots) for name, slots in self._present().items()}
-        for name in self._untouched.keys() & weights_at_end.keys():
-            self._untouched[name][_WEIGHT] = weights_at_end[name]
+        self._untouched = _start_hashes(self._present())() | weights_at_end
 
-    def check_untouched(self, step: int, names: Collection[str] | None = None) -> Iterator[Violation]:
-        """Yield the first weight or state that has changed since `before_step`."""
-        for name, slots in self._present(names).items():
-            now, before = _hashes(slots), self._untouched[name]
-            if now != before:
-                yield _changed_outside_update(step, name, is_state=now[_WEIGHT] == before[_WEIGHT])
-                return
+    def check_untouched(self, step: int, names: Collection[str] | None = None) -> list[Violation]:
+        """Return the first weight or state that has changed since `before_step`."""
+        now = _start_hashes(self._present(names))()
+        return [_changed_outside_update(step, key) for key in now if now[key] != self._untouched[key]][:1]
 
     def begin(self, settings: Sequence[Settings]) -> None:
         """Take the settings of each parameter group for the coming update."""
-        self._expected = {}
+        self.expected = []
         self._settings = settings
 
     def run(self, names: Collection[str] | None = None) -> None:
         """Repeat the update, on all ranks and before the engine's. A late one comes in parts, by `names`."""
-        for updated in self._repeated(names):
-            self._expected |= {name: _hashes(slots) for name, slots in updated.items()}
+        present = self._present(names)
+        self._scale = self._loss_scale.scale
+        self._norms = self._kept = None
+        if self._loss_scale.is_enabled:
+            is_finite = all(bool(gradient.isfinite().all()) for gradient in self._gradients())
+            if not all(all_gather_object(is_finite)):  # the scaler skips this update
+                self.expected.append(_start_hashes(present))
+                return
+        if self._recipe.clip is not None:
+            self._norms = self._take_norms()
+        # A few parameters at a time, to save memory, unless the optimizer needs them all together.
+        chunks = packed(present, lambda name: present[name][_WEIGHT].numel(), _ELEMENTS_AT_ONCE)
+        for chunk in [list(present)] if self._recipe.reach == Reach.MODEL else chunks:
+            before = {name: present[name] for name in chunk}
+            self.expected.append(_start_hashes(self._updated(before, self._norms and self._norms.total)))
+        if self._sharding.scatters:
+            self._kept = _SpilledSlots(present)
 
-    def start_expected(self) -> tuple[PendingHashes, PendingHashes]:
-        """Repeat the update as `run` does, but return the hashes of the weights and states that it leaves."""
-        weights, states = [], []
-        for updated in self._repeated():
-            weights.append(start_named_hashes({name: slots[_WEIGHT] for name, slots in updated.items()}))
-            states.append(_start_state(updated))
-        return joined(weights), joined(states)
-
-    def start_state(self) -> PendingHashes:
+    def start_states(self) -> PendingHashes:
         """Hash each parameter's optimizer state as it is now."""
-        return _start_state(self._present())
+        return _start_hashes(self._present(), with_weights=False)
 
     def check(self, step: int) -> Iterator[Violation]:
         """Hold the engine's update against what `run` made."""
         present, norms = self._present(), self._norms
-        unequal = [name for name, slots in present.items() if _hashes(slots) != self._expected.get(name)]
+        now, expected = _start_hashes(present)(), joined(self.expected)()
+        unequal = dict.fromkeys(key.removeprefix(_STATE) for key in now if now[key] != expected.get(key))
         self.always_bit_equal &= not unequal
         wrong = [name for name in unequal if not self._is_near(name, present[name], norms and norms.total)]
         if not wrong:
@@ -135,9 +139,8 @@ class UpdateReplay:
                 f"whole gradient's, {norms.total:.4g}."
             )
             remedy = "Add up the squared norms over the sharding group before clipping."
-            yield _violation(
-                step, wrong[0], seen, remedy, shard_norm=float(norms.of_shard), norm=float(norms.total)
-            )
+            figures = {"shard_norm": float(norms.of_shard), "norm": float(norms.total)}
+            yield _violation(step, wrong[0], seen, remedy, **figures)
         elif self._kept and all(present[name][_WEIGHT].equal(self._kept[name][_WEIGHT]) for name in wrong):
             remedy = "Sharding replaces the parameters, so make the optimizer after it."
             yield _violation(step, wrong[0], f"shard of {wrong[0]} was not updated.", remedy)
@@ -156,24 +159,6 @@ class UpdateReplay:
                 if self._sharding.scatters:
                     found[name] = {key: _flat(value) for key, value in found[name].items()}
         return found
-
-    def _repeated(self, names: Collection[str] | None = None) -> Iterator[dict[str, Slots]]:
-        """Yield what the update should leave, a few parameters at a time to save memory."""
-        present = self._present(names)
-        self._scale = self._loss_scale.scale
-        self._norms = self._kept = None
-        if self._loss_scale.is_enabled:
-            is_finite = all(bool(gradient.isfinite().all()) for gradient in self._gradients())
-            if not all(all_gather_object(is_finite)):  # the scaler skips this update
-                yield present
-                return
-        if self._recipe.clip is not None:
-            self._norms = self._take_norms()
-        chunks = packed(present, lambda name: present[name][_WEIGHT].numel(), _ELEMENTS_AT_ONCE)
-        for chunk in [list(present)] if self._recipe.reach == Reach.MODEL else chunks:
-            yield self._updated({name: present[name] for name in chunk}, self._norms and self._norms.total)
-        if self._sharding.scatters:
-            self._kept = _SpilledSlots(present)
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for gradient in self._engine.local_gradients().values() if gradient is not None]
@@ -232,11 +217,9 @@ class _StartedUpdate(NamedTuple):
     """The hashes around one update, which have not been read yet."""
 
     evidence: RunEvidence
-    state_before: PendingHashes
-    expected_weights: PendingHashes
-    expected_state: PendingHashes
-    weights: PendingHashes
-    state: PendingHashes
+    states_before: PendingHashes
+    expected: PendingHashes
+    after: PendingHashes
 
 
 class EveryUpdate:
@@ -252,16 +235,16 @@ class EveryUpdate:
         self._engine = engine
         self._tests_may_write = tests_may_write
         self._unread: list[_StartedUpdate] = []
-        # The weights and the optimizer's state, as the last update that was read left them.
-        self._left: tuple[Hashes, Hashes] | None = None
+        self._left: Hashes | None = None  # the weights and states, as the last update that was read left them
 
     def before_update(self) -> None:
-        """Repeat the update, on all ranks, once the replay has the step's settings."""
-        self._before = self._replay.start_state(), *self._replay.start_expected()
+        self._states_before = self._replay.start_states()
 
     def after_update(self, evidence: RunEvidence) -> None:
-        weights = start_named_hashes(self._engine.local_parameters())
-        self._unread.append(_StartedUpdate(evidence, *self._before, weights, self._replay.start_state()))
+        """Keep the hashes of an update that the replay has also run."""
+        after = joined([start_named_hashes(self._engine.local_parameters()), self._replay.start_states()])
+        expected = joined(self._replay.expected)
+        self._unread.append(_StartedUpdate(evidence, self._states_before, expected, after))
 
     def complete(self) -> None:
         """Add what was found to each step's evidence, which the probe must have completed."""
@@ -271,23 +254,19 @@ class EveryUpdate:
 
     def _violations(self, update: _StartedUpdate) -> Iterator[Violation]:
         evidence = update.evidence
-        weights, state = update.weights(), update.state()
-        left, self._left = self._left, (weights, state)
-        if left:
-            for name in [] if self._tests_may_write else differing(left[0], evidence.weights):
-                yield _changed_outside_update(evidence.step, name, is_state=False)
-            for name in differing(left[1], update.state_before()):
-                yield _changed_outside_update(evidence.step, name, is_state=True)
+        after = update.after()
+        left, self._left = self._left, after
+        for key in differing(left, evidence.weights | update.states_before()) if left else ():
+            if key.startswith(_STATE) or not self._tests_may_write:
+                yield _changed_outside_update(evidence.step, key)
         # A frozen weight must stay as the update found it.
-        expected = evidence.weights | evidence.changed_weights | update.expected_weights()
-        for name in (*differing(weights, expected), *differing(state, update.expected_state())):
-            yield _other_update(evidence.step, name)
+        for key in differing(after, evidence.weights | evidence.changed_weights | update.expected()):
+            yield _other_update(evidence.step, key.removeprefix(_STATE))
 
 
-def _changed_outside_update(step: int, name: str, is_state: bool) -> Violation:
-    what = f"optimizer state for {name}" if is_state else name
+def _changed_outside_update(step: int, key: str) -> Violation:
     remedy = "Nothing in the forward pass, the backward pass or the exchange should step or reset it."
-    return _violation(step, name, f"{what} changed before the update.", remedy)
+    return _violation(step, key.removeprefix(_STATE), f"{key} changed before the update.", remedy)
 
 
 def _other_update(step: int, name: str) -> Violation:
@@ -300,29 +279,28 @@ def _violation(step: int, name: str, seen: str, remedy: str, **figures: float) -
     return wrong_update(step, rank, name, f"rank {rank}'s {seen}", remedy, figures)
 
 
-def _start_state(by_name: Mapping[str, Slots]) -> PendingHashes:
-    """Start one hash for each parameter's optimizer state. They mean nothing to another process."""
-    states = {
-        name: {key: value for key, value in slots.items() if key not in (_WEIGHT, _GRADIENT)}
-        for name, slots in by_name.items()
-    }
-    places = _places_of_tensors(states)
-    hashes = start_hashes([states[name].pop(key) for name, key in places])
+def _start_hashes(by_name: Mapping[str, Slots], with_weights: bool = True) -> PendingHashes:
+    """Start a hash of each parameter's weight, and one of its state that means nothing to another process."""
+    left_out = (_GRADIENT,) if with_weights else (_GRADIENT, _WEIGHT)
+    kept = {name: {k: v for k, v in slots.items() if k not in left_out} for name, slots in by_name.items()}
+    places = _places_of_tensors(kept)
+    hashes = start_hashes([kept[name].pop(key) for name, key in places])
 
     def result() -> Hashes:
         for (name, key), found in zip(places, hashes(), strict=True):
-            states[name][key] = found
-        return {name: hash(repr(sorted(state.items()))) for name, state in states.items()}
+            kept[name][key] = found
+        by_key = {}
+        for name, slots in kept.items():
+            if with_weights:
+                by_key[name] = slots[_WEIGHT]
+            by_key[_STATE + name] = hash(repr(sorted(item for item in slots.items() if item[0] != _WEIGHT)))
+        return by_key
 
     return result
 
 
 def _places_of_tensors(by_name: Mapping[str, Slots]) -> list[tuple[str, str]]:
     return [(name, key) for name, slots in by_name.items() for key in slots if torch.is_tensor(slots[key])]
-
-
-def _hashes(slots: Slots) -> Slots:
-    return {key: fingerprint(v) if torch.is_tensor(v) else v for key, v in slots.items() if key != _GRADIENT}
 
 
 def _copy(value: Any) -> Any:

@@ -24,7 +24,7 @@ from bench.parallel.engine import Engine, Settings
 from bench.records import Basis, Cause, Verdict, is_own_backend
 from bench.system.collectives import all_gather_object
 from bench.system.tensors.buffers import buffer_bytes, named_buffers
-from bench.system.tensors.fingerprints import differing, fingerprint
+from bench.system.tensors.fingerprints import differing
 from bench.verify.bounds import Reduction
 from bench.verify.elementwise import ErrorStats
 from bench.verify.evidence import Hashes, RunEvidence
@@ -89,9 +89,8 @@ class RunVerifier(Callback):
         self._model_may_write = spec.workload.architecture.from_factory
         self._replays_writes = self._model_may_write and is_users_backend
         self._weights_at_start: dict[str, Tensor] = {}
-        self._probe = RunProbe(
-            trainer.model, spec, follows_writes=is_users_backend or not self._model_may_write
-        )
+        follows_writes = is_users_backend or not self._model_may_write
+        self._probe = RunProbe(trainer.model, spec, follows_writes)
         self._every_update: EveryUpdate | None = None
 
         sizes, recipe = self._probe.sizes, spec.recipe
@@ -200,9 +199,10 @@ class RunVerifier(Callback):
         elif self._is_replaying:
             self._check_exchange(self._evidence, local, self._engine.local_gradients())
             del local  # to make room for the update's copies
-            self._update.run()
         if self._every_update:
             self._every_update.before_update()
+        if self._every_update or (self._is_replaying and not is_late):
+            self._update.run()
 
     def after_update(self) -> None:
         self._traffic.after_update()
@@ -274,10 +274,10 @@ class RunVerifier(Callback):
     def _replays(self, step: int) -> bool:
         config, barrier = self._spec.config, self._engine.barrier
         # A gradient scaler may skip the first steps' updates, so others are replayed in their place.
-        is_early = self._trainer.loss_scale.updates < _FIRST_STEPS or (
-            barrier.is_crossed and barrier.steps == 1
-        )
-        return is_early or config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
+        is_early = self._trainer.loss_scale.updates < _FIRST_STEPS
+        is_first_to_cross = barrier.is_crossed and barrier.steps == 1
+        is_due = config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
+        return is_early or is_first_to_cross or is_due
 
     def _check_passes(self, local: LocalGradient) -> None:
         """Hold the gradient, buffers and weights that this step's passes left against the replay's."""
@@ -285,7 +285,7 @@ class RunVerifier(Callback):
         was_crossed = self._engine.barrier.was_crossed
         if was_crossed:  # only now are the weights those that the passes had to use
             self._replay.run(self._trainer.gatherer.parameters())
-        touched = list(self._update.check_untouched(evidence.step))
+        touched = self._update.check_untouched(evidence.step)
         found = self._replay.check(local.total)
         if was_crossed and found and found.cause == Cause.LOCAL_GRADIENT:
             remedy = (
@@ -307,14 +307,11 @@ class RunVerifier(Callback):
             return
         if not self._is_replaying:
             self._replay.run(at_start.items())
-        if self._replay.doubt:
-            evidence.doubts.append(self._replay.doubt)
-            evidence.written_by_model = list(evidence.changed_weights)
-            return
-        weights, replayed = self._engine.local_parameters(), self._replay.weights_at_end
-        evidence.written_by_model = [
-            n for n in evidence.changed_weights if fingerprint(weights[n]) == replayed[n]
-        ]
+        doubt, replayed = self._replay.doubt, self._replay.weights_at_end
+        if doubt:  # then any of them may be the model's doing
+            evidence.doubts.append(doubt)
+        changed = evidence.changed_weights.items()
+        evidence.written_by_model = [name for name, now in changed if doubt or now == replayed[name]]
 
     def _check_exchange(
         self, evidence: RunEvidence, local: LocalGradient, delivered: Mapping[str, Tensor | None]

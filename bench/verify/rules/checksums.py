@@ -54,9 +54,8 @@ class Checksums:
             return []
 
         columns = [[of_rank.get(name) for of_rank in hashes] for name in self._names]
-        index = next(
-            n for n, c in enumerate(columns) if shares[:, n].max() > 1 or c[holders:] != c[:-holders]
-        )
+        are_wrong = shares.max(axis=0) > 1
+        index = next(n for n, got in enumerate(columns) if are_wrong[n] or got[holders:] != got[:-holders])
         name = self._names[index]
         rank = _culprit(columns[index], shares[:, index])
         wrong = int((shares[rank] > 1).sum())

@@ -1,6 +1,5 @@
 """The rules for our own loop, where the plan gives the samples and the recipe gives the update."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -43,9 +42,7 @@ def updated_in_time(ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
 
 def skipped_when_overflowed(ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
     """Under a gradient scaler, all ranks must skip the update just when the gradient has overflowed."""
-    overflowed = not all(
-        math.isfinite(checksum) for evidence in ranks for checksum in evidence.sums.delivered
-    )
+    overflowed = not np.isfinite([evidence.sums.delivered for evidence in ranks]).all()
     what = "applied a gradient that had overflowed" if overflowed else "skipped a finite gradient"
     remedy = "All ranks must skip the update just when any rank's gradient, or shard of it, is not finite."
     for rank, evidence in enumerate(ranks):

@@ -25,6 +25,7 @@ from bench.verify.sketch import Vector, norm
 # Two updates may differ by a share of their size, and by some roundings of the weights.
 _SHARE_OF_THE_UPDATE = 0.02
 _ROUNDINGS_OF_THE_WEIGHTS = 32
+_PREPARED = "A prepared scheduler advances once for each process: multiply its steps by num_processes."
 
 
 def equal_gradients(ranks: Sequence[RankUpdate]) -> Violation | None:
@@ -181,6 +182,5 @@ class OtherHyperparameters:
     def notes(self, frameworks: set[str]) -> Iterator[Note]:
         for name, text in self._texts.items():
             if name == "lr" and "accelerate" in frameworks and "transformers" not in frameworks:
-                text += " A prepared scheduler advances once for each process: "
-                text += "multiply its steps by num_processes."
+                text += f" {_PREPARED}"
             yield Note(text)
