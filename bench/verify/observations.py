@@ -1,3 +1,2 @@
 from bench.verify.ledger import Doubt as Doubt  # moved
 from bench.verify.ledger import Note as Note  # moved
-from bench.verify.ledger import Stage as Stage  # moved

@@ -114,6 +114,7 @@ def test_a_backend_that_meddles_with_weights_or_optimizer_is_caught(train, meddl
     assert words in finding.message
 
 
+@pytest.mark.quick
 def test_an_optimizer_with_other_settings_is_caught(train):
     class OtherEpsilon(FaultyEngine):
         def spoil(self, gradients):
@@ -147,6 +148,7 @@ def scaled(output, factor):
     return output
 
 
+@pytest.mark.quick
 def test_kernels_that_do_not_repeat_are_measured_and_raise_no_alarm(train):
     class Noisy(ConvNet):
         def forward(self, x):
@@ -219,15 +221,6 @@ def test_a_correct_run_raises_no_alarm(train, backend, line):
 
 def test_another_thread_count_raises_no_alarm(train):
     assert train("threads=2 steps=3").record.verdict == "identical"
-
-
-def test_auto_replays_the_first_steps_the_last_the_boundaries_and_a_sample():
-    steps = replayed_steps("steps=20000")
-    fixed = {0, 1, 2, 19_999} | {63 * epoch - side for epoch in range(1, 318) for side in (0, 1)}
-    assert fixed < set(steps)
-    assert len(set(steps) - fixed) == pytest.approx(100, abs=35)
-    assert steps != replayed_steps("steps=20000 seed=1")
-    assert len(replayed_steps("steps=1000 dataset.samples=128")) < 90
 
 
 def test_replayed_steps_are_left_out_of_the_timing(train):

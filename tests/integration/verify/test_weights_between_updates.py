@@ -66,6 +66,7 @@ def test_a_change_on_all_ranks_is_found_under_our_backends_too(train, backend):
     assert found(record) == ("optimizer_update", ODD_STEP, "conv1.weight")
 
 
+@pytest.mark.quick
 def test_a_change_is_found_while_steps_overlap(train):
     def inject(spec):
         steps = iter(range(2, 9))  # those that cross the barrier, and so only start their exchange

@@ -1,1 +1,0 @@
-from bench.verify.rules import coverage as coverage  # moved

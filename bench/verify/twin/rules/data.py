@@ -1,1 +1,0 @@
-from bench.verify.rules.loaders import RepeatedOrder as RepeatedOrder  # moved
