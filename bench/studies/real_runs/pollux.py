@@ -14,7 +14,7 @@ import pandas as pd
 from bench.errors import Exit
 from bench.predict.calibration import ON_GPUS, Calibration
 from bench.predict.extrapolation import FittedSteps
-from bench.records.predictions import Layout, Measurement
+from bench.records.predictions import JobSize, Measurement
 from bench.report.runs import group_by
 from bench.report.table import Row
 from bench.studies.real_runs import published
@@ -46,7 +46,7 @@ def _read_trace(folder: Path) -> _Trace:
     def steps(table: pd.DataFrame) -> list[Measurement]:
         rows = table.to_dict("records")
         return [
-            Measurement(Layout(r["num_nodes"], r["num_replicas"], r["local_bsz"]), r["step_time"])
+            Measurement(JobSize(r["num_nodes"], r["num_replicas"], r["local_bsz"]), r["step_time"])
             for r in rows
         ]
 

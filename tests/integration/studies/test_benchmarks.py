@@ -160,3 +160,16 @@ def test_make_results_publishes_a_benchmark_as_it_does_a_study(tmp_path):
     )
     assert study.outcome.tables["figures"]["what"] == [figure.what for figure in published.figures]
     assert len(study.outcome.claims) == 1
+
+
+@slow
+def test_the_checks_of_scripts_are_run_and_resumed_as_a_benchmarks_parts_are(command, own_lines, tmp_path):
+    arguments = own_lines("scripts", "steps=3 -- token_mean.py --bug")
+    assert command(f"{arguments} dry_run=true") == (
+        0,
+        "python -m bench check steps=3 -- token_mean.py --bug\n",
+    )
+    status, printed = command(f"{arguments} out={tmp_path}/out")
+    assert (status, "holds: 1 of 1 checks of a mistake name it" in printed) == (0, True), printed
+    status, printed = command(f"resume={tmp_path}/out")
+    assert (status, "It has finished already." in printed) == (0, True), printed

@@ -1,1 +1,0 @@
-from bench.records.benchmark import BenchmarkRecord as BenchmarkRecord  # moved

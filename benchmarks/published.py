@@ -1,1 +1,0 @@
-from bench.studies.real_runs.published import calibrated as calibrated  # moved

@@ -1,1 +1,0 @@
-from bench.studies.publish.tables import quoted_folders as quoted_folders  # moved
