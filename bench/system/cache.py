@@ -1,7 +1,8 @@
 """The folder for what is built or downloaded once and shared by all runs, and the releases fetched into it.
 
 A release comes from the package index that the user's pip would ask, and is verified by its hash. `pip
-download` cannot do that for us, since it runs a source release's setup.py, which fails for BytePS.
+download` cannot do that for us, since it runs a source release's setup.py, which fails for BytePS. Nor can
+the library `unearth`, which goes round the user's proxy for a trusted host.
 """
 
 import ast
@@ -17,7 +18,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from html import unescape
+from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -28,7 +29,6 @@ from bench.errors import BadInput
 from bench.system.console import print_stderr
 
 DOWNLOAD_TIMEOUT_SECONDS = 60
-_LINK = re.compile(r"""href\s*=\s*["']?([^"'\s>]+)""", re.IGNORECASE)
 
 
 def cache_dir() -> Path:
@@ -154,10 +154,21 @@ def _download_from(page: str, file_name: str, pip: dict[str, str]) -> bytes:
             raise FileNotFoundError("not there")
         page = (folder / "index.html").as_uri()
     listing, base = get(page)
-    for link in map(unescape, _LINK.findall(listing.decode(errors="replace"))):
+    links = _LinkParser()
+    links.feed(listing.decode(errors="replace"))
+    for link in links.found:
         if urlsplit(link).path.endswith(file_name):
             return get(urljoin(base, link).partition("#")[0])[0]
     raise FileNotFoundError("not listed")
+
+
+class _LinkParser(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.found += [value for name, value in attrs if tag == "a" and name == "href" and value]
 
 
 def _opener(pip: dict[str, str], url: str) -> urllib.request.OpenerDirector:

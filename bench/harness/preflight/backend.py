@@ -41,17 +41,16 @@ class _Usage(NamedTuple):
 
 def try_backend(trial: Trial, model: nn.Module, arrivals: Counter[str]) -> None:
     """Refuse a model that the backend cannot take. `arrivals` counts each parameter's gradients in a pass."""
-    config, backend = trial.config, trial.backend
+    config = trial.config
+    backend = trial.backend
     architecture = trial.workload.architecture
     # In an exact or a paced run, the backend is attached to a stand-in for the model.
     gets_the_model = config.reduction != "exact" and not config.paced
     twice = [name for name, count in arrivals.items() if count > 1]
     if twice and (trial.recipe.needs_norms or (backend.overlaps and gets_the_model)):
-        who = (
-            f"lr_scaling={config.lr_scaling}"
-            if trial.recipe.needs_norms
-            else f"backend={config.backend.name}"
-        )
+        who = f"backend={config.backend.name}"
+        if trial.recipe.needs_norms:
+            who = f"lr_scaling={config.lr_scaling}"
         raise BadInput(
             f"{trial.name} gives {twice[0]} its gradient in several parts, and {who} would take the "
             "first for the whole. Checkpoint the layers that share it with use_reentrant=False."

@@ -6,7 +6,6 @@ a copy cannot follow is refused here with the reason, and is not found `differen
 
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from bench.errors import BadInput, format_error, listed
 from bench.harness.preflight.child import StartAgain, Trial
 from bench.harness.state.attributes import Attributes, Changes, lost_in
 from bench.harness.state.model_copy import ModelCopy
+from bench.harness.workloads.objective import keywords_for
 from bench.system.tensors import is_dense, named_trainable
 from bench.system.tensors.buffers import Buffers
 from bench.system.tensors.fingerprints import fingerprints
@@ -43,9 +43,9 @@ Replays = list[tuple[Any, str]]
 
 def build_model(trial: Trial) -> nn.Module:
     """Build the model, refuse parameters that no backend takes, and learn how a batch is passed to it."""
-    name, workload = trial.name, trial.workload
+    name = trial.name
     with user_code_errors(f"{name} cannot be built", "Mend that, or model.args"):
-        model = workload.build_model(trial.config.seed)
+        model = trial.workload.build_model(trial.config.seed)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise BadInput(f"{name} is wrapped in {type(model).__name__}. Return the plain model.")
     if not named_trainable(model):
@@ -59,8 +59,8 @@ def build_model(trial: Trial) -> nn.Module:
             raise BadInput(f"{name} has the complex parameter {path}. Keep it as two real ones.")
         if parameter.requires_grad and not is_dense(parameter):
             raise BadInput(f"{name} has the sparse parameter {path}. Keep it dense, with a mask.")
-    objective = workload.objective.suited_to(model, workload.load(trial.first_batch))
-    trial.workload = replace(workload, objective=objective)
+    keywords = keywords_for(model, trial.workload.load(trial.first_batch))
+    trial.workload = trial.workload.with_objective(keywords=keywords)
     return model
 
 
@@ -98,6 +98,7 @@ def _copy_for_replays(trial: Trial, model: nn.Module, attributes: Attributes) ->
 
 
 def _train(trial: Trial, model: nn.Module, attributes: Attributes, copy: ModelCopy | None) -> Counter[str]:
+    """Make a few steps on one micro-batch. The copy goes first, while the model still has the old state."""
     workload = trial.workload
     parameters = list(model.parameters())
     named = named_trainable(model)

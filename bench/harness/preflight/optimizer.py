@@ -31,13 +31,14 @@ _TOLERANCE = 1e-4  # of an update
 
 def try_recipe(trial: Trial, model: nn.Module) -> Reach:
     """Refuse an optimizer or a scheduler that the run cannot use. This spoils the model's weights."""
-    config, recipe, plan = trial.config, trial.recipe, trial.plan
+    config = trial.config
+    recipe = trial.recipe
     factory = recipe.optimizer_factory
     sharding = trial.backend.sharding
-    schedule = Schedule(recipe, plan, model)
+    schedule = Schedule(recipe, trial.plan, model)
     fix = "It must step() without a metric, and without the optimizer's parameters or state"
     with user_code_errors(f"{recipe.scheduler_factory} failed", fix):
-        schedule.settings(min(plan.total_steps, _MOST_SCHEDULED_STEPS) - 1, [1])
+        schedule.settings(min(trial.plan.total_steps, _MOST_SCHEDULED_STEPS) - 1, [1])
     if not factory:
         return Reach.ELEMENT
     if config.lr is not None and (not factory.takes("lr") or "lr" in (factory.args or ())):
@@ -56,19 +57,20 @@ def try_recipe(trial: Trial, model: nn.Module) -> Reach:
         )
     with user_code_errors(f"{factory} failed in step()", "It must work without a closure"):
         reach = _reach(optimizer, recipe.build_optimizer(model), trainable)
-    if reach is None and (config.check != "none" or config.checkpoint_every or sharding.stage):
+    if reach is None:
+        if config.check == "none" and not config.checkpoint_every and not sharding.stage:
+            return Reach.MODEL  # Nothing in this run will repeat an update.
         raise BadInput(
             f"{factory} gives another update when one is repeated from its state. Keep all that it remembers "
             "as tensors and numbers in optimizer.state[p], or use check=none, without sharding or "
             "checkpoints."
         )
-    if reach and sharding.stage and (sharding.scatters or reach == Reach.MODEL):
-        whole, fix = ("tensors", "backend=zero") if reach == Reach.TENSOR else ("model", "backend=ddp")
-        raise Inapplicable(
-            f"{factory} reads the whole {whole} in an update, of which backend={config.backend.name} gives "
-            f"a rank only a part. Use {fix}."
-        )
-    return Reach.MODEL if reach is None else reach
+    too_much = f"in an update, of which backend={config.backend.name} gives a rank only a part"
+    if sharding.stage and reach == Reach.MODEL:
+        raise Inapplicable(f"{factory} reads the whole model {too_much}. Use backend=ddp.")
+    if sharding.stage and sharding.scatters and reach == Reach.TENSOR:
+        raise Inapplicable(f"{factory} reads the whole tensors {too_much}. Use backend=zero.")
+    return reach
 
 
 def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor]) -> Reach | None:

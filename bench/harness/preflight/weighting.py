@@ -26,7 +26,8 @@ LossOfLabels = Callable[[Tensor], float]
 
 def targets_to_weigh_by(trial: Trial, model: nn.Module) -> Targets | None:
     """Return the targets by which micro-batches are to be weighted, or None to weigh them by samples."""
-    workload, objective = trial.workload, trial.workload.objective
+    workload = trial.workload
+    objective = workload.objective
     weighting = trial.config.loss.weighting
     if weighting == "samples" or workload.timeline or trial.config.paced:
         return None

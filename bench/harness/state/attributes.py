@@ -73,7 +73,7 @@ class Attributes:
             path
             for path, value in found.items()
             if graph.has_state(value, packages)
-            and (graph.read(value) or not isinstance(value, type | FunctionType))
+            and (graph.read(value) or not isinstance(value, type | FunctionType))  # Most code has no slots.
             and id(value) not in elsewhere
             and storage_of(value) not in storages
         ]

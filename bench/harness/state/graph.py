@@ -100,10 +100,14 @@ class ModuleHooks:
                 del table[key]
         for slot, hook in slots.items():
             name, place = slot.split()
-            self.tables[name][self._as_built[int(place)] if int(place) >= 0 else -int(place) - 1] = hook
+            key = self._as_built[int(place)] if int(place) >= 0 else -int(place) - 1
+            self.tables[name][key] = hook
 
     def _keys(self) -> set[int]:
         return {key for table in self.tables.values() for key in table}
+
+
+_LEAVES = (np.ndarray, RequiresGrad, *_GENERATORS)  # These have state, but refer to no object that has any.
 
 
 def walk(roots: Mapping[str, object], packages: Set[str], skipped: Collection[object] = ()) -> dict[str, Any]:
@@ -271,9 +275,7 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
                 yield from _numbered(".__bases__", value.__bases__)
                 # Of the special methods, only __call__ may run in a pass.
                 yield from _named({k: v for k, v in vars(value).items() if k[:2] != "__" or k == "__call__"})
-        case _ if has_state(value, packages) and not isinstance(
-            value, (np.ndarray, RequiresGrad, *_GENERATORS)
-        ):
+        case _ if has_state(value, packages) and not isinstance(value, _LEAVES):
             yield from _named(dict(sorted(read(value).items())))
             yield ".__class__", type(value)
             if isinstance(value, nn.Module):
@@ -329,6 +331,7 @@ def _is_copied_whole(value: object) -> bool:
 
 
 def _is_the_models(module: str | None, packages: Set[str]) -> bool:
+    """Return whether a module is the user's own, or belongs to one of these installed packages."""
     return not _is_installed(module) or any(f"{module}.".startswith(f"{name}.") for name in packages)
 
 

@@ -48,10 +48,8 @@ class DataError(Exception):
 
 def refuse_missing_samples(config: DatasetConfig, train: int, test: int, source: object) -> None:
     """Refuse a config that asks for more training or test samples than `source` has."""
-    for key, wanted, count in (
-        ("samples", config.samples, train),
-        ("test_samples", config.test_samples, test),
-    ):
+    for key, count in (("samples", train), ("test_samples", test)):
+        wanted = getattr(config, key)
         if wanted and wanted > count:
             raise BadInput(f"dataset.{key}={wanted} is more than {source} has. Use {count} or fewer.")
 

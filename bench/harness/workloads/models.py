@@ -244,9 +244,8 @@ def find_blocks(model: nn.Module) -> tuple[str, ...]:
         is_listed = isinstance(module, nn.ModuleList | nn.Sequential)
         for name, child in module.named_children():
             # Neither TorchScript nor a container that is never called would run a backend's hooks.
-            takes_hooks = not (
-                isinstance(child, jit.ScriptModule) or type(child).forward is nn.Module.forward
-            )
+            is_script = isinstance(child, jit.ScriptModule)
+            takes_hooks = not is_script and type(child).forward is not nn.Module.forward
             if is_listed and takes_hooks and is_self_contained(child):
                 yield prefix + name
             else:

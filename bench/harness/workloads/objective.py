@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -34,6 +34,19 @@ def with_labels(batch: Batch, labels: Tensor) -> Batch:
         return {**batch, next(key for key in _LABEL_KEYS if key in batch): labels}
     items = [*batch[:-1], labels]
     return batch._make(items) if hasattr(batch, "_make") else items
+
+
+def keywords_for(model: nn.Module, batch: Batch) -> tuple[str, ...]:
+    """Return those keys of a batch's dict of inputs that the model's `forward` takes."""
+    inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if not isinstance(inputs, Mapping):
+        return ()
+    if isinstance(model.forward, torch.ScriptMethod):
+        named = {argument.name for argument in model.forward.schema.arguments}
+        return tuple(key for key in inputs if key in named)
+    known = inspect.signature(model.forward).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
+    return tuple(key for key in inputs if takes_any or key in known)
 
 
 @dataclass(frozen=True)
@@ -97,18 +110,6 @@ class Objective:
             wanted = "a function of (output, target), and any parameters belong in the model"
             raise self.factory.wrong(loss, wanted)
         self._made.append(loss)
-
-    def suited_to(self, model: nn.Module, batch: Batch) -> Self:
-        """Return an objective that passes those keys of a dict batch that the model's `forward` takes."""
-        inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
-        if not isinstance(inputs, Mapping):
-            return self
-        if isinstance(model.forward, torch.ScriptMethod):
-            named = {argument.name for argument in model.forward.schema.arguments}
-            return replace(self, keywords=tuple(key for key in inputs if key in named))
-        known = inspect.signature(model.forward).parameters
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
-        return replace(self, keywords=tuple(key for key in inputs if takes_any or key in known))
 
     def output(self, model: Model, batch: Batch) -> Any:
         inputs = (batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch]
