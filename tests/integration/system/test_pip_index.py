@@ -14,13 +14,13 @@ import pytest
 
 from bench.errors import BadInput
 from bench.parallel.byteps import source
-from bench.system import releases
-from bench.system.ports import reserved_port
+from bench.system import cache
+from bench.system.processes import reserved_port
 
 CONTENT = b"not much of an archive"
 
 
-SMALL = releases.Release("byteps", "1.0", hashlib.sha256(CONTENT).hexdigest())
+SMALL = cache.Release("byteps", "1.0", hashlib.sha256(CONTENT).hexdigest())
 
 
 @pytest.fixture
@@ -73,9 +73,9 @@ def test_pips_certificates_are_used(index, trust, tmp_path, monkeypatch):
     index["/files/byteps-1.0.tar.gz"] = CONTENT
     monkeypatch.setenv("PIP_CLIENT_CERT", str(tmp_path / "key.pem"))
     with pytest.raises(BadInput, match="CERTIFICATE_VERIFY_FAILED"):
-        releases.download(SMALL)
+        cache.download(SMALL)
     monkeypatch.setenv(trust, "127.0.0.1" if "HOST" in trust else str(tmp_path / "key.pem"))
-    assert releases.download(SMALL) == CONTENT
+    assert cache.download(SMALL) == CONTENT
 
 
 def test_pips_proxy_is_used(index, monkeypatch):
@@ -83,12 +83,12 @@ def test_pips_proxy_is_used(index, monkeypatch):
     monkeypatch.setenv("PIP_PROXY", f"http://{os.environ['PIP_INDEX_URL'].split('@')[1].split('/')[0]}")
     with reserved_port("127.0.0.1") as closed:
         monkeypatch.setenv("PIP_INDEX_URL", f"http://me:s3cr%40t@127.0.0.1:{closed}/simple")
-        assert releases.download(SMALL) == CONTENT
+        assert cache.download(SMALL) == CONTENT
 
 
 def test_the_release_comes_from_pips_index(index):
     index["/files/byteps-1.0.tar.gz"] = CONTENT
-    assert releases.download(SMALL) == CONTENT
+    assert cache.download(SMALL) == CONTENT
 
 
 def test_the_index_may_be_named_in_pips_config_file(index, tmp_path, monkeypatch):
@@ -98,7 +98,7 @@ def test_the_index_may_be_named_in_pips_config_file(index, tmp_path, monkeypatch
     (tmp_path / "pip.conf").write_text(settings)
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.delenv("PIP_INDEX_URL")
-    assert releases.download(SMALL) == CONTENT
+    assert cache.download(SMALL) == CONTENT
 
 
 def test_a_download_with_another_hash_is_refused_without_showing_the_password(
@@ -109,3 +109,22 @@ def test_a_download_with_another_hash_is_refused_without_showing_the_password(
     with pytest.raises(BadInput, match=r"wrong sha256.*backend\.archive=PATH") as refusal:
         source.downloaded(SMALL)
     assert "s3cr" not in str(refusal.value)
+
+
+def test_without_an_index_the_release_comes_from_a_folder_of_pips(index, tmp_path, monkeypatch):
+    index["/files/byteps-1.0.tar.gz"] = CONTENT
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    with pytest.raises(BadInput, match="not there"):
+        cache.download(SMALL)
+    (tmp_path / SMALL.file_name).write_bytes(CONTENT)
+    assert cache.download(SMALL) == CONTENT
+
+
+def test_a_trusted_host_is_still_reached_through_the_proxy(index, monkeypatch):
+    index["/files/byteps-1.0.tar.gz"] = CONTENT
+    monkeypatch.setenv("PIP_PROXY", f"http://127.0.0.1:{urlsplit(os.environ['PIP_INDEX_URL']).port}")
+    monkeypatch.setenv("PIP_TRUSTED_HOST", "127.0.0.1")
+    with reserved_port("127.0.0.1") as closed:
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://me:s3cr%40t@127.0.0.1:{closed}/simple")
+        assert cache.download(SMALL) == CONTENT

@@ -3,13 +3,12 @@
 import functools
 import os
 import random
-import signal
 
 import features
 import pytest
 import torch
 from any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
-from support import LOSSLESS, first_of, matrix, when_rank_reaches
+from support import LOSSLESS, first_of, killed_at, matrix
 
 from bench.config.compose import compose
 from bench.errors import BadInput
@@ -59,7 +58,7 @@ def test_a_composed_model_resumes_as_if_it_had_not_stopped(train, seed):
     names = composed(2004 + seed)
     steps = EVEN if features.NEED_EVEN_STEPS & set(names) else UNEVEN
     line = f"{model(*names)} {work(steps)} backend={BACKENDS[seed % 5]} dataset.test_samples=0"
-    kill = when_rank_reaches(0, 6, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    kill = killed_at(6)
     cut = train(f"{line} checkpoint_every=5", inject=kill)
     record = execute(prepare(compose(line.split())), cut.folder, resume=True)
     expected = plain_weights(functools.partial(features.build, names), steps)
@@ -140,7 +139,7 @@ def test_a_gradient_hook_that_comes_in_mid_run_is_unchecked_and_not_blamed(train
 
 def test_state_that_cannot_be_saved_or_sent_is_never_dropped_in_silence(train):
     line = f"{model('late_stream')} steps=9 reduction=exact dataset.test_samples=0"
-    kill = when_rank_reaches(0, 6, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    kill = killed_at(6)
     folder = train(f"{line} checkpoint_every=5", inject=kill).folder
     notes = execute(prepare(compose(line.split())), folder, resume=True).notes
     assert sorted(note.partition(". ")[0] for note in notes[:2]) == [

@@ -1,20 +1,18 @@
 """Any split of a step makes the update of one large batch, or a note says why it does not."""
 
 import json
-import os
-import signal
 
 import pytest
 import text
 import torch
-from support import DEEPSPEED, first_of, run_command, when_rank_reaches
+from support import DEEPSPEED, first_of, killed_at, run_command
 
 from bench import records
 from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.system.devices import Cpu
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
 DATA = "dataset=custom dataset.factory=text:Lines shuffle=false global_batch=12 lr=0.5"
 TAGGER = f"{DATA} model=custom model.factory=text:tagger batch_size=2"
@@ -133,7 +131,7 @@ def test_a_batch_that_would_not_fit_is_not_tried(train, monkeypatch):
     first_of([TAGGER, "loss=custom loss.factory=torch.nn:CrossEntropyLoss loss.args.ignore_index=3"], 2),
 )
 def test_a_run_from_before_the_key_resumes_weighed_by_samples(train, line):
-    kill = when_rank_reaches(0, 3, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    kill = killed_at(3)
     line = f"{line} steps=5 loss.weighting=samples"
     folder = train(f"{line} checkpoint_every=2", inject=kill).folder
     stored = json.loads((folder / "run.json").read_text())

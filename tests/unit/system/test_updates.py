@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.system.tensors.norms import inner, squared_norm
+from bench.system.tensors.updates import inner, squared_norm
 
 
 def test_norms_of_large_tensors_do_not_stall_in_float32():
