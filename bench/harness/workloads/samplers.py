@@ -42,11 +42,6 @@ def validate_sampler(config: Config) -> None:
         )
 
 
-def with_same_masks(plan: Plan, config: Config) -> Plan:
-    """Return the plan as it is, since its source reads `same_masks` itself."""
-    return plan
-
-
 class _RankLoader:
     """One rank's `DataLoader`, with a state of torch's global generator that it has to itself."""
 
