@@ -41,9 +41,6 @@ class JobSize:
         return layout
 
 
-Layout = JobSize
-
-
 @dataclass(frozen=True)
 class Measurement:
     """The measured time of a step, at one size of the job."""
