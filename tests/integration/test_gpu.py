@@ -16,7 +16,7 @@ from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
 from bench.parallel.byteps import builder
-from bench.parallel.byteps.cuda import find_cuda
+from bench.parallel.byteps.toolchain import find_cuda
 from bench.records import RECORD, read_record
 
 SHARED = "device=cuda transport=gloo steps=8"

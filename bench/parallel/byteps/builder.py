@@ -21,7 +21,6 @@ import torch
 
 from bench.errors import BadInput
 from bench.parallel.byteps import source, toolchain
-from bench.parallel.byteps.cuda import find_cuda
 from bench.system.cache import Release, cache_dir, cache_lock
 from bench.system.console import print_stderr, progress
 
@@ -55,17 +54,19 @@ def ensure_built(archive: str | None = None, build: Build = Build()) -> Path:
     content = source.read_archive(source.RELEASE, Path(archive).expanduser()) if archive else None
     if folder.exists():
         return folder
-    tools = toolchain.Tools(toolchain.find_compiler(), find_cuda() if build.cuda else None)
+    compiler = toolchain.find_compiler()
+    cuda = toolchain.find_cuda() if build.cuda else None
     with cache_lock(folder, print_stderr):
         if not folder.exists():
             print_stderr(
                 f"Building BytePS {build.release.version}. This happens once and takes a minute or two."
             )
-            _build(content or source.downloaded(source.RELEASE), build, tools, folder)
+            _build(content or source.downloaded(source.RELEASE), build, compiler, cuda)
     return folder
 
 
-def _build(latest: bytes, build: Build, tools: toolchain.Tools, folder: Path) -> None:
+def _build(latest: bytes, build: Build, compiler: list[str], cuda: toolchain.CudaToolkit | None) -> None:
+    folder = build.folder
     prefix = f"{folder.name}.partial-"
     for abandoned in folder.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -78,7 +79,7 @@ def _build(latest: bytes, build: Build, tools: toolchain.Tools, folder: Path) ->
         _unpack(zeromq.read_bytes(), tree)
         for patch in build.patches:
             source.apply_patch(patch, tree)
-        toolchain.write_ninja_file(tree, tools)
+        toolchain.write_ninja_file(tree, compiler, cuda)
         _compile(tree, log=folder.with_name(f"{folder.name}.log"))
         finished = Path(scratch, "finished")
         shutil.copytree(tree / "byteps", finished / "byteps", ignore=shutil.ignore_patterns("*.cc", "*.h"))

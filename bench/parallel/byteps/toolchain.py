@@ -1,4 +1,8 @@
-"""How BytePS's two libraries are compiled. A change to this file outdates every cached build."""
+"""The tools and the rules by which BytePS's two libraries, the worker's and the server's, are compiled.
+
+Its own setup.py no longer runs, so the rules are written out for ninja. This file's hash is part of a build's
+name: any change to it outdates every cached build.
+"""
 
 import os
 import shlex
@@ -15,7 +19,6 @@ import ninja
 import torch
 
 from bench.errors import BadInput
-from bench.parallel.byteps.cuda import Cuda
 
 STAND_INS = Path(__file__).parent / "include"
 ZEROMQ = "zeromq-4.1.4"
@@ -23,17 +26,20 @@ ZEROMQ = "zeromq-4.1.4"
 # Upstream's -Ofast reorders sums and its -march=native ties the cache to one CPU, so neither is here.
 # BytePS converts float16 by type punning, which strict aliasing would break.
 _FLAGS = ["-O2", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-w"]
+_CUDA_HEADERS = ("cuda_runtime.h", "crt/host_config.h", "nv/target", "nccl.h")
 _NO_FALLBACK = "The other backends work without BytePS."
 
 
 @dataclass(frozen=True)
-class Tools:
-    compiler: list[str]
-    cuda: Cuda | None = None
+class CudaToolkit:
+    """The headers and libraries that the build for GPU tensors needs."""
+
+    includes: list[Path]
+    libraries: list[Path]
 
 
 def find_compiler() -> list[str]:
-    """The command for a C++ compiler that can build BytePS."""
+    """Return the command of a C++ compiler that can build BytePS, or say what to install."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     candidates = [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
@@ -67,6 +73,31 @@ def find_compiler() -> list[str]:
     return compiler
 
 
+def find_cuda() -> CudaToolkit:
+    """Look in NVIDIA's wheels first, since theirs are the libraries that torch loads, and then further."""
+    if torch.version.cuda is None:
+        raise BadInput(f"BytePS's CUDA build needs a torch with CUDA, not {torch.__version__}. Install one.")
+    major = torch.version.cuda.partition(".")[0]
+    nvcc = shutil.which("nvcc")
+    roots = sorted((Path(torch.__file__).parent.parent / "nvidia").glob("*"))
+    toolkits = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parent.parent, "/usr/local/cuda")
+    roots += [Path(root) for root in (*toolkits, "/usr") if root]
+
+    def folder_with(name: str, *folders: str) -> Path:
+        for place in (place for root in roots for folder in folders for place in root.glob(folder)):
+            if (place / name).exists():
+                return place
+        raise BadInput(
+            f"BytePS's CUDA build needs {name}. Install the CUDA {major} toolkit and set CUDA_HOME, "
+            "or use device=cpu, or backend=byteps, which serves GPUs without it."
+        )
+
+    includes = dict.fromkeys(folder_with(header, "include") for header in _CUDA_HEADERS)
+    names = (f"libcudart.so.{major}", "libnccl.so.2")
+    libraries = [folder_with(name, "lib", "lib64", "lib/*-linux-gnu") / name for name in names]
+    return CudaToolkit(list(includes), libraries)
+
+
 def ninja_command() -> list[str]:
     beside_python = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     program = shutil.which("ninja", path=ninja.BIN_DIR) or shutil.which("ninja", path=beside_python)
@@ -75,8 +106,9 @@ def ninja_command() -> list[str]:
     return [program, "-j", str(len(os.sched_getaffinity(0)))]
 
 
-def write_ninja_file(tree: Path, tools: Tools) -> None:
-    torch_root, compiler, cuda = Path(torch.__file__).parent, tools.compiler, tools.cuda
+def write_ninja_file(tree: Path, compiler: list[str], cuda: CudaToolkit | None) -> None:
+    """Write the rules into a patched source tree. Without `cuda`, our own headers stand in for it."""
+    torch_root = Path(torch.__file__).parent
     includes = [STAND_INS, _python_headers(), "3rdparty/ps-lite/include", f"{ZEROMQ}/include"]
     includes += cuda.includes if cuda else [STAND_INS / "without_cuda"]
     shared = [*_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
