@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in every process of a script that is being checked."""
+"""Python imports this as it starts, in every process of a launched script. It starts the probe there."""
 
 import importlib
 import sys
