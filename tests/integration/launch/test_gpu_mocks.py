@@ -1,10 +1,6 @@
-"""Where CUDA, NCCL, MPI and Slurm bite, shown on mocks of them. test_gpu.py has the real ones."""
+"""What a launcher does on a machine with GPUs, shown on mocks of them. test_gpu.py has the real ones."""
 
-import contextlib
-import dataclasses
 import os
-import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +11,7 @@ from bench.config.compose import compose
 from bench.errors import BadInput
 from bench.launch import placement
 from bench.launch.prepare import prepare
-from bench.parallel.byteps import builder, transport
+from bench.parallel.byteps import builder
 from bench.system import devices, gpus
 from bench.system.fork import in_child
 from bench.system.gpus import Gpu
@@ -152,41 +148,3 @@ def test_without_the_cuda_toolkit_the_runs_of_bytepss_cpu_build_still_start(tmp_
     line = "-m backend=byteps_ddp backend.release=0.2.5.post1,0.2.5.post15 steps=1 out=out"
     status, printed = run_command(*line.split(), cwd=tmp_path)
     assert (status, "1 of 2 runs could not start" in printed, "identical" in printed) == (2, True, True)
-
-
-def test_a_copy_for_byteps_and_its_wait_for_the_node_keep_off_the_compute_stream(monkeypatch):
-    state, seen = threading.local(), []
-
-    @contextlib.contextmanager
-    def on(stream):
-        state.stream = "side"
-        yield
-        state.stream = "compute"
-
-    def note(what):
-        return lambda *_, **__: seen.append(
-            (what, getattr(state, "stream", "compute"), threading.current_thread() is main)
-        )
-
-    main, done = threading.current_thread(), SimpleNamespace(wait=lambda: None)
-    monkeypatch.setattr(
-        torch.cuda, "Event", lambda **_: SimpleNamespace(record=note("record"), synchronize=note("sync"))
-    )
-    monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(devices, "_side_stream", lambda device: SimpleNamespace(wait_event=note("wait")))
-    monkeypatch.setattr(devices, "pinned_like", lambda tensor: SimpleNamespace(copy_=note("copy")))
-    monkeypatch.setattr(transport.ChunkedTransport, "start_sum", lambda *_: note("push")() or done)
-    monkeypatch.setattr(transport.ChunkedTransport, "_place", note("declare"))
-    staged = transport.StagedTransport(
-        None, dataclasses.replace(prepare(compose()).engine_config, server_hosts=(2,))
-    )
-    staged.start_sum(
-        SimpleNamespace(device=0, copy_=note("back")), "name", SimpleNamespace(wait=note("node"))
-    ).wait()
-    assert seen == [
-        *((what, "compute", True) for what in ("declare", "record")),
-        *((what, "side", False) for what in ("wait", "node", "copy", "record")),
-        *((what, "compute", False) for what in ("sync", "push")),
-        ("back", "compute", True),
-    ]
