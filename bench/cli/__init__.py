@@ -20,9 +20,7 @@ from bench import __version__
 from bench.cli.commands import COMMANDS, FLAGS_WITH_VALUES
 from bench.cli.help import help_text
 from bench.errors import BadInput, Exit
-from bench.system.exit_status import run_and_report
-from bench.system.progress import print_stderr
-from bench.system.streams import unfailing_streams
+from bench.system.console import print_stderr, run_and_report, unfailing_streams
 
 
 class _Parser(argparse.ArgumentParser):

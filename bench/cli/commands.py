@@ -28,11 +28,11 @@ from bench.errors import BadInput, Exit, plural
 from bench.launch.cluster.membership import Membership, detect, server_membership
 from bench.launch.folder import new_folder, refuse_if_taken
 from bench.records.privacy import hide_arguments
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
 from bench.system.signals import importing
 
 if TYPE_CHECKING:
-    from bench.launch.launcher import Launcher
+    from bench.launch.deployment import Launcher
 
 _NETWORK_PLOT = "network.png"
 FLAGS_WITH_VALUES = ("-c", "--cfg", "-cd", "--config-dir")
@@ -81,7 +81,7 @@ def _launch(request: Request, membership: Membership | None, work: Callable[["La
     """Do `work` on this machine, or join the cluster's job, whose lead then does it."""
     with importing():
         from bench.launch.cluster.joining import join_job
-        from bench.launch.launcher import Launcher
+        from bench.launch.deployment import Launcher
 
     return join_job(membership, request, work) if membership else work(Launcher())
 
@@ -136,7 +136,7 @@ def _measure_network(request: Request, launcher: "Launcher") -> Exit:
     """Measure the cluster, and print what was found. On a cluster only the lead runs this."""
     from bench.launch.network_test import run_network_test
     from bench.report import network
-    from bench.report.formats import print_table
+    from bench.report.table import print_table
 
     config = request.resolved(launcher.allocation).config
     if config.world_size == 1:
@@ -195,7 +195,7 @@ def _check(options: Namespace) -> Exit:
     config = read_check(options.settings, options.script)
     refuse_if_taken(Path(config.out or "runs/new").expanduser())
     with importing():
-        from bench.launch.script.check import check_script
+        from bench.launch.check.launches import check_script
         from bench.report.checks import format_check
 
     folder, record = check_script(config, options.script)

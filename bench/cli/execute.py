@@ -13,17 +13,17 @@ from bench.cli.study_lines import describe_lines, run_lines
 from bench.cli.sweep import Runner, Specs
 from bench.config.request import Kind, Request
 from bench.errors import BadInput, Exit, Inapplicable, most_serious
+from bench.launch.deployment import Launcher
 from bench.launch.folder import refuse_if_taken
-from bench.launch.launcher import Launcher
 from bench.launch.run import describe
 from bench.records import Status
 from bench.report import summary
 from bench.report.columns import sweep_table
-from bench.report.formats import print_table
-from bench.report.loss_plots import loss_curves
+from bench.report.plots import loss_curves
 from bench.report.runs import Run, by_config
+from bench.report.table import print_table
 from bench.studies.registry import STUDIES, conclude
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
 
 
 def execute_request(request: Request, launcher: Launcher) -> Exit:

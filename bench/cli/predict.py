@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Exit:
     """Predict step times on a larger cluster."""
     from bench.report import predictions
-    from bench.report.formats import print_table
+    from bench.report.table import print_table
 
     # These are keys of a run, which describe the user's own model.
     model_keys = [word for word in options.settings if word.startswith(("model.factory=", "model.args"))]
@@ -97,8 +97,7 @@ def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], g
 
 
 def _save(rows: Sequence[PredictedRow], path: Path) -> None:
-    from bench.report.formats import to_csv
-    from bench.report.table import Table
+    from bench.report.table import Table, to_csv
 
     try:
         with path.open("x", newline="", encoding="utf-8") as file:

@@ -18,8 +18,8 @@ from bench.config.check import SCRIPTS, CheckConfig, read_check
 from bench.config.hydra_config import Variant, group_options
 from bench.config.request import Kind, Request
 from bench.errors import Exit
+from bench.launch.check.launches import check_script
 from bench.launch.folder import new_folder
-from bench.launch.script.check import check_script
 from bench.records.benchmark import BENCHMARK, BenchmarkRecord, Figure
 from bench.records.privacy import without_secrets
 from bench.report.runs import Run

@@ -14,18 +14,18 @@ from bench.cli.resume import write_sweep
 from bench.config.hydra_config import Variant
 from bench.config.request import Kind
 from bench.errors import BadInput, Exit, RunFailure, format_error
+from bench.launch.deployment import Launcher
 from bench.launch.folder import locked_folder, new_folder
-from bench.launch.launcher import Launcher
 from bench.launch.run import execute
 from bench.launch.spec import RunSpec
 from bench.records import Status
 from bench.records.credentials import MASK
 from bench.records.privacy import anonymize, in_a_name, without_secrets
 from bench.report.columns import launch_table
-from bench.report.formats import to_csv
-from bench.report.loss_plots import loss_curves
+from bench.report.plots import loss_curves
 from bench.report.runs import Run
-from bench.system.progress import print_stderr
+from bench.report.table import to_csv
+from bench.system.console import print_stderr
 
 Specs = Sequence[tuple[Variant, RunSpec]]
 

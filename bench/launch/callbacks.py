@@ -18,7 +18,7 @@ from bench.launch.emulation import Network
 from bench.launch.spec import RunSpec
 from bench.system.collectives import barrier
 from bench.verify.bounds import COMPRESSIONS, Reduction
-from bench.verify.harness.verifier import RunVerifier
+from bench.verify.replay.verifier import RunVerifier
 
 
 def callbacks_for(

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.config.layout import resolve_layout
 from bench.config.schema import Config
+from bench.config.validate import resolve_layout
 from bench.errors import BadInput, Exit
 from bench.harness.gathering import Gatherer
 from bench.launch.deployment import Launcher, process_group
 from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import ProcessFailure
-from bench.parallel.tensors import trainable
-from bench.records.claims import Claim
+from bench.parallel.gradients import trainable
+from bench.records.schema import Claim
 from bench.system.collectives import barrier
 
 RANKS = 3

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from bench.config.layout import Allocation
 from bench.config.schema import Config
+from bench.config.validate import Allocation
 from bench.harness.workloads.data import Data
 from bench.launch.cluster.members import Follower
 from bench.launch.cluster.membership import LOOPBACK
@@ -25,14 +25,19 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import run_processes
-from bench.parallel.backend import Runtime, Topology
-from bench.system.collectives import using_group
+from bench.parallel.services import Runtime, Topology
+from bench.system.collectives import (
+    COLLECTIVE_TIMEOUT,
+    calm_event_threads,
+    finalize_mpi,
+    new_group,
+    using_group,
+)
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.heap import MALLOC_VARIABLES
-from bench.system.ports import reserved_port
-from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads, finalize_mpi, new_group
+from bench.system.processes import reserved_port
 from bench.system.scratch import also_remove, scratch_folder
-from bench.verify.harness.traffic import sent_by_connection
+from bench.verify.replay.traffic import sent_by_connection
 
 # Takes its rank, and its pipe to the launcher.
 Worker = Callable[[int, WorkerPipe], None]

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, plural
 from bench.harness.workloads.datasets import is_missing, load_data
@@ -25,10 +25,10 @@ from bench.launch.placement import place, this_machine
 from bench.launch.prepare import free_shared_memory, prepare
 from bench.launch.run import execute
 from bench.parallel.byteps import builder, source, toolchain
-from bench.parallel.byteps.cuda import find_cuda
+from bench.parallel.byteps.toolchain import find_cuda
 from bench.parallel.registry import backend_for
 from bench.system import environment
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
 _AMPLE_SHARED_MEMORY = 256e6
 _LONGEST_WAIT = 60

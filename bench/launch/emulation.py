@@ -29,8 +29,8 @@ from bench.config.links import Link
 from bench.errors import BadInput
 from bench.parallel.limits import FRAME_BYTES, burst_bytes
 from bench.records import MeasuredLink
-from bench.system.fork import die_with_parent, in_child
 from bench.system.namespaces import NEW_NET, NEW_USER, enter, unshare, unshare_user
+from bench.system.processes import die_with_parent, in_child
 
 SHAPED, UNSHAPED = "eth0", "eth1"
 # A link that carries less of its rate has fallen short. TCP's payload is at most 96% of it.

@@ -34,10 +34,10 @@ from bench.network.links import Wire, measure_links, rounds
 from bench.records import Outlier, Shift
 from bench.records.network import Collective, Host, Links, NetworkRecord
 from bench.records.privacy import anonymize
-from bench.report.step_times import find_shift
+from bench.report.speed import find_shift
 from bench.system import environment
 from bench.system.collectives import all_gather_object
-from bench.system.progress import progress
+from bench.system.console import progress
 
 _MOST_PAIRS_NAMED = 3
 # Enough for a sound host to meet another, even beside two bad ones and with a round to sit out.

@@ -11,8 +11,8 @@ from bench.harness.workloads.paced import record_timeline
 from bench.harness.workloads.plan import Plan
 from bench.harness.workloads.workload import Workload
 from bench.records.timeline import Timeline
-from bench.system.allocator import keep_freed_memory
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
+from bench.system.heap import keep_freed_memory
 
 # For each workload, its timelines by `paced_speed`.
 _known: dict[str, dict[float | None, Timeline]] = {}

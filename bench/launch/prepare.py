@@ -14,12 +14,11 @@ from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable
 from bench.harness.adaptdl import prepare_adaptdl
 from bench.harness.faults.catalogue import injection
-from bench.harness.preflight.trial import preflight
+from bench.harness.preflight import preflight
 from bench.harness.recipe import Recipe
-from bench.harness.workloads.adaptive import AdaptivePlan
 from bench.harness.workloads.data import Data
 from bench.harness.workloads.datasets import load_data
-from bench.harness.workloads.plan import Plan
+from bench.harness.workloads.plan import AdaptivePlan, Plan
 from bench.harness.workloads.samplers import LoaderPlan, validate_sampler
 from bench.harness.workloads.workload import Workload
 from bench.launch.barrier import with_crossing
@@ -27,9 +26,8 @@ from bench.launch.emulation import try_emulation
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
 from bench.launch.spec import RunSpec
-from bench.parallel.backend import Backend
 from bench.parallel.engine import EngineConfig
-from bench.parallel.registry import backend_for
+from bench.parallel.registry import Backend, backend_for
 from bench.system.gpus import visible_gpus
 from bench.system.scratch import SHARED_MEMORY
 

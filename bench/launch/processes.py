@@ -25,7 +25,7 @@ import psutil
 
 from bench.errors import format_error
 from bench.launch.log import Log, LogWriter
-from bench.system.fork import die_with_parent, name_process
+from bench.system.processes import die_with_parent, name_process
 from bench.system.signals import STOP_SIGNALS, stop_signals_deferred
 
 NAME_VARIABLE = "LOCKSTEP_PROCESS"  # tells which process of a run a program is

@@ -20,8 +20,7 @@ from bench.launch.spec import RunSpec
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import anonymize, without_secrets
 from bench.report import speed
-from bench.report.speed import disturbance
-from bench.report.step_times import Hosts, find_shift, find_straggler, percentiles
+from bench.report.speed import Hosts, disturbance, find_shift, find_straggler, percentiles
 from bench.system import environment
 
 _MOST_SHARE_OF_PACE = 1.1

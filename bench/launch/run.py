@@ -29,10 +29,9 @@ from bench.records import Record, Status, WholeBatch
 from bench.records.privacy import TEMPLATES, hide_arguments, templates
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
-from bench.system.console import discard_output
-from bench.system.fork import in_child
-from bench.system.load import OtherPrograms
-from bench.system.progress import print_stderr, progress
+from bench.system.console import discard_output, print_stderr, progress
+from bench.system.environment import OtherPrograms
+from bench.system.processes import in_child
 from bench.system.signals import stop_signals_deferred
 from bench.verify.whole_batch import compare_with_whole_batch
 

@@ -9,7 +9,7 @@ from bench.config.links import Link, LinkChange, host_names
 from bench.errors import plural
 from bench.harness.spec import TrainSpec
 from bench.launch.placement import Placement
-from bench.parallel.backend import Backend
+from bench.parallel.registry import Backend
 
 
 @dataclass(frozen=True)

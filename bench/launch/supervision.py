@@ -16,7 +16,7 @@ from bench.launch.cluster.members import Follower, RemoteProcesses
 from bench.launch.cluster.protocol import Start
 from bench.launch.log import log_files
 from bench.launch.processes import ACTIVITIES, STAGES, LocalProcesses, Process, ProcessStatus, started
-from bench.system.clock import Deadline
+from bench.system.processes import Deadline
 
 _POLL_SECONDS = 0.05
 # When one process dies the others raise, and one of them may be the first to be seen.

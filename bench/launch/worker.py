@@ -12,19 +12,17 @@ from torch import Tensor
 
 from bench import records
 from bench.harness.trainer import Trainer
-from bench.harness.workloads.feed import feed
-from bench.harness.workloads.workload import take_device
+from bench.harness.workloads.workload import feed, take_device
 from bench.launch.callbacks import callbacks_for
 from bench.launch.deployment import Deployment, process_group
 from bench.launch.network_test import name_slow_hosts
 from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.records import Status
-from bench.report.trace import write_trace
-from bench.system.allocator import keep_freed_memory
+from bench.report.speed import write_trace
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import host_bytes
-from bench.system.tensors.batches import mapped
+from bench.system.heap import keep_freed_memory
+from bench.system.tensors import host_bytes, mapped
 
 
 def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, send: WorkerPipe) -> None:

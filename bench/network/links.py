@@ -15,8 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.records.network import Links
-from bench.system.collectives import all_gather_object, barrier, receive_count, send_count
-from bench.system.process_groups import new_group
+from bench.system.collectives import all_gather_object, barrier, new_group, receive_count, send_count
 
 _PINGS = 10
 # A transfer lasts this long, and for so many round trips that TCP has reached its rate.

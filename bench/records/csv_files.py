@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.errors import BadInput, listed
-from bench.records.files import text_of as text_of  # moved
 
 _MAY_MARK_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
 _DECIMAL = re.compile(r"\+?\d*(?P<mark>[,.])\d*(?:[eE][-+]?\d+)?")

@@ -15,14 +15,13 @@ from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from bench.harness.workloads.data import Batch
+from bench.harness.workloads.objective import Targets, labels_in
 from bench.harness.workloads.plan import Step
-from bench.harness.workloads.targets import Targets, labels_in
 from bench.harness.workloads.workload import Workload
 from bench.records import WholeBatch
+from bench.system.devices import random_states
 from bench.system.patching import around
-from bench.system.randomness import random_states
-from bench.system.tensors import is_dense
-from bench.system.tensors.batches import mapped, tensors_in
+from bench.system.tensors import is_dense, mapped, tensors_in
 from bench.system.tensors.buffers import Buffers
 
 # Other kernels may flip a ReLU, which moves the gradient but not the loss. So it takes both to see less.

@@ -10,7 +10,7 @@ import pytest
 from checking import check, work  # noqa: F401 (fixtures)
 
 from bench.cli import main
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.launch import recording
 from bench.launch.prepare import prepare
 from bench.launch.run import execute

@@ -11,7 +11,7 @@ import torch
 from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
 from support import LOSSLESS, LOSSY, ROOT, SHARDED, at, run_command, when_rank_reaches
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.launch.run import execute

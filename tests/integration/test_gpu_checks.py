@@ -7,7 +7,7 @@ import pytest
 from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
 
 from bench.launch.placement import this_machine
-from bench.verify.twin.verifier import UPDATES
+from bench.verify.twin.checklist import UPDATES
 
 START = """
 import os, sys

@@ -7,10 +7,10 @@ import pytest
 from support import ROOT
 
 from bench.config.check import CheckConfig
-from bench.config.compose import group_options
+from bench.config.hydra_config import group_options
 from bench.config.schema import GROUPS, Config, keys
 from bench.harness.faults.catalogue import FAULTS
-from bench.parallel.byteps.patching import PATCHES
+from bench.parallel.byteps.source import PATCHES
 from bench.records import Basis, Cause, Record, ScriptCheck, StepRow
 
 

@@ -28,7 +28,7 @@ from bench.harness.recipe import Reach, Recipe
 from bench.harness.workloads.objective import Targets
 from bench.harness.workloads.plan import Plan
 from bench.harness.workloads.workload import Workload
-from bench.parallel.backend import Backend
+from bench.parallel.registry import Backend
 from bench.system.gpus import visible_gpus
 from bench.system.tensors import assign, named_trainable
 

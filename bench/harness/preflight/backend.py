@@ -23,8 +23,8 @@ from bench.errors import BadInput, Inapplicable, format_error
 from bench.harness.preflight.child import StartAgain, Trial
 from bench.harness.workloads.models import compile_blocks, find_blocks
 from bench.parallel import ddp
-from bench.parallel.adapter import replicated
 from bench.parallel.engine import EngineConfig, EngineFactory
+from bench.parallel.replica_engine import replicated
 from bench.system.console import discard_output
 from bench.system.tensors import is_dense, named_trainable, tensors_in
 

@@ -17,7 +17,7 @@ from bench.harness.recipe import Recipe
 from bench.harness.workloads.objective import Model, with_labels
 from bench.harness.workloads.plan import MicroBatch, Plan
 from bench.harness.workloads.workload import Workload, take_device
-from bench.parallel.backend import Backend
+from bench.parallel.registry import Backend
 from bench.system.processes import in_child
 
 T = TypeVar("T")

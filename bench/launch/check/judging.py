@@ -14,12 +14,12 @@ from bench.launch.script.launch import Launch, Relaunch
 from bench.launch.script.supervisor import LaunchState, Supervisor
 from bench.launch.supervision import exit_reason
 from bench.probe.mailbox import END
-from bench.system.clock import Deadline
-from bench.system.progress import Advance
-from bench.verify.observations import Doubt, Note
+from bench.system.console import Advance
+from bench.system.processes import Deadline
+from bench.verify.evidence.twin import Epoch
+from bench.verify.ledger import Doubt, Note
 from bench.verify.twin import listing
-from bench.verify.twin.messages import FOR_TWIN, Epoch, Side, Strategy
-from bench.verify.twin.protocol import EPOCHS, GO_ON, LATER, RELEASED
+from bench.verify.twin.protocol import EPOCHS, FOR_TWIN, GO_ON, LATER, RELEASED, LaunchStrategy, Side
 from bench.verify.twin.verifier import NeedsControl, TwinVerifier
 
 _MOST_LATER_UPDATES = 24
@@ -29,7 +29,7 @@ _MOST_UPDATES_WITHOUT_A_BATCH = 4
 class Referee:
     """Judges one launch. It raises `RunFailure` if the script fails, and `Relaunch` if it needs another."""
 
-    def __init__(self, launch: Launch, strategy: Strategy, verifier: TwinVerifier, steps: int) -> None:
+    def __init__(self, launch: Launch, strategy: LaunchStrategy, verifier: TwinVerifier, steps: int) -> None:
         self._script = launch.script
         self._mailbox = launch.mailbox
         self._strategy = strategy

@@ -1,6 +1,6 @@
 """Carries out one check of a script, from its first record to its last.
 
-What a script needs shows only once it runs, so it is launched again until its `Strategy` suits it. If it then
+What a script needs shows only once it runs, so it is launched again until its `LaunchStrategy` suits it. If it then
 passes, it is launched once more for each thing that could have hidden a mistake.
 """
 
@@ -19,11 +19,11 @@ from bench.launch.script.launch import Relaunch, Role, Script, launched, try_san
 from bench.records import Record, Status, Verdict
 from bench.records.privacy import anonymize, hide_arguments
 from bench.system import environment
+from bench.system.console import print_stderr, progress
 from bench.system.gpus import Gpu, visible_gpus
-from bench.system.progress import print_stderr, progress
 from bench.system.scratch import scratch_folder
 from bench.system.signals import stop_signals_deferred
-from bench.verify.twin.messages import Side, Strategy
+from bench.verify.twin.protocol import LaunchStrategy, Side
 from bench.verify.twin.verifier import TwinVerifier
 
 _LISTENER = "bench.verify.twin.listener:install"
@@ -55,7 +55,7 @@ def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Rec
                 world_size=config.ranks,
                 notes=notes,
             )
-            check = _Check(config, script, Strategy(), folder / records.LOGS)
+            check = _Check(config, script, LaunchStrategy(), folder / records.LOGS)
             ending = attempt(folder, check.filled_in(record), check.run)
             with stop_signals_deferred():
                 record = check.filled_in(replace(record, status=ending.status, error=ending.error))
@@ -66,7 +66,7 @@ def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Rec
 class _Check:
     """The launches that give one verdict. It keeps the strategy and the verifier of the latest."""
 
-    def __init__(self, config: CheckConfig, script: Script, strategy: Strategy, logs: Path) -> None:
+    def __init__(self, config: CheckConfig, script: Script, strategy: LaunchStrategy, logs: Path) -> None:
         self._config = config
         self._script = script
         self._strategy = strategy

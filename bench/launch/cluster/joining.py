@@ -32,12 +32,11 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import Process, ProcessStatus, started
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
-from bench.parallel.backend import Runtime
 from bench.parallel.registry import backend_for
+from bench.parallel.services import Runtime
 from bench.system import environment
-from bench.system.clock import Deadline
-from bench.system.exit_status import run_and_report
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr, run_and_report
+from bench.system.processes import Deadline
 from bench.system.scratch import scratch_folder
 from bench.system.signals import ignore_stop_signals
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.config.fields import to_fields
-from bench.config.layout import Allocation
 from bench.config.schema import Config
+from bench.config.validate import Allocation
 from bench.errors import BadInput, Exit, Inapplicable, RunFailure, as_typed, plural
 from bench.launch.cluster import protocol
 from bench.launch.cluster.members import Follower, Member, Rendezvous, followers_among
@@ -18,10 +18,9 @@ from bench.launch.cluster.membership import SERVERS, Membership, card_of
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
-from bench.parallel.backend import Runtime
-from bench.system.clock import Deadline
-from bench.system.ports import reserved_port
-from bench.system.progress import print_stderr
+from bench.parallel.services import Runtime
+from bench.system.console import print_stderr
+from bench.system.processes import Deadline, reserved_port
 
 LEAST_WAIT_FOR_DATA = 30
 Reply = TypeVar("Reply", bound=protocol.Message)

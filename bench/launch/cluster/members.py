@@ -17,8 +17,8 @@ from bench.launch.cluster.membership import LEAD, LOOPBACK, Membership, is_loopb
 from bench.launch.cluster.protocol import Channel, Inspect, MemberInfo, Stop
 from bench.launch.log import LogWriter
 from bench.launch.processes import ProcessStatus
-from bench.system.clock import LONGEST_SLEEP, Deadline
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
+from bench.system.processes import LONGEST_SLEEP, Deadline
 from bench.system.signals import stop_signals_deferred
 
 _INTERRUPTED = "was interrupted"

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from bench.errors import BadInput, RunFailure, not_one_of
-from bench.system.clock import Deadline
+from bench.system.processes import Deadline
 
 LOOPBACK = "127.0.0.1"
 LEAD, SERVICE, NODES, SERVERS = "LOCKSTEP_LEAD", "LOCKSTEP_SERVICE", "LOCKSTEP_NODES", "LOCKSTEP_SERVERS"

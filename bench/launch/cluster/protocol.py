@@ -19,7 +19,7 @@ from bench.config.fields import Fields
 from bench.launch.placement import Machine
 from bench.launch.processes import ProcessStatus
 from bench.records.timeline import Timeline
-from bench.system.clock import LONGEST_SLEEP, Deadline
+from bench.system.processes import LONGEST_SLEEP, Deadline
 
 _LONGEST_LINE = 2**24
 

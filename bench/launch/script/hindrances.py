@@ -17,7 +17,7 @@ from bench.launch.script.launch import Launch, Relaunch
 from bench.probe.sandbox.in_script import ATTEMPTS, REACH, WRITE
 from bench.probe.sandbox.preparations import mount_points
 from bench.records.privacy import mask_secrets
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
 
 _USE_NETWORK = "Fetch what it needs beforehand, or use network=true, which lets it download and also upload"
 _SHARED_GPU = (

@@ -27,8 +27,8 @@ from bench.probe.inject import SPEC_VARIABLE
 from bench.probe.mailbox import Mailbox
 from bench.probe.sandbox.keeper import Sandbox, sandboxed
 from bench.probe.sandbox.preparations import Preparations
-from bench.system.ports import reserved_port
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
+from bench.system.processes import reserved_port
 from bench.system.scratch import remove_tree, scratch_folder
 from bench.system.signals import stop_signals_deferred
 

@@ -17,8 +17,8 @@ from bench.launch.script.launch import RANKS, Launch, Relaunch
 from bench.launch.script.whereabouts import Whereabouts
 from bench.launch.supervision import ProcessFailure, blame_exit, is_victim
 from bench.probe.mailbox import GAVE_UP, RELAUNCH
-from bench.system.clock import Deadline
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
+from bench.system.processes import Deadline
 
 _POLL_SECONDS = 0.01
 _SECONDS_TO_SETTLE = 1.0  # when one rank fails, the others follow

@@ -16,7 +16,7 @@ from bench.errors import listed, plural
 from bench.probe.frames import is_script
 from bench.probe.mailbox import END, QUIT, STACK, Mailbox
 from bench.probe.positions import COLLECTIVES, DUMP_STACK, Position, read_position
-from bench.system.clock import Deadline
+from bench.system.processes import Deadline
 
 _SECONDS_IDLE = 3.0
 # A rank whose GPU computes looks just like one whose GPU waits, so they get longer.

@@ -24,8 +24,8 @@ from bench.errors import RunFailure
 from bench.probe.sandbox.preparations import Layout, Preparations
 from bench.probe.sandbox.view import View
 from bench.system import namespaces
-from bench.system.fork import die_with_parent, signal_on_parent_death
 from bench.system.namespaces import NEW_IPC, NEW_MOUNT, NEW_NET, NEW_PID, NEW_USER
+from bench.system.processes import die_with_parent, signal_on_parent_death
 from bench.system.signals import STOP_SIGNALS, stop_signals_deferred
 
 # In the order in which they are entered.

@@ -14,9 +14,9 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed import distributed_c10d
 
-from bench.system.fork import signal_on_parent_death
+from bench.system.collectives import COLLECTIVE_TIMEOUT, calm_event_threads
 from bench.system.patching import around
-from bench.system.process_groups import COLLECTIVE_TIMEOUT, calm_event_threads
+from bench.system.processes import signal_on_parent_death
 
 _NAMES_OF_THE_SIZE = re.compile(
     r"(world_?)?size|world|n(um)?_?(procs?|processes|gpus?|ranks|devices)(_per_node)?"

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from wrapt import register_post_import_hook
 
-from bench.system.deepspeed_staging import mend_staged_reduce_scatter
-from bench.system.patching import around
+from bench.system.patching import around, mend_staged_reduce_scatter
 
 _GATHERS = ("all_gather_single", "all_gather_into_tensor")
 _SCATTERS = ("reduce_scatter_single", "reduce_scatter_tensor")

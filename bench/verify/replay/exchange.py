@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.harness.state.spill import tensor_list
+from bench.harness.state.paging import tensor_list
 from bench.parallel.engine import Engine
 from bench.records import Cause
 from bench.system.collectives import all_gather_object

@@ -19,7 +19,7 @@ from bench.harness.rank_state import RankState
 from bench.harness.spec import TrainSpec
 from bench.harness.state.attributes import Snapshot
 from bench.harness.state.model_copy import ModelCopy
-from bench.harness.state.spill import tensor_list
+from bench.harness.state.paging import tensor_list
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.records import Cause
 from bench.system.collectives import broadcast_from_rank0, shared_counts

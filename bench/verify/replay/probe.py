@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from bench.harness.spec import TrainSpec
-from bench.harness.state.spill import Spill
+from bench.harness.state.paging import Spill
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine
 from bench.system.collectives import all_gather_object
 from bench.system.tensors import gradient_hook_keys
 from bench.system.tensors.buffers import named_buffers
 from bench.system.tensors.fingerprints import fingerprint
-from bench.system.tensors.norms import squared_norm
+from bench.system.tensors.updates import squared_norm
 from bench.verify.elementwise import Gradient
 from bench.verify.evidence import GradientSums, Hashes, RunEvidence, Samples
 from bench.verify.ledger import Doubt, Stage

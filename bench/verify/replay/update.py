@@ -15,13 +15,12 @@ from torch import Tensor, nn
 from bench.harness.loss_scale import LossScale
 from bench.harness.recipe import Reach
 from bench.harness.spec import TrainSpec
-from bench.harness.state.spill import Spill
+from bench.harness.state.paging import Spill
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object
+from bench.system.tensors import narrowed
 from bench.system.tensors.fingerprints import differing
-from bench.system.tensors.norms import squared_norm, total_norm
-from bench.system.tensors.optimizers import retargeted
-from bench.system.tensors.shards import narrowed
+from bench.system.tensors.updates import retargeted, squared_norm, total_norm
 from bench.verify.bounds import unit_roundoff
 from bench.verify.elementwise import packed
 from bench.verify.evidence import Hashes, RunEvidence

@@ -7,11 +7,10 @@ from torch import nn
 
 from bench.errors import listed, plural
 from bench.harness.recipe import Recipe
-from bench.harness.scaling import Scaling
-from bench.harness.schedule import Schedule
+from bench.harness.schedule import Scaling, Schedule
 from bench.harness.workloads.plan import Plan
 from bench.records import Cause
-from bench.system.tensors.norms import Norms
+from bench.system.tensors.updates import Norms
 from bench.verify.evidence import RunEvidence, Samples
 from bench.verify.ledger import Doubt, Stage, Violation, wrong_update
 from bench.verify.rules import replicas

@@ -19,7 +19,7 @@ class BlindSpot:
 
     hides: str  # a sentence that says what the first launch could not see
     launch: str  # how the further launch differs, as in "with float32"
-    unclipped: bool = False  # as in `Strategy`
+    unclipped: bool = False  # as in `LaunchStrategy`
     most_steps: float = math.inf
 
 

@@ -22,7 +22,7 @@ from bench.probe import generators, loaders
 from bench.probe.hooks import Loader
 from bench.probe.mailbox import Mailbox, dumps, wait_until
 from bench.probe.private.data import fetch_samples, index_sampler
-from bench.system.randomness import seed_everything
+from bench.system.devices import seed_everything
 from bench.verify.evidence.twin import LEAST_ORDERED, Epoch
 from bench.verify.twin.protocol import DATASETS
 

@@ -32,7 +32,7 @@ class Side(StrEnum):
 
 
 @dataclass(frozen=True)
-class Strategy:
+class LaunchStrategy:
     """How a script is launched. What it needs shows only once it runs, and it is then launched anew."""
 
     spawns: bool = False  # it starts its own ranks
@@ -52,7 +52,7 @@ class ProbeSpec:
     side: Side
     ranks: int  # of this side
     steps: int
-    strategy: Strategy
+    strategy: LaunchStrategy
     gpus: int  # that this side really has
     gpus_seen: int  # by the script
     launcher: int  # its process id

@@ -25,8 +25,7 @@ from bench.probe.mailbox import END, wait_until
 from bench.probe.positions import Positions
 from bench.probe.shards import Shard, is_ordinary
 from bench.system.patching import around
-from bench.system.tensors import is_dense
-from bench.system.tensors.batches import tensors_in
+from bench.system.tensors import is_dense, tensors_in
 from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import LEAST_ELEMENTS, Loss

@@ -17,7 +17,7 @@ from bench.errors import plural
 from bench.probe.hooks import Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import Piece, Shard, assemble
-from bench.system.tensors.batches import tensors_in
+from bench.system.tensors import tensors_in
 from bench.verify.evidence.twin import RankUpdate, TensorError, TwinUpdate
 from bench.verify.sketch import real, sketch
 from bench.verify.twin.handover import Handover

@@ -191,7 +191,7 @@ class UpdateListener(Listener, ABC):
         self.halt()
 
     def relaunch(self, **strategy: bool) -> NoReturn:
-        """Ask for a new launch, with these changes to its `Strategy`."""
+        """Ask for a new launch, with these changes to its `LaunchStrategy`."""
         self.mailbox.post(RELAUNCH, strategy)
         self.halt()
 

@@ -28,7 +28,6 @@ from bench.verify.rules import coverage, loaders, replicas
 from bench.verify.rules import twin as rules
 from bench.verify.twin import checklist as items
 from bench.verify.twin.blind_spots import BlindSpot, BlindSpots
-from bench.verify.twin.checklist import UPDATES as UPDATES  # moved
 
 _STEPS_THAT_CONFIRM = 3
 # A smaller error may come of rounding even where it has a mistake's form, so it needs the control's bound.

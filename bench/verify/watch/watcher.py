@@ -24,7 +24,7 @@ from bench.probe.models import Model, Models, parameter_places, unwrapped_optimi
 from bench.probe.private import fsdp
 from bench.probe.private.optimizers import is_zero_redundancy, takes_step_hooks
 from bench.records import Verdict
-from bench.system.progress import print_stderr
+from bench.system.console import print_stderr
 from bench.verify.evidence import WatchEvidence
 from bench.verify.ledger import Doubt, Ledger, Note, Stage
 from bench.verify.watch.meeting import DESTROYED, Meeting

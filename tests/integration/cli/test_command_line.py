@@ -17,7 +17,7 @@ import bench
 from bench import cli
 from bench.cli.commands import Command, add_run_arguments
 from bench.config.schema import Config, keys
-from bench.parallel.manual import TorchTransport
+from bench.parallel.transport import TorchTransport
 
 
 def test_a_run_ends_with_its_summary_and_leaves_its_folder(tmp_path):

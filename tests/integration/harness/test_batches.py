@@ -21,7 +21,7 @@ from support import (
 from torch import nn
 
 from bench import records
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.statistics import Statistics
 from bench.launch.prepare import prepare
 from bench.launch.run import execute

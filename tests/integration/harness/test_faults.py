@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import DEEPSPEED, LOSSY, SHARDED, exhaustive, first_of, matrix
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import Inapplicable
 from bench.harness.faults.catalogue import FAULTS
 from bench.launch.prepare import prepare

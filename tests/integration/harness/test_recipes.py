@@ -10,11 +10,11 @@ import xxhash
 from support import DEEPSPEED, at, carried_on, exhaustive, first_of, killed_at
 from torch import optim
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.harness.loss_scale import LossScale
 from bench.launch.prepare import prepare
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
 WORK = "batch_size=8 dataset.samples=48 epochs=3"
 OWN = "optimizer=custom optimizer.factory="

@@ -23,7 +23,7 @@ from support import (
 
 from bench import records
 from bench.cli.resume import request_to_replay, request_to_resume
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.config.request import Request
 from bench.harness import checkpoint
 

@@ -3,7 +3,7 @@
 import pytest
 from support import LOSSLESS, SHARDED, first_of
 
-from bench.config.compose import single
+from bench.config.hydra_config import single
 from bench.launch.contract import contract_claims
 
 

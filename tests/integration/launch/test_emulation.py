@@ -11,7 +11,7 @@ from support import LOSSLESS, exhaustive, run_command
 
 from bench.launch.emulation import try_emulation
 from bench.system import namespaces
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
 MB = 1e6
 

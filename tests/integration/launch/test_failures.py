@@ -29,8 +29,8 @@ from support import (
 )
 
 from bench import records
-from bench.config.compose import compose
-from bench.config.layout import resolve_layout
+from bench.config.hydra_config import compose
+from bench.config.validate import resolve_layout
 from bench.errors import BadInput, RunFailure
 from bench.harness import checkpoint
 from bench.launch import doctor, supervision
@@ -38,7 +38,7 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import STAGES
 from bench.launch.run import execute
 from bench.system import scratch
-from bench.system.fork import in_child
+from bench.system.processes import in_child
 
 # Both backends under make test-all, and by default only the one named.
 DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])

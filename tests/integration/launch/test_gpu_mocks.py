@@ -7,14 +7,14 @@ import torch
 from support import run_command
 from torch import nn
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch import placement
 from bench.launch.prepare import prepare
 from bench.parallel.byteps import builder
 from bench.system import devices, gpus
-from bench.system.fork import in_child
 from bench.system.gpus import Gpu
+from bench.system.processes import in_child
 
 NOTES_ITS_PROCESS = """
 import os, pathlib, torch

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import at
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.harness import journal
 from bench.harness.reporting import ProgressLog
@@ -19,8 +19,8 @@ from bench.launch.prepare import prepare
 from bench.parallel.registry import backend_for
 from bench.system import devices
 from bench.system.gpus import Gpu
-from bench.verify.harness.probe import RunProbe
-from bench.verify.harness.verifier import RunVerifier
+from bench.verify.replay.probe import RunProbe
+from bench.verify.replay.verifier import RunVerifier
 
 
 def machine(name, gpus):

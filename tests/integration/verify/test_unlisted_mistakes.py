@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import LOSSLESS, at, first_of, matrix
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.faults.engines import FaultyEngine
 from bench.harness.workloads.models import Architecture, ConvNet
 from bench.launch.prepare import prepare

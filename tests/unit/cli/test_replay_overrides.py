@@ -4,8 +4,8 @@ import pytest
 
 from bench import records
 from bench.cli.resume import request_to_replay
-from bench.config.compose import compose
 from bench.config.fields import to_fields
+from bench.config.hydra_config import compose
 from bench.config.request import Request
 
 

@@ -1,6 +1,6 @@
 """A user's own file in one of the config's groups."""
 
-from bench.config.compose import sweep
+from bench.config.hydra_config import sweep
 
 
 def test_their_option_file_names_the_run(tmp_path):

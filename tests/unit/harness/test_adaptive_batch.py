@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.adaptive_batch import best_batch
-from bench.harness.workloads.adaptive import AdaptivePlan
+from bench.harness.workloads.plan import AdaptivePlan
 
 
 def test_the_chosen_batch_is_where_goodput_peaks():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.recipe import Recipe
 
 

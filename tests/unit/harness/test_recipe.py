@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import optim
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.recipe import Recipe
 
 

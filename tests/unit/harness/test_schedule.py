@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.recipe import Recipe
 from bench.harness.schedule import Scaling
-from bench.harness.workloads.adaptive import AdaptivePlan
-from bench.harness.workloads.plan import Plan
-from bench.system.tensors.norms import Norms
+from bench.harness.workloads.plan import AdaptivePlan, Plan
+from bench.system.tensors.updates import Norms
 
 
 def scaling_of(line):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.placement import Machine, place
 from bench.system.gpus import Gpu

@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.parallel.registry import backend_for
 

@@ -10,7 +10,7 @@ import torch
 from any_model import EVEN, IDLE, UNEVEN, model, plain_weights, work
 from support import LOSSLESS, first_of, killed_at, matrix
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.launch.run import execute

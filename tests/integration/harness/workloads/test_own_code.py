@@ -8,7 +8,7 @@ import torch
 from support import LOSSLESS, LOSSY, ROOT, exhaustive, first_of, run_command
 
 import bench
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 

@@ -8,7 +8,7 @@ import torch
 from support import DEEPSPEED, first_of, killed_at, run_command
 
 from bench import records
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.system.devices import Cpu

@@ -10,7 +10,7 @@ import torch
 from checking import still_running
 from support import ROOT, exhaustive, run_command, start_command, until
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.records import Cause, read_record
 from bench.studies.scripts import MISTAKES
 from bench.verify.twin.checklist import EPOCH, ORDER

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.workloads.data import IGNORED, Text
 from bench.harness.workloads.datasets import load_data
 from bench.harness.workloads.plan import Plan

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.workloads.models import MODELS, architecture_of, find_blocks
 
 

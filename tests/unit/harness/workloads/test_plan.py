@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.config.schema import Config
 from bench.harness.workloads.plan import AdaptivePlan, Plan
 from bench.records import Decision

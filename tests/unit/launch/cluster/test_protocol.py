@@ -12,7 +12,7 @@ from support import (
 
 from bench.launch.cluster import protocol
 from bench.launch.cluster.protocol import Channel
-from bench.system.clock import Deadline
+from bench.system.processes import Deadline
 
 # torch's collectives on objects unpickle. Ours in bench.system.collectives, which have their names, do not.
 _ON_OBJECTS = r"(gather|broadcast|scatter|send|recv)_object"

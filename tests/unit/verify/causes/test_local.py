@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.workloads.plan import Plan
 from bench.verify.causes.local import LocalMismatch
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.workloads.plan import Plan
 from bench.verify.replay.verifier import is_replayed
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from made_up_evidence import ranks_of, summary
 
-from bench.config.compose import compose
+from bench.config.hydra_config import compose
 from bench.harness.recipe import Recipe
 from bench.harness.workloads.plan import Plan
 from bench.verify.evidence import GradientSums, RunEvidence, Samples

@@ -1,1 +1,0 @@
-from bench.harness.preflight import preflight as preflight  # moved

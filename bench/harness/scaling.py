@@ -1,1 +1,0 @@
-from bench.harness.schedule import Scaling as Scaling  # moved

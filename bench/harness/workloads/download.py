@@ -1,1 +1,0 @@
-from bench.harness.workloads.datasets import is_missing as is_missing  # moved

@@ -1,1 +1,0 @@
-from bench.harness.workloads.workload import feed as feed  # moved

@@ -1,1 +1,0 @@
-from bench.launch.deployment import Launcher as Launcher  # moved

@@ -1,1 +1,0 @@
-from bench.launch.check.launches import check_script as check_script  # moved

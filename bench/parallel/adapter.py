@@ -1,2 +1,0 @@
-from bench.parallel.replica_engine import ReplicaEngine as ReplicaEngine  # moved
-from bench.parallel.replica_engine import replicated as replicated  # moved

@@ -1,1 +1,0 @@
-from bench.parallel.byteps.source import PATCHES as PATCHES  # moved

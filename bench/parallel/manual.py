@@ -1,1 +1,0 @@
-from bench.parallel.transport import TorchTransport as TorchTransport  # moved

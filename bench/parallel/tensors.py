@@ -1,1 +1,0 @@
-from bench.parallel.gradients import trainable as trainable  # moved

@@ -1,1 +1,0 @@
-from bench.records.formats import stored_secrets as stored_secrets  # moved

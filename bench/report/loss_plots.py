@@ -1,1 +1,0 @@
-from bench.report.plots import loss_curves as loss_curves  # moved

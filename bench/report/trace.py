@@ -1,1 +1,0 @@
-from bench.report.speed import write_trace as write_trace  # moved

@@ -1,1 +1,0 @@
-from bench.system.console import run_and_report as run_and_report  # moved

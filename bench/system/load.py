@@ -1,1 +1,0 @@
-from bench.system.environment import OtherPrograms as OtherPrograms  # moved

@@ -1,1 +1,0 @@
-from bench.system.processes import reserved_port as reserved_port  # moved

@@ -1,1 +1,0 @@
-from bench.verify.replay.probe import RunProbe as RunProbe  # moved

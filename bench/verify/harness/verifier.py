@@ -1,1 +1,0 @@
-from bench.verify.replay.verifier import RunVerifier as RunVerifier  # moved
