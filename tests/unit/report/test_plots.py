@@ -35,7 +35,8 @@ def test_every_error_lies_within_the_log_axis(monkeypatch, errors, bound, points
     assert all(low < height < high for line in axes.lines for height in line.get_ydata())
 
 
-def test_a_backend_keeps_a_colour_of_its_own_from_the_colour_blind_palette(tmp_path):
+def test_a_backend_keeps_a_colour_of_its_own_from_the_colour_blind_palette(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "_own_backends", {})  # as in a new process
     with saved_figure(tmp_path / "colours.png", 1, 1):
         colours = {to_rgb(colour_of(backend)) for backend in group_options("backend")}
     assert len(colours) == len(group_options("backend"))
