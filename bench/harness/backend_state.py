@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from bench.config.factories import Factory
 from bench.errors import RunFailure, listed
@@ -18,6 +17,8 @@ from bench.harness.trainer import Trainer
 from bench.harness.workloads.plan import Step
 from bench.parallel.engine import Engine
 from bench.parallel.replica_engine import ReplicaEngine
+from bench.probe.private.optimizers import step_hooks
+from bench.probe.private.tensors import leaves_by_path
 from bench.records.privacy import mask_secrets, secrets_in
 from bench.system.collectives import all_gather_object
 
@@ -44,10 +45,7 @@ class BackendState(Callback):
         replica = cast(ReplicaEngine, engine).replica
         optimizer = cast(ReplicaEngine, engine).given_optimizer
         # By their order, since the keys of hooks differ from process to process.
-        self._step_hooks = (
-            *optimizer._optimizer_step_pre_hooks.values(),
-            *optimizer._optimizer_step_post_hooks.values(),
-        )
+        self._step_hooks = step_hooks(optimizer)
         code = self._factory.imported()
         roots = {"step_hooks": self._step_hooks, "backend": replica, "optimizer": optimizer, "code": code}
         roots |= {"backend.model": replica.model}
@@ -104,9 +102,9 @@ class BackendState(Callback):
         It may be a secret that lies beside a count in one dict, and a checkpoint must not hold that.
         """
         arguments = dict(self._factory.args or {})
-        found, _ = tree_flatten_with_path(arguments)
+        found = leaves_by_path(arguments).items()
         whole = [
-            (json.dumps(value), json.dumps(f"<backend.args{keystr(path)}>"))
+            (json.dumps(value), json.dumps(f"<backend.args{path}>"))
             for path, value in found
             if isinstance(value, str) and value[:1].isalnum()  # others could match the punctuation of JSON
         ]
@@ -115,7 +113,7 @@ class BackendState(Callback):
         parts = []
         for path, value in found:
             if isinstance(value, str) and len(value) >= _SHORTEST_PART and value in secrets:
-                parts.append((json.dumps(value)[1:-1], json.dumps(f"<in backend.args{keystr(path)}>")[1:-1]))
+                parts.append((json.dumps(value)[1:-1], json.dumps(f"<in backend.args{path}>")[1:-1]))
         return whole + parts
 
     def _of_model(self) -> Attributes:

@@ -10,6 +10,7 @@ import torch
 
 from bench.errors import plural
 from bench.parallel.engine import Engine
+from bench.probe.private.tensors import unscale
 from bench.system.collectives import all_reduce
 from bench.system.tensors import tensors_among
 
@@ -46,7 +47,7 @@ class LossScale:
         if gradients:
             found = found.to(gradients[0].device)
             inverse = gradients[0].new_full([1], 1 / self.scale)
-            torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, inverse)
+            unscale(gradients, found, inverse)
         return bool(all_reduce(found.cpu()) if self._is_sharded else found)
 
     def notes(self) -> Iterator[str]:

@@ -25,6 +25,8 @@ from bench.parallel.gradients import loss_with_gradients, trainable
 from bench.parallel.replica import BaseReplica
 from bench.parallel.replica_engine import ReplicaEngine
 from bench.parallel.transport import TorchTransport
+from bench.probe.private.autograd import hook_tables
+from bench.probe.private.distributed import IGNORED_BY_DDP
 from bench.system.collectives import new_group
 from bench.system.tensors import is_dense
 from bench.system.tensors.updates import retargeted
@@ -178,7 +180,7 @@ class _Joinable(nn.Module):
         super().__init__()
         self.model = model
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
-        self._ddp_params_and_buffers_to_ignore = list(_refused_by_ddp(tensors))
+        setattr(self, IGNORED_BY_DDP, list(_refused_by_ddp(tensors)))
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if inputs or named:
@@ -190,8 +192,7 @@ class _Joinable(nn.Module):
 @contextmanager
 def _hooks_suspended(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Keep the model's gradient hooks out of that empty pass, in which they would be handed None."""
-    kinds = (hooks for p in parameters for hooks in (p._backward_hooks, p._post_accumulate_grad_hooks))
-    suspended = [(hooks, dict(hooks)) for hooks in kinds if hooks]
+    suspended = [(hooks, dict(hooks)) for p in parameters for hooks in hook_tables(p) if hooks]
     for hooks, _ in suspended:
         hooks.clear()
     yield

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from bench.errors import BadInput
 from bench.parallel.engine import EngineConfig, Holdings, OptimizerFactory, OptimizerState, Sharding, Spans
 from bench.parallel.sharded_engine import ShardedEngine
+from bench.probe.private.autograd import hook_tables
 from bench.system.collectives import calm_event_threads
 from bench.system.patching import mend_staged_reduce_scatter
 from bench.system.tensors import narrowed, tensors_among
@@ -43,7 +44,7 @@ def require_installed() -> None:
 
 def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
     """Yield what the model has that DeepSpeed cannot take."""
-    if any(parameter._post_accumulate_grad_hooks for parameter in model.parameters()):
+    if any(hook_tables(parameter).after_accumulation for parameter in model.parameters()):
         yield "has hooks that change an accumulated gradient, which a rank never holds"
     if sharding.shards_parameters and not all(parameter.numel() for parameter in model.parameters()):
         yield "has an empty parameter, which stage 3 cannot gather"

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bench.probe.private.distributed import EXTENSION_PATH
 from bench.system.tensors import as_bytes
 
 # The launcher ends a run that makes no progress, and says why. A collective's own limit would be in its way.
@@ -58,7 +59,7 @@ def finalize_mpi() -> None:
 
 def _mpi_library() -> ctypes.CDLL:
     """Open torch's extension, through which names are found in the very MPI that it was built with."""
-    return ctypes.CDLL(torch._C.__file__)
+    return ctypes.CDLL(EXTENSION_PATH)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from bench.probe.private.cuda import clear_cublas_workspaces
 from bench.system import heap
 
 
@@ -110,7 +111,7 @@ class Cuda(Cpu):
     def free_workspaces(self) -> int:
         # cuBLAS has one for each thread and stream, of up to 32 MiB, from torch's allocator.
         before = self.allocated()
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
         return before - self.allocated()
 
     def free_memory(self) -> int:

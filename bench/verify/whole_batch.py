@@ -18,6 +18,7 @@ from bench.harness.workloads.data import Batch
 from bench.harness.workloads.objective import Targets, labels_in
 from bench.harness.workloads.plan import Step
 from bench.harness.workloads.workload import Workload
+from bench.probe.private.modules import KERNELS, is_batch_norm
 from bench.records import WholeBatch
 from bench.system.devices import random_states
 from bench.system.patching import around
@@ -34,7 +35,6 @@ _COUPLED = (
     "the loss is no plain mean of what each sample gives by itself. That is so with a contrastive or ratio "
     "loss, a layer that mixes samples, class weights, and padding that no ignored label marks"
 )
-_NORMS = nn.modules.batchnorm._BatchNorm
 
 
 class _Outcome(NamedTuple):
@@ -159,7 +159,7 @@ def compare_with_whole_batch(workload: Workload, step: Step, seed: int) -> Whole
     if not math.isfinite(error):
         return WholeBatch(step.samples, None, "a gradient is not finite")
     reasons = []
-    norms = {module for module in passes.model.modules() if isinstance(module, _NORMS) and module.training}
+    norms = {module for module in passes.model.modules() if is_batch_norm(module) and module.training}
     if norms and not whole.agrees_with(split):
         reasons.append("batch norm takes its statistics from each micro-batch")
         passes.in_eval_mode |= norms
@@ -174,7 +174,7 @@ def _turn_off_dropout() -> None:
     """Patch dropout out. Eval mode would also turn off whatever else a model does only in training."""
     for kind in ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"):
         for name in (kind, f"{kind}_"):
-            setattr(torch._VF, name, lambda inputs, *_: inputs)
+            setattr(KERNELS, name, lambda inputs, *_: inputs)
 
     @around(F, "scaled_dot_product_attention")
     def _(original: Callable[..., Tensor], *arguments: Any, **named: Any) -> Tensor:

@@ -16,6 +16,7 @@ from bench.parallel.crossing import guards
 from bench.parallel.crossing.barrier import Barrier
 from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, Settings
 from bench.parallel.gradients import fill_missing_gradients, trainable
+from bench.probe.private.autograd import unseen_writes
 from bench.system.collectives import new_group
 from bench.system.tensors import narrowed, tensors_among
 from bench.system.tensors.updates import total_norm
@@ -192,7 +193,7 @@ class EarlyLayer(FaultyEngine):
 
         def unseen_by_autograd() -> Any:
             updated = tuple(parameter for group in optimizer.param_groups for parameter in group["params"])
-            with torch.autograd._unsafe_preserve_version_counter(updated):
+            with unseen_writes(updated):
                 return step()
 
         vars(optimizer)["step"] = unseen_by_autograd

@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.utils import counters
 
 from bench.errors import format_error
 from bench.harness.preflight.child import in_trial
@@ -18,6 +17,8 @@ from bench.harness.spec import TrainSpec
 from bench.harness.workloads.plan import MicroBatch
 from bench.parallel.crossing import guards
 from bench.parallel.gradients import trainable
+from bench.probe.private.compiler import frames_compiled
+from bench.probe.private.optimizers import step_hooks
 from bench.system.tensors.fingerprints import fingerprints
 
 _PASSES = 3
@@ -41,7 +42,7 @@ def _obstacle_in_update(spec: TrainSpec) -> str | None:
         if parameter.requires_grad and not guards.can_guard(parameter):
             return f"{name} is not a plain nn.Parameter"
     optimizer = spec.recipe.build_optimizer(model)
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if step_hooks(optimizer):
         return "the optimizer has hooks, which would run for each bucket"
     try:
         optimizer.step()
@@ -51,9 +52,9 @@ def _obstacle_in_update(spec: TrainSpec) -> str | None:
 
 
 def _obstacle_in_passes(spec: TrainSpec) -> str | None:
-    counters.clear()
+    compiled_before = frames_compiled()
     plain = _TrialPasses(spec, is_guarded=False).run()
-    if counters["frames"]:
+    if frames_compiled() > compiled_before:
         return "the model compiles itself, which hides when it uses a weight"
     try:
         guarded = _TrialPasses(spec, is_guarded=True).run()

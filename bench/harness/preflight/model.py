@@ -18,6 +18,7 @@ from bench.harness.preflight.child import StartAgain, Trial
 from bench.harness.state.attributes import Attributes, Changes, lost_in
 from bench.harness.state.model_copy import ModelCopy
 from bench.harness.workloads.objective import keywords_for
+from bench.probe.private.modules import is_batch_norm
 from bench.system.tensors import is_dense, named_trainable
 from bench.system.tensors.buffers import Buffers
 from bench.system.tensors.fingerprints import fingerprints
@@ -80,7 +81,7 @@ def try_training(trial: Trial, model: nn.Module) -> Counter[str]:
         with trial.blaming_the_model():
             trial.test(model, model)
     trial.learn(
-        batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
+        batch_norm=any(map(is_batch_norm, model.modules())),
         has_scalars=any(parameter.dim() == 0 for parameter in named_trainable(model).values()),
     )
     return arrivals

@@ -19,6 +19,7 @@ from torch import nn
 from bench.harness.state import graph
 from bench.harness.state.encoding import decode, encode
 from bench.harness.state.graph import ModuleHooks, RequiresGrad, Slots
+from bench.probe.private.modules import buffer_table
 from bench.system.tensors import deep_copy, is_plain
 from bench.system.tensors.buffers import named_buffers
 
@@ -66,7 +67,7 @@ class Attributes:
         self._hooks = [value for value in found.values() if isinstance(value, ModuleHooks)]
         self.objects: dict[str, Any] = modules | tensors | self._skipped | found
         # Parameters, buffers and hooks are restored by other means, and so is what shares their memory.
-        elsewhere = {id(module._buffers) for module in modules.values()} | set(map(id, tensors.values()))
+        elsewhere = {id(buffer_table(module)) for module in modules.values()} | set(map(id, tensors.values()))
         elsewhere |= {id(table) for hooks in self._hooks for table in hooks.tables.values()}
         storages = {storage_of(tensor) for tensor in tensors.values()} - {0}
         self._stateful = [

@@ -24,6 +24,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bench.probe.private.autograd import hook_tables
+from bench.probe.private.distributed import communication_hooks
+from bench.probe.private.modules import (
+    HOOK_TABLES,
+    RECURRENT_CACHES,
+    buffer_table,
+    child_table,
+    scripted_attributes,
+)
 from bench.system.tensors import assign, named_trainable
 
 Slots = dict[str, Any]
@@ -35,8 +44,7 @@ _CONTAINERS = (dict, list, set, deque)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-# A recurrent layer makes these anew from whichever parameters it has.
-_NO_STATE = _OF_EVERY_MODULE | {"_flat_weights", "_flat_weight_refs"}
+_NO_STATE = _OF_EVERY_MODULE | set(RECURRENT_CACHES)
 # Of the standard library's objects, these keep state that cannot be read or written here.
 _SEALED = (
     types.GeneratorType,
@@ -48,10 +56,6 @@ _SEALED = (
 )
 # These are no state, since they are seeded for each micro-batch.
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
-_HOOK_TABLES = (
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks", "_backward_hooks"),
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-)
 
 
 class RequiresGrad:
@@ -76,7 +80,7 @@ class ModuleHooks:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.tables: dict[str, dict[int, Any]] = {name: vars(module)[name] for name in _HOOK_TABLES}
+        self.tables: dict[str, dict[int, Any]] = {name: vars(module)[name] for name in HOOK_TABLES}
         self._as_built = sorted(self._keys())
         self._ignored: set[int] = set()
 
@@ -186,10 +190,9 @@ def read(value: Any) -> Slots:
             members = vars(value).items()
             return {key: item for key, item in members if key[:2] != "__" and not hasattr(item, "__get__")}
         case nn.parallel.DistributedDataParallel():  # A resume's warm-up lays its buckets out again.
-            return {"_comm_hooks": value._comm_hooks}
+            return {"_comm_hooks": communication_hooks(value)}
         case torch.jit.ScriptModule():
-            keys = value._concrete_type.get_attributes().keys() - _OF_EVERY_MODULE
-            return {k: getattr(value, k) for k in keys - {*value._parameters.keys(), *value._buffers.keys()}}
+            return {key: getattr(value, key) for key in scripted_attributes(value) - _OF_EVERY_MODULE}
     declared = {key: getattr(value, key) for key in _declared(value) if hasattr(value, key)}
     return declared | {k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _NO_STATE}
 
@@ -246,8 +249,9 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
         case ModuleHooks():
             yield from _named(value.read() | value.tables)
         case Tensor():
-            hooks = (value._backward_hooks or {}, value._post_accumulate_grad_hooks or {})
-            yield from _numbered(".__hooks__", [hook for kind in hooks for hook in kind.values()])
+            yield from _numbered(
+                ".__hooks__", [hook for table in hook_tables(value) for hook in table.values()]
+            )
         case dict():
             for place, (key, item) in enumerate(value.items()):
                 if not isinstance(item, type):  # A registry of classes would lead into all of its package.
@@ -279,9 +283,9 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
             yield from _named(dict(sorted(read(value).items())))
             yield ".__class__", type(value)
             if isinstance(value, nn.Module):
-                yield from ((".__hooks__", ModuleHooks(value)), ("._modules", value._modules))
+                yield from ((".__hooks__", ModuleHooks(value)), ("._modules", child_table(value)))
                 yield from _named(dict(value.named_parameters(recurse=False)))
-                yield "._buffers", value._buffers
+                yield "._buffers", buffer_table(value)
 
 
 def _ids(mapping: Mapping[Any, Any]) -> list[tuple[int, int]]:

@@ -9,6 +9,7 @@ from torch import nn
 from bench.harness.state.attributes import Attributes, Snapshot
 from bench.harness.state.paging import PagedWeights
 from bench.harness.workloads.workload import Workload
+from bench.probe.private.autograd import hook_tables
 from bench.system.tensors import assign, deep_copy
 from bench.system.tensors.buffers import Buffers
 
@@ -78,8 +79,8 @@ def _copy_with_gradient_hooks(model: nn.Module) -> nn.Module:
     copy = deep_copy(model, {})
     for parameter, original in zip(copy.parameters(), model.parameters(), strict=True):
         parameter.detach_().requires_grad_(original.requires_grad)  # TorchScript's copies have a graph.
-        for hook in (original._backward_hooks or {}).values():
+        for hook in hook_tables(original).before_accumulation.values():
             parameter.register_hook(hook)
-        for hook in (original._post_accumulate_grad_hooks or {}).values():
+        for hook in hook_tables(original).after_accumulation.values():
             parameter.register_post_accumulate_grad_hook(hook)
     return copy

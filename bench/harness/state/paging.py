@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bench.probe.private.autograd import is_engine_running
 from bench.system.tensors import host_bytes, is_plain, tensors_in
 
 
@@ -106,7 +107,7 @@ class PagedWeights:
                 self._parameters[index].data = self._loaded[index] = self._weights[index]
 
     def _leave_block(self, indices: Sequence[int], block: nn.Module, inputs: object, output: object) -> None:
-        if torch._C._current_graph_task_id() != -1:  # An activation checkpoint is running it again.
+        if is_engine_running():  # An activation checkpoint is running it again.
             return
         self._drop(indices)
         for tensor in tensors_in(output):

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from bench.config.schema import ModelConfig
 from bench.errors import BadInput
 from bench.harness.workloads.models import architecture_of
+from bench.probe.private.distributed import IGNORED_BY_DDP
 from bench.records.timeline import Layer, Timeline
 from bench.system.tensors import is_dense, named_trainable, tensors_in
 from bench.system.tensors.buffers import buffer_bytes
@@ -52,7 +53,7 @@ def _refuse_unknown_bytes(model: nn.Module) -> None:
             raise BadInput(f"The model leaves {name} without a shape. Call it once before returning it.")
         if parameter.requires_grad and not is_dense(parameter):
             raise _sparse(name)
-    kept = named_trainable(model).keys() & set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    kept = named_trainable(model).keys() & set(getattr(model, IGNORED_BY_DDP, ()))
     if kept:
         raise BadInput(
             f"The model keeps {min(kept)} out of DDP's exchange, and what it sends instead is unknown. "

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._inductor.config
 import torchvision
 from torch import Tensor, jit, nn
 from torch.nn import functional as F
@@ -19,6 +18,7 @@ from torch.nn import functional as F
 from bench.config.factories import Factory, factory_of
 from bench.config.schema import ModelConfig
 from bench.errors import not_one_of
+from bench.probe.private.compiler import set_up_reproducibly
 from bench.system.tensors import is_dense
 
 Shape = tuple[int, ...]
@@ -258,11 +258,6 @@ def compile_blocks(model: nn.Module, blocks: Sequence[str]) -> None:
     """Compile each block, or the whole model if it has none. A backend's hooks stay outside that code."""
     modules = [model.get_submodule(path) for path in dict.fromkeys(blocks)] or [model]
     kinds = {(type(module), *(p.shape for p in module.parameters())) for module in modules}
-    torch._dynamo.config.recompile_limit = _COMPILATIONS_FOR_A_BLOCK * len(kinds)
-    # Cutting the graph at DDP's buckets would change the bits.
-    torch._dynamo.config.optimize_ddp = False
-    # Dropout must draw the masks that the plan's seeds give in eager mode.
-    torch._inductor.config.fallback_random = True
-    torch._inductor.config.compile_threads = 1
+    set_up_reproducibly(_COMPILATIONS_FOR_A_BLOCK * len(kinds))
     for module in modules:
         module.forward = torch.compile(module.forward)

@@ -1,7 +1,7 @@
 """Carries out one check of a script, from its first record to its last.
 
-What a script needs shows only once it runs, so it is launched again until its `LaunchStrategy` suits it. If it then
-passes, it is launched once more for each thing that could have hidden a mistake.
+What a script needs shows only once it runs, so it is launched again until its `LaunchStrategy` suits it.
+If it then passes, it is launched once more for each thing that could have hidden a mistake.
 """
 
 import shlex

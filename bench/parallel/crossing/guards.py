@@ -8,9 +8,9 @@ operation. It costs nothing once the guard is gone, and other tensors nothing at
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from bench.probe.private.tensors import leaves, without_subclasses
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "requires_grad", "grad")
 _READ_NO_VALUE = {
@@ -26,10 +26,10 @@ class _Guarded(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _READ_NO_VALUE:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return function(*args, **kwargs or {})
         # A container that torch looks into, and pytree does not, may hold any of them.
-        use([leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls] or list(_guards))
+        use([leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls] or list(_guards))
         return function(*args, **kwargs or {})
 
 

@@ -1,6 +1,8 @@
-"""The autograd engine, the nodes of its graph, and gradient clipping."""
+"""The autograd engine, the nodes of its graph, the hooks on gradients, and gradient clipping."""
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils import clip_grad
@@ -30,3 +32,24 @@ def elements_averaged(node: Any) -> int:
 def is_mean_loss(node: Any) -> bool:
     """Return whether a node is one of torch's losses with `reduction="mean"`. Other nodes save none."""
     return hasattr(node, "_saved_reduction") and node._saved_reduction == _REDUCTION_MEAN
+
+
+class HookTables(NamedTuple):
+    """A tensor's own tables of gradient hooks, each by its handle's id. Clearing one removes its hooks."""
+
+    before_accumulation: dict[int, Callable[..., Any]]
+    after_accumulation: dict[int, Callable[..., Any]]
+
+
+def hook_tables(tensor: torch.Tensor) -> HookTables:
+    return HookTables(tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {})
+
+
+def is_engine_running() -> bool:
+    """Return whether this thread is inside a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def unseen_writes(tensors: tuple[torch.Tensor, ...]) -> AbstractContextManager[None]:
+    """Return a context in which autograd does not notice that these tensors are changed in place."""
+    return torch.autograd._unsafe_preserve_version_counter(tensors)

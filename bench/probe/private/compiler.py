@@ -1,4 +1,4 @@
-"""The compiler's and the exporter's entry points. Importing those is slow, so modules go by name."""
+"""The compiler's and the exporter's entry points and settings. Importing those is slow, so it is put off."""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -16,3 +16,21 @@ EXPORT = ("torch.export._trace", "_export")
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """Do as `torch.compiler.disable` does, but import the compiler only at the first call."""
     return torch._disable_dynamo(function)
+
+
+def set_up_reproducibly(most_compilations: int) -> None:
+    """Make compiled code give the same bits under every backend, and compile on one thread."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    dynamo.recompile_limit = most_compilations
+    dynamo.optimize_ddp = False  # Cutting the graph at DDP's buckets would change the bits.
+    inductor.fallback_random = True  # Dropout must draw the masks that it draws in eager mode.
+    inductor.compile_threads = 1
+
+
+def frames_compiled() -> int:
+    """Return the number of times that this process has handed a function to the compiler."""
+    from torch._dynamo.utils import counters
+
+    return counters["frames"]["total"]

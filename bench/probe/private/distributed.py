@@ -1,9 +1,26 @@
 """Process groups, and torch's data-parallel wrappers other than FSDP."""
 
 from contextlib import suppress
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+# A model lists in this attribute the names of the tensors that DDP is to leave alone.
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+# DDP calls it for a model with SyncBatchNorm, and it refuses the CPU.
+REFUSE_SYNC_BATCH_NORM = (DistributedDataParallel, "_passing_sync_batchnorm_handle")
+# The namespace in `torch.ops` of the collectives that DTensors use.
+FUNCTIONAL_COLLECTIVES = "_c10d_functional"
+# The extension through which symbols are found in the very MPI that torch was built with.
+EXTENSION_PATH = torch._C.__file__
+
+
+def communication_hooks(wrapper: DistributedDataParallel) -> list[Any]:
+    """Return the wrapper's communication hooks, each as a pair of the hook and its state."""
+    return wrapper._comm_hooks
 
 
 def default_store() -> dist.Store:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 # By the name of a wrapper's class, the child that it wraps.
 WRAPPED_CHILDREN = {
@@ -13,6 +14,15 @@ WRAPPED_CHILDREN = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+# The attributes in which a module keeps its own hooks.
+HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks", "_backward_hooks"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
+# A recurrent layer makes these attributes anew from whichever parameters it has.
+RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
+# `torch.nn.functional` looks up its dropout kernels on this module.
+KERNELS = torch._VF
 # A module that is half built or traced lacks its tables. A blank one's stand in, so that a rename raises.
 _BLANK = vars(nn.Module())
 # torch numbers the hooks that it registers from 0.
@@ -39,6 +49,25 @@ def _table(module: nn.Module, name: str) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value is not None}
 
 
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the very table of the module's own buffers, which may be written and may hold None."""
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the very table of the module's children."""
+    return module._modules
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    return module._parameters.get(name)
+
+
+def scripted_attributes(module: Any) -> set[str]:
+    """Return the names of a TorchScript module's attributes, other than its parameters and buffers."""
+    return set(module._concrete_type.get_attributes()) - {*module._parameters.keys(), *module._buffers.keys()}
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Return whether one of the module's own buffers is in its `state_dict`."""
     return buffer not in module._non_persistent_buffers_set
@@ -47,6 +76,15 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def is_norm(module: nn.Module) -> bool:
     """Return whether the module is a batch or instance norm, whose buffers are running statistics."""
     return isinstance(module, _NormBase)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def local_batch_norm(layer: nn.SyncBatchNorm, batch: Tensor) -> Tensor:
+    """Apply the layer as a plain batch norm, which leaves the other ranks out."""
+    return _BatchNorm.forward(layer, batch)
 
 
 def set_call_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> None:

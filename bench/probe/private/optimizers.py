@@ -1,5 +1,6 @@
 """What torch's optimizers do not say in public."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -8,6 +9,11 @@ from torch.optim import Optimizer
 def takes_step_hooks(optimizer: Optimizer) -> bool:
     """Return False for a wrapper that subclasses `Optimizer` without running its constructor."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def step_hooks(optimizer: Optimizer) -> tuple[Callable[..., Any], ...]:
+    """Return the optimizer's own hooks: those that run before its step, and then those that run after."""
+    return (*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values())
 
 
 def is_zero_redundancy(optimizer: Any) -> bool:

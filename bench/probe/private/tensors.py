@@ -1,16 +1,21 @@
-"""DTensors, function modes, and nested containers of tensors."""
+"""DTensors, function modes, operations on many tensors at once, and nested containers of tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
 
 # The gamma, beta and Dirichlet distributions draw by these.
 DISTRIBUTION_DRAWS = (torch._standard_gamma, torch._sample_dirichlet)
+# `Module.to` reads its arguments by this function, which function modes see.
+PARSE_TO = torch._C._nn._parse_to
+# `torch.load` makes each tensor from its storage by this name.
+REBUILD_TENSOR = (torch._utils, "_rebuild_tensor")
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -42,6 +47,27 @@ def plain_operations() -> Iterator[None]:
     """Run operations without autocast, function modes, or a subclass's `__torch_function__`."""
     with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
         yield
+
+
+def without_subclasses() -> AbstractContextManager[object]:
+    """Return a context in which operations skip a subclass's `__torch_function__`, but not the modes."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """Join tensors into one vector, with no Python call for each."""
+    joined: Tensor = _flatten_dense_tensors(tensors)
+    return joined
+
+
+def unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    """Multiply the gradients as a `GradScaler` does, and set `found` to 1 if any is not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, inverse_scale)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Return what nested lists, tuples and dicts hold."""
+    return pytree.tree_leaves(tree)
 
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:

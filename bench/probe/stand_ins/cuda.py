@@ -17,12 +17,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import device_mesh, distributed_c10d
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from wrapt import register_post_import_hook
 
 from bench.probe.frames import is_script
+from bench.probe.private.distributed import REFUSE_SYNC_BATCH_NORM
+from bench.probe.private.modules import local_batch_norm
+from bench.probe.private.tensors import PARSE_TO
 from bench.probe.stand_ins import ON_CPU, STAND_IN, shared_gpu
 from bench.system.patching import around, change_arguments
 
@@ -50,7 +52,7 @@ class StandIn(TorchFunctionMode):
             kwargs = kwargs | {"device": self.mapped(kwargs["device"])}
         elif function is Tensor.to and len(args) > 1:
             args = (args[0], self.mapped(args[1]), *args[2:])
-        elif function is torch._C._nn._parse_to and args:  # as Module.to calls it
+        elif function is PARSE_TO and args:  # as Module.to calls it
             args = (self.mapped(args[0]), *args[1:])
         if not self._gpus:
             if function in (Tensor.pin_memory, Tensor.record_stream):
@@ -79,7 +81,7 @@ class StandIn(TorchFunctionMode):
         if self._gpus:
             shared_gpu.install()
         else:
-            around(DistributedDataParallel, "_passing_sync_batchnorm_handle")(lambda *_: None)
+            around(*REFUSE_SYNC_BATCH_NORM)(lambda *_: None)
             around(nn.SyncBatchNorm, "forward")(_sync_batch_norm)
             change_arguments(device_mesh.DeviceMesh, "__init__", device_type=lambda _: "cpu")
 
@@ -182,7 +184,7 @@ class _SumOverRanks(torch.autograd.Function):
 def _sync_batch_norm(_: Callable[..., Tensor], layer: Any, batch: Tensor) -> Tensor:
     """Do the forward pass of SyncBatchNorm in plain operations, since torch's own refuses the CPU."""
     if not (layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1):
-        return _BatchNorm.forward(layer, batch)  # the original refuses a group of one rank too
+        return local_batch_norm(layer, batch)  # the original refuses a group of one rank too
     rows = batch.movedim(1, -1).double()
     flat = rows.flatten(0, -2)
     own = torch.stack([flat.sum(0), flat.square().sum(0), flat.new_full(flat.shape[1:], len(flat))])

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from wrapt import register_post_import_hook
 
+from bench.probe.private.tensors import REBUILD_TENSOR, plain_operations
 from bench.system.patching import around, change_arguments
 
 _SHORT_TYPES = (torch.float16, torch.bfloat16)
@@ -38,7 +39,7 @@ class Float32(TorchFunctionMode):
         """Change the settings through which torch and the frameworks choose a type out of a mode's sight."""
         change_arguments(torch.autocast, "__init__", enabled=lambda _: False)
         change_arguments(torch, "set_default_dtype", d=_raised_type)
-        around(torch._utils, "_rebuild_tensor")(_unpickle)
+        around(*REBUILD_TENSOR)(_unpickle)
         around(DistributedDataParallel, "register_comm_hook")(_register_comm_hook)
         register_post_import_hook(_on_fsdp, "torch.distributed.fsdp")
         register_post_import_hook(_on_deepspeed, "deepspeed.runtime.config")
@@ -54,7 +55,7 @@ def _raised_tensor(value: Any) -> Any:
 
 def _unpickle(original: Callable[..., Tensor], *arguments: Any) -> Any:
     """Rebuild a stored tensor in its own type before raising it, or its bytes would be misread."""
-    with torch._C.DisableTorchFunction():
+    with plain_operations():
         return _raised_tensor(original(*arguments))
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from wrapt import register_post_import_hook
 
+from bench.probe.private.cuda import DEVICE_INDEX, modules_that_index_devices
+from bench.probe.private.distributed import FUNCTIONAL_COLLECTIVES
 from bench.system.patching import around, mend_staged_reduce_scatter
 
 _GATHERS = ("all_gather_single", "all_gather_into_tensor")
@@ -28,7 +30,7 @@ def install() -> None:
     _use_the_first_gpu()
     for name in (name for name in (*_GATHERS, *_SCATTERS) if hasattr(dist, name)):
         around(distributed_c10d, name, dist)(_with_flat_tensors)
-    library = torch.library.Library("_c10d_functional", "IMPL")
+    library = torch.library.Library(FUNCTIONAL_COLLECTIVES, "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
         for name in _FUNCTIONAL:
@@ -42,10 +44,8 @@ def _use_the_first_gpu() -> None:
     def first(original: Callable[..., int], *arguments: Any, **named: Any) -> int:
         return min(original(*arguments, **named), 0)  # a negative index is no GPU
 
-    for library in (torch.cuda, torch.accelerator):
-        for module in (library, getattr(library, "memory", None), getattr(library, "random", None)):
-            if hasattr(module, "_get_device_index"):
-                around(module, "_get_device_index")(first)
+    for module in modules_that_index_devices():
+        around(module, DEVICE_INDEX)(first)
 
 
 def _with_flat_tensors(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -64,7 +64,7 @@ def _through_the_host(name: str) -> Callable[..., Any]:
     """Return a CUDA kernel for a functional collective, which runs it on copies in host memory."""
 
     def kernel(given: Tensor | list[Tensor], *arguments: Any) -> Any:
-        operations = torch.ops._c10d_functional
+        operations = getattr(torch.ops, FUNCTIONAL_COLLECTIVES)
         collective = getattr(operations, name)
         if isinstance(given, Tensor):
             return operations.wait_tensor(collective(given.cpu(), *arguments)).to(given.device)

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from bench.probe.private.autograd import hook_tables
+
 T = TypeVar("T")
 
 
@@ -136,5 +138,4 @@ def named_trainable(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 
 def gradient_hook_keys(parameters: Iterable[Tensor]) -> set[int]:
     """Return the ids of the hooks that run before or after these parameters' gradients accumulate."""
-    tables = (table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
-    return {key for table in tables for key in table or ()}
+    return {key for parameter in parameters for table in hook_tables(parameter) for key in table}

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from bench.probe.private.modules import buffer_table
 from bench.system.tensors import assign, is_dense
 
 # Each buffer's type, shape and strides. The list is empty for a buffer that is not dense.
@@ -22,7 +23,7 @@ def buffer_slots(model: nn.Module) -> dict[str, Tensor | None]:
     return {
         f"{path}.{key}" if path else key: buffer
         for path, module in model.named_modules()
-        for key, buffer in module._buffers.items()
+        for key, buffer in buffer_table(module).items()
     }
 
 
@@ -45,9 +46,9 @@ def set_buffers(model: nn.Module, slots: Mapping[str, Tensor | None]) -> None:
         if module is None:  # It has been taken out since.
             continue
         if name in slots:
-            module._buffers[key] = slots[name]
+            buffer_table(module)[key] = slots[name]
         else:
-            del module._buffers[key]
+            del buffer_table(module)[key]
 
 
 def layout_of(model: nn.Module) -> Layout:

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
 from torch.nn import functional as F
 
+from bench.probe.private.tensors import flattened
 from bench.system.tensors import as_bytes, is_dense
 from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.elementwise import packed
@@ -154,7 +154,7 @@ def _in_rows(tensors: dict[int, Tensor], first_rows: dict[int, int]) -> Iterator
                 if padding:
                     parts.append(_zeros(padding, dtype, device))
             with torch.no_grad():
-                flat = _flatten_dense_tensors(parts)
+                flat = flattened(parts)
             yield layout, flat.detach().view(-1, _ROW)
 
 

@@ -20,6 +20,8 @@ from bench.harness.spec import TrainSpec
 from bench.harness.state.paging import Spill
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine
+from bench.probe.private.autograd import hook_tables
+from bench.probe.private.modules import own_parameter
 from bench.system.collectives import all_gather_object
 from bench.system.tensors import gradient_hook_keys
 from bench.system.tensors.buffers import named_buffers
@@ -98,7 +100,7 @@ class RunProbe:
 
         is_users = spec.workload.architecture.from_factory
         self._hookable = list(trainable.values()) if is_users else []
-        self._rewritten = {name for name, p in trainable.items() if p._post_accumulate_grad_hooks}
+        self._rewritten = {name for name, p in trainable.items() if hook_tables(p).after_accumulation}
         # The keys of the model's own gradient hooks, and later those with ours and the backend's.
         self._models_hooks = gradient_hook_keys(self._hookable)
         self._all_hooks: set[int] = set()
@@ -339,7 +341,7 @@ class _EarlyLayers:
         for key, parameter in own:
             name = self._names[parameter]
             # Under `functional_call` the layer holds another tensor.
-            if name in self.awaited and layer._parameters.get(key) is parameter:
+            if name in self.awaited and own_parameter(layer, key) is parameter:
                 self._found[name] = uses_weight and key == "weight"
 
 

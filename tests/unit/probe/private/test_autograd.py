@@ -46,3 +46,31 @@ def test_a_node_says_whether_it_is_a_mean_and_of_how_many():
         x.sum(),
     ]
     assert [autograd.is_mean_loss(loss.grad_fn) for loss in losses] == [True, True, False, False]
+
+
+def test_a_tensors_tables_are_those_whose_hooks_run():
+    x, heard = torch.ones((), requires_grad=True), []
+    assert autograd.hook_tables(x) == ({}, {})
+    x.register_hook(lambda _: heard.append("before"))
+    x.register_post_accumulate_grad_hook(lambda _: heard.append("after"))
+    autograd.hook_tables(x).before_accumulation.clear()
+    (2 * x).backward()
+    autograd.hook_tables(x).after_accumulation.clear()
+    (2 * x).backward()
+    assert heard == ["after"]
+
+
+def test_the_engine_runs_only_within_a_backward_pass():
+    x, answers = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: answers.append(autograd.is_engine_running()))
+    (2 * x).backward()
+    assert [*answers, autograd.is_engine_running()] == [True, False]
+
+
+def test_a_backward_pass_uses_a_value_that_was_written_unseen():
+    x = torch.ones((), requires_grad=True)
+    square = x * x
+    with torch.no_grad(), autograd.unseen_writes((x,)):
+        x.fill_(3)
+    square.backward()
+    assert x.grad == 6

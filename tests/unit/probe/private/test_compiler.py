@@ -5,7 +5,7 @@ from importlib import import_module
 import torch
 
 from bench.probe.hooks import patched
-from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
+from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, frames_compiled, uncompiled
 
 
 def test_compiled_code_is_entered_and_left_through_the_switch():
@@ -30,3 +30,9 @@ def test_an_uncompiled_function_runs_as_python_within_compiled_code():
     ask = uncompiled(lambda: torch.compiler.is_compiling())
     compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling(), ask()), backend="eager")
     assert compiled(torch.ones(())) == (2, True, False)
+
+
+def test_a_compiled_function_is_counted():
+    before = frames_compiled()
+    torch.compile(lambda x: x - 1, backend="eager")(torch.ones(1))
+    assert frames_compiled() == before + 1

@@ -40,3 +40,39 @@ def test_the_hooks_for_all_modules_get_keywords_and_errors_and_leave_no_trace():
     assert heard == [((), {"input": 1}), ((), {"input": 1}, 1), ((1, 2), {}), ((1, 2), None)]
     assert not nn.modules.module._has_any_global_hook()
     assert not module._forward_pre_hooks_with_kwargs
+
+
+def test_the_tables_are_the_modules_own():
+    layer = nn.Linear(1, 1)
+    modules.buffer_table(layer)["count"] = count = torch.ones(1)
+    modules.child_table(layer)["next"] = child = nn.ReLU()
+    assert (list(layer.buffers()), list(layer.children())) == ([count], [child])
+    assert modules.own_parameter(layer, "bias") is layer.bias
+
+
+def test_the_listed_attributes_hold_all_of_a_modules_hooks_and_a_recurrent_layers_copies():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    module.register_forward_hook(print, with_kwargs=True, always_call=True)
+    module.register_full_backward_pre_hook(print)
+    module.register_full_backward_hook(print)
+    filled = {name for name, value in vars(module).items() if isinstance(value, dict) and value}
+    assert filled == set(modules.HOOK_TABLES)
+    assert [len(vars(nn.LSTM(1, 1))[name]) for name in modules.RECURRENT_CACHES] == [4, 4]
+
+
+def test_a_scripted_module_names_its_attributes_but_not_its_tensors():
+    names = modules.scripted_attributes(torch.jit.script(nn.BatchNorm1d(1)))
+    assert "training" in names
+    assert not names & {"weight", "running_mean"}
+
+
+def test_dropout_goes_through_the_module_of_kernels(monkeypatch):
+    monkeypatch.setattr(modules.KERNELS, "dropout", lambda *_: "ours")
+    assert nn.Dropout()(torch.ones(1)) == "ours"
+
+
+def test_a_synchronised_batch_norm_can_act_alone():
+    layer = nn.SyncBatchNorm(1, eps=1e-20)
+    assert [modules.is_batch_norm(module) for module in (layer, nn.InstanceNorm1d(1))] == [True, False]
+    assert modules.local_batch_norm(layer, torch.tensor([[2.0], [6.0]])).tolist() == [[-1], [1]]

@@ -1,0 +1,12 @@
+"""torch's private names for GPUs exist. Only the tests marked `gpu` can show what they do."""
+
+import sys
+
+from bench.probe.private import cuda
+
+
+def test_the_modules_that_index_devices_are_listed():
+    public = ("cuda", "accelerator")
+    names = [f"torch.{package}{part}" for package in public for part in ("", ".memory", ".random")]
+    having = {sys.modules[name] for name in names if cuda.DEVICE_INDEX in vars(sys.modules[name])}
+    assert having == set(cuda.modules_that_index_devices())
