@@ -5,10 +5,12 @@ READY := .venv/.installed
 # The tests that need more than this machine has, or build BytePS anew. Each kind has its own target.
 SPECIAL := unpatched or cluster or gpu or cuda_build
 
+OLDEST = $(shell sed -nE 's/ *"(torch|torchvision)>=(.*)",/\1==\2/p' pyproject.toml)
+
 COMPOSE ?= $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
 COMPOSE_FLAGS ?= --build
 
-.PHONY: run test test-integration test-all lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
+.PHONY: run test test-integration test-all test-oldest lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
 
 run: $(READY)
 	$(BIN)/python -m bench -m backend=serial,allreduce,ddp,byteps $(ARGS)
@@ -21,6 +23,12 @@ test-integration: $(READY)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not ($(SPECIAL))' $(ARGS)
+
+# The versions are the floors in pyproject.toml.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --editable '.[dev]' $(OLDEST)
+	$(MAKE) test BIN=.venv-oldest/bin READY=
 
 lint: $(READY)
 	$(BIN)/ruff check .

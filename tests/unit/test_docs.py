@@ -46,3 +46,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.mark.parametrize("page", ["architecture", "development"])
+def test_the_developers_pages_name_real_files_and_classes(page):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    paths = re.findall(r"`([a-z_]+/[\w/.]*)`", text)
+    homes = [ROOT, ROOT / "bench", ROOT / "tests"]
+    assert paths
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
+    code = "".join(path.read_text() for home in homes[1:] for path in home.rglob("*.py"))
+    classes = set(re.findall(r"`([A-Z][a-z]\w+)`", text))
+    assert classes <= set(re.findall(r"^class (\w+)", code, re.M))
