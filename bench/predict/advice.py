@@ -2,7 +2,7 @@
 
 A `Predictor` stands for one model on one cluster, and predicts every backend there. Backends whose ranges
 overlap are not ranked, and the plainest of those that no other beats is advised. `advise` makes a predictor
-for each link and size that was asked about, and puts their choices into words.
+for each link and size that was asked about, and sets the advised backend beside its rivals.
 """
 
 import math
@@ -10,15 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import Answer, headline, ranking, where
+from bench.predict.answer import NOT_RANKED, Answer, Remarked, headline, where
 from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
-from bench.predict.cluster import CAN_CROSS, WRAPPERS, Cluster, Fabric, Strategy
+from bench.predict.cluster import Cluster, Fabric, Strategy
 from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
-from bench.predict.step_time import LinkCosts, held_bytes, step_seconds
+from bench.predict.step_time import CAN_CROSS, WRAPPERS, LinkCosts, held_bytes, step_seconds
 from bench.records.predictions import JobSize, PredictedRow
 
 _LOSSY = ("ddp_fp16", "ddp_powersgd")
@@ -32,15 +32,6 @@ _LEAST_GAIN = 1.02
 _MOST_ACCUMULATION = 64
 _MOST_LAYOUTS = 1000
 _NOTABLE = 0.1  # a share of the speed that is worth a remark
-
-
-class Choice(NamedTuple):
-    """The outcome among the backends that train the same model, and fit into the memory if any does."""
-
-    strategy: Strategy  # the plainest that no other beats
-    advised: PredictedRow  # its prediction
-    level: list[PredictedRow]  # the others that none beats
-    beaten: list[PredictedRow]  # those that the advised one beats
 
 
 @dataclass(frozen=True)
@@ -106,66 +97,46 @@ class Predictor:
     def every_backend(self) -> list[PredictedRow]:
         *plain, by_hand = _REPLICATED
         served = Strategy("byteps", server_hosts=self.cluster.nodes)
-        return list(
-            map(self.predict, [*plain, served, by_hand, *map(Strategy, WRAPPERS + _LOSSY), *_SHARDED])
-        )
+        others = map(Strategy, WRAPPERS + _LOSSY)
+        return [self.predict(strategy) for strategy in (*plain, served, by_hand, *others, *_SHARDED)]
 
     def fits(self, strategy: Strategy) -> bool:
         room = 1e9 * (self.settings.memory_gb or math.inf)
         return held_bytes(self.work.profile, self.cluster.ranks, strategy) <= room
 
     @cached_property
-    def choice(self) -> Choice:
-        """Choose among the replicated backends, or among the sharded ones if the model needs them."""
+    def candidates(self) -> dict[Strategy, PredictedRow]:
+        """Predict the lossless backends that fit: the replicated ones, or else the sharded ones."""
         if self.fits(_REPLICATED[0]):
             extras = sorted({self.cluster.nodes * eighths // 8 for eighths in (1, 2, 4, 6, 8)} - {0})
             served = (Strategy("byteps", server_hosts=extra) for extra in extras)
             strategies = [*_REPLICATED, max(served, key=lambda strategy: self.predict(strategy).efficiency)]
-        else:
+        else:  # where none fits, those that hold least come nearest
             held = {one: held_bytes(self.work.profile, self.cluster.ranks, one) for one in _SHARDED}
             strategies = [one for one in _SHARDED if self.fits(one) or held[one] == min(held.values())]
-        rows = {strategy: self.predict(strategy) for strategy in strategies}
-        first, *level = (one for one in rows if not any(_beats(other, rows[one]) for other in rows.values()))
-        beaten = [row for row in rows.values() if _beats(rows[first], row)]
-        return Choice(self.tuned(first), rows[first], [rows[one] for one in level], beaten)
+        return {strategy: self.predict(strategy) for strategy in strategies}
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        """Return the plainest candidate that no other beats."""
+        rows = self.candidates
+        return next(one for one in rows if not any(_beats(other, rows[one]) for other in rows.values()))
+
+    @property
+    def advised(self) -> PredictedRow:
+        return self.candidates[self.strategy]
 
     @property
     def sizes(self) -> list[int]:
         return sorted({*NODES, self.settings.nodes or 2})
 
-    @cached_property
-    def efficiency_of_one_node(self) -> float:
-        return self.on(1).choice.advised.efficiency
-
-    def pays(self, row: PredictedRow) -> bool:
-        return row.efficiency >= self.settings.pays * self.efficiency_of_one_node
-
     def usual_nodes(self) -> int:
         """Return the most nodes that pay, of the sizes that were tested, or the fewest on which it fits."""
-        tested = [nodes for nodes in self.sizes if nodes <= self.calibration.most_hosts]
-        paying = (nodes for nodes in reversed(tested) if self.pays(self.on(nodes).choice.advised))
+        tested = [nodes for nodes in reversed(self.sizes) if nodes <= self.calibration.most_hosts]
+        least = self.settings.pays * self.on(1).advised.efficiency
+        paying = (nodes for nodes in tested if self.on(nodes).advised.efficiency >= least)
         fitting = (nodes for nodes in self.sizes if self.on(nodes).fits(_SHARDED[-1]))
         return max(next(paying, 2), next(fitting, 2))
-
-    def largest_that_pays(self) -> PredictedRow | None:
-        """Grow the advised backend, since another one's reach is no reason to buy nodes for this one."""
-        strategy = self.choice.strategy
-        for nodes in reversed(self.sizes):
-            hosts = nodes * strategy.server_hosts // self.cluster.nodes
-            row = self.on(nodes).predict(replace(strategy, server_hosts=hosts))
-            if self.pays(row):
-                return row
-        return None
-
-    def accumulating_to_target(self) -> PredictedRow | None:
-        """Double the advised backend's `accumulate` until it reaches the target, or give up."""
-        row = self.choice.advised
-        while row.efficiency < self.settings.target:
-            if 2 * row.accumulate > _MOST_ACCUMULATION:
-                return None
-            work = replace(self.work, accumulate=2 * row.accumulate)
-            row = replace(self, work=work).predict(self.choice.strategy)
-        return row
 
 
 def _beats(a: PredictedRow, b: PredictedRow) -> bool:
@@ -174,13 +145,9 @@ def _beats(a: PredictedRow, b: PredictedRow) -> bool:
 
 
 def advise(
-    settings: PredictConfig,
-    work: Work,
-    measured: MeasuredNetwork | None,
-    layouts: Sequence[JobSize],
-    gpus: int,
+    settings: PredictConfig, work: Work, measured: MeasuredNetwork | None, at: Sequence[JobSize], gpus: int
 ) -> Answer:
-    """Advise on each link: at the `layouts` if there are any, or else on one number of nodes."""
+    """Advise on each link: `at` those sizes if there are any, or else on one number of nodes."""
     networks = networks_for(settings, work, measured, gpus)
     fabric = next(iter(networks.values())).fabric
     if settings.calibration and fabric != Fabric.EMULATED:
@@ -189,84 +156,85 @@ def advise(
     calibration = Calibration.read(Path(settings.calibration or packaged).expanduser())
     profile, speed_in_node = at_the_given_speed(settings, work, gpus)
     work = replace(work, profile=profile)
-    links = [
-        Predictor(settings, work, calibration, node, link, speed_in_node) for link, node in networks.items()
-    ]
-    if len(layouts) * len(links) > _MOST_LAYOUTS:
-        raise BadInput(f"at has {len(layouts):,} rows. Keep at most {_MOST_LAYOUTS // len(links):,}.")
+    links = [Predictor(settings, work, calibration, networks[link], link, speed_in_node) for link in networks]
+    if len(at) * len(links) > _MOST_LAYOUTS:
+        raise BadInput(f"at has {len(at):,} rows. Keep at most {_MOST_LAYOUTS // len(links):,}.")
 
-    if layouts:
-        every = asked = [link.at(layout) for link in links for layout in layouts]
-        featured = [max(asked, key=lambda one: one.ranks or 0)]
+    if at:
+        every = asked = [link.at(layout) for link in links for layout in at]
+        featured = [max(asked, key=lambda one: one.advised.ranks)]
     else:
         # Several links are compared on as many nodes: those that suit the slowest.
         nodes = settings.nodes or min(link.usual_nodes() for link in links)
         every = [link.on(size) for link in links for size in link.sizes]
         asked = sorted((link.on(nodes) for link in links), key=lambda one: one.cluster.bytes_per_second)
-        featured = [asked[0], asked[-1]] if len(asked) > 1 else asked
-    # A doubt matters more than any remark.
-    remarks = list(_doubts(asked, measured)) or ([] if layouts else _remarks(featured))
-    chosen = [one.choice.advised for one in asked]
-    advised = {(row.link, row.variant) for row in chosen}
+        featured = asked
+    remarks = list(_doubts(asked, measured))
+    chosen: list[Remarked] = [(one.advised, None) for one in asked]
+    if not (remarks or at):  # no further advice is built on figures that are in doubt
+        chosen = _rivals(asked)
+        remarks = list(_outlook(asked[0])) if len(asked) == 1 else []
+    advised = {(one.advised.link, one.advised.variant) for one in asked}
     rows = [replace(r, advised=(r.link, r.variant) in advised) for one in every for r in one.every_backend()]
     basis = [*_basis(links[0], rows, measured), *_unknowns(asked)]
-    return Answer([*map(_headline, featured), *remarks], basis, rows, chosen)
+    return Answer([*map(_headline, featured), *remarks], chosen, basis, rows)
 
 
 def _headline(predictor: Predictor) -> str:
     """Return the advised backend's prediction, under the keys that would run it."""
-    cluster, strategy = predictor.cluster, predictor.choice.strategy
+    cluster, strategy, row = predictor.cluster, predictor.strategy, predictor.advised
     keys = {
         f"backend={strategy.backend}": True,
-        f"backend.bucket_mb={strategy.bucket_mb}": strategy.bucket_mb not in (None, 25),
+        f"backend.bucket_mb={row.bucket_mb}": row.bucket_mb not in (None, 25),
         f"backend.stage={strategy.stage}": strategy.backend == "deepspeed",
-        f"backend.colocate=true servers={cluster.nodes + strategy.server_hosts}": strategy.backend
-        == "byteps",
-        f"with {plural(strategy.server_hosts, 'extra host')}": strategy.server_hosts > 0,
+        f"backend.colocate=true servers={row.nodes + row.server_hosts}": strategy.backend == "byteps",
+        f"with {plural(row.server_hosts, 'extra host')}": row.server_hosts > 0,
     }
     link = predictor.link if cluster.is_measured else f"{predictor.link} ({cluster.fabric})"
-    return headline(predictor.choice.advised, f" with {link}", " ".join(key for key in keys if keys[key]))
+    return headline(row, f" with {link}", " ".join(key for key in keys if keys[key]))
 
 
-def _remarks(featured: Sequence[Predictor]) -> list[str]:
-    """Compare the slowest link with the fastest. On one link, compare the backends and look ahead."""
-    slow, fast = featured[0], featured[-1]
-    _, advised, level, beaten = slow.choice
-    if fast is not slow:
-        gain = fast.choice.advised.samples_per_second / advised.samples_per_second
-        return [f"So training is {gain:.2f} times as fast with {fast.link} as with {slow.link}."]
-    best, aside = max(level, key=lambda row: row.efficiency, default=advised), ""
-    if best.efficiency > (1 + _NOTABLE) * advised.efficiency:
-        aside = f", but {best.variant} is worth a trial, at a predicted {best.efficiency:.0%}"
-    return [*ranking(level, beaten, "more efficient", aside), f"{_reach(slow)}{_accumulation(slow)}."]
+def _rivals(links: Sequence[Predictor]) -> list[Remarked]:
+    """Set the faster links against the slowest or, on a single link, the backends against the advised one."""
+    advised = links[0].advised
+    if len(links) > 1:
+        rows = (link.advised for link in links)
+        return [(r, f"{r.samples_per_second / advised.samples_per_second:.2f} times as fast") for r in rows]
+    others = [row for row in links[0].candidates.values() if row is not advised]
+    remarks = ["less efficient" if _beats(advised, row) else NOT_RANKED for row in others]
+    return [(advised, "advised"), *zip(others, remarks, strict=True)]
 
 
-def _reach(predictor: Predictor) -> str:
-    """Return the clause on how many nodes pay, which `_accumulation` continues."""
-    last, in_one = predictor.largest_that_pays(), predictor.efficiency_of_one_node
-    bar = f"{predictor.settings.pays:.0%} of one node's efficiency"
-    bar += f", which is {in_one:.0%}," if in_one < 1 - _NOTABLE else ""
-    if not last:
-        return f"Two nodes keep under {bar.rstrip(',')}"
-    more = " and perhaps more" if last.nodes == max(NODES) else ""
-    label = " (extrapolated)" if last.extrapolated and not predictor.choice.advised.extrapolated else ""
-    return f"It keeps {bar} up to {last.nodes:,} nodes{more}{label}"
-
-
-def _accumulation(predictor: Predictor) -> str:
-    row, goal = predictor.accumulating_to_target(), f"{predictor.settings.target:.0%}"
-    if row is None:
-        return f", and no accumulation within reason reaches {goal} here"
-    if row.accumulate == predictor.work.accumulate:
-        return ""
-    batch = f"a global batch of {row.batch_size * row.accumulate * row.ranks:,}"
-    return f", and accumulate={row.accumulate} reaches {goal} here, if {batch} still trains well"
+def _outlook(given: Predictor) -> Iterator[str]:
+    """Yield up to how many nodes the advised backend pays, and what accumulation reaches the target."""
+    advised, settings, in_one = given.advised, given.settings, given.on(1).advised.efficiency
+    bar = f"{settings.pays:.0%} of one node's efficiency"
+    bar += f" of {in_one:.0%}" if in_one < 1 - _NOTABLE else ""
+    # Another backend's reach would be no reason to buy nodes for this one.
+    for nodes in reversed(given.sizes):
+        hosts = nodes * advised.server_hosts // advised.nodes
+        row = given.on(nodes).predict(replace(given.strategy, server_hosts=hosts))
+        if row.efficiency >= settings.pays * in_one:
+            more = " and perhaps more" if nodes == max(NODES) else ""
+            label = " (extrapolated)" if row.extrapolated else ""
+            yield f"It keeps {bar} up to {nodes:,} nodes{more}{label}."
+            break
+    else:
+        yield f"Two nodes keep under {bar}."
+    row = advised
+    while row.efficiency < settings.target and 2 * row.accumulate <= _MOST_ACCUMULATION:
+        row = replace(given, work=replace(given.work, accumulate=2 * row.accumulate)).predict(given.strategy)
+    if row.efficiency < settings.target:
+        yield f"No accumulation within reason reaches {settings.target:.0%} here."
+    elif row is not advised:
+        batch = f"a global batch of {row.batch_size * row.accumulate * row.ranks:,}"
+        yield f"accumulate={row.accumulate} reaches {settings.target:.0%} here, if {batch} still trains well."
 
 
 def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Iterator[str]:
     """Yield the reasons not to act on the advice as it stands."""
     settings = asked[0].settings
-    too_large = [one.choice.advised for one in asked if not one.fits(one.choice.strategy)]
+    too_large = [one.advised for one in asked if not one.fits(one.strategy)]
     if too_large:
         yield (
             f"No backend fits into memory_gb={settings.memory_gb:g} on {where(too_large[-1])}: fully "
@@ -282,7 +250,7 @@ def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Ite
     best = max(asked, key=lambda one: (one.cluster.bytes_per_second, one.cluster.nodes))
     unbounded = replace(best, cluster=replace(best.cluster, bytes_per_second_within=math.inf))
     is_assumed = settings.node_link == PredictConfig.node_link and not (measured and measured.nodes == 1)
-    if is_assumed and best.choice.advised.step_ms > (1 + _NOTABLE) * unbounded.choice.advised.step_ms:
+    if is_assumed and best.advised.step_ms > (1 + _NOTABLE) * unbounded.advised.step_ms:
         yield (
             f"The link within a node limits that, and was taken to be PCIe's {PredictConfig.node_link}. "
             "Give node_speed, or node_link: NVLink has 1200gbit or more."
@@ -323,11 +291,11 @@ def _basis(given: Predictor, rows: Sequence[PredictedRow], measured: MeasuredNet
 
 def _unknowns(asked: Sequence[Predictor]) -> Iterator[str]:
     """Yield what the widest advised range leaves open, and which measurement would narrow it by how much."""
-    widest = max(asked, key=lambda one: one.choice.advised.step_ms_high / one.choice.advised.step_ms_low)
+    widest = max(asked, key=lambda one: one.advised.step_ms_high / one.advised.step_ms_low)
     cluster, calibration = widest.cluster, widest.calibration
     if cluster.fabric == Fabric.EMULATED or cluster.nodes == 1:
         return
-    strategy, row, _, _ = widest.choice
+    strategy, row = widest.tuned(widest.strategy), widest.advised
     width = (row.step_ms_high - row.step_ms_low) / row.step_ms
     overlap = "how much of the exchange your training hides. Step times on 1, 2 and 4 nodes, as "
     overlap += "measured=steps.csv, show that."

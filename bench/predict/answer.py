@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.errors import listed, plural
+from bench.errors import plural
 from bench.records.predictions import PredictedRow
+
+NOT_RANKED = "not ranked: ranges overlap"
+Remarked = tuple[PredictedRow, str | None]
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The answer in a few sentences, what it rests on, and every figure."""
+    """The answer in a few sentences, a table of the rivals, what it rests on, and every figure."""
 
     sentences: Sequence[str]
+    chosen: Sequence[Remarked]
     basis: Sequence[str]
     rows: Sequence[PredictedRow]
-    chosen: Sequence[PredictedRow]  # shown below the sentences, where those cannot hold them all
 
 
 def where(row: PredictedRow) -> str:
@@ -33,16 +36,3 @@ def headline(row: PredictedRow, condition: str, who: str) -> str:
         f"{row.step_ms_high:{ms}}): {speed} samples/s, an efficiency of {row.efficiency:.0%} "
         f"({'predicted, extrapolated' if row.extrapolated else 'predicted'})."
     )
-
-
-def ranking(
-    level: Sequence[PredictedRow], beaten: Sequence[PredictedRow], better: str, aside: str = ""
-) -> list[str]:
-    """Return a sentence, if any is due, on the backends that are level with the first and that it beats."""
-    clauses = []
-    if level:
-        names = listed(row.variant for row in level)
-        clauses.append(f"Its range overlaps with that of {names}, so they are not ranked{aside}")
-    if beaten:
-        clauses.append(f"{'it' if level else 'It'} is {better} than {listed(row.variant for row in beaten)}")
-    return [f"{'; '.join(clauses)}."] if clauses else []

@@ -5,9 +5,6 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
 
-WRAPPERS = ("byteps_optimizer", "byteps_ddp")  # BytePS's own, which send each tensor by itself
-CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps
-
 
 class Fabric(StrEnum):
     """What carries the bytes between hosts."""
@@ -45,9 +42,8 @@ class Constants:
 
     def without_losses(self) -> Self:
         """Return the constants of links that deliver their whole rate, between hosts that lose nothing."""
-        return replace(
-            self, ring_share=1, server_share=1, tcp_seconds_per_byte=0, interference=0, straggling=0
-        )
+        lossless = replace(self, ring_share=1, server_share=1)
+        return replace(lossless, tcp_seconds_per_byte=0, interference=0, straggling=0)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import Answer, headline, ranking
+from bench.predict.answer import NOT_RANKED, Answer, Remarked, headline
 from bench.predict.settings import NODES, PredictConfig
 from bench.records.predictions import UNNAMED, JobSize, Measurement, PredictedRow, plain_name
 
@@ -42,11 +42,7 @@ class MeasuredSteps:
 
     @classmethod
     def of(
-        cls,
-        steps: Sequence[Measurement],
-        model: str | None,
-        link: str | None = None,
-        cautions: Sequence[str] = (),
+        cls, steps: list[Measurement], model: str | None, link: str | None = None, notes: Sequence[str] = ()
     ) -> Self:
         """Group steps by backend, however it is spelled, and keep those that ran on several nodes."""
         alike: dict[str, list[Measurement]] = {}
@@ -68,11 +64,8 @@ class MeasuredSteps:
                 "and link."
             )
         if left_out:
-            cautions = [
-                *cautions,
-                f"Left out: {listed(dict.fromkeys(left_out))}, which ran on one node only.",
-            ]
-        return cls(by_variant, model, link, cautions)
+            notes = [*notes, f"Left out: {listed(dict.fromkeys(left_out))}, which ran on one node only."]
+        return cls(by_variant, model, link, notes)
 
 
 class _Formula(NamedTuple):
@@ -207,27 +200,27 @@ def extrapolate(
         nodes = settings.nodes or _FURTHEST * largest.nodes
         layouts = [JobSize(size, size * each, batch_size) for size in sorted({*NODES, nodes})]
         asked = JobSize(nodes, nodes * each, batch_size)
-    rows, answers, warnings = [], [], []
+    rows, warnings = list[PredictedRow](), []
     for variant, steps in measured.by_variant.items():
         fit = FittedSteps.of(steps)
-        doubt = next(_doubts(fit, steps), None)
+        doubt = _doubt(fit, steps)
         if doubt:
             warnings.append(f"Do not rely on {variant if len(measured.by_variant) > 1 else 'that'}: {doubt}")
-        own = list(_rows(measured, variant, fit, layouts, is_doubtful=bool(doubt)))
-        rows += own
-        answers.append(own[layouts.index(asked)])
-    answers.sort(key=lambda row: row.step_ms)
-    first, *others = answers
+        rows += _rows(measured, variant, fit, layouts, is_doubtful=bool(doubt))
+    answers = {row.variant: row for row in rows if row.layout == asked}
+    first, *rivals = sorted(answers.values(), key=lambda row: row.step_ms)
+    chosen: list[Remarked] = [(first, "the fastest" if rivals else None)]
+    chosen += [(row, NOT_RANKED if row.step_ms_low <= first.step_ms_high else "slower") for row in rivals]
+    if settings.at:
+        chosen += [(row, None) for row in rows if row.layout != asked]
     who = "training" if first.variant == UNNAMED else first.variant
-    level = [row for row in others if row.step_ms_low <= first.step_ms_high]
-    sentences = [headline(first, f", at batch {first.batch_size:,} a rank", who)]
-    sentences += [*ranking(level, [row for row in others if row not in level], "faster"), *warnings]
     basis = (
         f"Predicted, not measured: fitted on {plural(len(every), 'step time')} of up to {largest.nodes} "
         f"nodes. A range is meant to hold 80% of runs. Past {_FURTHEST} times those nodes, or outside the "
         "measured batches and sizes of node, a figure is extrapolated, and its range is a guess."
     )
-    return Answer(sentences, [basis, *measured.cautions], rows, rows if settings.at else answers)
+    sentences = [headline(first, f", at batch {first.batch_size:,} a rank", who), *warnings]
+    return Answer(sentences, chosen, [basis, *measured.cautions], rows)
 
 
 def _rows(
@@ -252,10 +245,10 @@ def _rows(
         )
 
 
-def _doubts(fit: FittedSteps, steps: Sequence[Measurement]) -> Iterator[str]:
-    """Yield the reasons not to rely on a fit, the gravest first."""
+def _doubt(fit: FittedSteps, steps: Sequence[Measurement]) -> str | None:
+    """Return the gravest reason not to rely on a fit, if there is one."""
     if len(fit.sizes) < _LEAST_SIZES:
-        yield (
+        return (
             f"steps on {listed(fit.sizes)} nodes are too few to extrapolate from. "
             "Measure at least three numbers of nodes, such as 1, 2 and 4."
         )
@@ -263,13 +256,14 @@ def _doubts(fit: FittedSteps, steps: Sequence[Measurement]) -> Iterator[str]:
     ratios = [(step.seconds / one.seconds, step) for step, one in zip(steps, fitted, strict=True)]
     ratio, odd = max(ratios, key=lambda pair: max(pair[0], 1 / pair[0]))
     if max(ratio, 1 / ratio) > _MOST_FACTOR:
-        yield (
+        return (
             f"the step of {1000 * odd.seconds:,g} ms on {plural(odd.layout.nodes, 'node')} is {ratio:.2g} "
             "times what the others suggest. Correct it, or leave it out."
         )
     miss = median(ratio for ratio, step in ratios if step.layout.nodes == fit.sizes[-1]) - 1
-    if abs(miss) > _MOST_MISS:
-        yield (
-            f"your steps on {fit.sizes[-1]} nodes are {abs(miss):.0%} {'slower' if miss > 0 else 'faster'} "
-            "than the formula can explain. Repeat them, and test the hosts with `network`."
-        )
+    if abs(miss) <= _MOST_MISS:
+        return None
+    return (
+        f"your steps on {fit.sizes[-1]} nodes are {abs(miss):.0%} {'slower' if miss > 0 else 'faster'} "
+        "than the formula can explain. Repeat them, and test the hosts with `network`."
+    )

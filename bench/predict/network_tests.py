@@ -131,8 +131,6 @@ class _Output:
 
     def tables(self) -> list[list[_SizeRow]]:
         """Return the rows in tables. Each type, operation or cycle goes through the sizes again."""
-        if not self.matches:
-            return []
         width = mode(len(match["figures"].split()) for match in self.matches.values())
         rows = list(filter(None, (_parse_row(line, match, width) for line, match in self.matches.items())))
         tables = [[row] for row in rows[:1]]
@@ -146,18 +144,13 @@ class _Output:
 class _NcclTest(NamedTuple):
     """A table that can stand for the network."""
 
-    first: _SizeRow
+    line: int
     collective: str
     network: MeasuredNetwork
-
-    @property
-    def relevance(self) -> tuple[int, int, bool, bool]:
-        """Return a key that is largest for the largest layout, and then for a gradient's own collective."""
-        is_usual = self.first.type == "float" and self.first.operation in ("sum", "none")
-        return self.network.nodes, self.network.ranks, self.collective == "all_reduce", is_usual
+    relevance: tuple[int, ...]  # the most for the largest layout, and then for a gradient's own collective
 
     def __str__(self) -> str:
-        return f"{8e-9 * self.network.bytes_per_second:,.4g} Gbit/s from line {self.first.line}"
+        return f"{8e-9 * self.network.bytes_per_second:,.4g} Gbit/s from line {self.line}"
 
 
 class _Unusable(Exception):
@@ -183,7 +176,7 @@ def of_nccl_tests(text: str, named: str, gpus: int) -> MeasuredNetwork:
     cautions, doubts = [], list(chosen.network.doubts)
     if len(tables) > 1:
         cautions = [
-            f"Of its {len(tables)} tests, the {chosen.collective} from line {chosen.first.line} was used, as "
+            f"Of its {len(tables)} tests, the {chosen.collective} from line {chosen.line} was used, as "
             "the usable one on the most nodes and ranks.",
             *(f"The test from line {line} {reason}." for reason, line in unusable.items()),
         ]
@@ -211,7 +204,7 @@ def _tables_in(text: str) -> list[tuple[_Output, list[_SizeRow]]]:
             output.program = programs.pop() if len(programs) == 1 else None
         output.ranks |= {(int(group or 0), int(rank), host) for rank, group, host in _RANK.findall(line)}
         output.has_cpu_times |= "cputime" in line and "busbw" in line
-    return [(output, rows) for output in outputs for rows in output.tables()]
+    return [(output, rows) for output in outputs if output.matches for rows in output.tables()]
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -265,17 +258,20 @@ def _test_of(output: _Output, rows: Sequence[_SizeRow], gpus: int) -> _NcclTest:
         raise _Unusable("has no message of 1 MiB or more, so it shows no bandwidth")
     if not (largest.algbw and largest.busbw):
         raise _Unusable("has no bus bandwidth, as when only one rank ran")
-    hosts = _hosts_by_rank(output)
+    # The figures that are printed are the first group's.
+    first_group = [(rank, host) for group, rank, host in output.ranks if not group]
+    hosts = dict(first_group)
+    if len(hosts) < len(first_group):
+        raise _Unusable("lists one rank on several hosts, so none used the network. Build it with MPI=1")
+    if set(hosts.values()) & {host for group, _, host in output.ranks if group}:
+        raise _Unusable("ran in several groups, so it shows a part of a host's link. Unset NCCL_TESTS_SPLIT")
     if largest.root >= 0:
-        names = (
-            "broadcast_perf, gather_perf or scatter_perf" if largest.operation == "none" else "reduce_perf"
-        )
+        others = "broadcast_perf, gather_perf or scatter_perf"
+        names = others if largest.operation == "none" else "reduce_perf"
         raise _Unusable(f"has a root rank, as from {names}, and training's collectives have none")
     collective, doubts = program or _collective_of(largest, len(hosts)), []
     if collective == "all_gather" and not program:
-        doubts.append(
-            "That output does not name its program. It was read as all_gather_perf's, not alltoall_perf's."
-        )
+        doubts.append("That output names no program. It was read as all_gather_perf's, not alltoall_perf's.")
     if hosts and _fits(largest, collective, len(hosts)):
         ranks, nodes = len(hosts), len(set(hosts.values()))
     else:
@@ -287,21 +283,10 @@ def _test_of(output: _Output, rows: Sequence[_SizeRow], gpus: int) -> _NcclTest:
         )
     times = _seconds_by_size(rows, output.has_cpu_times)
     seconds = {size: 2 / _PASSES[collective] * time for size, time in times.items()}
-    return _NcclTest(rows[0], collective, MeasuredNetwork(nodes, max(2, ranks), seconds, doubts=doubts))
-
-
-def _hosts_by_rank(output: _Output) -> dict[int, str]:
-    """Return the hosts of the first group, whose figures are the ones printed."""
-    first = [(rank, host) for group, rank, host in output.ranks if not group]
-    hosts = dict(first)
-    if len(hosts) < len(first):
-        raise _Unusable(
-            "lists one rank on several hosts, so each ran a test of its own and none used the network. "
-            "Build nccl-tests with MPI=1"
-        )
-    if set(hosts.values()) & {host for group, _, host in output.ranks if group}:
-        raise _Unusable("ran in several groups, so it shows a part of a host's link. Unset NCCL_TESTS_SPLIT")
-    return hosts
+    network = MeasuredNetwork(nodes, max(2, ranks), seconds, doubts=doubts)
+    is_usual = largest.type == "float" and largest.operation in ("sum", "none")
+    relevance = nodes, network.ranks, collective == "all_reduce", is_usual
+    return _NcclTest(rows[0].line, collective, network, relevance)
 
 
 def _collective_of(row: _SizeRow, listed_ranks: int) -> str:

@@ -16,8 +16,8 @@ from bench.predict.profiles import OPTIMIZER_COPIES, Profile, recorded_profile
 NODES = [2**power for power in range(1, 11)]  # the sizes that are always predicted
 RDMA_LATENCY = "5us"
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
-# Settings of a run that need the whole gradient before any update.
-_KEEP_THE_BARRIER = {"clip": None, "reduction": "native", "statistics": "needed"}
+# With any other value of these keys, a run needs the whole gradient before any update.
+_MAY_CROSS = {"clip": None, "reduction": "native", "statistics": "needed"}
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,16 @@ class PredictConfig:
     model: str | None = key(None, "in place of a run: a name of ours or torchvision's, payload, or custom")
     mb: float | None = key(None, "megabytes of gradient in payload", least=1e-5, most=10**6)
     input: list[int] | None = key(None, "the shape of one sample, such as [3,224,224], or [2048] tokens")
-    speed: float | None = key(
-        None, "samples a second of one rank alone, at this batch; the run's", least=1e-6, most=1e12
-    )
-    node_speed: float | None = key(
-        None, "samples a second of one whole node, at this batch a rank", least=1e-6, most=1e12
-    )
+    speed: float | None = key(None, "one lone rank's samples a second at this batch", least=1e-6, most=1e12)
+    node_speed: float | None = key(None, "a node's samples a second at this batch", least=1e-6, most=1e12)
     batch_size: int | None = key(None, "samples in a micro-batch; the run's, or 32", least=1, most=2**24)
-    accumulate: int | None = key(
-        None, "micro-batches for each rank and step; the run's, or 1", least=1, most=2**16
-    )
+    accumulate: int | None = key(None, "micro-batches a rank and step; the run's, or 1", least=1, most=2**16)
     optimizer: str | None = key(None, "for the memory; the run's, or adamw", choices=tuple(OPTIMIZER_COPIES))
     memory_gb: float | None = key(
         None, "a rank's room for weights, gradients and optimizer; past it, shard", least=1e-6, most=10**6
     )
     cross_barrier: bool = key(True, "whether bucketed and byteps may; false if you clip the gradient")
-    measured: str | None = key(
-        None, "runs' folders, a CSV of step times, network.json, or nccl-tests' output"
-    )
+    measured: str | None = key(None, "runs, a CSV of step times, network.json, or nccl-tests' output")
     at: str | None = key(None, "a CSV of the nodes, ranks and batch_size to predict")
     server_cost: float = key(1.0, "of a host that only serves, in nodes", least=0, most=1000)
     pays: float = key(0.5, "nodes stop paying below this share of one node's efficiency", least=0.01, most=1)
@@ -71,9 +63,6 @@ class Work:
     needs_barrier: bool = False
     cautions: tuple[str, ...] = ()
 
-    def noting(self, caution: str) -> "Work":
-        return replace(self, cautions=(*self.cautions, caution))
-
 
 def work_of_run(settings: PredictConfig, path: Path) -> Work:
     """Return the work of a recorded run, with cautions where its speed is a poor guide."""
@@ -82,29 +71,23 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
         raise BadInput(f"{folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
     profile, config = recorded_profile(folder, record), record.config
-    of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
-    work = Work(
-        config["model"]["name"],
-        profile.with_batch(settings.batch_size or profile.timeline.samples),
-        settings.accumulate or of_global_batch or config["accumulate"],
-        is_emulated=record.origin == "emulated",
-        needs_barrier=config["autocast"] == "float16"
-        or any(config[k] != v for k, v in _KEEP_THE_BARRIER.items()),
-    )
+    samples = profile.timeline.samples
+    batch_size, cautions = settings.batch_size or samples, []
     if record.finding:
-        work = work.noting(f"That run's verdict was different: {record.finding.message}")
-    if settings.speed or settings.node_speed:
-        return work
-    if record.environment["crowded"]:
-        return work.noting(
-            "That run had more ranks than cores, so its compute was too slow. Record one rank, or give speed."
+        cautions.append(f"That run's verdict was different: {record.finding.message}")
+    takes_its_speed = not (settings.speed or settings.node_speed)
+    if takes_its_speed and record.environment["crowded"]:
+        cautions.append("That run had more ranks than cores, so it was slow. Record one rank, or give speed.")
+    elif takes_its_speed and batch_size != samples:
+        cautions.append(
+            f"That run had batch_size={samples}, and its passes were scaled in proportion, which real ones "
+            f"seldom follow. Record batch_size={batch_size}, or give speed."
         )
-    if work.profile.timeline.samples != profile.timeline.samples:
-        return work.noting(
-            f"That run had batch_size={profile.timeline.samples}, and its passes were scaled in proportion, "
-            f"which real ones seldom follow. Record batch_size={settings.batch_size}, or give speed."
-        )
-    return work
+    of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
+    accumulate = settings.accumulate or of_global_batch or config["accumulate"]
+    needs_barrier = config["autocast"] == "float16" or any(config[k] != v for k, v in _MAY_CROSS.items())
+    name, is_emulated = config["model"]["name"], record.origin == "emulated"
+    return Work(name, profile.with_batch(batch_size), accumulate, is_emulated, needs_barrier, tuple(cautions))
 
 
 def at_the_given_speed(settings: PredictConfig, work: Work, gpus: int) -> tuple[Profile, float]:

@@ -11,18 +11,11 @@ from typing import NamedTuple
 
 from bench.parallel import limits
 from bench.parallel.cuts import Cuts
-from bench.predict.cluster import (
-    CAN_CROSS,
-    WRAPPERS,
-    Cluster,
-    Constants,
-    Fabric,
-    Strategy,
-    ring_hops,
-    tree_hops,
-)
+from bench.predict.cluster import Cluster, Constants, Fabric, Strategy, ring_hops, tree_hops
 from bench.predict.profiles import Profile
 
+WRAPPERS = ("byteps_optimizer", "byteps_ddp")  # BytePS's own, which send each tensor by itself
+CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps
 _MIB = 2**20
 _TREE_LOAD = 2  # in two binary trees, each with half of the gradient, a node sends it up and down again
 # The collectives that are under way at once: gloo has two threads, and NCCL one stream.
@@ -52,7 +45,7 @@ class LinkCosts:
     """The seconds that one backend's collectives take on a cluster's links. Sizes are in bytes."""
 
     def __init__(self, cluster: Cluster, strategy: Strategy, constants: Constants) -> None:
-        self._cluster, self._strategy, self._constants = cluster, strategy, constants
+        self.cluster, self.strategy, self.constants = cluster, strategy, constants
         self.uses_servers = strategy.backend.startswith("byteps")
         share = constants.ring_share
         if self.uses_servers:
@@ -70,12 +63,12 @@ class LinkCosts:
         self.bytes_per_second = 1 / self._per_byte  # what is left of the link's rate for gradients
 
     def all_reduce(self, size: float) -> _Cost:
-        nodes = self._cluster.nodes
+        nodes = self.cluster.nodes
         if nodes == 1:
             cost = _Cost(0, 0)
         elif self.uses_servers:
             cost = self._push_pull(size)
-        elif self._cluster.transport == "nccl":
+        elif self.cluster.transport == "nccl":
             tree = _Cost(size * _TREE_LOAD * self._per_byte, tree_hops(nodes) * self._hop_seconds)
             cost = min(self._ring(size), tree, key=sum)
         else:
@@ -93,24 +86,20 @@ class LinkCosts:
             return 0
         if self.uses_servers:
             return sum(self.all_reduce(size))
-        levels = tree_hops(self._cluster.nodes) // 2
-        copies = min(levels, 1) if self._cluster.transport == "nccl" else levels
-        return copies * size * self._per_byte + levels * self._cluster.latency
-
-    def tail(self, busy: float) -> float:
-        """Return the time that it takes to fill the pipeline to separate servers."""
-        return min(busy, self._constants.server_tail) if self._strategy.server_hosts else 0
+        levels = tree_hops(self.cluster.nodes) // 2
+        copies = min(levels, 1) if self.cluster.transport == "nccl" else levels
+        return copies * size * self._per_byte + levels * self.cluster.latency
 
     def _ring(self, size: float) -> _Cost:
-        cluster = self._cluster
-        sums_within_nodes = self._strategy.backend == "bucketed" and cluster.transport == "gloo"
+        cluster = self.cluster
+        sums_within_nodes = self.strategy.backend == "bucketed" and cluster.transport == "gloo"
         members = [1 if sums_within_nodes else cluster.ranks_per_node] * cluster.nodes
         headers = self._hop_bytes * ring_hops(sum(members)) if cluster.nodes > 1 else 0
         busy = size * limits.ring(members) * self._per_byte + headers / cluster.bytes_per_second
         return _Cost(busy, ring_hops(cluster.nodes) * self._hop_seconds)
 
     def _push_pull(self, size: float) -> _Cost:
-        cluster, strategy, constants = self._cluster, self._strategy, self._constants
+        cluster, strategy, constants = self.cluster, self.strategy, self.constants
         if strategy.colocate:
             load = limits.best_split(cluster.nodes, strategy.server_hosts)
         else:
@@ -125,13 +114,13 @@ def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constan
     """Return the slowest rank's compute, plus the exchange that it waits for or is slowed down by."""
     link = LinkCosts(cluster, strategy, constants)
     # For each exchange of the step: how long it takes, and how long the step waits for it.
-    waits = list(_sharded_waits(profile, cluster, strategy, link)) if strategy.zero_stage else []
+    waits = list(_sharded_waits(profile, link)) if strategy.zero_stage else []
     if strategy.backend == "ddp_powersgd":  # three all-reduces that nothing overlaps; no time for arithmetic
         sent = sum(_low_rank(layer.shape) for layer in profile.timeline.layers) * profile.element_bytes
         busy, delay = link.all_reduce(sent)
         waits.append((busy, busy + 3 * delay))
     elif strategy.backend not in ("fsdp", "deepspeed"):
-        waits.append(_exchange(profile, cluster, strategy, link))
+        waits.append(_exchange(profile, link))
     exposed = sum(wait for _, wait in waits)
     hidden = sum(max(0, busy - wait) for busy, wait in waits)
     updating = cluster.ranks if strategy.zero_stage else 1
@@ -144,23 +133,21 @@ def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constan
 
 def held_bytes(profile: Profile, ranks: int, strategy: Strategy) -> float:
     """Return a rank's optimizer state, gradients and parameters. Each stage of ZeRO shards one more."""
-    sizes = (
-        profile.optimizer_copies * profile.gradient_bytes,
-        profile.gradient_bytes,
-        profile.parameter_bytes,
-    )
+    sizes = profile.optimizer_copies * profile.gradient_bytes, profile.gradient_bytes, profile.parameter_bytes
     return sum(size / ranks if stage <= strategy.zero_stage else size for stage, size in enumerate(sizes, 1))
 
 
-def _exchange(profile: Profile, cluster: Cluster, strategy: Strategy, link: LinkCosts) -> tuple[float, float]:
+def _exchange(profile: Profile, link: LinkCosts) -> tuple[float, float]:
     """Return how long the link is busy with the gradient, and how long the step waits for it."""
+    cluster, strategy = link.cluster, link.strategy
     at_once = 1 if strategy.backend == "allreduce" else _AT_ONCE[cluster.transport]
     turns, busy_seconds = [], []
     for bucket in _buckets(profile, cluster, strategy):
         busy, delay = link.all_reduce(bucket.size / bucket.chunks)
         # A chunk's delay holds the link up only as far as no other chunk is under way meanwhile.
         hold = bucket.chunks * (busy if link.uses_servers else max(busy, (busy + delay) / at_once))
-        after = busy + delay + link.tail(busy) - hold / bucket.chunks  # from letting go until it arrives
+        tail = min(busy, link.constants.server_tail) if strategy.server_hosts else 0
+        after = busy + delay + tail - hold / bucket.chunks  # from letting go until it arrives
         turns.append((bucket, hold, after))
         busy_seconds.append(bucket.chunks * busy)
     late = free = 0.0
@@ -203,11 +190,10 @@ def _buckets(profile: Profile, cluster: Cluster, strategy: Strategy) -> Iterator
                 limit, filled = (strategy.bucket_mb or 25) * _MIB, 0
 
 
-def _sharded_waits(
-    profile: Profile, cluster: Cluster, strategy: Strategy, link: LinkCosts
-) -> Iterator[tuple[float, float]]:
+def _sharded_waits(profile: Profile, link: LinkCosts) -> Iterator[tuple[float, float]]:
     """Yield, for each part of a step that exchanges shards, how long it takes and how long the step waits."""
-    stage, passes, is_nccl = strategy.zero_stage, strategy.accumulate, cluster.transport == "nccl"
+    strategy, is_nccl = link.strategy, link.cluster.transport == "nccl"
+    stage, passes = strategy.zero_stage, strategy.accumulate
 
     def beside(compute: float, seconds: float, times: int) -> tuple[float, float]:
         # On a GPU one block travels while another computes. On the CPU each collective is waited for.

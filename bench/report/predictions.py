@@ -1,6 +1,6 @@
-"""Predictions with their ranges: as the tables of `predict`, and drawn beside any measured steps."""
+"""Predictions with their ranges: as the table of `predict`, and drawn beside any measured steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,9 @@ from bench.report.runs import Repeats, group_by
 from bench.report.statistics import Estimate
 from bench.report.table import Row, Table
 
-_FORMATS = FORMATS | {"held MB": ",.0f", "bucket MiB": "g", "efficiency": ".0%"}
-_GRID = ("nodes", "ranks", "batch", "backend", "bucket MiB", "step ms", "samples/s", "efficiency", "held MB")
+_FORMATS = FORMATS | {"bucket MiB": "g", "efficiency": ".0%"}
 _VARIANTS_DRAWN = 3  # where none was measured or advised
-_USUAL_BUCKET_MB = 25
-_Points = dict[tuple[str, str], list[tuple[int, float]]]  # nodes and milliseconds, by backend and origin
+_Points = list[tuple[Measurement, str]]  # each with its origin
 
 
 def cells(row: PredictedRow) -> Row:
@@ -35,17 +33,18 @@ def cells(row: PredictedRow) -> Row:
     }
 
 
-def overview(rows: Sequence[PredictedRow]) -> Table:
-    return Table(map(cells, rows), _FORMATS).without("model").without_empty_columns()
+def overview(remarked: Iterable[tuple[PredictedRow, str | None]]) -> Table:
+    """Return the rows with their remarks. What all of them share is left to the sentences around it."""
+    table = Table(
+        ({**cells(row), "held MB": row.held_mb, "remark": text} for row, text in remarked), _FORMATS
+    )
+    shared = (name for name in ("link", "nodes", "ranks", "batch", "held MB") if len(set(table[name])) == 1)
+    return table.without("model", *shared).without_empty_columns()
 
 
 def grids(rows: Sequence[PredictedRow]) -> Iterator[tuple[str, Table]]:
-    """Yield a title and a table for each link, with every backend at every layout."""
-    for of_link in group_by(rows, lambda row: row.link):
-        table = Table(
-            ({**cells(row), "held MB": row.held_mb} for row in of_link), _FORMATS, [*_GRID, "origin"]
-        )
-        yield f"With the link {of_link[0].link or 'measured'}", table.without_empty_columns()
+    """Yield a title and a table of every backend at every size."""
+    yield "Every prediction", overview((row, None) for row in rows)
 
 
 def draw(
@@ -67,63 +66,43 @@ def draw(
             _draw_panel(axes, *panel)
 
 
-def _measured_like(
-    row: PredictedRow, variants: Sequence[Repeats], elsewhere: Sequence[Measurement]
-) -> _Points:
+def _measured_like(row: PredictedRow, ours: Sequence[Repeats], elsewhere: Sequence[Measurement]) -> _Points:
     """Return the measured steps that have this prediction's model, link, batch and size of node."""
-    steps = []
-    for variant in variants:
-        run = variant.first
-        is_alike = run["model"] == row.model and run["link"] in (None, row.link)
-        if is_alike and run.hosts > 1 and not variant.caveat:
-            samples = run.config.samples_per_step
-            layout = JobSize(run.nodes, run.ranks, samples // run.ranks)
-            steps.append((Measurement(layout, samples / variant.speed, run.backend_as_predicted), run.origin))
-    steps += [(step, "measured") for step in elsewhere if row.link is None]
-    points: _Points = {}
-    for step, origin in steps:
-        at = step.layout
-        if (
-            at.batch_size == row.batch_size * row.accumulate
-            and at.ranks_per_node == row.layout.ranks_per_node
-        ):
-            points.setdefault((step.variant, origin), []).append((at.nodes, 1000 * step.seconds))
-    return points
+    points = [(step, "measured") for step in elsewhere if row.link is None]
+    for variant in (variant for variant in ours if not variant.caveat):
+        run, samples = variant.first, variant.first.config.samples_per_step
+        if run["model"] == row.model and run["link"] in (None, row.link) and run.hosts > 1:
+            size = JobSize(run.nodes, run.ranks, samples // run.ranks)
+            points.append((Measurement(size, samples / variant.speed, run.backend_as_predicted), run.origin))
+    wanted = row.batch_size * row.accumulate, row.layout.ranks_per_node
+    return [(m, origin) for m, origin in points if (m.layout.batch_size, m.layout.ranks_per_node) == wanted]
 
 
 def _draw_panel(axes: Any, file: str, rows: Sequence[PredictedRow], points: _Points) -> None:
-    first = rows[0]
+    """Draw each backend's predictions as a line within their range, and its measured steps as dots."""
     lines = group_by(sorted(rows, key=lambda row: row.layout), lambda row: row.variant)
-    measured = [line for line in lines if any(line[0].variant == backend for backend, _ in points)]
+    measured = [line for line in lines if any(step.variant == line[0].variant for step, _ in points)]
     advised = [line for line in lines if any(row.advised for row in line)]
     for line in measured or advised or lines[:_VARIANTS_DRAWN]:
-        _draw_backend(axes, line, points)
+        name = line[0].variant
+        colour, prefix = plots.colour_of(name.partition(" ")[0]), "" if name == UNNAMED else f"{name}, "
+        dashes, dot = (":_", "s") if "+" in name else ("--_", "o")  # further hosts share the backend's colour
+        label = prefix + ("predicted at its best bucket size" if line[0].bucket_mb else "predicted")
+        nodes, lows, highs = zip(*((r.nodes, r.step_ms_low, r.step_ms_high) for r in line), strict=True)
+        axes.fill_between(nodes, lows, highs, color=colour, alpha=0.15, linewidth=0)
+        axes.vlines(nodes, lows, highs, color=colour, alpha=0.4)
+        axes.plot(nodes, [row.step_ms for row in line], dashes, color=colour, label=plots.shorten(label))
+        for alike in group_by((p for p in points if p[0].variant == name), lambda point: point[1]):
+            x, y = [step.layout.nodes for step, _ in alike], [1000 * step.seconds for step, _ in alike]
+            axes.plot(x, y, dot, color=colour, label=plots.shorten(prefix + alike[0][1]))
     tested = [row.nodes for row in rows if not row.extrapolated]
     if tested and max(tested) < max(row.nodes for row in rows):
         axes.axvline(max(tested), color="0.4", linewidth=0.8, label=" extrapolated from here on")
-    batch = f"batch {first.batch_size * first.accumulate}"
-    node = f"{plural(first.layout.ranks_per_node, 'rank')} a node"
-    title = ", ".join(filter(None, [first.model, first.link, batch, node]))
-    axes.set_title(f"{plots.shorten(file, 50)}\n{plots.shorten(title, 50)}")
+    first = rows[0]
+    job = f"batch {first.batch_size * first.accumulate}, {plural(first.layout.ranks_per_node, 'rank')} a node"
+    title = ", ".join(filter(None, [first.model, first.link, job]))
     axes.set_xscale("log", base=2)
+    axes.set(title=f"{plots.shorten(file, 50)}\n{plots.shorten(title, 50)}")
     axes.set(xlabel="nodes", ylabel="step, ms", ylim=0)
     plots.plain_ticks(axes.xaxis)
     axes.legend(fontsize="small", ncols=2, **plots.LEGEND_BELOW)
-
-
-def _draw_backend(axes: Any, rows: Sequence[PredictedRow], points: _Points) -> None:
-    """Draw one backend's predictions as a line within their range, and its measured steps as dots."""
-    name = rows[0].variant
-    colour = plots.colour_of(name.partition(" ")[0])
-    line, dot = (":_", "s") if "+" in name else ("--_", "o")  # further hosts share the backend's colour
-    prefix = "" if name == UNNAMED else f"{name}, "
-    is_tuned = any(row.bucket_mb not in (None, _USUAL_BUCKET_MB) for row in rows)
-    label = prefix + ("predicted at its best bucket size" if is_tuned else "predicted")
-    nodes = [row.nodes for row in rows]
-    lows, highs = [row.step_ms_low for row in rows], [row.step_ms_high for row in rows]
-    axes.fill_between(nodes, lows, highs, color=colour, alpha=0.15, linewidth=0)
-    axes.vlines(nodes, lows, highs, color=colour, alpha=0.4)
-    axes.plot(nodes, [row.step_ms for row in rows], line, color=colour, label=plots.shorten(label))
-    for (backend, origin), measured in points.items():
-        if backend == name:
-            axes.plot(*zip(*measured, strict=True), dot, color=colour, label=plots.shorten(prefix + origin))

@@ -9,7 +9,8 @@ from predicting import output, predict
 from reporting import run_here
 from support import ROOT
 
-from bench.predict.advice import Predictor
+from bench.predict.advice import Predictor, _rivals
+from bench.predict.answer import NOT_RANKED
 from bench.predict.calibration import ON_GPUS, Calibration
 from bench.predict.cluster import Cluster, Fabric
 from bench.predict.profiles import known_profile
@@ -20,7 +21,7 @@ def test_backends_whose_ranges_overlap_are_not_ranked():
     work = Work("resnet50", known_profile("resnet50").with_batch(64).at(350, 1))
     cluster = Cluster(8, 8, 25e9 / 8, 50e-6, fabric=Fabric.TCP, transport="nccl")
     predictor = Predictor(PredictConfig(), work, Calibration.read(ON_GPUS), cluster, "25gbit")
-    _, advised, level, _ = predictor.choice
+    advised, level = predictor.advised, [row for row, remark in _rivals([predictor]) if remark == NOT_RANKED]
     assert advised.variant == "ddp"
     assert {row.variant for row in level} >= {"bucketed", "byteps"}
     assert all(
@@ -28,7 +29,7 @@ def test_backends_whose_ranges_overlap_are_not_ranked():
     )
     # Where the link is known to be no limit, further hosts only add to the price.
     fast = replace(predictor, cluster=replace(cluster, bytes_per_second=1e12, is_measured=True))
-    assert "byteps +hosts" in {row.variant for row in fast.choice.beaten}
+    assert "byteps +hosts" in {row.variant for row, remark in _rivals([fast]) if remark == "less efficient"}
 
 
 @pytest.mark.parametrize(("server_cost", "server_hosts"), [(1, 0), (0.1, 16)])
@@ -64,12 +65,27 @@ def test_the_nodes_that_pay_are_those_of_the_advised_backend(tmp_path):
     assert f"of one node's efficiency up to {most:,} nodes" in printed
 
 
+def test_the_least_accumulation_that_reaches_the_target_is_advised(tmp_path):
+    line = "model=payload mb=100 speed=350 link=10gbit nodes=4"
+    least = int(re.search(r"accumulate=(\d+) reaches 90%", predict(line, tmp_path)[0])[1])
+    for accumulate in (least // 2, least):
+        table = predict(f"{line} accumulate={accumulate}", tmp_path)[1].query(
+            "nodes == 4 and variant == 'ddp'"
+        )
+        assert (table["efficiency"].item() >= 0.9) == (accumulate == least)
+    hopeless = predict("model=payload mb=10000 speed=350 link=1gbit nodes=4", tmp_path)[0]
+    assert "No accumulation within reason reaches 90%" in hopeless
+    assert "Two nodes keep under 50%" in hopeless
+
+
 def test_several_links_give_what_each_gives_alone(tmp_path):
     line = "model=resnet50 speed=350 nodes=8 link="
     printed, both = predict(f"{line}100GbE,10gbit", tmp_path)
     alone = pd.concat([predict(f"{line}{link}", tmp_path)[1] for link in ("100gbit", "10gbit")])
     assert both.equals(alone.reset_index(drop=True))
     assert re.findall(r"^On 8 nodes with (\w+)", printed, re.MULTILINE) == ["10gbit", "100gbit"]
+    fast, slow = both.query("advised and nodes == 8")["samples_per_second"]
+    assert f"{fast / slow:.2f} times as fast" in printed
 
 
 def test_a_model_that_does_not_fit_is_sharded(tmp_path):
