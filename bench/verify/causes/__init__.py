@@ -1,9 +1,9 @@
 """Names the mistake behind a wrong gradient, from the numbers alone.
 
 Most mistakes give some other weighted sum of the same parts: the ranks' gradients, or their micro-batches'.
-So each known mistake is a candidate that predicts a gradient, with weights that are either fixed or fitted by
-least squares. The first candidate that leaves no more than rounding of the difference names the cause.
+So each known mistake is a candidate that predicts a gradient, with weights that are either fixed or found by
+`fitting`. The first candidate that leaves no more than rounding of the difference names the cause.
 
-`fitting` is that mechanism. The candidates are listed by what the gradient is held against: the mean of the
-ranks' own in `exchange`, a replay of one rank's passes in `local`, and one process's in `twin`.
+The candidates are listed by what the gradient is held against: the mean of the ranks' own in `exchange`, a
+replay of one rank's passes in `local`, and one process's in `twin`.
 """

@@ -5,22 +5,20 @@ vary, and the run may differ by a margin over that.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bench.errors import format_error
 from bench.harness.rank_state import RankState
 from bench.harness.spec import TrainSpec
-from bench.harness.state.attributes import Snapshot
 from bench.harness.state.model_copy import ModelCopy
 from bench.harness.state.paging import tensor_list
-from bench.harness.workloads.plan import MicroBatch, Step
+from bench.harness.workloads.plan import Step
 from bench.records import Cause
 from bench.system.collectives import broadcast_from_rank0, shared_counts
 from bench.system.gpus import is_strictly_deterministic
@@ -28,13 +26,12 @@ from bench.system.tensors import flatten, is_dense
 from bench.system.tensors.buffers import Buffers, named_buffers
 from bench.system.tensors.fingerprints import by_name, differing, fingerprints
 from bench.verify.bounds import unit_roundoff
-from bench.verify.causes.local import LocalMismatch, Weighting
+from bench.verify.causes.local import LocalPasses, Weighting, distances
 from bench.verify.elementwise import Gradient
 from bench.verify.evidence import Hashes
 from bench.verify.ledger import Doubt, Stage, Violation
 from bench.verify.replay.digests import start_named_hashes
 from bench.verify.replay.exchange import LocalSum
-from bench.verify.sketch import Vector, precise_sketch
 
 _NOISE_REPLAYS = 3
 # Where replays differ from each other, the run may differ from them by this many times as much.
@@ -62,13 +59,8 @@ class GradientReplay:
         self._named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.always_bit_equal = True
 
-        # These say how the step begins.
         self._weights = tensor_list(len(list(model.parameters())), is_paged)
-        self._buffers = Buffers({}, {}, [])
-        self._attributes: Mapping[int, Snapshot] = {}
-        self._counts: list[int] = []  # each micro-batch's samples or targets, by its position
-        self._loss_scale = 1.0
-        # These say what its passes should leave, unless there is a doubt.
+        # These say what the step's passes should leave, unless there is a doubt.
         self._expected: list[int | None] = []
         self._buffers_at_end: Hashes = {}
         self.weights_at_end: Hashes = {}
@@ -78,7 +70,7 @@ class GradientReplay:
         """Note how the step begins, with rank 0's buffers. All ranks must call it."""
         self._step = step
         self._attributes = self._state.by_rank()
-        self._counts = self._count()
+        self._passes = LocalPasses(self._spec.plan, step, self._spec.ranks, self._count())
         self._loss_scale = loss_scale
         self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
@@ -92,9 +84,9 @@ class GradientReplay:
         self._expected = []
         self.doubt = None
         try:
-            self._expected = fingerprints(self._gradient(self._weight))
+            self._expected = fingerprints(self._gradient())
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
-            self._give_up(f"the replay raised {format_error(error).rstrip('.')}.")
+            self.doubt = self._doubt(f"the replay raised {format_error(error).rstrip('.')}.")
         self._buffers_at_end = by_name(named_buffers(self.model))
         if not self._spec.sharding.scatters:
             self.weights_at_end = start_named_hashes(dict(self.model.named_parameters()))()
@@ -104,45 +96,9 @@ class GradientReplay:
         if fingerprints(observed) == self._expected:
             return None
         self.always_bit_equal = False
-        if self.doubt:
-            return None
-        replayed = self._gradient(self._weight)
-        size = math.hypot(*_norms(replayed))
-        if not math.isfinite(size):
-            if math.isfinite(math.hypot(*_norms(observed))):
-                self._give_up("the replay's gradient was not finite, though the run's was.")
-            return None
-        noise = self._noise(replayed)
-        on_cpu = self._workload.device.name == "cpu"
-        most_allowed = (_MOST_ALLOWED_ON_CPUS if on_cpu else _MOST_ALLOWED_ON_GPUS) * size
-        if _NOISE_MARGIN * math.hypot(*noise) > most_allowed:
-            self._give_up(
-                "the same samples and seed gave another gradient each time. Look for state or randomness "
-                "that no seed fixes."
-            )
-            return None
-
-        errors = _distances(observed, replayed)
-        floors, wider = self._floors(replayed)
-        wrong = [n for n, error in enumerate(errors) if not error <= max(_NOISE_MARGIN * noise[n], floors[n])]
-        if not wrong:
-            return self._hidden_mistake(observed, replayed, errors)
-        may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
-        if may_vary and all(errors[index] <= wider[index] for index in wrong):
-            self._give_up(
-                f"the gradient of {list(self._named)[wrong[0]]} differed from its replay, but is so small "
-                "that kernels which vary may be the cause."
-            )
-            return None
-        found = self._diagnose(observed, replayed, wrong[0])
-        if (
-            self._workload.compiles
-            and math.hypot(*errors) <= most_allowed
-            and found.cause == Cause.LOCAL_GRADIENT
-        ):
-            self._give_up(
-                "the gradient differed slightly from its replay, as other compiled kernels may make it."
-            )
+        found = self.doubt or self._compare(observed)
+        if isinstance(found, Doubt):
+            self.doubt = found
             return None
         return found
 
@@ -157,26 +113,56 @@ class GradientReplay:
         remedy = "Something else writes to the buffers; only rank 0's should be broadcast."
         return Violation(Stage.BUFFERS, Cause.BUFFERS_DIFFER, self._step.index, 0, names[0], seen, remedy)
 
-    def _give_up(self, reason: str) -> None:
-        self.doubt = Doubt(f"At step {self._step.index} {reason}", waives=(Stage.LOCAL,))
+    def _compare(self, observed: Gradient) -> Violation | Doubt | None:
+        """Judge a gradient whose bits are not the replay's."""
+        replayed = self._gradient()
+        size = math.hypot(*_norms(replayed))
+        if not math.isfinite(size):  # if both have overflowed, the rules on checksums say what follows
+            doubt = self._doubt("the replay's gradient was not finite, though the run's was.")
+            return doubt if math.isfinite(math.hypot(*_norms(observed))) else None
+        noise = self._noise(replayed)
+        on_cpu = self._workload.device.name == "cpu"
+        most_allowed = (_MOST_ALLOWED_ON_CPUS if on_cpu else _MOST_ALLOWED_ON_GPUS) * size
+        if _NOISE_MARGIN * math.hypot(*noise) > most_allowed:
+            remedy = "Look for state or randomness that no seed fixes."
+            return self._doubt(f"the same samples and seed gave another gradient each time. {remedy}")
+
+        names = list(self._named)
+        errors = distances(observed, replayed)
+        floors, wider = self._floors(replayed)
+        wrong = [n for n, error in enumerate(errors) if not error <= max(_NOISE_MARGIN * noise[n], floors[n])]
+        if not wrong:
+            if math.hypot(*errors) <= _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype) * size:
+                return None
+            # A shorter format's rounding may hide a known mistake. Rounding is random, so no replay of a
+            # mistake would account for nearly all of it.
+            worst = names[errors.index(max(errors))]
+            found = self._passes.diagnose(worst, observed, replayed, self._gradient)
+            return None if found.cause == Cause.LOCAL_GRADIENT else found
+        may_vary = any(noise) or not (on_cpu or is_strictly_deterministic())
+        if may_vary and all(errors[index] <= wider[index] for index in wrong):
+            excuse = "is so small that kernels which vary may be the cause"
+            return self._doubt(f"the gradient of {names[wrong[0]]} differed from its replay, but {excuse}.")
+        found = self._passes.diagnose(names[wrong[0]], observed, replayed, self._gradient)
+        is_slight = math.hypot(*errors) <= most_allowed
+        if self._workload.compiles and is_slight and found.cause == Cause.LOCAL_GRADIENT:
+            excuse = "as other compiled kernels may make it"
+            return self._doubt(f"the gradient differed slightly from its replay, {excuse}.")
+        return found
+
+    def _doubt(self, reason: str) -> Doubt:
+        return Doubt(f"At step {self._step.index} {reason}", waives=(Stage.LOCAL,))
 
     def _noise(self, replayed: Gradient) -> list[float]:
         """Return the most by which further replays differ from the first, in each tensor."""
-        noise = [0.0] * len(replayed)
-        for number in range(_NOISE_REPLAYS):
-            with nullcontext() if number else self._rounding_otherwise():
-                noise = list(map(max, noise, _distances(replayed, self._gradient(self._weight))))
-        return noise
-
-    @contextmanager
-    def _rounding_otherwise(self) -> Iterator[None]:
-        """Round in the other ways in which the run may rightly round, to see how much they matter."""
-        with ExitStack() as stack:
+        with ExitStack() as stack:  # one of them rounds in the other ways in which the run rightly may
             if self._workload.compiles:  # it may have chosen other kernels for the run
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self._spec.sharding.shards_parameters:
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(_through_views))
-            yield
+            trials = [distances(replayed, self._gradient())]
+        trials += [distances(replayed, self._gradient()) for _ in range(_NOISE_REPLAYS - 1)]
+        return [max(0.0, *of_tensor) for of_tensor in zip(*trials, strict=True)]  # NaN never comes out
 
     def _floors(self, replayed: Gradient) -> tuple[list[float], list[float]]:
         """Return two least tolerances for each tensor, since a kernel may vary in none of the replays.
@@ -197,31 +183,6 @@ class GradientReplay:
         wider = [share * typical * math.sqrt(size) for size in sizes]
         return list(map(max, floors, wider)) if is_regrouped else floors, wider
 
-    def _hidden_mistake(
-        self, observed: Gradient, replayed: Gradient, errors: list[float]
-    ) -> Violation | None:
-        """Look for a known mistake in a difference that is small enough for a shorter format's rounding.
-
-        Rounding is random, so no replay of a mistake would account for nearly all of it.
-        """
-        rounding = _FLOOR_ROUNDINGS * unit_roundoff(self._workload.dtype) * math.hypot(*_norms(replayed))
-        if math.hypot(*errors) <= rounding:
-            return None
-        found = self._diagnose(observed, replayed, errors.index(max(errors)))
-        return None if found.cause == Cause.LOCAL_GRADIENT else found
-
-    def _diagnose(self, observed: Gradient, replayed: Gradient, index: int) -> Violation:
-        def sketched(gradient: Gradient) -> Vector:
-            pairs = zip(gradient, self._named.values(), strict=True)
-            tensors = ((torch.empty(0) if g is None else g, parameter.numel()) for g, parameter in pairs)
-            return np.concatenate([precise_sketch(tensor, total=size) for tensor, size in tensors])
-
-        name = list(self._named)[index]
-        mismatch = LocalMismatch(self._spec.plan, self._step, self._spec.ranks[0], name, self._counts)
-        return mismatch.diagnose(
-            sketched(observed), sketched(replayed), lambda w: sketched(self._gradient(w))
-        )
-
     def _count(self) -> list[int]:
         """Return each micro-batch's samples or targets. Each rank counts the targets of its own."""
         step, targets = self._step, self._workload.objective.targets
@@ -232,11 +193,9 @@ class GradientReplay:
         }
         return shared_counts(own, len(step.batches))
 
-    def _weight(self, batch: MicroBatch) -> float:
-        return self._counts[batch.position] * self._spec.plan.divisor / max(1, sum(self._counts))
-
-    def _gradient(self, weighting: Weighting) -> Gradient:
+    def _gradient(self, weighting: Weighting | None = None) -> Gradient:
         """Make the passes. The copy keeps the buffers of the first rank's, or of an exact step's first."""
+        weighting = weighting or self._passes.weight
         workload, copy = self._workload, self._copy
         exact = self._spec.config.reduction == "exact"
         on_disk = self._spec.sharding.scatters
@@ -278,13 +237,4 @@ def _through_views(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
 
 
 def _norms(gradient: Gradient) -> list[float]:
-    return _distances(gradient, [None] * len(gradient))
-
-
-def _distances(left: Gradient, right: Gradient) -> list[float]:
-    """Return the norm of the difference in each tensor, where None counts as zeros."""
-    zero = torch.zeros(())
-    return [
-        float(((zero if a is None else a).double() - (zero if b is None else b)).norm())
-        for a, b in zip(left, right, strict=True)
-    ]
+    return distances(gradient, [None] * len(gradient))

@@ -1,6 +1,7 @@
 """Mistakes that are on no list must be caught, and correct runs left alone."""
 
 import dataclasses
+import math
 import os
 import random
 
@@ -172,6 +173,25 @@ def test_a_kernel_that_varies_in_none_of_the_replays_raises_no_alarm(train, erro
             self.model = lambda x: self.real.model(x * (1 + error))
 
     assert train("steps=2", inject=Rarely.inject).record.verdict == verdict
+
+
+def test_a_replay_that_overflows_to_infinity_where_the_run_does_not_is_unchecked(train):
+    """Its tolerance would be infinite too, and so pass any gradient."""
+
+    class Overflows(ConvNet):
+        def forward(self, x, factor=math.inf):
+            zeros = self.fc2.bias - self.fc2.bias.detach()
+            return super().forward(x) + (scaled(zeros, factor) if zeros.requires_grad else zeros)
+
+    class Finite(FaultyEngine):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.model = lambda x: self.real.model(x, 1)
+
+    workload = dataclasses.replace(prepare(compose()).workload, architecture=Architecture(Overflows))
+    record = train("steps=1", workload=workload, inject=Finite.inject).record
+    assert (record.status, record.verdict) == ("ok", "unchecked")
+    assert "At step 0 the replay's gradient was not finite, though the run's was." in record.notes
 
 
 class FaintBranch(torch.nn.Module):
