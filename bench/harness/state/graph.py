@@ -24,15 +24,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bench.probe.private import modules
 from bench.probe.private.autograd import hook_tables
 from bench.probe.private.distributed import communication_hooks
-from bench.probe.private.modules import (
-    HOOK_TABLES,
-    RECURRENT_CACHES,
-    buffer_table,
-    child_table,
-    scripted_attributes,
-)
 from bench.system.tensors import assign, named_trainable
 
 Slots = dict[str, Any]
@@ -44,7 +38,7 @@ _CONTAINERS = (dict, list, set, deque)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-_NO_STATE = _OF_EVERY_MODULE | set(RECURRENT_CACHES)
+_NO_STATE = _OF_EVERY_MODULE | set(modules.RECURRENT_CACHES)
 # Of the standard library's objects, these keep state that cannot be read or written here.
 _SEALED = (
     types.GeneratorType,
@@ -80,7 +74,7 @@ class ModuleHooks:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.tables: dict[str, dict[int, Any]] = {name: vars(module)[name] for name in HOOK_TABLES}
+        self.tables: dict[str, dict[int, Any]] = {name: vars(module)[name] for name in modules.HOOK_TABLES}
         self._as_built = sorted(self._keys())
         self._ignored: set[int] = set()
 
@@ -119,14 +113,18 @@ def walk(roots: Mapping[str, object], packages: Set[str], skipped: Collection[ob
     found: dict[str, Any] = {}
     seen = {id(value): value for value in skipped}  # Holding the objects keeps their ids apart.
     waiting = deque(roots.items())
-    while waiting:
-        path, value = waiting.popleft()
+    # The attributes of containers come last, since stored checkpoints have the paths of a walk without them.
+    last: deque[tuple[str, Any]] = deque()
+    while waiting or last:
+        path, value = (waiting or last).popleft()
         if isinstance(value, (*SCALARS, np.generic)) or id(value) in seen or _is_copied_whole(value):
             continue
         seen[id(value)] = value
         if not isinstance(value, tuple):
             found[path] = value
         waiting.extend((path + step, child) for step, child in _children(value, packages))
+        if isinstance(value, _CONTAINERS) and _is_the_models(type(value).__module__, packages):
+            last.extend((path + step, child) for step, child in _members(value, "__dict__", "__class__"))
     return found
 
 
@@ -168,12 +166,10 @@ def read(value: Any) -> Slots:
             return {CONTENT: value.detach()}
         case np.ndarray():
             return {CONTENT: value.view()}
-        case torch.Generator():
+        case torch.Generator() | np.random.RandomState():
             return {CONTENT: value.get_state()}
         case np.random.Generator():
             return {CONTENT: value.bit_generator.state}
-        case np.random.RandomState():
-            return {CONTENT: value.get_state()}
         case random.Random():
             return {CONTENT: value.getstate()}
         case dict():
@@ -192,7 +188,7 @@ def read(value: Any) -> Slots:
         case nn.parallel.DistributedDataParallel():  # A resume's warm-up lays its buckets out again.
             return {"_comm_hooks": communication_hooks(value)}
         case torch.jit.ScriptModule():
-            return {key: getattr(value, key) for key in scripted_attributes(value) - _OF_EVERY_MODULE}
+            return {key: getattr(value, key) for key in modules.scripted_attributes(value) - _OF_EVERY_MODULE}
     declared = {key: getattr(value, key) for key in _declared(value) if hasattr(value, key)}
     return declared | {k: item for k, item in getattr(value, "__dict__", {}).items() if k not in _NO_STATE}
 
@@ -206,12 +202,10 @@ def write(value: Any, slots: Slots) -> None:
             assign(value, slots[CONTENT])
         case np.ndarray():
             value[...] = slots[CONTENT]
-        case torch.Generator():
+        case torch.Generator() | np.random.RandomState():
             value.set_state(slots[CONTENT])
         case np.random.Generator():
             value.bit_generator.state = slots[CONTENT]
-        case np.random.RandomState():
-            value.set_state(slots[CONTENT])
         case random.Random():
             value.setstate(slots[CONTENT])
         case dict() if _ids(value) == _ids(slots[CONTENT]):  # Some dicts refuse to be written to.
@@ -249,9 +243,8 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
         case ModuleHooks():
             yield from _named(value.read() | value.tables)
         case Tensor():
-            yield from _numbered(
-                ".__hooks__", [hook for table in hook_tables(value) for hook in table.values()]
-            )
+            hooks = [hook for table in hook_tables(value) for hook in table.values()]
+            yield from _numbered(".__hooks__", hooks)
         case dict():
             for place, (key, item) in enumerate(value.items()):
                 if not isinstance(item, type):  # A registry of classes would lead into all of its package.
@@ -269,11 +262,12 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
             if _is_the_models(value.__module__, packages):
                 yield from _named(dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)))
                 yield from _members(value, "__defaults__", "__kwdefaults__")
-                yield ".__dict__", vars(value) or None
+                if vars(value) or has_state(value, packages):  # The user's may get attributes in mid-run.
+                    yield ".__dict__", vars(value)
             if has_state(value, packages):
                 yield from _named(_globals(value))
         case types.CellType():
-            yield from ((".value", item) for item in read(value).values())
+            yield ".value", read(value).get(CONTENT)
         case type():
             if has_state(value, packages):
                 yield from _numbered(".__bases__", value.__bases__)
@@ -283,9 +277,9 @@ def _children(value: Any, packages: Set[str]) -> Iterator[tuple[str, Any]]:
             yield from _named(dict(sorted(read(value).items())))
             yield ".__class__", type(value)
             if isinstance(value, nn.Module):
-                yield from ((".__hooks__", ModuleHooks(value)), ("._modules", child_table(value)))
+                yield from ((".__hooks__", ModuleHooks(value)), ("._modules", modules.child_table(value)))
                 yield from _named(dict(value.named_parameters(recurse=False)))
-                yield "._buffers", buffer_table(value)
+                yield "._buffers", modules.buffer_table(value)
 
 
 def _ids(mapping: Mapping[Any, Any]) -> list[tuple[int, int]]:

@@ -53,3 +53,43 @@ def test_state_that_json_cannot_carry_is_named():
     model, attributes = built("stream")
     outputs(model, 1)
     assert lost_in(attributes.changes(attributes.snapshot())) == ["model.2.scales"]
+
+
+class Meter(dict):
+    """Keeps state in its attributes, beside its items."""
+
+    def __init__(self):
+        super().__init__(scale=1)
+        self.count, self.history = 0, []
+
+
+def count_calls():
+    count_calls.calls = getattr(count_calls, "calls", 0) + 1
+    return count_calls.calls
+
+
+class Metered(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.meter = Meter()
+
+    def forward(self):
+        self.meter.count += 1
+        self.meter.history.append(self.meter.count)
+        self.meter["scale"] *= 2
+        return self.meter.count, sum(self.meter.history), self.meter["scale"], count_calls()
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_the_attributes_of_a_container_and_those_that_a_function_gets_later_are_followed(as_json):
+    vars(count_calls).clear()
+    model, other = Metered(), Metered()
+    attributes, of_other = Attributes(model), Attributes(other)
+    assert [model() for _ in range(2)] == [(1, 1, 2, 1), (2, 3, 4, 2)]
+    snapshot = attributes.snapshot()
+    model()
+    if as_json:
+        of_other.apply(json.loads(json.dumps(attributes.changes(snapshot))))
+    else:
+        of_other.restore(snapshot)
+    assert other() == (3, 6, 8, 3)
