@@ -8,6 +8,7 @@ the library `unearth`, which goes round the user's proxy for a trusted host.
 import ast
 import base64
 import hashlib
+import html
 import http.client
 import os
 import re
@@ -18,7 +19,6 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -98,12 +98,11 @@ def download(release: Release) -> bytes:
     for page in _pages(pip, release.project):
         try:
             content = _download_from(page, release.file_name, pip)
+            if not release.matches(content):
+                raise ValueError("its copy has the wrong sha256")
+            return content
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"{_without_credentials(page)} ({getattr(error, 'reason', error)})")
-            continue
-        if release.matches(content):
-            return content
-        failures.append(f"{_without_credentials(page)} (its copy has the wrong sha256)")
     raise BadInput(
         f"Cannot fetch {release.file_name}. Tried: {'; '.join(failures) or 'nothing, as pip has no index'}. "
         f"Download it from {release.page} and save it as {release.path}."
@@ -154,21 +153,10 @@ def _download_from(page: str, file_name: str, pip: dict[str, str]) -> bytes:
             raise FileNotFoundError("not there")
         page = (folder / "index.html").as_uri()
     listing, base = get(page)
-    links = _LinkParser()
-    links.feed(listing.decode(errors="replace"))
-    for link in links.found:
+    for link in re.findall(r"""href=["']?([^"'#> ]+)""", html.unescape(listing.decode(errors="replace"))):
         if urlsplit(link).path.endswith(file_name):
-            return get(urljoin(base, link).partition("#")[0])[0]
+            return get(urljoin(base, link))[0]
     raise FileNotFoundError("not listed")
-
-
-class _LinkParser(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.found += [value for name, value in attrs if tag == "a" and name == "href" and value]
 
 
 def _opener(pip: dict[str, str], url: str) -> urllib.request.OpenerDirector:

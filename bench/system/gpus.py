@@ -49,22 +49,17 @@ def _visible(chosen: str | None) -> Sequence[Gpu]:
 def _describe(index: int) -> Gpu:
     """Describe a GPU without making a context on it, which one that is busy or exclusive might refuse."""
     found = torch.cuda.get_device_properties(index)
-    mode = _compute_mode(index)
+    mode = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, index)
     obstacle = ""
     if not has_kernels(found.major, found.minor, torch.cuda.get_arch_list()):
         obstacle = (
             f"torch {torch.__version__} has no kernels for {found.name} (sm_{found.major}{found.minor}). "
             "Install a build that has, from pytorch.org"
         )
-    elif mode == _PROHIBITED:
+    elif mode.value == _PROHIBITED:
         obstacle = f"{found.name}'s compute mode is prohibited. Have root run nvidia-smi -c DEFAULT"
-    return Gpu(str(found.uuid), found.name, obstacle, mode == _EXCLUSIVE_PROCESS)
-
-
-def _compute_mode(index: int) -> int:
-    mode = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, index)
-    return mode.value
+    return Gpu(str(found.uuid), found.name, obstacle, mode.value == _EXCLUSIVE_PROCESS)
 
 
 def has_kernels(major: int, minor: int, architectures: Sequence[str]) -> bool:

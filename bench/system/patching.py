@@ -1,32 +1,44 @@
-"""Wrapping a library's function, for the rest of the life of a worker or a checked script."""
+"""Wrapping a library's function, in a worker or a checked script."""
 
 import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, wraps
 from typing import Any
 
 Wrapper = Callable[..., Any]
 
 
-def around(owner: object, name: str, *aliases: object) -> Callable[[Wrapper], Wrapper]:
-    """Return a decorator that has its function called in place of `owner.name`.
+def patched(owner: object, name: str, wrapper: Wrapper, *aliases: object) -> ExitStack:
+    """Have `wrapper` called in place of `owner.name`, from now until the returned context is closed.
 
-    The function gets the original as its first argument. `aliases` are modules that have imported the name.
+    It gets the original as its first argument. `aliases` are modules that have imported the name.
     """
+    original = getattr(owner, name)
+    is_on = True
 
-    def install(wrapper: Wrapper) -> Wrapper:
-        original = getattr(owner, name)
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_on else original(*args, **kwargs)
 
-        @wraps(original)
-        def wrapped(*arguments: Any, **named: Any) -> Any:
-            return wrapper(original, *arguments, **named)
-
+    def undo() -> None:
+        nonlocal is_on
+        is_on = False
         for holder in (owner, *aliases):
-            setattr(holder, name, wrapped)
-        return wrapper
+            if getattr(holder, name) is wrapped:  # Or else somebody has wrapped it again, and that must stay.
+                setattr(holder, name, original)
 
-    return install
+    for holder in (owner, *aliases):
+        setattr(holder, name, wrapped)
+    patch = ExitStack()
+    patch.callback(undo)
+    return patch
+
+
+def around(owner: object, name: str, *aliases: object) -> Callable[[Wrapper], object]:
+    """Return a decorator that patches its function in, for the rest of the process's life."""
+    return lambda wrapper: patched(owner, name, wrapper, *aliases)
 
 
 def change_arguments(owner: object, name: str, *aliases: object, **changes: Callable[[Any], Any]) -> None:

@@ -1,10 +1,9 @@
-"""Reading, writing and copying a tensor of any type and layout that a model may hold.
+"""Reading, writing, copying and hashing a tensor of any type and layout that a model may hold.
 
 Models keep sparse, quantized, complex, expanded and empty tensors, on which torch's plain methods often
 raise. `mapped` and `tensors_in` reach the tensors in a batch or an output, however those are nested.
 
     buffers        snapshots of a model's buffers
-    fingerprints   hashes of tensors
     updates        gradient norms, and optimizers that update only some tensors
 """
 
@@ -14,6 +13,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -78,6 +78,24 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def host_bytes(tensor: Tensor) -> NDArray[Any]:
     """Return its bytes as an array. After `Tensor.numpy`, a buffer could never be resized again."""
     return np.from_dlpack(as_bytes(tensor).cpu())
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """Return a 64-bit hash of every bit of the tensor, taken on the host."""
+    return xxhash.xxh3_64_intdigest(host_bytes(tensor).data)
+
+
+def fingerprints(tensors: Iterable[Tensor | None]) -> list[int | None]:
+    return [None if tensor is None else fingerprint(tensor) for tensor in tensors]
+
+
+def by_name(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: fingerprint(tensor) for name, tensor in tensors.items()}
+
+
+def differing(left: Mapping[str, int], right: Mapping[str, int]) -> list[str]:
+    """Return the names that only one side has, or whose fingerprints differ."""
+    return [] if left == right else [name for name in {**left, **right} if left.get(name) != right.get(name)]
 
 
 def narrowed(tensor: Tensor, held: range, wanted: range) -> Tensor:
