@@ -14,7 +14,6 @@ the harness must know of it, such as whether the model draws random numbers.
 import re
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 from bench.config.factories import Factory, factory_of
 from bench.config.schema import PLUGGABLE, Config
@@ -25,7 +24,8 @@ from bench.harness.preflight.model import build_model, try_training
 from bench.harness.preflight.optimizer import try_recipe
 from bench.harness.preflight.weighting import targets_to_weigh_by
 from bench.harness.recipe import Reach, Recipe
-from bench.harness.workloads.objective import Targets
+from bench.harness.workloads.models import Architecture
+from bench.harness.workloads.objective import Objective
 from bench.harness.workloads.plan import Plan
 from bench.harness.workloads.workload import Workload
 from bench.parallel.registry import Backend
@@ -34,20 +34,12 @@ from bench.system.tensors import assign, named_trainable
 
 _NO_SUCH_KERNEL = re.compile(r"(\S+) does not have a deterministic implementation")
 
-
-class _Learned(NamedTuple):
-    """What the child sends back. It holds none of the user's objects, which the launcher must not load."""
-
-    traits: dict[str, Any]  # fields of the `Architecture`
-    keywords: tuple[str, ...]
-    targets: Targets | None
-    reach: Reach
-    code: dict[str, str | None]
+Hashes = dict[str, str | None]
 
 
 def preflight(
     config: Config, workload: Workload, backend: Backend, recipe: Recipe, plan: Plan, gpu: str | None
-) -> tuple[Workload, Recipe, dict[str, str | None]]:
+) -> tuple[Workload, Recipe, Hashes]:
     """Return `workload` and `recipe` with what the trials showed, and the hash of each factory's module."""
     given = (factory_of(group, getattr(config, group), built_in=False) for group in PLUGGABLE)
     factories = [factory for factory in given if factory]
@@ -56,23 +48,25 @@ def preflight(
     if not visible_gpus():
         for factory in factories:
             factory.imported()  # The trials and all ranks then inherit the module.
+    trial = Trial(config, workload, backend, recipe, plan)
     while True:
-        trial = Trial(config, workload, backend, recipe, plan)
         try:
-            learned = in_trial(config, workload, gpu, partial(_try_everything, trial, factories))
+            found = in_trial(config, trial.workload, gpu, partial(_try_everything, trial, factories))
             break
         except StartAgain as again:
-            workload = workload.with_traits(**again.args[0])
+            trial.learn(**again.args[0])
         except BadInput as error:
             lacking = _NO_SUCH_KERNEL.search(str(error))
-            if workload.architecture.nondeterministic_op or not lacking:
+            if trial.workload.architecture.nondeterministic_op or not lacking:
                 raise
-            workload = workload.with_traits(nondeterministic_op=lacking[1])
-    workload = workload.with_objective(keywords=learned.keywords, targets=learned.targets)
-    return workload.with_traits(**learned.traits), replace(recipe, reach=learned.reach), learned.code
+            trial.learn(nondeterministic_op=lacking[1])
+    architecture, objective, reach, code = found
+    workload = replace(workload, architecture=architecture, objective=objective)
+    return workload, replace(recipe, reach=reach), code
 
 
-def _try_everything(trial: Trial, factories: list[Factory]) -> _Learned:
+def _try_everything(trial: Trial, factories: list[Factory]) -> tuple[Architecture, Objective, Reach, Hashes]:
+    """Make all trials. The result holds none of the user's objects, which the launcher must not load."""
     model = build_model(trial)
     as_built = {p: p.detach().to("cpu", copy=True) for p in named_trainable(model).values()}
 
@@ -80,15 +74,14 @@ def _try_everything(trial: Trial, factories: list[Factory]) -> _Learned:
         for parameter, weight in as_built.items():
             assign(parameter, weight)
 
-    arrivals = try_training(trial, model)
+    try_training(trial, model)
     restore_weights()
     with trial.blaming_the_model():
-        targets = targets_to_weigh_by(trial, model)
-    trial.workload = trial.workload.with_objective(targets=targets)
+        trial.learn_of_objective(targets=targets_to_weigh_by(trial, model))
     reach = Reach.ELEMENT
     if trial.recipe.optimizer_factory or trial.recipe.scheduler_factory:
         reach = try_recipe(trial, model)
         restore_weights()
-    try_backend(trial, model, arrivals)
+    try_backend(trial, model)
     code = {factory.key: factory.sha256() for factory in factories}
-    return _Learned(trial.traits, trial.workload.objective.keywords, targets, reach, code)
+    return trial.workload.architecture, replace(trial.workload.objective, made=[]), reach, code

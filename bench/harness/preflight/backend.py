@@ -4,10 +4,8 @@ DDP, a sharding library or the compiler may each fail on a model that trains by 
 know in which order a pass calls the model's blocks, and whether every pass uses the same parameters.
 """
 
-import itertools
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -39,28 +37,17 @@ class _Usage(NamedTuple):
     never_used: list[str]
 
 
-def try_backend(trial: Trial, model: nn.Module, arrivals: Counter[str]) -> None:
-    """Refuse a model that the backend cannot take. `arrivals` counts each parameter's gradients in a pass."""
+def try_backend(trial: Trial, model: nn.Module) -> None:
+    """Refuse a model that the backend or the compiler cannot take, and learn its blocks."""
     config = trial.config
     backend = trial.backend
     architecture = trial.workload.architecture
-    # In an exact or a paced run, the backend is attached to a stand-in for the model.
-    gets_the_model = config.reduction != "exact" and not config.paced
-    twice = [name for name, count in arrivals.items() if count > 1]
-    if twice and (trial.recipe.needs_norms or (backend.overlaps and gets_the_model)):
-        who = f"backend={config.backend.name}"
-        if trial.recipe.needs_norms:
-            who = f"lr_scaling={config.lr_scaling}"
-        raise BadInput(
-            f"{trial.name} gives {twice[0]} its gradient in several parts, and {who} would take the "
-            "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
-        )
-    if backend.wraps_ddp and gets_the_model and architecture.from_factory:
+    if backend.wraps_ddp and trial.backend_gets_model and architecture.from_factory:
         _try_ddp(trial, model)
     if backend.factory:
         with user_code_errors(f"{backend.factory} failed on one rank", "Mend that"):
             _steps_under(trial, backend.engine, model, find_unused=architecture.sometimes_unused)
-    is_sharded = backend.sharding.scatters and gets_the_model and architecture.is_external
+    is_sharded = backend.sharding.scatters and trial.backend_gets_model and architecture.is_external
     if not (is_sharded or config.compile):
         return
     usage = _usage_of(trial, model)
@@ -152,21 +139,17 @@ def _obstacles_to_sharding(trial: Trial, model: nn.Module, usage: _Usage) -> Ite
     backend = trial.backend
     if trial.workload.architecture.writes_parameters:
         yield "writes to its parameters in the forward pass, which the shards would not keep"
-    for view in _views_of_parameters(model, trial.workload.attributes_of(model).objects):
-        yield f"keeps {view} as a view of a parameter, whose memory sharding replaces"
+    memory = {id(p): range(p.data_ptr(), p.data_ptr() + p.nbytes) for p in model.parameters() if is_dense(p)}
+    for path, value in trial.workload.attributes_of(model).objects.items():
+        address = value.data_ptr() if isinstance(value, Tensor) and is_dense(value) else 0
+        if any(address in span for key, span in memory.items() if key != id(value)):
+            view = path.removeprefix("model.")
+            yield f"keeps {view} as a view of a parameter, whose memory sharding replaces"
     yield from backend.obstacles(model, backend.sharding)
     if usage.sometimes_unused and not backend.takes_unused:
         yield f"uses {usage.sometimes_unused[0]} only in some passes, and all ranks must send the same"
     if usage.never_used and backend.zeros_for_unused and trial.recipe.moves_on_zero_gradient:
         yield f"never uses {usage.never_used[0]}, which would get zeros and so decay. Freeze it"
-
-
-def _views_of_parameters(model: nn.Module, objects: Mapping[str, object]) -> Iterator[str]:
-    memory = {id(p): range(p.data_ptr(), p.data_ptr() + p.nbytes) for p in model.parameters() if is_dense(p)}
-    for path, value in objects.items():
-        address = value.data_ptr() if isinstance(value, Tensor) and is_dense(value) else 0
-        if any(address in span for key, span in memory.items() if key != id(value)):
-            yield path.removeprefix("model.")
 
 
 def _usage_of(trial: Trial, model: nn.Module) -> _Usage:
@@ -175,11 +158,10 @@ def _usage_of(trial: Trial, model: nn.Module) -> _Usage:
     named = named_trainable(model)
     orders = set()
     used = []
-    batches = itertools.chain.from_iterable(step.batches for step in trial.plan.steps())
-    for batch in itertools.islice(batches, _PASSES_TO_SEE_USAGE):
+    for batch in trial.plan.first_batches(_PASSES_TO_SEE_USAGE):
         model.zero_grad()
         with tracer.tracing():
-            loss = trial.loss(model, batch)
+            loss = trial.workload.forward(model, batch)
         loss.backward()
         orders.add(tuple(tracer.calls))
         used.append({name for name, parameter in named.items() if parameter.grad is not None})

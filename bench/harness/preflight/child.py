@@ -5,7 +5,7 @@ The launcher's workers are forked from it later, so it must itself never compute
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bench.config.factories import user_code_errors
 from bench.config.schema import Config
 from bench.harness.recipe import Recipe
-from bench.harness.workloads.objective import Model, with_labels
+from bench.harness.workloads.objective import Model
 from bench.harness.workloads.plan import MicroBatch, Plan
 from bench.harness.workloads.workload import Workload, take_device
 from bench.parallel.registry import Backend
@@ -40,14 +40,13 @@ class StartAgain(Exception):
 
 @dataclass
 class Trial:
-    """The run that is being tried, and the traits of its model that have been found so far."""
+    """The run that is being tried. Its workload has all that the trials have found so far."""
 
     config: Config
     workload: Workload
     backend: Backend
     recipe: Recipe
     plan: Plan
-    traits: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def first_batch(self) -> MicroBatch:
@@ -64,18 +63,20 @@ class Trial:
         factory = self.config.loss.factory
         return f"{self.name} with loss.factory={factory}" if factory else self.name
 
+    @property
+    def backend_gets_model(self) -> bool:
+        """Return whether the backend is attached to the model, and not to a stand-in for it."""
+        return self.config.reduction != "exact" and not self.config.paced
+
     def learn(self, **traits: Any) -> None:
         """Note fields of the model's `Architecture`, for the later trials and for the run."""
-        self.traits |= traits
-        self.workload = self.workload.with_traits(**traits)
+        self.workload = replace(self.workload, architecture=replace(self.workload.architecture, **traits))
 
-    def loss(self, model: Model, batch: MicroBatch | None = None, labels: Tensor | None = None) -> Tensor:
-        """Run the forward pass of a micro-batch, by default the first, perhaps with other labels."""
-        batch = batch or self.first_batch
-        tensors = self.workload.load(batch)
-        tensors = self.workload.on_device(tensors if labels is None else with_labels(tensors, labels))
-        self.workload.seed(batch.seed)
-        return self.workload.loss(model, tensors)
+    def learn_of_objective(self, **fields: Any) -> None:
+        self.workload = replace(self.workload, objective=replace(self.workload.objective, **fields))
+
+    def loss(self, model: Model) -> Tensor:
+        return self.workload.forward(model, self.first_batch)
 
     def test(self, model: nn.Module, wrapped: Model) -> None:
         """Evaluate the model on two test samples, through `wrapped`, which may be the model itself."""

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 
 from bench.config.factories import kind_of, user_code_errors
 from bench.errors import BadInput, format_error, listed
+from bench.harness.model_copy import ModelCopy
 from bench.harness.preflight.child import StartAgain, Trial
 from bench.harness.state.attributes import Attributes, Changes, lost_in
-from bench.harness.state.model_copy import ModelCopy
 from bench.harness.workloads.objective import keywords_for
 from bench.probe.private.modules import is_batch_norm
-from bench.system.tensors import is_dense, named_trainable
+from bench.system.tensors import fingerprints, is_dense, named_trainable
 from bench.system.tensors.buffers import Buffers
-from bench.system.tensors.fingerprints import fingerprints
 
 # Whether the copy replays each pass. It skips some, as in a run, so that state which it cannot reach shows.
 _PASSES = (True, False, False, True)
@@ -60,17 +59,16 @@ def build_model(trial: Trial) -> nn.Module:
             raise BadInput(f"{name} has the complex parameter {path}. Keep it as two real ones.")
         if parameter.requires_grad and not is_dense(parameter):
             raise BadInput(f"{name} has the sparse parameter {path}. Keep it dense, with a mask.")
-    keywords = keywords_for(model, trial.workload.load(trial.first_batch))
-    trial.workload = trial.workload.with_objective(keywords=keywords)
+    trial.learn_of_objective(keywords=keywords_for(model, trial.workload.load(trial.first_batch)))
     return model
 
 
-def try_training(trial: Trial, model: nn.Module) -> Counter[str]:
-    """Train and test the model briefly. Return the most gradients that each parameter got in one pass."""
+def try_training(trial: Trial, model: nn.Module) -> None:
+    """Train and test the model briefly, and learn what it is like."""
     attributes = trial.workload.attributes_of(model)
     copy = _copy_for_replays(trial, model, attributes)
     try:
-        arrivals = _train(trial, model, attributes, copy)
+        _train(trial, model, attributes, copy)
     except BadInput as error:
         types = {t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()}
         may_be_types = isinstance(error.__cause__, RuntimeError) and "determin" not in str(error)
@@ -84,7 +82,6 @@ def try_training(trial: Trial, model: nn.Module) -> Counter[str]:
         batch_norm=any(map(is_batch_norm, model.modules())),
         has_scalars=any(parameter.dim() == 0 for parameter in named_trainable(model).values()),
     )
-    return arrivals
 
 
 def _copy_for_replays(trial: Trial, model: nn.Module, attributes: Attributes) -> ModelCopy | None:
@@ -98,7 +95,7 @@ def _copy_for_replays(trial: Trial, model: nn.Module, attributes: Attributes) ->
     return copy
 
 
-def _train(trial: Trial, model: nn.Module, attributes: Attributes, copy: ModelCopy | None) -> Counter[str]:
+def _train(trial: Trial, model: nn.Module, attributes: Attributes, copy: ModelCopy | None) -> None:
     """Make a few steps on one micro-batch. The copy goes first, while the model still has the old state."""
     workload = trial.workload
     parameters = list(model.parameters())
@@ -106,21 +103,18 @@ def _train(trial: Trial, model: nn.Module, attributes: Attributes, copy: ModelCo
     workload.seed(trial.first_batch.seed)
     undrawn = workload.device.random_state()
     draws = writes = False
-    most_arrivals = Counter[str]()
     for number, is_replayed in enumerate(_PASSES if workload.may_keep_state else _PASSES[:1]):
         replays = []
         if copy and is_replayed:
             replays = _replays(trial, model, parameters, attributes, copy, is_first=number == 0)
         weights = fingerprints(model.parameters())
-        most_arrivals |= _counted_backward(trial, model, named)
-        _refuse_odd_gradients(trial, model, named)
+        _checked_backward(trial, model, named)
         draws |= not torch.equal(undrawn, workload.device.random_state())
         writes |= weights != fingerprints(model.parameters())
         _compare(trial, model, replays)
         torch.optim.SGD(named.values(), _RATE).step()
         model.zero_grad()
     trial.learn(dropout=draws, writes_parameters=writes)
-    return most_arrivals
 
 
 def _backward(trial: Trial, model: nn.Module) -> None:
@@ -131,18 +125,14 @@ def _backward(trial: Trial, model: nn.Module) -> None:
     loss.backward()
 
 
-def _counted_backward(trial: Trial, model: nn.Module, named: dict[str, nn.Parameter]) -> Counter[str]:
-    """Run a pass, and count each parameter's gradients. Reentrant checkpoints may give it several."""
-    arrivals = Counter[str]()
+def _checked_backward(trial: Trial, model: nn.Module, as_built: dict[str, nn.Parameter]) -> None:
+    """Run a pass, and refuse gradients that the run could not take."""
+    arrivals = Counter[str]()  # Reentrant checkpoints may give a parameter several gradients.
     with ExitStack() as hooks, trial.blaming_the_model():
-        for name, parameter in named.items():
+        for name, parameter in as_built.items():
             if parameter.requires_grad:
                 hooks.enter_context(parameter.register_hook(lambda _, name=name: arrivals.update([name])))
         _backward(trial, model)
-    return arrivals
-
-
-def _refuse_odd_gradients(trial: Trial, model: nn.Module, as_built: dict[str, nn.Parameter]) -> None:
     for path, parameter in model.named_parameters():
         if parameter.requires_grad and parameter is not as_built.get(path):
             raise BadInput(
@@ -151,6 +141,15 @@ def _refuse_odd_gradients(trial: Trial, model: nn.Module, as_built: dict[str, nn
             )
         if parameter.grad is not None and parameter.grad.is_sparse:
             raise BadInput(f"{trial.name} gives {path} a sparse gradient. Use sparse=False.")
+    twice = [name for name, count in arrivals.items() if count > 1]
+    needs_norms = trial.recipe.needs_norms
+    if twice and (needs_norms or (trial.backend.overlaps and trial.backend_gets_model)):
+        config = trial.config
+        who = f"lr_scaling={config.lr_scaling}" if needs_norms else f"backend={config.backend.name}"
+        raise BadInput(
+            f"{trial.name} gives {twice[0]} its gradient in several parts, and {who} would take the "
+            "first for the whole. Checkpoint the layers that share it with use_reentrant=False."
+        )
 
 
 def _replays(

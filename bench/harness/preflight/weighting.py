@@ -56,7 +56,7 @@ def targets_to_weigh_by(trial: Trial, model: nn.Module) -> Targets | None:
 
     def loss_of(labels: Tensor) -> float:
         try:
-            return trial.loss(model, batch, labels).item()
+            return workload.forward(model, batch, labels).item()
         except Exception:  # It is no loss for such labels.
             return math.nan
 

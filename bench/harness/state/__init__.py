@@ -3,6 +3,4 @@
 graph         finds the objects in which a model can keep state, and reads and writes each kind
 attributes    snapshots of those objects, and their changes since the model was built
 encoding      those changes as JSON, for checkpoints and for other ranks
-model_copy    a second model on which a pass is repeated
-paging        weights and gradients that wait on the disk, for a model that is sharded
 """

@@ -46,22 +46,16 @@ class DataError(Exception):
     """A data file is missing or damaged. Whoever catches this adds the key and the fix."""
 
 
-def refuse_missing_samples(config: DatasetConfig, train: int, test: int, source: object) -> None:
-    """Refuse a config that asks for more training or test samples than `source` has."""
+def validate_counts(config: DatasetConfig, train: int, test: int, source: object) -> None:
+    """Refuse to take more samples than `source` has, or so many that an epoch's order would not fit."""
+    most = min(_MAX_SAMPLES, psutil.virtual_memory().total // 8)  # An order takes eight bytes a sample.
     for key, count in (("samples", train), ("test_samples", test)):
         wanted = getattr(config, key)
         if wanted and wanted > count:
             raise BadInput(f"dataset.{key}={wanted} is more than {source} has. Use {count} or fewer.")
-
-
-def refuse_too_many(train: int, test: int, source: object) -> None:
-    """Refuse a set whose order would not fit in memory, where an epoch's takes eight bytes a sample."""
-    most = min(_MAX_SAMPLES, psutil.virtual_memory().total // 8)
-    for key, count in (("samples", train), ("test_samples", test)):
-        if count > most:
-            where = "" if most == _MAX_SAMPLES else " in this machine's memory"
+        if (count if wanted is None else wanted) > most:
             raise BadInput(
-                f"{source} has {count:,} samples, and the limit is {most:,}{where}. "
+                f"{source} has {count:,} samples, and the limit is {most:,} on this machine. "
                 f"Use only the first of them, such as dataset.{key}=1000000."
             )
 
@@ -189,10 +183,9 @@ class CustomData:
         self._sets = _train_and_test(factory)
         with user_code_errors(f"{factory} has no length", "Mend its __len__"):
             train, test = map(len, self._sets)
-        refuse_missing_samples(config, train, test, factory)
+        validate_counts(config, train, test, factory)
         self.train = range(train)[: config.samples]
         self.test = range(test)[: config.test_samples]
-        refuse_too_many(len(self.train), len(self.test), factory)
         if not self.train:
             raise BadInput(f"{factory} has no training samples. Mend that, or dataset.args.")
         names = getattr(self._sets[0], "classes", None)  # torchvision's sets have them.

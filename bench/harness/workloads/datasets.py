@@ -15,16 +15,7 @@ from torchvision.datasets.utils import download_url
 from bench.config.factories import factory_of
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, not_one_of
-from bench.harness.workloads.data import (
-    CustomData,
-    Data,
-    DataError,
-    Images,
-    Split,
-    Text,
-    refuse_missing_samples,
-    refuse_too_many,
-)
+from bench.harness.workloads.data import CustomData, Data, DataError, Images, Split, Text, validate_counts
 from bench.harness.workloads.folder import read_folder
 from bench.harness.workloads.formats import read_cifar, read_idx_set
 from bench.system.cache import DOWNLOAD_TIMEOUT_SECONDS, cache_dir, cache_lock
@@ -66,21 +57,10 @@ def load_data(config: DatasetConfig, data_dir: str | None, gpu: str | None = Non
     if name == "text":
         return _text(config)
     if name == "folder":
-        return _folder(config, data_dir)
+        return read_folder(config, data_dir)
     train, test = _read_public(name, data_dir)
-    refuse_missing_samples(config, len(train), len(test), name)
+    validate_counts(config, len(train), len(test), name)
     return Images(train.first(config.samples), test.first(config.test_samples), *_PUBLIC[name])
-
-
-def _folder(config: DatasetConfig, data_dir: str | None) -> Images:
-    if not data_dir:
-        raise BadInput("dataset=folder needs a folder, which holds one for each class. Add data_dir=FOLDER.")
-    try:
-        return read_folder(Path(data_dir).expanduser(), config)
-    except (DataError, OSError) as error:
-        raise BadInput(
-            f"data_dir={data_dir} does not give dataset=folder: {error}. Mend or move that."
-        ) from error
 
 
 def _text(config: DatasetConfig) -> Text:
@@ -106,7 +86,7 @@ def _synthetic(config: DatasetConfig) -> Images:
             f"dataset.samples={train} of dataset.shape={shape} is more than {_MAX_SYNTHETIC_BYTES >> 30} "
             "GiB. Use fewer samples and more epochs."
         )
-    refuse_too_many(train, test, "dataset=synthetic")
+    validate_counts(config, train, test, "dataset=synthetic")
     patterns = np.random.RandomState(0).randint(0, 128, (classes, *shape), np.uint8)
 
     def split(count: int, stream: int) -> Split:

@@ -18,13 +18,12 @@ from PIL import Image, ImageOps
 
 from bench.config.schema import DatasetConfig
 from bench.errors import BadInput, RunFailure, as_typed, listed
-from bench.harness.workloads.data import DataError, Images, Split, refuse_missing_samples
+from bench.harness.workloads.data import DataError, Images, Split, validate_counts
 from bench.harness.workloads.plan import Indices
 from bench.system.console import progress
 
 # A larger set stays on the disk, and so does one that would take over a quarter of the memory.
 MOST_BYTES_HELD = 2**33
-_MOST_BYTES_AN_IMAGE = 2**30
 _BYTES_FOR_STATISTICS = 2**24
 _IMAGES_HASHED = 32
 _MOST_NAMED = 5
@@ -67,17 +66,24 @@ class ImageFiles:
             yield self[:: 1 + len(self._paths) // _IMAGES_HASHED].tobytes()
 
 
-def read_folder(root: Path, config: DatasetConfig) -> Images:
-    """Read the images under `root`, and normalise them by the statistics of the first few."""
+def read_folder(config: DatasetConfig, data_dir: str | None) -> Images:
+    """Read the images under `data_dir`, and normalise them by the statistics of the first few."""
     shape = config.shape or []
+    if not data_dir:
+        raise BadInput("dataset=folder needs a folder, which holds one for each class. Add data_dir=FOLDER.")
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise BadInput(f"dataset.shape={as_typed(shape)} is not [1 or 3,height,width]. Use [3,64,64], say.")
-    if math.prod(shape) > _MOST_BYTES_AN_IMAGE:
-        raise BadInput(
-            f"dataset.shape={as_typed(shape)} is over {_MOST_BYTES_AN_IMAGE >> 20} MiB. Use a smaller shape."
-        )
+    if math.prod(shape) > 2**30:
+        raise BadInput(f"dataset.shape={as_typed(shape)} is over 1 GiB an image. Use a smaller shape.")
+    try:
+        return _read(Path(data_dir).expanduser(), config, shape)
+    except (DataError, OSError) as error:
+        raise BadInput(f"data_dir={data_dir} does not give dataset=folder: {error}. Mend that.") from error
+
+
+def _read(root: Path, config: DatasetConfig, shape: Sequence[int]) -> Images:
     train, test, classes = _find_splits(root)
-    refuse_missing_samples(config, len(train), len(test), root)
+    validate_counts(config, len(train), len(test), root)
     train, test = train[: config.samples], test[: config.test_samples]
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.array([numbers[name] for _, name in train + test], np.int64)

@@ -7,10 +7,10 @@ batches to `pickle.load`, which runs any code that a file asks for.
 import gzip
 import io
 import math
+import os
 import pickle
 import tarfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,22 @@ from numpy.typing import NDArray
 
 from bench.harness.workloads.data import DataError, Split
 
-_CIFAR_PIXELS = 3 * 32 * 32
 _IDX_FOLDERS = {
     "mnist": ("MNIST", "mnist"),
     "fashion_mnist": ("FashionMNIST", "fashion_mnist", "fashion-mnist"),
 }
 # The two sets have the same file names, so only their content tells them apart.
 _FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4], "fashion_mnist": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]}
+_CIFAR_PIXELS = 3 * 32 * 32
+# Each file's samples in the official set. The test file comes last.
+_CIFAR_FILES = {
+    "cifar10": dict.fromkeys([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], 10_000),
+    "cifar100": {"train": 50_000, "test": 10_000},
+}
+_CIFAR_FOLDERS = {
+    "cifar10": ("cifar-10-batches-bin", "cifar-10-batches-py"),
+    "cifar100": ("cifar-100-binary", "cifar-100-python"),
+}
 
 
 def read_idx_set(name: str, root: Path) -> tuple[Split, Split]:
@@ -82,143 +91,94 @@ def _read_idx(folder: Path, stem: str, dimensions: int) -> NDArray[np.uint8]:
     return np.frombuffer(content, np.uint8, offset=header).reshape(shape)
 
 
-@dataclass(frozen=True)
-class _CifarLayout:
-    """What a CIFAR set's files, folders and archives are called, and where a batch has its labels."""
-
-    files: dict[str, int]  # each file's samples in the official set; the test file comes last
-    folders: tuple[str, ...]
-    archives: tuple[str, ...]
-    label_key: str  # in a pickled batch
-    label_bytes: int  # before each image of a binary batch; the last is the label
-
-
-_CIFAR_LAYOUTS = {
-    "cifar10": _CifarLayout(
-        dict.fromkeys([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], 10_000),
-        ("cifar-10-batches-bin", "cifar-10-batches-py"),
-        ("cifar-10-binary.tar.gz", "cifar-10-python.tar.gz"),
-        label_key="labels",
-        label_bytes=1,
-    ),
-    "cifar100": _CifarLayout(
-        {"train": 50_000, "test": 10_000},
-        ("cifar-100-binary", "cifar-100-python"),
-        ("cifar-100-binary.tar.gz", "cifar-100-python.tar.gz"),
-        label_key="fine_labels",
-        label_bytes=2,
-    ),
-}
-
-
 def read_cifar(name: str, root: Path) -> tuple[Split, Split]:
     """Read CIFAR-10 or CIFAR-100, binary or pickled, from `root`, its usual folder or its archive."""
-    layout = _CIFAR_LAYOUTS[name]
-    place, contents = _find_cifar(layout, root)
+    sizes = _CIFAR_FILES[name]
+    place, contents = _find_cifar(name, root)
     parts = {}
-    for stem in layout.files:
+    for stem in sizes:
         if f"{stem}.bin" in contents:
-            parts[stem] = _from_binary(contents.pop(f"{stem}.bin"), layout, place / f"{stem}.bin")
+            parts[stem] = _from_binary(name, contents.pop(f"{stem}.bin"), place / f"{stem}.bin")
         elif stem in contents:
-            parts[stem] = _from_pickle(contents.pop(stem), layout, place / stem)
+            parts[stem] = _from_pickle(name, contents.pop(stem), place / stem)
         else:
             raise DataError(f"{place} lacks {stem}[.bin]")
     *train, test = parts.values()
     # A binary file has no header, so a cut between two records shows only beside the other files.
-    if any(len(part) == layout.files[stem] for stem, part in parts.items()):
-        sizes = layout.files
-    else:
+    if not any(len(part) == sizes[stem] for stem, part in parts.items()):  # It is a smaller set.
         sizes = {stem: len(test) if part is test else max(map(len, train)) for stem, part in parts.items()}
     for stem, part in parts.items():
         if len(part) != sizes[stem]:
-            raise DataError(
-                f"{stem} in {place} is truncated: it has {len(part):,} images, not {sizes[stem]:,}"
-            )
+            raise DataError(f"{place / stem} is truncated: it has {len(part):,} images, not {sizes[stem]:,}")
     return Split(np.concatenate([p.pixels for p in train]), np.concatenate([p.labels for p in train])), test
 
 
-def _find_cifar(layout: _CifarLayout, root: Path) -> tuple[Path, dict[str, bytes]]:
+def _find_cifar(name: str, root: Path) -> tuple[Path, dict[str, bytes]]:
     """Return the folder or archive that holds the batches, and the content of each by its name."""
-    names = [stem + suffix for stem in layout.files for suffix in ("", ".bin")]
-    for folder in [root, *(root / name for name in layout.folders)]:
-        present = [name for name in names if (folder / name).is_file()]
+    wanted = [stem + suffix for stem in _CIFAR_FILES[name] for suffix in ("", ".bin")]
+    archives = [f"cifar-{name.removeprefix('cifar')}-{kind}.tar.gz" for kind in ("binary", "python")]
+    for folder in (root / place for place in ("", *_CIFAR_FOLDERS[name])):
+        present = {file: (folder / file).read_bytes() for file in wanted if (folder / file).is_file()}
         if present:
-            return folder, {name: (folder / name).read_bytes() for name in present}
-    for archive in (root / name for name in layout.archives if (root / name).is_file()):
+            return folder, present
+    for archive in (root / file for file in archives if (root / file).is_file()):
         try:
             # It is unpacked whole, because tarfile stops before gzip's checksum.
             with tarfile.open(fileobj=io.BytesIO(gzip.decompress(archive.read_bytes()))) as tar:
-                members = ((Path(member.name).name, member) for member in tar if member.isfile())
-                files = ((name, tar.extractfile(member)) for name, member in members if name in names)
-                return archive, {name: file.read() for name, file in files if file}
+                files = {Path(member.name).name: tar.extractfile(member) for member in tar if member.isfile()}
+                return archive, {key: file.read() for key, file in files.items() if file and key in wanted}
         except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise DataError(f"{archive} is truncated or damaged ({error})") from error
-    raise DataError(f"it holds none of {names[0]}[.bin], {', '.join(layout.folders + layout.archives)}")
+    raise DataError(f"it holds none of {wanted[0]}[.bin], {', '.join([*_CIFAR_FOLDERS[name], *archives])}")
 
 
-def _from_binary(content: bytes, layout: _CifarLayout, path: Path) -> Split:
-    record = layout.label_bytes + _CIFAR_PIXELS
+def _from_binary(name: str, content: bytes, path: Path) -> Split:
+    """Read records of a label and an image each. CIFAR-100's begin with a coarser label."""
+    record = _CIFAR_PIXELS + (1 if name == "cifar10" else 2)
     if not content or len(content) % record:
         raise DataError(f"{path} is truncated: {len(content):,} bytes are not whole records of {record:,}")
     rows = np.frombuffer(content, np.uint8).reshape(-1, record)
-    labels = rows[:, layout.label_bytes - 1].astype(np.int64)
-    return Split(rows[:, layout.label_bytes :].reshape(-1, 3, 32, 32), labels)
+    labels = rows[:, -_CIFAR_PIXELS - 1].astype(np.int64)
+    return Split(rows[:, -_CIFAR_PIXELS:].reshape(-1, 3, 32, 32), labels)
 
 
-def _from_pickle(content: bytes, layout: _CifarLayout, path: Path) -> Split:
+def _from_pickle(name: str, content: bytes, path: Path) -> Split:
     try:
         loaded = _InertUnpickler(io.BytesIO(content), encoding="bytes").load()
-        batch = {_text(key): value for key, value in loaded.items()}
-        labels = batch[layout.label_key]
-        labels = np.array(labels.values if isinstance(labels, _Array) else labels, np.int64).reshape(-1)
-        pixels = batch["data"].values
-        if pixels.dtype != np.uint8 or pixels.shape != (len(labels), _CIFAR_PIXELS):
-            raise ValueError(f"{len(labels)} labels for {pixels.dtype} pixels of shape {pixels.shape}")
+        batch = {os.fsdecode(key): value for key, value in loaded.items()}  # Python 2's keys are bytes.
+        pixels = batch["data"].as_pixels()
+        labels = np.array(batch["labels" if name == "cifar10" else "fine_labels"], np.int64).reshape(-1)
+        if pixels.shape != (len(labels), _CIFAR_PIXELS):
+            raise ValueError(f"{len(labels)} labels for pixels of shape {pixels.shape}")
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise DataError(f"{path} is truncated, or is not a CIFAR batch ({error})") from error
     return Split(pixels.reshape(-1, 3, 32, 32), labels)
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else value
+class _Inert:
+    """Keeps what a pickle passes for an array or a dtype. numpy could be made to take bytes for objects."""
 
-
-class _Dtype:
-    """Stands in for a pickled `numpy.dtype`, and keeps only its code, such as <i8."""
-
-    def __init__(self, code: str | bytes, *_: Any) -> None:
-        self.code = _text(code)
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.arguments = arguments
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.code = _text(state[1]) + self.code
+        if len(state) == 5:  # It is an array's. Only from protocol 5 on does the constructor get all this.
+            _, shape, dtype, is_fortran, content = state
+            self.arguments = (content, dtype, shape, "F" if is_fortran else "C")
 
-
-class _Array:
-    """Stands in for numpy's constructors, which could be made to treat a file's bytes as objects."""
-
-    def __init__(self, *arguments: Any) -> None:
-        if len(arguments) >= 4:  # Pickle's protocol 5 passes all here, and the others to __setstate__.
-            content, dtype, shape, order = arguments[:4]
-            self.__setstate__((1, shape, dtype, order == "F", content))
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, shape, dtype, fortran, content = state
-        if dtype.code[1] not in "iu":
-            raise pickle.UnpicklingError(f"it holds an array of type {dtype.code}, not of whole numbers")
-        self.values = np.frombuffer(content, dtype.code).reshape(shape, order="F" if fortran else "C")
+    def as_pixels(self) -> NDArray[np.uint8]:
+        content, dtype, shape, order = self.arguments[:4]
+        if dtype.arguments[0] not in ("u1", b"u1"):
+            raise ValueError(f"it holds an array of type {dtype.arguments[0]}, not of whole numbers to 255")
+        return np.frombuffer(content, np.uint8).reshape(shape, order=order)
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Builds containers, numbers and integer arrays. It imports nothing that a file names."""
+    """Builds containers, numbers and stand-ins for arrays. It imports nothing that a file names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy":
-            if name in ("ndarray", "_reconstruct", "_frombuffer"):
-                return lambda *arguments: _Array(*arguments)
-            if name == "dtype":
-                return lambda *arguments: _Dtype(*arguments)
-            if name == "scalar":
-                return lambda dtype, content: int(_Array(content, dtype, (), "C").values)
+        if module.startswith("numpy") and name in ("dtype", "ndarray", "_reconstruct", "_frombuffer"):
+            return lambda *arguments: _Inert(arguments)
         if (module, name) == ("_codecs", "encode"):
             return lambda text, _: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and data may not run code")

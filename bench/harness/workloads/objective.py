@@ -32,8 +32,7 @@ def with_labels(batch: Batch, labels: Tensor) -> Batch:
     """Return the batch with other labels. An input stays as it is, even if it was the very same tensor."""
     if isinstance(batch, Mapping):
         return {**batch, next(key for key in _LABEL_KEYS if key in batch): labels}
-    items = [*batch[:-1], labels]
-    return batch._make(items) if hasattr(batch, "_make") else items
+    return [*batch[:-1], labels]
 
 
 def keywords_for(model: nn.Module, batch: Batch) -> tuple[str, ...]:
@@ -41,9 +40,9 @@ def keywords_for(model: nn.Module, batch: Batch) -> tuple[str, ...]:
     inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if not isinstance(inputs, Mapping):
         return ()
-    if isinstance(model.forward, torch.ScriptMethod):
-        named = {argument.name for argument in model.forward.schema.arguments}
-        return tuple(key for key in inputs if key in named)
+    schema = getattr(model.forward, "schema", None)  # TorchScript has this in place of a signature.
+    if schema:
+        return tuple(key for key in inputs if any(key == argument.name for argument in schema.arguments))
     known = inspect.signature(model.forward).parameters
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
     return tuple(key for key in inputs if takes_any or key in known)
@@ -80,7 +79,7 @@ class Objective:
     # The keys of a dict that the model takes by name. With none, it takes the dict whole.
     keywords: tuple[str, ...] = ()
     # `open` puts the user's loss here. It is a list, so that copies made by `replace` share it.
-    _made: list[Callable[[Any, Any], Tensor]] = field(default_factory=list)
+    made: list[Callable[[Any, Any], Tensor]] = field(default_factory=list)
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -92,7 +91,7 @@ class Objective:
 
     @property
     def custom_loss(self) -> Callable[[Any, Any], Tensor] | None:
-        return self._made[0] if self.factory else None
+        return self.made[0] if self.factory else None
 
     @property
     def ignore_index(self) -> int:
@@ -102,14 +101,14 @@ class Objective:
 
     def open(self) -> None:
         """Call the user's factory, unless this process has done so."""
-        if not self.factory or self._made:
+        if not self.factory or self.made:
             return
         seed_everything(self.seed)
         loss = self.factory()
         if not callable(loss) or (isinstance(loss, nn.Module) and list(loss.parameters())):
             wanted = "a function of (output, target), and any parameters belong in the model"
             raise self.factory.wrong(loss, wanted)
-        self._made.append(loss)
+        self.made.append(loss)
 
     def output(self, model: Model, batch: Batch) -> Any:
         inputs = (batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch]

@@ -29,8 +29,6 @@ _OFFSETS = 1 << 16  # A gradient is a window onto one vector of noise, at one of
 
 def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, device: Cpu) -> Timeline:
     """Time `loss()` and its backward pass, layer by layer. The hooks stay on the model."""
-    spans: dict[tuple[str, str], list[float]] = defaultdict(list)
-    orders: list[list[str]] = []
     marks: list[tuple[tuple[str, str], Any]] = []
 
     def mark(which: str, name: str, *_: object) -> None:
@@ -44,30 +42,26 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
     for name, parameter in named.items():
         parameter.register_hook(partial(mark, "backward", name))
 
-    for number in range(_WARM_UP_PASSES + _TIMED_PASSES):
-        if number == _WARM_UP_PASSES:
-            spans.clear()
+    passes: list[dict[tuple[str, ...], float]] = []  # the seconds up to each mark, in their order
+    for _ in range(_WARM_UP_PASSES + _TIMED_PASSES):
         model.zero_grad()
         marks.clear()
         started = device.mark()
         loss().backward()
         times = device.seconds([started, *(moment for _, moment in marks)])
-        this_pass: dict[tuple[str, str], float] = defaultdict(float)  # A module may run several times.
+        passes.append(defaultdict(float))
         for (place, _), (start, end) in zip(marks, itertools.pairwise(times), strict=True):
-            this_pass[place] += end - start
-        for place, seconds in this_pass.items():
-            spans[place].append(seconds)
-        orders.append([name for (which, name), _ in marks if which == "backward"])
-    order = max(orders, key=len)  # Some passes may skip a branch.
+            passes[-1][place] += end - start  # A module may run several times.
+
+    def seconds(*place: str) -> float:
+        return median([spent[place] for spent in passes[_WARM_UP_PASSES:] if place in spent] or [0])
+
+    # Some passes may skip a branch, so the longest gives the order.
+    order = max(([name for which, name in spent if which == "backward"] for spent in passes), key=len)
+    turns = {name: turn for turn, name in enumerate(order)}
     layers = (
-        Layer(
-            name,
-            tuple(parameter.shape),
-            forward=median(spans["forward", name] or [0]),
-            backward=median(spans["backward", name] or [0]),
-            turn=order.index(name) if name in order else 0,
-        )
-        for name, parameter in named.items()
+        Layer(name, tuple(p.shape), seconds("forward", name), seconds("backward", name), turns.get(name, 0))
+        for name, p in named.items()
     )
     return Timeline(samples, tuple(layers), buffer_bytes(model))
 

@@ -187,6 +187,10 @@ class Plan:
             if step.place.ends_run:
                 return
 
+    def first_batches(self, count: int) -> Iterator[MicroBatch]:
+        """Return so many of the run's micro-batches from its start, for a trial."""
+        return itertools.islice((batch for step in self.steps() for batch in step.batches), count)
+
     def place(self, index: int) -> Place:
         epoch, within = divmod(index, self.steps_per_epoch)
         start = within * self.samples_per_step

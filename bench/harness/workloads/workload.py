@@ -7,7 +7,8 @@ The launcher makes the `Workload`, and every process that computes inherits it. 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from bench.errors import BadInput
 from bench.harness.state.attributes import Attributes
 from bench.harness.workloads.data import Batch, CustomData, Data, Images, Text
 from bench.harness.workloads.models import Architecture, architecture_of, compile_blocks, find_blocks
-from bench.harness.workloads.objective import Model, Objective
+from bench.harness.workloads.objective import Model, Objective, with_labels
 from bench.harness.workloads.paced import PacedModel
 from bench.harness.workloads.plan import MicroBatch
 from bench.records.timeline import Layer, Timeline
@@ -89,15 +90,9 @@ class Workload:
             self.data.open()
         self.objective.open()
 
-    def with_traits(self, **traits: Any) -> Self:
-        return replace(self, architecture=replace(self.architecture, **traits))
-
-    def with_objective(self, **fields: Any) -> Self:
-        return replace(self, objective=replace(self.objective, **fields))
-
     def paced(self, timeline: Timeline, in_blocks: bool = False) -> Self:
         """Return the workload with a model that waits out this timeline in place of computing."""
-        stand_in = Architecture(lambda shape, classes: PacedModel(timeline, self.dtype, in_blocks))
+        stand_in = Architecture(partial(_stand_in, timeline, self.dtype, in_blocks))
         return replace(self, architecture=stand_in, timeline=timeline)
 
     def unpaced(self, model: nn.Module) -> nn.Module:
@@ -166,6 +161,17 @@ class Workload:
         with self._precision(), unoptimized:
             return model(next(tensors_in(batch))) if self.timeline else self.objective.loss(model, batch)
 
+    def forward(self, model: Model, batch: MicroBatch, labels: Tensor | None = None) -> Tensor:
+        """Load a micro-batch, perhaps give it other labels, and return its loss under its seed."""
+        tensors = self.load(batch)
+        if labels is not None:
+            tensors = with_labels(tensors, labels)
+        elif self.objective.targets:
+            tensors = self.objective.targets.with_finite_loss(tensors)
+        tensors = self.on_device(tensors)
+        self.seed(batch.seed)
+        return self.loss(model, tensors)
+
     @torch.no_grad()
     def accuracy(self, model: Model, samples: int, test: bool, on_batch: Callable[[], None]) -> float | None:
         """Test a model that is in eval mode on the first `samples` of the test or the training set."""
@@ -190,6 +196,10 @@ class Workload:
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.name, self.autocast) if self.autocast else nullcontext()
+
+
+def _stand_in(timeline: Timeline, dtype: torch.dtype, in_blocks: bool, *_: object) -> nn.Module:
+    return PacedModel(timeline, dtype, in_blocks)
 
 
 def _refuse_a_misfit(config: Config, architecture: Architecture, data: Data) -> None:
