@@ -3,13 +3,10 @@
 `python -m bench experiment=NAME` works through the lines of conf/experiment/NAME.yaml, and ends in an
 `Outcome`: tables, claims and notes.
 
-- `registry` lists them all, and draws a study's conclusion from its records.
-- The other modules here each analyse the runs of the study that they are named after.
-- `benchmarks/` has the studies that time Lockstep itself.
-- `real_runs/` sets `predict` beside other people's measurements on GPU clusters.
+- `registry` lists them all. The modules beside it analyse the runs of a study or a few.
+- `benchmarks/` times Lockstep itself, and `real_runs/` sets `predict` beside other people's measurements.
 - `kit/` runs the GPU checks on a machine without a network.
-- `publish/` packs the records into results/, and builds every published table from them.
-- `__main__` has the commands behind the Makefile's targets.
+- `archives` packs a study's records, and `publish/` builds results/ and every quoted figure from those.
 """
 
 from pathlib import Path

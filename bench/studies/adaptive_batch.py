@@ -1,7 +1,6 @@
-"""What the gradient statistics cost a step, and how soon an adaptive batch reaches an accuracy.
+"""In this public case a fixed and an adaptive batch race to one test accuracy, on each link and seed.
 
-Runs without `test_every` are the arms that time the statistics. In the others a fixed and an adaptive batch
-race to one test accuracy, on each link and with several seeds.
+The runs without `test_every` are in no race: they are the arms that time the gradient statistics.
 """
 
 import math
@@ -57,7 +56,8 @@ class _Race:
         return bool(self.over_fixed and max(self.over_fixed.values) < 1)
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def adaptive_batch(runs: Sequence[Run], folder: Path) -> Outcome:
+    """What the gradient statistics cost a step, and how soon an adaptive batch reaches an accuracy."""
     costs, claims = _costs([v for v in by_config(runs) if not v.first["test_every"] and v.timed])
     tables = {"statistics_cost": Table(costs, _FORMATS)} if costs else {}
     racing = [run for run in runs if run["test_every"]]

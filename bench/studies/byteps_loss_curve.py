@@ -1,8 +1,4 @@
-"""A BytePS release that sums where it should average, beside the curve that its user reported.
-
-The correct arms must follow the reported all-reduce curve. The faulty release's loss must stick, and the
-verifier must name its cause.
-"""
+"""In this public case the correct arms must follow a reported curve, and a faulty release's loss stick."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +12,7 @@ from bench.records.schema import Claim
 from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Run
 from bench.report.summary import describe_workload, notes
-from bench.report.table import Table
+from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome, all_agree
 
 # The mean loss by epoch of the report's all-reduce arm, on GPUs.
@@ -29,32 +25,27 @@ _CAVEAT = (
 )
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def byteps_loss_curve(runs: Sequence[Run], folder: Path) -> Outcome:
+    """A BytePS release that sums where it should average, beside the curve that its user reported."""
     curves = {run.folder: _by_epoch(run) for run in runs}
     faulty = [run for run in runs if run["backend.release"] == FAULTY.version]
     correct = [run for run in runs if run not in faulty]
     last = min(int(curve.index[-1]) for curve in curves.values())
     epochs = sorted({*PUBLISHED.loc[:last].index, last})
 
-    arms: list[tuple[str, str | None, pd.Series]] = [("published: all-reduce, GPUs", None, PUBLISHED)]
-    arms += [(run.arm, run.record.verdict, curves[run.folder]) for run in runs]
-    rows = (
-        {"arm": arm, "verdict": verdict} | {f"epoch {n}": curve.get(n) for n in epochs}
-        for arm, verdict, curve in arms
-    )
+    def row(arm: str, verdict: str | None, curve: pd.Series) -> Row:
+        return {"arm": arm, "verdict": verdict} | {f"epoch {n}": curve.get(n) for n in epochs}
+
+    rows = [row("published: all-reduce, GPUs", None, PUBLISHED)]
+    rows += [row(run.arm, run.record.verdict, curves[run.folder]) for run in runs]
     table = Table(rows, {f"epoch {n}": ".3f" for n in epochs})
     _plot(runs, curves, last, folder / "byteps_loss_curve.png")
 
     early = PUBLISHED.loc[: min(last, _LAST_EPOCH_HELD_TO_IT)]
     gaps = [float((curves[run.folder][early.index] / early - 1).abs().max(skipna=False)) for run in correct]
-    claims = [
-        all_agree(correct),
-        Claim(
-            f"the correct arms are within 10% of the published losses for epochs 0 to {early.index[-1]}: "
-            f"the widest gap is {max(gaps, default=0):.1%}",
-            bool(gaps) and all(gap <= _TOLERANCE for gap in gaps),
-        ),
-    ]
+    text = f"the correct arms are within 10% of the published losses for epochs 0 to {early.index[-1]}"
+    is_close = bool(gaps) and all(gap <= _TOLERANCE for gap in gaps)
+    claims = [all_agree(correct), Claim(f"{text}: the widest gap is {max(gaps, default=0):.1%}", is_close)]
     if not faulty:
         claims.append(Claim("there is a run of the faulty release", False))
     worst = max((curves[run.folder][last] for run in correct), default=float("inf"))

@@ -1,7 +1,6 @@
-"""What each way of making a DataLoader gives the ranks, counted from the samples that they drew.
+"""In this public case each arm is a `sampler`, which records the samples that it draws.
 
-Each arm is a `sampler`. The overlaps and the coverage that its samples.csv shows must be those that
-probability predicts, and the verifier must name the arms that draw a sample twice.
+Their overlaps and coverage must be those that probability predicts, and the verifier must name duplicates.
 """
 
 import itertools
@@ -39,7 +38,8 @@ _KEY = (
 )
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def duplicate_data(runs: Sequence[Run], folder: Path) -> Outcome:
+    """What each way of making a DataLoader gives the ranks, counted from the samples that they drew."""
     arms = {group[0]["sampler"]: group for group in group_by(runs, lambda run: run["sampler"])}
     counts = {arm: pd.DataFrame(_counts(run) for run in arms[arm] if run["record_samples"]) for arm in arms}
     if not all(map(len, counts.values())):
@@ -49,9 +49,7 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     for arm, group in arms.items():
         name = _ARMS.get(arm, arm)
         mean = counts[arm].drop(columns="coverage").mean()
-        causes = {
-            run.record.finding.cause if run.record.finding else str(run.record.verdict) for run in group
-        }
+        causes = {r.record.finding.cause if r.record.finding else r.record.verdict for r in group}
         row = {
             "arm": name,
             "verdict or cause": "/".join(sorted(causes)),

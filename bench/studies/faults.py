@@ -1,7 +1,7 @@
-"""Known mistakes, injected on purpose: whether each is named, and whether a loss curve would show it.
+"""This study holds each run with an injected fault against a control: the same run without the fault.
 
-A run's control is the same run without the fault, under `serial` if there is one. Its loss curve shows the
-mistake from the first step at which it is further from the control's than a tolerance.
+The control is under `serial`, if there is such a run. A loss curve shows the mistake from the first step at
+which it is further from the control's than a tolerance.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,10 @@ import pandas as pd
 from bench.errors import plural
 from bench.harness.faults.catalogue import FAULTS
 from bench.records import Cause, Status
-from bench.records.schema import Claim
 from bench.report.plots import saved_figure
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
-from bench.studies.outcome import Outcome
+from bench.studies.outcome import Outcome, true_of_all, true_of_none
 
 _TOLERANCES = {"curve at 1%": 0.01, "curve at 10%": 0.10}
 _KEY = "A curve notices at the first step whose loss is that far from the same run's without the fault."
@@ -74,18 +73,18 @@ class _Injection:
         )
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def faults(runs: Sequence[Run], folder: Path) -> Outcome:
+    """Known mistakes, injected on purpose: whether each is named, and whether a loss curve would show it."""
     controls: dict[str, Run] = {}
     for run in sorted(runs, key=lambda run: run["backend"] != "serial"):
         if run["fault"] == "none":
-            controls.setdefault(_control_key(run), run)
-    cases = [_Injection(run, controls.get(_control_key(run))) for run in runs]
+            controls.setdefault(run.key_without("fault", "backend"), run)
+    cases = [_Injection(run, controls.get(run.key_without("fault", "backend"))) for run in runs]
     caught = [case.is_right for case in cases if case.cause]
     alarms = [not case.is_right for case in cases if not case.cause]
-    all_caught = bool(caught) and all(caught)
     claims = [
-        Claim(f"{sum(caught)} of {len(caught)} runs with a fault name its cause", all_caught),
-        Claim(f"{sum(alarms)} of {len(alarms)} correct runs raise an alarm", not any(alarms)),
+        true_of_all("runs with a fault name its cause", caught),
+        true_of_none("correct runs raise an alarm", alarms),
     ]
     listed = [case for case in cases if not (case.run is case.control and case.is_right)]
     by_fault = group_by(listed, lambda case: case.run["fault"])
@@ -101,10 +100,6 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
             for case, alike in zip(examples, by_fault, strict=True)
         )
     return Outcome(tables, claims, [_KEY])
-
-
-def _control_key(run: Run) -> str:
-    return run.key_without("fault", "backend")
 
 
 def _deviation(run: Run, control: Run, tolerance: float) -> Deviation:

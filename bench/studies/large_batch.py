@@ -1,8 +1,4 @@
-"""Ways to scale and warm up the learning rate, compared at a small and a large batch.
-
-An arm is a workload, a batch size, a scaling rule and a warm-up, and has several seeds. Each claim sets two
-arms against each other, seed by seed.
-"""
+"""In this case an arm is a workload, a batch size, a scaling rule and a warm-up, with several seeds."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +29,8 @@ _ARM = ["work", "S", "scaling", "warm-up"]
 _FORMATS = {"train accuracy": ".1%", "test accuracy": ".1%", "updates to the target": ".0f"}
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def large_batch(runs: Sequence[Run], folder: Path) -> Outcome:
+    """Ways to scale and warm up the learning rate, compared at a small and a large batch."""
     finals = pd.DataFrame(_arm(run) | _final(run) for run in runs)
     is_smallest = finals["S"] == finals.groupby("work")["S"].transform("min")
     targets = finals[is_smallest & (finals["scaling"] == "none")].groupby("work")["test"].min()
@@ -93,7 +90,7 @@ def _updates_to(target: float | None, run: Run) -> int | None:
 
 
 def _claims(workload: str, finals: pd.DataFrame) -> Iterator[Claim]:
-    """Claim that one arm leads another. That holds only if the whole interval of the lead is above 0."""
+    """Claim that one arm leads another. The whole interval of its lead, seed by seed, must be above 0."""
     small, large = finals["S"].min(), finals["S"].max()
     unscaled, linear, adascale = ((large, scaling, "none") for scaling in ("none", "linear", "adascale"))
     lena = (large, "lena", "adaptive")

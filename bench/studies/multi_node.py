@@ -1,8 +1,4 @@
-"""When a second node pays, and whether a slowdown in mid-run is blamed on the right thing.
-
-The arms are one node, two nodes on links of several rates, and two nodes whose link or rank slows down
-during the run. The table sets their steps beside those of the public report.
-"""
+"""This public case sets one node beside two, on links of several rates or with a slowdown in mid-run."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.records import LOGS
+from bench.records import LOGS, Record
 from bench.records.schema import Claim
 from bench.report.plots import plain_ticks, saved_figure
 from bench.report.runs import Repeats, Run, by_config
-from bench.report.statistics import Estimate, estimate
+from bench.report.statistics import estimate
 from bench.report.summary import describe_setup, notes
-from bench.report.table import Table
+from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome, all_agree
 
 _CAVEAT = (
@@ -26,10 +22,11 @@ _CAVEAT = (
 _FORMATS = {"Mbit/s": "g", "step s": ".2f", "over one node's": ".2f", "throughput over one node's": ".2f"}
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def multi_node(runs: Sequence[Run], folder: Path) -> Outcome:
+    """When a second node pays, and whether a slowdown in mid-run is blamed on the right thing."""
     variants = [variant for variant in by_config(runs) if variant.timed]
     changing = [v for v in variants if v.first["link_changes"] or v.first["pace_changes"]]
-    one_node = [v for v in variants if len(v.first.config.ranks_per_node) == 1]
+    one_node = [v for v in variants if v.first.nodes == 1]
     two_nodes = [v for v in variants if v not in changing and v not in one_node]
     distant = [v for v in two_nodes if v.first["link_delay"]]
     by_rate = sorted((v for v in two_nodes if v.first["accumulate"] == 1 and v not in distant), key=_mbit)
@@ -38,25 +35,22 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
     one = max(one_node, key=lambda variant: variant.first.ranks)
     nearby = by_rate[-1]
 
-    rows = []
-    for variant in (*one_node, *two_nodes, *changing):
-        run = variant.first
-        seconds = _step_seconds(variant, after_shift=variant in changing)
-        speed = run.config.samples_per_step / seconds.median
-        rows.append(
-            {
-                "arm": run.arm + (", after" if variant in changing else ""),
-                "ranks": run.ranks,
-                "Mbit/s": _mbit(variant) if variant in two_nodes else None,
-                "accumulate": run["accumulate"],
-                "verdict": variant.verdict,
-                "step s": seconds,
-                "over one node's": seconds.median / one.median("step_seconds"),
-                "published": _published(run, variant in one_node, variant is nearby),
-                "throughput over one node's": speed / _speed(one),
-                "origin": run.origin,
-            }
-        )
+    def row(variant: Repeats) -> Row:
+        run, is_changing = variant.first, variant in changing
+        seconds = estimate([_step_seconds(launch.record, is_changing) for launch in variant.timed])
+        return {
+            "arm": f"{run.arm}, after" if is_changing else run.arm,
+            "ranks": run.ranks,
+            "Mbit/s": _mbit(variant) if variant in two_nodes else None,
+            "accumulate": run["accumulate"],
+            "verdict": variant.verdict,
+            "step s": seconds,
+            "over one node's": seconds.median / one.median("step_seconds"),
+            "published": _published(run, variant is nearby),
+            "throughput over one node's": run.config.samples_per_step / seconds.median / _speed(one),
+            "origin": run.origin,
+        }
+
     even = _break_even(by_rate, _speed(one))
     near, *far = (_speed(variant) / _speed(one) for variant in (nearby, *distant))
     limit = (
@@ -72,17 +66,17 @@ def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
         Claim("every rank's log reached the run's folder", all(map(_has_every_log, runs))),
     ]
     _plot(by_rate, one, even, changing, folder / "multi_node.png")
-    tables = {"multi_node": Table(rows, _FORMATS)}
+    tables = {"multi_node": Table(map(row, (*one_node, *two_nodes, *changing)), _FORMATS)}
     return Outcome(tables, claims, [describe_setup(runs), _CAVEAT, *notes(runs)])
 
 
-def _published(run: Run, is_one_node: bool, is_nearby: bool) -> str | None:
+def _published(run: Run, is_nearby: bool) -> str | None:
     """Return the report's seconds for ten batches in this arm, over the 7 to 8 that they took on one node."""
     if run["link_delay"]:
         return "30 to 43"
     if run["link_changes"]:
         return "2.5 or more"
-    if is_one_node:
+    if run.nodes == 1:
         return "1"
     return "1.0 to 1.3" if is_nearby else None
 
@@ -91,10 +85,8 @@ def _mbit(variant: Repeats) -> float:
     return min(link.bits_per_second for link in variant.first.record.links) / 1e6
 
 
-def _step_seconds(variant: Repeats, after_shift: bool) -> Estimate:
-    records = [run.record for run in variant.timed]
-    seconds = [r.shift.seconds_after if after_shift and r.shift else r.step_seconds or 0 for r in records]
-    return estimate(seconds)
+def _step_seconds(record: Record, after_shift: bool) -> float:
+    return record.shift.seconds_after if after_shift and record.shift else record.step_seconds or 0
 
 
 def _speed(variant: Repeats) -> float:

@@ -1,6 +1,6 @@
 """Every study ends in an `Outcome`. A benchmark's is made here from its figures: each target is a claim."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -36,10 +36,18 @@ def rows_of(frame: pd.DataFrame) -> list[Row]:
     return cast(list[Row], frame.to_dict("records"))
 
 
-def all_agree(runs: Sequence[Run]) -> Claim:
+def true_of_all(text: str, truths: Sequence[bool]) -> Claim:
+    """Return a claim such as "3 of 3 TEXT". It does not hold if there is nothing to count."""
+    return Claim(f"{sum(truths)} of {len(truths)} {text}", bool(truths) and all(truths))
+
+
+def true_of_none(text: str, truths: Sequence[bool]) -> Claim:
+    return Claim(f"{sum(truths)} of {len(truths)} {text}", not any(truths))
+
+
+def all_agree(runs: Iterable[Run]) -> Claim:
     """Return the claim that each of these runs was checked, and trained the model that one process would."""
-    bad = sum(not run.record.agrees for run in runs)
-    return Claim(f"{bad} of {len(runs)} correct runs are different or unchecked", not bad)
+    return true_of_none("correct runs are different or unchecked", [not run.record.agrees for run in runs])
 
 
 def outcome_of_figures(figures: Sequence[Figure], about: str) -> Outcome:

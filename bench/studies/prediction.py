@@ -1,6 +1,5 @@
-"""How well a model of the step time, fitted on a few hosts, predicts larger runs that it has not seen.
+"""This study fits the constants of the emulated links on runs of up to four hosts, and judges on more.
 
-The constants of the emulated links are fitted on the runs of up to four hosts, and judged on the others.
 They are written to calibration.json, which `make tables` copies to where `predict` reads it.
 """
 
@@ -12,6 +11,7 @@ from bench.predict.calibration import Calibration, Case, Scatter, fitted
 from bench.predict.cluster import Cluster, Constants, Strategy
 from bench.predict.profiles import recorded_profile
 from bench.records.schema import Claim
+from bench.report.columns import cells
 from bench.report.plots import colour_of, plain_ticks, saved_figure
 from bench.report.runs import Repeats, Run, by_config
 from bench.report.table import Table
@@ -37,7 +37,8 @@ class _EmulatedCase(Case):
     repeats: Repeats
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
+def prediction(runs: Sequence[Run], folder: Path) -> Outcome:
+    """How well a model of the step time, fitted on a few hosts, predicts larger runs that it has not seen."""
     variants = [variant for variant in by_config(runs) if variant.timed]
     one_rank = {v.first["model"]: v for v in variants if v.first.ranks == 1}
     emulated = [v for v in variants if v.first.hosts > 1 and v.first.record.links]
@@ -69,33 +70,22 @@ def _case(variant: Repeats, one_rank: Repeats | None) -> _EmulatedCase:
     run, config = variant.first, variant.first.config
     update = one_rank.phases["optimizer"] if one_rank else 0
     profile = replace(recorded_profile(run.folder, run.record), update_seconds=update)
-    nodes = len(config.ranks_per_node)
     link = run.record.links[0]
     backend = config.backend
-    cluster = Cluster(nodes, config.ranks_per_node[0], link.bits_per_second / 8, 2 * link.delay)
+    cluster = Cluster(run.nodes, config.ranks_per_node[0], link.bits_per_second / 8, 2 * link.delay)
     crossed = bool(run.record.cross_barrier and run.record.cross_barrier.crossed)
-    strategy = Strategy(
-        backend.name,
-        backend.bucket_mb,
-        run.hosts - nodes,
-        backend.colocate,
-        config.accumulate,
-        crossed,
-        backend.stage,
-    )
+    servers = (run.further_hosts, backend.colocate)
+    strategy = Strategy(backend.name, backend.bucket_mb, *servers, config.accumulate, crossed, backend.stage)
     return _EmulatedCase(profile, cluster, strategy, variant.median("step_seconds"), variant)
 
 
 def _row(case: _EmulatedCase, constants: Constants) -> dict[str, object]:
-    run = case.repeats.first
     error = case.error(constants)
     return {
-        "use": "fitted" if run.hosts <= _MOST_HOSTS_FITTED else "unseen",
-        "model": run["model"],
-        "backend": run.backend,
+        "use": "fitted" if case.repeats.first.hosts <= _MOST_HOSTS_FITTED else "unseen",
+        **cells(case.repeats, "model", "backend"),
         "barrier": "crossed" if case.strategy.cross_barrier else "kept",
-        "hosts": run.hosts,
-        "ranks": run.ranks,
+        **cells(case.repeats, "hosts", "ranks"),
         "Mbit/s": case.cluster.bytes_per_second * 8e-6,
         "latency ms": 1000 * case.cluster.latency,
         "verdict": case.repeats.verdict,
@@ -103,14 +93,11 @@ def _row(case: _EmulatedCase, constants: Constants) -> dict[str, object]:
         "step ms": 1000 * case.seconds,
         "predicted ms": 1000 * case.seconds * (1 + error),
         "error": error,
-        "origin": run.origin,
-        "caution": case.repeats.caveat or None,
+        **cells(case.repeats, "origin", "caution"),
     }
 
 
-def _plot(
-    seen: Sequence[_EmulatedCase], unseen: Sequence[_EmulatedCase], constants: Constants, path: Path
-) -> None:
+def _plot(seen: list[_EmulatedCase], unseen: list[_EmulatedCase], constants: Constants, path: Path) -> None:
     with saved_figure(path, 8, 4.5) as figure:
         axes = figure.subplots()
         for limit, shade in ((_WORST_ERROR, "0.92"), (_MEDIAN_ERROR, "0.82")):
@@ -118,14 +105,10 @@ def _plot(
         for number, backend in enumerate(sorted({case.strategy.backend for case in (*seen, *unseen)})):
             for cases, fill in ((seen, "none"), (unseen, "full")):
                 points = [case for case in cases if case.strategy.backend == backend]
-                axes.plot(
-                    [case.repeats.first.hosts + 0.08 * (number - 2) for case in points],
-                    [100 * case.error(constants) for case in points],
-                    "o",
-                    fillstyle=fill,
-                    color=colour_of(backend),
-                    label=backend if fill == "full" else None,
-                )
+                hosts = [case.repeats.first.hosts + 0.08 * (number - 2) for case in points]
+                errors = [100 * case.error(constants) for case in points]
+                label = backend if fill == "full" else None
+                axes.plot(hosts, errors, "o", fillstyle=fill, color=colour_of(backend), label=label)
         title = f"Fitted (hollow) and unseen (filled) configurations, {unseen[0].repeats.first.origin}"
         axes.set(xlabel="hosts", ylabel="error of the predicted step time, %", title=title)
         plain_ticks(axes.xaxis)

@@ -2,19 +2,18 @@
 
 To add one, write conf/experiment/NAME.yaml and list NAME here. Its lines are of one of two kinds:
 
-- A line of overrides is a run or a sweep. The module's `analyse(runs, folder)` returns the `Outcome`, and
-  the first paragraph of its docstring is what `report` says the study is about.
+- A line of overrides is a run or a sweep. The module's `NAME(runs, folder)` returns the `Outcome`, and the
+  first line of that function's docstring is what `report` says the study is about.
 - `repeats=N -- PART KEY=VALUE ...` calls the module's `PART(N, KEY=VALUE, ...)`, which times whatever is no
   plain run, and yields `Figure`s. They are stored, and make the outcome.
 """
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from typing import Any, NamedTuple
 
 from bench import records
 from bench.errors import BadInput, format_error
@@ -25,50 +24,47 @@ from bench.report.runs import Run
 from bench.studies.outcome import Outcome, outcome_of_figures
 
 
-@dataclass(frozen=True)
-class Study:
+class Study(NamedTuple):
     """Where a study's code is, and the size at which `make results` runs it."""
 
     module: str
     published_size: str = "full"
 
-    @property
-    def is_benchmark(self) -> bool:
-        return self.module.startswith("benchmarks.")
-
-    def load(self) -> ModuleType:
-        return import_module(f"bench.studies.{self.module}")
+    def function(self, name: str) -> Any:
+        return getattr(import_module(f"bench.studies.{self.module}"), name, None)
 
 
+BENCHMARKS = {
+    **dict.fromkeys(("overhead", "checking", "growth", "statistics", "watching"), Study("benchmarks.costs")),
+    **dict.fromkeys(("startup", "predicting", "reporting", "network_time"), Study("benchmarks.costs")),
+    **dict.fromkeys(("checking_scripts", "long_check"), Study("benchmarks.costs")),
+    **dict.fromkeys(("loopback", "crossing", "computing", "idle"), Study("benchmarks.backends")),
+    **dict.fromkeys(("within_nodes", "wire", "exact_reduction"), Study("benchmarks.backends")),
+    **dict.fromkeys(("diagnoses", "alarms"), Study("benchmarks.diagnoses")),
+    **dict.fromkeys(("network_faults", "network_compute"), Study("benchmarks.diagnoses")),
+}
 # Two cores manage each published size in half an hour at most. Only the scaling grid takes over two hours.
 STUDIES = {
     "equivalence": Study("equivalence"),
     "faults": Study("faults"),
     "scripts": Study("scripts"),
-    "exact": Study("exact"),
-    "collectives": Study("collectives", "medium"),
+    "exact": Study("equivalence"),
+    "collectives": Study("scaling", "medium"),
     "scaling": Study("scaling"),
-    "sharding": Study("sharding", "medium"),
+    "sharding": Study("scaling", "medium"),
     "prediction": Study("prediction", "quick"),
     "byteps_loss_curve": Study("byteps_loss_curve", "medium"),
     "duplicate_data": Study("duplicate_data", "medium"),
     "multi_node": Study("multi_node"),
     "large_batch": Study("large_batch", "medium"),
     "adaptive_batch": Study("adaptive_batch", "medium"),
-    **dict.fromkeys(("overhead", "checking", "growth", "exact_reduction"), Study("benchmarks.costs")),
-    **dict.fromkeys(("statistics", "watching"), Study("benchmarks.costs")),
-    **dict.fromkeys(("loopback", "crossing", "computing", "idle"), Study("benchmarks.backends")),
-    **dict.fromkeys(("within_nodes", "wire"), Study("benchmarks.traffic")),
-    **dict.fromkeys(("startup", "predicting", "reporting", "network_time"), Study("benchmarks.commands")),
-    **dict.fromkeys(("checking_scripts", "long_check"), Study("benchmarks.commands")),
-    **dict.fromkeys(("diagnoses", "alarms"), Study("benchmarks.diagnoses")),
-    **dict.fromkeys(("network_faults", "network_compute"), Study("benchmarks.networks")),
+    **BENCHMARKS,
 }
 
 
 def find_part(name: str, words: Sequence[str], repeats: int) -> Callable[[], Iterator[Figure]]:
     """Return the call that the words after a line's `--` stand for, without making it."""
-    part = getattr(STUDIES[name].load(), words[0], None) if name in STUDIES else None
+    part = BENCHMARKS[name].function(words[0]) if name in BENCHMARKS else None
     if not inspect.isgeneratorfunction(part):
         raise BadInput(
             f"There is no benchmark {name!r} with a part {words[0]}. Extend a packaged one, as in "
@@ -94,10 +90,12 @@ def conclude(name: str, runs: Sequence[Run], folder: Path) -> Outcome:
     if parts:
         about = f"{parts[0].about}."
         outcome = outcome_of_figures([figure for part in parts for figure in part.figures], about)
+    elif name in BENCHMARKS:
+        raise BadInput(f"The lines of experiment={name} must name its parts, as in conf/experiment/.")
     else:
-        module = STUDIES[name].load()
-        about = (module.__doc__ or "").partition("\n\n")[0]
-        outcome = module.analyse(runs, folder)
+        analyse = STUDIES[name].function(name)
+        about = analyse.__doc__.splitlines()[0]
+        outcome = analyse(runs, folder)
     holding = [claim.text for claim in outcome.claims if claim.holds]
     failing = [claim.text for claim in outcome.claims if not claim.holds]
     write_claims(folder, Claims(name, about, holding, failing))

@@ -1,7 +1,7 @@
-"""Checks of example scripts, each with a known mistake switched on and without it.
+"""This study checks the scripts in examples/scripts/, in which `--bug` switches a known mistake on.
 
-Every script is in examples/scripts/, where `--bug` switches its mistake on. A mistake must be named, and no
-correct script may raise an alarm. A third check expects the cause and so goes on, to give a loss curve.
+A mistake must be named, and no correct script may raise an alarm. A third check expects the cause and so goes
+on, to give a loss curve.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from bench.records import Cause, Record, ScriptCheck, Verdict
+from bench.records import Cause, Record, Verdict
 from bench.records.schema import Claim
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
-from bench.studies.outcome import Outcome
+from bench.studies.outcome import Outcome, true_of_none
 
 BUG = "--bug"
 CURVE_TOLERANCE = 0.1
@@ -57,112 +57,102 @@ MISTAKES = {
 }
 
 
-def analyse(runs: Sequence[Run], folder: Path) -> Outcome:
-    records = [run.record for run in runs]
+class _ScriptRun:
+    """One check of an example script."""
+
+    def __init__(self, record: Record) -> None:
+        assert record.script, "this study has only checks"
+        self.record = record
+        self.script = record.script
+        path, *arguments = record.script.command
+        self.name = Path(path).stem
+        self.has_bug = BUG in arguments
+        # It is the same with and without the mistake.
+        self.title = " ".join([self.name, *(word for word in arguments if word != BUG)])
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it gave its mistake's answer, as a finding or as a note."""
+        record, answer = self.record, MISTAKES[self.name].answer
+        if isinstance(answer, Cause):
+            return record.finding is not None and record.finding.cause == answer
+        return record.verdict == Verdict.EQUIVALENT and any(note.startswith(answer) for note in record.notes)
+
+    @property
+    def cause(self) -> str:
+        if self.record.finding:
+            return self.record.finding.cause
+        return "a note" if self.is_named else "none"
+
+    @property
+    def verdict(self) -> str:
+        verdict = self.record.verdict
+        return f"{verdict}, but {self.script.joined_provisos}" if self.script.provisos else verdict
+
+
+def scripts(runs: Sequence[Run], folder: Path) -> Outcome:
+    """Checks of example scripts, each with a known mistake switched on and without it."""
+    checks = [_ScriptRun(run.record) for run in runs]
     # Those that expect their cause go on after it, and are there for their curves.
-    judged = [record for record in records if not record.config["expect"]]
-    wrong = [record for record in judged if BUG in _command(record)]
-    correct = [record for record in judged if BUG not in _command(record)]
-    named = sum(map(_is_named, wrong))
-    alarms = sum(record.is_different for record in correct)
-    equivalent = [record for record in correct if record.verdict == Verdict.EQUIVALENT]
-    # Once a rank has joined, the others' updates are no longer those of all the ranks' samples.
-    is_all_judged = all(r in equivalent or _name(r) == "uneven_join" for r in correct)
-    noted = sum(_is_named(record) and not record.finding for record in wrong)
+    judged = [check for check in checks if not check.record.config["expect"]]
+    wrong = [check for check in judged if check.has_bug]
+    correct = [check for check in judged if not check.has_bug]
+    named = [check for check in wrong if check.is_named]
+    noted = sum(not check.record.finding for check in named)
     in_a_note = f", {noted} of them in a note" if noted else ""
+    equivalent = [check for check in correct if check.record.verdict == Verdict.EQUIVALENT]
+    # Once a rank has joined, the others' updates are no longer those of all the ranks' samples.
+    is_all_judged = all(check in equivalent or check.name == "uneven_join" for check in correct)
     claims = [
-        Claim(f"{named} of {len(wrong)} checks of a mistake name it{in_a_note}", named == len(wrong)),
-        Claim(f"{alarms} of {len(correct)} checks of a correct script raise an alarm", not alarms),
+        Claim(f"{len(named)} of {len(wrong)} checks of a mistake name it{in_a_note}", named == wrong),
+        true_of_none("checks of a correct script raise an alarm", [c.record.is_different for c in correct]),
         Claim(f"{len(equivalent)} correct ones are equivalent: all but those under join()", is_all_judged),
     ]
-    tables = {
-        "mistakes": Table(_mistake_row(same, records) for same in group_by(wrong, _title)),
-        "correct": Table(map(_correct_row, group_by(correct, _title)), {"error": ".0e", "bound": ".0e"}),
-    }
+    mistakes = [_mistake_row(same, checks) for same in group_by(wrong, lambda check: check.title)]
+    others = [_correct_row(same) for same in group_by(correct, lambda check: check.title)]
+    tables = {"mistakes": Table(mistakes), "correct": Table(others, {"error": ".0e", "bound": ".0e"})}
     return Outcome({name: table for name, table in tables.items() if table.rows}, claims, [_KEY])
 
 
-def _is_named(record: Record) -> bool:
-    """Say whether a check gave its mistake's answer, as a finding or as a note."""
-    answer = MISTAKES[_name(record)].answer
-    if isinstance(answer, Cause):
-        return record.finding is not None and record.finding.cause == answer
-    return record.verdict == Verdict.EQUIVALENT and any(note.startswith(answer) for note in record.notes)
-
-
-def _mistake_row(checks: Sequence[Record], everything: Sequence[Record]) -> Row:
+def _mistake_row(checks: Sequence[_ScriptRun], everything: Sequence[_ScriptRun]) -> Row:
     first = checks[0]
-    mistake = MISTAKES[_name(first)]
     return {
-        "script": _title(first),
-        "mistake": mistake.text,
-        "public report": mistake.report,
+        "script": first.title,
+        "mistake": MISTAKES[first.name].text,
+        "public report": MISTAKES[first.name].report,
         **_verdicts(checks),
-        "cause": ", ".join(dict.fromkeys(map(_cause, checks))),
-        "step": first.finding and first.finding.step,
-        "named": all(map(_is_named, checks)),
+        "cause": ", ".join(dict.fromkeys(check.cause for check in checks)),
+        "step": first.record.finding and first.record.finding.step,
+        "named": all(check.is_named for check in checks),
         "loss curve": _curve(first, everything),
     }
 
 
-def _cause(record: Record) -> str:
-    if record.finding:
-        return record.finding.cause
-    return "a note" if _is_named(record) else "none"
-
-
-def _correct_row(checks: Sequence[Record]) -> Row:
-    steps = (step for record in checks for step in _script(record).steps)
+def _correct_row(checks: Sequence[_ScriptRun]) -> Row:
+    steps = (step for check in checks for step in check.script.steps)
     worst = max(steps, key=lambda step: step.error, default=None)
     figures = {"error": worst.error, "bound": worst.bound} if worst else {}
-    return {"script": _title(checks[0]), **_verdicts(checks), **figures}
+    return {"script": checks[0].title, **_verdicts(checks), **figures}
 
 
-def _verdicts(checks: Sequence[Record]) -> Row:
-    return {
-        "ranks": ", ".join(str(record.world_size) for record in checks),
-        "verdict": ", ".join(dict.fromkeys(map(_verdict, checks))),
-    }
+def _verdicts(checks: Sequence[_ScriptRun]) -> Row:
+    ranks = ", ".join(str(check.record.world_size) for check in checks)
+    return {"ranks": ranks, "verdict": ", ".join(dict.fromkeys(check.verdict for check in checks))}
 
 
-def _verdict(record: Record) -> str:
-    script = _script(record)
-    return f"{record.verdict}, but {script.joined_provisos}" if script.provisos else record.verdict
-
-
-def _curve(wrong: Record, everything: Sequence[Record]) -> str | None:
+def _curve(wrong: _ScriptRun, everything: Sequence[_ScriptRun]) -> str | None:
     """Say whether the loss curve would have shown the mistake, if both sides ran to their end."""
-    answer = MISTAKES[_name(wrong)].answer
+    answer = MISTAKES[wrong.name].answer
     if answer == Cause.OUT_OF_STEP:
         return "hangs or fails"
-    curves = {
-        BUG in _command(record): [loss for loss in _script(record).losses if loss is not None]
-        for record in everything
-        if (_title(record), record.world_size) == (_title(wrong), wrong.world_size) and not record.finding
-    }
-    if len(curves) < 2 or not all(curves.values()):
+    level = {}
+    for check in everything:
+        losses = [loss for loss in check.script.losses if loss is not None]
+        is_alike = (check.title, check.record.world_size) == (wrong.title, wrong.record.world_size)
+        if is_alike and losses and not check.record.finding:
+            unit = losses[0] if answer in _RESCALE_THE_LOSS else 1
+            level[check.has_bug] = fmean(losses[len(losses) // 2 :]) / unit
+    if len(level) < 2:
         return None
-    level = {
-        is_wrong: fmean(losses[len(losses) // 2 :]) / (losses[0] if answer in _RESCALE_THE_LOSS else 1)
-        for is_wrong, losses in curves.items()
-    }
     gap = abs(level[True] / level[False] - 1)
     return f"{'shows it' if gap >= CURVE_TOLERANCE else 'silent'}: {gap:.1%}"
-
-
-def _script(record: Record) -> ScriptCheck:
-    assert record.script
-    return record.script
-
-
-def _command(record: Record) -> list[str]:
-    return _script(record).command
-
-
-def _name(record: Record) -> str:
-    return Path(_command(record)[0]).stem
-
-
-def _title(record: Record) -> str:
-    """Return the script's name and arguments, which are the same with and without its mistake."""
-    return " ".join([_name(record), *(word for word in _command(record)[1:] if word != BUG)])

@@ -4,8 +4,8 @@ usage: python -m bench.studies.benchmarks.bare MODEL STEPS
 """
 
 import json
-import multiprocessing
 import os
+import pickle
 import re
 import statistics
 import sys
@@ -13,18 +13,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.errors import RunFailure
 from bench.harness.workloads import formats
 from bench.harness.workloads.models import MODELS, find_blocks
 from bench.system.collectives import calm_event_threads
@@ -64,7 +62,7 @@ class BareScript:
 
     def launch(self) -> dict[str, float]:
         """Train, and return the slowest rank's step times and the largest peak memory."""
-        return fork_ranks(self.ranks, partial(_train, self))
+        return fork_ranks(self.ranks, lambda rank, store: _train(self, rank, store))
 
 
 def _train(script: BareScript, rank: int, store: str) -> dict[str, float]:
@@ -124,24 +122,16 @@ def fork_ranks(count: int, work: Callable[[int, str], T]) -> T:
 
     They are forked, as Lockstep's workers are, so that both count the same pages as resident.
     """
-    context = multiprocessing.get_context("fork")
-    results: multiprocessing.SimpleQueue[T] = context.SimpleQueue()
-
-    def run(rank: int, store: str) -> None:
-        result = work(rank, store)
-        if rank == 0:
-            results.put(result)
-
     with tempfile.TemporaryDirectory() as scratch:
-        store = f"file://{scratch}/store"
-        ranks = [context.Process(target=run, args=(rank, store)) for rank in range(count)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-    if any(process.exitcode for process in ranks):
-        raise RunFailure("A rank of a plain script failed.")
-    return results.get()
+        saved = Path(scratch, "result")
+
+        def run(rank: int) -> None:
+            result = work(rank, f"file://{scratch}/store")
+            if rank == 0:
+                saved.write_bytes(pickle.dumps(result))
+
+        multiprocessing.start_processes(run, nprocs=count, start_method="fork")
+        return cast(T, pickle.loads(saved.read_bytes()))
 
 
 if __name__ == "__main__":

@@ -1,34 +1,39 @@
-"""These parts measure what the harness, its checks and `bench.watch` add to a step and to its memory."""
+"""These parts measure the time and the memory that Lockstep itself takes: in a step, and as a command."""
 
+import dataclasses
 import json
 import os
+import shutil
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
+import pandas as pd
 import torch
 import torch.distributed as dist
 
 import bench
+from bench import records
+from bench.config.check import SCRIPTS, CheckConfig
 from bench.harness.statistics import Statistics
 from bench.harness.workloads.models import MODELS
+from bench.launch.deployment import Launcher
 from bench.records.benchmark import Figure
-from bench.studies.benchmarks import bare
-from bench.studies.benchmarks.launching import (
-    interleaved,
-    launch,
-    launch_command,
-    launched,
-    ratios,
-    run_python,
-    spec_of,
-    step_seconds,
-)
+from bench.report.collect import collect_runs
+from bench.report.runs import Run
+from bench.studies import checkout
+from bench.studies.benchmarks import bare, launching, stopped
+from bench.studies.benchmarks.launching import interleaved, launch, launch_command, ratios, time_python
 from bench.system.collectives import calm_event_threads
+from bench.system.console import discard_output
+from bench.system.scratch import scratch_folder
 
 _WITH_STATISTICS = (
     "dataset=synthetic batch_size=64 lr=0.002 statistics=always check=none steps=9 "
@@ -36,24 +41,26 @@ _WITH_STATISTICS = (
 )
 # `watch` checks the powers of two, so step 16 is checked and those from there to the end are not.
 _WATCHED_STEPS, _LAST_CHECKED = 32, 16
+_TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+_SECONDS_TO_START = 10
 
 
 def step_over_bare(rounds: int, backend: str, model: str, steps: int) -> Iterator[Figure]:
     """Set the step of a run with its default checks beside that of the bare script."""
-    script = bare.BareScript(model, steps, is_sharded=backend == "fsdp")
-    variants: dict[str, Callable[[], float | None]] = {
-        "bare": lambda: script.launch()["step_seconds"],
-        "ours": lambda: launch(f"backend={backend} model={model} steps={steps}").step_seconds,
-    }
-    seconds = interleaved(variants, rounds)
-    what = f"{backend}, {model}: step time over the bare script's"
-    yield Figure(what, ratios(seconds["ours"], seconds["bare"]), at_most=1.05)
+
+    def step(side: str) -> float | None:
+        if side == "bare":
+            return bare.BareScript(model, steps, is_sharded=backend == "fsdp").launch()["step_seconds"]
+        return launch(f"backend={backend} model={model} steps={steps}").step_seconds
+
+    theirs, ours = interleaved(step, ("bare", "ours"), rounds).values()
+    yield Figure(f"{backend}, {model}: step time over the bare script's", ratios(ours, theirs), at_most=1.05)
 
 
 def memory_over_bare(rounds: int, model: str, steps: int) -> Iterator[Figure]:
     """Set a worker's peak memory beside the bare script's. Each side gets a new interpreter."""
-    command = ["-m", bare.__name__, model, str(steps)]
-    theirs = [json.loads(run_python(command).output)["peak_memory_bytes"] for _ in range(rounds)]
+    command = [sys.executable, "-m", bare.__name__, model, str(steps)]
+    theirs = [json.loads(subprocess.check_output(command))["peak_memory_bytes"] for _ in range(rounds)]
     ours = [launch_command(f"model={model} steps={steps}").record.peak_memory_bytes for _ in range(rounds)]
     what = f"ddp, {model}: a worker's peak memory over the bare script's"
     yield Figure(what, ratios(ours, theirs), at_most=1.15)
@@ -61,30 +68,24 @@ def memory_over_bare(rounds: int, model: str, steps: int) -> Iterator[Figure]:
 
 def checks_in_a_command(rounds: int, steps: int) -> Iterator[Figure]:
     """Set a whole command, and its training loop, with checks beside the same without."""
-    lines = (f"steps={steps} check={check}" for check in ("auto", "none"))
-    checked, plain = interleaved({line: partial(launch_command, line) for line in lines}, rounds).values()
-    commands = ratios((run.seconds for run in checked), (run.seconds for run in plain))
+    lines = (f"steps={steps} check=auto", f"steps={steps} check=none")
+    sides = interleaved(launch_command, lines, rounds).values()
+    commands = ratios(*([run.seconds for run in side] for side in sides))
     yield Figure(f"a command of {steps:,} steps: time with checks over without", commands, at_most=1.15)
-    loops = ([run.record.training_seconds for run in side] for side in (checked, plain))
-    yield Figure("its training loop alone: time with checks over without", ratios(*loops))
+    loops = ratios(*([run.record.training_seconds for run in side] for side in sides))
+    yield Figure("its training loop alone: time with checks over without", loops)
 
 
 def checks_in_a_step(rounds: int, steps: int) -> Iterator[Figure]:
     """Measure how far the checks leak into the reported step, whose clock stops for most of them."""
-    checked, plain = step_seconds(f"steps={steps}", ("check=auto", "check=none"), rounds).values()
+    checked, plain = launching.step_seconds(f"steps={steps}", ("check=auto", "check=none"), rounds).values()
     yield Figure("the reported step time with checks over without", ratios(checked, plain), at_most=1.03)
-
-
-def exact_over_native(rounds: int, model: str, global_batch: int, steps: int) -> Iterator[Figure]:
-    line = f"model={model} global_batch={global_batch} steps={steps} batch_size=8 lr=0.01"
-    exact, native = step_seconds(line, ("reduction=exact", "reduction=native"), rounds).values()
-    yield Figure(f"{model}: step time, exact over native", ratios(exact, native))
 
 
 def more_steps(rounds: int, backend: str, steps: int) -> Iterator[Figure]:
     """Measure how memory and disk grow in a run that is ten times as long."""
-    lines = (f"backend={backend} steps={count}" for count in (steps, 10 * steps))
-    short, long = interleaved({line: partial(launch_command, line) for line in lines}, rounds).values()
+    lines = [f"backend={backend} steps={count}" for count in (steps, 10 * steps)]
+    short, long = interleaved(launch_command, lines, rounds).values()
     after = f"after {10 * steps:,} steps over that after {steps:,}"
     peaks = ([run.record.peak_memory_bytes for run in side] for side in (long, short))
     yield Figure(f"{backend}: peak memory {after}", ratios(*peaks))
@@ -93,15 +94,12 @@ def more_steps(rounds: int, backend: str, steps: int) -> Iterator[Figure]:
 
 
 def more_ranks(rounds: int) -> Iterator[Figure]:
-    """Measure how a worker's memory grows with the number of ranks."""
-    lines = (f"model=resnet18 batch_size=8 steps=4 nodes={nodes}" for nodes in (2, 8))
-    few, many = interleaved({line: partial(launch, line) for line in lines}, rounds).values()
-    peaks = ([record.peak_memory_bytes for record in side] for side in (many, few))
-    yield Figure("ResNet-18: a worker's peak memory on 8 ranks over that on 2", ratios(*peaks))
+    line = "model=resnet18 batch_size=8 steps=4"
+    peaks = interleaved(lambda nodes: launch(f"{line} nodes={nodes}").peak_memory_bytes, (2, 8), rounds)
+    yield Figure("ResNet-18: a worker's peak memory on 8 ranks over that on 2", ratios(peaks[8], peaks[2]))
 
 
 def every_step_replayed(rounds: int) -> Iterator[Figure]:
-    """Measure the memory of all processes under the most expensive check."""
     line = "model=resnet50 nodes=4 steps=4 optimizer=adamw check=every_step dataset.test_samples=0"
     what = "ResNet-50 with AdamW on 4 ranks, every step replayed: GB in all processes"
     yield Figure(what, [sum_of_peaks(line) / 1e9 for _ in range(rounds)], ".1f", at_most=12)
@@ -109,13 +107,9 @@ def every_step_replayed(rounds: int) -> Iterator[Figure]:
 
 def sum_of_peaks(line: str) -> int:
     """Add up each process's own peak in a command. That overstates: a shared page counts once for each."""
-    peaks: dict[int, int] = {}
-
-    def sample(resident: dict[int, int]) -> None:
-        peaks.update({pid: max(size, peaks.get(pid, 0)) for pid, size in resident.items()})
-
-    launch_command(line, sample)
-    return sum(peaks.values())
+    samples: list[dict[int, int]] = []
+    launch_command(line, samples.append)
+    return int(pd.DataFrame(samples).max().sum())
 
 
 def gradient_statistics(rounds: int, model: str = "vgg16") -> Iterator[Figure]:
@@ -128,28 +122,24 @@ def gradient_statistics(rounds: int, model: str = "vgg16") -> Iterator[Figure]:
 
 def _slowdown_by_statistics(line: str) -> float:
     """Take both sides from the same steps: between launches a machine's drift would drown a few percent."""
-    spent: list[float] = []
+    spent: dict[str, float] = {}
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             started = time.thread_time()
             result = method(*arguments)
-            spent.append(time.thread_time() - started)
+            spent[method.__name__] = spent.get(method.__name__, 0) + time.thread_time() - started
             return result
 
         return call
 
-    def take_seconds(_: Statistics) -> float:
-        seconds = sum(spent)
-        spent.clear()
-        return seconds
-
-    # The column of the noise scale carries each step's seconds out of the worker.
-    patches: dict[str, Any] = {"noise_scale": property(take_seconds)}
-    patches |= {"see_gradient": timed(Statistics.see_gradient), "measure": timed(Statistics.measure)}
+    # The noise scale's column carries each step's seconds out of the worker. If a method was not called, the
+    # run fails, and so does not pass for one whose statistics are free.
+    seconds = property(lambda _: spent.pop("see_gradient") + spent.pop("measure"))
+    see_gradient, measure = timed(Statistics.see_gradient), timed(Statistics.measure)
     with (
-        mock.patch.multiple(Statistics, **patches),
-        launched(spec_of(f"{_WITH_STATISTICS} {line}")) as run,
+        mock.patch.multiple(Statistics, see_gradient=see_gradient, measure=measure, noise_scale=seconds),
+        launching.launched(launching.spec_of(f"{_WITH_STATISTICS} {line}")) as run,
     ):
         steps = run.steps.query("timed == 1")
     return float(steps["seconds"].sum() / (steps["seconds"] - steps["noise_scale"]).sum())
@@ -157,16 +147,18 @@ def _slowdown_by_statistics(line: str) -> float:
 
 def watched_loop(rounds: int) -> Iterator[Figure]:
     """Time a plain DDP loop with and without `bench.watch`, in eight pairs of stretches for each round."""
-    between, checked = zip(*bare.fork_ranks(2, partial(_watched_rank, 8 * rounds)), strict=True)
+    seconds = bare.fork_ranks(2, partial(_watched_rank, 8 * rounds))
+    plain, watched = ([median(steps[_LAST_CHECKED + 1 :]) for steps in side] for side in seconds.values())
+    checked = [steps[_LAST_CHECKED] for steps in seconds[True]]
     what = "watch: time of a step that is not checked, over an unwatched one"
-    yield Figure(what, between, at_most=1.05)
-    yield Figure("watch: time of a checked step, over an unwatched one", checked, ".1f")
+    yield Figure(what, ratios(watched, plain), at_most=1.05)
+    yield Figure("watch: time of a checked step, over an unwatched one", ratios(checked, plain), ".1f")
 
 
-def _watched_rank(pairs: int, rank: int, store: str) -> list[tuple[float, float]]:
-    """Return for each pair the time of a step between checks and of a checked one, over a plain step's."""
+def _watched_rank(pairs: int, rank: int, store: str) -> dict[bool, list[list[float]]]:
+    """Return the seconds of each step of each stretch, by whether it was watched."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # each watched stretch prints a summary
+    discard_output(2)  # each watched stretch prints a summary
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
@@ -186,9 +178,98 @@ def _watched_rank(pairs: int, rank: int, store: str) -> list[tuple[float, float]
                 seconds.append(time.perf_counter() - started)
         return seconds
 
-    found = []
-    seconds = interleaved({is_watched: partial(stretch, is_watched) for is_watched in (False, True)}, pairs)
-    for plain, watched in zip(seconds[False], seconds[True], strict=True):
-        usual = median(plain[_LAST_CHECKED + 1 :])
-        found.append((median(watched[_LAST_CHECKED + 1 :]) / usual, watched[_LAST_CHECKED] / usual))
-    return found
+    return interleaved(stretch, (False, True), pairs)
+
+
+def startup(rounds: int) -> Iterator[Figure]:
+    """Time a default run under BytePS, which is built before the clock starts."""
+    line = "backend=byteps nodes=2"
+    Launcher().build(launching.spec_of(line))
+    seconds = [launch_command(line).seconds for _ in range(rounds)]
+    yield Figure(f"seconds of a run with {line}", seconds, ".1f", at_most=25)
+
+
+def predict(rounds: int) -> Iterator[Figure]:
+    command = ["-m", "bench", "predict", "model=resnet50", "speed=350", "gpus=8", "link=10gbit"]
+    seconds = [time_python(command) for _ in range(rounds)]
+    yield Figure("seconds of predict for ResNet-50", seconds, ".1f", at_most=2)
+
+
+def network(rounds: int, most_hosts: int) -> Iterator[Figure]:
+    """Time `network` on emulated clusters that double from 4 hosts."""
+
+    def seconds(hosts: int) -> float:
+        with scratch_folder() as folder:
+            keys = ["launcher=emulated", "link=200mbit", f"nodes={hosts}", f"out={folder}"]
+            return time_python(["-m", "bench", "network", *keys])
+
+    sizes = [hosts for hosts in (4, 8, 16) if hosts <= most_hosts]
+    for hosts, found in interleaved(seconds, sizes, rounds).items():
+        yield Figure(f"seconds of network on {hosts} hosts", found, ".0f", at_most=60)
+
+
+def report(rounds: int, runs: int) -> Iterator[Figure]:
+    """Time `report` on so many copies of the published runs, and on a quarter as many."""
+    with collect_runs([checkout() / "results"]) as published, scratch_folder(for_sockets=False) as scratch:
+        folders = [_copies(published.runs, count, scratch / str(count)) for count in (runs // 4, runs)]
+        commands = [("-m", "bench", "report", str(folder), "--out", f"{scratch}/out") for folder in folders]
+        few, many = interleaved(time_python, commands, rounds).values()
+    yield Figure(f"seconds of report for {runs:,} records", many, ".1f", at_most=30)
+    yield Figure(f"the same, over those for {runs // 4:,}", ratios(many, few), ".1f", at_most=4)
+
+
+def _copies(runs: Sequence[Run], count: int, root: Path) -> Path:
+    """Fill `root` with copies of runs. Each has a seed of its own, and so rows of its own in the report."""
+    for number in range(count):
+        turn, index = divmod(number, len(runs))
+        record = runs[index].record
+        folder = root / str(turn) / str(index)
+        folder.mkdir(parents=True)
+        config = record.config | {"seed": record.config["seed"] + 10_000 * turn}
+        # An early record lacks this field, and `report` would read its steps too.
+        copy = dataclasses.replace(record, config=config, disturbance=0.0)
+        (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(copy)))
+        (folder / records.STEPS).hardlink_to(runs[index].folder / records.STEPS)
+    return root
+
+
+def check(rounds: int, script: str) -> Iterator[Figure]:
+    """Set `check` on two ranks beside the same updates of the script under torchrun."""
+    # The script runs by itself first, which fetches whatever a check may not download.
+    by_itself = f"{_TORCHRUN} -m {stopped.__name__} {CheckConfig.steps} {script}"
+    costs = interleaved(_cost, (by_itself, f"-m bench check -- {script}"), rounds)
+    alone, checked = ([cost["seconds"] for cost in side] for side in costs.values())
+    yield Figure(f"{script}: seconds by itself", alone, ".1f")
+    yield Figure(f"{script}: seconds of the check", checked, ".1f")
+    what = f"{script}: the check's time, less {_SECONDS_TO_START} s to start, over the script's"
+    yield Figure(what, ratios((seconds - _SECONDS_TO_START for seconds in checked), alone), at_most=4)
+
+
+def longer_check(rounds: int, script: str, steps: int, network: str = "false") -> Iterator[Figure]:
+    """Measure how the memory and the disk of a check grow with ten times as many updates."""
+    commands = [f"-m bench check network={network} steps={n} -- {script}" for n in (steps, 10 * steps)]
+    costs = interleaved(partial(_cost, is_sampled=True), commands, rounds)
+    for what in ("memory", "disk"):
+        short, long = ([cost[what] for cost in side] for side in costs.values())
+        yield Figure(f"peak {what} for {steps} updates, in GB", [size / 1e9 for size in short])
+        yield Figure(f"peak {what} for ten times as many, over that", ratios(long, short), at_most=1.1)
+
+
+def _cost(command: str, is_sampled: bool = False) -> dict[str, float]:
+    """Run a command in a copy of the example scripts, and return its seconds.
+
+    Sampling slows it down, and adds the most bytes that all its processes, and its files, held at once.
+    """
+    peaks = {"memory": 0.0, "disk": 0.0}
+    with scratch_folder(for_sockets=False) as scratch:
+
+        def sample(resident: dict[int, int]) -> None:
+            peaks["memory"] = max(peaks["memory"], sum(resident.values()))
+            with suppress(OSError):  # a file was deleted meanwhile
+                peaks["disk"] = max(peaks["disk"], sum(path.stat().st_size for path in scratch.rglob("*")))
+
+        scripts = shutil.copytree(SCRIPTS, scratch / "scripts")
+        root = str(Path(bench.__file__).parents[1])
+        env = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": root, "GLOO_SOCKET_IFNAME": "lo"}
+        seconds = time_python(command.split(), sample if is_sampled else None, 0.1, cwd=scripts, env=env)
+    return peaks | {"seconds": seconds}

@@ -1,16 +1,13 @@
 """Launch runs and commands for a benchmark, in turns. Their folders are temporary, and failures raise."""
 
 import io
-import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
-from functools import partial
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -25,11 +22,8 @@ from bench.system.scratch import scratch_folder
 
 K = TypeVar("K")
 T = TypeVar("T")
-
-
-class FinishedCommand(NamedTuple):
-    seconds: float
-    output: str
+# It is called again and again while a command runs, with the resident bytes of each process by its id.
+Sample = Callable[[dict[int, int]], None]
 
 
 class CommandRun(NamedTuple):
@@ -38,6 +32,32 @@ class CommandRun(NamedTuple):
     record: Record
     seconds: float  # of the whole command
     disk: int  # the bytes of its record and logs
+
+
+def interleaved(measure: Callable[[K], T], variants: Sequence[K], rounds: int) -> dict[K, list[T]]:
+    """Measure every variant once in each round, and return each one's results."""
+    results: dict[K, list[T]] = {variant: [] for variant in variants}
+    for number in range(rounds):
+        for variant in order_in_round(variants, number):
+            results[variant].append(measure(variant))
+    return results
+
+
+def order_in_round(variants: Sequence[K], number: int) -> list[K]:
+    """Start each round one variant later, so that none is always the first."""
+    first = number % len(variants)
+    return [*variants[first:], *variants[:first]]
+
+
+def ratios(above: Iterable[float | None], below: Iterable[float | None]) -> list[float]:
+    """Divide interleaved launches round by round, so that a drift in the machine's speed cancels."""
+    return [measured(a) / measured(b) for a, b in zip(above, below, strict=True)]
+
+
+def measured(field: float | None) -> float:
+    if field is None:
+        raise RunFailure("A run was too short to be measured. Give it more steps.")
+    return field
 
 
 def spec_of(line: str) -> RunSpec:
@@ -57,61 +77,42 @@ def launched(spec: RunSpec) -> Iterator[Run]:
 
 
 def launch(line: str) -> Record:
-    """Return the record of a run with these overrides."""
     with launched(spec_of(line)) as run:
         return run.record
 
 
-def step_seconds(line: str, variants: Iterable[str], rounds: int) -> dict[str, list[float]]:
+def step_seconds(line: str, variants: Sequence[str], rounds: int) -> dict[str, list[float]]:
     """Launch `line` with each variant's further overrides in turns, and return each launch's step time."""
-    found = interleaved({variant: partial(launch, f"{line} {variant}") for variant in variants}, rounds)
-    return {variant: measured(run.step_seconds for run in runs) for variant, runs in found.items()}
+    return interleaved(lambda variant: measured(launch(f"{line} {variant}").step_seconds), variants, rounds)
 
 
-def measured(values: Iterable[float | None]) -> list[float]:
-    """Return these fields of records, which a run that is too short to be timed leaves empty."""
-    values = list(values)
-    if None in values:
-        raise RunFailure("A run was too short to be measured. Give it more steps.")
-    return [value for value in values if value is not None]
-
-
-def launch_command(line: str, sample: Callable[[dict[int, int]], None] | None = None) -> CommandRun:
-    """Run `python -m bench` with these overrides in a new interpreter. `run_python` explains `sample`."""
+def launch_command(line: str, sample: Sample | None = None) -> CommandRun:
+    """Run `python -m bench` with these overrides in a new interpreter."""
     with scratch_folder() as folder:
-        seconds = run_python(["-m", "bench", *line.split(), "device=cpu", f"out={folder}"], sample).seconds
+        seconds = time_python(["-m", "bench", *line.split(), "device=cpu", f"out={folder}"], sample)
         kept = [path for path in folder.rglob("*.*") if path.suffix not in (".csv", ".png")]
         return CommandRun(read_record(folder), seconds, sum(path.stat().st_size for path in kept))
 
 
-def run_python(
-    arguments: Sequence[str],
-    sample: Callable[[dict[int, int]], None] | None = None,
-    interval: float = 0.05,
-    cwd: Path | None = None,
-    **variables: str,
-) -> FinishedCommand:
-    """Run a command to its end. At each `interval`, `sample` gets the resident bytes of its processes."""
-    # Files, since a pipe would stay open for as long as any helper that outlives the command.
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+def time_python(
+    arguments: Sequence[str], sample: Sample | None = None, interval: float = 0.05, **options: Any
+) -> float:
+    """Run a command to its end, and return its seconds. The `options` are those of `subprocess.Popen`."""
+    # The output goes to a file, since a pipe would stay open as long as any helper outlives the command.
+    with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=cwd, env=os.environ | variables, stdout=output, stderr=errors
-        )
+        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output, **options)
         try:
             while sample and process.poll() is None:
                 sample(_resident_bytes(psutil.Process(process.pid)))
                 time.sleep(interval)
-            process.wait()
-            seconds = time.perf_counter() - started
+            if process.wait():
+                output.seek(0)
+                raise RunFailure(f"python {' '.join(arguments)} failed:\n{output.read()}")
+            return time.perf_counter() - started
         finally:
             process.terminate()
             process.wait()
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise RunFailure(f"python {' '.join(arguments)} failed:\n{output.read()}{errors.read()}")
-        return FinishedCommand(seconds, output.read())
 
 
 def _resident_bytes(parent: psutil.Process) -> dict[int, int]:
@@ -120,25 +121,3 @@ def _resident_bytes(parent: psutil.Process) -> dict[int, int]:
         with suppress(psutil.Error):  # it has ended meanwhile
             found[process.pid] = process.memory_info().rss
     return found
-
-
-def interleaved(
-    variants: Mapping[K, Callable[[], T]],
-    rounds: int,
-    after_round: Callable[[dict[K, list[T]]], None] | None = None,
-) -> dict[K, list[T]]:
-    """Return each variant's results. Every round calls all of them, in an order that rotates."""
-    names = list(variants)
-    results: dict[K, list[T]] = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            results[name].append(variants[name]())
-        if after_round:
-            after_round(results)
-    return results
-
-
-def ratios(above: Iterable[float | None], below: Iterable[float | None]) -> list[float]:
-    """Divide interleaved launches round by round, so that a drift in the machine's speed cancels."""
-    return [a / b for a, b in zip(measured(above), measured(below), strict=True)]

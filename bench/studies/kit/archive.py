@@ -7,7 +7,6 @@ name the machine's paths, so they are for finding faults and are never published
 import re
 import shutil
 import tarfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -16,10 +15,10 @@ from bench import records
 from bench.errors import BadInput, format_error
 from bench.records.benchmark import BENCHMARK, BenchmarkRecord
 from bench.report.table import Table, to_markdown
+from bench.studies.archives import COMMAND, pack
 from bench.studies.kit import costs
 from bench.studies.kit.cases import KitCase, cases
 from bench.studies.outcome import rows_of
-from bench.studies.publish.archives import COMMAND, pack
 from bench.system.scratch import scratch_folder
 
 CASES = "cases.csv"  # each case's name, outcome and seconds
@@ -27,9 +26,7 @@ NOT_STARTED = "not started"
 _PUBLISHED = re.compile(r"results/\w[\w.-]*-kit/(\w+/)?[\w.]+")
 
 
-def write_archive(
-    path: Path, every: Sequence[KitCase], outcomes: pd.DataFrame, work: Path, machine: str
-) -> None:
+def write_archive(path: Path, every: list[KitCase], outcomes: pd.DataFrame, work: Path, machine: str) -> None:
     """Pack what the cases left in the folder `work`, whether or not they finished."""
     published = work / "results" / machine
     published.mkdir(parents=True)
@@ -57,7 +54,7 @@ def unpack(archive: Path, root: Path) -> None:
             tables = list(scratch.glob(f"results/*/{CASES}"))
             if len(tables) != 1:
                 raise ValueError(f"it has no {CASES}")
-            migrate_costs(tables[0].parent)
+            _migrate_costs(tables[0].parent)
             _merge(tables[0].parent, root / "results" / tables[0].parent.name)
     except (OSError, EOFError, KeyError, ValueError, tarfile.TarError) as error:
         raise BadInput(f"{archive} is not a whole archive of gpu-kit/run: {error}") from error
@@ -75,7 +72,7 @@ def _merge(source: Path, target: Path) -> None:
     merged.groupby("case", sort=False).last().to_csv(target / CASES)
 
 
-def migrate_costs(folder: Path) -> None:
+def _migrate_costs(folder: Path) -> None:
     """Turn the costs.csv of the first release's kit, which has a row for each launch, into an archive."""
     path = folder / "costs.csv"
     if not path.exists():
@@ -98,10 +95,6 @@ def shared_the_machine(folder: Path) -> bool:
 
 def write_page(folder: Path) -> None:
     """Write the README.md of a kit's machine, which says how each case ended."""
-    table = Table(rows_of(pd.read_csv(folder / CASES)))
-    parts = [
-        f"# {folder.name}\n",
-        "What [the GPU kit](../../docs/gpus.md#the-kit) ran.\n",
-        to_markdown(table),
-    ]
-    (folder / "README.md").write_text("\n".join(parts), "utf-8")
+    table = to_markdown(Table(rows_of(pd.read_csv(folder / CASES))))
+    text = f"# {folder.name}\n\nWhat [the GPU kit](../../docs/gpus.md#the-kit) ran.\n\n{table}"
+    (folder / "README.md").write_text(text, "utf-8")

@@ -1,17 +1,14 @@
 """Gather in gpu-kit/ what a machine with no network lacks, beyond torch and the usual scientific packages."""
 
-import argparse
-import platform
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
-from collections.abc import Sequence
 from pathlib import Path
 
-from bench.errors import BadInput, Exit, RunFailure
+from bench.errors import BadInput, RunFailure
 from bench.parallel.byteps import source
 
 _MOST_BYTES = 40e6
@@ -23,16 +20,12 @@ _WITHOUT_A_WHEEL = ("deepspeed==0.20.*", "antlr4-python3-runtime==4.9.3")
 _FOR_DEEPSPEED = ("einops", "hjson", "msgpack", "py-cpuinfo", "pydantic", "tqdm")
 
 
-def main(arguments: Sequence[str], root: Path) -> Exit:
-    parser = argparse.ArgumentParser(prog="python -m bench.studies build-kit", description=__doc__)
-    parser.add_argument(
-        "--python", default="3.12", choices=("3.11", "3.12", "3.13"), help="the other machine's"
-    )
-    parser.add_argument("--machine", default=platform.machine(), help="what uname -m prints there")
-    options, kit = parser.parse_args(arguments), root / "gpu-kit"
+def build_kit(root: Path, python: str, machine: str) -> None:
+    """Write gpu-kit/ for a machine with this version of Python and this architecture."""
+    kit = root / "gpu-kit"
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            _download(Path(scratch), requirements(root), options.python, options.machine)
+            _download(Path(scratch), _requirements(root), python, machine)
         except (subprocess.CalledProcessError, BadInput) as error:
             raise RunFailure(f"no kit was made. {error}") from error
         size = sum(path.stat().st_size for path in Path(scratch).rglob("*"))
@@ -42,10 +35,9 @@ def main(arguments: Sequence[str], root: Path) -> Exit:
         shutil.copytree(scratch, kit)
     kit.chmod(0o755)
     print(f"gpu-kit/ has {size / 1e6:.1f} MB. Copy it with this checkout, and there run: gpu-kit/run")
-    return Exit.DONE
 
 
-def requirements(root: Path) -> dict[str, str]:
+def _requirements(root: Path) -> dict[str, str]:
     """Return the lines of pyproject.toml that the kit must bring, by their package's name."""
     project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
     needed, for_development = (

@@ -7,8 +7,7 @@ It writes a benchmark's record after each round, since the kit's time may run ou
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,12 +20,13 @@ from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.harness.callback import Callback
 from bench.harness.workloads.plan import Step
+from bench.launch import worker
 from bench.launch.callbacks import callbacks_for
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
 from bench.records.benchmark import BENCHMARK, BenchmarkRecord, Figure
 from bench.studies.benchmarks.bare import BareData, BareScript
-from bench.studies.benchmarks.launching import interleaved, launched, measured, ratios
+from bench.studies.benchmarks.launching import launched, measured, order_in_round, ratios
 from bench.studies.outcome import describe_figure
 from bench.system.environment import machine
 from bench.system.scratch import scratch_folder
@@ -78,20 +78,20 @@ def _in_the_harness(spec: RunSpec) -> StepSeconds:
         def with_clock(*arguments: Any) -> list[Any]:
             return [lambda trainer: _WallClock(starts), *callbacks_for(*arguments)]
 
-        with mock.patch("bench.launch.worker.callbacks_for", with_clock), launched(spec) as run:
+        with mock.patch.object(worker, "callbacks_for", with_clock), launched(spec) as run:
             is_timed = run.steps["timed"].to_numpy()[:-1] == 1
         return {"wall": float(np.diff(np.load(starts))[is_timed].mean()), "reported": run.record.step_seconds}
 
 
 def _in_a_bare_script(spec: RunSpec) -> StepSeconds:
     config, side = spec.config, spec.config.dataset.args["side"]
-    if not (config.dataset.classes and config.lr):
-        raise BadInput("The bare script has no defaults. Give dataset.classes and lr.")
 
     def resident() -> BareData:
         data = Resident(side)
         return (3, side, side), _POOL, lambda chosen: data.collate_fn(chosen.tolist())
 
+    if not (config.dataset.classes and config.lr):
+        raise BadInput("The bare script has no defaults. Give dataset.classes and lr.")
     script = BareScript(
         config.model.name,
         spec.plan.total_steps,
@@ -109,13 +109,12 @@ def figures_of(launches: Mapping[str, Sequence[StepSeconds]], device: str) -> li
     """Set the launches of `bare`, and of the checks `none` and `auto`, against each other."""
     bare, plain, checked = ([one["wall"] for one in launches[name]] for name in ("bare", "none", "auto"))
     reported = [one["reported"] for one in launches["auto"]]
+    harness = "the harness without checks, by the wall clock, over a bare script"
     target = 1.03 if device == "cuda" else None
     return [
-        Figure("a bare script's step, in seconds", measured(bare), ".4f"),
+        Figure("a bare script's step, in seconds", list(map(measured, bare)), ".4f"),
         Figure("the reported step, over a bare script's", ratios(reported, bare), ".3f"),
-        Figure(
-            "the harness without checks, by the wall clock, over a bare script", ratios(plain, bare), ".3f"
-        ),
+        Figure(harness, ratios(plain, bare), ".3f"),
         Figure("with the checks of every step, over without", ratios(checked, plain), ".3f", at_most=target),
     ]
 
@@ -124,15 +123,13 @@ def main(overrides: Sequence[str]) -> None:
     specs = {check: prepare(compose([*overrides, f"check={check}"])) for check in ("none", "auto")}
     spec = specs["none"]
     facts = machine() | {"gpus": [gpu.name for gpu in spec.placement.gpus]}
-    variants: dict[str, Callable[[], StepSeconds]] = {"bare": partial(_in_a_bare_script, spec)}
-    variants |= {check: partial(_in_the_harness, own) for check, own in specs.items()}
-
-    def save(launches: dict[str, list[StepSeconds]]) -> None:
+    launches: dict[str, list[StepSeconds]] = {name: [] for name in ("bare", *specs)}
+    for number in range(_ROUNDS):
+        for name in order_in_round(list(launches), number):
+            launches[name].append(_in_a_bare_script(spec) if name == "bare" else _in_the_harness(specs[name]))
         figures = figures_of(launches, spec.placement.device)
         BenchmarkRecord(ABOUT, facts, figures).write(Path(spec.config.out or "", BENCHMARK))
         print(*map(describe_figure, figures), sep="\n")
-
-    interleaved(variants, _ROUNDS, save)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Run the kit's cases against the clock, go on after a failure, and pack what they leave."""
 
-import argparse
 import os
 import shlex
 import signal
@@ -9,7 +8,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
@@ -17,10 +15,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.errors import Exit
+from bench.errors import BadInput, Exit
+from bench.studies.archives import named_after_its_hardware
 from bench.studies.kit.archive import NOT_STARTED, write_archive
 from bench.studies.kit.cases import KitCase, cases
-from bench.studies.publish.archives import named_after_its_hardware
+from bench.system.console import discard_output
 from bench.system.gpus import visible_gpus
 
 # Of the nine minutes, the rest is for ending the last case and packing.
@@ -31,32 +30,23 @@ _CORES_FOR_A_CASE = 4
 _MOST_LANES = 4
 
 
-def main(arguments: Sequence[str], root: Path) -> Exit:
-    parser = argparse.ArgumentParser(prog="gpu-kit/run", description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="try the kit itself, on the CPU")
-    parser.add_argument("--out", type=Path, default="runs", help="the archive's folder; by default runs/")
-    parser.add_argument("--only", action="append", metavar="CASE", help="may be repeated")
-    parser.add_argument("--started", type=float, default=time.time(), help=argparse.SUPPRESS)
-    options = parser.parse_args(arguments)
-    deadline = time.monotonic() + _SECONDS - (time.time() - options.started)
-    if options.cpu:
+def run_kit(cpu: bool, out: Path, only: list[str], started: float) -> Exit:
+    """Run the kit's cases, and leave an archive of them."""
+    deadline = time.monotonic() + _SECONDS - (time.time() - started)
+    if cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not visible_gpus():
-        parser.error("torch finds no GPU. See python -m bench doctor, or try the kit itself with --cpu")
+        raise BadInput("torch finds no GPU. See python -m bench doctor, or try the kit itself with --cpu.")
     lanes = max(1, min(len(os.sched_getaffinity(0)) // _CORES_FOR_A_CASE, _MOST_LANES))
-    known = {case.name: case for case in cases(not options.cpu, lanes)}
-    unknown = set(options.only or ()) - set(known)
-    if unknown:
-        parser.error(f"there is no case {min(unknown)}. Use: {', '.join(known)}")
-    every = [case for name, case in known.items() if name in (options.only or known)]
+    every = [case for case in cases(not cpu, lanes) if case.name in only or not only]
     try:
-        options.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=options.out).close()
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
-        parser.error(f"cannot write to {options.out}: {error.strerror}. Give another --out")
+        raise BadInput(f"Cannot write to {out}: {error.strerror}. Give another --out.") from error
 
     machine = f"{named_after_its_hardware()}-kit"
-    archive = options.out / f"kit-{datetime.now():%Y%m%d-%H%M%S}.tar.gz"
+    archive = out / f"kit-{datetime.now():%Y%m%d-%H%M%S}.tar.gz"
     with tempfile.TemporaryDirectory(prefix="lockstep-kit-") as scratch:
         outcomes = run_cases(every, Path(scratch), deadline, lanes)
         write_archive(archive, every, outcomes, Path(scratch), machine)
@@ -69,13 +59,13 @@ def main(arguments: Sequence[str], root: Path) -> Exit:
     return Exit.FAILED if len(failed) else Exit.DONE
 
 
-def run_cases(every: Sequence[KitCase], work: Path, deadline: float, lanes: int) -> pd.DataFrame:
+def run_cases(every: list[KitCase], work: Path, deadline: float, lanes: int) -> pd.DataFrame:
     """Run the untimed cases side by side, and then the timed ones alone. Return a row for each."""
     stop = threading.Event()
 
     def hang_up(*_: object) -> None:
         # Printing to a terminal that is gone would raise, before the archive is written.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout.fileno())
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):

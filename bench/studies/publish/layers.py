@@ -1,14 +1,10 @@
-"""Write bench/predict/layers.json, with which `predict` knows the usual models without importing torch."""
+"""With bench/predict/layers.json, `predict` knows the usual models without importing torch."""
 
-import argparse
 import json
-from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
 from bench.config.schema import ModelConfig
-from bench.errors import Exit
 from bench.harness.workloads.layers import build, counted_timeline
 from bench.predict.profiles import KNOWN_MODELS
 
@@ -23,8 +19,7 @@ def layers_of(name: str) -> dict[str, object]:
     return {"buffer_bytes": timeline.buffer_bytes, "layers": layers}
 
 
-def main(arguments: Sequence[str], root: Path) -> Exit:
-    argparse.ArgumentParser(prog="python -m bench.studies layers", description=__doc__).parse_args(arguments)
+def write_layers() -> None:
+    """Write the table of known models that `predict` ships."""
     lines = (f'"{name}": {json.dumps(layers_of(name), separators=(",", ":"))}' for name in NAMES)
     KNOWN_MODELS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    return Exit.DONE

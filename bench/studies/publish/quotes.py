@@ -12,26 +12,23 @@ A benchmark's TABLE is `figures`, or `by_case`, which lays those out with a row 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
 from bench.errors import BadInput
+from bench.harness.faults.catalogue import FAULTS
 from bench.report.table import MISSING, Table, escape_markdown, to_markdown
+from bench.studies.faults import Deviation
 from bench.studies.outcome import FIGURES, Outcome
-from bench.studies.publish.headlines import headlines
 
 _QUOTE = re.compile(r"(<!-- (?!end)([\w/+]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
+_ERROR, _PERFECT = "median error", "perfect scaling's median error"
 
 
 def with_quotes(page: str, outcomes: Mapping[str, Outcome]) -> str:
     """Return the page with every quotation made anew from the studies' outcomes."""
-
-    def quotation(match: re.Match[str]) -> str:
-        opening, source, columns, query, end = match.groups()
-        return f"{opening}{_quoted(source, columns, query, outcomes)}{end}"
-
-    return _QUOTE.sub(quotation, page)
+    return _QUOTE.sub(lambda match: match[1] + _quoted(outcomes, *match.group(2, 3, 4)) + match[5], page)
 
 
 def claims_as_markdown(outcome: Outcome) -> str:
@@ -50,9 +47,9 @@ def by_case(figures: Table) -> Table:
     return Table(rows.values(), formats)
 
 
-def _quoted(source: str, columns: str | None, query: str | None, outcomes: Mapping[str, Outcome]) -> str:
+def _quoted(outcomes: Mapping[str, Outcome], source: str, columns: str | None, query: str | None) -> str:
     if source == "headlines":
-        return headlines(outcomes)
+        return _headlines(outcomes)
     names, title = source.split("/")
     if title == "claims":
         return claims_as_markdown(outcomes[names])
@@ -65,3 +62,99 @@ def _quoted(source: str, columns: str | None, query: str | None, outcomes: Mappi
     if not rows:
         raise BadInput(f"A page's quotation of {source} selects no row. Change its query, {query!r}.")
     return to_markdown(Table(rows, tables[0].formats, columns.split(", ") if columns else tables[0].columns))
+
+
+def _headlines(outcomes: Mapping[str, Outcome]) -> str:
+    """Return the README's list of headline figures, with a sentence for each."""
+
+    def table(study: str, name: str) -> pd.DataFrame:
+        return pd.DataFrame(outcomes[study].tables[name].rows)
+
+    lines = [
+        on_faults(table("faults", "faults"), table("faults", "by_fault")),
+        _scripts(table("scripts", "mistakes"), table("scripts", "correct")),
+        _equivalence(table("equivalence", "equivalence")),
+        _exact(table("exact", "hashes"), table("exact", "costs")),
+        _collectives(table("collectives", "collectives")),
+        *_predictions(table("clusters", "pollux"), table("clusters", "errors"), table("clusters", "ranges")),
+    ]
+    return "".join(f"- {line}\n" for line in lines)
+
+
+def on_faults(runs: pd.DataFrame, examples: pd.DataFrame) -> str:
+    """Count a mistake as caught only if every run with it names its expected cause."""
+    expected = {name: fault.cause for name, fault in FAULTS.items() if fault.cause}
+    runs, examples = (table[table["fault"].isin(expected)] for table in (runs, examples))
+    caught = (runs["cause"] == runs["fault"].map(expected)).groupby(runs["fault"]).all()
+    silent = examples["curve at 10%"].tolist().count(Deviation(step=None))
+    return (
+        f"{caught.sum()} of {len(caught)} injected mistakes are caught and named, on every backend that they "
+        f"were tried on ({len(runs)} runs). A 10% tolerance on the loss curve misses {silent} of them."
+    )
+
+
+def _scripts(mistakes: pd.DataFrame, correct: pd.DataFrame) -> str:
+    alarms = correct["verdict"].str.contains("different").sum()
+    return (
+        f"`check` names {mistakes['named'].sum()} of {len(mistakes)} mistakes in the example scripts, and "
+        f"raises an alarm on {alarms} of {len(correct)} correct ones."
+    )
+
+
+def _equivalence(table: pd.DataFrame) -> str:
+    drift = table.loc[table["work"].str.startswith("resnet18,"), "drift of loss"].max()
+    return (
+        f"{table['different'].sum()} of {table['runs'].sum()} correct runs raise an alarm. Yet rounding "
+        f"alone puts the losses of two correct ResNet-18 runs up to {drift:.0%} apart."
+    )
+
+
+def _exact(hashes: pd.DataFrame, costs: pd.DataFrame) -> str:
+    weights = hashes[hashes["reduction"] == "exact"].set_index("model").filter(like="rank")
+    runs = weights.groupby("model").size().min() * len(weights.columns)
+    sets = max(group.stack().nunique() for _, group in weights.groupby("model"))
+    sent = costs["bytes"].median()
+    ending = "bit-identical weights" if sets == 1 else f"{sets} different sets of weights"
+    return (
+        f"With `reduction=exact`, {runs} combinations of backend and world size end in {ending}. "
+        f"It sends {sent:.1f} times the bytes."
+    )
+
+
+def _collectives(table: pd.DataFrame) -> str:
+    largest = table[table["MB"] == table["MB"].max()].set_index("backend")
+    ring, servers = (largest.loc[[backend]].iloc[0] for backend in ("bucketed", "byteps"))
+    gain = servers["busbw MB/s"] / ring["busbw MB/s"]
+    return (
+        f"Given {servers['hosts'] - ring['hosts']} more hosts as servers, BytePS exchanges {servers['MB']:g} "
+        f"MB among {servers['ranks']} workers {gain:.2f} times as fast as gloo's all-reduce "
+        f"({servers['origin']})."
+    )
+
+
+def _predictions(pollux: pd.DataFrame, errors: pd.DataFrame, ranges: pd.DataFrame) -> Iterator[str]:
+    many = pollux[pollux["real runs"].str.endswith("4 nodes")]
+    (three,) = pollux.loc[pollux["real runs"].str.contains("one run on"), _ERROR]
+    yield (
+        f"From step times measured on up to 4 real GPU nodes, `predict` gives those on 6 to 16 nodes with a "
+        f"median error of {many[_ERROR].min():.0%} to {many[_ERROR].max():.0%}. From only three such "
+        f"measurements, it is {three:.0%}. "
+        f"Assuming perfect scaling is off by {many[_PERFECT].min():.0%} or more."
+    )
+    held_out, bad = errors.iloc[0], errors.iloc[-1]
+    cloud = pollux[pollux["real runs"].str.endswith("specification")].iloc[0]
+    yield (
+        f"From a specification alone, its median error is {held_out[_ERROR]:.1%} on {held_out['number']} "
+        f"published GPU runs (perfect scaling: {held_out[_PERFECT]:.1%}). But it is {bad[_ERROR]:.0%} on "
+        f"runs that scale badly, and {cloud[_ERROR]:.0%} on one cloud whose links fell far short of "
+        "their rate."
+    )
+    every, bad, good = (ranges.iloc[place] for place in (-3, -2, -1))
+    held, left_out = "in the range", "in the range, its source left out"
+    yield (
+        f"So that prediction's range is wide where the exchange matters: {bad['its width']:.0%} of the step "
+        f"on the published runs that scale badly, and {good['its width']:.0%} on the others. It holds "
+        f"{cloud[held]:.0%} of that cloud's runs, and {every[held]:.0%} of the published ones, on which it "
+        f"was fitted. With each source left out in turn it holds {every[left_out]:.0%}, and "
+        f"{bad[left_out]:.0%} of the {bad['number']} that scale badly."
+    )

@@ -4,7 +4,6 @@
 each study that finishes into results/MACHINE/.
 """
 
-import argparse
 import re
 import shlex
 import shutil
@@ -15,51 +14,42 @@ from pathlib import Path
 
 from bench import records
 from bench.config.hydra_config import single
-from bench.config.schema import SIZES
-from bench.errors import Exit, RunFailure, not_one_of
+from bench.errors import BadInput, Exit, RunFailure, not_one_of
 from bench.records.privacy import anonymize
-from bench.studies.publish.archives import OVERRIDES, named_after_its_hardware, pack
-from bench.studies.registry import STUDIES
+from bench.studies.archives import OVERRIDES, named_after_its_hardware, pack
+from bench.studies.registry import BENCHMARKS, STUDIES
 
 # The statuses of a study that ran to its end.
 _FINISHED: dict[int, str] = {Exit.DONE: "its claims hold", Exit.CLAIM_FAILED: "a claim does not hold"}
 
 
-def run_benchmarks(arguments: Sequence[str], root: Path) -> Exit:
+def run_benchmarks(words: Sequence[str]) -> Exit:
     """Run the benchmarks at their published size. A missed target is printed, and is no failure."""
-    names = [name for name, study in STUDIES.items() if study.is_benchmark]
-    parser = argparse.ArgumentParser(prog="python -m bench.studies bench", description=run_benchmarks.__doc__)
-    parser.add_argument("words", nargs="*", metavar="NAME | KEY=VALUE", help=f"by default {', '.join(names)}")
-    words = parser.parse_args(arguments).words
     overrides = [word for word in words if "=" in word]
     chosen = [word for word in words if "=" not in word]
     for name in chosen:
-        if name not in names:
-            raise not_one_of("experiment", name, names)
-    statuses = {name: _run(name, [*arguments_for(name), *overrides]) for name in chosen or names}
+        if name not in BENCHMARKS:
+            raise not_one_of("experiment", name, BENCHMARKS)
+    statuses = {name: _run(name, [*arguments_for(name), *overrides]) for name in chosen or BENCHMARKS}
     return Exit.FAILED if _print_outcomes(statuses) else Exit.DONE
 
 
-def main(arguments: Sequence[str], root: Path) -> Exit:
+def publish_results(
+    root: Path, overrides: list[str], only: list[str], machine: str | None, size: str | None, data: str | None
+) -> None:
     """Run or carry on every study and benchmark, and put the records into results/MACHINE/."""
-    parser = argparse.ArgumentParser(prog="python -m bench.studies results", description=main.__doc__)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every run, but no benchmark")
-    parser.add_argument("--machine", help="its folder in results/; by default named after the hardware")
-    parser.add_argument("--data", help="a folder with MNIST and CIFAR-10; by default they are downloaded")
-    parser.add_argument("--size", choices=SIZES, help="for every study that has it")
-    parser.add_argument("--only", action="append", choices=STUDIES, help="may be repeated")
-    options = parser.parse_intermixed_args(arguments)
-    machine = options.machine or named_after_its_hardware()
+    machine = machine or named_after_its_hardware()
     if not re.fullmatch(r"\w[\w.-]*", machine):
-        parser.error("name the machine with letters, digits and dashes, as in: make results MACHINE=8xA100")
-
-    scratch, statuses = root / "runs/results" / machine, {}
-    for name in dict.fromkeys(options.only or STUDIES):
-        overrides = [] if STUDIES[name].is_benchmark else options.overrides
-        statuses[name] = run_study(name, scratch / name, options.size, options.data, overrides)
+        raise BadInput("Name the machine with letters, digits and dashes: make results MACHINE=8xA100")
+    scratch = root / "runs/results" / machine
+    statuses = {}
+    for name in dict.fromkeys(only or STUDIES):
+        folder, own = scratch / name, overrides_for(name, overrides)
+        key = "resume" if (folder / records.SWEEP).exists() else "out"
+        statuses[name] = _run(name, [*arguments_for(name, size, data), *own, f"{key}={folder}"])
         if statuses[name] in _FINISHED:
-            (scratch / name / OVERRIDES).write_text(shlex.join(anonymize(overrides)), "utf-8")
-            pack(scratch / name, root / "results" / machine / name)
+            (folder / OVERRIDES).write_text(shlex.join(anonymize(own)), "utf-8")
+            pack(folder, root / "results" / machine / name)
     unfinished = _print_outcomes(statuses)
     if unfinished:
         raise RunFailure(f"Run this again to carry on, or delete {scratch / unfinished[0]} to start it anew.")
@@ -67,7 +57,6 @@ def main(arguments: Sequence[str], root: Path) -> Exit:
     for name in statuses:
         shutil.rmtree(scratch / name)
     print(f"The records are in results/{machine}/.")
-    return Exit.DONE
 
 
 def arguments_for(name: str, size: str | None = None, data: str | None = None) -> list[str]:
@@ -80,12 +69,11 @@ def arguments_for(name: str, size: str | None = None, data: str | None = None) -
     return [f"experiment={name}", f"size={size}", *([f"data_dir={data}"] if reads_files else [])]
 
 
-def run_study(
-    name: str, folder: Path, size: str | None = None, data: str | None = None, overrides: Sequence[str] = ()
-) -> int:
-    """Start a study in `folder`, or carry it on there, and return its exit status."""
-    key = "resume" if (folder / records.SWEEP).exists() else "out"
-    return _run(name, [*arguments_for(name, size, data), *overrides, f"{key}={folder}"])
+def overrides_for(name: str, overrides: list[str]) -> list[str]:
+    """Return those of the overrides for runs that a study takes. Checks of scripts and parts are no runs."""
+    if name == "scripts":
+        return [override for override in overrides if override.startswith(("device=", "timeout="))]
+    return [] if name in BENCHMARKS else overrides
 
 
 def _run(name: str, arguments: Sequence[str]) -> int:

@@ -4,7 +4,6 @@ Every archive is unpacked and analysed by the code that concluded its study, so 
 typed in. The two calibrations that `predict` ships are written here too.
 """
 
-import argparse
 import re
 import shutil
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ import pandas as pd
 
 from bench import records
 from bench.config.fields import identity_fields
-from bench.errors import Exit
 from bench.predict.calibration import EMULATED, ON_GPUS
 from bench.records.benchmark import read_benchmarks
 from bench.records.schema import Claim
@@ -27,9 +25,9 @@ from bench.report.plots import with_palette
 from bench.report.runs import Run, group_by
 from bench.report.table import Hyperlink, Row, Table, escape_markdown, one_line, to_markdown
 from bench.studies import checkout
+from bench.studies.archives import COMMAND, OVERRIDES
 from bench.studies.kit import archive as kit
 from bench.studies.outcome import Outcome, all_agree, rows_of
-from bench.studies.publish.archives import COMMAND, OVERRIDES, migrate_benchmarks
 from bench.studies.publish.quotes import claims_as_markdown, with_quotes
 from bench.studies.real_runs import pollux, published
 from bench.studies.registry import STUDIES, conclude
@@ -80,14 +78,12 @@ class PublishedStudy:
         return ", ".join(dict.fromkeys(re.sub(r"^(\w{7})\w*", r"\1", commit) for commit in found))
 
 
-def main(arguments: Sequence[str], root: Path) -> Exit:
-    parser = argparse.ArgumentParser(prog="python -m bench.studies tables", description=__doc__)
-    parser.add_argument("kits", nargs="*", type=Path, metavar="KIT", help="an archive of gpu-kit/run to add")
-    for archive in parser.parse_args(arguments).kits:
+def publish_tables(root: Path, kits: Sequence[Path]) -> None:
+    """Add any archives of the GPU kit, and rebuild all that follows from the records in results/."""
+    for archive in kits:
         kit.unpack(archive, root)
     rebuild(root)
     write_report(root)
-    return Exit.DONE
 
 
 def quoted_folders(root: Path) -> dict[str, Path]:
@@ -99,9 +95,7 @@ def quoted_folders(root: Path) -> dict[str, Path]:
 def rebuild(root: Path) -> None:
     """Write everything that follows from the archives under `root`, but for index.html."""
     results = root / "results"
-    migrate_benchmarks(results)
     for cases in results.glob(f"*/{kit.CASES}"):
-        kit.migrate_costs(cases.parent)
         kit.write_page(cases.parent)
     studies = {path.parent: analyse_archive(path) for path in sorted(results.glob(f"*/*/{ARCHIVE}"))}
     started = [study for study in studies.values() if study.environments]
@@ -155,16 +149,14 @@ def analyse_archive(archive: Path) -> PublishedStudy:
         for stale in (*folder.glob("*.csv"), *folder.glob("*.png"), *folder.glob(records.CLAIMS)):
             stale.unlink()
         for made in set(sweep.iterdir()) - stored:
-            (folder / made.name).write_bytes(
-                with_palette(made) if made.suffix == ".png" else made.read_bytes()
-            )
+            content = with_palette(made) if made.suffix == ".png" else made.read_bytes()
+            (folder / made.name).write_bytes(content)
         texts = {path.name: path.read_text("utf-8") for path in stored if path.name in (OVERRIDES, COMMAND)}
     size = planned[0]["config"]["size"] if planned else "full"
-    command = (
-        texts.get(COMMAND) or f"python -m bench experiment={name} size={size} {texts.get(OVERRIDES, '')}"
-    )
+    usual = f"python -m bench experiment={name} size={size} {texts.get(OVERRIDES, '')}"
+    command = texts.get(COMMAND, usual).strip()
     environments = [run.record.environment for run in runs] + [part.environment for part in parts]
-    return PublishedStudy(folder, [run.record for run in runs], environments, outcome, size, command.strip())
+    return PublishedStudy(folder, [run.record for run in runs], environments, outcome, size, command)
 
 
 def _runs_in(sweep: Path, planned: Sequence[dict[str, Any]]) -> list[Run]:
@@ -174,9 +166,8 @@ def _runs_in(sweep: Path, planned: Sequence[dict[str, Any]]) -> list[Run]:
     runs = []
     for folder in sorted(folders, key=lambda folder: int(folder.name.partition("_")[0])):
         record = records.read_record(folder)
-        runs.append(
-            Run(folder, record, () if record.script else varied[repr(identity_fields(record.config))])
-        )
+        overrides = () if record.script else varied[repr(identity_fields(record.config))]
+        runs.append(Run(folder, record, overrides))
     return runs
 
 
@@ -191,7 +182,6 @@ def _outcome_of_a_sweep(runs: Sequence[Run], launches: int) -> Outcome:
 
 
 def write_page(study: PublishedStudy) -> None:
-    """Write the README.md in a study's folder."""
     folder, outcome = study.folder, study.outcome
     what = f"{len(study.records)} runs" if study.records else "Measured"
     parts = [
@@ -232,16 +222,13 @@ def _index_row(study: PublishedStudy) -> Row:
         return ", ".join(dict.fromkeys(names)) or "the scripts' own"
 
     folder, holding = study.folder, [claim.holds for claim in study.outcome.claims]
-    of_runs = {
-        "runs": len(study.records),
-        "models": every("model"),
-        "data": every("dataset"),
-        "origin": ", ".join(dict.fromkeys(record.origin for record in study.records)),
-    }
     return {
         "study": Hyperlink(folder.name, f"{folder.parent.name}/{folder.name}/README.md"),
         "size": study.size,
-        **(of_runs if study.records else dict.fromkeys(of_runs)),
+        "runs": len(study.records) or None,
+        "models": every("model") if study.records else None,
+        "data": every("dataset") if study.records else None,
+        "origin": ", ".join(dict.fromkeys(record.origin for record in study.records)) or None,
         "claims that hold": f"{sum(holding)} of {len(holding)}" if holding else None,
         "commit": study.commits,
     }

@@ -1,17 +1,15 @@
 """Test `predict measured=...` against Pollux's runs, and write its errors to results/pollux.csv.
 
-DIR is simulator/traces of the branch osdi21-artifact of petuum/adaptdl (Qiao et al., OSDI 2021). It has step
-times on up to 4 nodes of four T4s, from which those on 6 to 16 nodes are predicted.
+The traces (Qiao et al., OSDI 2021) are too large to keep here. They have step times on up to 4 nodes of four
+T4s, from which those on 6 to 16 nodes are predicted.
 """
 
-import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
-from bench.errors import Exit
 from bench.predict.calibration import ON_GPUS, Calibration
 from bench.predict.extrapolation import FittedSteps
 from bench.records.predictions import JobSize, Measurement
@@ -31,24 +29,18 @@ class _Trace(NamedTuple):
     large: list[Measurement]  # on 6 to 16
 
 
-def main(arguments: Sequence[str], root: Path) -> Exit:
-    parser = argparse.ArgumentParser(prog="python -m bench.studies pollux", description=__doc__)
-    parser.add_argument("traces", type=Path, metavar="DIR")
-    folder = parser.parse_args(arguments).traces
+def write_errors(root: Path, folder: Path) -> None:
+    """Test `predict` on DIR, which is simulator/traces of the branch osdi21-artifact of petuum/adaptdl."""
     traces = {name: _read_trace(folder / name) for name in _MODELS}
     table = pd.DataFrame(list(_errors(traces))).round(4)
     table.to_csv(root / ERRORS, index=False)
     print(table.to_string(index=False))
-    return Exit.DONE
 
 
 def _read_trace(folder: Path) -> _Trace:
     def steps(table: pd.DataFrame) -> list[Measurement]:
-        rows = table.to_dict("records")
-        return [
-            Measurement(JobSize(r["num_nodes"], r["num_replicas"], r["local_bsz"]), r["step_time"])
-            for r in rows
-        ]
+        rows = table[["num_nodes", "num_replicas", "local_bsz", "step_time"]].itertuples(index=False)
+        return [Measurement(JobSize(*size), seconds) for *size, seconds in rows]
 
     # A placement has a digit for each node, which is the number of its GPUs in use.
     small = pd.read_csv(folder / "placements.csv", dtype={"placement": str})
@@ -105,15 +97,15 @@ def _from_three_runs(trace: _Trace) -> Iterator[Row]:
 
 def _from_the_specification(traces: dict[str, _Trace]) -> list[Row]:
     """Predict full nodes from one node's speed and the instance type's nominal rate."""
-    series = []
+    series: list[published.Series] = []
     for name, model in (("cifar10", "resnet18"), ("imagenet", "resnet50")):
         full = filter(_is_full, traces[name].small + traces[name].large)
         for steps in group_by(full, lambda step: step.layout.batch_size):
             batch_size = steps[0].layout.batch_size
             speeds = {step.layout.nodes: step.layout.ranks * batch_size / step.seconds for step in steps}
             large = {nodes: speed for nodes, speed in speeds.items() if nodes > 4}
-            series.append(published.Series(model, batch_size, None, speeds[1], large))
-    runs = published.runs_of([published.Page("Pollux", _GPUS, "50gbit", "tcp", series)])
+            series.append((model, batch_size, None, speeds[1], large))
+    runs = published.runs_of({published.Testbed("Pollux", _GPUS, "50gbit", "tcp"): series})
     return [published.compared(run, Calibration.read(ON_GPUS)) for run in runs]
 
 

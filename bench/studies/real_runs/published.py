@@ -6,9 +6,10 @@ calibration to bench/predict/on_gpus.json, and quotes the tables in docs/predict
 Speeds are samples a second. A gradient's megabytes are our own figure, for float32.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median, quantiles
+from typing import NamedTuple
 
 from bench.errors import listed
 from bench.predict.advice import advise
@@ -42,107 +43,79 @@ _MEGABYTES = {
 BADLY = 0.8  # a run scales badly below this efficiency
 # docs/performance.md of bytedance/byteps: its gain over Horovod. With the speed that we assume of a V100.
 _BYTEPS_GAINS = {"resnet50": (0.44, 350), "vgg16": (1.00, 220)}
+# A model, its batch size, and its speeds: on one GPU, on one node, and by the number of nodes.
+Series = tuple[str, int, float | None, float | None, dict[int, float]]
 
 
-@dataclass(frozen=True)
-class Series:
-    """One model's published speeds at one batch size."""
-
-    model: str
-    batch_size: int
-    speed: float | None  # of one GPU
-    node_speed: float | None  # of one node, if that was timed
-    by_nodes: dict[int, float]
-
-
-@dataclass(frozen=True)
-class Page:
-    """The series that one source measured on one cluster."""
+class Testbed(NamedTuple):
+    """A cluster on which a source measured its runs."""
 
     source: str
     gpus: int  # in a node
     link: str
     fabric: str
-    series: list[Series]
     backend: str = "ddp"
 
 
-def _horovod(link: str, fabric: str, nodes: int, *speeds: tuple[float, float]) -> Page:
-    """Return Pascal GPUs from horovod/horovod's README.md at 849ef0a, with the speeds of one and of all."""
-    models = zip(("inception_v3", "resnet101", "vgg16"), speeds, strict=True)
-    series = [Series(model, 64, one, None, {nodes: every}) for model, (one, every) in models]
-    return Page("Horovod", 4, link, fabric, series)
-
-
-def _dlperf(source: str, *series: tuple[str, int, float, float, float, float]) -> Page:
-    """Return V100s on InfiniBand from Oneflow-Inc/DLPerf, with the speeds of a GPU and 1, 2 and 4 nodes."""
-    rows = [
-        Series(model, batch, one, node, {2: two, 4: four}) for model, batch, one, node, two, four in series
-    ]
-    return Page(source, 8, "100gbit", "rdma", rows)
-
-
-FITTED_ON = [
-    _horovod("25gbit", "tcp", 4, (134.4, 1990.7), (119.4, 1685.1), (130.9, 1308.7)),
-    _horovod("25gbit", "rdma", 4, (134.4, 2022.6), (119.4, 1746.2), (130.9, 1787.4)),
-    _horovod("40gbit", "tcp", 16, (148.8, 7932.1), (136.0, 7741.6), (149.6, 6084.2)),
+_FITTED_ON: dict[Testbed, list[Series]] = {
+    # README.md of horovod/horovod at 849ef0a: Pascal GPUs.
+    Testbed("Horovod", 4, "25gbit", "tcp"): [
+        ("inception_v3", 64, 134.4, None, {4: 1990.7}),
+        ("resnet101", 64, 119.4, None, {4: 1685.1}),
+        ("vgg16", 64, 130.9, None, {4: 1308.7}),
+    ],
+    Testbed("Horovod", 4, "25gbit", "rdma"): [
+        ("inception_v3", 64, 134.4, None, {4: 2022.6}),
+        ("resnet101", 64, 119.4, None, {4: 1746.2}),
+        ("vgg16", 64, 130.9, None, {4: 1787.4}),
+    ],
+    Testbed("Horovod", 4, "40gbit", "tcp"): [
+        ("inception_v3", 64, 148.8, None, {16: 7932.1}),
+        ("resnet101", 64, 136.0, None, {16: 7741.6}),
+        ("vgg16", 64, 149.6, None, {16: 6084.2}),
+    ],
     # site/en/r1/guide/performance/benchmarks.md of tensorflow/docs: K80s, with a parameter server on each
     # node. It states no link, so this is the instance type's nominal rate.
-    Page(
-        "TensorFlow",
-        8,
-        "10gbit",
-        "tcp",
-        [
-            Series("resnet50", 64, 52.4, 378, {2: 751, 4: 1388, 8: 2744}),
-            Series("resnet50", 32, 48.4, 333, {2: 667, 4: 1180, 8: 2315}),
-            Series("resnet152", 32, 19.4, 146, {8: 981}),
-        ],
-        backend="byteps",
-    ),
-    # The pages on NVIDIA's PyTorch examples, at c89430b.
-    _dlperf(
-        "DLPerf",
-        ("resnet50", 128, 367.29, 2887.65, 5716.79, 10917.09),
-        ("resnet50", 256, 802.9, 6154.66, 11991.94, 22551.16),
-        ("bert_base", 64, 444.51, 3251.7, 4936.92, 9331.72),
-    ),
-]
-# Every complete column of reports/dlperf_benchmark_test_report_v1.md at 28c5854: OneFlow, TensorFlow 1,
-# MXNet, PyTorch, PaddlePaddle and TensorFlow 2. The constants are not fitted on these.
-FURTHER = [
-    _dlperf(
-        "DLPerf's report",
-        ("resnet50", 128, 384.85, 2969.45, 5906.55, 11711.18),
-        ("resnet50", 128, 362.44, 2721.98, 5099.42, 9514.64),
-        ("resnet50", 96, 389.71, 2947.72, 5684.68, 10419.21),
-        ("resnet50", 128, 354.40, 2719.07, 5307.21, 10632.33),
-        ("resnet50", 128, 352.72, 2625.38, 4895.27, 9348.17),
-        ("resnet50", 128, 321.80, 2458.74, 4849.68, 9418.44),
-        ("bert_base", 96, 149.84, 1158.51, 2257.71, 4455.97),
-        ("bert_base", 96, 136.97, 868.60, 1631.36, 3167.68),
-        ("bert_base", 64, 149.81, 1138.89, 2189.30, 4310.42),
-        ("bert_base", 64, 137.27, 761.22, 1426.52, 2736.78),
-        ("bert_base", 32, 145.21, 1042.98, 1890.26, 3715.08),
-        ("bert_base", 32, 106.80, 806.56, 1090.20, 1923.68),
-        ("bert_base", 32, 127.05, 928.03, 1136.44, 1895.50),
-        ("bert_base", 32, 132.64, 615.12, 1116.02, 2073.60),
-    )
-]
+    Testbed("TensorFlow", 8, "10gbit", "tcp", backend="byteps"): [
+        ("resnet50", 64, 52.4, 378, {2: 751, 4: 1388, 8: 2744}),
+        ("resnet50", 32, 48.4, 333, {2: 667, 4: 1180, 8: 2315}),
+        ("resnet152", 32, 19.4, 146, {8: 981}),
+    ],
+    # The pages of Oneflow-Inc/DLPerf on NVIDIA's PyTorch examples, at c89430b: V100s on InfiniBand.
+    Testbed("DLPerf", 8, "100gbit", "rdma"): [
+        ("resnet50", 128, 367.29, 2887.65, {2: 5716.79, 4: 10917.09}),
+        ("resnet50", 256, 802.9, 6154.66, {2: 11991.94, 4: 22551.16}),
+        ("bert_base", 64, 444.51, 3251.7, {2: 4936.92, 4: 9331.72}),
+    ],
+}
+# Every complete column of DLPerf's reports/dlperf_benchmark_test_report_v1.md at 28c5854: OneFlow,
+# TensorFlow 1, MXNet, PyTorch, PaddlePaddle and TensorFlow 2. The constants are not fitted on these.
+_FURTHER: dict[Testbed, list[Series]] = {
+    Testbed("DLPerf's report", 8, "100gbit", "rdma"): [
+        ("resnet50", 128, 384.85, 2969.45, {2: 5906.55, 4: 11711.18}),
+        ("resnet50", 128, 362.44, 2721.98, {2: 5099.42, 4: 9514.64}),
+        ("resnet50", 96, 389.71, 2947.72, {2: 5684.68, 4: 10419.21}),
+        ("resnet50", 128, 354.40, 2719.07, {2: 5307.21, 4: 10632.33}),
+        ("resnet50", 128, 352.72, 2625.38, {2: 4895.27, 4: 9348.17}),
+        ("resnet50", 128, 321.80, 2458.74, {2: 4849.68, 4: 9418.44}),
+        ("bert_base", 96, 149.84, 1158.51, {2: 2257.71, 4: 4455.97}),
+        ("bert_base", 96, 136.97, 868.60, {2: 1631.36, 4: 3167.68}),
+        ("bert_base", 64, 149.81, 1138.89, {2: 2189.30, 4: 4310.42}),
+        ("bert_base", 64, 137.27, 761.22, {2: 1426.52, 4: 2736.78}),
+        ("bert_base", 32, 145.21, 1042.98, {2: 1890.26, 4: 3715.08}),
+        ("bert_base", 32, 106.80, 806.56, {2: 1090.20, 4: 1923.68}),
+        ("bert_base", 32, 127.05, 928.03, {2: 1136.44, 4: 1895.50}),
+        ("bert_base", 32, 132.64, 615.12, {2: 1116.02, 4: 2073.60}),
+    ]
+}
 
 
 @dataclass(frozen=True)
-class RealRun:
+class RealRun(Case):
     """One published step time, with the question that `predict` would be asked about it."""
 
     source: str
     model: str
-    case: Case
-
-    @property
-    def perfect_error(self) -> float:
-        """The error of assuming that each node is as fast as one alone, or each GPU if no node was timed."""
-        return self.case.profile.compute_seconds() / self.case.seconds - 1
 
 
 def _profile(model: str, batch_size: int, megabytes: float | None = None) -> Profile:
@@ -151,40 +124,35 @@ def _profile(model: str, batch_size: int, megabytes: float | None = None) -> Pro
     return profile.with_batch(batch_size)
 
 
-def runs_of(pages: Iterable[Page]) -> Iterator[RealRun]:
+def runs_of(testbeds: Mapping[Testbed, list[Series]]) -> Iterator[RealRun]:
     """Yield each run as `predict model=payload mb=...` would see it, knowing no layer of the model."""
-    for page in pages:
-        for series in page.series:
-            settings = PredictConfig(
-                link=page.link, fabric=page.fabric, speed=series.speed, node_speed=series.node_speed
-            )
-            if page.fabric == "rdma":
+    for (source, gpus, link, fabric, backend), series in testbeds.items():
+        for model, batch_size, gpu_speed, node_speed, by_nodes in series:
+            settings = PredictConfig(link=link, fabric=fabric, speed=gpu_speed, node_speed=node_speed)
+            if fabric == "rdma":
                 settings = replace(settings, latency=RDMA_LATENCY)
-            work = Work("payload", _profile("payload", series.batch_size, _MEGABYTES[series.model]))
-            profile, _ = at_the_given_speed(settings, work, page.gpus)
-            (node,) = networks_for(settings, work, None, page.gpus).values()
-            for nodes, speed in series.by_nodes.items():
-                seconds = nodes * page.gpus * series.batch_size / speed
-                case = Case(profile, replace(node, nodes=nodes), Strategy(page.backend, 25), seconds)
-                yield RealRun(page.source, series.model, case)
+            work = Work("payload", _profile("payload", batch_size, _MEGABYTES[model]))
+            profile, _ = at_the_given_speed(settings, work, gpus)
+            (node,) = networks_for(settings, work, None, gpus).values()
+            for nodes, speed in by_nodes.items():
+                seconds = nodes * gpus * batch_size / speed
+                cluster = replace(node, nodes=nodes)
+                yield RealRun(profile, cluster, Strategy(backend, 25), seconds, source, model)
 
 
-def calibration_on(
-    runs: Sequence[RealRun], further: Sequence[RealRun], errors: Sequence[float] = ()
-) -> Calibration:
+def _calibration(runs: list[RealRun], further: list[RealRun], errors: Sequence[float] = ()) -> Calibration:
     """Fit the constants on `runs`, and the range on those and the `further` ones.
 
     The scatter comes from the runs that were quicker than a cluster without losses would be. RDMA's least
     share is then the largest with which the range covers each source, and also its runs that scale badly.
     """
-    cases = [run.case for run in runs]
     by_source = group_by([*runs, *further], lambda run: run.source)
-    constants = fitted(_START, _FITTED, cases, _PULL)
+    constants = fitted(_START, _FITTED, runs, _PULL)
     ideal = constants.without_losses()
-    scatter = Scatter.holding(*([min(0, run.case.distance(ideal)) for run in own] for own in by_source)).below
-    errors = errors or [case.error(constants) for case in cases]
-    calibration = Calibration.of(constants, "published", cases, errors, Scatter(scatter, scatter))
-    over_rdma = [run for run in (*runs, *further) if run.case.cluster.fabric == Fabric.RDMA]
+    scatter = Scatter.holding(*([min(0, run.distance(ideal)) for run in own] for own in by_source)).below
+    errors = errors or [run.error(constants) for run in runs]
+    calibration = Calibration.of(constants, "published", runs, errors, Scatter(scatter, scatter))
+    over_rdma = [run for run in (*runs, *further) if run.cluster.fabric == Fabric.RDMA]
     for share in _RDMA_SHARES:
         calibration = replace(calibration, shortfall=Shortfall(_TCP_FLOW, share))
         sources = group_by((compared(run, calibration) for run in over_rdma), lambda row: row["source"])
@@ -196,14 +164,14 @@ def calibration_on(
 
 def calibrated() -> tuple[Calibration, dict[str, Table]]:
     """Return the calibration that `predict` ships, and the tables of its errors."""
-    runs, further = list(runs_of(FITTED_ON)), list(runs_of(FURTHER))
+    runs, further = list(runs_of(_FITTED_ON)), list(runs_of(_FURTHER))
     every = [*runs, *further]
     without = {}
     for source in dict.fromkeys(run.source for run in every):
         others, further_others = ([run for run in part if run.source != source] for part in (runs, further))
-        without[source] = calibration_on(others, further_others)
+        without[source] = _calibration(others, further_others)
     left_out = [compared(run, without[run.source]) for run in every]
-    calibration = calibration_on(runs, further, [row["error"] for row in left_out[: len(runs)]])
+    calibration = _calibration(runs, further, [row["error"] for row in left_out[: len(runs)]])
     packaged = [compared(run, calibration) for run in every]
     errors = [
         summary("three sources, each left out of the fit in turn", left_out[: len(runs)]),
@@ -255,9 +223,8 @@ def beside_real_tcp(scaling: Table) -> Table:
     for row in scaling.rows:
         if (row["model"], row["nodes"], row["hosts"], row["ranks"]) == ("resnet18", 4, 4, 4):
             step = predicted[row["backend"]]
-            low, high = (
-                step.efficiency * step.step_ms / end for end in (step.step_ms_high, step.step_ms_low)
-            )
+            alone = step.efficiency * step.step_ms
+            low, high = alone / step.step_ms_high, alone / step.step_ms_low
             figures = {ideal: row["efficiency"], real: Estimate(step.efficiency, low, high, COVERAGE)}
             rows.append({"backend": row["backend"], "verdict": row["verdict"]} | figures)
     return Table(rows, {ideal: ".2f", real: ".2f"})
@@ -280,12 +247,11 @@ def _gains(calibration: Calibration) -> Iterator[Row]:
 def _in_words(calibration: Calibration) -> list[Row]:
     """Say what each fitted constant means for a run."""
     constants = calibration.constants
-    shares = [
-        1 / (1 / constants.ring_share + constants.tcp_seconds_per_byte * gbit / 8e-9) for gbit in (10, 100)
-    ]
+    share, per_byte = constants.ring_share, constants.tcp_seconds_per_byte
+    shares = [1 / (1 / share + per_byte * gbit / 8e-9) for gbit in (10, 100)]
     overheads = {
         "TCP's work in the hosts": f"a ring reaches {shares[0]:.0%} of 10 Gbit/s and {shares[1]:.0%} of 100. "
-        f"Over RDMA it reaches {constants.ring_share:.0%}",
+        f"Over RDMA it reaches {share:.0%}",
         "imperfect overlap": f"{constants.interference:.0%} of the time that a pass should hide is lost",
         "stragglers": f"the slowest of n nodes computes {constants.straggling:.1%} "
         "times the root of ln n longer",
@@ -301,7 +267,7 @@ def _unknowns(calibration: Calibration) -> list[Row]:
         return LinkCosts(poorest, Strategy("ddp"), calibration.constants).bytes_per_second * 8e-9 / gbit
 
     tcp = listed(f"{least(gbit, Fabric.TCP):.0%} of {gbit}" for gbit in (1, 10, 100))
-    assert calibration.spread, "`calibration_on` gives it one"
+    assert calibration.spread, "`_calibration` gives it one"
     scatter = calibration.spread.above
     ends = {
         "what a TCP link delivers": ("its nominal rate", f"{tcp} Gbit/s"),
@@ -309,29 +275,26 @@ def _unknowns(calibration: Calibration) -> list[Row]:
         "the overlap": ("all that a pass can hide is hidden", "nothing is hidden"),
         "a single run's scatter": (f"{scatter:.1%} quicker", f"{scatter:.1%} slower"),
     }
-    return [
-        {"unknown": name, "at the fast end": fast, "at the slow end": slow}
-        for name, (fast, slow) in ends.items()
-    ]
+    return [{"unknown": name, "at the fast end": a, "at the slow end": b} for name, (a, b) in ends.items()]
 
 
 def compared(run: RealRun, calibration: Calibration) -> Row:
     """Return a run's measured step beside its prediction and that prediction's range."""
-    case = run.case
-    predicted, low, high = calibration.seconds(case.profile, case.cluster, case.strategy)
+    predicted, low, high = calibration.seconds(run.profile, run.cluster, run.strategy)
     return {
         "source": run.source,
         "model": run.model,
-        "batch": case.profile.timeline.samples,
-        "nodes": case.cluster.nodes,
-        "GPUs": case.cluster.ranks,
-        "link": f"{8e-9 * case.cluster.bytes_per_second:g}gbit {case.cluster.fabric}",
-        "step ms": 1000 * case.seconds,
+        "batch": run.profile.timeline.samples,
+        "nodes": run.cluster.nodes,
+        "GPUs": run.cluster.ranks,
+        "link": f"{8e-9 * run.cluster.bytes_per_second:g}gbit {run.cluster.fabric}",
+        "step ms": 1000 * run.seconds,
         "predicted ms": 1000 * predicted,
         "low": 1000 * low,
         "high": 1000 * high,
-        "error": predicted / case.seconds - 1,
-        "perfect scaling's error": run.perfect_error,
+        "error": predicted / run.seconds - 1,
+        # That assumes each node to be as fast as one alone, or each GPU if no node was timed.
+        "perfect scaling's error": run.profile.compute_seconds() / run.seconds - 1,
     }
 
 

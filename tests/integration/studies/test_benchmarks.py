@@ -10,11 +10,11 @@ import pytest
 from support import ROOT
 
 from bench.cli import main
-from bench.records import read_record
 from bench.records.benchmark import read_benchmarks
 from bench.report.collect import unpacked
+from bench.studies import __main__ as maintenance
 from bench.studies.benchmarks.costs import sum_of_peaks
-from bench.studies.publish import results, tables
+from bench.studies.publish import tables
 
 slow = pytest.mark.exhaustive
 
@@ -94,6 +94,8 @@ def tiny(name, line, figures, *marks):
         tiny("growth", "more_steps backend=ddp steps=4", 2, slow),
         tiny("crossing", "crossing model=convnet speed=3200 mbit=100 loop_steps=6", 13, slow),
         tiny("computing", "computing model=convnet batch_size=32 loop_steps=6", 3, slow),
+        tiny("within_nodes", "within_nodes mb=1 ranks=2", 1),
+        tiny("wire", "wire mb=1 hosts=2", 2, slow),
         tiny("idle", "idle", 2, slow),
         tiny("startup", "startup", 1, slow),
         tiny("reporting", "report runs=4", 2, slow),
@@ -123,35 +125,10 @@ def test_the_peaks_of_a_commands_processes_add_up_to_more_than_a_workers(train):
     assert sum_of_peaks("steps=200 dataset.test_samples=0") > worker
 
 
-@pytest.mark.parametrize(
-    ("name", "keys", "titles"),
-    [
-        ("within_nodes", "nproc_per_node=2", ["0.1 MB from 2 nodes of 2 ranks: bucketed's speed over DDP's"]),
-        pytest.param(
-            "wire",
-            "nodes=2 servers=2",
-            [
-                f"0.1 MB from 2 workers, with 2 server hosts: byteps's speed over {rival}'s"
-                for rival in ("allreduce", "byteps_optimizer")
-            ],
-            marks=slow,
-        ),
-    ],
-)
-def test_a_benchmark_of_plain_runs_divides_their_steps(study, tmp_path, name, keys, titles):
-    status, printed = study(f"experiment={name} model.mb=0.1 {keys}")
-    assert status in (0, 4), printed
-    table = pd.read_csv(tmp_path / "figures.csv")
-    records = [read_record(path.parent) for path in tmp_path.glob("*/run.json")]
-    seconds = {record.config["backend"]["name"]: record.step_seconds for record in records}
-    ours, rival = ("byteps", "allreduce") if name == "wire" else ("bucketed", "ddp")
-    assert table["what"].tolist() == titles
-    assert table["figure"][0] == round(seconds[rival] / seconds[ours], 2)
-
-
 @slow
 def test_make_results_publishes_a_benchmark_as_it_does_a_study(tmp_path):
-    assert results.main(["--machine=mine", "--only=predicting", "--size=quick", "steps=2"], tmp_path) == 0
+    arguments = ["results", "--machine=mine", "--only=predicting", "--size=quick", "steps=2"]
+    assert maintenance.main(arguments, tmp_path) == 0
     archive = tmp_path / "results/mine/predicting/records.tar.xz"
     study = tables.analyse_archive(archive)
     assert study.command == "python -m bench experiment=predicting size=quick"

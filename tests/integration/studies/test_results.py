@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 import tarfile
 from itertools import combinations
 
@@ -14,7 +15,8 @@ from support import ROOT
 import bench
 from bench.report import publish
 from bench.report.collect import collect_runs
-from bench.studies.publish import results, tables
+from bench.studies import __main__ as maintenance
+from bench.studies.publish import tables
 from bench.studies.registry import STUDIES
 from bench.system import environment
 
@@ -103,11 +105,12 @@ def test_make_results_carries_on_where_it_stopped(tmp_path):
         "dataset.test_samples=0",
     ]
     sweep = tmp_path / "runs/results/mine/exact"
-    assert results.run_study("exact", sweep, overrides=overrides) == 0
+    started = [sys.executable, "-m", "bench", "experiment=exact", "size=full", *overrides, f"out={sweep}"]
+    assert subprocess.run(started, check=False).returncode == 0
     kept, lost = sorted(path.parent for path in sweep.glob("*/run.json"))
     shutil.rmtree(lost)
     (kept / "run.json").write_text((kept / "run.json").read_text().replace('"started": "2', '"started": "1'))
-    results.main(["--machine", "mine", "--only", "exact", *overrides], tmp_path)
+    maintenance.main(["results", "--machine", "mine", "--only", "exact", *overrides], tmp_path)
     with collect_runs([tmp_path / "results/mine"]) as found:
         assert [(run.record.status, run.record.started[0]) for run in found.runs] == [
             ("ok", "1"),

@@ -144,7 +144,7 @@ def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_r
     launches("in", [190] * 3, of="lossy")
     runs = [Run(path.parent, read_record(path.parent)) for path in sorted(tmp_path.glob("in/*/run.json"))]
     runs = [replace(run, record=replace(run.record, links=[MeasuredLink(**link)] * 2)) for run in runs]
-    tables = scaling.analyse(runs, tmp_path).tables
+    tables = scaling.scaling(runs, tmp_path).tables
     assert tables["winners"]["fastest"] == ["bucketed and ddp at 2\N{MULTIPLICATION SIGN}1"]
     # Two ranks each send convnet's 21,840 floats, in frames of 1,514 bytes that carry 1,448.
     limit = pytest.approx(0.32 / (21_840 * 32 / 1e6 * 1514 / 1448))

@@ -10,7 +10,7 @@ from bench.errors import BadInput
 from bench.harness.faults.catalogue import FAULTS
 from bench.records.benchmark import BenchmarkRecord, Figure
 from bench.studies import checkout
-from bench.studies.registry import STUDIES, conclude, find_part
+from bench.studies.registry import BENCHMARKS, STUDIES, conclude, find_part
 
 
 def configs(line):
@@ -28,10 +28,10 @@ def test_every_packaged_experiment_is_listed_and_every_line_of_a_benchmark_names
     assert {name: own["name"] for name, own in files.items()} == {name: name for name in STUDIES}
     for name, own in files.items():
         for line in own["quick"] + own[STUDIES[name].published_size]:
-            if STUDIES[name].is_benchmark and "--" in line.split():
+            if name in BENCHMARKS:
                 assert callable(find_part(name, line.partition("-- ")[2].split(), 1))
             else:
-                assert callable(STUDIES[name].load().analyse)
+                assert callable(STUDIES[name].function(name))
 
 
 def test_repeats_are_a_parts_rounds_unless_the_user_gives_them():
@@ -60,6 +60,11 @@ def test_a_benchmark_concludes_from_its_parts_in_their_order_unless_one_is_damag
     assert [claim.holds for claim in conclude("idle", [], tmp_path).claims] == [True, False]
     (tmp_path / "000_a/benchmark.json").write_text("{")
     with pytest.raises(BadInput, match="damaged"):
+        conclude("idle", [], tmp_path)
+
+
+def test_a_benchmark_whose_lines_were_plain_runs_draws_no_conclusion(tmp_path):
+    with pytest.raises(BadInput, match="must name its parts"):
         conclude("idle", [], tmp_path)
 
 

@@ -8,7 +8,7 @@ from bench.studies.benchmarks.launching import interleaved, ratios
 
 def test_each_round_starts_one_variant_later():
     clock = itertools.count()
-    found = interleaved(dict.fromkeys("abc", lambda: next(clock)), 3)
+    found = interleaved(lambda variant: next(clock), "abc", 3)
     assert found == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
 
 

@@ -1,9 +1,13 @@
+import re
+
+import pandas as pd
 import pytest
 
 from bench.errors import BadInput
 from bench.records.benchmark import Figure
+from bench.studies.faults import Deviation
 from bench.studies.outcome import outcome_of_figures
-from bench.studies.publish.quotes import by_case, with_quotes
+from bench.studies.publish.quotes import by_case, on_faults, with_quotes
 
 OUTCOMES = {
     "one": outcome_of_figures([Figure("a", [1]), Figure("b", [2])], ""),
@@ -29,3 +33,21 @@ def test_a_quotation_joins_studies_and_picks_columns_and_rows():
 def test_a_quotation_of_no_row_is_refused():
     with pytest.raises(BadInput, match="selects no row"):
         with_quotes("<!-- one/figures: what | what == 'z' -->\n<!-- end -->", OUTCOMES)
+
+
+def test_a_mistake_counts_as_named_only_with_its_expected_cause_in_every_run():
+    found = {
+        "sum_not_mean": ["gradient_scale", "gradient_scale"],
+        "divide_twice": ["gradient_scale", "unexplained"],
+        "dropped_rank": ["not_reduced"],
+        "skip_reduce": [None],
+        "none": [None],
+        "double_reduce": [None],
+    }
+    table = pd.DataFrame(
+        {"fault": fault, "cause": cause, "curve at 10%": Deviation(None)}
+        for fault, causes in found.items()
+        for cause in causes
+    )
+    line = on_faults(table, table.drop_duplicates("fault"))
+    assert re.findall(r"\d+", line) == ["1", "4", "6", "10", "4"]

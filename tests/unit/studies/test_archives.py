@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 from support import ROOT
 
-from bench.records.benchmark import BenchmarkRecord, Figure
+from bench.records.benchmark import BENCHMARK
 from bench.report.collect import unpacked
-from bench.studies.publish import archives, tables
+from bench.studies import archives
+from bench.studies.publish import tables
 
 RELEASED = ROOT / "tests/fixtures/records/9c6d46b/benchmark.json"
 
@@ -24,22 +25,11 @@ def test_packing_rounds_a_short_step_less_than_a_long_one(tmp_path, seconds, kep
 
 
 def test_a_benchmark_of_the_first_release_is_published_with_its_bytes_unchanged(tmp_path):
-    (tmp_path / "mine/benchmarks").mkdir(parents=True)
-    shutil.copy(RELEASED, tmp_path / "mine/benchmarks/idle.json")
-    archives.migrate_benchmarks(tmp_path)
-    assert [path.name for path in (tmp_path / "mine").iterdir()] == ["idle"]
+    (tmp_path / "folder").mkdir()
+    shutil.copy(RELEASED, tmp_path / "folder" / BENCHMARK)
+    archives.pack(tmp_path / "folder", tmp_path / "mine/idle")
     with tarfile.open(tmp_path / "mine/idle/records.tar.xz") as tar:
         assert tar.extractfile("benchmark.json").read() == RELEASED.read_bytes()
     study = tables.analyse_archive(tmp_path / "mine/idle/records.tar.xz")
     assert study.outcome.tables["figures"]["figure"] == ["0.4", "0.0"]
     assert (study.commits, study.command) == ("df45cb1", "python -m bench experiment=idle size=full")
-
-
-def test_an_old_benchmark_does_not_replace_one_that_was_measured_since(tmp_path):
-    BenchmarkRecord("About", {}, [Figure("new", [1])]).write(tmp_path / "folder/000_idle/benchmark.json")
-    archives.pack(tmp_path / "folder", tmp_path / "mine/idle")
-    (tmp_path / "mine/benchmarks").mkdir()
-    shutil.copy(RELEASED, tmp_path / "mine/benchmarks/idle.json")
-    archives.migrate_benchmarks(tmp_path)
-    study = tables.analyse_archive(tmp_path / "mine/idle/records.tar.xz")
-    assert study.outcome.tables["figures"]["what"] == ["new"]
