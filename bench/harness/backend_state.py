@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from typing import Any, cast
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,8 +15,8 @@ from bench.harness.state import graph
 from bench.harness.state.attributes import Attributes, Changes, lost_in, storage_of
 from bench.harness.trainer import Trainer
 from bench.harness.workloads.plan import Step
+from bench.parallel.custom import UsersEngine
 from bench.parallel.engine import Engine
-from bench.parallel.replica_engine import ReplicaEngine
 from bench.probe.private.optimizers import step_hooks
 from bench.probe.private.tensors import leaves_by_path
 from bench.records.privacy import mask_secrets, secrets_in
@@ -41,9 +41,8 @@ class BackendState(Callback):
         self._awaits_state = bool(trainer.spec.plan.first_step)
 
     def after_setup(self, engine: Engine) -> None:
-        model = self._trainer.model
-        replica = cast(ReplicaEngine, engine).replica
-        optimizer = cast(ReplicaEngine, engine).given_optimizer
+        assert isinstance(engine, UsersEngine)
+        model, replica, optimizer = self._trainer.model, engine.replica, engine.given_optimizer
         # By their order, since the keys of hooks differ from process to process.
         self._step_hooks = step_hooks(optimizer)
         code = self._factory.imported()

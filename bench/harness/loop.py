@@ -27,7 +27,7 @@ from bench.harness.statistics import GradientStatistics
 from bench.harness.stopwatch import Stopwatch
 from bench.harness.workloads.data import Batch
 from bench.harness.workloads.plan import Step
-from bench.parallel.crossing.barrier import BarrierListener, BarrierState
+from bench.parallel.barrier import BarrierListener
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import shared_counts
 
@@ -142,10 +142,10 @@ class TrainingLoop(BarrierListener):
 
     def _was_usual(self) -> bool:
         """Return whether the step that is ending took the time of any other."""
-        state = self.engine.barrier.state
-        if state in (BarrierState.STARTS_CROSSING, BarrierState.STOPS_CROSSING):
+        barrier = self.engine.barrier
+        if barrier.was_crossed != barrier.is_crossed:
             return False  # it overlapped only one of its neighbours
-        if state is BarrierState.CROSSING and self._last_was_checked:
+        if barrier.was_crossed and self._last_was_checked:
             return False  # the last step's checks gave the wire a head start
         return not (self.memory.is_due or self.loss_scale.has_skipped)
 

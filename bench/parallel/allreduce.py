@@ -9,24 +9,23 @@ processor during the exchange. And every tensor, however small, pays for a round
 """
 
 from torch import nn
-from torch.optim import Optimizer
 
-from bench.parallel.engine import EngineConfig
+from bench.parallel.distributed import DistributedEngine
+from bench.parallel.engine import EngineConfig, OptimizerFactory
 from bench.parallel.gradients import fill_missing_gradients
-from bench.parallel.replica import BaseReplica
 from bench.parallel.transport import TorchTransport
 
 
-class AllReduceReplica(BaseReplica):
-    """The replica of `backend=allreduce`."""
-
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
-        super().__init__(model, optimizer, options, TorchTransport(options))
+class AllReduceEngine(DistributedEngine):
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(module, options, TorchTransport(options))
+        self.optimizer = make_optimizer(module)
+        self._broadcast_weights()
 
     def _exchange(self) -> None:
         # All ranks must join every all-reduce, also for a parameter that their samples did not use.
-        used = fill_missing_gradients(self._parameters)
-        for index, parameter in enumerate(self._parameters):
+        used = fill_missing_gradients(self._trainable.values())
+        for index, parameter in enumerate(self._trainable.values()):
             gradient = parameter.grad
             assert gradient is not None
             message = gradient.half() if self._options.half_precision else gradient

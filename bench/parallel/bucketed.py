@@ -14,12 +14,15 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from bench.parallel.engine import EngineConfig
+from bench.parallel.distributed import DistributedEngine
+from bench.parallel.engine import EngineConfig, OptimizerFactory
 from bench.parallel.gradients import drop_unused_gradients, fill_missing_gradients
-from bench.parallel.replica import BaseReplica
 from bench.parallel.transport import Node, Pending, TorchTransport, Transport
+
+# Returns the transport for the gradients, and an express one for what a forward pass needs at once, such as
+# the buffers. That queues behind no gradient.
+Connect = Callable[[nn.Module, EngineConfig], tuple[Transport, Transport]]
 
 
 class Bucket:
@@ -77,27 +80,20 @@ class Bucket:
         return self._flat
 
 
-class BucketedReplica(BaseReplica):
-    """The replica of `backend=bucketed` and `backend=byteps`, which differ in their transports.
-
-    What a forward pass needs at once, such as the buffers, takes `express`. It queues behind no gradient.
-    """
+class BucketedEngine(DistributedEngine):
+    """The engine of `backend=bucketed` and `backend=byteps`, which differ in how they `connect`."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        options: EngineConfig,
-        transport: Transport,
-        express: Transport,
+        self, connect: Connect, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
     ) -> None:
-        super().__init__(model, optimizer, options, express)
-        self._for_gradients = transport
-        groups = options.cuts.into_buckets(self._parameters)
+        self._for_gradients, express = connect(module, options)
+        super().__init__(module, options, express)
+        self.optimizer = make_optimizer(module)
+        self._broadcast_weights()
+        groups = options.cuts.into_buckets(list(self._trainable.values()))
         self.buckets = [Bucket(f"bucket.{n}", group, options) for n, group in enumerate(groups)]
         # The agreed order of sending, which names a bucket once for each of its chunks.
         self.order = [bucket for bucket in self.buckets for _ in bucket.chunk_bytes]
-        self.on_full: Callable[[Bucket], None] = lambda bucket: None
         self._chunks_sent = 0
         # How many ranks used each parameter, for the buckets that this rank did not wholly use.
         self._users: dict[Bucket, Tensor] = {}
@@ -108,12 +104,9 @@ class BucketedReplica(BaseReplica):
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
 
     def start_exchange(self) -> None:
-        """End a step without waiting. Each bucket must be received before the next backward pass."""
-        self._begin_step()
         self._send_the_rest()
-        self._in_step = self._in_last_pass = False
 
-    def drop_unused(self, bucket: Bucket) -> None:
+    def _drop_unused_in(self, bucket: Bucket) -> None:
         """Drop the gradients of a received bucket's parameters that no rank used."""
         if self._counting_users:
             self._counting_users.wait()
@@ -125,10 +118,13 @@ class BucketedReplica(BaseReplica):
         if self._in_last_pass and parameter.grad is not None:
             bucket.missing -= 1
             if not bucket.missing:
-                self.on_full(bucket)
+                self._on_full(bucket)
             while not self.order[self._chunks_sent].missing:
                 self.order[self._chunks_sent].send_chunk(self._for_gradients)
                 self._chunks_sent += 1
+
+    def _on_full(self, bucket: Bucket) -> None:
+        """A subclass may note when the backward pass filled the bucket."""
 
     def _send_the_rest(self) -> None:
         used = fill_missing_gradients([p for bucket in self.buckets for p in bucket.parameters])
@@ -137,7 +133,7 @@ class BucketedReplica(BaseReplica):
         self._chunks_sent = 0
         if self._options.find_unused:  # only now have all ranks started the same collectives
             sizes = [len(bucket.parameters) for bucket in self.buckets]
-            users = used.to(self._parameters[0].device)
+            users = used.to(self.buckets[0].parameters[0].device)
             parts = zip(self.buckets, used.split(sizes), users.split(sizes), strict=True)
             self._users = {bucket: counts for bucket, own, counts in parts if not own.all()}
             self._counting_users = self._transport.start_sum(users, "used")
@@ -147,7 +143,7 @@ class BucketedReplica(BaseReplica):
         for bucket in reversed(dict.fromkeys(reversed(self.order))):  # as their last chunks arrive
             bucket.receive()
         for bucket in self.buckets:
-            self.drop_unused(bucket)
+            self._drop_unused_in(bucket)
 
 
 def sums_within_nodes(ranks_per_node: Sequence[int], transport: str) -> bool:
@@ -158,13 +154,15 @@ def sums_within_nodes(ranks_per_node: Sequence[int], transport: str) -> bool:
     return transport == "gloo" and 1 < len(ranks_per_node) < sum(ranks_per_node)
 
 
-def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> BucketedReplica:
-    """Make the replica that sums its buckets by torch's all-reduce."""
+def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transport]:
+    """Return the two transports that sum by torch's all-reduce."""
     if sums_within_nodes(options.ranks_per_node, options.transport):
         node = Node(options)
         outside = TorchTransport(options, node.first_ranks)
         transport = node.transport(outside if node.is_first else None)
     else:
         transport = TorchTransport(options)
-    express = TorchTransport(options) if options.cross_barrier else transport
-    return BucketedReplica(model, optimizer, options, transport, express)
+    return transport, TorchTransport(options) if options.cross_barrier else transport
+
+
+BucketedReplica = BucketedEngine  # goes once test_weights_between_updates.py is changed

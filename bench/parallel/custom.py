@@ -1,31 +1,56 @@
 """`backend=custom`: the user's class, or their hook in DDP."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from bench.config.factories import Factory
-from bench.parallel.ddp import DdpReplica
-from bench.parallel.engine import EngineConfig
-from bench.parallel.replica import Replica
+from bench.parallel.ddp import DdpEngine
+from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory
 
 _PROTOCOL = ("model", "optimizer", "accumulating", "finish_gradients")
 
 
-def attach_class(factory: Factory, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Replica:
-    """Make the user's replica, and refuse one that lacks a part of the protocol."""
-    replica: Replica = factory(model, optimizer)
-    lacking = [name for name in _PROTOCOL if not hasattr(replica, name)]
-    if lacking:
-        raise factory.wrong(replica, f"one that also has {', '.join(lacking)}")
-    return replica
+class UsersEngine(Engine):
+    """Leaves the passes and the exchange to a replica, which has that part of an `Engine` and may `close`."""
+
+    def __init__(
+        self, factory: Factory, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
+    ) -> None:
+        super().__init__(module, options)
+        self.given_optimizer = make_optimizer(module)  # which the replica's may wrap
+        self.replica: Any
+        if factory.key == "backend.hook":
+            self.replica = DdpEngine(module, lambda _: self.given_optimizer, options)
+            _register_hook(factory, self.replica)
+        else:
+            self.replica = factory(module, self.given_optimizer)
+        lacking = [name for name in _PROTOCOL if not hasattr(self.replica, name)]
+        if lacking:
+            raise factory.wrong(self.replica, f"one that also has {', '.join(lacking)}")
+        self.optimizer = self.replica.optimizer
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self.replica.model  # type: ignore[no-any-return]
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        return self.replica.accumulating(last=last)  # type: ignore[no-any-return]
+
+    def finish_gradients(self) -> None:
+        self.replica.finish_gradients()
+
+    def close(self) -> None:
+        if hasattr(self.replica, "close"):
+            self.replica.close()
 
 
-def attach_hook(factory: Factory, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> Replica:
-    """Make DDP with the user's communication hook, whose state is the factory's arguments."""
+def _register_hook(factory: Factory, engine: DdpEngine) -> None:
+    """Give DDP the user's communication hook, whose state is the factory's arguments."""
     users_hook = factory.imported()
 
     # DDP inspects a hook's names and annotations, and refuses those that are postponed.
@@ -35,6 +60,4 @@ def attach_hook(factory: Factory, model: nn.Module, optimizer: Optimizer, option
             raise factory.wrong(future, "a torch.futures.Future of the bucket's mean")
         return future  # type: ignore[return-value]
 
-    replica = DdpReplica(model, optimizer, options)
-    replica.model.register_comm_hook(factory.args and dict(factory.args), hook)
-    return replica
+    engine.ddp.register_comm_hook(factory.args and dict(factory.args), hook)

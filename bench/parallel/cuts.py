@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any
 
 _DEFAULT_BUCKET = 4 * 2**20
 # On a network, overlap needs this many buckets. But each must be worth its message: it takes the link that
@@ -17,19 +17,6 @@ _BUCKETS, _LEAST_SECONDS, _LEAST_BYTES = 16, 0.004, 2**20
 _FIRST_BUCKETS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 # A chunk takes the link this long, and also many times as long as its ring waits for the links' delay.
 _CHUNK_SECONDS, _OVER_DELAYS = 0.02, 4
-
-
-class _Parameter(Protocol):
-    """A tensor, or `predict`'s description of one."""
-
-    @property
-    def nbytes(self) -> int: ...
-
-    @property
-    def dtype(self) -> object: ...
-
-
-Parameter = TypeVar("Parameter", bound=_Parameter)
 
 
 @dataclass(frozen=True)
@@ -42,10 +29,10 @@ class Cuts:
     link_bytes_per_second: float | None  # where it is known
     link_delay: float  # between a host and the switch
 
-    def into_buckets(self, parameters: Sequence[Parameter]) -> list[list[Parameter]]:
-        """Group neighbouring parameters. The last ones come first, as the backward pass reaches them."""
+    def into_buckets(self, parameters: Sequence[Any]) -> list[list[Any]]:
+        """Group neighbours by their `nbytes` and `dtype`. The last come first, as in a backward pass."""
         sizes = self._bucket_sizes(sum(parameter.nbytes for parameter in parameters))
-        groups: list[list[Parameter]] = []
+        groups: list[list[Any]] = []
         room = 0.0
         for parameter in parameters:
             if not groups or parameter.nbytes > room or parameter.dtype != groups[-1][0].dtype:

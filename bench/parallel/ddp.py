@@ -1,6 +1,6 @@
 """torch's DistributedDataParallel, which is the baseline, and the two additions that torch has for it.
 
-DDP does the broadcasts and the exchange itself. `DdpReplica` only lets a rank without a micro-batch take part
+DDP does the broadcasts and the exchange itself. `DdpEngine` only lets a rank without a micro-batch take part
 in a step, and sends the tensors that DDP cannot. PowerSGD then compresses the exchange, and ZeRO divides the
 optimizer's state among the ranks.
 """
@@ -8,7 +8,6 @@ optimizer's state among the ranks.
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -20,10 +19,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from bench.parallel.engine import EngineConfig, OptimizerFactory
+from bench.parallel.distributed import DistributedEngine
+from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory
+from bench.parallel.exact import exactly
 from bench.parallel.gradients import loss_with_gradients, trainable
-from bench.parallel.replica import BaseReplica
-from bench.parallel.replica_engine import ReplicaEngine
 from bench.parallel.transport import TorchTransport
 from bench.probe.private.autograd import hook_tables
 from bench.probe.private.distributed import IGNORED_BY_DDP
@@ -42,19 +41,18 @@ _EPSILON = 1e-15
 _FAINT = 1e-12
 
 
-class DdpReplica(BaseReplica):
-    """DDP without a communication hook. The backends that build on it register their own on `model`."""
+class DdpEngine(DistributedEngine):
+    """DDP without a communication hook. The backends that build on it register their own on `ddp`."""
 
-    model: DistributedDataParallel
-
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
         transport = TorchTransport(options)
-        super().__init__(model, optimizer, replace(options, broadcast_weights=False), transport)
+        super().__init__(module, options, transport)
+        self.optimizer = make_optimizer(module)
         known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this argument
         sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         renamed: dict[str, Any] = {sync_buffers: options.broadcast_buffers}
-        self.model = DistributedDataParallel(
-            _Joinable(model),
+        self.ddp = self._wrapped = DistributedDataParallel(
+            _Joinable(module),
             process_group=transport.group,
             bucket_cap_mb=options.bucket_mb,
             find_unused_parameters=options.find_unused,
@@ -63,62 +61,62 @@ class DdpReplica(BaseReplica):
             **renamed,
         )
         if options.broadcast_weights:
-            transport.broadcast_all(_refused_by_ddp(dict(model.named_parameters())).values(), "weights")
+            transport.broadcast_all(_refused_by_ddp(self._parameters).values(), "weights")
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
-        with super().accumulating(last=last), nullcontext() if last else self.model.no_sync():
+        with super().accumulating(last=last), nullcontext() if last else self.ddp.no_sync():
             yield
 
     def _exchange(self) -> None:
         if not self._in_last_pass:  # in which DDP has made it
-            with _hooks_suspended(self.model.parameters()):
-                self.model().backward()
+            with _hooks_suspended(self.ddp.parameters()):
+                self.ddp().backward()
 
     def _broadcast_buffers(self) -> None:
         """Send the buffers that DDP cannot. That is all of them, if the model had none when wrapped."""
-        buffers = dict(self.model.module.named_buffers())
+        buffers = dict(self.ddp.module.named_buffers())
         if buffers:
-            unsent = _refused_by_ddp(buffers) if self.model.modules_buffers else buffers
-            self.model.parameters_to_ignore.update(unsent)
+            unsent = _refused_by_ddp(buffers) if self.ddp.modules_buffers else buffers
+            self.ddp.parameters_to_ignore.update(unsent)
             self._transport.broadcast_all(unsent.values(), "buffers")
 
 
-def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> DdpReplica:
-    """Make the replica of `backend=ddp`, with a hook if the options ask for a sum or for float16."""
-    replica = DdpReplica(model, optimizer, options)
+def make_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> DdpEngine:
+    """Make the engine of `backend=ddp`, with a hook if the options ask for a sum or for float16."""
+    engine = DdpEngine(module, make_optimizer, options)
     if not options.average:
-        replica.model.register_comm_hook(replica.model.process_group, _sum_hook)
+        engine.ddp.register_comm_hook(engine.ddp.process_group, _sum_hook)
     elif options.half_precision:
-        replica.model.register_comm_hook(replica.model.process_group, fp16_compress_hook)
-    return replica
+        engine.ddp.register_comm_hook(engine.ddp.process_group, fp16_compress_hook)
+    return engine
 
 
-class PowerSgdEngine(ReplicaEngine):
+attach = DdpEngine  # goes with replica_engine.py
+
+
+class PowerSgdEngine(DdpEngine):
     """`backend=ddp_powersgd`: torch's hook sends each gradient matrix as the product of two thin ones.
 
     What that approximation leaves out is the residual. It is added to the next step's gradient, so that
     nothing is lost for good (error feedback).
     """
 
-    replica: DdpReplica
-
-    def __init__(self, model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
-        super().__init__(DdpReplica, model, make_optimizer, options)
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(module, make_optimizer, options)
         self._residuals: dict[Tensor, Tensor] = {}  # by parameter
         self._residuals_before: dict[Tensor, Tensor] = {}
-        self._find_unused = options.find_unused
         self._state = PowerSGDState(
-            self.replica.model.process_group,
+            self.ddp.process_group,
             options.powersgd_rank,
             _FIRST_COMPRESSED_STEP,
             orthogonalization_epsilon=_EPSILON,
         )
-        self.replica.model.register_comm_hook(self._state, self._compress)
+        self.ddp.register_comm_hook(self._state, self._compress)
 
     def finish_gradients(self) -> None:
         super().finish_gradients()
-        if not self._find_unused:
+        if not self._options.find_unused:
             return
         # The hook spends the residual of a parameter that no rank used, and DDP throws the result away.
         for parameter, residual in self._residuals.items():
@@ -148,29 +146,24 @@ class PowerSgdEngine(ReplicaEngine):
         return done
 
 
-class ZeroEngine(ReplicaEngine):
+def make_zero_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Engine:
     """`backend=zero`: one rank has each tensor's optimizer state, updates it, and broadcasts the result."""
 
-    def __init__(self, model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
-        super().__init__(_attach_zero, model, make_optimizer, options)
-        self._local: Optimizer = cast(Any, self.optimizer).optim
-        own = {parameter for group in self._local.param_groups for parameter in group["params"]}
-        spans = {name: range(p.numel() if p in own else 0) for name, p in self._trainable.items()}
-        self.spans = self.spans._replace(optimizer=spans)
+    def make_sharded(module: nn.Module) -> Optimizer:
+        optimizer = make_optimizer(module)
 
-    def _states(self) -> dict[Tensor, Any]:
-        return self._local.state
+        # torch asks for an optimizer's class, but a user's optimizer is only known as an object.
+        def local_optimizer(groups: list[dict[str, Any]]) -> Optimizer:
+            return retargeted(optimizer, {p: p for group in groups for p in group["params"]})
 
+        groups = [dict(group) for group in optimizer.param_groups]
+        sharded = ZeroRedundancyOptimizer(groups, cast(Any, local_optimizer), new_group(options.transport))
+        optimizer.state.clear()
+        return sharded
 
-def _attach_zero(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> DdpReplica:
-    # torch asks for an optimizer's class, but a user's optimizer is only known as an object.
-    def local_optimizer(groups: list[dict[str, Any]]) -> Optimizer:
-        return retargeted(optimizer, {p: p for group in groups for p in group["params"]})
-
-    groups = [dict(group) for group in optimizer.param_groups]
-    sharded = ZeroRedundancyOptimizer(groups, cast(Any, local_optimizer), new_group(options.transport))
-    optimizer.state.clear()
-    return attach(model, sharded, options)
+    engine = exactly(make_engine)(module, make_sharded, options)
+    engine.update_only(cast(Any, engine.optimizer).optim)
+    return engine
 
 
 class _Joinable(nn.Module):

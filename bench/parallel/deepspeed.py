@@ -8,7 +8,7 @@ import importlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -19,8 +19,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.errors import BadInput
+from bench.parallel.distributed import BlockGuard, DistributedEngine
 from bench.parallel.engine import EngineConfig, Holdings, OptimizerFactory, OptimizerState, Sharding, Spans
-from bench.parallel.sharded_engine import ShardedEngine
+from bench.parallel.transport import TorchTransport
 from bench.probe.private.autograd import hook_tables
 from bench.system.collectives import calm_event_threads
 from bench.system.patching import mend_staged_reduce_scatter
@@ -85,11 +86,9 @@ class _Fragment(NamedTuple):
         return like_flat.detach()[self.offset :][: len(self.span)]
 
 
-class DeepSpeedEngine(ShardedEngine):
-    """The engine of `backend=deepspeed`."""
-
+class DeepSpeedEngine(DistributedEngine):
     def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
-        super().__init__(module, options)
+        super().__init__(module, options, TorchTransport(options))
         self._stage = options.sharding.stage
         self._device = next(module.parameters()).device
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
@@ -105,10 +104,12 @@ class DeepSpeedEngine(ShardedEngine):
                 model=_InAutocast(module), optimizer=optimizer, config=_config(options, elements)
             )
         calm_event_threads()
-        self._guard_blocks()
+        self._guard = BlockGuard(module, options.blocks)
+        self._wrapped = self._forward
         self.optimizer = self._zero.optimizer
-        self._fragments = {name: found for name, p in self._trainable.items() if (found := self._fragment(p))}
-        trained = {n: self._fragments[n].span if n in self._fragments else range(0) for n in self._trainable}
+        found = {name: self._fragment(parameter) for name, parameter in self._trainable.items()}
+        self._fragments = {name: fragment for name, fragment in found.items() if fragment}
+        trained = {name: fragment.span if fragment else range(0) for name, fragment in found.items()}
         held = {name: _span_at_stage_3(p) for name, p in self._parameters.items() if self._stage == 3}
         self.spans = Spans(held or self.spans.parameters, trained, trained)
         self._has_gradients = False
@@ -127,24 +128,22 @@ class DeepSpeedEngine(ShardedEngine):
         span = range(place.start, place.start + place.numel)
         return _Fragment(flat, mapping.hp_fragment_address.start, span)
 
-    @property
-    def model(self) -> Callable[..., Any]:
-        return self._forward
-
     def _forward(self, *inputs: Any, **named: Any) -> Any:
         device = self._device.type
         autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return self._engine(autocast, *inputs, **named)
 
-    def _before_pass(self, last: bool) -> None:
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        self._guard.begin_forward()
         # Stage 1 sends nothing until the backward pass is over, so it may as well wait to be told.
         self._engine.set_gradient_accumulation_boundary(last and self._stage > 1)
+        return super().accumulating(last=last)
 
-    def _backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor) -> None:
+        self._guard.end_forward()
         self._engine.backward(loss)
 
-    def finish_gradients(self) -> None:
-        super().finish_gradients()
+    def _exchange(self) -> None:
         if self._stage == 1:
             self._engine.set_gradient_accumulation_boundary(True)
             self._engine.allreduce_gradients()

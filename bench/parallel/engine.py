@@ -8,7 +8,7 @@
             engine.finish_gradients()
             engine.step([{"lr": 0.1}], clip=None)
 
-crossing/barrier.py shows what such a loop adds in order to let its steps overlap.
+barrier.py shows what such a loop adds in order to let its steps overlap.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from bench.parallel.crossing.barrier import Barrier
+from bench.parallel.barrier import Barrier
 from bench.parallel.cuts import Cuts
 from bench.system.devices import Cpu
 from bench.system.tensors import assign, gradient_hook_keys, is_dense, tensors_among
@@ -127,9 +127,12 @@ class Engine(ABC):
 
     optimizer: Optimizer
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, options: EngineConfig) -> None:
         """Note the model's parameters and hooks, before the backend replaces those or adds to them."""
         self._module = module
+        self._wrapped: Callable[..., Any] = module  # a backend may put its wrapper here
+        self._options = options
+        self._local_optimizer: Optimizer | None = None
         self._parameters: dict[str, Tensor] = dict(module.named_parameters())
         self._trainable = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._leaves = self._trainable  # the tensors into which autograd accumulates
@@ -152,7 +155,7 @@ class Engine(ABC):
     @property
     def model(self) -> Callable[..., Any]:
         """What the forward pass must call."""
-        return self._module
+        return self._wrapped
 
     @abstractmethod
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
@@ -240,6 +243,13 @@ class Engine(ABC):
         states = (value for state in self.local_optimizer_state().values() for value in state.values())
         return Holdings(parameters, tensors_among(gradients), tensors_among(states))
 
+    def update_only(self, local: Optimizer) -> None:
+        """Note that `optimizer` hands this rank's share of the tensors to `local`, which has their state."""
+        self._local_optimizer = local
+        own = {parameter for group in local.param_groups for parameter in group["params"]}
+        spans = {name: range(p.numel() if p in own else 0) for name, p in self._trainable.items()}
+        self.spans = self.spans._replace(optimizer=spans)
+
     def residuals(self) -> Sequence[Tensor | None]:
         """Return what a lossy exchange left out of each gradient, for later. They never change in place."""
         return ()
@@ -259,7 +269,7 @@ class Engine(ABC):
         return self.optimizer.param_groups
 
     def _states(self) -> dict[Tensor, Any]:
-        return self.optimizer.state
+        return (self._local_optimizer or self.optimizer).state
 
     def _state_beside(self, parameter: Tensor, key: str, value: Any) -> Any:
         """Copy a piece of the optimizer's state to the device on which torch's optimizers keep it."""

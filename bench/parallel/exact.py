@@ -7,20 +7,18 @@ The backend is attached not to the model but to a float64 copy of its parameters
 the rank's totals on that grid. So the exchange is the backend's own, unmodified.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from bench.errors import RunFailure
-from bench.parallel.engine import EngineConfig
+from bench.parallel.distributed import DistributedEngine
+from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory
 from bench.parallel.gradients import loss_with_gradients, trainable
-from bench.parallel.replica import Attach, BaseReplica, close_replica
 from bench.parallel.transport import TorchTransport
-from bench.system.tensors import named_trainable
 from bench.system.tensors.buffers import Buffers
 
 GRID = 2.0**-36
@@ -59,20 +57,31 @@ class _WideCopy(nn.Module):
         return loss_with_gradients(list(self.wide), totals)
 
 
-class ExactReplica(BaseReplica):
-    """Sums steps of at most `terms` micro-batches by the replica that `attach` makes.
+def exactly(make_engine: Callable[..., Engine]) -> Callable[..., Engine]:
+    """Return what makes that engine, inside an exact one if the options have `exact_terms`."""
 
-    That replica never sees the model, so torch broadcasts the weights and the buffers.
-    """
+    def make(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Engine:
+        if options.exact_terms:
+            return _ExactEngine(make_engine, module, make_optimizer, options)
+        return make_engine(module, make_optimizer, options)
+
+    return make
+
+
+class _ExactEngine(DistributedEngine):
+    """Sums by an inner engine. That never sees the model, so torch broadcasts the weights and the buffers."""
 
     def __init__(
-        self, attach: Attach, terms: int, model: nn.Module, optimizer: Optimizer, options: EngineConfig
+        self, inner: Callable[..., Engine], module: nn.Module, make: OptimizerFactory, options: EngineConfig
     ) -> None:
-        self._copy = _WideCopy(model)
-        self._inner = attach(self._copy, optimizer, replace(options, average=False, broadcast_weights=False))
-        super().__init__(model, self._inner.optimizer, options, TorchTransport(options))
-        self._terms = terms
-        self._named = named_trainable(model)
+        super().__init__(module, options, TorchTransport(options))
+        self.optimizer = make(module)
+        self._copy = _WideCopy(module)
+        summing = replace(options, average=False, broadcast_weights=False)
+        self._inner = inner(self._copy, lambda _: self.optimizer, summing)
+        self._broadcast_weights()
+        assert options.exact_terms
+        self._terms = options.exact_terms
         self._totals: dict[str, Tensor] = {}
         self._buffers_after_first: Buffers | None = None
 
@@ -81,7 +90,7 @@ class ExactReplica(BaseReplica):
         self._begin_step()
         before = Buffers.of(self._module, self._options.writes_parameters)
         yield
-        for name, parameter in self._named.items():
+        for name, parameter in self._trainable.items():
             if parameter.grad is not None:
                 term = to_grid(parameter.grad, self._terms, name)
                 self._totals[name] = self._totals[name].add_(term) if name in self._totals else term
@@ -92,16 +101,16 @@ class ExactReplica(BaseReplica):
         before.restore(self._module)
 
     def close(self) -> None:
-        close_replica(self._inner)
+        self._inner.close()
 
     def _exchange(self) -> None:
         if self._buffers_after_first is not None:
             self._buffers_after_first.restore(self._module)
             self._buffers_after_first = None
         with self._inner.accumulating(last=True):
-            self._inner.model([self._totals.pop(name, None) for name in self._named]).backward()
+            self._inner.model([self._totals.pop(name, None) for name in self._trainable]).backward()
         self._inner.finish_gradients()
-        for parameter, wide in zip(self._parameters, self._copy.wide, strict=True):
+        for parameter, wide in zip(self._trainable.values(), self._copy.wide, strict=True):
             if wide.grad is not None:
                 parameter.grad = mean_from_grid(wide.grad, self._terms, parameter.dtype)
                 wide.grad = None

@@ -5,7 +5,7 @@ computes and freed afterwards, and its gradients are reduce-scattered to the ran
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -17,9 +17,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from bench.errors import RunFailure
+from bench.parallel.distributed import BlockGuard, DistributedEngine
 from bench.parallel.engine import EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
-from bench.parallel.gradients import drop_unused_gradients
-from bench.parallel.sharded_engine import ShardedEngine
+from bench.parallel.transport import TorchTransport
 from bench.system.collectives import new_group
 from bench.system.tensors import gradient_hook_keys, narrowed
 
@@ -34,11 +34,11 @@ def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
         yield "has a parameter without an axis, along which to cut it"
 
 
-class FsdpEngine(ShardedEngine):
+class FsdpEngine(DistributedEngine):
     """The engine of `backend=fsdp`. It shards the model in place, and only then makes the optimizer."""
 
     def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
-        super().__init__(module, options)
+        super().__init__(module, options, TorchTransport(options))
         whole = list(self._parameters.values())
         if options.broadcast_weights:
             for parameter in whole:  # one at a time, since a flat copy of all might not fit
@@ -50,7 +50,7 @@ class FsdpEngine(ShardedEngine):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         for parameter in whole:  # whatever still refers to one must not keep its memory
             parameter.data = parameter.new_empty(0)
-        self._guard_blocks()
+        self._guard = BlockGuard(module, options.blocks)
         self.optimizer = make_optimizer(module)
         self._parameters = dict(module.named_parameters())
         self._trainable = {name: self._parameters[name] for name in self._trainable}
@@ -74,7 +74,15 @@ class FsdpEngine(ShardedEngine):
     def _see_use(self, name: str, _: Tensor) -> None:
         self._used.add(name)
 
-    def _backward(self, loss: Tensor) -> None:
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        self._guard.begin_forward()
+        if last != self._syncs:
+            self._syncs = last
+            cast(FSDPModule, self._module).set_requires_gradient_sync(last)
+        return super().accumulating(last=last)
+
+    def backward(self, loss: Tensor) -> None:
+        self._guard.end_forward()
         for name, parameter in self._gathered.items():
             if parameter.requires_grad != (name in self._leaves):
                 did = "unfroze" if parameter.requires_grad else "froze"
@@ -83,19 +91,11 @@ class FsdpEngine(ShardedEngine):
                 )
         loss.backward()
 
-    def _before_pass(self, last: bool) -> None:
-        if last != self._syncs:
-            self._syncs = last
-            cast(FSDPModule, self._module).set_requires_gradient_sync(last)
-
-    def finish_gradients(self) -> None:
-        super().finish_gradients()
+    def _exchange(self) -> None:
+        """FSDP has made it in the last backward pass, but with zeros for what no rank used."""
         if self._options.find_unused:
-            parameters = list(self._trainable.values())
             used = [name in self._used for name in self._trainable]
-            users = torch.tensor(used, dtype=torch.int32, device=parameters[0].device)
-            self._transport.start_sum(users, "used").wait()
-            drop_unused_gradients(parameters, users)
+            self._drop_unused(torch.tensor(used, dtype=torch.int32))
             self._used = set()
 
     def _update(self, clip: float | None) -> None:

@@ -1,6 +1,6 @@
 """Small jobs on a model's gradients that several backends share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def fill_missing_gradients(parameters: Sequence[Tensor]) -> Tensor:
+def fill_missing_gradients(parameters: Collection[Tensor]) -> Tensor:
     """Put zeros where a gradient is None. Return 1 for each parameter that had one, and otherwise 0."""
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
     for parameter in parameters:

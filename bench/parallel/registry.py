@@ -10,16 +10,14 @@ from bench.config.factories import Factory, factory_of
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of, plural
 from bench.parallel import bucketed, custom, ddp, deepspeed, fsdp
-from bench.parallel.allreduce import AllReduceReplica
+from bench.parallel.allreduce import AllReduceEngine
 from bench.parallel.byteps import source, transport, wrappers
 from bench.parallel.byteps.builder import Build
-from bench.parallel.byteps.runtime import BytePS
+from bench.parallel.byteps.runtime import Runtime
 from bench.parallel.crossing.late_updates import crossable
 from bench.parallel.engine import EngineFactory, Sharding
-from bench.parallel.replica import Attach
-from bench.parallel.replica_engine import replicated
-from bench.parallel.serial import SerialReplica
-from bench.parallel.services import Runtime
+from bench.parallel.exact import exactly
+from bench.parallel.serial import SerialEngine
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Backend:
     """A backend's engine, and all that must be known of it before it runs."""
 
     engine: EngineFactory
-    runtime: Runtime | None = None
+    runtime: Runtime | None = None  # BytePS's build, servers and variables
     factory: Factory | None = None  # the user's code
     sharding: Sharding = Sharding()
     load: Callable[[str], object] = lambda device: None  # imports its library, for that type of device
@@ -53,36 +51,39 @@ class Backend:
     obstacles: Callable[[nn.Module, Sharding], Iterable[str]] = lambda model, sharding: ()
 
 
-def _byteps_wrapper(attach: Attach) -> Backend:
-    runtime = BytePS(tuned=False)
-    return Backend(
-        replicated(attach), runtime, traffic=wrappers.traffic, sends_for_each_rank=True, can_sum=False
-    )
+def _byteps_wrapper(engine: EngineFactory) -> Backend:
+    runtime = Runtime(tuned=False)
+    return Backend(engine, runtime, traffic=wrappers.traffic, sends_for_each_rank=True, can_sum=False)
 
 
 BACKENDS = {
     "serial": Backend(
-        replicated(SerialReplica),
+        exactly(SerialEngine),
         traffic=lambda _: 0,
         single_process=True,
         overlaps=False,
         can_compress=False,
     ),
-    "allreduce": Backend(replicated(AllReduceReplica), overlaps=False),
+    "allreduce": Backend(exactly(AllReduceEngine), overlaps=False),
     "bucketed": Backend(
-        crossable(bucketed.attach), sums_within_nodes=bucketed.sums_within_nodes, can_cross_barrier=True
+        exactly(crossable(bucketed.connect)),
+        sums_within_nodes=bucketed.sums_within_nodes,
+        can_cross_barrier=True,
     ),
-    "ddp": Backend(replicated(ddp.attach), wraps_ddp=True),
-    "ddp_fp16": Backend(replicated(ddp.attach), wraps_ddp=True, can_sum=False),
+    "ddp": Backend(exactly(ddp.make_engine), wraps_ddp=True),
+    "ddp_fp16": Backend(ddp.make_engine, wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
         ddp.PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
     ),
     "byteps": Backend(
-        crossable(transport.attach), BytePS(tuned=True), traffic=transport.traffic, can_cross_barrier=True
+        exactly(crossable(transport.connect)),
+        Runtime(tuned=True),
+        traffic=transport.traffic,
+        can_cross_barrier=True,
     ),
     "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),
     "byteps_ddp": replace(_byteps_wrapper(wrappers.DdpWrapper), always_broadcasts=True),
-    "zero": Backend(ddp.ZeroEngine, wraps_ddp=True),
+    "zero": Backend(ddp.make_zero_engine, wraps_ddp=True),
     "fsdp": Backend(
         fsdp.FsdpEngine,
         can_sum=False,
@@ -117,7 +118,7 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
         backend = _wrapper_on_gpus(config, backend, gpus)
     if config.backend.release == source.SUMMING_RELEASE.version:
         backend = _with_summing_release(config, backend)
-    if isinstance(backend.runtime, BytePS):
+    if backend.runtime:
         backend = replace(backend, runtime=replace(backend.runtime, archive=config.backend.archive))
     return backend
 
@@ -125,7 +126,7 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
 def _users_backend(factory: Factory) -> Backend:
     is_hook = factory.key == "backend.hook"
     return Backend(
-        replicated(partial(custom.attach_hook if is_hook else custom.attach_class, factory)),
+        partial(custom.UsersEngine, factory),
         factory=factory,
         traffic=lambda _: 0,
         wraps_ddp=is_hook,
@@ -180,14 +181,14 @@ def _wrapper_on_gpus(config: Config, wrapper: Backend, gpus: Sequence[str]) -> B
             f"backend={config.backend.name} needs equal nodes on GPUs, and a GPU for each of a node's ranks. "
             "Use backend=byteps, which needs neither."
         )
-    runtime = BytePS(tuned=False, build=Build(cuda=True))
+    runtime = Runtime(tuned=False, build=Build(cuda=True))
     return replace(wrapper, runtime=runtime, traffic=len, sends_for_each_rank=False)
 
 
 def _with_summing_release(config: Config, backend: Backend) -> Backend:
     """Give one of BytePS's wrappers the older release, whose "average" is the sum."""
     runtime, chosen = backend.runtime, f"backend.release={config.backend.release}"
-    if not isinstance(runtime, BytePS) or runtime.tuned:
+    if not runtime or runtime.tuned:
         raise BadInput(f"{chosen} is for BytePS's own wrappers. Use backend=byteps_ddp or byteps_optimizer.")
     accumulates = config.samples_per_step > config.batch_size * config.world_size
     if config.backend.name == "byteps_ddp" and accumulates:

@@ -10,7 +10,7 @@ from bench.errors import Inapplicable, not_one_of
 from bench.harness.faults import data, engines
 from bench.harness.faults.engines import reconfigured
 from bench.harness.spec import TrainSpec
-from bench.parallel.crossing.barrier import FIRST_CROSSING
+from bench.parallel.barrier import FIRST_CROSSING
 from bench.parallel.registry import backend_for
 from bench.records import Cause
 
@@ -42,11 +42,8 @@ def _has_uneven_step(spec: TrainSpec) -> bool:
 
 
 def _sum_not_mean(spec: TrainSpec) -> TrainSpec:
-    backend = backend_for(spec.config)
-    if backend.can_sum and spec.config.backend.compression == "none":
+    if backend_for(spec.config).can_sum and spec.config.backend.compression == "none":
         return reconfigured(average=False)(spec)
-    if backend.runtime and not backend.can_sum:
-        return engines.byteps_that_sums(spec)
     return engines.UndoneMean.inject(spec)
 
 

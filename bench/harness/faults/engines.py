@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, cast
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.harness.spec import TrainSpec
-from bench.parallel.byteps.session import library
+from bench.parallel.barrier import Barrier
 from bench.parallel.crossing import guards
-from bench.parallel.crossing.barrier import Barrier
 from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, Settings
 from bench.parallel.gradients import fill_missing_gradients, trainable
 from bench.probe.private.autograd import unseen_writes
@@ -70,7 +68,7 @@ class DivideTwice(FaultyEngine):
 
 
 class UndoneMean(FaultyEngine):
-    """The mean becomes the sum, for hooks that divide inside torch, where that cannot be left out."""
+    """The mean becomes the sum, under a library whose division cannot be left out."""
 
     def spoil(self, gradients: list[Tensor]) -> None:
         for gradient in gradients:
@@ -221,21 +219,5 @@ def early_optimizer(spec: TrainSpec) -> TrainSpec:
     ) -> AbstractContextManager[Engine]:
         optimizer = make_optimizer(model)
         return spec.engine(model, lambda _: optimizer, options)
-
-    return replace(spec, engine=engine)
-
-
-def byteps_that_sums(spec: TrainSpec) -> TrainSpec:
-    """Have BytePS ignore that its wrappers ask for the mean, as its faulty release does."""
-
-    def summing(real: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda tensor, output, average, *rest: real(tensor, output, False, *rest)
-
-    @contextmanager
-    def engine(model: nn.Module, optimizer: OptimizerFactory, options: EngineConfig) -> Iterator[Engine]:
-        ops = vars(library("byteps.torch.ops"))
-        calls = {name: summing(ops[name]) for name in ("_do_push_pull_async", "_do_push_pull_group_sync")}
-        with mock.patch.dict(ops, calls), spec.engine(model, optimizer, options) as real:
-            yield real
 
     return replace(spec, engine=engine)

@@ -6,12 +6,12 @@ role and the job's shape from environment variables.
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from bench.parallel.byteps import builder
-from bench.parallel.services import Service, Topology
 
 BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
 
@@ -21,8 +21,32 @@ _TUNED = {"BYTEPS_DIRECT": "1", "BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGIN
 
 
 @dataclass(frozen=True)
-class BytePS:
-    """The `Runtime` of the three BytePS backends."""
+class Topology:
+    """Where a run's processes are."""
+
+    interface: str
+    addresses: tuple[str, ...]  # by host
+    worker_hosts: tuple[int, ...]  # by rank
+    server_hosts: tuple[int, ...]
+    free_port: int  # on the first host
+    scratch: Path
+    node_scratch: Path  # that of the launcher which started the node's first rank
+    gpus: tuple[str, ...]  # their UUIDs, by rank
+
+
+@dataclass(frozen=True)
+class Service:
+    """A process that serves the ranks for as long as they run. A launcher starts and ends it."""
+
+    name: str
+    host: int
+    command: tuple[str, ...]
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What a launcher must provide for the three BytePS backends, besides the ranks."""
 
     # Tuned, each node is one BytePS worker and keys are placed by hand. Otherwise each rank is one.
     tuned: bool
@@ -31,6 +55,7 @@ class BytePS:
     archive: str | None = None  # the user's own copy of the release
 
     def prepare(self) -> dict[str, Any]:
+        """Build BytePS or raise `BadInput`, and return what the record should say of it."""
         builder.ensure_built(self.archive, self.build)
         facts = {"version": self.build.release.version, "sha256": self.build.release.sha256}
         patches = [patch.stem for patch in self.build.patches]
@@ -69,6 +94,7 @@ class BytePS:
         return variables
 
     def shared_memory(self, topology: Topology) -> str:
+        """Return a pattern for the files that the job's processes may leave in /dev/shm."""
         return f"BytePS_*{topology.addresses[0]}_{topology.free_port}_*"
 
     def _workers(self, topology: Topology) -> Sequence[int]:

@@ -6,20 +6,23 @@ and only a window of them is under way at once.
 """
 
 import copy
+import importlib
 import itertools
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from bench.parallel.bucketed import BucketedReplica
-from bench.parallel.byteps.session import BytePSTransport
+from bench.parallel.byteps.runtime import BUILD_VARIABLE
 from bench.parallel.engine import EngineConfig
 from bench.parallel.limits import best_shares
-from bench.parallel.transport import ChainedTransport, InTurn, Node, Pending
+from bench.parallel.transport import ChainedTransport, InTurn, Node, Pending, Transport
 from bench.system import devices
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
@@ -33,20 +36,60 @@ _CHUNKS_FOR_EACH_SERVER = 2
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 8, 128
 
 
+def library(module: str = "byteps.torch") -> Any:
+    """Import a module of our build, whatever other BytePS is installed."""
+    build = os.environ[BUILD_VARIABLE]
+    if build not in sys.path:
+        sys.path.insert(0, build)
+    return importlib.import_module(module)
+
+
+class BytePSTransport(Transport):
+    """Joins the job, and sums by BytePS's push-pull as it comes.
+
+    BytePS numbers names as it first meets them, so all ranks must first use them in one order.
+    """
+
+    def __init__(self) -> None:
+        self.bps = library()
+        Path(os.environ["BYTEPS_SOCKET_PATH"]).mkdir(exist_ok=True)
+        self.bps.init(lazy=False)
+
+    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+        if after:
+            after.wait()
+        handle = self.bps.byteps_push_pull(tensor, average=False, name=name)
+        return InTurn([partial(self.bps.synchronize, handle)])
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        self.bps.broadcast_parameters({name: tensor}, root_rank=0)
+
+    def close(self) -> None:
+        self.bps.shutdown()
+
+
+@contextmanager
+def session() -> Iterator[BytePSTransport]:
+    """Join the job for the length of a block."""
+    transport = BytePSTransport()
+    yield transport
+    transport.close()  # not after an error: it waits for every peer, and the launcher ends them all anyway
+
+
 def traffic(ranks_per_node: Sequence[int]) -> float:
     """Return the gradients sent in a step: a push from each node, and gloo's reduce and broadcast in it."""
     return sum(1 + 2 * (ranks - 1) + (ranks - 1) / ranks for ranks in ranks_per_node)
 
 
-def attach(model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> BucketedReplica:
-    """Make the replica. A node's ranks sum among themselves, and only the first is a BytePS worker."""
+def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transport]:
+    """Return a bucketed engine's two transports. Of a node's ranks, only the first is a BytePS worker."""
     node = Node(options)
     outside = express = None
     if node.is_first:
-        kind = ChunkedTransport if next(model.parameters()).is_cpu else StagedTransport
+        kind = ChunkedTransport if next(module.parameters()).is_cpu else StagedTransport
         outside = kind(BytePSTransport(), options)
         express = outside.express() if options.cross_barrier else outside
-    return BucketedReplica(model, optimizer, options, node.transport(outside), node.transport(express))
+    return node.transport(outside), node.transport(express)
 
 
 class ChunkedTransport(ChainedTransport):
@@ -76,13 +119,10 @@ class ChunkedTransport(ChainedTransport):
         return other
 
     def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
-        starts = [
-            partial(self._plain.start_sum, tensor[part], key) for key, part in self._placed(tensor, name)
-        ]
+        chunks = self._placed(tensor, name)
+        starts = [partial(self._plain.start_sum, tensor[part], key, after) for key, part in chunks]
         if self._window:
-            return InTurn([self._window.submit(_run, after, start).result for start in starts])
-        if after:
-            after.wait()
+            return InTurn([self._window.submit(_run, start).result for start in starts])
         return InTurn([start().wait for start in starts])
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
@@ -123,9 +163,7 @@ class ChunkedTransport(ChainedTransport):
                 return key
 
 
-def _run(after: Pending | None, start: Callable[[], Pending]) -> None:
-    if after:
-        after.wait()
+def _run(start: Callable[[], Pending]) -> None:
     start().wait()
 
 

@@ -1,20 +1,18 @@
-"""BytePS's own DistributedOptimizer and DistributedDataParallel, held to the contract of a replica.
+"""BytePS's own DistributedOptimizer and DistributedDataParallel, held to the contract of an engine.
 
 Their exchange is unmodified: a hook on each parameter starts its push-pull during the backward pass.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
-from bench.parallel.byteps.session import BytePSTransport, library
-from bench.parallel.engine import EngineConfig
+from bench.parallel.byteps.transport import BytePSTransport, library
+from bench.parallel.distributed import DistributedEngine
+from bench.parallel.engine import EngineConfig, OptimizerFactory
 from bench.parallel.gradients import fill_missing_gradients
-from bench.parallel.replica import BaseReplica
 from bench.system.tensors.buffers import named_buffers
 
 
@@ -24,43 +22,42 @@ def traffic(ranks_per_node: Sequence[int]) -> float:
     return ranks if ranks > 1 else 0
 
 
-class OptimizerWrapper(BaseReplica):
-    """The replica of `backend=byteps_optimizer`, whose wrapper leaves all broadcasts to the base class."""
+class OptimizerWrapper(DistributedEngine):
+    """The engine of `backend=byteps_optimizer`, whose wrapper broadcasts nothing."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
         link = BytePSTransport()
-        self._wrapper = link.bps.DistributedOptimizer(
-            optimizer, model.named_parameters(), _compression(link, options)
+        super().__init__(module, options, link)
+        self._wrapper = self.optimizer = link.bps.DistributedOptimizer(
+            make_optimizer(module), module.named_parameters(), _compression(link, options)
         )
-        super().__init__(model, self._wrapper, options, link)
+        self._broadcast_weights()
         # For the whole run: the exchange synchronizes, and step() must not do so again.
         self._skipping = ExitStack()
         self._skipping.enter_context(self._wrapper.skip_synchronize())
 
-    @contextmanager
-    def accumulating(self, *, last: bool) -> Iterator[None]:
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         # It pushes when a countdown ends. Ranks differ in their micro-batches, so restart it for each.
         self._wrapper.set_backward_passes_per_step(1 if last else 2)
-        with super().accumulating(last=last):
-            yield
+        return super().accumulating(last=last)
 
     def _exchange(self) -> None:
-        used = fill_missing_gradients(self._parameters)  # it crashes on a None
+        used = fill_missing_gradients(self._trainable.values())  # it crashes on a None
         self._wrapper.synchronize()
         self._drop_unused(used)
 
 
-class DdpWrapper(BaseReplica):
-    """The replica of `backend=byteps_ddp`, whose wrapper broadcasts the weights that it is shown."""
+class DdpWrapper(DistributedEngine):
+    """The engine of `backend=byteps_ddp`, whose wrapper broadcasts the weights that it is shown."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: EngineConfig) -> None:
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
         link = BytePSTransport()
-        super().__init__(model, optimizer, replace(options, broadcast_weights=False), link)
-        link.broadcast_all((p for p in model.parameters() if not p.requires_grad), "frozen")
-        self._wrapper = library("byteps.torch.parallel").DistributedDataParallel(
-            _Trainable(model), [link.bps.local_rank()], False, _compression(link, options)
+        super().__init__(module, options, link)
+        self.optimizer = make_optimizer(module)
+        link.broadcast_all((p for p in module.parameters() if not p.requires_grad), "frozen")
+        self._wrapper = self._wrapped = library("byteps.torch.parallel").DistributedDataParallel(
+            _Trainable(module), [link.bps.local_rank()], False, _compression(link, options)
         )
-        self.model = self._wrapper
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
@@ -73,7 +70,7 @@ class DdpWrapper(BaseReplica):
             self._transport.broadcast_all([buffer], name)
 
     def _exchange(self) -> None:
-        used = fill_missing_gradients(self._parameters)
+        used = fill_missing_gradients(self._trainable.values())
         # It waits by itself only when the last backward pass reached every parameter.
         if self._wrapper._handles or not self._in_last_pass:
             self._wrapper.synchronize()

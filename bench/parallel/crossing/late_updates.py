@@ -6,45 +6,39 @@ first uses one of the bucket's parameters. So there is nothing to lock, and on a
 stream that needs it.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bench.parallel.bucketed import Bucket, BucketedReplica
+from bench.parallel.barrier import Barrier
+from bench.parallel.bucketed import Bucket, BucketedEngine, Connect
 from bench.parallel.crossing import guards
-from bench.parallel.crossing.barrier import Barrier
 from bench.parallel.crossing.order import Backward
-from bench.parallel.engine import Engine, EngineConfig, EngineFactory, OptimizerFactory
-from bench.parallel.replica import Attach
-from bench.parallel.replica_engine import ReplicaEngine
+from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory
 from bench.system.collectives import all_gather_object
 from bench.system.tensors.updates import restricted
 
 
-class CrossingEngine(ReplicaEngine):
-    """Drives a `BucketedReplica`, and is the `Crossing` of its own barrier."""
-
-    replica: BucketedReplica
+class CrossingEngine(BucketedEngine):
+    """It is the `Crossing` of its own barrier."""
 
     def __init__(
-        self, attach: Attach, model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
+        self, connect: Connect, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
     ) -> None:
-        super().__init__(attach, model, make_optimizer, options)
-        assert isinstance(self.replica, BucketedReplica)
+        super().__init__(connect, module, make_optimizer, options)
         self.barrier = Barrier(self, options.always_cross)
         self._device = options.device
-        self._buckets = self.replica.buckets
         self._names = {parameter: name for name, parameter in self._trainable.items()}
         # All ranks wait for the buckets in this order, whichever they use, since a wait may be collective.
-        self._by_need = self._buckets[::-1]
+        self._by_need = self.buckets[::-1]
         self._late: list[Bucket] = []  # those that still await their update
         self._seconds_per_byte = 0.0
         # When the last backward pass began, filled each bucket and ended, and when its exchange did.
         self._marks: dict[Bucket | str, Any] = {}
-        self.replica.on_full = self._mark
-        for block in map(model.get_submodule, options.blocks):  # no guard works in compiled code
+        for block in map(module.get_submodule, options.blocks):  # no guard works in compiled code
             nn.Module.register_forward_pre_hook(block, lambda block, _: guards.use(block.parameters()))
 
     def backward(self, loss: Tensor) -> None:
@@ -53,16 +47,13 @@ class CrossingEngine(ReplicaEngine):
         self._mark("start")
         super().backward(loss)
 
-    def finish_gradients(self) -> None:
-        if self.barrier.has_late_updates:
-            # This rank had no pass. Like the others, it must join the broadcast of the buffers first.
-            with self.accumulating(last=False):
-                self.barrier.finish_updates()
+    def _exchange(self) -> None:
+        self.barrier.finish_updates()  # on a rank that had no pass
         self._mark("end")
         if self.barrier.is_crossed:
-            self.replica.start_exchange()
+            self.start_exchange()
         else:
-            self.replica.finish_gradients()
+            super()._exchange()
         self._mark("exchanged")
 
     def plan(self) -> float:
@@ -71,8 +62,8 @@ class CrossingEngine(ReplicaEngine):
             backward, exposed = min(passes, key=lambda found: found[1])
             self._seconds_per_byte = backward.seconds_per_byte(exposed)
         slowest: Backward = max((backward for backward, _ in passes), key=lambda backward: backward.seconds)
-        self.replica.order = [self._buckets[n] for n, _ in slowest.schedule(self._seconds_per_byte)]
-        self._by_need = [self._buckets[n] for n in slowest.by_need()]
+        self.order = [self.buckets[n] for n, _ in slowest.schedule(self._seconds_per_byte)]
+        self._by_need = [self.buckets[n] for n in slowest.by_need()]
         return slowest.saving(self._seconds_per_byte)
 
     def make_late_updates(self) -> None:
@@ -101,12 +92,15 @@ class CrossingEngine(ReplicaEngine):
         guards.release(bucket.parameters)
         with self.barrier.listener.waiting():
             bucket.receive()
-            self.replica.drop_unused(bucket)
+            self._drop_unused_in(bucket)
         with self.barrier.listener.updating({self._names[p]: p.grad for p in bucket.parameters}):
             with restricted(self.optimizer, bucket.parameters):
                 self.optimizer.step()
             for parameter in bucket.parameters:
                 parameter.grad = None
+
+    def _on_full(self, bucket: Bucket) -> None:
+        self._mark(bucket)
 
     def _mark(self, moment: Bucket | str) -> None:
         self._marks[moment] = self._device.mark()
@@ -118,16 +112,16 @@ class CrossingEngine(ReplicaEngine):
             return None
         times = dict(zip(marks, self._device.seconds(list(marks.values())), strict=True))
         start, end = times["start"], times["end"]
-        ready = [times.get(bucket, end) - start for bucket in self._buckets]
-        chunks = [bucket.chunk_bytes for bucket in self._buckets]
+        ready = [times.get(bucket, end) - start for bucket in self.buckets]
+        chunks = [bucket.chunk_bytes for bucket in self.buckets]
         return Backward(chunks, ready, end - start), times["exchanged"] - end
 
 
-def crossable(attach: Attach) -> EngineFactory:
-    """Return what makes the engine for a bucketed replica: one that can cross, if the options allow it."""
+def crossable(connect: Connect) -> Callable[..., Engine]:
+    """Return what makes a bucketed engine: one that can cross, if the options allow it."""
 
-    def make(model: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Engine:
-        kind = CrossingEngine if options.cross_barrier else ReplicaEngine
-        return kind(attach, model, make_optimizer, options)
+    def make(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Engine:
+        kind = CrossingEngine if options.cross_barrier else BucketedEngine
+        return kind(connect, module, make_optimizer, options)
 
     return make

@@ -10,8 +10,8 @@ from support import first_of, on_every_rank
 
 from bench.errors import RunFailure
 from bench.parallel.byteps.builder import Build, ensure_built
-from bench.parallel.byteps.session import session
 from bench.parallel.byteps.source import PATCHES
+from bench.parallel.byteps.transport import session
 
 
 def summed(link, tensor, name="t"):

@@ -168,7 +168,7 @@ def in_late_updates(first, change):
         def _(original, engine, *arguments):
             original(engine, *arguments)
             if engine.barrier.is_crossed:
-                crossings.append(engine.barrier.state)
+                crossings.append(engine.barrier.steps)
 
         @around(Bucket, "receive")
         def _(original, bucket):

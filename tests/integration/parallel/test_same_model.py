@@ -18,6 +18,8 @@ WORK = {
     "optimizer.momentum=0.9 optimizer.nesterov=true optimizer.weight_decay=5e-4",
 }
 
+QUICK = [("convnet_adamw", "allreduce"), ("convnet_adamw", "ddp"), ("convnet", "byteps")]
+
 
 @functools.cache
 def expected(work):
@@ -44,7 +46,11 @@ def expected(work):
 
 @pytest.mark.parametrize(
     ("work", "backend"),
-    [*matrix(["convnet", "convnet_adamw"], BACKENDS), *(exhaustive("resnet18", name) for name in BACKENDS)],
+    [
+        *(pytest.param(*case, marks=pytest.mark.quick) for case in QUICK),
+        *(case for case in matrix(["convnet", "convnet_adamw"], BACKENDS) if case not in QUICK),
+        *(exhaustive("resnet18", name) for name in BACKENDS),
+    ],
 )
 def test_two_ranks_train_the_model_of_a_plain_program(train, work, backend):
     run = train(f"{WORK[work]} backend={backend} dataset.test_samples=200")

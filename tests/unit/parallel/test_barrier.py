@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.parallel.crossing.barrier import Barrier
+from bench.parallel.barrier import Barrier
 
 
 class Measured:
