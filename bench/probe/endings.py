@@ -70,9 +70,8 @@ class Endings(Listener):
     def _end(self) -> None:
         for frame in self._loops.keys() - _own_frames():
             if not self._how and self._is_in_its_loop(frame) and _was_left_by_an_exception(frame):
-                self._how = (
-                    f"when a SystemExit or a caught error left its training loop at {file_and_line(frame)}"
-                )
+                line = file_and_line(frame)
+                self._how = f"when a SystemExit or a caught error left its training loop at {line}"
         self._loops = {}
         self._pid = 0  # multiprocessing calls os._exit after the finalizers
         self._on_end(self._how)
@@ -98,15 +97,12 @@ def _was_left_by_an_exception(frame: FrameType) -> bool:
     return not (has_run_out or dis.opname[code.co_code[frame.f_lasti]].startswith("RETURN"))
 
 
-def _loops_around(filename: str, line: int) -> list[range]:
-    return [lines for lines in _loops_in(filename) if line in lines]
-
-
 @cache
-def _loops_in(filename: str) -> list[range]:
-    """Return the lines of each loop in a file."""
+def _loops_around(filename: str, line: int) -> list[range]:
+    """Return the lines of each loop that has this line in it."""
     with suppress(SyntaxError, ValueError):
         nodes = ast.walk(ast.parse("".join(linecache.getlines(filename))))
         loops = (node for node in nodes if isinstance(node, ast.For | ast.While))
-        return [range(loop.lineno, (loop.body[-1].end_lineno or 0) + 1) for loop in loops]
+        spans = (range(loop.lineno, (loop.body[-1].end_lineno or 0) + 1) for loop in loops)
+        return [lines for lines in spans if line in lines]
     return []

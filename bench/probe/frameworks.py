@@ -1,31 +1,30 @@
 """What Accelerate, the Trainer, Lightning and DeepSpeed need to run as the ranks that Lockstep has launched.
 
-Each adapter waits until the script imports its framework, so Lockstep itself imports none of them.
+Each patch waits until the script imports its framework, so Lockstep itself imports none of them.
 """
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import Tensor
 from wrapt import register_post_import_hook
 
 from bench.probe.hooks import Hook
-from bench.system.patching import around, change_arguments
+from bench.system.patching import around
 
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
-_FABRIC = ("lightning.fabric", "lightning_fabric")
-# Accelerate sets one of these as soon as it is asked for the strategy, whichever way it is asked.
-_ACCELERATE_STRATEGIES = {
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
-    "ACCELERATE_USE_FSDP": "FSDP",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron_LM",
-}
+# The method in which DeepSpeed's engine clips and steps, on flat partitions of its own.
+DEEPSPEED_STEP = ("deepspeed.runtime.engine:DeepSpeedEngine", "_take_model_step")
 
 
-@dataclass(frozen=True)
+def patch_once_imported(owner: str, name: str, wrapper: Hook) -> None:
+    """Wrap a function of a module, or of a class that is given as "module:Class"."""
+    register_post_import_hook(lambda _: around(resolve_name(owner), name)(wrapper), owner.partition(":")[0])
+
+
+@dataclass
 class FrameworkAdapters:
     """Fits a framework's settings to the launch's ranks and GPUs, and switches its trackers off."""
 
@@ -33,101 +32,65 @@ class FrameworkAdapters:
     has_gpus: bool
     on_cpu: Callable[[], None]  # told that the CPU takes the place of a GPU that the script asked for
     on_other_strategy: Callable[[str], None]  # told which strategy the script asked for, and will not get
+    is_cut_short: Callable[[], bool]  # says whether the epoch is being ended early
+    _has_validated: bool = False
 
     def install(self) -> None:
-        register_post_import_hook(self._deepspeed_transport, "deepspeed.comm.torch")
-        register_post_import_hook(self._trainer, "transformers.training_args")
-        register_post_import_hook(self._accelerate, "accelerate.accelerator")
-        for package in _LIGHTNING:
-            connector = f"{package}.trainer.connectors.accelerator_connector"
-            register_post_import_hook(lambda module: self._lightning(module._AcceleratorConnector), connector)
-        for package in _FABRIC:
-            register_post_import_hook(
-                lambda module: self._lightning(module._Connector), f"{package}.connector"
-            )
+        # DeepSpeed would spend minutes on compiling an all-reduce in shared memory, which a twin would share.
+        patch_once_imported("deepspeed.comm.torch", "build_shm_op", lambda _: None)
+        patch_once_imported("transformers.training_args:TrainingArguments", "__post_init__", self._trainer)
+        patch_once_imported("accelerate.accelerator:Accelerator", "__init__", self._accelerate)
+        patch_once_imported("accelerate.accelerator:Accelerator", "init_trackers", lambda *_, **__: None)
+        for package in ("lightning.fabric", "lightning_fabric"):
+            patch_once_imported(f"{package}.connector:_Connector", "__init__", self._lightning)
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            connector = f"{package}.trainer.connectors.accelerator_connector:_AcceleratorConnector"
+            patch_once_imported(connector, "__init__", self._lightning)
+            loop = f"{package}.loops.training_epoch_loop:_TrainingEpochLoop"
+            patch_once_imported(loop, "_should_check_val_fx", self._should_validate)
 
-    def _deepspeed_transport(self, module: ModuleType) -> None:
-        # It would spend minutes on compiling an all-reduce in shared memory, which a twin would share.
-        around(module, "build_shm_op")(lambda _: None)
-
-    def _trainer(self, module: ModuleType) -> None:
-        @around(module.TrainingArguments, "__post_init__")
-        def _(original: Callable[[Any], None], arguments: Any) -> None:
-            arguments.report_to = "none"
-            arguments.push_to_hub = False
-            if not (self.has_gpus or arguments.use_cpu):
-                self.on_cpu()
-                arguments.use_cpu = True
-                arguments.tf32 = arguments.ddp_backend = None
-                arguments.fp16 = arguments.bf16 = False
-            original(arguments)
-
-    def _accelerate(self, module: ModuleType) -> None:
-        def precision(asked: str | None) -> str | None:
-            if asked != "fp16" or self.has_gpus:
-                return asked
+    def _trainer(self, original: Hook, arguments: Any) -> None:
+        arguments.report_to = "none"
+        arguments.push_to_hub = False
+        if not (self.has_gpus or arguments.use_cpu):
             self.on_cpu()
-            return "no"
+            arguments.use_cpu = True
+            arguments.tf32 = arguments.ddp_backend = None
+            arguments.fp16 = arguments.bf16 = False
+        original(arguments)
 
-        around(module.Accelerator, "init_trackers")(lambda *_, **__: None)
-        change_arguments(module.Accelerator, "__init__", mixed_precision=precision)
-
-        @around(module.Accelerator, "__init__")
-        def _(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
-            original(accelerator, *args, **kwargs)
-            asked = [
-                name for key, name in _ACCELERATE_STRATEGIES.items() if os.getenv(key, "").lower() == "true"
-            ]
-            if asked and accelerator.distributed_type.value not in map(str.upper, asked):
-                self.on_other_strategy(f"{asked[0]}, but here Accelerate would train it under DDP instead")
-
-    def _lightning(self, connector: type) -> None:
-        def accelerator(asked: Any) -> Any:
-            if self.has_gpus or asked not in ("gpu", "cuda"):
-                return asked
+    def _accelerate(self, original: Hook, accelerator: Any, *args: Any, **settings: Any) -> None:
+        if settings.get("mixed_precision") == "fp16" and not self.has_gpus:
             self.on_cpu()
-            return "cpu"
+            settings["mixed_precision"] = "no"
+        original(accelerator, *args, **settings)
+        # Accelerate sets a variable as soon as it is asked for a strategy, whichever way it is asked.
+        strategies = ("DeepSpeed", "FSDP", "Megatron_LM")
+        asked = [s for s in strategies if os.getenv(f"ACCELERATE_USE_{s.upper()}", "").lower() == "true"]
+        if asked and accelerator.distributed_type.value not in map(str.upper, asked):
+            self.on_other_strategy(f"{asked[0]}, but here Accelerate would train it under DDP instead")
 
-        def strategy(asked: Any) -> Any:
-            name = asked if isinstance(asked, str) else type(asked).__name__
-            for sharded in ("FSDP", "DeepSpeed"):
-                if name.lower().startswith(sharded.lower()) and not self.has_gpus:
-                    self.on_other_strategy(
-                        f"{sharded}, but here there is no GPU, which Lightning needs for that"
-                    )
-            return asked
+    def _lightning(self, original: Hook, connector: Any, **settings: Any) -> None:
+        if settings["accelerator"] in ("gpu", "cuda") and not self.has_gpus:
+            self.on_cpu()
+            settings["accelerator"] = "cpu"
+        strategy = settings["strategy"]
+        name = strategy if isinstance(strategy, str) else type(strategy).__name__
+        for sharded in ("FSDP", "DeepSpeed"):
+            if name.lower().startswith(sharded.lower()) and not self.has_gpus:
+                self.on_other_strategy(f"{sharded}, but here there is no GPU, which Lightning needs for that")
+        original(connector, **settings | {"devices": self.ranks, "num_nodes": 1})
 
-        sizes = {"devices": lambda _: self.ranks, "num_nodes": lambda _: 1}
-        change_arguments(connector, "__init__", accelerator=accelerator, strategy=strategy, **sizes)
+    def _should_validate(self, original: Hook, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        """Make Lightning validate once, when its epoch is cut short.
 
-
-def validate_when_cut_short(is_cut: Callable[[], bool]) -> None:
-    """Make Lightning validate once, when its epoch is cut short.
-
-    It validates after a set number of batches, which such an epoch never reaches. Its callbacks and schedules
-    would then fail for want of their metric.
-    """
-    has_validated = False
-
-    def should_validate(original: Callable[..., bool], loop: Any, *args: Any, **kwargs: Any) -> bool:
-        nonlocal has_validated
-        if has_validated or not is_cut():
+        It validates after a set number of batches, which such an epoch never reaches. Its callbacks and
+        schedules would then fail for want of their metric.
+        """
+        if self._has_validated or not self.is_cut_short():
             return original(loop, *args, **kwargs)
-        has_validated = True
-        return bool(loop.trainer.enable_validation)
-
-    for package in _LIGHTNING:
-        register_post_import_hook(
-            lambda module: around(module._TrainingEpochLoop, "_should_check_val_fx")(should_validate),
-            f"{package}.loops.training_epoch_loop",
-        )
-
-
-def around_deepspeed_step(wrapper: Hook) -> None:
-    """Wrap the method in which DeepSpeed's engine clips and steps, on flat partitions of its own."""
-    register_post_import_hook(
-        lambda module: around(module.DeepSpeedEngine, "_take_model_step")(wrapper), "deepspeed.runtime.engine"
-    )
+        self._has_validated = True
+        return loop.trainer.enable_validation
 
 
 def deepspeed_gradient(engine: Any, parameter: Tensor) -> Tensor | None:

@@ -66,32 +66,24 @@ class UnseenDraws:
     """Finds the generators that move outside the blocks in which a listener sees what is drawn."""
 
     def __init__(self) -> None:
-        self._names: set[str] = set()
-        self._expected: dict[str, int] = {}  # empty until the first restart
+        self.restart()
 
     def restart(self) -> None:
-        """Forget what was drawn until now, which served the script's set-up."""
-        self._names = set()
+        """Forget what was drawn until now."""
+        self._names: set[str] = set()
         self._expected = state_hashes()
 
     @contextmanager
     def seen(self) -> Iterator[None]:
         """Leave out what is drawn in a block."""
-        self._look()
+        self._names.update(moved_since(self._expected))
         try:
             yield
         finally:
-            if self._expected:
-                self._expected = state_hashes()
+            self._expected = state_hashes()
 
     def take(self) -> set[str]:
         """Return the names of those that have moved since the last time."""
-        self._look()
-        names, self._names = self._names, set()
+        names = self._names.union(moved_since(self._expected))
+        self.restart()
         return names
-
-    def _look(self) -> None:
-        if self._expected:
-            moved = moved_since(self._expected)
-            self._names.update(moved)
-            self._expected |= moved

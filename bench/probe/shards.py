@@ -196,12 +196,9 @@ class GradientHooks(Listener):
             self._hook(name, gathered.get(id(held)))
 
     def _hook(self, name: str, tensor: Tensor | None) -> None:
-        if (
-            tensor is not None
-            and tensor.requires_grad
-            and is_ordinary(tensor)
-            and tensor not in self._handles
-        ):
+        if tensor is None or tensor in self._handles:
+            return
+        if tensor.requires_grad and is_ordinary(tensor):
             self._handles[tensor] = tensor.register_hook(unserializable_hook(partial(self._see, name)))
 
     def _see(self, name: str, gradient: Tensor | None) -> None:

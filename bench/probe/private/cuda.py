@@ -1,5 +1,6 @@
 """What torch keeps to itself of a GPU."""
 
+import sys
 from types import ModuleType
 
 import torch
@@ -10,13 +11,9 @@ DEVICE_INDEX = "_get_device_index"
 
 def modules_that_index_devices() -> list[ModuleType]:
     """Return the modules that have `DEVICE_INDEX` among their own names."""
-    return [
-        torch.cuda,
-        torch.cuda.memory,
-        torch.accelerator,
-        torch.accelerator.memory,
-        torch.accelerator.random,
-    ]
+    names = ("cuda", "cuda.memory", "accelerator", "accelerator.memory", "accelerator.random")
+    # torch 2.11 lacks the last.
+    return [sys.modules[f"torch.{name}"] for name in names if f"torch.{name}" in sys.modules]
 
 
 def clear_cublas_workspaces() -> None:

@@ -60,20 +60,15 @@ def not_reduced(ranks: Sequence[RankUpdate], first: int, rank: int, name: str) -
         seen = f"rank {rank}'s gradient of {name} is {factors[0]:.4g} times rank {first}'s."
         remedy = "After the exchange, scale or clip by the same number on every rank."
     elif len(own) > 1 and len(left) == len(right):
-        kept = _passes_kept_back(own, theirs, right - left, tolerance)
+        # Find the backward passes that make up the gap between the two ranks' gradients.
+        weights = fit(own + theirs, right - left, tolerance)
+        sizes = np.zeros(1) if weights is None else abs(weights)
+        kept = np.flatnonzero(sizes[: len(own)] > _NEGLIGIBLE_WEIGHT * sizes.max()) + 1
         if 0 < len(kept) < len(own):
             seen += f" A part of it was never exchanged: backward pass {listed(kept)} of {len(own)}."
             remedy = _LAST_PASS
     step, figures = ranks[0].evidence.step, {"difference": distance}
     return Violation(Stage.EXCHANGE, cause, step, rank, name, seen, remedy, figures, splits_replicas=True)
-
-
-def _passes_kept_back(own: list[Vector], theirs: list[Vector], gap: Vector, tolerance: float) -> list[int]:
-    """Return the backward passes, counted from 1, that make up the gap between two ranks' gradients."""
-    weights = fit(own + theirs, gap, tolerance)
-    if weights is None:
-        return []
-    return [n + 1 for n in range(len(own)) if abs(weights[n]) > _NEGLIGIBLE_WEIGHT * abs(weights).max()]
 
 
 def hidden_by_clipping(step: TwinStep) -> Iterator[Observation]:
@@ -195,9 +190,8 @@ def _reweighted(step: TwinStep) -> Observation | None:
     is_accumulated = len(passes) > len(step.ranks)
     if abs(ratios).min() < _NEGLIGIBLE_WEIGHT**2:
         rank = passes[abs(ratios).argmin()][0]
-        seen = (
-            f"{_differs(step)}: {'a micro-batch of ' if is_accumulated else ''}rank {rank} has no part in it."
-        )
+        who = f"a micro-batch of rank {rank}" if is_accumulated else f"rank {rank}"
+        seen = f"{_differs(step)}: {who} has no part in it."
         remedy = "Every backward pass of every rank must reach the exchange."
         return _violation(step, Cause.MISSING_RANK, seen, remedy, rank=rank)
     worst = abs(ratios - 1).argmax()
@@ -225,11 +219,8 @@ def _scaled(step: TwinStep, factor: float, is_clipped: bool = False) -> Observat
     when = ", before clipping" if is_clipped else ""
     seen = f"every gradient is {_factor(factor)} times one process's{when}."
     rates = zip(first.evidence.rates, (group.get("lr", 0) for group in twin.hyperparameters), strict=False)
-    if (
-        first.is_plain_sgd
-        and not is_clipped
-        and all(own and is_near(factor * its, own) for its, own in rates)
-    ):
+    is_made_up_for = all(own and is_near(factor * its, own) for its, own in rates)
+    if is_made_up_for and first.is_plain_sgd and not is_clipped:
         return Note(f"{seen} The learning rate makes up for it.", Cause.GRADIENT_SCALE)
 
     is_divided = is_near(factor * len(step.ranks), 1)

@@ -5,7 +5,7 @@ errors, which decide the verdict, and sketches, from which the cause is fitted.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,8 +19,9 @@ from bench.verify.sketch import Vector, norm
 
 # A sketch for each tensor, by its name.
 Sketches = dict[str, Vector]
+# Samples, each as its index or as a hash of its content.
+Numbers = NDArray[np.int64]
 
-LEAST_ORDERED = 8  # fewer samples may come in the same order by chance
 FLOAT32_ROUNDOFF = 2.0**-24
 TIMES_THE_CONTROL = 3  # a bound is at least this many times what the control's disturbance changes
 # The least bound, in unit roundoffs. Sums in float32 run long. Narrower types are summed in float32 too.
@@ -35,12 +36,12 @@ class Batch(NamedTuple):
 
     iterator: int  # in the order of their making
     dataset: int  # likewise
-    number: int  # within the iterator
-    indices: list[int] | None
-    drawn_from: dict[str, int]  # the generators that the dataset moved, with hashes of their states
-    is_shuffled: bool
+    number: int = 0  # within the iterator
+    indices: list[int] | None = None
+    drawn_from: Mapping[str, int] = {}  # the generators that the dataset moved, with hashes of their states
+    is_shuffled: bool = False
     # A backward pass has come since the iterator's first batch, so this is no peek, test or count of classes.
-    is_training: bool
+    is_training: bool = False
     series: int = 0  # the dataset of the loader's first epoch, since a script may make one for each
     hashes: Sequence[int] = ()  # of a stream's samples
     digest: int = 0  # of all its samples
@@ -52,7 +53,7 @@ class Batch(NamedTuple):
 class Epoch:
     """All that one process's training loader gives, whether or not it was reached."""
 
-    samples: NDArray[np.int64]  # in the order of reading, but only those that are multiples of `modulus`
+    samples: Numbers  # in the order of reading, but only those that are multiples of `modulus`
     batch_size: int
     size: int | None  # None if no end was found, and the sampler states none
     read: int  # how many samples were looked at
@@ -63,7 +64,7 @@ class Epoch:
     read_before: int = 0  # by earlier passes over a stream, which may go on from where they left it
     was_finished: bool = False  # by the script itself, within the steps
     # Only the twin finds these out.
-    further_draws: NDArray[np.int64] | None = None  # more epochs, if each picks its samples at random
+    further_draws: Numbers | None = None  # more epochs, if each picks its samples at random
     changes_order: bool = False
 
     @property
@@ -102,6 +103,7 @@ class Update:
     weights_after: Sketches = field(default_factory=dict)
     buffers: Sketches = field(default_factory=dict)  # those that the step changed, except a norm layer's
     notes: dict[str, str] = field(default_factory=dict)  # by topic
+    dropout_state: int | None = None  # a hash of the generator, as the first dropout found it
 
 
 @dataclass
@@ -116,7 +118,6 @@ class RankUpdate(Update):
     roundoff: float = 0  # of the coarsest type that was computed in
     compression: str | None = None  # the name of DDP's lossy hook
     unseen_randomness: set[str] = field(default_factory=set)
-    dropout_state: int | None = None  # a hash of the generator, as the first dropout found it
     frameworks: set[str] = field(default_factory=set)
 
 
@@ -140,10 +141,15 @@ class TwinUpdate(Update):
     is_enlarged: bool = False  # it was given larger batches than its code asked for
     slices_batches: bool = False  # every rank loads the whole batch, and takes its slice
     shared_draw: str | None = None  # one for each sample, which was the same on all ranks
-    shared_mask: str | None = None  # likewise, but of a kind of dropout
+    shares_masks: bool = False  # likewise, but of a kind of dropout
     has_same_state: bool = True  # its optimizer has had the ranks' gradients on every step
     # The most that whole-batch statistics would change a norm layer's output, and that layer's name.
     batch_norm: tuple[float, str] | None = None
+
+    def doubt(self, reason: str, is_draw: bool = False) -> None:
+        self.uncertain.append(reason)
+        if is_draw:
+            self.other_draw = self.other_draw or reason
 
 
 def least_bound(roundoff: float) -> float:
@@ -198,6 +204,12 @@ class TwinStep:
         names = sorted(errors, key=lambda name: -errors[name].error)
         wrong = [name for name in names if errors[name].error > self.bounds[name]]
         return names[:1] if not wrong and self.error > self.bound else wrong
+
+    @cached_property
+    def weights_apart(self) -> set[str]:
+        """The weights that are not the same on all ranks that have them."""
+        first, *others = (update.evidence.weights for update in self.ranks)
+        return {name for name, digest in first.items() if any(o.get(name, digest) != digest for o in others)}
 
     @cached_property
     def delivered(self) -> Sketches:

@@ -9,14 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bench.errors import listed
 from bench.records import Cause
-from bench.verify.evidence.twin import Epoch
+from bench.verify.evidence.twin import Epoch, Numbers
 from bench.verify.ledger import Note, Observation, Stage, Violation
-
-Numbers = NDArray[np.int64]
 
 _NATURAL_REPEATS = 0.05  # the share of a corpus that may be copies, as of empty lines
 _LEAST_REPEATS = 10  # fewer may fall to the ranks and not to one process, if both draw with replacement
@@ -103,6 +100,8 @@ class _Epochs:
         self._own_repeats = len(self._own) - len(np.unique(self._own))
         self._read_before = sum(epoch.read_before for epoch in ranks)
         self._is_fixed = twin.further_draws is None  # every epoch of one process has the same samples
+        further = [] if twin.further_draws is None else [self._thinned(twin.further_draws)]
+        self._pool = np.concatenate([self._own, *further])  # all the epochs that one process has listed
 
     def _thinned(self, samples: Numbers) -> Numbers:
         return np.compress(samples % self._modulus == 0, samples)
@@ -136,15 +135,11 @@ class _Epochs:
             if padding:
                 yield Note(f"To even out the ranks, each epoch repeats {padding} of its {due:,} samples.")
             if lacking > 0:
-                yield Note(
-                    f"Each epoch drops a last batch: {lacking} of the {due:,} samples that one process would "
-                    "see."
-                )
+                lost = f"{lacking} of the {due:,} samples that one process would see"
+                yield Note(f"Each epoch drops a last batch: {lost}.")
             if is_thinned:
-                yield Note(
-                    f"The epoch's {due:,} samples were counted, and one in {self._modulus:,} was traced to "
-                    "its rank."
-                )
+                traced = f"one in {self._modulus:,} was traced to its rank"
+                yield Note(f"The epoch's {due:,} samples were counted, and {traced}.")
 
     def overlap(self) -> Violation | None:
         """Find samples that ranks have in common, among no more than one process reads without a repeat."""
@@ -212,11 +207,10 @@ class _Epochs:
             return None
         halves = [np.array_split(share, 2) for share in self._shares]
         of_ranks = [np.concatenate(half) for half in zip(*halves, strict=True)]
-        pool = self._pool()
-        first, second = np.array_split(pool, 2)
+        first, second = np.array_split(self._pool, 2)
         if self._only_ranks_are_even() or _prefers(first, second, self._drawn, self._twin.batch_size):
             who = "One process prefers some samples, which the ranks draw less often"
-        elif _prefers(of_ranks[0], of_ranks[1], pool, self._ranks[0].batch_size):
+        elif _prefers(of_ranks[0], of_ranks[1], self._pool, self._ranks[0].batch_size):
             who = "The ranks prefer some samples, which one process draws less often"
         else:
             return None
@@ -225,11 +219,6 @@ class _Epochs:
             f"and one process's has {len(np.unique(self._own)):,} in {len(self._own):,}. {who}."
         )
         return self._violation(Cause.SAMPLING_DIFFERS, seen)
-
-    def _pool(self) -> Numbers:
-        """Return what one process draws in all the epochs that it has listed."""
-        further = self._own[:0] if self._twin.further_draws is None else self._twin.further_draws
-        return np.concatenate([self._own, self._thinned(further)])
 
     def _only_ranks_are_even(self) -> bool:
         """Return whether the ranks give each sample once, while one process repeats more than by chance."""
@@ -253,8 +242,7 @@ class _Epochs:
         if not self._is_whole:
             read = sum(epoch.read for epoch in self._ranks)
             return f"its epoch has the right size, but only {read:,} samples could be looked at"
-        pool = self._pool()
-        if self._twin.by_content or len(pool) - len(np.unique(pool)) < 10 * _LEAST_REPEATS:
+        if self._twin.by_content or len(self._pool) - len(np.unique(self._pool)) < 10 * _LEAST_REPEATS:
             return "the ranks' loaders give as many samples as one process's, but other ones"
         return None
 

@@ -1,15 +1,15 @@
 """The ranks' loaders must keep one pace, take a new order each epoch, and make their own random draws."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bench.errors import listed, plural
 from bench.probe.generators import TORCH
 from bench.records import Cause
-from bench.verify.evidence.twin import LEAST_ORDERED, Batch, RankUpdate, TwinUpdate
+from bench.verify.evidence.twin import Batch, RankUpdate, TwinUpdate
 from bench.verify.ledger import Stage, Violation
 
+LEAST_ORDERED = 8  # fewer samples may come in the same order by chance
 _SKIP_TOGETHER = (
     "Every rank must make the same collective calls in the same order. Agree by an all_reduce before "
     "skipping a batch or stopping, and give all ranks as many batches, or train within model.join()."
@@ -49,24 +49,6 @@ def out_of_step(step: int, rank: int, whereabouts: str, unequal_calls: Sequence[
     return Violation(Stage.EXCHANGE, Cause.OUT_OF_STEP, step, rank, None, seen, _SKIP_TOGETHER)
 
 
-class BatchUse:
-    """Counts the batches that the ranks load in training, and the passes that they make."""
-
-    def __init__(self) -> None:
-        self._loaded: Counter[int] = Counter()  # by series
-        self._passes = 0
-
-    def add(self, ranks: Sequence[RankUpdate]) -> None:
-        # The first step is left out, since it takes what a loader fetches ahead.
-        for update in ranks if ranks[0].evidence.step else ():
-            self._loaded.update(batch.series for batch in update.batches if batch.is_training)
-            self._passes += max(update.calls, update.passes)
-
-    def leaves_out_batches(self, series: int) -> bool:
-        """Return whether the loop takes many more batches from these loaders than it trains on."""
-        return self._loaded[series] > 1.5 * self._passes
-
-
 @dataclass
 class _Opening:
     """How one pass over a loader began."""
@@ -84,15 +66,14 @@ class RepeatedOrder:
 
     def __init__(self) -> None:
         self.shuffled: set[int] = set()  # by the look of the sampler
+        self.reshuffled: set[int] = set()  # those to which one process gives a new order each epoch
         self.compared: set[int] = set()  # those of which two epochs have been seen
         self.undecided: dict[int, str] = {}  # with the reason
         self._latest: dict[int, _Opening] = {}
         self._earlier: dict[int, _Opening] = {}
         self._repeated_at: dict[int, int] = {}  # the step, where the sampler does not look shuffled
 
-    def __call__(
-        self, batches: Sequence[Batch], step: int, is_after_cut: bool = False
-    ) -> Iterator[Violation]:
+    def __call__(self, batches: list[Batch], step: int, is_after_cut: bool = False) -> Iterator[Violation]:
         for batch in batches:
             if batch.is_shuffled and batch.is_training:
                 self.shuffled.add(batch.series)
@@ -110,9 +91,14 @@ class RepeatedOrder:
                     if batch.is_shuffled:
                         yield _order_repeats(step, "Call sampler.set_epoch(epoch) before each epoch.")
 
-    def where_one_process_shuffles(self, series: int) -> Iterator[Violation]:
-        """Blame a repeated order after all, since the twin has turned out to shuffle this series."""
-        if series in self._repeated_at:
+    @property
+    def unconfirmed(self) -> set[int]:
+        """The series that should change their order, and of which no two epochs have been compared."""
+        return (self.shuffled | self.reshuffled) - self.compared
+
+    def where_one_process_shuffles(self) -> Iterator[Violation]:
+        """Blame a repeated order after all, where the twin has turned out to shuffle."""
+        for series in self.reshuffled & self._repeated_at.keys():
             remedy = "Call set_epoch before each epoch, and shuffle on the ranks wherever one process does."
             yield _order_repeats(self._repeated_at[series], remedy)
 

@@ -11,14 +11,7 @@ import numpy as np
 from bench.records import Cause
 from bench.verify.causes import fitting
 from bench.verify.causes.twin import not_reduced
-from bench.verify.evidence.twin import (
-    FLOAT32_ROUNDOFF,
-    TIMES_THE_CONTROL,
-    RankUpdate,
-    TwinStep,
-    TwinUpdate,
-    least_bound,
-)
+from bench.verify.evidence.twin import FLOAT32_ROUNDOFF, TIMES_THE_CONTROL, RankUpdate, TwinStep, least_bound
 from bench.verify.ledger import Note, Observation, Stage, Violation, wrong_update
 from bench.verify.sketch import Vector, norm
 
@@ -133,54 +126,44 @@ def same_buffers(step: TwinStep) -> Violation | None:
     return None
 
 
-def dropout_notes(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> Iterator[Note]:
+def dropout_notes(ranks: Sequence[RankUpdate], shares_masks: bool) -> Iterator[Note]:
     """Say that dropout was switched off, and whether the ranks would have drawn the same masks."""
     states = [update.dropout_state for update in ranks]
     if any(states):
         yield Note("Dropout was switched off on both sides, so that they could be compared.")
-    if (all(states) and len(set(states)) == 1) or (twin and twin.shared_mask):
+    if (all(states) and len(set(states)) == 1) or shares_masks:
         yield Note(
             f"All {len(ranks)} ranks draw the same dropout masks, so a batch has 1/{len(ranks)} as many "
             "distinct ones as in one process. A seed for each rank avoids that."
         )
 
 
-def batch_norm_notes(twin: TwinUpdate) -> Iterator[Note]:
+def batch_norm_note(change: float, module: str) -> Note:
     """Say how much it matters that batch norm sees only each rank's share."""
-    if twin.batch_norm:
-        change, module = twin.batch_norm
-        text = (
-            "Batch norm takes its statistics from each rank's share, and the twin was made to do so too. "
-            f"Those of the whole batch would change the output of {module} by {change:.1%}. SyncBatchNorm "
-            "uses them."
-        )
-        yield Note(text, "batch norm")
+    text = (
+        "Batch norm takes its statistics from each rank's share, and the twin was made to do so too. Those "
+        f"of the whole batch would change the output of {module} by {change:.1%}. SyncBatchNorm uses them."
+    )
+    return Note(text, "batch norm")
 
 
-class OtherHyperparameters:
-    """Notes the largest difference between the ranks and the twin in each hyperparameter."""
-
-    def __init__(self) -> None:
-        self._gaps: dict[str, float] = {}
-        self._texts: dict[str, str] = {}
-
-    def add(self, step: TwinStep) -> None:
-        for of_ranks, of_twin in zip(step.ranks[0].hyperparameters, step.twin.hyperparameters, strict=False):
-            for name, theirs in of_ranks.items():
-                own = of_twin.get(name)
-                if not (isinstance(theirs, float) and isinstance(own, float)):
-                    continue
-                if abs(theirs - own) > max(1e-6 * abs(own), self._gaps.get(name, 0)):
-                    subject = "The learning rate" if name == "lr" else f"The optimizer's {name}"
-                    ratio = f", {theirs / own:.3g} times as much," if own else ""
-                    self._gaps[name] = abs(theirs - own)
-                    self._texts[name] = (
-                        f"{subject} is not one process's: at step {step.number} the ranks have "
-                        f"{theirs:.4g}{ratio} and it has {own:.4g}."
-                    )
-
-    def notes(self, frameworks: set[str]) -> Iterator[Note]:
-        for name, text in self._texts.items():
-            if name == "lr" and "accelerate" in frameworks and "transformers" not in frameworks:
-                text += f" {_PREPARED}"
-            yield Note(text)
+def other_hyperparameters(step: TwinStep) -> Iterator[tuple[float, Note]]:
+    """Yield the size of each difference between the ranks' hyperparameters and the twin's, with a note."""
+    first = step.ranks[0]
+    for of_ranks, of_twin in zip(first.hyperparameters, step.twin.hyperparameters, strict=False):
+        for name, theirs in of_ranks.items():
+            own = of_twin.get(name)
+            if isinstance(theirs, float) and isinstance(own, float) and abs(theirs - own) > 1e-6 * abs(own):
+                subject = "The learning rate" if name == "lr" else f"The optimizer's {name}"
+                ratio = f", {theirs / own:.3g} times as much," if own else ""
+                text = (
+                    f"{subject} is not one process's: at step {step.number} the ranks have "
+                    f"{theirs:.4g}{ratio} and it has {own:.4g}."
+                )
+                if (
+                    name == "lr"
+                    and "accelerate" in first.frameworks
+                    and "transformers" not in first.frameworks
+                ):
+                    text += f" {_PREPARED}"
+                yield abs(theirs - own), Note(text, f"the hyperparameter {name}")

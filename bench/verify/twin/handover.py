@@ -4,7 +4,7 @@ Most twins come by the right inputs, from a loader or by slicing for one rank. T
 gives the layout of the batch. Any others are replaced where they enter the model, and their targets where
 they enter one of torch's losses. Random draws are always replaced, in that same layout.
 
-The n-th event of a name in one of the twin's passes corresponds to the n-th of that name in each rank's pass.
+The n-th event of a kind in one of the twin's passes corresponds to the n-th of that kind in each rank's pass.
 """
 
 from collections import Counter
@@ -15,8 +15,7 @@ from torch import Tensor
 
 from bench.verify.evidence.twin import TwinUpdate
 from bench.verify.twin.layout import RowLayout, Source, SourceRow, are_close, find_layout
-from bench.verify.twin.protocol import Event, Inputs, call_name, target_name
-from bench.verify.twin.updates import ModelCall
+from bench.verify.twin.protocol import Event, Inputs
 
 _ELEMENTS_LOOKED_AT = 4096
 
@@ -24,46 +23,29 @@ Events = dict[Source, Event]
 
 
 class Handover:
-    """Hands over the events of one step, given each rank's inputs and number of backward passes."""
+    """Hands over one step's events, given each rank's inputs and number of passes. It notes in `update`."""
 
-    def __init__(self, ranks: Sequence[Inputs], passes: Sequence[int], interleaved: bool) -> None:
+    def __init__(
+        self, ranks: Sequence[Inputs], passes: list[int], interleaved: bool, update: TwinUpdate
+    ) -> None:
         self.has_replaced = False  # the inputs of a model
         self._ranks = ranks
         self._passes = passes
         self._interleaved = interleaved
         self._all = sorted(Source(n, rank) for rank, count in enumerate(passes) for n in range(count))
-        self._found = TwinUpdate()  # for `report_to`
+        self.passes_needed = len(self._all) if interleaved else max(passes)
+        self._update = update
         self._pass = 0
         self._used: set[SourceRow] = set()  # by earlier passes
         # Of this pass:
         self.layout: RowLayout | None = None
-        self._counts = Counter[str]()  # of the events, by name
+        self._counts = Counter[str]()  # of the events, by kind
         self._draws_for_each_sample: set[str] = set()
-
-    @property
-    def passes_needed(self) -> int:
-        return len(self._all) if self._interleaved else max(self._passes)
-
-    def doubt(self, reason: str) -> None:
-        """Note why the twin may not have had just what the ranks had."""
-        if reason not in self._found.uncertain:
-            self._found.uncertain.append(reason)
-
-    def doubt_draw(self, reason: str) -> None:
-        self.doubt(reason)
-        self._found.other_draw = self._found.other_draw or reason
-
-    def report_to(self, update: TwinUpdate) -> None:
-        update.uncertain = self._found.uncertain
-        update.other_draw = self._found.other_draw
-        update.shared_draw = self._found.shared_draw
-        update.shared_mask = self._found.shared_mask
-        update.is_enlarged |= self._found.is_enlarged
 
     def end_pass(self) -> None:
         for name in self._draws_for_each_sample:
             if self._counts[name] < len(self._recorded(self._sources()[0], name)):
-                self.doubt(f"the ranks called {name} more often than the twin")
+                self._update.doubt(f"the ranks called {name} more often than the twin")
         if self.layout:
             self._used.update(self.layout.rows)
         self._pass += 1
@@ -71,14 +53,14 @@ class Handover:
         self._counts.clear()
         self._draws_for_each_sample.clear()
 
-    def call(self, call: ModelCall, has_loaded: bool) -> dict[str, Tensor]:
+    def call(self, call: Event, has_loaded: bool) -> dict[str, Tensor]:
         """Find a call's inputs among the ranks', or else return the tensors that are to replace them."""
-        name = call_name(call.name, call.is_training)
+        name = call.kind
         ordinal = self._next(name)
         events = self._events(name, ordinal, self._sources())
         if not events:
             if call.is_training:
-                self.doubt(f"the ranks did not call {call.name} where the twin did")
+                self._update.doubt(f"the ranks did not call {call.name} where the twin did")
             return {}
         sizes = {source: event.rows for source, event in events.items()}
         expected = self.layout if self.layout and self.layout.sizes == sizes else RowLayout.joined(sizes)
@@ -92,7 +74,7 @@ class Handover:
             if call.rows == len(expected.rows) > 0:
                 self.layout = expected
             elif call.is_training and not (call.tensors or self.layout or has_loaded):
-                self.doubt(f"the inputs of {call.name} could not be seen")
+                self._update.doubt(f"the inputs of {call.name} could not be seen")
             return {}
         main = max(varying, key=lambda place: _variety(varying[place]))
         everywhere = _parts(self._events(name, ordinal, self._all), main)
@@ -102,41 +84,43 @@ class Handover:
         self.layout = layout
         events = self._events(name, ordinal, layout.sizes)
         if call.is_training and not all(layout.gives(_parts(events, p), own) for p, own in varying.items()):
-            self.doubt(f"some of {name} were not the ranks'")
+            self._update.doubt(f"some of the inputs of {name} were not the ranks'")
         return {}
 
-    def target(self, loss: str, prediction: Tensor, own: Tensor) -> Tensor:
+    def target(self, target: Event) -> Tensor:
         """Return the ranks' targets if the model's inputs were replaced, and else the twin's own."""
-        name = target_name(loss)
-        ordinal = self._next(name)
+        own = target.tensors[""]
+        ordinal = self._next(target.kind)
         if not (self.has_replaced and self.layout):
             return own
-        given = self.layout.gather(_parts(self._events(name, ordinal, self.layout.sizes)), own)
-        return given if given is not None and len(given) == len(prediction) else own
+        given = self.layout.gather(_parts(self._events(target.kind, ordinal, self.layout.sizes)), own)
+        return given if given is not None and len(given) == target.rows else own
 
-    def draw(self, name: str, own: Tensor, is_training: bool, is_mask: bool) -> Tensor:
+    def draw(self, draw: Event, is_mask: bool) -> Tensor:
         """Return the ranks' random numbers in the shape of the twin's, or its own if they do not fit."""
+        name, own = draw.kind, draw.tensors[""]
         parts = _parts(self._events(name, self._next(name), self._sources()))
         if not parts:
-            if is_training and self.layout:
-                self.doubt_draw(f"the ranks did not call {name} where the twin did")
+            if draw.is_training and self.layout:
+                self._update.doubt(f"the ranks did not call {name} where the twin did", is_draw=True)
             return own
         first, *others = parts.values()
         are_equal = all(torch.equal(first, other) for other in others)
         if own.shape == first.shape:
             if not are_equal:
-                self.doubt_draw(f"each rank drew its own {name}, where the twin draws only one")
+                reason = f"each rank drew its own {name}, where the twin draws only one"
+                self._update.doubt(reason, is_draw=True)
             return first.to(own.device, own.dtype)
         given = None if name.startswith("randperm") else self._joined_draws(parts, own, first.dim())
         if given is None:
-            self.doubt_draw(f"{name} cannot be handed over")
+            self._update.doubt(f"{name} cannot be handed over", is_draw=True)
             return own
         self._draws_for_each_sample.add(name)
         if are_equal and others and first.unique().numel() > 1:
             if is_mask:
-                self._found.shared_mask = name
+                self._update.shares_masks = True
             else:
-                self._found.shared_draw = self._found.shared_draw or name
+                self._update.shared_draw = self._update.shared_draw or name
         return given
 
     def _joined_draws(self, parts: dict[Source, Tensor], own: Tensor, dims: int) -> Tensor | None:
@@ -194,7 +178,7 @@ class Handover:
             return None
         return find_layout(own, parts, self._used) or find_layout(own, everywhere, self._used)
 
-    def _replace(self, call: ModelCall, layout: RowLayout, events: Events) -> dict[str, Tensor]:
+    def _replace(self, call: Event, layout: RowLayout, events: Events) -> dict[str, Tensor]:
         replaced = {}
         for place, own in call.tensors.items():
             parts = _parts(events, place)
@@ -202,11 +186,13 @@ class Handover:
             if given is not None:
                 replaced[place] = given
             elif not all(are_close(own, part) for part in parts.values()):
-                self.doubt(f"the inputs of {call.name} were not the ranks', and could not be replaced")
+                self._update.doubt(
+                    f"the inputs of {call.name} were not the ranks', and could not be replaced"
+                )
                 return {}
         self.layout = layout
         self.has_replaced = True
-        self._found.is_enlarged |= len(layout.rows) > call.rows
+        self._update.is_enlarged |= len(layout.rows) > call.rows
         return replaced
 
 

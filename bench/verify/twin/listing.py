@@ -15,7 +15,6 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, Subset
 
 from bench.probe import generators, loaders
@@ -23,15 +22,14 @@ from bench.probe.hooks import Loader
 from bench.probe.mailbox import Mailbox, dumps, wait_until
 from bench.probe.private.data import fetch_samples, index_sampler
 from bench.system.devices import seed_everything
-from bench.verify.evidence.twin import LEAST_ORDERED, Epoch
+from bench.verify.evidence.twin import Epoch, Numbers
+from bench.verify.rules.loaders import LEAST_ORDERED
 from bench.verify.twin.protocol import DATASETS
 
 _MOST_KEPT = 4_000_000
 _THINNING = 11  # a prime, so that it has nothing in common with the usual strides
 _CHUNK = 2**16
 _DRAWS_WANTED = 50_000  # from a sampler that draws at random, to know how often it gives each sample
-
-Numbers = NDArray[np.int64]
 
 
 def time_allowed(timeout: float) -> float:
@@ -45,25 +43,25 @@ def time_allowed(timeout: float) -> float:
 class Listing:
     """One epoch, which can be read in several goes.
 
-    `batches` gives the samples' numbers. `translate` turns them into indices of the dataset beneath subsets.
+    `batches` gives the identities of a stream's samples, or else what the loader's sampler gives. If those
+    are listed `by_index`, the indices are translated into those of the dataset beneath any subsets.
     """
 
-    def __init__(
-        self,
-        loader: Loader,
-        batches: Iterable[Sequence[int]],
-        by_content: bool,
-        translate: Callable[[Numbers], Numbers] = lambda numbers: numbers,
-    ) -> None:
+    def __init__(self, loader: Loader, batches: Iterable[Any], by_index: bool) -> None:
         self._loader = loader
-        self._batches = iter(batches)
-        self._translate = translate
-        self._by_content = by_content
-        self._kept: list[Numbers] = []
+        self._by_index = by_index and not loaders.is_stream(loader)
+        self._subsets = _beneath_subsets(loader.dataset)[1] if self._by_index else []
+        # Some samplers do all their work in `__iter__`, which `chain` puts off until the reading.
+        self._batches = map(self._numbers_of, chain(batches))
+        self._kept = [np.empty(0, np.int64)]
         self._modulus = 1
         self._read = self._batches_read = 0
         self._batch_sizes: set[int] = set()
         self._has_ended = self._is_given_up = False
+        numbers = _as_range(loader) if self._by_index else None
+        if numbers and len(numbers) > _MOST_KEPT and all(isinstance(s, range) for s in self._subsets):
+            first, second = map(int, self._translated(numbers[:2]))
+            self._take_range(range(first, first + (second - first) * len(numbers), second - first))
 
     def read(self, seconds: float) -> Epoch:
         """Go on for that long at most, and return all that is known by then."""
@@ -87,7 +85,22 @@ class Listing:
         self._keep(waiting)
         return self._epoch()
 
-    def take_range(self, numbers: range, batch_size: int) -> None:
+    def _numbers_of(self, batch: Any) -> Any:
+        if self._by_index:
+            return _indices(batch)
+        if loaders.is_stream(self._loader):
+            return batch
+        return [loaders.digest(dumps(sample)) for sample in fetch_samples(self._loader, batch)]
+
+    def _translated(self, given: Sequence[int]) -> Numbers:
+        numbers = np.array(given, np.int64)
+        for indices in self._subsets:
+            numbers = (
+                indices.start + indices.step * numbers if isinstance(indices, range) else indices[numbers]
+            )
+        return numbers
+
+    def _take_range(self, numbers: range) -> None:
         """Take the whole epoch by arithmetic, as a billion samples need."""
         while len(numbers) > _MOST_KEPT * self._modulus:
             self._modulus *= _THINNING
@@ -98,11 +111,11 @@ class Listing:
             self._kept = [np.arange(kept.start, kept.stop, kept.step)]
         self._has_ended = True
         self._read = len(numbers)
-        self._batch_sizes = {batch_size}
+        self._batch_sizes = {self._loader.batch_size or 1}
         self._batches_read = len(index_sampler(self._loader))
 
     def _keep(self, chunk: list[int]) -> None:
-        numbers = self._translate(np.array(chunk, np.int64))
+        numbers = self._translated(chunk)
         if not self._read and len(numbers) >= _CHUNK and not self._stated_size():
             # If the loader gives a few samples over and over, reading on would show no more.
             self._is_given_up = Epoch(numbers, 1, None, len(numbers)).goes_round
@@ -123,47 +136,17 @@ class Listing:
         return 0
 
     def _epoch(self) -> Epoch:
-        size = None
-        if self._has_ended:
-            size = self._read
-        elif self._stated_size() > self._read:
-            size = self._stated_size()
+        stated = self._stated_size() if self._stated_size() > self._read else None
         return Epoch(
-            np.concatenate([np.empty(0, np.int64), *self._kept]),
-            max(self._batch_sizes, default=1),
-            size,
-            self._read,
-            self._modulus,
-            self._by_content,
+            np.concatenate(self._kept),
+            batch_size=max(self._batch_sizes, default=1),
+            size=self._read if self._has_ended else stated,
+            read=self._read,
+            modulus=self._modulus,
+            by_content=not self._by_index,
             workers=max(1, self._loader.num_workers) if loaders.is_stream(self._loader) else 1,
             batches=self._batches_read,
         )
-
-
-def of_sampler(loader: Loader, batches: Iterable[Any], by_content: bool) -> Listing:
-    """List a map-style dataset's epoch, from its sampler's batches."""
-    if by_content:
-        fetched = (fetch_samples(loader, indices) for indices in batches)
-        return Listing(
-            loader, ([loaders.digest(dumps(s)) for s in samples] for samples in fetched), by_content
-        )
-    _, subsets = _beneath_subsets(loader.dataset)
-
-    def translate(numbers: Numbers) -> Numbers:
-        for indices in subsets:
-            if isinstance(indices, range):
-                numbers = indices.start + indices.step * numbers
-            else:
-                numbers = indices[numbers]
-        return numbers
-
-    listing = Listing(loader, map(_indices, batches), by_content, translate)
-    numbers = _as_range(loader)
-    if numbers and len(numbers) > _MOST_KEPT and all(isinstance(indices, range) for indices in subsets):
-        first, second = map(int, translate(np.array(numbers[:2])))
-        step = second - first
-        listing.take_range(range(first, first + step * len(numbers), step), loader.batch_size or 1)
-    return listing
 
 
 def _indices(batch: Any) -> list[int]:
@@ -185,13 +168,10 @@ def _as_range(loader: Loader) -> range | None:
     if type(sampler) is DistributedSampler and (sampler.num_replicas == 1 or not sampler.shuffle):
         size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
         return range(sampler.rank, size, sampler.num_replicas)
-    if (
-        type(sampler) is RandomSampler
-        and not sampler.replacement
-        and len(sampler) == len(sampler.data_source)
-    ):
+    is_permutation = type(sampler) is RandomSampler and not sampler.replacement
+    if type(sampler) is SequentialSampler or (is_permutation and len(sampler) == len(sampler.data_source)):
         return range(len(sampler))
-    return range(len(sampler)) if type(sampler) is SequentialSampler else None
+    return None
 
 
 def _beneath_subsets(dataset: Any) -> tuple[Any, list[range | Numbers]]:
@@ -222,14 +202,17 @@ def dataset_digest(dataset: Any) -> int | None:
         generators.restore(states)
 
 
-def known_by_index(mailbox: Mailbox, world_size: int, seconds: float) -> set[int]:
-    """Return the series whose dataset is the same on all ranks, so that an index names one sample."""
+def known_by_index(
+    mailbox: Mailbox, world_size: int, digests: dict[int, int | None], seconds: float
+) -> set[int]:
+    """Return the series whose dataset has these digests on all ranks, so that an index names one sample."""
+    same = {series for series, digest in digests.items() if digest is not None}
     names = [f"{DATASETS}.rank{rank}" for rank in range(world_size)]
     until = time.monotonic() + seconds / 2
-    wait_until(lambda: all(map(mailbox.has, names)) or time.monotonic() > until)
-    ranks = [mailbox.read(name) for name in names if mailbox.has(name)]
-    digests = {key: {rank[key] for rank in ranks if key in rank} for rank in ranks for key in rank}
-    return {key for key, found in digests.items() if len(found) == 1 and None not in found}
+    wait_until(lambda: not same or all(map(mailbox.has, names)) or time.monotonic() > until)
+    for theirs in map(mailbox.read, filter(mailbox.has, names)):
+        same -= {series for series, digest in theirs.items() if digest != digests.get(series)}
+    return same
 
 
 def with_further_draws(loader: Loader, epoch: Epoch, seconds: float) -> Epoch:
@@ -240,7 +223,7 @@ def with_further_draws(loader: Loader, epoch: Epoch, seconds: float) -> Epoch:
     first = np.sort(epoch.samples)
     until = time.monotonic() + seconds / 4
     while (left := until - time.monotonic()) > 0 and sum(map(len, further)) < _DRAWS_WANTED:
-        again = of_sampler(loader, index_sampler(loader), by_content=False).read(left)
+        again = Listing(loader, index_sampler(loader), by_index=True).read(left)
         if not (again.is_whole and again.read):
             break
         if not further:

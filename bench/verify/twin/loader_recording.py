@@ -42,12 +42,9 @@ class _Purpose(Enum):
 class _Reading:
     """One iterator's way through a loader."""
 
-    number: int
     loader: Loader
-    series: int
+    batch: Batch  # what all of its batches have in common
     line: str  # of the script, at which it began
-    set_epoch: str | None  # these two are as in `Batch`
-    other_choices: int
     is_after_cut: bool
     read_before: int  # as in `Epoch`
     purpose: _Purpose = _Purpose.UNKNOWN
@@ -61,8 +58,10 @@ class _Reading:
     meets_no_grad: bool = False  # the first model to run after one of its batches ran without gradients
     feeds_evaluation: bool = False  # and another loader was read before any model ran with them
 
-    def whole_stream(self) -> Iterator[list[int]]:
-        """Yield the identities of the samples in each batch, reading on where the script stopped."""
+    def whole_epoch(self) -> Iterator[Any]:
+        """Yield each batch as a `Listing` takes it, reading on where the script stopped."""
+        if self.sampled and not loaders.is_stream(self.loader):
+            yield from itertools.chain(self.sampled.taken, self.sampled.rest)
         yield from self.hashes
         if self.stream is not None:
             if loaders.sampled_by(self.stream) is not self.sampled:
@@ -87,14 +86,13 @@ class LoaderRecording(Listener):
         self._unused: _Reading | None = None  # it gave the last batch, and no model has trained since
         self._is_cut = False
         # Of this step:
-        self._fetched: list[tuple[_Reading, Batch, Loaded]] = []
+        self._fetched: list[tuple[_Reading, Loaded]] = []
         self._ended: set[int] = set()
         # By series:
         self._listed: dict[int, _Reading] = {}  # the reading in training whose epoch is to be listed
         self._latest: dict[int, _Reading] = {}  # the last in training
         self._streamed = Counter[int]()  # samples
 
-    def install(self) -> None:
         loaders.track_sampling()
         for listener in (self._datasets, self._order, self):
             listening(listener)
@@ -110,16 +108,15 @@ class LoaderRecording(Listener):
             self._unused.meets_no_grad = True
 
     def on_pass_end(self) -> None:
-        for reading, _, _ in self._fetched:
+        for reading, _ in self._fetched:
             reading.purpose = _Purpose.TRAINING
 
-    def take(self, inputs: Inputs) -> list[Batch]:
-        """Put what this step has loaded into its inputs, and return a description of each batch."""
-        fetched, self._fetched = self._fetched, []
-        inputs.ended_iterators, self._ended = self._ended, set()
-        inputs.batches = [loaded for _, _, loaded in fetched]
+    def take(self, inputs: Inputs) -> None:
+        """Put what this step has loaded into its inputs."""
+        inputs.batches = [loaded for _, loaded in self._fetched]
+        inputs.ended_iterators = self._ended
         inputs.lengths = self._lengths
-        return [batch for _, batch, _ in fetched]
+        self._fetched, self._ended = [], set()
 
     def dataset_digests(self) -> dict[int, int | None]:
         """Return a digest for each series that trains, or None for one that has no indices to go by."""
@@ -134,13 +131,7 @@ class LoaderRecording(Listener):
         readings = self._in_training()
         listed = {}
         for series, reading in readings.items():
-            if loaders.is_stream(reading.loader):
-                source = listing.Listing(reading.loader, reading.whole_stream(), by_content=True)
-            elif reading.sampled:
-                batches = itertools.chain(reading.sampled.taken, reading.sampled.rest)
-                source = listing.of_sampler(reading.loader, batches, by_content=series not in by_index)
-            else:
-                continue
+            source = listing.Listing(reading.loader, reading.whole_epoch(), series in by_index)
             epoch = source.read(seconds / len(readings))
             listed[series] = replace(epoch, read_before=reading.read_before, was_finished=reading.has_ended)
         return listed
@@ -156,7 +147,8 @@ class LoaderRecording(Listener):
         # A further loader that is read between the updates may serve an evaluation, or else a teacher model.
         first = next(iter(self._listed.values()), reading)
         is_occasional = reading.meets_no_grad and 2 * reading.batches < first.batches
-        is_evaluation = reading.series != first.series and (reading.feeds_evaluation or is_occasional)
+        is_further = reading.batch.series != first.batch.series
+        is_evaluation = is_further and (reading.feeds_evaluation or is_occasional)
         return reading.purpose == _Purpose.TRAINING and not is_evaluation
 
     # The probe's events.
@@ -175,13 +167,17 @@ class LoaderRecording(Listener):
             real = begin()
             with suppress(TypeError, NotImplementedError):
                 self._lengths[self._datasets.of(loader), None] = DataLoader.__len__(loader)
-        line = script_line()
-        series = self._series_of(loader, line)
         self._order.begin_epoch(loader)
-        order = self._order.last_set_epoch, self._order.other_choices
-        reading = _Reading(
-            next(self._numbers), loader, series, line, *order, self._is_cut, self._streamed[series]
+        line = script_line()
+        batch = Batch(
+            iterator=next(self._numbers),
+            dataset=self._datasets.of(loader),
+            is_shuffled=loaders.is_shuffled(loader),
+            series=self._series_of(loader, line),
+            set_epoch=self._order.last_set_epoch,
+            other_choices=self._order.other_choices,
         )
+        reading = _Reading(loader, batch, line, self._is_cut, self._streamed[batch.series])
         return LoaderIterator(loader, partial(self._fetch, reading, real), real)
 
     def _is_recording(self) -> bool:
@@ -216,7 +212,7 @@ class LoaderRecording(Listener):
             except StopIteration:
                 reading.has_ended = True
                 reading.stream = None
-                self._ended.add(reading.number)
+                self._ended.add(reading.batch.iterator)
                 raise
             reading.batches += 1
             if isinstance(fetched, Collated) and not is_evaluation:
@@ -226,45 +222,39 @@ class LoaderRecording(Listener):
 
     def _follow(self, reading: _Reading, collated: Collated, real: Iterator[Any]) -> None:
         """Bring what is known of a reading up to date with its latest batch."""
+        series = reading.batch.series
         is_stream = loaders.is_stream(reading.loader)
         reading.sampled = loaders.sampled_by(real)
         reading.no_grad_calls = self._no_grad_calls
         reading.bytes_kept += len(collated.samples or b"")
         if is_stream:
             reading.hashes.append(collated.identities)
-            self._streamed[reading.series] += collated.size
+            self._streamed[series] += collated.size
         unused, self._unused = self._unused, reading
         if unused and unused is not reading and unused.no_grad_calls != self._no_grad_calls:
             unused.feeds_evaluation = True
-        has_room = reading.series in self._listed or len(self._listed) < _MOST_LOADERS_LISTED
+        has_room = series in self._listed or len(self._listed) < _MOST_LOADERS_LISTED
         if reading.purpose == _Purpose.TRAINING and has_room:
-            self._latest[reading.series] = reading
-            listed = self._listed.setdefault(reading.series, reading)
+            self._latest[series] = reading
+            listed = self._listed.setdefault(series, reading)
             # A stream that the script has left cannot be read on, since its workers may serve a later epoch.
             if is_stream and not listed.has_ended:
                 listed.stream = None
                 reading.stream = real
-                self._listed[reading.series] = reading
+                self._listed[series] = reading
 
     def _keep(self, reading: _Reading, collated: Collated) -> None:
         number = reading.batches - 1
-        digest = loaders.digest(collated.samples or b"")
-        batch = Batch(
-            iterator=reading.number,
-            dataset=self._datasets.of(reading.loader),
+        batch = reading.batch._replace(
             number=number,
             indices=loaders.whole_numbers(reading.sampled.taken[number]) if reading.sampled else None,
             drawn_from=collated.drawn_from,
-            is_shuffled=loaders.is_shuffled(reading.loader),
             is_training=self._trains(reading),
-            series=reading.series,
             hashes=collated.hashes,
-            digest=digest,
-            set_epoch=reading.set_epoch,
-            other_choices=reading.other_choices,
+            digest=loaders.digest(collated.samples or b""),
         )
-        loaded = Loaded(reading.number, collated.size, digest, collated.samples, generators.global_states())
-        self._fetched.append((reading, batch, loaded))
+        loaded = Loaded(batch, collated.size, collated.samples, generators.global_states())
+        self._fetched.append((reading, loaded))
 
 
 def _batch_of(fetched: Any) -> Any:

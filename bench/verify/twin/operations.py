@@ -6,17 +6,17 @@ them in a rank and replaces them in the twin.
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from bench.probe import frames, generators
 from bench.probe.private.tensors import DISTRIBUTION_DRAWS
-
-if TYPE_CHECKING:
-    from bench.verify.twin.updates import UpdateListener
+from bench.verify.twin.protocol import Event
+from bench.verify.twin.updates import UpdateListener
 
 Function = Callable[..., Any]
 
@@ -46,7 +46,7 @@ _PRODUCTS = (torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__
 class Operations(TorchFunctionMode):
     """Passes each of those operations to its handler, while the listener is on."""
 
-    def __init__(self, listener: "UpdateListener") -> None:
+    def __init__(self, listener: UpdateListener) -> None:
         super().__init__()
         self._listener = listener
         self._handlers: dict[Function, Function] = {
@@ -77,7 +77,8 @@ class Operations(TorchFunctionMode):
             probability = kwargs.get(name)
             kwargs[name] = 0.0
         if probability and kwargs.get("training", True) and torch.is_grad_enabled():
-            self._listener.on_dropout()
+            update = self._listener.update
+            update.dropout_state = update.dropout_state or self._listener.guarded(generators.torch_state)
         return function(*args, **kwargs)
 
     def _draw(self, function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +87,10 @@ class Operations(TorchFunctionMode):
         return self._hand_over(function.__name__, partial(function, *args, **kwargs))
 
     def _hand_over(self, operation: str, draw: Callable[[], Tensor]) -> Tensor:
-        return self._listener.on_draw(operation, draw) if self._listener.models.are_built else draw()
+        if not self._listener.models.are_built:
+            return draw()
+        line = frames.file_and_line(frames.caller(skip_torch=True))
+        return self._listener.on_draw(f"{operation.strip('_')} at {line}", draw)
 
     def _gumbel_softmax(
         self, _: Function, logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1
@@ -100,7 +104,8 @@ class Operations(TorchFunctionMode):
 
     def _loss(self, function: Function, prediction: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
         if prediction.requires_grad and not target.requires_grad and target.dim() and prediction.dim():
-            target = self._listener.guarded(self._listener.on_target, function.__name__, prediction, target)
+            event = Event(f"the target of {function.__name__}", True, {"": target}, len(prediction))
+            target = self._listener.guarded(self._listener.on_target, event)
         return function(prediction, target, *args, **kwargs)
 
     def _batch_norm(self, function: Function, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -109,11 +114,13 @@ class Operations(TorchFunctionMode):
         return self._listener.on_batch_norm(lambda part: function(part, *args, **kwargs), batch)
 
     def _scaling(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        """Note a divisor that may be a batch size, unlike one by which a layer or a framework scales."""
         match args:
-            case (Tensor(requires_grad=True) as dividend, int() | float() as divisor) if (
-                function in _DIVISIONS
-            ):
-                self._listener.on_divisor(dividend, divisor)
-            case (Tensor(requires_grad=True) as dividend, float() as factor) if factor:
-                self._listener.on_divisor(dividend, 1 / factor)
+            case (Tensor(requires_grad=True) as scaled, int() | float() as number) if number:
+                is_division = function in _DIVISIONS
+                is_in_layer = scaled.dim() and self._listener.callers
+                may_divide_loss = (is_division or isinstance(number, float)) and not is_in_layer
+                if may_divide_loss and frames.is_script(frames.caller(skip_torch=True).f_code.co_filename):
+                    divisor = number if is_division else 1 / number
+                    self._listener.update.gradients.divisors.add(round(abs(divisor), 6))
         return function(*args, **kwargs)

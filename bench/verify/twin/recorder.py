@@ -6,23 +6,18 @@ may cut it short so that the next one is seen to begin.
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from bench.errors import plural
-from bench.probe import generators
-from bench.probe.frames import calling_frameworks
-from bench.probe.hooks import Unwatchable
+from bench.probe import frames, generators
+from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
-from bench.probe.positions import Positions
 from bench.probe.shards import Shard, is_ordinary
 from bench.system.patching import around
 from bench.system.tensors import is_dense, tensors_in
@@ -30,21 +25,10 @@ from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import LEAST_ELEMENTS, Loss
 from bench.verify.evidence.twin import RankUpdate
-from bench.verify.twin import protocol
-from bench.verify.twin.listing import known_by_index, time_allowed
+from bench.verify.twin import listing, protocol
 from bench.verify.twin.loader_recording import LoaderRecording
-from bench.verify.twin.protocol import (
-    DATASETS,
-    EPOCHS,
-    FOR_TWIN,
-    GO_ON,
-    LATER,
-    RELEASED,
-    Event,
-    Inputs,
-    ProbeSpec,
-)
-from bench.verify.twin.updates import ModelCall, UpdateListener
+from bench.verify.twin.protocol import RELEASED, Event, Inputs
+from bench.verify.twin.updates import UpdateListener
 
 _MOST_BYTES_A_STEP = 2**30
 # Of one model in one pass. Any more are an evaluation's.
@@ -60,12 +44,10 @@ class Recorder(UpdateListener):
 
     update: RankUpdate
 
-    def __init__(self, spec: ProbeSpec) -> None:
-        super().__init__(spec)
-        self.update = RankUpdate()
+    def __init__(self, spec: protocol.ProbeSpec) -> None:
+        super().__init__(spec, "rank-1", RankUpdate())
         self._rank = -1  # until the script joins its process group
         self._world_size = 0
-        self._positions = Positions(self.mailbox)
         self._loaders = LoaderRecording(lambda: self.is_on, self._loading)
         self._unseen = generators.UnseenDraws()
         self._inputs = Inputs()
@@ -77,44 +59,33 @@ class Recorder(UpdateListener):
         self._superseded: list[str] = []  # files that the twin may still need for its present step
         self._file_numbers = itertools.count()
 
-    @property
-    def name(self) -> str:
-        return f"rank{self._rank}"
-
-    def install(self, modes: Sequence[TorchFunctionMode]) -> None:
-        super().install(modes)
         generators.track_numpy_generators()
-        self._loaders.install()
-        self._positions.track_collectives()
-        around(DistributedDataParallel, "register_comm_hook")(self._register_comm_hook)
+        self.positions.track_collectives()
+        around(nn.parallel.DistributedDataParallel, "register_comm_hook")(self._register_comm_hook)
 
-    def on_process_group(self, rank: int, world_size: int) -> None:
+    def joining(self, rank: int, world_size: int) -> AbstractContextManager[None]:
+        """Return the context in which the script joins its process group."""
         if world_size == 1 or not (self.spec.strategy.spawns or world_size == self.spec.ranks):
             self.give_up(
                 f"the script asked for {plural(world_size, 'rank')}, and not ranks={self.spec.ranks}. Set "
                 "ranks, or the script's own argument for it."
             )
         self._rank = rank
-        self._positions.open(rank, world_size)
+        self.name = f"rank{rank}"
+        self.positions.open(rank, world_size)
+        return self.positions.inside("init_process_group")
 
-    def inside(self, operation: str) -> AbstractContextManager[None]:
-        return self._positions.inside(operation)
-
-    def on_new_optimizer(self, optimizer: Optimizer) -> None:
-        self.guarded(self._forget_draws_of_set_up)
-
-    def _forget_draws_of_set_up(self) -> None:
-        """Call this after anything from which the first step may begin."""
-        if not (self.step or self.update.calls):
-            self._unseen.restart()
+    def on_new_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if not (self.step or self.update.passes):  # what was drawn until now served the script's set-up
+            self.guarded(self._unseen.restart)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
         """Leave a loader to itself. What it draws reaches the twin with the samples."""
-        with self.paused():
-            with self._unseen.seen():
-                yield
-            self._forget_draws_of_set_up()
+        with self.paused(), self._unseen.seen():
+            yield
+            if not (self.step or self.update.calls):  # the first step may begin with this batch
+                self._unseen.restart()
 
     # The inputs of a step.
 
@@ -148,41 +119,38 @@ class Recorder(UpdateListener):
         """Return whether this rank posts a tensor. Where each has all of it, only rank 0 does."""
         return shard.is_sharded or self._rank == 0
 
-    def on_inputs(self, call: ModelCall) -> dict[str, Tensor]:
-        name = protocol.call_name(call.name, call.is_training)
+    def on_inputs(self, call: Event) -> dict[str, Tensor]:
         self._loaders.on_model_call(call.is_training)
         if call.is_training and sum(tensor.numel() for tensor in call.tensors.values()) >= LEAST_ELEMENTS:
             self.update.evidence.inputs.append(tuple(map(fingerprint, call.tensors.values())))
-        earlier = self._inputs.events.get((self.update.passes, name), ())
+        earlier = self._inputs.events.get((self.update.passes, call.kind), ())
         if call.is_training or len(earlier) < _MOST_CALLS_WITHOUT_GRADIENTS:
-            self._keep(name, call.rows, call.tensors)
+            self._keep(call)
         return {}
 
-    def on_output(self, output: Any) -> None:
-        self._dtypes |= {tensor.dtype for tensor in tensors_in(output)}
+    def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self.is_on and torch.is_grad_enabled():
+            self._dtypes |= {tensor.dtype for tensor in tensors_in(output)}
 
-    def on_dropout(self) -> None:
-        self.update.dropout_state = self.update.dropout_state or self.guarded(generators.torch_state)
-
-    def on_draw(self, operation: str, draw: Callable[[], Tensor]) -> Tensor:
+    def on_draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
         with self.paused(), self._unseen.seen():
             drawn = draw()
-        self.guarded(self._keep, protocol.draw_name(operation), 0, {"": drawn})
+        self.guarded(self._keep, Event(name, torch.is_grad_enabled(), {"": drawn}))
         return drawn
 
-    def on_target(self, loss: str, prediction: Tensor, target: Tensor) -> Tensor:
-        self._keep(protocol.target_name(loss), 0, {"": target})
-        return target
+    def on_target(self, target: Event) -> Tensor:
+        self._keep(target)
+        return target.tensors[""]
 
     def on_batch_norm(self, normalize: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
         if self.callers:
             self._inputs.batch_norms.add(self.models.name_of(self.callers[-1]))
         return normalize(batch)
 
-    def _keep(self, name: str, rows: int, tensors: dict[str, Tensor]) -> None:
+    def _keep(self, event: Event) -> None:
         """Add an event to the step's inputs, with copies of its tensors."""
         tensors = {
-            place: t for place, t in tensors.items() if is_ordinary(t) and is_dense(t) and not t.is_meta
+            key: t for key, t in event.tensors.items() if is_ordinary(t) and is_dense(t) and not t.is_meta
         }
         self._bytes_kept += sum(tensor.nbytes for tensor in tensors.values())
         if self._bytes_kept > _MOST_BYTES_A_STEP:
@@ -192,7 +160,8 @@ class Recorder(UpdateListener):
             copies = {place: tensor.detach().to("cpu", copy=True) for place, tensor in tensors.items()}
             for copy in copies.values():
                 copy.data_ptr()  # this raises under vmap, where a tensor has no memory of its own
-            self._inputs.events.setdefault((self.update.passes, name), []).append(Event(rows, copies))
+            kept = self._inputs.events.setdefault((self.update.passes, event.kind), [])
+            kept.append(event._replace(tensors=copies))
 
     # Its results.
 
@@ -201,7 +170,7 @@ class Recorder(UpdateListener):
         if loss is not None and is_ordinary(loss) and loss.numel() == 1 and not loss.is_complex():
             self.update.evidence.loss = Loss(value=float(loss))
 
-    def _register_comm_hook(self, original: Callable[..., None], ddp: Any, state: Any, hook: Any) -> None:
+    def _register_comm_hook(self, original: Hook, ddp: Any, state: Any, hook: Any) -> None:
         name = getattr(hook, "__name__", "")
         if any(word in name.lower() for word in ("compress", "powersgd", "quantization")):
             self._compression = name
@@ -226,25 +195,26 @@ class Recorder(UpdateListener):
     def on_step_end(self) -> None:
         if self._rank < 0:
             raise Unwatchable("the script trains without calling init_process_group, so it has no ranks.")
-        self._positions.updates += 1
+        self.positions.updates += 1
         update = self.update
         inputs, self._inputs = self._inputs, Inputs()
         self._bytes_kept = 0
-        update.batches = self._loaders.take(inputs)
+        self._loaders.take(inputs)
+        update.batches = [loaded.batch for loaded in inputs.batches]
         update.evidence.step = self.step
         update.evidence.passes = update.passes
         update.unseen_randomness |= self._unseen.take()
         update.roundoff = max(unit_roundoff(d) for d in {torch.float32, *self._dtypes} if d.is_floating_point)
         update.compression = self._compression
-        update.frameworks = calling_frameworks()
+        update.frameworks = frames.calling_frameworks()
         update.world_size = self._world_size = dist.get_world_size()
         if self.step >= self.spec.steps and self._rank == 0:
-            self.mailbox.post(f"{LATER}.{self.step - self.spec.steps}", update.batches)
+            self.mailbox.post(f"{protocol.LATER}.{self.step - self.spec.steps}", update.batches)
         if self.mailbox.has(RELEASED):
             return
         self.mailbox.post(f"{self.step}/{self.name}.inputs", inputs)
         self.mailbox.post(f"{self.step}/{self.name}", update)
-        with self._positions.inside(FOR_TWIN, uses_gpu=False):
+        with self.positions.inside(protocol.FOR_TWIN, uses_gpu=False):
             wait_until(lambda: not self.mailbox.has(str(self.step - 1)) or self.mailbox.has(RELEASED))
         while self._superseded:
             self.mailbox.remove(self._superseded.pop())
@@ -261,20 +231,19 @@ class Recorder(UpdateListener):
         """Wait here, unless the launcher wants to see how the script begins its next epoch."""
         self.mailbox.post(f"{END}.{self.name}", (self.step,))
         self.guarded(self._post_epochs)
-        wait_until(lambda: self.mailbox.has(GO_ON))
+        wait_until(lambda: self.mailbox.has(protocol.GO_ON))
         print(_GOING_ON, file=sys.stderr)
         self._loaders.cut_short()
 
     def _post_epochs(self) -> None:
         listed = None
-        seconds = time_allowed(self.spec.timeout)
+        seconds = listing.time_allowed(self.spec.timeout)
         has_crashed = self.step < self.spec.steps and hasattr(sys, "last_value")
         # A launch in float32 follows one that has judged the data.
         if not (self.spec.strategy.in_float32 or has_crashed):
             with suppress(Exception):  # the verdict then says that the epoch was not judged
                 digests = self._loaders.dataset_digests()
-                self.mailbox.post(f"{DATASETS}.{self.name}", digests)
-                has_indices = any(digests.values())
-                by_index = known_by_index(self.mailbox, self._world_size, seconds) if has_indices else set()
+                self.mailbox.post(f"{protocol.DATASETS}.{self.name}", digests)
+                by_index = listing.known_by_index(self.mailbox, self._world_size, digests, seconds)
                 listed = self._loaders.list_epochs(by_index, seconds)
-        self.mailbox.post(f"{EPOCHS}.{self.name}", listed)
+        self.mailbox.post(f"{protocol.EPOCHS}.{self.name}", listed)

@@ -5,37 +5,37 @@ them. `on_inputs` does the same for the inputs of each call. Each backward pass 
 gradients. Before the update, `on_gradients` gets what has reached the optimizer, and `on_step_end` posts all.
 """
 
+import math
+import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import IntEnum
 from pathlib import Path
-from threading import Event
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from bench.errors import format_error
-from bench.probe import frames, frameworks
+from bench.probe import frameworks
 from bench.probe.hooks import Arguments, BackwardPass, Hook, Listener, Unwatchable, is_in_backward, listening
-from bench.probe.mailbox import GAVE_UP, RELAUNCH, Mailbox
+from bench.probe.mailbox import GAVE_UP, QUIT, RELAUNCH, Mailbox
 from bench.probe.models import SEPARATOR, Model, Models, is_wrapper, parameter_places, parameters_of
+from bench.probe.positions import Positions
 from bench.probe.private.autograd import SCALE_GRADIENTS
 from bench.probe.private.tensors import leaves_by_path, local_part, plain_operations, with_leaves
 from bench.probe.shards import GradientHooks, Piece, Shard, is_ordinary, shard_of, shards_of
 from bench.system.patching import around
+from bench.system.tensors import is_dense
 from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
-from bench.verify.twin.operations import Operations
-from bench.verify.twin.protocol import ProbeSpec
+from bench.verify.twin.protocol import Event, ProbeSpec
 
 T = TypeVar("T")
 
@@ -44,16 +44,6 @@ LOOSE = f"optimizer{SEPARATOR}"  # stands for a model, in the name of a paramete
 _STEPS_A_PASS_IS_KEPT = 4
 # Multiplying by a power of two rounds nothing.
 _TOO_SMALL_TO_CLIP = 2.0**-24
-
-
-@dataclass(frozen=True)
-class ModelCall:
-    """A call of a module that no other module has called."""
-
-    name: str
-    rows: int  # the length of its first tensor
-    tensors: dict[str, Tensor]  # those that carry no gradient, by their place among the arguments
-    is_training: bool  # gradients are enabled
 
 
 class _Synced(IntEnum):
@@ -65,66 +55,53 @@ class _Synced(IntEnum):
 
 
 class UpdateListener(Listener, ABC):
-    """Follows a script's updates. A subclass says what becomes of the weights, inputs and gradients."""
+    """Follows a script's updates. A subclass says what becomes of the weights, inputs and gradients.
 
-    update: Update  # of the step that is under way
+    Making one patches torch for the rest of the process's life.
+    """
 
-    def __init__(self, spec: ProbeSpec) -> None:
+    def __init__(self, spec: ProbeSpec, name: str, update: Update) -> None:
         self.spec = spec
+        self.name = name  # of the process, in the mailbox
+        self.update = update  # of the step that is under way
         self.mailbox = Mailbox(Path(spec.mailbox))
+        self.positions = Positions(self.mailbox)  # only a rank opens them
         self.models = Models()
         self.step = 0
         self.notes: dict[str, str] = {}  # by topic
         self.callers: list[nn.Module] = []  # the modules that are running, without the outermost wrappers
-        self.has_ended = False
-        self._is_paused = self._is_in_deepspeed_step = False
+        self._is_paused = self._has_ended = self._is_in_deepspeed_step = False
         self._known: dict[str, Model] = {}
         self._trained: dict[str, Model] = {}  # those of them that were called with gradients
-        self._gradient_hooks = GradientHooks(self._see_local_gradient)
+        self._gradient_hooks = GradientHooks(lambda *seen: self.guarded(self._see_local_gradient, *seen))
         self._passes: deque[list[Sketches]] = deque([[]], _STEPS_A_PASS_IS_KEPT)  # for each recent step
         # Of this step:
         self._synced: dict[str, _Synced] = {}
         self._state_hashes: dict[str, int] = {}
         self._evaluations = 0  # of the gradient, of which L-BFGS makes several
 
-    def install(self, modes: Sequence[TorchFunctionMode]) -> None:
-        """Listen for the rest of the process's life, above the stand-ins' modes."""
-        self.modes = [*modes, Operations(self)]
-        for listener in (self.models, self._gradient_hooks, self):
-            listening(listener)
+        listening(self.models)
+        listening(self._gradient_hooks)
         around(*SCALE_GRADIENTS)(self._clip)
         around(nn.utils, "clip_grads_with_norm_")(self._clip)
-        frameworks.around_deepspeed_step(self._deepspeed_step)
+        frameworks.patch_once_imported(*frameworks.DEEPSPEED_STEP, self._deepspeed_step)
 
     # What a subclass provides.
-
-    @property
-    @abstractmethod
-    def name(self) -> str:
-        """The process's name in the mailbox."""
-
-    @abstractmethod
-    def on_process_group(self, rank: int, world_size: int) -> None:
-        """The script is about to join its process group."""
 
     @abstractmethod
     def sync(self, model: str, shards: dict[str, Shard], is_training: bool) -> None:
         """Post or take a model's weights, before its first call in a step and its first with gradients."""
 
     @abstractmethod
-    def on_inputs(self, call: ModelCall) -> dict[str, Tensor]:
-        """Return those of a call's tensors that are to be replaced."""
+    def on_inputs(self, call: Event) -> dict[str, Tensor]:
+        """Return those tensors that are to be replaced, in a call that no other module has made."""
 
     @abstractmethod
-    def on_output(self, output: Any) -> None:
-        """A module has returned this, with gradients enabled."""
-
-    @abstractmethod
-    def on_draw(self, operation: str, draw: Callable[[], Tensor]) -> Tensor:
+    def on_draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
         """Return the result of a random operation, which `draw` makes."""
 
     @abstractmethod
-    def on_target(self, loss: str, prediction: Tensor, target: Tensor) -> Tensor:
+    def on_target(self, target: Event) -> Tensor:
         """Return the target that one of torch's losses is to get."""
 
     @abstractmethod
@@ -144,26 +121,19 @@ class UpdateListener(Listener, ABC):
         """Post `update`."""
 
     @abstractmethod
-    def on_end(self) -> None:
-        """The process has made its last step, or is exiting."""
-
-    @abstractmethod
     def after_last_step(self) -> None:
         """The process has made as many steps as the launch asked for."""
 
-    def on_dropout(self) -> None:
-        """The script would have dropped something out."""
-
-    def inside(self, operation: str) -> AbstractContextManager[None]:
-        """Return a context for an operation in which a rank may wait for the others."""
-        return nullcontext()
+    @abstractmethod
+    def on_end(self) -> None:
+        """The process has trained, and will make no further step."""
 
     # The guard.
 
     @property
     def is_on(self) -> bool:
         """Whether an event is the script's, and not of our own code or a loader's worker."""
-        return not (self._is_paused or self.has_ended) and get_worker_info() is None
+        return not (self._is_paused or self._has_ended) and get_worker_info() is None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -198,13 +168,16 @@ class UpdateListener(Listener, ABC):
     def halt(self) -> NoReturn:
         """Wait until the launcher ends the process. The others may still need its connections."""
         while True:
-            Event().wait()
+            threading.Event().wait()
 
-    def end(self) -> None:
+    def end(self, how_it_quit: str | None = None) -> None:
         """Stop listening, after `on_end` if the script has trained."""
+        if how_it_quit and not self._has_ended:
+            self.mailbox.post(f"{QUIT}.{self.name}", how_it_quit)
+        self._is_paused = False  # the twin may learn within our own code that the ranks have ended
         if self.step:
             self.guarded(self.on_end)
-        self.has_ended = True
+        self._has_ended = True
 
     # Forward passes.
 
@@ -217,28 +190,15 @@ class UpdateListener(Listener, ABC):
             return None
         return self.guarded(self._see_inputs, module, is_training, (args, kwargs))
 
-    @contextmanager
-    def during_call(self, module: nn.Module) -> Iterator[None]:
-        is_outermost = self.is_on and not (self.callers or is_in_backward())
-        with self.inside("a forward pass") if is_outermost else nullcontext():
-            if not self.is_on or (is_outermost and is_wrapper(module)):
-                yield
-                return
+    def during_call(self, module: nn.Module) -> AbstractContextManager[object]:
+        during = ExitStack()
+        is_outermost = not (self.callers or is_in_backward())
+        if self.is_on and is_outermost:
+            during.enter_context(self.positions.inside("a forward pass"))
+        if self.is_on and not (is_outermost and is_wrapper(module)):
             self.callers.append(module)
-            try:
-                yield
-            finally:
-                self.callers.pop()
-
-    def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self.is_on and torch.is_grad_enabled():
-            self.on_output(output)
-
-    def on_divisor(self, dividend: Tensor, divisor: float) -> None:
-        """Note a constant that may be a batch size, unlike one by which a layer or a framework scales."""
-        is_scaled_layer = dividend.dim() and self.callers
-        if not is_scaled_layer and frames.is_script(frames.caller(skip_torch=True).f_code.co_filename):
-            self.update.gradients.divisors.add(round(abs(divisor), 6))
+            during.callback(self.callers.pop)
+        return during
 
     def _sync_model(self, module: nn.Module, is_training: bool) -> None:
         model = self.models.model_of(module)
@@ -252,20 +212,16 @@ class UpdateListener(Listener, ABC):
         if not shards or may_be_gathered:
             return
         self._known[model.name] = model
+        self._sync_shards(model.name, shards, needed, model.modules())
         if is_training:
             self._trained[model.name] = model
-        self._sync_shards(model.name, shards, list(model.modules()), needed)
-        if is_training and LOOSE not in self._synced:
-            self._sync_shards(LOOSE, self._loose_shards(), [], needed)
+            if LOOSE not in self._synced:
+                self._sync_shards(LOOSE, self._loose_shards(), needed, modules=())
 
-    def _sync_shards(
-        self, model: str, shards: dict[str, Shard], modules: list[tuple[str, nn.Module]], needed: _Synced
-    ) -> None:
+    def _sync_shards(self, model: str, shards: dict[str, Shard], needed: _Synced, modules: Any) -> None:
         self._synced[model] = needed
         self.sync(model, shards, needed == _Synced.FOR_TRAINING)
-        self._state_hashes |= {
-            name: fingerprint(shard.held) for name, shard in shards.items() if shard.is_state
-        }
+        self._state_hashes |= {name: fingerprint(s.held) for name, s in shards.items() if s.is_state}
         self._gradient_hooks.add(shards, modules)
 
     def _model_shards(self) -> dict[str, Shard]:
@@ -282,13 +238,16 @@ class UpdateListener(Listener, ABC):
         return {f"{LOOSE}parameter {number}": shard_of(p, "a parameter") for number, p in enumerate(loose)}
 
     def _see_inputs(self, module: nn.Module, is_training: bool, given: Arguments) -> Arguments | None:
-        tensors = {place: leaf for place, leaf in leaves_by_path(given).items() if _has_rows(leaf)}
+        found = {place: t for place, t in leaves_by_path(given).items() if isinstance(t, Tensor) and t.dim()}
+        tensors = {
+            place: t for place, t in found.items() if is_ordinary(t) and is_dense(t) and not t.is_nested
+        }
         rows = next((len(tensor) for tensor in tensors.values()), 0)
         if is_training:
             self.update.calls += 1
             self.update.rows = self.update.rows or rows
         data = {place: tensor for place, tensor in tensors.items() if not tensor.requires_grad}
-        replaced = self.on_inputs(ModelCall(self.models.name_of(module), rows, data, is_training))
+        replaced = self.on_inputs(Event(self.models.name_of(module), is_training, data, rows))
         return with_leaves(given, replaced) if replaced else None
 
     # Backward passes.
@@ -300,7 +259,7 @@ class UpdateListener(Listener, ABC):
                 backward.seeds = tuple(s if s is None else s * _TOO_SMALL_TO_CLIP for s in backward.seeds)
 
     def during_backward(self) -> AbstractContextManager[None]:
-        return self.inside("a backward pass") if self.is_on else nullcontext()
+        return self.positions.inside("a backward pass") if self.is_on else nullcontext()
 
     def after_backward(self, backward: BackwardPass) -> None:
         if self.is_on:
@@ -308,11 +267,9 @@ class UpdateListener(Listener, ABC):
             self.guarded(self.on_pass_end, next(filter(torch.is_tensor, backward.outputs), None))
 
     def _see_local_gradient(self, name: str, gradient: Tensor) -> None:
-        def add(of_pass: Sketches) -> None:
-            of_pass[name] = sketch(gradient) + of_pass.get(name, 0)
-
         if self._passes[-1]:  # or else an optimizer has stepped within this pass
-            self.guarded(add, self._passes[-1][-1])
+            of_pass = self._passes[-1][-1]
+            of_pass[name] = sketch(gradient) + of_pass.get(name, 0)
 
     def _clip(self, original: Hook, parameters: Any, *args: Any, **kwargs: Any) -> None:
         """Find the factor by which torch clips, from the first gradient that is not zero."""
@@ -358,7 +315,7 @@ class UpdateListener(Listener, ABC):
             self._see_gradients(shards, engine.optimizer, is_writable=False)
 
         self._is_in_deepspeed_step = True
-        with self.inside("the optimizer's step"):
+        with self.positions.inside("the optimizer's step"):
             self.guarded(see_gradients)
             result = original(engine, *args, **kwargs)
         self._is_in_deepspeed_step = False
@@ -375,9 +332,8 @@ class UpdateListener(Listener, ABC):
         # A scaler always calls a fused optimizer, and leaves it to skip the step.
         update.was_skipped = bool(getattr(optimizer, "found_inf", False))
         update.optimizer = min(shards, default="")
-        update.is_plain_sgd = type(optimizer) is torch.optim.SGD and not any(
-            g["weight_decay"] for g in groups
-        )
+        if type(optimizer) is torch.optim.SGD:
+            update.is_plain_sgd = not any(group["weight_decay"] for group in groups)
         update.hyperparameters = [_numbers(group) for group in groups]
         update.gradients.delivered = _sketches({name: shard.gradient_piece for name, shard in shards.items()})
         passes = (of_pass for of_step in self._passes for of_pass in of_step)
@@ -404,15 +360,9 @@ class UpdateListener(Listener, ABC):
             self.after_last_step()
 
 
-def _has_rows(leaf: object) -> bool:
-    if not (isinstance(leaf, Tensor) and is_ordinary(leaf)):
-        return False
-    return leaf.layout == torch.strided and not leaf.is_nested and leaf.dim() > 0
-
-
 def _sketches(pieces: dict[str, Piece | None]) -> Sketches:
     """Return each piece's part of the sketch of its whole tensor."""
-    return {name: sketch(p.values, p.start, torch.Size(p.shape).numel()) for name, p in pieces.items() if p}
+    return {name: sketch(p.values, p.start, math.prod(p.shape)) for name, p in pieces.items() if p}
 
 
 def _weights(shards: dict[str, Shard]) -> Sketches:

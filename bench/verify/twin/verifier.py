@@ -5,6 +5,7 @@ If a further launch must look behind a blind spot, it has a verifier of its own,
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -14,15 +15,7 @@ from bench.probe.models import SEPARATOR
 from bench.probe.stand_ins import STAND_IN
 from bench.records import Finding, ScriptCheck, Verdict
 from bench.verify.causes import twin as causes
-from bench.verify.evidence.twin import (
-    FLOAT32_ROUNDOFF,
-    LEAST_ORDERED,
-    Batch,
-    Epoch,
-    RankUpdate,
-    TwinStep,
-    TwinUpdate,
-)
+from bench.verify.evidence.twin import FLOAT32_ROUNDOFF, Batch, Epoch, RankUpdate, TwinStep, TwinUpdate
 from bench.verify.ledger import STAYED_EQUAL, UNCONFIRMED, Doubt, Ledger, Note, Stage, Streak, Violation
 from bench.verify.rules import coverage, loaders, replicas
 from bench.verify.rules import twin as rules
@@ -49,8 +42,7 @@ class TwinVerifier:
         self.ledger = Ledger(expected_causes)
         self.checklist = items.Checklist()
         self.blind_spots = BlindSpots()
-        self.steps = 0
-        self._last: Sequence[RankUpdate] = ()
+        self.steps = self.world_size = 0
         self._has_twin = self._is_lossy = False
         self._losses: list[float | None] = []
         self._stand_ins: dict[str, str] = {}
@@ -60,17 +52,13 @@ class TwinVerifier:
         self._streaks: dict[tuple[str, str], Streak] = {}  # by what is compared, and by the optimizer
         self._suspect: Violation | None = None  # it stands once the replicas are apart
         self._between_updates = rules.BetweenUpdates()
-        self._hyperparameters = rules.OtherHyperparameters()
+        self._other_hyperparameters: list[tuple[float, Note]] = []  # with the size of the difference
         # What is known of the loaders.
         self._order = loaders.RepeatedOrder()
-        self._use = loaders.BatchUse()
-        self._reshuffled: set[int] = set()  # the series to which one process gives a new order each epoch
+        self._loaded = Counter[int]()  # the ranks' batches in training, by series
+        self._passes = 0  # that they made meanwhile
         self._shares_batches = False  # every rank loads the whole batch, and takes its slice
         self._unequal_calls: Sequence[RankUpdate] = ()  # the first step with unequal forward passes
-
-    @property
-    def world_size(self) -> int:
-        return len(self._last)
 
     def judge(
         self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None, control: TwinUpdate | None = None
@@ -87,8 +75,9 @@ class TwinVerifier:
         if not twin:
             return
         step = TwinStep(ranks, twin, control)
-        self.ledger.add(*rules.batch_norm_notes(twin))
-        self._hyperparameters.add(step)
+        if twin.batch_norm:
+            self.ledger.add(rules.batch_norm_note(*twin.batch_norm))
+        self._other_hyperparameters += rules.other_hyperparameters(step)
         self.blind_spots.add(step)
         if not apart:
             self.ledger.add(*self._between_updates(step))
@@ -100,7 +89,9 @@ class TwinVerifier:
         if apart:  # that already explains why they differ from the twin
             return
         self._judge_buffers(step)
-        self._judge_gradient(_minding_frozen_weights(step))
+        if step.weights_apart:  # they are frozen, or the step would have been left out
+            twin.doubt(f"{min(step.weights_apart)} differs between the ranks, and the twin has only rank 0's")
+        self._judge_gradient(step)
         if rules.can_compare_updates(step):
             self.checklist.checked.add(items.UPDATES)
             self.ledger.add(*self._streak("update", ranks).add(rules.same_update(step), step.number))
@@ -135,11 +126,9 @@ class TwinVerifier:
     @property
     def awaits_second_epoch(self) -> bool:
         """Whether a loader that should change its order has not been seen to begin again."""
-        order = self._order
-        awaited = (order.shuffled | self._reshuffled) - order.compared - order.undecided.keys()
-        return bool(awaited) and not self.ledger.is_closed
+        return bool(self._order.unconfirmed - self._order.undecided.keys()) and not self.ledger.is_closed
 
-    def judge_later_batches(self, batches: Sequence[Batch]) -> None:
+    def judge_later_batches(self, batches: list[Batch]) -> None:
         """Judge the batches that rank 0 takes after the steps, when its epoch has been cut short."""
         self.ledger.add(*self._order(batches, self.steps, is_after_cut=True))
 
@@ -152,7 +141,8 @@ class TwinVerifier:
         for streak in sorted(streaks, key=lambda streak: streak.first.step if streak.first else 0):
             ledger.add(*streak.close())
         self._conclude_order(why_no_second_epoch)
-        ledger.add(*self._hyperparameters.notes(self._last[0].frameworks if self._last else set()))
+        # The ledger keeps the first note on each hyperparameter, which is that of the largest difference.
+        ledger.add(*(note for _, note in sorted(self._other_hyperparameters, key=lambda found: -found[0])))
         if self.blind_spots.has_short_types:  # the launch in float32 will compare those steps
             self.checklist.left_out.pop(_ALL_ROUNDING, None)
         ledger.add(*self.checklist.on_steps_left_out(self.steps))
@@ -185,9 +175,8 @@ class TwinVerifier:
         found = self.ledger.finding
         if not found:
             return None
-        return replace(
-            found, tensor=found.tensor and self._short(found.tensor), message=self._short(found.message)
-        )
+        tensor = found.tensor and self._short(found.tensor)
+        return replace(found, tensor=tensor, message=self._short(found.message))
 
     def notes(self) -> list[str]:
         return list(map(self._short, self.ledger.notes()))
@@ -200,6 +189,7 @@ class TwinVerifier:
             checked, why_not = checked - {items.GRADIENTS}, why_not | {items.GRADIENTS: "see the notes"}
         stopped = "the check stopped at its finding" if self.ledger.finding and self._has_twin else None
         unchecked = [f"{item}: {stopped or why}" for item, why in why_not.items() if item not in checked]
+        has_passed = self.verdict() in (Verdict.EQUIVALENT, Verdict.APPROXIMATE)
         return ScriptCheck(
             list(command),
             checklist.steps,
@@ -208,9 +198,7 @@ class TwinVerifier:
             [item for item in items.IN_ORDER if item in checked],
             [*unchecked, f"anything after {plural(self.steps, 'update')}"],
             list(self._stand_ins.values()),
-            provisos=checklist.provisos
-            if self.verdict() in (Verdict.EQUIVALENT, Verdict.APPROXIMATE)
-            else [],
+            provisos=checklist.provisos if has_passed else [],
         )
 
     def _short(self, text: str) -> str:
@@ -220,7 +208,7 @@ class TwinVerifier:
     def _record(self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> None:
         """Keep what the summary and the later judgements need of a step."""
         self.steps += 1
-        self._last = ranks
+        self.world_size = len(ranks)
         self._has_twin = twin is not None
         self.checklist.checked |= {items.REPLICAS, items.DRAWS}
         losses = [update.evidence.loss.value for update in ranks]
@@ -264,7 +252,9 @@ class TwinVerifier:
     def _judge_data(self, ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> None:
         first = ranks[0]
         self.ledger.add(*loaders.skipped_batch(ranks))
-        self._use.add(ranks)
+        if first.evidence.step:  # the first step also takes what a loader fetches ahead
+            self._loaded.update(batch.series for u in ranks for batch in u.batches if batch.is_training)
+            self._passes += sum(max(update.calls, update.passes) for update in ranks)
         alike = replicas.distinct_inputs([update.evidence for update in ranks])
         # Equal inputs with unequal losses are in doubt only if the loaders gave the same batches too.
         if isinstance(alike, Doubt) and len({update.evidence.loss.value for update in ranks}) > 1:
@@ -273,7 +263,8 @@ class TwinVerifier:
                 alike = None
         inputs = frozenset(ranks[alike.rank].evidence.inputs) if isinstance(alike, Violation) else None
         self.ledger.add(*self._duplicates.add(alike, inputs))
-        self.ledger.add(*self._order(first.batches, first.evidence.step), *rules.dropout_notes(ranks, twin))
+        self.ledger.add(*self._order(first.batches, first.evidence.step))
+        self.ledger.add(*rules.dropout_notes(ranks, shares_masks=bool(twin and twin.shares_masks)))
         if alike:
             return
         if twin and twin.slices_batches and all(update.batches for update in ranks):
@@ -319,10 +310,8 @@ class TwinVerifier:
         if explanation and (is_plain or step.control):
             self.ledger.add(explanation)
         elif hook:
-            text = (
-                f"The gradient is further from one process's than rounding explains, and {hook} may hide why."
-            )
-            self.ledger.add(Doubt(text))
+            seen = "The gradient is further from one process's than rounding explains"
+            self.ledger.add(Doubt(f"{seen}, and {hook} may hide why."))
         elif step.twin.uncertain and not explanation:
             self.ledger.add(causes.inconclusive(step))
         elif not step.control:
@@ -335,48 +324,34 @@ class TwinVerifier:
         self, series: int, listings: Sequence[Mapping[int, Epoch]], twin: Epoch | None
     ) -> coverage.Coverage:
         shares = [listing[series] for listing in listings if series in listing]
-        are_alike = len({share.samples[:LEAST_ORDERED].tobytes() for share in shares}) == 1
+        are_alike = len({share.samples[: loaders.LEAST_ORDERED].tobytes() for share in shares}) == 1
         if are_alike and self._shares_batches:
             shares = shares[:1]
         found = coverage.judge(shares, twin, self.steps - 1, len(listings))
         # A loop that picks its batches may share them out itself, or do so a second time.
-        if self._use.leaves_out_batches(series) and (are_alike or not found.is_wrong):
+        if self._loaded[series] > 1.5 * self._passes and (are_alike or not found.is_wrong):
             found = coverage.Coverage(unknown="its loop takes more batches than it trains on")
         self.ledger.add(*found.observations)
         if twin and twin.changes_order:
-            self._reshuffled.add(series)
+            self._order.reshuffled.add(series)
         return found
 
     def _conclude_order(self, why_unseen: str | None) -> None:
         order = self._order
-        for series in self._reshuffled:
-            self.ledger.add(*order.where_one_process_shuffles(series))
-        due = order.shuffled | self._reshuffled
-        reasons = [order.undecided.get(series, why_unseen) for series in due - order.compared]
+        self.ledger.add(*order.where_one_process_shuffles())
+        reasons = [order.undecided.get(series, why_unseen) for series in order.unconfirmed]
         if any(reasons):
             self.checklist.leave_open(items.ORDER, next(filter(None, reasons)))
         elif reasons:
             self.checklist.why_not[items.ORDER] = "the script ends without one"
-        elif due:
+        elif order.shuffled or order.reshuffled:
             self.checklist.checked.add(items.ORDER)
-
-
-def _weights_apart(step: TwinStep) -> set[str]:
-    first, *others = (update.evidence.weights for update in step.ranks)
-    return {name for name, digest in first.items() if any(o.get(name, digest) != digest for o in others)}
-
-
-def _minding_frozen_weights(step: TwinStep) -> TwinStep:
-    """Mark the twin as uncertain if a frozen weight differs between the ranks."""
-    apart = sorted(_weights_apart(step))
-    reasons = [f"{name} differs between the ranks, and the twin has only rank 0's" for name in apart[:1]]
-    return replace(step, twin=replace(step.twin, uncertain=step.twin.uncertain + reasons))
 
 
 def _why_not_comparable(step: TwinStep) -> str | None:
     if step.ranks[0].was_skipped or step.twin.was_skipped:
         return "the gradient scaler skipped them."
-    if _weights_apart(step).difference(step.ranks[0].evidence.may_differ):  # an expected cause may do that
+    if step.weights_apart.difference(step.ranks[0].evidence.may_differ):  # an expected cause may do that
         return "the ranks' weights were apart, and the twin has only rank 0's."
     if not math.isfinite(step.error + step.norm + step.bound):
         return "the gradient was not finite."

@@ -305,7 +305,9 @@ def test_a_listener_that_is_added_before_a_call_hears_that_call_through_its_guar
 def test_the_compiler_the_exporter_and_the_tracer_meet_no_listener():
     calls, graphs, x = [], [], torch.ones(2)
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
-    compiled = torch.compile(lambda x: model(x), backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    compiled = torch.compile(
+        lambda x: model(x), backend=lambda g, _: graphs.append(g) or g.forward, fullgraph=True
+    )
     for is_heard in (True, False, True):
         with (
             listening(listener(before_call=lambda module, *_: calls.append(module)))

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pandas as pd
 import pytest
@@ -233,6 +234,38 @@ def test_what_a_script_does_beside_training_raises_no_alarm(check, work):
 def test_what_a_script_does_to_its_weights_between_updates_is_compared(check, change, status):
     before = f"for p in model.parameters() if step == 2 else ():\n            {change}"
     assert check("steps=5 -- train.py", loop(before))[0] == status
+
+
+EXCHANGES_IN_A_HOOK = """model = model.module
+    def exchange(*_):
+        for p in model.parameters():
+            dist.all_reduce(p.grad)
+            p.grad /= {divisor}
+    optimizer.register_step_pre_hook(exchange)"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("divisor", "expected"), [("world", (0, None)), ("1", (3, "gradient_scale"))])
+def test_the_gradients_are_read_after_the_scripts_own_step_hook(check, divisor, expected):
+    status, record, _ = check("steps=3 -- train.py", loop(first=EXCHANGES_IN_A_HOOK.format(divisor=divisor)))
+    assert (status, record.finding and record.finding.cause) == expected
+
+
+@pytest.mark.exhaustive
+def test_a_twin_that_outlasts_the_ranks_without_a_loader_does_not_hold_up_the_check(check):
+    script = loop().replace("toy.batches()", "[toy.dataset(8)[rank::world]] * (6 // world)")
+    started = time.monotonic()
+    status, record, _ = check("timeout=3000 -- train.py", script)  # which gives a listing 900 seconds
+    assert (status, len(record.script.steps), time.monotonic() - started < 300) == (0, 3, True)
+
+
+@pytest.mark.exhaustive
+def test_a_draw_that_the_twin_lacks_is_seen_after_a_forward_pass_in_the_set_up(check):
+    first = "model(torch.zeros(1, 6)); optimizer = torch.optim.SGD(model.parameters(), lr=0.05)"
+    script = loop(first=first, loss="(model(x) - y + __import__('random').random()).square().mean()")
+    script = script.replace("    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)\n", "", 1)
+    status, record, _ = check("steps=4 -- train.py", script)
+    assert (status, any("Python's random" in note for note in record.notes)) == (5, True)
 
 
 @pytest.mark.exhaustive

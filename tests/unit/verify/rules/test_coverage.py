@@ -35,7 +35,7 @@ def outcome(ranks, twin):
 
 def listed(sampler, dataset=range(BILLION), seconds=60):
     loader = data.DataLoader(dataset, 4, sampler=sampler)
-    epoch = listing.of_sampler(loader, loader.batch_sampler, by_content=False).read(seconds)
+    epoch = listing.Listing(loader, loader.batch_sampler, by_index=True).read(seconds)
     return listing.with_further_draws(loader, epoch, seconds)
 
 

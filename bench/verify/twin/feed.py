@@ -1,4 +1,4 @@
-"""The twin's loaders. One that trains gives the ranks' samples, under the twin's own collation.
+"""Reads what the ranks post, and gives their samples to the twin's loaders, under the twin's own collation.
 
 The twin runs rank 0's code, so its n-th iterator corresponds to rank 0's n-th. An iterator of which the ranks
 have posted no batches, such as an evaluation's, is left to read its own dataset.
@@ -8,10 +8,10 @@ import itertools
 import pickle
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,27 +20,37 @@ from torch import Tensor
 from bench.probe import generators, loaders
 from bench.probe.frames import script_line
 from bench.probe.hooks import Listener, Loader, listening
+from bench.probe.mailbox import END, wait_until
 from bench.probe.private.data import drop_persistent_workers, index_sampler
 from bench.probe.private.tensors import map_leaves
 from bench.verify.evidence.twin import Epoch, RankUpdate
 from bench.verify.twin import listing
-from bench.verify.twin.protocol import Inputs, Loaded
-
-if TYPE_CHECKING:
-    from bench.verify.twin.twin import Twin
+from bench.verify.twin.protocol import DATASETS, EPOCHS, Inputs, Loaded
+from bench.verify.twin.updates import UpdateListener
 
 _LOADERS_KEPT = 16
 
 Begin = Callable[[], Iterator[Any]]  # makes a loader's real iterator
 
 
-class LoaderFeeding(Listener):
-    """Queues the ranks' batches, and gives them to the twin's iterators."""
+class RanksStep(NamedTuple):
+    """What the ranks posted of one step, by rank."""
 
-    def __init__(self, twin: "Twin") -> None:
-        self.world_size = 1
+    updates: list[RankUpdate]
+    inputs: list[Inputs]
+
+
+class Feed(Listener):
+    """Follows the ranks for a twin, queues their batches, and gives them to its iterators."""
+
+    def __init__(self, twin: UpdateListener) -> None:
+        self.steps: dict[int, RanksStep] = {}  # those that have been read, and that the twin has yet to end
         self.slices_batches = False  # every rank loads the whole batch, and takes its slice
+        self.sizes: list[int] = []  # the ranks' shares of the last batch that a loader gave
+        self.is_enlarged = False  # a loader has given more than its batch size, since the twin reset this
         self._twin = twin
+        self._mailbox = twin.mailbox
+        self._world_size = 1
         self._datasets = loaders.DatasetNumbers()
         self._iterators = itertools.count()
         # By iterator: for each batch of the twin's, the ranks' that make it up.
@@ -50,14 +60,43 @@ class LoaderFeeding(Listener):
         self._fed: dict[int, tuple[Loader, Begin]] = {}  # by series
         self._datasets_read: set[int] = set()  # by rank 0
         self._batches_for_each = 1.0  # of rank 0's
-
-    def install(self) -> None:
         listening(self._datasets)
         listening(self)
 
-    def add(self, updates: Sequence[RankUpdate], ranks: Sequence[Inputs]) -> None:
-        """Queue the ranks' batches of one step."""
-        self.world_size = len(ranks)
+    def present(self) -> RanksStep:
+        """Wait for the ranks to make the twin's present step. If they end before it, the twin ends here."""
+        if not self.read(self._twin.step):
+            self._twin.after_last_step()
+        return self.steps[self._twin.step]
+
+    def read(self, step: int) -> bool:
+        """Wait for the ranks to make a step, and queue its batches. Return False if they end before it."""
+        mailbox = self._mailbox
+
+        def arrives(rank: int) -> bool:
+            wait_until(lambda: mailbox.has(f"{step}/rank{rank}") or mailbox.has(f"{END}.rank{rank}"))
+            return mailbox.has(f"{step}/rank{rank}")
+
+        if step in self.steps:
+            return True
+        if not arrives(0):
+            return False
+        self._world_size = mailbox.read(f"{step}/rank0").world_size
+        if not all(map(arrives, range(self._world_size))):
+            return False
+        with self._twin.paused():
+            updates = [mailbox.read(f"{step}/rank{rank}") for rank in range(self._world_size)]
+            inputs = [mailbox.read(f"{step}/rank{rank}.inputs") for rank in range(self._world_size)]
+        self.steps[step] = RanksStep(updates, inputs)
+        self._queue(updates, inputs)
+        return True
+
+    def relaunch_interleaved(self) -> None:
+        """Start again with a pass for each of every rank's, since the script accumulates more alone."""
+        if not (self._twin.spec.strategy.interleaved or self._twin.step):
+            self._twin.relaunch(interleaved=True)
+
+    def _queue(self, updates: list[RankUpdate], ranks: list[Inputs]) -> None:
         self._ended |= ranks[0].ended_iterators
         self._datasets_read |= {batch.dataset for batch in updates[0].batches}
         self._series |= {batch.iterator: batch.series for batch in updates[0].batches if batch.is_training}
@@ -69,12 +108,12 @@ class LoaderFeeding(Listener):
         else:  # they are paired from the last, since rank 0 may first have peeked at one.
             groups = [[own[back] for own in loaded if len(own) >= -back] for back in range(-len(first), 0)]
         for group in groups:
-            queue = self._queues[group[0].iterator]
-            if len({batch.digest for batch in group}) == 1 and 0 < updates[0].rows < group[0].size:
+            queue = self._queues[group[0].batch.iterator]
+            if len({part.batch.digest for part in group}) == 1 and 0 < updates[0].rows < group[0].size:
                 queue.append(group[:1])
                 self.slices_batches = True
             elif self._twin.spec.strategy.interleaved:
-                queue.extend([batch] for batch in group)
+                queue.extend([part] for part in group)
                 self._batches_for_each = len(ranks)
             else:
                 queue.append(group)
@@ -83,7 +122,7 @@ class LoaderFeeding(Listener):
         """Return the number of batches that the twin will be fed, since schedules are often made from it."""
         if not self._twin.is_on:
             return measure()
-        lengths = self._twin.ranks().inputs[0].lengths
+        lengths = self.present().inputs[0].lengths
         dataset = self._datasets.of(loader)
         if (dataset, None) not in lengths or dataset not in self._datasets_read:
             return measure()
@@ -97,21 +136,21 @@ class LoaderFeeding(Listener):
         return loaders.LoaderIterator(loader, self._batches(next(self._iterators), loader, begin).__next__)
 
     def _batches(self, iterator: int, loader: Loader, begin: Begin) -> Iterator[Any]:
-        twin = self._twin
         if threading.current_thread() is threading.main_thread():
-            twin.ranks()
+            self.present()
         queue = self._queues.get(iterator)
-        if not queue or any(batch.samples is None for batch in queue[0]):
+        if not queue or any(loaded.samples is None for loaded in queue[0]):
             yield from self._own_batches(begin)
             return
         while True:
             if not (queue or iterator in self._ended):
-                twin.ranks()
+                self.present()
             if not (queue or iterator in self._ended):  # a framework may fetch a batch ahead
-                twin.read(twin.step + 1)
+                self.read(self._twin.step + 1)
+            if not (queue or iterator in self._ended):
+                self.relaunch_interleaved()
+                self._twin.give_up("the twin needs more batches for a step than all the ranks together.")
             if not queue:
-                if iterator not in self._ended:
-                    twin.on_starved()
                 return
             if iterator in self._series and len(self._fed) < _LOADERS_KEPT:
                 self._fed.setdefault(self._series[iterator], (loader, begin))
@@ -129,7 +168,7 @@ class LoaderFeeding(Listener):
 
     def _collate(self, loader: Loader, group: list[Loaded]) -> Any:
         with self._twin.paused():
-            parts = [pickle.loads(batch.samples or b"") for batch in group]
+            parts = [pickle.loads(loaded.samples or b"") for loaded in group]
             if len(parts) == 1:
                 samples = parts[0]
             elif loader.batch_sampler is not None and isinstance(parts[0], list):
@@ -139,33 +178,34 @@ class LoaderFeeding(Listener):
             batch = loader.collate_fn(samples)
             generators.restore(group[0].generators)
         asked_for = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        self._twin.on_loaded([part.size for part in group], asked_for)
+        self.sizes = [loaded.size for loaded in group]
+        self.is_enlarged |= sum(self.sizes) > (asked_for or self.sizes[0])
         return batch
 
-    def list_epochs(
-        self, wanted: Collection[int], by_index: set[int], allowed: float, is_whole: Callable[[int], bool]
-    ) -> dict[int, Epoch]:
-        """List what each wanted series of loaders would have given one process in an epoch.
-
-        `is_whole` says whether the ranks came to the end of theirs.
-        """
+    def list_epochs(self) -> dict[int, Epoch]:
+        """List what each series of loaders that trains on rank 0 would have given one process in an epoch."""
+        wait_until(lambda: self._mailbox.has(f"{DATASETS}.rank0"))
+        digests = self._mailbox.read(f"{DATASETS}.rank0")
+        allowed = listing.time_allowed(self._twin.spec.timeout)
+        by_index = listing.known_by_index(self._mailbox, self._world_size, digests, allowed)
         listed = {}
-        for series in self._fed.keys() & wanted:
+        for series in self._fed.keys() & digests:
             loader, begin = self._fed[series]
-            seconds = allowed / len(wanted)
+            seconds = allowed / len(digests)
             stream = partial(_stream, loader, begin)
-            if loaders.is_stream(loader):
-                source = listing.Listing(loader, stream(), by_content=True)
-            else:
-                # Some samplers do all their work in `__iter__`, which this puts within the listing's time.
-                batches = itertools.chain(index_sampler(loader))
-                source = listing.of_sampler(loader, batches, by_content=series not in by_index)
+            batches = stream() if loaders.is_stream(loader) else index_sampler(loader)
+            source = listing.Listing(loader, batches, series in by_index)
             epoch = source.read(seconds)
-            if not epoch.is_whole and is_whole(series):  # it has as much to read as all the ranks
-                epoch = source.read(seconds * self.world_size)
+            if not epoch.is_whole and self._ranks_listed_all(series):  # it has as much to read as all of them
+                epoch = source.read(seconds * self._world_size)
             epoch = listing.with_further_draws(loader, epoch, seconds)
             listed[series] = replace(epoch, changes_order=listing.changes_order(loader, stream, seconds))
         return listed
+
+    def _ranks_listed_all(self, series: int) -> bool:
+        wait_until(lambda: self._mailbox.has(f"{EPOCHS}.rank0"))
+        theirs = self._mailbox.read(f"{EPOCHS}.rank0") or {}
+        return series in theirs and theirs[series].is_whole
 
 
 def _stream(loader: Loader, begin: Begin) -> Iterator[list[int]]:
