@@ -50,6 +50,7 @@ class Recorder(UpdateListener):
         self._world_size = 0
         self._loaders = LoaderRecording(lambda: self.is_on, self._loading)
         self._unseen = generators.UnseenDraws()
+        self._is_setting_up = True  # so that what it draws is no part of a step
         self._inputs = Inputs()
         self._bytes_kept = 0  # in this step's inputs
         self._dtypes: set[torch.dtype] = set()  # all that were computed in
@@ -76,7 +77,8 @@ class Recorder(UpdateListener):
         return self.positions.inside("init_process_group")
 
     def on_new_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if not (self.step or self.update.passes):  # what was drawn until now served the script's set-up
+        if not (self.step or self.update.passes):
+            self._is_setting_up = True
             self.guarded(self._unseen.restart)
 
     @contextmanager
@@ -84,7 +86,7 @@ class Recorder(UpdateListener):
         """Leave a loader to itself. What it draws reaches the twin with the samples."""
         with self.paused(), self._unseen.seen():
             yield
-            if not (self.step or self.update.calls):  # the first step may begin with this batch
+            if self._is_setting_up:  # the first step may begin with this batch
                 self._unseen.restart()
 
     # The inputs of a step.
@@ -120,6 +122,7 @@ class Recorder(UpdateListener):
         return shard.is_sharded or self._rank == 0
 
     def on_inputs(self, call: Event) -> dict[str, Tensor]:
+        self._is_setting_up &= not call.is_training
         self._loaders.on_model_call(call.is_training)
         if call.is_training and sum(tensor.numel() for tensor in call.tensors.values()) >= LEAST_ELEMENTS:
             self.update.evidence.inputs.append(tuple(map(fingerprint, call.tensors.values())))
@@ -195,6 +198,7 @@ class Recorder(UpdateListener):
     def on_step_end(self) -> None:
         if self._rank < 0:
             raise Unwatchable("the script trains without calling init_process_group, so it has no ranks.")
+        self._is_setting_up = False
         self.positions.updates += 1
         update = self.update
         inputs, self._inputs = self._inputs, Inputs()
