@@ -12,9 +12,9 @@ runs, and no listener hears of the calls in there.
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +32,7 @@ from bench.probe.private.autograd import RUN_ENGINE
 from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
 from bench.probe.private.modules import remove_call_hooks, set_call_hooks
 from bench.probe.private.tensors import active_modes
+from bench.system.patching import patched as patched
 
 Hook = Callable[..., Any]
 Guard = Callable[[Hook], Hook]
@@ -138,25 +139,6 @@ def is_in_backward() -> bool:
 def is_accumulating() -> bool:
     """Return whether a backward pass is running, and not only `torch.autograd.grad`."""
     return any(_engine_runs)
-
-
-@contextmanager
-def patched(owner: object, name: str, wrapper: Hook) -> Iterator[None]:
-    """Wrap a library's function for the length of a block. `wrapper` takes the original first."""
-    original = getattr(owner, name)
-    is_on = True
-
-    @wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs) if is_on else original(*args, **kwargs)
-
-    setattr(owner, name, wrapped)
-    try:
-        yield
-    finally:
-        is_on = False
-        if getattr(owner, name) is wrapped:  # or else somebody has wrapped it again, and theirs must stay
-            setattr(owner, name, original)
 
 
 @dataclass(eq=False)

@@ -140,7 +140,9 @@ class Feed(Listener):
             self.present()
         queue = self._queues.get(iterator)
         if not queue or any(loaded.samples is None for loaded in queue[0]):
-            yield from self._own_batches(begin)
+            with self._twin.paused():
+                real = begin()
+            yield from loaders.LoaderIterator(loader, self._twin.paused()(real.__next__))
             return
         while True:
             if not (queue or iterator in self._ended):
@@ -155,16 +157,6 @@ class Feed(Listener):
             if iterator in self._series and len(self._fed) < _LOADERS_KEPT:
                 self._fed.setdefault(self._series[iterator], (loader, begin))
             yield self._collate(loader, queue.popleft())
-
-    def _own_batches(self, begin: Begin) -> Iterator[Any]:
-        with self._twin.paused():
-            real = begin()
-        while True:
-            with self._twin.paused():
-                batch = next(real, real)
-            if batch is real:
-                return
-            yield batch
 
     def _collate(self, loader: Loader, group: list[Loaded]) -> Any:
         with self._twin.paused():

@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.probe.hooks import patched
 from bench.probe.private import distributed
+from bench.system.patching import patched
 
 
 def on_one_rank(test):

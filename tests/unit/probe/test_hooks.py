@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from bench.probe.hooks import Listener, is_accumulating, is_in_backward, listening, patched
+from bench.probe.hooks import Listener, is_accumulating, is_in_backward, listening
 from bench.probe.loaders import LoaderIterator
+from bench.system.patching import patched
 
 
 def listener(**events):

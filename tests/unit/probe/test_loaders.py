@@ -8,7 +8,8 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bench.probe import loaders
-from bench.probe.hooks import listening, patched
+from bench.probe.hooks import listening
+from bench.system.patching import patched
 
 
 @pytest.fixture(autouse=True)

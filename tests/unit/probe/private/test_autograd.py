@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, mse_loss
 
-from bench.probe.hooks import patched
 from bench.probe.private import autograd
+from bench.system.patching import patched
 
 
 def test_backward_and_grad_both_enter_the_engine_and_say_which_they_are():

@@ -4,8 +4,8 @@ from importlib import import_module
 
 import torch
 
-from bench.probe.hooks import patched
 from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, frames_compiled, uncompiled
+from bench.system.patching import patched
 
 
 def test_compiled_code_is_entered_and_left_through_the_switch():

@@ -2,8 +2,8 @@
 
 from torch.utils.data import DataLoader
 
-from bench.probe.hooks import patched
 from bench.probe.private import data
+from bench.system.patching import patched
 
 
 def test_a_loader_takes_its_indices_and_fetches_its_batch_through_the_private_names():

@@ -3,8 +3,8 @@
 import torch
 from torch.overrides import TorchFunctionMode
 
-from bench.probe.hooks import patched
 from bench.probe.private import tensors
+from bench.system.patching import patched
 
 
 class Logging(TorchFunctionMode):
