@@ -12,3 +12,5 @@ A run goes through these modules, in this order:
 The commands `contract`, `doctor` and `network_test` put the same machinery to other uses. A user's own script
 is started by `script`, and `check` judges it.
 """
+
+LOOPBACK = "127.0.0.1"

@@ -5,7 +5,7 @@ worker function that they hand to `Deployment.run`, and each worker joins the ot
 """
 
 import os
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -17,22 +17,14 @@ import torch.distributed as dist
 from bench.config.schema import Config
 from bench.config.validate import Allocation
 from bench.harness.workloads.data import Data
-from bench.launch.cluster.members import Follower
-from bench.launch.cluster.membership import LOOPBACK
-from bench.launch.cluster.protocol import Start
+from bench.launch import LOOPBACK
 from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network
 from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
-from bench.launch.supervision import run_processes
+from bench.launch.supervision import RemoteStatuses, run_processes
 from bench.parallel.services import Runtime, Topology
-from bench.system.collectives import (
-    COLLECTIVE_TIMEOUT,
-    calm_event_threads,
-    finalize_mpi,
-    new_group,
-    using_group,
-)
+from bench.system import collectives
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.heap import MALLOC_VARIABLES
 from bench.system.processes import reserved_port
@@ -53,7 +45,8 @@ class Deployment(Topology):
     local_hosts: Container[int]
     side_interface: str  # for bookkeeping and the verifier's evidence
     network: Network | None = None  # if it is emulated
-    remote_starts: Mapping[Follower, Start] | None = None  # only on a cluster's lead
+    # On a cluster's lead, this has the other members run their processes, and log into the given folder.
+    remote: Callable[[Path], AbstractContextManager[RemoteStatuses]] = lambda _: nullcontext(lambda _: [])
     # Where the ranks meet: a port on the first host, or else a file in `scratch`.
     store_port: int | None = None
     store_descriptor: int | None = None  # rank 0's listening socket
@@ -61,7 +54,8 @@ class Deployment(Topology):
     def run(self, worker: Worker, logs: Path, timeout: float, receive: Callable[[Any], None]) -> None:
         """Run `worker` on every rank, beside the backend's services. `receive` gets the local messages."""
         hosts = list(zip(self.addresses, self.host_names, strict=True))
-        run_processes(self.processes(worker), logs, timeout, receive, self.remote_starts, hosts)
+        with self.remote(logs) as remote_statuses:
+            run_processes(self.processes(worker), logs, timeout, receive, hosts, remote_statuses)
 
     def processes(self, worker: Worker = lambda rank, send: None) -> list[Process]:
         """Return the services and the workers that this launcher starts."""
@@ -95,7 +89,7 @@ class Deployment(Topology):
         return {**os.environ, **self.environment(len(self.worker_hosts) - 1)}
 
     def _on(self, host: int) -> Callable[[], None] | None:
-        return partial(self.network.spaces.enter, host) if self.network else None
+        return partial(self.network.enter, host) if self.network else None
 
 
 class Launcher:
@@ -152,24 +146,23 @@ def process_group(spec: RunSpec, deployment: Deployment, rank: int) -> Iterator[
 
     The first group is on the side interface, and carries only bookkeeping and the verifier's evidence.
     """
-    world, port = len(deployment.worker_hosts), deployment.store_port
+    world, timeout = len(deployment.worker_hosts), collectives.COLLECTIVE_TIMEOUT
     store: dist.Store
-    if port:
+    if deployment.store_port:
+        address = deployment.addresses[0], deployment.store_port
         listener = None if rank else deployment.store_descriptor
-        store = dist.TCPStore(
-            deployment.addresses[0], port, world, not rank, COLLECTIVE_TIMEOUT, master_listen_fd=listener
-        )
+        store = dist.TCPStore(*address, world, not rank, timeout, master_listen_fd=listener)
     else:
         store = dist.FileStore(str(deployment.scratch / "store"), world)
     os.environ["GLOO_SOCKET_IFNAME"] = deployment.side_interface
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
-    calm_event_threads()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
+    collectives.calm_event_threads()
     side_group = dist.group.WORLD
     own_connections = set(sent_by_connection())
     os.environ["GLOO_SOCKET_IFNAME"] = deployment.interface  # for the backend's groups
     if spec.backend.uses_default_group:
-        dist.group.WORLD = new_group(spec.placement.transport)
-    with using_group(side_group):
+        dist.group.WORLD = collectives.new_group(spec.placement.transport)
+    with collectives.using_group(side_group):
         yield own_connections
     if spec.placement.transport == "mpi":
-        finalize_mpi()
+        collectives.finalize_mpi()

@@ -19,7 +19,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -49,22 +49,21 @@ def address_of(host: int) -> str:
 
 
 @dataclass(frozen=True)
-class Namespaces:
-    """The descriptors of a user namespace, and of the network namespaces that it owns."""
+class Network:
+    """Emulated hosts. Each has the link and the namespace with its number."""
 
-    user: int
-    networks: Sequence[int]
+    links: Sequence[Link]
+    user: int  # the descriptor of a user namespace
+    spaces: Sequence[int]  # those of the network namespaces that it owns
 
-    def enter(self, network: int) -> None:
+    def enter(self, host: int) -> None:
         """Move this thread there for good. The first call must come from a process with one thread."""
         enter(self.user, NEW_USER)
-        enter(self.networks[network], NEW_NET)
+        enter(self.spaces[host], NEW_NET)
 
-    def configure(self, network: int, program: str, commands: Sequence[str]) -> None:
-        """Run `ip` or `tc` commands inside one of the networks."""
-        found = shutil.which(
-            program, path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
-        )
+    def configure(self, host: int, program: str, commands: Sequence[str]) -> None:
+        """Run `ip` or `tc` commands on a host, or on the switch."""
+        found = shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
         if found is None:
             raise _refusal(f"{program} is not installed", "Install iproute2 (on Fedora, also iproute-tc)")
         result = subprocess.run(
@@ -72,20 +71,12 @@ class Namespaces:
             input="\n".join(commands) + "\n",
             capture_output=True,
             text=True,
-            pass_fds=[self.user, *self.networks],
-            preexec_fn=lambda: self.enter(network),
+            pass_fds=[self.user, *self.spaces],
+            preexec_fn=lambda: self.enter(host),
         )
         if result.returncode:
             reason = result.stderr.strip().partition("\n")[0].rstrip(".")
             raise _refusal(f"{program} says: {reason}", "Have root run modprobe -a veth bridge sch_tbf")
-
-
-@dataclass(frozen=True)
-class Network:
-    """Emulated hosts that are ready for use. Each has the link and the namespace with its number."""
-
-    spaces: Namespaces
-    links: Sequence[Link]
 
     def shape(
         self, host: int, bits_per_second: float, directions: Sequence[str] = ("send", "receive")
@@ -95,13 +86,13 @@ class Network:
         shaper = f"root tbf rate {bits_per_second:.0f}bit burst {burst_bytes(bits_per_second)} limit {queue}"
         ends = {"send": (host, SHAPED), "receive": (_SWITCH, f"port{host}")}
         for space, card in (ends[direction] for direction in directions):
-            self.spaces.configure(space, "tc", [f"qdisc replace dev {card} {shaper}"])
+            self.configure(space, "tc", [f"qdisc replace dev {card} {shaper}"])
 
     def traffic(self) -> list[tuple[int, int]]:
         """Return the bytes that each host has sent and received on its link."""
 
         def counters(host: int) -> tuple[int, int]:
-            self.spaces.enter(host)
+            self.enter(host)
             card = psutil.net_io_counters(pernic=True, nowrap=False)[SHAPED]
             return card.bytes_sent, card.bytes_recv
 
@@ -111,7 +102,7 @@ class Network:
         """Return what each link really carries between its host and the switch, while all are in use."""
 
         def all_at_once() -> list[MeasuredLink]:
-            self.spaces.enter(_SWITCH)
+            self.enter(_SWITCH)
             with ThreadPoolExecutor(len(self.links)) as pool:
                 return list(pool.map(self._measure_link, range(len(self.links))))
 
@@ -128,9 +119,9 @@ class Network:
 
     def _connect(self, host: int) -> tuple[socket.socket, socket.socket]:
         """Return the host's and the switch's end of a new TCP connection."""
-        self.spaces.enter(_SWITCH)
+        self.enter(_SWITCH)
         with socket.create_server((_SWITCH_ADDRESS, 0)) as listener:
-            self.spaces.enter(host)
+            self.enter(host)
             inside = socket.create_connection(listener.getsockname(), timeout=30)
             outside = listener.accept()[0]
         outside.settimeout(30)
@@ -140,28 +131,27 @@ class Network:
 @contextmanager
 def emulated_network(links: Sequence[Link]) -> Iterator[Network]:
     """Make a host for each link, or raise `BadInput` if this machine cannot."""
-    with _new_namespaces(len(links) + 1) as spaces:
-        network = Network(spaces, links)
+    with ExitStack() as cleanup:
+        user, *spaces = _new_namespaces(len(links) + 1)
+        for descriptor in (user, *spaces):
+            cleanup.callback(os.close, descriptor)
+        network = Network(links, user, spaces)
         # The shaper would cut a packet larger than its burst into single frames, which costs far more CPU.
         slowest = min(link.bits_per_second for link in links)
         small = f"gso_max_segs {min(burst_bytes(slowest) // (2 * FRAME_BYTES), 64)}"
-        spaces.configure(_SWITCH, "ip", [*_cabling(links, spaces), f"link set dev shaped {small}"])
+        network.configure(_SWITCH, "ip", [*_cabling(network), f"link set dev shaped {small}"])
         for host, link in enumerate(links):
             addresses = {SHAPED: address_of(host), UNSHAPED: f"10.78.0.{host + 1}"}
             commands = [f"address add {address}/24 dev {name}" for name, address in addresses.items()]
             commands += [f"link set dev {name} up" for name in ("lo", *addresses)]
-            spaces.configure(host, "ip", [*commands, f"link set dev {SHAPED} {small}", _route(SHAPED)])
+            network.configure(host, "ip", [*commands, f"link set dev {SHAPED} {small}", _route(SHAPED)])
             network.shape(host, link.bits_per_second)
-        if not any(link.delay for link in links):
-            yield network
-            return
-        relay = multiprocessing.get_context("fork").Process(target=_delay_packets, args=(network,))
-        relay.start()
-        try:
-            yield network
-        finally:
-            relay.kill()
-            relay.join()
+        if any(link.delay for link in links):
+            relay = multiprocessing.get_context("fork").Process(target=_delay_packets, args=(network,))
+            relay.start()
+            cleanup.callback(relay.join)
+            cleanup.callback(relay.kill)
+        yield network
 
 
 @cache
@@ -171,9 +161,8 @@ def try_emulation() -> None:
         pass
 
 
-@contextmanager
-def _new_namespaces(count: int) -> Iterator[Namespaces]:
-    """Have a child make the namespaces and hand their descriptors back, so that this process stays put."""
+def _new_namespaces(count: int) -> list[int]:
+    """Return the descriptors of a user namespace and its networks. A child makes them, so this stays put."""
     receiver, sender = socket.socketpair()
 
     def make() -> None:
@@ -193,12 +182,7 @@ def _new_namespaces(count: int) -> Iterator[Namespaces]:
                 "Allow them (sysctl user.max_user_namespaces; on Ubuntu, "
                 "kernel.apparmor_restrict_unprivileged_userns=0; in Docker, a seccomp profile with unshare)",
             ) from error
-        descriptors = socket.recv_fds(receiver, 1, count + 1)[1]
-    try:
-        yield Namespaces(descriptors[0], descriptors[1:])
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
+        return socket.recv_fds(receiver, 1, count + 1)[1]
 
 
 def _refusal(reason: str, fix: str) -> BadInput:
@@ -207,15 +191,15 @@ def _refusal(reason: str, fix: str) -> BadInput:
     )
 
 
-def _cabling(links: Sequence[Link], spaces: Namespaces) -> Iterator[str]:
+def _cabling(network: Network) -> Iterator[str]:
     """Yield the `ip` commands that make the switch's two bridges, and a cable from each to every host."""
     for bridge in ("shaped", "unshaped"):
         yield f"link add name {bridge} type bridge"
         yield f"link set dev {bridge} up"
     yield f"address add {_SWITCH_ADDRESS}/24 dev shaped"
     yield _route("shaped")
-    for host, link in enumerate(links):
-        inside = f"netns /proc/self/fd/{spaces.networks[host]}"
+    for host, link in enumerate(network.links):
+        inside = f"netns /proc/self/fd/{network.spaces[host]}"
         if link.delay:  # the cable has a gap, which `_delay_packets` bridges
             yield f"link add name port{host} type veth peer name near{host}"
             yield f"link add name far{host} type veth peer name {SHAPED} {inside}"
@@ -239,7 +223,7 @@ def _delay_packets(network: Network) -> None:
     Many kernels lack netem, and this needs neither a module nor a tap device. It passes TCP's large packets
     on whole, so it keeps up with fast links. It runs until it is killed.
     """
-    network.spaces.enter(_SWITCH)
+    network.enter(_SWITCH)
     die_with_parent()
     os.setsid()
     routes: dict[socket.socket, tuple[socket.socket, float]] = {}

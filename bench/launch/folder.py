@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from bench import records
 from bench.errors import DISK_FULL, BadInput, RunFailure, format_error
@@ -87,15 +86,8 @@ def locked_folder(folder: Path, marker: str, resume: bool) -> Iterator[None]:
             raise
 
 
-class Ending(NamedTuple):
-    """How a piece of work ended, in the fields of a record."""
-
-    status: Status
-    error: str | None = None
-
-
-def attempt(folder: Path, opening: Record, work: Callable[[], None]) -> Ending:
-    """Write the opening record and do the work. A failure or an interruption is returned, and not raised.
+def attempt(folder: Path, opening: Record, work: Callable[[], None]) -> tuple[Status, str | None]:
+    """Write the opening record and do the work. Return its status and any error, in place of raising them.
 
     Room on the disk is reserved first and freed last, so that a record that says `running` can be closed
     even if the disk has filled.
@@ -111,10 +103,10 @@ def attempt(folder: Path, opening: Record, work: Callable[[], None]) -> Ending:
             with suppress(OSError):
                 reserve.unlink()
     except KeyboardInterrupt:
-        return Ending(Status.INTERRUPTED)
+        return Status.INTERRUPTED, None
     except (RunFailure, OSError) as failure:
-        return Ending(Status.FAILED, anonymize(format_error(failure)))
-    return Ending(Status.OK)
+        return Status.FAILED, anonymize(format_error(failure))
+    return Status.OK, None
 
 
 def _is_taken(folder: Path) -> bool:

@@ -8,11 +8,12 @@ import itertools
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,7 @@ from bench.network import compute, outliers
 from bench.network.collectives import measure_collectives
 from bench.network.links import Wire, measure_links, rounds
 from bench.records import Outlier, Shift
-from bench.records.network import Collective, Host, Links, NetworkRecord
+from bench.records.network import Host, Links, NetworkRecord
 from bench.records.privacy import anonymize
 from bench.report.speed import find_shift
 from bench.system import environment
@@ -46,25 +47,14 @@ _ROUNDS_AFTER_A_RUN = 4
 _SLACK = 1.25
 
 
-@dataclass(frozen=True)
-class _Measured:
-    """What rank 0 sends its launcher at the end of the test."""
-
-    hostnames: list[str]  # by rank
-    speeds: list[float]  # likewise; none if they would mean nothing
-    links: Links
-    collectives: list[Collective]
-
-
 def run_network_test(spec: RunSpec, folder: Path, launcher: Launcher) -> NetworkRecord:
     """Measure the hosts of `spec`, and write the record into `folder`."""
     spec = replace(spec, tests_network=True)
-    started = datetime.now(UTC)
     marker = folder / records.NETWORK
     with locked_folder(folder, marker.name, resume=False):
         try:
             with launcher.deploy(spec) as deployment:
-                record = _judge(spec, deployment, _measure(spec, deployment, folder), started)
+                record = _measure(spec, deployment, folder)
                 record.write(folder)
         finally:
             if not marker.stat().st_size:  # a test that fails leaves its logs, and no empty record
@@ -72,27 +62,10 @@ def run_network_test(spec: RunSpec, folder: Path, launcher: Launcher) -> Network
     return record
 
 
-def _measure(spec: RunSpec, deployment: Deployment, folder: Path) -> _Measured:
-    parts = len(list(rounds(len(spec.hosts)))) + 2  # the compute and the collectives are one each
-    done = itertools.count(1)
-    results: list[_Measured] = []
-    with progress("Measuring") as advance:
-
-        def receive(message: object) -> None:
-            if isinstance(message, _Measured):
-                results.append(message)
-            elif isinstance(message, str):
-                advance(next(done), parts, message)
-
-        worker = partial(run_network_worker, spec, deployment)
-        deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)
-    return results[0]
-
-
 def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: WorkerPipe) -> None:
-    """Take part in the test as one rank."""
+    """Take part in the test as one rank. Rank 0 sends the name of each part that is done, and the figures."""
 
-    def report(message: str | _Measured) -> None:
+    def report(message: object) -> None:
         send(message if rank == 0 else None)
 
     torch.set_num_threads(spec.config.threads)
@@ -105,7 +78,7 @@ def run_network_worker(spec: RunSpec, deployment: Deployment, rank: int, send: W
         links = measure_links(wire, spec.worker_hosts, partial(report, "pairs of hosts"))
         collectives = list(measure_collectives(wire, send))
         report("collectives")
-        report(_Measured(all_gather_object(socket.gethostname()), speeds, links, collectives))
+        report((all_gather_object(socket.gethostname()), speeds, links, collectives))
 
 
 def _speeds(spec: RunSpec, rank: int) -> list[float]:
@@ -142,10 +115,25 @@ def _why_not_links(deployment: Deployment) -> str | None:
     return None
 
 
-def _judge(spec: RunSpec, deployment: Deployment, measured: _Measured, started: datetime) -> NetworkRecord:
-    """Return the record: the measurements, the hosts that stand out, and what could not be judged."""
-    links, placement = measured.links, spec.placement
-    names = [measured.hostnames[spec.worker_hosts.index(host)] for host in range(len(spec.hosts))]
+def _measure(spec: RunSpec, deployment: Deployment, folder: Path) -> NetworkRecord:
+    """Run the test. Return its figures, the hosts that stand out, and what could not be judged."""
+    started, placement = datetime.now(UTC), spec.placement
+    parts = len(list(rounds(len(spec.hosts)))) + 2  # the compute and the collectives are one each
+    done = itertools.count(1)
+    figures: list[Any] = []
+    with progress("Measuring") as advance:
+
+        def receive(message: object) -> None:
+            if isinstance(message, tuple):
+                figures.extend(message)
+            elif isinstance(message, str):
+                advance(next(done), parts, message)
+
+        worker = partial(run_network_worker, spec, deployment)
+        deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)
+    hostnames, speeds, links, collectives = figures
+
+    names = [hostnames[spec.worker_hosts.index(host)] for host in range(len(spec.hosts))]
     if not len(set(names)) == len(names) > 1:
         names = spec.hosts
     why_not_links, why_not_compute = _why_not_links(deployment), _why_not_compute(spec)
@@ -154,7 +142,7 @@ def _judge(spec: RunSpec, deployment: Deployment, measured: _Measured, started: 
         found += outliers.link_outliers(links, names)
         notes += [_on_paths(*bad, names) for bad in outliers.bad_paths(links, found).items()]
     if not why_not_compute:
-        found += outliers.compute_outliers(measured.speeds, spec.worker_hosts, names)
+        found += outliers.compute_outliers(speeds, spec.worker_hosts, names)
     notes += [*placement.notes, *_on_emulation(spec, links, found)]
     if placement.transport == "gloo":
         notes.append(
@@ -173,29 +161,29 @@ def _judge(spec: RunSpec, deployment: Deployment, measured: _Measured, started: 
         started=started.isoformat(timespec="seconds"),
         origin=spec.origin,
         transport=placement.transport,
-        hosts=[_host(host, name, spec.worker_hosts, measured) for host, name in enumerate(names)],
+        hosts=[_host(host, name, spec.worker_hosts, links, speeds) for host, name in enumerate(names)],
         outliers=found,
         unchecked={what: reason for what, reason in reasons.items() if reason},
         links=links,
-        collectives=measured.collectives,
+        collectives=collectives,
         notes=notes,
     )
 
 
-def _host(host: int, name: str, worker_hosts: Sequence[int], measured: _Measured) -> Host:
+def _host(host: int, name: str, worker_hosts: Sequence[int], links: Links, speeds: list[float]) -> Host:
     def typical(values: Iterable[float | None]) -> float | None:
         known = [value for value in values if value is not None]
         return median(known) if known else None
 
-    rates = measured.links.bits_per_second
+    rates = links.bits_per_second
     return Host(
         host,
         name,
         worker_hosts.count(host),
         typical(rates[host]),
         typical(row[host] for row in rates),
-        typical(measured.links.latency[host]),
-        [speed for speed, where in zip(measured.speeds, worker_hosts, strict=False) if where == host],
+        typical(links.latency[host]),
+        [speed for speed, where in zip(speeds, worker_hosts, strict=False) if where == host],
     )
 
 

@@ -2,30 +2,31 @@
 
 import platform
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
 import torch
 
 from bench.config.changes import pace_changes
-from bench.config.links import Link, host_names, link_changes, links_of, server_hosts
+from bench.config.links import host_names, link_changes, links_of, server_hosts
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable
 from bench.harness.adaptdl import prepare_adaptdl
 from bench.harness.faults.catalogue import injection
 from bench.harness.preflight import preflight
-from bench.harness.recipe import Recipe
+from bench.harness.preflight.crossing import obstacle_in_model
+from bench.harness.recipe import Reach, Recipe
 from bench.harness.workloads.data import Data
 from bench.harness.workloads.datasets import load_data
 from bench.harness.workloads.plan import AdaptivePlan, Plan
 from bench.harness.workloads.samplers import LoaderPlan, validate_sampler
 from bench.harness.workloads.workload import Workload
-from bench.launch.barrier import with_crossing
 from bench.launch.emulation import try_emulation
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
 from bench.launch.spec import RunSpec
+from bench.parallel.crossing.barrier import LAST_START
 from bench.parallel.engine import EngineConfig
 from bench.parallel.registry import Backend, backend_for
 from bench.system.gpus import visible_gpus
@@ -33,6 +34,8 @@ from bench.system.scratch import SHARED_MEMORY
 
 # A loader's process holds two batches ready, and one more is in use.
 _BATCHES_IN_FLIGHT = 3
+# The first crossing is replayed, which spoils the next step's time too. The run's last has the barrier.
+_STEPS_TO_TIME_ONE = LAST_START + 4
 
 
 def prepare(
@@ -46,7 +49,14 @@ def prepare(
     `loaded` keeps the data for the other runs of a sweep. `cluster` names the launcher that started the
     ranks, and gives each one's machine. The user's code is tried on the GPU of `rank`, which must be here.
     """
-    _validate_settings(config, on_cluster=bool(cluster))
+    if platform.system() != "Linux":
+        raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
+    if config.interface not in (None, "lo") and not cluster:
+        raise BadInput(
+            f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
+            "Leave it out, or start the ranks with torchrun or srun."
+        )
+    validate_sampler(config)
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
 
     # Choose the devices.
@@ -55,13 +65,19 @@ def prepare(
     gpu = placement.uuid_of(rank)
 
     # Make what is to be trained, and try it.
-    data = _data(config, gpu, {} if loaded is None else loaded)
-    workload = Workload.of(config, data, on_gpu=bool(placement.gpus))
+    loaded = {} if loaded is None else loaded
+    key = repr((config.dataset, config.data_dir, gpu))
+    if key not in loaded:
+        loaded[key] = load_data(config.dataset, config.data_dir, gpu)
+    workload = Workload.of(config, loaded[key], on_gpu=bool(placement.gpus))
     backend = backend_for(config, [each.uuid for each in placement.gpus])
     if not visible_gpus():
         backend.load("cpu")  # once, for the trial and all ranks
     plan = _plan(config, len(workload.data.train))
-    workload, recipe, code = preflight(config, workload, backend, _recipe(config, plan), plan, gpu)
+    recipe = Recipe.of(config, plan.progress)
+    if config.statistics == "adaptdl":
+        prepare_adaptdl(config, recipe)
+    workload, recipe, code = preflight(config, workload, backend, recipe, plan, gpu)
     _validate_workload(config, workload, backend)
 
     # Lay out the hosts and their links.
@@ -70,7 +86,6 @@ def prepare(
     hosts = host_names(config, servers)
     links = links_of(config, hosts)
     changes = link_changes(config, len(hosts), plan.total_steps)
-    has_network = len(links) > 1 or len({machine.id for machine in machines}) > 1
     _validate_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
 
     # A paced run trains a stand-in for the model.
@@ -78,11 +93,22 @@ def prepare(
         timeline = timeline_for(config, workload, plan, gpu)
         workload = workload.paced(timeline, in_blocks=backend.sharding.shards_parameters)
 
-    engine_config = replace(
-        _engine_config(config, backend, workload, plan, links),
+    engine_config = EngineConfig(  # the first worker's
+        ranks=range(config.world_size if backend.single_process else 1),
+        ranks_per_node=config.ranks_per_node,
+        find_unused=workload.architecture.sometimes_unused,
+        writes_parameters=workload.architecture.writes_parameters,
+        exact_terms=plan.divisor if config.reduction == "exact" else None,
+        half_precision=config.backend.compression == "fp16",
+        powersgd_rank=config.backend.powersgd_rank,
+        bucket_mb=config.backend.bucket_mb,
+        link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
+        link_delay=max((link.delay for link in links), default=0),
+        broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
+        sharding=backend.sharding,
         transport=placement.transport,
         server_hosts=servers,
-        has_network=has_network,
+        has_network=len(links) > 1 or len({machine.id for machine in machines}) > 1,
     )
     spec = RunSpec(
         config=config,
@@ -98,7 +124,7 @@ def prepare(
         pace_changes=paces,
         code=code,
     )
-    spec = with_crossing(spec, gpu)
+    spec = _with_crossing(spec, gpu)
     spec = replace(spec, inject=injection(spec))
     if links and not config.dry_run:
         try_emulation()
@@ -110,55 +136,10 @@ def free_shared_memory() -> int:
     return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
 
 
-def _data(config: Config, gpu: str | None, loaded: dict[str, Data]) -> Data:
-    key = repr((config.dataset, config.data_dir, gpu))
-    if key not in loaded:
-        loaded[key] = load_data(config.dataset, config.data_dir, gpu)
-    return loaded[key]
-
-
 def _plan(config: Config, samples: int) -> Plan:
     if config.sampler != "seeded":
         return LoaderPlan.of(config, samples)
     return (AdaptivePlan if config.adaptive_batch else Plan).of(config, samples)
-
-
-def _recipe(config: Config, plan: Plan) -> Recipe:
-    recipe = Recipe.of(config, plan.progress)
-    if config.statistics == "adaptdl":
-        prepare_adaptdl(config, recipe)
-    return recipe
-
-
-def _engine_config(
-    config: Config, backend: Backend, workload: Workload, plan: Plan, links: Sequence[Link]
-) -> EngineConfig:
-    """Return the options of the first worker's engine, apart from where the other processes are."""
-    return EngineConfig(
-        ranks=range(config.world_size if backend.single_process else 1),
-        ranks_per_node=config.ranks_per_node,
-        find_unused=workload.architecture.sometimes_unused,
-        writes_parameters=workload.architecture.writes_parameters,
-        exact_terms=plan.divisor if config.reduction == "exact" else None,
-        half_precision=config.backend.compression == "fp16",
-        powersgd_rank=config.backend.powersgd_rank,
-        bucket_mb=config.backend.bucket_mb,
-        link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
-        link_delay=max((link.delay for link in links), default=0),
-        broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
-        sharding=backend.sharding,
-    )
-
-
-def _validate_settings(config: Config, on_cluster: bool) -> None:
-    if platform.system() != "Linux":
-        raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
-    if config.interface not in (None, "lo") and not on_cluster:
-        raise BadInput(
-            f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
-            "Leave it out, or start the ranks with torchrun or srun."
-        )
-    validate_sampler(config)
 
 
 def _validate_workload(config: Config, workload: Workload, backend: Backend) -> None:
@@ -188,3 +169,56 @@ def _validate_shared_memory(config: Config, workload: Workload, ranks: int) -> N
             f"loader_workers={config.loader_workers} needs {needed / 1e6:,.1f} MB of /dev/shm, which has "
             f"{free / 1e6:,.1f} free. Enlarge it (docker run --shm-size=1g), or use loader_workers=0."
         )
+
+
+def _with_crossing(spec: RunSpec, gpu: str | None) -> RunSpec:
+    """Return the spec with leave to cross the barrier between steps, or with the reason why not.
+
+    Whether crossing pays is measured as it runs. `gpu` is for the model's trial.
+    """
+    choice = spec.config.backend.cross_barrier
+    if not spec.backend.can_cross_barrier:
+        return spec
+    if choice is False:
+        return replace(spec, why_barrier="backend.cross_barrier=false")
+    reason = next(_futile(spec), None) if choice == "auto" else None
+    reason = reason or next(_obstacles(spec, gpu), None)
+    if reason is None:
+        options = replace(spec.engine_config, cross_barrier=True, always_cross=choice is True)
+        return replace(spec, engine_config=options)
+    if choice is True:
+        raise Inapplicable(f"backend.cross_barrier=true cannot be kept: {reason}. Use auto, or change that.")
+    return replace(spec, why_barrier=reason)
+
+
+def _futile(spec: RunSpec) -> Iterator[str]:
+    """Yield the reasons why crossing, though safe, would gain nothing."""
+    if spec.config.world_size == 1:
+        yield "one rank has no exchange to hide"
+    if not (spec.engine_config.has_network or spec.placement.gpus):
+        yield "without a network, the exchange takes the same cores as the passes"
+    if spec.plan.total_steps < _STEPS_TO_TIME_ONE:
+        yield f"with fewer than {_STEPS_TO_TIME_ONE} steps, it may be that none could be timed"
+
+
+def _obstacles(spec: RunSpec, gpu: str | None) -> Iterator[str]:
+    """Yield the reasons why crossing would change the result, with the costly trial last."""
+    config, recipe, workload = spec.config, spec.recipe, spec.workload
+    need_all = {
+        f"clip={config.clip}": config.clip,
+        "autocast=float16": config.autocast == "float16",
+        "reduction=exact": config.reduction == "exact",
+        "adaptive_batch=true": config.adaptive_batch,
+        f"lr_scaling={config.lr_scaling}": recipe.needs_norms,
+        f"statistics={config.statistics}": config.statistics != "needed",
+        str(recipe.optimizer_factory): recipe.reach == Reach.MODEL,
+    }
+    for setting, is_set in need_all.items():
+        if is_set:
+            yield f"{setting} needs the whole gradient before any update"
+    if workload.architecture.writes_parameters:
+        yield "the model writes to its parameters in the forward pass"
+    if workload.is_external or recipe.optimizer_factory:
+        reason = obstacle_in_model(spec, gpu)
+        if reason:
+            yield reason

@@ -15,7 +15,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -93,48 +93,62 @@ class ProcessStatus:
     unacknowledged: list[str] = field(default_factory=list)  # the addresses that do not answer its packets
 
 
-@dataclass(frozen=True)
-class _Raised:
-    """The last message of a process that ends with an exception."""
-
-    message: str
-    at: float
-
-
 class _Child:
     """A process that has been started, with the launcher's ends of its pipes."""
 
     def __init__(self, process: Process, log: Log) -> None:
         context = multiprocessing.get_context("fork")
-        self.process = process
         self.log = log
-        self.raised: _Raised | None = None
+        # A child that ends with an exception sends this back, with the error in it.
+        self.known = ProcessStatus(process.name, process.host, is_worker=callable(process.body))
         self.reader, writer = context.Pipe(duplex=False)
-        self.pipe = WorkerPipe(writer)
-        arguments = process, log.inlet.fileno(), self.pipe
-        self.handle = context.Process(target=_main, args=arguments, name=process.name)
+        self._pipe = WorkerPipe(writer)
+        self.handle = context.Process(target=self._main, args=[process], name=process.name)
         with writer, log.inlet:
             self.handle.start()
 
-    def messages(self) -> Iterator[object]:
-        """Yield the messages that have arrived, without waiting for more."""
-        while self.reader.poll():
-            try:
-                yield self.reader.recv()
-            except (EOFError, OSError):
-                self.reader.close()
-                return
-
     def status(self, exitcode: int | None, detailed: bool) -> ProcessStatus:
-        status = ProcessStatus(self.process.name, self.process.host, callable(self.process.body), exitcode)
-        if self.raised:
-            status.error = self.raised.message
-            status.error_at = self.raised.at
+        status = replace(self.known, exitcode=exitcode)
         if detailed and exitcode is None and self.handle.pid:
-            status.step, status.stage = self.pipe.position
-            status.stopped = _is_stopped(self.handle.pid)
+            status.step, status.stage = self._pipe.position
+            with suppress(psutil.Error):
+                state = psutil.Process(self.handle.pid).status()
+                status.stopped = state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
             status.unacknowledged = _unacknowledged_addresses(self.handle.pid)
         return status
+
+    def _main(self, process: Process) -> NoReturn:
+        """In the forked child: set it up as `process` says, run its body, and exit."""
+        try:
+            die_with_parent()
+            os.setsid()  # Ctrl-C reaches only the launcher, and one signal ends this one with its children
+            for stop in STOP_SIGNALS:
+                signal.signal(stop, signal.SIG_DFL)
+            # Line by line, and also what C++ writes. Never closed: it is the output until the process exits.
+            output = self.log.inlet.fileno()
+            sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, encoding="utf-8", errors="replace")
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            if process.standard_input is not None:
+                os.dup2(process.standard_input, 0)
+            name_process(process.name)
+            for name in process.unset:
+                del os.environ[name]
+            os.environ.update(process.environment, **{NAME_VARIABLE: process.name})
+            tempfile.tempdir = None  # to be read from the environment again
+            if process.enter_host:
+                process.enter_host()
+            if not callable(process.body):
+                os.execv(process.body[0], list(process.body))
+            process.body(self._pipe)
+        except BaseException as error:
+            failed = replace(self.known, error=format_error(error), error_at=time.time())
+            with suppress(OSError):
+                traceback.print_exc()
+            self._pipe(failed)
+            os._exit(1)
+        # Without Python's own exit, where BytePS would wait for the other ranks.
+        os._exit(0)
 
 
 class LocalProcesses:
@@ -153,10 +167,15 @@ class LocalProcesses:
             logs[descriptor].read()
         received = False
         for child in (child for reader, child in senders.items() if reader in ready):
-            for message in child.messages():
+            while child.reader.poll():
+                try:
+                    message = child.reader.recv()
+                except (EOFError, OSError):
+                    child.reader.close()
+                    break
                 received = True
-                if isinstance(message, _Raised):
-                    child.raised = message
+                if isinstance(message, ProcessStatus):
+                    child.known = message
                 else:
                     self._receive(message)
         return received
@@ -172,7 +191,7 @@ class LocalProcesses:
 
     def last_output(self, name: str) -> str:
         """Return the end of what a process has written, with secrets masked."""
-        return next(child.log for child in self._children if child.process.name == name).ending()
+        return next(child.log for child in self._children if child.known.name == name).ending()
 
 
 @contextmanager
@@ -189,59 +208,16 @@ def started(
         yield LocalProcesses(children, receive)
     finally:
         with stop_signals_deferred():
-            _kill(children)
-
-
-def _main(process: Process, output: int, pipe: WorkerPipe) -> NoReturn:
-    """Set the forked child up as `process` says, run its body, and exit."""
-    try:
-        die_with_parent()
-        os.setsid()  # Ctrl-C reaches only the launcher, and one signal ends this process with its children
-        for stop in STOP_SIGNALS:
-            signal.signal(stop, signal.SIG_DFL)
-        # Line by line, and also what C++ writes. Never closed: it is the process's output until it exits.
-        sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, encoding="utf-8", errors="replace")
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        if process.standard_input is not None:
-            os.dup2(process.standard_input, 0)
-        name_process(process.name)
-        for name in process.unset:
-            del os.environ[name]
-        os.environ.update(process.environment, **{NAME_VARIABLE: process.name})
-        tempfile.tempdir = None  # to be read from the environment again
-        if process.enter_host:
-            process.enter_host()
-        if not callable(process.body):
-            os.execv(process.body[0], list(process.body))
-        process.body(pipe)
-    except BaseException as error:
-        raised = _Raised(format_error(error), time.time())
-        with suppress(OSError):
-            traceback.print_exc()
-        pipe(raised)
-        os._exit(1)
-    # Without Python's own exit, where BytePS would wait for the other ranks.
-    os._exit(0)
-
-
-def _kill(children: list[_Child]) -> None:
-    for child in children:
-        if child.handle.exitcode is None and child.handle.pid:
-            child.handle.kill()
-            with suppress(ProcessLookupError):
-                os.killpg(child.handle.pid, signal.SIGKILL)
-    for child in children:
-        child.handle.join()
-        child.handle.close()
-        child.reader.close()
-        child.log.close()
-
-
-def _is_stopped(pid: int) -> bool:
-    with suppress(psutil.Error):
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
+            for child in children:
+                if child.handle.exitcode is None and child.handle.pid:
+                    child.handle.kill()
+                    with suppress(ProcessLookupError):
+                        os.killpg(child.handle.pid, signal.SIGKILL)
+            for child in children:
+                child.handle.join()
+                child.handle.close()
+                child.reader.close()
+                child.log.close()
 
 
 def _unacknowledged_addresses(pid: int) -> list[str]:

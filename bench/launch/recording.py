@@ -18,7 +18,7 @@ from bench.launch.deployment import Deployment
 from bench.launch.emulation import LEAST_SHARE_OF_RATE
 from bench.launch.spec import RunSpec
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
-from bench.records.privacy import anonymize, without_secrets
+from bench.records.privacy import TEMPLATES, anonymize, templates, without_secrets
 from bench.report import speed
 from bench.report.speed import Hosts, disturbance, find_shift, find_straggler, percentiles
 from bench.system import environment
@@ -59,6 +59,9 @@ def opening_record(
         "code": dict(spec.code),
         "weighting": "targets" if spec.workload.objective.targets else "samples",
     }
+    exact = templates(to_fields(config))
+    if exact:
+        facts[TEMPLATES] = exact
     return Record(
         config=anonymize(to_fields(config)),
         environment=environment.machine() | facts | built,

@@ -18,20 +18,19 @@ from bench import records
 from bench.config.fields import to_fields
 from bench.errors import format_error
 from bench.harness import checkpoint
+from bench.harness.preflight.child import in_trial
 from bench.harness.reporting import Progress, RecordUpdate
-from bench.harness.workloads.workload import take_device
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.folder import attempt, locked_folder
 from bench.launch.recording import closing_record, opening_record, resumed_record, samples_of_first_worker
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
 from bench.records import Record, Status, WholeBatch
-from bench.records.privacy import TEMPLATES, hide_arguments, templates
+from bench.records.privacy import hide_arguments
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
 from bench.system.console import discard_output, print_stderr, progress
 from bench.system.environment import OtherPrograms
-from bench.system.processes import in_child
 from bench.system.signals import stop_signals_deferred
 from bench.verify.whole_batch import compare_with_whole_batch
 
@@ -58,33 +57,25 @@ def execute(
         compared = _compare_first_step(spec)
         with launcher.deploy(spec) as deployment:
             record = opening_record(spec, deployment, built, compared)
-            exact = templates(to_fields(spec.config))
-            if exact:
-                record.environment[TEMPLATES] = exact
             if before:
                 record = resumed_record(before, record, spec.plan.first_step)
                 print_stderr(f"Resuming from step {spec.plan.first_step}")
             records.truncate_steps(folder, spec.plan.first_step)
-            return _train_and_record(spec, deployment, folder, title, record)
-
-
-def _train_and_record(
-    spec: RunSpec, deployment: Deployment, folder: Path, title: str, opening: Record
-) -> Record:
-    updates: dict[str, Any] = {}
-    others = OtherPrograms()
-    ending = attempt(folder, opening, partial(_train, spec, deployment, folder, title, updates, others))
-    with stop_signals_deferred():
-        if ending.error and "shift" in updates:  # a shift is recorded only once training is over
-            note = f"The test of the links after the run failed: {ending.error}"
-            updates["notes"] = [*updates.get("notes", []), note]
-        elif ending.status != Status.OK:
-            updates |= ending._asdict()
-        timeline = updates.pop("timeline", None)
-        record = closing_record(spec, opening, updates, records.read_steps(folder), others.cores)
-        records.write_record(folder, record)
-        if timeline and record.phases and record.status == Status.OK:
-            _write_timeline(folder, _at_the_runs_speed(timeline, spec, record))
+            updates: dict[str, Any] = {}
+            others = OtherPrograms()
+            train = partial(_train, spec, deployment, folder, title, updates, others)
+            status, error = attempt(folder, record, train)
+            with stop_signals_deferred():
+                if error and "shift" in updates:  # a shift is recorded only once training is over
+                    note = f"The test of the links after the run failed: {error}"
+                    updates["notes"] = [*updates.get("notes", []), note]
+                elif status != Status.OK:
+                    updates |= {"status": status, "error": error}
+                timeline = updates.pop("timeline", None)
+                record = closing_record(spec, record, updates, records.read_steps(folder), others.cores)
+                records.write_record(folder, record)
+                if timeline and record.phases and record.status == Status.OK:
+                    _write_timeline(folder, _at_the_runs_speed(timeline, spec, record))
     return record
 
 
@@ -142,8 +133,6 @@ def _compare_first_step(spec: RunSpec) -> WholeBatch | None:
         for stream in (1, 2):  # the ranks' logs will have what the model prints
             discard_output(stream)
         torch.set_num_threads(len(os.sched_getaffinity(0)))
-        take_device(config, workload, spec.placement.uuid_of(0))
-        workload.open()
         return compare_with_whole_batch(workload, step, config.seed)
 
     batches = sorted((batch.position, batch.seed, batch.indices.tolist()) for batch in step.batches)
@@ -151,7 +140,7 @@ def _compare_first_step(spec: RunSpec) -> WholeBatch | None:
     key = repr((work, workload.data.sha256, workload.device.name, batches))
     if key not in _compared:
         try:
-            _compared[key] = in_child(compare)
+            _compared[key] = in_trial(config, workload, spec.placement.uuid_of(0), compare)
         except Exception as error:  # such as a model that has no loss in eval mode. It may still train
             return WholeBatch(step.samples, None, f"it failed with {format_error(error).rstrip('.')}")
     return _compared[key]
@@ -180,10 +169,8 @@ def describe(spec: RunSpec, launcher: Launcher) -> list[str]:
     ]
     config = spec.config
     for process in processes:
+        played = f"all {config.world_size} ranks" if spec.backend.single_process else f"node {process.host}"
         if callable(process.body):
-            played = (
-                f"all {config.world_size} ranks" if spec.backend.single_process else f"node {process.host}"
-            )
             what = f"forked worker for {played}, {config.threads} thread(s), {spec.plan.total_steps} steps"
         else:
             what = shlex.join(process.body)

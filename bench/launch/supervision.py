@@ -8,15 +8,16 @@ import re
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench.errors import RunFailure, listed
-from bench.launch.cluster.members import Follower, RemoteProcesses
-from bench.launch.cluster.protocol import Start
 from bench.launch.log import log_files
 from bench.launch.processes import ACTIVITIES, STAGES, LocalProcesses, Process, ProcessStatus, started
 from bench.system.processes import Deadline
+
+# Returns the statuses of the processes on a cluster's other hosts, in detail if its argument is true.
+RemoteStatuses = Callable[[bool], list[ProcessStatus]]
 
 _POLL_SECONDS = 0.05
 # When one process dies the others raise, and one of them may be the first to be seen.
@@ -46,26 +47,17 @@ def run_processes(
     logs: Path,
     timeout: float,
     receive: Callable[[object], None],
-    remote_starts: Mapping[Follower, Start] | None = None,
     hosts: Sequence[tuple[str, str]] = (),
+    remote: RemoteStatuses = lambda detailed: [],
 ) -> None:
     """Run the processes until every worker has returned, or raise `ProcessFailure`.
 
-    They have stalled once no worker here has sent a message for `timeout` seconds. `remote_starts` tells a
-    cluster's other members what to start, and `hosts` holds each host's address and name.
+    They have stalled once no worker here has sent a message for `timeout` seconds. `hosts` holds each host's
+    address and name.
     """
     logs.mkdir(exist_ok=True)
-    remote = RemoteProcesses(remote_starts or {}, log_files(logs))
-    with remote.started(), started(processes, log_files(logs), receive) as local:
-        try:
-            statuses = _watch(local, remote, timeout)
-        except KeyboardInterrupt:
-            # When one of a node's ranks dies, torchrun interrupts the others.
-            if remote_starts:
-                time.sleep(2 * _POLL_SECONDS)
-            statuses = remote.dead_launchers()
-            if not statuses:
-                raise
+    with started(processes, log_files(logs), receive) as local:
+        statuses = _watch(local, remote, timeout)
     if _are_done(statuses):
         return
     if any(status.exitcode for status in statuses):
@@ -73,19 +65,19 @@ def run_processes(
     raise blame_stall(statuses, hosts, timeout, logs)
 
 
-def _watch(local: LocalProcesses, remote: RemoteProcesses, timeout: float) -> list[ProcessStatus]:
+def _watch(local: LocalProcesses, remote: RemoteStatuses, timeout: float) -> list[ProcessStatus]:
     """Wait until all workers are done, a process fails, or the time is up. Return the statuses then."""
     deadline = Deadline(timeout)
     while not deadline.has_passed():
         if local.poll(_POLL_SECONDS):
             deadline = Deadline(timeout)
-        statuses = local.statuses() + remote.statuses()
+        statuses = local.statuses() + remote(False)
         if _are_done(statuses):
             return statuses
         if any(status.exitcode for status in statuses):
             time.sleep(_SECONDS_TO_SETTLE)
-            return local.statuses() + remote.statuses()
-    return local.statuses(detailed=True) + remote.statuses(detailed=True)
+            return local.statuses() + remote(False)
+    return local.statuses(detailed=True) + remote(True)
 
 
 def _are_done(statuses: Sequence[ProcessStatus]) -> bool:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,6 +12,7 @@ from bench.network.links import Wire
 from bench.records.network import Collective
 from bench.system.collectives import all_reduce, barrier
 
+_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the array around a ring
 _SIZES = [2**power for power in range(12, 29, 2)]
 # The sizes end with the first that takes this much longer than the smallest.
 _LAST_SECONDS = 0.25
@@ -24,22 +24,13 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-@dataclass(frozen=True)
-class _Timed:
-    """A collective that is ready to run, with the tensor that it fills and what that should then hold."""
-
-    run: Callable[[], object]
-    result: Tensor
-    expected: Tensor
-
-
 def measure_collectives(wire: Wire, after_size: Callable[[], None]) -> Iterator[Collective]:
     """Yield a row for each collective and size of the whole array. All ranks must call it."""
     ranks = dist.get_world_size()
-    for name, (make, passes) in _COLLECTIVES.items():
+    for name, passes in _PASSES.items():
         quickest = float("inf")
         for share in shares(ranks):
-            seconds, wrong = _time(make(wire, _pattern(wire, ranks, share)), wire)
+            seconds, wrong = _time(name, wire, share)
             size = 4 * ranks * share
             algbw = size / seconds
             yield Collective(name, size, seconds, algbw, algbw * passes * (ranks - 1) / ranks, wrong)
@@ -57,54 +48,40 @@ def shares(ranks: int) -> list[int]:
     return [size // (_ALIGNMENT * ranks) * _ALIGNMENT // 4 for size in _SIZES]
 
 
-def _time(case: _Timed, wire: Wire) -> tuple[float, int]:
+def _time(name: str, wire: Wire, share: int) -> tuple[float, int]:
     """Return the mean seconds over iterations and ranks, and the wrong elements of one iteration before."""
+    run, result, expected = _set_up(name, wire, share)
 
     def mean_seconds(iterations: int) -> float:
         barrier()
         started = time.perf_counter()
         for _ in range(iterations):
-            case.run()
+            run(group=wire.group)
         wire.synchronize()
         seconds = torch.tensor([time.perf_counter() - started], dtype=torch.float64)
         return float(all_reduce(seconds)) / iterations / dist.get_world_size()
 
     first = mean_seconds(1)
-    wrong = int(all_reduce((case.result != case.expected).sum().cpu()))
+    wrong = int(all_reduce((result != expected).sum().cpu()))
     return mean_seconds(max(1, min(int(_TIMED_SECONDS / first), _MOST_ITERATIONS))), wrong
 
 
-def _pattern(wire: Wire, ranks: int, share: int) -> Tensor:
-    """Return a row of whole numbers for each rank. Rank r gives r + 1 times them, so all sums are exact."""
+def _set_up(name: str, wire: Wire, share: int) -> tuple[Callable[..., object], Tensor, Tensor]:
+    """Return a collective that is ready to run, the tensor that it fills, and what that should then hold.
+
+    The array has a row of whole numbers for each rank. Rank r gives r + 1 times them, so all sums are exact.
+    """
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     period = torch.arange(1, _PERIOD + 1, dtype=torch.float32, device=wire.device)
-    return period.repeat(ranks * share // _PERIOD + 1)[: ranks * share].view(ranks, share)
-
-
-def _summed(pattern: Tensor) -> int:
-    """Return 1 + 2 + ... + the number of ranks."""
-    return len(pattern) * (len(pattern) + 1) // 2
-
-
-def _all_reduce_case(wire: Wire, pattern: Tensor) -> _Timed:
-    own = pattern * (dist.get_rank() + 1)
-    return _Timed(partial(dist.all_reduce, own, group=wire.group), own, pattern.mul_(_summed(pattern)))
-
-
-def _all_gather_case(wire: Wire, pattern: Tensor) -> _Timed:
-    expected = pattern.mul_(torch.arange(1, len(pattern) + 1, device=wire.device)[:, None])
-    result, own = torch.zeros_like(expected), expected[dist.get_rank()].clone()
-    return _Timed(partial(_all_gather, result.view(-1), own, group=wire.group), result, expected)
-
-
-def _reduce_scatter_case(wire: Wire, pattern: Tensor) -> _Timed:
-    expected = pattern[dist.get_rank()] * _summed(pattern)
-    result, own = torch.zeros_like(expected), pattern.mul_(dist.get_rank() + 1).view(-1)
-    return _Timed(partial(_reduce_scatter, result, own, group=wire.group), result, expected)
-
-
-# With the times that each passes the array around a ring.
-_COLLECTIVES = {
-    "all_reduce": (_all_reduce_case, 2),
-    "all_gather": (_all_gather_case, 1),
-    "reduce_scatter": (_reduce_scatter_case, 1),
-}
+    pattern = period.repeat(ranks * share // _PERIOD + 1)[: ranks * share].view(ranks, share)
+    summed = sum(range(1, ranks + 1))
+    if name == "all_reduce":
+        result = pattern * (rank + 1)
+        return partial(dist.all_reduce, result), result, pattern.mul_(summed)
+    if name == "all_gather":
+        expected = pattern.mul_(torch.arange(1, ranks + 1, device=wire.device)[:, None])
+        result = torch.zeros_like(expected)
+        return partial(_all_gather, result.view(-1), expected[rank].clone()), result, expected
+    expected = pattern[rank] * summed
+    result = torch.zeros_like(expected)
+    return partial(_reduce_scatter, result, pattern.mul_(rank + 1).view(-1)), result, expected

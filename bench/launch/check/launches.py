@@ -56,9 +56,9 @@ def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Rec
                 notes=notes,
             )
             check = _Check(config, script, LaunchStrategy(), folder / records.LOGS)
-            ending = attempt(folder, check.filled_in(record), check.run)
+            status, error = attempt(folder, check.filled_in(record), check.run)
             with stop_signals_deferred():
-                record = check.filled_in(replace(record, status=ending.status, error=ending.error))
+                record = check.filled_in(replace(record, status=status, error=error))
                 records.write_record(folder, record)
     return folder, record
 

@@ -19,11 +19,11 @@ from bench.config.request import Request
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
 from bench.harness.workloads.data import Data
-from bench.launch import pacing
+from bench.launch import LOOPBACK, pacing
 from bench.launch.cluster import protocol
 from bench.launch.cluster.lead import Lead, deployment_of
 from bench.launch.cluster.members import Rendezvous
-from bench.launch.cluster.membership import LEAD, LOOPBACK, Membership, chosen_address, discover_containers
+from bench.launch.cluster.membership import LEAD, Membership, chosen_address, discover_containers
 from bench.launch.cluster.protocol import Assignment, Channel
 from bench.launch.deployment import Launcher
 from bench.launch.network_test import run_network_worker
@@ -58,15 +58,10 @@ def join_job(membership: Membership, request: Request, command: Callable[[Launch
         if membership.index != 0:
             return _follow(membership, info, request.config)
         with closing(Rendezvous(membership, info, timeout, public=not is_private)) as rendezvous:
-            lead = Lead(membership, rendezvous)
-
-            def lead_the_job() -> Exit:
-                lead.wait_for_members()
-                return command(lead)
-
-            status, message = run_and_report(lead_the_job)
+            status, message = run_and_report(lambda: command(Lead(membership, rendezvous)))
             ignore_stop_signals()
-            lead.end_job(status, message)
+            for follower in rendezvous.followers:
+                follower.channel.send(protocol.End(int(status), message))
             return status
 
 
@@ -114,7 +109,7 @@ def _connect(membership: Membership, timeout: float) -> Channel:
     reason = "nothing answered"
     deadline = Deadline(timeout, longest_gap=timeout / 4)  # connecting blocks
     while ports and not deadline.has_passed():
-        connection = socket.socket()
+        connection = socket.socket()  # and not `create_connection`, which would try IPv6 too
         try:
             connection.settimeout(min(timeout, _CONNECT_TIMEOUT))
             connection.connect((host, ports[0]))
@@ -168,17 +163,17 @@ class _Agent:
             raise RunFailure(f"Rank 0's launcher {self._channel.lost}. Resume from the folder it printed.")
         return request
 
-    def _reply_to(self, request: protocol.Prepare | protocol.BuildBackend) -> protocol.Message:
+    def _reply_to(self, request: protocol.Prepare | protocol.BuildBackend) -> protocol.Reply:
         try:
             if isinstance(request, protocol.Prepare):
                 data = self._spec(request.run).workload.data
-                return protocol.Prepared(data.sha256, len(data.train))
+                return protocol.Reply(data.sha256, len(data.train))
             runtime = self._runtime(request.run)
             if runtime:
                 runtime.prepare()
-            return protocol.Built()
+            return protocol.Reply()
         except (BadInput, RunFailure, OSError) as error:
-            return protocol.Refused(format_error(error))
+            return protocol.Reply(error=format_error(error))
 
     def _run(self, start: protocol.Start) -> None:
         """Run this member's processes until the lead stops them, and send it their statuses and output."""

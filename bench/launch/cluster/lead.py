@@ -6,14 +6,14 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from bench.config.fields import to_fields
 from bench.config.schema import Config
 from bench.config.validate import Allocation
-from bench.errors import BadInput, Exit, Inapplicable, RunFailure, as_typed, plural
+from bench.errors import BadInput, Inapplicable, RunFailure, as_typed, plural
 from bench.launch.cluster import protocol
-from bench.launch.cluster.members import Follower, Member, Rendezvous, followers_among
+from bench.launch.cluster.members import Follower, Member, RemoteProcesses, Rendezvous, followers_among
 from bench.launch.cluster.membership import SERVERS, Membership, card_of
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
@@ -23,24 +23,21 @@ from bench.system.console import print_stderr
 from bench.system.processes import Deadline, reserved_port
 
 LEAST_WAIT_FOR_DATA = 30
-Reply = TypeVar("Reply", bound=protocol.Message)
 
 
 class Lead(Launcher):
     """A launcher that prepares, builds and deploys each run on the followers as well."""
 
     def __init__(self, membership: Membership, rendezvous: Rendezvous) -> None:
+        """Wait until all members have joined, and take their nodes as the allocation."""
         super().__init__()
         self._membership = membership
         self._rendezvous = rendezvous
         self._mpi_was_used = False
-
-    def wait_for_members(self) -> None:
-        """Wait until all have joined, and take their nodes as the allocation."""
-        self._rendezvous.wait_for_members(self._membership.server_hosts)
-        nodes = self._rendezvous.nodes
-        self.allocation = Allocation(tuple(map(len, nodes)), self._membership.server_hosts)
-        for node, address in enumerate(self._rendezvous.addresses([members[0] for members in nodes])):
+        rendezvous.wait_for_members(membership.server_hosts)
+        nodes = rendezvous.nodes
+        self.allocation = Allocation(tuple(map(len, nodes)), membership.server_hosts)
+        for node, address in enumerate(rendezvous.addresses([members[0] for members in nodes])):
             print_stderr(f"node{node} is {nodes[node][0].info.hostname}, at {address}")
 
     def prepare(self, config: Config) -> RunSpec:
@@ -51,9 +48,10 @@ class Lead(Launcher):
             self._validate_mpi(spec, by_rank)
         self._wait_for_servers(len(spec.hosts) - len(config.ranks_per_node))
         data = spec.workload.data
-        timeout = max(config.timeout, LEAST_WAIT_FOR_DATA)
-        followers = self._send(protocol.Prepare, by_rank[: len(spec.worker_hosts)], spec)
-        for follower, reply in _replies(followers, protocol.Prepared, timeout).items():
+        followers = followers_among(by_rank[: len(spec.worker_hosts)])
+        for follower in followers:
+            follower.channel.send(protocol.Prepare(self._assignment(spec, follower)))
+        for follower, reply in _replies(followers, max(config.timeout, LEAST_WAIT_FOR_DATA)):
             if reply.data_sha256 != data.sha256:
                 raise BadInput(
                     f"{follower} has other data than rank 0: "
@@ -65,13 +63,13 @@ class Lead(Launcher):
     def build(self, spec: RunSpec) -> dict[str, Any]:
         if not spec.backend.runtime:
             return {}
-        followers = self._send(
-            protocol.BuildBackend, [*self._by_rank(spec.config), *self._by_host(spec)], spec
-        )
+        followers = followers_among([*self._by_rank(spec.config), *self._by_host(spec)])
+        for follower in followers:
+            follower.channel.send(protocol.BuildBackend(self._assignment(spec, follower)))
         try:
             return super().build(spec)  # while the others build theirs
         finally:
-            _replies(followers, protocol.Built, math.inf)  # unlike loading data, it takes what it takes
+            _replies(followers, math.inf)  # unlike loading data, it takes what it takes
 
     @contextmanager
     def deploy(self, spec: RunSpec) -> Iterator[Deployment]:
@@ -100,14 +98,14 @@ class Lead(Launcher):
 
             deployment = deployment_of(start(lead), spec.backend.runtime, Path(lead.info.scratch))
             starts = {member: start(member) for member in followers_among([*by_rank, *by_host])}
-            yield dataclasses.replace(deployment, store_descriptor=store.fileno(), remote_starts=starts)
+            yield dataclasses.replace(
+                deployment,
+                store_descriptor=store.fileno(),
+                remote=lambda logs: RemoteProcesses(starts, logs).started(),
+            )
 
     def is_healthy(self) -> bool:
         return not any(follower.channel.lost for follower in self._rendezvous.followers)
-
-    def end_job(self, status: Exit, error: str | None) -> None:
-        for follower in self._rendezvous.followers:
-            follower.channel.send(protocol.End(int(status), error))
 
     def _by_rank(self, config: Config) -> list[Member]:
         """Return the member that starts each rank. A smaller layout takes the first nodes' first members."""
@@ -172,38 +170,25 @@ class Lead(Launcher):
             tests_network=spec.tests_network,
         )
 
-    def _send(
-        self,
-        request: type[protocol.Prepare | protocol.BuildBackend],
-        members: Sequence[Member],
-        spec: RunSpec,
-    ) -> list[Follower]:
-        """Send each follower among `members` the request for its part of the run, and return them."""
-        followers = followers_among(members)
-        for follower in followers:
-            follower.channel.send(request(self._assignment(spec, follower)))
-        return followers
 
-
-def _replies(followers: Sequence[Follower], kind: type[Reply], timeout: float) -> dict[Follower, Reply]:
-    """Return each follower's reply, or raise the error of the first that gives none of that kind."""
+def _replies(followers: Sequence[Follower], timeout: float) -> list[tuple[Follower, protocol.Reply]]:
+    """Return each follower's reply, or raise the error of the first that has one or gives none."""
     deadline = Deadline(timeout)
     # All are read before any is judged, so that none is left to be taken for the reply to a later request.
-    received = {follower: follower.channel.receive(deadline) for follower in followers}
-    replies = {}
-    for follower, reply in received.items():
-        if isinstance(reply, kind):
-            replies[follower] = reply
-        elif isinstance(reply, protocol.Interrupted):
+    received = [(follower, follower.channel.receive(deadline)) for follower in followers]
+    replies = []
+    for follower, reply in received:
+        if isinstance(reply, protocol.Interrupted):
             raise KeyboardInterrupt
-        elif isinstance(reply, protocol.Refused):
-            raise BadInput(f"On {follower}: {reply.error}")
-        elif follower.channel.lost:
-            raise RunFailure(f"The launcher of {follower} {follower.channel.lost}.")
-        else:
+        if not isinstance(reply, protocol.Reply):
+            if follower.channel.lost:
+                raise RunFailure(f"The launcher of {follower} {follower.channel.lost}.")
             raise RunFailure(
                 f"{follower} has not loaded its data after {timeout:g} seconds. Look there, or raise timeout."
             )
+        if reply.error:
+            raise BadInput(f"On {follower}: {reply.error}")
+        replies.append((follower, reply))
     return replies
 
 

@@ -9,21 +9,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from bench.config.fields import differences
 from bench.errors import BadInput, RunFailure, as_typed, listed, plural
+from bench.launch import LOOPBACK
 from bench.launch.cluster import protocol
-from bench.launch.cluster.membership import LEAD, LOOPBACK, Membership, is_loopback
+from bench.launch.cluster.membership import LEAD, Membership, is_loopback
 from bench.launch.cluster.protocol import Channel, Inspect, MemberInfo, Stop
-from bench.launch.log import LogWriter
+from bench.launch.log import log_files
 from bench.launch.processes import ProcessStatus
+from bench.launch.supervision import RemoteStatuses, blame_exit
 from bench.system.console import print_stderr
 from bench.system.processes import LONGEST_SLEEP, Deadline
 from bench.system.signals import stop_signals_deferred
 
 _INTERRUPTED = "was interrupted"
 _POLL_SECONDS = 0.01
-_SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 1, 5
+_SECONDS_TO_HEAR_OF_A_DEATH, _SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 0.1, 1, 5
 _SECONDS_BEFORE_NOTICE = 15
 
 
@@ -58,7 +61,7 @@ class Rendezvous:
         self._listener = _listen("" if public else LOOPBACK, membership.ports)
         self._membership = membership
         self._timeout = timeout
-        self._pending: list[Channel] = []  # connected, and yet to say who they are
+        self._pending: dict[Channel, str] = {}  # the addresses of those that have yet to say who they are
         self.port: int = self._listener.getsockname()[1]
         self.members = [Member(lead)]
 
@@ -93,7 +96,11 @@ class Rendezvous:
                 print_stderr(f"Waiting for {missing}")
                 has_notified = True
             self._accept()
-        self._name_members()
+        ranks = ((node, member) for node, members in enumerate(self.nodes) for member in members)
+        for rank, (node, member) in enumerate(ranks):
+            member.name = f"node{node}" if self._membership.is_container else f"rank{rank} on node{node}"
+        for number, member in enumerate(self.servers):
+            member.name = f"server host {number}"
         for member in self.members:
             reason = _mismatch(member.info, self.members[0].info)
             if reason:
@@ -134,74 +141,69 @@ class Rendezvous:
     def _accept(self) -> None:
         """Wait a moment, welcome any new connection, and register those that have said who they are."""
         if self._listener in wait([self._listener, *(c.connection for c in self._pending)], LONGEST_SLEEP):
-            channel = Channel(self._listener.accept()[0], self._timeout)
-            self._pending.append(channel)
+            connection, (address, _) = self._listener.accept()
+            channel = Channel(connection, self._timeout)
+            self._pending[channel] = address
             channel.send(protocol.Welcome(self._membership.job, self._timeout))
         for channel in list(self._pending):
-            message = channel.receive()
-            if message or channel.lost:
-                self._pending.remove(channel)
-                if isinstance(message, MemberInfo):
-                    self._register(message, channel)
-                else:  # a port scan, or a member of another job
-                    channel.close()
-
-    def _register(self, info: MemberInfo, channel: Channel) -> None:
-        try:
-            ends = channel.connection.getpeername()[0], channel.connection.getsockname()[0]
-        except OSError:  # it has gone already
-            channel.close()
-            return
-        self.members.append(Follower(info, *ends, channel=channel))
-        channel.start_heartbeat(self._timeout)
-        if info.index is not None and [m.info.index for m in self.members].count(info.index) > 1:
-            raise BadInput(f"Two processes joined as rank {info.index}. Give each node its own node rank.")
-
-    def _name_members(self) -> None:
-        ranks = ((node, member) for node, members in enumerate(self.nodes) for member in members)
-        for rank, (node, member) in enumerate(ranks):
-            member.name = f"node{node}" if self._membership.is_container else f"rank{rank} on node{node}"
-        for number, member in enumerate(self.servers):
-            member.name = f"server host {number}"
+            info = channel.receive()
+            if isinstance(info, MemberInfo):
+                ends = self._pending.pop(channel), channel.connection.getsockname()[0]
+                self.members.append(Follower(info, *ends, channel=channel))
+                channel.start_heartbeat(self._timeout)
+                if info.index is not None and [m.info.index for m in self.members].count(info.index) > 1:
+                    raise BadInput(
+                        f"Two processes joined as rank {info.index}. Give each node its own node rank."
+                    )
+            elif info or channel.lost:  # a port scan, or a member of another job
+                del self._pending[channel]
+                channel.close()
 
 
 class RemoteProcesses:
-    """A run's processes on the followers, as their reports show them. On one machine, `starts` is empty.
+    """A run's processes on the followers, as their reports show them.
 
     A follower that is lost or silent counts as one more process, which has failed.
     """
 
-    def __init__(self, starts: Mapping[Follower, protocol.Start], write_log: LogWriter) -> None:
+    def __init__(self, starts: Mapping[Follower, protocol.Start], logs: Path) -> None:
         self._starts = starts
-        self._write_log = write_log
+        self._logs = logs
         # Until its first report, a follower stands for a worker that is still running.
         self._statuses = {member: [ProcessStatus(member.name, 0, is_worker=True)] for member in starts}
         self._replies: dict[Follower, Inspect | Stop] = {}
         self._silent: list[Follower] = []
 
     @contextmanager
-    def started(self) -> Iterator[None]:
+    def started(self) -> Iterator[RemoteStatuses]:
         """Have the followers start their processes, and stop them afterwards."""
         for member, start in self._starts.items():
             member.channel.send(start)
         try:
-            yield
+            yield self.statuses
+        except KeyboardInterrupt:
+            # When one of a node's launchers dies, torchrun interrupts the others.
+            time.sleep(_SECONDS_TO_HEAR_OF_A_DEATH)
+            dead = self._dead_launchers()
+            if dead:
+                raise blame_exit(dead, self._logs) from None
+            raise
         finally:
             with stop_signals_deferred():
                 # One that is silent by now has already been waited for.
                 for member in self._ask(Stop(), _SECONDS_TO_ANSWER if self._silent else _SECONDS_TO_STOP):
                     member.channel.lost = "did not stop its processes"
 
-    def statuses(self, detailed: bool = False) -> list[ProcessStatus]:
+    def statuses(self, detailed: bool) -> list[ProcessStatus]:
         """Return the latest statuses. If a follower was interrupted, interrupt this launcher too."""
-        if not self.dead_launchers() and any(m.channel.lost == _INTERRUPTED for m in self._starts):
+        if not self._dead_launchers() and any(m.channel.lost == _INTERRUPTED for m in self._starts):
             raise KeyboardInterrupt
         self._silent = self._ask(Inspect(), _SECONDS_TO_ANSWER) if detailed else []
-        dead = self.dead_launchers()
+        dead = self._dead_launchers()
         silent = [_failure(member, "is silent: it froze, or its link is down") for member in self._silent]
         return [status for reported in self._statuses.values() for status in reported] + dead + silent
 
-    def dead_launchers(self) -> list[ProcessStatus]:
+    def _dead_launchers(self) -> list[ProcessStatus]:
         self._read()
         reasons = {member: member.channel.lost for member in self._starts}
         return [_failure(member, how) for member, how in reasons.items() if how and how != _INTERRUPTED]
@@ -225,7 +227,7 @@ class RemoteProcesses:
                 if isinstance(message, protocol.Interrupted):
                     member.channel.lost = _INTERRUPTED
                 elif isinstance(message, protocol.Output) and re.fullmatch(r"\w+", message.process):
-                    self._write_log(message.process, message.content)  # its name cannot leave the folder
+                    log_files(self._logs)(message.process, message.content)  # a name that stays in the folder
                 elif isinstance(message, protocol.Report):
                     if message.reply_to:
                         self._replies[member] = message.reply_to

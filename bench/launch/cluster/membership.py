@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 import psutil
 
 from bench.errors import BadInput, RunFailure, not_one_of
+from bench.launch import LOOPBACK
 from bench.system.processes import Deadline
 
-LOOPBACK = "127.0.0.1"
 LEAD, SERVICE, NODES, SERVERS = "LOCKSTEP_LEAD", "LOCKSTEP_SERVICE", "LOCKSTEP_NODES", "LOCKSTEP_SERVERS"
 # Below torchrun's usual port, and below those that the kernel hands out.
 _FIRST_PORT, _PORTS, _PORTS_TO_TRY = 20000, 9000, 8

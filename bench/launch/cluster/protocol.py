@@ -61,31 +61,27 @@ class Assignment(msgspec.Struct):
     timeline: Timeline | None
     first_step: int
     ranks: list[int]
-    tests_network: bool = False
+    tests_network: bool
 
 
 class Prepare(Message):
-    """Asks a follower to load a run's data and try its model. The reply is `Prepared` or `Refused`."""
+    """Asks a follower to load a run's data and try its model."""
 
     run: Assignment
-
-
-class Prepared(Message):
-    data_sha256: str
-    samples: int
 
 
 class BuildBackend(Message):
-    """Asks a follower to build what the backend needs. The reply is `Built` or `Refused`."""
+    """Asks a follower to build what the backend needs."""
 
     run: Assignment
 
 
-class Built(Message): ...
+class Reply(Message):
+    """Answers `BuildBackend` or, with the follower's data, `Prepare`."""
 
-
-class Refused(Message):
-    error: str
+    data_sha256: str = ""
+    samples: int = 0
+    error: str | None = None
 
 
 class Start(Message):

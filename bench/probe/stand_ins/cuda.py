@@ -6,6 +6,7 @@ and so take their paths for the CPU.
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
@@ -22,14 +23,24 @@ from torch.overrides import TorchFunctionMode
 from wrapt import register_post_import_hook
 
 from bench.probe.frames import is_script
-from bench.probe.private.distributed import REFUSE_SYNC_BATCH_NORM
+from bench.probe.private.cuda import DEVICE_INDEX, modules_that_index_devices
+from bench.probe.private.distributed import FUNCTIONAL_COLLECTIVES, REFUSE_SYNC_BATCH_NORM
 from bench.probe.private.modules import local_batch_norm
 from bench.probe.private.tensors import PARSE_TO
-from bench.probe.stand_ins import ON_CPU, STAND_IN, shared_gpu
-from bench.system.patching import around, change_arguments
+from bench.probe.stand_ins import ON_CPU, STAND_IN
+from bench.system.patching import around, change_arguments, mend_staged_reduce_scatter
 
 _SHARED = "The ranks shared one GPU."
 _GLOO = "Gloo stood in for NCCL."
+_GATHERS = ("all_gather_single", "all_gather_into_tensor")
+_SCATTERS = ("reduce_scatter_single", "reduce_scatter_tensor")
+# DTensor's collectives. Given a GPU's tensor, gloo takes its address for the host's and dies of SIGSEGV.
+_FUNCTIONAL = (
+    *("all_gather_into_tensor", "all_gather_into_tensor_coalesced"),
+    *("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),
+    "all_reduce_coalesced",
+)
+_libraries: list[torch.library.Library] = []  # torch takes a library's kernels back when it is freed
 
 
 class StandIn(TorchFunctionMode):
@@ -79,7 +90,7 @@ class StandIn(TorchFunctionMode):
         )
         register_post_import_hook(self._on_fsdp, "torch.distributed.fsdp")
         if self._gpus:
-            shared_gpu.install()
+            _share_the_first_gpu()
         else:
             around(*REFUSE_SYNC_BATCH_NORM)(lambda *_: None)
             around(nn.SyncBatchNorm, "forward")(_sync_batch_norm)
@@ -204,3 +215,44 @@ def _sync_batch_norm(_: Callable[..., Tensor], layer: Any, batch: Tensor) -> Ten
         result = result + layer.bias
     normalized: Tensor = result.to(batch.dtype).movedim(-1, 1).contiguous()
     return normalized
+
+
+def _share_the_first_gpu() -> None:
+    """Send every rank to the first GPU, and make gloo take the collectives that NCCL would have."""
+    for module in modules_that_index_devices():
+        # Every function of torch's that takes a GPU finds its index through this. A negative one is no GPU.
+        around(module, DEVICE_INDEX)(lambda original, *args, **named: min(original(*args, **named), 0))
+    for name in (name for name in (*_GATHERS, *_SCATTERS) if hasattr(dist, name)):
+        around(distributed_c10d, name, dist)(_with_flat_tensors)
+    library = torch.library.Library(FUNCTIONAL_COLLECTIVES, "IMPL")
+    _libraries.append(library)
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        for name in _FUNCTIONAL:
+            library.impl(name, _through_the_host(name), "CUDA")
+    register_post_import_hook(lambda _: mend_staged_reduce_scatter(), "deepspeed.runtime.engine")
+
+
+def _with_flat_tensors(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Flatten a collective's tensors. NCCL asks only for their sizes to fit, and gloo also their shapes."""
+
+    def flat(value: Any) -> Any:
+        return value.view(-1) if isinstance(value, Tensor) else value
+
+    tensors = [value for value in (*arguments, *named.values()) if isinstance(value, Tensor)]
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        return original(*arguments, **named)
+    return original(*map(flat, arguments), **{key: flat(value) for key, value in named.items()})
+
+
+def _through_the_host(name: str) -> Callable[..., Any]:
+    """Return a CUDA kernel for a functional collective, which runs it on copies in host memory."""
+
+    def kernel(given: Tensor | list[Tensor], *arguments: Any) -> Any:
+        operations = getattr(torch.ops, FUNCTIONAL_COLLECTIVES)
+        collective = getattr(operations, name)
+        if isinstance(given, Tensor):
+            return operations.wait_tensor(collective(given.cpu(), *arguments)).to(given.device)
+        results = collective([tensor.cpu() for tensor in given], *arguments)
+        return [operations.wait_tensor(result).to(given[0].device) for result in results]
+
+    return kernel

@@ -58,7 +58,7 @@ class Cluster:
 
     def start(self, host, line, variables=(), before=lambda: None):
         def on_host():
-            self.network.spaces.enter(host)
+            self.network.enter(host)
             os.environ.update(variables)
             before()
 
@@ -129,7 +129,7 @@ def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, progr
     (cluster.root / "main.py").write_text("import sys, bench.cli\nassert bench.cli.main(sys.argv[1:]) == 0")
 
     def torchrun(host, ranks):
-        cluster.network.spaces.enter(host)
+        cluster.network.enter(host)
         os.chdir(cluster.folder(host))
         options = f"--nnodes=2 --node-rank={host} --nproc-per-node={ranks} --master-addr=10.77.0.1"
         torch.distributed.run.main(f"{options} {program} {line}".split())
@@ -162,7 +162,7 @@ def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, progr
 def test_neither_a_name_for_loopback_nor_a_bridge_as_first_card_misleads(cluster, train, backend):
     for host, address in enumerate(("127.0.1.1", "10.78.0.1")):
         bridge = ["link set eth0 down", "address flush eth0", "link set eth0 name docker0"]
-        cluster.network.spaces.configure(
+        cluster.network.configure(
             host, "ip", [*bridge, "address add 172.17.0.1/16 dev docker0", "link set docker0 up"]
         )
         (hosts := cluster.root / f"hosts{host}").write_text(
@@ -303,7 +303,7 @@ def test_both_sides_outlast_a_suspension_and_end_when_their_link_goes_down(clust
     until(lambda: has_steps(cluster.out, 1))
     suspend(cluster.members, 8.5, cluster.out)
     assert all(member.is_alive() for member in cluster.members), cluster.printed()
-    cluster.network.spaces.configure(1, "ip", ["link set eth0 down"])
+    cluster.network.configure(1, "ip", ["link set eth0 down"])
     assert cluster.statuses() == [1, 1]
     assert records.read_record(cluster.out).error.startswith("rank1 on node1 failed: its launcher")
     assert all("its link is down" in cluster.printed(member) for member in (0, 1))
@@ -358,7 +358,7 @@ def taken(cluster, port):
     """On host 0, by something that talks but is not Lockstep."""
     script = f"import socket; s = socket.create_server(('', {port})); print(flush=True)\n"
     script += "while 1: s.accept()[0].send(b'220 hi\\n')"
-    options = {"preexec_fn": lambda: cluster.network.spaces.enter(0), "stdout": subprocess.PIPE}
+    options = {"preexec_fn": lambda: cluster.network.enter(0), "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-S", "-c", script], **options) as stranger:
         try:
             stranger.stdout.readline()

@@ -59,7 +59,7 @@ def slurm():
 
         def enter(host):
             # Not the user namespace, in which slurmd could not set a job's groups.
-            namespaces.enter(network.spaces.networks[host], namespaces.NEW_NET)
+            namespaces.enter(network.spaces[host], namespaces.NEW_NET)
             namespaces.unshare(0x4000000)  # CLONE_NEWUTS
             socket.sethostname(f"n{host}")
             mount_privately("--bind", f"{root}/hosts", "/etc/hosts")
