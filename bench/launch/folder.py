@@ -34,16 +34,15 @@ def new_folder(out: str | None, kind: str) -> Path:
     if out:
         return Path(out).expanduser()
     stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{kind}"
-    for number in itertools.count(1):
-        folder = Path(stem if number == 1 else f"{stem}-{number}")
+    folder, numbers = Path(stem), itertools.count(2)
+    while True:
         try:
             folder.mkdir(parents=True)
-            break
+            return folder
         except FileExistsError:
-            continue
+            folder = Path(f"{stem}-{next(numbers)}")
         except OSError as error:
             raise BadInput(f"Cannot write to {folder}: {error.strerror}. Give out=FOLDER.") from error
-    return folder
 
 
 def refuse_if_taken(folder: Path) -> None:

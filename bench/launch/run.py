@@ -75,7 +75,10 @@ def execute(
                 record = closing_record(spec, record, updates, records.read_steps(folder), others.cores)
                 records.write_record(folder, record)
                 if timeline and record.phases and record.status == Status.OK:
-                    _write_timeline(folder, _at_the_runs_speed(timeline, spec, record))
+                    # The timeline of one pass is scaled to take as long as the run's median pass did.
+                    scale = timeline.samples / samples_of_first_worker(spec)
+                    data, forward, backward = (scale * record.phases[p]["p50"] for p in records.PHASES[:3])
+                    _write_timeline(folder, timeline.taking(data + forward, backward))
     return record
 
 
@@ -144,15 +147,6 @@ def _compare_first_step(spec: RunSpec) -> WholeBatch | None:
         except Exception as error:  # such as a model that has no loss in eval mode. It may still train
             return WholeBatch(step.samples, None, f"it failed with {format_error(error).rstrip('.')}")
     return _compared[key]
-
-
-def _at_the_runs_speed(timeline: Timeline, spec: RunSpec, record: Record) -> Timeline:
-    """Scale the timeline of one pass so that it takes as long as the run's median pass did."""
-    samples = samples_of_first_worker(spec)
-    data, forward, backward = (
-        record.phases[phase]["p50"] * timeline.samples / samples for phase in records.PHASES[:3]
-    )
-    return timeline.taking(data + forward, backward)
 
 
 def _write_timeline(folder: Path, timeline: Timeline) -> None:

@@ -6,14 +6,14 @@ It adds callbacks to the trainer's own: the verifier, and those that change a li
 import gc
 import hashlib
 import io
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from bench import records
 from bench.config.changes import PaceChange
@@ -72,27 +72,22 @@ def _report_results(trainer: Trainer) -> None:
     saves = config.save_model and not trainer.diverged and dist.get_rank() == 0
     held = dict(trainer.model.named_parameters())
     digest = hashlib.sha256()
-    weights = {}
+    weights = {}  # whole, by the ids of the parameters that the model holds
     for name, weight in trainer.gatherer.parameters():
         digest.update(host_bytes(weight).data)
         if saves:
             weights[id(held[name])] = weight
     trainer.record(weights_sha256=digest.hexdigest())
     if saves:
-        _save_model(trainer, weights)
+        state = trainer.model.state_dict(keep_vars=True)
+        content = io.BytesIO()
+        torch.save(mapped(lambda tensor: weights.get(id(tensor), tensor).detach().cpu(), state), content)
+        records.write_atomically(trainer.folder / records.MODEL, content.getvalue())
     if not trainer.diverged and not workload.timeline:
         trainer.record(test_accuracy=trainer.accuracy(len(workload.data.test), test=True))
     if not (workload.timeline or config.adaptive_batch or spec.sharding.scatters):
         trainer.record(timeline=trainer.stopwatch.timeline(config.batch_size))
     trainer.record(status=Status.DIVERGED if trainer.diverged else Status.OK)
-
-
-def _save_model(trainer: Trainer, weights: Mapping[int, Tensor]) -> None:
-    """Write a plain state dict. `weights` are whole, by the ids of the parameters that the model holds."""
-    state = trainer.model.state_dict(keep_vars=True)
-    content = io.BytesIO()
-    torch.save(mapped(lambda held: weights.get(id(held), held).detach().cpu(), state), content)
-    records.write_atomically(trainer.folder / records.MODEL, content.getvalue())
 
 
 def callbacks_for(
@@ -103,10 +98,8 @@ def callbacks_for(
     `spec` is as prepared, without its fault. What is sent on `own_connections` is not the backend's.
     """
     config, plan = spec.config, spec.plan
-    if network:
-        yield lambda trainer: _LinkChanger(list(spec.link_changes), network)
-    if spec.pace_changes:
-        yield lambda trainer: _PaceChanger(spec.pace_changes, trainer.model)
+    if spec.link_changes or spec.pace_changes:
+        yield lambda trainer: _Changes(list(spec.link_changes), spec.pace_changes, network, trainer.model)
     if config.check != "none":
         yield partial(
             RunVerifier, spec=spec, reduction=_declared_reduction(spec), own_connections=own_connections
@@ -135,31 +128,23 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
 
 
 @dataclass
-class _LinkChanger(Callback):
-    """Gives an emulated link its new rate before the step that `link_changes` names."""
+class _Changes(Callback):
+    """Changes an emulated link's rate, or slows a paced rank down, from the step that the config names."""
 
-    coming: list[LinkChange]  # in order
-    network: Network
-
-    def before_step(self, step: Step) -> bool:
-        while self.coming and self.coming[0].step <= step.index:  # earlier ones too, after a resume
-            change = self.coming.pop(0)
-            if dist.get_rank() == 0:
-                self.network.shape(change.host, change.bits_per_second)
-            barrier()
-        return False
-
-
-@dataclass(frozen=True)
-class _PaceChanger(Callback):
-    """Slows a paced rank down from the step that `pace_changes` names."""
-
-    changes: Sequence[PaceChange]  # in order
+    coming_links: list[LinkChange]  # in order
+    paces: Sequence[PaceChange]  # likewise
+    network: Network | None
     model: nn.Module
 
     def before_step(self, step: Step) -> bool:
-        for change in self.changes:
-            if change.step <= step.index and change.rank == dist.get_rank():
+        # After a resume, those of earlier steps are due too.
+        while self.network and self.coming_links and self.coming_links[0].step <= step.index:
+            link = self.coming_links.pop(0)
+            if dist.get_rank() == 0:
+                self.network.shape(link.host, link.bits_per_second)
+            barrier()
+        for pace in self.paces:
+            if pace.step <= step.index and pace.rank == dist.get_rank():
                 assert isinstance(self.model, PacedModel)
-                self.model.slowness = change.times
+                self.model.slowness = pace.times
         return False

@@ -82,16 +82,17 @@ class Referee:
         """
         if not (self._twins and self._has_next_step([])):
             return False
-        reasons = list(filter(None, (self._why_lost(self._supervisor.statuses[n]) for n in self._twins)))
-        if not reasons and self._supervisor.is_late():
-            reasons = [f"the twin made no update in timeout={self._script.timeout:g} seconds."]
-        if reasons:
-            step = self._verifier.steps
-            self._doubt(f"From step {step} on nothing was compared with one process: {reasons[-1]}")
-            self._go_on_without_twins()
-        return bool(reasons)
+        reason = None
+        for name in self._twins:
+            reason = self._why_lost(self._supervisor.statuses[name]) or reason
+        if not reason and self._supervisor.is_late():
+            reason = f"the twin made no update in timeout={self._script.timeout:g} seconds."
+        if reason:
+            self._go_on_without_twins(f"nothing was compared with one process: {reason}")
+        return bool(reason)
 
-    def _go_on_without_twins(self) -> None:
+    def _go_on_without_twins(self, why: str) -> None:
+        self._doubt(f"From step {self._verifier.steps} on {why}")
         self._twins = []
         self._supervisor.restart_clock()
 
@@ -111,7 +112,7 @@ class Referee:
                 f"the twin ended before the ranks did: see logs/{twin.name}.log. If it takes its number of "
                 "steps from an argument, set that in twin_args."
             )
-        hindrance = supervisor.hindrance_of(twin)
+        hindrance = supervisor.hindrances.explain(twin)
         supervisor.show_log(twin)
         if twin.exitcode < 0:
             return f"the twin {exit_reason(twin)}. It takes all the ranks' samples at once."
@@ -148,7 +149,7 @@ class Referee:
         """Doubt ranks that have all exited with status 0, unless they had finished their training."""
         made = self._verifier.steps
         if not made:
-            hindrance = self._supervisor.hindrance_of(self._supervisor.ranks[0])
+            hindrance = self._supervisor.hindrances.explain(self._supervisor.ranks[0])
             text = f"The script ended, and its ranks made no update with a torch optimizer. {hindrance}"
             self._doubt(text.rstrip())
             return
@@ -164,12 +165,10 @@ class Referee:
     def _on_deadlock(self) -> bool:
         """Report a deadlock, unless the check itself caused it. Return whether the ranks can go on."""
         if any(p.operation == FOR_TWIN and p.is_inside for p in self._whereabouts.positions.values()):
-            self._doubt(
-                f"From step {self._verifier.steps} on the ranks did not all make the same updates, as under "
-                "join(), and nothing was compared."
-            )
             self._mailbox.post(RELEASED, None)
-            self._go_on_without_twins()
+            self._go_on_without_twins(
+                "the ranks did not all make the same updates, as under join(), and nothing was compared."
+            )
             return True
         if self._whereabouts.finished(self._steps):  # the others may wait only because the check stopped one
             self._doubt(

@@ -203,14 +203,11 @@ class _Agent:
             return deployment.processes(partial(run_network_worker, spec, deployment))
         return deployment.processes(partial(run_worker, spec, deployment, self._scratch))
 
-    def _config(self, run: Assignment) -> Config:
-        return with_overrides(from_fields(run.config), self._overrides)
-
     def _runtime(self, run: Assignment) -> Runtime | None:
-        return backend_for(self._config(run), gpus=run.gpus).runtime
+        return backend_for(with_overrides(from_fields(run.config), self._overrides), gpus=run.gpus).runtime
 
     def _spec(self, run: Assignment) -> RunSpec:
-        config = self._config(run)
+        config = with_overrides(from_fields(run.config), self._overrides)
         if run.timeline:
             pacing.remember(config, run.timeline)
         spec = prepare(config, self._loaded, (run.launcher, run.machines), run.ranks[0])

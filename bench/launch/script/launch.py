@@ -6,6 +6,7 @@ All processes share one real folder, the mailbox, through which their listeners 
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from rich.console import Console
 from rich.prompt import Confirm
 
 from bench.errors import DISK_FULL, BadInput
+from bench.launch import LOOPBACK
 from bench.launch.log import log_files
 from bench.launch.processes import LocalProcesses, Process, started
 from bench.launch.script.standard_input import StandardInput
@@ -96,6 +98,10 @@ class Launch:
     sandbox: Sandbox | None  # that of the ranks
     logs: Path
 
+    def log_of(self, name: str) -> str:
+        """Return the end of a process's log, without the rank that torch puts before a traceback's lines."""
+        return re.sub(r"(?m)^\[rank\d+\]: ?", "", self.processes.last_output(name))
+
 
 class Relaunch(Exception):
     """The script must be launched again: with these changes, or with none if the sandbox was not ready."""
@@ -160,7 +166,7 @@ def launched(script: Script, roles: Sequence[Role], logs: Path, spawns: bool = F
                 enter = sandboxes[role.name].enter
             command = [sys.executable, "-u", *script.command, *role.arguments]
             variables = _variables(script, role, spawns, mailbox, private)
-            port = stack.enter_context(reserved_port("127.0.0.1"))
+            port = stack.enter_context(reserved_port(LOOPBACK))
             for name, own in _as_under_torchrun(script, role, spawns, port).items():
                 given = stack.enter_context(script.standard_input.pipe())
                 processes.append(Process(name, 0, command, variables | own, enter, unset, given))
@@ -219,7 +225,7 @@ def _as_under_torchrun(script: Script, role: Role, spawns: bool, port: int) -> d
     if spawns:
         return {"script" if role.name == RANKS else role.name: {}}
     names = [f"{RANKS}{rank}" for rank in range(script.ranks)] if role.name == RANKS else [role.name]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "none"}
+    shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "none"}
     shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(len(names)))
     shared |= {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1"}
     return {

@@ -1,9 +1,5 @@
 """Patches to torch, inside a script's process, that give the script something else than it asks for.
 
-- `process_group` has its ranks meet in a private file, whatever address it names.
-- `cuda` runs it on the CPU or on one shared GPU, and over gloo, though it names `cuda` and `nccl`.
-- `float32` raises its 16-bit types.
-
 Each lasts for the life of the process. A listener installs those that its launch needs.
 """
 

@@ -236,6 +236,21 @@ def test_a_death_on_another_host_is_named_by_rank_0(cluster, backend, victim, st
     assert record.steps >= 5
 
 
+def test_a_launchers_death_is_named_though_torchrun_interrupts_rank_0_for_it(cluster):
+    cluster.both("steps=100000")
+    until(lambda: has_steps(cluster.out, 1))
+    lead = psutil.Process(cluster.members[0].pid)
+    lead.suspend()  # so that it is interrupted before it can notice the death
+    until(lambda: lead.status() == psutil.STATUS_STOPPED)
+    family = psutil.Process(cluster.members[1].pid).children(recursive=True)
+    cluster.members[1].kill()
+    until(lambda: cluster.members[1].exitcode and all(map(is_gone, family)))
+    lead.terminate()
+    lead.resume()
+    assert cluster.statuses()[0] == 1
+    assert records.read_record(cluster.out).error.startswith("rank1 on node1 failed: its launcher died")
+
+
 def test_a_run_resumes_with_its_checkpoint_on_rank_0s_host_alone(cluster, train):
     line = "backend=ddp_powersgd steps=9 optimizer.momentum=0.9 checkpoint_every=4"
     cut = train(line, inject=when_rank_reaches(1, 6, lambda: 1 / 0))
