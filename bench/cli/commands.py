@@ -1,23 +1,21 @@
-"""The table of commands, and for most of them their arguments and what they do. The nameless one trains.
+"""The commands. Each takes a parser and its arguments, and its docstring describes it in `--help`.
 
-To add a command, write its two functions, and give it a row in `COMMANDS`.
+To add a command, write its function, and give it a row in `COMMANDS`.
 """
 
 import dataclasses
 import gc
 import os
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
-from bench.cli import predict
-from bench.cli.help import add_keys
+from bench.cli.parser import Answered, Parser, help_text
 from bench.config.check import CheckConfig, read_check
 from bench.config.fields import with_overrides
 from bench.config.hydra_config import Variant, single
@@ -27,6 +25,7 @@ from bench.config.schema import NETWORK_KEYS, Config
 from bench.errors import BadInput, Exit, plural
 from bench.launch.cluster.membership import Membership, detect, server_membership
 from bench.launch.folder import new_folder, refuse_if_taken
+from bench.predict.settings import PredictConfig
 from bench.records.privacy import hide_arguments
 from bench.system.console import print_stderr
 from bench.system.signals import importing
@@ -35,46 +34,33 @@ if TYPE_CHECKING:
     from bench.launch.deployment import Launcher
 
 _NETWORK_PLOT = "network.png"
-FLAGS_WITH_VALUES = ("-c", "--cfg", "-cd", "--config-dir")
 # Thousands of records are millions of objects, which Python would search for cycles again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_NETWORK_HELP = """
+Start it as you would a run: under torchrun, srun or compose, or with launcher=emulated.
+The exit status is 4 if a host stands out, or else 3 if a collective's result was wrong."""
+_PREDICT_HELP = """
 
-
-@dataclass(frozen=True)
-class Command:
-    """One command of `python -m bench`."""
-
-    run: Callable[[Namespace], Exit]  # its docstring describes the command in `--help`
-    usage: str
-    add_arguments: Callable[[ArgumentParser], None]
-    takes_script: bool = False  # if so, `options.script` gets all that follows `--`, unparsed
-
-
-def add_run_arguments(parser: ArgumentParser) -> None:
-    """Add the arguments of a command that takes a run's keys, and the flags that Hydra's users know."""
-    parser.allow_abbrev = False
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("-c", "--cfg", choices=["job"])
-    parser.add_argument("-cd", "--config-dir", type=_config_dir)
-    parser.add_argument("--version", action="store_true")
-
-
-def _config_dir(text: str) -> Path:
-    if not Path(text).is_dir():
-        raise BadInput(f"--config-dir {text} is not a folder. Give the one that holds experiment/.")
-    return Path(text)
+  python -m bench predict model=resnet50 node_speed=2900 gpus=8 batch_size=128 link=25gbit,100gbit nodes=16
+  python -m bench predict model=custom model.factory=my_models:build speed=90 measured=nccl.txt
+  python -m bench predict runs/alone link=100gbit fabric=rdma
+  python -m bench predict measured=small.csv at=large.csv out=predicted.csv"""
 
 
 def _request(options: Namespace) -> Request:
-    return Request.of(options.overrides, options.multirun, options.config_dir)
-
-
-def _print_configs(request: Request) -> Exit:
-    configs = [dataclasses.asdict(variant.config) for variant in request.resolved().variants]
-    print(yaml.safe_dump_all(configs, sort_keys=False), end="")
-    return Exit.DONE
+    """Return what a run's keys ask for, unless `--help` or `--cfg` asks only for something to be printed."""
+    if options.help:
+        for name, (usage, command) in COMMANDS.items():
+            line = f"{name} {usage}".strip()
+            print(f"{'' if name else 'usage:':<7}python -m bench {line:<36}{command.__doc__}")
+        print(f"\n{help_text(options.config_dir)}")
+        raise Answered
+    request = Request.of(options.overrides, options.multirun, options.config_dir)
+    if options.cfg:
+        configs = map(dataclasses.asdict, request.resolved().configs)
+        print(yaml.safe_dump_all(configs, sort_keys=False), end="")
+        raise Answered
+    return request
 
 
 def _launch(request: Request, membership: Membership | None, work: Callable[["Launcher"], Exit]) -> Exit:
@@ -86,22 +72,7 @@ def _launch(request: Request, membership: Membership | None, work: Callable[["La
     return join_job(membership, request, work) if membership else work(Launcher())
 
 
-def _train(options: Namespace) -> Exit:
-    """Train: a run, a sweep or a study."""
-    return _train_as(detect(os.environ), options)
-
-
-def _server(options: Namespace) -> Exit:
-    """Be a BytePS server of a job on a cluster."""
-    has_address = options.overrides and "=" not in options.overrides[0]
-    address = options.overrides.pop(0) if has_address else None
-    return _train_as(server_membership(address, os.environ), options)
-
-
-def _train_as(membership: Membership | None, options: Namespace) -> Exit:
-    request = _request(options)
-    if options.cfg:
-        return _print_configs(request)
+def _execute(request: Request, membership: Membership | None) -> Exit:
     if membership is None:
         request.resolved()  # since importing torch takes seconds, and a mistake should not wait for it
     with importing():
@@ -110,18 +81,24 @@ def _train_as(membership: Membership | None, options: Namespace) -> Exit:
     return _launch(request, membership, partial(execute_request, request))
 
 
-def _add_network_arguments(parser: ArgumentParser) -> None:
-    parser.description = (
-        f"{parser.description}\n"
-        "Start it as you would a run: under torchrun, srun or compose, or with launcher=emulated.\n"
-        "The exit status is 4 if a host stands out, or else 3 if a collective's result was wrong."
-    )
-    add_keys(parser, Config(), NETWORK_KEYS)
+def _train(parser: Parser, arguments: list[str]) -> Exit:
+    """Train: a run, a sweep or a study."""
+    return _execute(_request(parser.parse_run(arguments)), detect(os.environ))
 
 
-def _network(options: Namespace) -> Exit:
+def _server(parser: Parser, arguments: list[str]) -> Exit:
+    """Be a BytePS server of a job on a cluster."""
+    options = parser.parse_run(arguments)
+    has_address = options.overrides and "=" not in options.overrides[0]
+    address = options.overrides.pop(0) if has_address else None
+    return _execute(_request(options), server_membership(address, os.environ))
+
+
+def _network(parser: Parser, arguments: list[str]) -> Exit:
     """Measure a cluster, and name the hosts that stand out."""
-    values, _ = read_keys(Config, options.settings, "network", only=NETWORK_KEYS)
+    parser.description = f"{parser.description}{_NETWORK_HELP}"
+    settings = parser.parse_settings(arguments, Config(), NETWORK_KEYS)
+    values, _ = read_keys(Config, settings, "network", only=NETWORK_KEYS)
     hide_arguments([values])
     # The ranks are placed and joined as for a run of the plainest backend.
     config = with_overrides(single(["backend=allreduce"], None).config, values)
@@ -158,58 +135,48 @@ def _measure_network(request: Request, launcher: "Launcher") -> Exit:
     return record.exit_status
 
 
-def _contract(options: Namespace) -> Exit:
+def _contract(parser: Parser, arguments: list[str]) -> Exit:
     """Test a backend against the contract."""
-    config = _request(options).config
+    config = _request(parser.parse_run(arguments)).config
     with importing():
         from bench.launch.contract import run_contract
 
     return run_contract(config)
 
 
-def _add_doctor_arguments(parser: ArgumentParser) -> None:
-    add_run_arguments(parser)
-    parser.add_argument("--build", action="store_true")
-
-
-def _doctor(options: Namespace) -> Exit:
+def _doctor(parser: Parser, arguments: list[str]) -> Exit:
     """Check this machine; --build also builds BytePS."""
-    request = _request(options)
+    parser.add_argument("--build", action="store_true")
+    options = parser.parse_run(arguments)
+    config = _request(options).resolved().config
     membership = detect(os.environ)
-    if options.cfg:
-        return _print_configs(request)
-    config = request.resolved().config
     with importing():
         from bench.launch.doctor import run_doctor
 
     return run_doctor(config, membership, options.build)
 
 
-def _add_check_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [KEY=VALUE ...] -- SCRIPT [ARGUMENTS]   (or: -- -m MODULE [ARGUMENTS])"
-    add_keys(parser, CheckConfig())
-
-
-def _check(options: Namespace) -> Exit:
+def _check(parser: Parser, arguments: list[str]) -> Exit:
     """Does your script train what one process would?"""
-    config = read_check(options.settings, options.script)
+    parser.usage = f"{parser.usage} [ARGUMENTS]   (or: -- -m MODULE [ARGUMENTS])"
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    script = arguments[end + 1 :]
+    config = read_check(parser.parse_settings(arguments[:end], CheckConfig()), script)
     refuse_if_taken(Path(config.out or "runs/new").expanduser())
     with importing():
         from bench.launch.check.launches import check_script
         from bench.report.checks import format_check
 
-    folder, record = check_script(config, options.script)
+    folder, record = check_script(config, script)
     print(format_check(record, folder))
     return record.exit_status
 
 
-def _add_report_arguments(parser: ArgumentParser) -> None:
+def _report(parser: Parser, arguments: list[str]) -> Exit:
+    """Make tables, plots and a page from records."""
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="all records under it are read")
     parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="by default report/")
-
-
-def _report(options: Namespace) -> Exit:
-    """Make tables, plots and a page from records."""
+    options = parser.parse_intermixed_args(arguments)
     with importing():
         from bench.report.publish import report
 
@@ -217,35 +184,46 @@ def _report(options: Namespace) -> Exit:
     return report(options.folders, options.out.expanduser())
 
 
-def _add_compare_arguments(parser: ArgumentParser) -> None:
+def _compare(parser: Parser, arguments: list[str]) -> Exit:
+    """Did A and B train the same model? Is one faster?"""
     for name in ("A", "B"):
         parser.add_argument(name, type=Path, help="the folder of a run, or of several")
-    gate = "such as 5%%: exit 4 if B is detectably slower by more than this"
-    parser.add_argument("--threshold", type=_threshold, help=gate)
-
-
-def _threshold(text: str) -> float:
-    if not re.fullmatch(r"\d\d?(\.\d+)?%", text):
-        raise BadInput(f"--threshold {text} is not a percentage below 100. Write --threshold 5%, say.")
-    return float(text.removesuffix("%")) / 100
-
-
-def _compare(options: Namespace) -> Exit:
-    """Did A and B train the same model? Is one faster?"""
+    parser.add_argument("--threshold", type=_share, help="exit 4 if B is detectably slower by more than this")
+    options = parser.parse_intermixed_args(arguments)
     with importing():
         from bench.report.compare import compare
 
     return compare(options.A, options.B, options.threshold)
 
 
-COMMANDS = {
-    "": Command(_train, "[-m] [KEY=VALUE ...]", add_run_arguments),
-    "check": Command(_check, "check [KEY=VALUE ...] -- SCRIPT", _add_check_arguments, takes_script=True),
-    "report": Command(_report, "report DIR... [--out DIR]", _add_report_arguments),
-    "compare": Command(_compare, "compare A B [--threshold 5%]", _add_compare_arguments),
-    "network": Command(_network, "network [KEY=VALUE ...]", _add_network_arguments),
-    "predict": Command(predict.run, "predict [RUN] KEY=VALUE ...", predict.add_arguments),
-    "contract": Command(_contract, "contract [KEY=VALUE ...]", add_run_arguments),
-    "doctor": Command(_doctor, "doctor [--build] [KEY=VALUE ...]", _add_doctor_arguments),
-    "server": Command(_server, "server [HOST:PORT] [KEY=VALUE ...]", add_run_arguments),
+def _share(text: str) -> float:
+    if not re.fullmatch(r"\d\d?(\.\d+)?%", text):
+        raise BadInput(f"--threshold {text} is not a percentage below 100. Write --threshold 5%, say.")
+    return float(text.removesuffix("%")) / 100
+
+
+def _predict(parser: Parser, arguments: list[str]) -> Exit:
+    """Predict step times on a larger cluster."""
+    parser.description = f"{parser.description}{_PREDICT_HELP}"
+    words = parser.parse_settings(arguments, PredictConfig())
+    # These are keys of a run, which describe the user's own model.
+    model_keys = [word for word in words if word.startswith(("model.factory=", "model.args"))]
+    values, paths = read_keys(PredictConfig, [word for word in words if word not in model_keys], "predict")
+    with importing():
+        from bench.cli.predict import predict
+
+    return predict(PredictConfig(**values), set(values), paths, model_keys)
+
+
+# Each command's usage and function, by its name. The nameless one trains.
+COMMANDS: dict[str, tuple[str, Callable[[Parser, list[str]], Exit]]] = {
+    "": ("[-m] [KEY=VALUE ...]", _train),
+    "check": ("[KEY=VALUE ...] -- SCRIPT", _check),
+    "report": ("DIR... [--out DIR]", _report),
+    "compare": ("A B [--threshold 5%]", _compare),
+    "network": ("[KEY=VALUE ...]", _network),
+    "predict": ("[RUN] KEY=VALUE ...", _predict),
+    "contract": ("[KEY=VALUE ...]", _contract),
+    "doctor": ("[--build] [KEY=VALUE ...]", _doctor),
+    "server": ("[HOST:PORT] [KEY=VALUE ...]", _server),
 }

@@ -4,13 +4,13 @@ Every run is prepared before the first starts, so that all bad input is found at
 its summary, a sweep in one table, and a packaged study in its own tables and claims.
 """
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from bench import records
+from bench.cli import sweep
 from bench.cli.resume import request_to_replay, request_to_resume
-from bench.cli.study_lines import describe_lines, run_lines
-from bench.cli.sweep import Runner, Specs
 from bench.config.request import Kind, Request
 from bench.errors import BadInput, Exit, Inapplicable, most_serious
 from bench.launch.deployment import Launcher
@@ -28,47 +28,51 @@ from bench.system.console import print_stderr
 
 def execute_request(request: Request, launcher: Launcher) -> Exit:
     """Carry out a request, print its results, and return the command's exit status."""
-    folder = Path(request.config.resume).expanduser() if request.config.resume else None
-    if folder:
-        request = request_to_resume(request, folder, launcher.allocation)
+    config = request.config
+    if config.resume:
+        request = request_to_resume(request, Path(config.resume).expanduser(), launcher.allocation)
     else:
-        if request.config.replay:
-            request = request_to_replay(request, Path(request.config.replay).expanduser())
+        if config.replay:
+            request = request_to_replay(request, Path(config.replay).expanduser())
         request = request.resolved(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
     name = request.config.experiment.name
     if request.kind in (Kind.CHECKS, Kind.BENCHMARK):
         if launcher.allocation:
             raise BadInput(f"experiment={name} starts its own ranks. Run it without a launcher.")
+        jobs = sweep.jobs_of(request)
         if request.config.dry_run:
-            print(*describe_lines(request), sep="\n")
+            for variant in request.variants:
+                if request.kind == Kind.CHECKS:
+                    print(f"python -m bench check {shlex.join(variant.varied)}")
+                else:
+                    print(f"repeats={variant.config.repeats} --", *variant.varied)
             return Exit.DONE
-        return _conclude(name, *run_lines(request, folder))
+        return _conclude(name, *sweep.run_jobs(request, jobs))
     specs = _specs(request, launcher)
     if any(spec.config.dry_run for _, spec in specs):
         for variant, spec in specs:
             if len(specs) > 1:
-                print(f"# {' '.join(variant.varied)}")
+                print("#", *variant.varied)
             print(*describe(spec, launcher), sep="\n")
         return Exit.DONE
-    runner = Runner(launcher, folder)
     if request.kind == Kind.RUN:
-        run = runner.run(specs[0][1])
+        run = sweep.run_alone(request, specs[0][1], launcher)
         print(summary.format_run(run))
         return run.record.exit_status
     if request.kind == Kind.STUDY and name in STUDIES:
-        return _conclude(name, *runner.run_sweep(specs, request.kind, name))
-    return _summarise(*runner.run_sweep(specs, request.kind, "sweep"))
+        return _conclude(name, *sweep.run_sweep(request, specs, launcher, name))
+    return _summarise(*sweep.run_sweep(request, specs, launcher, "sweep"))
 
 
-def _specs(request: Request, launcher: Launcher) -> Specs:
+def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
     """Prepare every run. A study leaves out those that its lines cannot make with the typed keys."""
     specs, refusals = [], []
     for variant in request.variants:
         try:
             specs.append((variant, launcher.prepare(variant.config)))
         except Inapplicable as reason:
-            if request.kind != Kind.STUDY or not request.given:  # a resumed study has left those out already
+            if request.kind != Kind.STUDY or request.resumed:  # which has left those out already
                 raise
             refusals.append(reason)
             print_stderr(f"Leaving out {' '.join(variant.varied)}: {reason}")

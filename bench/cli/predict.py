@@ -2,27 +2,41 @@
 
 There are two ways to an answer. Measured step times are extrapolated. Anything else, such as a model's name
 and a link's rate, is a specification, from which each backend's step is modelled.
+
+This is apart from `bench.predict`, since it reads runs through `bench.report` and builds models with torch.
 """
 
-from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bench.cli.help import add_keys
-from bench.config.overrides import read_keys
-from bench.errors import BadInput, Exit
+from bench import records
+from bench.config.hydra_config import single
+from bench.errors import BadInput, Exit, format_error, listed, plural
+from bench.predict.advice import advise
 from bench.predict.answer import Answer
-from bench.predict.settings import RDMA_LATENCY, PredictConfig
+from bench.predict.extrapolation import MeasuredSteps, extrapolate
+from bench.predict.network_tests import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
+from bench.predict.profiles import Profile, known_profile
+from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, work_of_run
+from bench.records.csv_files import has_column
 from bench.records.files import text_of
-from bench.records.predictions import JobSize, PredictedRow, read_layouts
+from bench.records.predictions import JobSize, Measurement, read_layouts, read_measurements
+from bench.report import predictions
+from bench.report.checks import refuse_check
+from bench.report.collect import collect_runs
+from bench.report.runs import Repeats, by_config, group_by
+from bench.report.table import Table, print_table, to_csv
+from bench.system.signals import importing
 
-_EXAMPLES = """\
-  python -m bench predict model=resnet50 node_speed=2900 gpus=8 batch_size=128 link=25gbit,100gbit nodes=16
-  python -m bench predict model=custom model.factory=my_models:build speed=90 measured=nccl.txt
-  python -m bench predict runs/alone link=100gbit fabric=rdma
-  python -m bench predict measured=small.csv at=large.csv out=predicted.csv
-"""
+_KINDS = "runs' folders, a CSV of nodes,ranks,batch_size,step_ms, a network.json, or nccl-tests' output"
+# The keys of a run that change its speed, besides the layout and the backend's name.
+_OF_THE_WORK = (
+    *("model", "model.mb", "model.factory", "model.args", "dataset.shape", "paced", "paced_speed"),
+    *("device.used", "dtype", "autocast", "tf32", "compile"),
+)
+_OF_THE_NETWORK = ("link", "link_delay")
+_OF_A_BACKEND = ("backend.bucket_mb", "backend.factory", "reduction")
 # Measured steps hold all that these would say.
 _OF_A_SPECIFICATION = (
     *("link", "fabric", "latency", "node_link", "mb", "input", "speed", "node_speed", "accumulate"),
@@ -31,24 +45,15 @@ _OF_A_SPECIFICATION = (
 _MOST_ROWS_SHOWN = 20
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [RUN] KEY=VALUE ..."
-    parser.description = f"Step time and efficiency on a cluster that you do not have yet.\n\n{_EXAMPLES}"
-    add_keys(parser, PredictConfig())
-
-
-def run(options: Namespace) -> Exit:
-    """Predict step times on a larger cluster."""
-    from bench.report import predictions
-    from bench.report.table import print_table
-
-    # These are keys of a run, which describe the user's own model.
-    model_keys = [word for word in options.settings if word.startswith(("model.factory=", "model.args"))]
-    values, paths = read_keys(PredictConfig, [w for w in options.settings if w not in model_keys], "predict")
-    settings = PredictConfig(**values)
-    answer = _answer(settings, paths, model_keys, given=set(values))
+def predict(settings: PredictConfig, given: set[str], paths: list[Path], model_keys: list[str]) -> Exit:
+    """Print the prediction. `given` are the typed keys, and `model_keys` are such as model.factory=a:b."""
+    answer = _answer(settings, given, paths, model_keys)
     if settings.out:
-        _save(answer.rows, Path(settings.out).expanduser())
+        try:
+            with Path(settings.out).expanduser().open("x", newline="", encoding="utf-8") as file:
+                file.write(to_csv(Table(map(vars, answer.rows))))
+        except OSError as error:
+            raise BadInput(f"Cannot write out={settings.out}: {error.strerror}. Choose another.") from error
     print(*answer.sentences, sep="\n")
     if settings.grid:
         for title, table in predictions.grids(answer.rows):
@@ -66,12 +71,8 @@ def run(options: Namespace) -> Exit:
     return Exit.DONE
 
 
-def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], given: set[str]) -> Answer:
-    """Return the prediction, and refuse those of the `given` keys that would have no effect on it."""
-    from bench.cli.predict_inputs import read_measured, read_work
-    from bench.predict.advice import advise
-    from bench.predict.extrapolation import MeasuredSteps, extrapolate
-
+def _answer(settings: PredictConfig, given: set[str], paths: list[Path], model_keys: list[str]) -> Answer:
+    """Return the prediction, and refuse those of the given keys that would have no effect on it."""
     layouts: list[JobSize] = []
     if settings.at:
         if settings.nodes:
@@ -96,11 +97,122 @@ def _answer(settings: PredictConfig, paths: list[Path], model_keys: list[str], g
     return extrapolate(settings, measured, layouts, settings.gpus if "gpus" in given else None)
 
 
-def _save(rows: Sequence[PredictedRow], path: Path) -> None:
-    from bench.report.table import Table, to_csv
+def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSteps | MeasuredNetwork | None:
+    """Read what `measured` names, telling its kind by its content.
 
+    `others` are the arguments without a key, as a shell makes them of measured=runs/a runs/b.
+    """
+    if not settings.measured:
+        return None
+    is_one = Path(settings.measured).expanduser().exists()
+    texts = [settings.measured] if is_one else settings.measured.strip("[]").split(",")
+    first, *rest = (Path(text.strip()).expanduser() for text in texts)
+    first = first / records.NETWORK if (first / records.NETWORK).is_file() else first
+    if not first.exists():
+        raise BadInput(f"measured={first} does not exist. Give {_KINDS}.")
+    if first.is_dir() or first.name == records.RECORD:
+        return _of_runs([first, *rest, *others])
+    named = f"measured={first}"
+    text = text_of(first, named)
+    is_json = text.lstrip().startswith("{")
+    if is_json or (is_nccl_tests(text) and not has_column(text, "nodes")):
+        if rest:
+            raise BadInput(f"measured={settings.measured} has a network test and more. Give that test alone.")
+        return of_network_record(text, first) if is_json else of_nccl_tests(text, named, settings.gpus)
+    if not any(has_column(text, column) for column in ("nodes", "ranks", "step_ms")):
+        raise BadInput(f"{named} is nothing that predict knows. Give {_KINDS}.")
+    steps = read_measurements(text, named)  # not read again, since it may be a pipe
+    for path in dict.fromkeys(path for path in (*rest, *others) if path != first):
+        steps += read_measurements(text_of(path, f"measured={path}"), f"measured={path}")
+    return MeasuredSteps.of(steps, settings.model)
+
+
+def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequence[str]) -> Work:
+    """Return the work of one run's folder, or of a model."""
+    name = settings.model or ("custom" if model_keys else None)
+    if len(folders) != (0 if name else 1):
+        raise BadInput(
+            "predict starts from one run's folder, from model=resnet50 speed=350, or from "
+            "measured=steps.csv. Give only one."
+        )
+    if settings.mb and name != "payload":
+        raise BadInput(f"mb={settings.mb:g} applies only to model=payload. Leave it out.")
+    if settings.input and (name in (None, "payload") or min(settings.input) < 1):
+        raise BadInput("input is the shape of a sample for a named or custom model. Write [3,224,224], say.")
+    if not name:
+        fix = "Give a timed run's folder, or model=resnet50 speed=350, say."
+        refuse_check(folders[0], str(folders[0]), fix)
+        return work_of_run(settings, folders[0])
+    if not (settings.speed or settings.node_speed):
+        raise BadInput(f"model={name} needs one rank's samples a second. Add speed=350, say, or node_speed.")
+    if name == "payload" and model_keys:
+        raise BadInput(f"{model_keys[0]} does not apply to model=payload here. Give its size as mb=100, say.")
+    known = None if model_keys or settings.input else known_profile(name, settings.mb)
+    work = Work(name, known) if known else _of_model(name, model_keys, settings.input)
+    profile = work.profile.with_batch(settings.batch_size or 32)
+    return replace(work, profile=profile, accumulate=settings.accumulate or 1)
+
+
+def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None) -> Work:
+    """Build the model, and share its time out by the FLOPs that one made-up sample takes in each layer."""
+    config = single([f"model={name}", *model_keys], None).config.model
+    if name == "custom" and not config.factory:
+        raise BadInput("model=custom needs your code. Add model.factory=module:name.")
+    with importing():
+        from bench.harness.workloads import layers
+
+    model, shape = layers.build(config, shape)
     try:
-        with path.open("x", newline="", encoding="utf-8") as file:
-            file.write(to_csv(Table(map(vars, rows))))
-    except OSError as error:
-        raise BadInput(f"Cannot write out={path}: {error.strerror}. Choose another file.") from error
+        timeline, cautions = layers.counted_timeline(model, shape), []
+    except BadInput:
+        raise
+    except Exception as error:  # whatever the model does with a sample that it was not made for
+        timeline = layers.timeline_by_size(model)
+        cautions = [
+            f"The model did not take a made-up sample ({format_error(error)}), so its time was shared out by "
+            "the size of its tensors. For a better guess give a run's folder, or the right input."
+        ]
+    profile = Profile(timeline, layers.element_bytes(model), frozen_bytes=layers.frozen_bytes(model))
+    return Work(name, profile, cautions=tuple(cautions))
+
+
+def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
+    """Return the steps of the runs whose speed has no caveat."""
+    with collect_runs(roots) as found:
+        every = by_config(found.runs)
+    caveats = [variant.caveat for variant in every if variant.caveat]
+    usable = [variant for variant in every if not variant.caveat]
+    usable = [v for v in usable if v.first.ranks == 1 or v.first["backend"] != "serial"]
+    cautions = [f"{name}: {why}" for name, why in found.unreadable.items()]
+    if caveats:
+        cautions.insert(0, f"Left out: {plural(len(caveats), 'config')} ({listed(dict.fromkeys(caveats))}).")
+    if not usable:
+        raise BadInput(" ".join(["measured holds no run whose speed can be used.", *cautions]))
+    spread = [variant for variant in usable if variant.first.hosts > 1]
+    _refuse_unlike(usable, _OF_THE_WORK)
+    _refuse_unlike(spread, _OF_THE_NETWORK)
+    for alike in group_by(spread, lambda variant: variant.first.backend_as_predicted):
+        _refuse_unlike(alike, _OF_A_BACKEND)
+    first = (spread or usable)[0].first
+    if first.record.origin == "emulated":
+        cautions.append("Those runs were emulated, and so these are predictions of emulated runs.")
+    link = first.fields.get("link")
+    steps = [_measurement(variant) for variant in usable for _ in variant.runs]
+    return MeasuredSteps.of(steps, first["model"], link if isinstance(link, str) else None, cautions)
+
+
+def _refuse_unlike(variants: Sequence[Repeats], keys: Sequence[str]) -> None:
+    """Refuse runs that differ in more than their layout, since one curve cannot go through them."""
+    runs = [variant.first for variant in variants]
+    for key in keys:
+        values = (run.inputs[key] if key in run.inputs else run.fields.get(key, run[key]) for run in runs)
+        if len(set(map(repr, values))) > 1:
+            raise BadInput(f"The measured runs differ in {key}. Give those of one model on one network.")
+
+
+def _measurement(variant: Repeats) -> Measurement:
+    """Return its mean step, since the median one may exchange nothing. Nodes on loopback are one machine."""
+    run = variant.first
+    nodes = min(run.hosts, run.nodes)
+    layout = JobSize(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
+    return Measurement(layout, run.config.samples_per_step / variant.speed, run.backend_as_predicted)

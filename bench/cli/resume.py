@@ -6,7 +6,6 @@ takes only incidental keys such as `timeout`, secrets that the record has masked
 """
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,15 +29,15 @@ _LAYOUT = {
 }
 
 
-def write_sweep(folder: Path, kind: Kind, variants: Sequence[Variant]) -> None:
+def write_sweep(folder: Path, request: Request) -> None:
     """Write sweep.json, from which a resume learns of the runs that have not begun."""
     runs = []
-    for variant in variants:
+    for variant in request.variants:
         config = to_fields(variant.config)
         run = anonymize({"config": config, "varied": list(variant.varied)})
         exact = templates(config)
         runs.append(run | {TEMPLATES: exact} if exact else run)
-    records.write_json(folder / records.SWEEP, {"kind": kind, "runs": runs})
+    records.write_json(folder / records.SWEEP, {"kind": request.kind, "runs": runs})
 
 
 def request_to_resume(typed: Request, folder: Path, allocation: Allocation | None) -> Request:
@@ -47,7 +46,7 @@ def request_to_resume(typed: Request, folder: Path, allocation: Allocation | Non
     out = typed.config.out
     if out and Path(out).expanduser().resolve() != folder.resolve():
         raise BadInput(f"resume={folder} carries on in its own folder. Leave out={out} out.")
-    changes = _values_of(typed.config, (typed.given & INCIDENTAL) - {"out", "resume"})
+    changes = _incidental(typed.config, typed.given - {"out", "resume"})
     if (folder / records.SWEEP).exists():
         saved = _saved_sweep(folder, typed, allocation)
     elif (folder / records.RECORD).exists():
@@ -59,7 +58,7 @@ def request_to_resume(typed: Request, folder: Path, allocation: Allocation | Non
         )
     _remember_timelines(folder, typed)
     variants = [replace(v, config=with_overrides(v.config, changes)) for v in saved.variants]
-    return replace(saved, variants=variants).resolved(allocation)
+    return replace(saved, variants=variants, resumed=folder).resolved(allocation)
 
 
 def request_to_replay(typed: Request, folder: Path) -> Request:
@@ -69,18 +68,16 @@ def request_to_replay(typed: Request, folder: Path) -> Request:
         raise BadInput(f"replay={folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
     stored = replace(_config_of(record, folder), out=None)
+    if stored.adaptive_batch and not record.is_finished:
+        raise BadInput(f"replay={folder} has yet to make all its decisions. Finish it with resume={folder}.")
     if stored.adaptive_batch:
-        if not record.is_finished:
-            raise BadInput(
-                f"replay={folder} has yet to make all its decisions. Finish it with resume={folder}."
-            )
         stored = replace(stored, decisions=[vars(decision) for decision in record.decisions])
     _remember_timelines(folder, typed)
     variants = []
     for variant in typed.variants:
         config, for_secrets = with_secrets(stored, [variant.config])
         config = _with_typed(config, variant.config, typed.given - for_secrets)
-        config = with_overrides(config, _values_of(variant.config, typed.given & INCIDENTAL))
+        config = with_overrides(config, _incidental(variant.config, typed.given))
         variants.append(replace(variant, config=config))
     return replace(typed, variants=variants).resolved()
 
@@ -113,10 +110,9 @@ def _saved_sweep(folder: Path, typed: Request, allocation: Allocation | None) ->
         saved = Request(Kind(sweep["kind"]), variants)
     except records.READ_ERRORS as error:
         raise BadInput(f"{path} is damaged: {error}. Restore it, or resume its runs one by one.") from error
-    repeats_command = typed.given - INCIDENTAL - for_secrets
-    if repeats_command and not _work_of(saved, typed.given) <= _work_of(
-        typed.resolved(allocation), typed.given
-    ):
+    given = typed.given
+    repeats_command = given - INCIDENTAL - for_secrets
+    if repeats_command and not _work_of(saved, given) <= _work_of(typed.resolved(allocation), given):
         raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     return saved
 
@@ -137,8 +133,8 @@ def _config_of(record: records.Record, folder: Path) -> Config:
     return fields.from_fields(deanonymize(record.config, record.environment.get(TEMPLATES)))
 
 
-def _values_of(config: Config, keys: frozenset[str]) -> Fields:
-    return {key: value for key, value in dotted(config).items() if key in keys}
+def _incidental(config: Config, given: frozenset[str]) -> Fields:
+    return {key: value for key, value in dotted(config).items() if key in given & INCIDENTAL}
 
 
 def _with_typed(stored: Config, typed: Config, given: frozenset[str]) -> Config:

@@ -1,119 +1,181 @@
-"""Launches runs one after another, each into its folder.
+"""Launches runs one after another, each into its folder. A resume skips those that have finished.
 
-Sweeps, studies' checks and benchmarks all go through `run_in_turn`, which keeps the sweep's own folder. A run
-that fails does not stop the others. Ctrl-C, a lost host and a full disk do, and `resume=` carries on.
+A study's lines may also be jobs that are no runs: checks of scripts, or the parts of a benchmark. All go
+through `_in_turn`. One that fails does not stop the others. Ctrl-C, a lost host and a full disk do.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bench import records
 from bench.cli.resume import write_sweep
-from bench.config.hydra_config import Variant
-from bench.config.request import Kind
+from bench.config.check import SCRIPTS, CheckConfig, read_check
+from bench.config.hydra_config import Variant, group_options
+from bench.config.request import Kind, Request
 from bench.errors import BadInput, Exit, RunFailure, format_error
+from bench.launch.check.launches import check_script
 from bench.launch.deployment import Launcher
 from bench.launch.folder import locked_folder, new_folder
 from bench.launch.run import execute
 from bench.launch.spec import RunSpec
 from bench.records import Status
+from bench.records.benchmark import BENCHMARK, BenchmarkRecord, Figure
 from bench.records.credentials import MASK
 from bench.records.privacy import anonymize, in_a_name, without_secrets
 from bench.report.columns import launch_table
 from bench.report.plots import loss_curves
 from bench.report.runs import Run
 from bench.report.table import to_csv
+from bench.studies.outcome import describe_figure
+from bench.studies.registry import find_part
 from bench.system.console import print_stderr
+from bench.system.environment import machine
+from bench.system.scratch import scratch_folder
 
 Specs = Sequence[tuple[Variant, RunSpec]]
+# A job does one line's work in the folder that it is given, and returns the record of a check.
+Job = Callable[[Path], records.Record | None]
+# A sweep's folder, its runs so far, and the status for whatever could not be run.
+Swept = tuple[Path, list[Run], Exit]
 
 
-def run_in_turn(
-    folder: Path, kind: Kind, variants: Sequence[Variant], launches: Iterable[Run], resume: bool
-) -> tuple[list[Run], Exit]:
-    """Lock a sweep's folder, and draw `launches`, which does the work lazily, until it ends or is stopped.
+def run_alone(request: Request, spec: RunSpec, launcher: Launcher) -> Run:
+    launcher.build(spec)
+    folder = request.resumed or new_folder(spec.config.out, spec.config.backend.name)
+    most = "at most " if spec.config.adaptive_batch else ""
+    print_stderr(f"Training {spec.headline}: {most}{spec.plan.total_steps} steps, into {folder}")
+    return _run(request, spec, launcher, folder, "Step")
 
-    Return the runs so far, which summary.csv then lists, and a status that says whether any are missing.
-    """
-    runs = []
-    with locked_folder(folder, records.SWEEP_TABLE, resume=resume):
-        write_sweep(folder, kind, variants)
+
+def run_sweep(request: Request, specs: Specs, launcher: Launcher, name: str) -> Swept:
+    """Launch every repeat of the runs whose runtime can be built. A new folder's name ends in `name`."""
+    build_errors = {}
+    for runtime, spec in {spec.backend.runtime: spec for _, spec in specs}.items():
         try:
-            for run in launches:
+            launcher.build(spec)
+        except BadInput as error:  # this BytePS cannot be built here, but the other runs still work
+            build_errors[runtime] = error
+    unbuilt = sum(spec.backend.runtime in build_errors for _, spec in specs)
+    if unbuilt == len(specs):
+        raise next(iter(build_errors.values()))
+
+    def launches(sweep: Path) -> Iterator[Run]:
+        order = _interleaved(specs)
+        for number, (variant, spec) in enumerate(order):
+            if spec.backend.runtime in build_errors:  # it keeps its number, for a resume
+                continue
+            if not launcher.is_healthy():
+                raise RunFailure("A host is gone, so the other runs cannot start.")
+            title = f"Run {number + 1} of {len(order)}"
+            varied = tuple(without_secrets(variant.varied))
+            print_stderr(f"{title}: {' '.join(varied) or spec.headline}")
+            folder = _run_folder(sweep, number, variant, request.kind)
+            yield replace(_run(request, spec, launcher, folder, title), varied=varied)
+
+    prepared = replace(request, variants=[variant for variant, _ in specs])
+    folder, runs, status = _in_turn(prepared, name, launches)
+    if build_errors:
+        reasons = " ".join(dict.fromkeys(map(str, build_errors.values())))
+        print_stderr(f"error: {unbuilt} of {len(specs)} runs could not start. {reasons}")
+        return folder, runs, status or Exit.BAD_INPUT
+    return folder, runs, status
+
+
+def jobs_of(request: Request) -> list[Job]:
+    """Read all of a study's lines before the first starts, so that a bad one costs no time."""
+    config = request.config
+    jobs: list[Job] = []
+    for variant in request.variants:
+        words = variant.varied
+        if request.kind == Kind.CHECKS:
+            end = words.index("--")
+            settings = [f"device={config.device}", f"timeout={config.timeout}", *words[:end]]
+            with chdir(SCRIPTS):
+                jobs.append(partial(_check, read_check(settings, words[end + 1 :]), words[end + 1 :]))
+        else:
+            part = find_part(config.experiment.name, words, variant.config.repeats)
+            jobs.append(partial(_measure, part, config.experiment.name))
+    return jobs
+
+
+def run_jobs(request: Request, jobs: Sequence[Job]) -> Swept:
+    def launches(sweep: Path) -> Iterator[Run]:
+        noun = "Check" if request.kind == Kind.CHECKS else "Part"
+        for number, (variant, job) in enumerate(zip(request.variants, jobs, strict=True)):
+            varied = tuple(without_secrets(variant.varied))
+            print_stderr(f"{noun} {number + 1} of {len(jobs)}: {' '.join(varied)}")
+            name = re.sub(r"[^\w=.]+", "_", "_".join([f"{number:03d}", *varied]).replace("--_", ""))
+            record = job((sweep / name).absolute())
+            if record:
+                yield Run(sweep / name, record, varied)
+
+    return _in_turn(request, request.config.experiment.name, launches)
+
+
+def _in_turn(request: Request, name: str, launches: Callable[[Path], Iterator[Run]]) -> Swept:
+    """Lock the sweep's folder, draw from `launches` until it ends or is stopped, and write summary.csv."""
+    folder, runs = request.resumed or new_folder(request.config.out, name), []
+    with locked_folder(folder, records.SWEEP_TABLE, resume=bool(request.resumed)):
+        write_sweep(folder, request)
+        try:
+            for run in launches(folder):
                 runs.append(run)
                 if run.record.status == Status.INTERRUPTED:
                     raise KeyboardInterrupt
         except (KeyboardInterrupt, RunFailure, OSError) as reason:
             why = f"error: {format_error(reason)}." if isinstance(reason, OSError) else str(reason)
             print_stderr(f"{why or 'Interrupted.'} Carry the sweep on with resume={folder}")
-            return runs, Exit.FAILED
+            return folder, runs, Exit.FAILED
         finally:
             (folder / records.SWEEP_TABLE).write_text(to_csv(launch_table(runs)), "utf-8")
-    return runs, Exit.DONE
+    return folder, runs, Exit.DONE
 
 
-@dataclass(frozen=True)
-class Runner:
-    """Launches prepared runs, into new folders or into the one that is being resumed."""
+def _finished(folder: Path) -> records.Record | None:
+    """Return the folder's record if it has one that is finished, and say so."""
+    record = records.read_record(folder) if (folder / records.RECORD).exists() else None
+    if not (record and record.is_finished):
+        return None
+    print_stderr("It has finished already.")
+    return record
 
-    launcher: Launcher
-    resume_folder: Path | None
 
-    def run(self, spec: RunSpec) -> Run:
-        self.launcher.build(spec)
-        folder = self.resume_folder or new_folder(spec.config.out, spec.config.backend.name)
-        most = "at most " if spec.config.adaptive_batch else ""
-        print_stderr(f"Training {spec.headline}: {most}{spec.plan.total_steps} steps, into {folder}")
-        return self._execute(spec, folder, "Step", ())
+def _run(request: Request, spec: RunSpec, launcher: Launcher, folder: Path, title: str) -> Run:
+    """Launch one run and plot its loss, unless a resume finds it finished."""
+    earlier = _finished(folder) if request.resumed else None
+    run = Run(folder, earlier or execute(spec, folder, title, launcher, bool(request.resumed)))
+    if not earlier and run.has_curve and run.record.status != Status.INTERRUPTED:
+        with suppress(OSError):  # a full disk, which the summary must still be able to name
+            loss_curves([run], folder / records.PLOT)
+    return run
 
-    def run_sweep(self, specs: Specs, kind: Kind, name: str) -> tuple[Path, list[Run], Exit]:
-        """Return the sweep's folder, its runs, and the status for whatever could not be run."""
-        build_errors = {}
-        for runtime, spec in {spec.backend.runtime: spec for _, spec in specs}.items():
-            try:
-                self.launcher.build(spec)
-            except BadInput as error:  # this BytePS cannot be built here, but the other runs still work
-                build_errors[runtime] = error
-        unbuilt = sum(spec.backend.runtime in build_errors for _, spec in specs)
-        if unbuilt == len(specs):
-            raise next(iter(build_errors.values()))
-        folder = self.resume_folder or new_folder(specs[0][1].config.out, name)
-        variants = [variant for variant, _ in specs]
-        launches = self._launches(specs, kind, folder, build_errors.keys())
-        runs, status = run_in_turn(folder, kind, variants, launches, resume=bool(self.resume_folder))
-        if build_errors:
-            reasons = " ".join(dict.fromkeys(map(str, build_errors.values())))
-            print_stderr(f"error: {unbuilt} of {len(specs)} runs could not start. {reasons}")
-            return folder, runs, status or Exit.BAD_INPUT
-        return folder, runs, status
 
-    def _launches(self, specs: Specs, kind: Kind, folder: Path, unbuilt: Collection[object]) -> Iterator[Run]:
-        """Launch and yield each run whose runtime was built. The others keep their numbers, for a resume."""
-        order = _interleaved(specs)
-        for number, (variant, spec) in enumerate(order):
-            if spec.backend.runtime in unbuilt:
-                continue
-            if not self.launcher.is_healthy():
-                raise RunFailure("A host is gone, so the other runs cannot start.")
-            title = f"Run {number + 1} of {len(order)}"
-            varied = tuple(without_secrets(variant.varied))
-            print_stderr(f"{title}: {' '.join(varied) or spec.headline}")
-            yield self._execute(spec, _run_folder(folder, number, variant, kind), title, varied)
+def _check(config: CheckConfig, script: Sequence[str], folder: Path) -> records.Record:
+    earlier = _finished(folder)
+    if earlier:
+        return earlier
+    shutil.rmtree(folder, ignore_errors=True)
+    # It runs in a copy of the scripts, so that it also works where the kernel allows no sandbox.
+    with scratch_folder() as scratch, chdir(shutil.copytree(SCRIPTS, scratch / "scripts")):
+        return check_script(replace(config, out=str(folder), in_place=True), script)[1]
 
-    def _execute(self, spec: RunSpec, folder: Path, title: str, varied: tuple[str, ...]) -> Run:
-        """Launch one run and plot its loss, unless a resume finds it finished."""
-        if self.resume_folder and (folder / records.RECORD).exists():
-            record = records.read_record(folder)
-            if record.is_finished:
-                print_stderr("It has finished already.")
-                return Run(folder, record, varied)
-        run = Run(folder, execute(spec, folder, title, self.launcher, bool(self.resume_folder)), varied)
-        if run.has_curve and run.record.status != Status.INTERRUPTED:
-            with suppress(OSError):  # a full disk, which the summary must still be able to name
-                loss_curves([run], folder / records.PLOT)
-        return run
+
+def _measure(part: Callable[[], Iterator[Figure]], study: str, folder: Path) -> None:
+    """Store a part's figures once it has them all. One that was cut short starts anew."""
+    if (folder / BENCHMARK).exists():
+        print_stderr("It has finished already.")
+        return
+    facts, figures = machine(), []
+    for figure in part():
+        print_stderr(f"  {describe_figure(figure)}")
+        figures.append(figure)
+    about = group_options("experiment")[study].removesuffix(".")
+    BenchmarkRecord(about, facts, figures).write(folder / BENCHMARK)
 
 
 def _run_folder(sweep: Path, number: int, variant: Variant, kind: Kind) -> Path:

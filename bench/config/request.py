@@ -42,6 +42,7 @@ class Request:
     kind: Kind
     variants: Sequence[Variant]
     given: frozenset[str] = frozenset()  # the keys that were typed
+    resumed: Path | None = None  # the folder in which the work carries on
 
     @classmethod
     def of(cls, overrides: Sequence[str], multirun: bool, config_dir: Path | None) -> Self:

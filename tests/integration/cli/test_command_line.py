@@ -15,7 +15,7 @@ from support import ROOT, lockstep, run_command, start_command, with_small_disk
 
 import bench
 from bench import cli
-from bench.cli.commands import Command, add_run_arguments
+from bench.cli.parser import Answered
 from bench.config.schema import Config, keys
 from bench.parallel.transport import TorchTransport
 
@@ -96,6 +96,8 @@ def test_help_lists_every_key_without_importing_torch(tmp_path):
         ("steps=7 -c job nodes=3", 0, "steps: 7"),
         ("-cd . --build doctor steps=7 --cfg job", 0, "steps: 7"),
         ("server 127.0.0.1:1 steps=7 --cfg job", 0, "steps: 7"),
+        ("contract steps=7 --cfg job", 0, "steps: 7"),
+        ("compare --help", 0, "--threshold 5%"),
         ("doctor --help", 0, "backend="),
         ("predict link=1G -h", 0, "server_cost="),
         ("report --help", 0, "--out"),
@@ -111,16 +113,14 @@ def test_flags_may_stand_before_between_and_after_the_other_arguments(tmp_path, 
     assert (found, word in printed) == (status, True), printed
 
 
-def test_a_command_can_take_a_script_whose_arguments_are_not_parsed(tmp_path, monkeypatch):
-    def run(options):
-        print(json.dumps([options.overrides, options.script]))
-        return 0
+def test_the_arguments_of_a_script_are_not_parsed(tmp_path, monkeypatch):
+    def read_check(settings, script):
+        print(json.dumps([settings, script]))
+        raise Answered
 
-    monkeypatch.setitem(
-        cli.COMMANDS, "wrap", Command(run, "wrap -- SCRIPT", add_run_arguments, takes_script=True)
-    )
+    monkeypatch.setattr(cli.commands, "read_check", read_check)
     script = ["train.py", "--help", "-m", "report", "--", "a=1"]
-    status, printed = run_command("wrap", "nodes=2", "--", *script, cwd=tmp_path)
+    status, printed = run_command("check", "nodes=2", "--", *script, cwd=tmp_path)
     assert (status, json.loads(printed)) == (0, [["nodes=2"], script])
 
 

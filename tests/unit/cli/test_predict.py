@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn import functional as F
 
-from bench.cli.predict_inputs import read_measured, read_work
+from bench.cli.predict import read_measured, read_work
 from bench.errors import BadInput
 from bench.predict.settings import PredictConfig
 from bench.records.predictions import read_measurements
