@@ -19,8 +19,7 @@ from bench.predict.extrapolation import MeasuredSteps, extrapolate
 from bench.predict.network_tests import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
 from bench.predict.profiles import Profile, known_profile
 from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, work_of_run
-from bench.records.csv_files import has_column
-from bench.records.files import text_of
+from bench.records.files import has_column, text_of
 from bench.records.predictions import JobSize, Measurement, read_layouts, read_measurements
 from bench.report import predictions
 from bench.report.checks import refuse_check

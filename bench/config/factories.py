@@ -12,8 +12,9 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from bench.errors import BadInput, as_typed, format_error
@@ -50,21 +51,13 @@ class Factory:
 
     def imported(self) -> Any:
         """Import and return the function or class itself."""
-        place, name = self._parts()
-        if not (place and name) or name == "py":
-            raise BadInput(f"{self} names no function. Write module:name, or path/to/file.py:name.")
-        if place.endswith(".py"):
-            place = self._module_of(Path(place).expanduser().resolve())
-        importlib.invalidate_caches()
-        fix = "Mend that, start in its folder, or set PYTHONPATH"
-        with user_code_errors(f"{self} cannot be imported", fix):
-            module = importlib.import_module(place)
+        module, name = self._module_and_name()
         try:
-            found = reduce(getattr, name.split("."), module)
+            found = attrgetter(name)(module)
         except AttributeError:
-            defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == place]
-            where = getattr(module, "__file__", None) or place
-            options = ", ".join(defined) or "none"
+            own = [n for n, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
+            where = getattr(module, "__file__", None) or module.__name__
+            options = ", ".join(own) or "none"
             raise BadInput(f"{self}: {where} has no {name}. Use one of: {options}.") from None
         if not callable(found):
             raise BadInput(f"{self} is {kind_of(found)}, which cannot be called. Name a function or a class.")
@@ -80,38 +73,37 @@ class Factory:
 
     def sha256(self) -> str | None:
         """Return the hash of the module's file, by which records tell two versions apart."""
-        self.imported()
-        place = self._parts()[0]
-        path = getattr(sys.modules[Path(place).stem if place.endswith(".py") else place], "__file__", None)
+        path = getattr(self._module_and_name()[0], "__file__", None)
         return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path and Path(path).is_file() else None
 
-    def _parts(self) -> tuple[str, str]:
-        """Return the module or file, and the name in it."""
-        return self.spec.rpartition(":" if ":" in self.spec else ".")[::2]
-
-    def _module_of(self, path: Path) -> str:
-        """Make a file importable, and return its module's name."""
-        if not path.is_file():
-            raise BadInput(f"{self}: there is no file {path}. Give its path from the current folder.")
-        if str(path.parent) not in sys.path:
-            sys.path.insert(0, str(path.parent))
-        loaded = sys.modules.get(path.stem)
-        if loaded and Path(getattr(loaded, "__file__", "")).resolve() != path:
-            raise BadInput(f"{self}: another module is called {path.stem}. Rename the file.")
-        return path.stem
+    def _module_and_name(self) -> tuple[ModuleType, str]:
+        """Import the module or the file, and return it with the name in it."""
+        place, _, name = self.spec.rpartition(":" if ":" in self.spec else ".")
+        if not (place and name) or name == "py":
+            raise BadInput(f"{self} names no function. Write module:name, or path/to/file.py:name.")
+        if place.endswith(".py"):
+            path = Path(place).expanduser().resolve()
+            place = path.stem
+            if not path.is_file():
+                raise BadInput(f"{self}: there is no file {path}. Give its path from the current folder.")
+            if place in sys.modules and Path(getattr(sys.modules[place], "__file__", "")).resolve() != path:
+                raise BadInput(f"{self}: another module is called {place}. Rename the file.")
+            if str(path.parent) not in sys.path:
+                sys.path.insert(0, str(path.parent))
+        importlib.invalidate_caches()
+        fix = "Mend that, start in its folder, or set PYTHONPATH"
+        with user_code_errors(f"{self} cannot be imported", fix):
+            return importlib.import_module(place), name
 
 
 def factory_of(group: str, section: Any, built_in: bool) -> Factory | None:
     """Return the factory or hook that a group's config names, if any. A `built_in` option may name none."""
-    given = {key: value for key in ("factory", "hook", "args") if (value := getattr(section, key, None))}
+    given = [key for key in ("factory", "hook", "args") if getattr(section, key, None)]
     if given and built_in:
-        key, value = next(iter(given.items()))
-        raise BadInput(
-            f"{group}.{key}={as_typed(value)} would have no effect on {group}={section.name}. Use "
-            f"{group}=custom."
-        )
+        setting = f"{group}.{given[0]}={as_typed(getattr(section, given[0]))}"
+        raise BadInput(f"{setting} would have no effect on {group}={section.name}. Use {group}=custom.")
     key = "hook" if "hook" in given else "factory"
-    return Factory(f"{group}.{key}", given[key], section.args) if key in given else None
+    return Factory(f"{group}.{key}", getattr(section, key), section.args) if key in given else None
 
 
 @contextmanager

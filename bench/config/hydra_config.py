@@ -24,11 +24,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from bench.config.command import for_hydra
 from bench.config.fields import TEXT, TYPES, with_overrides
 from bench.config.overrides import (
-    counts_in_digits,
+    counts_as_ints,
     first_line,
-    is_count,
     parse,
     unavailable,
     unknown_key,
@@ -141,29 +141,31 @@ def alternatives(override: str) -> list[str]:
     name, text = key_of(override), override.partition("=")[2]
     if name in TEXT:
         return [f"{name}={text}"]
-    override = f"{name}={counts_in_digits(name, text, TYPES)}"
     try:
-        parsed = parse(override)
-        if not parsed.is_sweep_override():
-            return [override]
-        values = list(itertools.islice(parsed.sweep_string_iterator(), MAX_RUNS + 1))
+        parsed = parse(f"{name}={text}")
+        texts = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [text]
+        found = [_respelled(name, text) for text in itertools.islice(texts, MAX_RUNS + 1)]
     except (HydraException, ValueError) as error:
         raise BadInput(
             f"Cannot read {override}: {first_line(error)}. "
             "Write a value, a list such as [4,3], or a sweep such as 1,2,4 or range(1,5)."
         ) from error
-    if not values:
+    if not found:
         raise BadInput(f"{override} has no values. Give at least one.")
-    return [_with_plain_colons(f"{name}={value}") for value in values]
+    return found
 
 
-def _with_plain_colons(override: str) -> str:
-    """Remove the backslash that Hydra writes in a swept `module:name`, unless that changes the value."""
-    plain = override.replace(r"\:", ":")
+def _respelled(name: str, text: str) -> str:
+    """Return an override with counts in digits, and without the backslash of Hydra's swept `module:name`."""
+    value = parse(f"{name}={text}").value()
+    whole = counts_as_ints(name, value, TYPES)
+    if repr(whole) != repr(value):
+        return f"{name}={for_hydra(whole)}"
+    plain = text.replace(r"\:", ":")
     with suppress(HydraException):
-        if plain != override and parse(plain).value() == parse(override).value():
-            return plain
-    return override
+        if plain != text and parse(f"{name}={plain}").value() == value:
+            return f"{name}={plain}"
+    return f"{name}={text}"
 
 
 def _without_unused_code(chosen: Sequence[str], swept: set[str]) -> list[str]:
@@ -280,17 +282,8 @@ def _normalized(text: str, group: str) -> str:
         content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError):
         return text  # Hydra says what is wrong with it, and only if it is used
-    content = _counts_as_ints("" if package == _GLOBAL else package, content)
+    content = counts_as_ints("" if package == _GLOBAL else package, content, TYPES)
     return f"# @package {package}\n{OmegaConf.to_yaml(content)}"
-
-
-def _counts_as_ints(key: str, value: Any) -> Any:
-    """Convert whole floats such as 1e4, in what a file has under the dotted `key`, where counts belong."""
-    if isinstance(value, dict):
-        return {name: _counts_as_ints(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_counts_as_ints(key, item) for item in value]
-    return int(value) if is_count(key, TYPES) and isinstance(value, float) and value.is_integer() else value
 
 
 def _register_schema() -> None:

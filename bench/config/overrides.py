@@ -6,15 +6,13 @@ goes on through hydra_config.py. `check`, `network` and `predict` have no groups
 """
 
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from bench.config.schema import key_types, keys
@@ -23,7 +21,6 @@ from bench.errors import BadInput, as_typed, did_you_mean, listed, near, not_one
 parse = OverridesParser.create().parse_override
 
 _TYPE_NAMES = {list: "a list", bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
-_FLOAT = r"\d{1,20}(?:(?:\.\d{1,20})?[eE][-+]?\d\d?|\.\d{1,20})"
 # These hold whole numbers too, though their keys' types do not say so.
 _OTHER_COUNTS = {
     *("nodes", "nproc_per_node", "dataset.shape", "link_changes.step", "link_changes.host"),
@@ -84,13 +81,13 @@ def read_keys(
 
 def _converted(schema: type, name: str, text: str) -> Any:
     """Parse one value, and convert it to the type of its key."""
-    node = OmegaConf.structured(schema)
-    OmegaConf.set_readonly(node, False)
     try:
-        parsed = parse(f"{name}={counts_in_digits(name, text, dict(key_types(schema)))}")
+        parsed = parse(f"{name}={text}")
         if parsed.is_sweep_override():
             raise ValueError("this command makes no sweep")
-        node[name] = parsed.value()
+        node = OmegaConf.structured(schema)
+        with read_write(node):
+            node[name] = counts_as_ints(name, parsed.value(), dict(key_types(schema)))
         return getattr(OmegaConf.to_object(node), name)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise wrong_type(schema, name, text, error) from error
@@ -103,24 +100,14 @@ def unquoted(text: str) -> str | None:
     return None if text in ("", "null") else text
 
 
-def is_count(name: str, types: Mapping[str, type]) -> bool:
-    """Return whether a dotted key holds whole numbers. Hydra and YAML would read 1e4 there as a float."""
-    return types.get(name) is int or name in _OTHER_COUNTS
-
-
-def counts_in_digits(name: str, text: str, types: Mapping[str, type]) -> str:
-    """Write 1e4 as 10000 wherever the value, which may be a list, a dict or a sweep, needs a whole number."""
-
-    def in_digits(match: re.Match[str]) -> str:
-        key = f"{name}.{match['field']}" if match["field"] else name
-        number = Decimal(match["number"])
-        if is_count(key, types) and number == int(number):
-            return f"{match['before'] or ''}{int(number)}"
-        return match[0]
-
-    return re.sub(
-        rf"(?P<before>(?P<field>\w+) *: *)?(?<![\w.])(?P<number>{_FLOAT})(?![\w.])", in_digits, text
-    )
+def counts_as_ints(key: str, value: Any, types: Mapping[str, type]) -> Any:
+    """Convert whole floats, as which Hydra and YAML read 1e4, wherever the dotted `key` has a count."""
+    if isinstance(value, dict):
+        return {name: counts_as_ints(f"{key}.{name}".lstrip("."), v, types) for name, v in value.items()}
+    if isinstance(value, list):
+        return [counts_as_ints(key, item, types) for item in value]
+    is_count = types.get(key) is int or key in _OTHER_COUNTS
+    return int(value) if is_count and isinstance(value, float) and value.is_integer() else value
 
 
 def validate_keys(settings: object) -> None:
@@ -145,22 +132,15 @@ def unavailable(name: str, value: object, choices: Iterable[str]) -> BadInput:
 
 
 def unknown_key(override: str, known: Sequence[str], command: str) -> BadInput:
-    """Return the error for a key that does not exist, with a guess at the one that was meant."""
+    """Return the error for an unknown key. It offers our word for it, or another group's, or one like it."""
     name = override.lstrip("+").partition("=")[0]
-    guess = did_you_mean(_keys_like(name, known))
-    return BadInput(f"{override}: there is no key '{name}'.{guess} {command} --help lists the keys.")
-
-
-def _keys_like(name: str, known: Sequence[str]) -> list[str]:
-    """Return our word for the key, or else the same key in another group, or else a key spelled like it."""
-    if _KEYS_MEANT.get(name) in known:
-        return [_KEYS_MEANT[name]]
     group, dot, last = name.rpartition(".")
+    meant = [key for key in known if key == _KEYS_MEANT.get(name)]
     elsewhere = [key for key in known if key.rpartition(".")[2] == last]
     # Compare without the group's name, which would make all its keys look alike.
-    prefix = group + dot
-    siblings = [key.removeprefix(prefix) for key in known if key.startswith(prefix)]
-    return elsewhere or [prefix + key for key in near(last, siblings)]
+    siblings = [key.removeprefix(group + dot) for key in known if key.startswith(group + dot)]
+    guess = did_you_mean(meant or elsewhere or [group + dot + key for key in near(last, siblings)])
+    return BadInput(f"{override}: there is no key '{name}'.{guess} {command} --help lists the keys.")
 
 
 def wrong_type(schema: type, name: str, value: str, error: BaseException) -> BadInput:

@@ -58,13 +58,16 @@ class Request:
         if len({(config.experiment.name, config.size) for config in configs}) > 1:
             raise BadInput("An experiment is a sweep of its own. Give one experiment and size at a time.")
         lines = getattr(first.experiment, first.size)
-        if first.experiment.name == "scripts":
-            _refuse_other_keys(first, given, _KEYS_OF_CHECKS)
+        is_checks = first.experiment.name == "scripts"
+        if not (is_checks or any("--" in line.split() for line in lines)):
+            return cls(Kind.STUDY, study_variants(first, overrides, config_dir), given)
+        taken = _KEYS_OF_CHECKS if is_checks else _KEYS_OF_BENCHMARKS
+        others = given.difference(taken, ["experiment"])
+        if others:
+            raise BadInput(f"This experiment takes only {listed(taken)}. Leave {min(others)} out.")
+        if is_checks:
             return cls(Kind.CHECKS, [_check_variant(first, line) for line in lines], given)
-        if any("--" in line.split() for line in lines):
-            _refuse_other_keys(first, given, _KEYS_OF_BENCHMARKS)
-            return cls(Kind.BENCHMARK, [_benchmark_variant(first, line, given) for line in lines], given)
-        return cls(Kind.STUDY, study_variants(first, overrides, config_dir), given)
+        return cls(Kind.BENCHMARK, [_benchmark_variant(first, line, given) for line in lines], given)
 
     @property
     def config(self) -> Config:
@@ -88,18 +91,10 @@ class Request:
         return replace(self, variants=variants)
 
 
-def _refuse_other_keys(config: Config, given: frozenset[str], taken: Sequence[str]) -> None:
-    others, name = given.difference(taken, ["experiment"]), config.experiment.name
-    if others:
-        raise BadInput(f"experiment={name} takes only {listed(taken)}. Leave {min(others)} out.")
-
-
 def _check_variant(config: Config, line: str) -> Variant:
     """Return the variant for a line of `experiment=scripts`, with the arguments of `check` as `varied`."""
     if "--" not in line.split():
-        raise BadInput(
-            f"The experiment's line {line!r} names no script. Write it as: ranks=2 -- token_mean.py"
-        )
+        raise BadInput(f"The experiment's line {line!r} names no script. Write it as: ranks=2 -- train.py")
     return Variant(config, tuple(words_of(line)))
 
 

@@ -2,10 +2,8 @@
 
 This is all that can be said without looking at the machine or the data, so it needs no torch. Most rules are
 rows of two tables. A condition there is `key`, which holds if the key is not at its default, or `key=value`.
-Several of them with spaces between must all hold.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from bench.config.fields import dotted, non_default
@@ -26,7 +24,7 @@ _NEEDS = {
 _OVERFLOWS = "it cannot take gradients that overflow. Use autocast=bfloat16"
 _ADASCALES = "it scales the rate by AdaScale itself. Leave it out"
 _EITHER = "Leave one of them out"
-# The two conditions of a row exclude each other. The third column says why, and what to do.
+# The first condition of a row excludes the second ones together. The third column says why, and what to do.
 _CONFLICTS = (
     ("autocast", "dtype", "it would leave that type as it is. Use dtype=float32"),
     ("autocast=float16", "reduction=exact", _OVERFLOWS),
@@ -64,7 +62,13 @@ class Allocation:
 def resolve_layout(config: Config, allocation: Allocation | None = None) -> Config:
     """Return the config validated, with the allocation's nodes, ranks and servers where it has none."""
     if config.gpus:
-        config = _with_gpus(config)
+        has_other_ranks = config.nproc_per_node not in (None, config.gpus) or isinstance(config.nodes, list)
+        if has_other_ranks or config.device == "cpu":
+            raise BadInput(
+                f"gpus={config.gpus} is short for device=cuda nproc_per_node={config.gpus}, and does not go "
+                f"with another device, nproc_per_node or list of nodes. {_EITHER}."
+            )
+        config = replace(config, device="cuda", nproc_per_node=config.gpus)
     config = replace(config, nodes=_nodes(config, allocation))
     config = replace(config, nproc_per_node=_nproc_per_node(config, allocation))
     validate(config)
@@ -74,22 +78,6 @@ def resolve_layout(config: Config, allocation: Allocation | None = None) -> Conf
         return replace(config, backend=replace(config.backend, colocate=True))
     colocated = len(config.ranks_per_node) if config.backend.colocate else 0
     return replace(config, servers=colocated + allocation.server_hosts)
-
-
-def _with_gpus(config: Config) -> Config:
-    """Write out what `gpus=N` is short for."""
-    if config.device == "cpu":
-        other = "device"
-    elif config.nproc_per_node not in (None, config.gpus):
-        other = "nproc_per_node"
-    elif isinstance(config.nodes, list):
-        other = "nodes"
-    else:
-        return replace(config, device="cuda", nproc_per_node=config.gpus)
-    raise BadInput(
-        f"gpus={config.gpus} is short for device=cuda nproc_per_node={config.gpus}, and does not go "
-        f"with {other}={as_typed(getattr(config, other))}. {_EITHER}."
-    )
 
 
 def _nodes(config: Config, allocation: Allocation | None) -> object:
@@ -120,8 +108,6 @@ def validate(config: Config) -> None:
     _validate_batch(config)
     _validate_optimizer(config)
     _validate_tables(config)
-    if config.adaptive_batch:
-        _validate_batch_limits(config)
     if config.model.name == "payload" and config.model.mb is None:
         raise BadInput("model=payload needs a size. Use model.mb=16, say.")
     if config.model.name == "payload" and config.paced and not config.paced_speed:
@@ -136,26 +122,18 @@ def validate_causes(causes: tuple[str, ...]) -> None:
 
 def _validate_tables(config: Config) -> None:
     """Apply the rules of `_NEEDS` and `_CONFLICTS`."""
-    changed = non_default(dotted(config))
-    typed = {key.removesuffix(".name"): as_typed(value) for key, value in changed.items()}
+    typed = {}  # for each condition that holds, the setting which makes it hold
+    for key, value in non_default(dotted(config)).items():
+        name = key.removesuffix(".name")
+        setting = f"{name}={as_typed(value)}"
+        typed |= {name: setting, setting: setting}
     for key, need in _NEEDS.items():
-        if key in typed and not _settings_that_meet(need, typed):
-            raise BadInput(f"{key}={typed[key]} would have no effect. Leave it out, or use {need}.")
-    for *conditions, why in _CONFLICTS:
-        one, other = (_settings_that_meet(condition, typed) for condition in conditions)
-        if one and other:
-            raise BadInput(f"{one} does not go with {other}: {why}.")
-
-
-def _settings_that_meet(condition: str, typed: Mapping[str, str]) -> str | None:
-    """Return the settings by which a condition holds, as they would be typed, or None if it does not."""
-    settings = []
-    for term in condition.split():
-        key, _, value = term.partition("=")
-        if key not in typed or value not in ("", typed[key]):
-            return None
-        settings.append(f"{key}={typed[key]}")
-    return " ".join(settings)
+        if key in typed and need not in typed:
+            raise BadInput(f"{typed[key]} would have no effect. Leave it out, or use {need}.")
+    for one, others, why in _CONFLICTS:
+        if one in typed and all(other in typed for other in others.split()):
+            settings = " ".join(typed[other] for other in others.split())
+            raise BadInput(f"{typed[one]} does not go with {settings}: {why}.")
 
 
 def _validate_factories(config: Config) -> None:
@@ -192,9 +170,7 @@ def _validate_topology(config: Config) -> None:
 
 
 def _validate_batch(config: Config) -> None:
-    total, size = config.global_batch, config.batch_size
-    if total is None:
-        return
+    total, size = config.samples_per_step, config.batch_size
     if total % size:
         below = total - total % size
         nearest = f"{below} or {below + size}" if below else f"{size}, or batch_size={total}"
@@ -207,14 +183,10 @@ def _validate_batch(config: Config) -> None:
             f"accumulate={config.accumulate} makes steps of {implied} samples, but global_batch={total}. "
             "Give only one of the two."
         )
-
-
-def _validate_batch_limits(config: Config) -> None:
-    first, least, most = config.samples_per_step, config.min_global_batch, config.max_global_batch
-    if most < first:
-        raise BadInput(f"max_global_batch={most} is below the first batch. Use {first} or more.")
-    if least and least > first:
-        raise BadInput(f"min_global_batch={least} is above the first batch. Use {first} or less.")
+    if config.adaptive_batch and config.max_global_batch < total:
+        raise BadInput(f"max_global_batch={config.max_global_batch} is below the first. Use {total} or more.")
+    if config.adaptive_batch and (config.min_global_batch or total) > total:
+        raise BadInput(f"min_global_batch={config.min_global_batch} is above the first. Use {total} or less.")
 
 
 def _validate_optimizer(config: Config) -> None:

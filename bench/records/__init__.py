@@ -1,11 +1,7 @@
 """Every file that Lockstep stores, and how it is written and read back. docs/records.md has the formats.
 
-- files.py names the files of a run's folder, and schema.py declares what run.json and steps.csv hold.
-- formats.py reads and writes the JSON files, and migrates those of earlier releases.
-- steps.py and predictions.py read CSV files that a spreadsheet may have saved, through csv_files.py.
-- network.py, timeline.py and benchmark.py each declare one further file.
-- privacy.py keeps secrets and the user's name out of all of them, and credentials.py recognises the secrets.
-
+schema.py declares what a run's record holds, and formats.py stamps and migrates the JSON files. privacy.py
+keeps secrets and the user's name out of all files. Most other modules are each about one kind of file.
 The names that most of the project needs can be imported from here.
 """
 

@@ -1,6 +1,7 @@
 """The names of the files in a run's folder, and how any file is read as text or written safely."""
 
 import os
+import re
 from pathlib import Path
 
 import charset_normalizer
@@ -48,6 +49,27 @@ def text_of(path: Path, named: str, most_mib: int = 4) -> str:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise BadInput(f"{named} cannot be read: {reason}. Give a text file, saved as UTF-8.") from error
+
+
+def _header(text: str, column: str) -> re.Match[str] | None:
+    """Find the first line of CSV text that has a cell which names `column`."""
+    cell = rf'[ "]*{column.replace("_", "[_ ]")}[ "]*'
+    return re.search(rf"^(?:{cell}[,;\t].*|.*[,;\t]{cell}(?:[,;\t].*)?)$", text, re.I | re.M)
+
+
+def has_column(text: str, column: str) -> bool:
+    return _header(text, column) is not None
+
+
+def find_table(text: str, column: str) -> tuple[str, str, int]:
+    """Return CSV text from the header that names `column` on, its separator, and the lines before it.
+
+    A spreadsheet may have put titles above the header, and semicolons or tabs between the cells.
+    """
+    header = _header(text, column)
+    if header is None:
+        raise ValueError(f"no line names its columns, such as {column}, between commas, semicolons or tabs")
+    return text[header.start() :], max(",;\t", key=header[0].count), text.count("\n", 0, header.start())
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,20 +1,57 @@
 """The three CSV files of `predict`: the job sizes to predict, measured step times, and the predictions.
 
 Users write the first two. `predict` writes the third, and `report` reads it back to draw it.
+Where a cell could mean two numbers, as 1,000 can, it is refused with its line, and never guessed at.
 """
 
+import csv
+import io
+import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from bench.errors import BadInput
-from bench.records.csv_files import Line, read_lines
+from bench.errors import BadInput, listed
+from bench.records.files import find_table
 
 FORMAT_VERSION = 1
 LAYOUT_COLUMNS = ("nodes", "ranks", "batch_size")
 UNNAMED = "as measured"
 _MOST_RANKS = 2**20
+_MAY_MARK_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
+_DECIMAL = re.compile(r"\+?\d*(?P<mark>[,.])\d*(?:[eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Line:
+    """One row of a table, whose cells are still text."""
+
+    place: str  # the file and the line, for messages
+    cells: dict[str, str]  # by the column's name, in lower case and with underscores
+    has_decimal_commas: bool
+
+    def number(self, column: str) -> float:
+        """Return a cell's number, which must be above zero."""
+        text = self.cells.get(column, "")
+        thousands_mark = "." if self.has_decimal_commas else ","
+        if thousands_mark in text:
+            raise BadInput(f"{self.place} has {column}={text}, which may mark thousands. Save plain numbers.")
+        try:
+            value = float(text.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not 0 < value < 1e15:
+            raise BadInput(f"{self.place} has {column}={text[:40]!r}. Write a number above 0, with no unit.")
+        return value
+
+    def count(self, column: str) -> int:
+        """Return a cell's number, which must be whole and above zero."""
+        value = self.number(column)
+        if not value.is_integer():
+            raise BadInput(f"{self.place} has {column}={self.cells[column]}. Write a whole number.")
+        return int(value)
 
 
 @dataclass(frozen=True, order=True)
@@ -77,6 +114,45 @@ class PredictedRow:
     @property
     def layout(self) -> JobSize:
         return JobSize(self.nodes, self.ranks, self.batch_size)
+
+
+def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
+    """Return the rows of a table with these columns, and perhaps others. Messages call the file `named`."""
+    wanted = f"Give a CSV file with rows below a line that names {listed(columns)}, each once."
+    try:
+        table, separator, titles = find_table(text, columns[0])
+        reader = csv.reader(io.StringIO(table), delimiter=separator, skipinitialspace=True)
+        names = [re.sub(r"\W+", "_", cell.lower()).strip("_") for cell in next(reader)]
+        rows = {f"{named}, line {titles + reader.line_num}": list(map(str.strip, row)) for row in reader}
+    except (ValueError, csv.Error) as error:
+        raise BadInput(f"{named} cannot be read: {error}. {wanted}") from error
+    for column in columns:
+        if names.count(column) != 1:
+            raise BadInput(f"{named} has {names.count(column)} columns called {column}. {wanted}")
+    # A spreadsheet's error, such as #REF! or ####, is no comment. Nor is #3 in a column of labels.
+    comment = r"#+[\s\da-z]|#$" if names[0] in columns else r"#+\s|#$"
+    tables = {}
+    for place, row in rows.items():
+        if not any(row) or re.match(comment, row[0]):
+            continue
+        if row[0].startswith("#"):
+            raise BadInput(f"{place} has {names[0]}={row[0][:40]!r}. Mend it, or start a comment with '# '.")
+        if any(row[len(names) :]):
+            raise BadInput(f"{place} has more cells than the header. Use . as the decimal mark.")
+        tables[place] = dict(zip(names, row, strict=False))
+    if not tables:
+        raise BadInput(f"{named} has no rows. {wanted}")
+    numbers = [cells.get(column, "") for cells in tables.values() for column in columns]
+    has_decimal_commas = _has_decimal_commas(numbers, separator)
+    return [Line(place, cells, has_decimal_commas) for place, cells in tables.items()]
+
+
+def _has_decimal_commas(cells: Sequence[str], separator: str) -> bool:
+    """Decide by the cells whose mark cannot be one of thousands, or else by the separator."""
+    decimals = (_DECIMAL.fullmatch(cell) for cell in cells if not _MAY_MARK_THOUSANDS.fullmatch(cell))
+    marks = {decimal["mark"] for decimal in decimals if decimal}
+    # Semicolons come from the countries that write decimal commas.
+    return "," in marks if marks else separator == ";"
 
 
 def read_layouts(text: str, named: str) -> list[JobSize]:

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from bench.errors import BadInput
-from bench.records.csv_files import find_sheet
-from bench.records.files import CHECKPOINT, STEPS, read_text
+from bench.records.files import CHECKPOINT, STEPS, find_table, read_text
 from bench.records.schema import StepRow
 
 if TYPE_CHECKING:
@@ -100,16 +99,13 @@ def read_steps(folder: Path, limit: int | None = None, added_columns: type | Non
 
 def _split(text: str, limit: int | None) -> tuple[str, list[str], dict[int, str]]:
     """Return the separator, the columns' names, and the first `limit` rows by their line numbers."""
-    sheet = find_sheet(text, "step")
-    if sheet is None:
-        raise ValueError("no line names its columns between commas, semicolons or tabs")
-    separator = sheet.separator
-    first, *rows = sheet.text.split("\n")
+    table, separator, titles = find_table(text, "step")
+    first, *rows = table.split("\n")
     names = _column_names(_cells(first, separator))
     last = max(index for index, name in enumerate(names) if name in _NEVER_EMPTY)
     if rows and not re.search(r"\d *$", "".join(_cells(rows[-1], separator)[last : last + 1])):
         rows.pop()  # nothing follows the last line's end, or a writer that was killed has left part of a line
-    filled = (pair for pair in enumerate(rows, sheet.lines_above + 2) if not _EMPTY_ROW.fullmatch(pair[1]))
+    filled = (pair for pair in enumerate(rows, titles + 2) if not _EMPTY_ROW.fullmatch(pair[1]))
     lines = dict(itertools.islice(filled, limit))
     for number, line in lines.items():
         cells = _cells(line, separator) if line.count(separator) >= len(names) else []  # counting is quicker
