@@ -11,7 +11,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -19,21 +18,16 @@ from bench.cli.parser import Answered, Parser, help_text
 from bench.config.check import CheckConfig, read_check
 from bench.config.fields import with_overrides
 from bench.config.hydra_config import Variant, single
-from bench.config.overrides import read_keys
 from bench.config.request import Kind, Request
 from bench.config.schema import NETWORK_KEYS, Config
-from bench.errors import BadInput, Exit, plural
+from bench.config.settings import read_keys
+from bench.errors import BadInput, Exit
 from bench.launch.cluster.membership import Membership, detect, server_membership
-from bench.launch.folder import new_folder, refuse_if_taken
+from bench.launch.folder import refuse_if_taken
 from bench.predict.settings import PredictConfig
 from bench.records.privacy import hide_arguments
-from bench.system.console import print_stderr
 from bench.system.signals import importing
 
-if TYPE_CHECKING:
-    from bench.launch.deployment import Launcher
-
-_NETWORK_PLOT = "network.png"
 # Thousands of records are millions of objects, which Python would search for cycles again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 _NETWORK_HELP = """
@@ -63,22 +57,17 @@ def _request(options: Namespace) -> Request:
     return request
 
 
-def _launch(request: Request, membership: Membership | None, work: Callable[["Launcher"], Exit]) -> Exit:
-    """Do `work` on this machine, or join the cluster's job, whose lead then does it."""
-    with importing():
-        from bench.launch.cluster.joining import join_job
-        from bench.launch.deployment import Launcher
-
-    return join_job(membership, request, work) if membership else work(Launcher())
-
-
 def _execute(request: Request, membership: Membership | None) -> Exit:
+    """Carry a request out on this machine, or join the cluster's job, whose lead then does that."""
     if membership is None:
         request.resolved()  # since importing torch takes seconds, and a mistake should not wait for it
     with importing():
         from bench.cli.execute import execute_request
+        from bench.launch.cluster.joining import join_job
+        from bench.launch.deployment import Launcher
 
-    return _launch(request, membership, partial(execute_request, request))
+    work = partial(execute_request, request)
+    return join_job(membership, request, work) if membership else work(Launcher())
 
 
 def _train(parser: Parser, arguments: list[str]) -> Exit:
@@ -100,39 +89,9 @@ def _network(parser: Parser, arguments: list[str]) -> Exit:
     settings = parser.parse_settings(arguments, Config(), NETWORK_KEYS)
     values, _ = read_keys(Config, settings, "network", only=NETWORK_KEYS)
     hide_arguments([values])
-    # The ranks are placed and joined as for a run of the plainest backend.
+    # Its ranks are joined as for the plainest backend.
     config = with_overrides(single(["backend=allreduce"], None).config, values)
-    request = Request(Kind.RUN, [Variant(config)], frozenset(values))
-    membership = detect(os.environ)
-    if membership is None:
-        request.resolved()  # so that a mistake does not wait for torch
-    return _launch(request, membership, partial(_measure_network, request))
-
-
-def _measure_network(request: Request, launcher: "Launcher") -> Exit:
-    """Measure the cluster, and print what was found. On a cluster only the lead runs this."""
-    from bench.launch.network_test import run_network_test
-    from bench.report import network
-    from bench.report.table import print_table
-
-    config = request.resolved(launcher.allocation).config
-    if config.world_size == 1:
-        raise BadInput("network needs two ranks or more. Start more, or use nodes=4 launcher=emulated.")
-    refuse_if_taken(Path(config.out or "runs/new").expanduser())
-    spec = launcher.prepare(config)
-    folder = new_folder(config.out, "network")
-    size = f"{plural(config.world_size, 'rank')} on {plural(len(spec.hosts), 'host')}"
-    print_stderr(f"Measuring {size} over {spec.placement.transport}, into {folder}")
-    record = run_network_test(spec, folder, launcher)
-    print("", *network.conclusions(record), sep="\n")
-    print_table(network.hosts_table(record))
-    print_table(network.collectives_table(record))
-    drawn = ""
-    if len(record.hosts) > 1:
-        network.draw_matrices(record, folder / _NETWORK_PLOT)
-        drawn = f" {_NETWORK_PLOT} there shows every pair of hosts."
-    print(f"{size} ({record.origin}, {record.transport}). The record is in {folder}.{drawn}")
-    return record.exit_status
+    return _execute(Request(Kind.NETWORK, [Variant(config)]), detect(os.environ))
 
 
 def _contract(parser: Parser, arguments: list[str]) -> Exit:

@@ -1,4 +1,4 @@
-"""Carries a run, a sweep or a study from its request to what is printed.
+"""Carries a run, a sweep, a study or a network test from its request to what is printed.
 
 Every run is prepared before the first starts, so that all bad input is found at once. A single run ends in
 its summary, a sweep in one table, and a packaged study in its own tables and claims.
@@ -12,18 +12,22 @@ from bench import records
 from bench.cli import sweep
 from bench.cli.resume import request_to_replay, request_to_resume
 from bench.config.request import Kind, Request
-from bench.errors import BadInput, Exit, Inapplicable, most_serious
+from bench.config.schema import Config
+from bench.errors import BadInput, Exit, Inapplicable, most_serious, plural
 from bench.launch.deployment import Launcher
-from bench.launch.folder import refuse_if_taken
+from bench.launch.folder import new_folder, refuse_if_taken
+from bench.launch.network_test import run_network_test
 from bench.launch.run import describe
 from bench.records import Status
-from bench.report import summary
+from bench.report import network, summary
 from bench.report.columns import sweep_table
 from bench.report.plots import loss_curves
 from bench.report.runs import Run, by_config
 from bench.report.table import print_table
 from bench.studies.registry import STUDIES, conclude
 from bench.system.console import print_stderr
+
+_NETWORK_PLOT = "network.png"
 
 
 def execute_request(request: Request, launcher: Launcher) -> Exit:
@@ -36,6 +40,8 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
             request = request_to_replay(request, Path(config.replay).expanduser())
         request = request.resolved(launcher.allocation)
         refuse_if_taken(Path(request.config.out or "runs/new").expanduser())
+    if request.kind == Kind.NETWORK:
+        return _measure_network(request.config, launcher)
     name = request.config.experiment.name
     if request.kind in (Kind.CHECKS, Kind.BENCHMARK):
         if launcher.allocation:
@@ -115,3 +121,23 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
     return most_serious([status, summary.exit_status(runs)])
+
+
+def _measure_network(config: Config, launcher: Launcher) -> Exit:
+    """Measure the cluster, and print what was found."""
+    if config.world_size == 1:
+        raise BadInput("network needs two ranks or more. Start more, or use nodes=4 launcher=emulated.")
+    spec = launcher.prepare(config)
+    folder = new_folder(config.out, "network")
+    size = f"{plural(config.world_size, 'rank')} on {plural(len(spec.hosts), 'host')}"
+    print_stderr(f"Measuring {size} over {spec.placement.transport}, into {folder}")
+    record = run_network_test(spec, folder, launcher)
+    print("", *network.conclusions(record), sep="\n")
+    print_table(network.hosts_table(record))
+    print_table(network.collectives_table(record))
+    drawn = ""
+    if len(record.hosts) > 1:
+        network.draw_matrices(record, folder / _NETWORK_PLOT)
+        drawn = f" {_NETWORK_PLOT} there shows every pair of hosts."
+    print(f"{size} ({record.origin}, {record.transport}). The record is in {folder}.{drawn}")
+    return record.exit_status

@@ -20,7 +20,7 @@ from bench.predict.network_tests import MeasuredNetwork, is_nccl_tests, of_nccl_
 from bench.predict.profiles import Profile, known_profile
 from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, work_of_run
 from bench.records.files import has_column, text_of
-from bench.records.predictions import JobSize, Measurement, read_layouts, read_measurements
+from bench.records.predictions import LAYOUT_COLUMNS, JobSize, Measurement, read_lines, read_measurements
 from bench.report import predictions
 from bench.report.checks import refuse_check
 from bench.report.collect import collect_runs
@@ -77,7 +77,8 @@ def _answer(settings: PredictConfig, given: set[str], paths: list[Path], model_k
         if settings.nodes:
             raise BadInput(f"at={settings.at} says on how many nodes. Leave nodes={settings.nodes} out.")
         named = f"at={settings.at}"
-        layouts = read_layouts(text_of(Path(settings.at).expanduser(), named), named)
+        lines = read_lines(text_of(Path(settings.at).expanduser(), named), named, LAYOUT_COLUMNS)
+        layouts = list(map(JobSize.of, lines))
     measured = read_measured(settings, paths)
     if not isinstance(measured, MeasuredSteps):
         gpus = measured.ranks // measured.nodes if measured and "gpus" not in given else settings.gpus
@@ -86,10 +87,7 @@ def _answer(settings: PredictConfig, given: set[str], paths: list[Path], model_k
         return advise(settings, read_work(settings, paths, model_keys), measured, layouts, gpus)
     idle = [*(key for key in _OF_A_SPECIFICATION if key in given), *model_keys]
     if idle:
-        raise BadInput(
-            f"{idle[0]} would have no effect: measured steps are predicted for the model and the network "
-            "that they ran on. Leave it out."
-        )
+        raise BadInput(f"{idle[0]} would have no effect, since measured steps include it. Leave it out.")
     idle = sorted(given & {"batch_size", "gpus"})
     if layouts and idle:
         raise BadInput(f"at={settings.at} has the batch and the ranks. Leave {idle[0]} out.")
@@ -130,10 +128,7 @@ def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequ
     """Return the work of one run's folder, or of a model."""
     name = settings.model or ("custom" if model_keys else None)
     if len(folders) != (0 if name else 1):
-        raise BadInput(
-            "predict starts from one run's folder, from model=resnet50 speed=350, or from "
-            "measured=steps.csv. Give only one."
-        )
+        raise BadInput("Give either one run's folder, or model=resnet50 speed=350, or measured=steps.csv.")
     if settings.mb and name != "payload":
         raise BadInput(f"mb={settings.mb:g} applies only to model=payload. Leave it out.")
     if settings.input and (name in (None, "payload") or min(settings.input) < 1):

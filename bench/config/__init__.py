@@ -1,7 +1,7 @@
 """The keys that users type, and the way from them to validated, frozen configs. It needs no torch.
 
 A command line becomes a `Request` (request.py). For that, Hydra composes a `Config` for each run
-(hydra_config.py), whose values are checked one by one (overrides.py) and then together (validate.py).
+(hydra_config.py), whose values are checked one by one (settings.py) and then together (validate.py).
 
 - schema.py declares every key of a run, and check.py those of `check`.
 - fields.py turns a config into the plain data that records keep, and command.py back into a command line.

@@ -46,9 +46,7 @@ def entries(config: Config, key: str, example: dict[str, Any], **counts: int) ->
 def pace_changes(config: Config, steps: int, processes: int) -> list[PaceChange]:
     found = entries(config, "pace_changes", {"step": 10, "rank": 1, "times": 2.5}, step=steps, rank=processes)
     if not all(_is_number(entry["times"], 0.01, 1000) for entry in found):
-        raise BadInput(
-            f"pace_changes={as_typed(config.pace_changes)} is out of range. Use times from 0.01 to 1000."
-        )
+        raise BadInput(f"pace_changes={as_typed(found)} is out of range. Use times from 0.01 to 1000.")
     return [PaceChange(**entry) for entry in found]
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.config.overrides import read_keys
 from bench.config.schema import CONF, MAX_RANKS, causes_in, key
+from bench.config.settings import read_keys
 from bench.config.validate import validate_causes
 from bench.errors import BadInput
 

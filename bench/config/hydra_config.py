@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import hydra
 import yaml
@@ -24,18 +24,9 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from bench.config import settings
 from bench.config.command import for_hydra
-from bench.config.fields import TEXT, TYPES, with_overrides
-from bench.config.overrides import (
-    counts_as_ints,
-    first_line,
-    parse,
-    unavailable,
-    unknown_key,
-    unquoted,
-    validate_keys,
-    wrong_type,
-)
+from bench.config.fields import DEFAULTS, TEXT, TYPES, with_overrides
 from bench.config.schema import CONF, GROUPS, PLUGGABLE, SIZES, Config, keys
 from bench.config.validate import resolve_layout
 from bench.errors import BadInput
@@ -127,7 +118,7 @@ def key_of(override: str) -> str:
     if not equals:
         raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
     if owner_of(name) not in _KEYS and name not in GROUPS:
-        raise unknown_key(override, [*GROUPS, *_KEYS], "python -m bench")
+        raise settings.unknown_key(override, [*GROUPS, *_KEYS], "python -m bench")
     return name
 
 
@@ -142,12 +133,12 @@ def alternatives(override: str) -> list[str]:
     if name in TEXT:
         return [f"{name}={text}"]
     try:
-        parsed = parse(f"{name}={text}")
+        parsed = settings.parse(f"{name}={text}")
         texts = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [text]
         found = [_respelled(name, text) for text in itertools.islice(texts, MAX_RUNS + 1)]
     except (HydraException, ValueError) as error:
         raise BadInput(
-            f"Cannot read {override}: {first_line(error)}. "
+            f"Cannot read {override}: {settings.first_line(error)}. "
             "Write a value, a list such as [4,3], or a sweep such as 1,2,4 or range(1,5)."
         ) from error
     if not found:
@@ -157,13 +148,13 @@ def alternatives(override: str) -> list[str]:
 
 def _respelled(name: str, text: str) -> str:
     """Return an override with counts in digits, and without the backslash of Hydra's swept `module:name`."""
-    value = parse(f"{name}={text}").value()
-    whole = counts_as_ints(name, value, TYPES)
+    value = settings.parse(f"{name}={text}").value()
+    whole = settings.counts_as_ints(name, value, TYPES)
     if repr(whole) != repr(value):
         return f"{name}={for_hydra(whole)}"
     plain = text.replace(r"\:", ":")
     with suppress(HydraException):
-        if plain != text and parse(f"{name}={plain}").value() == value:
+        if plain != text and settings.parse(f"{name}={plain}").value() == value:
             return f"{name}={plain}"
     return f"{name}={text}"
 
@@ -179,20 +170,19 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     """Compose one config from overrides that have one value each, and check each key by itself."""
     given = {key_of(override): override.partition("=")[2] for override in overrides}
     # Hydra never sees these values, so that its grammar does not apply to them.
-    verbatim = {name: unquoted(given.pop(name)) for name in TEXT.intersection(given)}
+    verbatim = {name: settings.unquoted(given.pop(name)) for name in TEXT.intersection(given)}
     for group in [name for name in given if name in GROUPS]:
         option = given[group].strip("'\"")
         known = _option_files(group, config_dir)
         if option in known:
             continue
         if group != "model" or not option.isidentifier():
-            raise unavailable(group, given[group], known)
+            raise settings.unavailable(group, given[group], known)
         # It may be one of torchvision's models, whose names are not known until torch is imported.
         given["model"] = "custom"
         verbatim["model.name"] = option
-    config, files = _through_hydra(given, config_dir)
-    config = with_overrides(config, _names_of_files(config, files) | verbatim)
-    validate_keys(config)
+    config = with_overrides(_through_hydra(given, config_dir), verbatim)
+    settings.validate_keys(config)
     sizes = [size for size in SIZES if getattr(config.experiment, size)]
     if config.size not in (sizes or ["quick"]):
         fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
@@ -200,8 +190,8 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
     return config
 
 
-def _through_hydra(given: Mapping[str, str], config_dir: Path | None) -> tuple[Config, dict[str, Any]]:
-    """Return the config that Hydra composes, and the name of the file that it chose for each group."""
+def _through_hydra(given: Mapping[str, str], config_dir: Path | None) -> Config:
+    """Return the config that Hydra composes, with each of the user's own options named after its file."""
     # `++` adds a key that the schema lacks, as it does the names of a factory's arguments.
     overrides = [
         f"++{name}={text}" if owner_of(name).endswith(".args") else f"{name}={text}"
@@ -214,21 +204,16 @@ def _through_hydra(given: Mapping[str, str], config_dir: Path | None) -> tuple[C
         with open_dict(composed):
             files = dict(composed.pop("hydra").runtime.choices)
         _refuse_variables_in_args(composed)
-        return cast(Config, OmegaConf.to_object(composed)), files
+        config = cast(Config, OmegaConf.to_object(composed))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise _explained(error, given, config_dir) from error
-
-
-def _names_of_files(config: Config, files: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Name each option after its file, unless the file gives a name or extends a built-in option."""
-    names = {}
-    for group in PLUGGABLE:
+    for group in filter(files.get, PLUGGABLE):
+        # A file that gives a name keeps it, as does one that extends a built-in option.
         section = getattr(config, group)
         is_own = section.name == "custom" and (section.factory or getattr(section, "hook", None))
-        is_unnamed = section.name == getattr(Config(), group).name
-        if files.get(group) and (is_own or is_unnamed):
-            names[f"{group}.name"] = files[group]
-    return names
+        if is_own or section.name == DEFAULTS[f"{group}.name"]:
+            config = with_overrides(config, {f"{group}.name": files[group]})
+    return config
 
 
 def _refuse_variables_in_args(composed: DictConfig) -> None:
@@ -245,9 +230,9 @@ def _refuse_variables_in_args(composed: DictConfig) -> None:
 def _explained(error: BaseException, given: Mapping[str, str], copy: Path | None) -> BadInput:
     """Turn an error of Hydra's, OmegaConf's or YAML's into one line that names the fix."""
     cause = error.__cause__ or error
-    name = getattr(cause, "full_key", None)
+    name = getattr(cause, "full_key", "")
     if name in given and name in _KEYS:
-        return wrong_type(Config, name, given[name], cause)
+        return settings.wrong_type(Config, name, given[name], cause)
     detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
     if copy:  # which is gone by the time that the user reads this
         detail = detail.replace(f"{copy}/", "")
@@ -282,7 +267,7 @@ def _normalized(text: str, group: str) -> str:
         content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError):
         return text  # Hydra says what is wrong with it, and only if it is used
-    content = counts_as_ints("" if package == _GLOBAL else package, content, TYPES)
+    content = settings.counts_as_ints("" if package == _GLOBAL else package, content, TYPES)
     return f"# @package {package}\n{OmegaConf.to_yaml(content)}"
 
 

@@ -71,11 +71,9 @@ def links_of(config: Config, names: list[str]) -> list[Link]:
         return []
     if config.link is None:
         raise BadInput("launcher=emulated needs a rate. Add link=200mbit, for example.")
-    nodes, hosts = len(config.ranks_per_node), len(names)
-    if hosts > MAX_HOSTS:
-        raise BadInput(
-            f"nodes={nodes} and {hosts - nodes} server hosts make {hosts} hosts. Use at most {MAX_HOSTS}."
-        )
+    if len(names) > MAX_HOSTS:
+        nodes = len(config.ranks_per_node)
+        raise BadInput(f"nodes={nodes} makes {len(names)} hosts with any servers. Use at most {MAX_HOSTS}.")
     rates = _for_each("link", config.link, names, rate_of)
     delays = _for_each("link_delay", 0 if config.link_delay is None else config.link_delay, names, delay_of)
     return list(map(Link, names, rates, delays))

@@ -33,6 +33,7 @@ class Kind(StrEnum):
     STUDY = "study"
     CHECKS = "checks"  # a study whose lines are the arguments of `check`
     BENCHMARK = "benchmark"  # a study whose lines name parts that time something themselves
+    NETWORK = "network"  # the command of that name, whose ranks are placed as for a run
 
 
 @dataclass(frozen=True)

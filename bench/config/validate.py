@@ -7,8 +7,8 @@ rows of two tables. A condition there is `key`, which holds if the key is not at
 from dataclasses import dataclass, replace
 
 from bench.config.fields import dotted, non_default
-from bench.config.overrides import validate_keys
 from bench.config.schema import MAX_RANKS, PLUGGABLE, Config, OptimizerConfig
+from bench.config.settings import validate_keys
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
 

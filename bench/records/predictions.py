@@ -155,10 +155,6 @@ def _has_decimal_commas(cells: Sequence[str], separator: str) -> bool:
     return "," in marks if marks else separator == ";"
 
 
-def read_layouts(text: str, named: str) -> list[JobSize]:
-    return list(map(JobSize.of, read_lines(text, named, LAYOUT_COLUMNS)))
-
-
 def read_measurements(text: str, named: str) -> list[Measurement]:
     """Return the step times in a table, and refuse one that mixes models, links or predictions in."""
     lines = read_lines(text, named, (*LAYOUT_COLUMNS, "step_ms"))

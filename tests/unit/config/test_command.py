@@ -5,7 +5,7 @@ import pytest
 from bench.config.command import for_hydra, overrides_for
 from bench.config.fields import identity_fields, to_fields
 from bench.config.hydra_config import compose
-from bench.config.overrides import parse
+from bench.config.settings import parse
 
 
 def test_the_command_has_only_what_differs_from_the_files_and_the_schema():

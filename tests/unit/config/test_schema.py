@@ -6,8 +6,8 @@ from support import ROOT
 
 from bench.config.fields import flat, to_fields
 from bench.config.hydra_config import compose, single
-from bench.config.overrides import read_keys
 from bench.config.schema import keys
+from bench.config.settings import read_keys
 from bench.errors import as_typed
 from bench.predict.settings import PredictConfig
 

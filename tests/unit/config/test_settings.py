@@ -7,8 +7,8 @@ from typing import Any
 import pytest
 
 from bench.config.hydra_config import compose, sweep
-from bench.config.overrides import read_keys
 from bench.config.schema import NETWORK_KEYS, Config, key
+from bench.config.settings import read_keys
 from bench.errors import BadInput
 from bench.predict.settings import PredictConfig
 
