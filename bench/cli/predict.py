@@ -54,14 +54,12 @@ def predict(settings: PredictConfig, given: set[str], paths: list[Path], model_k
         except OSError as error:
             raise BadInput(f"Cannot write out={settings.out}: {error.strerror}. Choose another.") from error
     print(*answer.sentences, sep="\n")
-    if settings.grid:
-        for title, table in predictions.grids(answer.rows):
-            print(f"\n{title}", end="")
-            print_table(table)
-    elif 1 < len(answer.chosen) <= _MOST_ROWS_SHOWN:
-        print_table(predictions.overview(answer.chosen))
+    if len(answer.chosen) > 1:
+        print_table(predictions.overview(answer.chosen[:_MOST_ROWS_SHOWN]))
     else:
         print()
+    if settings.grid:
+        print_table(predictions.overview((row, None) for row in answer.rows))
     print(*answer.basis, sep="\n")
     if settings.out:
         print(f"All {len(answer.rows):,} predictions are in {settings.out}.")

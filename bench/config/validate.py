@@ -122,7 +122,7 @@ def validate_causes(causes: tuple[str, ...]) -> None:
 
 def _validate_tables(config: Config) -> None:
     """Apply the rules of `_NEEDS` and `_CONFLICTS`."""
-    typed = {}  # for each condition that holds, the setting which makes it hold
+    typed: dict[str, str] = {}  # for each condition that holds, the setting which makes it hold
     for key, value in non_default(dotted(config)).items():
         name = key.removesuffix(".name")
         setting = f"{name}={as_typed(value)}"
