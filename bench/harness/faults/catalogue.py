@@ -133,8 +133,8 @@ FAULTS = {
     "hidden_fp16": Fault(
         Cause.PRECISION_LOSS, reconfigured(half_precision=True), [*_FLOAT_EXCHANGE, _LOSSLESS]
     ),
-    "mean_of_means": Fault(Cause.UNEQUAL_WEIGHTING, data.mean_of_means, [_UNEVEN_STEP]),
-    "weigh_by_samples": Fault(Cause.UNEQUAL_WEIGHTING, data.weigh_by_samples, [_PADDING, _TWO_BATCHES]),
+    "mean_of_means": Fault(Cause.UNEQUAL_WEIGHTING, data.MeanOfMeans.inject, [_UNEVEN_STEP]),
+    "weigh_by_samples": Fault(Cause.UNEQUAL_WEIGHTING, data.BySamples.inject, [_PADDING, _TWO_BATCHES]),
     "clip_before_reduce": Fault(
         Cause.LOCAL_GRADIENT, engines.ClipBeforeReduce.inject, [*_FLOAT_EXCHANGE, _CLIP, _WHOLE_LOCAL]
     ),

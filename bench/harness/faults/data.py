@@ -65,7 +65,16 @@ class OneSeed(_WrongSource):
         return self.right.seed(slot._replace(position=slot.position - slot.rank))
 
 
-class _MeanOfMeans(Plan):
+class _WrongWeights(Plan):
+    """A subclass weighs the micro-batches wrongly. It is mixed into whichever kind of plan the run has."""
+
+    @classmethod
+    def inject(cls, spec: TrainSpec) -> TrainSpec:
+        kind = type(cls.__name__, (cls, type(spec.plan)), {})
+        return replace(spec, plan=kind(**vars(spec.plan)))
+
+
+class MeanOfMeans(_WrongWeights):
     """Each rank takes the mean over its own samples or targets, however many they are."""
 
     def step(self, index: int) -> Step:
@@ -83,21 +92,13 @@ class _MeanOfMeans(Plan):
         return replace(step, batches=tuple(batches))
 
 
-class _BySamples(Plan):
+class BySamples(_WrongWeights):
     """A micro-batch weighs by its samples, though its loss is the mean over its targets."""
 
     def weighed(self, step: Step, counts: Sequence[int]) -> Step:
         right = super().weighed(step, counts)
         pairs = zip(right.batches, step.batches, strict=True)
         return replace(step, batches=tuple(replace(batch, weight=old.weight) for batch, old in pairs))
-
-
-def mean_of_means(spec: TrainSpec) -> TrainSpec:
-    return replace(spec, plan=_MeanOfMeans(**vars(spec.plan)))
-
-
-def weigh_by_samples(spec: TrainSpec) -> TrainSpec:
-    return replace(spec, plan=_BySamples(**vars(spec.plan)))
 
 
 def scheduler_per_rank(spec: TrainSpec) -> TrainSpec:

@@ -133,6 +133,13 @@ def test_a_fault_is_caught_in_a_users_model_too(train, fault, backend):
     assert train(line).record.finding.cause == CASES[fault][1]
 
 
+def test_wrong_weights_leave_a_samplers_micro_batches_as_they_are():
+    spec = prepare(compose(["sampler=distributed", "nodes=2", "batch_size=8", "dataset.samples=20"]))
+    for fault in ("mean_of_means", "weigh_by_samples"):
+        last = FAULTS[fault].inject(spec).plan.step(1)
+        assert [len(batch.indices) for batch in last.batches] == [2, 2]
+
+
 def test_sharding_groups_that_never_meet_are_named(train):
     finding = train("backend=fsdp nodes=4 backend.shard=2 steps=1 fault=skip_reduce").record.finding
     assert (finding.cause, finding.step) == ("not_reduced", 0)
