@@ -1,7 +1,7 @@
 """Our own training loop, which knows every step in advance and so can be timed, replayed and resumed.
 
 - spec.py says what a run is to compute. trainer.py sets one process up for it, and loop.py takes the steps.
-- recipe.py, schedule.py and loss_scale.py turn a gradient into an update. statistics.py measures gradients
+- recipe.py and loss_scale.py turn a gradient into an update. statistics.py measures gradients
   for the rates that depend on them, and adaptdl.py does so with another library, for comparison.
 - stopwatch.py, memory.py and journal.py measure the steps, and reporting.py passes the results on.
 - callback.py is how all else joins in: evaluation.py, adaptive_batch.py, checkpoint.py and the verifier.

@@ -6,6 +6,7 @@ sample then teaches less, the more so the smaller the gradient's noise scale is.
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -42,31 +43,27 @@ def _rounds(plan: AdaptivePlan, batch: int) -> int:
     return -(-batch // (plan.batch_size * plan.world_size))
 
 
+@dataclass
 class BatchChooser(Callback):
     """Decides on the batch every few steps. All ranks have the same figures, and so decide alike."""
 
-    def __init__(
-        self,
-        plan: AdaptivePlan,
-        journal: Journal,
-        statistics: GradientStatistics,
-        record: Callable[..., None],
-    ) -> None:
-        self._plan = plan
-        self._journal = journal
-        self._statistics = statistics
-        self._record = record
+    plan: AdaptivePlan
+    journal: Journal
+    statistics: GradientStatistics
+    record: Callable[..., None]
+
+    def __post_init__(self) -> None:
         self._rows: deque[StepRow] = deque(maxlen=5 * STEPS_BETWEEN_DECISIONS)
-        self.checkpoint_key = None if plan.is_replay else "decisions"
-        record(decisions=plan.decisions)
+        self.checkpoint_key = None if self.plan.is_replay else "decisions"
+        self.record(decisions=self.plan.decisions)
 
     def after_step(self, step: Step) -> None:
-        plan, following = self._plan, step.index + 1
+        plan, following = self.plan, step.index + 1
         if plan.is_replay or following % STEPS_BETWEEN_DECISIONS or step.place.ends_run:
             return
-        self._journal.flush()
-        noise_scale = self._statistics.noise_scale
-        if noise_scale is None or not self._rows or self._journal.diverged:
+        self.journal.flush()
+        noise_scale = self.statistics.noise_scale
+        if noise_scale is None or not self._rows or self.journal.diverged:
             return
         each = median(
             (row.data + row.forward + row.backward) / _rounds(plan, row.samples) for row in self._rows
@@ -77,15 +74,15 @@ class BatchChooser(Callback):
         gain = adascale_gain(noise_scale, plan.samples_per_step, batch)
         if batch != now or abs(gain / plan.gain(following) - 1) > _LEAST_CHANGE_OF_RATE:
             plan.decide(Decision(following, batch, noise_scale))
-            self._record(decisions=plan.decisions)
+            self.record(decisions=plan.decisions)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [vars(decision) for decision in self._plan.decisions]
+        return [vars(decision) for decision in self.plan.decisions]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for fields in state:
-            self._plan.decide(Decision(**fields))
-        self._record(decisions=self._plan.decisions)
+            self.plan.decide(Decision(**fields))
+        self.record(decisions=self.plan.decisions)
 
     def on_rows(self, rows: Sequence[StepRow]) -> None:
-        self._rows += (row for row in rows if row.step >= self._plan.first_step + WARM_UP_STEPS)
+        self._rows += (row for row in rows if row.step >= self.plan.first_step + WARM_UP_STEPS)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -106,24 +106,38 @@ def why_unsaved(names: list[str]) -> str:
     )
 
 
-class Stateful(Protocol):
-    """A part of the run that has state in JSON, which is the same on every rank."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any) -> None: ...
-
-
 @dataclass(frozen=True)
-class TrainingState:
-    """All that a run carries from one step to the next. All ranks must call its methods together."""
+class Checkpointer(Callback):
+    """Saves all that a run carries from one step to the next, every so many steps, and restores it.
+
+    All ranks must call its methods together.
+    """
 
     spec: TrainSpec
     model: nn.Module
     gatherer: Gatherer
-    stateful: Mapping[str, Stateful]  # by their keys in the checkpoint
+    stateful: Mapping[str, Any]  # by its key in the checkpoint, each part that has a `state_dict`
+    journal: Journal
+    folder: Path
 
-    def capture(self, step: int) -> Checkpoint:
+    def needs_barrier(self, step: int) -> bool:
+        every = self.spec.config.checkpoint_every
+        return (step + 1) % every == 0 if every else False
+
+    def after_step(self, step: Step) -> None:
+        if not self.needs_barrier(step.index) or step.place.ends_run:
+            return
+        self.journal.flush()
+        if self.journal.diverged:
+            return
+        checkpoint = self._capture(step.index + 1)
+        if dist.get_rank() == 0:
+            with (self.folder / STEPS).open("rb") as steps:
+                os.fsync(steps.fileno())  # or a power cut could leave a checkpoint without its steps
+            write_atomically(self.folder / CHECKPOINT, checkpoint.to_bytes())
+        barrier()  # so that no rank times its wait for the disk
+
+    def _capture(self, step: int) -> Checkpoint:
         """Return the checkpoint from before that step, which is whole only on rank 0."""
         tensors: dict[str, Tensor] = {}
         numbers: dict[str, float] = {}
@@ -137,9 +151,9 @@ class TrainingState:
         return Checkpoint(step, tensors, states | {"numbers": numbers})
 
     @torch.no_grad()
-    def restore(self, folder: Path) -> None:
+    def restore(self) -> None:
         """Load the checkpoint in rank 0's folder into every rank."""
-        content = b"" if dist.get_rank() else (folder / CHECKPOINT).read_bytes()
+        content = b"" if dist.get_rank() else (self.folder / CHECKPOINT).read_bytes()
         checkpoint = Checkpoint.from_bytes(broadcast_bytes(content))
         for name, tensor in self.gatherer.engine.exchange_state().items():
             tensor.copy_(checkpoint.tensors[f"rank{dist.get_rank()}/{name}"])
@@ -214,32 +228,6 @@ class TrainingState:
             else:
                 assign(buffer, value)
         set_buffers(self.model, slots)
-
-
-@dataclass(frozen=True)
-class Checkpointer(Callback):
-    """Replaces the folder's checkpoint after every so many steps."""
-
-    state: TrainingState
-    journal: Journal
-    folder: Path
-    every: int
-
-    def needs_barrier(self, step: int) -> bool:
-        return (step + 1) % self.every == 0
-
-    def after_step(self, step: Step) -> None:
-        if not self.needs_barrier(step.index) or step.place.ends_run:
-            return
-        self.journal.flush()
-        if self.journal.diverged:
-            return
-        checkpoint = self.state.capture(step.index + 1)
-        if dist.get_rank() == 0:
-            with (self.folder / STEPS).open("rb") as steps:
-                os.fsync(steps.fileno())  # or a power cut could leave a checkpoint without its steps
-            write_atomically(self.folder / CHECKPOINT, checkpoint.to_bytes())
-        barrier()  # so that no rank times its wait for the disk
 
 
 def _as_tensor(content: bytes) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -14,30 +15,24 @@ from bench.records import Reading, StepRow
 from bench.system.collectives import barrier
 
 
+@dataclass
 class Evaluator(Callback):
     """Takes a reading after `every` so many epochs, and after the last step."""
 
     checkpoint_key = "readings"
 
-    def __init__(
-        self,
-        spec: TrainSpec,
-        every: float,
-        journal: Journal,
-        accuracy: Callable[[int, bool], float | None],
-        record: Callable[..., None],
-    ) -> None:
-        self._plan = spec.plan
-        self._data = spec.workload.data
-        self._every = every
-        self._journal = journal
-        self._accuracy = accuracy
-        self._record = record
+    spec: TrainSpec
+    every: float
+    journal: Journal
+    accuracy: Callable[[int, bool], float | None]
+    record: Callable[..., None]
+
+    def __post_init__(self) -> None:
         self._readings: list[Reading] = []
         self._since = dict.fromkeys(("seconds", "samples", "loss"), 0.0)  # sums since the last reading
 
     def needs_barrier(self, step: int) -> bool:
-        return self._is_due(self._plan.place(step))
+        return self._is_due(self.spec.plan.place(step))
 
     def on_rows(self, rows: Sequence[StepRow]) -> None:
         for row in rows:
@@ -48,20 +43,21 @@ class Evaluator(Callback):
     def after_step(self, step: Step) -> None:
         if not self._is_due(step.place):
             return
-        self._journal.flush()
-        if self._journal.diverged:
+        self.journal.flush()
+        if self.journal.diverged:
             return
         since, self._since = self._since, dict.fromkeys(self._since, 0.0)
+        data = self.spec.workload.data
         # The training accuracy is of as many samples as the test set has.
-        on_train = self._accuracy(min(len(self._data.test), len(self._data.train)), False) or 0.0
-        on_test = self._accuracy(len(self._data.test), True) or 0.0
+        on_train = self.accuracy(min(len(data.test), len(data.train)), False) or 0.0
+        on_test = self.accuracy(len(data.test), True) or 0.0
         if dist.get_rank() == 0:
             seconds = since["seconds"] + (self._readings[-1].seconds if self._readings else 0)
             loss = since["loss"] / since["samples"]
             speed = since["samples"] / since["seconds"]
             _, epochs = self._epochs_around(step.place)
             self._readings.append(Reading(step.index + 1, epochs, seconds, loss, speed, on_train, on_test))
-            self._record(readings=self._readings)
+            self.record(readings=self._readings)
         barrier()  # so that no rank times its wait for the test
 
     def state_dict(self) -> dict[str, Any]:
@@ -70,14 +66,14 @@ class Evaluator(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._readings = [Reading(**fields) for fields in state["readings"]]
         self._since = state["since"]
-        self._record(readings=self._readings)
+        self.record(readings=self._readings)
 
     def _epochs_around(self, place: Place) -> tuple[float, float]:
         """Return the epochs that are done before that step, and after it."""
-        whole = self._plan.samples_per_epoch
+        whole = self.spec.plan.samples_per_epoch
         done = 1 if place.ends_epoch else (place.start + place.samples) / whole
         return place.epoch + place.start / whole, place.epoch + done
 
     def _is_due(self, place: Place) -> bool:
-        before, after = (math.floor(epochs / self._every + 1e-9) for epochs in self._epochs_around(place))
+        before, after = (math.floor(epochs / self.every + 1e-9) for epochs in self._epochs_around(place))
         return before != after or place.ends_run

@@ -21,7 +21,7 @@ from bench.harness.callback import Callback
 from bench.harness.journal import Journal, Losses
 from bench.harness.loss_scale import LossScale
 from bench.harness.memory import MemoryMeter
-from bench.harness.schedule import Scaling, Schedule
+from bench.harness.recipe import Scaling, Schedule
 from bench.harness.spec import TrainSpec
 from bench.harness.statistics import GradientStatistics
 from bench.harness.stopwatch import Stopwatch

@@ -19,7 +19,7 @@ from bench.errors import RunFailure
 from bench.harness.adaptdl import AdaptDlStatistics
 from bench.harness.adaptive_batch import BatchChooser
 from bench.harness.callback import Callback
-from bench.harness.checkpoint import Checkpointer, Stateful, TrainingState
+from bench.harness.checkpoint import Checkpointer
 from bench.harness.evaluation import Evaluator
 from bench.harness.gathering import Gatherer
 from bench.harness.journal import Journal
@@ -27,8 +27,8 @@ from bench.harness.loop import TrainingLoop
 from bench.harness.loss_scale import LossScale
 from bench.harness.memory import MemoryMeter
 from bench.harness.rank_state import RankState
+from bench.harness.recipe import Scaling, Schedule
 from bench.harness.reporting import ProgressLog, RecordUpdate, Reporter, SampleLog
-from bench.harness.schedule import Scaling, Schedule
 from bench.harness.spec import TrainSpec
 from bench.harness.statistics import GradientStatistics, Statistics
 from bench.harness.stopwatch import Stopwatch
@@ -152,17 +152,15 @@ class Trainer:
         self.rank_state.attributes.ignore_additions()
         for callback in self._callbacks:
             callback.after_setup(self.engine)
-        stateful: dict[str, Stateful] = {c.checkpoint_key: c for c in self._callbacks if c.checkpoint_key}
-        stateful |= {"scaling": self._scaling, "loss_scale": self.loss_scale}
-        state = TrainingState(self.spec, self.model, self.gatherer, stateful)
-        every = self.spec.config.checkpoint_every
-        if every:  # last, so that the other callbacks have seen a step before it is saved
-            self._callbacks.append(Checkpointer(state, self._journal, self.folder, every))
+        parts: dict[str, Any] = {c.checkpoint_key: c for c in self._callbacks if c.checkpoint_key}
+        parts |= {"scaling": self._scaling, "loss_scale": self.loss_scale}
+        checkpointer = Checkpointer(self.spec, self.model, self.gatherer, parts, self._journal, self.folder)
+        self._callbacks.append(checkpointer)  # last, so that the others have seen a step before it is saved
         if self.spec.plan.first_step:
-            self._resume(state)
+            self._resume(checkpointer)
         self.engine.zero_grad()
 
-    def _resume(self, state: TrainingState) -> None:
+    def _resume(self, checkpointer: Checkpointer) -> None:
         """Repeat the first steps' passes, on which the order of a backend's sums depends. Then restore."""
         spec, engine, workload = self.spec, self.engine, self.spec.workload
         for step in map(spec.plan.step, range(min(spec.plan.first_step, _STEPS_BEFORE_RESUMING))):
@@ -174,7 +172,7 @@ class Trainer:
             engine.finish_gradients()
             engine.zero_grad()
             self._reporter()
-        state.restore(self.folder)
+        checkpointer.restore()
         if spec.config.check == "none" and workload.is_external:
             self.notes.append(_RESUME_NOT_TRIED)
 

@@ -39,7 +39,8 @@ class InTurn:
 class Transport(Protocol):
     """Collectives that work in place. A name always stands for a tensor of the same size and type."""
 
-    def start_sum(self, tensor: Tensor, name: str) -> Pending: ...
+    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+        """Start summing the tensor, which is ready only once `after` is done."""
 
     def broadcast(self, tensor: Tensor, name: str) -> None: ...
 
@@ -55,14 +56,7 @@ class Transport(Protocol):
             write_back(flat)
 
 
-class ChainedTransport(Transport, Protocol):
-    """A transport whose sum can follow another operation without blocking the backward pass."""
-
-    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
-        """Start summing the tensor, which is ready only once `after` is done."""
-
-
-class TorchTransport(ChainedTransport):
+class TorchTransport(Transport):
     """torch.distributed, on a new process group of these ranks or of all. Every rank must make it."""
 
     def __init__(self, options: EngineConfig, ranks: Sequence[int] | None = None) -> None:
@@ -91,7 +85,7 @@ class Node:
         self.is_first = options.ranks[0] in self.first_ranks
         self._group = groups.get(next(node for node in nodes if options.ranks[0] in node))
 
-    def transport(self, outside: ChainedTransport | None) -> Transport:
+    def transport(self, outside: Transport | None) -> Transport:
         """Return a transport for all ranks. `outside` joins the nodes, and only first ranks have it."""
         transport = _NodeTransport(self._group, outside) if self._group else outside
         assert transport is not None
@@ -105,12 +99,13 @@ class _NodeTransport(Transport):
     therefore wait in one order.
     """
 
-    def __init__(self, node: dist.ProcessGroup, outside: ChainedTransport | None) -> None:
+    def __init__(self, node: dist.ProcessGroup, outside: Transport | None) -> None:
         self._node = node
         self._first = dist.get_global_rank(node, 0)
         self._outside = outside
 
-    def start_sum(self, tensor: Tensor, name: str) -> Pending:
+    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+        assert after is None  # it is always the first link of a chain
         pending: Any = dist.reduce(tensor, self._first, group=self._node, async_op=True)
         if self._outside:
             pending = self._outside.start_sum(tensor, name, after=pending)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from bench.parallel.byteps.runtime import BUILD_VARIABLE
 from bench.parallel.engine import EngineConfig
 from bench.parallel.limits import best_shares
-from bench.parallel.transport import ChainedTransport, InTurn, Node, Pending, Transport
+from bench.parallel.transport import InTurn, Node, Pending, Transport
 from bench.system import devices
 
 # BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
@@ -92,7 +92,7 @@ def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transp
     return node.transport(outside), node.transport(express)
 
 
-class ChunkedTransport(ChainedTransport):
+class ChunkedTransport(Transport):
     """Sums a flat CPU tensor in chunks, of which each server gets its best share."""
 
     def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:

@@ -67,3 +67,10 @@ def test_a_gradient_past_the_range_ends_the_run_with_its_name(train):
     record = train("reduction=exact lr=1000 steps=20", fails=True).record
     assert record.status == "failed"
     assert "reduction=exact cannot sum the gradient of" in record.error
+
+
+def test_zero_shards_the_update_of_an_exact_run(train):
+    line = "reduction=exact optimizer=adamw nodes=3 batch_size=4 steps=3"
+    plain, sharded = (train(f"{line} backend={backend}").record for backend in ("ddp", "zero"))
+    assert (sharded.verdict, sharded.weights_sha256) == ("identical", plain.weights_sha256)
+    assert sum(rank.optimizer for rank in sharded.memory) == plain.memory[0].optimizer

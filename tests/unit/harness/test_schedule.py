@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from bench.config.hydra_config import compose
-from bench.harness.recipe import Recipe
-from bench.harness.schedule import Scaling
+from bench.harness.recipe import Recipe, Scaling
 from bench.harness.workloads.plan import AdaptivePlan, Plan
 from bench.system.tensors.updates import Norms
 
