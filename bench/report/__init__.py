@@ -13,8 +13,7 @@ Figures:
 Tables and plots:
     table        the one kind of table, for the terminal and as Markdown, CSV, JSON and LaTeX
     columns      the columns that any table may show of a config, and the tables of a sweep
-    plots        what all plots share, and those of losses and verdicts
-    speed_plots  efficiency, bandwidth and the split of a step
+    plots        losses, a check's errors, efficiency, bandwidth and the split of a step
 
 What the commands print and write:
     summary, checks        the summaries that end a run and a check

@@ -39,14 +39,11 @@ _FIX = "Give the folder of a run, a sweep or a check, or one above it."
 class FinishedStudy:
     """What a study has left in its folder, beside its records."""
 
+    name: str
     shown_as: Path
     claims: Claims
     plot: Path | None
     figures: Table | None
-
-    @property
-    def name(self) -> str:
-        return self.claims.study
 
 
 @dataclass
@@ -72,6 +69,15 @@ class Collection:
 
     def lacks_steps(self, run: Run, error: Exception) -> None:
         self.unreadable[self.names[run.folder]] = f"{describe_steps_error(error)}. Its record is used."
+
+    @contextmanager
+    def naming_damage(self, folder: Path, name: Path, complaint: str) -> Iterator[None]:
+        """List `name` as unreadable if the block cannot read its files in `folder`, and go on."""
+        try:
+            yield
+        except (BadInput, csv.Error, *records.READ_ERRORS) as error:
+            why = str(error) if isinstance(error, BadInput) else f"{complaint}: {format_error(error)}"
+            self.unreadable[mask_secrets(str(name))] = why.replace(f"{folder}/", "").rstrip(".") + "."
 
 
 @contextmanager
@@ -136,21 +142,18 @@ def _walk(root: Path, shown_as: Path, found: Collection, seen: set[Path], scratc
         below[:] = sorted(one for one in below if not one.startswith((".", "__")) and one != records.LOGS)
         for file in sorted(files):
             if file.lower().endswith(".csv") and file not in _OUR_TABLES:
-                _read_csv(folder / file, str(name / file), found)
+                with found.naming_damage(folder, name / file, f"{file} cannot be read"):
+                    _read_csv(folder / file, str(name / file), found)
         if records.CLAIMS in files:
-            _read_study(folder, name, found)
-        try:
+            with found.naming_damage(folder, name, "The study's claims, figures or plot cannot be read"):
+                found.studies.append(_read_study(folder, name))
+        with found.naming_damage(folder, name, f"{records.RECORD} is not a whole run record"):
             if records.RECORD in files or records.STEPS in files:
                 _read_record(folder, name, found)
             elif records.NETWORK in files:
                 found.left_out.append(f"{name} is left out. {_A_NETWORK_TEST}")
             if ARCHIVE in files:
                 _walk(unpacked(folder / ARCHIVE, scratch / str(len(seen))), name, found, seen, scratch)
-        except BadInput as error:
-            found.unreadable[mask_secrets(str(name))] = str(error).replace(f"{folder}/", "").rstrip(".") + "."
-        except records.READ_ERRORS as error:
-            why = f"{records.RECORD} is not a whole run record: {format_error(error)}."
-            found.unreadable[mask_secrets(str(name))] = why
 
 
 def _read_record(folder: Path, name: Path, found: Collection) -> None:
@@ -177,20 +180,16 @@ def _validated(run: Run) -> Run:
     return run
 
 
-def _read_study(folder: Path, name: Path, found: Collection) -> None:
+def _read_study(folder: Path, name: Path) -> FinishedStudy:
     from PIL import Image
 
-    try:
-        claims = read_claims(folder)
-        plot = next((path for path in folder.glob("*.png") if path.stem == claims.study), None)
-        if plot:
-            with Image.open(plot) as image:
-                image.load()  # raises here what the page would stumble over
-        figures = from_csv(text_of(folder / FIGURES, FIGURES)) if (folder / FIGURES).exists() else None
-        found.studies.append(FinishedStudy(name, claims, plot, figures))
-    except (BadInput, csv.Error, *records.READ_ERRORS) as error:
-        why = format_error(error).replace(f"{folder}/", "")
-        found.unreadable[str(name)] = f"The study's {records.CLAIMS}, {FIGURES} or plot cannot be read: {why}"
+    claims = read_claims(folder)
+    plot = next((path for path in folder.glob("*.png") if path.stem == claims.study), None)
+    if plot:
+        with Image.open(plot) as image:
+            image.load()  # raises here what the page would stumble over
+    figures = from_csv(text_of(folder / FIGURES, FIGURES)) if (folder / FIGURES).exists() else None
+    return FinishedStudy(claims.study, name, claims, plot, figures)
 
 
 def _read_csv(path: Path, name: str, found: Collection) -> None:
@@ -199,10 +198,7 @@ def _read_csv(path: Path, name: str, found: Collection) -> None:
         text = text_of(path, path.name)
     except BadInput:
         return
-    try:
-        if has_column(text, "step_ms_low"):
-            found.predictions[name] = read_predictions(text, path.name)
-        elif all(has_column(text, column) for column in ("nodes", "batch_size", "step_ms")):
-            found.measurements += read_measurements(text, path.name)
-    except BadInput as error:
-        found.unreadable[name] = str(error)
+    if has_column(text, "step_ms_low"):
+        found.predictions[name] = read_predictions(text, path.name)
+    elif all(has_column(text, column) for column in ("nodes", "batch_size", "step_ms")):
+        found.measurements += read_measurements(text, path.name)

@@ -4,8 +4,7 @@ A sweep, a study, `compare` and a report all build a row with `cells(variant, "b
 print it with `FORMATS`. So a column means the same everywhere, and a new one is a line here.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -13,7 +12,7 @@ from bench.config.schema import SHARDED
 from bench.records import PHASES
 from bench.report.ranking import against_the_first
 from bench.report.runs import MEMORY_FIGURES, Repeats, Run, by_config, varied_overrides
-from bench.report.statistics import Estimate, estimate
+from bench.report.statistics import estimate
 from bench.report.table import Format, Table, format_mb, format_speed
 
 PHASE_COLUMNS = [f"{phase} ms" for phase in PHASES]
@@ -34,58 +33,38 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def _estimate(values: Sequence[float], unit: float = 1) -> Estimate | None:
-    return estimate([unit * value for value in values]) if values else None
-
-
-def _phase_ms(phase: str, variant: Repeats) -> float | None:
-    return 1000 * variant.phases[phase] if variant.phases else None
-
-
-def _megabytes(figure: str, variant: Repeats) -> float | None:
-    sizes = (run.memory[figure] for run in variant.runs)
-    known = [size / 1e6 for size in sizes if size is not None]
-    return median(known) if known else None
-
-
-def _weights(variant: Repeats) -> str | None:
-    hashes = {(run.record.weights_sha256 or "")[:12] or None for run in variant.runs}
-    return hashes.pop() if len(hashes) == 1 else "vary"
-
-
-def _off_one_batch(variant: Repeats) -> float | None:
-    whole = variant.first.record.whole_batch
-    return whole.error if whole and whole.reason else None
-
-
-_CELLS: dict[str, Callable[[Repeats], Any]] = {
-    "label": lambda variant: variant.first["label"],
-    "backend": lambda variant: variant.first.backend,
-    "model": lambda variant: variant.first["model"],
-    "dataset": lambda variant: variant.first["dataset"],
-    "ranks": lambda variant: variant.first.ranks,
-    "hosts": lambda variant: variant.first.hosts,
-    "origin": lambda variant: variant.first.origin,
-    "study": lambda variant: variant.first.study or None,
-    "launches": lambda variant: len(variant.runs),
-    "verdict": lambda variant: variant.verdict,
-    "caution": lambda variant: variant.caveat or None,
-    "weights": _weights,
-    "off one batch by": _off_one_batch,
-    "loss": lambda variant: _estimate(variant.values("loss")),
-    "accuracy": lambda variant: _estimate(variant.values("test_accuracy")),
-    # The first two are of the median step, and `sustained` is samples over time.
-    "step ms": lambda variant: _estimate(variant.values("step_seconds"), 1000),
-    "samples/s": lambda variant: _estimate(variant.values("samples_per_second")),
-    "sustained": lambda variant: _estimate(variant.speeds),
-    **{f"{phase} ms": partial(_phase_ms, phase) for phase in PHASES},
-    **{f"{figure} MB": partial(_megabytes, figure) for figure in MEMORY_FIGURES},
-}
-
-
 def cells(variant: Repeats, *columns: str) -> dict[str, Any]:
-    """Return these columns of a config's row. A figure is the median over its launches, or None."""
-    return {column: _CELLS[column](variant) for column in columns}
+    """Return these columns of a config's row, or all. A figure is the median over its launches, or None."""
+    run, whole = variant.first, variant.first.record.whole_batch
+    hashes = {(launch.record.weights_sha256 or "")[:12] or None for launch in variant.runs}
+    samples = {
+        "loss": variant.values("loss"),
+        "accuracy": variant.values("test_accuracy"),
+        # These two are of the median step, and `sustained` is samples over time.
+        "step ms": [1000 * seconds for seconds in variant.values("step_seconds")],
+        "samples/s": variant.values("samples_per_second"),
+        "sustained": variant.speeds,
+    }
+    row = {
+        **{key: run[key] for key in ("label", "model", "dataset")},
+        "backend": run.backend,
+        "ranks": run.ranks,
+        "hosts": run.hosts,
+        "origin": run.origin,
+        "study": run.study or None,
+        "launches": len(variant.runs),
+        "verdict": variant.verdict,
+        "caution": variant.caveat or None,
+        "weights": hashes.pop() if len(hashes) == 1 else "vary",
+        "off one batch by": whole.error if whole and whole.reason else None,
+        **{column: estimate(values) if values else None for column, values in samples.items()},
+        **{f"{phase} ms": 1000 * variant.phases[phase] if variant.phases else None for phase in PHASES},
+    }
+    for figure in MEMORY_FIGURES:
+        sizes = (launch.memory[figure] for launch in variant.runs)
+        known = [size / 1e6 for size in sizes if size is not None]
+        row[f"{figure} MB"] = median(known) if known else None
+    return {column: row[column] for column in columns or row}
 
 
 def sweep_table(runs: Sequence[Run]) -> Table:
@@ -94,10 +73,12 @@ def sweep_table(runs: Sequence[Run]) -> Table:
     columns = ["ranks", "verdict", "loss", "accuracy", "samples/s", "sustained"]
     if any(run["backend"] in SHARDED for run in runs):
         columns += ["held MB", "needed MB", "peak MB", "sent MB"]
+    columns += ["origin", "weights"]
     rows = []
     for variant, overrides in zip(variants, varied_overrides(variants, "backend"), strict=True):
-        row = {"backend": variant.first.name_of("backend"), **overrides}
-        row |= cells(variant, *columns, "origin", "weights")
+        # A key may have the name of a figure, as `loss` has.
+        swept = {f"{key}=" if key in columns else key: value for key, value in overrides.items()}
+        row = {"backend": variant.first.name_of("backend"), **swept, **cells(variant, *columns)}
         if 1 < len(variants) < len(runs):
             row["against the first"] = against_the_first(variant, variants)
         rows.append(row)

@@ -1,12 +1,11 @@
 """`python -m bench compare`: did two runs, or two sets of runs, train the same model, and is one faster?
 
-The configs of side A are paired with those of side B, by the keys that vary within a side. Each `Pair` is
+The configs of side A are paired with those of side B, by the keys that vary within a side. Each pair is
 described, and with a threshold the pairs together decide a gate.
 """
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,61 +17,15 @@ from bench.records import READ_ERRORS, STEPS, Status, Verdict
 from bench.report.collect import collect_runs, describe_steps_error
 from bench.report.columns import FORMATS, cells
 from bench.report.ranking import confidence_for, ran_in_turns, speed_ratio
-from bench.report.runs import (
-    ROUNDING_ONLY,
-    SPEED_ONLY,
-    Repeats,
-    Run,
-    by_config,
-    conflicts,
-    group_by,
-    varying_keys,
-)
-from bench.report.statistics import CONFIDENCE, Estimate, launches_for
+from bench.report.runs import SAME_MATHEMATICS, Repeats, Run, by_config, conflicts, group_by, varying_keys
+from bench.report.statistics import Estimate, launches_for
 from bench.report.table import one_line
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 _RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
-_ONLY_CODE_DIFFERS = "each is identical to its own reference and only the code differs, but so do the weights"
-_NOT_IN_TURNS = "A and B were not launched in turns: a lasting change in the machine would count as B's"
 _MIXED = "has runs from several machines or versions in one set"
 
-
-@dataclass(frozen=True)
-class Pair:
-    """The launches of one config from each side."""
-
-    a: Repeats
-    b: Repeats
-
-    @property
-    def sides(self) -> dict[str, Repeats]:
-        return {"A": self.a, "B": self.b}
-
-    def speed(self, confidence: float = CONFIDENCE) -> Estimate | None:
-        return speed_ratio(self.a, self.b, confidence)
-
-    def same_model(self) -> tuple[bool, str]:
-        """Return whether B is shown to train A's model, and the answer in words."""
-        for name, side in self.sides.items():
-            for record in (run.record for run in side.runs if run.record.is_different):
-                why = f": {record.finding.message}" if record.finding else ""
-                return False, f"no: {name} is different{why}"
-        runs = [*self.a.runs, *self.b.runs]
-        hashes = {run.record.weights_sha256 for run in runs}
-        if len(hashes) == 1 and None not in hashes:
-            return True, "yes, in every bit"
-        doubt = _doubt(self.a.first, self.b.first, runs)
-        if doubt:
-            return False, doubt
-        lossy = [name for name, s in self.sides.items() if s.first.record.verdict == Verdict.APPROXIMATE]
-        if len(lossy) == 1:
-            return False, f"approximately: {lossy[0]} is lossy by declaration"
-        if lossy:
-            keys = ("backend", "backend.compression", "backend.powersgd_rank")
-            compress_alike = all(self.a.first[key] == self.b.first[key] for key in keys)
-            return compress_alike, "approximately: A and B are lossy by declaration"
-        return True, "yes, apart from rounding: the weights differ, but each step follows the same reference"
+Pair = tuple[Repeats, Repeats]  # the launches of one config, from A and from B
 
 
 def compare(a: Path, b: Path, threshold: float | None) -> Exit:
@@ -81,11 +34,9 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
         problems, usable = [], dict[str, list[Run]](A=[], B=[])
         for name, root, found in (("A", a, left), ("B", b, right)):
             if not found.runs:
-                raise BadInput(
-                    f"{root} holds {'only checks of scripts' if found.checks else 'no run'}, and compare "
-                    f"takes runs. To see checks side by side, run: python -m bench report "
-                    + shlex.join([str(a), str(b)])
-                )
+                holds = "only checks of scripts" if found.checks else "no run"
+                fix = f"To set checks side by side: python -m bench report {shlex.join([str(a), str(b)])}"
+                raise BadInput(f"{root} holds {holds}, and compare takes runs. {fix}")
             problems += [f"{name}: {folder}: {why}" for folder, why in found.unreadable.items()]
             for run in found.runs:
                 if run.record.status == Status.OK or run.record.is_different:
@@ -95,9 +46,9 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
         pairs, unpaired = _pair_up(by_config(usable["A"]), by_config(usable["B"]))
         confidence = confidence_for(len(pairs))
         lines = [f"A  {a}", f"B  {b}"]
-        for pair in pairs:
-            lines += ["", " ".join(overrides_for(pair.a.first.fields))] if len(pairs) > 1 else [""]
-            lines += [f"{label:<12} {text}" for label, text in _describe(pair, confidence)]
+        for in_a, in_b in pairs:
+            lines += ["", " ".join(overrides_for(in_a.first.fields))] if len(pairs) > 1 else [""]
+            lines += [f"{label:<12} {text}" for label, text in _describe(in_a, in_b, confidence)]
         if unpaired or problems:
             lines += ["", *unpaired, *problems]
         print(*map(one_line, lines), sep="\n")
@@ -118,13 +69,13 @@ def is_regression(speed: Estimate, threshold: float) -> bool:
 
 def _gate(pairs: Sequence[Pair], confidence: float, threshold: float) -> Exit:
     """Pass only if every pair trains one model, and no B is detectably slower by more than the threshold."""
-    if not all(pair.same_model()[0] for pair in pairs):
+    if not all(same_model(a, b)[0] for a, b in pairs):
         print("\nThe gate fails: B is not shown to train A's model.")
         return Exit.DIFFERENT
-    if any(pair.a.is_disturbed or pair.b.is_disturbed for pair in pairs):
+    if any(a.is_disturbed or b.is_disturbed for a, b in pairs):
         print("\nThe gate cannot judge the speed: other programs disturbed a run. Launch that one again.")
         return Exit.FAILED
-    every = (pair.speed(confidence) for pair in pairs)
+    every = (speed_ratio(a, b, confidence) for a, b in pairs)
     speeds = [speed for speed in every if speed and speed.confidence >= confidence]
     if len(speeds) < len(pairs):
         least = launches_for(confidence)
@@ -149,36 +100,35 @@ def _pair_up(left: Sequence[Repeats], right: Sequence[Repeats]) -> tuple[list[Pa
     for group in group_by(entries, lambda entry: repr([entry[1].first.fields.get(key) for key in keys])):
         names, variants = zip(*group, strict=True)
         if names == ("A", "B"):
-            pairs.append(Pair(*variants))
+            pairs.append((variants[0], variants[1]))
         else:
             why = f"is only in {names[0]}" if len(names) == 1 else _MIXED
             unpaired.append(f"{' '.join(overrides_for(variants[0].first.fields))} {why}.")
     return pairs, unpaired
 
 
-def _describe(pair: Pair, confidence: float) -> Iterator[tuple[str, str]]:
+def _describe(a: Repeats, b: Repeats, confidence: float) -> Iterator[tuple[str, str]]:
     """Yield the labelled lines about one pair."""
-    a, b = pair.a.first, pair.b.first
-    yield "same model", pair.same_model()[1]
+    yield "same model", same_model(a, b)[1]
     for column in ("loss", "accuracy"):
-        in_a, in_b = (cells(side, column)[column] for side in (pair.a, pair.b))
+        in_a, in_b = cells(a)[column], cells(b)[column]
         if in_a and in_b:
             yield column, f"{in_a:{FORMATS[column]}} in A, {in_b:{FORMATS[column]}} in B"
-    speed = pair.speed(confidence)
-    yield "speed", _speed_in_words(pair, speed, confidence)
-    for name, side in pair.sides.items():
+    speed = speed_ratio(a, b, confidence)
+    yield "speed", _speed_in_words(a, b, speed, confidence)
+    for name, side in (("A", a), ("B", b)):
         if side.caveat not in ("", "different", "not timed"):
             yield "caution", f"{name}: {side.caveat}"
         try:
             _ = side.first.steps
         except READ_ERRORS as error:
             yield "caution", f"{name}: {describe_steps_error(error)}"
-    if any(a.machine[key] != b.machine[key] for key in ("cpu", "cores", "gpus")):
+    if any(a.first.machine[key] != b.first.machine[key] for key in ("cpu", "cores", "gpus")):
         yield "caution", "A and B ran on different hardware, so the speed compares that too"
-    if speed and speed.confidence >= confidence and not ran_in_turns(pair.a, pair.b):
-        yield "caution", _NOT_IN_TURNS
-    environments = [_by_dotted_key(run.record.environment) for run in (a, b)]
-    for label, sides in (("config", [a.fields, b.fields]), ("environment", environments)):
+    if speed and speed.confidence >= confidence and not ran_in_turns(a, b):
+        yield "caution", "A and B were not launched in turns: a change in the machine would count as B's"
+    environments = [_by_dotted_key(side.first.record.environment) for side in (a, b)]
+    for label, sides in (("config", [a.first.fields, b.first.fields]), ("environment", environments)):
         keys = varying_keys(sides)
         for key in keys:
             in_a, in_b = (as_typed(side.get(key)) for side in sides)
@@ -187,15 +137,15 @@ def _describe(pair: Pair, confidence: float) -> Iterator[tuple[str, str]]:
             yield label, "the same"
 
 
-def _speed_in_words(pair: Pair, speed: Estimate | None, confidence: float) -> str:
-    if any(run.record.is_different for run in (*pair.a.runs, *pair.b.runs)):
+def _speed_in_words(a: Repeats, b: Repeats, speed: Estimate | None, confidence: float) -> str:
+    if any(run.record.is_different for run in (*a.runs, *b.runs)):
         return "not compared, since a run is different"
-    if pair.a.is_disturbed or pair.b.is_disturbed:
+    if a.is_disturbed or b.is_disturbed:
         return "not compared, since other programs disturbed a run"
     if speed is None:
         return "not compared, since a side has no timed steps"
-    origins = " against ".join(dict.fromkeys(side.first.origin for side in (pair.a, pair.b)))
-    basis = f"{len(pair.a.timed)} and {len(pair.b.timed)} launches, {origins}"
+    origins = " against ".join(dict.fromkeys([a.first.origin, b.first.origin]))
+    basis = f"{len(a.timed)} and {len(b.timed)} launches, {origins}"
     if speed.confidence < confidence:
         repeats = max(6, launches_for(confidence))
         return f"no detectable difference: too few launches to tell. Use repeats={repeats} ({basis})"
@@ -210,11 +160,31 @@ def _speed_in_words(pair: Pair, speed: Estimate | None, confidence: float) -> st
 def _by_dotted_key(environment: Fields) -> Fields:
     fields: Fields = {}
     for name, value in environment.items():
-        if isinstance(value, dict):
-            fields |= {f"{name}.{key}": item for key, item in value.items()}
-        else:
-            fields[name] = value
+        fields |= {f"{name}.{key}": value[key] for key in value} if isinstance(value, dict) else {name: value}
     return fields
+
+
+def same_model(a: Repeats, b: Repeats) -> tuple[bool, str]:
+    """Return whether B is shown to train A's model, and the answer in words."""
+    sides, runs = {"A": a, "B": b}, [*a.runs, *b.runs]
+    for name, side in sides.items():
+        for record in (run.record for run in side.runs if run.record.is_different):
+            why = f": {record.finding.message}" if record.finding else ""
+            return False, f"no: {name} is different{why}"
+    hashes = {run.record.weights_sha256 for run in runs}
+    if len(hashes) == 1 and None not in hashes:
+        return True, "yes, in every bit"
+    doubt = _doubt(a.first, b.first, runs)
+    if doubt:
+        return False, doubt
+    lossy = [name for name, side in sides.items() if side.first.record.verdict == Verdict.APPROXIMATE]
+    if len(lossy) == 1:
+        return False, f"approximately: {lossy[0]} is lossy by declaration"
+    if lossy:
+        keys = ("backend", "backend.compression", "backend.powersgd_rank")
+        compress_alike = all(a.first[key] == b.first[key] for key in keys)
+        return compress_alike, "approximately: A and B are lossy by declaration"
+    return True, "yes, apart from rounding: the weights differ, but each step follows the same reference"
 
 
 def _doubt(a: Run, b: Run, runs: Sequence[Run]) -> str:
@@ -232,14 +202,9 @@ def _doubt(a: Run, b: Run, runs: Sequence[Run]) -> str:
         return f"unknown: the weights differ, and a {STEPS} cannot be read"
     if gap:
         return gap
-    is_other_code = a.key_without("label") != b.key_without("label")
-    ignored = ("label", "commit", "lockstep")
-    if (
-        verdicts == {Verdict.IDENTICAL}
-        and is_other_code
-        and a.key_without(*ignored) == b.key_without(*ignored)
-    ):
-        return f"unknown: {_ONLY_CODE_DIFFERS}"
+    is_alike = a.key_without("label", "commit", "lockstep") == b.key_without("label", "commit", "lockstep")
+    if verdicts == {Verdict.IDENTICAL} and is_alike and a.key_without("label") != b.key_without("label"):
+        return "unknown: each is identical to its reference and only the code differs, but so do the weights"
     if conflicts(runs):
         return "unknown: the config is the same and each run is identical, but the weights differ"
     return ""
@@ -247,7 +212,7 @@ def _doubt(a: Run, b: Run, runs: Sequence[Run]) -> str:
 
 def _mathematics(run: Run) -> Fields:
     """Return all that decides the run's result, apart from rounding."""
-    ignored = {*ROUNDING_ONLY, *SPEED_ONLY, "gpus", "device", "steps", "epochs"}
+    ignored = {*SAME_MATHEMATICS, "gpus", "device", "steps", "epochs"}
     every = (run.fields | run.inputs).items()
     depends_on_ranks = run["sampler"] != "seeded" or run["same_masks"]
     return {key: value for key, value in every if ignored.isdisjoint([key, key.partition(".")[0]])} | {

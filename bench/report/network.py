@@ -50,6 +50,7 @@ def hosts_table(record: NetworkRecord) -> Table:
     unit, per_unit = _unit_of_rates(record)
     compute, per_compute = ("paced samples/s", 1) if record.config["paced"] else ("GFLOP/s", 1e9)
     send, receive, slowest = f"send {unit}", f"receive {unit}", f"slowest rank's {compute}"
+    outliers = {host.host: {o.what for o in record.outliers if o.host == host.host} for host in record.hosts}
     rows = (
         {
             "host": host.host,
@@ -59,8 +60,7 @@ def hosts_table(record: NetworkRecord) -> Table:
             receive: host.receive_bits_per_second and host.receive_bits_per_second / per_unit,
             "latency ms": host.latency and 1000 * host.latency,
             slowest: min(host.compute) / per_compute if host.compute else None,
-            "stands out in": ", ".join(sorted({o.what for o in record.outliers if o.host == host.host}))
-            or None,
+            "stands out in": ", ".join(sorted(outliers[host.host])) or None,
         }
         for host in record.hosts
     )
@@ -95,25 +95,16 @@ def draw_matrices(record: NetworkRecord, path: Path) -> None:
     }
     is_small = len(record.hosts) <= _MOST_HOSTS_LABELLED
     named = {outlier.host for outlier in record.outliers}
-    labels = [plots.shorten(host.name, 20) + " (!)" * (host.host in named) for host in record.hosts]
-    names = labels if is_small else "auto"
+    names = [plots.shorten(host.name, 20) + " (!)" * (host.host in named) for host in record.hosts]
+    labels = dict.fromkeys(["xticklabels", "yticklabels"], names if is_small else "auto")
     side = 3.5 + 0.3 * min(len(record.hosts), _MOST_HOSTS_LABELLED)
     with plots.saved_figure(path, 2.2 * side, side) as figure:
         for axes, (title, (values, palette)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            top = np.nanmax(values)
             # From zero, and for latency up to 1 ms at least, so that noise does not look like a fault.
-            sns.heatmap(
-                values,
-                vmin=0,
-                vmax=max(1, np.nanmax(values)),
-                cmap=palette,
-                annot=is_small,
-                fmt=".0f" if np.nanmax(values) >= 20 else ".2f",
-                annot_kws={"fontsize": "x-small"},
-                xticklabels=names,
-                yticklabels=names,
-                square=True,
-                ax=axes,
-            )
+            shades = {"cmap": palette, "vmin": 0, "vmax": max(1, top)}
+            figures = {"fmt": ".0f" if top >= 20 else ".2f", "annot_kws": {"fontsize": "x-small"}}
+            sns.heatmap(values, annot=is_small, square=True, ax=axes, **shades, **figures, **labels)
             axes.set(title=f"{title} ({record.origin}, {record.transport})", xlabel="to", ylabel="from")
             axes.tick_params(axis="y", labelrotation=0)
             axes.grid(False)

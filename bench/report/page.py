@@ -54,6 +54,7 @@ def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence
     helpers = {"zip": zip, "one_line": one_line, "plural": plural, "embedded": _embedded}
     found = sections.found
     verdicts, fastest = verdict_table(found.runs), _fastest_table(sections)
+    problems, on_purpose = _problems(found)
     with_checks = set(map(found.study_of, found.checks))
     return environment.get_template("page.html", globals=helpers).render(
         runs=len(found.runs),
@@ -62,8 +63,8 @@ def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence
         on_verdicts=list(_on_verdicts(verdicts)),
         fastest=fastest,
         on_speed=_on_speed(fastest),
-        problems=list(_problems(found)),
-        on_purpose=list(_on_purpose(found)),
+        problems=problems,
+        on_purpose=on_purpose,
         left_out=found.left_out,
         of_checks=[study for study in found.studies if study.name in with_checks],
         studies=list(_studies(sections, tables, plots)),
@@ -95,13 +96,9 @@ def _studies(sections: Sections, tables: Mapping[str, Table], plots: Sequence[Pl
             "outcomes": outcomes,
             "summary": _describe_runs(runs, constant),
             "shared": {model: words for study, model, words in sections.settings.shared() if study == name},
-            "tables": {
-                k: table.without(*constant, "dataset").without_empty_columns() for k, table in own.items()
-            },
+            "tables": {k: own[k].without(*constant, "dataset").without_empty_columns() for k in own},
             # A finished study brings its own plot.
-            "plots": [
-                plot for plot in plots if plot.study == name and (plot.kind == "split" or not outcomes)
-            ],
+            "plots": [p for p in plots if p.study == name and (p.kind == "split" or not outcomes)],
         }
     with_records = {run.study for run in found.runs} | set(map(found.study_of, found.checks))
     for outcomes in group_by(found.studies, lambda study: study.name):
@@ -220,53 +217,45 @@ def _on_speed(table: Table) -> str:
     return f"{first} is fastest, alone or level, in {count} ({origins}).{caution}"
 
 
-def _problems(found: Collection) -> Iterator[Problem]:
-    """Yield what went wrong, the gravest first."""
-    runs = found.runs
+def _problems(found: Collection) -> tuple[list[Problem], list[Problem]]:
+    """Return what went wrong, the gravest first, and what would have, had it not been asked for."""
+    problems, on_purpose = list[Problem](), list[Problem]()
+
+    def count(into: list[Problem], items: Sequence[Run | Check], what: str, table: str | None = None) -> None:
+        """Add a sentence such as "2 runs failed, in the study exact.", if there are any items."""
+        if items:
+            studies = list(dict.fromkeys(map(found.study_of, items)))
+            kind = "studies" if len(studies) > 1 else "study"
+            where = f", in the {kind} {listed(studies)}" if all(studies) else ""
+            noun = "run" if isinstance(items[0], Run) else "check"
+            into.append(Problem(f"{plural(len(items), noun)} {what}{where}.", table, studies[0]))
+
+    runs, checks = found.runs, found.checks
     wrong = [run for run in runs if run.record.is_different and not run.has_injected_mistake]
-    yield from _counted(found, wrong, "trained a different model from one process", "findings")
-    clashing = list(chain(*conflicts(runs)))
-    yield from _counted(found, clashing, "should share their weights, and do not", "conflicts")
+    count(problems, wrong, "trained a different model from one process", "findings")
+    count(problems, list(chain(*conflicts(runs))), "should share their weights, and do not", "conflicts")
     unfinished = [run for run in runs if run.record.status != Status.OK]
-    yield from _counted(found, unfinished, "failed, diverged or did not end", "failed")
-    mistaken = [check for check in found.checks if check.record.is_different]
-    yield from _counted(found, mistaken, "of a script found a mistake", "checks")
-    undecided = [check for check in _without_verdict(found) if not check.record.config.get("expect")]
-    yield from _counted(found, undecided, "of a script reached no verdict", "checks")
-    qualified = [check for check in found.checks if check.record.agrees and check.script.provisos]
-    yield from _counted(found, qualified, "of a script passed only with a proviso", "checks")
+    count(problems, unfinished, "failed, diverged or did not end", "failed")
+    count(problems, [c for c in checks if c.record.is_different], "of a script found a mistake", "checks")
+    undecided = [c for c in checks if c.verdict == Verdict.UNCHECKED and not c.record.config.get("expect")]
+    count(problems, undecided, "of a script reached no verdict", "checks")
+    qualified = [check for check in checks if check.record.agrees and check.script.provisos]
+    count(problems, qualified, "of a script passed only with a proviso", "checks")
     disturbed = [run for run in runs if run.is_disturbed]
-    yield from _counted(found, disturbed, "had other programs on the same cores, and so no rank by speed")
-    unchecked = [r for r in runs if r.record.status == Status.OK and r.record.verdict == Verdict.UNCHECKED]
-    yield from _counted(found, [run for run in unchecked if run["check"] != "none"], "reached no verdict")
+    count(problems, disturbed, "had other programs on the same cores, and so no rank by speed")
+    ended = [run for run in runs if run.record.status == Status.OK]
+    unchecked = [run for run in ended if run.record.verdict == Verdict.UNCHECKED and run["check"] != "none"]
+    count(problems, unchecked, "reached no verdict")
     for study in found.studies:
         for claim in study.claims.failing:
-            yield Problem(f"A claim of {study.name} does not hold: {claim}.", study=study.name)
+            problems.append(Problem(f"A claim of {study.name} does not hold: {claim}.", study=study.name))
     if found.unreadable:
-        yield Problem(f"{plural(len(found.unreadable), 'record')} could not be read.", "unreadable")
+        damaged = plural(len(found.unreadable), "record")
+        problems.append(Problem(f"{damaged} could not be read.", "unreadable"))
 
-
-def _on_purpose(found: Collection) -> Iterator[Problem]:
-    """Yield what would be a problem, had it not been asked for."""
-    injected = [run for run in found.runs if run.record.is_different and run.has_injected_mistake]
-    yield from _counted(found, injected, "had a mistake injected, which was caught", "findings")
-    unchecked = [run for run in found.runs if run.record.status == Status.OK and run["check"] == "none"]
-    yield from _counted(found, unchecked, "had check=none, and so no verdict")
-    excused = [check for check in _without_verdict(found) if check.record.config.get("expect")]
-    yield from _counted(found, excused, "went on past an expected mistake, and so had no verdict", "checks")
-
-
-def _without_verdict(found: Collection) -> list[Check]:
-    return [check for check in found.checks if check.verdict == Verdict.UNCHECKED]
-
-
-def _counted(
-    found: Collection, items: Sequence[Run | Check], what: str, table: str | None = None
-) -> Iterator[Problem]:
-    """Yield a sentence such as "2 runs failed, in the study exact.", unless there are no items."""
-    if not items:
-        return
-    studies = list(dict.fromkeys(map(found.study_of, items)))
-    where = f", in the {'studies' if studies[1:] else 'study'} {listed(studies)}" if all(studies) else ""
-    noun = "run" if isinstance(items[0], Run) else "check"
-    yield Problem(f"{plural(len(items), noun)} {what}{where}.", table, None if table else studies[0])
+    injected = [run for run in runs if run.record.is_different and run.has_injected_mistake]
+    count(on_purpose, injected, "had a mistake injected, which was caught", "findings")
+    count(on_purpose, [run for run in ended if run["check"] == "none"], "had check=none, and so no verdict")
+    excused = [c for c in checks if c.verdict == Verdict.UNCHECKED and c.record.config.get("expect")]
+    count(on_purpose, excused, "went on past an expected mistake, and so had no verdict", "checks")
+    return problems, on_purpose

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from bench.errors import BadInput, Exit, listed, plural
 from bench.records import READ_ERRORS
-from bench.report import plots, predictions, speed_plots
-from bench.report.collect import Collection, collect_runs
+from bench.report import plots, predictions
+from bench.report.collect import collect_runs
 from bench.report.page import MOST_CHECK_PLOTS, Plot, render_page
 from bench.report.ranking import by_workload
-from bench.report.runs import ROUNDING_ONLY, SPEED_ONLY, Repeats, Run, group_by
+from bench.report.runs import SAME_MATHEMATICS, Repeats, Run, group_by
 from bench.report.sections import TITLES, Sections, for_people
 from bench.report.table import escape_markdown, one_line, to_csv, to_json, to_latex, to_markdown
 from bench.system.console import print_stderr
@@ -28,7 +28,7 @@ _KINDS = ("scaling", "bandwidth", "loss", "split")  # of a study's plots, the mo
 _MOST_STUDY_PLOTS, _MOST_CURVES = 16, 60
 # A loss plot shows these keys by its title and its axis.
 _SHOWN = ("model.factory", "dataset", "dataset.factory", "batch_size", "steps", "epochs")
-# All that a report may write, and therefore replaces. It is known by its page, so that comes first.
+# All that a report may write or once wrote, and so replaces. It is known by its page, which comes first.
 _FILES = [
     PAGE,
     *(f"{name}.png" for name in ("verdicts", "predictions", *_KINDS)),
@@ -56,18 +56,16 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
         tables = _write(Sections(found), staged)
     for line in (*(f"{name}: {why}" for name, why in found.unreadable.items()), *found.left_out):
         print_stderr(one_line(line))
-    print(f"{_count(found)}{': ' if tables else ''}{', '.join(tables)}. Open {out / PAGE}")
-    return Exit.DONE
-
-
-def _count(found: Collection) -> str:
-    counts = [f"{len(found.runs):,} runs"] if found.runs else []
-    counts += [plural(len(found.checks), "check")] if found.checks else []
-    counts += [f"{plural(len(found.predictions), 'file')} of predictions"] if found.predictions else []
-    figures = sum(bool(study.figures) for study in found.studies)
-    counts += [f"{plural(figures, 'table')} of a study's figures"] if figures else []
+    counts = {
+        "run": len(found.runs),
+        "check": len(found.checks),
+        "prediction": sum(map(len, found.predictions.values())),
+        "benchmark": sum(bool(study.figures) for study in found.studies),
+    }
+    read = listed(plural(count, noun) for noun, count in counts.items() if count)
     copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
-    return listed(counts) + copies
+    print(f"{read}{copies}{': ' if tables else ''}{', '.join(tables)}. Open {out / PAGE}")
+    return Exit.DONE
 
 
 @contextmanager
@@ -112,8 +110,6 @@ def draw_plots(sections: Sections, out: Path) -> list[Plot]:
         if check.script.steps:
             drawn.append(Plot(f"check_{number}", out / f"check_{number}.png"))
             plots.errors_by_step(check, drawn[-1].path)
-    if found.runs:  # the page has these counts as a table
-        plots.verdict_counts(found.runs, out / "verdicts.png")
     if found.predictions:
         drawn.append(Plot("predictions", out / "predictions.png"))
         predictions.draw(found.predictions, sections.variants, found.measurements, drawn[-1].path)
@@ -141,10 +137,10 @@ def _candidates(sections: Sections, variants: Sequence[Repeats]) -> Iterator[_Ca
     points = [point for point in sections.efficiencies if point.run.study == study and not point.caveat]
     if points:
         size = sum(len(point.variant.runs) > 1 for point in points)
-        yield _Candidate("scaling", study, size, partial(speed_plots.efficiency_curves, points))
+        yield _Candidate("scaling", study, size, partial(plots.efficiency_curves, points))
     rates = [rate for rate in sections.bandwidths if rate.run.study == study]
     if rates:
-        yield _Candidate("bandwidth", study, len(rates), partial(speed_plots.bandwidth_curves, rates))
+        yield _Candidate("bandwidth", study, len(rates), partial(plots.bandwidth_curves, rates))
     curves = _curves(sections, variants)
     if curves:
         size = sum(len({(run.backend, run["fault"]) for run in runs}) - 1 for runs in curves.values())
@@ -153,20 +149,18 @@ def _candidates(sections: Sections, variants: Sequence[Repeats]) -> Iterator[_Ca
     if workloads:
         rivals = (variant for workload in workloads if len(workload) > 1 for variant in workload)
         size = sum(len(variant.runs) > 1 and not variant.caveat for variant in rivals)
-        yield _Candidate("split", study, size, partial(speed_plots.step_splits, workloads))
+        yield _Candidate("split", study, size, partial(plots.step_splits, workloads))
 
 
 def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[Run]]:
     """Return, by title, the runs of the computations that have the most references and then the most runs."""
     trained = (variant.first for variant in variants if variant.first.has_curve)
-    alike = (*ROUNDING_ONLY, *SPEED_ONLY, "fault")
+    alike = (*SAME_MATHEMATICS, "fault")
     groups = group_by(trained, lambda run: (run.key_without(*alike), run.config.samples_per_step))
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
     del groups[plots.MOST_PANELS :]
-    curves = {}
-    for letter, runs, settings in zip(
-        ascii_lowercase, groups, sections.settings.of_groups(groups), strict=False
-    ):
+    curves, common = {}, sections.settings.of_groups(groups)
+    for letter, runs, settings in zip(ascii_lowercase, groups, common, strict=False):
         # The band first, then what went wrong, so that neither is cut off.
         runs.sort(key=lambda run: (run["backend"] != "serial", not run.record.is_different))
         readable = []

@@ -25,10 +25,11 @@ from bench.report import speed
 T = TypeVar("T")
 # Runs that differ in any of these are never averaged, nor set against each other.
 _MACHINE = ("cpu", "cpus", "cores", "gpus", "python", "torch", "lockstep", "commit", "launcher")
-# With one global batch, none of these changes the mathematics.
+# With one global batch, these change only the rounding.
 ROUNDING_ONLY = ("backend", "nodes", "nproc_per_node", "servers", "threads", "accumulate", "global_batch")
-# Nor do these.
-SPEED_ONLY = (
+# The keys that leave the mathematics as it is: those, and all that change only the speed.
+SAME_MATHEMATICS = (
+    *ROUNDING_ONLY,
     *("launcher", "link", "link_delay", "link_changes", "transport", "reduction", "label", "check", "expect"),
     *("loader_workers", "pin_memory", "statistics", "test_every", "record_samples", "deterministic"),
     *("paced_speed", "pace_changes", "model.find_unused"),
@@ -358,18 +359,14 @@ def varying_keys(configs: Sequence[Fields], *ignored: str) -> list[str]:
 
 def varied_overrides(variants: Sequence[Repeats], *ignored: str) -> list[Fields]:
     """Return, for each variant of a sweep, the overrides that are not the same for all of them."""
-    given = [_overrides(variant.first) for variant in variants]
+    given: list[Fields] = [{} for _ in variants]
+    for overrides, variant in zip(given, variants, strict=True):
+        for key, _, text in (override.partition("=") for override in variant.first.varied):
+            # A value stays as it was typed, but is a number if that does not respell it.
+            value = _canonical(variant.first.fields.get(key))
+            overrides[key] = value if isinstance(value, int | float) and str(value) == text else text
     keys = varying_keys(given, *ignored)
     return [{key: overrides.get(key) for key in keys} for overrides in given]
-
-
-def _overrides(run: Run) -> Fields:
-    """Return the run's overrides as typed. A number stays a number, unless that would respell it."""
-    overrides = {}
-    for key, _, text in (override.partition("=") for override in run.varied):
-        value = _canonical(run.fields.get(key))
-        overrides[key] = value if isinstance(value, int | float) and str(value) == text else text
-    return overrides
 
 
 def _canonical(value: object) -> object:

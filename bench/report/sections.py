@@ -41,6 +41,8 @@ _FORMATS = FORMATS | {"accuracy": ".1%", "efficiency": ".2f", "cores": "d", "GiB
 _FORMATS |= {"error": ".1e", "bound": ".1e", "error/bound": ".3g"}
 _MODEL_NAME = "model name"  # only for people: a custom model's is its factory
 _HEADINGS = {_MODEL_NAME: "model", "work": "workload", "place": "rank by speed"}
+_FIRST_COLUMNS = ("label", "backend", "model", _MODEL_NAME, "ranks", "hosts", "settings", "verdict")
+_LAST_COLUMNS = ("launches", "origin", "study", "machine", "command")
 _IN_OTHER_COLUMNS = ("backend", "backend.stage", "backend.shard", "model", "nodes", "label", "launcher")
 
 
@@ -119,17 +121,12 @@ class Sections:
         """Return a config's row with these columns, between those that every table of runs has."""
         run, launches = variant.first, len(variant.runs)
         repeats = [f"repeats={launches}"] if launches > 1 else []
-        return {
-            **cells(variant, "label", "backend", "model"),
-            _MODEL_NAME: run.name_of("model"),
-            **cells(variant, "ranks", "hosts"),
-            "settings": self.settings.of(run) or None,
-            **cells(variant, "verdict", *columns),
-            **more,
-            **cells(variant, "launches", "origin", "study"),
-            "machine": self._machine_of[run.folder],
-            "command": " ".join([*self.settings.variables[run.folder], run.command, *repeats]),
-        }
+        row = cells(variant) | more
+        row[_MODEL_NAME] = run.name_of("model")
+        row["settings"] = self.settings.of(run) or None
+        row["machine"] = self._machine_of[run.folder]
+        row["command"] = " ".join([*self.settings.variables[run.folder], run.command, *repeats])
+        return {column: row[column] for column in (*_FIRST_COLUMNS, *columns, *more, *_LAST_COLUMNS)}
 
     # Each of the following yields rows, each with the name of its table.
 
@@ -137,7 +134,7 @@ class Sections:
         figures = ("step ms", "samples/s", "sustained", "loss", "accuracy", "off one batch by")
         for number, workload in enumerate(self.standings, 1):
             for standing in workload:
-                more = {"work": number, "place": str(standing), **cells(standing.variant, "dataset")}
+                more = {"work": number, "place": str(standing), "dataset": standing.variant.first["dataset"]}
                 yield "runs", self._row(standing.variant, *figures, **more)
         for variant in self.variants:
             if variant.timed:
@@ -162,10 +159,8 @@ class Sections:
             weights = str(run.record.weights_sha256)[:12]
             yield "conflicts", self._row(Repeats([run]), folder=names[run.folder], weights=weights)
         for run in (run for run in runs if run.record.status != Status.OK):
-            more = {
-                "what happened": _without_paths(describe_failure(run.record)),
-                "folder": names[run.folder],
-            }
+            what = _without_paths(describe_failure(run.record))
+            more = {"what happened": what, "folder": names[run.folder]}
             yield "failed", self._row(Repeats([run]), **more)
         for name, why in self.found.unreadable.items():
             yield "unreadable", {"folder": name, "why": why}
@@ -193,10 +188,8 @@ class Sections:
                 yield "check_notes", {"check": number, "kind": kind, "text": _without_paths(text)}
             for tensor in script.tensors:
                 row = {name: getattr(tensor, name) for name in ("tensor", "step", "error", "bound")}
-                yield (
-                    "check_tensors",
-                    {"check": number, **row, "error/bound": _worst_share_of_bound([tensor])},
-                )
+                row["error/bound"] = _worst_share_of_bound([tensor])
+                yield "check_tensors", {"check": number, **row}
 
     def _of_the_rest(self) -> Iterator[tuple[str, Row]]:
         for name, rows in self.found.predictions.items():

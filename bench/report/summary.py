@@ -19,7 +19,6 @@ CONFLICT = (
     "do not trust that they trained one model: look for randomness that no seed fixes, state that no replay "
     "follows, or a step that was not replayed."
 )
-Lines = Iterator[tuple[str, str]]  # each with its label
 
 
 def exit_status(runs: Sequence[Run]) -> Exit:
@@ -31,10 +30,12 @@ def exit_status(runs: Sequence[Run]) -> Exit:
 
 def format_run(run: Run) -> str:
     """Return the summary that ends a run."""
-    return format_lines([*_on_result(run.record), *_on_cost(run), *_on_course(run), *_on_outcome(run)])
+    return format_lines([*_figures(run), *_events_and_outcome(run)])
 
 
-def _on_result(record: Record) -> Lines:
+def _figures(run: Run) -> Iterator[tuple[str, str]]:
+    """Yield the labelled lines on what the run reached, and at what cost."""
+    record, barrier = run.record, run.record.cross_barrier
     if record.status != Status.OK:
         yield "status", describe_failure(record)
     if record.loss is not None:
@@ -43,10 +44,6 @@ def _on_result(record: Record) -> Lines:
         yield "loss", f"{record.loss:.4f}, the mean over the last epoch's steps{weighing}"
     if record.test_accuracy is not None:
         yield "accuracy", f"{record.test_accuracy:.2%} of {record.environment['data']['test']:,} test samples"
-
-
-def _on_cost(run: Run) -> Lines:
-    record, barrier = run.record, run.record.cross_barrier
     if record.steps:
         yield "speed", _speed(run)
     if record.phases:
@@ -65,9 +62,9 @@ def _on_cost(run: Run) -> Lines:
         yield "sent", f"{mb['sent']} MB a step by all ranks, where {mb['to send']} is needed"
 
 
-def _on_course(run: Run) -> Lines:
-    """Yield what happened on the way, and on which links."""
-    record = run.record
+def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
+    """Yield the labelled lines on what happened on the way, and then the verdict, the files and the notes."""
+    record, whole = run.record, run.record.whole_batch
     if record.straggler:
         yield "straggler", _straggler(record.straggler)
     scales = run.steps.get("noise_scale") if record.steps else None
@@ -85,10 +82,6 @@ def _on_course(run: Run) -> Lines:
         rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
         yield "links", f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
 
-
-def _on_outcome(run: Run) -> Lines:
-    """Yield the verdict, the files and the notes."""
-    record, whole = run.record, run.record.whole_batch
     yield "verdict", verdict(record)
     if whole and not (whole.reason or record.is_different):
         text = f"the first step is within {whole.error:.0e} of one pass over its {whole.samples:,} samples"
@@ -212,8 +205,6 @@ def _shift(shift: Shift, origin: str) -> str:
         why = "Every rank's compute changed."
     elif shift.rank is not None and shift.host and shift.ratio:
         why = f"In the slower part: {_straggler(Straggler(shift.rank, shift.host, shift.ratio))}"
-    elif shift.cause == "rank" and origin != "local":
-        why = f"The version that recorded it blamed rank {shift.rank}, on less evidence than is needed now."
     return (
         f"From step {shift.step} on, a step took {1000 * shift.seconds_after:,.1f} ms and not "
         f"{1000 * shift.seconds_before:,.1f}, so the median mixes two speeds. {why}"

@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 from reporting import run_here
 
+from bench.report import ranking
 from bench.report.collect import collect_runs
-from bench.report.compare import Pair
 from bench.report.runs import Repeats
 
 
 def speed_ratio(folder):
     with collect_runs([folder / "a"]) as a, collect_runs([folder / "b"]) as b:
-        return Pair(Repeats(a.runs), Repeats(b.runs)).speed()
+        return ranking.speed_ratio(Repeats(a.runs), Repeats(b.runs))
 
 
 @pytest.mark.parametrize(

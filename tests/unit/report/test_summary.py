@@ -8,7 +8,7 @@ from bench.records import (
     read_record,
 )
 from bench.report import summary
-from bench.report.compare import Pair
+from bench.report.compare import same_model
 from bench.report.runs import Repeats, Run, conflicts
 
 
@@ -33,4 +33,4 @@ def test_identical_runs_of_one_workload_with_other_weights_are_never_shown_in_si
     )
     assert not conflicts([ddp, seed, same])
     assert f"ddp; serial\n  {summary.CONFLICT}" in summary.notes([ddp, other])
-    assert not Pair(Repeats([ddp]), Repeats([other])).same_model()[0]
+    assert not same_model(Repeats([ddp]), Repeats([other]))[0]
