@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import NOT_RANKED, Answer, Remarked, headline, where
+from bench.predict.answer import Answer, headline, ranking, where
 from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
 from bench.predict.cluster import Cluster, Fabric, Strategy
 from bench.predict.network_tests import MeasuredNetwork
@@ -169,12 +169,12 @@ def advise(
         every = [link.on(size) for link in links for size in link.sizes]
         asked = sorted((link.on(nodes) for link in links), key=lambda one: one.cluster.bytes_per_second)
         featured = asked
-    remarks = list(_doubts(asked, measured))
-    chosen: list[Remarked] = [(one.advised, None) for one in asked]
-    if not (remarks or at):  # no further advice is built on figures that are in doubt
-        chosen = _rivals(asked)
-        remarks = list(_outlook(asked[0])) if len(asked) == 1 else []
-    advised = {(one.advised.link, one.advised.variant) for one in asked}
+    chosen = [one.advised for one in asked]
+    advised = {(row.link, row.variant) for row in chosen}
+    # No further advice is built on figures that are in doubt.
+    remarks = list(_doubts(asked, measured)) or ([] if at else list(_remarks(asked[0], asked[-1])))
+    if len(asked) == 1:
+        chosen = list(asked[0].candidates.values())
     rows = [replace(r, advised=(r.link, r.variant) in advised) for one in every for r in one.every_backend()]
     basis = [*_basis(links[0], rows, measured), *_unknowns(asked)]
     return Answer([*map(_headline, featured), *remarks], chosen, basis, rows)
@@ -194,41 +194,41 @@ def _headline(predictor: Predictor) -> str:
     return headline(row, f" with {link}", " ".join(key for key in keys if keys[key]))
 
 
-def _rivals(links: Sequence[Predictor]) -> list[Remarked]:
-    """Set the faster links against the slowest or, on a single link, the backends against the advised one."""
-    advised = links[0].advised
-    if len(links) > 1:
-        rows = (link.advised for link in links)
-        return [(r, f"{r.samples_per_second / advised.samples_per_second:.2f} times as fast") for r in rows]
-    others = [row for row in links[0].candidates.values() if row is not advised]
-    remarks = ["less efficient" if _beats(advised, row) else NOT_RANKED for row in others]
-    return [(advised, "advised"), *zip(others, remarks, strict=True)]
+def _remarks(given: Predictor, fastest: Predictor) -> Iterator[str]:
+    """Compare the slowest link with the fastest. On one link, compare the backends and look ahead."""
+    advised, settings = given.advised, given.settings
+    if fastest is not given:
+        gain = fastest.advised.samples_per_second / advised.samples_per_second
+        yield f"So training is {gain:.2f} times as fast with {fastest.link} as with {given.link}."
+        return
+    others = [row for row in given.candidates.values() if row is not advised]
+    beaten = [row for row in others if _beats(advised, row)]
+    yield from ranking([row for row in others if row not in beaten], beaten, "more efficient")
 
-
-def _outlook(given: Predictor) -> Iterator[str]:
-    """Yield up to how many nodes the advised backend pays, and what accumulation reaches the target."""
-    advised, settings, in_one = given.advised, given.settings, given.on(1).advised.efficiency
-    bar = f"{settings.pays:.0%} of one node's efficiency"
-    bar += f" of {in_one:.0%}" if in_one < 1 - _NOTABLE else ""
-    # Another backend's reach would be no reason to buy nodes for this one.
-    for nodes in reversed(given.sizes):
-        hosts = nodes * advised.server_hosts // advised.nodes
-        row = given.on(nodes).predict(replace(given.strategy, server_hosts=hosts))
-        if row.efficiency >= settings.pays * in_one:
-            more = " and perhaps more" if nodes == max(NODES) else ""
-            label = " (extrapolated)" if row.extrapolated else ""
-            yield f"It keeps {bar} up to {nodes:,} nodes{more}{label}."
-            break
-    else:
-        yield f"Two nodes keep under {bar}."
-    row = advised
+    row, reach, goal = advised, _reach(given), f"{settings.target:.0%}"
     while row.efficiency < settings.target and 2 * row.accumulate <= _MOST_ACCUMULATION:
         row = replace(given, work=replace(given.work, accumulate=2 * row.accumulate)).predict(given.strategy)
     if row.efficiency < settings.target:
-        yield f"No accumulation within reason reaches {settings.target:.0%} here."
-    elif row is not advised:
+        yield f"{reach}, and no accumulation within reason reaches {goal} here."
+    elif row is advised:
+        yield f"{reach}."
+    else:
         batch = f"a global batch of {row.batch_size * row.accumulate * row.ranks:,}"
-        yield f"accumulate={row.accumulate} reaches {settings.target:.0%} here, if {batch} still trains well."
+        yield f"{reach}, and accumulate={row.accumulate} reaches {goal} here, if {batch} still trains well."
+
+
+def _reach(given: Predictor) -> str:
+    """Say up to how many nodes the advised backend pays. Another one's reach is no reason to buy for this."""
+    advised, pays, in_one = given.advised, given.settings.pays, given.on(1).advised.efficiency
+    bar = f"{pays:.0%} of one node's efficiency" + (f" of {in_one:.0%}" if in_one < 1 - _NOTABLE else "")
+    for nodes in reversed(given.sizes):
+        hosts = nodes * advised.server_hosts // advised.nodes
+        row = given.on(nodes).predict(replace(given.strategy, server_hosts=hosts))
+        if row.efficiency >= pays * in_one:
+            more = " and perhaps more" if nodes == max(NODES) else ""
+            label = " (extrapolated)" if row.extrapolated else ""
+            return f"It keeps {bar} up to {nodes:,} nodes{more}{label}"
+    return f"Two nodes keep under {bar}"
 
 
 def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Iterator[str]:

@@ -1,13 +1,10 @@
 """What `predict` says, and the sentences that its two ways of predicting share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from bench.errors import plural
+from bench.errors import listed, plural
 from bench.records.predictions import PredictedRow
-
-NOT_RANKED = "not ranked: ranges overlap"
-Remarked = tuple[PredictedRow, str | None]
 
 
 @dataclass(frozen=True)
@@ -15,7 +12,7 @@ class Answer:
     """The answer in a few sentences, a table of the rivals, what it rests on, and every figure."""
 
     sentences: Sequence[str]
-    chosen: Sequence[Remarked]
+    chosen: Sequence[PredictedRow]
     basis: Sequence[str]
     rows: Sequence[PredictedRow]
 
@@ -36,3 +33,12 @@ def headline(row: PredictedRow, condition: str, who: str) -> str:
         f"{row.step_ms_high:{ms}}): {speed} samples/s, an efficiency of {row.efficiency:.0%} "
         f"({'predicted, extrapolated' if row.extrapolated else 'predicted'})."
     )
+
+
+def ranking(level: Sequence[PredictedRow], beaten: Sequence[PredictedRow], better: str) -> Iterator[str]:
+    """Yield a sentence on the backends that are level with the first, and one on those that it beats."""
+    if level:
+        names = listed(row.variant for row in level)
+        yield f"Its range overlaps with that of {names}, so they are not ranked."
+    if beaten:
+        yield f"It is {better} than {listed(row.variant for row in beaten)}."

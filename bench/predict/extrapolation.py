@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import NOT_RANKED, Answer, Remarked, headline
+from bench.predict.answer import Answer, headline, ranking
 from bench.predict.settings import NODES, PredictConfig
 from bench.records.predictions import UNNAMED, JobSize, Measurement, PredictedRow, plain_name
 
@@ -209,18 +209,16 @@ def extrapolate(
         rows += _rows(measured, variant, fit, layouts, is_doubtful=bool(doubt))
     answers = {row.variant: row for row in rows if row.layout == asked}
     first, *rivals = sorted(answers.values(), key=lambda row: row.step_ms)
-    chosen: list[Remarked] = [(first, "the fastest" if rivals else None)]
-    chosen += [(row, NOT_RANKED if row.step_ms_low <= first.step_ms_high else "slower") for row in rivals]
-    if settings.at:
-        chosen += [(row, None) for row in rows if row.layout != asked]
+    level = [row for row in rivals if row.step_ms_low <= first.step_ms_high]
     who = "training" if first.variant == UNNAMED else first.variant
     basis = (
         f"Predicted, not measured: fitted on {plural(len(every), 'step time')} of up to {largest.nodes} "
         f"nodes. A range is meant to hold 80% of runs. Past {_FURTHEST} times those nodes, or outside the "
         "measured batches and sizes of node, a figure is extrapolated, and its range is a guess."
     )
-    sentences = [headline(first, f", at batch {first.batch_size:,} a rank", who), *warnings]
-    return Answer(sentences, chosen, [basis, *measured.cautions], rows)
+    sentences = [headline(first, f", at batch {first.batch_size:,} a rank", who)]
+    sentences += [*ranking(level, [row for row in rivals if row not in level], "faster"), *warnings]
+    return Answer(sentences, rows if settings.at else [first, *rivals], [basis, *measured.cautions], rows)
 
 
 def _rows(

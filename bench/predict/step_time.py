@@ -76,7 +76,7 @@ class LinkCosts:
         return _Cost(max(cost.busy, size * self._per_byte_within), cost.delay)
 
     def all_gather(self, size: float, messages: int = 1) -> float:
-        """Time an all-gather or a reduce-scatter: once around the ring, where an all-reduce goes twice."""
+        """Time an all-gather or a reduce-scatter. It goes once around the ring, and never through a tree."""
         busy, delay = self._ring(size / messages)
         return (max(messages * busy, size * self._per_byte_within) + messages * delay) / 2
 

@@ -1,6 +1,6 @@
 """Predictions with their ranges: as the table of `predict`, and drawn beside any measured steps."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +33,16 @@ def cells(row: PredictedRow) -> Row:
     }
 
 
-def overview(remarked: Iterable[tuple[PredictedRow, str | None]]) -> Table:
-    """Return the rows with their remarks. What all of them share is left to the sentences around it."""
-    table = Table(
-        ({**cells(row), "held MB": row.held_mb, "remark": text} for row, text in remarked), _FORMATS
-    )
+def overview(rows: Sequence[PredictedRow]) -> Table:
+    """Return the rows as `predict` prints them. What all of them share is left to the sentences around it."""
+    table = Table(({**cells(row), "held MB": row.held_mb} for row in rows), _FORMATS)
     shared = (name for name in ("link", "nodes", "ranks", "batch", "held MB") if len(set(table[name])) == 1)
     return table.without("model", *shared).without_empty_columns()
 
 
 def grids(rows: Sequence[PredictedRow]) -> Iterator[tuple[str, Table]]:
     """Yield a title and a table of every backend at every size."""
-    yield "Every prediction", overview((row, None) for row in rows)
+    yield "Every prediction", overview(rows)
 
 
 def draw(

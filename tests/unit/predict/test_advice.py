@@ -9,8 +9,7 @@ from predicting import output, predict
 from reporting import run_here
 from support import ROOT
 
-from bench.predict.advice import Predictor, _rivals
-from bench.predict.answer import NOT_RANKED
+from bench.predict.advice import Predictor, _remarks
 from bench.predict.calibration import ON_GPUS, Calibration
 from bench.predict.cluster import Cluster, Fabric
 from bench.predict.profiles import known_profile
@@ -21,7 +20,9 @@ def test_backends_whose_ranges_overlap_are_not_ranked():
     work = Work("resnet50", known_profile("resnet50").with_batch(64).at(350, 1))
     cluster = Cluster(8, 8, 25e9 / 8, 50e-6, fabric=Fabric.TCP, transport="nccl")
     predictor = Predictor(PredictConfig(), work, Calibration.read(ON_GPUS), cluster, "25gbit")
-    advised, level = predictor.advised, [row for row, remark in _rivals([predictor]) if remark == NOT_RANKED]
+    advised, overlaps = predictor.advised, next(_remarks(predictor, predictor))
+    level = [row for row in predictor.candidates.values() if f" {row.variant}" in overlaps]
+    assert overlaps.endswith("so they are not ranked.")
     assert advised.variant == "ddp"
     assert {row.variant for row in level} >= {"bucketed", "byteps"}
     assert all(
@@ -29,7 +30,7 @@ def test_backends_whose_ranges_overlap_are_not_ranked():
     )
     # Where the link is known to be no limit, further hosts only add to the price.
     fast = replace(predictor, cluster=replace(cluster, bytes_per_second=1e12, is_measured=True))
-    assert "byteps +hosts" in {row.variant for row, remark in _rivals([fast]) if remark == "less efficient"}
+    assert any(re.match(r"It is more efficient than .*byteps \+hosts", line) for line in _remarks(fast, fast))
 
 
 @pytest.mark.parametrize(("server_cost", "server_hosts"), [(1, 0), (0.1, 16)])
@@ -74,7 +75,7 @@ def test_the_least_accumulation_that_reaches_the_target_is_advised(tmp_path):
         )
         assert (table["efficiency"].item() >= 0.9) == (accumulate == least)
     hopeless = predict("model=payload mb=10000 speed=350 link=1gbit nodes=4", tmp_path)[0]
-    assert "No accumulation within reason reaches 90%" in hopeless
+    assert "no accumulation within reason reaches 90%" in hopeless
     assert "Two nodes keep under 50%" in hopeless
 
 

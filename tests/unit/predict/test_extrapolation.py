@@ -85,7 +85,7 @@ def test_each_backend_of_a_csv_is_fitted_apart(tmp_path):
     rows = [(*step[:3], times * step[3], name) for name, times in (("a", 1), ("b", 3)) for step in STEPS]
     (tmp_path / "small.csv").write_text(csv_of(rows).replace("step_ms", "step_ms,backend"))
     printed, table = predict("measured=small.csv", tmp_path)
-    assert (", a takes" in printed, "slower" in printed, "not ranked" in printed) == (True, True, False)
+    assert ("It is faster than b." in printed, "not ranked" in printed) == (True, False)
     steps = table.pivot(index="nodes", columns="variant", values="step_ms")
     assert (steps["b"] / steps["a"]).tolist() == pytest.approx([3] * 10, rel=0.01)
 
