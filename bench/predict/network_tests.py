@@ -84,14 +84,12 @@ def of_network_record(text: str, path: Path) -> MeasuredNetwork:
     try:
         record = NetworkRecord.from_json(json.loads(text), path)
         seconds = {row.bytes: row.seconds for row in record.collectives if row.collective == "all_reduce"}
-        if not seconds:
-            raise ValueError("it has no all-reduce")
+        ranks = sum(host.ranks for host in record.hosts)
+        if not seconds or ranks < 2:
+            raise ValueError("it has no all-reduce between two ranks or more")
     except READ_ERRORS as error:
         why = format_error(error)
         raise BadInput(f"{named} is not a whole network.json: {why}. Run network again.") from error
-    ranks = sum(host.ranks for host in record.hosts)
-    if ranks < 2:
-        raise BadInput(f"{named} had one rank, which exchanged nothing. Run network on several hosts.")
     cautions, doubts = [], []
     if record.outliers:
         names = listed(dict.fromkeys(outlier.name for outlier in record.outliers))
