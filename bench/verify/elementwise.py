@@ -8,7 +8,7 @@ ranks received the same. Only when something is wrong does every rank look at ev
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
@@ -24,6 +24,7 @@ from bench.verify.sketch import Vector
 Item = TypeVar("Item")
 # One entry for each trainable tensor. It is None where the tensor has no gradient.
 Gradient = Sequence[Tensor | None]
+Gradients = Mapping[str, Tensor | None]  # the same, by name
 
 _BLOCK_ELEMENTS = 1 << 18
 
@@ -106,7 +107,7 @@ class TensorErrors:
 
     wrong: int
     nonzero: int
-    gram: Vector  # the inner products of each process's contribution and, last, of the error
+    rows: Vector  # each process's contribution and, last, the error, all `shortened`
     squared_bound: float
     explained_by: torch.dtype | None  # the finest of the coarser formats that would explain every element
 
@@ -151,7 +152,7 @@ class Exchange:
         fitting = [d for d in (torch.float32, torch.float16, torch.bfloat16) if torch.finfo(d).eps > declared]
         wrong = nonzero = 0
         squared_bound = 0.0
-        gram = torch.zeros(world + 1, world + 1, dtype=torch.float64)
+        rows = torch.zeros(world + 1, 1, dtype=torch.float64)
         for start in range(begin, end, share):
             length = min(share, end - start)
             own = slice(max(0, held.start - start), max(0, held.stop - start))
@@ -164,11 +165,10 @@ class Exchange:
             wrong += self._count_wrong(blocks, delivered, magnitude, error)
             nonzero += int(magnitude.count_nonzero())
             squared_bound += float(self._allowed(self.reduction.bound, magnitude).square().sum())
-            rows = torch.cat([parts, error[None]])
-            gram += rows @ rows.T
+            rows = shortened(torch.hstack([rows, torch.vstack([parts, error])]))
             bounds = {dtype: compressed_bound(dtype, self.reduction.ranks) for dtype in fitting}
             fitting = [d for d in fitting if (error.abs() <= self._allowed(bounds[d], magnitude)).all()]
-        return TensorErrors(wrong, nonzero, gram.numpy(), squared_bound, next(iter(fitting), None))
+        return TensorErrors(wrong, nonzero, rows.numpy(), squared_bound, next(iter(fitting), None))
 
     def _tally(self, stats: ErrorStats, blocks: list[Tensor], delivered: Tensor) -> None:
         bit_equal = not self.reduction.is_lossy and _are_equal(self._as_reference(blocks[0]), delivered)
@@ -211,6 +211,11 @@ class Exchange:
 
     def _allowed(self, bound: Bound, magnitude: Tensor) -> Tensor:
         return magnitude * (bound.relative / self.reduction.divisor) + bound.absolute
+
+
+def shortened(rows: Tensor) -> Tensor:
+    """Return rows of a few numbers that have the same inner products, which is all that a fit needs."""
+    return torch.linalg.qr(rows.T, mode="r").R.T  # type: ignore[no-any-return]
 
 
 def _are_equal(left: Tensor, right: Tensor) -> bool:

@@ -68,10 +68,10 @@ def diagnose(mismatch: Mismatch, errors: Sequence[TensorErrors]) -> Violation:
     """Name the cause from whole tensors. `errors` covers every tensor, and at least one is wrong."""
     wrong = [tensor for tensor in errors if tensor.wrong]
     nonzero = sum(tensor.nonzero for tensor in wrong)
-    rows = fitting.with_inner_products(_gram(wrong))
+    rows = np.hstack([tensor.rows for tensor in wrong])
     rounding = math.sqrt(sum(tensor.squared_bound for tensor in wrong))
-    norms = np.sqrt(_gram(errors).diagonal()[:-1]) if mismatch.holders == 1 else None
-    found = fitted_cause(mismatch, rows, rounding, nonzero, norms)
+    norms = np.linalg.norm(np.hstack([tensor.rows[:-1] for tensor in errors]), axis=1)
+    found = fitted_cause(mismatch, rows, rounding, nonzero, norms if mismatch.holders == 1 else None)
     if found:
         return found
     formats = {tensor.explained_by for tensor in wrong}
@@ -169,9 +169,8 @@ def corruption(mismatch: Mismatch, what: str) -> Violation:
     """Return the violation for an error that has no pattern."""
     where = "on every rank" if mismatch.ranks_agree and mismatch.holders == 1 else f"on rank {mismatch.rank}"
     remedy = "Look for a buffer that is reused or read too early, and at the network and memory."
-    return mismatch.violation(
-        Cause.CORRUPT_GRADIENT, f"{what} came out of the exchange wrong {where}.", remedy
-    )
+    seen = f"{what} came out of the exchange wrong {where}."
+    return mismatch.violation(Cause.CORRUPT_GRADIENT, seen, remedy)
 
 
 def infer_clipping(errors: Sequence[TensorErrors], divisor: int) -> tuple[float | None, float]:
@@ -180,7 +179,7 @@ def infer_clipping(errors: Sequence[TensorErrors], divisor: int) -> tuple[float 
     Returns the norm to which two ranks or more were brought before the exchange, if any, and the largest
     weight of a rank. One rank that counts for less is no sign of clipping, since it may be meant to.
     """
-    rows = fitting.with_inner_products(_gram(errors))
+    rows = np.hstack([tensor.rows for tensor in errors])
     if not np.isfinite(rows).all():
         return None, 1.0
     weights = 1 + fitting.best_weights(rows[:-1] / divisor, rows[-1])
@@ -212,7 +211,3 @@ def shards_clipped_apart(mismatch: Mismatch, shards: Vector, mean: Vector) -> Vi
         f"{holders[inverses.argmin()]}'s {other:.3f} times."
     )
     return mismatch.violation(Cause.LOCAL_GRADIENT, seen, CLIP_SHARDS, rank, factor=factor)
-
-
-def _gram(errors: Sequence[TensorErrors]) -> Vector:
-    return np.asarray(np.sum([tensor.gram for tensor in errors], axis=0))

@@ -1,7 +1,7 @@
 """Holds a candidate explanation against an observed gradient.
 
 Fitting needs only inner products, so a gradient is stood in for by a short vector that keeps them: its
-sketch, its checksums, or a row of `with_inner_products`.
+sketch, its checksums, or a row of `elementwise.shortened`.
 """
 
 import math
@@ -39,18 +39,6 @@ def fit(parts: Sequence[Vector], observed: Vector, tolerance: float) -> Vector |
         return None
     weights = best_weights(parts, observed)
     return weights if explains(weights @ parts, observed, tolerance) else None
-
-
-def with_inner_products(gram: Vector) -> Vector:
-    """Return short vectors, as rows, whose inner products are `gram`. They are NaN if it is not finite."""
-    if not np.isfinite(gram).all():
-        return np.full_like(gram, np.nan)
-    # Scaled to unit length first, or the rounding of the long vectors would drown a short one.
-    lengths = np.sqrt(gram.diagonal())
-    scales = np.where(lengths > 0, lengths, 1)
-    values, vectors = np.linalg.eigh(gram / scales / scales[:, None])
-    values[values < len(gram) * np.finfo(np.float64).eps * values.max()] = 0
-    return np.asarray(lengths[:, None] * vectors * np.sqrt(values))
 
 
 def is_near(left: float, right: float) -> bool:

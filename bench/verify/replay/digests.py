@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,10 +21,10 @@ from bench.probe.private.tensors import flattened
 from bench.system.tensors import as_bytes, is_dense
 from bench.system.tensors.fingerprints import fingerprint
 from bench.verify.elementwise import packed
+from bench.verify.sketch import Vector
 
-# Calling one of these waits for the GPU. Sums have a row for each tensor: its checksum and its squared norm.
-PendingSums = Callable[[], NDArray[np.float64]]
-PendingHashes = Callable[[], dict[str, int]]
+Name = TypeVar("Name")
+PendingHashes = Callable[[], dict[str, int]]  # calling it waits for the GPU
 
 # A prime, so that the signs do not repeat in step with a tensor's rows.
 _SIGNS = 32_749
@@ -32,68 +32,61 @@ _ROW = 4096
 _ROWS_AT_ONCE = 4096  # it bounds the memory that the kernels need
 
 
-def start_hashes(tensors: Sequence[Tensor | None]) -> Callable[[], list[int | None]]:
-    """Start a hash of each tensor. On one kind of device, two are equal only if every bit is."""
-    hashes = [fingerprint(tensor) if tensor is not None and tensor.is_cpu else None for tensor in tensors]
-    elsewhere = {n: t for n, t in enumerate(tensors) if t is not None and not t.is_cpu}
-    plain = {n: t if t.dtype.itemsize >= 4 and is_dense(t) else as_bytes(t) for n, t in elsewhere.items()}
+def start_hashes(tensors: Mapping[Name, Tensor | None]) -> Callable[[], dict[Name, int]]:
+    """Start a hash of each tensor that is not None. On one kind of device it changes with any bit."""
+    hashes, elsewhere = {}, {}
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.is_cpu:
+            hashes[name] = fingerprint(tensor)
+        elif tensor is not None:
+            elsewhere[name] = tensor if tensor.dtype.itemsize >= 4 and is_dense(tensor) else as_bytes(tensor)
+            hashes[name] = elsewhere[name].numel()
     # Each word of 32 bits times a random key of 64: a change survives the sum but for a chance of 2**-32.
-    started = [(layout, _hashed_rows(matrix)) for layout, matrix in _in_rows(plain, {})]
-    totals = {place: tensor.numel() for place, tensor in plain.items()}
+    started = [(layout, _hashed_rows(matrix)) for layout, matrix in _in_rows(elsewhere, {})]
 
-    def result() -> list[int | None]:
-        sums = dict(totals)
+    def result() -> dict[Name, int]:
+        sums = dict(hashes)
         for layout, rows in started:
             by_piece = np.add.reduceat(rows.cpu().numpy().view(np.uint64) * layout.row_keys, layout.starts)
-            for place, part in zip(layout.places, by_piece.tolist(), strict=True):
-                sums[place] = (sums[place] + part) % 2**64
-        return [sums.get(place, known) for place, known in enumerate(hashes)]
+            for piece, part in zip(layout.pieces, by_piece.tolist(), strict=True):
+                sums[piece.name] = (sums[piece.name] + part) % 2**64
+        return sums
 
     return result
-
-
-def start_named_hashes(tensors: Mapping[str, Tensor | None]) -> PendingHashes:
-    """Start a hash of each tensor that is not None."""
-    names = list(tensors)
-    hashes = start_hashes(list(tensors.values()))
-    return lambda: {name: found for name, found in zip(names, hashes(), strict=True) if found is not None}
 
 
 def joined(parts: Sequence[PendingHashes]) -> PendingHashes:
     return lambda: {name: found for part in parts for name, found in part().items()}
 
 
-def start_sums(tensors: Sequence[Tensor], starts: Sequence[int] = (), with_norms: bool = True) -> PendingSums:
-    """Start each tensor's checksum and squared norm. Without `with_norms`, a CPU spares itself the norms.
+def start_sums(
+    tensors: Sequence[Tensor], starts: Sequence[int] = (), with_norms: bool = True
+) -> Callable[[], Vector]:
+    """Start a row for each tensor, of its checksum and squared norm. A CPU may be spared the norms.
 
     A checksum is the sum of the elements under fixed random signs, and so commutes with the exchange. A plain
     sum would miss any multiple of a classifier's gradient, whose elements add up to zero. Shards come with
     their `starts` in the whole tensor, and their checksums add up to its.
     """
-    starts = starts or [0] * len(tensors)
-    flats = {place: tensor.reshape(-1) for place, tensor in enumerate(tensors) if tensor.is_cpu}
-    known = [
-        (n, _checksum(flat, starts[n]).item(), flat.dot(flat).item() if with_norms else 0)
-        for n, flat in flats.items()
-    ]
-    elsewhere = {
-        place: F.pad(tensor.reshape(-1), (start % _ROW, 0)) if start % _ROW else tensor
-        for place, (tensor, start) in enumerate(zip(tensors, starts, strict=True))
-        if place not in flats
-    }
-    in_rows = _in_rows(elsewhere, {place: starts[place] // _ROW for place in elsewhere})
-    started = [(layout, _summed_rows(matrix)) for layout, matrix in in_rows]
-    count = len(tensors)  # so that `result` does not keep the tensors alive
+    known = np.zeros((len(tensors), 2))
+    elsewhere, first_rows = {}, {}
+    for place, (tensor, start) in enumerate(zip(tensors, starts or [0] * len(tensors), strict=True)):
+        if tensor.is_cpu:
+            flat = tensor.reshape(-1)
+            known[place] = _checksum(flat, start).item(), flat.dot(flat).item() if with_norms else 0
+        else:
+            first_rows[place], column = divmod(start, _ROW)
+            elsewhere[place] = F.pad(tensor.reshape(-1), (column, 0)) if column else tensor
+    started = [(layout, _summed_rows(matrix)) for layout, matrix in _in_rows(elsewhere, first_rows)]
 
-    def result() -> NDArray[np.float64]:
-        sums = np.zeros((count, 2))
-        for place, checksum, squares in known:
-            sums[place] = checksum, squares
+    def result() -> Vector:
+        sums = known.copy()
         for layout, rows in started:
             checksums, norms = rows.cpu().double().numpy()
             with np.errstate(all="ignore"):  # what is not finite is judged later
                 signed = np.where(layout.row_keys & np.uint64(2), checksums, -checksums)
-                sums[layout.places] += np.add.reduceat(np.stack([signed, norms**2], 1), layout.starts)
+                by_piece = np.add.reduceat(np.stack([signed, norms**2], 1), layout.starts)
+                sums[[piece.name for piece in layout.pieces]] += by_piece
         return sums
 
     return result
@@ -125,7 +118,7 @@ def _summed_rows(matrix: Tensor) -> Tensor:
 class _Piece(NamedTuple):
     """Some rows of one tensor."""
 
-    place: int  # of the tensor, among those that were given
+    name: Any
     rows: range
     elements: slice | None  # None for the whole tensor
     padding: int  # the zeros that fill its last row
@@ -135,21 +128,20 @@ class _Matrix(NamedTuple):
     """The layout of a matrix that is made of pieces."""
 
     pieces: list[_Piece]
-    places: list[int]  # of each piece's tensor
     starts: list[int]  # each piece's first row in the matrix
     row_keys: NDArray[np.uint64]  # by a row's place in its tensor, so that rows cannot change places
 
 
-def _in_rows(tensors: dict[int, Tensor], first_rows: dict[int, int]) -> Iterator[tuple[_Matrix, Tensor]]:
+def _in_rows(tensors: dict[Name, Tensor], first_rows: dict[Name, int]) -> Iterator[tuple[_Matrix, Tensor]]:
     """Copy the tensors into matrices, one at a time. A shard's entry in `first_rows` is where it begins."""
     kinds = defaultdict(list)
-    for place, tensor in tensors.items():
-        kinds[tensor.dtype, tensor.device].append((place, tensor.numel(), first_rows.get(place, 0)))
+    for name, tensor in tensors.items():
+        kinds[tensor.dtype, tensor.device].append((name, tensor.numel(), first_rows.get(name, 0)))
     for (dtype, device), sizes in kinds.items():
         for layout in _layouts(tuple(sizes)):
             parts = []
-            for place, _, elements, padding in layout.pieces:
-                tensor = tensors[place]
+            for name, _, elements, padding in layout.pieces:
+                tensor = tensors[name]
                 parts.append(tensor if elements is None else tensor.detach().reshape(-1)[elements])
                 if padding:
                     parts.append(_zeros(padding, dtype, device))
@@ -158,22 +150,22 @@ def _in_rows(tensors: dict[int, Tensor], first_rows: dict[int, int]) -> Iterator
             yield layout, flat.detach().view(-1, _ROW)
 
 
-@lru_cache(maxsize=64)
-def _layouts(sizes: tuple[tuple[int, int, int], ...]) -> list[_Matrix]:
-    """Lay out the matrices, given each tensor's place, size and first row."""
+@lru_cache(maxsize=1024)  # late updates come bucket by bucket, and each bucket has layouts of its own
+def _layouts(sizes: tuple[tuple[Any, int, int], ...]) -> list[_Matrix]:
+    """Lay out the matrices, given each tensor's name, size and first row."""
     pieces = []
-    for place, size, first_row in sizes:
+    for name, size, first_row in sizes:
         count = math.ceil(size / _ROW)
         for start in range(0, count, _ROWS_AT_ONCE):
             stop = min(count, start + _ROWS_AT_ONCE)
             elements = None if stop - start == count else slice(start * _ROW, stop * _ROW)
             rows = range(first_row + start, first_row + stop)
-            pieces.append(_Piece(place, rows, elements, max(0, stop * _ROW - size)))
+            pieces.append(_Piece(name, rows, elements, max(0, stop * _ROW - size)))
     layouts = []
     for group in packed(pieces, lambda piece: len(piece.rows), _ROWS_AT_ONCE):
         starts = [0, *itertools.accumulate(len(piece.rows) for piece in group[:-1])]
         keys = np.concatenate([_keys(piece.rows.stop, seed=1)[piece.rows.start :] for piece in group])
-        layouts.append(_Matrix(group, [piece.place for piece in group], starts, keys))
+        layouts.append(_Matrix(group, starts, keys))
     return layouts
 
 

@@ -1,8 +1,7 @@
 """Checks a replayed step's exchange against what each process put in, and diagnoses an error."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from bench.records import Cause
 from bench.system.collectives import all_gather_object
 from bench.verify.bounds import GRID, Reduction
 from bench.verify.causes.exchange import Mismatch, diagnose
-from bench.verify.elementwise import ErrorStats, Exchange, Flat, Gradient
+from bench.verify.elementwise import ErrorStats, Exchange, Flat, Gradient, Gradients
 from bench.verify.evidence import Evidence, Hashes
 from bench.verify.ledger import Stage, Violation
 
@@ -25,26 +24,17 @@ _MOST_COSINE = 1e-3
 _LEAST_NORM = 1e-10
 
 
-class LocalGradient(NamedTuple):
-    """What one process put into a step's exchanges."""
-
-    total: Gradient = ()
-    exchanges: int = 1
-    # Two terms that add up to zero: what cancels between the exchanges, and yet rounds in each of them.
-    cancelled: Sequence[Gradient] = ()
-    old_residuals: Gradient = ()  # what a lossy exchange had kept back from earlier steps
-
-
 class LocalSum:
-    """Adds up a process's own gradient in the reference's order.
+    """Adds up a process's own gradient in the reference's order, from what it puts into `exchanges`.
 
     Each part is summed by itself: a rank's micro-batches, or under `reduction=exact` a single one.
     """
 
     def __init__(self, tensors: int, exact: bool, on_disk: bool = False, exchanges: int = 1) -> None:
+        self.exchanges = exchanges
+        self.old_residuals: Gradient = ()  # what a lossy exchange had kept back from earlier steps
         self._exact = exact
         self._on_disk = on_disk
-        self._exchanges = exchanges
         self._part = tensor_list(tensors, on_disk)
         self._total = tensor_list(tensors, on_disk)
         self._magnitudes = LocalSum(tensors, False, on_disk) if exchanges > 1 else None
@@ -75,16 +65,17 @@ class LocalSum:
         self.end_part()
         return self._total
 
-    def as_exchanged(self, old_residuals: Gradient) -> LocalGradient:
-        total = self.total()
+    def cancelled(self) -> list[Gradient]:
+        """Return terms that add up to zero: what cancels between the exchanges, and yet rounds in each."""
         if not self._magnitudes:
-            return LocalGradient(total, old_residuals=old_residuals)
-        up, down = (tensor_list(len(total), self._on_disk) for _ in range(2))
-        for index, (net, gross) in enumerate(zip(total, self._magnitudes.total(), strict=True)):
+            return []
+        up, down = (tensor_list(len(self._total), self._on_disk) for _ in range(2))
+        for index, (net, gross) in enumerate(zip(self.total(), self._magnitudes.total(), strict=True)):
             if net is not None and gross is not None:
                 up[index] = half = (gross - net.abs()) / 2
                 down[index] = -half
-        return LocalGradient(total, self._exchanges, (up, down), old_residuals)
+        self._magnitudes = None  # its file would count towards the room that a rank needs
+        return [up, down]
 
 
 class ExchangeCheck:
@@ -97,12 +88,7 @@ class ExchangeCheck:
         self._clip = clip
 
     def check(
-        self,
-        engine: Engine,
-        local: LocalGradient,
-        gradients: Mapping[str, Tensor | None],
-        evidence: Evidence,
-        before: Hashes,
+        self, engine: Engine, local: LocalSum, gradients: Gradients, evidence: Evidence, before: Hashes
     ) -> list[Violation]:
         """Return what is wrong with the `gradients` that this rank received. All ranks must call it.
 
@@ -111,11 +97,11 @@ class ExchangeCheck:
         reduction = replace(self._reduction, exchanges=local.exchanges)
         holders = reduction.sharding.gradient_ranks
         delivered = [gradients.get(name) for name in self._names]
-        further = list(local.cancelled)
+        further = local.cancelled()
         if reduction.error_feedback:
             kept_back = [None if residual is None else -residual for residual in engine.residuals()]
             further = [local.old_residuals, kept_back, *further]
-        terms = [Flat(local.total, self._sizes, torch.float64 if reduction.exact else reduction.dtype)]
+        terms = [Flat(local.total(), self._sizes, torch.float64 if reduction.exact else reduction.dtype)]
         terms += [Flat(term, self._sizes, reduction.dtype) for term in further]
         spans = list(engine.spans.gradients.values())
         exchange = Exchange(terms, Flat(delivered, self._sizes, reduction.dtype, spans), reduction)

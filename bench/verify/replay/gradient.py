@@ -30,7 +30,7 @@ from bench.verify.causes.local import LocalPasses, Weighting, distances
 from bench.verify.elementwise import Gradient
 from bench.verify.evidence import Hashes
 from bench.verify.ledger import Doubt, Stage, Violation
-from bench.verify.replay.digests import start_named_hashes
+from bench.verify.replay.digests import start_hashes
 from bench.verify.replay.exchange import LocalSum
 
 _NOISE_REPLAYS = 3
@@ -89,7 +89,7 @@ class GradientReplay:
             self.doubt = self._doubt(f"the replay raised {format_error(error).rstrip('.')}.")
         self._buffers_at_end = by_name(named_buffers(self.model))
         if not self._spec.sharding.scatters:
-            self.weights_at_end = start_named_hashes(dict(self.model.named_parameters()))()
+            self.weights_at_end = start_hashes(dict(self.model.named_parameters()))()
 
     def check(self, observed: Gradient) -> Violation | None:
         """Hold the run's gradient against the replay's. If that cannot be done, `doubt` says why."""

@@ -6,7 +6,7 @@ barrier, its update is late: it comes in parts, during the next step's forward p
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from bench.harness.spec import TrainSpec
 from bench.harness.state.paging import Spill
@@ -27,11 +26,12 @@ from bench.system.tensors import gradient_hook_keys
 from bench.system.tensors.buffers import named_buffers
 from bench.system.tensors.fingerprints import fingerprint
 from bench.system.tensors.updates import squared_norm
-from bench.verify.elementwise import Gradient
+from bench.verify.elementwise import Gradient, Gradients
 from bench.verify.evidence import GradientSums, Hashes, RunEvidence, Samples
 from bench.verify.ledger import Doubt, Stage
-from bench.verify.replay.digests import PendingHashes, PendingSums, joined, start_named_hashes, start_sums
-from bench.verify.replay.exchange import LocalGradient, LocalSum
+from bench.verify.replay.digests import PendingHashes, joined, start_hashes, start_sums
+from bench.verify.replay.exchange import LocalSum
+from bench.verify.sketch import Vector
 
 # A small gradient is kept, and summed when the clock has stopped, since a copy costs the step less.
 # These are the most elements in one and in all. On a GPU all are kept, unless memory must be saved.
@@ -43,7 +43,7 @@ class _Summands(NamedTuple):
     """The started sums of some trainable tensors' gradients or residuals."""
 
     indices: list[int]
-    sums: PendingSums
+    sums: Callable[[], Vector]
     weight: float  # of the micro-batch
     squares: Tensor | None  # where the rates depend on them, the squared norms to the schedule's very bit
 
@@ -54,10 +54,9 @@ class _StartedStep:
 
     evidence: RunEvidence
     buffers_before: PendingHashes
-    buffers: PendingHashes | None = None
-    # As the last update left them, and as this step's finds them. A late update goes bucket by bucket.
-    weights: list[PendingHashes] = field(default_factory=list)
+    weights: list[PendingHashes]  # as the last update left them. A late update adds them bucket by bucket
     weights_at_update: list[PendingHashes] = field(default_factory=list)
+    buffers: PendingHashes | None = None
     gradients: list[PendingHashes] = field(default_factory=list)
     local: list[_Summands] = field(default_factory=list)
     # By part and tensor: the sum so far, where the model's own hooks change it after it is accumulated.
@@ -78,25 +77,19 @@ class RunProbe:
         self._spec = spec
         self._is_exact = spec.config.reduction == "exact"
         self._follows_writes = follows_writes
-        self._initial_weights = start_named_hashes(dict(model.named_parameters()))()
+        self._initial_weights = start_hashes(dict(model.named_parameters()))()
         self._as_built = Spill(len(self._initial_weights))  # on rank 0, until it knows the others' shards
         if spec.sharding.shards_parameters and dist.get_rank() == 0:
             for index, parameter in enumerate(model.parameters()):
                 self._as_built[index] = parameter
         self._unread: list[_StartedStep] = []
         self._late: _StartedStep | None = None  # a step whose gradients are still arriving
-        self._early_layers: _EarlyLayers | None = None
-
-        # These belong to the step that is under way.
-        self._step = _StartedStep(RunEvidence(-1), dict)
-        self._is_in_step = self._is_filling = self._saves_memory = self._is_measured = False
-        self._local: LocalSum | None = None
-        self._old_residuals: Gradient = ()
-        self._states: list[tuple[MicroBatch, Tensor]] = []  # the random state with which each pass began
+        self._is_in_step = self._is_filling = False
         self._kept: list[tuple[int, Tensor]] = []
         self._room = 0  # for further kept elements
         self._weight = 1.0  # of the micro-batch
         self._part = 0  # of the `LocalSum`
+        self._awaited: set[str] = set()  # the weights that wait for a late update
 
         is_users = spec.workload.architecture.from_factory
         self._hookable = list(trainable.values()) if is_users else []
@@ -113,11 +106,8 @@ class RunProbe:
     def setup(self, engine: Engine) -> None:
         self._engine = engine
         self._starts = [span.start for span in engine.spans.gradients.values()]
-        if (
-            engine.barrier.can_cross and not self._spec.workload.compiles
-        ):  # a hook would change what is compiled
-            self._early_layers = _EarlyLayers(self._model)
-            self._hooks += self._early_layers.hooks
+        if engine.barrier.can_cross and not self._spec.workload.compiles:  # hooks would be compiled too
+            self._hook_layers()
         if self._spec.sharding.shards_parameters:
             self._initial_weights = self._initial_shards()
         for index, name in enumerate(self.sizes):
@@ -137,15 +127,18 @@ class RunProbe:
         """
         evidence = RunEvidence(step.index, epoch=step.epoch, is_replayed=is_replayed)
         evidence.initial_weights = None if step.index else self._initial_weights
-        buffers = start_named_hashes(named_buffers(self._model) if self._may_have_buffers else {})
-        self._step = _StartedStep(evidence, buffers, weights=[self._start_settled(bool(self._late))])
+        buffers = start_hashes(named_buffers(self._model) if self._may_have_buffers else {})
+        self._step = _StartedStep(evidence, buffers, [self._start_settled(bool(self._late))])
         self._is_measured = is_measured
         self._saves_memory = self._spec.sharding.scatters or is_measured
+        self._states: list[tuple[MicroBatch, Tensor]] = []  # the random state with which each pass began
+        self._old_residuals: Gradient = self._engine.residuals()
+        self._local: LocalSum | None = None
         if is_replayed:
             exchanges = len(self._spec.passes(step)) if self._spec.sharding.each_pass else 1
             self._local = LocalSum(len(self.sizes), self._is_exact, self._saves_memory, exchanges)
+            self._local.old_residuals = self._old_residuals
         self._all_hooks = self._all_hooks or gradient_hook_keys(self._hookable)
-        self._old_residuals = self._engine.residuals()
         self._is_in_step = True
         return evidence
 
@@ -161,13 +154,12 @@ class RunProbe:
         self._weight = batch.weight
         self._part = part
 
-    def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
+    def before_late_update(self, gradients: Gradients) -> None:
         assert self._late
         self._deliver(self._late, gradients)
         if self._follows_writes:
             self._late.weights_at_update.append(self._start_weights(gradients))
-        if self._early_layers:
-            self._early_layers.awaited.difference_update(gradients)
+        self._awaited.difference_update(gradients)
 
     def after_late_update(self, names: Iterable[str]) -> None:
         if self._is_in_step:
@@ -178,7 +170,7 @@ class RunProbe:
         self._unread.append(self._late)
         self._late = None
 
-    def after_exchange(self, is_late: bool) -> LocalGradient:
+    def after_exchange(self, is_late: bool) -> LocalSum | None:
         """Return this process's own gradient, if the step is replayed. A late exchange has only begun."""
         step, evidence = self._step, self._step.evidence
         if self._follows_writes:
@@ -196,17 +188,14 @@ class RunProbe:
         self._sum_what_was_kept()
         step.old_residuals = self._start_sums(_present(self._old_residuals))
         step.new_residuals = self._start_sums(_present(self._engine.residuals()))
-        if self._early_layers:
-            evidence.early_weights = self._early_layers.end_step(is_late)
+        self._awaited = set(self.sizes) if is_late else set()
         if is_late:
             self._late = step
         else:
             self._deliver(step, self._engine.local_gradients())
             self._unread.append(step)
-        local = self._local.as_exchanged(self._old_residuals) if self._local else LocalGradient()
         self._is_in_step = False
-        self._states = []
-        self._local = None
+        local, self._local = self._local, None
         return local
 
     def complete(self) -> None:
@@ -230,22 +219,22 @@ class RunProbe:
         for index, (name, whole) in enumerate(zip(spans, self._as_built, strict=True)):
             if whole is not None:
                 for found, of_rank in zip(hashes, by_rank, strict=True):
-                    found |= start_named_hashes({name: whole.view(-1)[slice(*of_rank[index])].clone()})()
+                    found |= start_hashes({name: whole.view(-1)[slice(*of_rank[index])].clone()})()
         self._as_built = Spill(0)
         return dict(all_gather_object(hashes)[0][dist.get_rank()])
 
     def _start_weights(self, names: Iterable[str]) -> PendingHashes:
         weights = self._engine.local_parameters()
-        return start_named_hashes({name: weights[name] for name in names})
+        return start_hashes({name: weights[name] for name in names})
 
     def _start_settled(self, is_late: bool) -> PendingHashes:
         """Hash the weights that do not wait for a late update. To read one that does would force it."""
         names = self._engine.spans.parameters
         return self._start_weights(name for name in names if not (is_late and name in self.sizes))
 
-    def _deliver(self, step: _StartedStep, gradients: Mapping[str, Tensor | None]) -> None:
+    def _deliver(self, step: _StartedStep, gradients: Gradients) -> None:
         step.delivered += self._start_sums(_present(map(gradients.get, self.sizes)), are_delivered=True)
-        step.gradients.append(start_named_hashes(gradients))
+        step.gradients.append(start_hashes(gradients))
 
     def _start_sums(
         self, tensors: Sequence[tuple[int, Tensor]], weight: float = 1, are_delivered: bool = False
@@ -270,16 +259,16 @@ class RunProbe:
         kept_back, new_norms, _ = _added(step.new_residuals, count)
         delivered, _, delivered_squares = _added(step.delivered, count)
         used = {index for summands in step.local for index in summands.indices}
-        sums = GradientSums(
+        needs_norms = self._spec.recipe.needs_norms
+        return GradientSums(
             used=[index in used for index in range(count)],
             local=[own + (old - new) for own, old, new in zip(local, taken_in, kept_back, strict=True)],
             local_norms=local_norms,
             residual_norms=[old + new for old, new in zip(old_norms, new_norms, strict=True)],
             delivered=delivered,
+            local_squares=local_squares if needs_norms else [],
+            delivered_squares=delivered_squares if needs_norms else [],
         )
-        if self._spec.recipe.needs_norms:
-            sums.local_squares, sums.delivered_squares = local_squares, delivered_squares
-        return sums
 
     def _sum_what_was_kept(self) -> None:
         self._step.local += self._start_sums(self._kept, self._weight)
@@ -306,43 +295,25 @@ class RunProbe:
 
     def _see_buffers(self, *_: object) -> None:
         if self._is_in_step and self._step.buffers is None:
-            self._step.buffers = start_named_hashes(named_buffers(self._model))
+            self._step.buffers = start_hashes(named_buffers(self._model))
 
+    def _hook_layers(self) -> None:
+        """Find the layers that return before their update, without relying on how the backend stops them."""
 
-class _EarlyLayers:
-    """Finds the layers that return while their weights still wait for the last step's update.
+        def see(own: dict[str, nn.Parameter], uses_weight: bool, layer: nn.Module, *_: object) -> None:
+            for key, parameter in own.items():
+                name = names[parameter]
+                # Under `functional_call` the layer holds another tensor.
+                if name in self._awaited and own_parameter(layer, key) is parameter:
+                    self._step.evidence.early_weights[name] = uses_weight and key == "weight"
 
-    It has hooks of its own, and so does not rely on how the backend makes a layer wait.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self.awaited: set[str] = set()
-        self.hooks: list[RemovableHandle] = []
-        self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}
-        self._found: dict[str, bool] = {}
-        for layer in model.modules():
-            own = [(key, p) for key, p in layer.named_parameters(recurse=False) if p.requires_grad]
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        for layer in self._model.modules():
+            own = {key: p for key, p in layer.named_parameters(recurse=False) if p.requires_grad}
             is_torchs = getattr(layer.forward, "__module__", "").startswith("torch.nn.")
             uses_weight = is_torchs and not list(layer.children()) and not isinstance(layer, nn.Identity)
             if own:
-                self.hooks.append(
-                    nn.Module.register_forward_hook(layer, partial(self._see, own, uses_weight))
-                )
-
-    def end_step(self, is_late: bool) -> dict[str, bool]:
-        """Return the weights that were early in this step, each with whether it was surely used."""
-        found, self._found = self._found, {}
-        self.awaited = set(self._names.values()) if is_late else set()
-        return found
-
-    def _see(
-        self, own: list[tuple[str, nn.Parameter]], uses_weight: bool, layer: nn.Module, *_: object
-    ) -> None:
-        for key, parameter in own:
-            name = self._names[parameter]
-            # Under `functional_call` the layer holds another tensor.
-            if name in self.awaited and own_parameter(layer, key) is parameter:
-                self._found[name] = uses_weight and key == "weight"
+                self._hooks.append(nn.Module.register_forward_hook(layer, partial(see, own, uses_weight)))
 
 
 def _added(terms: Iterable[_Summands], count: int) -> tuple[list[float], list[float], list[float]]:

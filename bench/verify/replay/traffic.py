@@ -3,14 +3,16 @@
 import os
 import socket
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from torch import nn
 
 from bench.harness.spec import TrainSpec
 from bench.harness.workloads.plan import Step
 from bench.system.collectives import all_gather_object
+from bench.system.tensors.buffers import buffer_bytes
 from bench.verify.bounds import Reduction
 
 # In Linux's struct tcp_info, since 4.19: tcpi_notsent_bytes, tcpi_bytes_sent and tcpi_bytes_retrans.
@@ -19,13 +21,6 @@ _TCP_INFO = struct.Struct("=144xI52xQQ")
 _HEADER_BYTES = 600
 # Our backends' first steps also set up keys and buckets, and PowerSGD does not compress them.
 _STEPS_OF_SETTING_UP = 2
-
-
-class Sent(NamedTuple):
-    """The means over the steps that were counted."""
-
-    bytes: float  # by all ranks
-    passes: float  # of one rank
 
 
 def sent_by_connection() -> dict[str, int]:
@@ -50,9 +45,16 @@ class TrafficMeter:
     So it does not matter when in a step the backend sends, on which steps, or whether they overlap.
     """
 
-    def __init__(self, spec: TrainSpec, own_connections: Collection[str], is_users: bool) -> None:
+    def __init__(
+        self, spec: TrainSpec, model: nn.Module, own_connections: Collection[str], is_users: bool
+    ) -> None:
         """`is_users` says that the backend is the user's, and so nothing is known of it."""
         self._spec = spec
+        self._sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+        self._buffers = buffer_bytes(model)
+        # A pass gathers all weights forward, and the blocks' again backward.
+        gathering = (model, *map(model.get_submodule, spec.workload.blocks(model)))
+        self._gathered = sum(parameter.nbytes for module in gathering for parameter in module.parameters())
         self._own_connections = own_connections
         self._first_step = spec.plan.first_step + (0 if is_users else _STEPS_OF_SETTING_UP)
         # A test between two steps gathers sharded weights, which is no part of either.
@@ -74,14 +76,17 @@ class TrafficMeter:
         if self._steps and self._reads_each_step:
             self._bytes += self._read()
 
-    def close(self) -> Sent | None:
-        """Return what all ranks sent, or None if no step was counted. All ranks must call it."""
+    def close(self, reduction: Reduction) -> tuple[float | None, float, list[str]]:
+        """Return the bytes that a step sent, if known, those that it needed, and notes. All ranks call it."""
         if not self._skips_gaps:
             self._bytes += self._read()
         by_rank = all_gather_object(self._bytes if self._last else None)
-        if not self._steps or None in by_rank:
-            return None
-        return Sent(sum(by_rank) / self._steps, self._passes / self._steps)
+        if not (reduction.over_tcp and self._steps) or None in by_rank:
+            passes = len(self._spec.passes(self._spec.plan.step(0)))
+            return None, needed_bytes(reduction, self._sizes, passes, self._gathered), []
+        sent = sum(by_rank) / self._steps
+        needed = needed_bytes(reduction, self._sizes, self._passes / self._steps, self._gathered)
+        return sent, needed, notes_on_excess(reduction, self._sizes, sent, needed, self._buffers)
 
     def _read(self) -> int:
         """Return the bytes that were sent since the last call."""
@@ -90,48 +95,36 @@ class TrafficMeter:
         return sum(self._last[inode] - before.get(inode, 0) for inode in backends)
 
 
-class NeededBytes:
-    """What all ranks together must send in one step.
+def needed_bytes(reduction: Reduction, sizes: Sequence[int], passes: float, gathered: int = 0) -> float:
+    """Return what all ranks together must send in a step, without compression.
 
-    `gathered` is the bytes of weights that a pass must gather, where they are sharded. `buffers` is the bytes
-    that rank 0 may broadcast in each step.
+    Each rank makes so many `passes`. Where the weights are sharded, a pass needs `gathered` bytes of them.
     """
+    sharding, gradient = reduction.sharding, sum(sizes) * reduction.dtype.itemsize
+    if not sharding.scatters:
+        return (reduction.traffic + (reduction.ranks - 1 if sharding.stage else 0)) * gradient
+    groups = reduction.ranks // sharding.ranks
+    # A reduce-scatter, or an all-gather, sends each byte to all of a group's ranks but one.
+    spread = groups * (sharding.ranks - 1)
+    reduced = (spread + 2 * (groups - 1)) * gradient * (passes if sharding.each_pass else 1)
+    return reduced + spread * (gathered * passes if sharding.shards_parameters else gradient)
 
-    def __init__(
-        self, reduction: Reduction, sizes: Sequence[int], gathered: int = 0, buffers: int = 0
-    ) -> None:
-        self._reduction = reduction
-        self._gathered = gathered
-        self._gradient = sum(sizes) * reduction.dtype.itemsize
-        self._headers = _HEADER_BYTES * len(sizes) * reduction.ranks * (reduction.ranks - 1)
-        self._broadcast = buffers * (reduction.ranks - 1)
 
-    def for_step(self, passes: float) -> float:
-        """Return the algorithm's bytes without compression, if each rank makes so many passes."""
-        sharding, ranks = self._reduction.sharding, self._reduction.ranks
-        if not sharding.scatters:
-            return (self._reduction.traffic + (ranks - 1 if sharding.stage else 0)) * self._gradient
-        groups = ranks // sharding.ranks
-        # A reduce-scatter, or an all-gather, sends each byte to all of a group's ranks but one.
-        spread = groups * (sharding.ranks - 1)
-        reduced = (spread + 2 * (groups - 1)) * self._gradient * (passes if sharding.each_pass else 1)
-        return reduced + spread * (self._gathered * passes if sharding.shards_parameters else self._gradient)
-
-    def notes(self, sent: Sent) -> Iterator[str]:
-        """Yield a note if the ranks sent much more than they need."""
-        reduction = self._reduction
-        needed = self.for_step(sent.passes)
-        if reduction.exact:  # it exchanges float64
-            needed += reduction.traffic * self._gradient * (8 / reduction.dtype.itemsize - 1)
-        if not needed:
-            return
-        if reduction.sharding.scatters and sent.bytes - self._broadcast > 1.1 * needed:
-            yield (
-                f"The ranks sent {sent.bytes / needed:.1f} times the bytes that sharding needs: here a "
-                "reduce-scatter is made of all-reduces. Over NCCL it may send less, and so be faster."
-            )
-        elif sent.bytes - self._broadcast - self._headers > 1.5 * needed:
-            yield (
-                f"The ranks sent {sent.bytes / needed:.1f} times the bytes that one exchange "
-                "needs. The gradients are probably averaged twice, which is harmless but slow."
-            )
+def notes_on_excess(
+    reduction: Reduction, sizes: Sequence[int], sent: float, needed: float, buffers: int
+) -> list[str]:
+    """Return a note if the ranks sent much more than they need. Rank 0 may broadcast `buffers` bytes too."""
+    if reduction.exact:  # it exchanges float64
+        needed += reduction.traffic * sum(sizes) * (8 - reduction.dtype.itemsize)
+    if not needed:
+        return []
+    exchanged = sent - buffers * (reduction.ranks - 1)
+    headers = _HEADER_BYTES * len(sizes) * reduction.ranks * (reduction.ranks - 1)
+    seen = f"The ranks sent {sent / needed:.1f} times the bytes that"
+    if reduction.sharding.scatters and exchanged > 1.1 * needed:
+        reason = "here a reduce-scatter is made of all-reduces. Over NCCL it may send less, and so be faster."
+        return [f"{seen} sharding needs: {reason}"]
+    if exchanged - headers > 1.5 * needed:
+        reason = "The gradients are probably averaged twice, which is harmless but slow."
+        return [f"{seen} one exchange needs. {reason}"]
+    return []

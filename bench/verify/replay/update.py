@@ -4,8 +4,9 @@ It starts from the delivered gradient and not from the true mean, because Adam t
 gradient near zero into a whole step. Only a sharded update may differ, and only by rounding.
 """
 
+import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +19,14 @@ from bench.harness.spec import TrainSpec
 from bench.harness.state.paging import Spill
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import narrowed
+from bench.system.tensors import mapped, narrowed, tensors_in
 from bench.system.tensors.fingerprints import differing
 from bench.system.tensors.updates import retargeted, squared_norm, total_norm
 from bench.verify.bounds import unit_roundoff
 from bench.verify.elementwise import packed
 from bench.verify.evidence import Hashes, RunEvidence
 from bench.verify.ledger import Violation, wrong_update
-from bench.verify.replay.digests import PendingHashes, joined, start_hashes, start_named_hashes
+from bench.verify.replay.digests import PendingHashes, joined, start_hashes
 
 _ELEMENTS_AT_ONCE = 1 << 20
 # Kernels may round the end of a tensor in another way than the rest, and a shard has other ends.
@@ -47,24 +48,6 @@ class _ClippingNorms(NamedTuple):
     slack: float = 0  # relative: how far from `total` a sum of the shards' norms may lie
 
 
-class _SpilledSlots:
-    """Each parameter's slots, with their tensors on the disk."""
-
-    def __init__(self, by_name: Mapping[str, Slots]) -> None:
-        self._slots = {name: dict(slots) for name, slots in by_name.items()}
-        self._places = {place: index for index, place in enumerate(_places_of_tensors(by_name))}
-        self._spill = Spill(len(self._places))
-        for (name, key), index in self._places.items():
-            self._spill[index] = by_name[name][key]
-            self._slots[name][key] = None
-
-    def __getitem__(self, name: str) -> Slots:
-        return {
-            key: self._spill[self._places[name, key]] if (name, key) in self._places else value
-            for key, value in self._slots[name].items()
-        }
-
-
 class UpdateReplay:
     """Repeats one rank's updates. `model` is a plain one, which gives the optimizer's groups."""
 
@@ -83,7 +66,7 @@ class UpdateReplay:
         self._settings: Sequence[Settings] = ()
         self._scale = 1.0
         self._norms: _ClippingNorms | None = None
-        self._kept: _SpilledSlots | None = None  # what a sharded update began from
+        self._kept: Callable[[str], Slots] | None = None  # gives what a sharded update began from
 
     def before_step(self, weights_at_end: Hashes) -> None:
         """Note what the update must find. The passes may write `weights_at_end` first, as max_norm does."""
@@ -117,7 +100,7 @@ class UpdateReplay:
             before = {name: present[name] for name in chunk}
             self.expected.append(_start_hashes(self._updated(before, self._norms and self._norms.total)))
         if self._sharding.scatters:
-            self._kept = _SpilledSlots(present)
+            self._kept = _spilled(present)
 
     def start_states(self) -> PendingHashes:
         """Hash each parameter's optimizer state as it is now."""
@@ -140,7 +123,7 @@ class UpdateReplay:
             remedy = "Add up the squared norms over the sharding group before clipping."
             figures = {"shard_norm": float(norms.of_shard), "norm": float(norms.total)}
             yield _violation(step, wrong[0], seen, remedy, **figures)
-        elif self._kept and all(present[name][_WEIGHT].equal(self._kept[name][_WEIGHT]) for name in wrong):
+        elif self._kept and all(present[name][_WEIGHT].equal(self._kept(name)[_WEIGHT]) for name in wrong):
             remedy = "Sharding replaces the parameters, so make the optimizer after it."
             yield _violation(step, wrong[0], f"shard of {wrong[0]} was not updated.", remedy)
         else:
@@ -155,9 +138,7 @@ class UpdateReplay:
             if spans.optimizer[name] and (names is None or name in names):
                 weight = narrowed(weights[name], spans.parameters[name], spans.optimizer[name])
                 found[name] = {**state, _WEIGHT: weight, _GRADIENT: gradients[name]}
-                if self._sharding.scatters:
-                    found[name] = {key: _flat(value) for key, value in found[name].items()}
-        return found
+        return mapped(lambda t: t.reshape(-1) if t.dim() else t, found) if self._sharding.scatters else found
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for gradient in self._engine.local_gradients().values() if gradient is not None]
@@ -176,7 +157,7 @@ class UpdateReplay:
 
     def _updated(self, before: Mapping[str, Slots], norm: Tensor | None) -> dict[str, Slots]:
         """Return what a fresh optimizer makes of copies of these slots, if it clips by `norm`."""
-        copies = {name: {key: _copy(value) for key, value in slots.items()} for name, slots in before.items()}
+        copies = mapped(lambda tensor: tensor.detach().clone(), before)
         weights = {name: slots.pop(_WEIGHT) for name, slots in copies.items()}
         fresh = retargeted(self._optimizer, {self._named[name]: weight for name, weight in weights.items()})
         for group, settings in zip(fresh.param_groups, self._settings, strict=True):
@@ -196,7 +177,7 @@ class UpdateReplay:
         """Return whether the rounding of a sharded update, and of its norm, explains the difference."""
         if not self._kept:
             return False
-        before = {name: self._kept[name]}
+        before = {name: self._kept(name)}
         right = self._updated(before, norm)[name]
         edges = []  # what the smallest and the largest norm would give
         if norm is not None and self._norms:
@@ -212,15 +193,6 @@ class UpdateReplay:
         )
 
 
-class _StartedUpdate(NamedTuple):
-    """The hashes around one update, which have not been read yet."""
-
-    evidence: RunEvidence
-    states_before: PendingHashes
-    expected: PendingHashes
-    after: PendingHashes
-
-
 class EveryUpdate:
     """Checks every update of a backend that has the optimizer in its hands, as a user's class has.
 
@@ -233,34 +205,31 @@ class EveryUpdate:
         self._replay = replay
         self._engine = engine
         self._tests_may_write = tests_may_write
-        self._unread: list[_StartedUpdate] = []
+        self._unread: list[Callable[[], None]] = []
         self._left: Hashes | None = None  # the weights and states, as the last update that was read left them
 
     def before_update(self) -> None:
         self._states_before = self._replay.start_states()
+        self._replay.run()
 
     def after_update(self, evidence: RunEvidence) -> None:
-        """Keep the hashes of an update that the replay has also run."""
-        after = joined([start_named_hashes(self._engine.local_parameters()), self._replay.start_states()])
-        expected = joined(self._replay.expected)
-        self._unread.append(_StartedUpdate(evidence, self._states_before, expected, after))
+        states_before, expected = self._states_before, joined(self._replay.expected)
+        after = joined([start_hashes(self._engine.local_parameters()), self._replay.start_states()])
+        self._unread.append(lambda: self._judge(evidence, states_before(), expected(), after()))
 
     def complete(self) -> None:
         """Add what was found to each step's evidence, which the probe must have completed."""
-        for update in self._unread:
-            update.evidence.violations += self._violations(update)
-        self._unread = []
+        while self._unread:
+            self._unread.pop(0)()
 
-    def _violations(self, update: _StartedUpdate) -> Iterator[Violation]:
-        evidence = update.evidence
-        after = update.after()
+    def _judge(self, evidence: RunEvidence, states_before: Hashes, expected: Hashes, after: Hashes) -> None:
         left, self._left = self._left, after
-        for key in differing(left, evidence.weights | update.states_before()) if left else ():
+        for key in differing(left, evidence.weights | states_before) if left else ():
             if key.startswith(_STATE) or not self._tests_may_write:
-                yield _changed_outside_update(evidence.step, key)
+                evidence.violations.append(_changed_outside_update(evidence.step, key))
         # A frozen weight must stay as the update found it.
-        for key in differing(after, evidence.weights | evidence.changed_weights | update.expected()):
-            yield _other_update(evidence.step, key.removeprefix(_STATE))
+        for key in differing(after, evidence.weights | evidence.changed_weights | expected):
+            evidence.violations.append(_other_update(evidence.step, key.removeprefix(_STATE)))
 
 
 def _changed_outside_update(step: int, key: str) -> Violation:
@@ -282,32 +251,31 @@ def _start_hashes(by_name: Mapping[str, Slots], with_weights: bool = True) -> Pe
     """Start a hash of each parameter's weight, and one of its state that means nothing to another process."""
     left_out = (_GRADIENT,) if with_weights else (_GRADIENT, _WEIGHT)
     kept = {name: {k: v for k, v in slots.items() if k not in left_out} for name, slots in by_name.items()}
-    places = _places_of_tensors(kept)
-    hashes = start_hashes([kept[name].pop(key) for name, key in places])
+    places = [(name, key) for name, slots in kept.items() for key in slots if torch.is_tensor(slots[key])]
+    hashes = start_hashes({(name, key): kept[name].pop(key) for name, key in places})
 
     def result() -> Hashes:
-        for (name, key), found in zip(places, hashes(), strict=True):
+        for (name, key), found in hashes().items():
             kept[name][key] = found
         by_key = {}
         for name, slots in kept.items():
             if with_weights:
-                by_key[name] = slots[_WEIGHT]
-            by_key[_STATE + name] = hash(repr(sorted(item for item in slots.items() if item[0] != _WEIGHT)))
+                by_key[name] = slots.pop(_WEIGHT)
+            by_key[_STATE + name] = hash(repr(sorted(slots.items())))
         return by_key
 
     return result
 
 
-def _places_of_tensors(by_name: Mapping[str, Slots]) -> list[tuple[str, str]]:
-    return [(name, key) for name, slots in by_name.items() for key in slots if torch.is_tensor(slots[key])]
-
-
-def _copy(value: Any) -> Any:
-    return value.detach().clone() if torch.is_tensor(value) else value
-
-
-def _flat(value: Any) -> Any:
-    return value.reshape(-1) if torch.is_tensor(value) and value.dim() else value
+def _spilled(by_name: Mapping[str, Slots]) -> Callable[[str], Slots]:
+    """Write the slots' tensors to the disk, and return a function that reads one parameter's slots back."""
+    tensors = list(tensors_in(by_name))
+    spill = Spill(len(tensors))
+    for index, tensor in enumerate(tensors):
+        spill[index] = tensor
+    indices = itertools.count()
+    numbered = mapped(lambda _: torch.tensor(next(indices)), by_name)
+    return lambda name: mapped(lambda index: spill[int(index)], numbered[name])
 
 
 def _distance(left: Any, right: Any) -> float:

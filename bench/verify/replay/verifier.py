@@ -6,15 +6,14 @@ rank judges the same gathered evidence, so all agree on what to do next without 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import torch.distributed as dist
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 from bench.harness.callback import Callback
 from bench.harness.spec import TrainSpec
@@ -23,18 +22,19 @@ from bench.harness.workloads.plan import MicroBatch, Plan, Step
 from bench.parallel.engine import Engine, Settings
 from bench.records import Basis, Cause, Verdict, is_own_backend
 from bench.system.collectives import all_gather_object
-from bench.system.tensors.buffers import buffer_bytes, named_buffers
+from bench.system.tensors.buffers import named_buffers
 from bench.system.tensors.fingerprints import differing
 from bench.verify.bounds import Reduction
-from bench.verify.elementwise import ErrorStats
+from bench.verify.elementwise import ErrorStats, Gradients
 from bench.verify.evidence import Hashes, RunEvidence
-from bench.verify.ledger import Doubt, Ledger, Observation, Stage, Violation, wrong_update
-from bench.verify.replay.digests import start_named_hashes
-from bench.verify.replay.exchange import ExchangeCheck, LocalGradient
+from bench.verify.ledger import Doubt, Ledger, Observation, Stage, wrong_update
+from bench.verify.replay.digests import start_hashes
+from bench.verify.replay.exchange import ExchangeCheck, LocalSum
 from bench.verify.replay.gradient import GradientReplay
 from bench.verify.replay.probe import RunProbe
-from bench.verify.replay.traffic import NeededBytes, TrafficMeter
+from bench.verify.replay.traffic import TrafficMeter
 from bench.verify.replay.update import EveryUpdate, UpdateReplay
+from bench.verify.rules import replicas
 from bench.verify.rules import run as rules
 from bench.verify.rules.checksums import Checksums
 
@@ -45,8 +45,6 @@ _ONE_STEP_IN = 200
 # Very short epochs are nearly all boundary, so after the first ones only some are replayed.
 _FIRST_BOUNDARIES = 2
 _LEAST_STEPS_BETWEEN_BOUNDARIES = 30
-
-Rule = Callable[[Sequence[RunEvidence]], Iterable[Observation]]
 
 
 def is_replayed(plan: Plan, seed: int, step: int) -> bool:
@@ -65,7 +63,7 @@ class _LateStep(NamedTuple):
     """A step that crossed the barrier. Its exchange and update are checked as the next step makes them."""
 
     evidence: RunEvidence
-    local: LocalGradient
+    local: LocalSum | None  # if it is replayed
     delivered: dict[str, Tensor]
 
 
@@ -95,33 +93,10 @@ class RunVerifier(Callback):
 
         sizes, recipe = self._probe.sizes, spec.recipe
         self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
-        self._traffic = TrafficMeter(spec, own_connections, is_users_backend)
-        gathered = _gathered_bytes(trainer.model, spec)
-        self._needed = NeededBytes(reduction, list(sizes.values()), gathered, buffer_bytes(trainer.model))
+        self._traffic = TrafficMeter(spec, trainer.model, own_connections, is_users_backend)
         self._samples = rules.PlannedSamples(spec.plan, len(spec.workload.data.train))
-        self._rates = rules.ScheduledRates(
-            recipe, spec.plan, self._replay.model, spec.sharding.gradient_ranks
-        )
-        checksums = Checksums(reduction, sizes, recipe.clip)
-        # In the order in which a step can go wrong.
-        self._rules: list[Rule] = [
-            lambda ranks: (doubt for evidence in ranks for doubt in evidence.doubts),
-            partial(rules.weights_as_built, holders=spec.sharding.parameter_ranks),
-            rules.buffers_as_left,
-            self._samples,
-            rules.updated_in_time,
-            partial(_found_on_the_spot, Stage.LOCAL),
-            partial(_found_on_the_spot, Stage.BUFFERS),
-            checksums.overflow,
-            partial(_found_on_the_spot, Stage.EXCHANGE),
-            checksums,
-            *([rules.skipped_when_overflowed] if reduction.may_overflow else []),
-            self._rates,
-            partial(rules.none_when_unused, tensors=list(sizes), moves_on_zero=recipe.moves_on_zero_gradient),
-            partial(rules.untouched_weights, are_whole=not spec.sharding.stage),
-            partial(_found_on_the_spot, Stage.UPDATE),
-            rules.shared_updates,
-        ]
+        self._rates = rules.ScheduledRates(recipe, spec.plan, self._replay.model)
+        self._checksums = Checksums(reduction, sizes, recipe.clip)
         self._steps_replayed = self._steps_watched = 0
         self._unjudged: list[RunEvidence] = []
         self._previous = self._evidence = RunEvidence(-1)
@@ -142,13 +117,12 @@ class RunVerifier(Callback):
         if self._ledger.is_closed:
             return False
         self._is_replaying = self._replays(step.index)
-        if self._is_replaying:
+        if self._is_replaying or self._replays_writes:
             self._replay.begin(step, self._trainer.loss_scale.scale)
-            if not self._engine.barrier.was_crossed:
-                self._replay.run(self._trainer.gatherer.parameters())
-                self._update.before_step(self._replay.weights_at_end)
-        elif self._replays_writes:
-            self._replay.begin(step, self._trainer.loss_scale.scale)
+        if self._is_replaying and not self._engine.barrier.was_crossed:
+            self._replay.run(self._trainer.gatherer.parameters())
+            self._update.before_step(self._replay.weights_at_end)
+        elif self._replays_writes and not self._is_replaying:
             self._weights_at_start = {n: w.detach().clone() for n, w in self._trainer.gatherer.parameters()}
         self._evidence = self._probe.begin(step, self._is_replaying, self._trainer.memory.is_due)
         return self._is_replaying
@@ -157,7 +131,7 @@ class RunVerifier(Callback):
         if not self._ledger.is_closed:
             self._probe.before_forward(batch)
 
-    def before_late_update(self, gradients: Mapping[str, Tensor | None]) -> None:
+    def before_late_update(self, gradients: Gradients) -> None:
         if not self._late:
             return
         self._probe.before_late_update(gradients)
@@ -177,7 +151,7 @@ class RunVerifier(Callback):
         evidence, local, delivered = self._late
         self._late = None
         self._probe.after_late_updates()
-        if evidence.is_replayed:
+        if local:
             self._check_exchange(evidence, local, delivered)
         self._finish(evidence)
         if self._is_replaying:
@@ -188,7 +162,7 @@ class RunVerifier(Callback):
             return
         is_late = self._engine.barrier.is_crossed
         local = self._probe.after_exchange(is_late)
-        if self._is_replaying:
+        if local:
             self._check_passes(local)
         if self._replays_writes:
             self._explain_writes()
@@ -196,12 +170,12 @@ class RunVerifier(Callback):
             self._update.begin(settings)
         if is_late:
             self._late = _LateStep(self._evidence, local, {})
-        elif self._is_replaying:
+        elif local:
             self._check_exchange(self._evidence, local, self._engine.local_gradients())
             del local  # to make room for the update's copies
         if self._every_update:
             self._every_update.before_update()
-        if self._every_update or (self._is_replaying and not is_late):
+        elif self._is_replaying and not is_late:
             self._update.run()
 
     def after_update(self) -> None:
@@ -216,7 +190,7 @@ class RunVerifier(Callback):
             self._finish(self._evidence)
 
     def on_train_end(self, diverged: bool) -> None:
-        self._sent = self._traffic.close() if self._reduction.over_tcp else None
+        self._bytes_sent, self._bytes_needed, self._notes_on_bytes = self._traffic.close(self._reduction)
         self._judge()
         self._before_close = self._hash_result()  # which the backend must leave alone
 
@@ -228,23 +202,22 @@ class RunVerifier(Callback):
         if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
             text = "The gradient scaler skipped every update, so none was checked. Use more steps."
             self._ledger.add(Doubt(text))
-        stats, sent = self._stats(), self._sent
+        stats = self._stats()
         verdict = self._ledger.verdict(
             checked=not self._trainer.diverged, lossy=self._reduction.is_lossy, bit_identical=stats.bit_equal
         )
-        passes = sent.passes if sent else len(self._spec.passes(self._spec.plan.step(0)))
         basis = Basis(
             steps_replayed=self._steps_replayed,
             steps_watched=self._steps_watched,
             worst_share_of_bound=stats.worst_share,
             gradient_error=stats.relative_error,
-            bytes_sent=sent.bytes if sent else None,
-            bytes_needed=self._needed.for_step(passes),
+            bytes_sent=self._bytes_sent,
+            bytes_needed=self._bytes_needed,
             wrong_elements=stats.wrong,
             excused=sorted(self._ledger.excused),
         )
         self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
-        self._trainer.notes += [*self._ledger.notes(), *(self._needed.notes(sent) if sent else ())]
+        self._trainer.notes += [*self._ledger.notes(), *self._notes_on_bytes]
         self._probe.close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -279,19 +252,17 @@ class RunVerifier(Callback):
         is_due = config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
         return is_early or is_first_to_cross or is_due
 
-    def _check_passes(self, local: LocalGradient) -> None:
+    def _check_passes(self, local: LocalSum) -> None:
         """Hold the gradient, buffers and weights that this step's passes left against the replay's."""
         evidence = self._evidence
         was_crossed = self._engine.barrier.was_crossed
         if was_crossed:  # only now are the weights those that the passes had to use
             self._replay.run(self._trainer.gatherer.parameters())
         touched = self._update.check_untouched(evidence.step)
-        found = self._replay.check(local.total)
+        found = self._replay.check(local.total())
         if was_crossed and found and found.cause == Cause.LOCAL_GRADIENT:
-            remedy = (
-                "The model may have read a weight unseen, before its update. Try backend.cross_barrier=false."
-            )
-            found = replace(found, remedy=remedy)
+            guess = "The model may have read a weight unseen, before its update."
+            found = replace(found, remedy=f"{guess} Try backend.cross_barrier=false.")
         evidence.violations += filter(None, (found, self._replay.check_buffers()))
         if self._replay.doubt:  # and so what the pass writes to the weights is unknown
             evidence.doubts.append(self._replay.doubt)
@@ -313,9 +284,7 @@ class RunVerifier(Callback):
         changed = evidence.changed_weights.items()
         evidence.written_by_model = [name for name, now in changed if doubt or now == replayed[name]]
 
-    def _check_exchange(
-        self, evidence: RunEvidence, local: LocalGradient, delivered: Mapping[str, Tensor | None]
-    ) -> None:
+    def _check_exchange(self, evidence: RunEvidence, local: LocalSum, delivered: Gradients) -> None:
         self._probe.complete()
         before = self._previous.gradients
         evidence.violations += self._exchange.check(self._engine, local, delivered, evidence, before)
@@ -325,7 +294,7 @@ class RunVerifier(Callback):
         if evidence.is_replayed:
             evidence.violations += self._update.check(evidence.step)
             if self._spec.sharding.stage in (1, 2):
-                evidence.updated_weights = start_named_hashes(self._engine.local_parameters())()
+                evidence.updated_weights = start_hashes(self._engine.local_parameters())()
         self._previous = evidence
         self._unjudged.append(evidence)
         if evidence.is_replayed or len(self._unjudged) * dist.get_world_size() >= _EVIDENCE_AT_ONCE:
@@ -343,11 +312,35 @@ class RunVerifier(Callback):
         for ranks in zip(*by_process, strict=True):
             self._steps_watched += 1
             self._steps_replayed += ranks[0].is_replayed
-            for rule in self._rules:
-                self._ledger.add(*rule(ranks))
+            for observation in self._apply_rules(ranks):
+                self._ledger.add(observation)
                 if self._ledger.is_closed:
                     self._stop_if_closed()
                     return
+
+    def _apply_rules(self, ranks: Sequence[RunEvidence]) -> Iterator[Observation]:
+        """Yield what the rules observe of one step, in the order in which it can go wrong."""
+        sharding, recipe = self._spec.sharding, self._spec.recipe
+        on_the_spot = [violation for evidence in ranks for violation in evidence.violations]
+        yield from (doubt for evidence in ranks for doubt in evidence.doubts)
+        # The replicas must begin as rank 0 built them, and each step with rank 0's buffers.
+        one_copy = [e.initial_weights or e.weights for e in ranks[: sharding.parameter_ranks]]
+        yield from replicas.equal_weights(ranks, *one_copy)
+        yield from replicas.equal_buffers(ranks, ranks[0].buffers_before)
+        yield from self._samples(ranks)
+        yield from rules.updated_in_time(ranks)
+        yield from (found for found in on_the_spot if found.stage == Stage.LOCAL)
+        yield from (found for found in on_the_spot if found.stage == Stage.BUFFERS)
+        yield from self._checksums.overflow(ranks)
+        yield from (found for found in on_the_spot if found.stage == Stage.EXCHANGE)
+        yield from self._checksums(ranks)
+        if self._reduction.may_overflow:
+            yield from rules.skipped_when_overflowed(ranks)
+        yield from self._rates(ranks, sharding.gradient_ranks)
+        yield from rules.none_when_unused(ranks, list(self._probe.sizes), recipe.moves_on_zero_gradient)
+        yield from rules.untouched_weights(ranks, are_whole=not sharding.stage)
+        yield from (found for found in on_the_spot if found.stage == Stage.UPDATE)
+        yield from rules.shared_updates(ranks)
 
     def _stop_if_closed(self) -> None:
         """Record a finding at once, in case the run fails later, and let it go on without checks."""
@@ -359,7 +352,7 @@ class RunVerifier(Callback):
     def _hash_result(self) -> Hashes:
         """Hash what the run would hand over now: the weights, and rank 0's buffers."""
         buffers = {} if dist.get_rank() else named_buffers(self._trainer.model)
-        return start_named_hashes({**self._engine.local_parameters(), **buffers})()
+        return start_hashes({**self._engine.local_parameters(), **buffers})()
 
     def _stats(self) -> ErrorStats:
         """Return the exchange's tally, whose `bit_equal` here covers the passes and the updates too."""
@@ -376,13 +369,3 @@ class RunVerifier(Callback):
         accumulates = plan.samples_per_step > plan.batch_size * plan.world_size
         has_two_terms = dist.get_world_size() <= 2 and not (spec.sharding.each_pass and accumulates)
         return self._reduction.exact or has_two_terms or spec.config.check == "every_step"
-
-
-def _found_on_the_spot(stage: Stage, ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
-    return (violation for evidence in ranks for violation in evidence.violations if violation.stage == stage)
-
-
-def _gathered_bytes(model: nn.Module, spec: TrainSpec) -> int:
-    """Return the bytes of weights that a pass gathers: all forward, and the blocks' again backward."""
-    blocks = map(model.get_submodule, spec.workload.blocks(model))
-    return sum(parameter.nbytes for module in (model, *blocks) for parameter in module.parameters())

@@ -1,6 +1,7 @@
 """The rules for our own loop, where the plan gives the samples and the recipe gives the update."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -12,18 +13,11 @@ from bench.harness.workloads.plan import Plan
 from bench.records import Cause
 from bench.system.tensors.updates import Norms
 from bench.verify.evidence import RunEvidence, Samples
-from bench.verify.ledger import Doubt, Stage, Violation, wrong_update
+from bench.verify.ledger import Stage, Violation, wrong_update
 from bench.verify.rules import replicas
 
-
-def weights_as_built(ranks: Sequence[RunEvidence], holders: int = 1) -> list[Violation | Doubt]:
-    """The replicas must agree, and begin as rank 0 built them. Each run of `holders` ranks has one copy."""
-    return replicas.equal_weights(ranks, *(e.initial_weights or e.weights for e in ranks[:holders]))
-
-
-def buffers_as_left(ranks: Sequence[RunEvidence]) -> list[Violation | Doubt]:
-    """Every rank must begin with the buffers with which rank 0 ended the last step."""
-    return replicas.equal_buffers(ranks, ranks[0].buffers_before)
+_ALL_THE_DATA = "Each rank goes through all the data by itself. Share it out, as DistributedSampler does."
+_PADDING = "A sampler that pads to even out the ranks does this: let the last step be short, or drop it."
 
 
 def updated_in_time(ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
@@ -46,9 +40,8 @@ def skipped_when_overflowed(ranks: Sequence[RunEvidence]) -> Iterator[Violation]
     remedy = "All ranks must skip the update just when any rank's gradient, or shard of it, is not finite."
     for rank, evidence in enumerate(ranks):
         if evidence.is_skipped != overflowed:
-            yield wrong_update(
-                evidence.step, rank, None, f"rank {rank} {what}.", remedy, splits_replicas=True
-            )
+            seen = f"rank {rank} {what}."
+            yield wrong_update(evidence.step, rank, None, seen, remedy, splits_replicas=True)
             return
 
 
@@ -94,39 +87,35 @@ def untouched_weights(ranks: Sequence[RunEvidence], are_whole: bool) -> Iterator
 
 def shared_updates(ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
     """Where each rank updates only some of the weights, all must have all of them afterwards."""
-    step = ranks[0].step
+    violation = partial(Violation, Stage.UPDATE, Cause.REPLICAS_DIFFER, ranks[0].step)
     hashes = [evidence.updated_weights for evidence in ranks]
     for rank, name in replicas.unlike(hashes, hashes[0] or {}):
         seen = f"rank {rank}'s {name} differs from rank 0's after the update."
         remedy = "Each rank updates only its own shard, so gather the weights after every update."
-        yield Violation(
-            Stage.UPDATE, Cause.REPLICAS_DIFFER, step, rank, name, seen, remedy, splits_replicas=True
-        )
+        yield violation(rank, name, seen, remedy, splits_replicas=True)
 
 
 class ScheduledRates:
     """The learning rates must be the schedule's. This rule scales and warms them up from its own evidence."""
 
-    def __init__(self, recipe: Recipe, plan: Plan, model: nn.Module, holders: int = 1) -> None:
-        """`model` is a plain one, which no backend has wrapped. The run's gradient is in `holders` shards."""
+    def __init__(self, recipe: Recipe, plan: Plan, model: nn.Module) -> None:
+        """`model` is a plain one, which no backend has wrapped."""
         self.scaling = Scaling(recipe, plan)
-        self._holders = holders
-        self._needs_norms = recipe.needs_norms
         self._schedule = Schedule(recipe, plan, model)
         self._tensors = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
-    def __call__(self, ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
-        step = ranks[0].step
-        factors = self.scaling.factors(step, self._norms(ranks) if self._needs_norms else None)
+    def __call__(self, ranks: Sequence[RunEvidence], holders: int = 1) -> Iterator[Violation]:
+        """The run's gradient is in `holders` shards."""
+        step, norms = ranks[0].step, None
+        if ranks[0].sums.local_squares:  # the rates depend on them
+            count = sum(len(evidence.samples) for evidence in ranks)
+            of_each = np.sum([evidence.sums.local_squares for evidence in ranks], axis=0) / count
+            of_mean = np.sum([evidence.sums.delivered_squares for evidence in ranks[:holders]], axis=0)
+            norms = Norms(of_each, of_mean if count > 1 else of_each)
+        factors = self.scaling.factors(step, norms)
         scheduled = [group["lr"] for group in self._schedule.settings(step, factors)]
         if not ranks[0].is_skipped:
             yield from replicas.equal_rates(ranks, scheduled, self._tensors if len(factors) > 1 else ())
-
-    def _norms(self, ranks: Sequence[RunEvidence]) -> Norms:
-        count = sum(len(evidence.samples) for evidence in ranks)
-        of_each = np.sum([evidence.sums.local_squares for evidence in ranks], axis=0) / count
-        of_mean = np.sum([evidence.sums.delivered_squares for evidence in ranks[: self._holders]], axis=0)
-        return Norms(of_each, of_mean if count > 1 else of_each)
 
 
 class PlannedSamples:
@@ -170,9 +159,8 @@ class PlannedSamples:
             self._seen[:] = False
         found += self._duplicates(drawn, step)
         if not found and not as_planned and self._follows_order:
-            add(
-                Cause.UNEXPLAINED, "the ranks drew other samples than the seed gives.", "Look at the sampler."
-            )
+            seen = "the ranks drew other samples than the seed gives."
+            add(Cause.UNEXPLAINED, seen, "Look at the sampler.")
         self._follows_order &= not found
 
         shared = list(replicas.distinct_random_states(ranks))
@@ -203,12 +191,8 @@ class PlannedSamples:
             seen = f"ranks {listed(alike)} drew the same {len(first.indices)} samples."
             remedy = replicas.SHARE_THE_DATA
         elif self._plan.samples_per_epoch >= len(self._seen) + self._plan.world_size:
-            remedy = (
-                "Each rank goes through all the data by itself. Share it out, as DistributedSampler does."
-            )
+            remedy = _ALL_THE_DATA
         else:
-            remedy = (
-                "A sampler that pads to even out the ranks does this: let the last step be short, or drop it."
-            )
+            remedy = _PADDING
         figures: dict[str, float] = {"repeats": repeats}
         yield Violation(Stage.DATA, Cause.DUPLICATE_SAMPLES, step, first.rank, None, seen, remedy, figures)

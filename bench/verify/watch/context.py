@@ -12,9 +12,8 @@ from bench.errors import BadInput, not_one_of
 from bench.probe.models import parameters_of, unwrapped_optimizer
 from bench.records import Cause
 from bench.verify.bounds import COMPRESSIONS
-from bench.verify.ledger import Ledger
-from bench.verify.watch.watched import Watched
-from bench.verify.watch.watcher import Watcher, WatchSettings, is_alone
+from bench.verify.watch.verifier import Findings, Watched
+from bench.verify.watch.watcher import Watcher, is_alone
 
 __all__ = ["Watched", "watch"]
 
@@ -42,13 +41,11 @@ def watch(
     expected = [expect] if isinstance(expect, str) else list(expect)
     optimizer = unwrapped_optimizer(optimizer)
     _refuse_bad_arguments(model, optimizer, every, expected, compression, timeout)
-    seconds = min(float(timeout), _LONGEST_TIMEOUT)
-    watcher = Watcher(
-        WatchSettings(model, optimizer, every, COMPRESSIONS[compression], seconds), Ledger(expected)
-    )
+    findings = Findings(expected, COMPRESSIONS[compression])
+    watcher = Watcher(findings, model, optimizer, every, min(float(timeout), _LONGEST_TIMEOUT))
     try:
         watcher.guarded(watcher.start)()
-        yield watcher.result
+        yield findings.result
         watcher.guarded(watcher.conclude)()
     except SystemExit as request:
         if not request.code:
@@ -62,10 +59,8 @@ def _refuse_bad_arguments(
     model: Any, optimizer: Any, every: int, expected: list[str], compression: str, timeout: Any
 ) -> None:
     if not (isinstance(model, nn.Module | None) and isinstance(optimizer, Optimizer | None)):
-        raise BadInput(
-            "watch takes an nn.Module and a torch optimizer. Call "
-            "bench.watch(model, optimizer), or bench.watch() to have them found."
-        )
+        remedy = "Call bench.watch(model, optimizer), or bench.watch() to have them found."
+        raise BadInput(f"watch takes an nn.Module and a torch optimizer. {remedy}")
     if type(every) is not int or every < 1:
         raise BadInput(f"every={every} is not a whole number from 1 on. Use every=100, say.")
     if not (isinstance(timeout, Real) and float(timeout) > 0):
@@ -75,11 +70,9 @@ def _refuse_bad_arguments(
             raise not_one_of("expect", cause, list(Cause))
     if compression not in list(COMPRESSIONS):
         raise not_one_of("compression", compression, list(COMPRESSIONS))
-    if model is None or optimizer is None:
-        return
     # Among several ranks, or if all are flat, they may be shards of this model's.
-    held = parameters_of(optimizer) if hasattr(optimizer, "param_groups") else []
-    if is_alone() and set(model.parameters()).isdisjoint(held) and any(p.dim() > 1 for p in held):
-        raise BadInput(
-            "The optimizer holds none of this model's parameters. Pass the two that belong together."
-        )
+    held = parameters_of(optimizer) if optimizer and hasattr(optimizer, "param_groups") else []
+    is_foreign = model is not None and set(held).isdisjoint(model.parameters())
+    if is_foreign and is_alone() and any(parameter.dim() > 1 for parameter in held):
+        remedy = "Pass the two that belong together."
+        raise BadInput(f"The optimizer holds none of this model's parameters. {remedy}")

@@ -1,9 +1,12 @@
-"""Checks a watched step's exchange, and if it is wrong, gathers what `causes.exchange` needs to say why.
+"""Holds the gradient that reached a watched optimizer against the float64 mean of the ranks' own.
 
-What the ranks saw of their shards is first joined, so that the rules for whole tensors apply.
+A script may unscale or clip it on the way. So each element need only be the mean times a factor that its
+tensor shares, or the tensor's largest magnitude, and `rules.scale` judges what the factor may be. If no
+factor fits, `causes.exchange` says why. Shards are first joined, so that the rules for whole tensors apply.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +16,13 @@ from torch import Tensor
 
 from bench.probe.hooks import Unwatchable
 from bench.records import Cause
-from bench.system.collectives import using_group
 from bench.verify.bounds import Reduction, unit_roundoff
 from bench.verify.causes import exchange as causes
 from bench.verify.causes.exchange import Mismatch
-from bench.verify.elementwise import Exchange, Flat
+from bench.verify.elementwise import Exchange, Gradients, packed
 from bench.verify.evidence import FactorFit, Hashes, WatchEvidence
 from bench.verify.ledger import Doubt, Stage, Streak, Violation
 from bench.verify.rules.scale import ScaleRule, StepLosses
-from bench.verify.watch.fit import fit_factors
 from bench.verify.watch.gradients import StepGradients
 from bench.verify.watch.meeting import Meeting
 
@@ -30,7 +31,11 @@ _VAGUE = (Cause.UNEXPLAINED, Cause.CORRUPT_GRADIENT, Cause.UNEQUAL_WEIGHTING, Ca
 _STEPS_WITHOUT_A_GRADIENT = 32
 # The bound grows with the ranks and passes. From here on it would pass half the mean for the whole.
 _USELESS_BOUND = 0.5
-_MOST_GATHERED = 1 << 22
+_BLOCK_ELEMENTS = 1 << 22
+# Where the mean stands less than this many bounds above rounding, it cannot show a factor.
+_LEAST_SIGNAL = 30
+
+_Report = tuple[Violation, int, float]  # a rank's diagnosis, its wrong elements, and the largest weight
 
 
 class ScaledExchangeCheck:
@@ -49,9 +54,11 @@ class ScaledExchangeCheck:
         losses = StepLosses(ranks)
         reduction = self._reduction(own, losses)
         self.widest_bound = max(self.widest_bound, reduction.bound.relative)
-        gradients = self._with_whole_sketches(own, ranks) if own.sharded else own
-        mine = list(fit_factors(gradients, reduction, self._meeting))
-        fits = self._meeting.all_gather("fits", mine, list[FactorFit])
+        my_shards = _my_shards(own, ranks)
+        if own.sharded:  # the sketches of a tensor's shards add up to the tensor's
+            sketches = self._meeting.all_reduce(my_shards.clone()).split([own.sizes[n] for n in own.sharded])
+            own.delivered |= zip(own.sharded, sketches, strict=True)
+        fits = self._meeting.all_gather("fits", list(self._fit_factors(own, reduction)), list[FactorFit])
 
         def mismatch(rank: int, tensor: str) -> Mismatch:
             changed = {fit.tensor for fit in fits[rank] if fit.factor is None or fit.precision}
@@ -61,15 +68,19 @@ class ScaledExchangeCheck:
         misfits = [[fit.tensor for fit in of_rank if fit.factor is None] for of_rank in fits]
         if any(misfits):
             where = next(mismatch(rank, tensors[0]) for rank, tensors in enumerate(misfits) if tensors)
-            clipped = self._clipped_apart(own, ranks, reduction, where, losses) if own.sharded else None
+            clipped = self._clipped_apart(own, my_shards, reduction, where, losses) if own.sharded else None
             if clipped:
                 return [clipped]
-            found = self._diagnose(gradients, reduction, where, losses)
+            found = self._diagnose(own, reduction, where, losses)
             return [_allowing_for_intent(found, where, on_every_rank=all(misfits))]
 
         wrong = self.scale.first_wrong(fits[0], losses)
         if not wrong:
-            return [*self.gone.add(None, step), *_if_useless(reduction)]
+            decided = self.gone.add(None, step)
+            if reduction.bound.relative >= _USELESS_BOUND:
+                seen = f"The rounding of so many terms in {reduction.compressed_to} could hide a mistake."
+                decided.append(Doubt(f"{seen} Exchange the gradients in float32.", Stage.EXCHANGE))
+            return decided
         tensor, factor = wrong
         where = mismatch(0, tensor)
         if factor:
@@ -87,51 +98,59 @@ class ScaledExchangeCheck:
         terms = (losses.ranks + 1) * losses.passes + 2
         return Reduction(wide, terms, losses.ranks, compressed_to=None if wide == coarsest else coarsest)
 
-    def _with_whole_sketches(self, own: StepGradients, ranks: Sequence[WatchEvidence]) -> StepGradients:
-        """Add the sketches of each tensor's delivered shards up to that of the tensor."""
-        sketches = self._meeting.all_reduce(_my_shards(own, ranks)).split([own.sizes[n] for n in own.sharded])
-        return replace(own, delivered=own.delivered | dict(zip(own.sharded, sketches, strict=True)))
+    def _fit_factors(self, own: StepGradients, reduction: Reduction) -> Iterator[FactorFit]:
+        """Yield a fit for each block of a tensor, unless it is right and all but zero."""
+        tops = {n: float(g.abs().max()) for n, g in own.delivered.items() if g is not None and g.numel()}
+        sums, magnitudes, got = (own.flat(x, own.sizes) for x in (own.sums, own.magnitudes, own.delivered))
+        blocks = [
+            (name, span[start : start + _BLOCK_ELEMENTS])
+            for name, span in zip(own.sizes, sums.held, strict=True)
+            for start in range(0, len(span), _BLOCK_ELEMENTS)
+        ]
+        bound = reduction.bound
+        # Small tensors travel together, since the ranks must meet before each message.
+        for bucket in packed(blocks, lambda block: len(block[1]), _BLOCK_ELEMENTS):
+            lengths = [len(span) for _, span in bucket]
+            local = torch.stack([flat.read(bucket[0][1].start, sum(lengths)) for flat in (sums, magnitudes)])
+            means = self._meeting.all_reduce(local).div_(reduction.divisor).split(lengths, 1)
+            for (name, span), (mean, magnitude) in zip(bucket, means, strict=True):
+                allowed = magnitude * bound.relative + bound.absolute
+                block = got.read(span.start, len(span))
+                if not ((block - mean).abs() <= allowed).all():
+                    yield FactorFit(name, *_fit(block, mean, allowed, tops.get(name, 0), reduction.divisor))
+                elif (mean / allowed).norm() >= _LEAST_SIGNAL:
+                    yield FactorFit(name, 1)
 
     def _clipped_apart(
-        self,
-        own: StepGradients,
-        ranks: Sequence[WatchEvidence],
-        reduction: Reduction,
-        where: Mismatch,
-        losses: StepLosses,
+        self, own: StepGradients, mine: Tensor, reduction: Reduction, where: Mismatch, losses: StepLosses
     ) -> Violation | None:
         """Gather a sample of each rank's shards, to see whether each has clipped them by their own norm."""
-        mine = _my_shards(own, ranks)
-        stride = 1 + len(mine) * len(ranks) // _MOST_GATHERED
-        local = torch.stack([_in_a_row(own, own.sums), _in_a_row(own, own.magnitudes)])
-        mean, magnitude = self._meeting.all_reduce(local)[:, ::stride].numpy() / len(ranks)
+        stride = 1 + len(mine) * losses.ranks // _BLOCK_ELEMENTS
+        local = torch.stack([_sketches(own, own.sums), _sketches(own, own.magnitudes)])
+        mean, magnitude = self._meeting.all_reduce(local)[:, ::stride].numpy() / losses.ranks
         shards = np.array(self._meeting.all_gather("shards", mine[::stride].tolist(), list[float]))
         allowed = magnitude * reduction.bound.relative + reduction.bound.absolute
         return causes.shards_clipped_apart(where, shards * losses.loss.by_scaler / allowed, mean / allowed)
 
     def _diagnose(
-        self, gradients: StepGradients, reduction: Reduction, where: Mismatch, losses: StepLosses
+        self, own: StepGradients, reduction: Reduction, where: Mismatch, losses: StepLosses
     ) -> Violation:
         """Diagnose as for a run: first as if unscaled, then as if clipped by the ranks' largest weight."""
-        sizes = list(gradients.sizes.values())
-        delivered = Flat([gradients.delivered[name] for name in gradients.sizes], sizes, reduction.dtype)
+        delivered = own.flat(own.delivered, own.sizes, reduction.dtype)
         factor = 1 / losses.loss.by_scaler
         attempts: list[tuple[bool, int, Violation]] = []
         for _ in range(2):
-            local = [factor * gradients.sums[n] if n in gradients.sums else None for n in gradients.sizes]
-            self._meeting.barrier()
-            with using_group(self._meeting.group):
-                errors = Exchange([Flat(local, sizes, reduction.dtype)], delivered, reduction).inspect()
+            local = own.flat({name: factor * g for name, g in own.sums.items()}, own.sizes, reduction.dtype)
+            with self._meeting.together():
+                errors = Exchange([local], delivered, reduction).inspect()
             clip, largest = causes.infer_clipping(errors, losses.ranks)
             wrong = sum(tensor.wrong for tensor in errors)
             found = causes.corruption(where, where.tensor)
             if wrong and dist.get_rank() == where.rank:
                 found = causes.diagnose(replace(where, clip=clip), errors)
-            if found.cause == Cause.PRECISION_LOSS and not _is_rounded(gradients.delivered[where.tensor]):
+            if found.cause == Cause.PRECISION_LOSS and not _is_rounded(own.delivered[where.tensor]):
                 found = causes.corruption(where, where.tensor)
-            reports: list[tuple[Violation, int, float]] = self._meeting.all_gather(
-                "diagnosis", (found, wrong, largest), tuple[Violation, int, float]
-            )
+            reports: list[_Report] = self._meeting.all_gather("diagnosis", (found, wrong, largest), _Report)
             found, wrong, largest = reports[where.rank]
             if found.cause not in _VAGUE:
                 return found
@@ -173,19 +192,30 @@ def _my_shards(own: StepGradients, ranks: Sequence[WatchEvidence]) -> Tensor:
             raise Unwatchable(f"the shards of {name} do not make up one tensor, as in subgroups.")
         if dist.get_rank() in holders.values():
             mine[name] = own.delivered[name]
-    return _in_a_row(own, mine)
+    return _sketches(own, mine)
 
 
-def _in_a_row(own: StepGradients, sketches: Mapping[str, Tensor | None]) -> Tensor:
-    sizes = [own.sizes[name] for name in own.sharded]
-    return Flat([sketches.get(name) for name in own.sharded], sizes, torch.float64).read(0, sum(sizes))
+def _sketches(own: StepGradients, tensors: Gradients) -> Tensor:
+    """Return those of the tensors that are sketches, end to end."""
+    flat = own.flat(tensors, own.sharded)
+    return flat.read(0, flat.edges[-1])
 
 
-def _if_useless(reduction: Reduction) -> list[Doubt]:
-    if reduction.bound.relative < _USELESS_BOUND:
-        return []
-    seen = f"The rounding of so many terms in {reduction.compressed_to} could hide a mistake."
-    return [Doubt(f"{seen} Exchange the gradients in float32.", Stage.EXCHANGE)]
+def _fit(got: Tensor, mean: Tensor, allowed: Tensor, top: float, ranks: int) -> tuple[float | None, float]:
+    """Return the factor that takes the mean to `got`, and its precision. Elements at `top` may be clamped."""
+    at_top = (got.abs() == top) & (got * mean > 0)
+    # A factor above 1 takes smaller elements to the top too.
+    for clamped in (at_top & (mean.abs() > top), at_top):
+        weighted = (mean / allowed).masked_fill(clamped, 0)
+        signal = float(weighted.norm())
+        if signal < _LEAST_SIGNAL:
+            return (1, math.inf) if (got.abs() <= ranks * (mean.abs() + allowed)).all() else (None, 0)
+        factor = float(weighted.dot(got / allowed)) / signal**2
+        slack = 2 * abs(factor) * allowed + torch.finfo(torch.float32).tiny
+        fits = ((got - factor * mean).abs() <= slack) | (clamped & (factor * mean.abs() >= top))
+        if math.isfinite(factor) and fits.all():
+            return factor, max(1e-6, 4 / signal)
+    return None, 0
 
 
 def _is_rounded(gradient: Tensor | None) -> bool:
@@ -201,10 +231,8 @@ def _allowing_for_intent(found: Violation, where: Mismatch, on_every_rank: bool)
     """Soften a diagnosis, since a script may do what it likes to the mean if all ranks do the same."""
     if where.ranks_agree and found.cause in _VAGUE:
         changed = replace(found, seen=f"{where.subject} is the same on all ranks, but is not their mean.")
-        return changed.as_doubt(
-            "The script may mean to change it, as by noise, masks, weights for the ranks or clipping in "
-            "between."
-        )
+        ways = "noise, masks, weights for the ranks or clipping in between"
+        return changed.as_doubt(f"The script may mean to change it, as by {ways}.")
     if not where.ranks_agree and found.cause in (Cause.MISSING_RANK, Cause.UNEQUAL_WEIGHTING):
         raise Unwatchable("the ranks average over different sets of ranks, as in subgroups.")
     if found.cause in _VAGUE and on_every_rank:

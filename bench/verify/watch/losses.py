@@ -14,7 +14,6 @@ from bench.probe.private.autograd import elements_averaged, is_mean_loss, second
 from bench.probe.shards import is_ordinary
 from bench.verify.evidence import Loss
 
-_MOST_FACTORS = 6
 _PRODUCT, _QUOTIENT, _SUM = "MulBackward0", "DivBackward0", "AddBackward0"
 _MEANS = ("MeanBackward0", "MeanBackward1")
 _TRANSPARENT = ("CloneBackward0", "ToCopyBackward0", "NegBackward0")
@@ -27,8 +26,8 @@ def describe_loss(backward: BackwardPass) -> Loss:
     if len(backward.outputs) > 1 or not (_is_number(loss) and _is_number(seed) and seed == 1):
         return Loss(by_scaler)
     constants, is_mean = _last_constants(loss.grad_fn)
-    by_script = [constant for constant in constants if constant not in (0, 1, by_scaler)]
-    return Loss(by_scaler, tuple(by_script[:_MOST_FACTORS]), is_mean, float(loss.detach()))
+    by_script = tuple(constant for constant in constants if constant not in (0, 1, by_scaler))
+    return Loss(by_scaler, by_script, is_mean, float(loss.detach()))
 
 
 def _is_number(value: object) -> bool:

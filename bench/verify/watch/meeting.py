@@ -10,7 +10,7 @@ import atexit
 import json
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -37,7 +37,7 @@ class Meeting:
     """One block's collectives, over a gloo group of its own. Each returns on all ranks or raises on all."""
 
     def __init__(self, timeout: float, cleanup: ExitStack) -> None:
-        self.group: Any = None  # until the first collective
+        self._group: Any = None  # until the first collective
         self._timeout = timeout
         self._cleanup = cleanup
         self._world = dist.group.WORLD
@@ -62,21 +62,40 @@ class Meeting:
         """Return every rank's value, of the type `kind`, if all are at the same place in the training."""
         if not self.world_exists:
             raise Unwatchable(DESTROYED)
-        if self.group is None:  # only now are all ranks known to have made the same groups of their own
+        if self._group is None:  # only now are all ranks known to have made the same groups of their own
             self._connect()
-        self.barrier()
-        with using_group(self.group):
+        with self.together():
             gathered = all_gather_object((place, msgspec.Raw(encode(value))), tuple[str, msgspec.Raw])
         if any(other != place for other, _ in gathered):
             raise Unwatchable(_UNEQUAL)
         return [msgspec.msgpack.decode(content, type=kind) for _, content in gathered]
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        self.barrier()
-        with using_group(self.group):
+        with self.together():
             return all_reduce(tensor)
 
-    def barrier(self) -> None:
+    def together(self) -> AbstractContextManager[None]:
+        """Wait for all ranks, and return a context in which collectives go over the block's group."""
+        self._barrier()
+        return using_group(self._group)
+
+    def end(self, reason: str) -> str:
+        """Release the other ranks, and return the first reason that any rank gave."""
+        with suppress(RuntimeError):  # the store ends with the process that serves it
+            while True:
+                passed, first_reason = self._state()
+                if first_reason:
+                    return first_reason
+                self._cancel(passed + 1, reason)
+        return reason
+
+    def leave(self) -> None:
+        """End the watchdog's thread."""
+        self._is_over.set()
+        self._watchdog.join(self._timeout)
+        atexit.unregister(self.leave)
+
+    def _barrier(self) -> None:
         _arrivals[self._name] += 1
         number = _arrivals[self._name]
         if self._store.add("arrived", 1) == number * self._ranks:
@@ -97,30 +116,14 @@ class Meeting:
                 has_called_watchdogs = True
             time.sleep(min(0.05, 1e-4 + waited / 10))
 
-    def end(self, reason: str) -> str:
-        """Release the other ranks, and return the first reason that any rank gave."""
-        with suppress(RuntimeError):  # the store ends with the process that serves it
-            while True:
-                passed, first_reason = self._state()
-                if first_reason:
-                    return first_reason
-                self._cancel(passed + 1, reason)
-        return reason
-
-    def leave(self) -> None:
-        """End the watchdog's thread."""
-        self._is_over.set()
-        self._watchdog.join(self._timeout)
-        atexit.unregister(self.leave)
-
     def _connect(self) -> None:
         # Alone first, so that a rank without a usable interface fails before the others wait for it.
         dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=_SECONDS_TO_CONNECT))
-        self.barrier()
+        self._barrier()
         seconds = min(self._timeout, _SECONDS_TO_CONNECT + self._ranks / 10)
-        self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
-        self._cleanup.callback(lambda: dist.destroy_process_group(self.group) if self.world_exists else None)
-        self.group.set_timeout(timedelta(seconds=self._timeout))
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+        self._cleanup.callback(lambda: dist.destroy_process_group(self._group) if self.world_exists else None)
+        self._group.set_timeout(timedelta(seconds=self._timeout))
 
     def _state(self) -> tuple[int, str]:
         passed, _, reason = self._store.get("state").decode().partition(" ")

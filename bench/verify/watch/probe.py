@@ -19,26 +19,23 @@ from bench.probe.shards import GradientHooks, is_ordinary
 from bench.system.tensors import tensors_in
 from bench.system.tensors.fingerprints import by_name, fingerprint
 from bench.verify.evidence import LEAST_ELEMENTS, Loss, WatchEvidence
-from bench.verify.watch.gradients import GradientTally, StepGradients
+from bench.verify.watch.gradients import StepGradients
 from bench.verify.watch.losses import describe_loss
 from bench.verify.watch.trainee import GATHERED, Trainee, layout, require_whole_world
 
 
 class ScriptProbe(Listener):
-    """The probe of one step. Each of its hooks runs through `guarded`, and `cleanup` takes them all off."""
+    """The probe of one step. Each of its hooks runs through `guarded`, until `hooks` is closed."""
 
-    def __init__(self, trainee: Trainee, guarded: Guard, cleanup: ExitStack) -> None:
+    def __init__(self, trainee: Trainee, guarded: Guard) -> None:
         self.trainee = trainee
         self.named = {name: shard for name, shard in trainee.optimized().items() if shard.held.requires_grad}
+        self.gradients = StepGradients(self.named)
         self.is_late = False  # it began inside the optimizer's step
-        self._guarded = guarded
-        self._cleanup = cleanup
         self._held = {shard.held for shard in self.named.values()}
         self._models = [unwrapped_model(model.outermost) for model in trainee.models]
         self._prefixes = {module: prefix for prefix, module in trainee.modules()}
-
         self._seen = WatchEvidence(0)
-        self._tally = GradientTally(self.named)
         self._losses: list[Loss] = []  # of the passes that reached this optimizer's parameters
         self._next_loss: Loss | None = None  # of the running pass, until it has
         self._first_called: nn.Module | None = None
@@ -47,15 +44,15 @@ class ScriptProbe(Listener):
         # The modules whose buffers are still to be hashed. A norm's are hashed again at its own call, since
         # the model itself may have broadcast them by then.
         self._unseen = {*self._models, *(layer for layer in self._prefixes if hasattr(layer, "running_mean"))}
+        with ExitStack() as stack:
+            on_tensors = GradientHooks(guarded(self._see_gradient))
+            stack.callback(on_tensors.remove)
+            on_tensors.add(self.named, trainee.modules())
+            for listener in (on_tensors, self):
+                stack.enter_context(listening(listener, guarded))
+            self.hooks = stack.pop_all()
 
-    def attach(self) -> None:
-        hooks = GradientHooks(self._guarded(self._see_gradient))
-        self._cleanup.callback(hooks.remove)
-        hooks.add(self.named, self.trainee.modules())
-        for listener in (hooks, self):
-            self._cleanup.enter_context(listening(listener, self._guarded))
-
-    def evidence(self, before: WatchEvidence) -> tuple[WatchEvidence, StepGradients]:
+    def evidence(self, before: WatchEvidence) -> WatchEvidence:
         """Return what was seen, once the gradients have reached the optimizer. `before` has the weights."""
         optimizer = self.trainee.optimizer
         now = self.trainee.parameters()
@@ -71,7 +68,8 @@ class ScriptProbe(Listener):
         shared = () if is_wrapped else ("running_mean", "running_var")
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         delivered = ((n, s.gradient.detach().to_dense()) for n, s in named.items() if s.gradient is not None)
-        evidence = replace(
+        self.gradients.deliver(named, self.trainee.mixed_precision())
+        return replace(
             self._seen,
             step=before.step,
             weights=before.weights,
@@ -84,11 +82,10 @@ class ScriptProbe(Listener):
             passes=len(self._losses),
             missed_passes=self.is_late and not self._losses,
             loss=loss,
-            local_gradients=by_name(self._tally.sums),
-            left_over=self._tally.left_over,
-            is_finite=all(bool(magnitude.isfinite().all()) for magnitude in self._tally.magnitudes.values()),
+            local_gradients=by_name(self.gradients.sums),
+            left_over=self.gradients.left_over,
+            is_finite=all(bool(terms.isfinite().all()) for terms in self.gradients.magnitudes.values()),
         )
-        return evidence, self._tally.beside(named, self.trainee.mixed_precision())
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if is_in_backward():
@@ -108,21 +105,18 @@ class ScriptProbe(Listener):
             self._see_buffers(module)
 
     def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if (
-            torch.is_grad_enabled()
-            and not is_in_backward()
-            and any(module is model for model in self._models)
-        ):
+        is_model = any(module is model for model in self._models)
+        if is_model and torch.is_grad_enabled() and not is_in_backward():
             self._see_inputs(module, (args, kwargs))
 
     def before_backward(self, backward: BackwardPass) -> None:
         self._next_loss = describe_loss(backward)
-        self._tally.before_pass(is_first=not self._losses)
-        if not self._tally.sums:
+        self.gradients.before_pass(is_first=not self._losses)
+        if not self.gradients.sums:
             self._losses = []
 
     def after_backward(self, backward: BackwardPass) -> None:
-        self._tally.after_pass()
+        self.gradients.after_pass()
 
     def _see_buffers(self, module: nn.Module) -> None:
         hashes = {
@@ -152,7 +146,7 @@ class ScriptProbe(Listener):
         if self._next_loss:
             self._losses.append(self._next_loss)
             self._next_loss = None
-        self._tally.add(name, gradient)
+        self.gradients.add(name, gradient)
 
     def _random_state(self) -> int:
         device = next(self._models[0].parameters()).device

@@ -1,4 +1,4 @@
-"""Applies the rules to a watched script.
+"""Applies the rules to a watched script, and words the result.
 
 There is no reference, and the script's intent is unknown. So what it may mean to do stands only once later
 steps confirm it: by a streak, or by driving the replicas apart.
@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from bench.errors import plural
 from bench.probe.hooks import Unwatchable
-from bench.records import Verdict
+from bench.records import Finding, Verdict
 from bench.verify.bounds import unit_roundoff
 from bench.verify.evidence import LEAST_ELEMENTS, WatchEvidence
 from bench.verify.ledger import STAYED_EQUAL, UNCONFIRMED, Doubt, Ledger, Note, Stage, Streak, Violation
@@ -23,44 +24,91 @@ from bench.verify.watch.trainee import NEEDS_REPLICAS
 _STEPS_WITHOUT_ZEROING = 32
 _BOUND_WORTH_SAYING = 1e-3  # as with 16 bits. That of float32 is about a millionth
 _BLIND = "All ranks' own gradients were equal. If a hook exchanges them, it ran before they could be seen."
+_NO_BACKWARD = "No backward pass was seen before a step, so its exchange was not checked."
+_NO_FORWARD = "The model was not called as a whole, so its inputs and buffers were not seen."
 _NOT_CALLED = "the inputs and buffers of a model that was not called as a whole"
+_CHECKED = ", and in them no replicas differed and the optimizer got the mean of the ranks' gradients"
+_NEEDS_A_TWIN = (
+    "whether each rank's own gradient, the weighting of the loss, the schedule and the samples are those of "
+    "one process, which `python -m bench check` finds out"
+)
 
 
 @dataclass
+class Watched:
+    """The outcome of one block, which is the same on every rank.
+
+    The verdict and `not_checked` are final only when the `with` block has ended.
+    """
+
+    verdict: Verdict = Verdict.UNCHECKED
+    finding: Finding | None = None
+    notes: list[str] = field(default_factory=list)
+    steps: int = 0
+    steps_checked: int = 0
+    not_checked: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if self.finding:
+            first = said(self.finding)
+        else:
+            first = f"lockstep: {self.verdict}: {self.steps_checked} of {self.steps} steps were checked"
+            first += "." if self.verdict == Verdict.UNCHECKED else f"{_CHECKED}."
+        if self.not_checked:
+            first += "\nlockstep: " if self.finding else " "
+            first += f"Not checked: {'; '.join(self.not_checked)}."
+        return "\n".join([first, *(f"lockstep: note: {note}" for note in self.notes)])
+
+
+def said(finding: Finding) -> str:
+    return f"lockstep: different: {finding.message} ({finding.cause})"
+
+
 class Findings:
-    """What the verifiers of one block share. There is one verifier for each optimizer."""
+    """What the verifiers of one block share, and the `result` that they make. Each has one optimizer."""
 
-    ledger: Ledger
-    verifiers: list["ScriptVerifier"] = field(default_factory=list)
-    gaps: dict[str, None] = field(default_factory=dict)  # what was not checked, as an ordered set
-    is_lossy: bool = False
+    def __init__(self, expected_causes: Sequence[str], compressed_to: torch.dtype | None) -> None:
+        self.result = Watched()
+        self.ledger = Ledger(expected_causes)
+        self.verifiers: list[ScriptVerifier] = []  # in the order of their first steps, which all ranks share
+        self.gaps = {_NEEDS_A_TWIN: None}  # what was not checked, as an ordered set
+        self.compressed_to = compressed_to
+        self.is_lossy = bool(compressed_to)
 
-    @property
-    def steps_checked(self) -> int:
-        return sum(verifier.steps_checked for verifier in self.verifiers)
+    def update(self) -> None:
+        """Bring the result up to date, which the script may read at any time."""
+        self.result.finding = self.ledger.finding
+        self.result.notes = self.ledger.notes()
+        self.result.steps_checked = sum(verifier.steps_checked for verifier in self.verifiers)
+        if self.result.finding:
+            self.result.verdict = Verdict.DIFFERENT
 
-    def verdict(self) -> Verdict:
-        """Return the block's verdict. It cannot pass unless a step of every optimizer was checked."""
-        ledger = self.ledger
+    def conclude(self) -> None:
+        """Give the block's verdict. It cannot pass unless a step of every optimizer was checked."""
+        ledger, count = self.ledger, len(self.verifiers)
         missed = sum(not verifier.steps_checked for verifier in self.verifiers)
-        if not self.verifiers:
+        if not count:
             ledger.add(Note("No torch optimizer stepped inside the block."))
-        elif missed and not (ledger.is_in_doubt or ledger.waived):
-            whose = f" of {missed} of the {len(self.verifiers)} optimizers" if self.steps_checked else ""
+        elif missed and ledger.is_clear:
+            whose = f" of {missed} of the {count} optimizers" if missed < count else ""
             ledger.add(Doubt(f"No step{whose} could be checked."))
-        verdict = ledger.verdict(checked=self.steps_checked > 0, lossy=self.is_lossy)
+        verdict = ledger.verdict(checked=missed < count, lossy=self.is_lossy)
         # Nothing was compared with one process, so the ranks are only known to agree with each other.
-        return Verdict.CONSISTENT if verdict == Verdict.EQUIVALENT else verdict
+        self.result.verdict = Verdict.CONSISTENT if verdict == Verdict.EQUIVALENT else verdict
 
-    def abandon(self) -> None:
-        for verifier in self.verifiers:
-            verifier.abandon()
+    def list_what_was_not_checked(self) -> None:
+        others = self.result.steps - self.result.steps_checked
+        if self.result.finding:
+            self.gaps["anything after this finding"] = None
+        elif others > 0:
+            self.gaps[f"the exchange in {plural(others, 'step')}"] = None
+        self.result.not_checked = list(self.gaps)
 
 
 class ScriptVerifier:
     """Judges one optimizer's steps. All ranks must call `before_update`, `after_update` and `conclude`."""
 
-    def __init__(self, meeting: Meeting, findings: Findings, compressed_to: torch.dtype | None) -> None:
+    def __init__(self, meeting: Meeting, findings: Findings) -> None:
         self.steps_checked = 0
         self.saw_distinct_inputs = False
         # This is what would drive the replicas apart. It stands once they are apart at the next step.
@@ -70,13 +118,11 @@ class ScriptVerifier:
         self._ledger = findings.ledger
         self._number = len(findings.verifiers)
         findings.verifiers.append(self)
-        findings.is_lossy |= bool(compressed_to)
-        self._exchange = ScaledExchangeCheck(meeting, compressed_to)
+        self._exchange = ScaledExchangeCheck(meeting, findings.compressed_to)
         expected = self._ledger.expected_causes
         self._duplicates = replicas.duplicates_streak(expected)
-        self._stale = Streak(
-            _STEPS_WITHOUT_ZEROING, "The script may mean to accumulate over steps.", expected
-        )
+        excuse = "The script may mean to accumulate over steps."
+        self._stale = Streak(_STEPS_WITHOUT_ZEROING, excuse, expected)
         self._streaks = self._duplicates, self._stale, self._exchange.gone
         self._were_equal = self._has_acquitted = self._saw_inputs = False
 
@@ -86,11 +132,11 @@ class ScriptVerifier:
         is_open = any(streak.first for streak in self._streaks)
         return is_open or (self.suspect is not None and not self._has_acquitted)
 
-    def before_update(self, evidence: WatchEvidence, gradients: StepGradients, is_partitioned: bool) -> None:
+    def before_update(self, evidence: WatchEvidence, own: StepGradients, is_partitioned: bool) -> None:
         """Judge a step up to its update. `is_partitioned` says that each rank updates a part for all."""
         ledger = self._ledger
         ranks = self._gather("step", evidence)
-        self._note_gaps(ranks, gradients, is_partitioned)
+        self._note_gaps(ranks, own, is_partitioned)
         self._check_weights(ranks)
         ledger.add(*replicas.equal_buffers(ranks))
         has_duplicates = self._check_inputs(ranks)
@@ -106,7 +152,7 @@ class ScriptVerifier:
         if overflowed:
             ledger.add(Note(f"At step {evidence.step} rank {overflowed[0]}'s own gradient was not finite."))
         if not stale and all(of_rank.is_finite and not of_rank.missed_passes for of_rank in ranks):
-            self._check_exchange(ranks, gradients, has_duplicates)
+            self._check_exchange(ranks, own, has_duplicates)
         self._add_or_suspect(replicas.equal_rates(ranks), splits_replicas=not is_partitioned)
 
     def after_update(self, evidence: WatchEvidence) -> None:
@@ -149,20 +195,16 @@ class ScriptVerifier:
                 raise Unwatchable(f"rank {rank}'s weights hold NaN.")
         return with_whole_hashes(ranks)
 
-    def _note_gaps(
-        self, ranks: Sequence[WatchEvidence], gradients: StepGradients, is_partitioned: bool
-    ) -> None:
+    def _note_gaps(self, ranks: Sequence[WatchEvidence], own: StepGradients, is_partitioned: bool) -> None:
         if not (ranks[0].saw_forward or any(of_rank.missed_passes for of_rank in ranks)):
             self.note_gap(_NOT_CALLED)
-            self._ledger.add(
-                Note("The model was not called as a whole, so its inputs and buffers were not seen.")
-            )
-        if gradients.sharded:
+            self._ledger.add(Note(_NO_FORWARD))
+        if own.sharded:
             self.note_gap("single elements of sharded gradients, whose sketches were compared")
         if is_partitioned:
             self.note_gap("the part of the update that only one rank makes")
-        finest = min(map(unit_roundoff, gradients.dtypes), default=1)
-        self._findings.is_lossy |= any(unit_roundoff(dtype) > finest for dtype in gradients.mixed_precision)
+        finest = min(map(unit_roundoff, own.dtypes), default=1)
+        self._findings.is_lossy |= any(unit_roundoff(dtype) > finest for dtype in own.mixed_precision)
 
     def _check_inputs(self, ranks: Sequence[WatchEvidence]) -> bool:
         """Look for ranks that got the same inputs, and return whether there are any."""
@@ -208,14 +250,10 @@ class ScriptVerifier:
             self._ledger.add(suspect.as_doubt(STAYED_EQUAL))
         self._ledger.add(*(observation for observation in found if isinstance(observation, Doubt)))
 
-    def _check_exchange(
-        self, ranks: Sequence[WatchEvidence], own: StepGradients, has_duplicates: bool
-    ) -> None:
+    def _check_exchange(self, ranks: list[WatchEvidence], own: StepGradients, has_duplicates: bool) -> None:
         """Check the exchange, and count the step as checked if that could have shown a mistake."""
         if not any(of_rank.passes for of_rank in ranks):
-            self._ledger.add(
-                Note("No backward pass was seen before a step, so its exchange was not checked.")
-            )
+            self._ledger.add(Note(_NO_BACKWARD))
             return
         for name in own.sharded:
             if name in ranks[0].gradients and not any(name in of_rank.local_gradients for of_rank in ranks):

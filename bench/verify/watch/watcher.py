@@ -8,8 +8,8 @@ the update and the weights after it.
 import os
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -20,35 +20,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.errors import format_error
 from bench.probe.hooks import BackwardPass, Hook, Listener, Unwatchable, is_accumulating, listening, patched
-from bench.probe.models import Model, Models, parameter_places, unwrapped_optimizer
+from bench.probe.models import Model, Models, parameters_of, unwrapped_optimizer
 from bench.probe.private import fsdp
 from bench.probe.private.optimizers import is_zero_redundancy, takes_step_hooks
 from bench.records import Verdict
 from bench.system.console import print_stderr
 from bench.verify.evidence import WatchEvidence
-from bench.verify.ledger import Doubt, Ledger, Note, Stage
+from bench.verify.ledger import Doubt, Note, Stage
 from bench.verify.watch.meeting import DESTROYED, Meeting
 from bench.verify.watch.probe import ScriptProbe
 from bench.verify.watch.trainee import Trainee, require_common_update
-from bench.verify.watch.verifier import Findings, ScriptVerifier
-from bench.verify.watch.watched import Watched, not_checked, said
+from bench.verify.watch.verifier import Findings, ScriptVerifier, said
 
 _MOST_OPTIMIZERS = 32
 _ALONE = "There is one rank, or init_process_group was not called in this process."
 _NO_FINAL_WEIGHTS = (
     "The process group was destroyed inside the block, so the final weights were not compared."
 )
-
-
-@dataclass(frozen=True)
-class WatchSettings:
-    """The arguments of `watch`, once they have been checked."""
-
-    model: nn.Module | None
-    optimizer: Optimizer | None
-    every: int
-    compressed_to: torch.dtype | None
-    timeout: float
 
 
 @dataclass(eq=False)
@@ -64,20 +52,13 @@ class _Followed:
     # During a checked step:
     probe: ScriptProbe | None = None
     weights: WatchEvidence | None = None  # from the call of `step` until the first update
-    hooks: ExitStack = field(default_factory=ExitStack)
-
-    def is_due(self, every: int) -> bool:
-        """Return whether the next step is to be checked."""
-        if not self.verifier:
-            return False
-        is_planned = self.steps.bit_count() == 1 or not self.steps % every
-        return is_planned or self.is_owed_a_check or self.verifier.needs_next_step
 
     def end_check(self) -> ScriptProbe | None:
         """Take the probe's hooks off, and return it if there was one."""
         probe, self.probe = self.probe, None
-        with suppress(Exception):
-            self.hooks.close()
+        if probe:
+            with suppress(Exception):
+                probe.hooks.close()
         return probe
 
     def release(self) -> None:
@@ -104,12 +85,14 @@ class _FirstPass(Listener):
 class Watcher(Listener):
     """Follows the optimizers of one block. It goes on counting their steps after watching has ended."""
 
-    def __init__(self, settings: WatchSettings, ledger: Ledger) -> None:
-        self.result = Watched()
+    def __init__(
+        self, findings: Findings, model: nn.Module | None, given: Optimizer | None, every: int, timeout: float
+    ) -> None:
+        """If the script has named a `model`, or has `given` an optimizer, it follows no others."""
         self.has_begun = False
-        self._settings = settings
-        self._ledger = ledger
-        self._findings = Findings(ledger)
+        self._findings = findings
+        self._model, self._given = model, given
+        self._every, self._timeout = every, timeout
         self._is_on = True
         self._is_stepping = False
         self._rank = 0
@@ -117,7 +100,7 @@ class Watcher(Listener):
         self._meeting: Meeting | None = None
         self._followed: list[_Followed] = []  # it outlives its optimizer
         self._by_optimizer = WeakIdKeyDictionary()
-        self._verified: list[_Followed] = []  # in the order of their first steps, which all ranks share
+        self._verified: dict[ScriptVerifier, _Followed] = {}
         self._until_the_end = ExitStack()
         self._until_a_step = ExitStack()
 
@@ -127,35 +110,32 @@ class Watcher(Listener):
         def run(*args: Any) -> Any:
             if not self._is_on or os.getpid() != self._process:  # a loader's worker inherits the hooks
                 return None
+            outcome = None
             try:
                 outcome = action(*args)
             except Unwatchable as reason:
                 self._end(str(reason))
             except Exception as error:
                 self._end(f"watch itself failed on rank {self._rank}, with {format_error(error)}")
-            else:
-                self._update_result()
-                if self._is_on and self.result.finding:
-                    self._stop()
-                    self._print(said(self.result.finding))
-                return outcome
-            return None
+            self._findings.update()
+            if self._is_on and self._findings.result.finding:
+                self._stop()
+                self._print(said(self._findings.result.finding))
+            return outcome
 
-        hook: Hook = uncompiled(run)
-        return hook
+        return cast(Hook, uncompiled(run))
 
     # The block's life.
 
     def start(self) -> None:
         """Put the hooks in place, as the block is entered."""
         is_joined = self._join() is not None
-        given = self._settings.optimizer
-        if given is not None and not takes_step_hooks(given):
-            raise Unwatchable(f"{type(given).__name__} takes no step hooks.")
+        if self._given is not None and not takes_step_hooks(self._given):
+            raise Unwatchable(f"{type(self._given).__name__} takes no step hooks.")
         self._until_the_end.enter_context(listening(self))
         if not is_joined:  # a block that makes the process group is likely to destroy it too
             self._until_the_end.enter_context(patched(dist, "destroy_process_group", self._destroy))
-        if is_joined and given is not None:
+        if is_joined and self._given is not None:
             self.begin()
         else:
             self._until_a_step.enter_context(listening(_FirstPass(self), self.guarded))
@@ -165,9 +145,8 @@ class Watcher(Listener):
         if self.has_begun or not self._join():
             return
         self.has_begun = True
-        given = self._settings.optimizer
-        models = Models.existing() if given is None else None
-        for optimizer in _outermost_optimizers(models) if models else [given]:
+        models = Models.existing() if self._given is None else None
+        for optimizer in _outermost_optimizers(models) if models else [self._given]:
             followed = self._follow(optimizer)
             if followed:
                 with suppress(Exception):  # it may never step. If it does, this is tried again
@@ -180,7 +159,7 @@ class Watcher(Listener):
             raise Unwatchable("an optimizer step did not return.")
         meeting = self._join()
         if not meeting:
-            self._ledger.add(Note(_ALONE))
+            self._findings.ledger.add(Note(_ALONE))
             self._stop()
             return
         if meeting.world_exists:
@@ -189,12 +168,11 @@ class Watcher(Listener):
             reason = meeting.end(_NO_FINAL_WEIGHTS)
             if reason != _NO_FINAL_WEIGHTS:
                 raise Unwatchable(reason)
-            self._ledger.add(Note(_NO_FINAL_WEIGHTS))
-        for followed in self._verified:
-            assert followed.verifier
+            self._findings.ledger.add(Note(_NO_FINAL_WEIGHTS))
+        for verifier, followed in self._verified.items():
             trainee = followed.trainee if meeting.world_exists else None
-            followed.verifier.conclude(trainee.weights(followed.steps) if trainee else None)
-        self.result.verdict = self._findings.verdict()
+            verifier.conclude(trainee.weights(followed.steps) if trainee else None)
+        self._findings.conclude()
         self._stop()
 
     def close(self) -> None:
@@ -208,14 +186,14 @@ class Watcher(Listener):
         for stack in (self._until_a_step, self._until_the_end):
             with suppress(Exception):
                 stack.close()
-        self.result.not_checked = not_checked(self.result, list(self._findings.gaps))
-        self._print(str(self.result))
+        self._findings.list_what_was_not_checked()
+        self._print(str(self._findings.result))
 
     def _join(self) -> Meeting | None:
         """Return the meeting, which is opened as soon as there are other ranks. It waits for none of them."""
         if not (self._meeting or is_alone()):
             self._rank = dist.get_rank()
-            self._meeting = Meeting(self._settings.timeout, self._until_the_end)
+            self._meeting = Meeting(self._timeout, self._until_the_end)
         return self._meeting
 
     def _destroy(self, original: Hook, group: Any = None) -> None:
@@ -227,7 +205,7 @@ class Watcher(Listener):
 
     def follows(self, optimizer: Optimizer) -> bool:
         if optimizer not in self._by_optimizer:
-            if self._settings.optimizer is None and len(self._followed) == _MOST_OPTIMIZERS:
+            if self._given is None and len(self._followed) == _MOST_OPTIMIZERS:
                 self.guarded(_refuse_more_optimizers)()
             with suppress(Exception):
                 self._follow(unwrapped_optimizer(optimizer))
@@ -238,19 +216,17 @@ class Watcher(Listener):
         if optimizer not in self._by_optimizer:
             if len(self._followed) == _MOST_OPTIMIZERS or not self._is_meant(optimizer):
                 return None
-            self._followed.append(_Followed(last_seen=self.result.steps))
+            self._followed.append(_Followed(last_seen=self._findings.result.steps))
             self._by_optimizer[optimizer] = self._followed[-1]
-        followed: _Followed = self._by_optimizer[optimizer]
-        return followed
+        return cast(_Followed, self._by_optimizer[optimizer])
 
     def _is_meant(self, optimizer: Optimizer) -> bool:
-        model, given = self._settings.model, self._settings.optimizer
-        if given is not None:
-            return optimizer is given
-        return model is None or not parameter_places(optimizer).keys().isdisjoint(map(id, model.parameters()))
+        if self._given is not None:
+            return optimizer is self._given
+        return self._model is None or not set(parameters_of(optimizer)).isdisjoint(self._model.parameters())
 
     def _trainee(self, optimizer: Any, models: Models | None = None) -> Trainee:
-        model = self._settings.model
+        model = self._model
         if model is not None and not fsdp.is_managed(model):
             return Trainee(optimizer, [Model("", model)])
         models = models or Models.existing()
@@ -274,70 +250,60 @@ class Watcher(Listener):
     def before_update(self, optimizer: Optimizer) -> None:
         followed = self._by_optimizer[optimizer]
         if followed.probe and followed.verifier:
-            self.guarded(self._check_update)(followed, optimizer)
+            weights, followed.weights = followed.weights, None
+            self.guarded(_check_update)(followed.verifier, followed.probe, weights)
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._is_stepping = False
-        followed = self._by_optimizer[optimizer]
-        probe = followed.end_check()
-        if probe and followed.verifier:
-            self.guarded(lambda: followed.verifier.after_update(probe.trainee.weights(followed.steps)))()
+        followed, result = self._by_optimizer[optimizer], self._findings.result
+        probe, verifier = followed.end_check(), followed.verifier
+        if probe and verifier:
+            self.guarded(lambda: verifier.after_update(probe.trainee.weights(followed.steps)))()
         followed.steps += 1
-        followed.patience = max(followed.patience, 2 * (self.result.steps - followed.last_seen))
-        self.result.steps = followed.last_seen = self.result.steps + 1
-        if self.result.verdict in (Verdict.CONSISTENT, Verdict.APPROXIMATE):  # `_destroy` gave it too early
-            self.result.verdict = Verdict.UNCHECKED
-            self.result.notes.append(f"Watching ended: {DESTROYED}")
+        followed.patience = max(followed.patience, 2 * (result.steps - followed.last_seen))
+        result.steps = followed.last_seen = result.steps + 1
+        if result.verdict in (Verdict.CONSISTENT, Verdict.APPROXIMATE):  # `_destroy` gave it too early
+            result.verdict = Verdict.UNCHECKED
+            result.notes.append(f"Watching ended: {DESTROYED}")
         with suppress(Exception):
             self._until_a_step.close()
         for other in self._followed:
-            if not self._is_on or self.result.steps - other.last_seen == other.patience:
+            if not self._is_on or result.steps - other.last_seen == other.patience:
                 other.release()
-        if self._is_on and followed.is_due(self._settings.every):
+        is_planned = followed.steps.bit_count() == 1 or not followed.steps % self._every
+        if self._is_on and verifier and (is_planned or followed.is_owed_a_check or verifier.needs_next_step):
             self.guarded(lambda: self._begin_check(followed, followed.trainee or self._trainee(optimizer)))()
+
+    def _begin_check(self, followed: _Followed, trainee: Trainee) -> ScriptProbe:
+        followed.probe = ScriptProbe(trainee, self.guarded)
+        followed.trainee = trainee
+        followed.is_owed_a_check = False
+        return followed.probe
 
     def _first_step(self, followed: _Followed, optimizer: Optimizer) -> None:
         meeting = self._join()
         if not meeting:
             return
-        is_elsewhere = self._settings.optimizer is None and threading.get_ident() != self._thread
+        is_elsewhere = self._given is None and threading.get_ident() != self._thread
         if is_elsewhere or is_accumulating():  # waiting there could hold up the exchange
             raise Unwatchable("an optimizer steps inside a backward pass, or on another thread.")
         if not followed.probe:
             self.begin()
             probe = followed.probe or self._begin_check(followed, self._trainee(optimizer))
             probe.is_late = True
-        followed.verifier = ScriptVerifier(meeting, self._findings, self._settings.compressed_to)
-        self._verified.append(followed)
+        followed.verifier = ScriptVerifier(meeting, self._findings)
+        self._verified[followed.verifier] = followed
 
-    def _begin_check(self, followed: _Followed, trainee: Trainee) -> ScriptProbe:
-        probe = ScriptProbe(trainee, self.guarded, followed.hooks)
-        probe.attach()
-        followed.trainee = trainee
-        followed.probe = probe
-        followed.is_owed_a_check = False
-        return probe
-
-    @torch.no_grad()
-    def _check_update(self, followed: _Followed, optimizer: Optimizer) -> None:
-        assert followed.probe
-        assert followed.verifier
-        weights, followed.weights = followed.weights, None
-        if weights:
-            is_partitioned = bool(weights.spans) or is_zero_redundancy(optimizer)
-            followed.verifier.before_update(*followed.probe.evidence(weights), is_partitioned)
-        else:  # L-BFGS calls its closure again for other weights
-            followed.verifier.note_gap("all calls of a step's closure but the first")
-
-    # The result.
+    # The end.
 
     def _end(self, reason: str) -> None:
         """End the watching on all ranks."""
         with suppress(Exception):
             reason = self._meeting.end(reason) if self._meeting else reason
-            self._findings.abandon()
-        self._ledger.add(Doubt(f"Watching ended: {reason}", waives=tuple(Stage)))
-        self._update_result()
+            for verifier in self._verified:
+                verifier.abandon()
+        self._findings.ledger.add(Doubt(f"Watching ended: {reason}", waives=tuple(Stage)))
+        self._findings.update()
         self._stop()
 
     def _stop(self) -> None:
@@ -345,13 +311,6 @@ class Watcher(Listener):
         self._is_on = False
         if self._meeting:
             self._meeting.leave()
-
-    def _update_result(self) -> None:
-        self.result.finding = self._ledger.finding
-        self.result.notes = self._ledger.notes()
-        self.result.steps_checked = self._findings.steps_checked
-        if self.result.finding:
-            self.result.verdict = Verdict.DIFFERENT
 
     def _print(self, text: str) -> None:
         with suppress(OSError, ValueError):  # standard error may be closed
@@ -361,6 +320,15 @@ class Watcher(Listener):
 
 def is_alone() -> bool:
     return not dist.is_initialized() or dist.get_world_size() == 1
+
+
+@torch.no_grad()
+def _check_update(verifier: ScriptVerifier, probe: ScriptProbe, weights: WatchEvidence | None) -> None:
+    if weights:
+        is_partitioned = bool(weights.spans) or is_zero_redundancy(probe.trainee.optimizer)
+        verifier.before_update(probe.evidence(weights), probe.gradients, is_partitioned)
+    else:  # L-BFGS calls its closure again for other weights
+        verifier.note_gap("all calls of a step's closure but the first")
 
 
 def _refuse_more_optimizers() -> None:

@@ -5,7 +5,7 @@ from meddling import ODD_STEP
 from support import exhaustive
 
 from bench.harness.faults.engines import FaultyEngine
-from bench.parallel.bucketed import BucketedReplica
+from bench.parallel.crossing.late_updates import CrossingEngine
 from bench.system.patching import around
 
 WORK = "steps=9 batch_size=4 optimizer.momentum=0.9"
@@ -71,11 +71,11 @@ def test_a_change_is_found_while_steps_overlap(train):
     def inject(spec):
         steps = iter(range(2, 9))  # those that cross the barrier, and so only start their exchange
 
-        @around(BucketedReplica, "start_exchange")
-        def _(original, replica):
-            if next(steps) == ODD_STEP:
-                replica.buckets[-1].parameters[0].data.mul_(1.001)
-            original(replica)
+        @around(CrossingEngine, "finish_gradients")
+        def _(original, engine):
+            if engine.barrier.is_crossed and next(steps) == ODD_STEP:
+                engine.buckets[-1].parameters[0].data.mul_(1.001)
+            original(engine)
 
         return spec
 

@@ -2,18 +2,23 @@
 
 import numpy as np
 import pytest
+import torch
 
 from bench.verify.causes.exchange import Mismatch, diagnose, infer_clipping, shards_clipped_apart
-from bench.verify.elementwise import TensorErrors
+from bench.verify.elementwise import TensorErrors, shortened
 
 LOCAL = np.random.default_rng(0).normal(size=(3, 100)) * [[1], [2], [3]]
 NORMS = np.linalg.norm(LOCAL, axis=1)
 MISMATCH = Mismatch(0, 0, "a", [1, 1, 1], everywhere=True, divisor=3)
 
 
+def wrong_tensor(rows):
+    return TensorErrors(rows.shape[1], rows.shape[1], shortened(torch.tensor(rows)).numpy(), 1e-12, None)
+
+
 def errors(weights):
     rows = np.vstack([LOCAL, (np.array(weights) - 1) @ LOCAL / 3])
-    return [TensorErrors(100, 100, rows @ rows.T, 1e-12, None)]
+    return [wrong_tensor(rows)]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +40,7 @@ def test_noise_is_never_fitted_by_huge_weights_on_ranks_with_equal_gradients():
     for seed in range(100):
         own, noise = np.random.default_rng(seed).normal(size=(2, 60))
         rows = np.array([own, own, own, 1e-2 * noise - own / 3])
-        assert diagnose(MISMATCH, [TensorErrors(60, 60, rows @ rows.T, 1e-12, None)]).cause == "unexplained"
+        assert diagnose(MISMATCH, [wrong_tensor(rows)]).cause == "unexplained"
 
 
 def test_clipping_is_inferred_only_where_two_ranks_were_brought_to_one_norm():

@@ -17,9 +17,3 @@ def test_a_fit_finds_the_weights_of_a_mixture_and_nothing_in_noise():
 def test_too_few_equations_and_nan_fit_nothing():
     assert fitting.fit([part[:5] for part in PARTS], PARTS[0][:5], 1) is None
     assert fitting.fit(PARTS, PARTS[0] * np.nan, np.inf) is None
-
-
-def test_short_vectors_keep_the_inner_products_of_a_tiny_error_beside_large_and_equal_gradients():
-    rows = np.array([PARTS[0], PARTS[0], 0 * PARTS[0], 1e6 * PARTS[1], 1e-12 * PARTS[2]])
-    short = fitting.with_inner_products(rows @ rows.T)
-    assert short @ short.T == pytest.approx(rows @ rows.T, rel=1e-9, abs=0)

@@ -28,6 +28,12 @@ def on_the_device(start, tensors):
         return start([None if tensor is None else Elsewhere(tensor) for tensor in tensors])()
 
 
+def hashes(tensors):
+    """Return a list with None where there is no tensor."""
+    found = on_the_device(lambda listed: digests.start_hashes(dict(enumerate(listed))), tensors)
+    return [found.get(place) for place in range(len(tensors))]
+
+
 def drawn(sizes, seed, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     return [(100 * torch.randn(size, generator=generator)).to(dtype) for size in sizes]
@@ -41,12 +47,12 @@ def drawn(sizes, seed, dtype=torch.float32):
 )
 def test_one_bit_changes_its_tensors_hash_and_no_other(sizes, dtype, data):
     tensors = drawn([*sizes, 9000], 0, dtype)
-    before = on_the_device(digests.start_hashes, [None, *tensors])[1:]
-    assert on_the_device(digests.start_hashes, tensors[::-1]) == before[::-1]  # wherever it lies
+    before = hashes([None, *tensors])[1:]
+    assert hashes(tensors[::-1]) == before[::-1]  # wherever it lies
     place = data.draw(st.sampled_from([n for n, tensor in enumerate(tensors) if len(tensor)]))
     raw = tensors[place].view(torch.uint8)
     raw[data.draw(st.integers(0, len(raw) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    after = on_the_device(digests.start_hashes, tensors)
+    after = hashes(tensors)
     assert [n for n in range(len(tensors)) if before[n] != after[n]] == [place]
 
 
@@ -61,7 +67,7 @@ def test_changes_that_cancel_in_a_plain_sum_change_the_hash(dtype):
         tensor.flip(0),
         torch.cat([tensor, torch.zeros(1)]),
     ]
-    assert len(set(on_the_device(digests.start_hashes, alike))) == len(alike)
+    assert len(set(hashes(alike))) == len(alike)
 
 
 @settings(max_examples=30)

@@ -15,9 +15,16 @@ from bench.verify.rules.replicas import (
     equal_weights,
     zeroed_gradients,
 )
-from bench.verify.rules.run import buffers_as_left, weights_as_built
 
 SAME, OTHER = {"a": 1, "b": 2}, {"a": 1, "b": 3}
+
+
+def weights_as_built(ranks):
+    return equal_weights(ranks, ranks[0].initial_weights)
+
+
+def buffers_as_left(ranks):
+    return equal_buffers(ranks, ranks[0].buffers_before)
 
 
 @pytest.mark.parametrize(
