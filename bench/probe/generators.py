@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from bench.system.patching import around
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors import fingerprint
 
 TORCH = "a torch operation, such as one in TorchScript"
 # They cannot be referred to weakly, so only the latest are kept.

@@ -18,8 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bench.probe.private.tensors import flattened
-from bench.system.tensors import as_bytes, is_dense
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors import as_bytes, fingerprint, is_dense
 from bench.verify.elementwise import packed
 from bench.verify.sketch import Vector
 

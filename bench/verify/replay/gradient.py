@@ -22,9 +22,8 @@ from bench.harness.workloads.plan import Step
 from bench.records import Cause
 from bench.system.collectives import broadcast_from_rank0, shared_counts
 from bench.system.gpus import is_strictly_deterministic
-from bench.system.tensors import flatten, is_dense
+from bench.system.tensors import by_name, differing, fingerprints, flatten, is_dense
 from bench.system.tensors.buffers import Buffers, named_buffers
-from bench.system.tensors.fingerprints import by_name, differing, fingerprints
 from bench.verify.bounds import unit_roundoff
 from bench.verify.causes.local import LocalPasses, Weighting, distances
 from bench.verify.elementwise import Gradient

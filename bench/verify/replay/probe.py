@@ -22,9 +22,8 @@ from bench.parallel.engine import Engine
 from bench.probe.private.autograd import hook_tables
 from bench.probe.private.modules import own_parameter
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import gradient_hook_keys
+from bench.system.tensors import fingerprint, gradient_hook_keys
 from bench.system.tensors.buffers import named_buffers
-from bench.system.tensors.fingerprints import fingerprint
 from bench.system.tensors.updates import squared_norm
 from bench.verify.elementwise import Gradient, Gradients
 from bench.verify.evidence import GradientSums, Hashes, RunEvidence, Samples

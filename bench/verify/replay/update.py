@@ -19,8 +19,7 @@ from bench.harness.spec import TrainSpec
 from bench.harness.state.paging import Spill
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import mapped, narrowed, tensors_in
-from bench.system.tensors.fingerprints import differing
+from bench.system.tensors import differing, mapped, narrowed, tensors_in
 from bench.system.tensors.updates import retargeted, squared_norm, total_norm
 from bench.verify.bounds import unit_roundoff
 from bench.verify.elementwise import packed

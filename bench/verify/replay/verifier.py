@@ -22,8 +22,8 @@ from bench.harness.workloads.plan import MicroBatch, Plan, Step
 from bench.parallel.engine import Engine, Settings
 from bench.records import Basis, Cause, Verdict, is_own_backend
 from bench.system.collectives import all_gather_object
+from bench.system.tensors import differing
 from bench.system.tensors.buffers import named_buffers
-from bench.system.tensors.fingerprints import differing
 from bench.verify.bounds import Reduction
 from bench.verify.elementwise import ErrorStats, Gradients
 from bench.verify.evidence import Hashes, RunEvidence

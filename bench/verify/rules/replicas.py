@@ -6,7 +6,7 @@ from functools import partial
 
 from bench.errors import listed
 from bench.records import Cause
-from bench.system.tensors.fingerprints import differing
+from bench.system.tensors import differing
 from bench.verify.evidence import Evidence, Hashes, ScriptEvidence, WatchEvidence
 from bench.verify.ledger import Doubt, Stage, Streak, Violation, wrong_update
 

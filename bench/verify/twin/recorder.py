@@ -20,8 +20,7 @@ from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import Shard, is_ordinary
 from bench.system.patching import around
-from bench.system.tensors import is_dense, tensors_in
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors import fingerprint, is_dense, tensors_in
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import LEAST_ELEMENTS, Loss
 from bench.verify.evidence.twin import RankUpdate

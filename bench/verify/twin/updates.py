@@ -31,8 +31,7 @@ from bench.probe.private.autograd import SCALE_GRADIENTS
 from bench.probe.private.tensors import leaves_by_path, local_part, plain_operations, with_leaves
 from bench.probe.shards import GradientHooks, Piece, Shard, is_ordinary, shard_of, shards_of
 from bench.system.patching import around
-from bench.system.tensors import is_dense
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors import fingerprint, is_dense
 from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
 from bench.verify.twin.protocol import Event, ProbeSpec

@@ -13,7 +13,7 @@ from torch import Tensor
 from bench.probe.hooks import Unwatchable
 from bench.probe.private.tensors import local_part
 from bench.probe.shards import Shard
-from bench.system.tensors.fingerprints import by_name, fingerprint
+from bench.system.tensors import by_name, fingerprint
 from bench.verify.elementwise import Flat, Gradients
 from bench.verify.sketch import precise_sketch, sketch_magnitudes
 

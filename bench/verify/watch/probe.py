@@ -16,8 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bench.probe.hooks import BackwardPass, Guard, Listener, Unwatchable, is_in_backward, listening
 from bench.probe.models import has_ddp, unwrapped_model
 from bench.probe.shards import GradientHooks, is_ordinary
-from bench.system.tensors import tensors_in
-from bench.system.tensors.fingerprints import by_name, fingerprint
+from bench.system.tensors import by_name, fingerprint, tensors_in
 from bench.verify.evidence import LEAST_ELEMENTS, Loss, WatchEvidence
 from bench.verify.watch.gradients import StepGradients
 from bench.verify.watch.losses import describe_loss

@@ -19,7 +19,7 @@ from bench.probe.private import fsdp
 from bench.probe.private.modules import own_buffers, own_parameters
 from bench.probe.private.optimizers import is_zero_redundancy
 from bench.probe.shards import Shard, is_ordinary, shard_of, shards_of
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors import fingerprint
 from bench.verify.evidence import WatchEvidence
 from bench.verify.watch.meeting import DESTROYED
 

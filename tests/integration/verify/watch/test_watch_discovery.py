@@ -15,7 +15,7 @@ from support import ROOT, on_every_rank
 from torch.nn.parallel import DistributedDataParallel
 
 import bench
-from bench.system.tensors.fingerprints import fingerprint
+from bench.system.tensors import fingerprint
 
 # Of six steps, 0, 1, 2 and 4 are due. The verdict, the steps that were checked, and all steps.
 CORRECT = {
