@@ -43,13 +43,10 @@ class _Race:
     @property
     def over_fixed(self) -> Spread | None:
         """The adaptive batch's seconds to the target over the fixed one's, seed by seed."""
-        seconds: dict[str, dict[int, float]] = {"fixed": {}, "adaptive": {}}
-        for run in self.runs:
-            reading = run.first_reading_at(self.target)
-            if reading:
-                seconds[_batch(run)][run["seed"]] = reading.seconds
-        fixed, adaptive = seconds.values()
-        return spread(adaptive[seed] / fixed[seed] for seed in adaptive if seed in fixed)
+        reached = {(_batch(run), run["seed"]): run.first_reading_at(self.target) for run in self.runs}
+        seeds = [seed for batch, seed in reached if batch == "adaptive"]
+        pairs = ((reached["adaptive", seed], reached.get(("fixed", seed))) for seed in seeds)
+        return spread(adaptive.seconds / fixed.seconds for adaptive, fixed in pairs if adaptive and fixed)
 
     @property
     def pays(self) -> bool:
@@ -77,13 +74,9 @@ def _costs(variants: Sequence[Repeats]) -> tuple[Sequence[Row], list[Claim]]:
         return [], [Claim("there is a timed run without statistics", False)]
     slowdowns = {arm: ratio(plain.speeds, variant.speeds) for arm, variant in arms.items()}
     rows = [
-        {
-            "arm": variant.first.arm,
-            **cells(variant, "model", "verdict"),
-            "step over DDP's": slowdowns[arm],
-            "published": _PUBLISHED if arm[0] == "adaptdl" else None,
-            **cells(variant, *PHASE_COLUMNS, "origin"),
-        }
+        {"arm": variant.first.arm, **cells(variant, "model", "verdict"), "step over DDP's": slowdowns[arm]}
+        | {"published": _PUBLISHED if arm[0] == "adaptdl" else None}
+        | cells(variant, *PHASE_COLUMNS, "origin")
         for arm, variant in arms.items()
     ]
     theirs = slowdowns.pop(("adaptdl", False), None)

@@ -7,8 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
-import numpy as np
 import pandas as pd
 
 from bench.records import SAMPLES, Cause
@@ -17,7 +17,7 @@ from bench.report.plots import DASHES, saved_figure
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.statistics import spread
 from bench.report.summary import describe_workload
-from bench.report.table import Format, Table
+from bench.report.table import Table
 from bench.studies.outcome import Outcome, all_agree
 
 _ARMS = {
@@ -45,50 +45,45 @@ def duplicate_data(runs: Sequence[Run], folder: Path) -> Outcome:
     if not all(map(len, counts.values())):
         return Outcome({}, [Claim("each sampler has a run with record_samples=true", False)])
     rows, claims = [], []
-    formats: dict[str, Format] = {"distinct in a step": lambda counts: "{:.1f} of {}".format(*counts)}
     for arm, group in arms.items():
         name = _ARMS.get(arm, arm)
         mean = counts[arm].drop(columns="coverage").mean()
         causes = {r.record.finding.cause if r.record.finding else r.record.verdict for r in group}
-        row = {
-            "arm": name,
-            "verdict or cause": "/".join(sorted(causes)),
-            "overlap 0 and 1": mean["first"],
-            "overlap of the last two": mean["last"],
-            "distinct in a step": (mean["step"], group[0].config.samples_per_step),
-            "distinct in an epoch": None if math.isnan(mean["epoch"]) else mean["epoch"],
-            f"accuracy at step {group[0].record.steps}": spread(run.record.test_accuracy for run in group),
-        }
-        formats = dict.fromkeys(list(row)[2:], ".1%") | formats
-        rows.append(row)
+        rows.append(
+            {
+                "arm": name,
+                "verdict or cause": "/".join(sorted(causes)),
+                "overlap 0 and 1": mean["first"],
+                "overlap of the last two": mean["last"],
+                "distinct in a step": f"{mean['step']:.1f} of {group[0].config.samples_per_step}",
+                "distinct in an epoch": None if math.isnan(mean["epoch"]) else mean["epoch"],
+                f"accuracy at step {group[0].record.steps}": spread(r.record.test_accuracy for r in group),
+            }
+        )
         claims.append(_claim(arm, name, group, mean))
     _plot(arms, counts, folder / "duplicate_data.png")
-    notes = [describe_workload(runs), _KEY, _PUBLISHED]
-    return Outcome({"duplicate_data": Table(rows, formats)}, claims, notes)
+    shares = {key: ".1%" for row in rows for key, cell in row.items() if not isinstance(cell, str)}
+    table = Table(rows, shares)
+    return Outcome({"duplicate_data": table}, claims, [describe_workload(runs), _KEY, _PUBLISHED])
 
 
 def _counts(run: Run) -> dict[str, object]:
     """Count the overlap of the first and the last two ranks, and the distinct samples drawn so far."""
-    drawn: dict[int, dict[int, set[int]]] = {}  # by step, and then by rank
     frame = pd.read_csv(run.folder / SAMPLES, dtype={"samples": str})
-    for step, rank, samples in frame[["step", "rank", "samples"]].values:
-        drawn.setdefault(step, {}).setdefault(rank, set()).update(map(int, samples.split()))
+    draws = frame.assign(samples=frame["samples"].str.split()).explode("samples")
+    by_rank = draws.groupby(["step", "rank"])["samples"].agg(set).unstack()
     total = run.record.environment["data"]["train"]
-    steps = [set().union(*by_rank.values()) for by_rank in drawn.values()]
-    seen: set[int] = set()
-    coverage = np.zeros(len(steps))
-    for index, samples in enumerate(steps):
-        seen |= samples
-        coverage[index] = len(seen) / total
+    first_draws = draws.groupby("samples")["step"].min().value_counts()
+    coverage = first_draws.reindex(by_rank.index, fill_value=0).cumsum().to_numpy() / total
 
     def overlap(one: int, other: int) -> float:
-        return float(np.mean([len(step[one] & step[other]) / len(step[one]) for step in drawn.values()]))
+        return fmean(len(a & b) / len(a) for a, b in zip(by_rank[one], by_rank[other], strict=True))
 
     epoch = math.ceil(total / run.config.samples_per_step)
     return {
         "first": overlap(0, min(1, run.ranks - 1)),
         "last": overlap(max(0, run.ranks - 2), run.ranks - 1),
-        "step": np.median([len(step) for step in steps]),
+        "step": draws.groupby("step")["samples"].nunique().median(),
         "epoch": coverage[epoch - 1] if epoch <= len(coverage) else math.nan,
         "coverage": coverage,
     }

@@ -6,7 +6,6 @@ which it is further from the control's than a tolerance.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -38,68 +37,55 @@ class Deviation:
         return "silent" if self.step is None else f"at step {self.step}"
 
 
-@dataclass(frozen=True)
-class _Injection:
-    """A run with a fault, or with none, and the run whose loss curve it is held against."""
-
-    run: Run
-    control: Run | None
-
-    @property
-    def cause(self) -> Cause | None:
-        """The cause that must be named, or None if the run is harmless."""
-        return FAULTS[self.run["fault"]].cause if self.run["fault"] in FAULTS else None
-
-    @property
-    def is_right(self) -> bool:
-        record = self.run.record
-        if self.cause is None:
-            return record.agrees
-        return record.finding is not None and record.finding.cause == self.cause
-
-    @cached_property
-    def curves(self) -> dict[str, Deviation]:
-        control = self.control
-        return {name: _deviation(self.run, control, bound) for name, bound in _TOLERANCES.items() if control}
-
-    @property
-    def row(self) -> Row:
-        run, finding = self.run, self.run.record.finding
-        diverged = " (diverged)" if run.record.status == Status.DIVERGED else ""
-        return (
-            {"fault": run["fault"], "backend": run["backend"], "verdict": run.record.verdict + diverged}
-            | {"cause": finding and finding.cause, "step": finding and finding.step}
-            | {name: self.curves.get(name, "no control") for name in _TOLERANCES}
-        )
-
-
 def faults(runs: Sequence[Run], folder: Path) -> Outcome:
     """Known mistakes, injected on purpose: whether each is named, and whether a loss curve would show it."""
     controls: dict[str, Run] = {}
     for run in sorted(runs, key=lambda run: run["backend"] != "serial"):
         if run["fault"] == "none":
             controls.setdefault(run.key_without("fault", "backend"), run)
-    cases = [_Injection(run, controls.get(run.key_without("fault", "backend"))) for run in runs]
-    caught = [case.is_right for case in cases if case.cause]
-    alarms = [not case.is_right for case in cases if not case.cause]
+    caught = [_is_right(run) for run in runs if _cause(run)]
+    alarms = [not _is_right(run) for run in runs if not _cause(run)]
     claims = [
         true_of_all("runs with a fault name its cause", caught),
         true_of_none("correct runs raise an alarm", alarms),
     ]
-    listed = [case for case in cases if not (case.run is case.control and case.is_right)]
-    by_fault = group_by(listed, lambda case: case.run["fault"])
+    control_of = {run.folder: controls.get(run.key_without("fault", "backend")) for run in runs}
+    listed = [run for run in runs if not (run is control_of[run.folder] and _is_right(run))]
+    rows = {run.folder: _row(run, control_of[run.folder]) for run in listed}
+    tables = {"faults": Table(rows.values())}
+
+    by_fault = group_by(listed, lambda run: run["fault"])
     # Each fault is shown under DDP, where it was tried there.
-    examples = [min(alike, key=lambda case: case.run["backend"] != "ddp") for alike in by_fault]
-    harmful = [case for case in examples if case.cause]
-    if harmful and all(case.control for case in harmful):
-        _plot(harmful, folder / "faults.png")
-    tables = {"faults": Table(case.row for case in listed)}
+    examples = [min(alike, key=lambda run: run["backend"] != "ddp") for alike in by_fault]
     if len(examples) < len(listed):
         tables["by_fault"] = Table(
-            {**case.row, "right in": f"{sum(one.is_right for one in alike)} of {plural(len(alike), 'run')}"}
-            for case, alike in zip(examples, by_fault, strict=True)
+            {**rows[run.folder], "right in": f"{sum(map(_is_right, alike))} of {plural(len(alike), 'run')}"}
+            for run, alike in zip(examples, by_fault, strict=True)
         )
+    harmful = [run for run in examples if _cause(run)]
+    if harmful and all(control_of[run.folder] for run in harmful):
+        _plot(harmful, [rows[run.folder] for run in harmful], folder / "faults.png")
     return Outcome(tables, claims, [_KEY])
+
+
+def _cause(run: Run) -> Cause | None:
+    """Return the cause that must be named, or None if the run is harmless."""
+    return FAULTS[run["fault"]].cause if run["fault"] in FAULTS else None
+
+
+def _is_right(run: Run) -> bool:
+    finding = run.record.finding
+    return bool(finding and finding.cause == _cause(run)) if _cause(run) else run.record.agrees
+
+
+def _row(run: Run, control: Run | None) -> Row:
+    finding = run.record.finding
+    diverged = " (diverged)" if run.record.status == Status.DIVERGED else ""
+    row = {"fault": run["fault"], "backend": run["backend"], "verdict": run.record.verdict + diverged}
+    row |= {"cause": finding and finding.cause, "step": finding and finding.step}
+    for name, tolerance in _TOLERANCES.items():
+        row[name] = _deviation(run, control, tolerance) if control else "no control"
+    return row
 
 
 def _deviation(run: Run, control: Run, tolerance: float) -> Deviation:
@@ -108,12 +94,11 @@ def _deviation(run: Run, control: Run, tolerance: float) -> Deviation:
     return Deviation(int(beyond.index[beyond][0]) if beyond.any() else None)
 
 
-def _plot(cases: Sequence[_Injection], path: Path) -> None:
+def _plot(runs: Sequence[Run], rows: Sequence[Row], path: Path) -> None:
     """Draw for each fault the step at which Lockstep names it, and those at which its curve shows it."""
-    runs = [case.run for case in cases]
-    rows = [{"Lockstep": c.row["step"]} | {name: at.step for name, at in c.curves.items()} for c in cases]
+    shown = [{"Lockstep": row["step"]} | {name: row[name].step for name in _TOLERANCES} for row in rows]
     last = max(run.record.steps for run in runs)
-    steps = pd.DataFrame(rows, dtype=float)
+    steps = pd.DataFrame(shown, dtype=float)
     missed = 1.15 * last  # where a mistake is drawn that never shows
     with saved_figure(path, 8, 1.3 + 0.19 * len(steps)) as figure:
         axes = figure.subplots()

@@ -1,5 +1,6 @@
 """In this case an arm is a workload, a batch size, a scaling rule and a warm-up, with several seeds."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def large_batch(runs: Sequence[Run], folder: Path) -> Outcome:
     finals = pd.DataFrame(_arm(run) | _final(run) for run in runs)
     is_smallest = finals["S"] == finals.groupby("work")["S"].transform("min")
     targets = finals[is_smallest & (finals["scaling"] == "none")].groupby("work")["test"].min()
-    finals["reached"] = [_updates_to(targets.get(describe_workload([run])), run) for run in runs]
+    reached = (run.first_reading_at(targets.get(describe_workload([run])) or math.inf) for run in runs)
+    finals["reached"] = [reading.updates if reading else None for reading in reached]
     epochs = Table(_arm(run) | vars(reading) for run in runs for reading in run.record.readings)
     (folder / "epochs.csv").write_text(to_csv(epochs), "utf-8")
     rows = [
@@ -82,11 +84,6 @@ def _final(run: Run) -> dict[str, object]:
         "train": None if diverged or not record.readings else record.readings[-1].train_accuracy,
         "test": 1 / record.environment["data"]["classes"] if diverged else record.test_accuracy,
     }
-
-
-def _updates_to(target: float | None, run: Run) -> int | None:
-    reading = run.first_reading_at(target) if target else None
-    return reading.updates if reading else None
 
 
 def _claims(workload: str, finals: pd.DataFrame) -> Iterator[Claim]:

@@ -56,6 +56,8 @@ def multi_node(runs: Sequence[Run], folder: Path) -> Outcome:
     limit = (
         f"the second node stops paying below {even:.0f} Mbit/s" if even else "the rates span the break-even"
     )
+    logs = (run.folder / LOGS / f"rank{rank}.log" for run in runs for rank in range(run.ranks))
+    has_every_log = all(log.exists() and "finished training" in log.read_text() for log in logs)
     claims = [
         all_agree(runs),
         Claim(f"a nearby second node pays: {near:.2f} times the throughput", near > 1),
@@ -63,11 +65,11 @@ def multi_node(runs: Sequence[Run], folder: Path) -> Outcome:
         *(Claim(f"a distant one costs: {gain:.2f} times the throughput", gain < 1) for gain in far),
         *_accumulation(two_nodes),
         *map(_blame, changing),
-        Claim("every rank's log reached the run's folder", all(map(_has_every_log, runs))),
+        Claim("every rank's log reached the run's folder", has_every_log),
     ]
     _plot(by_rate, one, even, changing, folder / "multi_node.png")
-    tables = {"multi_node": Table(map(row, (*one_node, *two_nodes, *changing)), _FORMATS)}
-    return Outcome(tables, claims, [describe_setup(runs), _CAVEAT, *notes(runs)])
+    table = Table(map(row, (*one_node, *two_nodes, *changing)), _FORMATS)
+    return Outcome({"multi_node": table}, claims, [describe_setup(runs), _CAVEAT, *notes(runs)])
 
 
 def _published(run: Run, is_nearby: bool) -> str | None:
@@ -108,9 +110,8 @@ def _accumulation(two_nodes: Sequence[Repeats]) -> Iterator[Claim]:
     for rate in {_mbit(variant) for variant in two_nodes if variant.first["accumulate"] > 1}:
         speeds = [_speed(variant) for variant in ordered if _mbit(variant) == rate]
         gain = speeds[-1] / speeds[0]
-        grows = all(a < b for a, b in itertools.pairwise(speeds))
         text = f"at {rate:g} Mbit/s more accumulation is always faster, up to {gain:.1f} times"
-        yield Claim(text, len(speeds) > 1 and grows)
+        yield Claim(text, len(speeds) > 1 and all(a < b for a, b in itertools.pairwise(speeds)))
 
 
 def _blame(variant: Repeats) -> Claim:
@@ -125,11 +126,6 @@ def _blame(variant: Repeats) -> Claim:
         f"{run.arm}: the slowdown is found at step {change['step']}, and blamed on {culprit}",
         all(shift and (shift.step, shift.cause, shift.rank) == expected for shift in shifts),
     )
-
-
-def _has_every_log(run: Run) -> bool:
-    logs = (run.folder / LOGS / f"rank{rank}.log" for rank in range(run.ranks))
-    return all(log.exists() and "finished training" in log.read_text() for log in logs)
 
 
 def _plot(

@@ -11,7 +11,7 @@ import pandas as pd
 from bench.records.benchmark import Figure
 from bench.records.schema import Claim
 from bench.report.runs import Run
-from bench.report.statistics import Estimate, estimate
+from bench.report.statistics import estimate
 from bench.report.table import Row, Table, to_csv
 
 FIGURES = "figures"  # the name of a benchmark's table
@@ -69,19 +69,14 @@ def describe_figure(figure: Figure) -> str:
     return f"{figure.what}: {_text(figure)}" + (f", target {target.text}" if target else "")
 
 
-def _estimate(figure: Figure) -> Estimate:
-    return estimate([fmean(figure.values)] if figure.is_count else figure.values)
-
-
 def _text(figure: Figure) -> str:
-    if figure.is_count:
-        return f"{sum(figure.values)} of {len(figure.values)}"
-    return format(_estimate(figure), figure.form)
+    values = figure.values
+    return f"{sum(values)} of {len(values)}" if figure.is_count else format(estimate(values), figure.form)
 
 
 def _target(figure: Figure) -> Claim | None:
     """Judge the median. If the target lies within the interval, say that it could have gone either way."""
-    found = _estimate(figure)
+    found = estimate([fmean(figure.values)] if figure.is_count else figure.values)
     if figure.at_least is not None:
         side, bound, is_met = "at least", figure.at_least, found.median >= figure.at_least
     elif figure.at_most is not None:

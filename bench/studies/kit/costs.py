@@ -56,31 +56,25 @@ class Resident(torch.utils.data.Dataset[int]):
         return self.images[chosen], self.labels[chosen]
 
 
-class _WallClock(Callback):
-    """Notes when each step starts, and leaves those times in a file for the launcher."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._starts: list[float] = []
-
-    def before_step(self, step: Step) -> bool:
-        self._starts.append(time.perf_counter())
-        if step.place.ends_run:
-            np.save(self._path, self._starts)
-        return False
-
-
 def _in_the_harness(spec: RunSpec) -> StepSeconds:
     """Time from each timed step's start to the next one's, with all that a step's own clock leaves out."""
+    starts = []
+
+    class WallClock(Callback):
+        def before_step(self, step: Step) -> bool:
+            starts.append(time.perf_counter())
+            if step.place.ends_run:  # this is the worker, which leaves the times in a file for the launcher
+                np.save(saved, starts)
+            return False
+
+    def with_clock(*arguments: Any) -> list[Any]:
+        return [lambda trainer: WallClock(), *callbacks_for(*arguments)]
+
     with scratch_folder() as scratch:
-        starts = scratch / "starts.npy"
-
-        def with_clock(*arguments: Any) -> list[Any]:
-            return [lambda trainer: _WallClock(starts), *callbacks_for(*arguments)]
-
+        saved = scratch / "starts.npy"
         with mock.patch.object(worker, "callbacks_for", with_clock), launched(spec) as run:
             is_timed = run.steps["timed"].to_numpy()[:-1] == 1
-        return {"wall": float(np.diff(np.load(starts))[is_timed].mean()), "reported": run.record.step_seconds}
+        return {"wall": float(np.diff(np.load(saved))[is_timed].mean()), "reported": run.record.step_seconds}
 
 
 def _in_a_bare_script(spec: RunSpec) -> StepSeconds:

@@ -49,7 +49,7 @@ def by_case(figures: Table) -> Table:
 
 def _quoted(outcomes: Mapping[str, Outcome], source: str, columns: str | None, query: str | None) -> str:
     if source == "headlines":
-        return _headlines(outcomes)
+        return "".join(f"- {line}\n" for line in _headlines(outcomes))
     names, title = source.split("/")
     if title == "claims":
         return claims_as_markdown(outcomes[names])
@@ -64,23 +64,6 @@ def _quoted(outcomes: Mapping[str, Outcome], source: str, columns: str | None, q
     return to_markdown(Table(rows, tables[0].formats, columns.split(", ") if columns else tables[0].columns))
 
 
-def _headlines(outcomes: Mapping[str, Outcome]) -> str:
-    """Return the README's list of headline figures, with a sentence for each."""
-
-    def table(study: str, name: str) -> pd.DataFrame:
-        return pd.DataFrame(outcomes[study].tables[name].rows)
-
-    lines = [
-        on_faults(table("faults", "faults"), table("faults", "by_fault")),
-        _scripts(table("scripts", "mistakes"), table("scripts", "correct")),
-        _equivalence(table("equivalence", "equivalence")),
-        _exact(table("exact", "hashes"), table("exact", "costs")),
-        _collectives(table("collectives", "collectives")),
-        *_predictions(table("clusters", "pollux"), table("clusters", "errors"), table("clusters", "ranges")),
-    ]
-    return "".join(f"- {line}\n" for line in lines)
-
-
 def on_faults(runs: pd.DataFrame, examples: pd.DataFrame) -> str:
     """Count a mistake as caught only if every run with it names its expected cause."""
     expected = {name: fault.cause for name, fault in FAULTS.items() if fault.cause}
@@ -93,43 +76,42 @@ def on_faults(runs: pd.DataFrame, examples: pd.DataFrame) -> str:
     )
 
 
-def _scripts(mistakes: pd.DataFrame, correct: pd.DataFrame) -> str:
+def _headlines(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
+    """Yield the README's headline figures, with a sentence or two for each."""
+
+    def table(study: str, name: str) -> pd.DataFrame:
+        return pd.DataFrame(outcomes[study].tables[name].rows)
+
+    yield on_faults(table("faults", "faults"), table("faults", "by_fault"))
+    mistakes, correct = table("scripts", "mistakes"), table("scripts", "correct")
     alarms = correct["verdict"].str.contains("different").sum()
-    return (
+    yield (
         f"`check` names {mistakes['named'].sum()} of {len(mistakes)} mistakes in the example scripts, and "
         f"raises an alarm on {alarms} of {len(correct)} correct ones."
     )
-
-
-def _equivalence(table: pd.DataFrame) -> str:
-    drift = table.loc[table["work"].str.startswith("resnet18,"), "drift of loss"].max()
-    return (
-        f"{table['different'].sum()} of {table['runs'].sum()} correct runs raise an alarm. Yet rounding "
+    works = table("equivalence", "equivalence")
+    drift = works.loc[works["work"].str.startswith("resnet18,"), "drift of loss"].max()
+    yield (
+        f"{works['different'].sum()} of {works['runs'].sum()} correct runs raise an alarm. Yet rounding "
         f"alone puts the losses of two correct ResNet-18 runs up to {drift:.0%} apart."
     )
-
-
-def _exact(hashes: pd.DataFrame, costs: pd.DataFrame) -> str:
-    weights = hashes[hashes["reduction"] == "exact"].set_index("model").filter(like="rank")
+    weights = table("exact", "hashes").query("reduction == 'exact'").set_index("model").filter(like="rank")
     runs = weights.groupby("model").size().min() * len(weights.columns)
     sets = max(group.stack().nunique() for _, group in weights.groupby("model"))
-    sent = costs["bytes"].median()
     ending = "bit-identical weights" if sets == 1 else f"{sets} different sets of weights"
-    return (
+    yield (
         f"With `reduction=exact`, {runs} combinations of backend and world size end in {ending}. "
-        f"It sends {sent:.1f} times the bytes."
+        f"It sends {table('exact', 'costs')['bytes'].median():.1f} times the bytes."
     )
-
-
-def _collectives(table: pd.DataFrame) -> str:
-    largest = table[table["MB"] == table["MB"].max()].set_index("backend")
+    largest = table("collectives", "collectives").query("MB == MB.max()").set_index("backend")
     ring, servers = (largest.loc[[backend]].iloc[0] for backend in ("bucketed", "byteps"))
     gain = servers["busbw MB/s"] / ring["busbw MB/s"]
-    return (
+    yield (
         f"Given {servers['hosts'] - ring['hosts']} more hosts as servers, BytePS exchanges {servers['MB']:g} "
         f"MB among {servers['ranks']} workers {gain:.2f} times as fast as gloo's all-reduce "
         f"({servers['origin']})."
     )
+    yield from _predictions(*(table("clusters", name) for name in ("pollux", "errors", "ranges")))
 
 
 def _predictions(pollux: pd.DataFrame, errors: pd.DataFrame, ranges: pd.DataFrame) -> Iterator[str]:

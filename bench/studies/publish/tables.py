@@ -35,9 +35,8 @@ from bench.system.scratch import scratch_folder
 
 # The README and docs/ quote each study from the first of these machines that has it.
 _QUOTED_MACHINES = ("2-cores-AMD-EPYC", "2-cores-Intel-Xeon")
-_NO_SPEEDS: dict[str, Any] = dict.fromkeys(
-    ("samples_per_second", "sustained_samples_per_second", "straggler", "shift")
-)
+_SPEEDS = ("samples_per_second", "sustained_samples_per_second", "straggler", "shift")
+_NO_SPEEDS: dict[str, Any] = dict.fromkeys(_SPEEDS)
 _INDEX = """# Results
 
 [index.html](index.html) shows all of them on one page, which can be served or opened as it is.

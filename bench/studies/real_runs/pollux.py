@@ -6,7 +6,6 @@ T4s, from which those on 6 to 16 nodes are predicted.
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -22,13 +21,6 @@ _MODELS = {"cifar10": "ResNet-18", "imagenet": "ResNet-50", "deepspeech2": "Deep
 _GPUS = 4  # in a full node
 
 
-class _Trace(NamedTuple):
-    """One model's measured steps."""
-
-    small: list[Measurement]  # on up to 4 nodes
-    large: list[Measurement]  # on 6 to 16
-
-
 def write_errors(root: Path, folder: Path) -> None:
     """Test `predict` on DIR, which is simulator/traces of the branch osdi21-artifact of petuum/adaptdl."""
     traces = {name: _read_trace(folder / name) for name in _MODELS}
@@ -37,22 +29,20 @@ def write_errors(root: Path, folder: Path) -> None:
     print(table.to_string(index=False))
 
 
-def _read_trace(folder: Path) -> _Trace:
-    def steps(table: pd.DataFrame) -> list[Measurement]:
-        rows = table[["num_nodes", "num_replicas", "local_bsz", "step_time"]].itertuples(index=False)
-        return [Measurement(JobSize(*size), seconds) for *size, seconds in rows]
-
+def _read_trace(folder: Path) -> list[Measurement]:
     # A placement has a digit for each node, which is the number of its GPUs in use.
     small = pd.read_csv(folder / "placements.csv", dtype={"placement": str})
     small["num_nodes"] = small["placement"].str.len()
     small["num_replicas"] = [sum(map(int, placement)) for placement in small["placement"]]
-    return _Trace(steps(small), steps(pd.read_csv(folder / "scalability.csv")))
+    table = pd.concat([small, pd.read_csv(folder / "scalability.csv")])
+    rows = table[["num_nodes", "num_replicas", "local_bsz", "step_time"]].itertuples(index=False)
+    return [Measurement(JobSize(*size), seconds) for *size, seconds in rows]
 
 
-def _errors(traces: dict[str, _Trace]) -> Iterator[Row]:
+def _errors(traces: dict[str, list[Measurement]]) -> Iterator[Row]:
     for most in (4, 2):
         for name, trace in traces.items():
-            seen = [step for step in trace.small if step.layout.nodes <= most]
+            seen = [step for step in trace if step.layout.nodes <= most]
             title = f"{_MODELS[name]}, from {len(seen):,} runs on up to {most} nodes"
             yield _judged(title, _predicted(seen, trace))
     rows = [row for trace in traces.values() for row in _from_three_runs(trace)]
@@ -70,10 +60,11 @@ def _judged(title: str, rows: Sequence[Row]) -> Row:
     }
 
 
-def _predicted(seen: list[Measurement], trace: _Trace) -> list[Row]:
+def _predicted(seen: list[Measurement], trace: list[Measurement]) -> list[Row]:
     """Predict the large runs from those `seen`. Perfect scaling is the step of one GPU at that batch."""
-    alone = {step.layout.batch_size: step.seconds for step in trace.small if step.layout.ranks == 1}
-    predictions = FittedSteps.of(seen).at([step.layout for step in trace.large])
+    alone = {step.layout.batch_size: step.seconds for step in trace if step.layout.ranks == 1}
+    large = [step for step in trace if step.layout.nodes > 4]
+    predictions = FittedSteps.of(seen).at([step.layout for step in large])
     return [
         {
             "step ms": step.seconds,
@@ -83,24 +74,24 @@ def _predicted(seen: list[Measurement], trace: _Trace) -> list[Row]:
             "error": predicted.seconds / step.seconds - 1,
             "perfect scaling's error": alone[step.layout.batch_size] / step.seconds - 1,
         }
-        for step, predicted in zip(trace.large, predictions, strict=True)
+        for step, predicted in zip(large, predictions, strict=True)
     ]
 
 
-def _from_three_runs(trace: _Trace) -> Iterator[Row]:
+def _from_three_runs(trace: list[Measurement]) -> Iterator[Row]:
     """Predict full nodes at each batch size from one step each on 1, 2 and 4 of them."""
-    for large in group_by(filter(_is_full, trace.large), lambda step: step.layout.batch_size):
-        small = [step for step in trace.small if step.layout.batch_size == large[0].layout.batch_size]
-        three = {step.layout.nodes: step for step in small if _is_full(step) and step.layout.nodes != 3}
-        yield from _predicted(list(three.values()), _Trace(small, large))
+    alone = [step for step in trace if step.layout.ranks == 1]
+    for full in group_by(filter(_is_full, trace), lambda step: step.layout.batch_size):
+        three = {step.layout.nodes: step for step in full if step.layout.nodes in (1, 2, 4)}
+        if any(step.layout.nodes > 4 for step in full):
+            yield from _predicted(list(three.values()), alone + full)
 
 
-def _from_the_specification(traces: dict[str, _Trace]) -> list[Row]:
+def _from_the_specification(traces: dict[str, list[Measurement]]) -> list[Row]:
     """Predict full nodes from one node's speed and the instance type's nominal rate."""
     series: list[published.Series] = []
     for name, model in (("cifar10", "resnet18"), ("imagenet", "resnet50")):
-        full = filter(_is_full, traces[name].small + traces[name].large)
-        for steps in group_by(full, lambda step: step.layout.batch_size):
+        for steps in group_by(filter(_is_full, traces[name]), lambda step: step.layout.batch_size):
             batch_size = steps[0].layout.batch_size
             speeds = {step.layout.nodes: step.layout.ranks * batch_size / step.seconds for step in steps}
             large = {nodes: speed for nodes, speed in speeds.items() if nodes > 4}

@@ -30,7 +30,6 @@ _PULL = 0.03  # of the fit towards its start
 # It is not fitted. "Amazon EC2 instance network bandwidth" gives 5 Gbit/s as the limit of one TCP flow
 # between instances outside a placement group.
 _TCP_FLOW = 5e9 / 8
-_RDMA_SHARES = [twentieths / 20 for twentieths in range(20, 0, -1)]
 _MEGABYTES = {
     "inception_v3": 95.3,
     "resnet18": 44.7,
@@ -153,8 +152,8 @@ def _calibration(runs: list[RealRun], further: list[RealRun], errors: Sequence[f
     errors = errors or [run.error(constants) for run in runs]
     calibration = Calibration.of(constants, "published", runs, errors, Scatter(scatter, scatter))
     over_rdma = [run for run in (*runs, *further) if run.cluster.fabric == Fabric.RDMA]
-    for share in _RDMA_SHARES:
-        calibration = replace(calibration, shortfall=Shortfall(_TCP_FLOW, share))
+    for twentieths in range(20, 0, -1):
+        calibration = replace(calibration, shortfall=Shortfall(_TCP_FLOW, twentieths / 20))
         sources = group_by((compared(run, calibration) for run in over_rdma), lambda row: row["source"])
         groups = [*sources, *(filter(scales_badly, rows) for rows in sources)]
         if all(is_covered(list(map(_is_in_range, group))) for group in groups):
@@ -166,13 +165,12 @@ def calibrated() -> tuple[Calibration, dict[str, Table]]:
     """Return the calibration that `predict` ships, and the tables of its errors."""
     runs, further = list(runs_of(_FITTED_ON)), list(runs_of(_FURTHER))
     every = [*runs, *further]
-    without = {}
+    left_out: list[Row] = []
     for source in dict.fromkeys(run.source for run in every):
         others, further_others = ([run for run in part if run.source != source] for part in (runs, further))
-        without[source] = _calibration(others, further_others)
-    left_out = [compared(run, without[run.source]) for run in every]
+        without = _calibration(others, further_others)
+        left_out += [compared(run, without) for run in every if run.source == source]
     calibration = _calibration(runs, further, [row["error"] for row in left_out[: len(runs)]])
-    packaged = [compared(run, calibration) for run in every]
     errors = [
         summary("three sources, each left out of the fit in turn", left_out[: len(runs)]),
         summary("a further report, never fitted on", left_out[len(runs) :]),
@@ -183,7 +181,7 @@ def calibrated() -> tuple[Calibration, dict[str, Table]]:
         {"real runs": name, "number": len(rows)}
         | coverage(rows)
         | {f"{key}, its source left out": value for key, value in coverage(unseen[name]).items()}
-        for name, rows in _groups(packaged).items()
+        for name, rows in _groups([compared(run, calibration) for run in every]).items()
     ]
     shares = ("median error", "90th percentile", "perfect scaling's median error")
     formats = dict.fromkeys(("step ms", "predicted ms", "low", "high"), ",.0f")
