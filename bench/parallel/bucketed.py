@@ -103,9 +103,6 @@ class BucketedEngine(DistributedEngine):
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
 
-    def start_exchange(self) -> None:
-        self._send_the_rest()
-
     def _drop_unused_in(self, bucket: Bucket) -> None:
         """Drop the gradients of a received bucket's parameters that no rank used."""
         if self._counting_users:
@@ -127,6 +124,7 @@ class BucketedEngine(DistributedEngine):
         """A subclass may note when the backward pass filled the bucket."""
 
     def _send_the_rest(self) -> None:
+        """Start what is left of the exchange. All must be received before the next backward pass."""
         used = fill_missing_gradients([p for bucket in self.buckets for p in bucket.parameters])
         for bucket in self.order[self._chunks_sent :]:
             bucket.send_chunk(self._for_gradients)
@@ -163,6 +161,3 @@ def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transp
     else:
         transport = TorchTransport(options)
     return transport, TorchTransport(options) if options.cross_barrier else transport
-
-
-BucketedReplica = BucketedEngine  # goes once test_weights_between_updates.py is changed

@@ -51,7 +51,7 @@ class CrossingEngine(BucketedEngine):
         self.barrier.finish_updates()  # on a rank that had no pass
         self._mark("end")
         if self.barrier.is_crossed:
-            self.start_exchange()
+            self._send_the_rest()
         else:
             super()._exchange()
         self._mark("exchanged")
