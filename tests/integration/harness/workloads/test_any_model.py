@@ -66,6 +66,13 @@ def test_a_composed_model_resumes_as_if_it_had_not_stopped(train, seed):
     assert outcome(record) == ("identical", None, expected)
 
 
+def test_state_in_an_attribute_of_a_list_is_replayed_and_resumed(train):
+    line = f"{model('windowed')} {work(UNEVEN)} dataset.test_samples=0"
+    cut = train(f"{line} checkpoint_every=5", inject=killed_at(6))
+    record = execute(prepare(compose(line.split())), cut.folder, resume=True)
+    assert outcome(record) == ("identical", None, plain_weights(lambda: features.build(["windowed"]), UNEVEN))
+
+
 @pytest.mark.parametrize(
     ("names", "line"),
     first_of(
