@@ -22,7 +22,6 @@ from bench.harness.preflight.child import StartAgain, Trial
 from bench.harness.workloads.models import compile_blocks, find_blocks
 from bench.parallel import ddp
 from bench.parallel.engine import EngineConfig, EngineFactory
-from bench.parallel.replica_engine import replicated
 from bench.system.console import discard_output
 from bench.system.tensors import is_dense, named_trainable, tensors_in
 
@@ -94,7 +93,7 @@ def _try_ddp(trial: Trial, model: nn.Module) -> None:
 
     def failure(find_unused: bool) -> str | None:
         try:
-            _steps_under(trial, replicated(ddp.attach), _fresh(trial, model), find_unused=find_unused)
+            _steps_under(trial, ddp.DdpEngine, _fresh(trial, model), find_unused=find_unused)
         except RuntimeError as error:
             return _first_sentence(error)
         return None
