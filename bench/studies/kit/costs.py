@@ -21,9 +21,9 @@ from bench.errors import BadInput
 from bench.harness.callback import Callback
 from bench.harness.workloads.plan import Step
 from bench.launch import worker
-from bench.launch.callbacks import callbacks_for
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
+from bench.launch.worker import callbacks_for
 from bench.records.benchmark import BENCHMARK, BenchmarkRecord, Figure
 from bench.studies.benchmarks.bare import BareData, BareScript
 from bench.studies.benchmarks.launching import launched, measured, order_in_round, ratios
