@@ -19,9 +19,9 @@ from bench.probe.shards import Piece, Shard, assemble
 from bench.system.tensors import tensors_in
 from bench.verify.evidence.twin import TensorError, TwinUpdate
 from bench.verify.sketch import real, sketch
-from bench.verify.twin.feed import Feed
 from bench.verify.twin.handover import Handover
 from bench.verify.twin.layout import RowLayout, Source
+from bench.verify.twin.loader_feeding import Feed
 from bench.verify.twin.protocol import EPOCHS, Event, ProbeSpec, Side
 from bench.verify.twin.updates import LOOSE, UpdateListener
 
