@@ -146,39 +146,55 @@ def _from_pickle(name: str, content: bytes, path: Path) -> Split:
     try:
         loaded = _InertUnpickler(io.BytesIO(content), encoding="bytes").load()
         batch = {os.fsdecode(key): value for key, value in loaded.items()}  # Python 2's keys are bytes.
-        pixels = batch["data"].as_pixels()
-        labels = np.array(batch["labels" if name == "cifar10" else "fine_labels"], np.int64).reshape(-1)
-        if pixels.shape != (len(labels), _CIFAR_PIXELS):
-            raise ValueError(f"{len(labels)} labels for pixels of shape {pixels.shape}")
+        pixels = batch["data"].values
+        labels = batch["labels" if name == "cifar10" else "fine_labels"]
+        labels = np.array(labels.values if isinstance(labels, _InertArray) else labels, np.int64).reshape(-1)
+        if pixels.dtype != np.uint8 or pixels.shape != (len(labels), _CIFAR_PIXELS):
+            raise ValueError(f"{len(labels)} labels for {pixels.dtype} pixels of shape {pixels.shape}")
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise DataError(f"{path} is truncated, or is not a CIFAR batch ({error})") from error
     return Split(pixels.reshape(-1, 3, 32, 32), labels)
 
 
-class _Inert:
-    """Keeps what a pickle passes for an array or a dtype. numpy could be made to take bytes for objects."""
+class _InertType:
+    """Keeps what a pickle passes for a dtype."""
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self.arguments = arguments
+    def __init__(self, code: str | bytes, *_: Any) -> None:
+        self.code = os.fsdecode(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if len(state) == 5:  # It is an array's. Only from protocol 5 on does the constructor get all this.
-            _, shape, dtype, is_fortran, content = state
-            self.arguments = (content, dtype, shape, "F" if is_fortran else "C")
+        self.code = os.fsdecode(state[1]) + self.code  # The byte order comes first.
 
-    def as_pixels(self) -> NDArray[np.uint8]:
-        content, dtype, shape, order = self.arguments[:4]
-        if dtype.arguments[0] not in ("u1", b"u1"):
-            raise ValueError(f"it holds an array of type {dtype.arguments[0]}, not of whole numbers to 255")
-        return np.frombuffer(content, np.uint8).reshape(shape, order=order)
+
+class _InertArray:
+    """Stands in for numpy's constructors, which could be made to take a file's bytes for objects."""
+
+    def __init__(self, *arguments: Any) -> None:
+        if len(arguments) >= 4:  # From protocol 5 on, the constructor gets all of it.
+            self.values = _whole_numbers(*arguments[:4])
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, is_fortran, content = state
+        self.values = _whole_numbers(content, dtype, shape, "F" if is_fortran else "C")
+
+
+def _whole_numbers(content: bytes, dtype: _InertType, shape: Any = (), order: Any = "C") -> NDArray[Any]:
+    if dtype.code[1] not in "iu":
+        raise pickle.UnpicklingError(f"it holds an array of type {dtype.code}, not of whole numbers")
+    return np.frombuffer(content, dtype.code).reshape(shape, order=order)
 
 
 class _InertUnpickler(pickle.Unpickler):
     """Builds containers, numbers and stand-ins for arrays. It imports nothing that a file names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("numpy") and name in ("dtype", "ndarray", "_reconstruct", "_frombuffer"):
-            return lambda *arguments: _Inert(arguments)
+        if module.partition(".")[0] == "numpy":
+            if name in ("ndarray", "_reconstruct", "_frombuffer"):
+                return lambda *arguments: _InertArray(*arguments)
+            if name == "dtype":
+                return lambda *arguments: _InertType(*arguments)
+            if name == "scalar":
+                return lambda dtype, content: int(_whole_numbers(content, dtype))
         if (module, name) == ("_codecs", "encode"):
             return lambda text, _: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and data may not run code")

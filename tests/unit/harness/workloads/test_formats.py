@@ -12,6 +12,7 @@ import torchvision
 from data_files import CIFAR10, PIXELS, assert_is_our_cifar, labels_of, load, write_cifar, write_idx
 
 from bench.errors import BadInput
+from bench.harness.workloads.formats import read_cifar
 
 
 def test_the_sample_is_the_start_of_mnist_as_torchvision_reads_it(tmp_path):
@@ -129,3 +130,15 @@ def test_pickled_data_cannot_run_code(tmp_path):
     (tmp_path / "test_batch").write_bytes(pickle.dumps({"data": np.array([{}], object)}))
     with pytest.raises(BadInput, match="not of whole numbers"):
         load("cifar10", tmp_path)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize(
+    "labels", [np.array([7, 3], ">i4"), list(np.array([7, 3]))], ids=["array", "scalars"]
+)
+def test_a_subset_of_cifar_that_was_cut_with_numpy_keeps_its_labels(tmp_path, labels, protocol):
+    batch = {"data": np.full((2, 3072), 9, np.uint8), "fine_labels": labels}
+    for stem in ("train", "test"):
+        (tmp_path / stem).write_bytes(pickle.dumps(batch, protocol))
+    train, _ = read_cifar("cifar100", tmp_path)
+    assert (train.labels.tolist(), set(train.pixels.flat)) == ([7, 3], {9})
