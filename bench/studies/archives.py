@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from bench.records.benchmark import BENCHMARK
 from bench.records.formats import format_of
 from bench.records.privacy import hide_arguments, in_a_name, mask_secrets, without_secrets
 from bench.report.collect import ARCHIVE
+from bench.system.scratch import scratch_folder
 
 # These say how a study was started: the overrides of `make results`, or the whole command of a kit's case.
 OVERRIDES, COMMAND = "overrides.txt", "command.txt"
@@ -45,6 +47,18 @@ def pack(sweep: Path, target: Path, with_timelines: bool = False) -> None:
                 member.size = len(kept)
                 tar.addfile(member, io.BytesIO(kept))
     records.write_atomically(target / ARCHIVE, content.getvalue())
+
+
+def migrate_benchmarks(results: Path) -> None:
+    """Give each MACHINE/benchmarks/NAME.json of release 9c6d46b an archive of its own, bytes unchanged."""
+    for folder in results.glob("*/benchmarks"):
+        for path in folder.glob("*.json"):
+            if (folder.parent / path.stem / ARCHIVE).exists():  # It has been measured again since.
+                continue
+            with scratch_folder() as scratch:
+                shutil.copy(path, scratch / BENCHMARK)
+                pack(scratch, folder.parent / path.stem)
+            path.unlink()
 
 
 def _as_published(path: Path, with_timelines: bool) -> bytes | None:

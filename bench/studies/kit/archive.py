@@ -54,7 +54,7 @@ def unpack(archive: Path, root: Path) -> None:
             tables = list(scratch.glob(f"results/*/{CASES}"))
             if len(tables) != 1:
                 raise ValueError(f"it has no {CASES}")
-            _migrate_costs(tables[0].parent)
+            migrate_costs(tables[0].parent)
             _merge(tables[0].parent, root / "results" / tables[0].parent.name)
     except (OSError, EOFError, KeyError, ValueError, tarfile.TarError) as error:
         raise BadInput(f"{archive} is not a whole archive of gpu-kit/run: {error}") from error
@@ -72,7 +72,7 @@ def _merge(source: Path, target: Path) -> None:
     merged.groupby("case", sort=False).last().to_csv(target / CASES)
 
 
-def _migrate_costs(folder: Path) -> None:
+def migrate_costs(folder: Path) -> None:
     """Turn the costs.csv of the first release's kit, which has a row for each launch, into an archive."""
     path = folder / "costs.csv"
     if not path.exists():

@@ -25,7 +25,7 @@ from bench.report.plots import with_palette
 from bench.report.runs import Run, group_by
 from bench.report.table import Hyperlink, Row, Table, escape_markdown, one_line, to_markdown
 from bench.studies import checkout
-from bench.studies.archives import COMMAND, OVERRIDES
+from bench.studies.archives import COMMAND, OVERRIDES, migrate_benchmarks
 from bench.studies.kit import archive as kit
 from bench.studies.outcome import Outcome, all_agree, rows_of
 from bench.studies.publish.quotes import claims_as_markdown, with_quotes
@@ -94,7 +94,9 @@ def quoted_folders(root: Path) -> dict[str, Path]:
 def rebuild(root: Path) -> None:
     """Write everything that follows from the archives under `root`, but for index.html."""
     results = root / "results"
+    migrate_benchmarks(results)
     for cases in results.glob(f"*/{kit.CASES}"):
+        kit.migrate_costs(cases.parent)
         kit.write_page(cases.parent)
     studies = {path.parent: analyse_archive(path) for path in sorted(results.glob(f"*/*/{ARCHIVE}"))}
     started = [study for study in studies.values() if study.environments]

@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 from support import ROOT
 
-from bench.records.benchmark import BENCHMARK
 from bench.report.collect import unpacked
 from bench.studies import archives
 from bench.studies.publish import tables
@@ -25,11 +24,22 @@ def test_packing_rounds_a_short_step_less_than_a_long_one(tmp_path, seconds, kep
 
 
 def test_a_benchmark_of_the_first_release_is_published_with_its_bytes_unchanged(tmp_path):
-    (tmp_path / "folder").mkdir()
-    shutil.copy(RELEASED, tmp_path / "folder" / BENCHMARK)
-    archives.pack(tmp_path / "folder", tmp_path / "mine/idle")
+    (tmp_path / "mine/benchmarks").mkdir(parents=True)
+    old = shutil.copy(RELEASED, tmp_path / "mine/benchmarks/idle.json")
+    archives.migrate_benchmarks(tmp_path)
+    assert not old.exists()
     with tarfile.open(tmp_path / "mine/idle/records.tar.xz") as tar:
         assert tar.extractfile("benchmark.json").read() == RELEASED.read_bytes()
     study = tables.analyse_archive(tmp_path / "mine/idle/records.tar.xz")
     assert study.outcome.tables["figures"]["figure"] == ["0.4", "0.0"]
     assert (study.commits, study.command) == ("df45cb1", "python -m bench experiment=idle size=full")
+
+
+def test_an_old_benchmark_neither_replaces_one_that_was_measured_since_nor_is_lost(tmp_path):
+    for name in ("benchmarks", "idle"):
+        (tmp_path / "mine" / name).mkdir(parents=True)
+    old = shutil.copy(RELEASED, tmp_path / "mine/benchmarks/idle.json")
+    (tmp_path / "mine/idle/records.tar.xz").write_text("newer")
+    archives.migrate_benchmarks(tmp_path)
+    assert (tmp_path / "mine/idle/records.tar.xz").read_text() == "newer"
+    assert old.read_bytes() == RELEASED.read_bytes()
