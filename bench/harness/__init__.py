@@ -7,6 +7,7 @@
 - callback.py is how all else joins in: evaluation.py, adaptive_batch.py, checkpoint.py and the verifier.
 - rank_state.py and backend_state.py follow what a user's model or backend keeps besides the weights, with
   the help of state/. gathering.py makes whole tensors of an engine's shards.
+- model_copy.py is the second model, on which the preflight and the verifier repeat a pass.
 - workloads/ has the models, the data and the plan of steps. preflight/ tries the user's code before a run,
   and faults/ has the mistakes that can be injected into one.
 """

@@ -23,7 +23,7 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import RemoteStatuses, run_processes
-from bench.parallel.services import Runtime, Topology
+from bench.parallel.byteps.runtime import Runtime, Topology
 from bench.system import collectives
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.heap import MALLOC_VARIABLES

@@ -26,7 +26,7 @@ from bench.launch.emulation import try_emulation
 from bench.launch.pacing import timeline_for
 from bench.launch.placement import Machine, place, this_machine
 from bench.launch.spec import RunSpec
-from bench.parallel.crossing.barrier import LAST_START
+from bench.parallel.barrier import LAST_START
 from bench.parallel.engine import EngineConfig
 from bench.parallel.registry import Backend, backend_for
 from bench.system.gpus import visible_gpus

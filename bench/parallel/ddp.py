@@ -92,9 +92,6 @@ def make_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: En
     return engine
 
 
-attach = DdpEngine  # goes with replica_engine.py
-
-
 class PowerSgdEngine(DdpEngine):
     """`backend=ddp_powersgd`: torch's hook sends each gradient matrix as the product of two thin ones.
 

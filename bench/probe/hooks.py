@@ -32,7 +32,7 @@ from bench.probe.private.autograd import RUN_ENGINE
 from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
 from bench.probe.private.modules import remove_call_hooks, set_call_hooks
 from bench.probe.private.tensors import active_modes
-from bench.system.patching import patched as patched
+from bench.system.patching import patched
 
 Hook = Callable[..., Any]
 Guard = Callable[[Hook], Hook]

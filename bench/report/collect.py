@@ -17,8 +17,7 @@ from bench import records
 from bench.config.fields import validate_types
 from bench.errors import BadInput, format_error
 from bench.records.credentials import MASK
-from bench.records.csv_files import has_column
-from bench.records.files import text_of
+from bench.records.files import has_column, text_of
 from bench.records.formats import read_claims, stored_secrets
 from bench.records.predictions import Measurement, PredictedRow, read_measurements, read_predictions
 from bench.records.privacy import mask_secrets

@@ -7,9 +7,9 @@ from bench.errors import listed
 from bench.records import Verdict
 from bench.records.schema import Claim
 from bench.report.columns import FORMATS, MEMORY_COLUMNS, PHASE_COLUMNS, cells
+from bench.report.plots import bandwidth_curves, efficiency_curves
 from bench.report.runs import Run, by_config, group_by, varied_overrides
 from bench.report.scaling import Bandwidth, Efficiency, by_work, efficiencies, layouts
-from bench.report.speed_plots import bandwidth_curves, efficiency_curves
 from bench.report.summary import describe_setup, notes
 from bench.report.table import Table
 from bench.studies.outcome import Outcome, all_agree, true_of_all

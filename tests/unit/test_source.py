@@ -21,7 +21,6 @@ OF_OTHER_LIBRARIES = {
     "_rand",  # NumPy
     "_handles",  # BytePS
     *("_hp_mapping", "_index_in_param_group", "_needs_cpu_staging"),  # DeepSpeed
-    *("_AcceleratorConnector", "_Connector", "_TrainingEpochLoop"),  # Lightning
 }
 
 

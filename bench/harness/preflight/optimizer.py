@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 from bench.config.factories import user_code_errors
 from bench.errors import BadInput, Inapplicable
 from bench.harness.preflight.child import Trial
-from bench.harness.recipe import Reach
-from bench.harness.schedule import Schedule
+from bench.harness.recipe import Reach, Schedule
 from bench.system.tensors import named_trainable
 from bench.system.tensors.updates import retargeted
 

@@ -32,8 +32,8 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import Process, ProcessStatus, started
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
+from bench.parallel.byteps.runtime import Runtime
 from bench.parallel.registry import backend_for
-from bench.parallel.services import Runtime
 from bench.system import environment
 from bench.system.console import print_stderr, run_and_report
 from bench.system.processes import Deadline

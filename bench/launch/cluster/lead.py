@@ -18,7 +18,7 @@ from bench.launch.cluster.membership import SERVERS, Membership, card_of
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
-from bench.parallel.services import Runtime
+from bench.parallel.byteps.runtime import Runtime
 from bench.system.console import print_stderr
 from bench.system.processes import Deadline, reserved_port
 

@@ -11,7 +11,7 @@ import torch
 
 from bench.launch.deployment import Launcher
 from bench.parallel import limits
-from bench.parallel.byteps.session import session
+from bench.parallel.byteps.transport import session
 from bench.records.benchmark import Figure
 from bench.records.timeline import Timeline
 from bench.studies.benchmarks.launching import interleaved, launch, measured, ratios, spec_of, step_seconds

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.harness.state.paging import tensor_list
+from bench.harness.model_copy import tensor_list
 from bench.parallel.engine import Engine
 from bench.records import Cause
 from bench.system.collectives import all_gather_object

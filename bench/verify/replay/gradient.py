@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from bench.errors import format_error
+from bench.harness.model_copy import ModelCopy, tensor_list
 from bench.harness.rank_state import RankState
 from bench.harness.spec import TrainSpec
-from bench.harness.state.model_copy import ModelCopy
-from bench.harness.state.paging import tensor_list
 from bench.harness.workloads.plan import Step
 from bench.records import Cause
 from bench.system.collectives import broadcast_from_rank0, shared_counts

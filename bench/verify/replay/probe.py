@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from bench.harness.model_copy import Spill
 from bench.harness.spec import TrainSpec
-from bench.harness.state.paging import Spill
 from bench.harness.workloads.plan import MicroBatch, Step
 from bench.parallel.engine import Engine
 from bench.probe.private.autograd import hook_tables

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.harness.loss_scale import LossScale
+from bench.harness.model_copy import Spill
 from bench.harness.recipe import Reach
 from bench.harness.spec import TrainSpec
-from bench.harness.state.paging import Spill
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object
 from bench.system.tensors import differing, mapped, narrowed, tensors_in

@@ -7,8 +7,7 @@ import numpy as np
 from torch import nn
 
 from bench.errors import listed, plural
-from bench.harness.recipe import Recipe
-from bench.harness.schedule import Scaling, Schedule
+from bench.harness.recipe import Recipe, Scaling, Schedule
 from bench.harness.workloads.plan import Plan
 from bench.records import Cause
 from bench.system.tensors.updates import Norms

@@ -19,12 +19,13 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.errors import format_error
-from bench.probe.hooks import BackwardPass, Hook, Listener, Unwatchable, is_accumulating, listening, patched
+from bench.probe.hooks import BackwardPass, Hook, Listener, Unwatchable, is_accumulating, listening
 from bench.probe.models import Model, Models, parameters_of, unwrapped_optimizer
 from bench.probe.private import fsdp
 from bench.probe.private.optimizers import is_zero_redundancy, takes_step_hooks
 from bench.records import Verdict
 from bench.system.console import print_stderr
+from bench.system.patching import patched
 from bench.verify.evidence import WatchEvidence
 from bench.verify.ledger import Doubt, Note, Stage
 from bench.verify.watch.meeting import DESTROYED, Meeting

@@ -10,7 +10,7 @@ from support import exhaustive, run_command
 from bench.launch import network_test
 from bench.network import compute
 from bench.report.summary import format_run
-from bench.studies.benchmarks.networks import Defect, measured_with
+from bench.studies.benchmarks.diagnoses import Defect, measured_with
 from bench.system.patching import around
 
 EMULATED = "launcher=emulated out=out"

@@ -8,7 +8,7 @@ from support import ROOT, run_command
 
 from bench import records
 from bench.report.collect import ARCHIVE
-from bench.studies.publish.archives import pack
+from bench.studies.archives import pack
 
 RELEASED = ROOT / "tests/fixtures/records/9c6d46b"
 

@@ -10,7 +10,7 @@ from support import ROOT, run_command
 import bench
 from bench.records import privacy, read_record
 from bench.records.privacy import MASK
-from bench.studies.publish.archives import pack
+from bench.studies.archives import pack
 
 SECRET = "plum-Tree7"
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bench.network.outliers import bad_paths, compute_outliers, link_outliers
 from bench.records.network import Links
-from bench.studies.benchmarks.networks import Defect
+from bench.studies.benchmarks.diagnoses import Defect
 
 
 def links_of(hosts, faults=(), noise=lambda: 1):

@@ -61,5 +61,5 @@ def test_nothing_from_another_host_is_unpickled():
         "api.py",  # the caller's own function
         "formats.py",  # a local file, through an unpickler that cannot run code
         *("mailbox.py", "loader_feeding.py", "loaders.py"),  # a check's private folder, on one machine
-        "keeper.py",  # the answer of the launcher's own child
+        *("keeper.py", "bare.py"),  # the answer of the process's own child
     }

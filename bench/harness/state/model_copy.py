@@ -1,1 +1,0 @@
-from bench.harness.model_copy import ModelCopy as ModelCopy  # moved

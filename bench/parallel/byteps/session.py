@@ -1,1 +1,0 @@
-from bench.parallel.byteps.transport import session as session  # moved

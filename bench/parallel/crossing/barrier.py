@@ -1,1 +1,0 @@
-from bench.parallel.barrier import LAST_START as LAST_START  # moved

@@ -1,1 +1,0 @@
-from bench.records.files import has_column as has_column  # moved

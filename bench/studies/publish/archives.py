@@ -1,1 +1,0 @@
-from bench.studies.archives import pack as pack  # moved
