@@ -59,7 +59,7 @@ def predict(settings: PredictConfig, given: set[str], paths: list[Path], model_k
     else:
         print()
     if settings.grid:
-        print_table(predictions.overview((row, None) for row in answer.rows))
+        print_table(predictions.overview(answer.rows))
     print(*answer.basis, sep="\n")
     if settings.out:
         print(f"All {len(answer.rows):,} predictions are in {settings.out}.")
