@@ -129,14 +129,8 @@ def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
     for column in columns:
         if names.count(column) != 1:
             raise BadInput(f"{named} has {names.count(column)} columns called {column}. {wanted}")
-    # A spreadsheet's error, such as #REF! or ####, is no comment. Nor is #3 in a column of labels.
-    comment = r"#+[\s\da-z]|#$" if names[0] in columns else r"#+\s|#$"
     tables = {}
-    for place, row in rows.items():
-        if not any(row) or re.match(comment, row[0]):
-            continue
-        if row[0].startswith("#"):
-            raise BadInput(f"{place} has {names[0]}={row[0][:40]!r}. Mend it, or start a comment with '# '.")
+    for place, row in _without_comments(rows, starts_with_a_number=names[0] in columns).items():
         if any(row[len(names) :]):
             raise BadInput(f"{place} has more cells than the header. Use . as the decimal mark.")
         tables[place] = dict(zip(names, row, strict=False))
@@ -145,6 +139,28 @@ def read_lines(text: str, named: str, columns: Sequence[str]) -> list[Line]:
     numbers = [cells.get(column, "") for cells in tables.values() for column in columns]
     has_decimal_commas = _has_decimal_commas(numbers, separator)
     return [Line(place, cells, has_decimal_commas) for place, cells in tables.items()]
+
+
+def _without_comments(rows: dict[str, list[str]], starts_with_a_number: bool) -> dict[str, list[str]]:
+    """Drop the empty rows and the comments, and refuse a row that may or may not be a comment."""
+    rows = {place: r for place, r in rows.items() if any(r) and not _is_comment(r, starts_with_a_number)}
+    # In a column of labels, #3 may be a label or a row that was struck out, unless every row has one.
+    marked = [place for place, row in rows.items() if row[0].startswith("#")]
+    if not starts_with_a_number and 0 < len(marked) < len(rows):
+        raise BadInput(
+            f"{marked[0]} starts with {rows[marked[0]][0][:40]!r}, which may or may not be a "
+            "comment. Remove the #, or put a space after it to leave the row out."
+        )
+    return rows
+
+
+def _is_comment(row: Sequence[str], starts_with_a_number: bool) -> bool:
+    """Tell a comment from a row whose first cell is a spreadsheet's error, such as #REF!, or a label."""
+    if not row[0].startswith("#"):
+        return False
+    if re.match(r"#+\s|#$", row[0]) or (starts_with_a_number and re.match(r"#+\d", row[0])):
+        return True
+    return not any(re.fullmatch(r"[\d.,]+|#\S+", cell) for cell in row[1:])
 
 
 def _has_decimal_commas(cells: Sequence[str], separator: str) -> bool:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -80,10 +80,6 @@ class Finding:
     message: str
     # The numbers that the message quotes, by name.
     figures: dict[str, float] = field(default_factory=dict, hash=False)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return msgspec.convert(fields, cls)
 
 
 @dataclass(frozen=True)

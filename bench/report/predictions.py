@@ -1,6 +1,6 @@
 """Predictions with their ranges: as the table of `predict`, and drawn beside any measured steps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,8 @@ def cells(row: PredictedRow) -> Row:
     }
 
 
-def overview(rows: Iterable[Any]) -> Table:
+def overview(rows: Sequence[PredictedRow]) -> Table:
     """Return the rows as `predict` prints them. What all of them share is left to the sentences around it."""
-    rows = [row[0] if isinstance(row, tuple) else row for row in rows]
     table = Table(({**cells(row), "held MB": row.held_mb} for row in rows), _FORMATS)
     shared = (name for name in ("link", "nodes", "ranks", "batch", "held MB") if len(set(table[name])) == 1)
     return table.without("model", *shared).without_empty_columns()

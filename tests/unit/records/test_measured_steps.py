@@ -63,6 +63,6 @@ def test_comments_are_left_out_and_labels_are_not():
     assert read_measurements(f"{csv_of(STEPS)}\n#8,8,32,9\n# 8,8,32,9\n#on A100s, in May", "it") == steps
     header, *rows = csv_of(STEPS).split("\n")
     labelled = "\n".join([f"run,{header}", *(f"#{number},{row}" for number, row in enumerate(rows))])
-    assert read_measurements(labelled.replace("#", "run "), "it") == steps
-    with pytest.raises(BadInput, match=r"line 3 has run='#1'.*start a comment with"):
+    assert read_measurements(labelled, "it") == steps
+    with pytest.raises(BadInput, match=r"line 3.*may or may not be a comment"):
         read_measurements(labelled.replace("#0", "first"), "it")
