@@ -31,6 +31,7 @@ from wrapt import register_post_import_hook
 from bench.probe.private.autograd import RUN_ENGINE
 from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
 from bench.probe.private.modules import remove_call_hooks, set_call_hooks
+from bench.probe.private.optimizers import step_hooks, steps_under_way
 from bench.probe.private.tensors import active_modes
 from bench.system.patching import patched
 
@@ -98,6 +99,9 @@ class Listener:
     def after_step(self, optimizer: Optimizer) -> None:
         """`step` has returned."""
 
+    def on_step_failed(self) -> None:
+        """The last `step` raised an error that the script has caught, and the next one is called."""
+
     def on_step_skipped(self) -> None:
         """A gradient scaler found an overflow, and did not call the optimizer."""
 
@@ -116,7 +120,7 @@ class Listener:
 def listening(listener: Listener, guard: Guard = lambda method: method) -> ExitStack:
     """Tell a listener of its events until the returned context is closed, each through `guard`.
 
-    One that another adds just before a call or a pass hears of that one too.
+    A listener may add a second in `before_call` or `before_backward`. The second hears of that event too.
     """
     events = (event for of_hook in _EVENTS.values() for event in of_hook)
     overridden = (event for event in events if getattr(type(listener), event) is not getattr(Listener, event))
@@ -320,7 +324,8 @@ def _hook_steps(undo: ExitStack) -> None:
     @uncompiled
     def hook_optimizer(optimizer: Optimizer, *_: object) -> None:
         # A global pre-hook runs before the script's own, which may still change the gradients.
-        if optimizer not in handles:
+        # Ask the table itself, since a wrapper may share it and a constructor may have run again.
+        if _before_step not in step_hooks(optimizer):
             handles[optimizer] = optimizer.register_step_pre_hook(_before_step)
 
     undo.callback(lambda: [handle.remove() for handle in handles.values()])
@@ -331,6 +336,9 @@ def _hook_steps(undo: ExitStack) -> None:
 @uncompiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     for each in list(_subscriptions):
+        if each.stepping and steps_under_way() == 1:  # torch calls no hook when a step raises
+            each.stepping.clear()
+            each.tell("on_step_failed")
         if not each.stepping and each.listener.follows(optimizer):
             each.stepping.append(optimizer)
             each.tell("before_step", optimizer)
@@ -398,7 +406,7 @@ _EVENTS: dict[Hook, tuple[str, ...]] = {
     _hook_constructors: ("on_new_module", "on_new_optimizer", "on_new_loader"),
     _hook_calls: ("before_call", "during_call", "after_call"),
     _hook_backward: ("before_backward", "during_backward", "after_backward"),
-    _hook_steps: ("before_step", "before_update", "after_step", "on_step_skipped"),
+    _hook_steps: ("before_step", "before_update", "after_step", "on_step_failed", "on_step_skipped"),
     _hook_skipped_steps: ("on_step_skipped",),
     _hook_loaders: ("on_iterate", "on_length"),
 }

@@ -1,9 +1,21 @@
 """What torch's optimizers do not say in public."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
+
+# torch runs each `step`, with its hooks, inside a function of this name.
+_STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
+
+
+def steps_under_way() -> int:
+    """Return how many optimizers' steps this thread is inside."""
+    return sum(
+        frame.f_code.co_qualname == _STEP_WRAPPER for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:

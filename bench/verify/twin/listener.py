@@ -14,7 +14,7 @@ from bench.probe.stand_ins.cuda import StandIn
 from bench.probe.stand_ins.float32 import Float32
 from bench.system.patching import around, change_arguments
 from bench.verify.twin.operations import Operations
-from bench.verify.twin.protocol import ProbeSpec, Side
+from bench.verify.twin.protocol import ListenerSpec, Side
 from bench.verify.twin.recorder import Recorder
 from bench.verify.twin.twin import Twin
 
@@ -22,8 +22,8 @@ _EAGER = "torch.compile ran as eager code on both sides, so the compiler's own o
 
 
 def install(settings: dict[str, Any]) -> None:
-    """Listen for the rest of the process's life, given the launch's `ProbeSpec` as plain data."""
-    spec = msgspec.convert(settings, ProbeSpec)
+    """Listen for the rest of the process's life, given the launch's `ListenerSpec` as plain data."""
+    spec = msgspec.convert(settings, ListenerSpec)
     listener = Recorder(spec) if spec.side == Side.RANKS else Twin(spec)
     stand_ins: list[StandIn | Float32] = []
     if spec.gpus < spec.gpus_seen:

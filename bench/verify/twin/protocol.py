@@ -44,8 +44,8 @@ class LaunchStrategy:
 
 
 @dataclass(frozen=True)
-class ProbeSpec:
-    """What the launcher tells the probe in each process."""
+class ListenerSpec:
+    """What the launcher tells the listener in each process."""
 
     mailbox: str
     side: Side

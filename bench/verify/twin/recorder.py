@@ -43,7 +43,7 @@ class Recorder(UpdateListener):
 
     update: RankUpdate
 
-    def __init__(self, spec: protocol.ProbeSpec) -> None:
+    def __init__(self, spec: protocol.ListenerSpec) -> None:
         super().__init__(spec, "rank-1", RankUpdate())
         self._rank = -1  # until the script joins its process group
         self._world_size = 0

@@ -22,7 +22,7 @@ from bench.verify.sketch import real, sketch
 from bench.verify.twin.handover import Handover
 from bench.verify.twin.layout import RowLayout, Source
 from bench.verify.twin.loader_feeding import Feed
-from bench.verify.twin.protocol import EPOCHS, Event, ProbeSpec, Side
+from bench.verify.twin.protocol import EPOCHS, Event, ListenerSpec, Side
 from bench.verify.twin.updates import LOOSE, UpdateListener
 
 # The control's weights are disturbed by one rounding of the coarsest type, or by this much if that is more.
@@ -38,7 +38,7 @@ class Twin(UpdateListener):
 
     update: TwinUpdate
 
-    def __init__(self, spec: ProbeSpec) -> None:
+    def __init__(self, spec: ListenerSpec) -> None:
         super().__init__(spec, spec.side, TwinUpdate())
         self._feed = Feed(self)
         self._has_same_state = True

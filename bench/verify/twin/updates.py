@@ -34,7 +34,7 @@ from bench.system.patching import around
 from bench.system.tensors import fingerprint, is_dense
 from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
-from bench.verify.twin.protocol import Event, ProbeSpec
+from bench.verify.twin.protocol import Event, ListenerSpec
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class UpdateListener(Listener, ABC):
     Making one patches torch for the rest of the process's life.
     """
 
-    def __init__(self, spec: ProbeSpec, name: str, update: Update) -> None:
+    def __init__(self, spec: ListenerSpec, name: str, update: Update) -> None:
         self.spec = spec
         self.name = name  # of the process, in the mailbox
         self.update = update  # of the step that is under way
@@ -298,6 +298,12 @@ class UpdateListener(Listener, ABC):
         if self.update.weights_before and self._evaluations == 1:  # or the update comes of several gradients
             self.update.weights_after = self.guarded(lambda: _weights(self._optimized(optimizer)))
         self._end_step()
+
+    def on_step_failed(self) -> None:
+        # The two sides may have got differently far, and would be out of step from here on.
+        self.guarded(
+            self.give_up, f"an optimizer step did not return in {self.name}: the script caught an error"
+        )
 
     def on_step_skipped(self) -> None:
         # One side may overflow where the other does not, so the step still counts.

@@ -157,7 +157,7 @@ class Watcher(Listener):
     def conclude(self) -> None:
         """Compare the final weights and give the verdict, as the block is left without an error."""
         if self._is_stepping:
-            raise Unwatchable("an optimizer step did not return.")
+            _refuse_failed_step()
         meeting = self._join()
         if not meeting:
             self._findings.ledger.add(Note(_ALONE))
@@ -248,6 +248,9 @@ class Watcher(Listener):
         if followed.probe and followed.verifier:
             followed.weights = self.guarded(followed.probe.trainee.weights)(followed.steps)
 
+    def on_step_failed(self) -> None:
+        self.guarded(_refuse_failed_step)()
+
     def before_update(self, optimizer: Optimizer) -> None:
         followed = self._by_optimizer[optimizer]
         if followed.probe and followed.verifier:
@@ -330,6 +333,10 @@ def _check_update(verifier: ScriptVerifier, probe: ScriptProbe, weights: WatchEv
         verifier.before_update(probe.evidence(weights), probe.gradients, is_partitioned)
     else:  # L-BFGS calls its closure again for other weights
         verifier.note_gap("all calls of a step's closure but the first")
+
+
+def _refuse_failed_step() -> None:
+    raise Unwatchable("an optimizer step did not return.")
 
 
 def _refuse_more_optimizers() -> None:

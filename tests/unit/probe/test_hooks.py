@@ -323,3 +323,65 @@ def test_the_compiler_the_exporter_and_the_tracer_meet_no_listener():
         compiled(x)
         model[1](x)
     assert calls == [model[1]]
+
+
+class Copying(torch.optim.Optimizer):
+    """A wrapper that takes over the inner optimizer's attributes, and with them its tables of hooks."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        vars(self).update(vars(inner), inner=inner)
+
+    def step(self):
+        self.inner.step()
+
+
+class Delegating(Copying):
+    def __init__(self, inner):
+        self.inner = inner
+        self._patch_step_function()
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+STEP = ["before_step", "before_update", "after_step"]
+
+
+@pytest.mark.parametrize("wrapper", [Copying, Delegating])
+def test_a_wrapper_that_shares_its_optimizers_hooks_is_heard_once_a_step(wrapper):
+    log, optimizer = [], wrapper(sgd())
+    with listening(logging(log, *STEP, "on_step_failed")):
+        for _ in range(3):
+            optimizer.step()
+    assert log == STEP * 3
+
+
+def test_an_optimizer_that_is_reset_by_its_constructor_is_still_heard():
+    log, optimizer = [], sgd()
+    with listening(logging(log, *STEP)):
+        optimizer.step()
+        optimizer.__init__(optimizer.param_groups[0]["params"], lr=2)
+        optimizer.step()
+    assert log == STEP * 2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_that_raises_is_reported_and_the_later_ones_are_heard(compiled):
+    log, optimizer = [], sgd()
+    step = torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step
+    with listening(logging(log, *STEP, "on_step_failed")):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        step()
+        step()
+    assert log == ["before_step", "on_step_failed", *STEP * 2]
+
+
+def test_a_compiled_step_within_a_compiled_step_is_no_failure():
+    log, optimizer = [], Copying(sgd())
+    step = torch.compile(optimizer.step, backend="eager")
+    with listening(logging(log, *STEP, "on_step_failed")):
+        step()
+        step()
+    assert log == STEP * 2

@@ -358,3 +358,13 @@ def test_the_study_stops_short_of_a_conclusion_if_a_script_fails(own_lines, tmp_
     status, printed = run_command(*arguments, cwd=tmp_path)
     assert (status, "draws no conclusion" in printed) == (1, True)
     assert run_command(*arguments, "nodes=3", cwd=tmp_path)[0] == 2
+
+
+def test_a_script_that_catches_an_error_in_its_optimizers_step_is_unchecked(check):
+    first = """
+    import contextlib
+    with contextlib.suppress(ZeroDivisionError):
+        torch.optim.SGD(model.parameters()).step(lambda: 1 / 0)
+"""
+    status, record, _ = check("steps=3 -- train.py", loop(first=first))
+    assert (status, any("step did not return" in note for note in record.notes)) == (5, True)
