@@ -23,7 +23,10 @@ _UNMEASURED = nullcontext()
 
 
 class MemoryMeter:
-    """Measures this rank. Make it while the model is plain, and after the callbacks, to leave theirs out."""
+    """Measures the memory that this rank's training takes.
+
+    Make it before a backend wraps the model, and after the callbacks, so that their memory is left out.
+    """
 
     def __init__(self, model: nn.Module, device: Cpu, loss_scale: LossScale) -> None:
         self._device = device
@@ -71,7 +74,7 @@ class MemoryMeter:
             self._baseline += self._device.allocated() - before
 
     def count(self) -> None:
-        """Note what the engine holds. Call it between passes, when that is there to stay."""
+        """Note what the engine holds. Call it between passes, when no temporary tensor is alive."""
         if self._is_measuring:
             self._held = list(map(max, self._held, map(_bytes_behind, self._engine.holdings())))
             self.sample()

@@ -19,7 +19,7 @@ _LAST_SECONDS = 0.25
 _TIMED_SECONDS, _MOST_ITERATIONS = 0.2, 20
 _ALIGNMENT = 16  # bytes
 _PERIOD = 251  # a prime, so that a block in the wrong place has other values
-# torch 2.14 deprecates the second names, and 2.9 lacks the first.
+# torch 2.14 deprecates the second names, and 2.11 lacks the first.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 

@@ -1,6 +1,6 @@
 """The backends, as a library: ways for several ranks to train one model. They know nothing of our loop.
 
-A loop drives an `Engine`, which it makes from a model, an optimizer and an `EngineConfig`.
+A loop drives an `Engine`, which it makes from a model, an optimizer's factory and an `EngineConfig`.
 
 - engine.py is that interface, and barrier.py decides in which steps a loop need not wait for the update.
 - serial, allreduce, bucketed, ddp (with PowerSGD and ZeRO), fsdp, deepspeed, custom and byteps/ are the

@@ -1,4 +1,4 @@
-"""In this public case each arm is a `sampler`, which records the samples that it draws.
+"""Counts what each way of making a DataLoader gives the ranks, from the samples that they drew.
 
 Their overlaps and coverage must be those that probability predicts, and the verifier must name duplicates.
 """

@@ -1,4 +1,7 @@
-"""In this case an arm is a workload, a batch size, a scaling rule and a warm-up, with several seeds."""
+"""Compares ways to scale and warm up the learning rate, at a small and at a large batch.
+
+An arm is a workload, a batch size, a scaling rule and a warm-up, and has several seeds.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

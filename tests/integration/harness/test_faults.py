@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import DEEPSPEED, LOSSY, SHARDED, exhaustive, first_of, matrix
+from support import DEEPSPEED, LOSSLESS, LOSSY, SHARDED, exhaustive, first_of, matrix
 
 from bench.config.hydra_config import compose
 from bench.errors import Inapplicable
@@ -60,6 +60,7 @@ QUICK = {
 
 # In this order, the diagonal pairs each fault with a backend on which it can occur.
 BACKENDS = [*LOSSY, "allreduce", "bucketed", "ddp", "byteps", "byteps_optimizer", "serial", "byteps_ddp"]
+BACKENDS += [backend for backend in LOSSLESS if backend not in BACKENDS]
 
 
 def can_occur(line):
