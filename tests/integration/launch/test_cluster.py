@@ -17,6 +17,8 @@ import psutil
 import pytest
 import torch.distributed.run
 from support import (
+    BYTEPS,
+    DDP,
     LOSSLESS,
     LOSSY,
     ROOT,
@@ -39,9 +41,6 @@ from bench.launch.cluster.membership import detect
 from bench.launch.emulation import emulated_network
 from bench.system import environment
 
-# Both backends under make test-all, and by default only the one named.
-DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
-BYTEPS = pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps"])
 BRIEF = "steps=4 dataset.test_samples=0"
 
 

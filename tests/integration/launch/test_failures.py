@@ -15,6 +15,8 @@ from signal import SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 from support import (
+    BYTEPS,
+    DDP,
     ROOT,
     exhaustive,
     has_steps,
@@ -39,10 +41,6 @@ from bench.launch.processes import STAGES
 from bench.launch.run import execute
 from bench.system import scratch
 from bench.system.processes import in_child
-
-# Both backends under make test-all, and by default only the one named.
-DDP = pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps")])
-BYTEPS = pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps"])
 
 
 @pytest.fixture
