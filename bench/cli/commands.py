@@ -22,10 +22,10 @@ from bench.config.request import Kind, Request
 from bench.config.schema import NETWORK_KEYS, Config
 from bench.config.settings import read_keys
 from bench.errors import BadInput, Exit
-from bench.launch.cluster.membership import Membership, detect, server_membership
 from bench.launch.folder import refuse_if_taken
 from bench.predict.settings import PredictConfig
 from bench.records.privacy import hide_arguments
+from bench.system.membership import Membership, detect, server_membership
 from bench.system.signals import importing
 
 # Thousands of records are millions of objects, which Python would search for cycles again and again.

@@ -210,7 +210,11 @@ class Config:
         "none", "decay of the rate over the run", choices=("none", "linear", "exponential", "cosine")
     )
     clip: float | None = key(None, "clip the mean gradient to this norm", least=1e-30)
-    reduction: str = key("native", "exact gives the same bits at any world size", choices=("native", "exact"))
+    reduction: str = key(
+        "auto",
+        "ordered gives serial's bits; exact, the same at any world size",
+        choices=("auto", "native", "ordered", "exact"),
+    )
 
     # Gradient statistics, and the adaptive batch.
     statistics: str = key("needed", "when to gather gradient norms", choices=("needed", "always", "adaptdl"))

@@ -5,5 +5,3 @@ loopback, on the hosts of `emulation`, or on a `cluster`. `run` then has each ra
 the record. The commands `contract`, `doctor` and `network_test` put the same machinery to other uses.
 A user's own script is started by `script`, and `check` judges it.
 """
-
-LOOPBACK = "127.0.0.1"

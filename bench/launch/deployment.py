@@ -17,17 +17,17 @@ import torch.distributed as dist
 from bench.config.schema import Config
 from bench.config.validate import Allocation
 from bench.harness.workloads.data import Data
-from bench.launch import LOOPBACK
 from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network
 from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import RemoteStatuses, run_processes
-from bench.parallel.byteps.runtime import Runtime, Topology
+from bench.parallel.byteps.runtime import Runtime
+from bench.parallel.services import Topology
 from bench.system import collectives
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.heap import MALLOC_VARIABLES
-from bench.system.processes import reserved_port
+from bench.system.processes import LOOPBACK, reserved_port
 from bench.system.scratch import also_remove, scratch_folder
 from bench.verify.replay.traffic import sent_by_connection
 

@@ -19,7 +19,6 @@ from bench.config.hydra_config import compose
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, plural
 from bench.harness.workloads.datasets import is_missing, load_data
-from bench.launch.cluster.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
 from bench.launch.emulation import try_emulation
 from bench.launch.placement import place, this_machine
 from bench.launch.prepare import free_shared_memory, prepare
@@ -28,6 +27,7 @@ from bench.parallel.byteps import builder, source, toolchain
 from bench.parallel.byteps.toolchain import find_cuda
 from bench.parallel.registry import backend_for
 from bench.system import environment
+from bench.system.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
 from bench.system.processes import in_child
 
 _AMPLE_SHARED_MEMORY = 256e6

@@ -98,6 +98,7 @@ def prepare(
         ranks_per_node=config.ranks_per_node,
         find_unused=workload.architecture.sometimes_unused,
         writes_parameters=workload.architecture.writes_parameters,
+        ordered=backend.is_ordered(config.reduction, config.backend.compression, placement.transport),
         exact_terms=plan.divisor if config.reduction == "exact" else None,
         half_precision=config.backend.compression == "fp16",
         powersgd_rank=config.backend.powersgd_rank,

@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, NamedTuple, Self, cast
 
 import torch
@@ -24,6 +25,7 @@ from torch.utils.hooks import RemovableHandle
 
 from bench.parallel.barrier import Barrier
 from bench.parallel.cuts import Cuts
+from bench.system.collectives import COLLECTIVE_TIMEOUT
 from bench.system.devices import Cpu
 from bench.system.tensors import assign, gradient_hook_keys, is_dense, tensors_among
 from bench.system.tensors.updates import total_norm
@@ -71,6 +73,7 @@ class EngineConfig:
     blocks: tuple[str, ...] = ()  # the modules that are gathered or compiled, as a pass calls them
 
     # The exchange.
+    ordered: bool = False  # add in rank order, within each node and then across them, and divide last
     exact_terms: int | None = None  # under reduction=exact, the most micro-batches in a step
     half_precision: bool = False
     powersgd_rank: int = 1
@@ -80,6 +83,7 @@ class EngineConfig:
     always_cross: bool = False  # and also if it saves none
 
     # The network.
+    timeout: timedelta = COLLECTIVE_TIMEOUT  # of a wait for another rank
     has_network: bool = False  # real or emulated, and not loopback
     link_bytes_per_second: float | None = None  # of the slowest link, where it is known
     link_delay: float = 0

@@ -44,11 +44,19 @@ class Backend:
 
     can_cross_barrier: bool = False
     can_sum: bool = True  # and not only average
+    can_order: bool = False  # it can add in rank order
+    orders_over: tuple[str, ...] = ()  # the transports over which it does so unasked
     can_compress: bool = True
     takes_unused: bool = True  # it lets ranks use different parameters
     zeros_for_unused: bool = False  # it updates a parameter that no rank used as if its gradient were zero
     # What a model has that the library cannot take, each as words that follow "it".
     obstacles: Callable[[nn.Module, Sharding], Iterable[str]] = lambda model, sharding: ()
+
+    def is_ordered(self, reduction: str, compression: str, transport: str) -> bool:
+        """Return whether it adds in rank order, with these values of the keys."""
+        if reduction == "auto":
+            return compression == "none" and transport in self.orders_over
+        return reduction == "ordered"
 
 
 def _byteps_wrapper(engine: EngineFactory) -> Backend:
@@ -61,16 +69,20 @@ BACKENDS = {
         exactly(SerialEngine),
         traffic=lambda _: 0,
         single_process=True,
+        can_order=True,
+        orders_over=("gloo", "nccl", "mpi"),
         overlaps=False,
         can_compress=False,
     ),
-    "allreduce": Backend(exactly(AllReduceEngine), overlaps=False),
+    "allreduce": Backend(exactly(AllReduceEngine), overlaps=False, can_order=True),
     "bucketed": Backend(
         exactly(crossable(bucketed.connect)),
         sums_within_nodes=bucketed.sums_within_nodes,
         can_cross_barrier=True,
+        can_order=True,
+        orders_over=("gloo",),
     ),
-    "ddp": Backend(exactly(ddp.make_engine), wraps_ddp=True),
+    "ddp": Backend(exactly(ddp.make_engine), wraps_ddp=True, can_order=True),
     "ddp_fp16": Backend(ddp.make_engine, wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
         ddp.PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
@@ -80,12 +92,15 @@ BACKENDS = {
         Runtime(tuned=True),
         traffic=transport.traffic,
         can_cross_barrier=True,
+        can_order=True,
+        orders_over=("gloo",),
     ),
     "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),
     "byteps_ddp": replace(_byteps_wrapper(wrappers.DdpWrapper), always_broadcasts=True),
-    "zero": Backend(ddp.make_zero_engine, wraps_ddp=True),
+    "zero": Backend(ddp.make_zero_engine, wraps_ddp=True, can_order=True),
     "fsdp": Backend(
         fsdp.FsdpEngine,
+        can_order=True,
         can_sum=False,
         can_compress=False,
         takes_unused=fsdp.TAKES_UNUSED,
@@ -145,8 +160,11 @@ def _refuse_other_keys(config: Config, backend: Backend) -> None:
     if config.reduction == "exact" and not backend.can_sum:
         able = ", ".join(other for other, candidate in BACKENDS.items() if candidate.can_sum)
         raise BadInput(f"reduction=exact needs a plain sum, which backend={name} cannot give. Use {able}.")
-    if compression != "none" and (config.reduction == "exact" or not backend.can_compress):
-        other = "reduction=exact" if backend.can_compress else f"backend={name}"
+    if config.reduction == "ordered" and not backend.can_order:
+        able = ", ".join(other for other, candidate in BACKENDS.items() if candidate.can_order)
+        raise BadInput(f"backend={name} cannot add in rank order, as reduction=ordered asks. Use {able}.")
+    if compression != "none" and (config.reduction in ("exact", "ordered") or not backend.can_compress):
+        other = f"reduction={config.reduction}" if backend.can_compress else f"backend={name}"
         raise BadInput(f"backend.compression={compression} does not go with {other}. Leave it out.")
     if name == "ddp_fp16" and compression == "none":
         raise BadInput("backend.compression=none does not go with backend=ddp_fp16. Use backend=ddp.")

@@ -17,7 +17,7 @@ NODES = [2**power for power in range(1, 11)]  # the sizes that are always predic
 RDMA_LATENCY = "5us"
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
 # With any other value of these keys, a run needs the whole gradient before any update.
-_MAY_CROSS = {"clip": None, "reduction": "native", "statistics": "needed"}
+_MAY_CROSS = {"clip": None, "reduction": "auto", "statistics": "needed"}
 
 
 @dataclass(frozen=True)

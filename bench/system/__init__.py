@@ -5,6 +5,7 @@ These modules do not import torch, and must stay so, since commands that need no
     signals       Ctrl-C and the other signals that stop a command
     console       messages, progress bars, and the exit status for an error
     processes     forked children, deadlines and ports
+    membership    a process's place in a job of torchrun, Slurm or mpirun
     namespaces    the kernel's calls behind the sandbox and the emulated hosts
     scratch       a launcher's temporary folder
     cache         the folder for builds and downloads, and fetching a release into it

@@ -28,9 +28,11 @@ _FIRST_BYTES = 8192
 _group: ContextVar[dist.ProcessGroup | None] = ContextVar("group", default=None)
 
 
-def new_group(transport: str, ranks: Sequence[int] | None = None) -> dist.ProcessGroup:
+def new_group(
+    transport: str, ranks: Sequence[int] | None = None, timeout: timedelta = COLLECTIVE_TIMEOUT
+) -> dist.ProcessGroup:
     """Connect these ranks, or all, anew, so that the verifier's evidence travels apart from gradients."""
-    group = dist.new_group(list(ranks) if ranks else None, COLLECTIVE_TIMEOUT, transport)
+    group = dist.new_group(list(ranks) if ranks else None, timeout, transport)
     calm_event_threads()
     return cast(dist.ProcessGroup, group)
 

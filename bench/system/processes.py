@@ -13,6 +13,7 @@ from typing import TypeVar
 from bench.errors import RunFailure
 
 T = TypeVar("T")
+LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 # Whoever waits on a deadline looks at it at least this often.

@@ -60,7 +60,7 @@ _BUSY_RANKS = Need(
     "a micro-batch for more than one rank. Use nodes=2, and a global_batch and data of two batches or more",
 )
 _EXCHANGE = Need(lambda s: not backend_for(s.config).single_process, "a real exchange. Use backend=ddp")
-_NATIVE = Need(lambda s: s.config.reduction == "native", "a floating-point exchange. Use reduction=native")
+_NATIVE = Need(lambda s: s.config.reduction != "exact", "a floating-point exchange. Use reduction=native")
 _FLOAT_EXCHANGE = [_RANKS, _EXCHANGE, _NATIVE]
 _LOSSLESS = Need(
     lambda s: s.config.backend.compression == "none" and not backend_for(s.config).error_feedback,

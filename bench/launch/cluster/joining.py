@@ -19,11 +19,10 @@ from bench.config.request import Request
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, format_error
 from bench.harness.workloads.data import Data
-from bench.launch import LOOPBACK, pacing
+from bench.launch import pacing
 from bench.launch.cluster import protocol
 from bench.launch.cluster.lead import Lead, deployment_of
 from bench.launch.cluster.members import Rendezvous
-from bench.launch.cluster.membership import LEAD, Membership, chosen_address, discover_containers
 from bench.launch.cluster.protocol import Assignment, Channel
 from bench.launch.deployment import Launcher
 from bench.launch.network_test import run_network_worker
@@ -36,7 +35,8 @@ from bench.parallel.byteps.runtime import Runtime
 from bench.parallel.registry import backend_for
 from bench.system import environment
 from bench.system.console import print_stderr, run_and_report
-from bench.system.processes import Deadline
+from bench.system.membership import LEAD, Membership, chosen_address, discover_containers
+from bench.system.processes import LOOPBACK, Deadline
 from bench.system.scratch import scratch_folder
 from bench.system.signals import ignore_stop_signals
 

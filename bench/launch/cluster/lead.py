@@ -14,12 +14,12 @@ from bench.config.validate import Allocation
 from bench.errors import BadInput, Inapplicable, RunFailure, as_typed, plural
 from bench.launch.cluster import protocol
 from bench.launch.cluster.members import Follower, Member, RemoteProcesses, Rendezvous, followers_among
-from bench.launch.cluster.membership import SERVERS, Membership, card_of
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
 from bench.parallel.byteps.runtime import Runtime
 from bench.system.console import print_stderr
+from bench.system.membership import SERVERS, Membership, card_of
 from bench.system.processes import Deadline, reserved_port
 
 LEAST_WAIT_FOR_DATA = 30

@@ -13,15 +13,14 @@ from pathlib import Path
 
 from bench.config.fields import differences
 from bench.errors import BadInput, RunFailure, as_typed, listed, plural
-from bench.launch import LOOPBACK
 from bench.launch.cluster import protocol
-from bench.launch.cluster.membership import LEAD, Membership, is_loopback
 from bench.launch.cluster.protocol import Channel, Inspect, MemberInfo, Stop
 from bench.launch.log import log_files
 from bench.launch.processes import ProcessStatus
 from bench.launch.supervision import RemoteStatuses, blame_exit
 from bench.system.console import print_stderr
-from bench.system.processes import LONGEST_SLEEP, Deadline
+from bench.system.membership import LEAD, Membership, is_loopback
+from bench.system.processes import LONGEST_SLEEP, LOOPBACK, Deadline
 from bench.system.signals import stop_signals_deferred
 
 _INTERRUPTED = "was interrupted"

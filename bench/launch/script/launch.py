@@ -21,7 +21,6 @@ from rich.console import Console
 from rich.prompt import Confirm
 
 from bench.errors import DISK_FULL, BadInput
-from bench.launch import LOOPBACK
 from bench.launch.log import log_files
 from bench.launch.processes import LocalProcesses, Process, started
 from bench.launch.script.standard_input import StandardInput
@@ -30,7 +29,7 @@ from bench.probe.mailbox import Mailbox
 from bench.probe.sandbox.keeper import Sandbox, sandboxed
 from bench.probe.sandbox.preparations import Preparations
 from bench.system.console import print_stderr
-from bench.system.processes import reserved_port
+from bench.system.processes import LOOPBACK, reserved_port
 from bench.system.scratch import remove_tree, scratch_folder
 from bench.system.signals import stop_signals_deferred
 

@@ -6,42 +6,18 @@ role and the job's shape from environment variables.
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from bench.parallel.byteps import builder
+from bench.parallel.services import Service, Topology
 
 BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
 
 # The user's own settings win. BytePS's defaults have four threads sum each tensor, spinning in between.
 _DEFAULTS = {"BYTEPS_OMP_THREAD_PER_GPU": "1"}
 _TUNED = {"BYTEPS_DIRECT": "1", "BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGINE_THREAD": "1"}
-
-
-@dataclass(frozen=True)
-class Topology:
-    """Where a run's processes are."""
-
-    interface: str
-    addresses: tuple[str, ...]  # by host
-    worker_hosts: tuple[int, ...]  # by rank
-    server_hosts: tuple[int, ...]
-    free_port: int  # on the first host
-    scratch: Path
-    node_scratch: Path  # that of the launcher which started the node's first rank
-    gpus: tuple[str, ...]  # their UUIDs, by rank
-
-
-@dataclass(frozen=True)
-class Service:
-    """A process that serves the ranks for as long as they run. A launcher starts and ends it."""
-
-    name: str
-    host: int
-    command: tuple[str, ...]
-    environment: Mapping[str, str]
 
 
 @dataclass(frozen=True)

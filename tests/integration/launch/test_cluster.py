@@ -37,9 +37,9 @@ from bench import records
 from bench.config.links import Link
 from bench.errors import as_typed
 from bench.harness.workloads.workload import Workload
-from bench.launch.cluster.membership import detect
 from bench.launch.emulation import emulated_network
 from bench.system import environment
+from bench.system.membership import detect
 
 BRIEF = "steps=4 dataset.test_samples=0"
 

@@ -16,8 +16,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from bench.errors import BadInput, RunFailure, not_one_of
-from bench.launch import LOOPBACK
-from bench.system.processes import Deadline
+from bench.system.processes import LOOPBACK, Deadline
 
 LEAD, SERVICE, NODES, SERVERS = "LOCKSTEP_LEAD", "LOCKSTEP_SERVICE", "LOCKSTEP_NODES", "LOCKSTEP_SERVERS"
 # Below torchrun's usual port, and below those that the kernel hands out.

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from bench.errors import BadInput
-from bench.launch.cluster.membership import detect, first_host
+from bench.system.membership import detect, first_host
 
 # As MPICH 5.0.2's launcher sets them for the second of two ranks on one host.
 HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "PMI_FD": "11", "MPI_LOCALNRANKS": "2", "MPI_LOCALRANKID": "1"}
