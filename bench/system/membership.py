@@ -3,6 +3,7 @@
 It imports no torch, so that bad input on a single machine is refused at once.
 """
 
+import errno
 import ipaddress
 import os
 import re
@@ -185,6 +186,19 @@ def discover_containers(membership: Membership, timeout: float) -> Membership:
     local = {address for addresses in cards().values() for address in addresses}
     index = next((index for index, address in enumerate(found) if address in local), None)
     return replace(membership, index=index, node=str(index), lead_host=found[0])
+
+
+def listen(address: str, ports: Sequence[int]) -> socket.socket:
+    """Listen, as rank 0, on the first of the ports that is free."""
+    try:
+        return socket.create_server((address, ports[0]), backlog=1024)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and len(ports) > 1:
+            return listen(address, ports[1:])
+        raise BadInput(
+            f"Rank 0 cannot listen on port {ports[0]}: {os.strerror(error.errno or 0)}. "
+            f"Set {LEAD}=HOST:PORT on every host, with a port that is free."
+        ) from error
 
 
 def resolved(name: str) -> list[str]:

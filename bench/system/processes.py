@@ -2,9 +2,11 @@
 
 import ctypes
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,6 +38,23 @@ def die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     if parent and os.getppid() != parent.pid:
         os._exit(1)
+
+
+def at_exit(function: Callable[[], object]) -> None:
+    """Call `function` when this process ends, the latest first, but not when a fork of it does.
+
+    Unlike `atexit`, this also works in a process that `multiprocessing` has forked, which ends by `os._exit`.
+    """
+    multiprocessing.util.Finalize(None, function, exitpriority=0)
+
+
+def is_ending_with_error() -> bool:
+    """Return, in a function of `at_exit`, whether an exception that nobody caught is ending the process."""
+    # In Python 3.11, `multiprocessing` calls such functions while the exception is still on its way.
+    error = sys.exception() or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None
 
 
 def in_child(function: Callable[[], T]) -> T:
