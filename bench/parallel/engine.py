@@ -70,6 +70,7 @@ class EngineConfig:
     # The model.
     find_unused: bool = False  # it costs an exchange, so a model declares that it needs it
     writes_parameters: bool = False  # in the forward pass
+    sparse: Mapping[str, int] = field(default_factory=dict)  # by name, each sparse gradient's sparse axes
     blocks: tuple[str, ...] = ()  # the modules that are gathered or compiled, as a pass calls them
 
     # The exchange.
@@ -130,6 +131,7 @@ class Engine(ABC):
     """
 
     optimizer: Optimizer
+    rounds_norm_otherwise = False  # than torch does when it clips
 
     def __init__(self, module: nn.Module, options: EngineConfig) -> None:
         """Note the model's parameters and hooks, before the backend replaces those or adds to them."""

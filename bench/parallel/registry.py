@@ -47,6 +47,7 @@ class Backend:
     can_order: bool = False  # it can add in rank order
     orders_over: tuple[str, ...] = ()  # the transports over which it does so unasked
     can_compress: bool = True
+    takes_sparse: bool = False  # gradients
     takes_unused: bool = True  # it lets ranks use different parameters
     zeros_for_unused: bool = False  # it updates a parameter that no rank used as if its gradient were zero
     # What a model has that the library cannot take, each as words that follow "it".
@@ -70,19 +71,21 @@ BACKENDS = {
         traffic=lambda _: 0,
         single_process=True,
         can_order=True,
+        takes_sparse=True,
         orders_over=("gloo", "nccl", "mpi"),
         overlaps=False,
         can_compress=False,
     ),
-    "allreduce": Backend(exactly(AllReduceEngine), overlaps=False, can_order=True),
+    "allreduce": Backend(exactly(AllReduceEngine), overlaps=False, can_order=True, takes_sparse=True),
     "bucketed": Backend(
         exactly(crossable(bucketed.connect)),
         sums_within_nodes=bucketed.sums_within_nodes,
         can_cross_barrier=True,
         can_order=True,
+        takes_sparse=True,
         orders_over=("gloo",),
     ),
-    "ddp": Backend(exactly(ddp.make_engine), wraps_ddp=True, can_order=True),
+    "ddp": Backend(exactly(ddp.make_engine), wraps_ddp=True, can_order=True, takes_sparse=True),
     "ddp_fp16": Backend(ddp.make_engine, wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
         ddp.PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
@@ -93,6 +96,7 @@ BACKENDS = {
         traffic=transport.traffic,
         can_cross_barrier=True,
         can_order=True,
+        takes_sparse=True,
         orders_over=("gloo",),
     ),
     "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),

@@ -105,6 +105,7 @@ class CorruptElements(FaultyEngine):
     """On the last rank, an eighth of the largest gradient is overwritten with another part of it."""
 
     def spoil(self, gradients: list[Tensor]) -> None:
+        gradients = [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
         if self.is_last_rank and gradients:
             flat = max(gradients, key=Tensor.numel).view(-1)
             part = len(flat) // 8

@@ -102,6 +102,6 @@ def _passes(spec: TrainSpec, is_guarded: bool) -> _Passes:
         loss.backward()
         tensors = [loss, *(parameter.grad for parameter in parameters if parameter.grad is not None)]
         model.zero_grad()
-        is_finite &= all(bool(tensor.isfinite().all()) for tensor in tensors)
+        is_finite &= all(bool(tensor.to_dense().isfinite().all()) for tensor in tensors)
         results += fingerprints(tensors)
     return _Passes(results, is_finite, places)
