@@ -89,7 +89,8 @@ class Runtime:
             "DMLC_NODE_HOST": topology.addresses[host],
             "DMLC_INTERFACE": topology.interface,
         }
-        if self.tuned:  # so that a key's server, and that server's host, are known
+        if self.tuned:  # so that a key's server, that server's host and the order of its sum are known
             variables["BYTEPS_KEY_HASH_FN"] = "naive"
+            variables["BYTEPS_RANK_ORDER"] = "1"
             variables["BYTEPS_ORDERED_HOSTS"] = ",".join(dict.fromkeys(topology.addresses))
         return variables
