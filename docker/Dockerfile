@@ -29,7 +29,8 @@ COPY conf /src/conf
 COPY examples/scripts /src/examples/scripts
 COPY bench /src/bench
 RUN pip install '/src[deepspeed]'
-RUN python -m bench doctor --build device=$VARIANT
+RUN python -m bench doctor --build device=$VARIANT \
+    && python -m bench doctor --build backend=horovod device=cpu
 
 FROM base
 ARG VARIANT=cpu
@@ -40,6 +41,7 @@ RUN if [ "$VARIANT" = cuda ]; then \
     fi
 COPY --from=build /opt/venv /opt/venv
 COPY --from=build /opt/lockstep/byteps /opt/lockstep/byteps
+COPY --from=build /opt/lockstep/horovod /opt/lockstep/horovod
 COPY docker/entrypoint /usr/local/bin/entrypoint
 # The cache is open to any user, since the container takes on the owner of its runs folder.
 RUN useradd --uid 1000 lockstep \

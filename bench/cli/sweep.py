@@ -58,7 +58,7 @@ def run_sweep(request: Request, specs: Specs, launcher: Launcher, name: str) -> 
     for runtime, spec in {spec.backend.runtime: spec for _, spec in specs}.items():
         try:
             launcher.build(spec)
-        except BadInput as error:  # this BytePS cannot be built here, but the other runs still work
+        except BadInput as error:  # this library cannot be built here, but the other runs still work
             build_errors[runtime] = error
     unbuilt = sum(spec.backend.runtime in build_errors for _, spec in specs)
     if unbuilt == len(specs):

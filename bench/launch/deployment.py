@@ -22,8 +22,7 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import RemoteStatuses, run_processes
-from bench.parallel.byteps.runtime import Runtime
-from bench.parallel.services import Topology
+from bench.parallel.services import BackendRuntime, Topology
 from bench.system import collectives
 from bench.system.gpus import FIXED_WORKSPACE, NO_GPUS
 from bench.system.heap import MALLOC_VARIABLES
@@ -39,7 +38,7 @@ Worker = Callable[[int, WorkerPipe], None]
 class Deployment(Topology):
     """One launcher's view of a run. It starts `local_ranks`, and the services of `local_hosts`."""
 
-    runtime: Runtime | None
+    runtime: BackendRuntime | None
     host_names: Sequence[str]
     local_ranks: Container[int]
     local_hosts: Container[int]
@@ -61,7 +60,9 @@ class Deployment(Topology):
         """Return the services and the workers that this launcher starts."""
         processes = []
         if self.runtime:
-            also_remove(self.scratch, self.runtime.shared_memory(self))
+            leftovers = self.runtime.shared_memory(self)
+            if leftovers:
+                also_remove(self.scratch, leftovers)
             processes += [
                 Process(s.name, s.host, s.command, {**s.environment, **MALLOC_VARIABLES}, self._on(s.host))
                 for s in self.runtime.services(self)

@@ -23,8 +23,12 @@ from bench.launch.emulation import try_emulation
 from bench.launch.placement import place, this_machine
 from bench.launch.prepare import free_shared_memory, prepare
 from bench.launch.run import execute
-from bench.parallel.byteps import builder, source, toolchain
+from bench.parallel.building.builder import Library, LibraryBuild
+from bench.parallel.building.toolchain import ninja_command
+from bench.parallel.byteps.builder import Build
 from bench.parallel.byteps.toolchain import find_cuda
+from bench.parallel.horovod.builder import HorovodBuild
+from bench.parallel.horovod.runtime import HorovodRuntime
 from bench.parallel.registry import backend_for
 from bench.system import environment
 from bench.system.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
@@ -39,11 +43,17 @@ class _Undecided(Exception):
 
 
 def run_doctor(config: Config, membership: Membership | None, build: bool) -> Exit:
-    """Print a line for each check. A lack is a problem only if a run with `config` would meet it."""
+    """Print a line for each check. A lack is a problem only if a run with `config` would meet it.
+
+    With `build`, it builds Horovod if that is the config's backend, and otherwise BytePS.
+    """
     backend = backend_for(config)
     on_gpu = config.device == "cuda"
-    needs_byteps = build or bool(backend.runtime)
+    needs_horovod = isinstance(backend.runtime, HorovodRuntime)
+    needs_byteps = (build or bool(backend.runtime)) and not needs_horovod
     needs_cuda = on_gpu and (build or backend.sends_for_each_rank)
+    chosen = HorovodBuild() if needs_horovod else Build(cuda=needs_cuda)
+    must_compile = (needs_byteps or needs_horovod) and not chosen.folder.exists()
     status = Exit.DONE
 
     def trial(check: Callable[[Config], str]) -> str:
@@ -58,9 +68,13 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
         # An image may be built for GPUs on a machine that has none.
         "GPUs": (lambda: _gpus(config), (on_gpu and not build) or config.transport in ("nccl", "mpi")),
         "training": (lambda: trial(_training), True),
-        "compiler": (_compiler, needs_byteps and not builder.Build(cuda=needs_cuda).folder.exists()),
-        "BytePS": (lambda: _byteps(config, build, cuda=False), needs_byteps),
-        "BytePS, CUDA": (lambda: _byteps(config, build and on_gpu, cuda=True), needs_cuda),
+        "compiler": (lambda: _compiler(chosen.library), must_compile),
+        "BytePS": (lambda: _built(Build(), config, build and needs_byteps), needs_byteps),
+        "BytePS, CUDA": (lambda: _byteps_for_cuda(config, build and needs_cuda), needs_cuda),
+        "Horovod": (
+            lambda: _built(HorovodBuild(), config, build and needs_horovod, " backend=horovod"),
+            needs_horovod,
+        ),
         "shared memory": (_shared_memory, False),
         "namespaces": (_namespaces, config.launcher == "emulated"),
         "interface": (lambda: _interface(config, membership), bool(membership or config.interface)),
@@ -140,23 +154,29 @@ def _training(config: Config) -> str:
     return f"{what} ran their kernels and all-reduced their gradients correctly"
 
 
-def _compiler() -> str:
-    toolchain.ninja_command()
-    return f"{' '.join(toolchain.find_compiler())} compiles C++20 with OpenMP, and Python's headers are there"
+def _compiler(library: Library) -> str:
+    ninja_command(library.name)
+    language = "C++20 with OpenMP" if library.needs_openmp else "C++20"
+    return f"{' '.join(library.find_compiler())} compiles {language}, and Python's headers are there"
 
 
-def _byteps(config: Config, build: bool, cuda: bool) -> str:
-    if build:
-        builder.ensure_built(config.backend.archive, builder.Build(cuda=cuda))
-    folder = builder.Build(cuda=cuda).folder
-    if folder.exists():
-        return f"{source.RELEASE.version} is built, in {folder}"
-    if cuda:
-        find_cuda()
-    how = "doctor --build device=cuda" if cuda else "doctor --build"
+def _built(build: LibraryBuild, config: Config, now: bool, keys: str = "") -> str:
+    """Say where a build is, after making it `now` if asked. With `keys`, `doctor --build` would make it."""
+    if now:
+        build.ensure(config.backend.archive)
+    if build.folder.exists():
+        return f"{build.release.version} is built, in {build.folder}"
     raise _Undecided(
-        f"not built yet: the first run that needs it fetches and builds it, and so does python -m bench {how}"
+        "not built yet: the first run that needs it fetches and builds it, and so does "
+        f"python -m bench doctor --build{keys}"
     )
+
+
+def _byteps_for_cuda(config: Config, now: bool) -> str:
+    build = Build(cuda=True)
+    if not build.folder.exists():
+        find_cuda()
+    return _built(build, config, now, " device=cuda")
 
 
 def _shared_memory() -> str:

@@ -1,8 +1,9 @@
-"""Where a job's processes are, and those that a backend needs besides the ranks."""
+"""Where a job's processes are, and what a backend needs of the launcher besides the ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,22 @@ class Service:
     host: int
     command: tuple[str, ...]
     environment: Mapping[str, str]
+
+
+class BackendRuntime(Protocol):
+    """What a launcher must provide for a backend that runs on a library of its own.
+
+    It is a hashable value, so that a sweep prepares equal ones only once.
+    """
+
+    def prepare(self) -> dict[str, Any]:
+        """Build the library on this host or raise `BadInput`, and return what the record should say of it."""
+
+    def services(self, topology: Topology) -> Sequence[Service]:
+        """Return the processes to start besides the ranks."""
+
+    def worker_environment(self, topology: Topology, rank: int) -> dict[str, str]:
+        """Return the variables from which the library learns a rank's place in the job."""
+
+    def shared_memory(self, topology: Topology) -> str | None:
+        """Return a pattern for the files that the job's processes may leave in /dev/shm, if they use it."""

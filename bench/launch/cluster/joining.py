@@ -31,8 +31,8 @@ from bench.launch.prepare import prepare
 from bench.launch.processes import Process, ProcessStatus, started
 from bench.launch.spec import RunSpec
 from bench.launch.worker import run_worker
-from bench.parallel.byteps.runtime import Runtime
 from bench.parallel.registry import backend_for
+from bench.parallel.services import BackendRuntime
 from bench.system import environment
 from bench.system.console import print_stderr, run_and_report
 from bench.system.membership import LEAD, Membership, chosen_address, discover_containers
@@ -203,7 +203,7 @@ class _Agent:
             return deployment.processes(partial(run_network_worker, spec, deployment))
         return deployment.processes(partial(run_worker, spec, deployment, self._scratch))
 
-    def _runtime(self, run: Assignment) -> Runtime | None:
+    def _runtime(self, run: Assignment) -> BackendRuntime | None:
         return backend_for(with_overrides(from_fields(run.config), self._overrides), gpus=run.gpus).runtime
 
     def _spec(self, run: Assignment) -> RunSpec:

@@ -17,7 +17,7 @@ from bench.launch.cluster.members import Follower, Member, RemoteProcesses, Rend
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
 from bench.launch.spec import RunSpec
-from bench.parallel.byteps.runtime import Runtime
+from bench.parallel.services import BackendRuntime
 from bench.system.console import print_stderr
 from bench.system.membership import SERVERS, Membership, card_of
 from bench.system.processes import Deadline, reserved_port
@@ -192,7 +192,7 @@ def _replies(followers: Sequence[Follower], timeout: float) -> list[tuple[Follow
     return replies
 
 
-def deployment_of(start: protocol.Start, runtime: Runtime | None, scratch: Path) -> Deployment:
+def deployment_of(start: protocol.Start, runtime: BackendRuntime | None, scratch: Path) -> Deployment:
     """Return the deployment of the member for which `start` is meant."""
     card = card_of(start.addresses[start.host])
     return Deployment(

@@ -1,8 +1,6 @@
 """BytePS is built once, and a build that cannot be made says why."""
 
 import multiprocessing
-import os
-from pathlib import Path
 
 import pytest
 from support import run_command
@@ -14,10 +12,7 @@ from bench.parallel.byteps import builder, source
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     path = tmp_path_factory.mktemp("release") / source.RELEASE.file_name
-    given = os.environ.get(source.ARCHIVE_VARIABLE)
-    path.write_bytes(
-        source.read_archive(source.RELEASE, Path(given)) if given else source.downloaded(source.RELEASE)
-    )
+    path.write_bytes(builder.BYTEPS.local_copy() or builder.BYTEPS.downloaded())
     return path
 
 

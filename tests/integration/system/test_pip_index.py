@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from bench.errors import BadInput
-from bench.parallel.byteps import source
+from bench.parallel.building.builder import Library
 from bench.system import cache
 from bench.system.processes import reserved_port
 
@@ -101,13 +101,10 @@ def test_the_index_may_be_named_in_pips_config_file(index, tmp_path, monkeypatch
     assert cache.download(SMALL) == CONTENT
 
 
-def test_a_download_with_another_hash_is_refused_without_showing_the_password(
-    index, empty_cache, monkeypatch
-):
-    monkeypatch.setattr(source, "RELEASE", SMALL)
+def test_a_download_with_another_hash_is_refused_without_showing_the_password(index, empty_cache):
     index["/files/byteps-1.0.tar.gz"] = b"something else"
     with pytest.raises(BadInput, match=r"wrong sha256.*backend\.archive=PATH") as refusal:
-        source.downloaded(SMALL)
+        Library("BytePS", SMALL, "LOCKSTEP_BYTEPS_ARCHIVE").downloaded()
     assert "s3cr" not in str(refusal.value)
 
 

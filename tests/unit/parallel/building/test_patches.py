@@ -1,8 +1,8 @@
-"""Applying a patch to BytePS's source."""
+"""Applying a patch to a library's source."""
 
 import pytest
 
-from bench.parallel.byteps.source import apply_patch
+from bench.parallel.building.patches import apply_patch
 
 
 def test_a_hunk_is_placed_by_its_text_or_refused(tmp_path):
