@@ -1,0 +1,95 @@
+"""Messages between two ranks of a process group.
+
+They call the group's own methods. torch's functions would refuse a group after `destroy_process_group`,
+while a script's last exchange may still be under way.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bench.system.collectives import new_group
+from bench.system.devices import pinned_like
+
+TAGS = 2**30  # those below are for the callers
+_UNANSWERED_TAG = TAGS
+_SECONDS_TO_WAKE = 1
+
+
+@dataclass(eq=False)
+class Message:
+    """A message that is on its way. It must be given to `Peers.finish` once, and be kept until then."""
+
+    work: dist.Work
+    peer: int
+    buffer: Tensor
+    target: Tensor | None = None  # on a GPU, where the buffer's content belongs
+
+
+class Peers:
+    """New connections among these ranks, which are then known by their places. Every rank must make it.
+
+    gloo sends a message only once its receiver has asked for it, and between two ranks it pairs the
+    messages of one tag in order. It takes only host memory, so a GPU's tensors go through pinned copies.
+    """
+
+    def __init__(self, transport: str, ranks: Sequence[int], timeout: timedelta) -> None:
+        self.group = new_group(transport, ranks, timeout)
+        self._is_gloo = transport == "gloo"
+        self._awaited: set[Message] = set()
+
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
+        buffer = self.sendable(tensor)
+        return Message(self.group.send([buffer], peer, tag), peer, buffer)
+
+    def sendable(self, tensor: Tensor) -> Tensor:
+        """Return the tensor or its pinned copy, which can then be sent to several peers."""
+        return pinned_like(tensor).copy_(tensor) if self._is_staged(tensor) else tensor
+
+    def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
+        if self._is_staged(tensor):
+            buffer = pinned_like(tensor)
+            return Message(self.group.recv([buffer], peer, tag), peer, buffer, tensor)
+        return Message(self.group.recv([tensor], peer, tag), peer, tensor)
+
+    def finish(self, *messages: Message) -> None:
+        """Wait until these messages have left or arrived."""
+        for message in messages:
+            self._awaited.add(message)
+            message.work.wait()
+            self._awaited.remove(message)
+            if message.target is not None:
+                message.target.copy_(message.buffer, non_blocking=True)
+
+    def check(self) -> None:
+        """Raise if a thread waits for a peer whose connection has closed.
+
+        gloo tells the thread so itself, unless the connection broke in the middle of that very message.
+        But it does refuse any new message there.
+        """
+        if not self._is_gloo:
+            return
+        for peer, message in {message.peer: message for message in self._awaited.copy()}.items():
+            try:
+                self.group.recv([torch.empty(1)], peer, _UNANSWERED_TAG)
+            except RuntimeError:
+                time.sleep(_SECONDS_TO_WAKE)  # the peer may have left in good order, just after its message
+                if message in self._awaited:
+                    raise
+
+    def hang_up(self) -> None:
+        """Close all connections, which gloo does when any wait times out."""
+        if not self._is_gloo:
+            return
+        for peer in set(range(self.group.size())) - {self.group.rank()}:
+            with suppress(RuntimeError):
+                self.group.recv([torch.empty(1)], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
+
+    def _is_staged(self, tensor: Tensor) -> bool:
+        return self._is_gloo and not tensor.is_cpu
