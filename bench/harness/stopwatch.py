@@ -14,9 +14,10 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from bench.harness.workloads.rows import RowCounter
 from bench.parallel.engine import Engine
 from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
@@ -50,6 +51,7 @@ class Stopwatch:
         self._warm_marks: list[tuple[str, Any]] = []
         self._warm_pass: list[tuple[str, float]] = []
         self._shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+        self._rows = RowCounter(model)
         self._model = model
         self._hooks: dict[str, RemovableHandle] = {}
 
@@ -96,6 +98,8 @@ class Stopwatch:
 
     def end_backward(self) -> None:
         """End the backward phase at its last gradient. The rest of that call was spent on the exchange."""
+        if self._steps < WARM_UP_STEPS:
+            self._rows.end_pass()
         if not self._gradients:
             self.begin("exchange")
             return
@@ -128,7 +132,11 @@ class Stopwatch:
         times = [moment for _, moment in self._warm_pass]
         arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
         seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
-        layers = (Layer(n, shape, 0, *seen.get(n, (0, len(seen)))) for n, shape in self._shapes.items())
+        sparse = self._rows.counted(samples)
+        layers = (
+            Layer(name, shape, 0, *seen.get(name, (0, len(seen))), sparse.get(name))
+            for name, shape in self._shapes.items()
+        )
         return Timeline(samples, tuple(layers), buffer_bytes(self._model))
 
     def on_the_wall_clock(self) -> list[tuple[int, list[Lap]]]:
@@ -158,8 +166,10 @@ class Stopwatch:
             self._phases[-1] = "exchange"
             self.begin("forward")
 
-    def _see_gradient(self, name: str, gradient: object) -> None:
+    def _see_gradient(self, name: str, gradient: Tensor) -> None:
         self._gradients.append((name, self._device.mark()))
+        if self._steps < WARM_UP_STEPS:
+            self._rows.see(name, gradient)
         self._entering("exchange")
 
 

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import msgspec
 
+from bench.records.sparse_rows import SparseRows
+
 _EVEN_LAYERS = 8
 
 
@@ -20,6 +22,7 @@ class Layer:
     forward: float = 0
     backward: float = 0
     turn: int = 0  # its place in the backward pass
+    sparse: SparseRows | None = None  # None if its gradient is dense
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ Both depend on the config alone, so any process can repeat any step.
     objective     how a batch reaches the model, and how the output becomes a loss
     paced         a stand-in model that waits in place of computing
     layers        a model's timeline from its FLOPs, for `predict`
+    rows          counts the rows that batches touch in sparse gradients, for a timeline
     data          the kinds of data, and their batches
     datasets      the data sets by name, for which `formats` and `folder` read the files
 """
