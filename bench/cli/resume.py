@@ -119,8 +119,8 @@ def _saved_sweep(folder: Path, typed: Request, allocation: Allocation | None) ->
 
 def _work_of(request: Request, given: frozenset[str]) -> set[str]:
     """Return what identifies each of a request's runs."""
-    # The command that started an earlier release's sweep must resume it, though this default has changed.
-    untyped = dict.fromkeys({"loss.weighting"} - given)
+    # The command that started an earlier release's sweep must resume it, though these defaults have changed.
+    untyped = dict.fromkeys(sorted({"loss.weighting", "reduction"} - given))
     return {json.dumps(identity_fields(anonymize(to_fields(config))) | untyped) for config in request.configs}
 
 

@@ -111,6 +111,10 @@ class Spill(Sequence[Tensor | None]):
         # Sequence's own iterator would hold each tensor while it reads the next.
         return map(self.__getitem__, range(len(self)))
 
+    def append(self, tensor: Tensor) -> None:
+        self._entries.append(None)
+        self[len(self) - 1] = tensor
+
     def __getitem__(self, index: Any) -> Any:
         entry = self._entries[index]
         if entry is None:

@@ -17,6 +17,7 @@ from bench.harness.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
 from bench.launch.emulation import LEAST_SHARE_OF_RATE
 from bench.launch.spec import RunSpec
+from bench.parallel.rank_order import reference_order
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import TEMPLATES, anonymize, templates, without_secrets
 from bench.report import speed
@@ -48,6 +49,7 @@ def opening_record(
         "server_hosts": list(spec.server_hosts),
         "sends_for_each_rank": spec.backend.sends_for_each_rank and max(config.ranks_per_node) > 1,
         "sums_within_nodes": spec.backend.sums_within_nodes(config.ranks_per_node, placement.transport),
+        "ordered": spec.engine_config.ordered,
         "data": {
             "sha256": data.sha256,
             "train": len(data.train),
@@ -103,11 +105,13 @@ def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
     if facts["sends_for_each_rank"]:
         yield "This wrapper cannot sum within a node, as BytePS does on GPUs: do not rank its speed."
     senders = config.world_size if spec.backend.sends_for_each_rank else nodes
-    if spec.backend.runtime and senders > 2 and config.reduction != "exact" and not spec.workload.timeline:
-        fix = "" if spec.backend.can_sum else "backend=byteps "
+    has_order = spec.engine_config.ordered or config.reduction == "exact"
+    if spec.server_hosts and senders > 2 and not (has_order or spec.workload.timeline):
+        fix = "reduction=ordered" if spec.backend.can_order else "backend=byteps"
+        without = "" if config.backend.compression == "none" else ", and without compression,"
         yield (
             "BytePS's server adds in order of arrival, so the weights differ by rounding from launch to "
-            f"launch. With {fix}reduction=exact they repeat."
+            f"launch. With {fix}{without} they repeat."
         )
     for key in ("pin_memory", "tf32"):
         if getattr(config, key) and not placement.gpus:
@@ -125,7 +129,12 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
         f"version of {key}" for key, sha in then.get("code", {}).items() if sha != now["code"].get(key)
     ]
     if record.config["reduction"] != "exact":
-        others += ["number of ranks"] if before.world_size != record.world_size else []
+        reduction = record.config["reduction"]
+        orders = {reference_order(facts["ranks_per_node"], reduction) for facts in (then, now)}
+        if before.world_size != record.world_size:
+            others.append("number of ranks")
+        elif len(orders) > 1:
+            others.append("number of ranks on a node")
         others += ["backend"] if before.config["backend"]["name"] != record.config["backend"]["name"] else []
     if step and others:
         notes.append(

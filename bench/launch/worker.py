@@ -29,6 +29,7 @@ from bench.launch.emulation import Network
 from bench.launch.network_test import name_slow_hosts
 from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
+from bench.parallel.rank_order import reference_order
 from bench.records import Status
 from bench.report.speed import write_trace
 from bench.system.collectives import all_gather_object, barrier
@@ -116,6 +117,8 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
         ranks=config.world_size,
         divisor=spec.plan.divisor,
         exact=config.reduction == "exact",
+        order=reference_order(config.ranks_per_node, config.reduction),
+        keeps_order=spec.engine_config.ordered,
         compressed_to=COMPRESSIONS[config.backend.compression],
         error_feedback=backend.error_feedback,
         # At rank 2 torch uses Gram-Schmidt, which loses orthogonality on a gradient of rank 1.

@@ -19,6 +19,7 @@ from bench.config.command import command_for
 from bench.config.fields import Fields, from_fields, identity_fields, non_default, with_defaults
 from bench.config.schema import GROUPS, BackendConfig, Config
 from bench.errors import plural
+from bench.parallel.rank_order import reference_order
 from bench.records import PHASES, Reading, Record, Status, Verdict
 from bench.report import speed
 
@@ -34,10 +35,10 @@ SAME_MATHEMATICS = (
     *("loader_workers", "pin_memory", "statistics", "test_every", "record_samples", "deterministic"),
     *("paced_speed", "pace_changes", "model.find_unused"),
 )
-# With one global batch and number of ranks, none of these changes a bit of an identical run.
+# With one global batch and one `Run.reference`, none of these changes a bit of an identical run.
 _SAME_BITS = (
     *("backend", "nodes", "nproc_per_node", "servers", "accumulate", "global_batch", "label", "check"),
-    *("link", "link_delay", "link_changes", "loader_workers", "pin_memory", "model.find_unused"),
+    *("link", "link_delay", "link_changes", "loader_workers", "pin_memory", "model.find_unused", "reduction"),
 )
 # These say how a run came to be launched, and nothing of what it did.
 _LAUNCH_ONLY = ("repeats", "size", "experiment.name")
@@ -129,6 +130,12 @@ class Run:
     @property
     def ranks(self) -> int:
         return self.record.world_size
+
+    @property
+    def reference(self) -> tuple[int, ...] | None:
+        """Return the groups of ranks in which its reference adds, or None if its sums are exact."""
+        reduction = self["reduction"]
+        return None if reduction == "exact" else reference_order(self.config.ranks_per_node, reduction)
 
     @property
     def nodes(self) -> int:
@@ -344,8 +351,7 @@ def conflicts(runs: Sequence[Run]) -> list[list[Run]]:
     """Return the groups of runs that are each identical to one reference, and yet end in other weights."""
 
     def key(run: Run) -> Hashable:
-        ranks = None if run["reduction"] == "exact" else run.ranks
-        return run.config.samples_per_step, ranks, run.key_without(*_SAME_BITS)
+        return run.config.samples_per_step, run.reference, run.key_without(*_SAME_BITS)
 
     candidates = (r for r in runs if r.record.verdict == Verdict.IDENTICAL and not r["adaptive_batch"])
     return [group for group in group_by(candidates, key) if len({r.record.weights_sha256 for r in group}) > 1]

@@ -44,6 +44,9 @@ class Reduction:
     ranks: int
     divisor: int
     exact: bool = False
+    # The reference adds up groups of so many ranks, and then the groups' sums. By default all are one group.
+    order: tuple[int, ...] = ()
+    keeps_order: bool = False  # the backend adds in that order too
     compressed_to: torch.dtype | None = None
     error_feedback: bool = False
     projects: bool = False  # delivers an orthogonal projection of the mean
@@ -56,6 +59,10 @@ class Reduction:
     @property
     def is_lossy(self) -> bool:
         return bool(self.compressed_to) or self.error_feedback
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        return self.order or (self.ranks,)
 
     @property
     def bound(self) -> Bound:

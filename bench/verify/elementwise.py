@@ -58,7 +58,7 @@ class Flat:
         @lru_cache(maxsize=1)  # one at a time, since they may come from the disk
         def flattened(index: int) -> Tensor | None:
             tensor = tensors[index]
-            return None if tensor is None else tensor.detach().reshape(-1)
+            return None if tensor is None else tensor.detach().to_dense().reshape(-1)
 
         self._flattened = flattened
 
@@ -80,7 +80,7 @@ class Flat:
 class ErrorStats:
     """A tally over delivered elements. Checkpoints store its fields, so their names must stay."""
 
-    bit_equal: bool = True  # to a sum in the order of the ranks
+    bit_equal: bool = True  # to a sum in the reference's order
     wrong: int = 0
     worst_share: float = 0.0  # of an element's bound
     squared_error: float = 0.0  # these two are kept only for a lossy exchange
@@ -185,10 +185,9 @@ class Exchange:
             stats.squared_mean += float(mean.square().sum())
 
     def _as_reference(self, block: Tensor) -> Tensor:
-        """Return the mean as one process would compute it, by adding in the order of the ranks."""
-        total = block[0].clone()
-        for row in block[1:]:
-            total += row
+        """Return the mean as one process would compute it, by adding in the reference's order."""
+        groups = block.split(list(self.reduction.groups)) if len(block) > 1 else [block]
+        total = _added_in_turn([_added_in_turn(group.unbind()) for group in groups])
         return total.div_(self.reduction.divisor).to(self.reduction.dtype)
 
     def _measure(self, blocks: list[Tensor], delivered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -216,6 +215,13 @@ class Exchange:
 def shortened(rows: Tensor) -> Tensor:
     """Return rows of a few numbers that have the same inner products, which is all that a fit needs."""
     return torch.linalg.qr(rows.T, mode="r").R.T  # type: ignore[no-any-return]
+
+
+def _added_in_turn(rows: Sequence[Tensor]) -> Tensor:
+    total = rows[0].clone()
+    for row in rows[1:]:
+        total += row
+    return total
 
 
 def _are_equal(left: Tensor, right: Tensor) -> bool:

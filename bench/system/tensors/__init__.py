@@ -52,6 +52,11 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
+def coalesced(tensor: Tensor) -> Tensor:
+    """Return a sparse tensor with each of its rows listed once and in order, and a dense one as it is."""
+    return tensor.coalesce() if tensor.is_sparse else tensor
+
+
 def is_plain(value: object) -> TypeGuard[Tensor]:
     """Return whether this is a dense tensor with a storage, and not of a subclass such as DTensor."""
     return isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter) and is_dense(value)

@@ -1,5 +1,6 @@
 """Checks a replayed step's exchange against what each process put in, and diagnoses an error."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.harness.model_copy import tensor_list
+from bench.harness.workloads.plan import MicroBatch
 from bench.parallel.engine import Engine
 from bench.records import Cause
 from bench.system.collectives import all_gather_object
+from bench.system.tensors import coalesced
 from bench.verify.bounds import GRID, Reduction
 from bench.verify.causes.exchange import Mismatch, diagnose
 from bench.verify.elementwise import ErrorStats, Exchange, Flat, Gradient, Gradients
@@ -27,49 +30,66 @@ _LEAST_NORM = 1e-10
 class LocalSum:
     """Adds up a process's own gradient in the reference's order, from what it puts into `exchanges`.
 
-    Each part is summed by itself: a rank's micro-batches, or under `reduction=exact` a single one.
+    Each part is summed by itself: a rank's micro-batches, or under `reduction=exact` a single one. A process
+    that plays several ranks then adds up each group of them, and last the groups.
     """
 
-    def __init__(self, tensors: int, exact: bool, on_disk: bool = False, exchanges: int = 1) -> None:
+    def __init__(self, tensors: int, reduction: Reduction, on_disk: bool = False, exchanges: int = 1) -> None:
         self.exchanges = exchanges
         self.old_residuals: Gradient = ()  # what a lossy exchange had kept back from earlier steps
-        self._exact = exact
+        self._exact = reduction.exact
+        self._group_starts = set(itertools.accumulate(reduction.groups))
         self._on_disk = on_disk
         self._part = tensor_list(tensors, on_disk)
-        self._total = tensor_list(tensors, on_disk)
-        self._magnitudes = LocalSum(tensors, False, on_disk) if exchanges > 1 else None
+        self._part_number = 0
+        self._group = tensor_list(tensors, on_disk)
+        self._earlier_groups: list[Tensor | None] = [None] * tensors
+        self._magnitudes = LocalSum(tensors, reduction, on_disk) if exchanges > 1 else None
+
+    def begin_pass(self, batch: MicroBatch) -> None:
+        """End the part so far, unless this micro-batch belongs to it."""
+        number = batch.position if self._exact else batch.rank
+        if number == self._part_number:
+            return
+        self._part_number = number
+        self._end_part()
+        if number in self._group_starts:
+            for index, term in enumerate(self._group):
+                self._earlier_groups[index] = _plus(self._earlier_groups[index], term)
+                self._group[index] = None
 
     def add(self, index: int, gradient: Tensor) -> None:
         so_far = self._part[index]
         if so_far is None:
             self.replace(index, gradient)
         else:
-            self._part[index] = so_far.add_(gradient)
+            # This is how autograd accumulates, which leaves a sparse gradient uncoalesced.
+            becomes_dense = so_far.is_sparse and not gradient.is_sparse
+            self._part[index] = gradient + so_far if becomes_dense else so_far.add_(gradient)
         if self._magnitudes:
             self._magnitudes.add(index, gradient.abs())
 
     def replace(self, index: int, gradient: Tensor) -> None:
         """Set the part's sum so far, as when a hook has changed it."""
         kept = gradient.detach()
-        self._part[index] = kept if self._on_disk else kept.clone(memory_format=torch.contiguous_format)
-
-    def end_part(self) -> None:
-        for index, part in enumerate(self._part):
-            if part is not None:
-                term = torch.round(part.double() / GRID) * GRID if self._exact else part
-                total = self._total[index]
-                self._total[index] = term if total is None else total.add_(term)
-                self._part[index] = None
+        if kept.is_sparse:
+            self._part[index] = kept.clone()
+        else:
+            self._part[index] = kept if self._on_disk else kept.clone(memory_format=torch.contiguous_format)
 
     def total(self) -> Gradient:
-        self.end_part()
-        return self._total
+        self._end_part()
+        for index, earlier in enumerate(self._earlier_groups):
+            if earlier is not None:
+                self._group[index] = _plus(earlier, self._group[index])
+                self._earlier_groups[index] = None
+        return self._group
 
     def cancelled(self) -> list[Gradient]:
         """Return terms that add up to zero: what cancels between the exchanges, and yet rounds in each."""
         if not self._magnitudes:
             return []
-        up, down = (tensor_list(len(self._total), self._on_disk) for _ in range(2))
+        up, down = (tensor_list(len(self._group), self._on_disk) for _ in range(2))
         for index, (net, gross) in enumerate(zip(self.total(), self._magnitudes.total(), strict=True)):
             if net is not None and gross is not None:
                 up[index] = half = (gross - net.abs()) / 2
@@ -77,12 +97,27 @@ class LocalSum:
         self._magnitudes = None  # its file would count towards the room that a rank needs
         return [up, down]
 
+    def _end_part(self) -> None:
+        for index, part in enumerate(self._part):
+            if part is not None:
+                term = torch.round(part.double() / GRID) * GRID if self._exact else coalesced(part)
+                self._group[index] = _plus(self._group[index], term)
+                self._part[index] = None
+
+
+def _plus(total: Tensor | None, term: Tensor | None) -> Tensor | None:
+    """Add two sums of parts, in the memory of one. A sparse result lists each row once."""
+    if total is None or term is None:
+        return term if total is None else total
+    return coalesced(term.add_(total) if total.is_sparse else total.add_(term))
+
 
 class ExchangeCheck:
     """Checks the exchange of each replayed step, and keeps the tally over all of them."""
 
     def __init__(self, reduction: Reduction, sizes: Mapping[str, int], clip: float | None) -> None:
         self.stats = ErrorStats()
+        self.out_of_order_at: int | None = None  # the first step whose bits belie a declared order
         self._reduction = reduction
         self._names, self._sizes = list(sizes), list(sizes.values())
         self._clip = clip
@@ -107,6 +142,8 @@ class ExchangeCheck:
         exchange = Exchange(terms, Flat(delivered, self._sizes, reduction.dtype, spans), reduction)
         stats = exchange.verify()
         self.stats += stats
+        if reduction.keeps_order and not stats.bit_equal and self.out_of_order_at is None:
+            self.out_of_order_at = evidence.step
 
         hashes = all_gather_object(evidence.gradients)
         if not stats.wrong and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):

@@ -23,7 +23,7 @@ from bench.system.collectives import broadcast_from_rank0, shared_counts
 from bench.system.gpus import is_strictly_deterministic
 from bench.system.tensors import by_name, differing, fingerprints, flatten, is_dense
 from bench.system.tensors.buffers import Buffers, named_buffers
-from bench.verify.bounds import unit_roundoff
+from bench.verify.bounds import Reduction, unit_roundoff
 from bench.verify.causes.local import LocalPasses, Weighting, distances
 from bench.verify.elementwise import Gradient
 from bench.verify.evidence import Hashes
@@ -44,7 +44,8 @@ _FLOOR_ROUNDINGS = 64
 class GradientReplay:
     """Replays this process's passes of a step. Make it before the backend wraps the model."""
 
-    def __init__(self, model: nn.Module, state: RankState, spec: TrainSpec) -> None:
+    def __init__(self, model: nn.Module, state: RankState, spec: TrainSpec, reduction: Reduction) -> None:
+        self._reduction = reduction
         self._model = model
         self._state = state
         self._spec = spec
@@ -195,10 +196,9 @@ class GradientReplay:
         """Make the passes. The copy keeps the buffers of the first rank's, or of an exact step's first."""
         weighting = weighting or self._passes.weight
         workload, copy = self._workload, self._copy
-        exact = self._spec.config.reduction == "exact"
         on_disk = self._spec.sharding.scatters
         batches = self._step.micro_batches(self._spec.ranks)
-        local = LocalSum(len(self._named), exact, on_disk)
+        local = LocalSum(len(self._named), self._reduction, on_disk)
         kept = None
 
         def take(index: int, parameter: Tensor) -> None:
@@ -215,12 +215,12 @@ class GradientReplay:
                 tensors, targets = workload.load(batch), workload.objective.targets
                 tensors = workload.on_device(targets.with_finite_loss(tensors) if targets else tensors)
                 workload.seed(batch.seed)
+                local.begin_pass(batch)
                 (workload.loss(copy.model, tensors) * (weighting(batch) * self._loss_scale)).backward()
-                if not (exact or batch.is_last):
+                if not (self._reduction.exact or batch.is_last):
                     continue
                 for index, parameter in enumerate(self._named.values()):
                     take(index, parameter)
-                local.end_part()
                 if following:
                     kept = kept or Buffers.of(copy.model, workload.architecture.writes_parameters)
                     copy.load(self._buffers, self._attributes[following.rank])

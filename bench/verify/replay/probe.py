@@ -25,6 +25,7 @@ from bench.system.collectives import all_gather_object
 from bench.system.tensors import fingerprint, gradient_hook_keys
 from bench.system.tensors.buffers import named_buffers
 from bench.system.tensors.updates import squared_norm
+from bench.verify.bounds import Reduction
 from bench.verify.elementwise import Gradient, Gradients
 from bench.verify.evidence import GradientSums, Hashes, RunEvidence, Samples
 from bench.verify.ledger import Doubt, Stage
@@ -68,13 +69,13 @@ class _StartedStep:
 class RunProbe:
     """The probe of one rank. Make it before the backend wraps the model."""
 
-    def __init__(self, model: nn.Module, spec: TrainSpec, follows_writes: bool) -> None:
+    def __init__(self, model: nn.Module, spec: TrainSpec, reduction: Reduction, follows_writes: bool) -> None:
         """Without `follows_writes` it does not look at what a step's passes do to the weights."""
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.sizes = {name: parameter.numel() for name, parameter in trainable.items()}
         self._model = model
         self._spec = spec
-        self._is_exact = spec.config.reduction == "exact"
+        self._reduction = reduction
         self._follows_writes = follows_writes
         self._initial_weights = start_hashes(dict(model.named_parameters()))()
         self._as_built = Spill(len(self._initial_weights))  # on rank 0, until it knows the others' shards
@@ -135,7 +136,7 @@ class RunProbe:
         self._local: LocalSum | None = None
         if is_replayed:
             exchanges = len(self._spec.passes(step)) if self._spec.sharding.each_pass else 1
-            self._local = LocalSum(len(self.sizes), self._is_exact, self._saves_memory, exchanges)
+            self._local = LocalSum(len(self.sizes), self._reduction, self._saves_memory, exchanges)
             self._local.old_residuals = self._old_residuals
         self._all_hooks = self._all_hooks or gradient_hook_keys(self._hookable)
         self._is_in_step = True
@@ -147,11 +148,10 @@ class RunProbe:
         if batch.is_filler:
             return
         self._states.append((batch, self._spec.workload.device.random_state()))
-        part = batch.position if self._is_exact else batch.rank
-        if self._local and part != self._part:
-            self._local.end_part()
+        if self._local:
+            self._local.begin_pass(batch)
         self._weight = batch.weight
-        self._part = part
+        self._part = batch.position if self._reduction.exact else batch.rank
 
     def before_late_update(self, gradients: Gradients) -> None:
         assert self._late

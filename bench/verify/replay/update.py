@@ -1,12 +1,12 @@
 """Repeats the optimizer's step on copies of the elements that this rank updates, and compares the bits.
 
 It starts from the delivered gradient and not from the true mean, because Adam turns a rounding error in a
-gradient near zero into a whole step. Only a sharded update may differ, and only by rounding.
+gradient near zero into a whole step. Only a sharded update may differ, or one that is clipped by a norm that
+the engine adds up in its own way, and only by rounding.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from bench.harness.recipe import Reach
 from bench.harness.spec import TrainSpec
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import differing, mapped, narrowed, tensors_in
+from bench.system.tensors import differing, mapped, narrowed, tensors_among
 from bench.system.tensors.updates import retargeted, squared_norm, total_norm
 from bench.verify.bounds import unit_roundoff
 from bench.verify.elementwise import packed
@@ -44,7 +44,26 @@ class _ClippingNorms(NamedTuple):
 
     total: Tensor
     of_shard: Tensor
-    slack: float = 0  # relative: how far from `total` a sum of the shards' norms may lie
+    slack: float = 0  # relative: how far from `total` a sum of the pieces' norms may lie
+
+
+class _KeptSlots:
+    """Copies of some parameters' slots, whose tensors wait on the disk."""
+
+    def __init__(self) -> None:
+        self._spill = Spill(0)
+        self.by_name: dict[str, Slots] = {}  # with each tensor's place in the spill in its stead
+
+    def add(self, by_name: Mapping[str, Slots]) -> None:
+        def place_of(tensor: Tensor) -> Tensor:
+            self._spill.append(tensor)
+            return torch.tensor(len(self._spill) - 1)
+
+        self.by_name |= mapped(place_of, by_name)
+
+    def read(self, name: str) -> Slots:
+        slots: Slots = mapped(lambda place: self._spill[int(place)], self.by_name[name])
+        return slots
 
 
 class UpdateReplay:
@@ -65,7 +84,16 @@ class UpdateReplay:
         self._settings: Sequence[Settings] = ()
         self._scale = 1.0
         self._norms: _ClippingNorms | None = None
-        self._kept: Callable[[str], Slots] | None = None  # gives what a sharded update began from
+        self._kept: _KeptSlots | None = None  # what the update began from, if that is needed afterwards
+
+    @property
+    def rounds_norm_otherwise(self) -> bool:
+        """Whether the engine clips whole gradients by a norm that need not have the bits of torch's."""
+        return self._recipe.clip is not None and self._engine.rounds_norm_otherwise
+
+    @property
+    def _may_round(self) -> bool:
+        return self._sharding.scatters or self.rounds_norm_otherwise
 
     def before_step(self, weights_at_end: Hashes) -> None:
         """Note what the update must find. The passes may write `weights_at_end` first, as max_norm does."""
@@ -80,26 +108,37 @@ class UpdateReplay:
         """Take the settings of each parameter group for the coming update."""
         self.expected = []
         self._settings = settings
+        self._norms = self._kept = None
 
     def run(self, names: Collection[str] | None = None) -> None:
         """Repeat the update, on all ranks and before the engine's. A late one comes in parts, by `names`."""
         present = self._present(names)
         self._scale = self._loss_scale.scale
-        self._norms = self._kept = None
+        if names is not None and self._recipe.clip is not None:
+            self._keep(present)  # for `run_clipped`, since the norm needs all the parts
+            return
         if self._loss_scale.is_enabled:
             is_finite = all(bool(gradient.isfinite().all()) for gradient in self._gradients())
             if not all(all_gather_object(is_finite)):  # the scaler skips this update
                 self.expected.append(_start_hashes(present))
                 return
         if self._recipe.clip is not None:
-            self._norms = self._take_norms()
+            self._norms = self._take_norms(self._gradients())
         # A few parameters at a time, to save memory, unless the optimizer needs them all together.
         chunks = packed(present, lambda name: present[name][_WEIGHT].numel(), _ELEMENTS_AT_ONCE)
         for chunk in [list(present)] if self._recipe.reach == Reach.MODEL else chunks:
             before = {name: present[name] for name in chunk}
             self.expected.append(_start_hashes(self._updated(before, self._norms and self._norms.total)))
-        if self._sharding.scatters:
-            self._kept = _spilled(present)
+        if self._may_round:
+            self._keep(present)
+
+    def run_clipped(self, delivered: Iterable[Tensor | None]) -> None:
+        """Repeat a late update that is clipped, once all its gradients have come. They must be unclipped."""
+        if self._kept and self._recipe.clip is not None:
+            self._norms = self._take_norms(tensors_among(delivered))
+            for name in self._kept.by_name:
+                updated = self._updated({name: self._kept.read(name)}, self._norms.total)
+                self.expected.append(_start_hashes(updated))
 
     def start_states(self) -> PendingHashes:
         """Hash each parameter's optimizer state as it is now."""
@@ -111,10 +150,17 @@ class UpdateReplay:
         now, expected = _start_hashes(present)(), joined(self.expected)()
         unequal = dict.fromkeys(key.removeprefix(_STATE) for key in now if now[key] != expected.get(key))
         self.always_bit_equal &= not unequal
-        wrong = [name for name in unequal if not self._is_near(name, present[name], norms and norms.total)]
+        wrong = list(unequal)
+        if self._may_round:
+            wrong = [name for name in wrong if not self._is_near(name, present[name], norms and norms.total)]
         if not wrong:
             return
-        if norms and all(self._is_near(name, present[name], norms.of_shard) for name in wrong):
+
+        def fits(norm: Tensor | None) -> bool:
+            return all(self._is_near(name, present[name], norm) for name in wrong)
+
+        shards = self._kept if self._sharding.scatters else None
+        if norms and shards and fits(norms.of_shard):
             seen = (
                 f"gradient was clipped by the norm of its own shard, {norms.of_shard:.4g}, and not by the "
                 f"whole gradient's, {norms.total:.4g}."
@@ -122,11 +168,21 @@ class UpdateReplay:
             remedy = "Add up the squared norms over the sharding group before clipping."
             figures = {"shard_norm": float(norms.of_shard), "norm": float(norms.total)}
             yield _violation(step, wrong[0], seen, remedy, **figures)
-        elif self._kept and all(present[name][_WEIGHT].equal(self._kept(name)[_WEIGHT]) for name in wrong):
+        elif shards and all(present[name][_WEIGHT].equal(shards.read(name)[_WEIGHT]) for name in wrong):
             remedy = "Sharding replaces the parameters, so make the optimizer after it."
             yield _violation(step, wrong[0], f"shard of {wrong[0]} was not updated.", remedy)
+        elif norms and fits(None) and not fits(norms.total):
+            seen = (
+                f"gradient of {wrong[0]} was not clipped, though the whole one's norm is {norms.total:.4g}."
+            )
+            remedy = "Every part of the update must wait for the norm."
+            yield _violation(step, wrong[0], seen, remedy, norm=float(norms.total))
         else:
             yield _other_update(step, wrong[0])
+
+    def _keep(self, present: Mapping[str, Slots]) -> None:
+        self._kept = self._kept or _KeptSlots()
+        self._kept.add(present)
 
     def _present(self, names: Collection[str] | None = None) -> dict[str, Slots]:
         """Return the engine's own slots, for the elements that this rank updates."""
@@ -142,14 +198,15 @@ class UpdateReplay:
     def _gradients(self) -> list[Tensor]:
         return [gradient for gradient in self._engine.local_gradients().values() if gradient is not None]
 
-    def _take_norms(self) -> _ClippingNorms:
-        gradients = self._gradients()
+    def _take_norms(self, gradients: Sequence[Tensor]) -> _ClippingNorms:
         own = total_norm(gradients) / self._scale  # a power of two, which changes no digit
-        if not self._sharding.scatters:
+        if not self._may_round:
             return _ClippingNorms(own, own)
         # In one float32 sum, the norm of a large tensor errs by far more than a few roundings.
         precise = sum(float(squared_norm(gradient)) for gradient in gradients) / self._scale**2
-        squares = all_gather_object([float(own) ** 2, precise])[: self._sharding.ranks]
+        squares = [[float(own) ** 2, precise]]
+        if self._sharding.scatters:
+            squares = all_gather_object(squares[0])[: self._sharding.ranks]
         summed, true = (math.sqrt(sum(column)) for column in zip(*squares, strict=True))
         slack = _ROUNDINGS_IN_NORM * unit_roundoff(self._dtype) + (abs(summed / true - 1) if true else 0)
         return _ClippingNorms(torch.tensor(true, dtype=self._dtype), own, slack)
@@ -173,10 +230,10 @@ class UpdateReplay:
         return updated
 
     def _is_near(self, name: str, after: Slots, norm: Tensor | None) -> bool:
-        """Return whether the rounding of a sharded update, and of its norm, explains the difference."""
+        """Return whether the rounding of the update, and of its norm, explains the difference."""
         if not self._kept:
             return False
-        before = {name: self._kept(name)}
+        before = {name: self._kept.read(name)}
         right = self._updated(before, norm)[name]
         edges = []  # what the smallest and the largest norm would give
         if norm is not None and self._norms:
@@ -266,16 +323,5 @@ def _start_hashes(by_name: Mapping[str, Slots], with_weights: bool = True) -> Pe
     return result
 
 
-def _spilled(by_name: Mapping[str, Slots]) -> Callable[[str], Slots]:
-    """Write the slots' tensors to the disk, and return a function that reads one parameter's slots back."""
-    tensors = list(tensors_in(by_name))
-    spill = Spill(len(tensors))
-    for index, tensor in enumerate(tensors):
-        spill[index] = tensor
-    indices = itertools.count()
-    numbered = mapped(lambda _: torch.tensor(next(indices)), by_name)
-    return lambda name: mapped(lambda index: spill[int(index)], numbered[name])
-
-
 def _distance(left: Any, right: Any) -> float:
-    return float((torch.as_tensor(left).double() - right).norm())
+    return float((torch.as_tensor(left).detach().double() - right).norm())

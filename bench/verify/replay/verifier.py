@@ -27,7 +27,7 @@ from bench.system.tensors.buffers import named_buffers
 from bench.verify.bounds import Reduction
 from bench.verify.elementwise import ErrorStats, Gradients
 from bench.verify.evidence import Hashes, RunEvidence
-from bench.verify.ledger import Doubt, Ledger, Observation, Stage, wrong_update
+from bench.verify.ledger import Doubt, Ledger, Note, Observation, Stage, wrong_update
 from bench.verify.replay.digests import start_hashes
 from bench.verify.replay.exchange import ExchangeCheck, LocalSum
 from bench.verify.replay.gradient import GradientReplay
@@ -45,6 +45,10 @@ _ONE_STEP_IN = 200
 # Very short epochs are nearly all boundary, so after the first ones only some are replayed.
 _FIRST_BOUNDARIES = 2
 _LEAST_STEPS_BETWEEN_BOUNDARIES = 30
+_OTHER_NORM = (
+    "The norm for clipping was added up from each rank's slices, so that steps could overlap. The weights "
+    "may differ from the reference's by the rounding of the norm. backend.cross_barrier=false avoids that."
+)
 
 
 def is_replayed(plan: Plan, seed: int, step: int) -> bool:
@@ -80,7 +84,7 @@ class RunVerifier(Callback):
         self._spec = spec
         self._reduction = reduction
         self._ledger = Ledger(spec.config.expected_causes)
-        self._replay = GradientReplay(trainer.model, trainer.rank_state, spec)
+        self._replay = GradientReplay(trainer.model, trainer.rank_state, spec, reduction)
         is_users_backend = is_own_backend(vars(spec.config.backend))
         # A user's model may write to its weights, as max_norm does. Under a backend of the user's too, only
         # a replay can tell which of the two it was.
@@ -88,7 +92,7 @@ class RunVerifier(Callback):
         self._replays_writes = self._model_may_write and is_users_backend
         self._weights_at_start: dict[str, Tensor] = {}
         follows_writes = is_users_backend or not self._model_may_write
-        self._probe = RunProbe(trainer.model, spec, follows_writes)
+        self._probe = RunProbe(trainer.model, spec, reduction, follows_writes)
         self._every_update: EveryUpdate | None = None
 
         sizes, recipe = self._probe.sizes, spec.recipe
@@ -153,6 +157,7 @@ class RunVerifier(Callback):
         self._probe.after_late_updates()
         if local:
             self._check_exchange(evidence, local, delivered)
+            self._update.run_clipped(map(delivered.get, self._probe.sizes))
         self._finish(evidence)
         if self._is_replaying:
             self._update.before_step({})
@@ -202,6 +207,7 @@ class RunVerifier(Callback):
         if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
             text = "The gradient scaler skipped every update, so none was checked. Use more steps."
             self._ledger.add(Doubt(text))
+        self._note_other_rounding()
         stats = self._stats()
         verdict = self._ledger.verdict(
             checked=not self._trainer.diverged, lossy=self._reduction.is_lossy, bit_identical=stats.bit_equal
@@ -223,12 +229,14 @@ class RunVerifier(Callback):
     def state_dict(self) -> dict[str, Any]:
         """Return what the verdict so far rests on, so that a resumed run's covers all its steps."""
         self._judge()
+        self._note_other_rounding()
         return {
             "ledger": msgspec.to_builtins(replace(self._ledger, expected_causes=())),
             "errors": vars(self._stats()),
             "steps_replayed": self._steps_replayed,
             "steps_watched": self._steps_watched,
             "ranks": self._reduction.ranks,
+            "order": self._reduction.groups,
             "scaling": self._rates.scaling.state_dict(),
         }
 
@@ -236,8 +244,10 @@ class RunVerifier(Callback):
         ledger = msgspec.convert(state["ledger"], Ledger)
         self._ledger = replace(ledger, expected_causes=self._ledger.expected_causes)
         self._exchange.stats = ErrorStats(**state["errors"])
-        if not self._reduction.exact and state.get("ranks") not in (None, self._reduction.ranks):
-            self._exchange.stats.bit_equal = False  # no one reference has both numbers of ranks
+        # An earlier version added all ranks in one row, and the earliest could not change their number.
+        order_before = state.get("order") or [state.get("ranks", self._reduction.ranks)]
+        if not self._reduction.exact and tuple(order_before) != self._reduction.groups:
+            self._exchange.stats.bit_equal = False  # no one reference adds in both ways
         self._steps_replayed, self._steps_watched = state["steps_replayed"], state["steps_watched"]
         self._samples.resume()
         if "scaling" in state:
@@ -354,6 +364,15 @@ class RunVerifier(Callback):
         buffers = {} if dist.get_rank() else named_buffers(self._trainer.model)
         return start_hashes({**self._engine.local_parameters(), **buffers})()
 
+    def _note_other_rounding(self) -> None:
+        """Say why a run is not identical that adds its gradients in the reference's order, or should."""
+        if self._update.rounds_norm_otherwise:
+            self._ledger.add(Note(_OTHER_NORM))
+        step = self._exchange.out_of_order_at
+        if step is not None and self._ledger.is_clear:
+            text = f"The backend is to add in rank order, but its mean at step {step} was rounded otherwise."
+            self._ledger.add(Note(text, "order"))
+
     def _stats(self) -> ErrorStats:
         """Return the exchange's tally, whose `bit_equal` here covers the passes and the updates too."""
         were_equal = all(all_gather_object(self._replay.always_bit_equal and self._update.always_bit_equal))
@@ -366,6 +385,9 @@ class RunVerifier(Callback):
             return False  # its kernels depend on the shapes that a process has seen
         if spec.sharding.scatters and (recipe.clip or recipe.needs_norms or recipe.adapts_batch):
             return False  # a norm is then summed shard by shard
+        if self._update.rounds_norm_otherwise:
+            return False
         accumulates = plan.samples_per_step > plan.batch_size * plan.world_size
         has_two_terms = dist.get_world_size() <= 2 and not (spec.sharding.each_pass and accumulates)
-        return self._reduction.exact or has_two_terms or spec.config.check == "every_step"
+        is_declared = self._reduction.exact or self._reduction.keeps_order
+        return is_declared or has_two_terms or spec.config.check == "every_step"
