@@ -30,11 +30,11 @@ MOST_PANELS = 6
 DASHES = ("-", "--", "-.", ":")
 LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}
 # Backends are drawn in this order. The first have the colours of seaborn's colour-blind palette, and as that
-# has only ten, the sharded ones have Paul Tol's indigo, olive and wine.
+# has only ten, Horovod and the sharded ones have Paul Tol's red, indigo, olive and wine.
 _IN_THE_PALETTE = ["ddp", "allreduce", "byteps", "byteps_optimizer", "byteps_ddp", "ddp_fp16", "bucketed"]
 _IN_THE_PALETTE += ["serial", "ddp_powersgd"]
 _COLOURS = {backend: f"C{number}" for number, backend in enumerate(_IN_THE_PALETTE)}
-_COLOURS |= {"fsdp": "#332288", "zero": "#999933", "deepspeed": "#882255"}
+_COLOURS |= {"horovod": "#cc3311", "fsdp": "#332288", "zero": "#999933", "deepspeed": "#882255"}
 # For the user's own: the palette's last colour, black, and Paul Tol's purple, green and rose.
 _FOR_OWN = ("C9", "#000000", "#aa4499", "#117733", "#cc6677")
 _own_backends: dict[str, int] = {}

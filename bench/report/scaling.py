@@ -40,11 +40,7 @@ class Efficiency:
 
     @property
     def layout(self) -> str:
-        """Return the nodes times the ranks on each, or a sum such as "4+3" if they differ."""
-        sizes = self.run.config.ranks_per_node
-        if len(set(sizes)) > 1:
-            return "+".join(map(str, sizes))
-        return f"{len(sizes)}\N{MULTIPLICATION SIGN}{sizes[0]}"
+        return layout_of(self.run)
 
     @property
     def has_host_for_each_node(self) -> bool:
@@ -125,6 +121,14 @@ def by_work(points: Sequence[Efficiency]) -> list[list[Efficiency]]:
         is_one_grid = len({(point.line, point.layout) for point in alike}) == len(alike)
         works += [alike] if is_one_grid else group_by(alike, same_links)
     return works
+
+
+def layout_of(run: Run) -> str:
+    """Return the nodes times the ranks on each, or a sum such as "4+3" if they differ."""
+    sizes = run.config.ranks_per_node
+    if len(set(sizes)) > 1:
+        return "+".join(map(str, sizes))
+    return f"{len(sizes)}\N{MULTIPLICATION SIGN}{sizes[0]}"
 
 
 def layouts(points: Sequence[Efficiency]) -> list[str]:
