@@ -1,7 +1,5 @@
 """The lead's view of a job's members: who has joined and from where, and how their processes are doing."""
 
-import errno
-import os
 import re
 import socket
 import time
@@ -19,7 +17,7 @@ from bench.launch.log import log_files
 from bench.launch.processes import ProcessStatus
 from bench.launch.supervision import RemoteStatuses, blame_exit
 from bench.system.console import print_stderr
-from bench.system.membership import LEAD, Membership, is_loopback
+from bench.system.membership import Membership, is_loopback, listen
 from bench.system.processes import LONGEST_SLEEP, LOOPBACK, Deadline
 from bench.system.signals import stop_signals_deferred
 
@@ -57,7 +55,7 @@ class Rendezvous:
     """
 
     def __init__(self, membership: Membership, lead: MemberInfo, timeout: float, public: bool) -> None:
-        self._listener = _listen("" if public else LOOPBACK, membership.ports)
+        self._listener = listen("" if public else LOOPBACK, membership.ports)
         self._membership = membership
         self._timeout = timeout
         self._pending: dict[Channel, str] = {}  # the addresses of those that have yet to say who they are
@@ -262,16 +260,3 @@ def _mismatch(member: MemberInfo, lead: MemberInfo) -> str | None:
     for key, (value, expected) in differences(member.settings, lead.settings).items():
         return f"has {key}={as_typed(value)}, and rank 0 has {key}={as_typed(expected)}. {fix}"
     return None if member.sweep_digest == lead.sweep_digest else f"was given another sweep than rank 0. {fix}"
-
-
-def _listen(address: str, ports: Sequence[int]) -> socket.socket:
-    """Listen on the first of the ports that is free."""
-    try:
-        return socket.create_server((address, ports[0]), backlog=1024)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE and len(ports) > 1:
-            return _listen(address, ports[1:])
-        raise BadInput(
-            f"Rank 0 cannot listen on port {ports[0]}: {os.strerror(error.errno or 0)}. "
-            f"Set {LEAD}=HOST:PORT on every host, with a port that is free."
-        ) from error
