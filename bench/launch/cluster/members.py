@@ -1,7 +1,6 @@
 """The lead's view of a job's members: who has joined and from where, and how their processes are doing."""
 
 import re
-import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
