@@ -5,9 +5,8 @@ wait, and turns the marks into seconds later.
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
 from time import perf_counter
 from typing import Any, cast
 
@@ -125,31 +124,5 @@ class Cuda(Cpu):
 
 
 def pinned_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-
-
-def copy_aside(target: Tensor, source: Tensor, after: Callable[[], object]) -> Callable[[], None]:
-    """Return a function that copies from a GPU to pinned memory, for another thread to call.
-
-    The copy begins once the work asked for so far is done and `after` has returned. It has a stream of its
-    own, so compute waits neither for the copy nor for a collective that `after` waits for.
-    """
-    stream = _side_stream(source.device)
-    ready = torch.cuda.Event()
-    ready.record()
-
-    def copy() -> None:
-        with torch.cuda.device(source.device), torch.cuda.stream(stream):
-            stream.wait_event(ready)
-            after()
-            target.copy_(source, non_blocking=True)
-            done = torch.cuda.Event(blocking=True)
-            done.record()
-        done.synchronize()
-
-    return copy
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+    """Return room for a device's tensor on the host, in memory that a GPU can copy to and from by itself."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)

@@ -1,51 +1,38 @@
-"""`backend=byteps`: the buckets of bucketed.py, summed by a push-pull that is driven to fill the links.
+"""`backend=byteps`: the buckets of bucketed.py, summed by BytePS's servers.
 
-Left alone, BytePS queues every push before the first pull, so a link carries data one way at a time, and
-its hash loads the servers unevenly. Here a tensor is cut into chunks, each is placed on a chosen server,
-and only a window of them is under way at once.
+A node's ranks first sum among themselves, and only its first rank is a BytePS worker. That cuts the sum into
+pieces (pieces.py) and pushes them (worker.py). The servers add the nodes' pieces in the nodes' order, so the
+whole is an ordered sum.
 """
 
-import copy
-import importlib
-import itertools
+import math
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 
-from bench.parallel.byteps.runtime import BUILD_VARIABLE
+from bench.parallel.byteps import lookout
+from bench.parallel.byteps.pieces import Dealer, piece_bytes
+from bench.parallel.byteps.worker import Window, Worker, library, require_summable
 from bench.parallel.engine import EngineConfig
 from bench.parallel.limits import best_shares
-from bench.parallel.transport import InTurn, Node, Pending, Transport
+from bench.parallel.transport import InTurn, Node, Pending, Transport, Workers, divide
+from bench.parallel.transport.workers import Task
 from bench.system import devices
 
-# BYTEPS_KEY_HASH_FN=naive sends the tensor declared n-th to server n * 9973 mod servers.
-_NAIVE_HASH = 9973
-# Below BytePS's own partition size, so that a chunk stays on its server.
-_LARGEST_CHUNK = 4_096_000
-_SMALLEST_CHUNK = 4096
-_CHUNK_SECONDS = 0.004
-# With fewer under way the links idle. With more, an urgent chunk waits behind them.
-_CHUNKS_FOR_EACH_SERVER = 2
-_NARROWEST_WINDOW, _WIDEST_WINDOW = 8, 128
-
-
-def library(module: str = "byteps.torch") -> Any:
-    """Import a module of our build, whatever other BytePS is installed."""
-    build = os.environ[BUILD_VARIABLE]
-    if build not in sys.path:
-        sys.path.insert(0, build)
-    return importlib.import_module(module)
+# A window always has room for so many rounds and so many pieces, besides what the links' delay holds.
+_LEAST_ROUNDS, _LEAST_PIECES = 2, 8
+_WINDOW_SECONDS = 0.03
 
 
 class BytePSTransport(Transport):
-    """Joins the job, and sums by BytePS's push-pull as it comes.
+    """Joins the job, and sums by BytePS's own push-pull as it comes, as its two wrappers do.
 
     BytePS numbers names as it first meets them, so all ranks must first use them in one order.
     """
@@ -55,9 +42,10 @@ class BytePSTransport(Transport):
         Path(os.environ["BYTEPS_SOCKET_PATH"]).mkdir(exist_ok=True)
         self.bps.init(lazy=False)
 
-    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
+    def start_sum(self, tensor: Tensor, name: str, divisor: int = 1, after: Pending | None = None) -> Pending:
         if after:
             after.wait()
+        divide(tensor, divisor)
         handle = self.bps.byteps_push_pull(tensor, average=False, name=name)
         return InTurn([partial(self.bps.synchronize, handle)])
 
@@ -77,119 +65,157 @@ def session() -> Iterator[BytePSTransport]:
 
 
 def traffic(ranks_per_node: Sequence[int]) -> float:
-    """Return the gradients sent in a step: a push from each node, and gloo's reduce and broadcast in it."""
-    return sum(1 + 2 * (ranks - 1) + (ranks - 1) / ranks for ranks in ranks_per_node)
+    """Return the gradients sent in a step: a push from each node, and within it one to and from each rank."""
+    return sum(1 + 2 * (ranks - 1) for ranks in ranks_per_node)
 
 
 def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transport]:
-    """Return a bucketed engine's two transports. Of a node's ranks, only the first is a BytePS worker."""
+    """Return a bucketed engine's transport for gradients and its express one. Closing either closes both.
+
+    Every rank must call it. Several engines of a process share its one worker.
+    """
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            require_summable(parameter.dtype)
     node = Node(options)
-    outside = express = None
-    if node.is_first:
-        kind = ChunkedTransport if next(module.parameters()).is_cpu else StagedTransport
-        outside = kind(BytePSTransport(), options)
-        express = outside.express() if options.cross_barrier else outside
-    return node.transport(outside), node.transport(express)
+    connection = _Connection(options, node.is_first)
+    for_gradients = express = _Guarded(node.transport(connection.lane(options.has_network)), connection)
+    if options.cross_barrier:
+        express = _Guarded(node.transport(connection.lane(is_paced=False)), connection)
+    connection.wait_until_joined()
+    return for_gradients, express
 
 
-class ChunkedTransport(Transport):
-    """Sums a flat CPU tensor in chunks, of which each server gets its best share."""
+class _Connection:
+    """One engine's use of the process's worker. Only a node's first rank has a worker."""
 
-    def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
-        self._plain = plain
-        self._shares = best_shares(len(options.ranks_per_node), options.server_hosts)
-        self._declared = itertools.count()
-        self._chunks: dict[str, list[tuple[str, slice]]] = {}  # by a tensor's name, each one's key and place
-        self._chunk_bytes = _LARGEST_CHUNK
-        self._window = None  # a thread for each chunk that may be under way
-        width = max(_NARROWEST_WINDOW, _CHUNKS_FOR_EACH_SERVER * sum(map(bool, self._shares)))
-        rate = options.link_bytes_per_second
-        if rate:
-            self._chunk_bytes = min(max(int(_CHUNK_SECONDS * rate), _SMALLEST_CHUNK), _LARGEST_CHUNK)
-            in_transit = 4 * options.link_delay * rate  # there and back, across two links each way
-            width += int(in_transit / self._chunk_bytes)
-        if options.has_network:
-            # All ranks start their chunks in one order, so the oldest is always under way everywhere.
-            self._window = ThreadPoolExecutor(min(width, _WIDEST_WINDOW))
+    def __init__(self, options: EngineConfig, is_worker: bool) -> None:
+        self.options = options
+        self._worker = _joined_worker(options.timeout.total_seconds()) if is_worker else None
+        self._lanes: list[_BetweenNodes] = []
+        _open_connections.add(self)
 
-    def express(self) -> Self:
-        """Return the same connection, for tensors that must not queue for the window."""
-        other = copy.copy(self)
-        other._window = None
-        return other
+    def lane(self, is_paced: bool) -> Transport | None:
+        """Return a new transport between the workers. One that is not paced sends all at once."""
+        if not self._worker:
+            return None
+        options = self.options
+        piece = piece_bytes(options.has_network, options.link_bytes_per_second)
+        dealer = Dealer(best_shares(len(options.ranks_per_node), options.server_hosts), piece)
+        in_transit = 4 * options.link_delay  # there and back, across two links each way
+        least = max(_LEAST_ROUNDS * dealer.round_bytes, _LEAST_PIECES * piece)
+        least += int(in_transit * (options.link_bytes_per_second or 0))
+        window = Window(least if is_paced else math.inf, _WINDOW_SECONDS + in_transit)
+        start = partial(self._worker.start_sum, self._worker.new_lane(dealer, window))
+        self._lanes.append(_BetweenNodes(start, options.ordered))
+        return self._lanes[-1]
 
-    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
-        chunks = self._placed(tensor, name)
-        starts = [partial(self._plain.start_sum, tensor[part], key, after) for key, part in chunks]
-        if self._window:
-            return InTurn([self._window.submit(_run, start).result for start in starts])
-        return InTurn([start().wait for start in starts])
+    def wait_until_joined(self) -> None:
+        if self._worker:
+            self._worker.wait_for_peers(self.guard(self._worker.joined), "start")
+        else:
+            nothing: Future[None] = Future()
+            nothing.set_result(None)
+            self.guard(nothing).result()
 
-    def broadcast(self, tensor: Tensor, name: str) -> None:
-        if self._plain.bps.rank():  # the servers can only sum, so the others add zeros
-            tensor.zero_()
-        self.start_sum(tensor, name).wait()
+    def guard(self, operation: Future[None]) -> Future[None]:
+        """Return a future that also ends when a rank or server is lost. The worker then gives up too."""
+        guarded = lookout.guard(operation)
+        guarded.add_done_callback(self._pass_on_failure)
+        return guarded
 
     def close(self) -> None:
-        self._plain.close()
+        """Finish the sums under way. The last connection shuts BytePS down, except in a script."""
+        if self not in _open_connections:
+            return
+        _open_connections.remove(self)
+        for lane in self._lanes:
+            lane.close()
+        if self._worker and not _open_connections and not lookout.is_posted():
+            self._worker.leave()
 
-    def _placed(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
-        if name not in self._chunks:
-            self._chunks[name] = self._place(tensor, name)
-        return self._chunks[name]
-
-    def _place(self, tensor: Tensor, name: str) -> list[tuple[str, slice]]:
-        """Cut each server's share into chunks, and order them so that all servers advance alike."""
-        shares = {server: share for server, share in enumerate(self._shares) if share}
-        if tensor.nbytes < _SMALLEST_CHUNK * len(shares):  # small tensors go whole, to each server in turn
-            shares = {list(shares)[len(self._chunks) % len(shares)]: 1.0}
-        chunks, begin = [], 0
-        for server, so_far in zip(shares, itertools.accumulate(shares.values()), strict=True):
-            end = round(so_far * len(tensor))
-            count = -(-(end - begin) // (self._chunk_bytes // tensor.element_size()))
-            edges = [begin + (end - begin) * n // count for n in range(count)] + [end]
-            for n, ends in enumerate(itertools.pairwise(edges)):
-                chunks.append(((n + 0.5) / count, server, slice(*ends)))
-            begin = end
-        return [(self._declare_on(server, name), part) for _, server, part in sorted(chunks)]
-
-    def _declare_on(self, server: int, name: str) -> str:
-        """Declare names, leaving some unused, until one falls to `server`."""
-        while True:
-            number = next(self._declared)
-            key = f"{name}.{number}"
-            self._plain.bps.declare(key)
-            if number * _NAIVE_HASH % len(self._shares) == server:
-                return key
+    def _pass_on_failure(self, guarded: Future[None]) -> None:
+        failure = guarded.exception()
+        if failure and self._worker:
+            self._worker.fail(failure)
 
 
-def _run(start: Callable[[], Pending]) -> None:
-    start().wait()
+_open_connections: set[_Connection] = set()
+_workers: list[Worker] = []  # this process's, once it has joined
 
 
-class StagedTransport(ChunkedTransport):
-    """Sums GPU tensors, by way of pinned memory. The backward pass waits for none of it."""
+def _joined_worker(timeout: float) -> Worker:
+    if not _workers:
+        _workers.append(Worker(timeout))
+    return _workers[0]
 
-    def __init__(self, plain: BytePSTransport, options: EngineConfig) -> None:
-        super().__init__(plain, options)
-        self._pinned: dict[str, Tensor] = {}
-        self._sender = ThreadPoolExecutor(1)
 
-    def express(self) -> Self:
-        other = super().express()
-        other._sender = ThreadPoolExecutor(1)
-        return other
+class _Guarded(Transport):
+    """The transport of any rank, whose operations end in an error when a rank or server is lost."""
 
-    def start_sum(self, tensor: Tensor, name: str, after: Pending | None = None) -> Pending:
-        if name not in self._pinned:
-            self._pinned[name] = devices.pinned_like(tensor)
-            self._placed(tensor, name)  # in this thread, since all ranks must declare their keys in one order
-        pinned = self._pinned[name]
-        copy_out = devices.copy_aside(pinned, tensor, after.wait if after else lambda: None)
+    def __init__(self, all_ranks: Transport, connection: _Connection) -> None:
+        self._all_ranks = all_ranks
+        self._connection = connection
 
-        def copy_and_start() -> Pending:
-            copy_out()
-            return ChunkedTransport.start_sum(self, pinned, name)
+    def start_sum(self, tensor: Tensor, name: str, divisor: int = 1, after: Pending | None = None) -> Pending:
+        require_summable(tensor.dtype)
+        task = cast(Task, self._all_ranks.start_sum(tensor, name, divisor, after))
+        return InTurn([self._connection.guard(task.future).result])
 
-        started = self._sender.submit(copy_and_start)
-        return InTurn([lambda: started.result().wait(), partial(tensor.copy_, pinned, non_blocking=True)])
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        """The servers can only sum. So the others add zeros, byte by byte, which keeps every bit."""
+        with torch.inference_mode(False):  # the threads that sum cannot change a tensor of that mode
+            summed = tensor.clone() if tensor.is_inference() else tensor
+            flat = summed.detach().view(-1).view(torch.uint8)
+            if self._connection.options.ranks[0]:
+                flat.zero_()
+            self.start_sum(flat, name).wait()
+        if summed is not tensor:
+            tensor.copy_(summed)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class _BetweenNodes(Transport):
+    """A worker's sums with the other workers. One thread pushes them in order, and another finishes them.
+
+    A GPU's tensor goes by way of pinned memory, and is divided on the GPU, where the reference divides.
+    """
+
+    def __init__(self, start_on_host: Callable[[Tensor], Future[None]], divides_last: bool) -> None:
+        self._start_on_host = start_on_host
+        self._divides_last = divides_last
+        self._pusher = Workers(1)
+        self._finisher = Workers(1)
+
+    def start_sum(self, tensor: Tensor, name: str, divisor: int = 1, after: Pending | None = None) -> Pending:
+        tensor = tensor.detach()
+        first, last = (1, divisor) if self._divides_last else (divisor, 1)
+        pushed = self._pusher.start(partial(self._push, tensor, first, after), tensor.device)
+        return self._finisher.start(partial(self._finish, tensor, last, pushed), tensor.device)
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        raise NotImplementedError("A broadcast reaches the servers as a sum.")
+
+    def close(self) -> None:
+        self._finisher.start(lambda: None).wait()
+
+    def _push(
+        self, tensor: Tensor, divisor: int, after: Pending | None
+    ) -> tuple[Future[None], Tensor | None]:
+        """Return the future of the sum, and the pinned memory in which that will be, if any."""
+        if after:
+            after.wait()
+        divide(tensor, divisor)
+        if tensor.is_cpu:
+            return self._start_on_host(tensor), None
+        pinned = devices.pinned_like(tensor).copy_(tensor)
+        return self._start_on_host(pinned), pinned
+
+    def _finish(self, tensor: Tensor, divisor: int, pushed: Task) -> None:
+        summed, pinned = pushed.wait()
+        summed.result()
+        if pinned is not None:
+            tensor.copy_(pinned, non_blocking=True)
+        divide(tensor, divisor)

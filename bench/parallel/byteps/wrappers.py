@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from bench.parallel.byteps.transport import BytePSTransport, library
+from bench.parallel.byteps.transport import BytePSTransport
+from bench.parallel.byteps.worker import library
 from bench.parallel.distributed import DistributedEngine
 from bench.parallel.engine import EngineConfig, OptimizerFactory
 from bench.parallel.gradients import fill_missing_gradients

@@ -6,12 +6,14 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from summing import plain_mean, tensor_of
 from support import first_of, on_every_rank
 
 from bench.errors import RunFailure
 from bench.parallel.byteps.builder import Build, ensure_built
 from bench.parallel.byteps.source import PATCHES
-from bench.parallel.byteps.transport import session
+from bench.parallel.byteps.transport import connect, session
+from bench.parallel.engine import EngineConfig
 
 
 def summed(link, tensor, name="t"):
@@ -100,30 +102,58 @@ def frees_messages(spec, rank):
     return max(b - a for a, b in zip(settled, later, strict=True)) < 2**21
 
 
+def mean_of_three(rank, dtype):
+    """Return whether three nodes get the plain mean, when the last pushes first."""
+    options = EngineConfig(range(rank, rank + 1), (1, 1, 1), ordered=True, server_hosts=(3,))
+    transport, _ = connect(torch.nn.Module(), options)
+    tensor = tensor_of(rank, 1000, dtype)
+    time.sleep(0.2 * (2 - rank))
+    transport.start_sum(tensor, "t", 3).wait()
+    transport.close()
+    return torch.equal(tensor, plain_mean([[0], [1], [2]], 1000, dtype))
+
+
+def adds_in_rank_order(spec, rank):
+    return mean_of_three(rank, torch.float32)
+
+
+def adds_bfloat16(spec, rank):
+    return mean_of_three(rank, torch.bfloat16)
+
+
+WRAPPER = "backend=byteps_optimizer"
 CASES = [
-    ("01-release-gil", "nodes=2", finishes_many_tensors),
-    ("02-private-buffers", "nodes=2", keeps_workers_apart),
-    ("04-sleep-when-idle", "nodes=1", sleeps_when_idle),
-    ("05-out-of-place", "nodes=2", leaves_its_input_alone),
-    ("06-free-messages", "nodes=1", frees_messages),
-    ("03-snapshot-sums", "nodes=3", sums_back_to_back),
-    ("03-snapshot-sums", "nodes=2 launcher=emulated link=[50mbit,1gbit,1gbit]", sums_on_uneven_links),
+    ("01-release-gil", f"{WRAPPER} nodes=2", finishes_many_tensors),
+    ("02-private-buffers", f"{WRAPPER} nodes=2", keeps_workers_apart),
+    ("04-sleep-when-idle", f"{WRAPPER} nodes=1", sleeps_when_idle),
+    ("05-out-of-place", f"{WRAPPER} nodes=2", leaves_its_input_alone),
+    ("06-free-messages", f"{WRAPPER} nodes=1", frees_messages),
+    ("03-snapshot-sums", f"{WRAPPER} nodes=3", sums_back_to_back),
+    (
+        "03-snapshot-sums",
+        f"{WRAPPER} nodes=2 launcher=emulated link=[50mbit,1gbit,1gbit]",
+        sums_on_uneven_links,
+    ),
+    ("10-rank-order", "backend=byteps nodes=3", adds_in_rank_order),
+    ("11-bfloat16", "backend=byteps nodes=3", adds_bfloat16),
 ]
 
 
-@pytest.mark.parametrize(("patch", "layout", "body"), first_of(CASES, 4))
-def test_patched_byteps_is_free_of_the_fault(patch, layout, body, tmp_path):
-    assert set(on_every_rank(f"backend=byteps_optimizer {layout}", body, tmp_path)) == {True}
+@pytest.mark.parametrize(("patch", "line", "body"), first_of(CASES, 4))
+def test_patched_byteps_is_free_of_the_fault(patch, line, body, tmp_path):
+    assert set(on_every_rank(line, body, tmp_path)) == {True}
 
 
 @pytest.mark.unpatched
-@pytest.mark.parametrize(("patch", "layout", "body"), CASES)
-def test_the_fault_shows_without_its_patch(patch, layout, body, tmp_path):
+@pytest.mark.parametrize(("patch", "line", "body"), CASES)
+def test_the_fault_shows_without_its_patch(patch, line, body, tmp_path):
     build = ensure_built(build=Build(patches=tuple(other for other in PATCHES if other.stem != patch)))
-    line = f"backend=byteps_optimizer {layout}"
     if patch == "01-release-gil":
         with pytest.raises(RunFailure, match="No rank made progress"):
             on_every_rank(line, body, tmp_path, build, timeout=20)
+    elif patch == "11-bfloat16":
+        with pytest.raises(RunFailure, match="server0"):
+            on_every_rank(line, body, tmp_path, build)
     else:
         assert not all(on_every_rank(line, body, tmp_path, build))
 

@@ -17,7 +17,6 @@ from bench.launch.deployment import deploy_locally
 from bench.launch.placement import Machine
 from bench.launch.prepare import prepare
 from bench.parallel.registry import backend_for
-from bench.system import devices
 from bench.system.gpus import Gpu
 from bench.verify.replay.probe import RunProbe
 from bench.verify.replay.verifier import RunVerifier
@@ -68,9 +67,6 @@ def train_elsewhere(train, monkeypatch):
             assert not (strict and watch._steps > 1 and other_device.waits), other_device.waits
             stop(watch)
 
-        def copy_aside(target, source, after):
-            return lambda: (after(), target.copy_(source.held))
-
         def inject(of_rank):
             device.switch_on()
             return spoil(spec.inject(of_rank))
@@ -78,10 +74,6 @@ def train_elsewhere(train, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Stopwatch, "begin", beginning)
             patch.setattr(Stopwatch, "stop", stopping)
-            patch.setattr(
-                devices, "pinned_like", lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)
-            )
-            patch.setattr(devices, "copy_aside", copy_aside)
             record = train(
                 line, workload=dataclasses.replace(spec.workload, device=device), inject=inject
             ).record

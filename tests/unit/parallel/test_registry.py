@@ -21,7 +21,7 @@ def test_without_deepspeed_the_error_has_the_install_command(monkeypatch):
         ("serial", 0),
         ("ddp", 2 * 3),  # a ring of four
         ("byteps_ddp", 4),  # a push from each rank
-        ("byteps", 2 * (1 + 1.5 + 1)),  # from each node a push, and within it a reduce and a broadcast
+        ("byteps", 2 * (1 + 1 + 1)),  # from each node a push, and within it one to its first rank and back
     ],
 )
 def test_the_gradients_that_two_nodes_of_two_ranks_must_send(name, gradients):
