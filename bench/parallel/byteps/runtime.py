@@ -17,7 +17,7 @@ BUILD_VARIABLE = "LOCKSTEP_BYTEPS_BUILD"
 
 # The user's own settings win. BytePS's defaults have four threads sum each tensor, spinning in between.
 _DEFAULTS = {"BYTEPS_OMP_THREAD_PER_GPU": "1"}
-_TUNED = {"BYTEPS_DIRECT": "1", "BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGINE_THREAD": "1"}
+_TUNED = {"BYTEPS_ZMQ_NTHREADS": "1", "BYTEPS_SERVER_ENGINE_THREAD": "1"}
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,7 @@ class Runtime:
             "DMLC_NODE_HOST": topology.addresses[host],
             "DMLC_INTERFACE": topology.interface,
         }
-        if self.tuned:  # so that a key's server, that server's host and the order of its sum are known
-            variables["BYTEPS_KEY_HASH_FN"] = "naive"
+        if self.tuned:  # so that each server's host, and the order in which it adds, are known
             variables["BYTEPS_RANK_ORDER"] = "1"
             variables["BYTEPS_ORDERED_HOSTS"] = ",".join(dict.fromkeys(topology.addresses))
         return variables
