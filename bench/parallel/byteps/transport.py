@@ -79,9 +79,12 @@ def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transp
             require_summable(parameter.dtype)
     node = Node(options)
     connection = _Connection(options, node.is_first)
-    for_gradients = express = _Guarded(node.transport(connection.lane(options.has_network)), connection)
-    if options.cross_barrier:
-        express = _Guarded(node.transport(connection.lane(is_paced=False)), connection)
+
+    def new_transport(is_paced: bool) -> Transport:
+        return _WatchedTransport(node.transport(connection.lane(is_paced)), connection)
+
+    for_gradients = new_transport(is_paced=options.has_network)
+    express = new_transport(is_paced=False) if options.cross_barrier else for_gradients
     connection.wait_until_joined()
     return for_gradients, express
 
@@ -150,7 +153,7 @@ def _joined_worker(timeout: float) -> Worker:
     return _workers[0]
 
 
-class _Guarded(Transport):
+class _WatchedTransport(Transport):
     """The transport of any rank, whose operations end in an error when a rank or server is lost."""
 
     def __init__(self, all_ranks: Transport, connection: _Connection) -> None:
