@@ -58,6 +58,7 @@ def opening_record(
         },
         "settings": environment.settings(deployment.inherited_environment()),
         "byteps": None,
+        "horovod": None,
         "code": dict(spec.code),
         "weighting": "targets" if spec.workload.objective.targets else "samples",
     }

@@ -235,7 +235,8 @@ class Run:
         facts = self.record.environment
         found = {"dataset.sha256": facts["data"]["sha256"]}
         found |= {f"{key}.sha256": digest for key, digest in facts.get("code", {}).items()}
-        found |= {"backend.settings": facts["settings"], "backend.build": facts.get("byteps")}
+        build = facts.get("byteps") or facts.get("horovod")
+        found |= {"backend.settings": facts["settings"], "backend.build": build}
         found |= {"nodes.machines": facts.get("machines", 1), "device.used": facts.get("device", "cpu")}
         timeline = self.folder / records.TIMELINE
         if self["paced"] and not self["paced_speed"] and timeline.exists():
