@@ -6,6 +6,7 @@ hooks on the model tell where the compute really begins and ends.
 """
 
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from bench.harness.workloads.rows import RowCounter
 from bench.parallel.engine import Engine
+from bench.parallel.transport.workers import Task
 from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
 from bench.system.devices import Cpu
@@ -68,14 +70,18 @@ class Stopwatch:
         Only on the CPU: a GPU waits in its own streams.
         """
 
-        @around(dist.Work, "wait")
-        def _(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        own_thread = threading.get_ident()  # A transport's threads wait while this one computes.
+
+        def timed(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
             started = time.perf_counter()
             try:
                 return original(*arguments, **named)
             finally:
-                if self._phases and self._phases[-1]:
+                if threading.get_ident() == own_thread and self._phases and self._phases[-1]:
                     self._waits.append((started, time.perf_counter()))
+
+        for kind in (dist.Work, Task):
+            around(kind, "wait")(timed)
 
     def begin(self, phase: str) -> None:
         self._add(phase, self._device.mark())

@@ -4,7 +4,7 @@ Each block, and then the rest of the model, is a unit. A unit's weights are all-
 computes and freed afterwards, and its gradients are reduce-scattered to the ranks that store them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, cast
@@ -16,10 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from bench.errors import RunFailure
+from bench.errors import Inapplicable, RunFailure
 from bench.parallel.distributed import BlockGuard, DistributedEngine
 from bench.parallel.engine import EngineConfig, OptimizerFactory, OptimizerState, Sharding, Spans
-from bench.parallel.transport import TorchTransport
+from bench.parallel.rank_order import summed_together
+from bench.parallel.transport import TorchTransport, divide, ordered_among
 from bench.system.collectives import new_group
 from bench.system.tensors import gradient_hook_keys, narrowed
 
@@ -32,6 +33,16 @@ def obstacles(model: nn.Module, sharding: Sharding) -> Iterator[str]:
         yield "has hooks on its parameters, which sharding replaces"
     if not all(parameter.dim() for parameter in model.parameters()):
         yield "has a parameter without an axis, along which to cut it"
+
+
+def refuse_another_order(ranks_per_node: Sequence[int], shard: int) -> None:
+    """Refuse groups of `shard` ranks whose sums, added in turn, are not the reference's."""
+    world = sum(ranks_per_node)
+    if shard not in (1, world) and summed_together(ranks_per_node) != (shard,) * (world // shard):
+        raise Inapplicable(
+            f"backend.shard={shard} adds up each {shard} ranks first, and reduction=ordered each node's. Use "
+            f"nodes={world // shard} nproc_per_node={shard}, or leave one of the two keys out."
+        )
 
 
 class FsdpEngine(DistributedEngine):
@@ -48,6 +59,8 @@ class FsdpEngine(DistributedEngine):
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if options.half_precision else None)
         for unit in units:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
+        if options.ordered:
+            _OrderedReduceScatter(options).serve(units)
         for parameter in whole:  # whatever still refers to one must not keep its memory
             parameter.data = parameter.new_empty(0)
         self._guard = BlockGuard(module, options.blocks)
@@ -138,6 +151,48 @@ class FsdpEngine(DistributedEngine):
         cast(FSDPModule, self._module).reshard()  # the root waits for a backward pass to do so
 
 
+class _OrderedReduceScatter:
+    """Takes the place of FSDP's reduce-scatter, and under hybrid sharding of its all-reduce between groups.
+
+    A reduce-scatter is just the first leg of an ordered sum. So it sends each byte once, also over gloo,
+    whose own is made of all-reduces.
+    """
+
+    def __init__(self, options: EngineConfig) -> None:
+        world, size, rank = options.world_size, options.sharding.ranks, dist.get_rank()
+        groups = [ordered_among(options, range(first, first + size)) for first in range(0, world, size)]
+        self._group = groups[rank // size]
+        self._replicas = None
+        if size < world and options.joins_replicas:
+            replicas = [ordered_among(options, range(first, world, size)) for first in range(size)]
+            self._replicas = replicas[rank % size]
+        self._divisor = world if self._replicas else size
+
+    def serve(self, units: Sequence[Any]) -> None:
+        for unit in units:
+            unit.set_custom_reduce_scatter(self)
+            unit.set_all_reduce_hook(self._finish)
+            # By itself FSDP would divide, for some types before the sum.
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_gradient_divide_factor(1)
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(tuple(size), dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
+        """Give this rank the group's sum of its shard. FSDP has padded the shards to one length."""
+        assert self._group.owner is not None
+        self._group.start_reducing(input_tensor).wait()
+        own = self._group.slices(len(input_tensor))[self._group.owner]
+        output_tensor.copy_(input_tensor[own.start : own.stop])
+
+    def _finish(self, shard: Tensor) -> None:
+        if self._replicas:
+            self._replicas.start_sum(shard, "shard", self._divisor).wait()
+        else:
+            divide(shard, self._divisor)
+
+
 @torch.no_grad()
 def _local(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value.to_local() if isinstance(value, DTensor) else value for key, value in values.items()}
@@ -154,7 +209,7 @@ def _mesh(device: str, options: EngineConfig) -> DeviceMesh:
     """Arrange the ranks so that neighbours share one copy, and those with the same shard average it."""
     world, size, rank = options.world_size, options.sharding.ranks, dist.get_rank()
     shards = [new_group(options.transport, range(first, first + size)) for first in range(0, world, size)]
-    if size == world or not options.joins_replicas:
+    if size == world or not options.joins_replicas or options.ordered:  # an ordered sum joins them itself
         return DeviceMesh.from_group(shards[rank // size], device)
     replicas = [new_group(options.transport, range(first, world, size)) for first in range(size)]
     groups = [replicas[rank % size], shards[rank // size]]
