@@ -28,13 +28,14 @@ from bench.harness.workloads.plan import Step
 from bench.records import CHECKPOINT, STEPS, write_atomically
 from bench.records.formats import CHECKPOINT_FORMAT
 from bench.system.collectives import all_gather_object, barrier, broadcast_bytes, gather
-from bench.system.tensors import assign, host_bytes, is_dense
+from bench.system.tensors import assign, dense_parts, host_bytes, is_dense
 from bench.system.tensors.buffers import buffer_slots, named_buffers, set_buffers
 
 BACKEND = "backend"  # the key of the state of a user's backend
 FROM_THE_START = f"To start from step 0, delete {CHECKPOINT} and resume"
 _HEADER = "header.json"
 _PARTS = ("parameters", "buffers", "optimizer")
+_SPARSE_PARTS = ("indices", "values")
 # Those that every version of safetensors takes.
 _PLAIN_TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -54,7 +55,8 @@ class Checkpoint:
         tensors = {}
         encoded = {}  # those of other types, which go into the header
         storages = set()
-        for name, tensor in self.tensors.items():
+        dense, sparse = _taken_apart(self.tensors)
+        for name, tensor in dense.items():
             if tensor.dtype not in _PLAIN_TYPES:
                 encoded[name] = encode(tensor.detach().cpu(), {}, [])
                 continue
@@ -63,6 +65,7 @@ class Checkpoint:
             tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses to share
             storages.add(storage)
         header = CHECKPOINT_FORMAT.stamp({"step": self.step, "states": self.states, "tensors": encoded})
+        header |= {"sparse": sparse} if sparse else {}
         text = json.dumps(header | {"xxh3": _digest(header, tensors)}).encode()
         return safetensors.torch.save(tensors | {_HEADER: _as_tensor(text)})
 
@@ -79,6 +82,11 @@ class Checkpoint:
             raise ValueError("its checksum is wrong")
         for name, encoded in header["tensors"].items():
             tensors[name] = decode(encoded, {}, torch.device("cpu"))
+        for name, (shape, is_coalesced) in header.get("sparse", {}).items():
+            indices, values = (tensors.pop(f"{name}/{part}") for part in _SPARSE_PARTS)
+            tensors[name] = torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
+            )
         return cls(header["step"], tensors, header["states"])
 
 
@@ -87,7 +95,7 @@ def first_step(folder: Path) -> int:
     path = folder / CHECKPOINT
     try:
         found = Checkpoint.from_bytes(path.read_bytes()) if path.exists() else Checkpoint(0, {}, {})
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         raise BadInput(
             f"{path} is damaged: {error}. Restore it, or delete it to start from step 0."
         ) from error
@@ -187,7 +195,8 @@ class Checkpointer(Callback):
         tensors, numbers = {}, {}
         for path, value in self._values(part):
             if torch.is_tensor(value):
-                if keeps_tensors and is_dense(value):
+                is_momentum = part == "optimizer" and value.is_sparse  # as SGD keeps for a sparse gradient
+                if keeps_tensors and (is_dense(value) or is_momentum):
                     tensors[path] = value
             elif value is not None:
                 numbers[path] = value
@@ -228,6 +237,24 @@ class Checkpointer(Callback):
             else:
                 assign(buffer, value)
         set_buffers(self.model, slots)
+
+
+def _taken_apart(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return them with each sparse one as two dense ones, and what else is needed to put those together.
+
+    It is not coalesced, since that would change how it rounds from then on.
+    """
+    dense: dict[str, Tensor] = {}
+    sparse = {}
+    for name, tensor in tensors.items():
+        if tensor.is_sparse:
+            dense |= {
+                f"{name}/{key}": part for key, part in zip(_SPARSE_PARTS, dense_parts(tensor), strict=True)
+            }
+            sparse[name] = [list(tensor.shape), tensor.is_coalesced()]
+        else:
+            dense[name] = tensor
+    return dense, sparse
 
 
 def _as_tensor(content: bytes) -> Tensor:

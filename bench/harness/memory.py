@@ -17,7 +17,7 @@ from bench.records import Memory
 from bench.system import heap
 from bench.system.collectives import all_gather_object
 from bench.system.devices import Cpu
-from bench.system.tensors import is_dense, tensors_among
+from bench.system.tensors import dense_parts, is_dense, named_trainable, stored_bytes, tensors_among
 
 _UNMEASURED = nullcontext()
 
@@ -28,11 +28,15 @@ class MemoryMeter:
     Make it before a backend wraps the model, and after the callbacks, so that their memory is left out.
     """
 
-    def __init__(self, model: nn.Module, device: Cpu, loss_scale: LossScale) -> None:
+    def __init__(
+        self, model: nn.Module, device: Cpu, loss_scale: LossScale, sparse: Iterable[str] = ()
+    ) -> None:
+        """`sparse` names the parameters whose gradients are sparse."""
         self._device = device
         self._loss_scale = loss_scale
         self._parameters = sum(p.nbytes for p in model.parameters() if is_dense(p))
-        self._gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        self._sparse = dict.fromkeys(sparse, 0)  # each needs the rows of its mean, which is seen last
+        self._gradients = sum(p.nbytes for n, p in named_trainable(model).items() if n not in self._sparse)
         gc.collect()
         device.free_workspaces()
         tensors = [*model.parameters(), *model.buffers()]
@@ -77,6 +81,10 @@ class MemoryMeter:
         """Note what the engine holds. Call it between passes, when no temporary tensor is alive."""
         if self._is_measuring:
             self._held = list(map(max, self._held, map(_bytes_behind, self._engine.holdings())))
+            for name in self._sparse:
+                gradient = self._engine.local_gradients()[name]
+                if gradient is not None:
+                    self._sparse[name] = stored_bytes(gradient)
             self.sample()
 
     def sample(self) -> None:
@@ -92,12 +100,12 @@ class MemoryMeter:
             peak = max(self._peaks) - self._baseline + _bytes_in_files(self._engine.holdings().parameters)
             peak -= self._workspaces
         states = self._engine.local_optimizer_state().values()
-        state = sum(t.nbytes for t in tensors_among(v for s in states for v in s.values()) if t.dim())
+        state = sum(stored_bytes(t) for t in tensors_among(v for s in states for v in s.values()) if t.dim())
         parameters, gradients, optimizer = self._held
         ranks = all_gather_object((Memory(parameters, gradients, optimizer, peak), state), tuple[Memory, int])
         needed = Memory(
             self._parameters // sharding.parameter_ranks,
-            self._gradients // (sharding.ranks if sharding.stage > 1 else 1),
+            self._gradients // (sharding.ranks if sharding.stage > 1 else 1) + sum(self._sparse.values()),
             sum(state for _, state in ranks[: sharding.ranks]) // sharding.ranks,
         )
         return ([memory for memory, _ in ranks], needed) if self._peaks else ([], None)
@@ -110,7 +118,8 @@ class MemoryMeter:
 
 def _bytes_behind(tensors: Iterable[Tensor]) -> int:
     """Return the bytes of their storages, since a view keeps all of its storage alive."""
-    storages = (tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
+    parts = (part for tensor in tensors for part in dense_parts(tensor))
+    storages = (part.untyped_storage() for part in parts if is_dense(part))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

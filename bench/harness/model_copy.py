@@ -95,11 +95,15 @@ def _copy_with_gradient_hooks(model: nn.Module) -> nn.Module:
 
 
 class Spill(Sequence[Tensor | None]):
-    """A list of dense tensors that keeps them in a file, so that each read gives a new copy."""
+    """A list of tensors that keeps them in a file, so that each read gives a new copy.
+
+    A sparse one is small, and so stays in memory as it is.
+    """
 
     def __init__(self, count: int) -> None:
         # Each entry is a tensor's offset in the file, its shape, its type and its device.
-        self._entries: list[tuple[int, torch.Size, torch.dtype, torch.device] | None] = [None] * count
+        self._entries: list[tuple[int, torch.Size, torch.dtype, torch.device] | Tensor | None]
+        self._entries = [None] * count
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets: dict[tuple[int, int], int] = {}  # A tensor's next value takes the same room.
         weakref.finalize(self, self._file.close)
@@ -117,8 +121,8 @@ class Spill(Sequence[Tensor | None]):
 
     def __getitem__(self, index: Any) -> Any:
         entry = self._entries[index]
-        if entry is None:
-            return None
+        if entry is None or isinstance(entry, Tensor):
+            return entry
         offset, shape, dtype, device = entry
         # It is read into torch's own memory, since a kernel's bits may depend on the alignment.
         tensor = torch.empty(shape, dtype=dtype)
@@ -127,8 +131,8 @@ class Spill(Sequence[Tensor | None]):
         return tensor.to(device)
 
     def __setitem__(self, index: int, tensor: Tensor | None) -> None:
-        if tensor is None:
-            self._entries[index] = None
+        if tensor is None or tensor.is_sparse:
+            self._entries[index] = tensor
             return
         offset = self._offsets.setdefault((index, tensor.nbytes), self._file.seek(0, os.SEEK_END))
         self._file.seek(offset)

@@ -84,7 +84,9 @@ class Trainer:
         self._schedule = Schedule(spec.recipe, spec.plan, self.model)
         self._statistics = _statistics_for(spec)
         self._callbacks = [*self._own_callbacks(), *(make(self) for make in callbacks)]
-        self.memory = MemoryMeter(self.model, spec.workload.device, self.loss_scale)
+        self.memory = MemoryMeter(
+            self.model, spec.workload.device, self.loss_scale, spec.workload.architecture.sparse
+        )
 
     def fit(self, data: Iterator[Batch]) -> None:
         """Train the model, and put what was measured into the run's record."""
@@ -132,9 +134,9 @@ class Trainer:
             yield SampleLog(self.folder, plan.first_step)
 
     def _engine_options(self) -> EngineConfig:
-        """Complete the spec's options with what only this process knows: its device, and the blocks."""
+        """Complete the spec's options with this process's device, and with what is known of the model."""
         spec, workload = self.spec, self.spec.workload
-        options = replace(spec.engine_config, device=workload.device)
+        options = replace(spec.engine_config, device=workload.device, sparse=workload.architecture.sparse)
         if spec.sharding.shards_parameters:
             options = replace(options, blocks=workload.blocks(self.model))
             if not options.blocks and spec.config.backend.name == "fsdp":

@@ -2,7 +2,7 @@
 
 DDP does the broadcasts and the exchange itself. `DdpEngine` only lets a rank without a micro-batch take part
 in a step, and sends the tensors that DDP cannot. PowerSGD then compresses the exchange, and ZeRO divides the
-optimizer's state among the ranks.
+optimizer's state among the ranks. For a sum in rank order, a communication hook takes over DDP's buckets.
 """
 
 import inspect
@@ -19,11 +19,13 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from bench.parallel.ddp_sparse import SparseOffers, as_embeddings
 from bench.parallel.distributed import DistributedEngine
 from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory
 from bench.parallel.exact import exactly
 from bench.parallel.gradients import loss_with_gradients, trainable
-from bench.parallel.transport import TorchTransport
+from bench.parallel.sparse import SparseExchange
+from bench.parallel.transport import Pending, TorchTransport, connect
 from bench.probe.private.autograd import hook_tables
 from bench.probe.private.distributed import IGNORED_BY_DDP
 from bench.system.collectives import new_group
@@ -51,8 +53,9 @@ class DdpEngine(DistributedEngine):
         known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this argument
         sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         renamed: dict[str, Any] = {sync_buffers: options.broadcast_buffers}
+        self._sparse = SparseOffers({self._trainable[name]: axes for name, axes in options.sparse.items()})
         self.ddp = self._wrapped = DistributedDataParallel(
-            _Joinable(module),
+            _Joinable(module, self._sparse.parameters),
             process_group=transport.group,
             bucket_cap_mb=options.bucket_mb,
             find_unused_parameters=options.find_unused,
@@ -66,12 +69,16 @@ class DdpEngine(DistributedEngine):
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
         with super().accumulating(last=last), nullcontext() if last else self.ddp.no_sync():
+            if last:
+                self._sparse.offer()
             yield
 
     def _exchange(self) -> None:
         if not self._in_last_pass:  # in which DDP has made it
+            self._sparse.offer()
             with _hooks_suspended(self.ddp.parameters()):
                 self.ddp().backward()
+        self._drop_unused(self._sparse.close(), self._sparse.parameters)
 
     def _broadcast_buffers(self) -> None:
         """Send the buffers that DDP cannot. That is all of them, if the model had none when wrapped."""
@@ -83,13 +90,43 @@ class DdpEngine(DistributedEngine):
 
 
 def make_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> DdpEngine:
-    """Make the engine of `backend=ddp`, with a hook if the options ask for a sum or for float16."""
+    """Make the engine of `backend=ddp`, with a hook if DDP by itself cannot do what the options ask."""
     engine = DdpEngine(module, make_optimizer, options)
-    if not options.average:
-        engine.ddp.register_comm_hook(engine.ddp.process_group, _sum_hook)
-    elif options.half_precision:
+    if options.half_precision and options.average:
         engine.ddp.register_comm_hook(engine.ddp.process_group, fp16_compress_hook)
+    elif options.ordered or (options.sparse and options.transport != "gloo"):  # only gloo sums sparse ones
+        engine.ddp.register_comm_hook(None, _OwnSums(options).start)
+    elif not options.average:
+        engine.ddp.register_comm_hook(engine.ddp.process_group, _sum_hook)
     return engine
+
+
+class _OwnSums:
+    """A communication hook that sends DDP's buckets by our transports.
+
+    Those have no futures of torch's. So the hook of the last bucket, which comes when no gradient is left to
+    compute, waits for all the sums and completes their futures.
+    """
+
+    def __init__(self, options: EngineConfig) -> None:
+        self._transport = connect(options)
+        self._sparse_exchange = SparseExchange(options) if options.sparse else None
+        self._divisor = options.world_size if options.average else 1
+        self._under_way: list[tuple[Pending, Tensor, torch.futures.Future[Tensor]]] = []
+
+    def start(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        future: torch.futures.Future[Tensor] = torch.futures.Future()
+        gradients = bucket.buffer()
+        if self._sparse_exchange and gradients.is_sparse:  # it has a bucket to itself
+            future.set_result(cast(Tensor, self._sparse_exchange.mean(bucket.parameters()[0])))
+        else:
+            pending = self._transport.start_sum(gradients, f"bucket.{bucket.index()}", self._divisor)
+            self._under_way.append((pending, gradients, future))
+        while bucket.is_last() and self._under_way:
+            pending, mean, awaited = self._under_way.pop(0)
+            pending.wait()
+            awaited.set_result(mean)
+        return future
 
 
 class PowerSgdEngine(DdpEngine):
@@ -166,8 +203,9 @@ def make_zero_engine(module: nn.Module, make_optimizer: OptimizerFactory, option
 class _Joinable(nn.Module):
     """DDP exchanges only in a backward pass. Called with nothing, this module gives one that adds nothing."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, sparse: Iterable[Tensor]) -> None:
         super().__init__()
+        self.sparse = as_embeddings(sparse)
         self.model = model
         tensors = dict(self.named_parameters()) | dict(self.named_buffers())
         setattr(self, IGNORED_BY_DDP, list(_refused_by_ddp(tensors)))

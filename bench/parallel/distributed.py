@@ -1,7 +1,7 @@
 """What a backend must do besides its exchange, so that the ranks' models stay equal."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -52,10 +52,10 @@ class DistributedEngine(Engine):
     def _broadcast_buffers(self) -> None:
         self._transport.broadcast_all(named_buffers(self._module).values(), "buffers")
 
-    def _drop_unused(self, used: Tensor) -> None:
-        """Count each parameter's users over all ranks, and drop the gradients that have none."""
-        if self._options.find_unused:
-            parameters = list(self._trainable.values())
+    def _drop_unused(self, used: Tensor, among: Iterable[Tensor] | None = None) -> None:
+        """Count the users of these parameters, or of all, over the ranks. Drop each gradient with none."""
+        parameters = list(self._trainable.values() if among is None else among)
+        if self._options.find_unused and parameters:
             users = used.to(parameters[0].device)
             self._transport.start_sum(users, "used").wait()
             drop_unused_gradients(parameters, users)

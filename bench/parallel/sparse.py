@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bench.parallel.engine import EngineConfig
 from bench.system.collectives import new_group
-from bench.system.tensors import as_bytes
+from bench.system.tensors import as_bytes, row_numbers
 
 
 class _Rows(NamedTuple):
@@ -118,8 +118,7 @@ def sparse_sum(gradients: Sequence[Tensor | None], ranks_per_node: Sequence[int]
     is_sparse = all(g.is_sparse and g.sparse_dim() == first.sparse_dim() for g in present.values())
     places: dict[int, Tensor | slice]
     if is_sparse:
-        sparse_shape = first.shape[: first.sparse_dim()]
-        numbers = [_row_numbers(gradient.indices(), sparse_shape) for gradient in present.values()]
+        numbers = [row_numbers(gradient) for gradient in present.values()]
         touched, inverse = torch.cat(numbers).unique(return_inverse=True)
         places = dict(zip(present, inverse.split([len(own) for own in numbers]), strict=True))
         terms = {rank: gradient.values() for rank, gradient in present.items()}
@@ -139,15 +138,8 @@ def sparse_sum(gradients: Sequence[Tensor | None], ranks_per_node: Sequence[int]
             total += node_sum
     if not is_sparse:
         return total
-    return _coalesced(torch.stack(torch.unravel_index(touched, sparse_shape)), total, first.shape)
-
-
-def _row_numbers(indices: Tensor, sparse_shape: Sequence[int]) -> Tensor:
-    """Return each row's position in row-major order, which is how a coalesced tensor is sorted."""
-    numbers = indices[0]
-    for axis in range(1, len(sparse_shape)):
-        numbers = numbers * sparse_shape[axis] + indices[axis]
-    return numbers
+    indices = torch.unravel_index(touched, first.shape[: first.sparse_dim()])
+    return _coalesced(torch.stack(indices), total, first.shape)
 
 
 def _coalesced(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:

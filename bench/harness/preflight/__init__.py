@@ -5,6 +5,7 @@ the harness must know of it, such as whether the model draws random numbers.
 
     child         `in_trial`, which makes the child, and the `Trial` that the others share
     model         the model by itself, and whether a second one can replay its passes
+    sparse        what the run must be like if the model has sparse gradients
     weighting     whether the loss is a mean over samples or over targets
     optimizer     the user's optimizer and scheduler
     backend       the model under the backend, on one rank
@@ -22,6 +23,7 @@ from bench.harness.preflight.backend import try_backend
 from bench.harness.preflight.child import StartAgain, Trial, in_trial
 from bench.harness.preflight.model import build_model, try_training
 from bench.harness.preflight.optimizer import try_recipe
+from bench.harness.preflight.sparse import try_sparse
 from bench.harness.preflight.weighting import targets_to_weigh_by
 from bench.harness.recipe import Reach, Recipe
 from bench.harness.workloads.models import Architecture
@@ -75,6 +77,8 @@ def _try_everything(trial: Trial, factories: list[Factory]) -> tuple[Architectur
             assign(parameter, weight)
 
     try_training(trial, model)
+    if trial.workload.architecture.sparse:
+        try_sparse(trial, model)
     restore_weights()
     with trial.blaming_the_model():
         trial.learn_of_objective(targets=targets_to_weigh_by(trial, model))

@@ -74,7 +74,8 @@ def _steps_under(trial: Trial, make_engine: EngineFactory, model: nn.Module, **o
     def optimizer(plain: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(named_trainable(plain).values(), lr=0)
 
-    with make_engine(model, optimizer, EngineConfig(range(1), (1,), **options)) as engine:
+    on_one_rank = EngineConfig(range(1), (1,), sparse=trial.workload.architecture.sparse, **options)
+    with make_engine(model, optimizer, on_one_rank) as engine:
         for _ in range(2):
             with engine.accumulating(last=True):
                 engine.backward(trial.loss(engine.model))

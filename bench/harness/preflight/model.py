@@ -18,6 +18,7 @@ from bench.harness.model_copy import ModelCopy
 from bench.harness.preflight.child import StartAgain, Trial
 from bench.harness.state.attributes import Attributes, Changes, lost_in
 from bench.harness.workloads.objective import keywords_for
+from bench.harness.workloads.rows import declared_sparse
 from bench.probe.private.modules import is_batch_norm
 from bench.system.tensors import fingerprints, is_dense, named_trainable
 from bench.system.tensors.buffers import Buffers
@@ -103,18 +104,37 @@ def _train(trial: Trial, model: nn.Module, attributes: Attributes, copy: ModelCo
     workload.seed(trial.first_batch.seed)
     undrawn = workload.device.random_state()
     draws = writes = False
+    sparse_axes: dict[str, set[int]] = {}  # of each gradient that was seen. A dense one has none.
     for number, is_replayed in enumerate(_PASSES if workload.may_keep_state else _PASSES[:1]):
         replays = []
         if copy and is_replayed:
             replays = _replays(trial, model, parameters, attributes, copy, is_first=number == 0)
         weights = fingerprints(model.parameters())
         _checked_backward(trial, model, named)
+        for name, parameter in named.items():
+            if parameter.grad is not None:
+                sparse_axes.setdefault(name, set()).add(parameter.grad.sparse_dim())
         draws |= not torch.equal(undrawn, workload.device.random_state())
         writes |= weights != fingerprints(model.parameters())
         _compare(trial, model, replays)
         torch.optim.SGD(named.values(), _RATE).step()
         model.zero_grad()
-    trial.learn(dropout=draws, writes_parameters=writes)
+    trial.learn(dropout=draws, writes_parameters=writes, sparse=_sparse_gradients(trial, model, sparse_axes))
+
+
+def _sparse_gradients(trial: Trial, model: nn.Module, seen: dict[str, set[int]]) -> dict[str, int]:
+    """Return each sparse gradient's sparse axes. A table that no pass has used yet is taken at its word."""
+    declared = declared_sparse(model)
+    found = {}
+    for name in named_trainable(model):
+        axes = seen.get(name, {int(name in declared)})
+        if len(axes) > 1:
+            raise BadInput(
+                f"{trial.name} gives {name} a sparse gradient only in some passes. Use sparse=False."
+            )
+        if max(axes):
+            found[name] = max(axes)
+    return found
 
 
 def _backward(trial: Trial, model: nn.Module) -> None:
@@ -139,8 +159,6 @@ def _checked_backward(trial: Trial, model: nn.Module, as_built: dict[str, nn.Par
                 f"{trial.name} makes {path} trainable in its forward pass, when no optimizer or backend "
                 "can learn of it. Return it from the factory with requires_grad=True."
             )
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            raise BadInput(f"{trial.name} gives {path} a sparse gradient. Use sparse=False.")
     twice = [name for name, count in arrivals.items() if count > 1]
     needs_norms = trial.recipe.needs_norms
     if twice and (needs_norms or (trial.backend.overlaps and trial.backend_gets_model)):
@@ -208,7 +226,7 @@ def _gradient_of(trial: Trial, model: nn.Module) -> Any:
     if trial.workload.device.name == "cpu":
         # A cache of random numbers would give the same gradient here, but be filled by one rank for all.
         return fingerprints([*gradients, trial.workload.device.random_state()])
-    return np.array([0 if gradient is None else float(gradient.norm()) for gradient in gradients])
+    return np.array([0 if gradient is None else float(gradient.to_dense().norm()) for gradient in gradients])
 
 
 def _compare(trial: Trial, model: nn.Module, replays: Replays) -> None:

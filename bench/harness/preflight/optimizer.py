@@ -8,6 +8,7 @@ The least with which it succeeds is the optimizer's `Reach`.
 import numbers
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from bench.config.factories import user_code_errors
 from bench.errors import BadInput, Inapplicable
 from bench.harness.preflight.child import Trial
+from bench.harness.preflight.sparse import give_random_gradients
 from bench.harness.recipe import Reach, Schedule
 from bench.system.tensors import named_trainable
 from bench.system.tensors.updates import retargeted
@@ -55,7 +57,8 @@ def try_recipe(trial: Trial, model: nn.Module) -> Reach:
             "model's factory freeze what is not to train."
         )
     with user_code_errors(f"{factory} failed in step()", "It must work without a closure"):
-        reach = _reach(optimizer, recipe.build_optimizer(model), trainable)
+        give_gradients = partial(give_random_gradients, trial, model)
+        reach = _reach(optimizer, recipe.build_optimizer(model), trainable, give_gradients)
     if reach is None:
         if config.check == "none" and not config.checkpoint_every and not sharding.stage:
             return Reach.MODEL  # Nothing in this run will repeat an update.
@@ -72,7 +75,9 @@ def try_recipe(trial: Trial, model: nn.Module) -> Reach:
     return reach
 
 
-def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor]) -> Reach | None:
+def _reach(
+    optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor], give_gradients: Callable[[], None]
+) -> Reach | None:
     """Return the least that `spare` must be given to repeat the updates, or None if nothing is enough."""
     ways: dict[Reach, Callable[[], list[Tensor]]] = {
         Reach.ELEMENT: lambda: [
@@ -84,8 +89,7 @@ def _reach(optimizer: Optimizer, spare: Optimizer, parameters: Sequence[Tensor])
     for count in _COUNTS:
         if count:
             _set_counters(spare, optimizer, count)
-        for parameter in parameters:
-            parameter.grad = torch.randn_like(parameter)
+        give_gradients()
         before = [parameter.detach().flatten().clone() for parameter in parameters]
         repeats = {}
         for reach, way in ways.items():

@@ -5,8 +5,8 @@ A model's blocks are the parts that a sharding backend gathers, and `compile=tru
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -164,6 +164,7 @@ class Architecture:
     dropout: bool = False  # It draws random numbers.
     sometimes_unused: bool = False  # A pass may leave parameters unused.
     has_scalars: bool = False  # It has parameters without an axis.
+    sparse: Mapping[str, int] = field(default_factory=dict)  # each sparse gradient's sparse axes, by name
     builds_anew: bool = True  # Two calls of the factory share no layer.
     needs_one_dtype: bool = False  # It fails with the floating-point types that it was built with.
     writes_parameters: bool = False  # Its forward pass changes them.

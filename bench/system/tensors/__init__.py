@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bench.probe.private.autograd import hook_tables
+from bench.probe.private.sparse import stored_parts
 
 T = TypeVar("T")
 
@@ -55,6 +56,24 @@ def is_dense(tensor: Tensor) -> bool:
 def coalesced(tensor: Tensor) -> Tensor:
     """Return a sparse tensor with each of its rows listed once and in order, and a dense one as it is."""
     return tensor.coalesce() if tensor.is_sparse else tensor
+
+
+def row_numbers(sparse: Tensor) -> Tensor:
+    """Return the position, in row-major order, of each row that a sparse tensor stores."""
+    indices, _ = stored_parts(sparse)
+    numbers = indices[0]
+    for axis in range(1, len(indices)):
+        numbers = numbers * sparse.shape[axis] + indices[axis]
+    return numbers
+
+
+def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Return the tensors whose memory this one is made of: a sparse one's indices and values."""
+    return stored_parts(tensor) if tensor.is_sparse else (tensor,)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    return sum(part.nbytes for part in dense_parts(tensor))
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:

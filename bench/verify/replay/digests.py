@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bench.probe.private.tensors import flattened
-from bench.system.tensors import as_bytes, fingerprint, is_dense
+from bench.system.tensors import as_bytes, fingerprint, is_dense, row_numbers
 from bench.verify.elementwise import packed
 from bench.verify.sketch import Vector
 
@@ -70,7 +70,9 @@ def start_sums(
     known = np.zeros((len(tensors), 2))
     elsewhere, first_rows = {}, {}
     for place, (tensor, start) in enumerate(zip(tensors, starts or [0] * len(tensors), strict=True)):
-        if tensor.is_cpu:
+        if tensor.is_sparse:
+            known[place] = _sparse_sums(tensor)
+        elif tensor.is_cpu:
             flat = tensor.reshape(-1)
             known[place] = _checksum(flat, start).item(), flat.dot(flat).item() if with_norms else 0
         else:
@@ -102,6 +104,21 @@ def _checksum(flat: Tensor, start: int = 0) -> Tensor:
         return flat.dot(_signs(rest, flat.dtype, flat.device))
     whole = flat[: rows * _SIGNS].view(rows, _SIGNS).mv(_signs(_SIGNS, flat.dtype, flat.device))
     return whole.sum() + _checksum(flat[rows * _SIGNS :])
+
+
+def _sparse_sums(tensor: Tensor) -> tuple[float, float]:
+    """Return the checksum and squared norm that it would have if it were dense. This does wait for a GPU."""
+    on_host = tensor.detach().coalesce().cpu()
+    values = on_host.values().reshape(-1)
+    width = math.prod(tensor.shape[tensor.sparse_dim() :])
+    places = (row_numbers(on_host)[:, None] * width + torch.arange(width)).view(-1)
+    if tensor.is_cpu:
+        signs = _signs(_SIGNS, values.dtype, values.device)[places % _SIGNS]
+    else:
+        row_keys = _keys(math.ceil(tensor.numel() / _ROW), seed=1)
+        of_rows = torch.from_numpy(np.where(row_keys & np.uint64(2), 1, -1))
+        signs = _signs(_ROW, values.dtype, values.device)[places % _ROW] * of_rows[places // _ROW]
+    return values.dot(signs).item(), values.dot(values).item()
 
 
 def _hashed_rows(matrix: Tensor) -> Tensor:

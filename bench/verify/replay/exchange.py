@@ -1,7 +1,7 @@
 """Checks a replayed step's exchange against what each process put in, and diagnoses an error."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bench.errors import plural
 from bench.harness.model_copy import tensor_list
 from bench.harness.workloads.plan import MicroBatch
 from bench.parallel.engine import Engine
 from bench.records import Cause
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import coalesced
+from bench.system.tensors import coalesced, row_numbers
 from bench.verify.bounds import GRID, Reduction
 from bench.verify.causes.exchange import Mismatch, diagnose
 from bench.verify.elementwise import ErrorStats, Exchange, Flat, Gradient, Gradients
@@ -115,7 +116,11 @@ def _plus(total: Tensor | None, term: Tensor | None) -> Tensor | None:
 class ExchangeCheck:
     """Checks the exchange of each replayed step, and keeps the tally over all of them."""
 
-    def __init__(self, reduction: Reduction, sizes: Mapping[str, int], clip: float | None) -> None:
+    def __init__(
+        self, reduction: Reduction, sizes: Mapping[str, int], clip: float | None, sparse: Collection[str]
+    ) -> None:
+        """`sparse` names the tensors whose gradients are sparse."""
+        self._sparse = sparse
         self.stats = ErrorStats()
         self.out_of_order_at: int | None = None  # the first step whose bits belie a declared order
         self._reduction = reduction
@@ -147,7 +152,9 @@ class ExchangeCheck:
 
         hashes = all_gather_object(evidence.gradients)
         if not stats.wrong and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
-            return self._oblique(evidence.step, delivered, engine.residuals()) if reduction.projects else []
+            if reduction.projects:
+                return self._oblique(evidence.step, delivered, engine.residuals())
+            return list(self._other_rows(evidence.step, local, gradients))
         errors = exchange.inspect()
         wrong = [name for name, tensor in zip(self._names, errors, strict=True) if tensor.wrong]
         if not wrong:  # another rank received it
@@ -164,6 +171,32 @@ class ExchangeCheck:
             clip=self._clip,
         )
         return [diagnose(mismatch, errors)]
+
+    def _other_rows(self, step: int, local: LocalSum, gradients: Gradients) -> Iterator[Violation]:
+        """Check that a sparse mean lists just the rows that some rank touched.
+
+        Its values do not show that. Yet SparseAdam moves a row that is listed with zeros, and no other.
+        """
+        for name in self._sparse:
+            own, mean = local.total()[self._names.index(name)], gradients.get(name)
+            rows = row_numbers(own).tolist() if own is not None and own.is_sparse else []
+            by_rank = all_gather_object([own is None or own.is_sparse, rows])
+            if mean is None or not all(is_sparse for is_sparse, _ in by_rank):
+                continue
+            touched = {row for _, of_rank in by_rank for row in of_rank}
+            listed = row_numbers(mean).tolist() if mean.is_sparse else None
+            if listed is None:
+                seen = f"the gradient of {name} came out of the exchange dense."
+            elif set(listed) != touched:
+                seen = (
+                    f"the gradient of {name} lists {plural(len(set(listed)), 'row')}, which are not the "
+                    f"{len(touched)} that the ranks touched."
+                )
+            else:
+                self.stats.bit_equal &= len(listed) == len(touched)  # or else the update rounds row by row
+                continue
+            remedy = "A sparse mean must list every row that some rank lists, and no other."
+            yield Violation(Stage.EXCHANGE, Cause.CORRUPT_GRADIENT, step, dist.get_rank(), name, seen, remedy)
 
     def _oblique(self, step: int, delivered: Gradient, residuals: Gradient) -> list[Violation]:
         """Check what PowerSGD promises beyond conserving gradient plus residual.

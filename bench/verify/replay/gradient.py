@@ -83,7 +83,7 @@ class GradientReplay:
         self._expected = []
         self.doubt = None
         try:
-            self._expected = fingerprints(self._gradient())
+            self._expected = fingerprints(self._passes_gradient())
         except Exception as error:  # if the fault is the model's, its own pass is about to raise too
             self.doubt = self._doubt(f"the replay raised {format_error(error).rstrip('.')}.")
         self._buffers_at_end = by_name(named_buffers(self.model))
@@ -95,7 +95,7 @@ class GradientReplay:
         if fingerprints(observed) == self._expected:
             return None
         self.always_bit_equal = False
-        found = self.doubt or self._compare(observed)
+        found = self.doubt or self._compare(self._dense(observed))
         if isinstance(found, Doubt):
             self.doubt = found
             return None
@@ -193,6 +193,15 @@ class GradientReplay:
         return shared_counts(own, len(step.batches))
 
     def _gradient(self, weighting: Weighting | None = None) -> Gradient:
+        return self._dense(self._passes_gradient(weighting))
+
+    def _dense(self, gradient: Gradient) -> Gradient:
+        """Return a gradient in the form in which distances can be taken."""
+        if self._spec.sharding.scatters:  # then none is sparse, and they must stay on the disk
+            return gradient
+        return [None if tensor is None else tensor.to_dense() for tensor in gradient]
+
+    def _passes_gradient(self, weighting: Weighting | None = None) -> Gradient:
         """Make the passes. The copy keeps the buffers of the first rank's, or of an exact step's first."""
         weighting = weighting or self._passes.weight
         workload, copy = self._workload, self._copy

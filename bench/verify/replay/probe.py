@@ -22,7 +22,7 @@ from bench.parallel.engine import Engine
 from bench.probe.private.autograd import hook_tables
 from bench.probe.private.modules import own_parameter
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import fingerprint, gradient_hook_keys
+from bench.system.tensors import dense_parts, fingerprint, gradient_hook_keys
 from bench.system.tensors.buffers import named_buffers
 from bench.system.tensors.updates import squared_norm
 from bench.verify.bounds import Reduction
@@ -277,7 +277,7 @@ class RunProbe:
     def _see_gradient(self, index: int, gradient: Tensor) -> None:
         if not self._is_in_step or self._is_filling:
             return
-        size = gradient.numel()
+        size = dense_parts(gradient)[-1].numel()
         if size > min(_KEEP_UP_TO, self._room) and (gradient.is_cpu or self._saves_memory):
             self._step.local += self._start_sums([(index, gradient)], self._weight)
         else:

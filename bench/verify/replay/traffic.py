@@ -1,17 +1,22 @@
 """Holds the bytes that a backend sends, as the kernel counts them, against what its algorithm needs."""
 
+import math
 import os
 import socket
 import struct
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from bench.harness.spec import TrainSpec
 from bench.harness.workloads.plan import Step
+from bench.parallel.engine import Engine
 from bench.system.collectives import all_gather_object
+from bench.system.tensors import named_trainable, row_numbers
 from bench.system.tensors.buffers import buffer_bytes
 from bench.verify.bounds import Reduction
 
@@ -39,6 +44,35 @@ def sent_by_connection() -> dict[str, int]:
     return found
 
 
+class _SparseMessages:
+    """Counts the bytes of this process's sparse gradients, with each row once in a step, and its index."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, list[Tensor]] = {}  # that each pass of the step has touched
+        self._row_bytes: dict[str, int] = {}
+        self._bytes = self._steps = 0
+
+    @property
+    def mean_bytes(self) -> float:
+        return self._bytes / max(1, self._steps)
+
+    def begin_step(self, afresh: bool) -> None:
+        self._rows = {}
+        if afresh:
+            self._bytes = self._steps = 0
+
+    def see(self, name: str, gradient: Tensor) -> None:
+        if gradient.is_sparse:
+            axes = gradient.sparse_dim()
+            self._row_bytes[name] = 8 * axes + math.prod(gradient.shape[axes:]) * gradient.itemsize
+            self._rows.setdefault(name, []).append(row_numbers(gradient).clone())
+
+    def end_step(self) -> None:
+        self._steps += 1
+        for name, rows in self._rows.items():
+            self._bytes += len(torch.cat(rows).unique()) * self._row_bytes[name]
+
+
 class TrafficMeter:
     """Counts on every connection but Lockstep's own, from the first counted step to the end of the last.
 
@@ -50,7 +84,9 @@ class TrafficMeter:
     ) -> None:
         """`is_users` says that the backend is the user's, and so nothing is known of it."""
         self._spec = spec
-        self._sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+        sparse = spec.workload.architecture.sparse
+        self._sizes = [0 if name in sparse else p.numel() for name, p in named_trainable(model).items()]
+        self._rows = _SparseMessages()
         self._buffers = buffer_bytes(model)
         # A pass gathers all weights forward, and the blocks' again backward.
         gathering = (model, *map(model.get_submodule, spec.workload.blocks(model)))
@@ -64,7 +100,12 @@ class TrafficMeter:
         self._last: dict[str, int] = {}
         self._bytes = self._steps = self._passes = 0
 
+    def setup(self, engine: Engine) -> None:
+        for name in self._spec.workload.architecture.sparse:
+            engine.register_gradient_hook(name, partial(self._rows.see, name))
+
     def before_step(self, step: Step) -> None:
+        self._rows.begin_step(afresh=step.index == self._first_step)
         if step.index < self._first_step:
             return
         if step.index == self._first_step or self._skips_gaps:
@@ -73,6 +114,7 @@ class TrafficMeter:
         self._passes += sum(not batch.is_filler for batch in self._spec.passes(step))
 
     def after_update(self) -> None:
+        self._rows.end_step()
         if self._steps and self._reads_each_step:
             self._bytes += self._read()
 
@@ -81,11 +123,14 @@ class TrafficMeter:
         if not self._skips_gaps:
             self._bytes += self._read()
         by_rank = all_gather_object(self._bytes if self._last else None)
+        of_rows = sum(all_gather_object(self._rows.mean_bytes)) * (
+            len(by_rank) - 1
+        )  # each goes to all others
         if not (reduction.over_tcp and self._steps) or None in by_rank:
             passes = len(self._spec.passes(self._spec.plan.step(0)))
-            return None, needed_bytes(reduction, self._sizes, passes, self._gathered), []
+            return None, needed_bytes(reduction, self._sizes, passes, self._gathered) + of_rows, []
         sent = sum(by_rank) / self._steps
-        needed = needed_bytes(reduction, self._sizes, self._passes / self._steps, self._gathered)
+        needed = needed_bytes(reduction, self._sizes, self._passes / self._steps, self._gathered) + of_rows
         return sent, needed, notes_on_excess(reduction, self._sizes, sent, needed, self._buffers)
 
     def _read(self) -> int:

@@ -96,7 +96,7 @@ class RunVerifier(Callback):
         self._every_update: EveryUpdate | None = None
 
         sizes, recipe = self._probe.sizes, spec.recipe
-        self._exchange = ExchangeCheck(reduction, sizes, recipe.clip)
+        self._exchange = ExchangeCheck(reduction, sizes, recipe.clip, spec.workload.architecture.sparse)
         self._traffic = TrafficMeter(spec, trainer.model, own_connections, is_users_backend)
         self._samples = rules.PlannedSamples(spec.plan, len(spec.workload.data.train))
         self._rates = rules.ScheduledRates(recipe, spec.plan, self._replay.model)
@@ -110,6 +110,7 @@ class RunVerifier(Callback):
     def setup(self, engine: Engine) -> None:
         self._engine = engine
         self._probe.setup(engine)
+        self._traffic.setup(engine)
         self._update = UpdateReplay(self._spec, self._replay.model, engine, self._trainer.loss_scale)
         if self._spec.config.backend.factory:
             tests_may_write = self._model_may_write and bool(self._spec.config.test_every)
