@@ -23,7 +23,7 @@ from bench.config.schema import NETWORK_KEYS, Config
 from bench.config.settings import read_keys
 from bench.errors import BadInput, Exit
 from bench.launch.folder import refuse_if_taken
-from bench.predict.settings import PredictConfig
+from bench.predict.settings import DATA_KEYS, PredictConfig
 from bench.records.privacy import hide_arguments
 from bench.system.membership import Membership, detect, server_membership
 from bench.system.signals import importing
@@ -37,6 +37,7 @@ _PREDICT_HELP = """
 
   python -m bench predict model=resnet50 node_speed=2900 gpus=8 batch_size=128 link=25gbit,100gbit nodes=16
   python -m bench predict model=custom model.factory=my_models:build speed=90 measured=nccl.txt
+  python -m bench predict model.factory=my_models:build dataset.factory=my_data:load speed=9000 link=10gbit
   python -m bench predict runs/alone link=100gbit fabric=rdma
   python -m bench predict measured=small.csv at=large.csv out=predicted.csv"""
 
@@ -165,8 +166,8 @@ def _predict(parser: Parser, arguments: list[str]) -> Exit:
     """Predict step times on a larger cluster."""
     parser.description = f"{parser.description}{_PREDICT_HELP}"
     words = parser.parse_settings(arguments, PredictConfig())
-    # These are keys of a run, which describe the user's own model.
-    model_keys = [word for word in words if word.startswith(("model.factory=", "model.args"))]
+    # These are keys of a run, which describe the user's own model and data.
+    model_keys = [word for word in words if word.startswith(("model.factory=", "model.args", *DATA_KEYS))]
     values, paths = read_keys(PredictConfig, [word for word in words if word not in model_keys], "predict")
     with importing():
         from bench.cli.predict import predict

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench import records
+from bench.config.factories import user_code_errors
 from bench.config.hydra_config import single
 from bench.errors import BadInput, Exit, format_error, listed, plural
 from bench.predict.advice import advise
@@ -18,7 +19,7 @@ from bench.predict.answer import Answer
 from bench.predict.extrapolation import MeasuredSteps, extrapolate
 from bench.predict.network_tests import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
 from bench.predict.profiles import Profile, known_profile
-from bench.predict.settings import RDMA_LATENCY, PredictConfig, Work, work_of_run
+from bench.predict.settings import DATA_KEYS, RDMA_LATENCY, PredictConfig, Work, work_of_run
 from bench.records.files import has_column, text_of
 from bench.records.predictions import LAYOUT_COLUMNS, JobSize, Measurement, read_lines, read_measurements
 from bench.report import predictions
@@ -39,13 +40,13 @@ _OF_A_BACKEND = ("backend.bucket_mb", "backend.factory", "reduction")
 # Measured steps hold all that these would say.
 _OF_A_SPECIFICATION = (
     *("link", "fabric", "latency", "node_link", "mb", "input", "speed", "node_speed", "accumulate"),
-    *("optimizer", "memory_gb", "cross_barrier", "calibration", "server_cost", "pays", "target"),
+    *("optimizer", "memory_gb", "cross_barrier", "clip", "calibration", "server_cost", "pays", "target"),
 )
 _MOST_ROWS_SHOWN = 20
 
 
 def predict(settings: PredictConfig, given: set[str], paths: list[Path], model_keys: list[str]) -> Exit:
-    """Print the prediction. `given` are the typed keys, and `model_keys` are such as model.factory=a:b."""
+    """Print the prediction. `given` are the typed keys, and `model_keys` name the user's model and data."""
     answer = _answer(settings, given, paths, model_keys)
     if settings.out:
         try:
@@ -124,7 +125,12 @@ def read_measured(settings: PredictConfig, others: Sequence[Path]) -> MeasuredSt
 
 def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequence[str]) -> Work:
     """Return the work of one run's folder, or of a model."""
-    name = settings.model or ("custom" if model_keys else None)
+    data_keys = [key for key in model_keys if key.startswith(DATA_KEYS)]
+    name = settings.model or ("custom" if len(model_keys) > len(data_keys) else None)
+    if data_keys and name != "custom":
+        raise BadInput(f"{data_keys[0]} applies only to your own model, with model.factory. Leave it out.")
+    if data_keys and settings.input:
+        raise BadInput(f"input would have no effect, since {data_keys[0]} gives real samples. Leave it out.")
     if len(folders) != (0 if name else 1):
         raise BadInput("Give either one run's folder, or model=resnet50 speed=350, or measured=steps.csv.")
     if settings.mb and name != "payload":
@@ -140,32 +146,45 @@ def read_work(settings: PredictConfig, folders: Sequence[Path], model_keys: Sequ
     if name == "payload" and model_keys:
         raise BadInput(f"{model_keys[0]} does not apply to model=payload here. Give its size as mb=100, say.")
     known = None if model_keys or settings.input else known_profile(name, settings.mb)
-    work = Work(name, known) if known else _of_model(name, model_keys, settings.input)
-    profile = work.profile.with_batch(settings.batch_size or 32)
-    return replace(work, profile=profile, accumulate=settings.accumulate or 1)
+    shape, batch_size, accumulate = settings.input, settings.batch_size or 32, settings.accumulate or 1
+    work = Work(name, known) if known else _of_model(name, model_keys, shape, batch_size, accumulate)
+    return replace(work, profile=work.profile.with_batch(batch_size), accumulate=accumulate)
 
 
-def _of_model(name: str, model_keys: Sequence[str], shape: Sequence[int] | None) -> Work:
-    """Build the model, and share its time out by the FLOPs that one made-up sample takes in each layer."""
-    config = single([f"model={name}", *model_keys], None).config.model
-    if name == "custom" and not config.factory:
+def _of_model(
+    name: str, keys: Sequence[str], shape: Sequence[int] | None, batch_size: int, accumulate: int
+) -> Work:
+    """Build the model, and share its time out by the FLOPs that one sample takes in each layer."""
+    has_data = any(key.startswith(DATA_KEYS) for key in keys)
+    has_own_data = any(key.startswith("dataset.factory=") for key in keys)
+    config = single([f"model={name}", *(["dataset=custom"] if has_own_data else []), *keys], None).config
+    if name == "custom" and not config.model.factory:
         raise BadInput("model=custom needs your code. Add model.factory=module:name.")
     with importing():
         from bench.harness.workloads import layers
+        from bench.harness.workloads.datasets import load_data
 
-    model, shape = layers.build(config, shape)
-    try:
-        timeline, cautions = layers.counted_timeline(model, shape), []
-    except BadInput:
-        raise
-    except Exception as error:  # whatever the model does with a sample that it was not made for
-        timeline = layers.timeline_by_size(model)
-        cautions = [
-            f"The model did not take a made-up sample ({format_error(error)}), so its time was shared out by "
-            "the size of its tensors. For a better guess give a run's folder, or the right input."
-        ]
-    profile = Profile(timeline, layers.element_bytes(model), frozen_bytes=layers.frozen_bytes(model))
-    return Work(name, profile, cautions=tuple(cautions))
+    model, shape = layers.build(config.model, shape)
+    cautions = []
+    if has_data:
+        data = load_data(config.dataset, config.data_dir)
+        failed = f"model.factory={config.model.factory} failed on dataset={config.dataset.name}"
+        with user_code_errors(failed, "It must run on the CPU. Mend that, or leave the data out"):
+            timeline = layers.timeline_on_data(model, data, batch_size, accumulate)
+    else:
+        try:
+            timeline = layers.counted_timeline(model, shape)
+        except Exception as error:  # whatever the model does with a sample that it was not made for
+            timeline = layers.timeline_by_size(model)
+            cautions.append(
+                f"The model did not take a made-up sample ({format_error(error)}), so its time was shared "
+                "out by the size of its tensors, and only layers with sparse=True were taken to have sparse "
+                "gradients. For a better guess give a run's folder, dataset.factory, or the right input."
+            )
+    profile = Profile(
+        timeline, layers.element_bytes(model, timeline), frozen_bytes=layers.frozen_bytes(model)
+    )
+    return Work(name, profile, cautions=tuple(cautions), assumes_rows=not has_data)
 
 
 def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:

@@ -13,24 +13,26 @@ from pathlib import Path
 from typing import Self
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import Answer, headline, ranking, where
+from bench.predict.answer import Answer, headline, ranking, take_home, where
 from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
-from bench.predict.cluster import Cluster, Fabric, Strategy
+from bench.predict.cluster import CAN_CROSS, CAN_ORDER, TAKE_SPARSE, WRAPPERS, Cluster, Fabric, Strategy
 from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
-from bench.predict.step_time import CAN_CROSS, WRAPPERS, LinkCosts, held_bytes, step_seconds
+from bench.predict.step_time import LinkCosts, held_bytes, step_seconds
 from bench.records.predictions import JobSize, PredictedRow
 
 _LOSSY = ("ddp_fp16", "ddp_powersgd")
 # In each of these lists, the plainest comes first. Of the sharded backends, that keeps most on each rank.
 _REPLICATED = [Strategy(name) for name in ("ddp", "bucketed", "byteps", "allreduce")]
+_NEVER_ADVISED = [Strategy(name) for name in ("horovod", *WRAPPERS, *_LOSSY)]
 _SHARDED = [Strategy("zero"), Strategy("deepspeed", stage=1), Strategy("deepspeed", stage=2)]
 _SHARDED += [Strategy("fsdp"), Strategy("deepspeed", stage=3)]
-_DDP_BUCKETS_MB = (25, 4, 100, 1, 0.25)
+_BUCKETS_MB = (25, 4, 100, 1, 0.25)
 # A bucket size that is later in the order must be this much better. The model cannot tell finer gains.
 _LEAST_GAIN = 1.02
 _MOST_ACCUMULATION = 64
 _MOST_LAYOUTS = 1000
+_MOST_TABLES_NAMED = 4
 _NOTABLE = 0.1  # a share of the speed that is worth a remark
 
 
@@ -57,13 +59,20 @@ class Predictor:
         return replace(self, work=work, cluster=cluster, ranks=layout.ranks)
 
     def tuned(self, strategy: Strategy) -> Strategy:
-        """Fill in the work's settings, and DDP's best bucket size. `bucketed` and `byteps` choose theirs."""
-        may_cross = self.settings.cross_barrier and not self.work.needs_barrier
-        crosses = may_cross and strategy.backend in CAN_CROSS
-        strategy = replace(strategy, accumulate=self.work.accumulate, cross_barrier=crosses)
-        if strategy.backend not in ("ddp", "ddp_fp16", "zero"):
+        """Fill in the work's settings, and the best bucket size. `bucketed` and `byteps` choose theirs."""
+        work, backend = self.work, strategy.backend
+        orders_unasked = backend in CAN_CROSS and self.cluster.transport == "gloo"
+        ordered = orders_unasked or (work.is_ordered and backend in CAN_ORDER)
+        clips = work.clips or bool(self.settings.clip)
+        may_cross = self.settings.cross_barrier and not work.needs_barrier and not work.profile.sparse
+        # Only the owners of an ordered sum's slices know the norm before the whole gradient has arrived.
+        crosses = may_cross and backend in CAN_CROSS and (not clips or (ordered and backend == "bucketed"))
+        strategy = replace(
+            strategy, accumulate=work.accumulate, cross_barrier=crosses, ordered=ordered, clips=clips
+        )
+        if backend not in ("ddp", "ddp_fp16", "zero", "horovod"):
             return strategy
-        options = [replace(strategy, bucket_mb=size) for size in _DDP_BUCKETS_MB]
+        options = [replace(strategy, bucket_mb=size) for size in _BUCKETS_MB]
         profile, constants = self.work.profile, self.calibration.constants
         seconds = {option: step_seconds(profile, self.cluster, option, constants) for option in options}
         return next(option for option in options if seconds[option] <= _LEAST_GAIN * min(seconds.values()))
@@ -83,7 +92,7 @@ class Predictor:
             # Uneven nodes step as fast as their fullest.
             samples_per_second=speed * self.ranks / cluster.ranks if self.ranks else speed,
             efficiency=self.speed_in_node * profile.compute_seconds(strategy.accumulate) / seconds / paid,
-            extrapolated=not self.calibration.covers(cluster, strategy),
+            extrapolated=bool(profile.sparse) or not self.calibration.covers(cluster, strategy),
             step_ms_low=1000 * low,
             step_ms_high=1000 * high,
             ranks=self.ranks or cluster.ranks,
@@ -97,23 +106,35 @@ class Predictor:
     def every_backend(self) -> list[PredictedRow]:
         *plain, by_hand = _REPLICATED
         served = Strategy("byteps", server_hosts=self.cluster.nodes)
-        others = map(Strategy, WRAPPERS + _LOSSY)
-        return [self.predict(strategy) for strategy in (*plain, served, by_hand, *others, *_SHARDED)]
+        every = (*plain, served, by_hand, *_NEVER_ADVISED, *_SHARDED)
+        return [self.predict(strategy) for strategy in every if self.can_run(strategy)]
+
+    def can_run(self, strategy: Strategy) -> bool:
+        """Return whether the backend takes the model's kind of gradients."""
+        return strategy.backend in TAKE_SPARSE or not self.work.profile.sparse
+
+    @property
+    def torch_refuses_ddp(self) -> bool:
+        """Return whether DDP would fail in the user's script. Only `backend=ddp` has a hook that mends it."""
+        return bool(self.work.profile.sparse) and self.cluster.transport == "nccl"
 
     def fits(self, strategy: Strategy) -> bool:
         room = 1e9 * (self.settings.memory_gb or math.inf)
+        strategy = replace(strategy, accumulate=self.work.accumulate)
         return held_bytes(self.work.profile, self.cluster.ranks, strategy) <= room
 
     @cached_property
     def candidates(self) -> dict[Strategy, PredictedRow]:
         """Predict the lossless backends that fit: the replicated ones, or else the sharded ones."""
-        if self.fits(_REPLICATED[0]):
+        if self.fits(_REPLICATED[0]) or not self.can_run(_SHARDED[-1]):
             extras = sorted({self.cluster.nodes * eighths // 8 for eighths in (1, 2, 4, 6, 8)} - {0})
             served = (Strategy("byteps", server_hosts=extra) for extra in extras)
             strategies = [*_REPLICATED, max(served, key=lambda strategy: self.predict(strategy).efficiency)]
         else:  # where none fits, those that hold least come nearest
             held = {one: held_bytes(self.work.profile, self.cluster.ranks, one) for one in _SHARDED}
             strategies = [one for one in _SHARDED if self.fits(one) or held[one] == min(held.values())]
+        if self.torch_refuses_ddp:
+            strategies.remove(Strategy("ddp"))
         return {strategy: self.predict(strategy) for strategy in strategies}
 
     @cached_property
@@ -135,7 +156,8 @@ class Predictor:
         tested = [nodes for nodes in reversed(self.sizes) if nodes <= self.calibration.most_hosts]
         least = self.settings.pays * self.on(1).advised.efficiency
         paying = (nodes for nodes in tested if self.on(nodes).advised.efficiency >= least)
-        fitting = (nodes for nodes in self.sizes if self.on(nodes).fits(_SHARDED[-1]))
+        sharded = self.sizes if self.can_run(_SHARDED[-1]) else []
+        fitting = (nodes for nodes in sharded if self.on(nodes).fits(_SHARDED[-1]))
         return max(next(paying, 2), next(fitting, 2))
 
 
@@ -177,7 +199,9 @@ def advise(
         chosen = list(asked[0].candidates.values())
     rows = [replace(r, advised=(r.link, r.variant) in advised) for one in every for r in one.every_backend()]
     basis = [*_basis(links[0], rows, measured), *_unknowns(asked)]
-    return Answer([*map(_headline, featured), *remarks], chosen, basis, rows)
+    in_a_script = dict.fromkeys(sentence for one in featured for sentence in take_home(one.advised))
+    sentences = [*map(_headline, featured), *remarks, *_on_sparse_rows(featured[0]), *in_a_script]
+    return Answer(sentences, chosen, basis, rows)
 
 
 def _headline(predictor: Predictor) -> str:
@@ -187,6 +211,7 @@ def _headline(predictor: Predictor) -> str:
         f"backend={strategy.backend}": True,
         f"backend.bucket_mb={row.bucket_mb}": row.bucket_mb not in (None, 25),
         f"backend.stage={strategy.stage}": strategy.backend == "deepspeed",
+        "reduction=ordered": predictor.work.is_ordered and strategy.backend in CAN_ORDER,
         f"backend.colocate=true servers={row.nodes + row.server_hosts}": strategy.backend == "byteps",
         f"with {plural(row.server_hosts, 'extra host')}": row.server_hosts > 0,
     }
@@ -231,14 +256,46 @@ def _reach(given: Predictor) -> str:
     return f"Two nodes keep under {bar}"
 
 
+def _on_sparse_rows(given: Predictor) -> Iterator[str]:
+    """Yield how large the sparse gradients were taken to be and why, and which backends they rule out."""
+    work, profile = given.work, given.work.profile
+    if not profile.sparse:
+        return
+    samples = work.accumulate * profile.timeline.samples
+    counts = [f"{rows.rows(samples):,.0f} of {name}" for name, rows in profile.sparse.items()]
+    if len(counts) > _MOST_TABLES_NAMED:
+        total = sum(rows.rows(samples) for rows in profile.sparse.values())
+        counts = [f"{total:,.0f} of {len(counts)} tensors"]
+    size = _size(sum(profile.sparse_bytes(work.accumulate)) / 1e6)
+    sent = f"Each rank sends every other its rows of sparse gradient, {size} a step: {listed(counts)}."
+    counted_in = [count for count, _ in next(iter(profile.sparse.values())).touched]
+    if work.assumes_rows:
+        yield (
+            f"{sent} That is assumed, with no data: no two samples share a row, and each looks up as many as "
+            "a made-up one, or else one of each table. Add dataset.factory=module:name to count them."
+        )
+    elif samples in counted_in:
+        yield f"{sent} They were counted in real batches."
+    else:
+        yield f"{sent} That is estimated from real batches of {listed(f'{n:,}' for n in counted_in)} samples."
+    unable = dict.fromkeys(one.backend for one in (*_NEVER_ADVISED, *_SHARDED) if not given.can_run(one))
+    ddp = (
+        " ddp is not advised, since torch's own DDP refuses them over NCCL."
+        if given.torch_refuses_ddp
+        else ""
+    )
+    yield f"{listed(unable)} are left out, since they take no sparse gradients.{ddp}"
+
+
 def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Iterator[str]:
     """Yield the reasons not to act on the advice as it stands."""
     settings = asked[0].settings
     too_large = [one.advised for one in asked if not one.fits(one.strategy)]
     if too_large:
+        at_best = "fully sharded" if asked[0].can_run(_SHARDED[-1]) else "as none shards a sparse gradient"
         yield (
-            f"No backend fits into memory_gb={settings.memory_gb:g} on {where(too_large[-1])}: fully "
-            f"sharded, a rank holds {_size(too_large[-1].held_mb)}."
+            f"No backend fits into memory_gb={settings.memory_gb:g} on {where(too_large[-1])}: {at_best}, "
+            f"a rank holds {_size(too_large[-1].held_mb)}."
         )
     if measured and measured.nodes == 2 and any(one.cluster.nodes > 2 for one in asked):
         yield (
@@ -260,17 +317,20 @@ def _doubts(asked: Sequence[Predictor], measured: MeasuredNetwork | None) -> Ite
 def _basis(given: Predictor, rows: Sequence[PredictedRow], measured: MeasuredNetwork | None) -> Iterator[str]:
     """Yield what the answer rests on. `given` has the work as the user described it."""
     work, profile = given.work, given.work.profile
+    kind = "dense gradient" if profile.sparse else "gradient"
     yield (
-        f"Predicted, not measured: {_size(profile.gradient_bytes / 1e6)} of gradient, and "
+        f"Predicted, not measured: {_size(profile.gradient_bytes / 1e6)} of {kind}, and "
         f"{1000 * profile.compute_seconds(work.accumulate):,.1f} ms for {work.accumulate} x "
         f"{profile.timeline.samples} samples a rank {'in one node' if profile.is_of_a_node else 'alone'}. "
         f"Unsharded, a rank holds {_size(rows[0].held_mb)} of weights, gradients and optimizer state, "
-        f"the last being {profile.optimizer_copies:.2g} times the gradient; optimizer= changes that."
+        f"the last being {profile.optimizer_copies:.2g} times the weights; optimizer= changes that."
     )
     yield (
         f"{given.calibration} A range holds at least {COVERAGE:.0%} of them. Any other backend, size or "
         "rate is extrapolated, and its range is a guess."
     )
+    if profile.sparse:
+        yield "None had sparse gradients. Adding up and updating all ranks' rows takes further time."
     if any(row.batch_size != profile.timeline.samples for row in rows):
         yield "At other batch sizes the passes were scaled in proportion, which real ones seldom follow."
     if given.settings.grid:

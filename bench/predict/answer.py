@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.errors import listed, plural
+from bench.predict.cluster import CAN_CROSS
 from bench.records.predictions import PredictedRow
 
 
@@ -33,6 +34,15 @@ def headline(row: PredictedRow, condition: str, who: str) -> str:
         f"{row.step_ms_high:{ms}}): {speed} samples/s, an efficiency of {row.efficiency:.0%} "
         f"({'predicted, extrapolated' if row.extrapolated else 'predicted'})."
     )
+
+
+def take_home(row: PredictedRow) -> Iterator[str]:
+    """Yield how to use the advised backend in the user's own script, if it is one of Lockstep's."""
+    backend, _, hosts = row.variant.partition(" ")
+    if backend in CAN_CROSS:
+        call = f'model, optimizer = bench.parallelize(model, optimizer, backend="{backend}")'
+        but = " That starts servers only on the nodes, so it gets nothing from extra hosts." if hosts else ""
+        yield f"In your own script, `{call}` takes DDP's place.{but}"
 
 
 def ranking(level: Sequence[PredictedRow], beaten: Sequence[PredictedRow], better: str) -> Iterator[str]:

@@ -115,7 +115,7 @@ class Calibration:
             configurations=len(cases),
             median_error=round(median(sizes), 4),
             worst_error=round(sizes[-1], 4),
-            backends=sorted({case.strategy.backend for case in cases}),
+            backends=sorted({case.strategy.algorithm for case in cases}),
             most_hosts=max(case.cluster.nodes + case.strategy.server_hosts for case in cases),
             most_ranks_per_node=max(case.cluster.ranks_per_node for case in cases),
             bits_per_second=(min(rates), max(rates)),
@@ -163,7 +163,7 @@ class Calibration:
     def covers(self, cluster: Cluster, strategy: Strategy) -> bool:
         """Return whether the error was measured on such a backend and cluster."""
         return (
-            strategy.backend in self.backends
+            strategy.algorithm in self.backends
             and cluster.nodes + strategy.server_hosts <= self.most_hosts
             and cluster.ranks_per_node <= self.most_ranks_per_node
             and self.bits_per_second[0] <= 8 * cluster.bytes_per_second <= self.bits_per_second[1]

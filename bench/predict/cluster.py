@@ -5,6 +5,12 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
 
+# What the backends can do. Their registry says the same, but needs torch.
+CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps. Over gloo these also order their sums unasked
+CAN_ORDER = (*CAN_CROSS, "allreduce", "ddp", "zero", "fsdp")
+TAKE_SPARSE = (*CAN_CROSS, "allreduce", "ddp")
+WRAPPERS = ("byteps_optimizer", "byteps_ddp")  # BytePS's own, which send each tensor by itself
+
 
 class Fabric(StrEnum):
     """What carries the bytes between hosts."""
@@ -75,12 +81,19 @@ class Strategy:
     accumulate: int = 1
     cross_barrier: bool = False
     stage: int = 2  # DeepSpeed's
+    ordered: bool = False  # it adds in rank order
+    clips: bool = False  # so no update begins before the gradient's norm is known
 
     @property
     def name(self) -> str:
         if self.backend == "deepspeed":
             return f"deepspeed stage {self.stage}"
         return f"{self.backend} +hosts" if self.server_hosts else self.backend
+
+    @property
+    def algorithm(self) -> str:
+        """Return the name under which its error is measured, since ordered sums travel otherwise."""
+        return f"{self.backend} (ordered)" if self.ordered else self.backend
 
     @property
     def zero_stage(self) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bench.errors import BadInput, listed, plural
-from bench.predict.answer import Answer, headline, ranking
+from bench.predict.answer import Answer, headline, ranking, take_home
 from bench.predict.settings import NODES, PredictConfig
 from bench.records.predictions import UNNAMED, JobSize, Measurement, PredictedRow, plain_name
 
@@ -218,6 +218,7 @@ def extrapolate(
     )
     sentences = [headline(first, f", at batch {first.batch_size:,} a rank", who)]
     sentences += [*ranking(level, [row for row in rivals if row not in level], "faster"), *warnings]
+    sentences += take_home(first)
     return Answer(sentences, rows if settings.at else [first, *rivals], [basis, *measured.cautions], rows)
 
 

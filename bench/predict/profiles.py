@@ -10,11 +10,12 @@ from typing import NamedTuple, Self
 from bench import records
 from bench.config.schema import SHARDED
 from bench.errors import BadInput
+from bench.records.sparse_rows import SparseRows
 from bench.records.timeline import Layer, Timeline
 
 # Made by `python -m bench.studies layers`, so that the usual models need no torch.
 KNOWN_MODELS = Path(__file__).parent / "layers.json"
-OPTIMIZER_COPIES = {"sgd": 0, "momentum": 1, "adamw": 2}  # each one's state, over the gradient's size
+OPTIMIZER_COPIES = {"sgd": 0, "momentum": 1, "adamw": 2}  # each one's state, over the weights that train
 
 
 class TimedGradient(NamedTuple):
@@ -31,7 +32,7 @@ class Profile:
     """One rank's work: its passes layer by layer, its update, and its memory."""
 
     timeline: Timeline
-    element_bytes: float = 4  # the mean over the gradient's elements
+    element_bytes: float = 4  # the mean over the dense gradient's elements
     update_seconds: float = 0
     frozen_bytes: int = 0
     optimizer_copies: float = OPTIMIZER_COPIES["adamw"]
@@ -42,26 +43,45 @@ class Profile:
         return sum(layer.forward for layer in self.timeline.layers)
 
     @cached_property
-    def gradients(self) -> list[TimedGradient]:
-        """Return them in the order of the parameters. A forward pass is the backward pass in reverse."""
+    def _timed(self) -> dict[Layer, TimedGradient]:
+        """Return when each layer's gradient is due. A forward pass is the backward pass in reverse."""
         found, ready, needed = {}, 0.0, self.forward
         for layer in sorted(self.timeline.layers, key=lambda layer: layer.turn):
             ready += layer.backward
             needed -= layer.forward
             found[layer] = TimedGradient(ready, round(math.prod(layer.shape) * self.element_bytes), needed)
-        return [found[layer] for layer in self.timeline.layers]
+        return found
+
+    @cached_property
+    def gradients(self) -> list[TimedGradient]:
+        """Return the dense ones, in the order of the parameters."""
+        return [self._timed[layer] for layer in self.timeline.layers if not layer.sparse]
+
+    @cached_property
+    def sparse(self) -> dict[str, SparseRows]:
+        """Return the rows of the sparse gradients, by the parameter's name."""
+        return {layer.name: layer.sparse for layer in self.timeline.layers if layer.sparse}
 
     @cached_property
     def backward(self) -> float:
-        return max(gradient.ready for gradient in self.gradients)
+        return max(gradient.ready for gradient in self._timed.values())
 
     @cached_property
     def gradient_bytes(self) -> int:
+        """Return the bytes of the dense gradients."""
         return sum(gradient.nbytes for gradient in self.gradients)
+
+    def sparse_bytes(self, accumulate: int = 1) -> list[float]:
+        """Return the bytes of each sparse gradient that one rank has in a step, with their indices."""
+        return [rows.nbytes(accumulate * self.timeline.samples) for rows in self.sparse.values()]
+
+    @property
+    def trainable_bytes(self) -> int:
+        return self.gradient_bytes + sum(rows.total * rows.value_bytes for rows in self.sparse.values())
 
     @property
     def parameter_bytes(self) -> int:
-        return self.gradient_bytes + self.frozen_bytes
+        return self.trainable_bytes + self.frozen_bytes
 
     def compute_seconds(self, accumulate: int = 1) -> float:
         return accumulate * (self.forward + self.backward) + self.update_seconds
@@ -107,7 +127,8 @@ def recorded_profile(folder: Path, record: records.Record) -> Profile:
         ) from error
     profile = Profile(timeline, 8 if record.config["dtype"] == "float64" else 4, update)
     held = record.memory_needed
-    if not (held and held.gradients) or record.config["backend"]["name"] in SHARDED:
+    if not (held and (held.gradients or profile.sparse)) or record.config["backend"]["name"] in SHARDED:
         return profile
-    frozen = max(0, held.parameters - held.gradients)
-    return replace(profile, frozen_bytes=frozen, optimizer_copies=held.optimizer / held.gradients)
+    trainable = profile.trainable_bytes if profile.sparse else held.gradients
+    frozen = max(0, held.parameters - trainable)
+    return replace(profile, frozen_bytes=frozen, optimizer_copies=held.optimizer / trainable)

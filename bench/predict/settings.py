@@ -17,7 +17,8 @@ NODES = [2**power for power in range(1, 11)]  # the sizes that are always predic
 RDMA_LATENCY = "5us"
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
 # With any other value of these keys, a run needs the whole gradient before any update.
-_MAY_CROSS = {"clip": None, "reduction": "auto", "statistics": "needed"}
+_MAY_CROSS = {"reduction": ("auto", "native", "ordered"), "statistics": ("needed",)}
+DATA_KEYS = ("dataset=", "dataset.", "data_dir=")  # how a run's keys for its data begin
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class PredictConfig:
     memory_gb: float | None = key(
         None, "a rank's room for weights, gradients and optimizer; past it, shard", least=1e-6, most=10**6
     )
-    cross_barrier: bool = key(True, "whether bucketed and byteps may; false if you clip the gradient")
+    cross_barrier: bool = key(True, "whether bucketed and byteps may; false with a gradient scaler")
+    clip: float | None = key(None, "the norm that you clip the gradient to, if any; the run's", least=1e-30)
     measured: str | None = key(None, "runs, a CSV of step times, network.json, or nccl-tests' output")
     at: str | None = key(None, "a CSV of the nodes, ranks and batch_size to predict")
     server_cost: float = key(1.0, "of a host that only serves, in nodes", least=0, most=1000)
@@ -62,6 +64,9 @@ class Work:
     is_emulated: bool = False
     needs_barrier: bool = False
     cautions: tuple[str, ...] = ()
+    clips: bool = False
+    is_ordered: bool = False  # it asks for reduction=ordered
+    assumes_rows: bool = False  # of its sparse gradients, since there was no data to count them in
 
 
 def work_of_run(settings: PredictConfig, path: Path) -> Work:
@@ -85,9 +90,18 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
         )
     of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
     accumulate = settings.accumulate or of_global_batch or config["accumulate"]
-    needs_barrier = config["autocast"] == "float16" or any(config[k] != v for k, v in _MAY_CROSS.items())
-    name, is_emulated = config["model"]["name"], record.origin == "emulated"
-    return Work(name, profile.with_batch(batch_size), accumulate, is_emulated, needs_barrier, tuple(cautions))
+    may_cross = all(config[key] in values for key, values in _MAY_CROSS.items())
+    return Work(
+        config["model"]["name"],
+        profile.with_batch(batch_size),
+        accumulate,
+        is_emulated=record.origin == "emulated",
+        needs_barrier=config["autocast"] == "float16" or not may_cross,
+        cautions=tuple(cautions),
+        clips=bool(config["clip"]),
+        # Every older record says native, since that was the default. So it stands for today's default.
+        is_ordered=config["reduction"] == "ordered",
+    )
 
 
 def at_the_given_speed(settings: PredictConfig, work: Work, gpus: int) -> tuple[Profile, float]:

@@ -5,17 +5,25 @@ ready, and takes the link for as long as `LinkCosts` says. Whatever a pass canno
 docs/predicting.md explains the model.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bench.parallel import limits
 from bench.parallel.cuts import Cuts
-from bench.predict.cluster import Cluster, Constants, Fabric, Strategy, ring_hops, tree_hops
+from bench.predict.cluster import (
+    CAN_CROSS,
+    WRAPPERS,
+    Cluster,
+    Constants,
+    Fabric,
+    Strategy,
+    ring_hops,
+    tree_hops,
+)
 from bench.predict.profiles import Profile
 
-WRAPPERS = ("byteps_optimizer", "byteps_ddp")  # BytePS's own, which send each tensor by itself
-CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps
 _MIB = 2**20
 _TREE_LOAD = 2  # in two binary trees, each with half of the gradient, a node sends it up and down again
 # The collectives that are under way at once: gloo has two threads, and NCCL one stream.
@@ -23,6 +31,7 @@ _AT_ONCE = {"gloo": 2, "nccl": 1}
 # A sharded pass gathers, and scatters, the model in this many parts. The transformers that get sharded have
 # as many blocks or more.
 _BLOCKS = 12
+_FUSION_MB = 128  # Horovod's default
 
 
 class _Cost(NamedTuple):
@@ -41,12 +50,23 @@ class _Bucket(NamedTuple):
     chunks: int = 1
 
 
+class _Turn(NamedTuple):
+    """A bucket's time on the link."""
+
+    bucket: _Bucket
+    hold: float  # for how long no other bucket can have the link
+    after: float  # from letting go of it until the result arrives
+
+
 class LinkCosts:
     """The seconds that one backend's collectives take on a cluster's links. Sizes are in bytes."""
 
     def __init__(self, cluster: Cluster, strategy: Strategy, constants: Constants) -> None:
         self.cluster, self.strategy, self.constants = cluster, strategy, constants
         self.uses_servers = strategy.backend.startswith("byteps")
+        self._sums_by_node = strategy.backend == "bucketed" or (
+            strategy.ordered and strategy.backend != "fsdp"
+        )
         share = constants.ring_share
         if self.uses_servers:
             share = constants.server_share if strategy.backend == "byteps" else constants.wrapper_share
@@ -68,12 +88,47 @@ class LinkCosts:
             cost = _Cost(0, 0)
         elif self.uses_servers:
             cost = self._push_pull(size)
+        elif self.strategy.ordered:
+            first, second = self.legs(size)
+            cost = _Cost(first.busy + second.busy, first.delay + second.delay)
         elif self.cluster.transport == "nccl":
             tree = _Cost(size * _TREE_LOAD * self._per_byte, tree_hops(nodes) * self._hop_seconds)
             cost = min(self._ring(size), tree, key=sum)
         else:
             cost = self._ring(size)
-        return _Cost(max(cost.busy, size * self._per_byte_within), cost.delay)
+        # Horovod's ranks first agree on what to sum, by an all-reduce of a few bits.
+        rounds = 2 if self.strategy.backend == "horovod" else 1
+        return _Cost(max(cost.busy, size * self._per_byte_within), rounds * cost.delay)
+
+    def legs(self, size: float) -> tuple[_Cost, _Cost]:
+        """Time an ordered sum's two legs: each slice goes to its owner, and then its mean goes to all.
+
+        Over gloo the owners are the nodes, and each leg is one round with half of a ring's bytes. Over NCCL
+        every rank is an owner, so a node's ranks each send their own parts, and the means go round a ring.
+        """
+        ring = self._ring(size)
+        if self.cluster.transport == "gloo":
+            leg = _Cost(ring.busy / 2, min(ring.delay, self._hop_seconds))
+            return leg, leg
+        return self._to_each(size / self.cluster.ranks), _Cost(ring.busy / 2, ring.delay / 2)
+
+    def sparse_gather(self, size: float) -> _Cost:
+        """Time the exchange of a sparse gradient, of which every rank needs every other's `size` bytes.
+
+        DDP leaves it to gloo if it can, which passes the sizes, the indices and the values each round a ring
+        of all ranks. Our own exchange sends the sizes, and then the rest, straight to each rank.
+        """
+        cluster = self.cluster
+        if self.strategy.backend == "ddp" and cluster.transport == "gloo" and not self.strategy.ordered:
+            rings = [self._ring(whole) for whole in (0, 0, cluster.ranks * size)]
+            cost = _Cost(sum(ring.busy for ring in rings) / 2, sum(ring.delay for ring in rings) / 2)
+        else:
+            # BytePS's servers have no part in it.
+            direct = LinkCosts(cluster, Strategy("allreduce"), self.constants)
+            sizes, indices, values = (direct._to_each(part) for part in (0, 0, size))
+            cost = _Cost(sizes.busy + indices.busy + values.busy, sizes.delay + values.delay)
+        within = (cluster.ranks_per_node - 1) * size / cluster.bytes_per_second_within
+        return _Cost(max(cost.busy, within), cost.delay)
 
     def all_gather(self, size: float, messages: int = 1) -> float:
         """Time an all-gather or a reduce-scatter. It goes once around the ring, and never through a tree."""
@@ -90,9 +145,16 @@ class LinkCosts:
         copies = min(levels, 1) if self.cluster.transport == "nccl" else levels
         return copies * size * self._per_byte + levels * self.cluster.latency
 
+    def _to_each(self, size: float) -> _Cost:
+        """Time a message of that size from every rank to every other."""
+        cluster = self.cluster
+        messages = cluster.ranks_per_node * (cluster.ranks - cluster.ranks_per_node)  # that leave a node
+        busy = messages * (size * self._per_byte + self._hop_bytes / cluster.bytes_per_second)
+        return _Cost(busy, self._hop_seconds if messages else 0)
+
     def _ring(self, size: float) -> _Cost:
         cluster = self.cluster
-        sums_within_nodes = self.strategy.backend == "bucketed" and cluster.transport == "gloo"
+        sums_within_nodes = self._sums_by_node and cluster.transport == "gloo"
         members = [1 if sums_within_nodes else cluster.ranks_per_node] * cluster.nodes
         headers = self._hop_bytes * ring_hops(sum(members)) if cluster.nodes > 1 else 0
         busy = size * limits.ring(members) * self._per_byte + headers / cluster.bytes_per_second
@@ -133,40 +195,72 @@ def step_seconds(profile: Profile, cluster: Cluster, strategy: Strategy, constan
 
 def held_bytes(profile: Profile, ranks: int, strategy: Strategy) -> float:
     """Return a rank's optimizer state, gradients and parameters. Each stage of ZeRO shards one more."""
-    sizes = profile.optimizer_copies * profile.gradient_bytes, profile.gradient_bytes, profile.parameter_bytes
+    gradients = profile.gradient_bytes + ranks * sum(profile.sparse_bytes(strategy.accumulate))
+    sizes = profile.optimizer_copies * profile.trainable_bytes, gradients, profile.parameter_bytes
     return sum(size / ranks if stage <= strategy.zero_stage else size for stage, size in enumerate(sizes, 1))
 
 
 def _exchange(profile: Profile, link: LinkCosts) -> tuple[float, float]:
     """Return how long the link is busy with the gradient, and how long the step waits for it."""
-    cluster, strategy = link.cluster, link.strategy
-    at_once = 1 if strategy.backend == "allreduce" else _AT_ONCE[cluster.transport]
+    strategy = link.strategy
     turns, busy_seconds = [], []
-    for bucket in _buckets(profile, cluster, strategy):
+    for bucket in _buckets(profile, link):
         busy, delay = link.all_reduce(bucket.size / bucket.chunks)
         # A chunk's delay holds the link up only as far as no other chunk is under way meanwhile.
-        hold = bucket.chunks * (busy if link.uses_servers else max(busy, (busy + delay) / at_once))
+        hold = bucket.chunks * max(busy, (busy + delay) / _at_once(link))
         tail = min(busy, link.constants.server_tail) if strategy.server_hosts else 0
-        after = busy + delay + tail - hold / bucket.chunks  # from letting go until it arrives
-        turns.append((bucket, hold, after))
+        turns.append(_Turn(bucket, hold, busy + delay + tail - hold / bucket.chunks))
         busy_seconds.append(bucket.chunks * busy)
+    if strategy.cross_barrier and not profile.sparse:
+        return sum(busy_seconds), _stall_across_barrier(profile, link, turns)
+    # The sparse gradients leave when the pass has ended, and each waits for the one before.
+    gathers = [link.sparse_gather(size) for size in profile.sparse_bytes(strategy.accumulate)]
+    for busy, delay in gathers:
+        turns.append(_Turn(_Bucket(profile.backward, 0), busy + delay, 0))
+        busy_seconds.append(busy)
     late = free = 0.0
-    if strategy.cross_barrier:
-        # The link takes the most urgent chunk first. So a bucket is through when all more urgent ones are.
-        more_urgent = 0.0
-        for bucket, hold, after in sorted(turns, reverse=True):
-            more_urgent += hold
-            free = max(free, bucket.ready + more_urgent)
-            late = max(late, free + after - profile.backward - bucket.needed)
-    else:
-        for bucket, hold, after in turns:
-            free = max(free, bucket.ready) + hold
-            late = max(late, free + after - profile.backward)
+    for bucket, hold, after in turns:
+        free = max(free, bucket.ready) + hold
+        late = max(late, free + after - profile.backward)
     return sum(busy_seconds), late
 
 
-def _buckets(profile: Profile, cluster: Cluster, strategy: Strategy) -> Iterator[_Bucket]:
+def _at_once(link: LinkCosts) -> float:
+    """Return how many of the backend's sums can be under way together."""
+    if link.strategy.backend in ("allreduce", "horovod"):
+        return 1
+    if link.uses_servers or (link.strategy.ordered and link.cluster.transport == "gloo"):
+        return math.inf  # their windows are wide enough to fill the link
+    return _AT_ONCE[link.cluster.transport]
+
+
+def _stall_across_barrier(profile: Profile, link: LinkCosts, turns: Sequence[_Turn]) -> float:
+    """Return how long the next forward pass waits for its buckets.
+
+    The link takes the most urgent chunk first, so a bucket is through when all more urgent ones are. With
+    clipping, the first legs of all buckets are more urgent than any second leg, since they give the norm.
+    """
+    turns = sorted(turns)
+    before_norm = late = 0.0  # the former as a share of each bucket's time on the link
+    if link.strategy.clips:
+        first, second = link.legs(profile.gradient_bytes)
+        before_norm = first.busy / (first.busy + second.busy) if first.busy else 0.5
+    # When the first legs would end, if the link had no pause from each bucket's on.
+    left = reversed(list(itertools.accumulate(before_norm * turn.hold for turn in reversed(turns))))
+    ends = [turn.bucket.ready + seconds for turn, seconds in zip(turns, left, strict=True)]
+    if link.strategy.clips:
+        late = max(0, max(ends) + first.delay + link.all_reduce(0).delay - profile.backward)
+    free = more_urgent = 0.0
+    for turn, end in reversed(list(zip(turns, itertools.accumulate(ends, max), strict=True))):
+        more_urgent += (1 - before_norm) * turn.hold
+        free = max(free, end + more_urgent)
+        late = max(late, free + turn.after - profile.backward - turn.bucket.needed)
+    return late
+
+
+def _buckets(profile: Profile, link: LinkCosts) -> Iterator[_Bucket]:
     """Yield the backend's buckets, in the order in which they leave when the barrier is kept."""
+    cluster, strategy = link.cluster, link.strategy
     if strategy.backend in CAN_CROSS:
         # These backends know the links only where they are emulated.
         rate = cluster.bytes_per_second if cluster.fabric == Fabric.EMULATED else None
@@ -180,6 +274,8 @@ def _buckets(profile: Profile, cluster: Cluster, strategy: Strategy) -> Iterator
         yield from (tensor._replace(ready=profile.backward) for tensor in tensors)
     elif strategy.backend in WRAPPERS:
         yield from tensors
+    elif strategy.backend == "horovod":
+        yield from _fused(tensors, link)
     else:  # DDP closes a bucket once it is full, and by default its first is small
         share = 0.5 if strategy.backend == "ddp_fp16" else 1
         limit, filled = (strategy.bucket_mb or 1) * _MIB, 0.0
@@ -188,6 +284,18 @@ def _buckets(profile: Profile, cluster: Cluster, strategy: Strategy) -> Iterator
             if filled >= limit or (filled and tensor is tensors[-1]):
                 yield _Bucket(tensor.ready, share * filled)
                 limit, filled = (strategy.bucket_mb or 25) * _MIB, 0
+
+
+def _fused(tensors: Sequence[_Bucket], link: LinkCosts) -> Iterator[_Bucket]:
+    """Yield Horovod's buffers. When one has been summed, the next takes what is ready by then and fits."""
+    limit = (link.strategy.bucket_mb or _FUSION_MB) * _MIB
+    start, filled = tensors[0].ready, 0.0
+    for tensor in tensors:
+        if filled and (tensor.ready > start or filled + tensor.size > limit):
+            yield _Bucket(start, filled)
+            start, filled = max(tensor.ready, start + sum(link.all_reduce(filled))), 0
+        filled += tensor.size
+    yield _Bucket(start, filled)
 
 
 def _sharded_waits(profile: Profile, link: LinkCosts) -> Iterator[tuple[float, float]]:
@@ -208,7 +316,9 @@ def _sharded_waits(profile: Profile, link: LinkCosts) -> Iterator[tuple[float, f
     # DeepSpeed's stages 1 and 2 all-reduce on every transport, and then keep their share. gloo's
     # reduce-scatter, which FSDP calls, does the same.
     all_reduces = stage < 3 if strategy.backend == "deepspeed" else not is_nccl
-    if all_reduces:
+    if strategy.ordered:
+        scatter = blocks * sum(link.legs(profile.gradient_bytes / blocks)[0])
+    elif all_reduces:
         scatter = blocks * sum(link.all_reduce(profile.gradient_bytes / blocks))
     scatters = passes if strategy.backend == "deepspeed" and stage > 1 else 1
     if stage == 3:

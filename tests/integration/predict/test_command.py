@@ -17,7 +17,7 @@ def test_the_answer_comes_first_is_labelled_and_needs_no_torch(tmp_path):
     result = lockstep(*line.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     table = pd.read_csv(tmp_path / "all.csv")
     assert (result.returncode, "torch" in result.stderr) == (0, False)
-    assert (table["nodes"].min(), table["nodes"].max(), table["variant"].nunique()) == (2, 1024, 14)
+    assert (table["nodes"].min(), table["nodes"].max(), table["variant"].nunique()) == (2, 1024, 15)
     assert set(table["origin"]) == {"predicted"}
     assert table.query("nodes > 16")["extrapolated"].all()
     assert ((table["step_ms_low"] < table["step_ms"]) & (table["step_ms"] < table["step_ms_high"])).all()

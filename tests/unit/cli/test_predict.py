@@ -8,7 +8,6 @@ import torch.distributed as dist
 from predicting import STEPS, csv_of
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.nn import functional as F
 
 from bench.cli.predict import read_measured, read_work
 from bench.errors import BadInput
@@ -34,18 +33,13 @@ class Odd(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.tokens, self.head = nn.Embedding(100, 8), nn.Linear(8, 1)
-        self.kind = kind
         match kind:
-            case "table" | "bag":
-                self.items = (nn.Embedding if kind == "table" else nn.EmbeddingBag)(100, 8, sparse=True)
+            case "sparse":
+                self.mask = nn.Parameter(torch.eye(3).to_sparse())
             case "lazy":
                 self.head = nn.LazyLinear(1)
             case "ignored":
                 self._ddp_params_and_buffers_to_ignore = ["tokens.weight"]
-
-    def forward(self, ids):
-        assert self.kind != "table", "like a recommender, it takes no made-up sample"
-        return self.head(F.embedding(ids, self.tokens.weight, sparse=self.kind == "function"))
 
 
 def profile_of(*keys):
@@ -75,9 +69,7 @@ def test_the_gradients_bytes_are_those_that_ddp_sends(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("table", "items.weight has a sparse gradient"),
-        ("bag", "items.weight has a sparse gradient"),
-        ("function", "tokens.weight has a sparse gradient"),
+        ("sparse", "mask is itself a sparse tensor"),
         ("lazy", "head.weight without a shape"),
         ("ignored", "tokens.weight out of DDP's exchange"),
     ],

@@ -1,7 +1,9 @@
 """`predict` from a specification."""
 
+import json
 import re
-from dataclasses import replace
+import shutil
+from dataclasses import asdict, replace
 
 import pandas as pd
 import pytest
@@ -87,6 +89,55 @@ def test_several_links_give_what_each_gives_alone(tmp_path):
     assert re.findall(r"^On 8 nodes with (\w+)", printed, re.MULTILINE) == ["10gbit", "100gbit"]
     fast, slow = both.query("advised and nodes == 8")["samples_per_second"]
     assert f"{fast / slow:.2f} times as fast" in printed
+
+
+def steps_on_four_nodes(line, folder):
+    return predict(line, folder)[1].query("nodes == 4").set_index("variant")["step_ms"]
+
+
+@pytest.mark.parametrize(("fabric", "crossing"), [("emulated", {"bucketed"}), ("tcp", set())])
+def test_with_clipping_only_bucketed_crosses_and_only_over_gloo(tmp_path, fabric, crossing):
+    line = f"model=resnet18 speed=24 link=400mbit nodes=4 fabric={fabric}"
+    free, clipped, kept = (
+        steps_on_four_nodes(f"{line} {key}", tmp_path) for key in ("", "clip=1", "cross_barrier=false")
+    )
+    assert set(kept.index[free < kept]) == {"bucketed", "byteps", "byteps +hosts"}
+    assert set(kept.index[clipped < kept]) == crossing
+    assert (free <= clipped).all()
+
+
+@pytest.mark.parametrize(
+    ("keys", "crosses"),
+    [
+        ({"reduction": "native"}, True),
+        ({"reduction": "auto"}, True),
+        ({"reduction": "ordered"}, True),
+        ({"reduction": "exact"}, False),
+        ({"reduction": "native", "clip": 1.0}, False),
+        ({"reduction": "ordered", "clip": 1.0}, True),
+    ],
+)
+def test_a_runs_keys_decide_whether_bucketed_crosses_over_nccl(tmp_path, keys, crosses):
+    shutil.copytree(ROOT / "tests/fixtures/records/9c6d46b/unbroken", tmp_path / "run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    record["config"] |= keys
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    timeline = known_profile("resnet18").with_batch(32).at(24, 1).timeline
+    (tmp_path / "run/timeline.json").write_text(json.dumps(asdict(timeline)))
+    line = "run link=400mbit fabric=tcp nodes=4"
+    given, kept = (steps_on_four_nodes(f"{line} {key}", tmp_path) for key in ("", "cross_barrier=false"))
+    assert (given["bucketed"] < kept["bucketed"]) == crosses
+
+
+def test_it_says_how_to_take_home_only_the_backends_that_parallelize_has(tmp_path):
+    call = 'bench.parallelize(model, optimizer, backend="{}")'
+    printed = predict("model=resnet18 speed=24 link=400mbit fabric=emulated nodes=4", tmp_path)[0]
+    assert "backend=bucketed" in printed.splitlines()[0]
+    assert call.format("bucketed") in printed
+    printed = predict("model=vgg16 speed=220 link=1gbit nodes=16 server_cost=0.1", tmp_path)[0]
+    assert call.format("byteps") in printed
+    assert "nothing from extra hosts" in printed
+    assert "parallelize" not in predict("model=resnet50 speed=350 link=100gbit", tmp_path)[0]
 
 
 def test_a_model_that_does_not_fit_is_sharded(tmp_path):
