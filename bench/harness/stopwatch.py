@@ -14,13 +14,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from bench.harness.workloads.rows import RowCounter
 from bench.parallel.engine import Engine
-from bench.parallel.transport.workers import Task
 from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
 from bench.system.devices import Cpu
@@ -64,8 +62,8 @@ class Stopwatch:
             # Through the class, since TorchScript hides the method.
             nn.Module.register_forward_pre_hook(self._model, self._see_forward, prepend=True)
 
-    def time_waits(self) -> None:
-        """Count every wait for a collective as exchange. A sharded backend waits in all phases.
+    def time_waits(self, *kinds: type) -> None:
+        """Count every `wait` of these classes as exchange. A sharded backend waits in all phases.
 
         Only on the CPU: a GPU waits in its own streams.
         """
@@ -80,7 +78,7 @@ class Stopwatch:
                 if threading.get_ident() == own_thread and self._phases and self._phases[-1]:
                     self._waits.append((started, time.perf_counter()))
 
-        for kind in (dist.Work, Task):
+        for kind in kinds:
             around(kind, "wait")(timed)
 
     def begin(self, phase: str) -> None:

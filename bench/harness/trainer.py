@@ -93,8 +93,6 @@ class Trainer:
         spec, options = self.spec, self._engine_options()
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         spec.workload.compile(self.model)
-        if spec.sharding.stage and spec.workload.device.name == "cpu":
-            self.stopwatch.time_waits()
         with spec.engine(self.model, spec.recipe.build_optimizer, options) as self.engine:
             self.gatherer = Gatherer(self.engine, spec.sharding, shapes)
             self._set_up()

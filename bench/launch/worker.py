@@ -30,6 +30,7 @@ from bench.launch.network_test import name_slow_hosts
 from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.parallel.rank_order import reference_order
+from bench.parallel.transport.workers import Task
 from bench.records import Status
 from bench.report.speed import write_trace
 from bench.system.collectives import all_gather_object, barrier
@@ -57,6 +58,8 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
     with process_group(spec, deployment, rank) as own_connections:
         print(f"rank {rank} of {config.world_size} joined, with {config.threads} thread(s)")
         trainer = Trainer(trained, callbacks_for(spec, deployment.network, own_connections), folder, send)
+        if spec.sharding.stage and workload.device.name == "cpu":
+            trainer.stopwatch.time_waits(dist.Work, Task)
         trainer.fit(data)
         traces = all_gather_object(trainer.stopwatch.on_the_wall_clock())
         print("diverged" if trainer.diverged else "finished training")
