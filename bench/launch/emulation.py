@@ -21,7 +21,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
 import psutil
 
@@ -40,6 +41,7 @@ _SWITCH_ADDRESS = "10.77.0.254"
 _MEASURED_SECONDS = 0.2
 # TCP needs some round trips to reach the link's rate.
 _SETTLING_SECONDS, _SETTLING_ROUND_TRIPS = 0.05, 14
+_MOST_REORDERING = 300  # in frames: Linux's own limit
 # From Linux's headers. The socket module lacks them.
 _ETH_P_ALL, _SOL_PACKET, _PACKET_VNET_HDR = 3, 263, 15
 
@@ -147,6 +149,7 @@ def emulated_network(links: Sequence[Link]) -> Iterator[Network]:
             network.configure(host, "ip", [*commands, f"link set dev {SHAPED} {small}", _route(SHAPED)])
             network.shape(host, link.bits_per_second)
         if any(link.delay for link in links):
+            in_child(partial(_tolerate_reordering, network))
             relay = multiprocessing.get_context("fork").Process(target=_delay_packets, args=(network,))
             relay.start()
             cleanup.callback(relay.join)
@@ -215,6 +218,19 @@ def _cabling(network: Network) -> Iterator[str]:
 def _route(interface: str) -> str:
     # It has Linux's usual congestion control, whatever this machine's is, so that figures carry over.
     return f"route replace 10.77.0.0/24 dev {interface} congctl cubic"
+
+
+def _tolerate_reordering(network: Network) -> None:
+    """Keep TCP from taking a packet that was overtaken for a lost one.
+
+    Unlike a cable, a veth pair has a queue for each core, so now and then it swaps two packets. TCP then
+    slows down, and behind a delay it takes many seconds to recover. With this it first waits a quarter of
+    a round trip, as it does anyway on a connection that has once seen such a swap.
+    """
+    for host in range(len(network.spaces)):
+        network.enter(host)
+        with suppress(OSError):  # a container may forbid it, and timings then vary more
+            Path("/proc/sys/net/ipv4/tcp_reordering").write_text(str(_MOST_REORDERING))
 
 
 def _delay_packets(network: Network) -> None:
