@@ -1,6 +1,7 @@
 """How `bucketed` and `byteps` cut a gradient into buckets, and those into chunks. `predict` cuts alike.
 
-It never depends on the clock, since the cuts decide in which order a ring adds.
+For native sums it must never depend on the clock, nor change between releases, since the cuts decide in which
+order a ring adds. Ordered sums have the same bits however they are cut.
 """
 
 import itertools
@@ -17,6 +18,9 @@ _BUCKETS, _LEAST_SECONDS, _LEAST_BYTES = 16, 0.004, 2**20
 _FIRST_BUCKETS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 # A chunk takes the link this long, and also many times as long as its ring waits for the links' delay.
 _CHUNK_SECONDS, _OVER_DELAYS = 0.02, 4
+# An ordered sum sends each node its own messages, and each of those costs about 400 bytes in headers,
+# notices and acknowledgements. So a bucket has at least this much for each node, and a chunk that much.
+_BUCKET_FOR_EACH_NODE, _CHUNK_FOR_EACH_NODE = 2**12, 2**14
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,11 @@ class Cuts:
     nodes: int
     link_bytes_per_second: float | None  # where it is known
     link_delay: float  # between a host and the switch
+    ordered: bool = False
 
     def into_buckets(self, parameters: Sequence[Any]) -> list[list[Any]]:
         """Group neighbours by their `nbytes` and `dtype`. The last come first, as in a backward pass."""
-        sizes = self._bucket_sizes(sum(parameter.nbytes for parameter in parameters))
+        sizes = self._bucket_sizes(_bytes_of(parameters))
         groups: list[list[Any]] = []
         room = 0.0
         for parameter in parameters:
@@ -40,23 +45,50 @@ class Cuts:
                 room = next(sizes)
             groups[-1].append(parameter)
             room -= parameter.nbytes
+        if self.ordered and self.has_network:
+            groups = self._without_crumbs(groups)
         return groups[::-1]
 
     def chunks_in(self, bucket_bytes: int) -> int:
         """Return a bucket's number of chunks. On a network, an urgent bucket can go between two of them."""
         if not self.has_network:
             return 1
-        return max(1, math.ceil(bucket_bytes / (self._carried(_CHUNK_SECONDS) or _DEFAULT_BUCKET)))
+        return max(1, math.ceil(bucket_bytes / self.chunk_bytes))
+
+    @property
+    def chunk_bytes(self) -> float:
+        """The most that a chunk holds on a network."""
+        size = self._carried(_CHUNK_SECONDS) or _DEFAULT_BUCKET
+        return max(size, self.nodes * _CHUNK_FOR_EACH_NODE) if self.ordered else size
+
+    def _without_crumbs(self, groups: list[list[Any]]) -> list[list[Any]]:
+        """Add each group that is not worth its messages to the one before, unless that is costly to copy."""
+        least = min(self.nodes * _BUCKET_FOR_EACH_NODE, (self.bucket_mb or math.inf) * 2**20 / 2)
+        kept = groups[:1]
+        for group in groups[1:]:
+            can_join = group[0].dtype == kept[-1][0].dtype and _bytes_of(kept[-1]) < _LEAST_BYTES
+            if can_join and _bytes_of(group) < least:
+                kept[-1] += group
+            else:
+                kept.append(group)
+        return kept
 
     def _bucket_sizes(self, gradient_bytes: int) -> Iterator[float]:
         size = self.bucket_mb * 2**20 if self.bucket_mb else _DEFAULT_BUCKET
         if not self.has_network:
             return itertools.repeat(size)
-        least = min(size, self._carried(_LEAST_SECONDS) or _LEAST_BYTES)
+        least = self._carried(_LEAST_SECONDS) or _LEAST_BYTES
+        least = min(size, max(least, self.nodes * _BUCKET_FOR_EACH_NODE) if self.ordered else least)
         size = size if self.bucket_mb else min(size, gradient_bytes / _BUCKETS)
         return (max(share * size, least) for share in itertools.chain(_FIRST_BUCKETS, itertools.repeat(1)))
 
     def _carried(self, seconds: float) -> float | None:
-        """Return the bytes that the link carries in that time and the ring's delays, if that is known."""
+        """Return the bytes that the link carries in that time and a sum's delays, if that is known."""
         delays = 2 * (self.nodes - 1) * 2 * self.link_delay  # a hop crosses two links
-        return self.link_bytes_per_second and self.link_bytes_per_second * (seconds + _OVER_DELAYS * delays)
+        # Ordered sums wait for only two hops, and several of them wait at once.
+        seconds += 2 * self.link_delay if self.ordered else _OVER_DELAYS * delays
+        return self.link_bytes_per_second and self.link_bytes_per_second * seconds
+
+
+def _bytes_of(parameters: Sequence[Any]) -> int:
+    return sum(parameter.nbytes for parameter in parameters)

@@ -7,6 +7,7 @@ A `Transport` hides who carries the bytes, and in which order they are added. `c
   the order itself.
 - nodes.py sums within each node first, and leaves the rest to another transport, which may be BytePS's.
 - workers.py has the threads on which operations finish by themselves, and peers.py their messages.
+- link.py measures a network whose rate and delay are unknown.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from bench.parallel.engine import EngineConfig
 from bench.parallel.transport.all_to_all import AllToAllTransport
 from bench.parallel.transport.arithmetic import divide
 from bench.parallel.transport.interface import InTurn, Pending, Reducing, SlicedTransport, Transport
+from bench.parallel.transport.link import measure_link
 from bench.parallel.transport.native import TorchTransport
 from bench.parallel.transport.nodes import Node, sums_within_nodes
 from bench.parallel.transport.ordered import OrderedTransport
@@ -31,6 +33,7 @@ __all__ = [
     "Workers",
     "connect",
     "divide",
+    "measure_link",
     "ordered_among",
     "sums_within_nodes",
 ]

@@ -8,7 +8,7 @@ twice or never. It raises if a peer is lost, or stays silent for longer than the
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ class InTurn:
 class Transport(Protocol):
     """Collectives that work in place. A name always stands for a tensor of the same size and type."""
 
-    def start_sum(self, tensor: Tensor, name: str, *divisor: Any, **after: Any) -> Pending:
+    def start_sum(self, tensor: Tensor, name: str, divisor: int = 1, after: Pending | None = None) -> Pending:
         """Start replacing a contiguous tensor with its sum over the ranks, divided by `divisor`.
 
         An ordered sum divides last, and a native one first. The tensor is ready only once `after` is done.

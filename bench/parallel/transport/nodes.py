@@ -123,8 +123,7 @@ class _NodeTransport(Transport):
             divisor = 1
         pending = self._inside.start_collecting(tensor)
         if self._outside:
-            divisors = [] if divisor == 1 else [divisor]
-            pending = self._outside.start_sum(tensor, name, *divisors, after=pending)
+            pending = self._outside.start_sum(tensor, name, divisor, after=pending)
         return self._inside.start_handing_back(tensor, pending)
 
     def broadcast(self, tensor: Tensor, name: str) -> None:

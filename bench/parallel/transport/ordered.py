@@ -11,9 +11,10 @@ sends nothing unasked. But they send only a window of pieces at a time, so that 
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -22,16 +23,16 @@ from torch import Tensor
 from bench.parallel.engine import EngineConfig
 from bench.parallel.transport.arithmetic import add_in_order, as_real, divide, even_slices, nodes_of
 from bench.parallel.transport.interface import InTurn, Pending, Reducing, SlicedTransport
-from bench.parallel.transport.peers import TAGS, Message, Peers
+from bench.parallel.transport.peers import TAGS, Peers, Transfer
 from bench.parallel.transport.workers import Task, Workers
 
 _THREADS = 8
-_PIECE_BYTES = 2**21
-_WINDOW_BYTES = 2**23
+_LARGEST_PIECE = 2**21
+_PIECES_IN_WINDOW = 3
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Legs:
     """What one thread does: either leg or both, for one part of each owner's slice."""
 
     parts: Sequence[Tensor]  # by owner
@@ -51,6 +52,8 @@ class OrderedTransport(SlicedTransport):
         # Each rank begins with its next neighbour, so that not all send to the same one at once.
         self._others = [((self.owner or 0) + step) % len(ranks) for step in range(1, len(ranks))]
         self._workers = Workers(0 if self.owner is None else _THREADS, self._peers)
+        self._piece_bytes = min(replace(options.cuts, ordered=True).chunk_bytes, _LARGEST_PIECE)
+        self._window_bytes = 2 * _PIECES_IN_WINDOW * self._piece_bytes  # each leg counts
         self._tags = itertools.count()
         self._window: deque[tuple[Task, int]] = deque()  # the latest pieces, with their bytes
 
@@ -58,16 +61,16 @@ class OrderedTransport(SlicedTransport):
         return even_slices(length, self._owners)
 
     def start_sum(self, tensor: Tensor, name: str, divisor: int = 1, after: Pending | None = None) -> Pending:
-        pieces = [_Piece(parts, divisor, reduces=True, shares=True) for parts in self._cut(tensor)]
+        pieces = [_Legs(parts, divisor, reduces=True, shares=True) for parts in self._cut(tensor)]
         return InTurn([self._start(piece, after).wait for piece in pieces])
 
     def start_reducing(self, tensor: Tensor, divisor: int = 1, after: Pending | None = None) -> Reducing:
         cut = self._cut(tensor)
-        firsts = [self._start(_Piece(parts, divisor, reduces=True), after) for parts in cut]
+        firsts = [self._start(_Legs(parts, divisor, reduces=True), after) for parts in cut]
 
         def share() -> Pending:
             pairs = zip(cut, firsts, strict=True)
-            return InTurn([self._start(_Piece(parts, shares=True), first).wait for parts, first in pairs])
+            return InTurn([self._start(_Legs(parts, shares=True), first).wait for parts, first in pairs])
 
         return Reducing(InTurn([first.wait for first in firsts]), share)
 
@@ -77,15 +80,15 @@ class OrderedTransport(SlicedTransport):
     def _cut(self, tensor: Tensor) -> list[Sequence[Tensor]]:
         """Return each piece's parts."""
         slices = tensor.detach().view(-1).split_with_sizes(list(map(len, self.slices(tensor.numel()))))
-        count = -(-tensor.nbytes // _PIECE_BYTES)
+        count = math.ceil(tensor.nbytes / self._piece_bytes)
         if count <= 1:
             return [slices]
         return list(zip(*(whole.tensor_split(count) for whole in slices), strict=True))
 
-    def _start(self, piece: _Piece, after: Pending | None) -> Task:
+    def _start(self, piece: _Legs, after: Pending | None) -> Task:
         size = sum(part.nbytes for part in piece.parts) * (piece.reduces + piece.shares)
         before = [after] if after else []
-        while self._window and size + sum(taken for _, taken in self._window) > _WINDOW_BYTES:
+        while self._window and size + sum(taken for _, taken in self._window) > self._window_bytes:
             before.append(self._window.popleft()[0])
         if len(self._window) == _THREADS:
             self._window.popleft()
@@ -94,7 +97,7 @@ class OrderedTransport(SlicedTransport):
         self._window.append((task, size))
         return task
 
-    def _exchange(self, piece: _Piece, tag: int, before: Sequence[Pending]) -> None:
+    def _exchange(self, piece: _Legs, tag: int, before: Sequence[Pending]) -> None:
         """Ask for the piece's messages, wait for its turn, and then make its legs.
 
         An owner's result can go straight into the tensor, since it comes only after the part that it
@@ -105,8 +108,8 @@ class OrderedTransport(SlicedTransport):
         senders = self._others[::-1] if len(own) else []
         owners = [owner for owner in self._others if len(parts[owner])]
         terms = {self.owner: own}
-        arriving: list[Message] = []
-        rest: list[Message] = []
+        arriving: list[Transfer] = []
+        rest: list[Transfer] = []
         if piece.reduces:
             terms |= {sender: torch.empty_like(own) for sender in senders}
             arriving = [peers.receive(terms[sender], sender, tag) for sender in senders]

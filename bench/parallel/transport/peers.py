@@ -23,7 +23,7 @@ _SECONDS_TO_WAKE = 1
 
 
 @dataclass(eq=False)
-class Message:
+class Transfer:
     """A message that is on its way. It must be given to `Peers.finish` once, and be kept until then."""
 
     work: dist.Work
@@ -42,23 +42,23 @@ class Peers:
     def __init__(self, transport: str, ranks: Sequence[int], timeout: timedelta) -> None:
         self.group = new_group(transport, ranks, timeout)
         self._is_gloo = transport == "gloo"
-        self._awaited: set[Message] = set()
+        self._awaited: set[Transfer] = set()
 
-    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Transfer:
         buffer = self.sendable(tensor)
-        return Message(self.group.send([buffer], peer, tag), peer, buffer)
+        return Transfer(self.group.send([buffer], peer, tag), peer, buffer)
 
     def sendable(self, tensor: Tensor) -> Tensor:
         """Return the tensor or its pinned copy, which can then be sent to several peers."""
         return pinned_like(tensor).copy_(tensor) if self._is_staged(tensor) else tensor
 
-    def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Message:
+    def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Transfer:
         if self._is_staged(tensor):
             buffer = pinned_like(tensor)
-            return Message(self.group.recv([buffer], peer, tag), peer, buffer, tensor)
-        return Message(self.group.recv([tensor], peer, tag), peer, tensor)
+            return Transfer(self.group.recv([buffer], peer, tag), peer, buffer, tensor)
+        return Transfer(self.group.recv([tensor], peer, tag), peer, tensor)
 
-    def finish(self, *messages: Message) -> None:
+    def finish(self, *messages: Transfer) -> None:
         """Wait until these messages have left or arrived."""
         for message in messages:
             self._awaited.add(message)

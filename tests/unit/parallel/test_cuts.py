@@ -27,3 +27,12 @@ def test_on_a_network_the_first_layers_have_small_buckets_and_a_chunk_takes_20_m
     buckets = cuts.into_buckets([of_bytes(MIB // 16) for _ in range(256)])
     assert sizes(buckets)[::-1][:6] == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 1]
     assert cuts.chunks_in(90_000) == 5
+
+
+def test_ordered_sums_on_a_slow_link_get_no_messages_that_are_mostly_headers():
+    cuts = Cuts(None, has_network=True, nodes=8, link_bytes_per_second=10**5, link_delay=0, ordered=True)
+    parameters = [of_bytes(size) for size in (1000, 20_000, 64_000, 2000, 2 * MIB, 2000)]
+    assert [sum(p.nbytes for p in bucket) for bucket in cuts.into_buckets(parameters[:4])] == [66_000, 21_000]
+    assert cuts.into_buckets(parameters)[0] == parameters[-1:]  # its neighbour travels without a copy
+    assert cuts.chunks_in(8 * 2**14) == 1
+    assert cuts.chunks_in(8 * 2**14 + 1) == 2
