@@ -10,16 +10,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bench.api import CheckResult, Results, check, load, run
     from bench.errors import BadInput
+    from bench.parallel.wrapper.entry import parallelize
     from bench.verify.watch.context import Watched, watch
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "CheckResult", "Results", "Watched", "check", "load", "run", "watch"]
+__all__ = ["BadInput", "CheckResult", "Results", "Watched", "check", "load", "parallelize", "run", "watch"]
 
-_HOMES = {"BadInput": "errors", "Watched": "verify.watch.context", "watch": "verify.watch.context"}
+_HOMES = {
+    "BadInput": "errors",
+    "Watched": "verify.watch.context",
+    "watch": "verify.watch.context",
+    "parallelize": "parallel.wrapper.entry",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Import a public name on its first use, since `watch` imports torch and the rest must not."""
+    """Import a public name on its first use, since some import torch and the rest must not."""
     if name not in __all__:
         raise AttributeError(f"module 'bench' has no attribute '{name}'")
     return getattr(importlib.import_module(f"bench.{_HOMES.get(name, 'api')}"), name)

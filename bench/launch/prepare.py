@@ -194,10 +194,9 @@ def _with_crossing(spec: RunSpec, gpu: str | None) -> RunSpec:
 
 def _futile(spec: RunSpec) -> Iterator[str]:
     """Yield the reasons why crossing, though safe, would gain nothing."""
-    if spec.config.world_size == 1:
-        yield "one rank has no exchange to hide"
-    if not (spec.engine_config.has_network or spec.placement.gpus):
-        yield "without a network, the exchange takes the same cores as the passes"
+    reason = spec.engine_config.why_crossing_is_futile(on_gpu=bool(spec.placement.gpus))
+    if reason:
+        yield reason
     if spec.plan.total_steps < _STEPS_TO_TIME_ONE:
         yield f"with fewer than {_STEPS_TO_TIME_ONE} steps, it may be that none could be timed"
 
@@ -206,7 +205,7 @@ def _obstacles(spec: RunSpec, gpu: str | None) -> Iterator[str]:
     """Yield the reasons why crossing would change the result, with the costly trial last."""
     config, recipe, workload = spec.config, spec.recipe, spec.workload
     need_all = {
-        f"clip={config.clip}": config.clip,
+        f"clip={config.clip}": config.clip and not (spec.backend.slices and spec.engine_config.ordered),
         "autocast=float16": config.autocast == "float16",
         "reduction=exact": config.reduction == "exact",
         "adaptive_batch=true": config.adaptive_batch,

@@ -3,161 +3,231 @@
 Gradients are packed into a few flat buckets, so that small tensors share one message. The parameters'
 gradients then are views into the buckets, and nothing is copied back.
 
-A backward pass produces the last layer's gradient first. A hook on each parameter counts its bucket down,
-and a full bucket leaves at once, so that it travels while the earlier layers still compute. Collectives
-pair up by the order in which they start, so all ranks send in one agreed order, however their buckets fill.
+A backward pass produces the last layer's gradient first. Each gradient counts its bucket down, and a full
+bucket leaves at once, so that it travels while the earlier layers still compute. Sums pair up by the order in
+which they start, so all ranks send in one agreed order, however their buckets fill.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import cast
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bench.parallel.distributed import DistributedEngine
-from bench.parallel.engine import EngineConfig, OptimizerFactory
-from bench.parallel.gradients import drop_unused_gradients, fill_missing_gradients
-from bench.parallel.transport import Node, Pending, TorchTransport, Transport
-
-# Returns the transport for the gradients, and an express one for what a forward pass needs at once, such as
-# the buffers. That queues behind no gradient.
-Connect = Callable[[nn.Module, EngineConfig], tuple[Transport, Transport]]
+from bench.errors import RunFailure
+from bench.parallel.crossing.order import Leg
+from bench.parallel.engine import EngineConfig
+from bench.parallel.transport import Pending, Reducing, SlicedTransport, Transport
+from bench.probe.private.references import is_gradient_held, tensors_on_memory
 
 
 class Bucket:
-    """The gradients of some neighbouring parameters, in one flat tensor that travels in chunks."""
+    """The gradients of some neighbouring parameters, in one flat tensor that travels in chunks.
+
+    The tensor is new in each step, so a gradient that the loop has kept from an earlier one stays as it was.
+    While it travels, the parameters have no gradients.
+    """
+
+    flat: Tensor  # while it travels
 
     def __init__(self, name: str, parameters: Sequence[Tensor], options: EngineConfig) -> None:
         self.name = name
         self.parameters = parameters
         self.missing = len(parameters)  # the gradients that the backward pass has yet to give
+        self.is_sent = False  # in part or in whole, and not yet received
+        self.unused: set[Tensor] = set()  # the parameters for which this rank has sent zeros
+        self.held: dict[Tensor, Tensor] = {}  # gradients that the loop keeps, and that must get the mean
         self._half_precision = options.half_precision
         self._divisor = options.world_size if options.average else 1
-        size = sum(parameter.nbytes for parameter in parameters)
-        chunks = options.cuts.chunks_in(size)
-        self.chunk_bytes = [size // chunks] * chunks
-        # A tensor that fills a bucket alone travels from where the backward pass left it.
-        self._is_lone = len(parameters) == 1 and parameters[0].is_contiguous()
+        self._kind = parameters[0].dtype, parameters[0].device
+        sizes = [parameter.numel() for parameter in parameters]
+        self.spans = dict(zip(parameters, _one_after_another(sizes), strict=True))
+        count = options.cuts.chunks_in(sum(sizes) * parameters[0].itemsize)
+        length, longer = divmod(sum(sizes), count)
+        self.chunks = _one_after_another(length + (number < longer) for number in range(count))
+        self.chunk_bytes = [len(chunk) * parameters[0].itemsize for chunk in self.chunks]
         self._views: list[Tensor] = []
-        if not self._is_lone:
-            self._flat = parameters[0].new_zeros(size // parameters[0].itemsize)
-            pieces = self._flat.split([parameter.numel() for parameter in parameters])
-            self._views = [piece.view(p.shape) for piece, p in zip(pieces, parameters, strict=True)]
-        self._unsent: list[Tensor] = []
-        self._sent: list[tuple[Tensor, Tensor, Pending]] = []
+        self._reducing: list[Reducing] = []
+        self._sent: list[Pending] = []
+        self._halves: list[Tensor] = []
 
-    def send_chunk(self, transport: Transport) -> None:
-        """Start summing the next chunk. Sending the first packs the bucket."""
-        if not self._sent:
-            self._unsent = list(self._packed().tensor_split(len(self.chunk_bytes)))
-        chunk = self._unsent.pop(0)
-        if self._is_lone:
-            chunk.div_(self._divisor)
-        message = chunk.half() if self._half_precision else chunk
-        self._sent.append((chunk, message, transport.start_sum(message, f"{self.name}.{len(self._sent)}")))
+    def note_held(self) -> None:
+        """Find the gradients that the loop can reach without their parameters, before a pass adds to them."""
+        present = [parameter for parameter in self.parameters if parameter.grad is not None]
+        neighbours = Counter(_memory_of(parameter.grad) for parameter in present)
+        self.held = {}
+        for parameter in present:
+            is_held = is_gradient_held(parameter)
+            gradient = parameter.grad
+            assert gradient is not None
+            if is_held or tensors_on_memory(gradient) > neighbours[_memory_of(gradient)]:
+                self.held[parameter] = gradient
+
+    def send(self, transport: Transport, leg: Leg) -> None:
+        """Start that leg of the next chunk's sum. Starting the first packs the bucket."""
+        if not self.is_sent:
+            self._pack()
+        if leg == Leg.SHARE:
+            self._sent.append(self._reducing[len(self._sent)].start_sharing())
+        elif leg == Leg.REDUCE:
+            assert isinstance(transport, SlicedTransport)
+            self._reducing.append(transport.start_reducing(self._chunk(len(self._reducing)), self._divisor))
+        else:
+            chunk, divisor = self._chunk(len(self._sent)), self._divisor
+            if self._half_precision:  # divided first, since the sum might overflow
+                chunk, divisor = chunk.div_(divisor).half(), 1
+                self._halves.append(chunk)
+            self._sent.append(transport.start_sum(chunk, f"{self.name}.{len(self._sent)}", divisor))
+
+    def wait_for_slices(self) -> None:
+        """Wait until this rank's slices of `flat` hold the mean."""
+        for reducing in self._reducing:
+            reducing.wait()
 
     def receive(self) -> None:
         """Wait for all chunks, and make the result the parameters' gradients."""
-        for chunk, message, pending in self._sent:
+        for pending in self._sent:
             pending.wait()
-            if message is not chunk:
-                chunk.copy_(message)
+        for number, half in enumerate(self._halves):
+            self._chunk(number).copy_(half)
         for parameter, view in zip(self.parameters, self._views, strict=True):
-            parameter.grad = view
-        self._sent = []
-        self.missing = len(self.parameters)
-        if self._is_lone:  # so that zero_grad() frees it
-            self._views = []
+            parameter.grad = self.held[parameter].copy_(view) if parameter in self.held else view
+        del self.flat  # so that zero_grad() frees it
+        self._views, self._reducing, self._sent, self._halves, self.held = [], [], [], [], {}
+        self.is_sent = False
 
-    def _packed(self) -> Tensor:
-        if self._is_lone:
-            self._views = [cast(Tensor, self.parameters[0].grad)]
-            return self._views[0].view(-1)
-        for parameter, view in zip(self.parameters, self._views, strict=True):
-            # Dividing while copying saves a pass over the bucket.
-            parameter.grad = torch.div(cast(Tensor, parameter.grad), self._divisor, out=view)
-        return self._flat
+    def _chunk(self, number: int) -> Tensor:
+        return self.flat[self.chunks[number].start : self.chunks[number].stop]
 
+    @torch.no_grad()
+    def _pack(self) -> None:
+        first = self.parameters[0]
+        if any((parameter.dtype, parameter.device) != self._kind for parameter in self.parameters):
+            raise RunFailure(
+                "The model's type or device has changed since it was parallelized. Convert it before that, "
+                "or call bench.parallelize again."
+            )
+        self.unused = {parameter for parameter in self.parameters if parameter.grad is None}
+        lone = self._lone_gradient()
+        self.flat = first.new_empty(self.chunks[-1].stop) if lone is None else in_memory_order(lone, first)
+        for parameter, span in self.spans.items():
+            view = self.flat[span.start : span.stop].as_strided(parameter.shape, _strides(parameter)).detach()
+            if parameter.grad is None:
+                view.zero_()
+            elif lone is None:
+                view.copy_(parameter.grad)
+            parameter.grad = None
+            self._views.append(view)
+        self.is_sent = True
 
-class BucketedEngine(DistributedEngine):
-    """The engine of `backend=bucketed` and `backend=byteps`, which differ in how they `connect`."""
+    def _lone_gradient(self) -> Tensor | None:
+        """Return a gradient that fills the bucket alone, and so can travel from where the pass left it.
 
-    def __init__(
-        self, connect: Connect, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
-    ) -> None:
-        self._for_gradients, express = connect(module, options)
-        super().__init__(module, options, express)
-        self.optimizer = make_optimizer(module)
-        self._broadcast_weights()
-        groups = options.cuts.into_buckets(list(self._trainable.values()))
-        self.buckets = [Bucket(f"bucket.{n}", group, options) for n, group in enumerate(groups)]
-        # The agreed order of sending, which names a bucket once for each of its chunks.
-        self.order = [bucket for bucket in self.buckets for _ in bucket.chunk_bytes]
-        self._chunks_sent = 0
-        # How many ranks used each parameter, for the buckets that this rank did not wholly use.
-        self._users: dict[Bucket, Tensor] = {}
-        self._counting_users: Pending | None = None
-        # The last bucket is full only when the pass ends, so it needs no hooks.
-        for bucket in self.buckets[:-1]:
-            for parameter in bucket.parameters:
-                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
-
-    def _drop_unused_in(self, bucket: Bucket) -> None:
-        """Drop the gradients of a received bucket's parameters that no rank used."""
-        if self._counting_users:
-            self._counting_users.wait()
-            self._counting_users = None
-        if bucket in self._users:
-            drop_unused_gradients(bucket.parameters, self._users[bucket])
-
-    def _on_gradient(self, bucket: Bucket, parameter: Tensor) -> None:
-        if self._in_last_pass and parameter.grad is not None:
-            bucket.missing -= 1
-            if not bucket.missing:
-                self._on_full(bucket)
-            while not self.order[self._chunks_sent].missing:
-                self.order[self._chunks_sent].send_chunk(self._for_gradients)
-                self._chunks_sent += 1
-
-    def _on_full(self, bucket: Bucket) -> None:
-        """A subclass may note when the backward pass filled the bucket."""
-
-    def _send_the_rest(self) -> None:
-        """Start what is left of the exchange. All must be received before the next backward pass."""
-        used = fill_missing_gradients([p for bucket in self.buckets for p in bucket.parameters])
-        for bucket in self.order[self._chunks_sent :]:
-            bucket.send_chunk(self._for_gradients)
-        self._chunks_sent = 0
-        if self._options.find_unused:  # only now have all ranks started the same collectives
-            sizes = [len(bucket.parameters) for bucket in self.buckets]
-            users = used.to(self.buckets[0].parameters[0].device)
-            parts = zip(self.buckets, used.split(sizes), users.split(sizes), strict=True)
-            self._users = {bucket: counts for bucket, own, counts in parts if not own.all()}
-            self._counting_users = self._transport.start_sum(users, "used")
-
-    def _exchange(self) -> None:
-        self._send_the_rest()
-        for bucket in reversed(dict.fromkeys(reversed(self.order))):  # as their last chunks arrive
-            bucket.receive()
-        for bucket in self.buckets:
-            self._drop_unused_in(bucket)
+        It must have its memory to itself, but autograd may take a view of a tensor that it still needs.
+        """
+        gradient = self.parameters[0].grad
+        if len(self.parameters) > 1 or gradient is None or tensors_on_memory(gradient) > 1:
+            return None
+        return gradient
 
 
-def sums_within_nodes(ranks_per_node: Sequence[int], transport: str) -> bool:
-    """Return whether a node's ranks first sum among themselves, so that only one of them joins the ring.
+class BucketedExchange:
+    """Sends the buckets as a backward pass fills them.
 
-    NCCL and MPI know where the ranks are, and NCCL would lose all of a node's network cards but one.
+    `express` carries the little that is needed at once, so that it queues behind no gradient.
     """
-    return transport == "gloo" and 1 < len(ranks_per_node) < sum(ranks_per_node)
+
+    def __init__(self, transport: Transport, express: Transport, options: EngineConfig) -> None:
+        self.transport = transport
+        self.express = express
+        self.buckets: list[Bucket] = []
+        self.bucket_of: dict[Tensor, Bucket] = {}
+        # The agreed order of sending, which names a bucket once for each leg of each of its chunks.
+        self.order: list[tuple[Bucket, Leg]] = []
+        self._options = options
+        self._turn = 0
+        self._users: tuple[Mapping[Tensor, int], Tensor, Pending] | None = None
+
+    def add(self, parameters: Sequence[Tensor]) -> None:
+        """Put further parameters into buckets, which go last. All ranks must add the same ones."""
+        for group in self._options.cuts.into_buckets(parameters):
+            bucket = Bucket(f"bucket.{len(self.buckets)}", group, self._options)
+            self.buckets.append(bucket)
+            self.bucket_of |= dict.fromkeys(group, bucket)
+            self.order += [(bucket, Leg.WHOLE)] * len(bucket.chunks)
+
+    def begin(self) -> None:
+        """Prepare for a pass. All that the last one sent must have been received."""
+        for bucket in self.buckets:
+            bucket.missing = len(bucket.parameters)
+
+    def count(self, parameter: Tensor) -> None:
+        """Count a gradient as whole, and send what is next in the order for as long as that is full."""
+        self.bucket_of[parameter].missing -= 1
+        while self._turn < len(self.order) and not self.order[self._turn][0].missing:
+            self._send_next()
+
+    def send_the_rest(self) -> None:
+        """Start what is left of the exchange, with zeros for the gradients that this rank lacks."""
+        while self._turn < len(self.order):
+            self._send_next()
+        self._turn = 0
+        if self._options.find_unused and self.buckets:
+            self.wait_for_users()
+            places = {parameter: place for place, parameter in enumerate(self.bucket_of)}
+            used = [parameter not in bucket.unused for parameter, bucket in self.bucket_of.items()]
+            users = torch.tensor(used, dtype=torch.int32).to(self.buckets[0].flat.device, non_blocking=True)
+            self._users = places, users, self.express.start_sum(users, f"users.{len(users)}")
+
+    def is_used(self, parameter: Tensor) -> bool:
+        """Return whether any rank sent a gradient for it. That takes no wait if this one did."""
+        if not self._users or parameter not in self.bucket_of[parameter].unused:
+            return True
+        places, users, counting = self._users
+        counting.wait()
+        return bool(users[places[parameter]])
+
+    def wait_for_users(self) -> None:
+        """Wait for the last count of each parameter's users, which this rank may not have needed."""
+        if self._users:
+            self._users[2].wait()
+
+    def receive(self, bucket: Bucket) -> None:
+        """Wait for a bucket. Where no rank had a gradient none is left, since zeros would move the weight."""
+        unused = [parameter for parameter in bucket.unused if not self.is_used(parameter)]
+        bucket.receive()
+        for parameter in unused:
+            parameter.grad = None
+
+    def receive_all(self) -> None:
+        for bucket in reversed(dict.fromkeys(bucket for bucket, _ in reversed(self.order))):  # as they arrive
+            self.receive(bucket)
+
+    def _send_next(self) -> None:
+        bucket, leg = self.order[self._turn]
+        bucket.send(self.transport, leg)
+        self._turn += 1
 
 
-def connect(module: nn.Module, options: EngineConfig) -> tuple[Transport, Transport]:
-    """Return the two transports that sum by torch's all-reduce."""
-    if sums_within_nodes(options.ranks_per_node, options.transport):
-        node = Node(options)
-        outside = TorchTransport(options, node.first_ranks)
-        transport = node.transport(outside if node.is_first else None)
-    else:
-        transport = TorchTransport(options)
-    return transport, TorchTransport(options) if options.cross_barrier else transport
+def in_memory_order(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """Return a gradient's elements in the order in which its parameter stores them, as a view if possible."""
+    if gradient.stride() != _strides(parameter):
+        gradient = gradient.new_empty_strided(parameter.shape, _strides(parameter)).copy_(gradient)
+    return gradient.detach().as_strided([gradient.numel()], [1])
+
+
+def _strides(parameter: Tensor) -> tuple[int, ...]:
+    """Return the strides that autograd gives its gradient: its own, unless they leave gaps or overlap."""
+    if parameter.is_contiguous():
+        return parameter.stride()
+    return torch.empty_like(parameter, device="meta").stride()
+
+
+def _one_after_another(lengths: Iterable[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)])))
+
+
+def _memory_of(tensor: Tensor | None) -> int:
+    assert tensor is not None
+    return tensor.untyped_storage().data_ptr()

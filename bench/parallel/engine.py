@@ -82,6 +82,9 @@ class EngineConfig:
     sharding: Sharding = Sharding()
     cross_barrier: bool = False  # steps may overlap, if that saves time
     always_cross: bool = False  # and also if it saves none
+    # The loop has tried the model and the optimizer beforehand, and itself tells the barrier of its steps.
+    # Only in a user's script is it False, and the wrapper must then look out for itself.
+    is_supervised: bool = True
 
     # The network.
     timeout: timedelta = COLLECTIVE_TIMEOUT  # of a wait for another rank
@@ -100,10 +103,25 @@ class EngineConfig:
     def world_size(self) -> int:
         return sum(self.ranks_per_node)
 
+    def why_crossing_is_futile(self, on_gpu: bool) -> str | None:
+        """Return why crossing the barrier would gain nothing in this layout, if it would not."""
+        if self.world_size == 1:
+            return "one rank has no exchange to hide"
+        if not (self.has_network or on_gpu):
+            return "without a network, the exchange takes the same cores as the passes"
+        return None
+
     @property
     def cuts(self) -> Cuts:
         nodes = len(self.ranks_per_node)
         return Cuts(self.bucket_mb, self.has_network, nodes, self.link_bytes_per_second, self.link_delay)
+
+
+def is_ordered(reduction: str, compression: str, unasked: bool) -> bool:
+    """Return whether sums are in rank order with these values of the keys, if `auto` means so `unasked`."""
+    if reduction == "auto":
+        return unasked and compression == "none"
+    return reduction == "ordered"
 
 
 class Spans(NamedTuple):

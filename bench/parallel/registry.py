@@ -9,15 +9,17 @@ from torch import nn
 from bench.config.factories import Factory, factory_of
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of, plural
-from bench.parallel import bucketed, custom, ddp, deepspeed, fsdp
+from bench.parallel import custom, ddp, deepspeed, fsdp
 from bench.parallel.allreduce import AllReduceEngine
 from bench.parallel.byteps import source, transport, wrappers
 from bench.parallel.byteps.builder import Build
 from bench.parallel.byteps.runtime import Runtime
-from bench.parallel.crossing.late_updates import crossable
-from bench.parallel.engine import EngineFactory, Sharding
+from bench.parallel.engine import EngineFactory, Sharding, is_ordered
 from bench.parallel.exact import exactly
 from bench.parallel.serial import SerialEngine
+from bench.parallel.transport import sums_within_nodes
+from bench.parallel.wrapper.driven import WrappedEngine
+from bench.parallel.wrapper.passes import connect_by_torch
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Backend:
     can_order: bool = False  # it can add in rank order
     orders_over: tuple[str, ...] = ()  # the transports over which it does so unasked
     can_compress: bool = True
+    slices: bool = False  # its ordered sums leave each rank a slice first, which is enough for the norm
     takes_sparse: bool = False  # gradients
     takes_unused: bool = True  # it lets ranks use different parameters
     zeros_for_unused: bool = False  # it updates a parameter that no rank used as if its gradient were zero
@@ -55,9 +58,7 @@ class Backend:
 
     def is_ordered(self, reduction: str, compression: str, transport: str) -> bool:
         """Return whether it adds in rank order, with these values of the keys."""
-        if reduction == "auto":
-            return compression == "none" and transport in self.orders_over
-        return reduction == "ordered"
+        return is_ordered(reduction, compression, unasked=transport in self.orders_over)
 
 
 def _byteps_wrapper(engine: EngineFactory) -> Backend:
@@ -78,8 +79,9 @@ BACKENDS = {
     ),
     "allreduce": Backend(exactly(AllReduceEngine), overlaps=False, can_order=True, takes_sparse=True),
     "bucketed": Backend(
-        exactly(crossable(bucketed.connect)),
-        sums_within_nodes=bucketed.sums_within_nodes,
+        exactly(partial(WrappedEngine, connect_by_torch)),
+        sums_within_nodes=sums_within_nodes,
+        slices=True,
         can_cross_barrier=True,
         can_order=True,
         takes_sparse=True,
@@ -91,7 +93,7 @@ BACKENDS = {
         ddp.PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
     ),
     "byteps": Backend(
-        exactly(crossable(transport.connect)),
+        exactly(partial(WrappedEngine, transport.connect)),
         Runtime(tuned=True),
         traffic=transport.traffic,
         can_cross_barrier=True,

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bench.harness.spec import TrainSpec
 from bench.parallel.barrier import Barrier
@@ -16,6 +17,7 @@ from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory, Settin
 from bench.parallel.gradients import fill_missing_gradients, trainable
 from bench.probe.private.autograd import unseen_writes
 from bench.system.collectives import new_group
+from bench.system.patching import around
 from bench.system.tensors import narrowed, tensors_among
 from bench.system.tensors.updates import total_norm
 
@@ -188,14 +190,13 @@ class EarlyLayer(FaultyEngine):
         for layer in self.module.modules():
             if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
                 nn.Module.register_forward_pre_hook(layer, self._hurry)
-        optimizer, step = self.real.optimizer, self.real.optimizer.step
 
-        def unseen_by_autograd() -> Any:
+        # Each bucket's update steps a copy of the optimizer, which has its class.
+        @around(type(self.real.optimizer).step, "__wrapped__")
+        def _(step: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
             updated = tuple(parameter for group in optimizer.param_groups for parameter in group["params"])
             with unseen_writes(updated):
-                return step()
-
-        vars(optimizer)["step"] = unseen_by_autograd
+                return step(optimizer)
 
     def step(self, settings: Sequence[Settings], clip: float | None) -> None:
         self.real.step(settings, clip)

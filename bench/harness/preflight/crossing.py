@@ -3,9 +3,8 @@
 Each weight is made NaN until its guard is reached, so a use that no guard sees spoils the gradient.
 """
 
-import threading
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from bench.errors import format_error
 from bench.harness.preflight.child import in_trial
 from bench.harness.spec import TrainSpec
 from bench.parallel.crossing import guards
+from bench.parallel.crossing.aside import run_aside
 from bench.parallel.gradients import trainable
 from bench.probe.private.compiler import frames_compiled
 from bench.probe.private.optimizers import step_hooks
@@ -27,7 +27,7 @@ class _Passes(NamedTuple):
 
     results: list[int | None]  # fingerprints of the losses and gradients
     is_finite: bool
-    places: set[object]  # the threads and streams in which weights were first used
+    streams: set[object]  # in which weights were first used
 
 
 def obstacle_in_model(spec: TrainSpec, gpu: str | None) -> str | None:
@@ -48,7 +48,7 @@ def _obstacle_in_update(spec: TrainSpec) -> str | None:
             return f"{name} is not a plain nn.Parameter"
     optimizer = spec.recipe.build_optimizer(model)
     if step_hooks(optimizer):
-        return "the optimizer has hooks, which would run for each bucket"
+        return "the optimizer has hooks, which may read the whole gradient or the new weights"
     try:
         optimizer.step()
     except Exception as error:
@@ -64,29 +64,26 @@ def _obstacle_in_passes(spec: TrainSpec) -> str | None:
     try:
         guarded = _passes(spec, is_guarded=True)
     except Exception as error:  # as autograd does, if a weight that it has saved is restored only later
-        return (
-            "the model reads a weight unseen, or where no update can run, as inside torch.func "
-            f"({format_error(error)})"
-        )
-    if len(guarded.places) > 1:
-        return "the model uses its weights in threads or CUDA streams of its own"
+        return f"the model reads a weight unseen ({format_error(error)})"
+    if len(guarded.streams) > 1:
+        return "the model uses its weights in CUDA streams of its own"
     if plain.is_finite and not guarded.is_finite:
-        return "the model reads a weight unseen, as through a view, TorchScript or a kernel of its own"
+        return "the model reads a weight unseen, as through a view or TorchScript"
     # A model that does not repeat its own bits has none to keep.
     if guarded.results == plain.results or _passes(spec, is_guarded=False).results != plain.results:
         return None
-    return "torch computes this model otherwise while weights are awaited, as it does attention in eval()"
+    return "torch computes this model otherwise while weights are awaited"
 
 
 def _passes(spec: TrainSpec, is_guarded: bool) -> _Passes:
     model = _build_model(spec)
     device = spec.workload.device
-    places: set[object] = {(threading.get_ident(), device.stream())}
+    stream: Any = device.stream()
+    streams = {stream}
 
-    @torch.no_grad()
-    def restore(parameter: Tensor, weight: Tensor) -> None:
-        places.add((threading.get_ident(), device.stream()))
-        parameter.copy_(weight)
+    def restore(weight: Tensor, parameter: Tensor) -> None:
+        streams.add(device.stream())
+        run_aside(lambda: parameter.detach().copy_(weight), stream)
 
     results: list[int | None] = []
     is_finite = True
@@ -96,7 +93,7 @@ def _passes(spec: TrainSpec, is_guarded: bool) -> _Passes:
             for parameter in parameters:
                 weight = parameter.detach().to("cpu", copy=True)
                 parameter.detach().fill_(torch.nan)
-                guards.guard([parameter], partial(restore, parameter, weight))
+                guards.guard([parameter], partial(restore, weight), guards.owners_in(model))
         loss = spec.workload.forward(model, batch)
         guards.use(parameters)
         loss.backward()
@@ -104,4 +101,4 @@ def _passes(spec: TrainSpec, is_guarded: bool) -> _Passes:
         model.zero_grad()
         is_finite &= all(bool(tensor.to_dense().isfinite().all()) for tensor in tensors)
         results += fingerprints(tensors)
-    return _Passes(results, is_finite, places)
+    return _Passes(results, is_finite, streams)

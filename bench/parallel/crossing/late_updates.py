@@ -1,127 +1,235 @@
-"""The engine of `bucketed` and `byteps`, which can leave a step's update to the next forward pass.
+"""Puts off the work on each bucket until something needs its result.
 
-In a step that crosses the barrier, `finish_gradients` only starts the exchange, and `step` only puts a guard
-on each parameter. A bucket is then received and updated by the thread of the next forward pass, when that
-first uses one of the bucket's parameters. So there is nothing to lock, and on a GPU the update is in the
-stream that needs it.
+In a step that crosses the barrier, the backward pass ends when the exchange has only been started. What the
+loop then does to a gradient is noted for its bucket, in order: clipping, the optimizer's update, `zero_grad`.
+The bucket is settled when a guard stops a reader, usually the next forward pass: it is received, and what was
+noted is done.
+
+Settling never communicates, since an exchange that has been started finishes by itself. So the ranks need not
+agree on when they settle, and one of them may log, test or save while the others go on.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bench.parallel.barrier import Barrier
-from bench.parallel.bucketed import Bucket, BucketedEngine, Connect
+from bench.parallel.bucketed import Bucket, BucketedExchange
 from bench.parallel.crossing import guards
-from bench.parallel.crossing.order import Backward
-from bench.parallel.engine import Engine, EngineConfig, OptimizerFactory
-from bench.system.collectives import all_gather_object
-from bench.system.tensors.updates import restricted
+from bench.parallel.crossing.aside import run_aside
+from bench.parallel.crossing.norms import SlicedNorms
+from bench.parallel.crossing.planning import Planner
+from bench.parallel.crossing.promises import Promise
+from bench.parallel.engine import EngineConfig
+from bench.parallel.transport import SlicedTransport
+from bench.probe.private.optimizers import clips_or_clears, silent_copy, step_unannounced
+from bench.system.tensors import mapped
 
 
-class CrossingEngine(BucketedEngine):
-    """It is the `Crossing` of its own barrier."""
+class LateUpdates:
+    """It is the `Crossing` of its barrier, the keeper of the guarded gradients, and their `Promiser`."""
 
-    def __init__(
-        self, connect: Connect, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
-    ) -> None:
-        super().__init__(connect, module, make_optimizer, options)
+    def __init__(self, module: nn.Module, exchange: BucketedExchange, options: EngineConfig) -> None:
         self.barrier = Barrier(self, options.always_cross)
-        self._device = options.device
-        self._names = {parameter: name for name, parameter in self._trainable.items()}
-        # All ranks wait for the buckets in this order, whichever they use, since a wait may be collective.
-        self._by_need = self.buckets[::-1]
-        self._late: list[Bucket] = []  # those that still await their update
-        self._seconds_per_byte = 0.0
-        # When the last backward pass began, filled each bucket and ended, and when its exchange did.
-        self._marks: dict[Bucket | str, Any] = {}
-        for block in map(module.get_submodule, options.blocks):  # no guard works in compiled code
-            nn.Module.register_forward_pre_hook(block, lambda block, _: guards.use(block.parameters()))
+        self.planner = Planner(exchange, options.device)
+        self.norms: SlicedNorms | None = None
+        if isinstance(exchange.transport, SlicedTransport):
+            self.norms = SlicedNorms(exchange.transport, exchange.express)
+        self.owners = guards.owners_in(module)
+        self.waits: Counter[str] = Counter()  # why steps waited before their next forward pass, by how often
+        self._exchange = exchange
+        self._names: Mapping[Tensor, str] = {p: name for name, p in module.named_parameters()}
+        self._stream: torch.cuda.Stream | None = None  # the one in which the loop makes its updates
+        # The buckets that are not settled, each with what has been noted for it.
+        self._due: dict[Bucket, list[Callable[[], object]]] = {}
+        # Of their parameters: those whose gradients are to be changed, and those that are to lose them.
+        self._changed: set[Tensor] = set()
+        self._dropped: set[Tensor] = set()
+        self._stepped: list[Optimizer] = []  # whose updates are among what is noted
+        self._clippable: set[Tensor] = set()  # the parameters whose norms come from `norms`, until their step
+        self._clips = False
+        self._has_waited = True  # in this step, or else its next forward pass has begun
 
-    def backward(self, loss: Tensor) -> None:
-        self.barrier.finish_updates()  # the pass needs the buckets back
-        self._marks = {}
-        self._mark("start")
-        super().backward(loss)
-
-    def _exchange(self) -> None:
-        self.barrier.finish_updates()  # on a rank that had no pass
-        self._mark("end")
-        if self.barrier.is_crossed:
-            self._send_the_rest()
-        else:
-            super()._exchange()
-        self._mark("exchanged")
+    @property
+    def has_updates_due(self) -> bool:
+        return bool(self._stepped and self._due)
 
     def plan(self) -> float:
-        passes = list(filter(None, all_gather_object(self._last_pass(), tuple[Backward, float] | None)))
-        if not self.barrier.is_crossed:  # the rank that waited least was not waiting for another
-            backward, exposed = min(passes, key=lambda found: found[1])
-            self._seconds_per_byte = backward.seconds_per_byte(exposed)
-        slowest: Backward = max((backward for backward, _ in passes), key=lambda backward: backward.seconds)
-        self.order = [self.buckets[n] for n, _ in slowest.schedule(self._seconds_per_byte)]
-        self._by_need = [self.buckets[n] for n in slowest.by_need()]
-        return slowest.saving(self._seconds_per_byte)
+        return self.planner.plan(not self.barrier.is_crossed, self._clips)
+
+    def after_sending(self, obstacle: str | None) -> None:
+        """End a backward pass that has started the whole exchange. It waits unless the step can cross."""
+        buckets = self._exchange.buckets
+        parameters = self._exchange.bucket_of.keys()
+        if not buckets:  # all gradients are sparse
+            return
+        if self.norms:
+            self.norms.add(buckets)
+            self.norms.forget()
+            if self.planner.in_two_legs:
+                self.norms.share(buckets)
+            self._clippable = set(parameters)
+            guards.guard_gradients(parameters, self)
+        if self.barrier.is_crossed and obstacle:
+            self.waits[obstacle] += 1
+        if self.barrier.is_crossed and not obstacle:
+            device = buckets[0].flat.device
+            self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+            self._due = {bucket: [] for bucket in reversed(buckets)}  # in the order of a forward pass
+            self._has_waited = False
+            guards.guard_gradients(parameters, self)
+            held = [parameter for bucket in buckets for parameter in bucket.held]
+            self.settle(held, "the loop keeps the gradient of {name} from one step to the next")
+        else:
+            self._exchange.receive_all()
+
+    def before_forward(self) -> None:
+        """Note that from now on a wait is the forward pass's own, which crossing is meant to have."""
+        self._has_waited = True
+
+    def unsettled(self) -> list[Tensor]:
+        return [parameter for bucket in self._due for parameter in bucket.parameters]
+
+    def settle(self, parameters: Iterable[Tensor], reason: str) -> None:
+        """Wait for these parameters' buckets, and do what was noted. `reason` may have a `{name}`."""
+        for parameter in parameters:
+            bucket = self._exchange.bucket_of.get(parameter)
+            if bucket in self._due:
+                if not self._has_waited:
+                    self._has_waited = True
+                    self.waits[reason.replace("{name}", self._names[parameter])] += 1
+                run_aside(partial(self._settle, bucket), self._stream)
+
+    def finish(self, reason: str) -> None:
+        """Settle all buckets."""
+        self.settle([bucket.parameters[0] for bucket in self._due], reason)
+        while self._stepped:
+            guards.release_state(self._stepped.pop())
 
     def make_late_updates(self) -> None:
-        if self._late:
-            self._update_up_to(self._late[-1])
+        self.finish("the loop makes another backward pass before the next forward pass")
 
-    def _update(self, clip: float | None) -> None:
-        if not self.barrier.is_crossed:
-            super()._update(clip)
-            return
-        if clip is not None:
-            raise ValueError("Clipping needs the whole gradient. Begin the step with needs_update=True.")
-        self.zero_grad()
+    def release(self) -> None:
+        """Settle all buckets, and leave the parameters plain."""
+        self.barrier.finish_updates()
+        self.make_late_updates()
+        self._stop_clipping(list(self._clippable))
+
+    def defer_step(self, optimizer: Optimizer) -> Optimizer:
+        """Note the updates of the unsettled parameters, and return an optimizer of all the others."""
+        if optimizer in self._stepped:
+            self.finish("the loop steps an optimizer twice")
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._stop_clipping(held)
+        homes = {p: self._exchange.bucket_of[p] for p in held if self._is_due(p)}
+        if not homes:
+            return optimizer
+        # A scheduler changes the settings next, so they are copied.
+        groups: dict[Bucket | None, list[dict[str, Any]]] = {bucket: [] for bucket in (None, *homes.values())}
+        for group in optimizer.param_groups:
+            settings = mapped(torch.clone, {key: value for key, value in group.items() if key != "params"})
+            for of_bucket in groups.values():
+                of_bucket.append(settings | {"params": []})
+            for parameter in group["params"]:
+                groups[homes.get(parameter)][-1]["params"].append(parameter)
+        for bucket in dict.fromkeys(homes.values()):
+            self._due[bucket].append(partial(step_unannounced, silent_copy(optimizer, groups[bucket])))
+        at_once = silent_copy(optimizer, groups[None])
+        self._changed.update(homes)  # an optimizer may write to a gradient
+        guards.guard(homes, self._before_use, self.owners)
+        guards.guard_state(optimizer, partial(self.finish, "the loop reads the optimizer's state"))
+        self._stepped.append(optimizer)
         self.barrier.has_late_updates = True
-        self._late = list(self._by_need)
-        for bucket in self._late:
-            guards.guard(bucket.parameters, partial(self._update_up_to, bucket))
+        return at_once
 
-    def _update_up_to(self, wanted: Bucket) -> None:
-        # As the optimizer would run between steps, whatever the forward pass has switched on.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.name, enabled=False):
-            while wanted in self._late:
-                self._update_bucket(self._late.pop(0))
-
-    def _update_bucket(self, bucket: Bucket) -> None:
-        guards.release(bucket.parameters)
-        with self.barrier.listener.waiting():
-            bucket.receive()
-            self._drop_unused_in(bucket)
-        with self.barrier.listener.updating({self._names[p]: p.grad for p in bucket.parameters}):
-            with restricted(self.optimizer, bucket.parameters):
-                self.optimizer.step()
-            for parameter in bucket.parameters:
-                parameter.grad = None
-
-    def _on_full(self, bucket: Bucket) -> None:
-        self._mark(bucket)
-
-    def _mark(self, moment: Bucket | str) -> None:
-        self._marks[moment] = self._device.mark()
-
-    def _last_pass(self) -> tuple[Backward, float] | None:
-        """Return the last backward pass's timing and how long the exchange outlasted it, if there was one."""
-        marks, self._marks = self._marks, {}
-        if "start" not in marks:
+    def get_gradient(self, parameter: Tensor, caller: FrameType) -> Tensor | None:
+        if parameter in self._dropped:
             return None
-        times = dict(zip(marks, self._device.seconds(list(marks.values())), strict=True))
-        start, end = times["start"], times["end"]
-        ready = [times.get(bucket, end) - start for bucket in self.buckets]
-        chunks = [bucket.chunk_bytes for bucket in self.buckets]
-        return Backward(chunks, ready, end - start), times["exchanged"] - end
+        if not clips_or_clears(caller):
+            return self.real_gradient(parameter)
+        if self._is_due(parameter):
+            is_present = self._exchange.is_used(parameter)
+        else:
+            is_present = guards.gradient_of(parameter) is not None
+        return Promise.of(parameter, self) if is_present else None
+
+    def set_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None and self._is_due(parameter):
+            self._dropped.add(parameter)
+            self._note(parameter, partial(guards.give_gradient, parameter, None))
+        else:
+            self.settle([parameter], "the loop replaces the gradient of {name}")
+            guards.give_gradient(parameter, gradient)
+
+    def real_gradient(self, parameter: Tensor) -> Tensor | None:
+        self.settle(
+            [parameter], "the loop reads the gradient of {name}, as a log or a scaler does"
+        )
+        return guards.gradient_of(parameter)
+
+    def change_gradient(self, parameter: Tensor, change: Callable[[Tensor], object]) -> None:
+        def apply() -> None:
+            gradient = guards.gradient_of(parameter)
+            assert gradient is not None, "there is no promise of a gradient that is None"
+            change(gradient)
+
+        if self._is_due(parameter):
+            self._note(parameter, apply)
+        else:
+            apply()
+
+    def norm_of(self, parameter: Tensor) -> Tensor:
+        norms = self.norms if parameter in self._clippable else None
+        self._clips |= norms is not None
+        if norms and self._is_due(parameter) and parameter not in self._changed and norms.are_shared:
+            return norms.as_sent(parameter)
+        if self.norms:
+            self.settle([parameter], "the loop clips otherwise than in its first steps, or twice")
+        else:
+            self.settle([parameter], "clipping needs the whole gradient, unless bucketed sums in rank order")
+        gradient = guards.gradient_of(parameter)
+        assert gradient is not None, "there is no promise of a gradient that is None"
+        return norms.as_it_is(parameter, gradient) if norms else torch.linalg.vector_norm(gradient)
+
+    def _is_due(self, parameter: Tensor) -> bool:
+        return self._exchange.bucket_of.get(parameter) in self._due
+
+    def _note(self, parameter: Tensor, work: Callable[[], object]) -> None:
+        self._changed.add(parameter)
+        self._due[self._exchange.bucket_of[parameter]].append(work)
+
+    def _stop_clipping(self, parameters: Collection[Tensor]) -> None:
+        self._clippable.difference_update(parameters)
+        guards.release_gradients(p for p in parameters if p in self._names and not self._is_due(p))
+
+    def _before_use(self, parameter: Tensor) -> None:
+        self.settle([parameter], "the loop reads {name} before the next forward pass")
+
+    def _settle(self, bucket: Bucket) -> None:
+        noted = self._due.get(bucket)
+        if noted is None:  # another thread has been quicker
+            return
+        listener = self.barrier.listener
+        if bucket.is_sent:
+            with listener.waiting():
+                self._exchange.receive(bucket)
+        with listener.updating({self._names[p]: p.grad for p in bucket.parameters}):
+            for work in _taken_from(noted):
+                work()
+        del self._due[bucket]
+        self._changed.difference_update(bucket.parameters)
+        self._dropped.difference_update(bucket.parameters)
+        guards.release(bucket.parameters)
+        guards.release_gradients(p for p in bucket.parameters if p not in self._clippable)
 
 
-def crossable(connect: Connect) -> Callable[..., Engine]:
-    """Return what makes a bucketed engine: one that can cross, if the options allow it."""
-
-    def make(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Engine:
-        kind = CrossingEngine if options.cross_barrier else BucketedEngine
-        return kind(connect, module, make_optimizer, options)
-
-    return make
+def _taken_from(noted: list[Callable[[], object]]) -> Iterator[Callable[[], object]]:
+    """Yield and remove each piece of work, so that after an error none is done twice."""
+    while noted:
+        yield noted.pop(0)

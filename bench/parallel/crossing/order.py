@@ -7,8 +7,26 @@ backward pass in reverse, so it first needs the bucket that was ready last.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 _FORWARD_OVER_BACKWARD = 0.5
+
+
+class Leg(Enum):
+    """How much of a chunk's sum is started at once."""
+
+    WHOLE = auto()
+    REDUCE = auto()  # the first half, which leaves each rank the mean of its slice
+    SHARE = auto()  # the second, which brings it the others'
+
+
+class Sent(NamedTuple):
+    """One leg of a bucket's next chunk."""
+
+    bucket: int
+    leg: Leg
+    arrival: float
 
 
 @dataclass(frozen=True)
@@ -18,6 +36,8 @@ class Backward:
     chunks: Sequence[Sequence[int]]  # for each bucket, the bytes of each
     ready: Sequence[float]  # when each bucket was full
     seconds: float
+    # The loop clips, so no update can be made until all first legs have arrived. They then go first.
+    in_two_legs: bool = False
 
     def seconds_per_byte(self, exposed: float) -> float:
         """Return the wire's pace, if it took the buckets in turn and was done that long after the pass."""
@@ -29,24 +49,30 @@ class Backward:
         """Return the buckets in the order in which the next forward pass will use them."""
         return sorted(range(len(self.ready)), key=lambda bucket: (self.ready[bucket], bucket), reverse=True)
 
-    def schedule(self, seconds_per_byte: float) -> list[tuple[int, float]]:
-        """Return each chunk's bucket and arrival, if the wire always takes the most urgent ready chunk."""
-        waiting = {bucket: list(self.chunks[bucket]) for bucket in self.by_need()}
+    def schedule(self, seconds_per_byte: float) -> list[Sent]:
+        """Return all that is sent, if the wire always takes the most urgent chunk that is ready."""
+        by_urgency = [(bucket, Leg.WHOLE) for bucket in self.by_need()]
+        if self.in_two_legs:
+            seconds_per_byte /= 2
+            by_urgency = [(bucket, Leg.REDUCE) for bucket in reversed(self.by_need())]
+            by_urgency += [(bucket, Leg.SHARE) for bucket in self.by_need()]
+        waiting = {(bucket, leg): list(self.chunks[bucket]) for bucket, leg in by_urgency}
         now = 0.0
         sent = []
         while waiting:
-            now = max(now, min(self.ready[bucket] for bucket in waiting))
-            bucket = next(bucket for bucket in waiting if self.ready[bucket] <= now)
-            now += waiting[bucket].pop(0) * seconds_per_byte
-            sent.append((bucket, now))
-            if not waiting[bucket]:
-                del waiting[bucket]
+            now = max(now, min(self.ready[bucket] for bucket, _ in waiting))
+            turn = next((bucket, leg) for bucket, leg in waiting if self.ready[bucket] <= now)
+            now += waiting[turn].pop(0) * seconds_per_byte
+            sent.append(Sent(*turn, now))
+            if not waiting[turn]:
+                del waiting[turn]
         return sent
 
     def saving(self, seconds_per_byte: float) -> float:
         """Return the share of a step with the barrier that crossing it saves."""
-        arrivals = dict(self.schedule(seconds_per_byte))
+        schedule = self.schedule(seconds_per_byte)
         needed = [self.seconds + _FORWARD_OVER_BACKWARD * (self.seconds - ready) for ready in self.ready]
-        stall = max(0, *(arrival - needed[bucket] for bucket, arrival in arrivals.items()))
-        exposed = max(0, max(arrivals.values()) - self.seconds)
+        delays = (s.arrival - (self.seconds if s.leg == Leg.REDUCE else needed[s.bucket]) for s in schedule)
+        stall = max(0, *delays)
+        exposed = max(0, schedule[-1].arrival - self.seconds)
         return (exposed - stall) / ((1 + _FORWARD_OVER_BACKWARD) * self.seconds + exposed)

@@ -53,3 +53,8 @@ def is_engine_running() -> bool:
 def unseen_writes(tensors: tuple[torch.Tensor, ...]) -> AbstractContextManager[None]:
     """Return a context in which autograd does not notice that these tensors are changed in place."""
     return torch.autograd._unsafe_preserve_version_counter(tensors)
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Have the backward pass that this thread is in end with a call. A pass that raises only drops it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

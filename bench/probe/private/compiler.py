@@ -1,7 +1,9 @@
 """The compiler's and the exporter's entry points and settings. Importing those is slow, so it is put off."""
 
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -34,3 +36,28 @@ def frames_compiled() -> int:
     from torch._dynamo.utils import counters
 
     return counters["frames"]["total"]
+
+
+def has_compiled() -> bool:
+    """Return whether the process may hold compiled code, whole graphs included."""
+    converter = sys.modules.get("torch._dynamo.convert_frame")
+    return converter is not None and converter.FRAME_COUNTER > 0
+
+
+@contextmanager
+def as_if_not_compiling() -> Iterator[None]:
+    """Hide that another thread is in the compiler or the exporter. Optimizers would then round otherwise."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = False
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Have the compiler call this before it looks at a function, until `torch.compiler.reset` is called."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)

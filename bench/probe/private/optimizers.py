@@ -1,9 +1,12 @@
 """What torch's optimizers do not say in public."""
 
+import importlib
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 from torch.optim import Optimizer
 
@@ -35,3 +38,37 @@ def is_zero_redundancy(optimizer: Any) -> bool:
     """
     is_one = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
     return is_one and not optimizer._overlap_with_ddp
+
+
+def hooks_before_step(optimizer: Optimizer) -> dict[int, Callable[..., Any]]:
+    """Return the very table of the optimizer's own pre-hooks, each by its handle's id."""
+    return optimizer._optimizer_step_pre_hooks
+
+
+def silent_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    """Return an optimizer with these groups and the other's very state, but without its hooks."""
+    other = object.__new__(type(optimizer))
+    vars(other).update(vars(optimizer), param_groups=groups)
+    vars(other).pop("step", None)  # a scheduler's wrapper, which steps the original
+    other._optimizer_step_pre_hooks = OrderedDict()
+    other._optimizer_step_post_hooks = OrderedDict()
+    return other
+
+
+def step_unannounced(optimizer: Optimizer) -> None:
+    """Step without the hooks that torch runs for all optimizers."""
+    cast(Any, type(optimizer).step).__wrapped__(optimizer)
+
+
+def treat_as_parameter(kind: type) -> None:
+    """Let optimizers choose for a subclass the kernels that they choose for `nn.Parameter`."""
+    torch_optimizer = importlib.import_module("torch.optim.optimizer")
+    torch_optimizer._foreach_supported_types.append(kind)
+
+
+def clips_or_clears(caller: FrameType) -> bool:
+    """Return whether this is torch's own code for clipping gradients, or one of its two `zero_grad`."""
+    module = caller.f_globals.get("__name__")
+    if module in ("torch.optim.optimizer", "torch.nn.modules.module"):
+        return caller.f_code.co_name == "zero_grad"
+    return module == "torch.nn.utils.clip_grad"

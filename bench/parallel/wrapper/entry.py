@@ -1,0 +1,226 @@
+"""`bench.parallelize` itself: what it refuses, and the options that it chooses."""
+
+import numbers
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from bench.config.schema import Config, keys
+from bench.errors import BadInput, did_you_mean, listed, near, not_one_of
+from bench.parallel.crossing import guards
+from bench.parallel.crossing.obstacles import lasting_obstacles
+from bench.parallel.engine import EngineConfig, is_ordered
+from bench.parallel.job import join
+from bench.parallel.wrapper.model import Parallelized
+from bench.parallel.wrapper.passes import Connect, connect_by_torch
+from bench.probe.private.distributed import IGNORED_BY_DDP
+from bench.probe.private.fsdp import is_managed
+from bench.system.collectives import all_gather_object, using_group
+from bench.system.processes import at_exit, is_ending_with_error
+from bench.system.tensors import is_dense
+
+Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+_DEFAULTS = {"bucket_mb": None, "cross_barrier": "auto", "compression": "none", "reduction": "auto"}
+_OF_BYTEPS = {"colocate": True, "archive": None}
+_CHOICES = {
+    "compression": ("none", "fp16"),
+    "reduction": ("auto", "native", "ordered"),
+    "colocate": (True, False),
+}
+_OF_DDP = (
+    *("device_ids", "output_device", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
+    "broadcast_buffers",
+)
+_wrappers: weakref.WeakSet[Parallelized] = weakref.WeakSet()
+
+
+def parallelize(
+    model: nn.Module, optimizer: Optimizers, backend: str = "bucketed", **settings: Any
+) -> tuple[Parallelized, Optimizers]:
+    """Return the model in a wrapper that takes DDP's place, and the very optimizer, or list of them.
+
+    All ranks must call it, with the model on its device. They then start from rank 0's weights, and each
+    backward pass outside `no_sync()` gives them the mean gradient. `backend` is "bucketed" or "byteps", and
+    `settings` are `bucket_mb`, `cross_barrier`, `compression` and `reduction`, and for BytePS `colocate` and
+    `archive`. docs/parallelize.md explains them.
+    """
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    settings = _validated(backend, settings)
+    _refuse_unfit(model, optimizers)
+    _retire_earlier_wrappers(model)
+    device = next(model.parameters()).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    job = join(device)
+    with using_group(job.group):
+        _refuse_unlike_ranks(model, {"backend": backend, **settings, "archive": None})
+        options, why_barrier = _options(job.options, model, optimizers, settings)
+        connect: Connect = connect_by_torch
+        if backend == "byteps":
+            # Only now, since these bring the builder with them.
+            from bench.parallel.byteps import transport
+            from bench.parallel.byteps.serving import serve_byteps
+
+            served = serve_byteps(job, settings["colocate"], settings["archive"])
+            options, connect = replace(options, server_hosts=served.server_hosts), transport.connect
+        wrapper = Parallelized(model, optimizers, connect, options)
+    assert wrapper.passes
+    wrapper.passes.barrier.why_kept = why_barrier
+    _wrappers.add(wrapper)
+    _close_at_exit(wrapper)
+    return wrapper, optimizer
+
+
+def _validated(backend: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Return all settings, or refuse one that is unknown or has a wrong value."""
+    if backend not in ("bucketed", "byteps"):
+        raise not_one_of("backend", backend, ["bucketed", "byteps"])
+    defaults: dict[str, Any] = _DEFAULTS | _OF_BYTEPS if backend == "byteps" else _DEFAULTS
+    rules = {name.removeprefix("backend."): found for name, found, _ in keys(Config())}
+    for name, value in given.items():
+        if name in _OF_DDP:
+            raise BadInput(f"bench.parallelize needs no {name}. Leave it out.")
+        if name not in defaults:
+            guess = did_you_mean(near(name, defaults))
+            raise BadInput(f'backend="{backend}" has no setting {name}.{guess} It has {listed(defaults)}.')
+        choices = _CHOICES.get(name, rules[name].choices)
+        # The types are compared too, since 1 == True.
+        if choices and not any(value == choice and type(value) is type(choice) for choice in choices):
+            raise BadInput(f"{name}={value!r} is not available. Use one of: {', '.join(map(repr, choices))}.")
+    settings = defaults | given
+    size, least, most = settings["bucket_mb"], rules["bucket_mb"].least or 0, rules["bucket_mb"].most or 0
+    if size is not None and not (isinstance(size, numbers.Real) and least <= float(size) <= most):
+        raise BadInput(f"bucket_mb={size!r} is not available. Use a number from {least} to {most}, or None.")
+    if settings["reduction"] == "ordered" and settings["compression"] != "none":
+        raise BadInput('compression="fp16" does not go with reduction="ordered". Leave one out.')
+    return settings
+
+
+def _refuse_unfit(model: object, optimizers: Sequence[Any]) -> None:
+    if not isinstance(model, nn.Module):
+        raise BadInput(
+            f"bench.parallelize takes an nn.Module first, not a {type(model).__name__}. Call it once for "
+            "each model, or put them into an nn.ModuleDict."
+        )
+    reason = next(_flaws(model), None)
+    if reason:
+        raise BadInput(f"bench.parallelize cannot take this model: {reason}.")
+    own = set(model.parameters())
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise BadInput(
+                f"bench.parallelize takes an optimizer or a list of them second, not a "
+                f"{type(optimizer).__name__}. Make the optimizer first, from the plain model's parameters."
+            )
+        if own.isdisjoint(parameter for group in optimizer.param_groups for parameter in group["params"]):
+            raise BadInput(
+                f"The optimizer {type(optimizer).__name__} holds none of the model's parameters. Make it "
+                "from this model, after that has been moved to its device."
+            )
+
+
+def _flaws(model: nn.Module) -> Iterator[str]:
+    """Yield what a model has that cannot be replicated, each with its fix."""
+    for path, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel | nn.DataParallel) or is_managed(module):
+            yield f"{path or 'it'} is already a {type(module).__name__}. Give the plain model"
+    if getattr(model, IGNORED_BY_DDP, None):
+        yield "it has tensors that DDP is told to ignore. Keep them outside the model, or keep DDP"
+    parameters = dict(model.named_parameters())
+    for name, tensor in (parameters | dict(model.named_buffers())).items():
+        if is_lazy(tensor):
+            yield f"{name} is lazy. Run one forward pass first, and then make the optimizer"
+    for name, parameter in parameters.items():
+        if hasattr(parameter, "placements"):
+            yield f"{name} is a DTensor, of which each rank has only a part. Give the plain model"
+        if parameter.requires_grad and not is_dense(parameter):
+            yield f"{name} is a sparse parameter. Keep it dense; its gradient may be sparse"
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        yield "it has nothing to train. Use it as it is"
+    devices = {str(parameter.device) for parameter in parameters.values()}
+    if len(devices) > 1:
+        yield f"it lies on {listed(sorted(devices))}. Move all of it to one device"
+
+
+def _retire_earlier_wrappers(model: nn.Module) -> None:
+    """Take the model over from any wrapper that it, or a part of it, has had."""
+    own = set(model.parameters())
+    for wrapper in list(_wrappers):
+        if wrapper.passes and not own.isdisjoint(wrapper.passes.names):
+            if wrapper.module not in model.modules() and model not in wrapper.module.modules():
+                raise BadInput(
+                    "This model shares parameters with another that has been parallelized. Put both into one "
+                    "nn.ModuleDict, and parallelize that."
+                )
+            wrapper.retire()
+
+
+def _refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any]) -> None:
+    """Refuse, on all ranks, a model or a setting in which two differ. Their exchanges would not pair up."""
+    lines = [f"{name}={value!r}" for name, value in settings.items()]
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        layout = "" if not is_dense(tensor) or tensor.is_contiguous() else f" with strides {tensor.stride()}"
+        kind = "trainable" if tensor.requires_grad else "fixed"
+        lines.append(f"{name}, a {kind} {tensor.dtype} of shape {list(tensor.shape)}{layout}")
+    first, *others = all_gather_object([*lines, "nothing more"])
+    for rank, other in enumerate(others, 1):
+        for ours, theirs in zip(first, other, strict=False):
+            if ours != theirs:
+                raise BadInput(
+                    f"Rank 0 has {ours} where rank {rank} has {theirs}. Give bench.parallelize the same "
+                    "model and settings on all ranks."
+                )
+
+
+def _options(
+    of_job: EngineConfig, model: nn.Module, optimizers: Sequence[Optimizer], settings: dict[str, Any]
+) -> tuple[EngineConfig, str | None]:
+    """Return the wrapper's options, with the reason why no step will cross the barrier if none will."""
+    choice = settings["cross_barrier"]
+    reason = next(lasting_obstacles(dict(model.named_parameters()), optimizers), None)
+    if choice is True and reason:
+        raise BadInput(f'cross_barrier=True cannot be kept: {reason}. Use "auto", or change that.')
+    if choice is False:
+        reason = "cross_barrier=False"
+    elif choice == "auto":
+        reason = of_job.why_crossing_is_futile(on_gpu=of_job.device.name == "cuda") or reason
+    options = replace(
+        of_job,
+        is_supervised=False,
+        find_unused=True,
+        ordered=is_ordered(settings["reduction"], settings["compression"], of_job.transport == "gloo"),
+        half_precision=settings["compression"] == "fp16",
+        bucket_mb=settings["bucket_mb"],
+        cross_barrier=reason is None,
+        always_cross=choice is True,
+    )
+    return options, reason
+
+
+def _close_at_exit(wrapper: Parallelized) -> None:
+    """Keep the process until its part in the last exchange is done, since the other ranks need that."""
+    assert wrapper.passes
+    alive = weakref.ref(wrapper.passes)
+    transport = wrapper.passes.exchange.transport
+
+    def close() -> None:
+        if not is_ending_with_error():
+            passes = alive()
+            if passes:
+                passes.finish()
+            transport.close()
+
+    at_exit(close)
+
+
+# A forked process, such as a loader's worker, would have the guards but not the exchange behind them.
+os.register_at_fork(before=guards.use_all)

@@ -1,0 +1,109 @@
+"""The model that `bench.parallelize` returns."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from bench.errors import BadInput, RunFailure
+from bench.parallel.engine import EngineConfig
+from bench.parallel.wrapper.passes import Connect, Passes
+from bench.parallel.wrapper.stepping import StepHook
+from bench.probe.private.compiler import uncompiled
+from bench.probe.private.optimizers import takes_step_hooks
+from bench.records import CrossBarrier
+from bench.system.tensors import tensors_in
+
+
+class Parallelized(DistributedDataParallel):
+    """Takes DDP's place around `module`, with its `no_sync()` and the same names in the state dict.
+
+    It is a subclass so that scripts and libraries which ask `isinstance` still unwrap it. It has none of
+    DDP's machinery. A copy of it, as for an average of the weights, computes but does not train.
+    """
+
+    def __init__(
+        self, module: nn.Module, optimizers: Sequence[Optimizer], connect: Connect, options: EngineConfig
+    ) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        self.training = module.training
+        self.process_group: Any = dist.group.WORLD
+        self.device_ids = None
+        self.passes: Passes | None = Passes(module, connect, options)
+        self._step_hooks = [StepHook(each, self.passes) for each in optimizers if takes_step_hooks(each)]
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        self._before_forward()
+        output = self.module(*inputs, **named)
+        self._after_forward(output)
+        return output
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """DDP's switch, which `no_sync()` turns off and some scripts set themselves."""
+        return self.passes.should_exchange if self.passes else False
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, is_required: bool) -> None:
+        if self.passes:
+            self.passes.should_exchange = bool(is_required)
+
+    @property
+    def cross_barrier(self) -> CrossBarrier:
+        """How many of this rank's steps have crossed the barrier, and why the others waited if most did."""
+        if not self.passes:
+            return CrossBarrier(False, 0, "this model does not train")
+        watch = self.passes.watch
+        return watch.report() if watch else CrossBarrier(False, 0, self.passes.barrier.why_kept)
+
+    def retire(self) -> None:
+        """Finish what is under way, and let go of the model and the optimizers."""
+        if self.passes:
+            self.passes.unhook()
+        while self._step_hooks:
+            self._step_hooks.pop().handle.remove()
+        self.passes = None
+
+    def join(self, *_: Any, **__: Any) -> NoReturn:
+        raise BadInput(
+            "bench.parallelize has no join(): all ranks must make equally many steps. Give them equally many "
+            "batches, as DistributedSampler does."
+        )
+
+    join_hook = join
+
+    def register_comm_hook(self, *_: Any, **__: Any) -> NoReturn:
+        raise BadInput(
+            'bench.parallelize takes no communication hook. Pass compression="fp16" to it, or keep DDP.'
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"passes": None, "_step_hooks": [], "process_group": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+
+    @uncompiled
+    def _before_forward(self) -> None:
+        if self.passes:
+            self.passes.before_forward(self.module.training)
+
+    @uncompiled
+    def _after_forward(self, output: Any) -> None:
+        if self.passes:
+            self.passes.follow(output)
+            return
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None and any(p.requires_grad for p in self.parameters()):
+                tensor.register_hook(_refuse_training)
+
+
+def _refuse_training(_: object) -> None:
+    raise RunFailure(
+        "This is a copy of a parallelized model, or one that has been parallelized again, so its gradients "
+        "would not be averaged. Give its .module to bench.parallelize, and train what that returns."
+    )
