@@ -105,7 +105,7 @@ def _contract(parser: Parser, arguments: list[str]) -> Exit:
 
 
 def _doctor(parser: Parser, arguments: list[str]) -> Exit:
-    """Check this machine; --build also builds BytePS."""
+    """Check this machine; --build also builds BytePS, or Horovod with backend=horovod."""
     parser.add_argument("--build", action="store_true")
     options = parser.parse_run(arguments)
     config = _request(options).resolved().config

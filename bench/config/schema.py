@@ -55,7 +55,10 @@ class BackendConfig:
     name: str = ""
     compression: str = key("none", "send gradients in 16 bits", choices=("none", "fp16", "bf16"))
     bucket_mb: float | None = key(
-        None, "MiB in a bucket: up to 4 for bucketed and byteps, else 25", least=1e-6, most=2000
+        None,
+        "MiB in a bucket: up to 4 for bucketed and byteps, 128 for horovod, else 25",
+        least=1e-6,
+        most=2000,
     )
     cross_barrier: Any = key(
         "auto",
@@ -69,7 +72,9 @@ class BackendConfig:
     release: str = key(
         "0.2.5.post15", "of BytePS; the other one sums", choices=("0.2.5.post15", "0.2.5.post1")
     )
-    archive: str | None = key(None, "a local copy of BytePS's source release", text=True, incidental=True)
+    archive: str | None = key(
+        None, "a local copy of BytePS's or Horovod's release", text=True, incidental=True
+    )
     factory: str | None = key(None, "custom: your backend's class, as module:Class")
     hook: str | None = key(None, "custom: or your DDP communication hook, as module:function")
     args: Any = key(None, "the class's further arguments, or the hook's state")

@@ -82,7 +82,7 @@ def prepare(
 
     # Lay out the hosts and their links.
     paces = pace_changes(config, plan.total_steps, len(placement.machines))
-    servers = tuple(server_hosts(config)) if backend.runtime else ()
+    servers = tuple(server_hosts(config)) if backend.has_servers else ()
     hosts = host_names(config, servers)
     links = links_of(config, hosts)
     changes = link_changes(config, len(hosts), plan.total_steps)

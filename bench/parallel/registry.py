@@ -16,7 +16,10 @@ from bench.parallel.byteps.builder import Build
 from bench.parallel.byteps.runtime import Runtime
 from bench.parallel.engine import EngineFactory, Sharding, is_ordered
 from bench.parallel.exact import exactly
+from bench.parallel.horovod.engine import HorovodEngine
+from bench.parallel.horovod.runtime import HorovodRuntime
 from bench.parallel.serial import SerialEngine
+from bench.parallel.services import BackendRuntime
 from bench.parallel.transport import sums_within_nodes
 from bench.parallel.wrapper.driven import WrappedEngine
 from bench.parallel.wrapper.passes import connect_by_torch
@@ -27,7 +30,7 @@ class Backend:
     """A backend's engine, and all that must be known of it before it runs."""
 
     engine: EngineFactory
-    runtime: Runtime | None = None  # BytePS's build, servers and variables
+    runtime: BackendRuntime | None = None  # its library's build, processes and variables
     factory: Factory | None = None  # the user's code
     sharding: Sharding = Sharding()
     load: Callable[[str], object] = lambda device: None  # imports its library, for that type of device
@@ -37,6 +40,7 @@ class Backend:
     sends_for_each_rank: bool = False  # over the node's link, without first summing within the node
     # Whether only one rank of each node joins the ring, with that layout and transport.
     sums_within_nodes: Callable[[Sequence[int], str], bool] = lambda ranks_per_node, transport: False
+    negotiates: bool = False  # its ranks keep telling each other which gradients are ready
     single_process: bool = False
     wraps_ddp: bool = False
     overlaps: bool = True  # it sends a gradient as soon as the backward pass has given it
@@ -55,6 +59,10 @@ class Backend:
     zeros_for_unused: bool = False  # it updates a parameter that no rank used as if its gradient were zero
     # What a model has that the library cannot take, each as words that follow "it".
     obstacles: Callable[[nn.Module, Sharding], Iterable[str]] = lambda model, sharding: ()
+
+    @property
+    def has_servers(self) -> bool:
+        return isinstance(self.runtime, Runtime)
 
     def is_ordered(self, reduction: str, compression: str, transport: str) -> bool:
         """Return whether it adds in rank order, with these values of the keys."""
@@ -103,6 +111,7 @@ BACKENDS = {
     ),
     "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),
     "byteps_ddp": replace(_byteps_wrapper(wrappers.DdpWrapper), always_broadcasts=True),
+    "horovod": Backend(HorovodEngine, HorovodRuntime(), negotiates=True, can_sum=False),
     "zero": Backend(ddp.make_zero_engine, wraps_ddp=True, can_order=True),
     "fsdp": Backend(
         fsdp.FsdpEngine,
@@ -139,8 +148,10 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
         backend = _wrapper_on_gpus(config, backend, gpus)
     if config.backend.release == source.SUMMING_RELEASE.version:
         backend = _with_summing_release(config, backend)
-    if backend.runtime:
+    if isinstance(backend.runtime, Runtime):
         backend = replace(backend, runtime=replace(backend.runtime, archive=config.backend.archive))
+    if isinstance(backend.runtime, HorovodRuntime):
+        backend = replace(backend, runtime=_horovod_runtime(config, gpus))
     return backend
 
 
@@ -209,10 +220,19 @@ def _wrapper_on_gpus(config: Config, wrapper: Backend, gpus: Sequence[str]) -> B
     return replace(wrapper, runtime=runtime, traffic=len, sends_for_each_rank=False)
 
 
+def _horovod_runtime(config: Config, gpus: Sequence[str]) -> HorovodRuntime:
+    """Refuse what our build of Horovod cannot do, which has neither CUDA nor MPI."""
+    if gpus or config.device == "cuda":
+        raise Inapplicable("backend=horovod is built for CPU tensors only. Use device=cpu, or backend=ddp.")
+    if config.transport not in ("auto", "gloo"):
+        raise Inapplicable(f"backend=horovod cannot use transport={config.transport}. Use transport=gloo.")
+    return HorovodRuntime(config.backend.bucket_mb, config.backend.archive)
+
+
 def _with_summing_release(config: Config, backend: Backend) -> Backend:
     """Give one of BytePS's wrappers the older release, whose "average" is the sum."""
     runtime, chosen = backend.runtime, f"backend.release={config.backend.release}"
-    if not runtime or runtime.tuned:
+    if not isinstance(runtime, Runtime) or runtime.tuned:
         raise BadInput(f"{chosen} is for BytePS's own wrappers. Use backend=byteps_ddp or byteps_optimizer.")
     accumulates = config.samples_per_step > config.batch_size * config.world_size
     if config.backend.name == "byteps_ddp" and accumulates:

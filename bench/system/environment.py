@@ -28,6 +28,8 @@ _SETTINGS = re.compile(
     r"|BYTEPS_(PARTITION_BYTES|SCHEDULING_CREDIT|KEY_HASH_FN|ENABLE_ASYNC|ENABLE_MIXED_MODE|MIXED_MODE_BOUND"
     r"|DIRECT|FORCE_DISTRIBUTED|LOCAL_SIZE|OMP_THREAD_PER_GPU|ZMQ_NTHREADS|NCCL_GROUP_SIZE|THREADPOOL_SIZE"
     r"|SERVER_(ENGINE_THREAD|ENGINE_BLOCKING|ENABLE_SCHEDULE))"
+    r"|HOROVOD_(FUSION_THRESHOLD|CYCLE_TIME|CACHE_CAPACITY|THREAD_AFFINITY|AUTOTUNE(_WARMUP_SAMPLES"
+    r"|_STEPS_PER_SAMPLE|_BAYES_OPT_MAX_SAMPLES|_GAUSSIAN_PROCESS_NOISE)?)"
 )
 # The kernel counts CPU time in hundredths of a second, so a shorter span would give mostly noise.
 _LEAST_SECONDS = 0.25
@@ -58,7 +60,7 @@ def cpu_name(cpuinfo: str) -> str:
 
 
 def settings(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return those of the environment variables that tune NCCL, gloo or BytePS."""
+    """Return those of the environment variables that tune NCCL, gloo, BytePS or Horovod."""
     return {name: value for name, value in sorted(variables.items()) if _SETTINGS.fullmatch(name)}
 
 

@@ -1,0 +1,2 @@
+# Horovod's DistributedOptimizer.
+name: horovod
