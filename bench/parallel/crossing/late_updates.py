@@ -168,9 +168,7 @@ class LateUpdates:
             guards.give_gradient(parameter, gradient)
 
     def real_gradient(self, parameter: Tensor) -> Tensor | None:
-        self.settle(
-            [parameter], "the loop reads the gradient of {name}, as a log or a scaler does"
-        )
+        self.settle([parameter], "the loop reads the gradient of {name}, as a log or a scaler does")
         return guards.gradient_of(parameter)
 
     def change_gradient(self, parameter: Tensor, change: Callable[[Tensor], object]) -> None:

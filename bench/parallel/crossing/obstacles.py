@@ -93,7 +93,7 @@ class LoopWatch:
                 "bench.parallelize."
             )
         if parameter in self._rehearsing:
-            self._found = f"the model reads {self._names[parameter]} unseen, as TorchScript or a CUDA graph does"
+            self._found = f"the model reads {self._names[parameter]} unseen, as TorchScript does"
             self._rehearsing.discard(parameter)
             guards.release([parameter])
 
@@ -108,9 +108,7 @@ class LoopWatch:
         if due:
             before_compiling(guards.use_all)
         reachable = [p for p in parameters if p in due and _is_within_reach(p)]
-        reason = (
-            "something else refers to {name}, as a view, a state dict or a retained graph does"
-        )
+        reason = "something else refers to {name}, as a view, a state dict or a retained graph does"
         self._late.settle(reachable, reason)
 
     def _see_use(self, place: object, parameter: Tensor) -> None:

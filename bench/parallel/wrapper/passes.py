@@ -69,9 +69,7 @@ class Passes:
         self._sparse_exchange: SparseExchange | None = None
         self._hooks: dict[Tensor, tuple[RemovableHandle, RemovableHandle]] = {}
         self._usual_additions: dict[Tensor, int] = {}  # to each gradient in a pass, once it has a home
-        self._asked: bool | None = (
-            None  # whether the forward passes since the last backward pass want one
-        )
+        self._asked: bool | None = None  # whether the forward passes since the last backward pass want one
         # Of the backward pass that is under way. autograd holds its ending for as long as it runs.
         self._ending: Callable[[], object] = lambda: None
         self._is_exchanging = False

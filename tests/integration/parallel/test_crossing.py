@@ -16,7 +16,7 @@ from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
 from bench.parallel.bucketed import Bucket
-from bench.parallel.crossing.late_updates import CrossingEngine
+from bench.parallel.wrapper.driven import WrappedEngine
 from bench.report.summary import format_run
 from bench.system.patching import around
 
@@ -91,7 +91,7 @@ def test_the_weights_and_losses_are_those_with_the_barrier(train, line):
 def test_beyond_two_ranks_the_clock_changes_no_bit(train):
     line = f"backend=bucketed backend.bucket_mb=0.05 model=branchnet nodes=[2,1,1] {NETWORK} steps=8"
     kept, crossed = (train(f"{line} backend.cross_barrier={on}").record for on in ("false", "true"))
-    assert outcome(crossed) == ("equivalent", None, kept.weights_sha256)
+    assert outcome(crossed) == ("identical", None, kept.weights_sha256)
 
 
 def test_tests_and_checkpoints_see_whole_updates_and_only_steps_with_like_ends_are_timed(train):
@@ -145,8 +145,9 @@ def test_a_layer_that_runs_before_its_update_is_named(train, line, step, tensor)
     assert (finding.cause, finding.step, finding.rank, finding.tensor) == ("stale_weights", step, 0, tensor)
 
 
-def test_a_layer_that_runs_on_a_teachers_weights_is_not_early(train):
-    record = train(f"backend=bucketed {ours('Taught')} steps=6 {CROSSING}").record
+@pytest.mark.parametrize("name", first_of(["Taught", "SelfTaught", "Threaded", "Tangent"]))
+def test_a_teachers_weights_fused_attention_threads_and_torch_func_all_cross(train, name):
+    record = train(f"backend=bucketed {ours(name)} steps=6 {CROSSING}").record
     assert (record.verdict, record.cross_barrier.crossed) == ("identical", True)
 
 
@@ -164,7 +165,7 @@ def in_late_updates(first, change):
     def inject(spec):
         crossings = []
 
-        @around(CrossingEngine, "step")
+        @around(WrappedEngine, "step")
         def _(original, engine, *arguments):
             original(engine, *arguments)
             if engine.barrier.is_crossed:
@@ -200,7 +201,8 @@ def test_an_exchange_or_update_that_goes_wrong_in_the_next_step_is_found(train, 
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("clip=1", "clip=1.0 needs the whole gradient"),
+        ("clip=1 reduction=native", "clip=1.0 needs the whole gradient"),
+        ("clip=1 backend=byteps", "clip=1.0 needs the whole gradient"),
         ("lr_scaling=adascale", "lr_scaling=adascale needs"),
         ("autocast=float16", "autocast=float16 needs"),
         ("reduction=exact", "reduction=exact needs"),
@@ -211,15 +213,12 @@ def test_an_exchange_or_update_that_goes_wrong_in_the_next_step_is_found(train, 
         (ours("Viewing"), "reads a weight unseen"),
         ("optimizer=custom optimizer.factory=crossing:Foreach", "fails without a gradient"),
         ("optimizer=custom optimizer.factory=theirs:Lookahead check=none", "Lookahead needs"),
-        (ours("SelfTaught"), "computes this model otherwise"),
-        (ours("Threaded"), "in threads"),
-        (ours("Tangent"), "inside torch.func"),
         (ours("subclassed"), "2.matrix is not a plain"),
         exhaustive(ours("self_compiled"), "compiles itself"),
     ],
 )
 def test_where_crossing_is_not_valid_auto_keeps_the_barrier_and_true_is_refused(line, reason):
-    line = f"backend=bucketed {NETWORK} dry_run=true {line}"
+    line = f"{'' if 'backend=' in line else 'backend=bucketed'} {NETWORK} dry_run=true {line}"
     spec = prepare(compose(line.split()))
     assert not spec.engine_config.cross_barrier
     assert reason in spec.why_barrier

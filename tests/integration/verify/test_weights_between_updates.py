@@ -5,7 +5,7 @@ from meddling import ODD_STEP
 from support import exhaustive
 
 from bench.harness.faults.engines import FaultyEngine
-from bench.parallel.crossing.late_updates import CrossingEngine
+from bench.parallel.wrapper.driven import WrappedEngine
 from bench.system.patching import around
 
 WORK = "steps=9 batch_size=4 optimizer.momentum=0.9"
@@ -71,10 +71,10 @@ def test_a_change_is_found_while_steps_overlap(train):
     def inject(spec):
         steps = iter(range(2, 9))  # those that cross the barrier, and so only start their exchange
 
-        @around(CrossingEngine, "finish_gradients")
+        @around(WrappedEngine, "finish_gradients")
         def _(original, engine):
             if engine.barrier.is_crossed and next(steps) == ODD_STEP:
-                engine.buckets[-1].parameters[0].data.mul_(1.001)
+                engine.passes.exchange.buckets[-1].parameters[0].data.mul_(1.001)
             original(engine)
 
         return spec
