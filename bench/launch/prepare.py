@@ -216,6 +216,8 @@ def _obstacles(spec: RunSpec, gpu: str | None) -> Iterator[str]:
     for setting, is_set in need_all.items():
         if is_set:
             yield f"{setting} needs the whole gradient before any update"
+    if workload.architecture.sparse:
+        yield "sparse gradients are exchanged as the backward pass ends"
     if workload.architecture.writes_parameters:
         yield "the model writes to its parameters in the forward pass"
     if workload.is_external or recipe.optimizer_factory:

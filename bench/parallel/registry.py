@@ -198,6 +198,8 @@ def _sharding(config: Config) -> Sharding:
             raise Inapplicable(
                 f"backend.shard={ranks} does not divide {plural(world, 'rank')}. Use one of: {sizes}."
             )
+        if config.reduction == "ordered":
+            fsdp.refuse_another_order(config.ranks_per_node, ranks)
         return Sharding(3, ranks, scatters=True)
     if chosen.name == "deepspeed":
         deepspeed.require_installed()

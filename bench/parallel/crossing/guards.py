@@ -7,7 +7,7 @@ A guard costs nothing once it is gone, and other tensors nothing at all.
 """
 
 import sys
-from collections import UserDict
+from collections import UserDict, defaultdict
 from collections.abc import Callable, ItemsView, Iterable, Mapping, Sequence, ValuesView
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, SupportsIndex, cast
@@ -132,8 +132,12 @@ def guard_state(optimizer: Optimizer, before_use: Callable[[], object]) -> None:
 
 
 def release_state(optimizer: Optimizer) -> None:
-    if isinstance(optimizer.state, _GuardedState):  # unless the loop has replaced it
-        optimizer.state = optimizer.state.real
+    optimizer.state = state_of(optimizer)
+
+
+def state_of(optimizer: Optimizer) -> defaultdict[Tensor, Any]:
+    """Return the state that the optimizer really has, past any guard. The loop may have replaced it."""
+    return optimizer.state.real if isinstance(optimizer.state, _GuardedState) else optimizer.state
 
 
 def _set_class(parameter: Tensor) -> None:
@@ -209,7 +213,7 @@ class _GuardedTable(UserDict[str, Any]):
 class _GuardedState(UserDict[Tensor, Any]):
     """Stands for an optimizer's state."""
 
-    def __init__(self, real: Any, before_use: Callable[[], object]) -> None:
+    def __init__(self, real: defaultdict[Tensor, Any], before_use: Callable[[], object]) -> None:
         self.real = real
         self._before_use = before_use
 

@@ -1,6 +1,8 @@
 """The engine of `backend=bucketed` and `backend=byteps`: our own loop, on the wrapper that users get."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -44,6 +46,13 @@ class WrappedEngine(Engine):
 
     def close(self) -> None:
         self.passes.close()
+
+    def local_gradients(self) -> Mapping[str, Tensor | None]:
+        """Return the gradients as they are. To look at them must not end a step's crossing."""
+        return {name: guards.gradient_of(parameter) for name, parameter in self._trainable.items()}
+
+    def _states(self) -> dict[Tensor, Any]:
+        return guards.state_of(self.optimizer)
 
     def _update(self, clip: float | None) -> None:
         if clip is not None and self.rounds_norm_otherwise:
