@@ -11,15 +11,23 @@ which they start, so all ranks send in one agreed order, however their buckets f
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
 from bench.errors import RunFailure
-from bench.parallel.crossing.order import Leg
 from bench.parallel.engine import EngineConfig
 from bench.parallel.transport import Pending, Reducing, SlicedTransport, Transport
 from bench.probe.private.references import is_gradient_held, tensors_on_memory
+
+
+class Leg(Enum):
+    """How much of a chunk's sum is started at once."""
+
+    WHOLE = auto()
+    REDUCE = auto()  # the first half, which leaves each rank the mean of its slice
+    SHARE = auto()  # the second, which brings it the others'
 
 
 class Bucket:

@@ -114,7 +114,9 @@ class EngineConfig:
     @property
     def cuts(self) -> Cuts:
         nodes = len(self.ranks_per_node)
-        return Cuts(self.bucket_mb, self.has_network, nodes, self.link_bytes_per_second, self.link_delay)
+        return Cuts(
+            self.bucket_mb, self.has_network, nodes, self.link_bytes_per_second, self.link_delay, self.ordered
+        )
 
 
 def is_ordered(reduction: str, compression: str, unasked: bool) -> bool:

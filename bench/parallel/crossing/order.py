@@ -7,18 +7,11 @@ backward pass in reverse, so it first needs the bucket that was ready last.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
+from bench.parallel.bucketed import Leg
+
 _FORWARD_OVER_BACKWARD = 0.5
-
-
-class Leg(Enum):
-    """How much of a chunk's sum is started at once."""
-
-    WHOLE = auto()
-    REDUCE = auto()  # the first half, which leaves each rank the mean of its slice
-    SHARE = auto()  # the second, which brings it the others'
 
 
 class Sent(NamedTuple):

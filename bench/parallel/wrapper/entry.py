@@ -19,6 +19,7 @@ from bench.parallel.crossing import guards
 from bench.parallel.crossing.obstacles import lasting_obstacles
 from bench.parallel.engine import EngineConfig, is_ordered
 from bench.parallel.job import join
+from bench.parallel.transport import measure_link
 from bench.parallel.wrapper.model import Parallelized
 from bench.parallel.wrapper.passes import Connect, connect_by_torch
 from bench.probe.private.distributed import IGNORED_BY_DDP
@@ -203,7 +204,7 @@ def _options(
         cross_barrier=reason is None,
         always_cross=choice is True,
     )
-    return options, reason
+    return measure_link(options), reason
 
 
 def _close_at_exit(wrapper: Parallelized) -> None:

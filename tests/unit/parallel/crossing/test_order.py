@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.parallel.crossing.order import Backward, Leg
+from bench.parallel.bucketed import Leg
+from bench.parallel.crossing.order import Backward
 
 
 def test_the_wire_takes_the_most_urgent_chunk_that_is_ready():
