@@ -7,8 +7,10 @@ import os
 import pandas as pd
 import pytest
 from predicting import predict
-from support import lockstep, run_command
+from support import exhaustive, lockstep, run_command
 
+from bench.cli.predict import read_work
+from bench.predict.settings import PredictConfig
 from bench.records.timeline import Timeline
 
 
@@ -39,6 +41,18 @@ def test_a_recorded_run_gives_its_own_compute_and_is_validated_only_in_range(tra
     assert (table["step_ms"] * table["efficiency"]).tolist() == pytest.approx([1000 * compute] * 10)
     assert table["nodes"][~table["extrapolated"]].tolist() == [2, 4, 8]
     assert table["held_mb"].tolist() == pytest.approx([2 * 4 * 21_840 / 1e6] * 10)
+
+
+@pytest.mark.parametrize("backend", ["ddp", exhaustive("bucketed")])
+def test_the_bytes_of_sparse_gradients_are_those_that_a_run_sends(train, backend):
+    keys = ["model.factory=lookups:Recommender", "dataset.factory=lookups:clicks"]
+    line = f"model=custom dataset=custom backend={backend} nodes=3 batch_size=512 accumulate=2 steps=5"
+    run = train(" ".join([line, *keys]))
+    of_model = read_work(PredictConfig(speed=1, batch_size=512, accumulate=2), [], keys)
+    for work in (read_work(PredictConfig(), [run.folder], []), of_model):
+        # Three ranks send the dense gradient four times between them, and each its rows to two others.
+        predicted = 4 * work.profile.gradient_bytes + 3 * 2 * sum(work.profile.sparse_bytes(work.accumulate))
+        assert predicted == pytest.approx(run.record.basis.bytes_sent, rel=0.02)  # with gloo's headers
 
 
 def test_it_takes_a_factory_or_a_name_from_torchvision(tmp_path):
