@@ -31,6 +31,8 @@ _AT_ONCE = {"gloo": 2, "nccl": 1}
 # A sharded pass gathers, and scatters, the model in this many parts. The transformers that get sharded have
 # as many blocks or more.
 _BLOCKS = 12
+_ORDERED_AT_ONCE = 3  # the window of our ordered transport over gloo
+_MESSAGES_IN_A_HOP = 2  # of gloo's ring
 _FUSION_MB = 128  # Horovod's default
 
 
@@ -64,9 +66,6 @@ class LinkCosts:
     def __init__(self, cluster: Cluster, strategy: Strategy, constants: Constants) -> None:
         self.cluster, self.strategy, self.constants = cluster, strategy, constants
         self.uses_servers = strategy.backend.startswith("byteps")
-        self._sums_by_node = strategy.backend == "bucketed" or (
-            strategy.ordered and strategy.backend != "fsdp"
-        )
         share = constants.ring_share
         if self.uses_servers:
             share = constants.server_share if strategy.backend == "byteps" else constants.wrapper_share
@@ -106,11 +105,12 @@ class LinkCosts:
         Over gloo the owners are the nodes, and each leg is one round with half of a ring's bytes. Over NCCL
         every rank is an owner, so a node's ranks each send their own parts, and the means go round a ring.
         """
-        ring = self._ring(size)
-        if self.cluster.transport == "gloo":
-            leg = _Cost(ring.busy / 2, min(ring.delay, self._hop_seconds))
+        cluster = self.cluster
+        if cluster.transport == "gloo":
+            leg = self._to_each(size / cluster.nodes, senders=1)
             return leg, leg
-        return self._to_each(size / self.cluster.ranks), _Cost(ring.busy / 2, ring.delay / 2)
+        busy, delay = self._ring(size)
+        return self._to_each(size / cluster.ranks, cluster.ranks_per_node), _Cost(busy / 2, delay / 2)
 
     def sparse_gather(self, size: float) -> _Cost:
         """Time the exchange of a sparse gradient, of which every rank needs every other's `size` bytes.
@@ -125,7 +125,7 @@ class LinkCosts:
         else:
             # BytePS's servers have no part in it.
             direct = LinkCosts(cluster, Strategy("allreduce"), self.constants)
-            sizes, indices, values = (direct._to_each(part) for part in (0, 0, size))
+            sizes, indices, values = (direct._to_each(part, cluster.ranks_per_node) for part in (0, 0, size))
             cost = _Cost(sizes.busy + indices.busy + values.busy, sizes.delay + values.delay)
         within = (cluster.ranks_per_node - 1) * size / cluster.bytes_per_second_within
         return _Cost(max(cost.busy, within), cost.delay)
@@ -145,16 +145,16 @@ class LinkCosts:
         copies = min(levels, 1) if self.cluster.transport == "nccl" else levels
         return copies * size * self._per_byte + levels * self.cluster.latency
 
-    def _to_each(self, size: float) -> _Cost:
-        """Time a message of that size from every rank to every other."""
-        cluster = self.cluster
-        messages = cluster.ranks_per_node * (cluster.ranks - cluster.ranks_per_node)  # that leave a node
-        busy = messages * (size * self._per_byte + self._hop_bytes / cluster.bytes_per_second)
+    def _to_each(self, size: float, senders: int) -> _Cost:
+        """Time a message of that size from each of so many ranks on every node to each of the others."""
+        messages = senders**2 * (self.cluster.nodes - 1)  # that leave a node
+        headers = self._hop_bytes / _MESSAGES_IN_A_HOP
+        busy = messages * (size * self._per_byte + headers / self.cluster.bytes_per_second)
         return _Cost(busy, self._hop_seconds if messages else 0)
 
     def _ring(self, size: float) -> _Cost:
         cluster = self.cluster
-        sums_within_nodes = self._sums_by_node and cluster.transport == "gloo"
+        sums_within_nodes = self.strategy.backend == "bucketed" and cluster.transport == "gloo"
         members = [1 if sums_within_nodes else cluster.ranks_per_node] * cluster.nodes
         headers = self._hop_bytes * ring_hops(sum(members)) if cluster.nodes > 1 else 0
         busy = size * limits.ring(members) * self._per_byte + headers / cluster.bytes_per_second
@@ -229,8 +229,10 @@ def _at_once(link: LinkCosts) -> float:
     """Return how many of the backend's sums can be under way together."""
     if link.strategy.backend in ("allreduce", "horovod"):
         return 1
-    if link.uses_servers or (link.strategy.ordered and link.cluster.transport == "gloo"):
-        return math.inf  # their windows are wide enough to fill the link
+    if link.uses_servers:
+        return math.inf  # its window is as wide as the link needs
+    if link.strategy.ordered and link.cluster.transport == "gloo":
+        return _ORDERED_AT_ONCE
     return _AT_ONCE[link.cluster.transport]
 
 
@@ -264,7 +266,8 @@ def _buckets(profile: Profile, link: LinkCosts) -> Iterator[_Bucket]:
     if strategy.backend in CAN_CROSS:
         # These backends know the links only where they are emulated.
         rate = cluster.bytes_per_second if cluster.fabric == Fabric.EMULATED else None
-        cuts = Cuts(strategy.bucket_mb, cluster.nodes > 1, cluster.nodes, rate, cluster.latency / 2)
+        nodes, delay = cluster.nodes, cluster.latency / 2
+        cuts = Cuts(strategy.bucket_mb, nodes > 1, nodes, rate, delay, strategy.ordered)
         for gradients in cuts.into_buckets(profile.gradients):
             size = sum(gradient.nbytes for gradient in gradients)
             yield _Bucket(max(gradients).ready, size, min(g.needed for g in gradients), cuts.chunks_in(size))
