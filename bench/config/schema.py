@@ -216,9 +216,9 @@ class Config:
     )
     clip: float | None = key(None, "clip the mean gradient to this norm", least=1e-30)
     reduction: str = key(
-        "auto",
+        "native",
         "ordered gives serial's bits; exact, the same at any world size",
-        choices=("auto", "native", "ordered", "exact"),
+        choices=("native", "ordered", "unordered", "exact"),
     )
 
     # Gradient statistics, and the adaptive batch.

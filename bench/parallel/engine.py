@@ -120,8 +120,8 @@ class EngineConfig:
 
 
 def is_ordered(reduction: str, compression: str, unasked: bool) -> bool:
-    """Return whether sums are in rank order with these values of the keys, if `auto` means so `unasked`."""
-    if reduction == "auto":
+    """Return whether sums are in rank order with these keys, under a backend that may be so `unasked`."""
+    if reduction == "native":
         return unasked and compression == "none"
     return reduction == "ordered"
 

@@ -30,11 +30,11 @@ from bench.system.tensors import is_dense
 
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
 
-_DEFAULTS = {"bucket_mb": None, "cross_barrier": "auto", "compression": "none", "reduction": "auto"}
+_DEFAULTS = {"bucket_mb": None, "cross_barrier": "auto", "compression": "none", "reduction": "native"}
 _OF_BYTEPS = {"colocate": True, "archive": None}
 _CHOICES = {
     "compression": ("none", "fp16"),
-    "reduction": ("auto", "native", "ordered"),
+    "reduction": ("native", "ordered", "unordered"),
     "colocate": (True, False),
 }
 _OF_DDP = (

@@ -201,7 +201,7 @@ def test_an_exchange_or_update_that_goes_wrong_in_the_next_step_is_found(train, 
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("clip=1 reduction=native", "clip=1.0 needs the whole gradient"),
+        ("clip=1 reduction=unordered", "clip=1.0 needs the whole gradient"),
         ("clip=1 backend=byteps", "clip=1.0 needs the whole gradient"),
         ("lr_scaling=adascale", "lr_scaling=adascale needs"),
         ("autocast=float16", "autocast=float16 needs"),

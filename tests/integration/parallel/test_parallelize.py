@@ -94,7 +94,7 @@ def test_with_the_barrier_clipping_too_has_the_plain_bits_and_little_is_imported
     ("settings", "ranks"),
     [
         exhaustive({"backend": "byteps", **CROSSING}, 3),
-        exhaustive({"reduction": "native", **CROSSING}, 2),
+        exhaustive({"reduction": "unordered", **CROSSING}, 2),
         exhaustive({"cross_barrier": False}, 5),
     ],
 )
