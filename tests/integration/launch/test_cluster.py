@@ -17,8 +17,6 @@ import psutil
 import pytest
 import torch.distributed.run
 from support import (
-    BYTEPS,
-    DDP,
     LOSSLESS,
     LOSSY,
     ROOT,
@@ -120,7 +118,7 @@ def cluster(request, shared_network, tmp_path):
             ["allreduce", "fsdp"],
             [],
         ),  # spares the imports
-        exhaustive("-m bench", [4, 3], [*LOSSLESS, "zero", "fsdp", "deepspeed"], LOSSY),
+        exhaustive("-m bench", [4, 3], [*LOSSLESS, "horovod", "zero", "fsdp", "deepspeed"], LOSSY),
     ],
 )
 def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, program, layout, lossless, lossy):
@@ -156,7 +154,7 @@ def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, progr
     assert not list(cluster.folder(1).iterdir())
 
 
-@BYTEPS
+@pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps", exhaustive("horovod")])
 @NEW_NETWORK
 def test_neither_a_name_for_loopback_nor_a_bridge_as_first_card_misleads(cluster, train, backend):
     for host, address in enumerate(("127.0.1.1", "10.78.0.1")):
@@ -178,7 +176,7 @@ def test_neither_a_name_for_loopback_nor_a_bridge_as_first_card_misleads(cluster
     assert record.weights_sha256 == train(BRIEF).record.weights_sha256
 
 
-@DDP
+@pytest.mark.parametrize("backend", ["ddp", exhaustive("byteps"), exhaustive("horovod")])
 @NEW_NETWORK
 def test_interface_picks_the_card_that_carries_the_gradients(cluster, backend):
     cluster.both(f"backend={backend} model=payload model.mb=1 steps=4 interface=eth1")

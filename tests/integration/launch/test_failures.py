@@ -77,6 +77,7 @@ def endless(tmp_path):
         ("byteps", "launcher", SIGKILL, "running"),
         exhaustive("ddp", "rank1", SIGKILL, "failed"),
         exhaustive("byteps", "rank1", SIGKILL, "failed"),
+        exhaustive("horovod", "rank1", SIGKILL, "failed"),
         ("byteps", "server0", SIGKILL, "failed"),
         exhaustive("byteps", "scheduler", SIGKILL, "failed"),
     ],
@@ -87,7 +88,7 @@ def test_a_stopped_run_keeps_its_record_and_leaves_nothing(endless, tmp_path, ba
     family = launcher.children(recursive=True)
     listening = [c.laddr.ip for p in (launcher, *family) for c in p.net_connections() if c.status == "LISTEN"]
     assert set(listening) == {"127.0.0.1"}
-    assert len(family) == {"ddp": 4, "byteps": 6}[backend]
+    assert len(family) == {"ddp": 4, "byteps": 6, "horovod": 4}[backend]
     named_children(run.pid).get(victim, launcher).send_signal(stop)
     until(lambda: run.exitcode is not None and all(map(is_gone, family)))
     record = records.read_record(tmp_path / "out")
@@ -125,12 +126,13 @@ def test_the_next_launcher_removes_a_killed_ones_shared_memory_and_spares_a_live
     assert not (tmp_path / "live").exists()
 
 
-@BYTEPS
+@pytest.mark.parametrize("backend", [exhaustive("ddp"), "byteps", exhaustive("horovod")])
 def test_the_rank_that_raised_is_named_and_not_its_victims(train, backend):
     before = set(psutil.Process().children(recursive=True))
     run = train(f"backend={backend} nodes=3", inject=when_rank_reaches(1, 4, lambda: 1 / 0))
     assert (run.record.status, run.record.verdict, run.record.exit_status) == ("failed", "unchecked", 1)
     assert run.record.error.startswith("rank1 failed: ZeroDivisionError")
+    assert "Also" not in run.record.error
     assert "Traceback" in (run.folder / "logs/rank1.log").read_text()
     assert records.read_record(run.folder) == run.record
     assert set(psutil.Process().children(recursive=True)) == before
