@@ -20,7 +20,7 @@ def try_sparse(trial: Trial, model: nn.Module) -> None:
         raise Inapplicable(
             f"{has_sparse}, which backend={config.backend.name} cannot send. Use sparse=False, or {able}."
         )
-    no_norm = "needs its norm, which torch cannot take"
+    no_norm = "takes the norms of dense ones only"
     reasons = {
         "reduction=exact sums only dense ones": config.reduction == "exact",
         f"backend.compression={config.backend.compression} shortens only dense ones": (

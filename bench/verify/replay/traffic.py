@@ -24,6 +24,7 @@ from bench.verify.bounds import Reduction
 _TCP_INFO = struct.Struct("=144xI52xQQ")
 # A generous allowance for the headers that a ring sends with one tensor, for each pair of ranks.
 _HEADER_BYTES = 600
+_SPARSE_MESSAGES = 3  # of a sparse gradient: its size, its indices and its values
 # Our backends' first steps also set up keys and buckets, and PowerSGD does not compress them.
 _STEPS_OF_SETTING_UP = 2
 
@@ -85,7 +86,8 @@ class TrafficMeter:
         """`is_users` says that the backend is the user's, and so nothing is known of it."""
         self._spec = spec
         sparse = spec.workload.architecture.sparse
-        self._sizes = [0 if name in sparse else p.numel() for name, p in named_trainable(model).items()]
+        self._sizes = [p.numel() for name, p in named_trainable(model).items() if name not in sparse]
+        self._sizes += [0] * _SPARSE_MESSAGES * len(sparse)  # for their headers; their rows are counted apart
         self._rows = _SparseMessages()
         self._buffers = buffer_bytes(model)
         # A pass gathers all weights forward, and the blocks' again backward.
