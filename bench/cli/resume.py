@@ -27,6 +27,7 @@ _LAYOUT = {
     *("backend", "backend.bucket_mb", "backend.colocate", "backend.shard", "backend.stage", "transport"),
     *("nodes", "nproc_per_node", "gpus", "servers", "launcher", "link", "link_delay", "link_changes"),
 }
+_ORDERED_UNASKED = ("serial", "bucketed", "byteps")  # which they were not in earlier releases
 
 
 def write_sweep(folder: Path, request: Request) -> None:
@@ -78,6 +79,12 @@ def request_to_replay(typed: Request, folder: Path) -> Request:
         config, for_secrets = with_secrets(stored, [variant.config])
         config = _with_typed(config, variant.config, typed.given - for_secrets)
         config = with_overrides(config, _incidental(variant.config, typed.given))
+        if (
+            record.predates_order
+            and "reduction" not in typed.given
+            and config.backend.name == stored.backend.name
+        ):
+            config = _with_earlier_sums(config)
         variants.append(replace(variant, config=config))
     return replace(typed, variants=variants).resolved()
 
@@ -93,7 +100,7 @@ def _saved_run(folder: Path, typed: Request, changes: Fields) -> Request:
         raise BadInput(f"resume={folder} holds one run, not a sweep. Give resume={folder} alone.")
     after = _with_typed(before, typed.config, typed.given - for_secrets)
     _refuse_another_model(before, after)
-    return Request(Kind.RUN, [Variant(after)])
+    return Request(Kind.RUN, [Variant(_with_earlier_sums(after) if record.predates_order else after)])
 
 
 def _saved_sweep(folder: Path, typed: Request, allocation: Allocation | None) -> Request:
@@ -114,12 +121,21 @@ def _saved_sweep(folder: Path, typed: Request, allocation: Allocation | None) ->
     repeats_command = given - INCIDENTAL - for_secrets
     if repeats_command and not _work_of(saved, given) <= _work_of(typed.resolved(allocation), given):
         raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
+    begun = (records.read_record(run.parent) for run in folder.glob(f"*/{records.RECORD}"))
+    if any(record.predates_order for record in begun):
+        return replace(saved, variants=[replace(v, config=_with_earlier_sums(v.config)) for v in variants])
     return saved
+
+
+def _with_earlier_sums(config: Config) -> Config:
+    """Return the config that adds as this one did in an earlier release, and so ends in the same bits."""
+    has_changed = config.reduction == "native" and config.backend.name in _ORDERED_UNASKED
+    return replace(config, reduction="unordered") if has_changed and config.world_size > 2 else config
 
 
 def _work_of(request: Request, given: frozenset[str]) -> set[str]:
     """Return what identifies each of a request's runs."""
-    # The command that started an earlier release's sweep must resume it, though these defaults have changed.
+    # The command that started an earlier release's sweep must resume it, though it runs with other values.
     untyped = dict.fromkeys(sorted({"loss.weighting", "reduction"} - given))
     return {json.dumps(identity_fields(anonymize(to_fields(config))) | untyped) for config in request.configs}
 

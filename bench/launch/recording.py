@@ -114,6 +114,11 @@ def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
             "BytePS's server adds in order of arrival, so the weights differ by rounding from launch to "
             f"launch. With {fix}{without} they repeat."
         )
+    if spec.backend.negotiates and config.world_size > 2 and not spec.workload.timeline:
+        yield (
+            "Horovod fuses whichever gradients are ready, which changes the order of its sums. So the "
+            "weights differ by rounding from launch to launch."
+        )
     for key in ("pin_memory", "tf32"):
         if getattr(config, key) and not placement.gpus:
             yield f"{key}=true had no effect: it needs a GPU."

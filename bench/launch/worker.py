@@ -127,6 +127,7 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
         # At rank 2 torch uses Gram-Schmidt, which loses orthogonality on a gradient of rank 1.
         projects=backend.error_feedback and config.backend.powersgd_rank != 2,
         traffic=backend.traffic(config.ranks_per_node),
+        negotiates=backend.negotiates,
         over_tcp=spec.placement.transport == "gloo",
         may_overflow=config.autocast == "float16",
         sharding=spec.sharding,

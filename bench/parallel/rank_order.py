@@ -2,7 +2,7 @@
 
 A floating-point sum of three terms depends on their order. The reference adds each node's ranks in rank order
 and then the nodes' sums in node order, since a backend can do so while each gradient crosses a node's link
-only once. Under `reduction=native` it adds all ranks in one row, which is what older records rest on.
+only once. Under `reduction=unordered` it adds all ranks in one row, as earlier releases always did.
 """
 
 from collections.abc import Sequence
@@ -22,4 +22,4 @@ def summed_together(ranks_per_node: Sequence[int], by_node: bool = True) -> tupl
 
 def reference_order(ranks_per_node: Sequence[int], reduction: str) -> tuple[int, ...]:
     """Return the groups in which `serial` adds, with that value of the key `reduction`."""
-    return summed_together(ranks_per_node, by_node=reduction != "native")
+    return summed_together(ranks_per_node, by_node=reduction != "unordered")

@@ -24,7 +24,7 @@ class SerialEngine(Engine):
     def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
         super().__init__(module, options)
         self.optimizer = make_optimizer(module)
-        self._sum = _SumOverRanks(options)
+        self._sum = _StepSum(options)
         # Each rank starts from the same buffers, and the step leaves rank 0's, as a broadcast would.
         self._buffers_at_start: Buffers | None = None
         self._buffers_of_rank_0: Buffers | None = None
@@ -47,7 +47,7 @@ class SerialEngine(Engine):
             parameter.grad = mean
         if self._buffers_of_rank_0 is not None:
             self._buffers_of_rank_0.restore(self._module)
-        self._sum = _SumOverRanks(self._options)
+        self._sum = _StepSum(self._options)
         self._buffers_at_start = self._buffers_of_rank_0 = None
 
     def _next_rank(self, buffers_at_start: Buffers) -> None:
@@ -61,7 +61,7 @@ class SerialEngine(Engine):
         buffers_at_start.restore(self._module)
 
 
-class _SumOverRanks:
+class _StepSum:
     """One step's gradients, which it is given rank by rank and adds up in their own memory."""
 
     def __init__(self, options: EngineConfig) -> None:

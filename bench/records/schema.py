@@ -298,6 +298,11 @@ class Record:
         return self.status in (Status.OK, Status.DIVERGED)
 
     @property
+    def predates_order(self) -> bool:
+        """Whether it is the run of a release in which `reduction=native` was what `unordered` is now."""
+        return not self.script and "ordered" not in self.environment
+
+    @property
     def agrees(self) -> bool:
         """Whether it was checked, and nothing was found."""
         return self.verdict not in (Verdict.DIFFERENT, Verdict.UNCHECKED)

@@ -96,17 +96,8 @@ def _pair_up(left: Sequence[Repeats], right: Sequence[Repeats]) -> tuple[list[Pa
     """Return the pairs, and a line for each config that has no counterpart."""
     keys = {key for side in (left, right) for key in varying_keys([variant.first.fields for variant in side])}
     entries = [(name, variant) for name, side in (("A", left), ("B", right)) for variant in side]
-    # `reduction=auto` has replaced `native` as the default, so they pair unless a side has both.
-    has_both = any({"auto", "native"} <= {v.first["reduction"] for v in side} for side in (left, right))
-
-    def values(entry: tuple[str, Repeats]) -> str:
-        fields = entry[1].first.fields
-        if fields["reduction"] == "native" and not has_both:
-            fields = fields | {"reduction": "auto"}
-        return repr([fields.get(key) for key in keys])
-
     pairs, unpaired = [], []
-    for group in group_by(entries, values):
+    for group in group_by(entries, lambda entry: repr([entry[1].first.fields.get(key) for key in keys])):
         names, variants = zip(*group, strict=True)
         if names == ("A", "B"):
             pairs.append((variants[0], variants[1]))
@@ -211,10 +202,9 @@ def _doubt(a: Run, b: Run, runs: Sequence[Run]) -> str:
         return f"unknown: the weights differ, and a {STEPS} cannot be read"
     if gap:
         return gap
-    # An earlier version's `reduction=native` is today's `auto`, wherever both add in one order.
-    names, code = ("label", "reduction"), ("commit", "lockstep")
-    is_alike = a.reference == b.reference and a.key_without(*names, *code) == b.key_without(*names, *code)
-    if verdicts == {Verdict.IDENTICAL} and is_alike and a.key_without(*names) != b.key_without(*names):
+    code = ("commit", "lockstep", "backend.ordered")
+    is_alike = a.reference == b.reference and a.key_without("label", *code) == b.key_without("label", *code)
+    if verdicts == {Verdict.IDENTICAL} and is_alike and a.key_without("label") != b.key_without("label"):
         return "unknown: each is identical to its reference and only the code differs, but so do the weights"
     if conflicts(runs):
         return "unknown: the config is the same and each run is identical, but the weights differ"

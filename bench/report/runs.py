@@ -134,8 +134,10 @@ class Run:
     @property
     def reference(self) -> tuple[int, ...] | None:
         """Return the groups of ranks in which its reference adds, or None if its sums are exact."""
-        reduction = self["reduction"]
-        return None if reduction == "exact" else reference_order(self.config.ranks_per_node, reduction)
+        if self["reduction"] == "exact":
+            return None
+        reduction = "unordered" if self.record.predates_order else self["reduction"]
+        return reference_order(self.config.ranks_per_node, reduction)
 
     @property
     def nodes(self) -> int:
@@ -237,6 +239,7 @@ class Run:
         found |= {f"{key}.sha256": digest for key, digest in facts.get("code", {}).items()}
         build = facts.get("byteps") or facts.get("horovod")
         found |= {"backend.settings": facts["settings"], "backend.build": build}
+        found["backend.ordered"] = facts.get("ordered", False)
         found |= {"nodes.machines": facts.get("machines", 1), "device.used": facts.get("device", "cpu")}
         timeline = self.folder / records.TIMELINE
         if self["paced"] and not self["paced_speed"] and timeline.exists():

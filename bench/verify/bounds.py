@@ -51,6 +51,7 @@ class Reduction:
     error_feedback: bool = False
     projects: bool = False  # delivers an orthogonal projection of the mean
     traffic: float = 0  # whole gradients that all ranks must send in a step
+    negotiates: bool = False  # the ranks keep telling each other which gradients are ready
     over_tcp: bool = True  # and so the kernel counts them
     may_overflow: bool = False  # a gradient scaler then skips the update
     sharding: Sharding = Sharding()

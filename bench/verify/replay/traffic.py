@@ -173,5 +173,7 @@ def notes_on_excess(
         return [f"{seen} sharding needs: {reason}"]
     if exchanged - headers > 1.5 * needed:
         reason = "The gradients are probably averaged twice, which is harmless but slow."
+        if reduction.negotiates:
+            reason = "That includes the messages by which they agree, in every cycle, on what is ready."
         return [f"{seen} one exchange needs. {reason}"]
     return []

@@ -45,7 +45,7 @@ def test_two_sweeps_are_compared_variant_by_variant(launches, tmp_path):
     assert (status, "slower in 1 of 2" in printed) == (4, True)
     launches("a", [1], of="seed")
     status, printed = run_here("compare", "a", "b", "--threshold", "5%", cwd=tmp_path)
-    assert (status, "seed=2 reduction=native is only in A" in printed) == (1, True)
+    assert (status, "seed=2 is only in A" in printed) == (1, True)
 
 
 @pytest.mark.parametrize(("in_turns", "said"), [(True, "B is faster"), (False, "no detectable difference")])
