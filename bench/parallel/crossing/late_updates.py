@@ -55,6 +55,7 @@ class LateUpdates:
         self._clippable: set[Tensor] = set()  # the parameters whose norms come from `norms`, until their step
         self._clips = False
         self._has_waited = True  # in this step, or else its next forward pass has begun
+        run_aside(lambda: None)  # which starts its thread, as Python no longer would once it is exiting
 
     @property
     def has_updates_due(self) -> bool:
@@ -115,10 +116,14 @@ class LateUpdates:
     def make_late_updates(self) -> None:
         self.finish("the loop makes another backward pass before the next forward pass")
 
-    def release(self) -> None:
-        """Settle all buckets, and leave the parameters plain."""
+    def catch_up(self) -> None:
+        """Settle all buckets, and tell the barrier's listener if that completes an update."""
         self.barrier.finish_updates()
         self.make_late_updates()
+
+    def release(self) -> None:
+        """Settle all buckets, and leave the parameters plain. A norm is then torch's own."""
+        self.catch_up()
         self._stop_clipping(list(self._clippable))
 
     def defer_step(self, optimizer: Optimizer) -> Optimizer:

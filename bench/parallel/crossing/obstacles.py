@@ -16,9 +16,10 @@ from bench.parallel.crossing import guards
 from bench.parallel.crossing.late_updates import LateUpdates
 from bench.probe.private.compiler import before_compiling, has_compiled
 from bench.probe.private.optimizers import takes_step_hooks
-from bench.probe.private.references import is_held_outside_python, tensors_on_memory
+from bench.probe.private.references import is_held, is_held_outside_python, tensors_on_memory
 from bench.probe.private.tensors import without_subclasses
 from bench.records import CrossBarrier
+from bench.system.tensors import is_dense
 
 # torch's optimizers that update each tensor by itself, and keep all that they remember in their state.
 _BY_TENSOR = (
@@ -101,7 +102,7 @@ class LoopWatch:
         guards.release(self._rehearsing)
         self._rehearsing = set()
 
-    def before_step(self, parameters: Sequence[Tensor]) -> None:
+    def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         """Settle those of an optimizer's parameters whose updates cannot be put off."""
         self.end_rehearsal()
         due = set(self._late.unsettled())
@@ -110,6 +111,8 @@ class LoopWatch:
         reachable = [p for p in parameters if p in due and _is_within_reach(p)]
         reason = "something else refers to {name}, as a view, a state dict or a retained graph does"
         self._late.settle(reachable, reason)
+        reachable = [p for p in parameters if p in due and _is_state_within_reach(optimizer, p)]
+        self._late.settle(reachable, "the loop keeps the optimizer's state of {name}, as a checkpoint does")
 
     def _see_use(self, place: object, parameter: Tensor) -> None:
         self._rehearsing.discard(parameter)
@@ -129,3 +132,17 @@ def _is_within_reach(parameter: Tensor) -> bool:
         if tensors_on_memory(parameter) > 1:
             return True
         return parameter.requires_grad and is_held_outside_python(parameter)
+
+
+def _is_state_within_reach(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """Return whether the parameter's state can be read without asking the optimizer."""
+    if is_held(vars(optimizer), "state"):
+        return True
+    states = guards.state_of(optimizer)
+    if parameter not in states:
+        return False
+    if is_held(states, parameter):
+        return True
+    state = states[parameter]
+    tensors = [key for key in state if torch.is_tensor(state[key]) and is_dense(state[key])]
+    return any(is_held(state, key) or tensors_on_memory(state[key]) > 1 for key in tensors)

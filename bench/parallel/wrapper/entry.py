@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -145,6 +145,8 @@ def _flaws(model: nn.Module) -> Iterator[str]:
             yield f"{name} is a DTensor, of which each rank has only a part. Give the plain model"
         if parameter.requires_grad and not is_dense(parameter):
             yield f"{name} is a sparse parameter. Keep it dense; its gradient may be sparse"
+        if parameter.requires_grad and cast(Any, parameter).grad_dtype != parameter.dtype:
+            yield f"{name} has a grad_dtype of its own. Leave that as it comes"
     if not any(parameter.requires_grad for parameter in parameters.values()):
         yield "it has nothing to train. Use it as it is"
     devices = {str(parameter.device) for parameter in parameters.values()}

@@ -53,6 +53,7 @@ class Passes:
         self.should_exchange = True  # False under `no_sync`
         self.exchanges = 0
         self.unexchanged: set[Tensor] = set()  # the parameters whose gradients are still this rank's own
+        self.were_reached = False  # any of the parameters, by a pass since the last exchange
         transport, express = connect(module, options)
         if options.broadcast_weights:
             express.broadcast_all([*module.parameters(), *module.buffers()], "weights")
@@ -69,7 +70,8 @@ class Passes:
         self._sparse_exchange: SparseExchange | None = None
         self._hooks: dict[Tensor, tuple[RemovableHandle, RemovableHandle]] = {}
         self._usual_additions: dict[Tensor, int] = {}  # to each gradient in a pass, once it has a home
-        self._asked: bool | None = None  # whether the forward passes since the last backward pass want one
+        # Whether a forward pass since the last backward pass was outside `no_sync`, in training mode or not.
+        self._asked: dict[bool, bool] = {}
         # Of the backward pass that is under way. autograd holds its ending for as long as it runs.
         self._ending: Callable[[], object] = lambda: None
         self._is_exchanging = False
@@ -85,7 +87,7 @@ class Passes:
         if self.is_in_pass:  # a checkpoint computes it again
             return
         if torch.is_grad_enabled():
-            self._asked = self._asked or self.should_exchange
+            self._asked[is_training] = self._asked.get(is_training) or self.should_exchange
             self._hook_trainable()
         if self.late:
             self.late.before_forward()
@@ -134,9 +136,13 @@ class Passes:
             with without_subclasses():
                 for parameter in self.names:
                     if parameter not in self._hooks and parameter.requires_grad:
-                        before = parameter.register_hook(_weakly(self._begin))
+                        before = parameter.register_hook(_weakly(self._reach))
                         after = parameter.register_post_accumulate_grad_hook(_weakly(self._see_gradient))
                         self._hooks[parameter] = before, after
+
+    def _reach(self, gradient: object) -> None:
+        self.were_reached = True
+        self._begin(gradient)
 
     def _begin(self, _: object) -> None:
         if self.is_in_pass:
@@ -150,8 +156,9 @@ class Passes:
         ending = uncompiled(lambda: self._end())
         self._ending = weakref.ref(ending)
         at_end_of_pass(ending)
-        asked, self._asked = self._asked, None
-        self._is_exchanging = self.should_exchange if asked is None else asked
+        # As under DDP, the forward passes decide. An evaluation that forgot `no_grad` is not among them.
+        asked, self._asked = self._asked, {}
+        self._is_exchanging = asked.get(True, asked.get(False, self.should_exchange))
         self._prepare()
         if self.late:
             self.late.planner.mark("start")
@@ -161,7 +168,7 @@ class Passes:
         if self.watch:
             self.watch.before_backward()
         if self.late:  # the pass needs the gradients back
-            self.late.release()
+            self.late.catch_up()
         self.exchange.begin()
         if self.options.is_supervised:
             return
@@ -201,14 +208,12 @@ class Passes:
             self.exchange.count(parameter)
 
     def _end(self) -> None:
-        if self._additions and self._is_exchanging:
-            self._exchange()
-        elif self._additions:
-            self.unexchanged.update(self._additions)
-        else:  # It was `autograd.grad`, or the model is frozen. The next pass is the one that was asked for.
-            self._asked = self._is_exchanging or None
-        self._is_exchanging = False
         self._ending = lambda: None
+        if self._additions and self._is_exchanging:  # `autograd.grad` adds nothing, nor does a frozen model
+            self._exchange()
+        else:
+            self.unexchanged.update(self._additions)
+        self._is_exchanging = False
 
     def _exchange(self) -> None:
         if self.watch:
@@ -229,6 +234,7 @@ class Passes:
             self.exchange.receive_all()
         self.exchanges += 1
         self.unexchanged = set()
+        self.were_reached = False
         if self.watch:
             self._context.copy().run(self.barrier.end_step)
 

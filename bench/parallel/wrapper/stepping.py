@@ -24,6 +24,7 @@ class StepHook:
     def __init__(self, optimizer: Optimizer, passes: Passes) -> None:
         self.passes = passes
         self._optimizer = weakref.ref(optimizer)
+        self._exchanges = 0  # that there had been by the optimizer's last step
         self.handle = optimizer.register_step_pre_hook(self)
 
     @uncompiled
@@ -41,7 +42,7 @@ class StepHook:
         elif hooks != [self]:
             passes.late.finish("the optimizer has hooks of its own, or also serves another model")
         elif passes.watch:
-            passes.watch.before_step(parameters)
+            passes.watch.before_step(optimizer, parameters)
         return (passes.late.defer_step(optimizer), *arguments[1:]), named
 
     def _refuse_own_gradients(self, parameters: list[Tensor], hooks: list["StepHook"]) -> None:
@@ -51,12 +52,19 @@ class StepHook:
                 "The optimizer steps inside the backward pass, where the gradients are still this rank's "
                 "own. Call optimizer.step() after backward()."
             )
+        is_by_hand = self.passes.were_reached and self.passes.exchanges == self._exchanges
+        self._exchanges = self.passes.exchanges
         for parameter in parameters:
             name = self.passes.names.get(parameter)
             if parameter in self.passes.unexchanged and guards.gradient_of(parameter) is not None:
                 raise RunFailure(
                     f"The optimizer steps, but the gradient of {name} is still this rank's own. Make the "
                     "step's last forward and backward pass outside no_sync()."
+                )
+            if is_by_hand and name and guards.gradient_of(parameter) is not None:
+                raise RunFailure(
+                    f"The optimizer steps, but the gradient of {name} has not been averaged: those of "
+                    "torch.autograd.grad never are. Use backward()."
                 )
             is_foreign = name is None and not any(parameter in hook.passes.names for hook in hooks)
             if is_foreign and parameter.grad is not None:

@@ -1,7 +1,7 @@
 """Who else holds a tensor or its memory, and how a module's parameters are looked up."""
 
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, cast
 
 import torch
@@ -24,10 +24,16 @@ def tensors_on_memory(tensor: Tensor) -> int:
 
 def is_held_outside_python(parameter: Tensor) -> bool:
     """Return whether C++ code holds a trainable parameter, as TorchScript or a retained graph does."""
-    accumulator = get_gradient_edge(parameter)  # a graph may or may not have kept it alive
+    with torch.inference_mode(False):
+        accumulator = get_gradient_edge(parameter)  # a graph may or may not have kept it alive
     holders: int = cast(Any, parameter)._use_count()
     del accumulator
     return holders > 2  # the Python object, and the accumulator
+
+
+def is_held(table: Mapping[Any, Any], key: object) -> bool:
+    """Return whether Python code keeps that value of the table anywhere else."""
+    return sys.getrefcount(table[key]) > 2  # the table, and the argument
 
 
 def _references_to_gradient(parameter: Tensor) -> int:

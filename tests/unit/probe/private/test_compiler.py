@@ -4,7 +4,15 @@ from importlib import import_module
 
 import torch
 
-from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, frames_compiled, uncompiled
+from bench.probe.private.compiler import (
+    EXPORT,
+    SWITCH_COMPILER,
+    as_if_not_compiling,
+    before_compiling,
+    frames_compiled,
+    has_compiled,
+    uncompiled,
+)
 from bench.system.patching import patched
 
 
@@ -36,3 +44,19 @@ def test_a_compiled_function_is_counted():
     before = frames_compiled()
     torch.compile(lambda x: x - 1, backend="eager")(torch.ones(1))
     assert frames_compiled() == before + 1
+
+
+def test_a_whole_graph_is_noticed_before_it_is_compiled_and_may_be_hidden_from_an_optimizer():
+    seen = []
+
+    def notice(_):
+        with as_if_not_compiling():
+            seen.append(torch.compiler.is_compiling())
+
+    torch.compiler.reset()
+    assert not has_compiled()
+    before_compiling(notice)
+    before_compiling(notice)
+    torch.compile(lambda x: x * 3, backend="eager", fullgraph=True)(torch.ones(1))
+    assert (has_compiled(), seen) == (True, [False])
+    torch.compiler.reset()
