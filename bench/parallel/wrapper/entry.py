@@ -41,7 +41,8 @@ _OF_DDP = (
     *("device_ids", "output_device", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
     "broadcast_buffers",
 )
-_wrappers: weakref.WeakSet[Parallelized] = weakref.WeakSet()
+# The living ones, from which `check` and `watch` learn what a script runs under.
+wrappers: weakref.WeakSet[Parallelized] = weakref.WeakSet()
 
 
 def parallelize(
@@ -74,9 +75,10 @@ def parallelize(
             served = serve_byteps(job, settings["colocate"], settings["archive"])
             options, connect = replace(options, server_hosts=served.server_hosts), transport.connect
         wrapper = Parallelized(model, optimizers, connect, options)
+    wrapper.settings = {"backend": backend, **settings}
     assert wrapper.passes
     wrapper.passes.barrier.why_kept = why_barrier
-    _wrappers.add(wrapper)
+    wrappers.add(wrapper)
     _close_at_exit(wrapper)
     return wrapper, optimizer
 
@@ -157,7 +159,7 @@ def _flaws(model: nn.Module) -> Iterator[str]:
 def _retire_earlier_wrappers(model: nn.Module) -> None:
     """Take the model over from any wrapper that it, or a part of it, has had."""
     own = set(model.parameters())
-    for wrapper in list(_wrappers):
+    for wrapper in list(wrappers):
         if wrapper.passes and not own.isdisjoint(wrapper.passes.names):
             if wrapper.module not in model.modules() and model not in wrapper.module.modules():
                 raise BadInput(

@@ -33,6 +33,7 @@ class Parallelized(DistributedDataParallel):
         self.training = module.training
         self.process_group: Any = dist.group.WORLD
         self.device_ids = None
+        self.settings: dict[str, Any] = {}  # as given to bench.parallelize, with the defaults
         self.passes: Passes | None = Passes(module, connect, options)
         self._step_hooks = [StepHook(each, self.passes) for each in optimizers if takes_step_hooks(each)]
 
