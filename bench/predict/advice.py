@@ -15,7 +15,16 @@ from typing import Self
 from bench.errors import BadInput, listed, plural
 from bench.predict.answer import Answer, headline, ranking, take_home, where
 from bench.predict.calibration import COVERAGE, EMULATED, ON_GPUS, Calibration
-from bench.predict.cluster import CAN_CROSS, CAN_ORDER, TAKE_SPARSE, WRAPPERS, Cluster, Fabric, Strategy
+from bench.predict.cluster import (
+    CAN_CROSS,
+    CAN_ORDER,
+    TAKE_SPARSE,
+    WRAPPERS,
+    Cluster,
+    Fabric,
+    Strategy,
+    adds_in_order,
+)
 from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.settings import NODES, PredictConfig, Work, at_the_given_speed, networks_for
 from bench.predict.step_time import LinkCosts, held_bytes, step_seconds
@@ -61,8 +70,7 @@ class Predictor:
     def tuned(self, strategy: Strategy) -> Strategy:
         """Fill in the work's settings, and the best bucket size. `bucketed` and `byteps` choose theirs."""
         work, backend = self.work, strategy.backend
-        orders_unasked = backend in CAN_CROSS and self.cluster.transport == "gloo"
-        ordered = orders_unasked or (work.is_ordered and backend in CAN_ORDER)
+        ordered = adds_in_order(backend, work.reduction, self.cluster.transport)
         clips = work.clips or bool(self.settings.clip)
         may_cross = self.settings.cross_barrier and not work.needs_barrier and not work.profile.sparse
         # Only the owners of an ordered sum's slices know the norm before the whole gradient has arrived.
@@ -199,7 +207,7 @@ def advise(
         chosen = list(asked[0].candidates.values())
     rows = [replace(r, advised=(r.link, r.variant) in advised) for one in every for r in one.every_backend()]
     basis = [*_basis(links[0], rows, measured), *_unknowns(asked)]
-    in_a_script = dict.fromkeys(sentence for one in featured for sentence in take_home(one.advised))
+    in_a_script = dict.fromkeys(line for one in featured for line in take_home(one.advised, work.reduction))
     sentences = [*map(_headline, featured), *remarks, *_on_sparse_rows(featured[0]), *in_a_script]
     return Answer(sentences, chosen, basis, rows)
 
@@ -207,11 +215,12 @@ def advise(
 def _headline(predictor: Predictor) -> str:
     """Return the advised backend's prediction, under the keys that would run it."""
     cluster, strategy, row = predictor.cluster, predictor.strategy, predictor.advised
+    reduction = predictor.work.reduction
     keys = {
         f"backend={strategy.backend}": True,
         f"backend.bucket_mb={row.bucket_mb}": row.bucket_mb not in (None, 25),
         f"backend.stage={strategy.stage}": strategy.backend == "deepspeed",
-        "reduction=ordered": predictor.work.is_ordered and strategy.backend in CAN_ORDER,
+        f"reduction={reduction}": reduction != "native" and strategy.backend in CAN_ORDER,
         f"backend.colocate=true servers={row.nodes + row.server_hosts}": strategy.backend == "byteps",
         f"with {plural(row.server_hosts, 'extra host')}": row.server_hosts > 0,
     }

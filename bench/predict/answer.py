@@ -36,11 +36,12 @@ def headline(row: PredictedRow, condition: str, who: str) -> str:
     )
 
 
-def take_home(row: PredictedRow) -> Iterator[str]:
+def take_home(row: PredictedRow, reduction: str = "native") -> Iterator[str]:
     """Yield how to use the advised backend in the user's own script, if it is one of Lockstep's."""
     backend, _, hosts = row.variant.partition(" ")
     if backend in CAN_CROSS:
-        call = f'model, optimizer = bench.parallelize(model, optimizer, backend="{backend}")'
+        keywords = f'backend="{backend}"' + ("" if reduction == "native" else f', reduction="{reduction}"')
+        call = f"model, optimizer = bench.parallelize(model, optimizer, {keywords})"
         but = " That starts servers only on the nodes, so it gets nothing from extra hosts." if hosts else ""
         yield f"In your own script, `{call}` takes DDP's place.{but}"
 

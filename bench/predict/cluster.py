@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Self
 
 # What the backends can do. Their registry says the same, but needs torch.
-CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps. Over gloo these also order their sums unasked
+CAN_CROSS = ("bucketed", "byteps")  # the barrier between steps
 CAN_ORDER = (*CAN_CROSS, "allreduce", "ddp", "zero", "fsdp")
 TAKE_SPARSE = (*CAN_CROSS, "allreduce", "ddp")
 WRAPPERS = ("byteps_optimizer", "byteps_ddp")  # BytePS's own, which send each tensor by itself
@@ -99,6 +99,13 @@ class Strategy:
     def zero_stage(self) -> int:
         """Return ZeRO's stage: 1 shards the optimizer's state, 2 also the gradients, and 3 the parameters."""
         return {"zero": 1, "deepspeed": self.stage, "fsdp": 3}.get(self.backend, 0)
+
+
+def adds_in_order(backend: str, reduction: str, transport: str) -> bool:
+    """Return whether the backend's sums are in rank order, with that value of the key `reduction`."""
+    if reduction == "native":
+        return backend in CAN_CROSS and transport == "gloo"
+    return reduction == "ordered" and backend in CAN_ORDER
 
 
 def ring_hops(nodes: int) -> int:

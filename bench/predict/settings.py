@@ -17,7 +17,7 @@ NODES = [2**power for power in range(1, 11)]  # the sizes that are always predic
 RDMA_LATENCY = "5us"
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
 # With any other value of these keys, a run needs the whole gradient before any update.
-_MAY_CROSS = {"reduction": ("auto", "native", "ordered"), "statistics": ("needed",)}
+_MAY_CROSS = {"reduction": ("native", "ordered", "unordered"), "statistics": ("needed",)}
 DATA_KEYS = ("dataset=", "dataset.", "data_dir=")  # how a run's keys for its data begin
 
 
@@ -65,7 +65,7 @@ class Work:
     needs_barrier: bool = False
     cautions: tuple[str, ...] = ()
     clips: bool = False
-    is_ordered: bool = False  # it asks for reduction=ordered
+    reduction: str = "native"
     assumes_rows: bool = False  # of its sparse gradients, since there was no data to count them in
 
 
@@ -99,8 +99,7 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
         needs_barrier=config["autocast"] == "float16" or not may_cross,
         cautions=tuple(cautions),
         clips=bool(config["clip"]),
-        # Every older record says native, since that was the default. So it stands for today's default.
-        is_ordered=config["reduction"] == "ordered",
+        reduction=config["reduction"] if config["reduction"] in ("ordered", "unordered") else "native",
     )
 
 

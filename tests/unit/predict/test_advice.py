@@ -110,7 +110,7 @@ def test_with_clipping_only_bucketed_crosses_and_only_over_gloo(tmp_path, fabric
     ("keys", "crosses"),
     [
         ({"reduction": "native"}, True),
-        ({"reduction": "auto"}, True),
+        ({"reduction": "unordered"}, True),
         ({"reduction": "ordered"}, True),
         ({"reduction": "exact"}, False),
         ({"reduction": "native", "clip": 1.0}, False),

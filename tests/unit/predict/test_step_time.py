@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from predicting import FOUR, IDEAL, PROFILE
 
 from bench.parallel.registry import BACKENDS
-from bench.predict.cluster import CAN_CROSS, CAN_ORDER, TAKE_SPARSE, Cluster, Fabric, Strategy
+from bench.predict.cluster import CAN_CROSS, CAN_ORDER, TAKE_SPARSE, Cluster, Fabric, Strategy, adds_in_order
 from bench.predict.profiles import Profile
 from bench.predict.step_time import held_bytes, step_seconds
 from bench.records.sparse_rows import SparseRows
@@ -127,10 +128,13 @@ def test_the_backends_can_do_what_their_registry_says():
         return {name for name, backend in BACKENDS.items() if condition(backend)} - {"serial"}
 
     assert set(CAN_CROSS) == named(lambda backend: backend.can_cross_barrier)
-    assert set(CAN_CROSS) == named(lambda backend: backend.is_ordered("auto", "none", "gloo"))
-    assert not named(lambda backend: backend.is_ordered("auto", "none", "nccl"))
     assert set(CAN_ORDER) == named(lambda backend: backend.can_order)
     assert set(TAKE_SPARSE) == named(lambda backend: backend.takes_sparse)
+    for name, reduction, transport in product(
+        CAN_ORDER, ("native", "ordered", "unordered"), ("gloo", "nccl")
+    ):
+        expected = BACKENDS[name].is_ordered(reduction, "none", transport)
+        assert adds_in_order(name, reduction, transport) == expected
 
 
 def test_memory_is_that_of_the_zero_paper():
