@@ -4,7 +4,10 @@ import shutil
 import subprocess
 import sys
 
+import launched_script
 import pytest
+from launched_script import hashes_in, plain_hash
+from script_jobs import script_job
 from support import LOSSLESS, LOSSY, ROOT
 
 from bench import records
@@ -63,3 +66,11 @@ def test_ranks_that_have_started_mpi_finalise_it(tmp_path, backend):
     result = mpirun(2, "-c", AS_IF_TORCH_HAD_MPI, *line.split(), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert records.read_record(tmp_path / "out").verdict == "identical"
+
+
+def test_mpirun_runs_a_script_with_parallelize(tmp_path, monkeypatch):
+    with script_job() as job:
+        monkeypatch.setenv("TMPDIR", str(job.folder))
+        result = mpirun(3, launched_script.__file__, tmp_path, "bucketed", "byteps", cwd=tmp_path)
+        assert (result.returncode, job.leftovers()) == (0, []), result.stderr
+    assert hashes_in(tmp_path) == [plain_hash([3])] * 6

@@ -8,7 +8,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import launched_script
 import pytest
+from launched_script import hashes_in, plain_hash
+from script_jobs import script_job
 from support import LOSSLESS, LOSSY, ROOT, has_steps, mount_privately, until
 
 from bench import records
@@ -148,3 +151,15 @@ def test_a_command_typed_into_an_interactive_shell_does_not_wait_for_its_tasks(
     assert job.wait(300) == 0, os.read(ours, 9999)
     record = records.read_record(tmp_path / "out")
     assert (record.environment["launcher"], record.verdict) == (launcher, "identical")
+
+
+@pytest.mark.parametrize(
+    ("placing", "layout"),
+    [("-N1 -n2", [2]), ("-N2 -n4 --ntasks-per-node=2", [2, 2]), ("-N2 -n3 --distribution=cyclic", [1, 1, 1])],
+)
+def test_srun_runs_a_script_with_parallelize(slurm, tmp_path, placing, layout):
+    with script_job() as job:
+        script = ["env", f"TMPDIR={job.folder}", *launched_script.COMMAND, tmp_path, "bucketed", "byteps"]
+        assert slurm("srun", *placing.split(), *script).wait(600) == 0
+        assert not job.leftovers()
+    assert hashes_in(tmp_path) == [plain_hash(layout)] * 2 * sum(layout)
