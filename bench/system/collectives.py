@@ -23,6 +23,7 @@ from bench.system.tensors import as_bytes
 
 # The launcher ends a run that makes no progress, and says why. A collective's own limit would be in its way.
 COLLECTIVE_TIMEOUT = timedelta(days=20)
+OWN_GROUP = "lockstep"  # describes each group that `new_group` makes, so that it can be told from a script's
 _FIRST_BYTES = 8192
 # None is torch's default group, which is ours unless the user's code exchanges on it.
 _group: ContextVar[dist.ProcessGroup | None] = ContextVar("group", default=None)
@@ -32,7 +33,7 @@ def new_group(
     transport: str, ranks: Sequence[int] | None = None, timeout: timedelta = COLLECTIVE_TIMEOUT
 ) -> dist.ProcessGroup:
     """Connect these ranks, or all, anew, so that the verifier's evidence travels apart from gradients."""
-    group = dist.new_group(list(ranks) if ranks else None, timeout, transport)
+    group = dist.new_group(list(ranks) if ranks else None, timeout, transport, group_desc=OWN_GROUP)
     calm_event_threads()
     return cast(dist.ProcessGroup, group)
 

@@ -21,12 +21,12 @@ import torch.distributed as dist
 from bench import cli
 from bench.system import collectives as groups
 
-def new_group(ranks, timeout, backend):
+def new_group(ranks, timeout, backend, **options):
     library, is_initialized = groups._mpi_library(), ctypes.c_int()
     library.MPI_Initialized(ctypes.byref(is_initialized))
     if backend == "mpi" and not is_initialized:
         library.MPI_Init(None, None)
-    return of_torch(ranks, timeout, "gloo")
+    return of_torch(ranks, timeout, "gloo", **options)
 
 of_torch, dist.new_group, dist.is_mpi_available = dist.new_group, new_group, lambda: True
 groups._mpi_library = lambda: ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
