@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import wait
@@ -26,6 +27,8 @@ from bench.parallel.services import Service
 from bench.system.processes import LONGEST_SLEEP, name_process, reserved_port, signal_on_parent_death
 from bench.system.scratch import also_remove, scratch_folder
 from bench.system.signals import STOP_SIGNALS
+
+_SECONDS_FOR_A_CAUSE = 0.5
 
 
 class RunningService:
@@ -67,6 +70,7 @@ class Switchboard:
         self._finished: dict[NoticeLine, int] = {}
         self._ranks_left = ranks
         self._cutoff: Cutoff | None = None
+        self._report: tuple[Cutoff, float] | None = None  # the first failure that was reported, and when
 
     @property
     def is_needed(self) -> bool:
@@ -76,18 +80,20 @@ class Switchboard:
         ready = wait([self._listener, *(line.connection for line in self._lines)], LONGEST_SLEEP)
         if self._listener in ready:
             self._accept()
-        heard = {line: line.receive() for line in self._lines if line.connection in ready}
-        # Departures come first, since a failure that is reported in the same moment is their consequence.
-        for line in [line for line, received in heard.items() if received is None]:
-            self._see_off(line)
-        for line, received in heard.items():
+        for line in [line for line in self._lines if line.connection in ready]:
+            received = line.receive()
+            if received is None:
+                self._see_off(line)
             for notice in received or ():
                 if isinstance(notice, Arrival):
                     self._lines[line] = notice
                 elif isinstance(notice, Tally):
                     self._finished[line] = notice.finished
-                else:
-                    self.cut_off(notice)
+                elif not self._report:
+                    self._report = notice, time.monotonic()
+        # A rank's death may break its neighbour's sum before it shows here, and is then the better reason.
+        if self._report and (self._cutoff or time.monotonic() - self._report[1] > _SECONDS_FOR_A_CAUSE):
+            self.cut_off(self._report[0])
 
     def cut_off(self, cutoff: Cutoff) -> None:
         """Tell everybody which operations can still finish. The first reason stands, as the cause of all."""

@@ -15,7 +15,7 @@ from bench.errors import RunFailure, format_error
 from bench.parallel.byteps.notices import Cutoff, NoticeLine, Tally
 
 T = TypeVar("T")
-_SECONDS_TO_HEAR_THE_CAUSE = 2
+_SECONDS_TO_HEAR_THE_CAUSE = 5
 
 
 class Lookout:

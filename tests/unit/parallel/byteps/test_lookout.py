@@ -83,6 +83,13 @@ def test_one_ranks_failure_reaches_the_others(watch):
     assert set(map(error_of, guarded)) == {"The exchange failed: on rank 2: TimeoutError: no answer"}
 
 
+def test_a_death_that_shows_just_after_the_failure_it_caused_is_the_reason(watch):
+    _, guarded = watch.start()
+    watch.lines[0].send(Cutoff(0, "on rank 0: connection reset"))
+    watch.lines[1].hang_up()
+    assert "rank 1 has ended or died" in error_of(guarded[2])
+
+
 def test_a_lost_server_fails_what_a_rank_that_left_had_finished(watch):
     operations, guarded = watch.start()
     operations[0].set_result(None)
