@@ -97,7 +97,7 @@ def test_srun_runs_every_backend_on_uneven_nodes(slurm, train, tmp_path):
     found = [records.read_record(folder) for folder in sorted(tmp_path.glob("out/0*"))]
     assert [record.verdict for record in found] == [
         "identical",
-        *["equivalent"] * 6,
+        *("identical" if name in ("bucketed", "byteps") else "equivalent" for name in LOSSLESS),
         *["approximate"] * 2,
         *["equivalent"] * 3,
     ]

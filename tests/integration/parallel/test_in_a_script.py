@@ -77,9 +77,8 @@ def test_torchrun_gives_the_plain_loops_weights_in_silence_and_leaves_nothing(jo
         )
         for node, ranks in enumerate(layout)
     ]
-    printed = "".join(agent.communicate(timeout=300)[0] for agent in agents).splitlines()
-    assert [line for line in printed if "ps-lite" not in line] == []
-    assert [agent.returncode for agent in agents] == [0] * len(layout)
+    printed = "".join(agent.communicate(timeout=300)[0] for agent in agents)
+    assert (printed, [agent.returncode for agent in agents]) == ("", [0] * len(layout))
     assert hashes_in(tmp_path) == [plain_hash(layout)] * 2 * sum(layout)
     assert not job.leftovers()
 
@@ -92,13 +91,15 @@ def test_without_a_launcher_it_is_one_rank_on_loopback(job):
 
 @pytest.mark.parametrize("colocate", first_of([True, False]))
 def test_hosts_whose_names_give_loopback_meet_on_the_card_that_reached_rank_0(job, colocate):
+    together = FORK.Barrier(4)
+
     def body(rank):
         hashes = {hash_of(train("bucketed")), hash_of(train("byteps", colocate=colocate))}
         options = join(torch.device("cpu")).options
         roles = sorted(role for role, _ in job.processes())
         ours = listening() - {"::", "0.0.0.0"} if rank == 0 else listening()  # rank 0 has torch's store
         services = {c.laddr.ip for _, p in job.processes() for c in p.net_connections() if not c.raddr}
-        dist.barrier()
+        together.wait(120)
         return hashes, options.ranks_per_node, options.has_network, roles.count("server"), ours | services
 
     with hosts(2) as network:
@@ -107,6 +108,21 @@ def test_hosts_whose_names_give_loopback_meet_on_the_card_that_reached_rank_0(jo
             address = f"10.77.0.{1 + rank // 2}"
             assert job.answer(rank) == ({plain_hash([2, 2])}, (2, 2), True, 1 + colocate, {address})
         assert (job.statuses(), job.leftovers()) == ([0] * 4, [])
+
+
+def test_hosts_that_met_in_a_file_find_their_cards_too(job, tmp_path):
+    def body(rank):
+        network.enter(rank)
+        # A group over NCCL would need no such help, and leave gloo without it.
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth1"
+        with_own_group(rank, 2, tmp_path)
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        return both_hashes()
+
+    with hosts(2) as network:
+        for rank in range(2):
+            job.start(lambda rank=rank: body(rank), {})
+        assert [job.answer(rank) for rank in range(2)] == [{plain_hash([1, 1])}] * 2
 
 
 def test_it_takes_the_scripts_own_group_and_then_its_next(job, tmp_path_factory):
@@ -223,6 +239,36 @@ def test_a_lost_service_is_named_on_every_rank(job, role, reason):
     job.start_all(body, [1, 2])
     assert job.statuses() == [0] * 3
     until(lambda: not job.processes())
+
+
+@pytest.mark.exhaustive
+def test_a_host_whose_link_goes_down_is_given_up_long_before_the_timeout(job):
+    def body(rank):
+        def unplug(step):
+            if (rank, step) == (1, 2):
+                network.configure(1, "ip", ["link set dev eth0 down"])
+
+        return hash_of(train("byteps", unplug, cross_barrier=False))
+
+    with hosts(2) as network:
+        job.start_all(body, [1, 1], network)
+        assert all("cannot be reached" in job.answer(rank) for rank in range(2))
+        assert job.statuses() == [1, 1]
+        job.wait_until_nothing_is_left()
+
+
+def test_nothing_is_left_when_all_ranks_are_killed_with_their_process_groups(job):
+    together = FORK.Barrier(2)
+
+    def body(rank):
+        os.setsid()  # as under torchrun
+        train("byteps")
+        together.wait(120)
+        os.killpg(0, signal.SIGKILL)
+
+    job.start_all(body, [1, 1])
+    assert job.statuses() == [-signal.SIGKILL] * 2
+    job.wait_until_nothing_is_left()
 
 
 LOSING_A_RANK = """
