@@ -12,10 +12,12 @@ from bench.errors import BadInput, RunFailure
 from bench.parallel.engine import EngineConfig
 from bench.parallel.wrapper.passes import Connect, Passes
 from bench.parallel.wrapper.stepping import StepHook
-from bench.probe.private.compiler import uncompiled
+from bench.probe.private.compiler import cutting_graphs, uncompiled, uncompiled_itself
 from bench.probe.private.optimizers import takes_step_hooks
 from bench.records import CrossBarrier
 from bench.system.tensors import tensors_in
+
+_DDPS_BUCKET_MB = 25
 
 
 class Parallelized(DistributedDataParallel):
@@ -33,13 +35,16 @@ class Parallelized(DistributedDataParallel):
         self.training = module.training
         self.process_group: Any = dist.group.WORLD
         self.device_ids = None
+        self.bucket_bytes_cap = int((options.bucket_mb or _DDPS_BUCKET_MB) * 2**20)
         self.settings: dict[str, Any] = {}  # as given to bench.parallelize, with the defaults
         self.passes: Passes | None = Passes(module, connect, options)
         self._step_hooks = [StepHook(each, self.passes) for each in optimizers if takes_step_hooks(each)]
 
+    @uncompiled_itself
     def forward(self, *inputs: Any, **named: Any) -> Any:
         self._before_forward()
-        output = self.module(*inputs, **named)
+        with cutting_graphs(self):  # or a compiled model would give all its gradients at the very end
+            output = self.module(*inputs, **named)
         self._after_forward(output)
         return output
 

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,6 +19,16 @@ EXPORT = ("torch.export._trace", "_export")
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """Do as `torch.compiler.disable` does, but import the compiler only at the first call."""
     return torch._disable_dynamo(function)
+
+
+def uncompiled_itself(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep the compiler out of a function's own lines, but not out of what it calls."""
+    return torch._disable_dynamo(function, recursive=False)
+
+
+def cutting_graphs(wrapper: DistributedDataParallel) -> AbstractContextManager[None]:
+    """Return a context in which graphs are cut at the wrapper's `bucket_bytes_cap` as they are compiled."""
+    return cast(AbstractContextManager[None], wrapper._inside_ddp_forward())
 
 
 def set_up_reproducibly(most_compilations: int) -> None:

@@ -9,9 +9,11 @@ from bench.probe.private.compiler import (
     SWITCH_COMPILER,
     as_if_not_compiling,
     before_compiling,
+    cutting_graphs,
     frames_compiled,
     has_compiled,
     uncompiled,
+    uncompiled_itself,
 )
 from bench.system.patching import patched
 
@@ -60,3 +62,18 @@ def test_a_whole_graph_is_noticed_before_it_is_compiled_and_may_be_hidden_from_a
     torch.compile(lambda x: x * 3, backend="eager", fullgraph=True)(torch.ones(1))
     assert (has_compiled(), seen) == (True, [False])
     torch.compiler.reset()
+
+
+def test_a_graph_that_is_compiled_within_a_wrapper_is_cut_at_its_buckets():
+    wrapper = object.__new__(torch.nn.parallel.DistributedDataParallel)
+    vars(wrapper)["bucket_bytes_cap"] = 2**20
+    layers, parts = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3))), []
+
+    @uncompiled_itself
+    def forward(inputs):
+        with cutting_graphs(wrapper):
+            return (lambda: layers(inputs))()
+
+    with torch._dynamo.config.patch(optimize_ddp=True):
+        torch.compile(forward, backend=lambda graph, _: parts.append(graph) or graph)(torch.ones(600))
+    assert len(parts) == 3
