@@ -234,7 +234,8 @@ def test_a_tensor_that_is_small_but_wholly_wrong_never_passes(train, varies, ver
 )
 def test_a_correct_run_raises_no_alarm(train, backend, line):
     record = train(f"backend={backend} {line} batch_size=8 dataset.samples=281 steps=9").record
-    assert record.verdict == ("identical" if line == "nodes=1" else "equivalent")
+    has_the_references_order = line == "nodes=1" or backend in ("bucketed", "byteps")
+    assert record.verdict == ("identical" if has_the_references_order else "equivalent")
     assert record.basis.steps_watched == 9
     assert not [note for note in record.notes if "twice" in note]
 
