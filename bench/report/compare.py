@@ -202,7 +202,7 @@ def _doubt(a: Run, b: Run, runs: Sequence[Run]) -> str:
         return f"unknown: the weights differ, and a {STEPS} cannot be read"
     if gap:
         return gap
-    code = ("commit", "lockstep", "backend.ordered")
+    code = ("commit", "lockstep")
     is_alike = a.reference == b.reference and a.key_without("label", *code) == b.key_without("label", *code)
     if verdicts == {Verdict.IDENTICAL} and is_alike and a.key_without("label") != b.key_without("label"):
         return "unknown: each is identical to its reference and only the code differs, but so do the weights"

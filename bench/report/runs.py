@@ -239,7 +239,6 @@ class Run:
         found |= {f"{key}.sha256": digest for key, digest in facts.get("code", {}).items()}
         build = facts.get("byteps") or facts.get("horovod")
         found |= {"backend.settings": facts["settings"], "backend.build": build}
-        found["backend.ordered"] = facts.get("ordered", False)
         found |= {"nodes.machines": facts.get("machines", 1), "device.used": facts.get("device", "cpu")}
         timeline = self.folder / records.TIMELINE
         if self["paced"] and not self["paced_speed"] and timeline.exists():

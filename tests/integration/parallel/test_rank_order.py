@@ -11,6 +11,7 @@ from bench import records
 from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.harness.workloads.models import BranchNet
+from bench.launch.contract import contract_claims
 from bench.launch.prepare import prepare
 from bench.report.runs import Run, conflicts
 from bench.system.processes import in_child
@@ -53,6 +54,13 @@ def test_any_layout_trains_the_model_of_a_plain_program(train, line, layout):
     record = train(f"{WORK} {line} {nodes(layout)}").record
     assert (record.verdict, record.weights_sha256) == ("identical", plain_weights(layout))
     assert record.environment["ordered"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["allreduce", "ddp", "zero", "fsdp"])
+def test_the_contract_holds(backend):
+    claims = contract_claims(compose(f"{ORDERED}{backend} nodes=3".split()))
+    assert [claim.holds for claim in claims] == [True] * 7, claims
 
 
 def test_runs_that_add_in_other_orders_do_not_contradict_each_other(train):

@@ -6,12 +6,13 @@ import plain
 import pytest
 import tables
 import torch
-from support import at, exhaustive, first_of, killed_at, resume
+from support import at, exhaustive, first_of, killed_at, on_every_rank, resume
 
 from bench import records
 from bench.config.hydra_config import compose
 from bench.errors import BadInput
 from bench.launch.prepare import prepare
+from bench.parallel.sparse import SparseExchange
 from bench.system.processes import in_child
 
 MODEL = "model=custom model.factory=tables:Tables"
@@ -59,6 +60,42 @@ def nodes(layout):
 def test_they_train_the_model_of_a_plain_program(train, backend, optimizer, layout):
     record = train(f"{WORK} {OPTIMIZERS[optimizer][0]} {nodes(layout)} backend={backend}").record
     assert (record.verdict, record.weights_sha256) == ("identical", plain_weights(optimizer, layout))
+
+
+def test_the_exchange_takes_whatever_the_ranks_have(tmp_path):
+    def rows(indices, values):
+        indices, values = torch.tensor(indices, dtype=torch.int64), torch.tensor(values)
+        shape = (-1, 2) if len(indices) == 1 else (-1,)
+        return torch.sparse_coo_tensor(indices, values.view(shape), (3, 2), check_invariants=True)
+
+    twice, empty = rows([[2, 2]], [3.0, 6.0, 3.0, 0.0]), rows([[]], [])
+    cases = [
+        [None, None, None],
+        [None, empty, twice],
+        [rows([[0]], [0.0, 0.0]), twice, twice],
+        [rows([[0], [1]], [3.0]), None, rows([[0, 2], [1, 0]], [3.0, 9.0])],
+        [twice, torch.full((3, 2), 3.0), None],
+    ]
+
+    def means(spec, rank):
+        exchange, found = SparseExchange(spec.for_process(rank).engine_config), []
+        for gradients in cases:
+            parameter = torch.zeros(3, 2, requires_grad=True)
+            parameter.grad = gradients[rank]
+            mean = exchange.mean(parameter)
+            if mean is not None:
+                mean = [mean.indices().tolist(), mean.values().tolist()] if mean.is_sparse else mean.tolist()
+            found.append(mean)
+        return found
+
+    expected = [
+        None,
+        [[[2]], [[2, 2]]],
+        [[[0, 2]], [[0, 0], [4, 4]]],
+        [[[0, 2], [1, 0]], [2, 3]],
+        [[1, 1], [1, 1], [3, 3]],
+    ]
+    assert on_every_rank("nodes=3", means, tmp_path) == [expected] * 3
 
 
 @pytest.mark.parametrize("backend", first_of(["ddp", "bucketed", "allreduce"]))

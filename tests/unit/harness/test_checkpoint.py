@@ -20,3 +20,12 @@ def test_one_changed_bit_of_a_tensor_is_noticed():
     content[content.index(weight.numpy().tobytes())] ^= 1
     with pytest.raises(ValueError, match="checksum"):
         Checkpoint.from_bytes(bytes(content))
+
+
+def test_a_sparse_tensor_comes_back_with_its_repeated_rows():
+    """To coalesce a momentum would change how it rounds from then on."""
+    momentum = torch.sparse_coo_tensor([[5, 2, 5]], [[1.0], [2.0], [4.0]], (9, 1), check_invariants=True)
+    stored = Checkpoint(3, {"optimizer/momentum_buffer/weight": momentum}, {}).to_bytes()
+    (found,) = Checkpoint.from_bytes(stored).tensors.values()
+    assert (found.shape, found.is_coalesced()) == ((9, 1), False)
+    assert (found._indices().tolist(), found._values().tolist()) == ([[5, 2, 5]], [[1], [2], [4]])

@@ -99,3 +99,13 @@ def test_the_checksums_of_shards_add_up_to_the_whole_tensors(cuts, on_cpu):
         return start(tensors)() if on_cpu else on_the_device(start, tensors)
 
     assert sums(whole.tensor_split(starts[1:]), starts).sum(0) == pytest.approx(sums([whole], [0])[0])
+
+
+@pytest.mark.parametrize("axes", [1, 2])
+def test_a_sparse_tensor_has_the_checksum_and_norm_of_its_dense_form(axes):
+    generator, shape = torch.Generator().manual_seed(0), (9000, 7)
+    indices = torch.stack([torch.randint(size, [500], generator=generator) for size in shape[:axes]])
+    values = torch.randn(500, *shape[axes:], dtype=torch.float64, generator=generator)
+    sparse = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+    of_sparse, of_dense = digests.start_sums([sparse, sparse.to_dense()])()
+    assert of_sparse == pytest.approx(of_dense, rel=1e-12)
