@@ -128,7 +128,9 @@ class _FreshPasses:
             loss = self.loss(batch) * weight
             loss.backward()
             total += loss.item()
-        return _Outcome([p.new_zeros(()) if p.grad is None else p.grad for p in self._trainable], total)
+        return _Outcome(
+            [p.new_zeros(()) if p.grad is None else p.grad.to_dense() for p in self._trainable], total
+        )
 
 
 def compare_with_whole_batch(workload: Workload, step: Step, seed: int) -> WholeBatch:
