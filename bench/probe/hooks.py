@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 from wrapt import register_post_import_hook
 
+from bench.probe.parallelized import may_put_off_updates
 from bench.probe.private.autograd import RUN_ENGINE
 from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
 from bench.probe.private.modules import remove_call_hooks, set_call_hooks
@@ -322,11 +323,14 @@ def _hook_steps(undo: ExitStack) -> None:
     handles = WeakIdKeyDictionary()
 
     @uncompiled
-    def hook_optimizer(optimizer: Optimizer, *_: object) -> None:
+    def hook_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+        if may_put_off_updates(optimizer):  # The listeners must look before any update is put off.
+            return _before_step(optimizer, args, kwargs)
         # A global pre-hook runs before the script's own, which may still change the gradients.
         # Ask the table itself, since a wrapper may share it and a constructor may have run again.
         if _before_step not in step_hooks(optimizer):
             handles[optimizer] = optimizer.register_step_pre_hook(_before_step)
+        return None
 
     undo.callback(lambda: [handle.remove() for handle in handles.values()])
     undo.enter_context(register_optimizer_step_pre_hook(hook_optimizer))

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -54,6 +55,9 @@ class Positions:
         """Make each of torch's collectives an operation, for the rest of the process's life."""
 
         def collective(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            # The threads of `bench.parallelize` wait beside the script, which is then somewhere else.
+            if threading.current_thread().name.startswith("lockstep"):
+                return original(*args, **kwargs)
             if self._operations and self._operations[-1] in COLLECTIVES:  # which is made of others
                 return original(*args, **kwargs)
             with self.inside(name):

@@ -16,6 +16,7 @@ from bench.errors import BadInput, RunFailure, format_error, plural
 from bench.launch.check.judging import Referee
 from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.launch import Relaunch, Role, Script, launched, try_sandbox
+from bench.parallel.byteps.builder import ensure_built
 from bench.records import Record, Status, Verdict
 from bench.records.privacy import anonymize, hide_arguments
 from bench.system import environment
@@ -32,6 +33,7 @@ _WHY_AGAIN = {
     "spawns": "The script starts its own ranks, so it is started again, once.",
     "interleaved": "As one process the script makes more backward passes, so it is started again for that.",
     "sees_all_gpus": "As one process the script ends at once. It is started again, in case it counts GPUs.",
+    "byteps_archive": "The script needs BytePS. That is built outside its sandbox, and it is started again.",
     "with_control": "A gradient differs. The script is started again, to measure what rounding can do to it.",
 }
 _FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, so it is started again."
@@ -105,6 +107,8 @@ class _Check:
                 print_stderr(" ".join(_WHY_AGAIN[change] for change in need.changes) or _FOR_ITS_FILES)
                 self._strategy = replace(self._strategy, **need.changes)
                 self.verifier = TwinVerifier(self._config.expected_causes)
+                if "byteps_archive" in need.changes:
+                    _build_byteps(self._strategy.byteps_archive)
 
     def filled_in(self, record: Record) -> Record:
         """Return the record with all that the verifier has found so far."""
@@ -132,6 +136,14 @@ class _Check:
         seen_by_twin = config.ranks if strategy.sees_all_gpus else 1
         arguments = shlex.split(config.twin_args)
         return [role(Side.RANKS, config.ranks), *(role(twin, seen_by_twin, arguments) for twin in twins)]
+
+
+def _build_byteps(archive: str | None) -> None:
+    """Build it into the real cache. If that cannot be done, the script would fail of it too."""
+    try:
+        ensure_built(archive)
+    except BadInput as error:
+        raise RunFailure(str(error)) from error
 
 
 def _gpus_for(config: CheckConfig) -> tuple[list[Gpu], list[str]]:

@@ -105,7 +105,7 @@ class Launch:
 class Relaunch(Exception):
     """The script must be launched again: with these changes, or with none if the sandbox was not ready."""
 
-    def __init__(self, **changes: bool) -> None:
+    def __init__(self, **changes: Any) -> None:
         self.changes = changes
 
 

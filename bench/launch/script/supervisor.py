@@ -30,6 +30,7 @@ from bench.system.processes import Deadline
 _POLL_SECONDS = 0.01
 _SECONDS_TO_SETTLE = 1.0  # when one rank fails, the others follow
 _MISMATCH = re.compile(r"op\.preamble\.length|Received data size doesn't match|mismatch between collectives")
+_LOST_UNDER_BYTEPS = re.compile(r"The exchange failed: rank \d+ .* has ended or died")
 _LINES_OF_AN_ERROR = 60
 _TRACEBACK = "Traceback (most recent call last):"
 _USE_NETWORK = "Fetch what it needs beforehand, or use network=true, which lets it download and also upload"
@@ -170,7 +171,7 @@ class Supervisor:
         self.hindrances.refuse_if_full()
         self.refresh()
         failed = [replace(status, error=self.error_of(status)) for status in self.ranks if status.exitcode]
-        own = [s for s in failed if not (is_victim(s) or _MISMATCH.search(self._launch.log_of(s.name)))]
+        own = [status for status in failed if not self._follows_from_a_peer(status)]
         if not own and self.whereabouts.positions:
             return
         blamed = own or failed
@@ -178,6 +179,10 @@ class Supervisor:
         self.show_log(blamed[0])
         failure = blame_exit(blamed, self._launch.logs)
         raise ProcessFailure(f"{failure.cause} {next(filter(None, hindrances), '')}".rstrip(), failure.advice)
+
+    def _follows_from_a_peer(self, status: ProcessStatus) -> bool:
+        has_lost_one = is_victim(status) or _LOST_UNDER_BYTEPS.search(status.error or "")
+        return bool(has_lost_one or _MISMATCH.search(self._launch.log_of(status.name)))
 
 
 class Hindrances:

@@ -28,12 +28,16 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def collectives_begun() -> dict[str, int]:
-    """Return how many collectives this rank has begun in each process group, by the group's name."""
+def collectives_begun(left_out: str | None = None) -> dict[str, int]:
+    """Return how many operations this rank has begun in each process group, by the group's name.
+
+    Groups with the description `left_out` are not counted.
+    """
     counts = {}
     for group, name in list(dist.distributed_c10d._world.pg_names.items()):
         with suppress(RuntimeError):  # not every backend counts
-            counts[str(name)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            if group.group_desc != left_out:
+                counts[str(name)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 
 

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from wrapt import register_post_import_hook
 
+from bench.probe import parallelized
 from bench.probe.private.tensors import REBUILD_TENSOR, plain_operations
 from bench.system.patching import around, change_arguments
 
@@ -41,6 +42,7 @@ class Float32(TorchFunctionMode):
         change_arguments(torch, "set_default_dtype", d=_raised_type)
         around(*REBUILD_TENSOR)(_unpickle)
         around(DistributedDataParallel, "register_comm_hook")(_register_comm_hook)
+        register_post_import_hook(_on_parallelize, parallelized.ENTRY)
         register_post_import_hook(_on_fsdp, "torch.distributed.fsdp")
         register_post_import_hook(_on_deepspeed, "deepspeed.runtime.config")
 
@@ -65,6 +67,10 @@ def _register_comm_hook(original: Callable[..., None], ddp: Any, state: Any, hoo
 
     if hook not in (default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook):
         original(ddp, state, hook)
+
+
+def _on_parallelize(entry: ModuleType) -> None:
+    change_arguments(entry, "parallelize", settings=lambda given: given | {"compression": "none"})
 
 
 def _on_fsdp(fsdp: ModuleType) -> None:

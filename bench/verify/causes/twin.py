@@ -22,6 +22,7 @@ _MOST_LEFT = 0.25  # the share of the error that a candidate may leave
 _NEGLIGIBLE_WEIGHT = 0.01
 _MOST_CLIP_MISMATCH = 1.2
 
+PARALLELIZE_ALL = "Give every model that trains to bench.parallelize, and keep all parameters inside them."
 _LAST_PASS = "Exchange on the last backward pass before an update: only the earlier ones go under no_sync()."
 _CLIP_AFTER_EXCHANGE = "Clip once, after the gradients have been averaged."
 _WEIGHTING_REMEDIES = {
@@ -52,6 +53,8 @@ def not_reduced(ranks: Sequence[RankUpdate], first: int, rank: int, name: str) -
         "Exchange every gradient before the update. Under DDP, call the wrapper and not its .module, and "
         "keep all parameters inside it."
     )
+    if ranks[0].strategies:
+        remedy = PARALLELIZE_ALL
     tolerance = least_bound(ranks[0].roundoff) * norm(right)
     own, theirs = ([g[name] for g in ranks[number].gradients.local if name in g] for number in (rank, first))
     factors = fit([left], right, tolerance) if len(left) == len(right) else None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.probe.parallelized import ExchangeStrategy
 from bench.records import Comparison
 from bench.verify.evidence import ScriptEvidence
 from bench.verify.sketch import Vector, norm
@@ -116,7 +117,10 @@ class RankUpdate(Update):
     world_size: int = 0
     batches: list[Batch] = field(default_factory=list)
     roundoff: float = 0  # of the coarsest type that was computed in
-    compression: str | None = None  # the name of DDP's lossy hook
+    compression: str | None = None  # what makes the exchange lossy, such as one of DDP's hooks
+    strategies: list[ExchangeStrategy] = field(
+        default_factory=list
+    )  # of the models under `bench.parallelize`
     unseen_randomness: set[str] = field(default_factory=set)
     frameworks: set[str] = field(default_factory=set)
 

@@ -17,6 +17,7 @@ EPOCH = "that the loaders' epoch has each of one process's samples once"
 FREQUENCIES = "that the ranks draw each sample as often as one process does, within chance"
 ORDER = "the order of the second epoch"
 IN_ORDER = GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, FREQUENCIES, ORDER
+LATE_UPDATES = "updates that cross the barrier: each step waited, since its gradients were read"
 
 _WHY_NOT = {
     GRADIENTS: "no step could be compared",
@@ -37,6 +38,7 @@ class Checklist:
     steps: list[Comparison] = field(default_factory=list)  # of the whole gradient, for each compared step
     tensors: dict[str, Comparison] = field(default_factory=dict)  # where each came nearest to its bound
     left_out: Counter[str] = field(default_factory=Counter)  # the steps that were not compared, by reason
+    may_cross: bool = False  # outside a check, `bench.parallelize` may let the script's steps overlap
 
     def add_comparison(self, step: TwinStep) -> None:
         self.checked.add(GRADIENTS)

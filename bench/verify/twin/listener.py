@@ -1,5 +1,6 @@
 """What a check starts in each of the script's processes: a `Recorder` or a `Twin`, and the stand-ins."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -7,8 +8,9 @@ import torch
 
 from bench.probe.endings import Endings
 from bench.probe.frames import caller, is_script
-from bench.probe.frameworks import FrameworkAdapters
+from bench.probe.frameworks import FrameworkAdapters, patch_once_imported
 from bench.probe.hooks import Hook, listening
+from bench.probe.parallelized import BYTEPS_BUILDER
 from bench.probe.stand_ins import ON_CPU, STAND_IN, process_group
 from bench.probe.stand_ins.cuda import StandIn
 from bench.probe.stand_ins.float32 import Float32
@@ -47,6 +49,14 @@ def install(settings: dict[str, Any]) -> None:
         if spec.side == Side.RANKS:
             remedy = "" if spec.gpus else " Check it on a machine with a GPU for each rank."
             listener.give_up(f"it asks for {strategy}.{remedy}")
+
+    def build_outside(original: Hook, archive: str | None, build: Any) -> Any:
+        # The sandbox has no network to fetch BytePS, and would discard the build.
+        if spec.strategy.byteps_archive is None and not build.folder.exists():
+            listener.relaunch(byteps_archive=str(Path(archive).expanduser().absolute()) if archive else "")
+        return original(archive, build)
+
+    patch_once_imported(BYTEPS_BUILDER, "ensure_built", build_outside)
 
     @around(torch, "compile")
     def _(original: Hook, *args: Any, **kwargs: Any) -> Any:

@@ -38,6 +38,8 @@ class LaunchStrategy:
     interleaved: bool = False  # its twin makes a backward pass for each of every rank's
     with_control: bool = False
     sees_all_gpus: bool = False  # its twin does, since the script insists on several
+    # Set once the launcher has built BytePS for it: the archive that the script names, or else "".
+    byteps_archive: str | None = None
     # These two are for a further launch, which looks for what the first could not see. See blind_spots.py.
     in_float32: bool = False  # every shorter type is raised to float32
     unclipped: bool = False  # every loss is scaled down so far that clipping never acts

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.errors import plural
-from bench.probe import frames, generators
+from bench.probe import frames, generators, parallelized
 from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import Shard, is_ordinary
@@ -167,6 +167,13 @@ class Recorder(UpdateListener):
 
     # Its results.
 
+    @contextmanager
+    def during_backward(self) -> Iterator[None]:
+        """End the pass only with its exchange, so that a hang or an error in that is seen as the script's."""
+        with super().during_backward():
+            yield
+            parallelized.wait_for_exchanges()
+
     def on_pass_end(self, loss: Tensor | None) -> None:
         self._loaders.on_pass_end()
         if loss is not None and is_ordinary(loss) and loss.numel() == 1 and not loss.is_complex():
@@ -175,7 +182,7 @@ class Recorder(UpdateListener):
     def _register_comm_hook(self, original: Hook, ddp: Any, state: Any, hook: Any) -> None:
         name = getattr(hook, "__name__", "")
         if any(word in name.lower() for word in ("compress", "powersgd", "quantization")):
-            self._compression = name
+            self._compression = f"DDP's {name}"
             self._dtypes |= {dtype for word, dtype in COMPRESSIONS.items() if dtype and word in name}
         original(ddp, state, hook)
 
@@ -207,6 +214,10 @@ class Recorder(UpdateListener):
         update.evidence.step = self.step
         update.evidence.passes = update.passes
         update.unseen_randomness |= self._unseen.take()
+        update.strategies = parallelized.strategies()
+        if any(strategy.is_compressed for strategy in update.strategies):
+            self._compression = "the compression to float16"
+            self._dtypes.add(torch.float16)
         update.roundoff = max(unit_roundoff(d) for d in {torch.float32, *self._dtypes} if d.is_floating_point)
         update.compression = self._compression
         update.frameworks = frames.calling_frameworks()

@@ -159,7 +159,7 @@ class UpdateListener(Listener, ABC):
         self.mailbox.post(f"{GAVE_UP}.{self.name}", reason)
         self.halt()
 
-    def relaunch(self, **strategy: bool) -> NoReturn:
+    def relaunch(self, **strategy: bool | str) -> NoReturn:
         """Ask for a new launch, with these changes to its `LaunchStrategy`."""
         self.mailbox.post(RELAUNCH, strategy)
         self.halt()

@@ -189,6 +189,8 @@ class TwinVerifier:
             checked, why_not = checked - {items.GRADIENTS}, why_not | {items.GRADIENTS: "see the notes"}
         stopped = "the check stopped at its finding" if self.ledger.finding and self._has_twin else None
         unchecked = [f"{item}: {stopped or why}" for item, why in why_not.items() if item not in checked]
+        if checklist.may_cross:
+            unchecked.append(items.LATE_UPDATES)
         has_passed = self.verdict() in (Verdict.EQUIVALENT, Verdict.APPROXIMATE)
         return ScriptCheck(
             list(command),
@@ -219,6 +221,9 @@ class TwinVerifier:
                 self._stand_ins[topic] = text
             else:
                 self.ledger.add(Note(text, topic))
+        for strategy in ranks[0].strategies:
+            self.ledger.add(Note(str(strategy)))
+            self.checklist.may_cross |= strategy.may_cross
         if not self._unequal_calls and len({update.calls for update in ranks}) > 1:
             self._unequal_calls = ranks
         names = (*ranks[0].evidence.weights, *ranks[0].shards, *ranks[0].evidence.gradients)
@@ -289,7 +294,7 @@ class TwinVerifier:
     def _judge_gradient(self, step: TwinStep) -> None:
         if step.ranks[0].compression:
             self._is_lossy = True
-            self.ledger.add(Note(f"DDP's {step.ranks[0].compression} is lossy by design."))
+            self.ledger.add(Note(f"{step.ranks[0].compression} is lossy by design."))
         found = None
         if not step.beyond_bounds:
             self.ledger.add(*causes.hidden_by_clipping(step))

@@ -15,10 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.probe.hooks import Unwatchable
+from bench.probe.parallelized import strategies
 from bench.records import Cause
 from bench.verify.bounds import Reduction, unit_roundoff
 from bench.verify.causes import exchange as causes
 from bench.verify.causes.exchange import Mismatch
+from bench.verify.causes.twin import PARALLELIZE_ALL
 from bench.verify.elementwise import Exchange, Gradients, packed
 from bench.verify.evidence import FactorFit, Hashes, WatchEvidence
 from bench.verify.ledger import Doubt, Stage, Streak, Violation
@@ -148,6 +150,8 @@ class ScaledExchangeCheck:
             found = causes.corruption(where, where.tensor)
             if wrong and dist.get_rank() == where.rank:
                 found = causes.diagnose(replace(where, clip=clip), errors)
+            if found.cause == Cause.NOT_REDUCED and strategies():
+                found = replace(found, remedy=PARALLELIZE_ALL)
             if found.cause == Cause.PRECISION_LOSS and not _is_rounded(own.delivered[where.tensor]):
                 found = causes.corruption(where, where.tensor)
             reports: list[_Report] = self._meeting.all_gather("diagnosis", (found, wrong, largest), _Report)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from bench.probe.hooks import Unwatchable
 from bench.probe.private.distributed import collectives_begun, default_store
-from bench.system.collectives import all_gather_object, all_reduce, encode, using_group
+from bench.system.collectives import OWN_GROUP, all_gather_object, all_reduce, encode, using_group
 
 DESTROYED = "the process group was destroyed."
 _UNEQUAL = (
@@ -149,5 +149,8 @@ class Meeting:
 
 
 def _progress() -> dict[str, int]:
-    """Return how many collectives this rank has begun in each process group, and barriers in each block."""
-    return _arrivals | collectives_begun()
+    """Return how many collectives this rank has begun in each process group, and barriers in each block.
+
+    The groups of `bench.parallelize` tell nothing, since ranks that are in step send unequally many messages.
+    """
+    return _arrivals | collectives_begun(left_out=OWN_GROUP)

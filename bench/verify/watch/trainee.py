@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from bench.probe.hooks import Unwatchable
 from bench.probe.models import Model, parameter_places
+from bench.probe.parallelized import is_parallelized
 from bench.probe.private import fsdp
 from bench.probe.private.modules import own_buffers, own_parameters
 from bench.probe.private.optimizers import is_zero_redundancy
@@ -113,6 +114,8 @@ def require_common_update(optimizer: Optimizer) -> None:
 
 def require_whole_world(ddp: DistributedDataParallel) -> None:
     """Refuse a DDP that leaves out some ranks or some parameters."""
+    if is_parallelized(ddp):  # which can do neither
+        return
     if ddp.process_group.size() != dist.get_world_size():
         raise Unwatchable("DDP runs on a subgroup, and watch compares all ranks.")
     ignored = ddp.parameters_to_ignore & {name for name, _ in ddp.module.named_parameters()}

@@ -11,6 +11,7 @@ import torch
 
 from bench.errors import plural
 from bench.probe.hooks import Unwatchable
+from bench.probe.parallelized import ExchangeStrategy
 from bench.records import Finding, Verdict
 from bench.verify.bounds import unit_roundoff
 from bench.verify.evidence import LEAST_ELEMENTS, WatchEvidence
@@ -28,6 +29,7 @@ _NO_BACKWARD = "No backward pass was seen before a step, so its exchange was not
 _NO_FORWARD = "The model was not called as a whole, so its inputs and buffers were not seen."
 _NOT_CALLED = "the inputs and buffers of a model that was not called as a whole"
 _CHECKED = ", and in them no replicas differed and the optimizer got the mean of the ranks' gradients"
+_LATE_UPDATES = "updates that cross the barrier, since a checked step waits for its whole exchange"
 _NEEDS_A_TWIN = (
     "whether each rank's own gradient, the weighting of the loss, the schedule and the samples are those of "
     "one process, which `python -m bench check` finds out"
@@ -108,7 +110,10 @@ class Findings:
 class ScriptVerifier:
     """Judges one optimizer's steps. All ranks must call `before_update`, `after_update` and `conclude`."""
 
-    def __init__(self, meeting: Meeting, findings: Findings) -> None:
+    def __init__(
+        self, meeting: Meeting, findings: Findings, strategies: Sequence[ExchangeStrategy] = ()
+    ) -> None:
+        """`strategies` are those under which `bench.parallelize` has any of the optimizer's parameters."""
         self.steps_checked = 0
         self.saw_distinct_inputs = False
         # This is what would drive the replicas apart. It stands once they are apart at the next step.
@@ -118,7 +123,15 @@ class ScriptVerifier:
         self._ledger = findings.ledger
         self._number = len(findings.verifiers)
         findings.verifiers.append(self)
-        self._exchange = ScaledExchangeCheck(meeting, findings.compressed_to)
+        compressed_to = findings.compressed_to
+        for strategy in strategies:
+            self._ledger.add(Note(str(strategy)))
+            if strategy.may_cross:
+                self.note_gap(_LATE_UPDATES)
+            if strategy.is_compressed:
+                compressed_to = compressed_to or torch.float16
+                findings.is_lossy = True
+        self._exchange = ScaledExchangeCheck(meeting, compressed_to)
         expected = self._ledger.expected_causes
         self._duplicates = replicas.duplicates_streak(expected)
         excuse = "The script may mean to accumulate over steps."

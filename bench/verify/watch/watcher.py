@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bench.errors import format_error
 from bench.probe.hooks import BackwardPass, Hook, Listener, Unwatchable, is_accumulating, listening
 from bench.probe.models import Model, Models, parameters_of, unwrapped_optimizer
+from bench.probe.parallelized import strategies
 from bench.probe.private import fsdp
 from bench.probe.private.optimizers import is_zero_redundancy, takes_step_hooks
 from bench.records import Verdict
@@ -295,7 +296,7 @@ class Watcher(Listener):
             self.begin()
             probe = followed.probe or self._begin_check(followed, self._trainee(optimizer))
             probe.is_late = True
-        followed.verifier = ScriptVerifier(meeting, self._findings)
+        followed.verifier = ScriptVerifier(meeting, self._findings, strategies(parameters_of(optimizer)))
         self._verified[followed.verifier] = followed
 
     # The end.
