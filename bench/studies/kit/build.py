@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 from bench.errors import BadInput, RunFailure
-from bench.parallel.byteps import source
+from bench.parallel.byteps.builder import BYTEPS
 
 _MOST_BYTES = 40e6
 # The machine has these, and what torch itself needs.
@@ -59,6 +59,6 @@ def _download(folder: Path, needed: dict[str, str], python: str, machine: str) -
     pip(*download, f"--dest={wheels}", "--no-deps", needed.pop("seaborn"))  # it needs only the usual ones
     pip(*download, f"--dest={wheels}", f"--find-links={wheels}", *needed.values(), *_FOR_DEEPSPEED)
     pip(*download, f"--dest={folder / 'pip'}", "pip")
-    (folder / source.RELEASE.file_name).write_bytes(source.downloaded(source.RELEASE))
+    (folder / BYTEPS.release.file_name).write_bytes(BYTEPS.downloaded())
     (folder / "python").write_text(f"{python}\n")
     shutil.copy(Path(__file__).with_name("run"), folder)
