@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import bench
 from bench.harness.workloads import formats
 from bench.harness.workloads.models import MODELS, find_blocks
 from bench.system.collectives import calm_event_threads
@@ -57,7 +58,8 @@ class BareScript:
     classes: int = 10
     lr: float = 0.05
     data: Callable[[], BareData] = _digits
-    gpu: str | None = None  # for a single rank
+    gpus: Sequence[str] = ()  # by UUID, one for each rank
+    backend: str = "ddp"  # or one of those of `bench.parallelize`
     is_sharded: bool = False
 
     def launch(self) -> dict[str, float]:
@@ -69,12 +71,12 @@ def _train(script: BareScript, rank: int, store: str) -> dict[str, float]:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     keep_freed_memory()
-    if script.gpu:
-        use_gpu(script.gpu)
+    if script.gpus:
+        use_gpu(script.gpus[rank])
         choose_kernels(deterministic=True, strictly=False, tf32=False)
     else:
         os.environ.update(NO_GPUS)
-    device, transport = ("cuda", "nccl") if script.gpu else ("cpu", "gloo")
+    device, transport = ("cuda", "nccl") if script.gpus else ("cpu", "gloo")
     torch.manual_seed(1234)
     dist.init_process_group(transport, init_method=store, rank=rank, world_size=script.ranks)
     calm_event_threads()
@@ -85,9 +87,11 @@ def _train(script: BareScript, rank: int, store: str) -> dict[str, float]:
         mesh = init_device_mesh(device, (script.ranks,))
         for module in (*map(model.get_submodule, find_blocks(model)), model):
             fully_shard(module, mesh=mesh)
-    else:
+    elif script.backend == "ddp":
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=script.lr)
+    if script.backend != "ddp":
+        model, optimizer = bench.parallelize(model, optimizer, script.backend)
 
     seconds = []
     for step in range(script.steps):

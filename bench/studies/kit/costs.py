@@ -94,7 +94,7 @@ def _in_a_bare_script(spec: RunSpec) -> StepSeconds:
         classes=config.dataset.classes,
         lr=config.lr,
         data=resident,
-        gpu=spec.placement.uuid_of(0),
+        gpus=[gpu.uuid for gpu in spec.placement.gpus],
     )
     return {"wall": script.launch()["wall_seconds"]}
 
