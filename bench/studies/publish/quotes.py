@@ -36,14 +36,22 @@ def claims_as_markdown(outcome: Outcome) -> str:
 
 
 def by_case(figures: Table) -> Table:
-    """Lay out the figures that are named `CASE: MEASURE`: a row for each case, a column for each measure."""
+    """Lay out the figures that are named `CASE: MEASURE`: a row for each case, a column for each measure.
+
+    The column `target` has the different targets of a row's figures, in their order.
+    """
     rows: dict[str, dict[str, str]] = {}
+    targets: dict[str, list[str]] = {}
     formats = {}
     for figure in figures.rows:
         case, _, measure = figure["what"].partition(": ")
         if measure:
             rows.setdefault(case, {"case": case})[measure] = figure["figure"]
             formats[measure] = "s"  # which aligns it as a number
+            if figure["target"]:
+                targets.setdefault(case, []).append(figure["target"])
+    for case, texts in targets.items():
+        rows[case]["target"] = "; ".join(dict.fromkeys(texts))
     return Table(rows.values(), formats)
 
 

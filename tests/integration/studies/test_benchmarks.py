@@ -1,6 +1,7 @@
 """Every benchmark at a tiny size. Speeds prove nothing here, so these hold the figures' names and counts."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -86,13 +87,18 @@ def tiny(name, line, figures, *marks):
         tiny("statistics", "gradient_statistics model=convnet", 2),
         tiny("watching", "watched_loop", 2, slow),
         tiny("predicting", "predict", 1),
-        tiny("loopback", "loopback model=convnet steps=6 bucket_sizes=2", 2, slow),
+        tiny("loopback", "loopback model=convnet steps=6 bucket_sizes=2", 3, slow),
         tiny("overhead", "step_over_bare backend=fsdp model=convnet steps=6", 1, slow),
         tiny("overhead", "memory_over_bare model=convnet steps=6", 1, slow),
         tiny("checking", "checks_in_a_command steps=6", 2, slow),
         tiny("exact_reduction", "exact_over_native model=convnet global_batch=16 steps=6", 1, slow),
         tiny("growth", "more_steps backend=ddp steps=4", 2, slow),
-        tiny("crossing", "crossing model=convnet speed=3200 mbit=100 loop_steps=6", 13, slow),
+        tiny("crossing", "crossing model=convnet speed=3200 mbit=100 loop_steps=8", 25, slow),
+        tiny("crossing", "with_clipping model=convnet speed=3200 mbit=100 loop_steps=8", 10, slow),
+        tiny("crossing", "with_delay model=convnet speed=3200 mbit=100 loop_steps=8", 11, slow),
+        tiny("crossing", "small_gradient hosts=3 loop_steps=8", 10, slow),
+        tiny("crossing", "slow_links hosts=2 loop_steps=8", 17, slow),
+        tiny("crossing", "peak_memory model=convnet dataset=mnist_sample mbit=100", 6, slow),
         tiny("computing", "computing model=convnet batch_size=32 loop_steps=6", 3, slow),
         tiny("within_nodes", "within_nodes mb=1 ranks=2", 1),
         tiny("wire", "wire mb=1 hosts=2", 2, slow),
@@ -150,3 +156,13 @@ def test_the_checks_of_scripts_are_run_and_resumed_as_a_benchmarks_parts_are(com
     assert (status, "holds: 1 of 1 checks of a mistake name it" in printed) == (0, True), printed
     status, printed = command(f"resume={tmp_path}/out")
     assert (status, "It has finished already." in printed) == (0, True), printed
+
+
+@slow
+def test_the_example_of_parallelize_ends_with_the_loss_that_it_has_under_ddp():
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = [sys.executable, *torchrun.split(), ROOT / "examples/two_lines.py"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ddp, ours = (subprocess.check_output([*command, name], env=variables) for name in ("ddp", "bucketed"))
+    assert ours == ddp
+    assert float(ours.split()[-1]) < 1  # a model that says 0 has a loss of 16

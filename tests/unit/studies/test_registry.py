@@ -43,7 +43,7 @@ def test_repeats_are_a_parts_rounds_unless_the_user_gives_them():
     ("name", "line", "said"),
     [
         ("mine", "idle", "no benchmark 'mine'"),
-        ("idle", "least_step", "with a part least_step"),
+        ("crossing", "least_step", "with a part least_step"),
         ("idle", "idle seconds=3", "takes no keys"),
         ("growth", "more_steps backend=ddp", "takes backend, steps"),
     ],

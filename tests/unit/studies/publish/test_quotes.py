@@ -51,3 +51,13 @@ def test_a_mistake_counts_as_named_only_with_its_expected_cause_in_every_run():
     )
     line = on_faults(table, table.drop_duplicates("fault"))
     assert re.findall(r"\d+", line) == ["1", "4", "6", "10", "4"]
+
+
+def test_a_cases_row_names_each_of_its_targets_once():
+    values = {"a: x": 1, "a: y": 1, "b: x": 1, "b: y": 3}
+    found = [Figure(what, [value], at_most=2) for what, value in values.items()] + [Figure("c: x", [9])]
+    assert by_case(outcome_of_figures(found, "").tables["figures"])["target"] == [
+        "at most 2: met",
+        "at most 2: met; at most 2: MISSED",
+        None,
+    ]

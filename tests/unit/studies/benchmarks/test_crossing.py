@@ -1,7 +1,7 @@
 import pytest
 
 from bench.records.timeline import Layer, Timeline
-from bench.studies.benchmarks.backends import least_step
+from bench.studies.benchmarks.crossing import least_step
 
 
 @pytest.mark.parametrize(("seconds_per_byte", "least"), [(0, 9), (0.01, 6 + 0.4 + 4)])
