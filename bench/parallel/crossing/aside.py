@@ -10,7 +10,6 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import cache, partial
 from queue import SimpleQueue
 
@@ -32,7 +31,9 @@ def run_aside(work: Callable[[], object], stream: torch.cuda.Stream | None = Non
     """Do the work there, and return or raise as it does. On a GPU, the caller's stream waits for `stream`."""
 
     def plainly() -> None:
-        with stream or nullcontext(), without_subclasses(), as_if_not_compiling():
+        if stream:  # For good: to go back to this thread's first GPU would take memory there.
+            torch.cuda.set_stream(stream)
+        with without_subclasses(), as_if_not_compiling():
             work()
 
     if is_aside():

@@ -145,6 +145,7 @@ class LateUpdates:
                 groups[homes.get(parameter)][-1]["params"].append(parameter)
         for bucket in dict.fromkeys(homes.values()):
             self._due[bucket].append(partial(step_unannounced, silent_copy(optimizer, groups[bucket])))
+        self._follow_the_loop()
         at_once = silent_copy(optimizer, groups[None])
         self._changed.update(homes)  # an optimizer may write to a gradient
         guards.guard(homes, self._before_use, self.owners)
@@ -204,8 +205,16 @@ class LateUpdates:
         return self._exchange.bucket_of.get(parameter) in self._due
 
     def _note(self, parameter: Tensor, work: Callable[[], object]) -> None:
+        self._follow_the_loop()
         self._changed.add(parameter)
         self._due[self._exchange.bucket_of[parameter]].append(work)
+
+    def _follow_the_loop(self) -> None:
+        """Have late work wait for the loop's present stream, in which a factor or a rate may be computed."""
+        if self._stream:
+            present = torch.cuda.current_stream(self._stream.device)
+            if present != self._stream:
+                self._stream.wait_stream(present)
 
     def _stop_clipping(self, parameters: Collection[Tensor]) -> None:
         self._clippable.difference_update(parameters)

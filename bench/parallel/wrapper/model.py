@@ -17,7 +17,8 @@ from bench.probe.private.optimizers import takes_step_hooks
 from bench.records import CrossBarrier
 from bench.system.tensors import tensors_in
 
-_DDPS_BUCKET_MB = 25
+# Of the gradients in a part of a compiled graph: the size that DDP has, and the least that torch takes.
+_USUAL_PART_MB, _LEAST_PART_MB = 25, 1
 
 
 class Parallelized(DistributedDataParallel):
@@ -35,7 +36,7 @@ class Parallelized(DistributedDataParallel):
         self.training = module.training
         self.process_group: Any = dist.group.WORLD
         self.device_ids = None
-        self.bucket_bytes_cap = int((options.bucket_mb or _DDPS_BUCKET_MB) * 2**20)
+        self.bucket_bytes_cap = int(max(options.bucket_mb or _USUAL_PART_MB, _LEAST_PART_MB) * 2**20)
         self.settings: dict[str, Any] = {}  # as given to bench.parallelize, with the defaults
         self.passes: Passes | None = Passes(module, connect, options)
         self._step_hooks = [StepHook(each, self.passes) for each in optimizers if takes_step_hooks(each)]

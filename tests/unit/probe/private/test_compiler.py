@@ -66,14 +66,20 @@ def test_a_whole_graph_is_noticed_before_it_is_compiled_and_may_be_hidden_from_a
 
 def test_a_graph_that_is_compiled_within_a_wrapper_is_cut_at_its_buckets():
     wrapper = object.__new__(torch.nn.parallel.DistributedDataParallel)
-    vars(wrapper)["bucket_bytes_cap"] = 2**20
+    torch.nn.Module.__init__(wrapper)
+    wrapper.bucket_bytes_cap = 2**20
     layers, parts = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3))), []
+
+    def compute(inputs):
+        return layers(inputs)
 
     @uncompiled_itself
     def forward(inputs):
         with cutting_graphs(wrapper):
-            return (lambda: layers(inputs))()
+            return compute(inputs)
 
     with torch._dynamo.config.patch(optimize_ddp=True):
-        torch.compile(forward, backend=lambda graph, _: parts.append(graph) or graph)(torch.ones(600))
+        torch.compile(lambda x: forward(x), backend=lambda graph, _: parts.append(graph) or graph)(
+            torch.ones(600)
+        )
     assert len(parts) == 3
