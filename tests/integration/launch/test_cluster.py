@@ -28,6 +28,7 @@ from support import (
     start_command,
     suspend,
     until,
+    verdict_under,
     when_rank_reaches,
 )
 
@@ -142,7 +143,7 @@ def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, progr
         for agent in agents:
             agent.terminate()
     found = {folder: records.read_record(folder) for folder in sorted(cluster.out.glob("0*"))}
-    verdicts = ["identical"] + ["equivalent"] * len(lossless) + ["approximate"] * len(lossy)
+    verdicts = ["identical", *map(verdict_under, lossless)] + ["approximate"] * len(lossy)
     assert [record.verdict for record in found.values()] == verdicts
     world = sum(layout)
     for folder, record in list(found.items())[1:]:

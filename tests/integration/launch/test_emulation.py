@@ -7,7 +7,7 @@ import os
 import numpy as np
 import psutil
 import pytest
-from support import LOSSLESS, exhaustive, run_command
+from support import LOSSLESS, exhaustive, run_command, verdict_under
 
 from bench.launch.emulation import try_emulation
 from bench.system import namespaces
@@ -61,7 +61,7 @@ def test_a_link_holds_the_exchange_to_its_rate_from_the_step_at_which_it_changes
 )
 def test_each_host_sends_what_the_algorithm_needs_and_none_of_the_verifiers_evidence(train, line, sent):
     record = train(f"{line} model=payload model.mb=1 launcher=emulated link=400mbit steps=20").record
-    assert record.verdict == "equivalent"
+    assert record.verdict == verdict_under(record.config["backend"]["name"])
     # BytePS pushes each key once more to set it up.
     assert wire_load(record, 20) == pytest.approx(np.array(sent) * 1.08, rel=0.08)
 
@@ -81,7 +81,7 @@ def test_sixteen_hosts_work(train):
     record = train(
         "backend=byteps nodes=8 servers=8 model=payload model.mb=0.1 launcher=emulated link=50mbit steps=1"
     ).record
-    assert (record.verdict, len(record.links)) == ("equivalent", 16)
+    assert (record.verdict, len(record.links)) == ("identical", 16)
 
 
 def test_emulation_needs_no_root():
@@ -114,7 +114,7 @@ def test_a_kernel_that_refuses_namespaces_is_bad_input_and_nothing_runs_unshaped
 @pytest.mark.parametrize("backend", [name if name == "ddp" else exhaustive(name) for name in LOSSLESS])
 def test_paced_compute_has_the_real_shapes_and_its_exchange_is_checked(train, backend):
     run = train(f"backend={backend} model=branchnet paced=true paced_speed=1000 nodes=3 steps=5")
-    assert (run.record.verdict, run.origin, run.record.loss) == ("equivalent", "local, paced", None)
+    assert (run.record.verdict, run.origin, run.record.loss) == (verdict_under(backend), "local, paced", None)
     layers = json.loads((run.folder / "timeline.json").read_text())["layers"]
     assert [layer["shape"] for layer in layers[:3]] == [[8, 1, 4, 4], [8], [8]]
     assert max(layers, key=lambda layer: layer["turn"])["name"] == "conv.weight"
