@@ -4,6 +4,7 @@ import numbers
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -14,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from bench.config.schema import Config, keys
-from bench.errors import BadInput, did_you_mean, listed, near, not_one_of
+from bench.errors import BadInput, RunFailure, did_you_mean, listed, near, not_one_of
 from bench.parallel.crossing import guards
 from bench.parallel.crossing.obstacles import lasting_obstacles
 from bench.parallel.engine import EngineConfig, is_ordered
@@ -218,7 +219,9 @@ def _close_at_exit(wrapper: Parallelized) -> None:
     transport = wrapper.passes.exchange.transport
 
     def close() -> None:
-        if not is_ending_with_error():
+        if is_ending_with_error():
+            return
+        with suppress(RunFailure, RuntimeError):  # A lost rank was an error to whatever needed its part.
             passes = alive()
             if passes:
                 passes.finish()
