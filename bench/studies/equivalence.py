@@ -1,6 +1,6 @@
-"""These studies show that correct runs agree: up to rounding, and with `reduction=exact` in every bit."""
+"""These studies show that correct runs agree: up to rounding, and with ordered or exact sums in every bit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -10,10 +10,11 @@ from bench.records import Verdict
 from bench.records.schema import Claim
 from bench.report.plots import curves_over_bands
 from bench.report.runs import ROUNDING_ONLY, Repeats, Run, by_config, group_by
+from bench.report.scaling import layout_of
 from bench.report.statistics import ratio
 from bench.report.summary import notes
 from bench.report.table import Format, Table
-from bench.studies.outcome import Outcome, all_agree
+from bench.studies.outcome import Outcome, all_agree, true_of_all
 
 _LAYOUT = ("backend", "nodes", "nproc_per_node", "servers")
 _KEY = (
@@ -50,7 +51,36 @@ def equivalence(runs: Sequence[Run], folder: Path) -> Outcome:
     if banded:
         curves_over_bands(banded, folder / "equivalence.png")
     bad = [run for run in runs if not run.record.agrees]
-    return Outcome({"equivalence": Table(rows, _FORMATS)}, [all_agree(runs)], [_KEY, *notes(bad)])
+    claims = [all_agree(runs), *_same_bits_in_rank_order(runs)]
+    return Outcome({"equivalence": Table(rows, _FORMATS)}, claims, [_KEY, *notes(bad)])
+
+
+def ordered(runs: Sequence[Run], folder: Path) -> Outcome:
+    """Whether sums in rank order give serial's weights in every bit, on any layout.
+
+    The table has the hash of every run's final weights. A layout is named as nodes times their ranks.
+    """
+    claims = list(_same_bits_in_rank_order(runs)) or [Claim("a parallel run adds in rank order", False)]
+    bad = [run for run in runs if not run.record.agrees]
+    return Outcome({"hashes": _hashes(runs, layout_of)}, [all_agree(runs), *claims], notes(bad))
+
+
+def _same_bits_in_rank_order(runs: Sequence[Run]) -> Iterator[Claim]:
+    """Claim that the runs with ordered sums are identical, and end as `serial` does on the same layout."""
+
+    def work(run: Run) -> tuple[str, int]:
+        same_bits = ("backend", "servers", "reduction", "accumulate", "global_batch")
+        return run.key_without(*same_bits), run.config.samples_per_step
+
+    in_order = [run for run in runs if run.record.environment.get("ordered")]
+    references = {work(run): run.record.weights_sha256 for run in in_order if run["backend"] == "serial"}
+    parallel = [run for run in in_order if run["backend"] != "serial"]
+    if parallel:
+        identical = [run.record.verdict == Verdict.IDENTICAL for run in parallel]
+        yield true_of_all("runs that add in rank order are identical", identical)
+    same = [run.record.weights_sha256 == references[work(run)] for run in parallel if work(run) in references]
+    if same:
+        yield true_of_all("such runs end with the hash of a serial run on their layout", same)
 
 
 def exact(runs: Sequence[Run], folder: Path) -> Outcome:
@@ -73,7 +103,7 @@ def exact(runs: Sequence[Run], folder: Path) -> Outcome:
         for (key, reduction), variant in variants.items()
         if reduction == "exact" and (key, "native") in variants
     ]
-    tables = {"hashes": _hashes(runs)}
+    tables = {"hashes": _hashes(runs, lambda run: plural(run.ranks, "rank"))}
     if costs:
         formats = {"time": ".2f", "bytes": ".2f", "exact accuracy": ".1%", "native accuracy": ".1%"}
         tables["costs"] = Table(costs, formats)
@@ -81,14 +111,14 @@ def exact(runs: Sequence[Run], folder: Path) -> Outcome:
     return Outcome(tables, claims, [key])
 
 
-def _hashes(runs: Sequence[Run]) -> Table:
-    """Return a row for each model and backend, with a column of hashes for each number of ranks."""
+def _hashes(runs: Sequence[Run], column_of: Callable[[Run], str]) -> Table:
+    """Return a row for each model and backend, with the start of each run's hash in that run's column."""
     rows: dict[tuple[object, ...], dict[str, object]] = {}
     for run in sorted(runs, key=lambda run: run.ranks):
         config = {key: run[key] or 0 for key in ("model", "global_batch", "reduction", "backend")}
         row = rows.setdefault(tuple(config.values()), config)
         digest = run.record.weights_sha256
-        row[plural(run.ranks, "rank")] = digest and digest[:10]
+        row[column_of(run)] = digest and digest[:10]
     return Table(rows[key] for key in sorted(rows))
 
 

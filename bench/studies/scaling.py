@@ -1,6 +1,6 @@
 """These studies compare the backends: how they scale, how fast they exchange, and what memory they hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.errors import listed
@@ -27,6 +27,15 @@ def scaling(runs: Sequence[Run], folder: Path) -> Outcome:
     `scaling` has a row for each configuration, `grid` lays the efficiencies out by layout, and `winners`
     names the fastest backends.
     """
+    return _efficiencies(runs, folder / "scaling.png")
+
+
+def rivals(runs: Sequence[Run], folder: Path) -> Outcome:
+    """The scaling study's cells for the tuned backends, side by side with DDP and Horovod."""
+    return _efficiencies(runs, folder / "rivals.png")
+
+
+def _efficiencies(runs: Sequence[Run], plot: Path) -> Outcome:
     points = efficiencies(by_config(runs))
     varied = varied_overrides([point.variant for point in points], *_SHOWN, "global_batch")
     rows = []
@@ -42,10 +51,34 @@ def scaling(runs: Sequence[Run], folder: Path) -> Outcome:
     tables = {"scaling": Table(rows, formats)}
     valid = [point for point in points if point.value]
     if valid:
-        efficiency_curves(valid, folder / "scaling.png")
+        efficiency_curves(valid, plot)
         tables = {"winners": _winners(valid), "grid": _grid(points)} | tables
     claims = [all_agree(runs), Claim(f"{len(valid)} of {len(rows)} layouts have an efficiency", bool(valid))]
+    claims += _never_slower_than_ddp(points)
     return Outcome(tables, claims, [describe_setup(runs), *notes(runs)])
+
+
+def _never_slower_than_ddp(points: Sequence[Efficiency]) -> Iterator[Claim]:
+    """Claim that `bucketed`, with sums in rank order, is at least as efficient as DDP wherever both ran.
+
+    A cell without an efficiency does not show that, so it counts against the claim.
+    """
+    gains = []
+    for work in by_work(points):
+        for cell in group_by(work, lambda point: point.layout):
+            ddps = [point.value for point in cell if point.run["backend"] == "ddp"]
+            for point in cell:
+                if (
+                    ddps
+                    and point.run["backend"] == "bucketed"
+                    and point.run.record.environment.get("ordered")
+                ):
+                    ours = point.value
+                    gains.append(min(ours.median / ddp.median if ours and ddp else 0 for ddp in ddps))
+    if gains:
+        known = [gain for gain in gains if gain]
+        span = f": {min(known):.2f} to {max(known):.2f} times its speed" if known else ""
+        yield true_of_all(f"cells of bucketed are no slower than DDP{span}", [gain >= 1 for gain in gains])
 
 
 def _grid(points: Sequence[Efficiency]) -> Table:

@@ -70,6 +70,8 @@ experiment:
     - expect=shared_randomness -- diffusion.py --bug
     - -- token_mean.py --alt
     - -- by_hand.py
+    - -- parallelized.py bucketed
+    - -- parallelized.py byteps
     - -- spawned_on_cuda.py
     - -- zero_redundancy.py
     - -- deepspeed_zero.py 1

@@ -11,7 +11,7 @@ from bench.config.request import Request
 from bench.launch import recording
 from bench.records import MeasuredLink, read_record
 from bench.report.runs import Run
-from bench.studies import scaling
+from bench.studies import equivalence, scaling
 
 
 @pytest.mark.quick
@@ -48,7 +48,7 @@ def test_equivalence_draws_its_band(study, outcome, tmp_path):
     status, _ = study("experiment=equivalence model=convnet steps=3 nodes=3 optimizer=sgd global_batch=24")
     assert status == 0
     (row,) = outcome.tables["equivalence"].rows
-    assert (row["runs"], row["different"], outcome.holding) == (6, 0, [True])
+    assert (row["runs"], row["different"], outcome.holding) == (6, 0, [True] * 3)
     assert (tmp_path / "equivalence.png").stat().st_size > 10_000
 
 
@@ -126,7 +126,7 @@ def test_the_full_scaling_study_has_the_whole_grid_in_three_launches():
         (c.model.name, c.backend.name, c.ranks_per_node) for c in found if not (c.global_batch or c.servers)
     }
     layouts = [(1,) * 2, (1,) * 4, (1,) * 8, (2, 2), (4, 4)]
-    backends = ["allreduce", "ddp", "bucketed", "byteps"]
+    backends = ["allreduce", "ddp", "horovod", "bucketed", "byteps"]
     assert weak >= {*itertools.product(["convnet", "resnet18", "resnet50"], backends, layouts)}
     extras = ["zero", "fsdp", "deepspeed", "ddp_fp16"]
     assert weak >= {*itertools.product(["resnet18", "transformer"], extras, layouts[:2])}
@@ -142,7 +142,7 @@ def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_r
     for backend, each in speeds.items():
         launches("in", each, backend=backend)
     launches("in", [190] * 3, of="lossy")
-    runs = [Run(path.parent, read_record(path.parent)) for path in sorted(tmp_path.glob("in/*/run.json"))]
+    runs = runs_in(tmp_path / "in")
     runs = [replace(run, record=replace(run.record, links=[MeasuredLink(**link)] * 2)) for run in runs]
     tables = scaling.scaling(runs, tmp_path).tables
     assert tables["winners"]["fastest"] == ["bucketed and ddp at 2\N{MULTIPLICATION SIGN}1"]
@@ -150,6 +150,29 @@ def test_scaling_gives_the_wires_limit_and_names_who_leads_beyond_the_launches_r
     limit = pytest.approx(0.32 / (21_840 * 32 / 1e6 * 1514 / 1448))
     limits = dict(zip(tables["scaling"]["backend"], tables["scaling"]["wire's limit"], strict=True))
     assert limits == {"ddp": limit, "bucketed": limit, "allreduce": limit, "ddp_fp16": None}
+
+
+def runs_in(folder):
+    return [Run(path.parent, read_record(path.parent)) for path in sorted(folder.glob("*/run.json"))]
+
+
+@pytest.mark.parametrize(("speed", "holds"), [(99, False), (125, True)])
+def test_scaling_claims_that_bucketed_is_no_slower_than_ddp(launches, tmp_path, speed, holds):
+    launches("in", [200], of="serial")
+    launches("in", [100])
+    launches("in", [speed], backend="bucketed", ordered=True)
+    claim = scaling.rivals(runs_in(tmp_path / "in"), tmp_path).claims[-1]
+    assert (claim.holds, f"no slower than DDP: {speed / 100:.2f} to" in claim.text) == (holds, True)
+
+
+@pytest.mark.parametrize(("weights", "holding"), [(None, [True] * 3), ("0" * 64, [True, True, False])])
+def test_only_sums_in_rank_order_must_end_with_serials_hash(launches, tmp_path, weights, holding):
+    for backend in ("serial", "bucketed", "ddp"):
+        launches("in", [100], backend=backend, ordered=backend != "ddp")
+    serial, ours, ddp = runs_in(tmp_path / "in")
+    ddp = replace(ddp, record=replace(ddp.record, weights_sha256="1" * 64))
+    ours = replace(ours, record=replace(ours.record, weights_sha256=weights or ours.record.weights_sha256))
+    assert [claim.holds for claim in equivalence.ordered([serial, ours, ddp], tmp_path).claims] == holding
 
 
 def test_a_layout_that_is_only_slowed_down_joins_the_others_row(study, own_lines, tmp_path, however_slow):
