@@ -10,7 +10,8 @@ which they start, so all ranks send in one agreed order, however their buckets f
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 
 import torch
@@ -155,6 +156,7 @@ class BucketedExchange:
         self.order: list[tuple[Bucket, Leg]] = []
         self._options = options
         self._turn = 0
+        self._streams: set[torch.Stream] = set()  # in which this pass has made gradients on a GPU
         self._users: tuple[Mapping[Tensor, int], Tensor, Pending] | None = None
 
     def add(self, parameters: Sequence[Tensor]) -> None:
@@ -169,10 +171,13 @@ class BucketedExchange:
         """Prepare for a pass. All that the last one sent must have been received."""
         for bucket in self.buckets:
             bucket.missing = len(bucket.parameters)
+        self._streams = set()
 
     def count(self, parameter: Tensor) -> None:
         """Count a gradient as whole, and send what is next in the order for as long as that is full."""
         self.bucket_of[parameter].missing -= 1
+        if parameter.is_cuda:
+            self._streams.add(torch.accelerator.current_stream(parameter.device))
         while self._turn < len(self.order) and not self.order[self._turn][0].missing:
             self._send_next()
 
@@ -214,8 +219,27 @@ class BucketedExchange:
 
     def _send_next(self) -> None:
         bucket, leg = self.order[self._turn]
-        bucket.send(self.transport, leg)
+        with _in_turn_with(self._streams):
+            bucket.send(self.transport, leg)
         self._turn += 1
+
+
+@contextmanager
+def _in_turn_with(streams: set[torch.Stream]) -> Iterator[None]:
+    """Have the block's work on a GPU follow all that these streams have been given, and precede the rest.
+
+    A model that runs its branches in several streams gets their gradients in those. A bucket that holds some
+    of each must wait for them all, and their memory must not be used anew before it has been packed.
+    """
+    if not streams:
+        yield
+        return
+    current = torch.accelerator.current_stream(next(iter(streams)).device)
+    for other in streams - {current}:
+        current.wait_stream(other)
+    yield
+    for other in streams - {current}:
+        other.wait_stream(current)
 
 
 def in_memory_order(gradient: Tensor, parameter: Tensor) -> Tensor:
