@@ -1,6 +1,6 @@
 """How `bucketed` and `byteps` cut a gradient into buckets, and those into chunks. `predict` cuts alike.
 
-For native sums it must never depend on the clock, nor change between releases, since the cuts decide in which
+For a ring it must never depend on the clock, nor change between releases, since the cuts decide in which
 order a ring adds. Ordered sums have the same bits however they are cut.
 """
 
@@ -19,8 +19,12 @@ _FIRST_BUCKETS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 # A chunk takes the link this long, and also many times as long as its ring waits for the links' delay.
 _CHUNK_SECONDS, _OVER_DELAYS = 0.02, 4
 # An ordered sum sends each node its own messages, and each of those costs about 400 bytes in headers,
-# notices and acknowledgements. So a bucket has at least this much for each node, and a chunk that much.
-_BUCKET_FOR_EACH_NODE, _CHUNK_FOR_EACH_NODE = 2**12, 2**14
+# notices and acknowledgements. So its buckets and chunks have room for at least this much for each node.
+_FOR_EACH_NODE = 5000
+# It sums this much at a time, which bounds its memory, unless a link's delay holds more.
+_PIECE = 2 * 2**20
+# Its window covers the moments in which a rank is not scheduled, and some delays of a link.
+_WINDOW_SECONDS, _DELAYS_IN_WINDOW = 0.04, 6
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,25 @@ class Cuts:
     def chunk_bytes(self) -> float:
         """The most that a chunk holds on a network."""
         size = self._carried(_CHUNK_SECONDS) or _DEFAULT_BUCKET
-        return max(size, self.nodes * _CHUNK_FOR_EACH_NODE) if self.ordered else size
+        return max(size, self.nodes * _FOR_EACH_NODE) if self.ordered else size
+
+    @property
+    def piece_bytes(self) -> float:
+        """The most of a tensor that an ordered sum takes on at once."""
+        in_transit = 2 * self.link_delay * (self.link_bytes_per_second or 0)
+        return min(self.chunk_bytes, max(_PIECE, in_transit))
+
+    @property
+    def window_bytes(self) -> float:
+        """How much an ordered sum may have in its first leg. With less the link idles between two pieces."""
+        if not self.link_bytes_per_second:
+            return 3 * self.piece_bytes
+        seconds = _WINDOW_SECONDS + _DELAYS_IN_WINDOW * self.link_delay
+        return max(self.piece_bytes, self.link_bytes_per_second * seconds)
 
     def _without_crumbs(self, groups: list[list[Any]]) -> list[list[Any]]:
         """Add each group that is not worth its messages to the one before, unless that is costly to copy."""
-        least = min(self.nodes * _BUCKET_FOR_EACH_NODE, (self.bucket_mb or math.inf) * 2**20 / 2)
+        least = min(self.nodes * _FOR_EACH_NODE, (self.bucket_mb or math.inf) * 2**20 / 2)
         kept = groups[:1]
         for group in groups[1:]:
             can_join = group[0].dtype == kept[-1][0].dtype and _bytes_of(kept[-1]) < _LEAST_BYTES
@@ -78,7 +96,7 @@ class Cuts:
         if not self.has_network:
             return itertools.repeat(size)
         least = self._carried(_LEAST_SECONDS) or _LEAST_BYTES
-        least = min(size, max(least, self.nodes * _BUCKET_FOR_EACH_NODE) if self.ordered else least)
+        least = min(size, max(least, self.nodes * _FOR_EACH_NODE) if self.ordered else least)
         size = size if self.bucket_mb else min(size, gradient_bytes / _BUCKETS)
         return (max(share * size, least) for share in itertools.chain(_FIRST_BUCKETS, itertools.repeat(1)))
 

@@ -24,13 +24,13 @@ def measure_link(options: EngineConfig) -> EngineConfig:
     """Return the options with the link's rate and delay, alike on all ranks. All must call this.
 
     They stay as they are if they have a rate or no network, and unless the sums are ordered ones over gloo:
-    the bits of native sums would come to depend on the clock.
+    the bits of a ring would come to depend on the clock.
     """
     is_wanted = options.has_network and options.ordered and options.transport == "gloo"
     if not is_wanted or options.link_bytes_per_second or options.world_size == 1:
         return options
     last = options.world_size - 1
-    peers = Peers("gloo", range(options.world_size), options.timeout)
+    peers = Peers(range(options.world_size), options.timeout)
     figures = torch.zeros(2, dtype=torch.float64)
     if options.ranks[0] == 0:
         figures = figures.new_tensor(_rate_and_round_trip(peers, last))

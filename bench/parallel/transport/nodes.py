@@ -2,7 +2,8 @@
 
 A node's first rank collects its node's sum, sums with the other nodes through another transport, and hands
 the result back. One thread collects and another hands back, each in order and on connections of its own,
-so that neither waits for the other.
+so that neither waits for the other. Those are always gloo's: MPI cannot serve two threads, and NCCL's kernels
+from two threads could wait for each other for ever.
 """
 
 from collections.abc import Sequence
@@ -55,10 +56,9 @@ class Node:
     def _connect(self) -> "_Inside | None":
         """Connect the ranks of each node that has several, and return this rank's connections."""
         options, inside = self._options, None
-        transport = "nccl" if options.transport == "nccl" else "gloo"  # MPI cannot serve two threads
         for node in self._nodes:
             if len(node) > 1:
-                inward, outward = (Peers(transport, node, options.timeout) for _ in range(2))
+                inward, outward = (Peers(node, options.timeout) for _ in range(2))
                 if options.ranks[0] in node:
                     inside = _Inside(inward, outward, options.ordered)
         return inside

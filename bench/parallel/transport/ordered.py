@@ -7,11 +7,13 @@ ranks, each so sends 2(n-1)/n times the tensor, as in a ring, but in two rounds 
 
 A large tensor travels in pieces, each of which has a part of every slice. One thread sees a piece through,
 so the threads bound the memory for the parts that arrive. They ask for their messages at once, since gloo
-sends nothing unasked. But they send only a window of pieces at a time, so that those leave in order.
+sends nothing unasked. But only a window of pieces may be in its first leg at a time. Otherwise the second
+leg of an urgent piece would queue behind the first legs of all later ones.
 """
 
 import itertools
 import math
+import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,8 +29,6 @@ from bench.parallel.transport.peers import TAGS, Peers, Transfer
 from bench.parallel.transport.workers import Task, Workers
 
 _THREADS = 8
-_LARGEST_PIECE = 2**21
-_PIECES_IN_WINDOW = 3
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,17 @@ class OrderedTransport(SlicedTransport):
     """Each of these ranks owns a slice. Every rank must make it, and only those may use it."""
 
     def __init__(self, options: EngineConfig, ranks: Sequence[int]) -> None:
-        self._peers = Peers(options.transport, ranks, options.timeout)
+        self._peers = Peers(ranks, options.timeout)
         self._nodes = nodes_of(options.ranks_per_node, ranks)
         self._owners = len(ranks)
         self.owner = ranks.index(options.ranks[0]) if options.ranks[0] in ranks else None
         # Each rank begins with its next neighbour, so that not all send to the same one at once.
         self._others = [((self.owner or 0) + step) % len(ranks) for step in range(1, len(ranks))]
         self._workers = Workers(0 if self.owner is None else _THREADS, self._peers)
-        self._piece_bytes = min(replace(options.cuts, ordered=True).chunk_bytes, _LARGEST_PIECE)
-        self._window_bytes = 2 * _PIECES_IN_WINDOW * self._piece_bytes  # each leg counts
+        cuts = replace(options.cuts, ordered=True)
+        self._piece_bytes, self._window_bytes = cuts.piece_bytes, cuts.window_bytes
         self._tags = itertools.count()
-        self._window: deque[tuple[Task, int]] = deque()  # the latest pieces, with their bytes
+        self._window: deque[tuple[threading.Event, int]] = deque()  # the latest pieces' arrivals and bytes
 
     def slices(self, length: int) -> list[range]:
         return even_slices(length, self._owners)
@@ -86,18 +86,18 @@ class OrderedTransport(SlicedTransport):
         return list(zip(*(whole.tensor_split(count) for whole in slices), strict=True))
 
     def _start(self, piece: _Legs, after: Pending | None) -> Task:
-        size = sum(part.nbytes for part in piece.parts) * (piece.reduces + piece.shares)
+        size = sum(part.nbytes for part in piece.parts)
         before = [after] if after else []
         while self._window and size + sum(taken for _, taken in self._window) > self._window_bytes:
             before.append(self._window.popleft()[0])
         if len(self._window) == _THREADS:
             self._window.popleft()
-        job = partial(self._exchange, piece, next(self._tags) % TAGS, before)
-        task = self._workers.start(job, piece.parts[0].device)
-        self._window.append((task, size))
-        return task
+        arrived = threading.Event()
+        self._window.append((arrived, size))
+        job = partial(self._exchange, piece, next(self._tags) % TAGS, before, arrived)
+        return self._workers.start(job, piece.parts[0].device)
 
-    def _exchange(self, piece: _Legs, tag: int, before: Sequence[Pending]) -> None:
+    def _exchange(self, piece: _Legs, tag: int, before: Sequence[Pending], arrived: threading.Event) -> None:
         """Ask for the piece's messages, wait for its turn, and then make its legs.
 
         An owner's result can go straight into the tensor, since it comes only after the part that it
@@ -110,21 +110,25 @@ class OrderedTransport(SlicedTransport):
         terms = {self.owner: own}
         arriving: list[Transfer] = []
         rest: list[Transfer] = []
-        if piece.reduces:
-            terms |= {sender: torch.empty_like(own) for sender in senders}
-            arriving = [peers.receive(terms[sender], sender, tag) for sender in senders]
-        if piece.shares:
-            rest += [peers.receive(parts[owner], owner, tag) for owner in owners]
-        for pending in before:
-            pending.wait()
-        if piece.reduces:
-            rest += [peers.send(parts[owner], owner, tag) for owner in owners]
-            peers.finish(*arriving)
-            if len(own):
-                divide(
-                    add_in_order([terms[place] for place in sorted(terms)], self._nodes), piece.divisor, own
-                )
-        if piece.shares:
-            result = peers.sendable(own)
-            rest += [peers.send(result, receiver, tag) for receiver in reversed(senders)]
-        peers.finish(*rest)
+        try:
+            if piece.reduces:
+                terms |= {sender: torch.empty_like(own) for sender in senders}
+                arriving = [peers.receive(terms[sender], sender, tag) for sender in senders]
+            if piece.shares:
+                rest += [peers.receive(parts[owner], owner, tag) for owner in owners]
+            for pending in before:
+                pending.wait()
+            if piece.reduces:
+                rest += [peers.send(parts[owner], owner, tag) for owner in owners]
+                peers.finish(*arriving)
+                if len(own):
+                    total = add_in_order([terms[place] for place in sorted(terms)], self._nodes)
+                    divide(total, piece.divisor, own)
+            if piece.shares:
+                result = peers.sendable(own)
+                rest += [peers.send(result, receiver, tag) for receiver in reversed(senders)]
+            if piece.reduces:
+                arrived.set()
+            peers.finish(*rest)
+        finally:
+            arrived.set()

@@ -1,22 +1,25 @@
-"""Messages between two ranks of a process group.
+"""Messages between two ranks of a gloo group.
 
 They call the group's own methods. torch's functions would refuse a group after `destroy_process_group`,
 while a script's last exchange may still be under way.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bench.errors import RunFailure
 from bench.system.collectives import new_group
 from bench.system.devices import pinned_like
 
+T = TypeVar("T")
 TAGS = 2**30  # those below are for the callers
 _UNANSWERED_TAG = TAGS
 _SECONDS_TO_WAKE = 1
@@ -39,30 +42,28 @@ class Peers:
     messages of one tag in order. It takes only host memory, so a GPU's tensors go through pinned copies.
     """
 
-    def __init__(self, transport: str, ranks: Sequence[int], timeout: timedelta) -> None:
-        self.group = new_group(transport, ranks, timeout)
-        self._is_gloo = transport == "gloo"
+    def __init__(self, ranks: Sequence[int], timeout: timedelta) -> None:
+        self.group = new_group("gloo", ranks, timeout)
+        self._ranks = ranks
         self._awaited: set[Transfer] = set()
 
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Transfer:
         buffer = self.sendable(tensor)
-        return Transfer(self.group.send([buffer], peer, tag), peer, buffer)
+        return Transfer(self._with(peer, self.group.send, [buffer], peer, tag), peer, buffer)
 
     def sendable(self, tensor: Tensor) -> Tensor:
         """Return the tensor or its pinned copy, which can then be sent to several peers."""
-        return pinned_like(tensor).copy_(tensor) if self._is_staged(tensor) else tensor
+        return tensor if tensor.is_cpu else pinned_like(tensor).copy_(tensor)
 
     def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Transfer:
-        if self._is_staged(tensor):
-            buffer = pinned_like(tensor)
-            return Transfer(self.group.recv([buffer], peer, tag), peer, buffer, tensor)
-        return Transfer(self.group.recv([tensor], peer, tag), peer, tensor)
+        buffer, target = (tensor, None) if tensor.is_cpu else (pinned_like(tensor), tensor)
+        return Transfer(self._with(peer, self.group.recv, [buffer], peer, tag), peer, buffer, target)
 
     def finish(self, *messages: Transfer) -> None:
         """Wait until these messages have left or arrived."""
         for message in messages:
             self._awaited.add(message)
-            message.work.wait()
+            self._with(message.peer, message.work.wait)
             self._awaited.remove(message)
             if message.target is not None:
                 message.target.copy_(message.buffer, non_blocking=True)
@@ -73,23 +74,26 @@ class Peers:
         gloo tells the thread so itself, unless the connection broke in the middle of that very message.
         But it does refuse any new message there.
         """
-        if not self._is_gloo:
-            return
         for peer, message in {message.peer: message for message in self._awaited.copy()}.items():
             try:
-                self.group.recv([torch.empty(1)], peer, _UNANSWERED_TAG)
-            except RuntimeError:
+                self.receive(torch.empty(1), peer, _UNANSWERED_TAG)
+            except RunFailure:
                 time.sleep(_SECONDS_TO_WAKE)  # the peer may have left in good order, just after its message
                 if message in self._awaited:
                     raise
 
     def hang_up(self) -> None:
         """Close all connections, which gloo does when any wait times out."""
-        if not self._is_gloo:
-            return
         for peer in set(range(self.group.size())) - {self.group.rank()}:
             with suppress(RuntimeError):
                 self.group.recv([torch.empty(1)], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
 
-    def _is_staged(self, tensor: Tensor) -> bool:
-        return self._is_gloo and not tensor.is_cpu
+    def _with(self, peer: int, call: Callable[..., T], *arguments: object) -> T:
+        """Make a call of torch's that concerns this peer, whom its error would know only by an address."""
+        try:
+            return call(*arguments)
+        except RuntimeError as error:
+            raise RunFailure(
+                f"The exchange with rank {self._ranks[peer]} failed: it has ended, died, stayed silent for "
+                "too long, or lost another rank. Look at the output of the rank that failed first."
+            ) from error

@@ -4,9 +4,9 @@
 script's last update may be made, and it would keep a failed script from exiting at all.
 """
 
-import atexit
-import sys
+import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
@@ -17,7 +17,11 @@ from typing import Any, Protocol
 
 import torch
 
+from bench.errors import RunFailure
+from bench.system.processes import at_exit, is_ending_with_error
+
 _SECONDS_BETWEEN_CHECKS = 1
+_SECONDS_TO_STOP = 2
 _CPU = torch.device("cpu")
 
 
@@ -54,6 +58,7 @@ class Workers:
         self._connections = connections
         self._error: BaseException | None = None
         self._jobs: SimpleQueue[Callable[[], Callable[[], None]] | None] = SimpleQueue()
+        _prepare_exit(os.getpid())
         for _ in range(count):
             threading.Thread(target=_serve, args=(self._jobs,), name="lockstep-sums", daemon=True).start()
             weakref.finalize(self, self._jobs.put, None).atexit = False
@@ -69,7 +74,7 @@ class Workers:
         if device.type == "cuda":
             job = partial(_beside_compute, job, device, _mark(device))
         if self._error:
-            self._fail(self._error)
+            self.fail(self._error)
         else:
             self._jobs.put(partial(self._run, job, task))
         return task
@@ -79,17 +84,20 @@ class Workers:
         try:
             if self._connections:
                 self._connections.check()
-        except RuntimeError as error:
-            self._fail(error)
+        except RunFailure as error:
+            self.fail(error)
 
     def _run(self, job: Callable[[], object], task: Task) -> Callable[[], None]:
         """Do the job, and return what announces its end."""
+        if self._error:
+            return partial(self.fail, self._error)
         try:
             return partial(_finish, task, task.future.set_result, job())
         except Exception as error:
-            return partial(self._fail, error)
+            return partial(self.fail, error)
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
+        """Fail all unfinished and later jobs, and hang up."""
         is_first = self._error is None
         self._error = self._error or error
         if is_first and self._connections:
@@ -100,14 +108,17 @@ class Workers:
 
 
 _unfinished: dict[Task, Workers] = {}
+_busy: set[int] = set()  # the threads that are in a job, which may have been failed from outside
 
 
 def _serve(jobs: SimpleQueue[Callable[[], Callable[[], None]] | None]) -> None:
     for run in iter(jobs.get, None):
+        _busy.add(threading.get_ident())
         announce = run()
         del run  # whoever waits may count on the job's tensors being free
         announce()
         del announce
+        _busy.discard(threading.get_ident())
 
 
 def _finish(task: Task, settle: Callable[[Any], None], outcome: object) -> None:
@@ -116,13 +127,28 @@ def _finish(task: Task, settle: Callable[[Any], None], outcome: object) -> None:
     _unfinished.pop(task, None)
 
 
-@atexit.register
+@cache
+def _prepare_exit(process: int) -> None:
+    _unfinished.clear()  # a forked process has its parent's jobs, but not its threads
+    _busy.clear()
+    at_exit(_finish_before_exit)
+
+
 def _finish_before_exit() -> None:
-    """Stay until the other ranks have what this one owes them, unless an exception ended the program."""
-    if not hasattr(sys, "last_value"):
-        for task in _unfinished.copy():
-            with suppress(Exception):  # it concerns only those who wait for the result
-                task.wait()
+    """Stay until the other ranks have what this one owes them, unless an error is ending the program.
+
+    In either case the threads must leave torch first. One that came back from it while the interpreter
+    shuts down would abort the process.
+    """
+    is_failing = is_ending_with_error()
+    for task, workers in _unfinished.copy().items():
+        if is_failing:
+            workers.fail(RunFailure("This rank is ending with an error."))
+        with suppress(Exception):  # it concerns only those who wait for the result
+            task.wait()
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while _busy and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _mark(device: torch.device) -> torch.cuda.Event:

@@ -34,5 +34,5 @@ def test_ordered_sums_on_a_slow_link_get_no_messages_that_are_mostly_headers():
     parameters = [of_bytes(size) for size in (1000, 20_000, 64_000, 2000, 2 * MIB, 2000)]
     assert [sum(p.nbytes for p in bucket) for bucket in cuts.into_buckets(parameters[:4])] == [66_000, 21_000]
     assert cuts.into_buckets(parameters)[0] == parameters[-1:]  # its neighbour travels without a copy
-    assert cuts.chunks_in(8 * 2**14) == 1
-    assert cuts.chunks_in(8 * 2**14 + 1) == 2
+    assert cuts.chunks_in(8 * 5000) == 1
+    assert cuts.chunks_in(8 * 5000 + 1) == 2
