@@ -64,7 +64,9 @@ class Backward:
     def saving(self, seconds_per_byte: float) -> float:
         """Return the share of a step with the barrier that crossing it saves."""
         schedule = self.schedule(seconds_per_byte)
-        needed = [self.seconds + _FORWARD_OVER_BACKWARD * (self.seconds - ready) for ready in self.ready]
+        # What a pass does after its last bucket is mostly to start the sums, which no forward pass mirrors.
+        last = max(self.ready)
+        needed = [self.seconds + _FORWARD_OVER_BACKWARD * (last - ready) for ready in self.ready]
         delays = (s.arrival - (self.seconds if s.leg == Leg.REDUCE else needed[s.bucket]) for s in schedule)
         stall = max(0, *delays)
         exposed = max(0, schedule[-1].arrival - self.seconds)

@@ -42,3 +42,7 @@ def test_a_schedule_sends_each_chunk_once_it_is_ready_and_never_idles(buckets):
     assert schedule[-1].arrival == max(
         since + sum(sum(c) for c, r in buckets if r >= since) for since in ready
     )
+
+
+def test_crossing_saves_nothing_with_one_bucket_however_long_the_pass_goes_on_after_it():
+    assert Backward([[100]], [0.001], 0.01).saving(seconds_per_byte=0.001) == 0
