@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from bench.parallel.building.builder import Library
 from bench.system.cache import Release
 
 ARCHIVE_VARIABLE = "LOCKSTEP_BYTEPS_ARCHIVE"
@@ -16,8 +15,3 @@ SUMMING_RELEASE = Release(
 )
 # Its runs use only BytePS's wrappers. The later patches serve the tuned backend, or code that it lacks.
 SUMMING_PATCHES = tuple(patch for patch in PATCHES if patch.stem < "08")
-
-
-def downloaded(release: Release) -> bytes:
-    """Return a release's archive, from the cache or from pip's index."""
-    return Library("BytePS", release, ARCHIVE_VARIABLE).downloaded()
