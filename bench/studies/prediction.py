@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.predict.calibration import Calibration, Case, Scatter, fitted
-from bench.predict.cluster import Cluster, Constants, Strategy, adds_in_order
+from bench.predict.cluster import Cluster, Constants, Strategy
 from bench.predict.profiles import recorded_profile
 from bench.records.schema import Claim
 from bench.report.columns import cells
@@ -76,8 +76,7 @@ def _case(variant: Repeats, one_rank: Repeats | None) -> _EmulatedCase:
     crossed = bool(run.record.cross_barrier and run.record.cross_barrier.crossed)
     servers = (run.further_hosts, backend.colocate)
     strategy = Strategy(backend.name, backend.bucket_mb, *servers, config.accumulate, crossed, backend.stage)
-    can_be_ordered = backend.compression == "none" and not run.record.predates_order
-    ordered = can_be_ordered and adds_in_order(backend.name, config.reduction, cluster.transport)
+    ordered = run.record.environment.get("ordered", False)  # an older record does not say, and was not
     strategy = replace(strategy, ordered=ordered, clips=bool(config.clip))
     return _EmulatedCase(profile, cluster, strategy, variant.median("step_seconds"), variant)
 
