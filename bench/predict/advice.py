@@ -37,6 +37,7 @@ _NEVER_ADVISED = [Strategy(name) for name in ("horovod", *WRAPPERS, *_LOSSY)]
 _SHARDED = [Strategy("zero"), Strategy("deepspeed", stage=1), Strategy("deepspeed", stage=2)]
 _SHARDED += [Strategy("fsdp"), Strategy("deepspeed", stage=3)]
 _BUCKETS_MB = (25, 4, 100, 1, 0.25)
+_TINY_BUCKET_MB, _TINY_GRADIENT = 0.01, 2**20  # none of those sizes lets so small a gradient overlap much
 # A bucket size that is later in the order must be this much better. The model cannot tell finer gains.
 _LEAST_GAIN = 1.02
 _MOST_ACCUMULATION = 64
@@ -80,7 +81,8 @@ class Predictor:
         )
         if backend not in ("ddp", "ddp_fp16", "zero", "horovod"):
             return strategy
-        options = [replace(strategy, bucket_mb=size) for size in _BUCKETS_MB]
+        tiny = [_TINY_BUCKET_MB] if work.profile.gradient_bytes < _TINY_GRADIENT else []
+        options = [replace(strategy, bucket_mb=size) for size in (*_BUCKETS_MB, *tiny)]
         profile, constants = self.work.profile, self.calibration.constants
         seconds = {option: step_seconds(profile, self.cluster, option, constants) for option in options}
         return next(option for option in options if seconds[option] <= _LEAST_GAIN * min(seconds.values()))

@@ -129,6 +129,11 @@ def test_a_runs_keys_decide_whether_bucketed_crosses_over_nccl(tmp_path, keys, c
     assert (given["bucketed"] < kept["bucketed"]) == crosses
 
 
+def test_ddp_gets_buckets_that_cut_even_a_tiny_gradient(tmp_path):
+    table = predict("model=convnet speed=154 link=5mbit fabric=emulated", tmp_path)[1]
+    assert table.query("nodes == 4 and variant == 'ddp'")["bucket_mb"].item() * 2**20 < 4 * 21_840
+
+
 def test_it_says_how_to_take_home_only_the_backends_that_parallelize_has(tmp_path):
     call = 'bench.parallelize(model, optimizer, backend="{}")'
     printed = predict("model=resnet18 speed=24 link=400mbit fabric=emulated nodes=4", tmp_path)[0]
