@@ -48,6 +48,12 @@ def cuda_build():
     return builder.ensure_built(build=builder.Build(cuda=True))
 
 
+def assert_crossing_is_serial(train, line, backend):
+    record = train(f"{line} backend={backend} backend.cross_barrier=true").record
+    assert (record.verdict, record.cross_barrier.steps) == ("identical", 5)
+    assert record.weights_sha256 == train(f"{line} backend=serial transport=gloo").record.weights_sha256
+
+
 @pytest.mark.cuda_build
 def test_byteps_compiles_and_links_against_cuda_and_nccl():
     folder = cuda_build()
@@ -182,6 +188,25 @@ def test_crossing_the_barrier_changes_no_bit(train, backend, where):
     kept, crossed = (train(f"{line} backend.cross_barrier={on}").record for on in ("false", "true"))
     assert (crossed.verdict, crossed.cross_barrier.steps) == ("identical", 5)
     assert crossed.weights_sha256 == kept.weights_sha256
+
+
+@needs(1)
+@pytest.mark.parametrize("backend", ["bucketed", "byteps"])
+def test_three_ranks_that_cross_the_barrier_have_the_serial_bits(train, backend):
+    assert_crossing_is_serial(train, f"{SHARED} nodes=3", backend)
+
+
+@needs(3)
+@pytest.mark.parametrize("backend", ["bucketed", "byteps"])
+def test_so_they_have_over_nccl_in_rank_order(train, backend):
+    assert_crossing_is_serial(train, "gpus=3 steps=8 reduction=ordered", backend)
+
+
+@needs(1)
+@pytest.mark.parametrize("where", [f"{SHARED} nodes=3", "gpus=1 steps=8 reduction=ordered"])
+def test_a_step_that_clips_crosses_the_barrier(train, where):
+    record = train(f"{where} clip=0.1 backend=bucketed backend.cross_barrier=true").record
+    assert (record.agrees, record.cross_barrier.steps) == (True, 5)
 
 
 @needs(1)

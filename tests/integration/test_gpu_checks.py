@@ -73,6 +73,22 @@ FULL_TENSOR = """
         whole = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
 """
 
+PARALLELIZED = """
+    import os, sys
+    import torch, toy
+    import bench
+
+    gpu = int(os.environ["LOCAL_RANK"])
+    model = toy.model().to(gpu)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer = bench.parallelize(model, optimizer, sys.argv[1])
+    for x, y in toy.batches():
+        torch.nn.functional.mse_loss(model(x.to(gpu)), y.to(gpu)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
 ACCELERATE = """
     import sys
     import torch, toy
@@ -140,6 +156,13 @@ def test_a_habit_of_gpu_scripts_passes(on_gpu, habit):
 def test_a_correct_example_passes(on_gpu, line, library):
     answer, _, printed = on_gpu(line, library=library)
     assert answer == (0, "equivalent"), printed
+
+
+@needs(1)
+@pytest.mark.parametrize("backend", ["bucketed", "byteps"])
+def test_a_script_under_parallelize_passes(on_gpu, backend):
+    answer, _, printed = on_gpu(f"train.py {backend}", PARALLELIZED, start="")
+    assert (answer, f"bench.parallelize: {backend}" in printed) == ((0, "equivalent"), True), printed
 
 
 @needs(1)
