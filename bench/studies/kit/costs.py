@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from bench.config.hydra_config import compose
+from bench.config.schema import Config
 from bench.errors import BadInput
 from bench.harness.callback import Callback
 from bench.harness.workloads.plan import Step
@@ -77,25 +78,30 @@ def _in_the_harness(spec: RunSpec) -> StepSeconds:
         return {"wall": float(np.diff(np.load(saved))[is_timed].mean()), "reported": run.record.step_seconds}
 
 
-def _in_a_bare_script(spec: RunSpec) -> StepSeconds:
-    config, side = spec.config, spec.config.dataset.args["side"]
+def bare_script(config: Config, gpus: Sequence[str], ranks: int) -> BareScript:
+    """Return the bare script that trains as a run with this config does, on `Resident` images."""
+    side = config.dataset.args["side"]
 
     def resident() -> BareData:
         data = Resident(side)
         return (3, side, side), _POOL, lambda chosen: data.collate_fn(chosen.tolist())
 
-    if not (config.dataset.classes and config.lr):
-        raise BadInput("The bare script has no defaults. Give dataset.classes and lr.")
-    script = BareScript(
+    if not (config.dataset.classes and config.lr and config.steps):
+        raise BadInput("The bare script has no defaults. Give dataset.classes, lr and steps.")
+    return BareScript(
         config.model.name,
-        spec.plan.total_steps,
-        ranks=1,
+        config.steps,
+        ranks=ranks,
         batch=config.batch_size,
         classes=config.dataset.classes,
         lr=config.lr,
         data=resident,
-        gpus=[gpu.uuid for gpu in spec.placement.gpus],
+        gpus=gpus,
     )
+
+
+def _in_a_bare_script(spec: RunSpec) -> StepSeconds:
+    script = bare_script(spec.config, [gpu.uuid for gpu in spec.placement.gpus], ranks=1)
     return {"wall": script.launch()["wall_seconds"]}
 
 

@@ -54,16 +54,17 @@ def test_a_kit_goes_on_after_a_failure_and_its_archive_can_be_published(tmp_path
 
 
 @pytest.mark.exhaustive
-def test_the_kits_costs_are_published_as_a_benchmark(tmp_path, monkeypatch):
-    case = cases(on_gpu=False, lanes=1)[-1]
+@pytest.mark.parametrize(("name", "figures"), [("costs", 4), ("parallelize", 3)])
+def test_the_kits_timings_are_published_as_benchmarks(tmp_path, monkeypatch, name, figures):
+    (case,) = (case for case in cases(on_gpu=False, lanes=1) if case.name == name)
     every = [replace(case, command=f"{case.command} model=convnet steps=8", most_seconds=600)]
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     work = tmp_path / "work"
     work.mkdir()
     outcomes = running.run_cases(every, work, time.monotonic() + 600, lanes=1)
-    assert outcomes["outcome"].tolist() == ["passed"], (work / "costs.log").read_text()
+    assert outcomes["outcome"].tolist() == ["passed"], (work / f"{name}.log").read_text()
     archive.write_archive(tmp_path / "kit.tar.gz", every, outcomes, work, "mine-kit")
     archive.unpack(tmp_path / "kit.tar.gz", tmp_path)
-    study = tables.analyse_archive(tmp_path / "results/mine-kit/costs/records.tar.xz")
-    assert study.outcome.tables["figures"]["rounds"] == [3] * 4
+    study = tables.analyse_archive(tmp_path / f"results/mine-kit/{name}/records.tar.xz")
+    assert study.outcome.tables["figures"]["rounds"] == [3] * figures
     assert study.outcome.claims == []  # the target is for a GPU

@@ -28,5 +28,5 @@ def test_the_files_that_the_kit_names_exist():
     words = [word for case in cases(True, 1) for word in case.command.split()]
     words += (ROOT / "bench/studies/kit/run").read_text().split()
     paths = [word for word in words if word.startswith(("tests/", "bench/"))]
-    assert len(paths) == 4
+    assert len(paths) == 5
     assert [path for path in paths if not (ROOT / path).exists()] == []
