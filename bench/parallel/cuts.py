@@ -68,6 +68,8 @@ class Cuts:
     @property
     def piece_bytes(self) -> float:
         """The most of a tensor that an ordered sum takes on at once."""
+        if not self.has_network:
+            return _DEFAULT_BUCKET
         in_transit = 2 * self.link_delay * (self.link_bytes_per_second or 0)
         return min(self.chunk_bytes, max(_PIECE, in_transit))
 

@@ -28,7 +28,10 @@ from bench.parallel.transport.interface import InTurn, Pending, Reducing, Sliced
 from bench.parallel.transport.peers import TAGS, Peers, Transfer
 from bench.parallel.transport.workers import Task, Workers
 
-_THREADS = 8
+# Without a network there is no delay to cover, and further threads only take turns on the cores.
+_THREADS, _THREADS_ON_ONE_MACHINE = 8, 2
+# Two ranks can swap whole tensors and both add them up: the same bytes in one round, for twice the additions.
+_LARGEST_SWAP = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Legs:
     divisor: int = 1
     reduces: bool = False
     shares: bool = False
+    swaps: bool = False  # both parts are the whole tensor
 
 
 class OrderedTransport(SlicedTransport):
@@ -51,7 +55,8 @@ class OrderedTransport(SlicedTransport):
         self.owner = ranks.index(options.ranks[0]) if options.ranks[0] in ranks else None
         # Each rank begins with its next neighbour, so that not all send to the same one at once.
         self._others = [((self.owner or 0) + step) % len(ranks) for step in range(1, len(ranks))]
-        self._workers = Workers(0 if self.owner is None else _THREADS, self._peers)
+        self._threads = _THREADS if options.has_network else _THREADS_ON_ONE_MACHINE
+        self._workers = Workers(0 if self.owner is None else self._threads, self._peers)
         cuts = replace(options.cuts, ordered=True)
         self._piece_bytes, self._window_bytes = cuts.piece_bytes, cuts.window_bytes
         self._tags = itertools.count()
@@ -61,6 +66,10 @@ class OrderedTransport(SlicedTransport):
         return even_slices(length, self._owners)
 
     def start_sum(self, tensor: Tensor, name: str, divisor: int = 1, after: Pending | None = None) -> Pending:
+        if self._owners == 2 and tensor.nbytes <= min(self._piece_bytes, _LARGEST_SWAP):
+            return self._start(
+                _Legs([tensor.detach().view(-1)] * 2, divisor, reduces=True, swaps=True), after
+            )
         pieces = [_Legs(parts, divisor, reduces=True, shares=True) for parts in self._cut(tensor)]
         return InTurn([self._start(piece, after).wait for piece in pieces])
 
@@ -86,11 +95,11 @@ class OrderedTransport(SlicedTransport):
         return list(zip(*(whole.tensor_split(count) for whole in slices), strict=True))
 
     def _start(self, piece: _Legs, after: Pending | None) -> Task:
-        size = sum(part.nbytes for part in piece.parts)
+        size = piece.parts[0].nbytes if piece.swaps else sum(part.nbytes for part in piece.parts)
         before = [after] if after else []
         while self._window and size + sum(taken for _, taken in self._window) > self._window_bytes:
             before.append(self._window.popleft()[0])
-        if len(self._window) == _THREADS:
+        if len(self._window) == self._threads:
             self._window.popleft()
         arrived = threading.Event()
         self._window.append((arrived, size))
@@ -119,7 +128,8 @@ class OrderedTransport(SlicedTransport):
             for pending in before:
                 pending.wait()
             if piece.reduces:
-                rest += [peers.send(parts[owner], owner, tag) for owner in owners]
+                leaving = [peers.send(parts[owner], owner, tag) for owner in owners]
+                (arriving if piece.swaps else rest).extend(leaving)  # a swap's sum overwrites what it sends
                 peers.finish(*arriving)
                 if len(own):
                     total = add_in_order([terms[place] for place in sorted(terms)], self._nodes)

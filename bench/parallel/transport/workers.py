@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
@@ -43,8 +43,11 @@ class Task:
         self._workers = workers
 
     def wait(self) -> Any:
-        while not self.future.done() and wait([self.future], _SECONDS_BETWEEN_CHECKS).not_done:
-            self._workers.check()
+        while not self.future.done():
+            try:
+                self.future.exception(_SECONDS_BETWEEN_CHECKS)
+            except TimeoutError:
+                self._workers.check()
         return self.future.result()
 
 

@@ -36,3 +36,10 @@ def test_ordered_sums_on_a_slow_link_get_no_messages_that_are_mostly_headers():
     assert cuts.into_buckets(parameters)[0] == parameters[-1:]  # its neighbour travels without a copy
     assert cuts.chunks_in(8 * 5000) == 1
     assert cuts.chunks_in(8 * 5000 + 1) == 2
+    assert cuts.window_bytes == cuts.piece_bytes == 8 * 5000
+
+
+def test_the_window_of_ordered_sums_holds_more_than_is_in_transit_there_and_back():
+    cuts = Cuts(None, has_network=True, nodes=4, link_bytes_per_second=10**8, link_delay=0.05, ordered=True)
+    assert cuts.window_bytes > 10**8 * 4 * 0.05
+    assert cuts.window_bytes >= 2 * cuts.piece_bytes
