@@ -140,7 +140,8 @@ def layouts(points: Sequence[Efficiency]) -> list[str]:
 def _baseline_key(run: Run, *without: str) -> str:
     """Return a key with the work and the kinds of hardware, but not its amount or what launched it."""
     kinds = sorted({*run.record.environment["gpus"], *(run.machine["cpus"] or ())}, key=str)
-    return repr([run.key_without(*_LAYOUT, *without), kinds])
+    is_exact = run["reduction"] == "exact"  # In one process, the order of a sum over ranks costs nothing.
+    return repr([run.key_without(*_LAYOUT, "reduction", *without), is_exact, kinds])
 
 
 @dataclass(frozen=True)

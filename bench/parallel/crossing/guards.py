@@ -162,6 +162,12 @@ class _WithGuardedGradient(nn.Parameter):
 
     grad = _grad = cast(Any, property(_get, _set, _set))
 
+    def detach(self) -> Tensor:
+        detached = super().detach()
+        # `nn.Parameter(p)` insists that a subclass keeps its type when it is detached.
+        is_wrapping = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
+        return detached.as_subclass(type(self)) if is_wrapping else detached
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         copy = cast(Any, super()).__deepcopy__(memo)
         _set_class(copy)

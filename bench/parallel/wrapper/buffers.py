@@ -36,7 +36,8 @@ class SharedBuffers:
     def end_step(self) -> None:
         self._is_in_step = False
         statistics = self._statistics()
-        if statistics and not self._options.is_supervised:  # our own loop evaluates only rank 0's model
+        # Our own loop evaluates only rank 0's model.
+        if statistics and self._options.broadcast_buffers and not self._options.is_supervised:
             own = _joined(statistics)
             first = own.clone() if self._options.ranks[0] == 0 else torch.zeros_like(own)
             self._offer = own, first, self._transport.start_sum(first, f"statistics.{len(first)}")

@@ -31,17 +31,21 @@ from bench.system.tensors import is_dense
 
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
 
-_DEFAULTS = {"bucket_mb": None, "cross_barrier": "auto", "compression": "none", "reduction": "native"}
+_DEFAULTS = {
+    "bucket_mb": None,
+    "cross_barrier": "auto",
+    "compression": "none",
+    "reduction": "native",
+    "broadcast_buffers": True,
+}
 _OF_BYTEPS = {"colocate": True, "archive": None}
 _CHOICES = {
     "compression": ("none", "fp16"),
     "reduction": ("native", "ordered", "unordered"),
     "colocate": (True, False),
+    "broadcast_buffers": (True, False),
 }
-_OF_DDP = (
-    *("device_ids", "output_device", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
-    "broadcast_buffers",
-)
+_OF_DDP = ("device_ids", "output_device", "find_unused_parameters", "gradient_as_bucket_view", "static_graph")
 # The living ones, from which `check` and `watch` learn what a script runs under.
 wrappers: weakref.WeakSet[Parallelized] = weakref.WeakSet()
 
@@ -53,8 +57,8 @@ def parallelize(
 
     All ranks must call it, with the model on its device. They then start from rank 0's weights, and each
     backward pass outside `no_sync()` gives them the mean gradient. `backend` is "bucketed" or "byteps", and
-    `settings` are `bucket_mb`, `cross_barrier`, `compression` and `reduction`, and for BytePS `colocate` and
-    `archive`. docs/parallelize.md explains them.
+    `settings` are `bucket_mb`, `cross_barrier`, `compression`, `reduction` and `broadcast_buffers`, and for
+    BytePS `colocate` and `archive`. docs/parallelize.md explains them.
     """
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     settings = _validated(backend, settings)
@@ -96,7 +100,7 @@ def _validated(backend: str, given: dict[str, Any]) -> dict[str, Any]:
         if name not in defaults:
             guess = did_you_mean(near(name, defaults))
             raise BadInput(f'backend="{backend}" has no setting {name}.{guess} It has {listed(defaults)}.')
-        choices = _CHOICES.get(name, rules[name].choices)
+        choices = _CHOICES.get(name) or rules[name].choices
         # The types are compared too, since 1 == True.
         if choices and not any(value == choice and type(value) is type(choice) for choice in choices):
             raise BadInput(f"{name}={value!r} is not available. Use one of: {', '.join(map(repr, choices))}.")
@@ -173,7 +177,8 @@ def _retire_earlier_wrappers(model: nn.Module) -> None:
 def _refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any]) -> None:
     """Refuse, on all ranks, a model or a setting in which two differ. Their exchanges would not pair up."""
     lines = [f"{name}={value!r}" for name, value in settings.items()]
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+    buffers = model.named_buffers() if settings["broadcast_buffers"] else ()
+    for name, tensor in (*model.named_parameters(), *buffers):
         layout = "" if not is_dense(tensor) or tensor.is_contiguous() else f" with strides {tensor.stride()}"
         kind = "trainable" if tensor.requires_grad else "fixed"
         lines.append(f"{name}, a {kind} {tensor.dtype} of shape {list(tensor.shape)}{layout}")
@@ -203,6 +208,7 @@ def _options(
         of_job,
         is_supervised=False,
         find_unused=True,
+        broadcast_buffers=settings["broadcast_buffers"],
         ordered=is_ordered(settings["reduction"], settings["compression"], of_job.transport == "gloo"),
         half_precision=settings["compression"] == "fp16",
         bucket_mb=settings["bucket_mb"],

@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 
 from bench.errors import BadInput, RunFailure
 from bench.parallel.engine import EngineConfig
-from bench.parallel.wrapper.passes import Connect, Passes
+from bench.parallel.wrapper.passes import Connect, Passes, tensors_within
 from bench.parallel.wrapper.stepping import StepHook
 from bench.probe.private.compiler import cutting_graphs, uncompiled, uncompiled_itself
 from bench.probe.private.optimizers import takes_step_hooks
 from bench.records import CrossBarrier
-from bench.system.tensors import tensors_in
 
 # Of the gradients in a part of a compiled graph: the size that DDP has, and the least that torch takes.
 _USUAL_PART_MB, _LEAST_PART_MB = 25, 1
@@ -34,8 +33,14 @@ class Parallelized(DistributedDataParallel):
         nn.Module.__init__(self)
         self.module = module
         self.training = module.training
+        # What scripts read off DDP.
         self.process_group: Any = dist.group.WORLD
-        self.device_ids = None
+        self.device = next(module.parameters()).device
+        self.device_type = self.device.type
+        self.device_ids = self.output_device = None
+        self.broadcast_buffers = options.broadcast_buffers
+        self.find_unused_parameters = options.find_unused
+        self.static_graph = False
         self.bucket_bytes_cap = int(max(options.bucket_mb or _USUAL_PART_MB, _LEAST_PART_MB) * 2**20)
         self.settings: dict[str, Any] = {}  # as given to bench.parallelize, with the defaults
         self.passes: Passes | None = Passes(module, connect, options)
@@ -103,14 +108,14 @@ class Parallelized(DistributedDataParallel):
     def _after_forward(self, output: Any) -> None:
         if self.passes:
             self.passes.follow(output)
-            return
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None and any(p.requires_grad for p in self.parameters()):
-                tensor.register_hook(_refuse_training)
+        elif self.module.training and any(parameter.requires_grad for parameter in self.parameters()):
+            for tensor in tensors_within(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(_refuse_training)
 
 
 def _refuse_training(_: object) -> None:
     raise RunFailure(
         "This is a copy of a parallelized model, or one that has been parallelized again, so its gradients "
-        "would not be averaged. Give its .module to bench.parallelize, and train what that returns."
+        "would not be averaged. To train it, give its .module to bench.parallelize. Or call its eval()."
     )

@@ -9,9 +9,10 @@ which are added to more than once, as under reentrant checkpointing.
 """
 
 import contextvars
+import dataclasses
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ from bench.probe.private.autograd import at_end_of_pass, hook_tables
 from bench.probe.private.compiler import uncompiled
 from bench.probe.private.tensors import without_subclasses
 from bench.system.collectives import all_gather_object
-from bench.system.tensors import tensors_in
 
+_DEEPEST_OUTPUT = 4  # objects may refer to each other in a circle
 # Returns the transport for the gradients, and an express one for what is needed at once, such as the buffers.
 Connect = Callable[[nn.Module, EngineConfig], tuple[Transport, Transport]]
 
@@ -53,10 +54,10 @@ class Passes:
         self.should_exchange = True  # False under `no_sync`
         self.exchanges = 0
         self.unexchanged: set[Tensor] = set()  # the parameters whose gradients are still this rank's own
-        self.were_reached = False  # any of the parameters, by a pass since the last exchange
         transport, express = connect(module, options)
         if options.broadcast_weights:
-            express.broadcast_all([*module.parameters(), *module.buffers()], "weights")
+            buffers = module.buffers() if options.broadcast_buffers or options.is_supervised else ()
+            express.broadcast_all([*module.parameters(), *buffers], "weights")
         self.exchange = BucketedExchange(transport, express, options)
         self.buffers = SharedBuffers(module, express, options)
         self.late = LateUpdates(module, self.exchange, options) if options.cross_barrier else None
@@ -100,7 +101,7 @@ class Passes:
 
     def follow(self, output: Any) -> None:
         """Have a backward pass noticed as it reaches these tensors, and so before any that it nests."""
-        for tensor in tensors_in(output):
+        for tensor in tensors_within(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(_weakly(self._begin))
 
@@ -108,6 +109,12 @@ class Passes:
         """Join the other ranks' exchange without a pass, with whatever gradients there are."""
         self._prepare()
         self._exchange()
+
+    def has_averaged(self, parameter: Tensor) -> bool:
+        """Return whether the last exchange gave the parameter a gradient."""
+        if parameter in self.exchange.bucket_of:
+            return self.exchange.is_used(parameter)
+        return parameter in self._usual_additions  # it is sparse
 
     def finish(self) -> None:
         """Wait until nothing is under way, and leave the parameters plain and up to date."""
@@ -136,13 +143,9 @@ class Passes:
             with without_subclasses():
                 for parameter in self.names:
                     if parameter not in self._hooks and parameter.requires_grad:
-                        before = parameter.register_hook(_weakly(self._reach))
+                        before = parameter.register_hook(_weakly(self._begin))
                         after = parameter.register_post_accumulate_grad_hook(_weakly(self._see_gradient))
                         self._hooks[parameter] = before, after
-
-    def _reach(self, gradient: object) -> None:
-        self.were_reached = True
-        self._begin(gradient)
 
     def _begin(self, _: object) -> None:
         if self.is_in_pass:
@@ -234,7 +237,6 @@ class Passes:
             self.exchange.receive_all()
         self.exchanges += 1
         self.unexchanged = set()
-        self.were_reached = False
         if self.watch:
             self._context.copy().run(self.barrier.end_step)
 
@@ -257,6 +259,9 @@ class Passes:
         if self._sparse and not self._sparse_exchange:
             self._sparse_exchange = SparseExchange(self.options)
         self.exchange.add(dense)
+        if not self.options.is_supervised:
+            for bucket in {self.exchange.bucket_of[parameter] for parameter in dense}:
+                bucket.note_held()
 
     def _mean_of_sparse(self, parameter: Tensor) -> Tensor | None:
         assert self._sparse_exchange
@@ -266,6 +271,21 @@ class Passes:
                 "Build it with sparse=False."
             )
         return self._sparse_exchange.mean(parameter)
+
+
+def tensors_within(output: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor]:
+    """Yield the tensors of a model's output, which may be a container, a dataclass or another object."""
+    if isinstance(output, Tensor):
+        yield output
+    elif depth and not isinstance(output, nn.Module):
+        if isinstance(output, Mapping | list | tuple):
+            parts = output.values() if isinstance(output, Mapping) else output
+        elif dataclasses.is_dataclass(output):
+            parts = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
+        else:
+            parts = getattr(output, "__dict__", {}).values()
+        for part in parts:
+            yield from tensors_within(part, depth - 1)
 
 
 def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:

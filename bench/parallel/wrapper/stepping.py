@@ -24,7 +24,10 @@ class StepHook:
     def __init__(self, optimizer: Optimizer, passes: Passes) -> None:
         self.passes = passes
         self._optimizer = weakref.ref(optimizer)
-        self._exchanges = 0  # that there had been by the optimizer's last step
+        # Of the optimizer's last step: the exchanges that there had been, and the gradients that it applied.
+        self._exchanges = 0
+        self._applied: dict[Tensor, weakref.ref[Tensor]] = {}
+        self._late: set[Tensor] = set()  # the parameters whose gradients had not arrived
         self.handle = optimizer.register_step_pre_hook(self)
 
     @uncompiled
@@ -52,24 +55,35 @@ class StepHook:
                 "The optimizer steps inside the backward pass, where the gradients are still this rank's "
                 "own. Call optimizer.step() after backward()."
             )
-        is_by_hand = self.passes.were_reached and self.passes.exchanges == self._exchanges
+        has_exchanged = self.passes.exchanges > self._exchanges
         self._exchanges = self.passes.exchanges
+        applied, self._applied = self._applied, {}
+        were_late, self._late = self._late, set(self.passes.late.unsettled() if self.passes.late else ())
         for parameter in parameters:
             name = self.passes.names.get(parameter)
-            if parameter in self.passes.unexchanged and guards.gradient_of(parameter) is not None:
+            if name is None:
+                if not any(parameter in hook.passes.names for hook in hooks) and parameter.grad is not None:
+                    raise RunFailure(
+                        f"The optimizer trains a tensor of shape {list(parameter.shape)} that was not in the "
+                        "model given to bench.parallelize, so its gradient is not averaged. Put it into the "
+                        "model first, or give it an optimizer of its own if the ranks are to differ in it."
+                    )
+                continue
+            gradient = guards.gradient_of(parameter)
+            if gradient is None:  # It has none, or that is still on its way.
+                continue
+            self._applied[parameter] = weakref.ref(gradient)
+            if parameter in self.passes.unexchanged:
                 raise RunFailure(
                     f"The optimizer steps, but the gradient of {name} is still this rank's own. Make the "
                     "step's last forward and backward pass outside no_sync()."
                 )
-            if is_by_hand and name and guards.gradient_of(parameter) is not None:
+            # A loop may step twice with one gradient, which the first time may not have arrived yet.
+            before = applied.get(parameter)
+            is_the_last_steps = before() is gradient if before else parameter in were_late
+            is_averaged = self.passes.has_averaged(parameter) if has_exchanged else is_the_last_steps
+            if not is_averaged and gradient.any():  # torch's checkpoints step with zeros, to make the state
                 raise RunFailure(
-                    f"The optimizer steps, but the gradient of {name} has not been averaged: those of "
-                    "torch.autograd.grad never are. Use backward()."
-                )
-            is_foreign = name is None and not any(parameter in hook.passes.names for hook in hooks)
-            if is_foreign and parameter.grad is not None:
-                raise RunFailure(
-                    f"The optimizer trains a tensor of shape {list(parameter.shape)} that was not in the "
-                    "model given to bench.parallelize, so its gradient is not averaged. Put it into the "
-                    "model first, or give it an optimizer of its own if the ranks are meant to differ in it."
+                    f"The optimizer steps, but the gradient of {name} has not been averaged, as one from "
+                    "torch.autograd.grad or torch.func never is. Use backward()."
                 )

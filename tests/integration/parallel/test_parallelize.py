@@ -71,6 +71,7 @@ def test_every_loop_has_the_plain_bits_crosses_where_it_can_and_is_refused_where
         "training_a_copy": "a copy of a parallelized model",
         "unlike_models": "of shape [1, 8] where rank 1 has weight, a trainable torch.float32 of shape [2, 8]",
         "setting_gradients_by_hand": "Use backward()",
+        "setting_a_second_optimizers_gradients_by_hand": "1.0.bias has not been averaged",
         "joining": "has no join()",
         "converting_later": "type or device has changed",
         "reading_a_weight_unseen_later": "read shift before its update",
