@@ -22,6 +22,10 @@ from bench.parallel.engine import EngineConfig
 from bench.parallel.transport import Pending, Reducing, SlicedTransport, Transport
 from bench.probe.private.references import is_gradient_held, tensors_on_memory
 
+# To read a GPU's number makes the host wait for it. Ranks that differ in their updates go on doing so.
+_ON_A_GPU_EVERY = 32
+_UPDATES_TOLD_APART = 2**16
+
 
 class Leg(Enum):
     """How much of a chunk's sum is started at once."""
@@ -158,6 +162,7 @@ class BucketedExchange:
         self._turn = 0
         self._streams: set[torch.Stream] = set()  # in which this pass has made gradients on a GPU
         self._users: tuple[Mapping[Tensor, int], Tensor, Pending] | None = None
+        self._counts = self._updates = 0  # of users so far, and this rank's updates by the last
 
     def add(self, parameters: Sequence[Tensor]) -> None:
         """Put further parameters into buckets, which go last. All ranks must add the same ones."""
@@ -181,16 +186,22 @@ class BucketedExchange:
         while self._turn < len(self.order) and not self.order[self._turn][0].missing:
             self._send_next()
 
-    def send_the_rest(self) -> None:
-        """Start what is left of the exchange, with zeros for the gradients that this rank lacks."""
+    def send_the_rest(self, updates: int) -> None:
+        """Start what is left of the exchange, with zeros for the gradients that this rank lacks.
+
+        The ranks also count each parameter's users, and compare how many `updates` they have made.
+        """
         while self._turn < len(self.order):
             self._send_next()
         self._turn = 0
         if self._options.find_unused and self.buckets:
-            self.wait_for_users()
+            self._counts += 1
+            self.wait_for_users(compares=self.buckets[0].flat.is_cpu or not self._counts % _ON_A_GPU_EVERY)
+            self._updates = updates % _UPDATES_TOLD_APART
             places = {parameter: place for place, parameter in enumerate(self.bucket_of)}
             used = [parameter not in bucket.unused for parameter, bucket in self.bucket_of.items()]
-            users = torch.tensor(used, dtype=torch.int32).to(self.buckets[0].flat.device, non_blocking=True)
+            users = torch.tensor([*used, self._updates], dtype=torch.int32)
+            users = users.to(self.buckets[0].flat.device, non_blocking=True)
             self._users = places, users, self.express.start_sum(users, f"users.{len(users)}")
 
     def is_used(self, parameter: Tensor) -> bool:
@@ -201,10 +212,17 @@ class BucketedExchange:
         counting.wait()
         return bool(users[places[parameter]])
 
-    def wait_for_users(self) -> None:
+    def wait_for_users(self, compares: bool = True) -> None:
         """Wait for the last count of each parameter's users, which this rank may not have needed."""
-        if self._users:
-            self._users[2].wait()
+        if not self._users:
+            return
+        _, users, counting = self._users
+        counting.wait()
+        if compares and int(users[-1]) != self._updates * self._options.world_size:
+            raise RunFailure(
+                "The ranks have made different numbers of updates, and so have drifted apart. All must call "
+                "optimizer.step() alike. Put a backward pass that only some ranks make under no_sync()."
+            )
 
     def receive(self, bucket: Bucket) -> None:
         """Wait for a bucket. Where no rank had a gradient none is left, since zeros would move the weight."""

@@ -3,6 +3,7 @@
 Hooks on modules would miss a weight that is used outside its own layer's call, as a tied one is. So a weight
 is guarded in two other ways. Its class becomes a subclass, of which torch tells every operation. And its
 module's table of parameters tells when it is looked up, which covers a kernel that torch knows nothing of.
+A few of torch's constructors tell nobody, so a weight can also be sealed, to make such a read an error.
 A guard costs nothing once it is gone, and other tensors nothing at all.
 """
 
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 from bench.parallel.crossing.aside import is_aside
 from bench.probe.private.compiler import uncompiled
 from bench.probe.private.optimizers import treat_as_parameter
-from bench.probe.private.references import parameter_table, set_parameter_table
+from bench.probe.private.references import parameter_table, set_parameter_table, who_lists, without_memory
 from bench.probe.private.tensors import leaves, without_subclasses
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_leaf", "requires_grad")
@@ -28,6 +29,10 @@ _READ_NO_VALUE = {
     *(Tensor.requires_grad_, cast(Any, Tensor.requires_grad).__set__),
 }
 _GRADIENT = cast(Any, Tensor.grad)
+_SEALED = (
+    "This weight still awaits its update, and was read in a way that bench.parallelize cannot make wait, "
+    "such as torch.tensor(weight). Read weight.detach() in its place, or pass cross_barrier=False."
+)
 
 Owners = Mapping[Tensor, Sequence[nn.Module]]  # the modules that have each parameter in their tables
 
@@ -47,6 +52,7 @@ class _WeightGuard(NamedTuple):
 
 _on_weights: dict[Tensor, _WeightGuard] = {}
 _on_gradients: dict[Tensor, GradientKeeper] = {}
+_sealed: dict[Tensor, Tensor] = {}  # each weight's memory
 
 
 def can_guard(parameter: Tensor) -> bool:
@@ -72,6 +78,22 @@ def guard(parameters: Iterable[Tensor], before_use: Callable[[Tensor], object], 
                 set_parameter_table(module, _GuardedTable(table))
 
 
+def seal(parameters: Iterable[Tensor]) -> None:
+    """Take these guarded weights' memory away until they are released or unsealed."""
+    with without_subclasses():
+        for parameter in parameters:
+            if parameter not in _sealed:
+                _sealed[parameter] = parameter.data
+                parameter.data = without_memory(parameter, _SEALED)
+
+
+def unseal(parameters: Iterable[Tensor]) -> None:
+    with without_subclasses():
+        for parameter in parameters:
+            if parameter in _sealed:
+                parameter.data = _sealed.pop(parameter)
+
+
 def is_guarded(parameter: Tensor) -> bool:
     return parameter in _on_weights
 
@@ -79,11 +101,12 @@ def is_guarded(parameter: Tensor) -> bool:
 def release(parameters: Iterable[Tensor]) -> None:
     """Take the guards off these weights, without setting them off."""
     for parameter in list(parameters):
+        unseal([parameter])
         found = _on_weights.pop(parameter, None)
         _set_class(parameter)
         for module in found.owners if found else ():
             table = parameter_table(module)
-            if isinstance(table, _GuardedTable) and not any(map(is_guarded, table.values())):
+            if isinstance(table, _GuardedTable) and not any(map(is_guarded, table.data.values())):
                 set_parameter_table(module, table.data)
 
 
@@ -192,7 +215,7 @@ treat_as_parameter(_Guarded)
 
 
 class _GuardedTable(UserDict[str, Any]):
-    """Stands for a module's table of parameters. To look one up is to use it, but to list them is not."""
+    """Stands for a module's table of parameters. To look one up, or to list them, is to use them."""
 
     def __init__(self, table: dict[str, Any]) -> None:
         self.data = table
@@ -204,10 +227,17 @@ class _GuardedTable(UserDict[str, Any]):
         return parameter
 
     def items(self) -> ItemsView[str, Any]:
-        return self.data.items()
+        return self._listed(sys._getframe(1)).items()
 
     def values(self) -> ValuesView[Any]:
-        return self.data.values()
+        return self._listed(sys._getframe(1)).values()
+
+    def _listed(self, caller: FrameType) -> dict[str, Any]:
+        """Return the table, with its weights up to date unless the caller is known to need no value."""
+        lister = who_lists(caller)
+        if lister and not lister.startswith("bench.") and not is_aside():
+            use(filter(is_guarded, self.data.values()))
+        return self.data
 
     def copy(self) -> Any:
         return self.data.copy()

@@ -44,6 +44,7 @@ class LateUpdates:
         self.owners = guards.owners_in(module)
         self.waits: Counter[str] = Counter()  # why steps waited before their next forward pass, by how often
         self._exchange = exchange
+        self._seals = not options.is_supervised  # our own loop replays its steps, which shows a stale read
         self._names: Mapping[Tensor, str] = {p: name for name, p in module.named_parameters()}
         self._stream: torch.cuda.Stream | None = None  # the one in which the loop makes its updates
         # The buckets that are not settled, each with what has been noted for it.
@@ -149,6 +150,8 @@ class LateUpdates:
         at_once = silent_copy(optimizer, groups[None])
         self._changed.update(homes)  # an optimizer may write to a gradient
         guards.guard(homes, self._before_use, self.owners)
+        if self._seals:
+            guards.seal(homes)
         guards.guard_state(optimizer, partial(self.finish, "the loop reads the optimizer's state"))
         self._stepped.append(optimizer)
         self.barrier.has_late_updates = True
@@ -228,6 +231,7 @@ class LateUpdates:
         if noted is None:  # another thread has been quicker
             return
         listener = self.barrier.listener
+        guards.unseal(bucket.parameters)
         if bucket.is_sent:
             with listener.waiting():
                 self._exchange.receive(bucket)

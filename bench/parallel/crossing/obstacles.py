@@ -82,8 +82,9 @@ class LoopWatch:
             guards.guard(self._rehearsing, partial(self._see_use, _place(self._names)), self._late.owners)
 
     def before_backward(self) -> None:
+        # A second pass through a graph from before the step has read no weight since.
+        self._unseen = set(filter(guards.is_guarded, self._late.unsettled())) if self._is_counted else set()
         self._is_counted = False
-        self._unseen = set(filter(guards.is_guarded, self._late.unsettled()))
 
     def see_gradient(self, parameter: Tensor) -> None:
         """Note that a pass has given the parameter a gradient, and so has used its weight."""
@@ -105,7 +106,7 @@ class LoopWatch:
     def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         """Settle those of an optimizer's parameters whose updates cannot be put off."""
         self.end_rehearsal()
-        due = set(self._late.unsettled())
+        due = {parameter for parameter in self._late.unsettled() if not guards.is_guarded(parameter)}
         if due:
             before_compiling(guards.use_all)
         reachable = [p for p in parameters if p in due and _is_within_reach(p)]

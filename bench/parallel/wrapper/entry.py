@@ -4,8 +4,8 @@ import numbers
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,18 +15,18 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from bench.config.schema import Config, keys
-from bench.errors import BadInput, RunFailure, did_you_mean, listed, near, not_one_of
+from bench.errors import BadInput, did_you_mean, listed, near, not_one_of
 from bench.parallel.crossing import guards
 from bench.parallel.crossing.obstacles import lasting_obstacles
 from bench.parallel.engine import EngineConfig, is_ordered
 from bench.parallel.job import join
 from bench.parallel.transport import measure_link
+from bench.parallel.wrapper.lifetime import managed
 from bench.parallel.wrapper.model import Parallelized
 from bench.parallel.wrapper.passes import Connect, connect_by_torch
 from bench.probe.private.distributed import IGNORED_BY_DDP
 from bench.probe.private.fsdp import is_managed
 from bench.system.collectives import all_gather_object, using_group
-from bench.system.processes import at_exit, is_ending_with_error
 from bench.system.tensors import is_dense
 
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -79,12 +79,11 @@ def parallelize(
 
             served = serve_byteps(job, settings["colocate"], settings["archive"])
             options, connect = replace(options, server_hosts=served.server_hosts), transport.connect
-        wrapper = Parallelized(model, optimizers, connect, options)
+        wrapper = managed(partial(Parallelized, model, optimizers, connect, options))
     wrapper.settings = {"backend": backend, **settings}
     assert wrapper.passes
     wrapper.passes.barrier.why_kept = why_barrier
     wrappers.add(wrapper)
-    _close_at_exit(wrapper)
     return wrapper, optimizer
 
 
@@ -216,24 +215,6 @@ def _options(
         always_cross=choice is True,
     )
     return measure_link(options), reason
-
-
-def _close_at_exit(wrapper: Parallelized) -> None:
-    """Keep the process until its part in the last exchange is done, since the other ranks need that."""
-    assert wrapper.passes
-    alive = weakref.ref(wrapper.passes)
-    transport = wrapper.passes.exchange.transport
-
-    def close() -> None:
-        if is_ending_with_error():
-            return
-        with suppress(RunFailure, RuntimeError):  # A lost rank was an error to whatever needed its part.
-            passes = alive()
-            if passes:
-                passes.finish()
-            transport.close()
-
-    at_exit(close)
 
 
 # A forked process, such as a loader's worker, would have the guards but not the exchange behind them.

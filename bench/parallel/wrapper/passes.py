@@ -53,6 +53,7 @@ class Passes:
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
         self.should_exchange = True  # False under `no_sync`
         self.exchanges = 0
+        self.updates = 0  # by any of a script's optimizers
         self.unexchanged: set[Tensor] = set()  # the parameters whose gradients are still this rank's own
         transport, express = connect(module, options)
         if options.broadcast_weights:
@@ -226,7 +227,7 @@ class Passes:
         self._context.copy().run(self._give_homes)
         if self.late:
             self.late.planner.mark("end")
-        self.exchange.send_the_rest()
+        self.exchange.send_the_rest(self.updates)
         self.buffers.end_step()
         for parameter in self._sparse:
             parameter.grad = self._mean_of_sparse(parameter)

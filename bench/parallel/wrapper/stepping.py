@@ -37,6 +37,7 @@ class StepHook:
         passes, hooks = self.passes, list(hooks_before_step(optimizer).values())
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if not passes.options.is_supervised:
+            passes.updates += 1
             self._refuse_own_gradients(parameters, [hook for hook in hooks if isinstance(hook, StepHook)])
         if not passes.late:
             return None

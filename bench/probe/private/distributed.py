@@ -46,3 +46,8 @@ def is_replicated(module: nn.Module) -> bool:
     from torch.distributed._composable import _get_registry
 
     return "replicate" in (_get_registry(module) or ())
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    """Return the groups that this rank is in, in the order in which they were made."""
+    return list(dist.distributed_c10d._world.pg_names)

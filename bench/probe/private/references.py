@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, MutableMapping
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -61,3 +62,19 @@ def parameter_table(module: nn.Module) -> MutableMapping[str, Any]:
 
 def set_parameter_table(module: nn.Module, table: MutableMapping[str, Any]) -> None:
     vars(module)["_parameters"] = table
+
+
+def without_memory(tensor: Tensor, message: str) -> Tensor:
+    """Return a tensor of this one's shape and type, on which any read raises an error with that message."""
+    empty = tensor.detach()
+    torch._C._set_storage_access_error_msg(empty, message)
+    return empty
+
+
+def who_lists(caller: FrameType) -> str | None:
+    """Return the Python module for which parameters are listed, or None if torch will read no value."""
+    while caller.f_globals.get("__name__") == nn.Module.__module__ and caller.f_back:
+        if caller.f_code.co_name in ("zero_grad", "requires_grad_"):
+            return None
+        caller = caller.f_back
+    return str(caller.f_globals.get("__name__"))

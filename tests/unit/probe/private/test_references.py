@@ -72,3 +72,14 @@ def test_a_silent_copy_updates_its_own_groups_with_the_originals_state_and_no_ho
     with register_optimizer_step_pre_hook(lambda *_: heard.append("global")):
         step_unannounced(silent_copy(optimizer, [optimizer.param_groups[0] | {"params": weights[:1]}]))
     assert ([weight.item() for weight in weights], heard, len(optimizer.state)) == ([-1, 0], [], 1)
+
+
+def test_a_weight_without_memory_keeps_its_shape_and_refuses_to_be_read_until_it_has_it_back():
+    weight = nn.Parameter(torch.ones(3))
+    memory = weight.data
+    weight.data = references.without_memory(weight, "not now")
+    with pytest.raises(RuntimeError, match="not now"):
+        torch.asarray(weight, copy=True, requires_grad=False)
+    assert weight.shape == (3,)
+    weight.data = memory
+    assert weight.tolist() == [1, 1, 1]
