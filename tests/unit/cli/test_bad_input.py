@@ -9,7 +9,7 @@ import pytest
         ("model.args.url=${oc.env:HOME} model=custom model.factory=a:b", "read the variable itself"),
         ("bakend=ddp", "Did you mean backend?"),
         ("+momentum=0.9", "optimizer.momentum"),
-        ("backend=horovod", "byteps_ddp"),
+        ("backend=bagua", "byteps_ddp"),
         ("experiment=nope", "faults"),
         ("nodes=0", "from 1 to 128"),
         ("nodes=true", "whole number"),
