@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -143,7 +144,7 @@ class _Connection:
             self._worker.fail(failure)
 
 
-_open_connections: set[_Connection] = set()
+_open_connections: WeakSet[_Connection] = WeakSet()  # the threads of a dropped one end
 _workers: list[Worker] = []  # this process's, once it has joined
 
 
