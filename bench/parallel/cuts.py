@@ -24,7 +24,7 @@ _FOR_EACH_NODE = 5000
 # It sums this much at a time, which bounds its memory, unless a link's delay holds more.
 _PIECE = 2 * 2**20
 # Its window covers the moments in which a rank is not scheduled, and some delays of a link.
-_WINDOW_SECONDS, _DELAYS_IN_WINDOW = 0.04, 6
+_WINDOW_SECONDS, _DELAYS_IN_WINDOW = 0.02, 10
 
 
 @dataclass(frozen=True)
