@@ -110,7 +110,7 @@ class LoopWatch:
         if due:
             before_compiling(guards.use_all)
         reachable = [p for p in parameters if p in due and _is_within_reach(p)]
-        reason = "something else refers to {name}, as a view, a state dict or a retained graph does"
+        reason = "something else refers to {name}, as a view or a state dict does. Delete that"
         self._late.settle(reachable, reason)
         reachable = [p for p in parameters if p in due and _is_state_within_reach(optimizer, p)]
         self._late.settle(reachable, "the loop keeps the optimizer's state of {name}, as a checkpoint does")

@@ -108,6 +108,7 @@ class Passes:
 
     def exchange_now(self) -> None:
         """Join the other ranks' exchange without a pass, with whatever gradients there are."""
+        self.buffers.begin_step()  # first, as on the other ranks, which wait for it before their updates
         self._prepare()
         self._exchange()
 
