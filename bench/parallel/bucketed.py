@@ -116,10 +116,10 @@ class Bucket:
     @torch.no_grad()
     def _pack(self) -> None:
         first = self.parameters[0]
-        if any((parameter.dtype, parameter.device) != self._kind for parameter in self.parameters):
+        if any((p.dtype, p.device) != self._kind or p.numel() != len(span) for p, span in self.spans.items()):
             raise RunFailure(
-                "The model's type or device has changed since it was parallelized. Convert it before that, "
-                "or call bench.parallelize again."
+                "A parameter's size, type or device has changed since the model was parallelized. Change it "
+                "before that, or call bench.parallelize again."
             )
         self.unused = {parameter for parameter in self.parameters if parameter.grad is None}
         lone = self._lone_gradient()

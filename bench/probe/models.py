@@ -242,5 +242,7 @@ def _class_name(module: nn.Module) -> str:
 
 def _instances(*kinds: type) -> list[Any]:
     # No bytecode runs while all objects are held: another thread would fail to resize a tuple among them.
-    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    # `tee` keeps its last few dozen items, and may be one of them. It would then keep the others alive.
+    objects, again = itertools.tee(itertools.chain(everything, [None] * 128))
     return list(itertools.compress(objects, map(issubclass, map(type, again), itertools.repeat(kinds))))

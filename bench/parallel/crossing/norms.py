@@ -45,7 +45,9 @@ class SlicedNorms:
 
     def share(self, buckets: Sequence[Bucket]) -> None:
         """Wait for this rank's slices, and start to exchange their squares. All ranks call it together."""
-        squares = buckets[0].flat.new_zeros(len(self._places), dtype=torch.float64)
+        # Each owner has a column, so the exchange adds only zeros, in whatever order.
+        owners = len(self._transport.slices(0))
+        squares = buckets[0].flat.new_zeros(len(self._places), owners, dtype=torch.float64)
         owner = self._transport.owner
         if owner is not None:
             for bucket in buckets:
@@ -53,8 +55,8 @@ class SlicedNorms:
                 for parameter, span in bucket.spans.items():
                     gradient, own = bucket.flat[span.start : span.stop], self._pieces[parameter][owner]
                     if own:
-                        squares[self._places[parameter]] = _squares(gradient, own)
-        self._shared = squares, self._express.start_sum(squares, f"norms.{len(squares)}")
+                        squares[self._places[parameter], owner] = _squares(gradient, own)
+        self._shared = squares, self._express.start_sum(squares.view(-1), f"norms.{len(squares)}")
 
     def forget(self) -> None:
         """Drop the last step's totals, once all ranks have this one's share of them."""
@@ -67,18 +69,19 @@ class SlicedNorms:
         assert self._shared
         squares, pending = self._shared
         pending.wait()
-        return squares[self._places[parameter]].sqrt().to(parameter.dtype.to_real())
+        return _norm(squares[self._places[parameter]].clone(), parameter)
 
     def as_it_is(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         """Return the norm of a whole gradient."""
         flat = in_memory_order(gradient, parameter)
-        total = flat.new_zeros((), dtype=torch.float64)
-        for of_owner in self._pieces[parameter]:
-            total += _squares(flat, of_owner)
-        return total.sqrt().to(parameter.dtype.to_real())
+        return _norm(torch.stack([_squares(flat, own) for own in self._pieces[parameter]]), parameter)
 
     def _slices_of(self, chunk: range) -> list[range]:
         return [chunk[part.start : part.stop] for part in self._transport.slices(len(chunk))]
+
+
+def _norm(squares_by_owner: Tensor, parameter: Tensor) -> Tensor:
+    return squares_by_owner.sum().sqrt().to(parameter.dtype.to_real())
 
 
 def _within(span: range, slices: Iterable[range]) -> Iterable[range]:

@@ -74,6 +74,7 @@ def test_every_loop_has_the_plain_bits_crosses_where_it_can_and_is_refused_where
         "setting_a_second_optimizers_gradients_by_hand": "1.0.bias has not been averaged",
         "copying_a_listed_weight_by_a_constructor": "Read weight.detach() in its place",
         "skipping_a_step_on_one_rank": "different numbers of updates",
+        "resizing_later": "size, type or device has changed",
         "joining": "has no join()",
         "converting_later": "type or device has changed",
         "reading_a_weight_unseen_later": "read shift before its update",
