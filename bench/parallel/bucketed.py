@@ -124,12 +124,14 @@ class Bucket:
         self.unused = {parameter for parameter in self.parameters if parameter.grad is None}
         lone = self._lone_gradient()
         self.flat = first.new_empty(self.chunks[-1].stop) if lone is None else in_memory_order(lone, first)
+        start = int(self.flat.storage_offset())
         for parameter, span in self.spans.items():
-            view = self.flat[span.start : span.stop].as_strided(parameter.shape, _strides(parameter)).detach()
-            if parameter.grad is None:
+            view = self.flat.as_strided(parameter.shape, _strides(parameter), start + span.start).detach()
+            gradient = parameter.grad
+            if gradient is None:
                 view.zero_()
             elif lone is None:
-                view.copy_(parameter.grad)
+                view.copy_(gradient)
             parameter.grad = None
             self._views.append(view)
         self.is_sent = True

@@ -12,6 +12,7 @@ from bench.errors import BadInput, RunFailure
 from bench.parallel.engine import EngineConfig
 from bench.parallel.wrapper.passes import Connect, Passes, tensors_within
 from bench.parallel.wrapper.stepping import StepHook
+from bench.probe.private.autograd import is_accumulating
 from bench.probe.private.compiler import cutting_graphs, uncompiled, uncompiled_itself
 from bench.probe.private.optimizers import takes_step_hooks
 from bench.records import CrossBarrier
@@ -108,14 +109,16 @@ class Parallelized(DistributedDataParallel):
     def _after_forward(self, output: Any) -> None:
         if self.passes:
             self.passes.follow(output)
-        elif self.module.training and any(parameter.requires_grad for parameter in self.parameters()):
+        elif any(parameter.requires_grad for parameter in self.parameters()):
             for tensor in tensors_within(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(_refuse_training)
 
 
 def _refuse_training(_: object) -> None:
-    raise RunFailure(
-        "This is a copy of a parallelized model, or one that has been parallelized again, so its gradients "
-        "would not be averaged. To train it, give its .module to bench.parallelize. Or call its eval()."
-    )
+    if is_accumulating():
+        raise RunFailure(
+            "This is a copy of a parallelized model, or one that has been parallelized again, so its "
+            "gradients would not be averaged. To train it, give its .module to bench.parallelize. If it is "
+            "not to train, call its requires_grad_(False)."
+        )

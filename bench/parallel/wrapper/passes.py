@@ -13,7 +13,8 @@ import dataclasses
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +30,8 @@ from bench.parallel.engine import EngineConfig
 from bench.parallel.sparse import SparseExchange
 from bench.parallel.transport import Transport, connect
 from bench.parallel.wrapper.buffers import SharedBuffers
-from bench.probe.private.autograd import at_end_of_pass, hook_tables
-from bench.probe.private.compiler import uncompiled
+from bench.probe.private.autograd import at_end_of_pass
+from bench.probe.private.compiler import never_compile
 from bench.probe.private.tensors import without_subclasses
 from bench.system.collectives import all_gather_object
 
@@ -70,7 +71,9 @@ class Passes:
         embeddings = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._declared_sparse = {p for m in embeddings if m.sparse for p in m.parameters()}
         self._sparse_exchange: SparseExchange | None = None
-        self._hooks: dict[Tensor, tuple[RemovableHandle, RemovableHandle]] = {}
+        self._hooks: dict[Tensor, RemovableHandle] = {}  # after each accumulation
+        self._early_hooks: list[RemovableHandle] = []
+        self._on_begin, self._on_end = _weakly(self._begin), _weakly(self._end)
         self._usual_additions: dict[Tensor, int] = {}  # to each gradient in a pass, once it has a home
         # Whether a forward pass since the last backward pass was outside `no_sync`, in training mode or not.
         self._asked: dict[bool, bool] = {}
@@ -104,7 +107,7 @@ class Passes:
         """Have a backward pass noticed as it reaches these tensors, and so before any that it nests."""
         for tensor in tensors_within(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(_weakly(self._begin))
+                tensor.register_hook(self._on_begin)
 
     def exchange_now(self) -> None:
         """Join the other ranks' exchange without a pass, with whatever gradients there are."""
@@ -135,9 +138,8 @@ class Passes:
 
     def unhook(self) -> None:
         self.finish()
-        for handles in self._hooks.values():
-            for handle in handles:
-                handle.remove()
+        for handle in (*self._hooks.values(), *self._early_hooks):
+            handle.remove()
 
     def _hook_trainable(self) -> None:
         """Hook the parameters that train. The loop may unfreeze one at any time."""
@@ -145,9 +147,10 @@ class Passes:
             with without_subclasses():
                 for parameter in self.names:
                     if parameter not in self._hooks and parameter.requires_grad:
-                        before = parameter.register_hook(_weakly(self._begin))
-                        after = parameter.register_post_accumulate_grad_hook(_weakly(self._see_gradient))
-                        self._hooks[parameter] = before, after
+                        hook = _weakly(self._see_gradient)
+                        self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+                        if self.late:  # autograd would add to a gradient that has yet to arrive
+                            self._early_hooks.append(parameter.register_hook(self._on_begin))
 
     def _begin(self, _: object) -> None:
         if self.is_in_pass:
@@ -158,7 +161,7 @@ class Passes:
                 "ranks' exchanges no longer pair up. Let such an error end the job, and resume from a "
                 "checkpoint."
             )
-        ending = uncompiled(lambda: self._end())
+        ending = partial(self._on_end, None)
         self._ending = weakref.ref(ending)
         at_end_of_pass(ending)
         # As under DDP, the forward passes decide. An evaluation that forgot `no_grad` is not among them.
@@ -180,9 +183,8 @@ class Passes:
         self._hook_trainable()
         for bucket in self.exchange.buckets:
             bucket.note_held()
-        for parameter, (_, ours) in self._hooks.items():  # The loop's own hooks may still change a gradient.
-            with without_subclasses():
-                hooks = hook_tables(parameter).after_accumulation
+        for ours in self._hooks.values():  # It goes last, since the loop's own may still change a gradient.
+            hooks = cast(dict[int, object], ours.hooks_dict_ref())
             if len(hooks) > 1:
                 hooks[ours.id] = hooks.pop(ours.id)
 
@@ -190,6 +192,9 @@ class Passes:
         gradient = guards.gradient_of(parameter)
         if gradient is None:
             return
+        # In a pass that has gone round the wrapper this may be our first hook, with the loop's still to come.
+        may_change = not self.is_in_pass and len(cast(Any, self._hooks[parameter].hooks_dict_ref())) > 1
+        self._begin(None)
         if self.watch:
             self.watch.see_gradient(parameter)
         self._additions[parameter] += 1
@@ -206,13 +211,13 @@ class Passes:
                 f"The backward pass added to the gradient of {self.names[parameter]} more often than in the "
                 "first step, and after that had been sent. Use checkpoint(..., use_reentrant=False)."
             )
-        if self._additions[parameter] == self._usual_additions[parameter]:
+        if self._additions[parameter] == self._usual_additions[parameter] and not may_change:
             self.buffers.begin_step()
             if self.late and bucket.missing == 1:
                 self.late.planner.mark(bucket)
             self.exchange.count(parameter)
 
-    def _end(self) -> None:
+    def _end(self, _: object) -> None:
         self._ending = lambda: None
         if self._additions and self._is_exchanging:  # `autograd.grad` adds nothing, nor does a frozen model
             self._exchange()
@@ -294,9 +299,10 @@ def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
     """Return a hook that calls the method for as long as its object lives, and that is never compiled."""
     reference = weakref.WeakMethod(method)
 
-    def hook(tensor: Tensor) -> None:
+    def hook(tensor: Tensor | None) -> None:
         alive = reference()
         if alive:
             alive(tensor)
 
-    return uncompiled(hook)
+    never_compile(hook)
+    return hook

@@ -58,3 +58,8 @@ def unseen_writes(tensors: tuple[torch.Tensor, ...]) -> AbstractContextManager[N
 def at_end_of_pass(callback: Callable[[], None]) -> None:
     """Have the backward pass that this thread is in end with a call. A pass that raises only drops it."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_accumulating() -> bool:
+    """Return whether the pass that this thread is in is a plain `backward`, for all leaves."""
+    return bool(torch.autograd._is_checkpoint_valid())

@@ -21,6 +21,16 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     return torch._disable_dynamo(function)
 
 
+def never_compile(hook: Callable[..., Any]) -> None:
+    """Keep the compiler out of a function's code and of all that it calls, at no cost to each call.
+
+    It holds only where C++ or uncompiled code calls it, as autograd calls a hook.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def uncompiled_itself(function: Callable[P, T]) -> Callable[P, T]:
     """Keep the compiler out of a function's own lines, but not out of what it calls."""
     return torch._disable_dynamo(function, recursive=False)

@@ -12,6 +12,7 @@ from bench.probe.private.compiler import (
     cutting_graphs,
     frames_compiled,
     has_compiled,
+    never_compile,
     uncompiled,
     uncompiled_itself,
 )
@@ -40,6 +41,21 @@ def test_an_uncompiled_function_runs_as_python_within_compiled_code():
     ask = uncompiled(lambda: torch.compiler.is_compiling())
     compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling(), ask()), backend="eager")
     assert compiled(torch.ones(())) == (2, True, False)
+
+
+def test_a_hook_that_runs_within_compiled_code_stays_python_with_all_that_it_calls():
+    weight, seen = torch.ones(1, requires_grad=True), []
+
+    def look(gradient):
+        seen.append(((gradient + 1).shape, torch.compiler.is_compiling()))
+
+    def hook(gradient):
+        look(gradient)
+
+    never_compile(hook)
+    weight.register_hook(hook)
+    torch.compile(lambda: weight.sum().backward(), backend="eager")()
+    assert seen == [((1,), False)]
 
 
 def test_a_compiled_function_is_counted():
