@@ -45,6 +45,10 @@ class RunFailure(Exception):
     """A run cannot go on, for a reason that the message gives in full, without a traceback."""
 
 
+class RankExiting(RunFailure):
+    """An exchange is given up, because an error of another kind is ending this process."""
+
+
 def format_error(error: BaseException) -> str:
     """Return one line that describes an error that ended a run."""
     if isinstance(error, OSError) and error.errno in DISK_FULL:

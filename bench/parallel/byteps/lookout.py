@@ -11,7 +11,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from bench.errors import RunFailure, format_error
+from bench.errors import RankExiting, RunFailure, format_error
 from bench.parallel.byteps.notices import Cutoff, NoticeLine, Tally
 
 T = TypeVar("T")
@@ -58,6 +58,8 @@ class Lookout:
             if error:
                 # The keeper may know the cause, such as the death of a rank whose gloo connection broke.
                 failure = Cutoff(0, f"on {self._name}: {format_error(error)}")
+                if isinstance(error, RankExiting):  # as the keeper would say a moment later
+                    failure = Cutoff(0, f"{self._name} has ended or died.")
                 self._line.send(failure)
                 self._changed.wait_for(lambda: self._has_failed, _SECONDS_TO_HEAR_THE_CAUSE)
                 self._cut_off(failure)

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 import torch
 
-from bench.errors import RunFailure
+from bench.errors import RankExiting, RunFailure
 from bench.system.processes import at_exit, is_ending_with_error
 
 _SECONDS_BETWEEN_CHECKS = 1
@@ -146,7 +146,7 @@ def _finish_before_exit() -> None:
     is_failing = is_ending_with_error()
     for task, workers in _unfinished.copy().items():
         if is_failing:
-            workers.fail(RunFailure("This rank is ending with an error."))
+            workers.fail(RankExiting("This rank is ending with an error."))
         with suppress(Exception):  # it concerns only those who wait for the result
             task.wait()
     deadline = time.monotonic() + _SECONDS_TO_STOP

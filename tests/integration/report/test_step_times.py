@@ -63,11 +63,17 @@ def test_a_step_that_is_slow_once_in_ten_lowers_the_sustained_speed_and_not_the_
 
 
 @pytest.mark.parametrize(
-    ("line", "varies"), [("nodes=3", True), ("nodes=2", False), ("nodes=3 reduction=exact", False)]
+    ("line", "varies"),
+    [
+        ("nodes=3 reduction=unordered", True),
+        ("nodes=2 reduction=unordered", False),
+        ("nodes=3", False),
+        ("nodes=3 reduction=exact", False),
+    ],
 )
 def test_weights_that_vary_between_launches_are_said_to(line, varies):
     notes = closed(f"backend=byteps {line}", steps_with()).notes
-    assert any("reduction=exact" in note for note in notes) == varies
+    assert any("reduction=ordered" in note for note in notes) == varies
 
 
 @pytest.mark.parametrize("backend", ["ddp", "byteps_ddp"])
