@@ -1,5 +1,5 @@
 # @package _global_
-# Cells of the scaling study for bucketed and byteps, side by side with DDP and Horovod.
+# The scaling study's cells for bucketed, and some for byteps, side by side with DDP and Horovod.
 #
 # The paces, links and bucket sizes are those of scaling.yaml. Each cell is launched once.
 launcher: emulated
@@ -64,3 +64,11 @@ experiment:
     - backend=ddp nodes=8 model=transformer dataset=text link=20mbit paced_speed=23.4 backend.bucket_mb=0.25
     - backend=horovod nodes=8 model=transformer dataset=text link=20mbit paced_speed=23.4 backend.bucket_mb=128
     - backend=bucketed nodes=8 model=transformer dataset=text link=20mbit paced_speed=23.4
+    - backend=serial nodes=1 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=ddp,horovod nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
+    - backend=bucketed nodes=2,4 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=ddp,horovod nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7 backend.bucket_mb=4
+    - backend=bucketed nodes=2 nproc_per_node=2,4 model=resnet50 link=400mbit paced_speed=14.7
+    - backend=serial nodes=1 model=resnet50 link=200mbit paced_speed=7.35
+    - backend=ddp,horovod nodes=8 model=resnet50 link=200mbit paced_speed=7.35 backend.bucket_mb=4
+    - backend=bucketed nodes=8 model=resnet50 link=200mbit paced_speed=7.35
