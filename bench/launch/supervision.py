@@ -22,10 +22,10 @@ RemoteStatuses = Callable[[bool], list[ProcessStatus]]
 _POLL_SECONDS = 0.05
 # When one process dies the others raise, and one of them may be the first to be seen.
 _SECONDS_TO_SETTLE = 0.3
-# What torch's transports and Horovod raise when the other end has gone.
+# What torch's transports, ours and Horovod raise when the other end has gone.
 _LOST_PEER = re.compile(
     r"connection (closed|reset)|closed by (remote )?peer|broken pipe|remote process exited|failed to recv"
-    r"|Horovod has been shut down",
+    r"|Horovod has been shut down|The exchange with rank \d+ failed",
     flags=re.IGNORECASE,
 )
 _HINTS: dict[int, str] = {
