@@ -10,10 +10,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from torch import Tensor
-from wrapt import register_post_import_hook
 
 from bench.probe.hooks import Hook
-from bench.system.patching import around
+from bench.system.patching import around, once_imported
 
 # The method in which DeepSpeed's engine clips and steps, on flat partitions of its own.
 DEEPSPEED_STEP = ("deepspeed.runtime.engine:DeepSpeedEngine", "_take_model_step")
@@ -21,7 +20,7 @@ DEEPSPEED_STEP = ("deepspeed.runtime.engine:DeepSpeedEngine", "_take_model_step"
 
 def patch_once_imported(owner: str, name: str, wrapper: Hook) -> None:
     """Wrap a function of a module, or of a class that is given as "module:Class"."""
-    register_post_import_hook(lambda _: around(resolve_name(owner), name)(wrapper), owner.partition(":")[0])
+    once_imported(owner.partition(":")[0], lambda _: around(resolve_name(owner), name)(wrapper))
 
 
 @dataclass

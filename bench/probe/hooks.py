@@ -26,7 +26,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
-from wrapt import register_post_import_hook
 
 from bench.probe.parallelized import may_put_off_updates
 from bench.probe.private.autograd import RUN_ENGINE
@@ -34,7 +33,7 @@ from bench.probe.private.compiler import EXPORT, SWITCH_COMPILER, uncompiled
 from bench.probe.private.modules import remove_call_hooks, set_call_hooks
 from bench.probe.private.optimizers import step_hooks, steps_under_way
 from bench.probe.private.tensors import active_modes
-from bench.system.patching import patched
+from bench.system.patching import once_imported, patched
 
 Hook = Callable[..., Any]
 Guard = Callable[[Hook], Hook]
@@ -211,7 +210,7 @@ def _hook_calls(undo: ExitStack) -> None:
 
 @cache
 def _hide_once_imported(module: str) -> None:
-    register_post_import_hook(_hide_from, module)
+    once_imported(module, _hide_from)
 
 
 def _hide_from(imported: ModuleType) -> None:

@@ -10,9 +10,8 @@ import sys
 from pkgutil import resolve_name
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 from bench.probe.sandbox import in_script
+from bench.system.patching import once_imported
 
 # Every process of a launch inherits it, and is known by it. It holds a JSON object with the `mailbox`, and
 # with the `listener` as "module:function". That function gets the whole object.
@@ -23,7 +22,7 @@ def on_start() -> None:
     if SPEC_VARIABLE in os.environ:
         settings = json.loads(os.environ[SPEC_VARIABLE])
         in_script.install(settings["mailbox"])
-        register_post_import_hook(lambda _: _start_listener(settings), "torch")
+        once_imported("torch", lambda _: _start_listener(settings))
 
 
 def _start_listener(settings: dict[str, Any]) -> None:

@@ -2,12 +2,18 @@
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache, partial, wraps
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 Wrapper = Callable[..., Any]
+_IS_BEING_IMPORTED = "_initializing"  # the attribute of a spec that importlib keeps
 
 
 def patched(owner: object, name: str, wrapper: Wrapper, *aliases: object) -> ExitStack:
@@ -52,6 +58,33 @@ def change_arguments(owner: object, name: str, *aliases: object, **changes: Call
         for key in changes.keys() & given.arguments.keys():
             given.arguments[key] = changes[key](given.arguments[key])
         return original(*given.args, **given.kwargs)
+
+
+def once_imported(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Call `action` with a module as soon as it is whole, which may be now or never.
+
+    The module may be half-way through its own import, as one is that was the first to import torch. wrapt
+    would then call at once, before the module has defined anything.
+    """
+    module = sys.modules.get(name)
+    spec: Any = module and module.__spec__
+    if module and getattr(spec, _IS_BEING_IMPORTED, False):
+        vars(spec).setdefault("actions", []).append(partial(action, module))
+        spec.__class__ = _AwaitedSpec
+    else:
+        register_post_import_hook(action, name)
+
+
+class _AwaitedSpec(ModuleSpec):
+    """The spec of a module that is being imported. It runs its `actions` when Python marks the end."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == _IS_BEING_IMPORTED and not value:
+            actions = vars(self).pop("actions", [])
+            if self.name in sys.modules:  # or else the import has failed
+                for action in actions:
+                    action()
 
 
 @cache

@@ -14,9 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wrapt import register_post_import_hook
-
-from bench.system.patching import around
+from bench.system.patching import around, once_imported
 
 ATTEMPTS = "attempts"  # the file in the mailbox. Each line is JSON: one of the kinds below, and a name
 WRITE, REMOVE, REACH = "write", "remove", "reach"
@@ -57,7 +55,7 @@ def install(mailbox: str) -> None:
                         file.write(json.dumps([kind, name]) + "\n")
 
     sys.addaudithook(on_event)
-    register_post_import_hook(lambda torch: around(torch, "save")(_save), "torch")
+    once_imported("torch", lambda torch: around(torch, "save")(_save))
     for name in ("rename", "replace"):
         around(os, name)(_rename)
 

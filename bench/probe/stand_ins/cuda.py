@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
-from wrapt import register_post_import_hook
 
 from bench.probe.frames import is_script
 from bench.probe.private.cuda import DEVICE_INDEX, modules_that_index_devices
@@ -28,7 +27,7 @@ from bench.probe.private.distributed import FUNCTIONAL_COLLECTIVES, REFUSE_SYNC_
 from bench.probe.private.modules import local_batch_norm
 from bench.probe.private.tensors import PARSE_TO
 from bench.probe.stand_ins import ON_CPU, STAND_IN
-from bench.system.patching import around, change_arguments, mend_staged_reduce_scatter
+from bench.system.patching import around, change_arguments, mend_staged_reduce_scatter, once_imported
 
 _SHARED = "The ranks shared one GPU."
 _GLOO = "Gloo stood in for NCCL."
@@ -88,7 +87,7 @@ class StandIn(TorchFunctionMode):
         change_arguments(
             DistributedDataParallel, "__init__", device_ids=self._device_ids, output_device=_none
         )
-        register_post_import_hook(self._on_fsdp, "torch.distributed.fsdp")
+        once_imported("torch.distributed.fsdp", self._on_fsdp)
         if self._gpus:
             _share_the_first_gpu()
         else:
@@ -229,7 +228,7 @@ def _share_the_first_gpu() -> None:
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
         for name in _FUNCTIONAL:
             library.impl(name, _through_the_host(name), "CUDA")
-    register_post_import_hook(lambda _: mend_staged_reduce_scatter(), "deepspeed.runtime.engine")
+    once_imported("deepspeed.runtime.engine", lambda _: mend_staged_reduce_scatter())
 
 
 def _with_flat_tensors(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

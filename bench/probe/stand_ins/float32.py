@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
-from wrapt import register_post_import_hook
 
 from bench.probe import parallelized
 from bench.probe.private.tensors import REBUILD_TENSOR, plain_operations
-from bench.system.patching import around, change_arguments
+from bench.system.patching import around, change_arguments, once_imported
 
 _SHORT_TYPES = (torch.float16, torch.bfloat16)
 # These give bytes that exist a type, as safetensors does when it loads. Only their result may be converted.
@@ -42,9 +41,9 @@ class Float32(TorchFunctionMode):
         change_arguments(torch, "set_default_dtype", d=_raised_type)
         around(*REBUILD_TENSOR)(_unpickle)
         around(DistributedDataParallel, "register_comm_hook")(_register_comm_hook)
-        register_post_import_hook(_on_parallelize, parallelized.ENTRY)
-        register_post_import_hook(_on_fsdp, "torch.distributed.fsdp")
-        register_post_import_hook(_on_deepspeed, "deepspeed.runtime.config")
+        once_imported(parallelized.ENTRY, _on_parallelize)
+        once_imported("torch.distributed.fsdp", _on_fsdp)
+        once_imported("deepspeed.runtime.config", _on_deepspeed)
 
 
 def _raised_type(value: Any) -> Any:
