@@ -238,6 +238,10 @@ class ScriptCheck:
     kept_apart: list[str] = field(default_factory=list)  # the folders that the script could not change
     # What a passing verdict leaves open, such as the coverage of an endless stream. Its own line says so.
     provisos: list[str] = field(default_factory=list)
+    # What the ranks' updates were seen to use. Each is empty if they made none, and in an early record.
+    device: str = ""  # cpu, cuda or simulated
+    transport: str = ""
+    strategy: str = ""
 
     @property
     def joined_provisos(self) -> str:

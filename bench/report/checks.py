@@ -12,6 +12,8 @@ from bench.config.check import CheckConfig
 from bench.errors import BadInput, as_typed, listed, plural
 from bench.records import RECORD, Record, ScriptCheck, Status, Verdict, read_record
 
+_DEVICES = {"cpu": "the CPU", "cuda": "GPUs", "simulated": "simulated GPUs"}
+
 
 @dataclass(frozen=True)
 class Check:
@@ -50,10 +52,20 @@ class Check:
         """Return the summary, as labelled lines."""
         record, script = self.record, self.script
         lines = [] if record.status == Status.OK else [("status", describe_failure(record))]
-        lines += [("verdict", self._verdict_in_words()), *(("note", note) for note in record.notes)]
+        lines += [("verdict", self._verdict_in_words())]
+        lines += [("ran", self.arrangement)] if self.arrangement else []
+        lines += [("note", note) for note in record.notes]
         lines += [("checked", what) for what in script.checked]
         lines += [("unchecked", what) for what in script.unchecked if record.steps]
         return [*lines, ("writes", self._writes_in_words())]
+
+    @property
+    def arrangement(self) -> str:
+        """Return the device, the transport and the strategy that the ranks really used, if that is known."""
+        script = self.script
+        devices = listed(_DEVICES.get(device, device) for device in script.device.split(" and "))
+        parts = [f"on {devices}", script.transport and f"over {script.transport}", f"under {script.strategy}"]
+        return ", ".join(filter(None, parts)) if script.device else ""
 
     def _verdict_in_words(self) -> str:
         record, steps = self.record, self.script.steps

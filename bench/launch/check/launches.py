@@ -12,16 +12,16 @@ from pathlib import Path
 
 from bench import records
 from bench.config.check import CheckConfig
-from bench.errors import BadInput, RunFailure, format_error, plural
+from bench.errors import BadInput, RunFailure, format_error
 from bench.launch.check.judging import Referee
 from bench.launch.folder import attempt, locked_folder, new_folder
+from bench.launch.script.devices import choose_devices
 from bench.launch.script.launch import Relaunch, Role, Script, launched, try_sandbox
 from bench.parallel.byteps.builder import ensure_built
 from bench.records import Record, Status, Verdict
 from bench.records.privacy import anonymize, hide_arguments
 from bench.system import environment
 from bench.system.console import print_stderr, progress
-from bench.system.gpus import Gpu, visible_gpus
 from bench.system.scratch import scratch_folder
 from bench.system.signals import stop_signals_deferred
 from bench.verify.twin.protocol import LaunchStrategy, Side
@@ -42,20 +42,19 @@ _FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, s
 def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Record]:
     """Check a script, and return its folder and its record. A failure or an interruption is not raised."""
     hide_arguments([*command, *shlex.split(config.twin_args), config.label])
-    gpus, notes = _gpus_for(config)
+    devices = choose_devices(config.device, config.ranks)
     with scratch_folder(for_sockets=False) as scratch:
         preparations = try_sandbox(scratch, config.network, config.in_place)
-        uuids = [gpu.uuid for gpu in gpus]
-        script = Script(command, config.ranks, uuids, config.timeout, config.network, preparations, scratch)
+        script = Script(command, config.ranks, devices, config.timeout, config.network, preparations, scratch)
         folder = new_folder(config.out, "check")
         with locked_folder(folder, records.RECORD, resume=False):
-            facts = {"device": "cuda" if gpus else "cpu", "gpus": [gpu.name for gpu in gpus]}
+            facts = {"device": devices.kind, "gpus": [gpu.name for gpu in devices.gpus]}
             record = Record(
                 config=anonymize(asdict(config)),
                 environment=environment.machine() | facts,
                 started=datetime.now(UTC).isoformat(timespec="seconds"),
                 world_size=config.ranks,
-                notes=notes,
+                notes=list(devices.notes),
             )
             check = _Check(config, script, LaunchStrategy(), folder / records.LOGS)
             status, error = attempt(folder, check.filled_in(record), check.run)
@@ -115,6 +114,8 @@ class _Check:
         verifier = self.verifier
         finding = verifier.finding()
         summary = verifier.summary(anonymize(list(self._script.command)))
+        if summary.device and self._script.devices.kind == "simulated":
+            summary = replace(summary, device=summary.device.replace("cuda", "simulated"))
         return replace(
             record,
             world_size=verifier.world_size or record.world_size,
@@ -144,26 +145,3 @@ def _build_byteps(archive: str | None) -> None:
         ensure_built(archive)
     except BadInput as error:
         raise RunFailure(str(error)) from error
-
-
-def _gpus_for(config: CheckConfig) -> tuple[list[Gpu], list[str]]:
-    """Return a GPU for each rank, one for all, or none. A note says why any that is there goes unused."""
-    visible = [] if config.device == "cpu" else visible_gpus()
-    # The twin shares the first, so none will do that takes only one process.
-    usable = [gpu for gpu in visible if not (gpu.obstacle or gpu.is_exclusive)]
-    if len(usable) >= config.ranks:
-        return usable[: config.ranks], []
-    if usable and config.device == "cuda":
-        return usable[:1], []
-    if usable:
-        obstacle = (
-            f"ranks={config.ranks} needs a GPU for each, and torch can use {plural(len(usable), 'GPU')} "
-            "here. With device=cuda the ranks share one, over gloo"
-        )
-    elif visible:
-        obstacle = visible[0].obstacle or f"{visible[0].name} takes only one process"
-    else:
-        obstacle = "torch finds no GPU"
-    if config.device == "cuda":
-        raise BadInput(f"device=cuda cannot be used: {obstacle}. Use device=cpu.")
-    return [], [f"device=auto took the CPU: {obstacle}."] if visible else []

@@ -23,6 +23,7 @@ from rich.prompt import Confirm
 from bench.errors import DISK_FULL, BadInput
 from bench.launch.log import log_files
 from bench.launch.processes import LocalProcesses, Process, started
+from bench.launch.script.devices import Devices
 from bench.launch.script.standard_input import StandardInput
 from bench.probe.inject import SPEC_VARIABLE
 from bench.probe.mailbox import Mailbox
@@ -60,7 +61,7 @@ class Script:
 
     command: Sequence[str]  # Python's arguments
     ranks: int
-    gpus: Sequence[str]  # by UUID: one for each rank, one for all, or none
+    devices: Devices
     timeout: float  # seconds without an update
     allows_network: bool
     preparations: Preparations | None  # for the sandbox; None if the script runs without one
@@ -192,13 +193,12 @@ def _folder_in(scratch: Path) -> Iterator[Path]:
 def _variables(script: Script, role: Role, spawns: bool, mailbox: Path, private: Path) -> dict[str, str]:
     """Return the variables that all processes of a role have. `private` is their temporary folder."""
     ranks = script.ranks if role.name == RANKS else 1
-    gpus = script.gpus[:ranks]
     facts = {
         "listener": role.listener,
         "mailbox": str(mailbox),
         "side": role.name,
         "ranks": ranks,
-        "gpus": len(gpus),
+        "gpus": len(script.devices.gpus[:ranks]),
         "spawns": spawns,
         "launcher": 0 if script.preparations else os.getpid(),  # a parent outside the sandbox has the id 0
         "timeout": script.timeout,
@@ -208,13 +208,12 @@ def _variables(script: Script, role: Role, spawns: bool, mailbox: Path, private:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
         "TMPDIR": str(private),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
-        "CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{uuid}" for uuid in gpus),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "MLFLOW_TRACKING_URI": f"sqlite:///{private}/mlflow.db",
         **_TRACKERS_OFF,
         **(_HUBS_OFFLINE if script.is_contained else {}),
-        **({} if gpus else {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}),
+        **script.devices.variables(ranks, private),
         **role.variables,
     }
 

@@ -72,7 +72,9 @@ class Supervisor:
         self._deadline = Deadline(launch.script.timeout)
         self.hindrances = Hindrances(launch, note)
         outer_pid = launch.sandbox.outer_pid if launch.sandbox else lambda pid: pid
-        self.whereabouts = Whereabouts(launch.mailbox, outer_pid, has_nccl=len(launch.script.gpus) > 1)
+        self.whereabouts = Whereabouts(
+            launch.mailbox, outer_pid, has_nccl=len(launch.script.devices.gpus) > 1
+        )
         # The statuses by name, as of the last `refresh`. Ranks that the script spawns count as one process.
         self.statuses: dict[str, ProcessStatus] = {}
 
@@ -226,7 +228,7 @@ class Hindrances:
         last = "\n".join(self._launch.log_of(status.name).splitlines()[-_LINES_OF_AN_ERROR:])
         self.refuse_if_full(last)
         of_sandbox = self._of_the_sandbox(last) if self._launch.sandbox else ""
-        return of_sandbox or (_SHARED_GPU if len(self._launch.script.gpus) == 1 else "")
+        return of_sandbox or (_SHARED_GPU if len(self._launch.script.devices.gpus) == 1 else "")
 
     def refuse_if_full(self, output: str = "") -> None:
         """Raise `RunFailure` if the temporary folder is full, or if `output` says that a disk is."""

@@ -24,6 +24,13 @@ def is_managed(module: nn.Module) -> bool:
     return hasattr(module, "_is_fsdp_managed_module")
 
 
+def version_of(module: nn.Module) -> str | None:
+    """Return "FSDP" for a unit of the first version, "FSDP2" for one of `fully_shard`, and else None."""
+    if _is_a(module, "FullyShardedDataParallel"):
+        return "FSDP"
+    return "FSDP2" if _is_a(module, "FSDPModule") else None
+
+
 def flat_parameter(module: nn.Module) -> Tensor | None:
     """Return the flat parameter of a `FullyShardedDataParallel`, or None for any other module."""
     handle: Any = module._handle if _is_a(module, "FullyShardedDataParallel") else None

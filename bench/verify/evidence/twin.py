@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.probe.arrangement import Arrangement
 from bench.probe.parallelized import ExchangeStrategy
 from bench.records import Comparison
 from bench.verify.evidence import ScriptEvidence
@@ -123,6 +124,7 @@ class RankUpdate(Update):
     )  # of the models under `bench.parallelize`
     unseen_randomness: set[str] = field(default_factory=set)
     frameworks: set[str] = field(default_factory=set)
+    arrangement: Arrangement = field(default_factory=Arrangement)
 
 
 class TensorError(NamedTuple):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from bench.errors import plural
 from bench.probe import frames, generators, parallelized
+from bench.probe.arrangement import arrangement_of
 from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import Shard, is_ordinary
@@ -221,6 +222,7 @@ class Recorder(UpdateListener):
         update.roundoff = max(unit_roundoff(d) for d in {torch.float32, *self._dtypes} if d.is_floating_point)
         update.compression = self._compression
         update.frameworks = frames.calling_frameworks()
+        update.arrangement = arrangement_of(self._trained.values(), self.models.optimizers())
         update.world_size = self._world_size = dist.get_world_size()
         if self.step >= self.spec.steps and self._rank == 0:
             self.mailbox.post(f"{protocol.LATER}.{self.step - self.spec.steps}", update.batches)

@@ -7,10 +7,11 @@ If a further launch must look behind a blind spot, it has a verifier of its own,
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import fmean
 
 from bench.errors import plural
+from bench.probe.arrangement import Arrangement
 from bench.probe.models import SEPARATOR
 from bench.probe.stand_ins import STAND_IN
 from bench.records import Finding, ScriptCheck, Verdict
@@ -46,6 +47,7 @@ class TwinVerifier:
         self._has_twin = self._is_lossy = False
         self._losses: list[float | None] = []
         self._stand_ins: dict[str, str] = {}
+        self._arrangement = Arrangement()
         self._prefixes: set[str] = set()  # of the tensors' names, one for each model
         # What waits for later steps.
         self._duplicates = replicas.duplicates_streak(expected_causes, restarts=True)
@@ -201,6 +203,7 @@ class TwinVerifier:
             [*unchecked, f"anything after {plural(self.steps, 'update')}"],
             list(self._stand_ins.values()),
             provisos=checklist.provisos if has_passed else [],
+            **asdict(self._arrangement),
         )
 
     def _short(self, text: str) -> str:
@@ -212,6 +215,7 @@ class TwinVerifier:
         self.steps += 1
         self.world_size = len(ranks)
         self._has_twin = twin is not None
+        self._arrangement = ranks[0].arrangement
         self.checklist.checked |= {items.REPLICAS, items.DRAWS}
         losses = [update.evidence.loss.value for update in ranks]
         is_known = all(loss is not None and math.isfinite(loss) for loss in losses)

@@ -7,6 +7,7 @@ import pytest
 from support import until
 
 from bench.errors import RunFailure
+from bench.launch.script.devices import Devices
 from bench.launch.script.launch import RANKS, Role, Script, launched, try_sandbox
 from bench.launch.script.supervisor import LaunchState, Supervisor
 
@@ -33,7 +34,7 @@ def script_of(tmp_path, monkeypatch):
 
     def script_of(source, timeout=300):
         (work / "train.py").write_text(f"import os, signal, sys, torch\n{source}")
-        return Script(["train.py"], 2, [], timeout, False, try_sandbox(scratch, False, False), scratch)
+        return Script(["train.py"], 2, Devices(), timeout, False, try_sandbox(scratch, False, False), scratch)
 
     return script_of
 
