@@ -23,7 +23,9 @@ class CheckConfig:
     ranks: int = key(2, "processes that run the script", least=2, most=MAX_RANKS)
     steps: int = key(30, "updates, after which the script is stopped", least=1, most=10**6)
     device: str = key(
-        "auto", "auto takes the GPUs, if each rank can have one", choices=("auto", "cpu", "cuda")
+        "auto",
+        "auto takes the GPUs if each rank can have one, and else simulates them",
+        choices=("auto", "cpu", "cuda", "simulated"),
     )
     twin_args: str = key("", 'added to the twin\'s arguments, such as "--world-size 1"')
     expect: Any = key(None, "causes that are intended, such as [shared_randomness]")
