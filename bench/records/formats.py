@@ -110,9 +110,8 @@ def read_json(path: Path) -> Json:
 def write_record(folder: Path, record: Record) -> None:
     """Write a folder's run.json, with its secrets masked."""
     fields = dataclasses.asdict(record)
-    if record.finding:  # JSON has no infinity
-        figures = record.finding.figures.items()
-        fields["finding"]["figures"] = {name: value for name, value in figures if math.isfinite(value)}
+    for finding in filter(None, [fields["finding"], *fields["further_findings"]]):  # JSON has no infinity
+        finding["figures"] = {name: x for name, x in finding["figures"].items() if math.isfinite(x)}
     write_json(folder / RECORD, without_secrets(fields))
 
 

@@ -71,7 +71,7 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """The first difference that was found, where it was found, and its cause."""
+    """A difference that was found, where it was found, and its cause."""
 
     cause: Cause
     step: int
@@ -261,7 +261,8 @@ class Record:
     status: Status = Status.RUNNING
     error: str | None = None
     verdict: Verdict = Verdict.UNCHECKED
-    finding: Finding | None = None
+    finding: Finding | None = None  # the first
+    further_findings: list[Finding] = field(default_factory=list)  # of a check, if they do not follow from it
     basis: Basis | None = None
     whole_batch: WholeBatch | None = None
     notes: list[str] = field(default_factory=list)
@@ -310,6 +311,11 @@ class Record:
     def agrees(self) -> bool:
         """Whether it was checked, and nothing was found."""
         return self.verdict not in (Verdict.DIFFERENT, Verdict.UNCHECKED)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """All the findings, in the order in which they were made."""
+        return [self.finding, *self.further_findings] if self.finding else []
 
     @property
     def is_different(self) -> bool:
