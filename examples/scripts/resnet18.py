@@ -8,7 +8,7 @@ import toy
 from torch import nn
 from torchvision.transforms import v2
 
-toy.start()
+device = toy.start_on_gpus()
 augment = v2.Compose(
     [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 )
@@ -16,7 +16,6 @@ data = torchvision.datasets.FakeData(192, (3, 32, 32), 10, augment)
 model = torchvision.models.resnet18(num_classes=10)
 if "--sync" in sys.argv:
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-device = torch.device("cuda", torch.distributed.get_rank()) if torch.cuda.is_available() else "cpu"
 model = nn.parallel.DistributedDataParallel(model.to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
 for images, labels in toy.batches(data, 8, epochs=1, num_workers=1):

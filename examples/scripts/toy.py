@@ -1,5 +1,7 @@
 """A small regression task, for the scripts beside this file."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,10 +19,20 @@ def dataset(samples=192, seed=1):
     return TensorDataset(inputs, inputs.sum(1, keepdim=True).sin())
 
 
-def start():
+def start(transport="gloo"):
     """Joins the process group. Each rank has a seed of its own."""
-    dist.init_process_group("gloo")
+    dist.init_process_group(transport)
     torch.manual_seed(dist.get_rank())
+
+
+def start_on_gpus():
+    """Does as `start`, but over NCCL if there are GPUs. Returns this rank's device."""
+    if not torch.cuda.is_available():
+        start()
+        return torch.device("cpu")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    start("nccl")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def batches(data=None, batch_size=4, epochs=2, **options):

@@ -3,12 +3,11 @@
 import dataclasses
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,7 +20,6 @@ import torch.distributed as dist
 
 import bench
 from bench import records
-from bench.config.check import SCRIPTS, CheckConfig
 from bench.harness.statistics import Statistics
 from bench.harness.workloads.models import MODELS
 from bench.launch.deployment import Launcher
@@ -29,7 +27,7 @@ from bench.records.benchmark import Figure
 from bench.report.collect import collect_runs
 from bench.report.runs import Run
 from bench.studies import checkout
-from bench.studies.benchmarks import bare, launching, stopped
+from bench.studies.benchmarks import bare, launching
 from bench.studies.benchmarks.launching import interleaved, launch, launch_command, ratios, time_python
 from bench.system.collectives import calm_event_threads
 from bench.system.console import discard_output
@@ -41,8 +39,6 @@ _WITH_STATISTICS = (
 )
 # `watch` checks the powers of two, so step 16 is checked and those from there to the end are not.
 _WATCHED_STEPS, _LAST_CHECKED = 32, 16
-_TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-_SECONDS_TO_START = 10
 
 
 def step_over_bare(rounds: int, backend: str, model: str, steps: int) -> Iterator[Figure]:
@@ -231,45 +227,3 @@ def _copies(runs: Sequence[Run], count: int, root: Path) -> Path:
         (folder / records.RECORD).write_bytes(records.as_json(dataclasses.asdict(copy)))
         (folder / records.STEPS).hardlink_to(runs[index].folder / records.STEPS)
     return root
-
-
-def check(rounds: int, script: str) -> Iterator[Figure]:
-    """Set `check` on two ranks beside the same updates of the script under torchrun."""
-    # The script runs by itself first, which fetches whatever a check may not download.
-    by_itself = f"{_TORCHRUN} -m {stopped.__name__} {CheckConfig.steps} {script}"
-    costs = interleaved(_cost, (by_itself, f"-m bench check -- {script}"), rounds)
-    alone, checked = ([cost["seconds"] for cost in side] for side in costs.values())
-    yield Figure(f"{script}: seconds by itself", alone, ".1f")
-    yield Figure(f"{script}: seconds of the check", checked, ".1f")
-    what = f"{script}: the check's time, less {_SECONDS_TO_START} s to start, over the script's"
-    yield Figure(what, ratios((seconds - _SECONDS_TO_START for seconds in checked), alone), at_most=4)
-
-
-def longer_check(rounds: int, script: str, steps: int, network: str = "false") -> Iterator[Figure]:
-    """Measure how the memory and the disk of a check grow with ten times as many updates."""
-    commands = [f"-m bench check network={network} steps={n} -- {script}" for n in (steps, 10 * steps)]
-    costs = interleaved(partial(_cost, is_sampled=True), commands, rounds)
-    for what in ("memory", "disk"):
-        short, long = ([cost[what] for cost in side] for side in costs.values())
-        yield Figure(f"peak {what} for {steps} updates, in GB", [size / 1e9 for size in short])
-        yield Figure(f"peak {what} for ten times as many, over that", ratios(long, short), at_most=1.1)
-
-
-def _cost(command: str, is_sampled: bool = False) -> dict[str, float]:
-    """Run a command in a copy of the example scripts, and return its seconds.
-
-    Sampling slows it down, and adds the most bytes that all its processes, and its files, held at once.
-    """
-    peaks = {"memory": 0.0, "disk": 0.0}
-    with scratch_folder(for_sockets=False) as scratch:
-
-        def sample(resident: dict[int, int]) -> None:
-            peaks["memory"] = max(peaks["memory"], sum(resident.values()))
-            with suppress(OSError):  # a file was deleted meanwhile
-                peaks["disk"] = max(peaks["disk"], sum(path.stat().st_size for path in scratch.rglob("*")))
-
-        scripts = shutil.copytree(SCRIPTS, scratch / "scripts")
-        root = str(Path(bench.__file__).parents[1])
-        env = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": root, "GLOO_SOCKET_IFNAME": "lo"}
-        seconds = time_python(command.split(), sample if is_sampled else None, 0.1, cwd=scripts, env=env)
-    return peaks | {"seconds": seconds}

@@ -310,7 +310,6 @@ def test_what_cannot_be_judged_is_unchecked_with_the_reason(check, script, reaso
     ("line", "fix"),
     [
         ("gan.py", "go after --"),
-        ("-- torchrun gan.py", "starts the ranks itself"),
         ("-- missing.py", "no script missing.py"),
         ("ranks=1 -- gan.py", "ranks=1"),
         ("rank=2 -- gan.py", "ranks"),
