@@ -20,6 +20,10 @@ class Devices:
         """The value of the key `device` that asks for these."""
         return "cuda" if self.gpus else "cpu"
 
+    def count(self, ranks: int, wanted: int) -> int:
+        """Return how many GPUs so many ranks get together, if their script is to see `wanted`."""
+        return len(self.gpus[:ranks])
+
     def variables(self, count: int, folder: Path) -> dict[str, str]:
         """Return the variables that give processes the first `count` GPUs. They can all write in `folder`."""
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(f"GPU-{gpu.uuid}" for gpu in self.gpus[:count])}
