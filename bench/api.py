@@ -66,6 +66,7 @@ class CheckResult:
 
     verdict: Verdict
     finding: Finding | None
+    findings: list[Finding]  # all independent ones, beginning with `finding`
     notes: list[str]
     steps: pd.DataFrame  # the gradient's `error` and its `bound`, at each `step` that was compared
     checked: list[str]
@@ -118,6 +119,7 @@ def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
     return CheckResult(
         verdict=found.verdict,
         finding=record.finding,
+        findings=record.findings,
         notes=record.notes,
         steps=pd.DataFrame(list(map(vars, found.script.steps)), columns=["step", "error", "bound"]),
         checked=found.script.checked,
@@ -188,6 +190,7 @@ def _check_row(found: Check) -> dict[str, Any]:
         "script": shlex.join(found.script.command),
         **_outcome(found.record),
         "verdict": str(found.verdict),
+        "causes": ", ".join(str(finding.cause) for finding in found.record.findings) or None,
         "provisos": found.script.joined_provisos or None,
         "step": found.record.finding and found.record.finding.step,
         "command": found.command,

@@ -10,6 +10,7 @@ import sys
 from pkgutil import resolve_name
 from typing import Any
 
+from bench import simulator
 from bench.probe.sandbox import in_script
 from bench.system.patching import once_imported
 
@@ -19,6 +20,7 @@ SPEC_VARIABLE = "LOCKSTEP_PROBE"
 
 
 def on_start() -> None:
+    simulator.on_start()  # its hook on torch must come before the listener's
     if SPEC_VARIABLE in os.environ:
         settings = json.loads(os.environ[SPEC_VARIABLE])
         in_script.install(settings["mailbox"])

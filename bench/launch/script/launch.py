@@ -193,12 +193,13 @@ def _folder_in(scratch: Path) -> Iterator[Path]:
 def _variables(script: Script, role: Role, spawns: bool, mailbox: Path, private: Path) -> dict[str, str]:
     """Return the variables that all processes of a role have. `private` is their temporary folder."""
     ranks = script.ranks if role.name == RANKS else 1
+    gpus = script.devices.count(ranks, role.settings.get("gpus_seen", ranks))
     facts = {
         "listener": role.listener,
         "mailbox": str(mailbox),
         "side": role.name,
         "ranks": ranks,
-        "gpus": len(script.devices.gpus[:ranks]),
+        "gpus": gpus,
         "spawns": spawns,
         "launcher": 0 if script.preparations else os.getpid(),  # a parent outside the sandbox has the id 0
         "timeout": script.timeout,
@@ -213,7 +214,7 @@ def _variables(script: Script, role: Role, spawns: bool, mailbox: Path, private:
         "MLFLOW_TRACKING_URI": f"sqlite:///{private}/mlflow.db",
         **_TRACKERS_OFF,
         **(_HUBS_OFFLINE if script.is_contained else {}),
-        **script.devices.variables(ranks, private),
+        **script.devices.variables(gpus, private),
         **role.variables,
     }
 

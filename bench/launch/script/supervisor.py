@@ -15,6 +15,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
+from bench import simulator
 from bench.errors import RunFailure
 from bench.launch.processes import ProcessStatus
 from bench.launch.script.launch import RANKS, Launch, Relaunch
@@ -29,7 +30,10 @@ from bench.system.processes import Deadline
 
 _POLL_SECONDS = 0.01
 _SECONDS_TO_SETTLE = 1.0  # when one rank fails, the others follow
-_MISMATCH = re.compile(r"op\.preamble\.length|Received data size doesn't match|mismatch between collectives")
+_MISMATCH = re.compile(
+    r"op\.preamble\.length|Received data size doesn't match|mismatch between collectives|"
+    + re.escape(simulator.MISMATCH)
+)
 _LOST_UNDER_BYTEPS = re.compile(r"The exchange failed: rank \d+ .* has ended or died")
 _LINES_OF_AN_ERROR = 60
 _TRACEBACK = "Traceback (most recent call last):"
@@ -156,6 +160,12 @@ class Supervisor:
         _, found, lines = self._launch.log_of(status.name).rpartition(_TRACEBACK)
         error = re.search(r"(?m)^\S.*", lines) if found else None
         return error[0].rstrip(".") if error else None
+
+    def mismatch(self) -> str:
+        """Return the line in which the simulated NCCL has named two calls that do not match, if it has."""
+        logs = "\n".join(self._launch.log_of(status.name) for status in self.ranks)
+        found = re.search(f"{re.escape(simulator.MISMATCH)}.*", logs)
+        return found[0] if found else ""
 
     def show_log(self, status: ProcessStatus) -> None:
         """Print a process's last traceback, or else its last lines."""

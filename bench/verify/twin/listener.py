@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 import torch
 
+from bench import simulator
 from bench.probe.endings import Endings
 from bench.probe.frames import caller, is_script
 from bench.probe.frameworks import FrameworkAdapters, patch_once_imported
-from bench.probe.hooks import Hook, listening
+from bench.probe.hooks import BackwardPass, Hook, Listener, listening
 from bench.probe.parallelized import BYTEPS_BUILDER
 from bench.probe.stand_ins import ON_CPU, STAND_IN, process_group
 from bench.probe.stand_ins.cuda import StandIn
@@ -23,6 +24,16 @@ from bench.verify.twin.twin import Twin
 _EAGER = "torch.compile ran as eager code on both sides, so the compiler's own output was not checked."
 
 
+class _SimulatorNotes(Listener):
+    """Adds to `notes` what the simulated GPUs have so far run in place of the script's own choice."""
+
+    def __init__(self, notes: dict[str, str]) -> None:
+        self._notes = notes
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        self._notes.update({f"{STAND_IN} {sentence}": sentence for sentence in sorted(simulator.replaced)})
+
+
 def install(settings: dict[str, Any]) -> None:
     """Listen for the rest of the process's life, given the launch's `ListenerSpec` as plain data."""
     spec = msgspec.convert(settings, ListenerSpec)
@@ -34,6 +45,7 @@ def install(settings: dict[str, Any]) -> None:
         stand_ins.append(Float32())
     listener.modes = [*stand_ins, Operations(listener)]
     listening(listener)
+    listening(_SimulatorNotes(listener.notes))
     for stand_in in stand_ins:
         stand_in.install()
 

@@ -57,6 +57,7 @@ class ListenerSpec:
     gpus: int  # that this side really has
     gpus_seen: int  # by the script
     launcher: int  # its process id
+    spawns: bool  # the script starts its own ranks, and so decides how many there are
     timeout: float
 
 
