@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bench.probe.arrangement import Arrangement
 from bench.probe.parallelized import ExchangeStrategy
 from bench.records import Comparison
-from bench.verify.evidence import ScriptEvidence
+from bench.verify.evidence import Hashes, ScriptEvidence
 from bench.verify.sketch import Vector, norm
 
 # A sketch for each tensor, by its name.
@@ -106,11 +106,19 @@ class Update:
     buffers: Sketches = field(default_factory=dict)  # those that the step changed, except a norm layer's
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     dropout_state: int | None = None  # a hash of the generator, as the first dropout found it
+    optimized: list[str] = field(default_factory=list)  # the optimizer's tensors that require a gradient
+    tied: dict[str, str] = field(default_factory=dict)  # a parameter's further names, each with its first
+    # By tensor, a hash of each entry of the optimizer's state before its first step. Later it is empty.
+    optimizer_state: dict[str, Hashes] = field(default_factory=dict)
 
 
 @dataclass
 class RankUpdate(Update):
-    """What one rank reports of a step."""
+    """What one rank reports of a step.
+
+    `evidence.weights` has only the tensors that train. `frozen` and `evidence.buffers` have the others, as
+    far as their modules were called on the way to a backward pass, and as the first call found them.
+    """
 
     evidence: ScriptEvidence = field(default_factory=lambda: ScriptEvidence(0))
     # Each sharded tensor's first element and number of elements on this rank.
@@ -125,6 +133,11 @@ class RankUpdate(Update):
     unseen_randomness: set[str] = field(default_factory=set)
     frameworks: set[str] = field(default_factory=set)
     arrangement: Arrangement = field(default_factory=Arrangement)
+    frozen: Hashes = field(default_factory=dict)
+    has_own_step: bool = False  # the optimizer's `step` is not one of torch.optim's, and so may exchange
+    # The gradients that reached the optimizer were still the ranks' own, and `gradients.delivered` is what
+    # an exchange should make of them. Only `in_step.as_exchanged` can tell, since it takes all the ranks.
+    exchanges_in_step: bool = False
 
 
 class TensorError(NamedTuple):
@@ -151,6 +164,8 @@ class TwinUpdate(Update):
     has_same_state: bool = True  # its optimizer has had the ranks' gradients on every step
     # The most that whole-batch statistics would change a norm layer's output, and that layer's name.
     batch_norm: tuple[float, str] | None = None
+    # If the ranks exchange inside the step: 1 if their mean is nearer to its gradient, and N if their sum is.
+    exchange_factor: float = 1
 
     def doubt(self, reason: str, is_draw: bool = False) -> None:
         self.uncertain.append(reason)
