@@ -20,7 +20,7 @@ from bench.records.credentials import MASK
 from bench.records.privacy import hide_arguments, without_secrets
 
 _KEYS_OF_CHECKS = ("size", "device", "timeout", "out", "resume", "dry_run")
-_KEYS_OF_BENCHMARKS = ("size", "repeats", "out", "resume", "dry_run")
+_ONLY_FOR_CASES = ("clones", "case")
 # A mask in one of these does no harm, since nothing is read from them.
 _ONLY_NAMES = {"label", "out", "resume", "replay"}
 
@@ -32,8 +32,17 @@ class Kind(StrEnum):
     SWEEP = "sweep"
     STUDY = "study"
     CHECKS = "checks"  # a study whose lines are the arguments of `check`
+    CASES = "cases"  # a study whose lines name scripts in other people's repositories
     BENCHMARK = "benchmark"  # a study whose lines name parts that time something themselves
     NETWORK = "network"  # the command of that name, whose ranks are placed as for a run
+
+
+# A study whose lines are no runs takes only these keys.
+_KEYS_TAKEN = {
+    Kind.CHECKS: _KEYS_OF_CHECKS,
+    Kind.CASES: (*_ONLY_FOR_CASES, *_KEYS_OF_CHECKS),
+    Kind.BENCHMARK: ("size", "repeats", "out", "resume", "dry_run"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,21 +63,28 @@ class Request:
         _refuse_sweep_over_a_secret(configs)
         first = configs[0]
         given = frozenset(owner_of(key_of(override)) for override in overrides)
+        lines = getattr(first.experiment, first.size)
+        kind = _kind_of_study(first.experiment.name, lines)
+        strays = given.intersection(_ONLY_FOR_CASES)
+        if strays and kind != Kind.CASES:
+            raise BadInput(f"{min(strays)} is a key of experiment=repositories. Add that, or leave it out.")
         if not any(getattr(config.experiment, config.size) for config in configs):
             return cls(Kind.SWEEP if multirun or first.repeats > 1 else Kind.RUN, variants, given)
         if len({(config.experiment.name, config.size) for config in configs}) > 1:
             raise BadInput("An experiment is a sweep of its own. Give one experiment and size at a time.")
-        lines = getattr(first.experiment, first.size)
-        is_checks = first.experiment.name == "scripts"
-        if not (is_checks or any("--" in line.split() for line in lines)):
-            return cls(Kind.STUDY, study_variants(first, overrides, config_dir), given)
-        taken = _KEYS_OF_CHECKS if is_checks else _KEYS_OF_BENCHMARKS
+        if kind == Kind.STUDY:
+            return cls(kind, study_variants(first, overrides, config_dir), given)
+        taken = _KEYS_TAKEN[kind]
         others = given.difference(taken, ["experiment"])
         if others:
             raise BadInput(f"This experiment takes only {listed(taken)}. Leave {min(others)} out.")
-        if is_checks:
-            return cls(Kind.CHECKS, [_check_variant(first, line) for line in lines], given)
-        return cls(Kind.BENCHMARK, [_benchmark_variant(first, line, given) for line in lines], given)
+        if kind == Kind.CHECKS:
+            return cls(kind, [_check_variant(first, line) for line in lines], given)
+        if kind == Kind.CASES:
+            chosen = [config.case for config in configs if config.case]
+            names = dict.fromkeys(chosen or [line.removeprefix("case=") for line in lines])
+            return cls(kind, [Variant(replace(first, case=name), (name,)) for name in names], given)
+        return cls(kind, [_benchmark_variant(first, line, given) for line in lines], given)
 
     @property
     def config(self) -> Config:
@@ -90,6 +106,14 @@ class Request:
                 firsts.setdefault(repr(variant.config), variant)
             variants = list(firsts.values())
         return replace(self, variants=variants)
+
+
+def _kind_of_study(name: str, lines: Sequence[str]) -> Kind:
+    if name == "scripts":
+        return Kind.CHECKS
+    if any(line.startswith("case=") for line in lines):
+        return Kind.CASES
+    return Kind.BENCHMARK if any("--" in line.split() for line in lines) else Kind.STUDY
 
 
 def _check_variant(config: Config, line: str) -> Variant:

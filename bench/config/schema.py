@@ -246,6 +246,10 @@ class Config:
     save_model: bool = key(False, "keep the final state dict as model.pt", incidental=True)
     repeats: int = key(1, "independent launches of each run, interleaved", least=1, most=100)
     size: str = key("quick", "of an experiment", choices=SIZES)
+    clones: str | None = key(
+        None, "experiment=repositories: the folder that holds the clones", text=True, incidental=True
+    )
+    case: str | None = key(None, "experiment=repositories: check only this case")
     dry_run: bool = key(False, "print the processes that would start, and stop", incidental=True)
 
     @property

@@ -35,6 +35,7 @@ def main(arguments: Sequence[str], root: Path) -> Exit:
     option("overrides", nargs="*", metavar="KEY=VALUE", help="for every run, but no benchmark")
     option("--machine", help="its folder in results/; by default named after the hardware")
     option("--data", help="a folder with MNIST and CIFAR-10; by default they are downloaded")
+    option("--clones", help="a folder with clones of public repositories; without it their study is left out")
     option("--size", choices=SIZES, help="for every study that has it")
     option("--only", action="append", default=[], choices=STUDIES, help="may be repeated")
 

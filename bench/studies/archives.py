@@ -18,7 +18,7 @@ from bench.system.scratch import scratch_folder
 OVERRIDES, COMMAND = "overrides.txt", "command.txt"
 _TIMES = ["seconds", *records.PHASES, "least_compute", "cpu_wait"]
 _LONG_STEP = 5e-3  # from here on, rounding to 10 microseconds is off by at most a thousandth of a step
-_PATHS = ("out", "data_dir", "resume", "replay")
+_PATHS = ("out", "data_dir", "clones", "resume", "replay")
 
 
 def named_after_its_hardware() -> str:

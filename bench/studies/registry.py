@@ -1,9 +1,10 @@
 """The list of all studies and benchmarks. A study's module is imported only when that study runs.
 
-To add one, write conf/experiment/NAME.yaml and list NAME here. Its lines are of one of two kinds:
+To add one, write conf/experiment/NAME.yaml and list NAME here. Its lines are of one of three kinds:
 
 - A line of overrides is a run or a sweep. The module's `NAME(runs, folder)` returns the `Outcome`, and the
   first line of that function's docstring is what `report` says the study is about.
+- `case=NAME` checks a script in a public repository. Its study concludes as one of runs does.
 - `repeats=N -- PART KEY=VALUE ...` calls the module's `PART(N, KEY=VALUE, ...)`, which times whatever is no
   plain run, and yields `Figure`s. They are stored, and make the outcome.
 """
@@ -23,12 +24,17 @@ from bench.records.schema import Claims
 from bench.report.runs import Run
 from bench.studies.outcome import Outcome, outcome_of_figures
 
+# The statuses of a check that came to an end by itself.
+ANSWERED = (records.Status.OK, records.Status.FAILED)
+
 
 class Study(NamedTuple):
     """Where a study's code is, and the size at which `make results` runs it."""
 
     module: str
     published_size: str = "full"
+    # It runs other people's scripts. One that fails under `check` is then a result, and no unfinished run.
+    needs_clones: bool = False
 
     def function(self, name: str) -> Any:
         return getattr(import_module(f"bench.studies.{self.module}"), name, None)
@@ -37,7 +43,7 @@ class Study(NamedTuple):
 BENCHMARKS = {
     **dict.fromkeys(("overhead", "checking", "growth", "statistics", "watching"), Study("benchmarks.costs")),
     **dict.fromkeys(("startup", "predicting", "reporting", "network_time"), Study("benchmarks.costs")),
-    **dict.fromkeys(("checking_scripts", "long_check"), Study("benchmarks.costs")),
+    **dict.fromkeys(("checking_scripts", "long_check", "simulator"), Study("benchmarks.checks")),
     "loopback": Study("benchmarks.backends"),
     "crossing": Study("benchmarks.crossing"),
     **dict.fromkeys(("computing", "idle"), Study("benchmarks.backends")),
@@ -50,6 +56,7 @@ STUDIES = {
     "equivalence": Study("equivalence"),
     "faults": Study("faults"),
     "scripts": Study("scripts"),
+    "repositories": Study("repositories.scoring", needs_clones=True),
     "exact": Study("equivalence"),
     "ordered": Study("equivalence"),
     "collectives": Study("scaling", "medium"),
@@ -64,6 +71,12 @@ STUDIES = {
     "adaptive_batch": Study("adaptive_batch", "medium"),
     **BENCHMARKS,
 }
+
+
+def has_its_result(name: str, record: records.Record) -> bool:
+    """Return whether the study `name` can conclude from this record, so that a resume has nothing to do."""
+    counts_failures = name in STUDIES and STUDIES[name].needs_clones
+    return record.status in ANSWERED if counts_failures else record.is_finished
 
 
 def find_part(name: str, words: Sequence[str], repeats: int) -> Callable[[], Iterator[Figure]]:

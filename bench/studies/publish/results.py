@@ -35,7 +35,13 @@ def run_benchmarks(words: Sequence[str]) -> Exit:
 
 
 def publish_results(
-    root: Path, overrides: list[str], only: list[str], machine: str | None, size: str | None, data: str | None
+    root: Path,
+    overrides: list[str],
+    only: list[str],
+    machine: str | None,
+    size: str | None,
+    data: str | None,
+    clones: str | None,
 ) -> None:
     """Run or carry on every study and benchmark, and put the records into results/MACHINE/."""
     machine = machine or named_after_its_hardware()
@@ -44,9 +50,14 @@ def publish_results(
     scratch = root / "runs/results" / machine
     statuses = {}
     for name in dict.fromkeys(only or STUDIES):
+        study = STUDIES[name]
+        if study.needs_clones and not (clones or only):
+            print(f"\n== {name} is left out, since it needs clones. Give their folder with --clones.")
+            continue
         folder, own = scratch / name, overrides_for(name, overrides)
         key = "resume" if (folder / records.SWEEP).exists() else "out"
-        statuses[name] = _run(name, [*arguments_for(name, size, data), *own, f"{key}={folder}"])
+        places = [f"{key}={folder}", *([f"clones={clones}"] if study.needs_clones and clones else [])]
+        statuses[name] = _run(name, [*arguments_for(name, size, data), *own, *places])
         if statuses[name] in _FINISHED:
             (folder / OVERRIDES).write_text(shlex.join(anonymize(own)), "utf-8")
             pack(folder, root / "results" / machine / name)
@@ -71,7 +82,7 @@ def arguments_for(name: str, size: str | None = None, data: str | None = None) -
 
 def overrides_for(name: str, overrides: list[str]) -> list[str]:
     """Return those of the overrides for runs that a study takes. Checks of scripts and parts are no runs."""
-    if name == "scripts":
+    if name == "scripts" or STUDIES[name].needs_clones:
         return [override for override in overrides if override.startswith(("device=", "timeout="))]
     return [] if name in BENCHMARKS else overrides
 

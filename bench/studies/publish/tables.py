@@ -30,7 +30,7 @@ from bench.studies.kit import archive as kit
 from bench.studies.outcome import Outcome, all_agree, rows_of
 from bench.studies.publish.quotes import claims_as_markdown, with_quotes
 from bench.studies.real_runs import pollux, published
-from bench.studies.registry import STUDIES, conclude
+from bench.studies.registry import STUDIES, conclude, has_its_result
 from bench.system.scratch import scratch_folder
 
 # The README and docs/ quote each study from the first of these machines that has it.
@@ -143,7 +143,7 @@ def analyse_archive(archive: Path) -> PublishedStudy:
         if kit.shared_the_machine(folder):
             runs = [replace(run, record=replace(run.record, **_NO_SPEEDS)) for run in runs]
         launches = sum(run["config"].get("repeats", 1) for run in planned)
-        is_whole = name in STUDIES and sum(run.record.is_finished for run in runs) == launches
+        is_whole = name in STUDIES and sum(has_its_result(name, run.record) for run in runs) == launches
         outcome = conclude(name, runs, sweep) if parts or is_whole else _outcome_of_a_sweep(runs, launches)
         outcome.write_tables(sweep)
 
@@ -155,6 +155,8 @@ def analyse_archive(archive: Path) -> PublishedStudy:
         texts = {path.name: path.read_text("utf-8") for path in stored if path.name in (OVERRIDES, COMMAND)}
     size = planned[0]["config"]["size"] if planned else "full"
     usual = f"python -m bench experiment={name} size={size} {texts.get(OVERRIDES, '')}"
+    if name in STUDIES and STUDIES[name].needs_clones:
+        usual = f"{usual.strip()} clones=FOLDER"
     command = texts.get(COMMAND, usual).strip()
     environments = [run.record.environment for run in runs] + [part.environment for part in parts]
     return PublishedStudy(folder, [run.record for run in runs], environments, outcome, size, command)

@@ -107,6 +107,7 @@ def tiny(name, line, figures, *marks):
         tiny("reporting", "report runs=4", 2, slow),
         tiny("network_time", "network most_hosts=4", 1, slow),
         tiny("checking_scripts", "check script=no_set_epoch.py", 3, slow),
+        tiny("simulator", "simulated_over_cpu script=spawned_on_cuda.py steps=1", 3, slow),
         tiny("long_check", "longer_check script=no_set_epoch.py steps=1", 4, slow),
         tiny("diagnoses", "healthy_runs steps=6", 6, slow),
         tiny("diagnoses", "slow_rank", 1, slow),

@@ -1,0 +1,13 @@
+"""All cases, by name. To add some, write a module with a list `CASES`, and add that here."""
+
+from bench.errors import not_one_of
+from bench.studies.repositories import language, vision
+from bench.studies.repositories.case import Case
+
+CASES = {case.name: case for case in (*vision.CASES, *language.CASES)}
+
+
+def find_case(name: str) -> Case:
+    if name not in CASES:
+        raise not_one_of("case", name, CASES)
+    return CASES[name]
