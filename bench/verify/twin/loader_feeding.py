@@ -38,6 +38,7 @@ class RanksStep(NamedTuple):
 
     updates: list[RankUpdate]
     inputs: list[Inputs]
+    data: list[Inputs]
 
 
 class Feed(Listener):
@@ -87,8 +88,9 @@ class Feed(Listener):
         with self._twin.paused():
             updates = [mailbox.read(f"{step}/rank{rank}") for rank in range(self._world_size)]
             inputs = [mailbox.read(f"{step}/rank{rank}.inputs") for rank in range(self._world_size)]
-        self.steps[step] = RanksStep(updates, inputs)
-        self._queue(updates, inputs)
+            data = [mailbox.read(f"{step}/rank{rank}.data") for rank in range(self._world_size)]
+        self.steps[step] = RanksStep(updates, inputs, data)
+        self._queue(updates, data)
         return True
 
     def relaunch_interleaved(self) -> None:
@@ -122,7 +124,7 @@ class Feed(Listener):
         """Return the number of batches that the twin will be fed, since schedules are often made from it."""
         if not self._twin.is_on:
             return measure()
-        lengths = self.present().inputs[0].lengths
+        lengths = self.present().data[0].lengths
         dataset = self._datasets.of(loader)
         if (dataset, None) not in lengths or dataset not in self._datasets_read:
             return measure()

@@ -90,7 +90,7 @@ class Operations(TorchFunctionMode):
         if not self._listener.models.are_built:
             return draw()
         line = frames.file_and_line(frames.caller(skip_torch=True))
-        return self._listener.on_draw(f"{operation.strip('_')} at {line}", draw)
+        return self._listener.data.on_draw(f"{operation.strip('_')} at {line}", draw)
 
     def _gumbel_softmax(
         self, _: Function, logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1
@@ -105,13 +105,13 @@ class Operations(TorchFunctionMode):
     def _loss(self, function: Function, prediction: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
         if prediction.requires_grad and not target.requires_grad and target.dim() and prediction.dim():
             event = Event(f"the target of {function.__name__}", True, {"": target}, len(prediction))
-            target = self._listener.guarded(self._listener.on_target, event)
+            target = self._listener.guarded(self._listener.data.on_target, event)
         return function(prediction, target, *args, **kwargs)
 
     def _batch_norm(self, function: Function, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("training"):
             return function(batch, *args, **kwargs)
-        return self._listener.on_batch_norm(lambda part: function(part, *args, **kwargs), batch)
+        return self._listener.data.on_batch_norm(lambda part: function(part, *args, **kwargs), batch)
 
     def _scaling(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Note a divisor that may be a batch size, unlike one by which a layer or a framework scales."""

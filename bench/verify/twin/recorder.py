@@ -6,8 +6,8 @@ may cut it short so that the next one is seen to begin.
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,24 +15,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.errors import plural
-from bench.probe import frames, generators, parallelized
+from bench.probe import frames, parallelized
 from bench.probe.arrangement import arrangement_of
 from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import Shard, is_ordinary
 from bench.system.patching import around
-from bench.system.tensors import fingerprint, is_dense, tensors_in
+from bench.system.tensors import fingerprint, tensors_in
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
-from bench.verify.evidence import LEAST_ELEMENTS, Loss
+from bench.verify.evidence import Loss
 from bench.verify.evidence.twin import RankUpdate
-from bench.verify.twin import listing, protocol
-from bench.verify.twin.loader_recording import LoaderRecording
-from bench.verify.twin.protocol import RELEASED, Event, Inputs
+from bench.verify.twin import protocol
+from bench.verify.twin.protocol import RELEASED, Inputs
+from bench.verify.twin.rank_data import RankData
 from bench.verify.twin.updates import UpdateListener
 
-_MOST_BYTES_A_STEP = 2**30
-# Of one model in one pass. Any more are an evaluation's.
-_MOST_CALLS_WITHOUT_GRADIENTS = 8
 _GOING_ON = (
     "Lockstep: the steps are compared. The epoch is now cut short, to see how the next begins, so an error "
     "below need not be the script's."
@@ -43,16 +40,14 @@ class Recorder(UpdateListener):
     """Records one rank's weights, inputs, random draws and gradients, step by step."""
 
     update: RankUpdate
+    data: RankData
 
     def __init__(self, spec: protocol.ListenerSpec) -> None:
         super().__init__(spec, "rank-1", RankUpdate())
         self._rank = -1  # until the script joins its process group
         self._world_size = 0
-        self._loaders = LoaderRecording(lambda: self.is_on, self._loading)
-        self._unseen = generators.UnseenDraws()
-        self._is_setting_up = True  # so that what it draws is no part of a step
         self._inputs = Inputs()
-        self._bytes_kept = 0  # in this step's inputs
+        self.data = RankData(self)
         self._dtypes: set[torch.dtype] = set()  # all that were computed in
         self._compression: str | None = None
         # By model and whether they are trained, the last file of weights and the hashes of its tensors.
@@ -60,7 +55,6 @@ class Recorder(UpdateListener):
         self._superseded: list[str] = []  # files that the twin may still need for its present step
         self._file_numbers = itertools.count()
 
-        generators.track_numpy_generators()
         self.positions.track_collectives()
         around(nn.parallel.DistributedDataParallel, "register_comm_hook")(self._register_comm_hook)
 
@@ -75,19 +69,6 @@ class Recorder(UpdateListener):
         self.name = f"rank{rank}"
         self.positions.open(rank, world_size)
         return self.positions.inside("init_process_group")
-
-    def on_new_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if not (self.step or self.update.passes):
-            self._is_setting_up = True
-            self.guarded(self._unseen.restart)
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        """Leave a loader to itself. What it draws reaches the twin with the samples."""
-        with self.paused(), self._unseen.seen():
-            yield
-            if self._is_setting_up:  # the first step may begin with this batch
-                self._unseen.restart()
 
     # The inputs of a step.
 
@@ -121,50 +102,9 @@ class Recorder(UpdateListener):
         """Return whether this rank posts a tensor. Where each has all of it, only rank 0 does."""
         return shard.is_sharded or self._rank == 0
 
-    def on_inputs(self, call: Event) -> dict[str, Tensor]:
-        self._is_setting_up &= not call.is_training
-        self._loaders.on_model_call(call.is_training)
-        if call.is_training and sum(tensor.numel() for tensor in call.tensors.values()) >= LEAST_ELEMENTS:
-            self.update.evidence.inputs.append(tuple(map(fingerprint, call.tensors.values())))
-        earlier = self._inputs.events.get((self.update.passes, call.kind), ())
-        if call.is_training or len(earlier) < _MOST_CALLS_WITHOUT_GRADIENTS:
-            self._keep(call)
-        return {}
-
     def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.is_on and torch.is_grad_enabled():
             self._dtypes |= {tensor.dtype for tensor in tensors_in(output)}
-
-    def on_draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
-        with self.paused(), self._unseen.seen():
-            drawn = draw()
-        self.guarded(self._keep, Event(name, torch.is_grad_enabled(), {"": drawn}))
-        return drawn
-
-    def on_target(self, target: Event) -> Tensor:
-        self._keep(target)
-        return target.tensors[""]
-
-    def on_batch_norm(self, normalize: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-        if self.callers:
-            self._inputs.batch_norms.add(self.models.name_of(self.callers[-1]))
-        return normalize(batch)
-
-    def _keep(self, event: Event) -> None:
-        """Add an event to the step's inputs, with copies of its tensors."""
-        tensors = {
-            key: t for key, t in event.tensors.items() if is_ordinary(t) and is_dense(t) and not t.is_meta
-        }
-        self._bytes_kept += sum(tensor.nbytes for tensor in tensors.values())
-        if self._bytes_kept > _MOST_BYTES_A_STEP:
-            self.update.unseen_randomness.add("more than 1 GiB of inputs and draws")
-            return
-        with suppress(RuntimeError):
-            copies = {place: tensor.detach().to("cpu", copy=True) for place, tensor in tensors.items()}
-            for copy in copies.values():
-                copy.data_ptr()  # this raises under vmap, where a tensor has no memory of its own
-            kept = self._inputs.events.setdefault((self.update.passes, event.kind), [])
-            kept.append(event._replace(tensors=copies))
 
     # Its results.
 
@@ -176,7 +116,7 @@ class Recorder(UpdateListener):
             parallelized.wait_for_exchanges()
 
     def on_pass_end(self, loss: Tensor | None) -> None:
-        self._loaders.on_pass_end()
+        self.data.on_pass_end()
         if loss is not None and is_ordinary(loss) and loss.numel() == 1 and not loss.is_complex():
             self.update.evidence.loss = Loss(value=float(loss))
 
@@ -205,16 +145,12 @@ class Recorder(UpdateListener):
     def on_step_end(self) -> None:
         if self._rank < 0:
             raise Unwatchable("the script trains without calling init_process_group, so it has no ranks.")
-        self._is_setting_up = False
         self.positions.updates += 1
         update = self.update
         inputs, self._inputs = self._inputs, Inputs()
-        self._bytes_kept = 0
-        self._loaders.take(inputs)
-        update.batches = [loaded.batch for loaded in inputs.batches]
         update.evidence.step = self.step
         update.evidence.passes = update.passes
-        update.unseen_randomness |= self._unseen.take()
+        self.data.on_step_end()
         update.strategies = parallelized.strategies()
         if any(strategy.is_compressed for strategy in update.strategies):
             self._compression = "the compression to float16"
@@ -240,26 +176,13 @@ class Recorder(UpdateListener):
     def on_end(self) -> None:
         # The end is posted only after the listing, lest an error in the script look like a hang.
         if self.step < self.spec.steps:
-            self._post_epochs()
+            self.data.post_epochs(self._world_size)
             self.mailbox.post(f"{END}.{self.name}", (self.step,))
 
     def after_last_step(self) -> None:
         """Wait here, unless the launcher wants to see how the script begins its next epoch."""
         self.mailbox.post(f"{END}.{self.name}", (self.step,))
-        self.guarded(self._post_epochs)
+        self.guarded(self.data.post_epochs, self._world_size)
         wait_until(lambda: self.mailbox.has(protocol.GO_ON))
         print(_GOING_ON, file=sys.stderr)
-        self._loaders.cut_short()
-
-    def _post_epochs(self) -> None:
-        listed = None
-        seconds = listing.time_allowed(self.spec.timeout)
-        has_crashed = self.step < self.spec.steps and hasattr(sys, "last_value")
-        # A launch in float32 follows one that has judged the data.
-        if not (self.spec.strategy.in_float32 or has_crashed):
-            with suppress(Exception):  # the verdict then says that the epoch was not judged
-                digests = self._loaders.dataset_digests()
-                self.mailbox.post(f"{protocol.DATASETS}.{self.name}", digests)
-                by_index = listing.known_by_index(self.mailbox, self._world_size, digests, seconds)
-                listed = self._loaders.list_epochs(by_index, seconds)
-        self.mailbox.post(f"{protocol.EPOCHS}.{self.name}", listed)
+        self.data.cut_short()

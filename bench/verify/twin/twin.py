@@ -5,32 +5,24 @@ then takes their gradient and hyperparameters too, so that its update must be th
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bench.errors import plural
 from bench.probe.hooks import Unwatchable
 from bench.probe.shards import Piece, Shard, assemble
-from bench.system.tensors import tensors_in
 from bench.verify.evidence.twin import TensorError, TwinUpdate
 from bench.verify.sketch import real, sketch
-from bench.verify.twin.handover import Handover
-from bench.verify.twin.layout import RowLayout, Source
 from bench.verify.twin.loader_feeding import Feed
-from bench.verify.twin.protocol import EPOCHS, Event, ListenerSpec, Side
+from bench.verify.twin.protocol import EPOCHS, ListenerSpec, Side
+from bench.verify.twin.twin_data import TwinData
 from bench.verify.twin.updates import LOOSE, UpdateListener
 
 # The control's weights are disturbed by one rounding of the coarsest type, or by this much if that is more.
 _LEAST_DISTURBANCE = 2.0**-18
-_REPLACED = (
-    "The twin was handed the ranks' inputs where they enter the model, so what the script does to a batch "
-    "before that was not compared."
-)
 
 
 class Twin(UpdateListener):
@@ -41,8 +33,8 @@ class Twin(UpdateListener):
     def __init__(self, spec: ListenerSpec) -> None:
         super().__init__(spec, spec.side, TwinUpdate())
         self._feed = Feed(self)
+        self.data = TwinData(self, self._feed)
         self._has_same_state = True
-        self._model_gives_loss = False  # in this step
         self._after_update = ExitStack()  # puts the twin's own hyperparameters back
 
     def joining(self, rank: int, world_size: int) -> AbstractContextManager[None]:
@@ -53,14 +45,6 @@ class Twin(UpdateListener):
                 'rank, as in twin_args="--world-size 1".'
             )
         return nullcontext()
-
-    @cached_property
-    def _handover(self) -> Handover:
-        """That of the present step."""
-        updates, inputs = self._feed.present()
-        return Handover(
-            inputs, [rank.passes for rank in updates], self.spec.strategy.interleaved, self.update
-        )
 
     def _pieces(self, files: Iterable[str]) -> dict[str, list[Piece]]:
         """Return the ranks' pieces of each tensor in some files, and none for any other name."""
@@ -101,52 +85,8 @@ class Twin(UpdateListener):
             given = (real(given) * noise.mul_(size).add_(1)).to(given.dtype)
         shard.write(given)
 
-    def on_inputs(self, call: Event) -> dict[str, Tensor]:
-        return self._handover.call(call, has_loaded=bool(self._feed.sizes))
-
-    def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self.is_on and torch.is_grad_enabled() and len(self.callers) == 1:
-            self._model_gives_loss |= any(t.requires_grad and not t.dim() for t in tensors_in(output))
-
-    def on_draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
-        own = draw()
-        if own.is_meta:
-            return own
-        # Like dropout's, the masks of stochastic depth are a matter for a note.
-        layer = type(self.callers[-1]).__name__ if self.callers else ""
-        is_mask = name.startswith("bernoulli") or "drop" in layer.lower()
-        event = Event(name, torch.is_grad_enabled(), {"": own})
-        given = self.guarded(lambda: self._handover.draw(event, is_mask))
-        return own if given is own else self.guarded(own.copy_, given)
-
-    def on_target(self, target: Event) -> Tensor:
-        return self._handover.target(target)
-
-    def on_batch_norm(self, normalize: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-        """Normalize each rank's share of the batch by its own statistics, as under DDP."""
-        module = self.models.name_of(self.callers[-1]) if self.callers else ""
-        if module not in self._feed.present().inputs[0].batch_norms:
-            return normalize(batch)
-        loaded = {Source(0, rank): size for rank, size in enumerate(self._feed.sizes)}
-        shares = (self._handover.layout or RowLayout.joined(loaded)).shares(len(batch))
-        if not shares and torch.is_grad_enabled():
-            self.update.doubt(f"the ranks' shares of the batch of {module} could not be told apart")
-        if len(shares) < 2:
-            return normalize(batch)
-        shares = [share.to(batch.device) for share in shares]
-        result = torch.cat([normalize(batch[share]) for share in shares])[torch.cat(shares).argsort()]
-        if not self.step and torch.is_grad_enabled():  # a note says how much that matters
-            with torch.no_grad():
-                whole = real(normalize(batch))
-                change = float((real(result) - whole).norm() / whole.norm()), module
-            if whole.any():
-                self.update.batch_norm = max(change, self.update.batch_norm or change)
-        return result
-
     def on_pass_end(self, loss: Tensor | None) -> None:
-        self._handover.end_pass()
-        if self.update.passes > self._handover.passes_needed > 0:
-            self._feed.relaunch_interleaved()
+        self.data.on_pass_end()
 
     # Its update.
 
@@ -188,26 +128,12 @@ class Twin(UpdateListener):
     def on_step_end(self) -> None:
         update = self.update
         ranks = self._feed.present().updates
-        handover = self._handover
         self._after_update.close()
-        if update.passes != handover.passes_needed:
-            made = plural(update.passes, "backward pass")
-            update.doubt(f"the twin made {made} where the ranks made {handover.passes_needed}")
-        if len({(rank.calls, rank.passes) for rank in ranks}) > 1:
-            update.doubt("the ranks did not all make the same passes")
-        if handover.has_replaced:
-            update.notes["replaced"] = _REPLACED
-            if not self._model_gives_loss:
-                update.doubt("its inputs were replaced, and its loss may use others that could not be")
-        for source in sorted({source for rank in ranks for source in rank.unseen_randomness}):
-            update.doubt(f"the step draws from {source}, which cannot be handed over", is_draw=True)
+        self.data.on_step_end()
         self._has_same_state &= ranks[0].was_skipped or not update.was_skipped
         update.has_same_state = self._has_same_state
-        update.slices_batches = self._feed.slices_batches
-        update.is_enlarged |= self._feed.is_enlarged
         self.mailbox.post(f"{self.step}/{self.name}", update)
-        del self._feed.steps[self.step], self._handover
-        self._model_gives_loss = self._feed.is_enlarged = False
+        del self._feed.steps[self.step]
 
     # After the steps.
 

@@ -1,7 +1,7 @@
 """What the ranks and the twin both make of the probe's events: one `Update` for each step of any optimizer.
 
 A step runs like this. Before a model's first call, `sync` lets a rank post its weights and the twin take
-them. `on_inputs` does the same for the inputs of each call. Each backward pass adds a sketch of the local
+them. `data` does the same for the inputs of each call. Each backward pass adds a sketch of the local
 gradients. Before the update, `on_gradients` gets what has reached the optimizer, and `on_step_end` posts all.
 """
 
@@ -28,13 +28,14 @@ from bench.probe.mailbox import GAVE_UP, QUIT, RELAUNCH, Mailbox
 from bench.probe.models import SEPARATOR, Model, Models, is_wrapper, parameter_places, parameters_of
 from bench.probe.positions import Positions
 from bench.probe.private.autograd import SCALE_GRADIENTS
-from bench.probe.private.tensors import leaves_by_path, local_part, plain_operations, with_leaves
-from bench.probe.shards import GradientHooks, Piece, Shard, is_ordinary, shard_of, shards_of
+from bench.probe.private.tensors import local_part, plain_operations
+from bench.probe.shards import GradientHooks, Piece, Shard, shard_of, shards_of
 from bench.system.patching import around
-from bench.system.tensors import fingerprint, is_dense
+from bench.system.tensors import fingerprint
 from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
-from bench.verify.twin.protocol import Event, ListenerSpec
+from bench.verify.twin.data_side import DataSide
+from bench.verify.twin.protocol import ListenerSpec
 
 T = TypeVar("T")
 
@@ -58,6 +59,8 @@ class UpdateListener(Listener, ABC):
 
     Making one patches torch for the rest of the process's life.
     """
+
+    data: DataSide
 
     def __init__(self, spec: ListenerSpec, name: str, update: Update) -> None:
         self.spec = spec
@@ -90,22 +93,6 @@ class UpdateListener(Listener, ABC):
     @abstractmethod
     def sync(self, model: str, shards: dict[str, Shard], is_training: bool) -> None:
         """Post or take a model's weights, before its first call in a step and its first with gradients."""
-
-    @abstractmethod
-    def on_inputs(self, call: Event) -> dict[str, Tensor]:
-        """Return those tensors that are to be replaced, in a call that no other module has made."""
-
-    @abstractmethod
-    def on_draw(self, name: str, draw: Callable[[], Tensor]) -> Tensor:
-        """Return the result of a random operation, which `draw` makes."""
-
-    @abstractmethod
-    def on_target(self, target: Event) -> Tensor:
-        """Return the target that one of torch's losses is to get."""
-
-    @abstractmethod
-    def on_batch_norm(self, normalize: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-        """Return the result of a batch norm in training."""
 
     @abstractmethod
     def on_pass_end(self, loss: Tensor | None) -> None:
@@ -187,7 +174,7 @@ class UpdateListener(Listener, ABC):
         self.guarded(self._sync_model, module, is_training)
         if is_wrapper(module) or self.models.model_of(module).name not in self._known:
             return None
-        return self.guarded(self._see_inputs, module, is_training, (args, kwargs))
+        return self.guarded(self.data.on_call, self.models.name_of(module), is_training, (args, kwargs))
 
     def during_call(self, module: nn.Module) -> AbstractContextManager[object]:
         during = ExitStack()
@@ -235,19 +222,6 @@ class UpdateListener(Listener, ABC):
         held = {id(p): p for optimizer in self.models.optimizers() for p in parameters_of(optimizer)}
         loose = [p for key, p in held.items() if key not in in_modules and type(p) in (Tensor, nn.Parameter)]
         return {f"{LOOSE}parameter {number}": shard_of(p, "a parameter") for number, p in enumerate(loose)}
-
-    def _see_inputs(self, module: nn.Module, is_training: bool, given: Arguments) -> Arguments | None:
-        found = {place: t for place, t in leaves_by_path(given).items() if isinstance(t, Tensor) and t.dim()}
-        tensors = {
-            place: t for place, t in found.items() if is_ordinary(t) and is_dense(t) and not t.is_nested
-        }
-        rows = next((len(tensor) for tensor in tensors.values()), 0)
-        if is_training:
-            self.update.calls += 1
-            self.update.rows = self.update.rows or rows
-        data = {place: tensor for place, tensor in tensors.items() if not tensor.requires_grad}
-        replaced = self.on_inputs(Event(self.models.name_of(module), is_training, data, rows))
-        return with_leaves(given, replaced) if replaced else None
 
     # Backward passes.
 
