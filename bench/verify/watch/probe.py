@@ -18,8 +18,8 @@ from bench.probe.models import has_ddp, unwrapped_model
 from bench.probe.shards import GradientHooks, is_ordinary
 from bench.system.tensors import by_name, fingerprint, tensors_in
 from bench.verify.evidence import LEAST_ELEMENTS, Loss, WatchEvidence
+from bench.verify.losses import describe_loss
 from bench.verify.watch.gradients import StepGradients
-from bench.verify.watch.losses import describe_loss
 from bench.verify.watch.trainee import GATHERED, Trainee, layout, require_whole_world
 
 

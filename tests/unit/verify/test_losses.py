@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 from bench.probe.hooks import BackwardPass
-from bench.verify.watch.losses import describe_loss
+from bench.verify.losses import describe_loss
 
 
 @pytest.mark.parametrize(
