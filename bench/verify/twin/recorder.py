@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.errors import plural
@@ -60,12 +59,13 @@ class Recorder(UpdateListener):
 
     def joining(self, rank: int, world_size: int) -> AbstractContextManager[None]:
         """Return the context in which the script joins its process group."""
-        if world_size == 1 or not (self.spec.strategy.spawns or world_size == self.spec.ranks):
+        if world_size == 1 or not (self.spec.spawns or world_size == self.spec.ranks):
             self.give_up(
                 f"the script asked for {plural(world_size, 'rank')}, and not ranks={self.spec.ranks}. Set "
                 "ranks, or the script's own argument for it."
             )
         self._rank = rank
+        self._world_size = world_size
         self.name = f"rank{rank}"
         self.positions.open(rank, world_size)
         return self.positions.inside("init_process_group")
@@ -159,7 +159,7 @@ class Recorder(UpdateListener):
         update.compression = self._compression
         update.frameworks = frames.calling_frameworks()
         update.arrangement = arrangement_of(self._trained.values(), self.models.optimizers())
-        update.world_size = self._world_size = dist.get_world_size()
+        update.world_size = self._world_size
         if self.step >= self.spec.steps and self._rank == 0:
             self.mailbox.post(f"{protocol.LATER}.{self.step - self.spec.steps}", update.batches)
         if self.mailbox.has(RELEASED):
