@@ -10,3 +10,20 @@ experiment:
     - case=timm
 
     # Language.
+    - case=nanogpt
+    - case=trl_sft
+    - case=trl_dpo
+    - case=torchtitan
+    - case=nanochat
+    - case=litgpt
+    - case=accelerate_accumulation
+    - case=accelerate_deepspeed
+    - case=deepspeed_example
+    - case=horovod_mnist
+    - case=byteps_mnist
+    - case=cleanrl_ppo
+    - case=nanogpt_never_syncs
+    - case=nanochat_same_documents
+    - case=accelerate_own_count
+    - case=horovod_sum
+    - case=byteps_no_set_epoch
