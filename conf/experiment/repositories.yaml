@@ -8,6 +8,22 @@ experiment:
   full:
     # Vision.
     - case=timm
+    - case=open_clip
+    - case=open_clip_local_loss
+    - case=dit
+    - case=diffusers_unconditional
+    - case=diffusers_text_to_image
+    - case=yolov5
+    - case=ultralytics
+    - case=mmengine
+    - case=detr
+    - case=imagenet
+    - case=mingpt
+    - case=timm_never_synced
+    - case=open_clip_own_negatives
+    - case=dit_one_seed
+    - case=diffusers_unprepared_loader
+    - case=imagenet_no_set_epoch
 
     # Language.
     - case=nanogpt

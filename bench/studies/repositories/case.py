@@ -36,6 +36,9 @@ class Truth:
 
     reason: str  # in our own words, with files and lines
     causes: Sequence[Cause] = ()  # every difference from one process that the script has
+    # Another name that fits the first cause as well. A loss whose terms each have a normaliser of their own
+    # weighs the ranks unequally, and yet no single weight for each rank describes it.
+    or_else: Cause | None = None
 
 
 @dataclass(frozen=True)

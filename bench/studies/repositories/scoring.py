@@ -46,8 +46,10 @@ class Answer:
     def score(self) -> Score:
         """Judge the answer. One true cause makes it right, and one untrue cause makes it a false alarm."""
         record, plant = self.record, self.case.plant
-        wanted = {plant.cause} if plant else set(self.case.truth.causes)
-        true = {*wanted, *self.case.truth.causes, *(plant.also_true if plant else ())}
+        truth = self.case.truth
+        own = {*truth.causes, *filter(None, [truth.or_else])}
+        wanted = {plant.cause} if plant else own
+        true = {*wanted, *own, *(plant.also_true if plant else ())}
         if record.status != Status.OK or any(_OWN_FAILURE in note.lower() for note in record.notes):
             return Score.CRASH
         if record.verdict == Verdict.UNCHECKED:
@@ -74,7 +76,9 @@ class Answer:
         if record.verdict == Verdict.UNCHECKED:
             return record.notes[0] if record.notes else None
         if record.is_different:
-            missed = [cause for cause in self.case.truth.causes if cause not in self.named]
+            truth = self.case.truth
+            causes = truth.causes[1:] if truth.or_else in self.named else truth.causes
+            missed = [cause for cause in causes if cause not in self.named]
             return f"it does not name {', '.join(missed)}" if missed else None
         return (record.script and record.script.joined_provisos) or None
 
@@ -115,12 +119,15 @@ def _nine_in_ten(text: str, answers: Sequence[Answer]) -> Claim:
     return Claim(f"{right} of {len(answers)} {text}; the target is 9 in 10", 10 * right >= 9 * len(answers))
 
 
-def _with_causes(causes: Sequence[Cause]) -> str:
+def _with_causes(causes: Sequence[str]) -> str:
     return f"{Verdict.DIFFERENT}: {', '.join(causes)}" if causes else str(Verdict.EQUIVALENT)
 
 
 def _script_row(answer: Answer) -> Row:
     facts, truth = answer.record.environment, answer.case.truth
+    causes = list(map(str, truth.causes))
+    if truth.or_else:
+        causes[0] += f" (or {truth.or_else})"
     return {
         "case": answer.case.name,
         "repository": facts["source"],
@@ -128,7 +135,7 @@ def _script_row(answer: Answer) -> Row:
         "command": facts["line"],
         "ran": answer.ran,
         "answer": answer.text,
-        "true answer": _with_causes(truth.causes),
+        "true answer": _with_causes(causes),
         "score": str(answer.score),
         "reason": truth.reason,
         "remark": answer.remark,
