@@ -24,7 +24,8 @@ from bench.report.columns import sweep_table
 from bench.report.plots import loss_curves
 from bench.report.runs import Run, by_config
 from bench.report.table import print_table
-from bench.studies.registry import STUDIES, conclude
+from bench.studies.registry import STUDIES, conclude, has_its_result
+from bench.studies.repositories.cases import find_case
 from bench.system.console import print_stderr
 
 _NETWORK_PLOT = "network.png"
@@ -43,7 +44,7 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
     if request.kind == Kind.NETWORK:
         return _measure_network(request.config, launcher)
     name = request.config.experiment.name
-    if request.kind in (Kind.CHECKS, Kind.BENCHMARK):
+    if request.kind in (Kind.CHECKS, Kind.CASES, Kind.BENCHMARK):
         if launcher.allocation:
             raise BadInput(f"experiment={name} starts its own ranks. Run it without a launcher.")
         jobs = sweep.jobs_of(request)
@@ -51,6 +52,9 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
             for variant in request.variants:
                 if request.kind == Kind.CHECKS:
                     print(f"python -m bench check {shlex.join(variant.varied)}")
+                elif request.kind == Kind.CASES:
+                    case = find_case(variant.varied[0])
+                    print(f"{case.name}: {case.line}")
                 else:
                     print(f"repeats={variant.config.repeats} --", *variant.varied)
             return Exit.DONE
@@ -90,6 +94,7 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
 def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     """Print a study's tables and claims, if all its runs ended. `status` is that of the runs not made."""
     failed = [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]
+    failed = [run for run in failed if not has_its_result(name, run.record)]
     if failed:
         print(*summary.notes(failed), sep="\n")
     if failed or status:

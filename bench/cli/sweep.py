@@ -33,6 +33,7 @@ from bench.report.runs import Run
 from bench.report.table import to_csv
 from bench.studies.outcome import describe_figure
 from bench.studies.registry import find_part
+from bench.studies.repositories.running import jobs_of_cases
 from bench.system.console import print_stderr
 from bench.system.environment import machine
 from bench.system.scratch import scratch_folder
@@ -89,6 +90,8 @@ def run_sweep(request: Request, specs: Specs, launcher: Launcher, name: str) -> 
 def jobs_of(request: Request) -> list[Job]:
     """Read all of a study's lines before the first starts, so that a bad one costs no time."""
     config = request.config
+    if request.kind == Kind.CASES:
+        return list(jobs_of_cases(request.configs))
     jobs: list[Job] = []
     for variant in request.variants:
         words = variant.varied
@@ -105,7 +108,7 @@ def jobs_of(request: Request) -> list[Job]:
 
 def run_jobs(request: Request, jobs: Sequence[Job]) -> Swept:
     def launches(sweep: Path) -> Iterator[Run]:
-        noun = "Check" if request.kind == Kind.CHECKS else "Part"
+        noun = "Part" if request.kind == Kind.BENCHMARK else "Check"
         for number, (variant, job) in enumerate(zip(request.variants, jobs, strict=True)):
             varied = tuple(without_secrets(variant.varied))
             print_stderr(f"{noun} {number + 1} of {len(jobs)}: {' '.join(varied)}")
