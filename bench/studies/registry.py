@@ -35,6 +35,7 @@ class Study(NamedTuple):
     published_size: str = "full"
     # It runs other people's scripts. One that fails under `check` is then a result, and no unfinished run.
     needs_clones: bool = False
+    is_run_once: bool = False  # once it is published, `make results` never replaces it
 
     def function(self, name: str) -> Any:
         return getattr(import_module(f"bench.studies.{self.module}"), name, None)

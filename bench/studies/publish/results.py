@@ -16,6 +16,7 @@ from bench import records
 from bench.config.hydra_config import single
 from bench.errors import BadInput, Exit, RunFailure, not_one_of
 from bench.records.privacy import anonymize
+from bench.report.collect import ARCHIVE
 from bench.studies.archives import OVERRIDES, named_after_its_hardware, pack
 from bench.studies.registry import BENCHMARKS, STUDIES
 
@@ -51,6 +52,9 @@ def publish_results(
     statuses = {}
     for name in dict.fromkeys(only or STUDIES):
         study = STUDIES[name]
+        if study.is_run_once and any(root.glob(f"results/*/{name}/{ARCHIVE}")):
+            print(f"\n== {name} is left out, since only its first try counts, and that is published.")
+            continue
         if study.needs_clones and not (clones or only):
             print(f"\n== {name} is left out, since it needs clones. Give their folder with --clones.")
             continue

@@ -66,9 +66,10 @@ def check_case(case: Case, clones: Path, settings: Sequence[str], folder: Path) 
         with chdir(root / case.folder), _variables_of(case):
             _prepare(case)
             record = _check(case, settings, folder)
-    records.write_record(folder, replace(record, environment=record.environment | _origin_of(case)))
-    stored = folder / records.RECORD
-    records.write_json(stored, without_paths(records.read_json(stored), root))
+    records.write_record(folder, record)
+    fields = without_paths(records.read_json(folder / records.RECORD), root)
+    fields["environment"] |= _origin_of(case)
+    records.write_json(folder / records.RECORD, fields)
     return records.read_record(folder)
 
 
@@ -126,7 +127,7 @@ def _origin_of(case: Case) -> dict[str, object]:
     source = case.source
     return {
         "source": source.name,
-        "revision": source.commit[:7] if isinstance(source, Repository) else source.version,
+        "revision": source.commit if isinstance(source, Repository) else source.version,
         "line": case.line,
         "packages": {name: installed_version(name) for name in case.packages},
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.records import Cause, Record, Status, Verdict
 from bench.records.schema import Claim
-from bench.report.runs import Run
+from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome, true_of_none
 from bench.studies.repositories.case import Case
@@ -110,7 +110,12 @@ def outcome_of(answers: Sequence[Answer]) -> Outcome:
         true_of_none("checks raise a false alarm", [score == Score.FALSE_ALARM for score in scores]),
         true_of_none("checks crash", [score == Score.CRASH for score in scores]),
     ]
-    tables = {"scripts": Table(map(_script_row, scripts)), "planted": Table(map(_planted_row, planted))}
+    by_source = group_by(answers, lambda answer: answer.record.environment["source"])
+    tables = {
+        "scripts": Table(map(_script_row, scripts)),
+        "planted": Table(map(_planted_row, planted)),
+        "sources": Table(map(_source_row, by_source)),
+    }
     return Outcome({name: table for name, table in tables.items() if table.rows}, claims, [_KEY])
 
 
@@ -123,6 +128,21 @@ def _with_causes(causes: Sequence[str]) -> str:
     return f"{Verdict.DIFFERENT}: {', '.join(causes)}" if causes else str(Verdict.EQUIVALENT)
 
 
+def _short(revision: str) -> str:
+    """Return a commit's first digits, or a release's whole number."""
+    return revision if "." in revision else revision[:7]
+
+
+def _source_row(answers: Sequence[Answer]) -> Row:
+    facts = [answer.record.environment for answer in answers]
+    packages = sorted({f"{name}=={version}" for own in facts for name, version in own["packages"].items()})
+    return {
+        "repository": facts[0]["source"],
+        "commit or release": facts[0]["revision"],
+        "packages": " ".join(packages) or None,
+    }
+
+
 def _script_row(answer: Answer) -> Row:
     facts, truth = answer.record.environment, answer.case.truth
     causes = list(map(str, truth.causes))
@@ -131,7 +151,7 @@ def _script_row(answer: Answer) -> Row:
     return {
         "case": answer.case.name,
         "repository": facts["source"],
-        "at": facts["revision"],
+        "at": _short(facts["revision"]),
         "command": facts["line"],
         "ran": answer.ran,
         "answer": answer.text,
