@@ -118,7 +118,7 @@ def _doctor(parser: Parser, arguments: list[str]) -> Exit:
 
 def _check(parser: Parser, arguments: list[str]) -> Exit:
     """Does your script train what one process would?"""
-    parser.usage = f"{parser.usage} [ARGUMENTS]   (or: -- -m MODULE [ARGUMENTS])"
+    parser.usage = f"{parser.usage} [ARGUMENTS]   (or: -- -m MODULE ..., or: -- torchrun ...)"
     end = arguments.index("--") if "--" in arguments else len(arguments)
     script = arguments[end + 1 :]
     config = read_check(parser.parse_settings(arguments[:end], CheckConfig()), script)

@@ -3,7 +3,8 @@
 A command line becomes a `Request` (request.py). For that, Hydra composes a `Config` for each run
 (hydra_config.py), whose values are checked one by one (settings.py) and then together (validate.py).
 
-- schema.py declares every key of a run, and check.py those of `check`.
+- schema.py declares every key of a run, and check.py those of `check`, whose launch line launch_line.py
+  reads.
 - fields.py turns a config into the plain data that records keep, and command.py back into a command line.
 - links.py, changes.py and factories.py interpret the keys whose values have a syntax of their own.
 """

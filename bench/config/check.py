@@ -3,24 +3,26 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from bench.config.launch_line import read_line
 from bench.config.schema import CONF, MAX_RANKS, causes_in, key
 from bench.config.settings import read_keys
 from bench.config.validate import validate_causes
 from bench.errors import BadInput
 
 SCRIPTS = CONF.parent / "examples/scripts"
-_EXAMPLE = "python -m bench check ranks=2 -- train.py --its-arguments"
-_LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
+_EXAMPLE = "python -m bench check -- torchrun --nproc-per-node 2 train.py --its-arguments"
+DEFAULT_RANKS = 2
 
 
 @dataclass(frozen=True)
 class CheckConfig:
     """How a script is checked. A check's record keeps this as its `config`."""
 
-    ranks: int = key(2, "processes that run the script", least=2, most=MAX_RANKS)
+    ranks: int | None = key(
+        None, "processes that run the script; by default the line's number, or 2", least=2, most=MAX_RANKS
+    )
     steps: int = key(30, "updates, after which the script is stopped", least=1, most=10**6)
     device: str = key(
         "auto",
@@ -45,20 +47,11 @@ def read_check(settings: Sequence[str], script: Sequence[str]) -> CheckConfig:
     values, strays = read_keys(CheckConfig, settings, "check")
     config = CheckConfig(**values)
     if strays or not script:
-        raise BadInput(f"The script and its arguments go after --, as in: {_EXAMPLE}")
+        raise BadInput(f"The script or its launch line, and its arguments, go after --, as in: {_EXAMPLE}")
     validate_causes(config.expected_causes)
     try:
         shlex.split(config.twin_args)
     except ValueError as error:
         raise BadInput(f"twin_args={config.twin_args} has an open quote. Write it as for a shell.") from error
-    first = script[0]
-    if first == "-m" and len(script) > 1:
-        return config
-    if first.startswith("-") or Path(first).name in _LAUNCHERS or first.endswith(".sh"):
-        raise BadInput(
-            f"check starts the ranks itself. After -- give the Python script, or -m and a module, and not "
-            f"{first}: {_EXAMPLE}"
-        )
-    if not Path(first).is_file():
-        raise BadInput(f"There is no script {first} in {Path.cwd()}. Give its path, or -m and a module.")
+    read_line(script)
     return config

@@ -139,7 +139,7 @@ class _Child:
             if process.enter_host:
                 process.enter_host()
             if not callable(process.body):
-                os.execv(process.body[0], list(process.body))
+                os.execvp(process.body[0], list(process.body))
             process.body(self._pipe)
         except BaseException as error:
             failed = replace(self.known, error=format_error(error), error_at=time.time())
@@ -154,9 +154,18 @@ class _Child:
 class LocalProcesses:
     """The running processes of this launcher. They block unless `poll` or `statuses` drains their pipes."""
 
-    def __init__(self, children: Sequence[_Child], receive: Callable[[object], None]) -> None:
+    def __init__(
+        self, children: list[_Child], write_log: LogWriter, receive: Callable[[object], None]
+    ) -> None:
         self._children = children
+        self._write_log = write_log
         self._receive = receive
+
+    def start(self, process: Process) -> None:
+        """Start one more process, which ends with the others."""
+        log = Log(partial(self._write_log, process.name))
+        with stop_signals_deferred():
+            self._children.append(_Child(process, log))
 
     def poll(self, timeout: float) -> bool:
         """Log the output, and pass on the workers' messages. Return whether there were any messages."""
@@ -201,11 +210,10 @@ def started(
     """Start the processes, and kill them afterwards. `receive` is called with each message of a worker's."""
     children: list[_Child] = []
     try:
+        running = LocalProcesses(children, write_log, receive)
         for process in processes:
-            log = Log(partial(write_log, process.name))
-            with stop_signals_deferred():
-                children.append(_Child(process, log))
-        yield LocalProcesses(children, receive)
+            running.start(process)
+        yield running
     finally:
         with stop_signals_deferred():
             for child in children:

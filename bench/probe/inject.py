@@ -1,4 +1,7 @@
-"""Starts the listener that a launch names, in each of the script's processes that imports torch.
+"""Starts Lockstep's part in each Python process of a launch.
+
+In a rank or a companion, that is the listener which the launch names, once torch is imported. In a process
+of the user's launch line, it is what stops the line where it would start its ranks.
 
 Python runs `on_start` before the script, through a `sitecustomize` on its path. Many such processes never
 train, so this imports little until torch has been imported.
@@ -11,20 +14,34 @@ from pkgutil import resolve_name
 from typing import Any
 
 from bench import simulator
+from bench.probe.lines import launchers
+from bench.probe.lines.interception import Interceptor, watch_rank
+from bench.probe.lines.messages import LineSpec
 from bench.probe.sandbox import in_script
 from bench.system.patching import once_imported
 
-# Every process of a launch inherits it, and is known by it. It holds a JSON object with the `mailbox`, and
-# with the `listener` as "module:function". That function gets the whole object.
+# Every process of a launch inherits it, and is known by it. It holds a JSON object with the `mailbox`. In a
+# line that also has the `line`, a `LineSpec`. Otherwise it has the `listener` as "module:function", and that
+# function gets the whole object.
 SPEC_VARIABLE = "LOCKSTEP_PROBE"
 
 
 def on_start() -> None:
     simulator.on_start()  # its hook on torch must come before the listener's
-    if SPEC_VARIABLE in os.environ:
-        settings = json.loads(os.environ[SPEC_VARIABLE])
-        in_script.install(settings["mailbox"])
-        once_imported("torch", lambda _: _start_listener(settings))
+    if SPEC_VARIABLE not in os.environ:
+        return
+    settings = json.loads(os.environ[SPEC_VARIABLE])
+    launchers.import_by_name()
+    in_script.install(settings["mailbox"])
+    if "line" in settings:
+        interceptor = Interceptor(LineSpec.from_json(settings["line"]))
+        interceptor.install()
+        launchers.LauncherAdapters(interceptor).install()
+        return
+    once_imported("torch", lambda _: _start_listener(settings))
+    launchers.report_any(settings["mailbox"])
+    if not settings["spawns"]:
+        watch_rank(settings["mailbox"])
 
 
 def _start_listener(settings: dict[str, Any]) -> None:

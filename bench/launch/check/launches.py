@@ -5,18 +5,21 @@ If it then passes, it is launched once more for each thing that could have hidde
 """
 
 import shlex
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from bench import records
-from bench.config.check import CheckConfig
+from bench.config.check import DEFAULT_RANKS, CheckConfig
 from bench.errors import BadInput, RunFailure, format_error
 from bench.launch.check.judging import Referee
 from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.devices import choose_devices
-from bench.launch.script.launch import Relaunch, Role, Script, launched, try_sandbox
+from bench.launch.script.launch import Relaunch, Role, Script, try_sandbox
+from bench.launch.script.starting import launched
 from bench.parallel.byteps.builder import ensure_built
 from bench.records import Record, Status, Verdict
 from bench.records.privacy import anonymize, hide_arguments
@@ -30,7 +33,6 @@ from bench.verify.twin.verifier import TwinVerifier
 _LISTENER = "bench.verify.twin.listener:install"
 _WITHOUT_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}  # its coarse rounding would hide mistakes
 _WHY_AGAIN = {
-    "spawns": "The script starts its own ranks, so it is started again, once.",
     "interleaved": "As one process the script makes more backward passes, so it is started again for that.",
     "sees_all_gpus": "As one process the script ends at once. It is started again, in case it counts GPUs.",
     "byteps_archive": "The script needs BytePS. That is built outside its sandbox, and it is started again.",
@@ -42,26 +44,37 @@ _FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, s
 def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Record]:
     """Check a script, and return its folder and its record. A failure or an interruption is not raised."""
     hide_arguments([*command, *shlex.split(config.twin_args), config.label])
-    devices = choose_devices(config.device, config.ranks)
+    ranks = config.ranks or DEFAULT_RANKS
+    devices = choose_devices(config.device, ranks)
     with scratch_folder(for_sockets=False) as scratch:
         preparations = try_sandbox(scratch, config.network, config.in_place)
-        script = Script(command, config.ranks, devices, config.timeout, config.network, preparations, scratch)
+        script = Script(command, ranks, devices, config.timeout, config.network, preparations, scratch)
+        script = replace(script, insists_on_ranks=config.ranks is not None, device=config.device)
         folder = new_folder(config.out, "check")
         with locked_folder(folder, records.RECORD, resume=False):
-            facts = {"device": devices.kind, "gpus": [gpu.name for gpu in devices.gpus]}
             record = Record(
                 config=anonymize(asdict(config)),
-                environment=environment.machine() | facts,
+                environment=environment.machine(),
                 started=datetime.now(UTC).isoformat(timespec="seconds"),
-                world_size=config.ranks,
-                notes=list(devices.notes),
+                world_size=ranks,
             )
             check = _Check(config, script, LaunchStrategy(), folder / records.LOGS)
-            status, error = attempt(folder, check.filled_in(record), check.run)
+            try:
+                status, error = attempt(folder, check.filled_in(check.placed(record)), check.run)
+            except BadInput:  # a line shows what is wrong with it only as it runs
+                _remove_record(folder)
+                raise
             with stop_signals_deferred():
-                record = check.filled_in(replace(record, status=status, error=error))
+                record = check.filled_in(check.placed(replace(record, status=status, error=error)))
                 records.write_record(folder, record)
     return folder, record
+
+
+def _remove_record(folder: Path) -> None:
+    (folder / records.RECORD).unlink()
+    shutil.rmtree(folder / records.LOGS, ignore_errors=True)
+    with suppress(OSError):  # it has files of the user's own
+        folder.rmdir()
 
 
 class _Check:
@@ -97,17 +110,26 @@ class _Check:
         while True:
             try:
                 with (
-                    launched(self._script, self._roles(), self._logs, self._strategy.spawns) as launch,
+                    launched(self._script, self._roles(), self._logs) as launch,
                     progress("Checking") as advance,
                 ):
+                    self._script = launch.script
                     Referee(launch, self._strategy, self.verifier, self._config.steps).run(advance)
                 return
             except Relaunch as need:
-                print_stderr(" ".join(_WHY_AGAIN[change] for change in need.changes) or _FOR_ITS_FILES)
+                reasons = " ".join(_WHY_AGAIN[change] for change in need.changes)
+                print_stderr(need.reason or reasons or _FOR_ITS_FILES)
                 self._strategy = replace(self._strategy, **need.changes)
                 self.verifier = TwinVerifier(self._config.expected_causes)
                 if "byteps_archive" in need.changes:
                     _build_byteps(self._strategy.byteps_archive)
+
+    def placed(self, record: Record) -> Record:
+        """Return the record with the ranks and the devices of the latest launch."""
+        devices = self._script.devices
+        facts = {"device": devices.kind, "gpus": [gpu.name for gpu in devices.gpus]}
+        record = replace(record, environment=record.environment | facts, world_size=self._script.ranks)
+        return replace(record, notes=list(devices.notes))
 
     def filled_in(self, record: Record) -> Record:
         """Return the record with all that the verifier has found so far."""
@@ -129,14 +151,13 @@ class _Check:
     def _roles(self) -> list[Role]:
         config, strategy = self._config, self._strategy
 
-        def role(side: Side, gpus_seen: int, arguments: Sequence[str] = ()) -> Role:
-            settings = {"steps": config.steps, "strategy": asdict(strategy), "gpus_seen": gpus_seen}
-            return Role(side, _LISTENER, settings, arguments, _WITHOUT_TF32)
+        def role(side: Side, arguments: Sequence[str] = ()) -> Role:
+            settings = {"steps": config.steps, "strategy": asdict(strategy)}
+            return Role(side, _LISTENER, settings, arguments, _WITHOUT_TF32, strategy.sees_all_gpus)
 
         twins = [Side.TWIN, Side.CONTROL] if strategy.with_control else [Side.TWIN]
-        seen_by_twin = config.ranks if strategy.sees_all_gpus else 1
         arguments = shlex.split(config.twin_args)
-        return [role(Side.RANKS, config.ranks), *(role(twin, seen_by_twin, arguments) for twin in twins)]
+        return [role(Side.RANKS), *(role(twin, arguments) for twin in twins)]
 
 
 def _build_byteps(archive: str | None) -> None:

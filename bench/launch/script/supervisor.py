@@ -16,11 +16,12 @@ from enum import Enum, auto
 from pathlib import Path
 
 from bench import simulator
-from bench.errors import RunFailure
+from bench.errors import BadInput, RunFailure
 from bench.launch.processes import ProcessStatus
-from bench.launch.script.launch import RANKS, Launch, Relaunch
+from bench.launch.script.launch import Launch, Relaunch
 from bench.launch.script.whereabouts import Whereabouts
 from bench.launch.supervision import ProcessFailure, blame_exit, is_victim
+from bench.probe.lines.messages import LAUNCHES, RANKS, REFUSED, SPAWNS
 from bench.probe.mailbox import GAVE_UP, RELAUNCH
 from bench.probe.sandbox.in_script import ATTEMPTS, REACH, WRITE
 from bench.probe.sandbox.preparations import mount_points
@@ -75,6 +76,8 @@ class Supervisor:
         self._launch = launch
         self._deadline = Deadline(launch.script.timeout)
         self.hindrances = Hindrances(launch, note)
+        for text in launch.notes:
+            note(text)
         outer_pid = launch.sandbox.outer_pid if launch.sandbox else lambda pid: pid
         self.whereabouts = Whereabouts(
             launch.mailbox, outer_pid, has_nccl=len(launch.script.devices.gpus) > 1
@@ -97,16 +100,34 @@ class Supervisor:
 
     def refresh(self) -> None:
         """Take the statuses. Read the mailbox afterwards, to see all that an ended process has posted."""
-        self.statuses = {status.name: status for status in self._launch.processes.statuses()}
+        statuses, stopped = self._launch.processes.statuses(), self._launch.stopped_lines
+        self.statuses = {status.name: status for status in statuses if status.name not in stopped}
 
     def look(self) -> None:
         """Refresh, and attend to the script's input and its attempts. Raise `Relaunch` if it needs one."""
         self.refresh()
         self.whereabouts.look()
-        self._launch.script.standard_input.feed()
         self.hindrances.look()
-        if self._launch.mailbox.has(RELAUNCH):
-            raise Relaunch(**self._launch.mailbox.read(RELAUNCH))
+        self.attend()
+
+    def attend(self) -> None:
+        """Feed the script's input, and raise `Relaunch` or `BadInput` if one of its processes asks to."""
+        script, mailbox = self._launch.script, self._launch.mailbox
+        script.standard_input.feed()
+        if mailbox.has(REFUSED):
+            raise BadInput(mask_secrets((mailbox.folder / REFUSED).read_text()))
+        if mailbox.has(LAUNCHES) and self._launch.stopped_lines:
+            raise BadInput(
+                "The ranks of the line call a launcher in their turn. After -- give the inner one."
+            )
+        if mailbox.has(LAUNCHES):
+            script.route.calls_launcher, script.route.spawns = True, False
+            raise Relaunch("The script calls a launcher, so it is started again, once.")
+        if mailbox.has(SPAWNS):
+            script.route.spawns = True
+            raise Relaunch("The script starts its own ranks, so it is started again, once.")
+        if mailbox.has(RELAUNCH):
+            raise Relaunch(**mailbox.read(RELAUNCH))
 
     def wait(self) -> None:
         """Wait a moment, or until a process has output."""

@@ -52,6 +52,11 @@ class Preparations:
             return True
         return self.allow_writing(path.parent, layout)
 
+    def allow_writing_in(self, folder: Path) -> None:
+        """Prepare for new files in a folder."""
+        if not self._has_all_owners:
+            self._add(folder.resolve(), is_copied=False)
+
     def allow_writing_below(self, folder: Path) -> None:
         """Prepare a folder, and as much of what is in it as is cheap."""
         if self._has_all_owners:

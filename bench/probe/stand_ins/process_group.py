@@ -1,12 +1,12 @@
-"""Has a script's ranks meet in a private file, however it asks for them, and notices if it spawns them."""
+"""Has a script's ranks meet in a private file, however it asks for them."""
 
 import inspect
 import itertools
-import os
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
+from multiprocessing import parent_process
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed import distributed_c10d
 
+from bench.probe.lines.interception import given_or_set
 from bench.system.collectives import COLLECTIVE_TIMEOUT, calm_event_threads
 from bench.system.patching import around
 from bench.system.processes import signal_on_parent_death
@@ -24,27 +25,23 @@ _NAMES_OF_THE_SIZE = re.compile(
 
 
 def install(
-    store: Path,
-    launcher: int,
-    as_one_process: bool,
-    on_spawning: Callable[[], None],
-    joining: Callable[[int, int], AbstractContextManager[object]],
+    store: Path, as_one_process: bool, joining: Callable[[int, int], AbstractContextManager[object]]
 ) -> None:
     """Patch `init_process_group` and `torch.multiprocessing.spawn`.
 
-    The ranks meet in files whose paths begin with `store`. `on_spawning` is called if the script starts ranks
-    of its own, which have another parent than the process `launcher`. With `as_one_process` it then gets
-    only one. `joining` takes the rank and the world size, and gives the context in which the rank joins.
+    The ranks meet in files whose paths begin with `store`. With `as_one_process`, a script that spawns its
+    ranks gets only one. `joining` takes the rank and the world size, and gives the context in which it joins.
     """
     groups = itertools.count()
 
     @around(distributed_c10d, "init_process_group", dist, import_module("torch.distributed.device_mesh"))
     def _(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
         given = inspect.signature(original).bind(*arguments, **named).arguments
-        if os.getppid() != launcher:
-            on_spawning()
+        if parent_process():
             signal_on_parent_death()
-        rank, world_size = _given_or_set(given, "rank"), _given_or_set(given, "world_size")
+        rank, world_size = given_or_set(given, "rank"), given_or_set(given, "world_size")
+        if min(rank, world_size) < 0:
+            raise ValueError("init_process_group needs rank= and world_size=, or RANK and WORLD_SIZE")
         given |= {"rank": rank, "world_size": world_size, "timeout": COLLECTIVE_TIMEOUT}
         with joining(rank, world_size):
             # An address in the script may be another machine's, and its port would be every copy's.
@@ -55,21 +52,10 @@ def install(
     @around(import_module("torch.multiprocessing.spawn"), "start_processes", torch.multiprocessing)
     def _(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         given = inspect.signature(original).bind(*arguments, **named).arguments
-        if not dist.is_initialized():
-            on_spawning()
-            if as_one_process:
-                given["args"] = _for_one_rank(given["fn"], given.get("args", ()), given.get("nprocs"))
-                given["nprocs"] = 1
+        if as_one_process and not dist.is_initialized():
+            given["args"] = _for_one_rank(given["fn"], given.get("args", ()), given.get("nprocs"))
+            given["nprocs"] = 1
         return original(**given)
-
-
-def _given_or_set(given: dict[str, Any], name: str) -> int:
-    """Return an argument of `init_process_group`, or else the environment variable that stands for it."""
-    if given.get(name, -1) >= 0:
-        return int(given[name])
-    if name.upper() not in os.environ:
-        raise ValueError(f"init_process_group needs {name}=, or the environment variable {name.upper()}")
-    return int(os.environ[name.upper()])
 
 
 def _for_one_rank(

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from bench import records
-from bench.config.check import CheckConfig, read_check
+from bench.config.check import DEFAULT_RANKS, CheckConfig, read_check
 from bench.config.schema import Config
 from bench.errors import BadInput, RunFailure
 from bench.launch.check.launches import check_script
@@ -84,7 +84,7 @@ def _check(case: Case, settings: Sequence[str], folder: Path) -> records.Record:
             config=asdict(CheckConfig(label=case.name)),
             environment=machine(),
             started=datetime.now(UTC).isoformat(timespec="seconds"),
-            world_size=CheckConfig.ranks,
+            world_size=DEFAULT_RANKS,
             status=records.Status.FAILED,
             error=str(refusal),
             script=ScriptCheck(command),

@@ -49,17 +49,13 @@ def install(settings: dict[str, Any]) -> None:
     for stand_in in stand_ins:
         stand_in.install()
 
-    def on_spawning() -> None:
-        if not spec.strategy.spawns:
-            listener.relaunch(spawns=True)
-
     def on_cpu() -> None:
         listener.notes[f"{STAND_IN} device"] = ON_CPU
 
     def refuse(strategy: str) -> None:
         # Much that is right under DDP is wrong when the model is sharded, so a verdict on that would mislead.
         if spec.side == Side.RANKS:
-            remedy = "" if spec.gpus else " Check it on a machine with a GPU for each rank."
+            remedy = "" if spec.gpus else " Check it with device=simulated, or with a GPU for each rank."
             listener.give_up(f"it asks for {strategy}.{remedy}")
 
     def build_outside(original: Hook, archive: str | None, build: Any) -> Any:
@@ -79,7 +75,7 @@ def install(settings: dict[str, Any]) -> None:
         return compiled
 
     store = listener.mailbox.folder / f"store.{spec.side}"
-    process_group.install(store, spec.launcher, spec.side != Side.RANKS, on_spawning, listener.joining)
+    process_group.install(store, spec.side != Side.RANKS, listener.joining)
     FrameworkAdapters(
         spec.ranks, spec.gpus > 0, on_cpu, refuse, lambda: listener.step >= spec.steps
     ).install()

@@ -34,7 +34,6 @@ class Side(StrEnum):
 class LaunchStrategy:
     """How a script is launched. What it needs shows only once it runs, and it is then launched anew."""
 
-    spawns: bool = False  # it starts its own ranks
     interleaved: bool = False  # its twin makes a backward pass for each of every rank's
     with_control: bool = False
     sees_all_gpus: bool = False  # its twin does, since the script insists on several
@@ -56,7 +55,6 @@ class ListenerSpec:
     strategy: LaunchStrategy
     gpus: int  # that this side really has
     gpus_seen: int  # by the script
-    launcher: int  # its process id
     spawns: bool  # the script starts its own ranks, and so decides how many there are
     timeout: float
 

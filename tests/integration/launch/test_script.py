@@ -8,8 +8,10 @@ from support import until
 
 from bench.errors import RunFailure
 from bench.launch.script.devices import Devices
-from bench.launch.script.launch import RANKS, Role, Script, launched, try_sandbox
+from bench.launch.script.launch import Role, Script, try_sandbox
+from bench.launch.script.starting import launched
 from bench.launch.script.supervisor import LaunchState, Supervisor
+from bench.probe.lines.messages import RANKS
 
 LISTENER = """
     import json, os, pathlib
