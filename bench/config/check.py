@@ -47,7 +47,9 @@ def read_check(settings: Sequence[str], script: Sequence[str]) -> CheckConfig:
     values, strays = read_keys(CheckConfig, settings, "check")
     config = CheckConfig(**values)
     if strays or not script:
-        raise BadInput(f"The script or its launch line, and its arguments, go after --, as in: {_EXAMPLE}")
+        raise BadInput(
+            f"The script and its arguments, or its whole launch line, go after --, as in: {_EXAMPLE}"
+        )
     validate_causes(config.expected_causes)
     try:
         shlex.split(config.twin_args)
