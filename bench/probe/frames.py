@@ -1,12 +1,15 @@
 """Tells the script's own code from that of its libraries, by the files of the frames on the stack."""
 
+import json
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FrameType
+from urllib.parse import unquote, urlparse
 
 import torch
 
@@ -22,7 +25,24 @@ def is_script(filename: str) -> bool:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     if spec and f"-packages{os.sep}{spec.name.partition('.')[0]}{os.sep}" in filename:
         return True
-    return not (filename.startswith((_OURS, _STANDARD, "<")) or f"-packages{os.sep}" in filename)
+    libraries = (_OURS, _TORCH, _STANDARD, "<", *_editable_libraries())
+    return not (filename.startswith(libraries) or f"-packages{os.sep}" in filename)
+
+
+@cache
+def _editable_libraries() -> tuple[str, ...]:
+    """Return the folders of editable installations, but not one that the script lies or runs in."""
+    own = [Path.cwd(), Path(getattr(sys.modules["__main__"], "__file__", None) or ".").absolute()]
+    folders = []
+    for record in (
+        record for entry in sys.path for record in Path(entry).glob("*.dist-info/direct_url.json")
+    ):
+        with suppress(OSError, ValueError, KeyError):  # only an editable one has these keys
+            origin = json.loads(record.read_text())
+            folder = Path(unquote(urlparse(origin["url"]).path))
+            if origin["dir_info"]["editable"] and not any(path.is_relative_to(folder) for path in own):
+                folders.append(f"{folder}{os.sep}")
+    return tuple(folders)
 
 
 def stack() -> Iterator[FrameType]:
@@ -52,6 +72,11 @@ def script_line() -> str:
     return next(
         (file_and_line(frame) for frame in stack() if is_script(frame.f_code.co_filename)), "a library"
     )
+
+
+def script_lines() -> tuple[str, ...]:
+    """Return all lines of the script on the stack, which tell apart the callers of one function."""
+    return tuple(file_and_line(frame) for frame in stack() if is_script(frame.f_code.co_filename))
 
 
 def calling_frameworks() -> set[str]:

@@ -96,6 +96,9 @@ class Listener:
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients have reached the optimizer. If it has a closure, this follows each call of that."""
 
+    def before_parents_update(self, optimizer: Optimizer, depth: int) -> None:
+        """`step` calls a parent class's, without a closure. torch tells only if that has an instance."""
+
     def after_step(self, optimizer: Optimizer) -> None:
         """`step` has returned."""
 
@@ -349,6 +352,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
                 args, kwargs = _after_closure(each.handlers["before_update"], args, kwargs)
         elif each.stepping and each.stepping[0] is optimizer:
             each.stepping.append(optimizer)
+            if not any(map(callable, (*args[1:2], kwargs.get("closure")))):
+                each.tell("before_parents_update", optimizer, len(each.stepping) - 1)
     return args, kwargs
 
 
@@ -409,7 +414,10 @@ _EVENTS: dict[Hook, tuple[str, ...]] = {
     _hook_constructors: ("on_new_module", "on_new_optimizer", "on_new_loader"),
     _hook_calls: ("before_call", "during_call", "after_call"),
     _hook_backward: ("before_backward", "during_backward", "after_backward"),
-    _hook_steps: ("before_step", "before_update", "after_step", "on_step_failed", "on_step_skipped"),
+    _hook_steps: (
+        *("before_step", "before_update", "before_parents_update"),
+        *("after_step", "on_step_failed", "on_step_skipped"),
+    ),
     _hook_skipped_steps: ("on_step_skipped",),
     _hook_loaders: ("on_iterate", "on_length"),
 }

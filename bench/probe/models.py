@@ -2,23 +2,25 @@
 
 The processes of a script may wrap one model differently, in DDP, FSDP or nothing, and rank 0 may hold more
 than the others. So a model is named after the class inside its wrappers, and a wrapper adds nothing to a
-module's path.
+module's path. Models of one class that train are numbered in the order of their making, as `Net` and `Net#2`.
+Others are numbered apart as they come to be used, from `Net#other` on, since some ranks may lack them.
 """
 
 import gc
 import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.probe.hooks import Listener
+from bench.probe.private import fsdp
 from bench.probe.private.distributed import is_replicated
 from bench.probe.private.modules import WRAPPED_CHILDREN, children, own_buffers, own_parameters
 
@@ -56,8 +58,10 @@ class Models(Listener):
         self._count = itertools.count()
         self._serials = WeakIdKeyDictionary()  # every module's place in the order of their making
         self._last_built = -1  # the last serial before the first optimizer
-        self._places = WeakIdKeyDictionary()  # by module: its model's name and outermost, and its prefix
+        self._places = WeakIdKeyDictionary()  # by module: its model's outermost, and its path in that
+        self._outermost: list[weakref.ref[nn.Module]] = []  # of each model, in the order of their making
         self._names = WeakIdKeyDictionary()  # each model's, by the module inside its wrappers
+        self._named = Counter[str]()  # how many models have had each name, before its number
 
     @classmethod
     def existing(cls) -> Self:
@@ -87,22 +91,37 @@ class Models(Listener):
         living = (reference() for reference in self._optimizers)
         return [optimizer for optimizer in living if optimizer is not None]
 
+    def held_parameters(self) -> dict[int, nn.Parameter]:
+        """Return all that the optimizers hold, by id. A wrapper without groups of its own adds none."""
+        groups = (
+            group for optimizer in self.optimizers() for group in vars(optimizer).get("param_groups", ())
+        )
+        return {id(parameter): parameter for group in groups for parameter in group["params"]}
+
     def model_of(self, module: nn.Module) -> Model:
         """Return the model of which a module is a part."""
-        if module not in self._places:
+        if module not in self._places or self._places[module][0]() is None:
             if not _holds_tensors(module):  # such as a loss, which some scripts make anew for each step
                 return Model(_class_name(module), module)
             self._serials.setdefault(module, -1)
             self._find_models()
-        name, reference, _ = self._places[module]
-        outermost = reference()
-        return Model(name, module if outermost is None else outermost)
+        outermost = self._places[module][0]()
+        return Model(self._name(_core(outermost)), outermost)
 
     def name_of(self, module: nn.Module) -> str:
         """Return a module's name, such as `Net:layers.0`, or its class's if it is part of no known model."""
         if module not in self._places:
             return _class_name(module)
-        return str(self._places[module][2]).rstrip(f".{SEPARATOR}")
+        model = self.model_of(module)
+        return f"{model.name}{SEPARATOR}{self._places[module][1]}".rstrip(f".{SEPARATOR}")
+
+    def held_by(self, optimizers: Iterable[Optimizer]) -> list[Model]:
+        """Return the models of some optimizers' parameters, each once."""
+        held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        owners = [
+            m for m in list(self._serials.keys()) if not held.isdisjoint(map(id, own_parameters(m).values()))
+        ]
+        return list(dict.fromkeys(map(self.model_of, owners)))
 
     def trained_by(self, optimizer: Optimizer) -> list[Model]:
         """Return the models of an optimizer's parameters.
@@ -141,20 +160,34 @@ class Models(Listener):
             if is_wrapper(module) or self._is_late(child) or not self._is_late(module)
         }
         outermost = [module for module in living if id(module) not in held and _holds_tensors(module)]
-        cores = {id(core): core for core in map(_core, outermost)}
-        counts = Counter[str]()
-        for core in sorted(cores.values(), key=lambda core: self._serials.get(core, -1)):
-            kind = _class_name(core)
-            counts[kind] += 1
-            if core not in self._names:
-                taken = set(self._names.values())
-                names = (_numbered(kind, number) for number in itertools.count(counts[kind]))
-                self._names[core] = next(name for name in names if name not in taken)
+        self._outermost = [
+            weakref.ref(m) for m in sorted(outermost, key=lambda m: self._serials.get(_core(m), -1))
+        ]
         # Where two share a module, the earlier or else the larger comes last, and so has it.
         for module in sorted(outermost, key=lambda module: (not self._is_late(module), _size(module))):
-            model = Model(self._names[_core(module)], module)
-            for prefix, member in model.modules():
-                self._places[member] = model.name, weakref.ref(module), prefix
+            for path, member in _walk(module, "", set()):
+                self._places[member] = weakref.ref(module), path
+
+    def _name(self, core: nn.Module) -> str:
+        """Return a model's name. If it has none yet, those that train get theirs first."""
+        if core not in self._names:
+            held = self.held_parameters()
+            living = [
+                module for module in (reference() for reference in self._outermost) if module is not None
+            ]
+            trained = [_core(module) for module in living if any(id(p) in held for p in _parameters(module))]
+            for unnamed in (module for module in (*trained, core) if module not in self._names):
+                kind = _class_name(unnamed)
+                if all(unnamed is not module for module in trained) and self._named[kind]:
+                    kind += "#other"
+                self._named[kind] += 1
+                self._names[unnamed] = _numbered(kind, self._named[kind])
+        return str(self._names[core])
+
+
+def has_parameters(module: nn.Module) -> bool:
+    """Return whether there are parameters anywhere in a module, even if FSDP has taken them out."""
+    return any(own_parameters(member) or fsdp.is_managed(member) for _, member in _walk(module, "", set()))
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -226,6 +259,12 @@ def _holds_tensors(module: nn.Module) -> bool:
     return any(own_parameters(member) or own_buffers(member) for _, member in _walk(module, "", set()))
 
 
+def _parameters(module: nn.Module) -> Iterator[Tensor]:
+    return (
+        parameter for _, member in _walk(module, "", set()) for parameter in own_parameters(member).values()
+    )
+
+
 def _size(module: nn.Module) -> int:
     return sum(1 for _ in _walk(module, "", set()))
 
@@ -236,8 +275,11 @@ def _numbered(kind: str, number: int) -> str:
 
 def _class_name(module: nn.Module) -> str:
     """Return the name of the module's class, and not of the subclass that `fully_shard` gives it."""
-    kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed."))
-    return next(kinds).__name__
+    kind = type(module)
+    # That subclass has a class of torch's as its first base. Its own module is that of its metaclass.
+    while len(kind.__bases__) == 2 and kind.__bases__[0].__module__.startswith("torch.distributed."):
+        kind = kind.__bases__[1]
+    return next(k for k in kind.__mro__ if not k.__module__.startswith("torch.distributed.")).__name__
 
 
 def _instances(*kinds: type) -> list[Any]:

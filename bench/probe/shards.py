@@ -88,6 +88,8 @@ def _of_model(model: Model) -> dict[str, Shard]:
     prefixes = {id(module): prefix for prefix, module in reversed(members)}
     shards: dict[str, Shard] = {}
     seen: set[int] = set()
+    # A unit of FSDP2 that has had no backward pass since its call still shows its gathered copies.
+    sharded = {key: p for _, module in members for key, p in fsdp.sharded_parameters(module).items()}
     for prefix, module in members:
         flat = fsdp.flat_parameter(module)
         for part in () if flat is None else fsdp.flat_parts(flat):
@@ -96,7 +98,8 @@ def _of_model(model: Model) -> dict[str, Shard]:
             name = prefixes[id(part.owner)] + part.attribute
             shards[name] = Shard(piece, part.held, part.gradient, is_sharded=True)
         buffers = own_buffers(module)
-        for name, tensor in (own_parameters(module) | buffers).items():
+        for name, shown in (own_parameters(module) | buffers).items():
+            tensor = sharded.get(id(shown), shown)
             if id(tensor) in seen or nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 continue
             seen.add(id(tensor))
@@ -108,13 +111,26 @@ def _of_model(model: Model) -> dict[str, Shard]:
     return shards
 
 
+def ties_of(model: Model) -> dict[str, str]:
+    """Return the further names of a model's tied parameters, each with the name that `shards_of` gives."""
+    first_names: dict[int, str] = {}
+    ties = {}
+    for prefix, module in model.modules():
+        for name, parameter in own_parameters(module).items():
+            first = first_names.setdefault(id(parameter), prefix + name)
+            if first != prefix + name:
+                ties[prefix + name] = first
+    return ties
+
+
 def shard_of(parameter: Any, name: str, is_under_fsdp: bool = False) -> Shard:
     """Return this process's part of one parameter, or raise `Unwatchable` if it is not data-parallel."""
     if is_dtensor(parameter):
         split = [placement for placement in parameter.placements if not placement.is_replicate()]
         if not is_under_fsdp or len(split) > 1 or not all(placement.is_shard(0) for placement in split):
             raise Unwatchable(
-                f"{name} is not sharded by rows under FSDP. Only data parallelism can be checked."
+                f"{name} is split in another way than by rows under FSDP, as tensor and expert parallelism "
+                "do. Only data parallelism can be checked."
             )
         shape = tuple(parameter.shape)
         piece = Piece(shape, first_local_row(parameter) * math.prod(shape[1:]), local_part(parameter))

@@ -64,6 +64,12 @@ def gathered_parameters(module: nn.Module) -> dict[int, Tensor]:
     return {id(p.sharded_param): p._unsharded_param for p in parameters if hasattr(p, "_unsharded_param")}
 
 
+def sharded_parameters(module: nn.Module) -> dict[int, Tensor]:
+    """Return the shards of a `fully_shard` unit, by the ids of the whole parameters that it has gathered."""
+    parameters = (parameter for group in _groups(module) for parameter in group.fsdp_params)
+    return {id(p._unsharded_param): p.sharded_param for p in parameters if hasattr(p, "_unsharded_param")}
+
+
 def mixed_precision(module: nn.Module) -> set[torch.dtype]:
     """Return the types in which a unit of either version is told to compute and to exchange gradients."""
     policies = [group.mp_policy for group in _groups(module)]

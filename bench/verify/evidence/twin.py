@@ -107,9 +107,17 @@ class Update:
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     dropout_state: int | None = None  # a hash of the generator, as the first dropout found it
     optimized: list[str] = field(default_factory=list)  # the optimizer's tensors that require a gradient
+    groups: dict[str, int] = field(default_factory=dict)  # each one's place in `hyperparameters`, if known
     tied: dict[str, str] = field(default_factory=dict)  # a parameter's further names, each with its first
     # By tensor, a hash of each entry of the optimizer's state before its first step. Later it is empty.
     optimizer_state: dict[str, Hashes] = field(default_factory=dict)
+
+
+class Rehearsal(NamedTuple):
+    """Backward passes before an optimizer's first step whose gradients are discarded, as in a self-test."""
+
+    lines: tuple[str, ...]  # of the script, on the stack at its first call of a model
+    passes: int
 
 
 @dataclass
@@ -134,7 +142,11 @@ class RankUpdate(Update):
     frameworks: set[str] = field(default_factory=set)
     arrangement: Arrangement = field(default_factory=Arrangement)
     frozen: Hashes = field(default_factory=dict)
-    has_own_step: bool = False  # the optimizer's `step` is not one of torch.optim's, and so may exchange
+    # The unsharded weights after the update, if the optimizer's `step` is one that may exchange.
+    updated: Hashes = field(default_factory=dict)
+    step_depth: int = 0  # how many parent classes deep in that `step` the gradients were read
+    gradient_files: int = 0  # one for each optimizer that has stepped
+    rehearsal: Rehearsal | None = None
     # The gradients that reached the optimizer were still the ranks' own, and `gradients.delivered` is what
     # an exchange should make of them. Only `in_step.as_exchanged` can tell, since it takes all the ranks.
     exchanges_in_step: bool = False

@@ -101,6 +101,12 @@ class RankData(DataSide, Listener):
     def on_pass_end(self) -> None:
         self._loaders.on_pass_end()
 
+    def forget_passes(self) -> None:
+        """Drop what has gone into the step's passes so far, since they were a rehearsal."""
+        self._inputs = Inputs()
+        self._bytes_kept = 0
+        self._unseen.restart()
+
     def on_step_end(self) -> None:
         listener = self._listener
         self._is_setting_up = False

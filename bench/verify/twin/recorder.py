@@ -12,22 +12,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bench.errors import plural
 from bench.probe import frames, parallelized
 from bench.probe.arrangement import arrangement_of
 from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
-from bench.probe.shards import Shard, is_ordinary
+from bench.probe.shards import is_ordinary
 from bench.system.patching import around
 from bench.system.tensors import fingerprint, tensors_in
 from bench.verify.bounds import COMPRESSIONS, unit_roundoff
 from bench.verify.evidence import Loss
-from bench.verify.evidence.twin import RankUpdate
-from bench.verify.twin import protocol
+from bench.verify.evidence.twin import RankUpdate, Rehearsal
+from bench.verify.twin import optimizers, protocol
 from bench.verify.twin.protocol import RELEASED, Inputs
 from bench.verify.twin.rank_data import RankData
+from bench.verify.twin.replica import ReplicaHashes
 from bench.verify.twin.updates import UpdateListener
+from bench.verify.twin.weights import Shards, Use
 
 _GOING_ON = (
     "Lockstep: the steps are compared. The epoch is now cut short, to see how the next begins, so an error "
@@ -53,6 +56,11 @@ class Recorder(UpdateListener):
         self._posted: dict[tuple[str, bool], tuple[str, dict[str, int]]] = {}
         self._superseded: list[str] = []  # files that the twin may still need for its present step
         self._file_numbers = itertools.count()
+        self._replica = ReplicaHashes()
+        # Of this step:
+        self._call_lines: list[tuple[str, ...]] = []  # the script's, at each call of a model with gradients
+        self._rehearsal: Rehearsal | None = None
+        self._has_set_up_since_pass = False
 
         self.positions.track_collectives()
         around(nn.parallel.DistributedDataParallel, "register_comm_hook")(self._register_comm_hook)
@@ -72,39 +80,69 @@ class Recorder(UpdateListener):
 
     # The inputs of a step.
 
-    def sync(self, model: str, shards: dict[str, Shard], is_training: bool) -> None:
-        evidence = self.update.evidence
+    def sync(self, model: str, shards: Shards, use: Use) -> None:
         self._inputs.weights[model] = []
         # Frozen weights have a file of their own, so that they are written once.
         for is_trained in (True, False):
             group = {name: shard for name, shard in shards.items() if shard.held.requires_grad == is_trained}
             hashes = {name: fingerprint(shard.weights.values) for name, shard in group.items()}
             self._inputs.weights[model].append(self._post_weights((model, is_trained), group, hashes))
-            for name, shard in group.items():
-                if is_training and shard.weights.is_whole and not (shard.is_buffer or shard.is_sharded):
-                    evidence.weights[name] = hashes[name]
-                    if not is_trained:
-                        evidence.may_differ.append(name)
+            self._replica.on_sync(group, hashes, is_evaluation=use == Use.EVALUATION)
         self._dtypes |= {shard.held.dtype for shard in shards.values() if shard.held.requires_grad}
 
-    def _post_weights(self, key: tuple[str, bool], shards: dict[str, Shard], hashes: dict[str, int]) -> str:
-        """Return the file that holds these weights, and write it if they have changed."""
+    def _post_weights(self, key: tuple[str, bool], shards: Shards, hashes: dict[str, int]) -> str:
+        """Return the file that holds these weights, and write it if they have changed.
+
+        Where each rank has all of a tensor, only rank 0 posts it.
+        """
         file, posted = self._posted.get(key, ("", None))
         if hashes != posted and not self.mailbox.has(RELEASED):
             if file:
                 self._superseded.append(file)
             file = f"weights/{self.name}.{next(self._file_numbers)}"
-            self.mailbox.post(file, {name: s.weights for name, s in shards.items() if self._speaks_for(s)})
+            self.mailbox.post(
+                file, {name: s.weights for name, s in shards.items() if s.is_sharded or not self._rank}
+            )
             self._posted[key] = file, hashes
         return file
 
-    def _speaks_for(self, shard: Shard) -> bool:
-        """Return whether this rank posts a tensor. Where each has all of it, only rank 0 does."""
-        return shard.is_sharded or self._rank == 0
+    def during_call(self, module: nn.Module) -> AbstractContextManager[object]:
+        if id(module) not in self._replica.called and self.models.are_built:
+            self.guarded(self._replica.on_first_call, module)
+        return super().during_call(module)
 
     def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self.is_on and torch.is_grad_enabled():
-            self._dtypes |= {tensor.dtype for tensor in tensors_in(output)}
+        if self.is_on and torch.is_grad_enabled() and self.models.are_built:
+            with self.as_ours():
+                self._dtypes |= {tensor.dtype for tensor in tensors_in(output)}
+
+    # Rehearsals.
+
+    def on_new_module(self, module: nn.Module) -> None:
+        super().on_new_module(module)
+        self._has_set_up_since_pass |= isinstance(module, nn.parallel.DistributedDataParallel)
+
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
+        super().on_new_optimizer(optimizer)
+        self._has_set_up_since_pass = True
+
+    def before_training_call(self) -> None:
+        """Begin the step anew if the script has discarded its passes so far, and now calls from elsewhere.
+
+        A pass that has moved the weights is no rehearsal, though. Sharpness-aware minimization makes such.
+        """
+        lines = frames.script_lines()
+        is_elsewhere = self.update.passes and self._call_lines and lines not in self._call_lines
+        is_discarded = self._weights.is_setting_up and is_elsewhere and self._weights.have_no_gradient()
+        if is_discarded and (self._has_set_up_since_pass or not self._weights.have_changed()):
+            earlier = self._rehearsal.passes if self._rehearsal else 0
+            self._rehearsal = Rehearsal(self._call_lines[0], earlier + self.update.passes)
+            self._begin_step()
+            self._weights.forget()
+            self._passes[-1].clear()
+            self._replica = ReplicaHashes()
+            self.data.forget_passes()
+        self._call_lines.append(lines)
 
     # Its results.
 
@@ -117,6 +155,8 @@ class Recorder(UpdateListener):
 
     def on_pass_end(self, loss: Tensor | None) -> None:
         self.data.on_pass_end()
+        self._replica.on_pass_end()
+        self._has_set_up_since_pass = False
         if loss is not None and is_ordinary(loss) and loss.numel() == 1 and not loss.is_complex():
             self.update.evidence.loss = Loss(value=float(loss))
 
@@ -127,8 +167,18 @@ class Recorder(UpdateListener):
             self._dtypes |= {dtype for word, dtype in COMPRESSIONS.items() if dtype and word in name}
         original(ddp, state, hook)
 
-    def on_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
+    def reads_gradients(self, optimizer: Optimizer, depth: int) -> bool:
+        self.update.step_depth = depth
+        return True
+
+    def on_gradients(self, shards: Shards, optimizer: Any, is_writable: bool) -> None:
         update = self.update
+        if not self._has_stepped_in_pass:
+            update.evidence.gradients, update.gradient_files = {}, 0
+        if self._weights.is_setting_up:  # a broadcast may have followed a pass that we took for the step's
+            self._replica.rehash(shards if is_writable else ())
+        # Of equal gradients only rank 0's are needed. Whether the step exchanges shows only afterwards.
+        posts_all = self._rank == 0 or (is_writable and optimizers.has_own_step(optimizer))
         pieces = {}
         for name, shard in shards.items():
             if shard.is_sharded:
@@ -136,11 +186,17 @@ class Recorder(UpdateListener):
             if shard.gradient is not None:
                 dense = shard.gradient.to_dense()
                 update.evidence.gradients[name] = fingerprint(dense)
-                if self._speaks_for(shard):
+                if posts_all or shard.is_sharded:
                     pieces[name] = shard.weights._replace(values=dense)
         update.evidence.rates = [float(group.get("lr", 0)) for group in update.hyperparameters]
         if not self.mailbox.has(RELEASED):
-            self.mailbox.post(f"{self.step}/{self.name}.gradients", pieces)
+            self.mailbox.post(f"{self.step}/{self.name}.gradients.{update.gradient_files}", pieces)
+        update.gradient_files += 1
+
+    def on_updated(self, shards: Shards, optimizer: Optimizer) -> None:
+        if optimizers.has_own_step(optimizer):
+            whole = {name: shard for name, shard in shards.items() if not shard.is_sharded}
+            self.update.updated |= {name: fingerprint(shard.weights.values) for name, shard in whole.items()}
 
     def on_step_end(self) -> None:
         if self._rank < 0:
@@ -148,6 +204,10 @@ class Recorder(UpdateListener):
         self.positions.updates += 1
         update = self.update
         inputs, self._inputs = self._inputs, Inputs()
+        replica, self._replica = self._replica, ReplicaHashes()
+        replica.fill_in(update, self.models.held_parameters(), self._reached)
+        update.rehearsal, self._rehearsal = self._rehearsal, None
+        self._call_lines.clear()
         update.evidence.step = self.step
         update.evidence.passes = update.passes
         self.data.on_step_end()
@@ -158,7 +218,7 @@ class Recorder(UpdateListener):
         update.roundoff = max(unit_roundoff(d) for d in {torch.float32, *self._dtypes} if d.is_floating_point)
         update.compression = self._compression
         update.frameworks = frames.calling_frameworks()
-        update.arrangement = arrangement_of(self._trained.values(), self.models.optimizers())
+        update.arrangement = arrangement_of(self._weights.trained.values(), self.models.optimizers())
         update.world_size = self._world_size
         if self.step >= self.spec.steps and self._rank == 0:
             self.mailbox.post(f"{protocol.LATER}.{self.step - self.spec.steps}", update.batches)

@@ -3,58 +3,57 @@
 A step runs like this. Before a model's first call, `sync` lets a rank post its weights and the twin take
 them. `data` does the same for the inputs of each call. Each backward pass adds a sketch of the local
 gradients. Before the update, `on_gradients` gets what has reached the optimizer, and `on_step_end` posts all.
+
+Until the script has an optimizer it is setting up, and none of its passes counts. Optimizers that step within
+one backward pass, each for a few tensors, make one update together.
 """
 
 import math
 import threading
-import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from enum import IntEnum
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import get_worker_info
+from torch.utils.weak import WeakIdKeyDictionary
 
-from bench.errors import format_error
 from bench.probe import frameworks
-from bench.probe.hooks import Arguments, BackwardPass, Hook, Listener, Unwatchable, is_in_backward, listening
-from bench.probe.mailbox import GAVE_UP, QUIT, RELAUNCH, Mailbox
-from bench.probe.models import SEPARATOR, Model, Models, is_wrapper, parameter_places, parameters_of
+from bench.probe.hooks import Arguments, BackwardPass, Hook, Listener, is_in_backward, listening
+from bench.probe.mailbox import QUIT, Mailbox
+from bench.probe.models import Models, has_parameters, is_wrapper
 from bench.probe.positions import Positions
 from bench.probe.private.autograd import SCALE_GRADIENTS
-from bench.probe.private.tensors import local_part, plain_operations
-from bench.probe.shards import GradientHooks, Piece, Shard, shard_of, shards_of
+from bench.probe.private.tensors import local_part
+from bench.probe.shards import GradientHooks, Piece, Shard, shards_of
 from bench.system.patching import around
-from bench.system.tensors import fingerprint
 from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
+from bench.verify.twin import optimizers
 from bench.verify.twin.data_side import DataSide
+from bench.verify.twin.guard import Guard
 from bench.verify.twin.protocol import ListenerSpec
+from bench.verify.twin.weights import Shards, StepWeights, Use
 
-T = TypeVar("T")
-
-LOOSE = f"optimizer{SEPARATOR}"  # stands for a model, in the name of a parameter that is no module's
 # A backward pass may serve an optimizer that steps only after some others have.
 _STEPS_A_PASS_IS_KEPT = 4
 # Multiplying by a power of two rounds nothing.
 _TOO_SMALL_TO_CLIP = 2.0**-24
 
 
-class _Synced(IntEnum):
-    """For which calls a model's weights have been synced in this step."""
+class _Calls(threading.local):
+    """The modules that are running on one thread."""
 
-    NOT_YET = 0
-    FOR_EVALUATION = 1
-    FOR_TRAINING = 2
+    def __init__(self) -> None:
+        self.trains = threading.current_thread() is threading.main_thread()
+        self.modules: list[nn.Module] = []  # without the outermost wrappers
+        self.models: list[nn.Module] = []  # the outermost of them that has parameters, if any
 
 
-class UpdateListener(Listener, ABC):
+class UpdateListener(Guard, Listener, ABC):
     """Follows a script's updates. A subclass says what becomes of the weights, inputs and gradients.
 
     Making one patches torch for the rest of the process's life.
@@ -63,27 +62,27 @@ class UpdateListener(Listener, ABC):
     data: DataSide
 
     def __init__(self, spec: ListenerSpec, name: str, update: Update) -> None:
+        super().__init__(Mailbox(Path(spec.mailbox)), name)
         self.spec = spec
-        self.name = name  # of the process, in the mailbox
         self.update = update  # of the step that is under way
-        self.mailbox = Mailbox(Path(spec.mailbox))
         self.positions = Positions(self.mailbox)  # only a rank opens them
         self.models = Models()
         self.step = 0
         self.notes: dict[str, str] = {}  # by topic
-        self.callers: list[nn.Module] = []  # the modules that are running, without the outermost wrappers
-        self._is_paused = self._has_ended = self._is_in_deepspeed_step = False
-        self._known: dict[str, Model] = {}
-        self._trained: dict[str, Model] = {}  # those of them that were called with gradients
-        self._gradient_hooks = GradientHooks(lambda *seen: self.guarded(self._see_local_gradient, *seen))
+        self._has_ended = self._is_in_deepspeed_step = False
+        self._calls = _Calls()
+        hooks = GradientHooks(lambda *seen: self.guarded(self._see_local_gradient, *seen))
+        self._weights = StepWeights(self.models, hooks, self.sync)
         self._passes: deque[list[Sketches]] = deque([[]], _STEPS_A_PASS_IS_KEPT)  # for each recent step
+        self._stepped = WeakIdKeyDictionary()  # the optimizers that have, each with None
         # Of this step:
-        self._synced: dict[str, _Synced] = {}
-        self._state_hashes: dict[str, int] = {}
-        self._evaluations = 0  # of the gradient, of which L-BFGS makes several
+        self._reached: set[str] = set()  # by a backward pass
+        self._evaluations = 0  # of the gradient by the present optimizer, of which L-BFGS makes several
+        self._depth = 0  # of the innermost parent class's `step` that it has called
+        self._has_stepped_in_pass = False
 
-        listening(self.models)
-        listening(self._gradient_hooks)
+        listening(self.models, self.as_ours())
+        listening(hooks, self.as_ours())
         around(*SCALE_GRADIENTS)(self._clip)
         around(nn.utils, "clip_grads_with_norm_")(self._clip)
         frameworks.patch_once_imported(*frameworks.DEEPSPEED_STEP, self._deepspeed_step)
@@ -91,16 +90,27 @@ class UpdateListener(Listener, ABC):
     # What a subclass provides.
 
     @abstractmethod
-    def sync(self, model: str, shards: dict[str, Shard], is_training: bool) -> None:
-        """Post or take a model's weights, before its first call in a step and its first with gradients."""
+    def sync(self, model: str, shards: Shards, use: Use) -> None:
+        """Post or take a model's weights."""
+
+    @abstractmethod
+    def before_training_call(self) -> None:
+        """A model is about to be called with gradients, and its weights are still to be synced."""
 
     @abstractmethod
     def on_pass_end(self, loss: Tensor | None) -> None:
         """A backward pass has ended."""
 
     @abstractmethod
-    def on_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
+    def reads_gradients(self, optimizer: Optimizer, depth: int) -> bool:
+        """Return whether to read the gradients now, so many parent classes deep in the optimizer's step."""
+
+    @abstractmethod
+    def on_gradients(self, shards: Shards, optimizer: Any, is_writable: bool) -> None:
         """The gradients have reached the optimizer. DeepSpeed's are copies, and so cannot be written."""
+
+    def on_updated(self, shards: Shards, optimizer: Optimizer) -> None:
+        """The optimizer has updated these tensors, from the gradients that were read."""
 
     @abstractmethod
     def on_step_end(self) -> None:
@@ -114,134 +124,108 @@ class UpdateListener(Listener, ABC):
     def on_end(self) -> None:
         """The process has trained, and will make no further step."""
 
-    # The guard.
-
-    @property
-    def is_on(self) -> bool:
-        """Whether an event is the script's, and not of our own code or a loader's worker."""
-        return not (self._is_paused or self._has_ended) and get_worker_info() is None
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was_paused, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = was_paused
-
-    def guarded(self, action: Callable[..., T], *args: Any) -> T | Any:
-        """Run our own code if the listener is on, so that an error in it does not pass for the script's."""
-        if not self.is_on:
-            return None
-        try:
-            with self.paused(), plain_operations(), torch.no_grad():
-                return action(*args)
-        except Unwatchable as reason:
-            self.give_up(str(reason))
-        except Exception as error:
-            traceback.print_exc()
-            self.give_up(f"the check itself failed in {self.name}, with {format_error(error)}")
-
-    def give_up(self, reason: str) -> NoReturn:
-        self.mailbox.post(f"{GAVE_UP}.{self.name}", reason)
-        self.halt()
-
-    def relaunch(self, **strategy: bool | str) -> NoReturn:
-        """Ask for a new launch, with these changes to its `LaunchStrategy`."""
-        self.mailbox.post(RELAUNCH, strategy)
-        self.halt()
-
-    def halt(self) -> NoReturn:
-        """Wait until the launcher ends the process. The others may still need its connections."""
-        while True:
-            threading.Event().wait()
-
     def end(self, how_it_quit: str | None = None) -> None:
         """Stop listening, after `on_end` if the script has trained."""
         if how_it_quit and not self._has_ended:
             self.mailbox.post(f"{QUIT}.{self.name}", how_it_quit)
-        self._is_paused = False  # the twin may learn within our own code that the ranks have ended
-        if self.step:
-            self.guarded(self.on_end)
+        with self.paused(False):  # the twin may learn within our own code that the ranks have ended
+            if self.step:
+                self.guarded(self.on_end)
         self._has_ended = True
+        self._is_listening = False
 
     # Forward passes.
 
+    @property
+    def callers(self) -> list[nn.Module]:
+        """The modules that are running on this thread, without the outermost wrappers."""
+        return self._calls.modules
+
+    @property
+    def is_in_model(self) -> bool:
+        """Whether a module that has parameters is running on this thread. A loss with buffers is no model."""
+        return bool(self._calls.models)
+
+    def on_new_module(self, module: nn.Module) -> None:
+        if self.callers:  # a forward pass makes it for its own batch
+            self._weights.leave_out(module)
+
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
+        self._calls.trains = True
+        self._weights.is_setting_up = True
+        if not self.update.passes:
+            self._weights.forget()
+
+    def use_weights(self) -> None:
+        """Sync the weights before the script computes with them outside any module."""
+        if self.models.are_built and not self._weights.has_trained:
+            self.guarded(self._weights.sync_held)
+
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
-        if not self.is_on or self.callers or is_in_backward():
+        if not (self.is_on and self._calls.trains and self.models.are_built) or is_in_backward():
             return None
-        is_training = torch.is_grad_enabled()
-        self.guarded(self._sync_model, module, is_training)
-        if is_wrapper(module) or self.models.model_of(module).name not in self._known:
+        use = Use.TRAINING if torch.is_grad_enabled() else Use.EVALUATION
+        if not self.is_in_model:
+            return self.guarded(self._before_outer_call, module, use, (args, kwargs))
+        if not self._weights.covers(module, use):  # one model may call another that it does not hold
+            self.guarded(self._weights.sync_for_call, module, use)
+        return None
+
+    def _before_outer_call(self, module: nn.Module, use: Use, given: Arguments) -> Arguments | None:
+        is_model = has_parameters(module)
+        if is_model and use == Use.TRAINING:
+            if not self.update.passes and self._weights.have_changed():
+                self._weights.forget()
+            self.before_training_call()
+        if not self._weights.covers(module, use):
+            self._weights.sync_for_call(module, use)
+        if not (is_model and self._is_listening) or is_wrapper(module):
             return None
-        return self.guarded(self.data.on_call, self.models.name_of(module), is_training, (args, kwargs))
+        return self.data.on_call(self.models.name_of(module), use == Use.TRAINING, given)
 
     def during_call(self, module: nn.Module) -> AbstractContextManager[object]:
         during = ExitStack()
-        is_outermost = not (self.callers or is_in_backward())
-        if self.is_on and is_outermost:
-            during.enter_context(self.positions.inside("a forward pass"))
-        if self.is_on and not (is_outermost and is_wrapper(module)):
-            self.callers.append(module)
-            during.callback(self.callers.pop)
+        if not self.is_on:
+            return during
+        with self.as_ours():
+            calls = self._calls
+            is_forward = not is_in_backward()
+            if is_forward and calls.trains and not calls.modules:
+                during.enter_context(self.positions.inside("a forward pass"))
+            if is_forward and not calls.models and is_wrapper(module):
+                return during
+            calls.modules.append(module)
+            during.callback(calls.modules.pop)
+            if not calls.models and has_parameters(module):
+                calls.models.append(module)
+                during.callback(calls.models.pop)
         return during
-
-    def _sync_model(self, module: nn.Module, is_training: bool) -> None:
-        model = self.models.model_of(module)
-        synced = self._synced.get(model.name, _Synced.NOT_YET)
-        needed = _Synced.FOR_TRAINING if is_training else _Synced.FOR_EVALUATION
-        if synced >= needed:
-            return
-        shards = shards_of(model)
-        # Since its last call FSDP may have kept gathered copies, which are not the weights.
-        may_be_gathered = synced > _Synced.NOT_YET and any(shard.is_sharded for shard in shards.values())
-        if not shards or may_be_gathered:
-            return
-        self._known[model.name] = model
-        self._sync_shards(model.name, shards, needed, model.modules())
-        if is_training:
-            self._trained[model.name] = model
-            if LOOSE not in self._synced:
-                self._sync_shards(LOOSE, self._loose_shards(), needed, modules=())
-
-    def _sync_shards(self, model: str, shards: dict[str, Shard], needed: _Synced, modules: Any) -> None:
-        self._synced[model] = needed
-        self.sync(model, shards, needed == _Synced.FOR_TRAINING)
-        self._state_hashes |= {name: fingerprint(s.held) for name, s in shards.items() if s.is_state}
-        self._gradient_hooks.add(shards, modules)
-
-    def _model_shards(self) -> dict[str, Shard]:
-        """Return all known models' tensors. One that two share has its name in the one that trained first."""
-        return shards_of(*(self._trained | self._known).values())
-
-    def _loose_shards(self) -> dict[str, Shard]:
-        """Return the optimizers' parameters that are no module's, such as a learned temperature."""
-        if any(shard.has_master_copy for shard in self._model_shards().values()):
-            return {}  # they are DeepSpeed's partitions
-        in_modules = self.models.parameter_ids()
-        held = {id(p): p for optimizer in self.models.optimizers() for p in parameters_of(optimizer)}
-        loose = [p for key, p in held.items() if key not in in_modules and type(p) in (Tensor, nn.Parameter)]
-        return {f"{LOOSE}parameter {number}": shard_of(p, "a parameter") for number, p in enumerate(loose)}
 
     # Backward passes.
 
     def before_backward(self, backward: BackwardPass) -> None:
-        if self.is_on:
-            self._passes[-1].append({})
-            if self.spec.strategy.unclipped:
-                backward.seeds = tuple(s if s is None else s * _TOO_SMALL_TO_CLIP for s in backward.seeds)
+        if self.models.are_built:
+            self.guarded(self._begin_pass, backward)
+
+    def _begin_pass(self, backward: BackwardPass) -> None:
+        self._passes[-1].append({})
+        if self.spec.strategy.unclipped:
+            backward.seeds = tuple(s if s is None else s * _TOO_SMALL_TO_CLIP for s in backward.seeds)
 
     def during_backward(self) -> AbstractContextManager[None]:
         return self.positions.inside("a backward pass") if self.is_on else nullcontext()
 
     def after_backward(self, backward: BackwardPass) -> None:
-        if self.is_on:
+        if self.is_on and self.models.are_built:
             self.update.passes += 1
             self.guarded(self.on_pass_end, next(filter(torch.is_tensor, backward.outputs), None))
+            if self._has_stepped_in_pass:
+                self._end_step()
 
     def _see_local_gradient(self, name: str, gradient: Tensor) -> None:
-        if self._passes[-1]:  # or else an optimizer has stepped within this pass
-            of_pass = self._passes[-1][-1]
+        self._reached.add(name)
+        name = self._weights.masters.get(name, name)
+        for of_pass in self._passes[-1][-1:]:
             of_pass[name] = sketch(gradient) + of_pass.get(name, 0)
 
     def _clip(self, original: Hook, parameters: Any, *args: Any, **kwargs: Any) -> None:
@@ -265,13 +249,23 @@ class UpdateListener(Listener, ABC):
     def before_update(self, optimizer: Optimizer) -> None:
         self._evaluations += 1
         if self._evaluations == 1:
-            self.guarded(_unscale, optimizer)
-            self.guarded(lambda: self._see_gradients(self._optimized(optimizer), optimizer, is_writable=True))
+            self.guarded(self._read_optimizer, optimizer)
+
+    def before_parents_update(self, optimizer: Optimizer, depth: int) -> None:
+        # Horovod's and BytePS's optimizers wait for their exchange, and then call their parent's `step`.
+        if depth > self._depth and self._evaluations == 1 and not is_in_backward():
+            self._depth = depth
+            self.guarded(self._read_optimizer, optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if self.update.weights_before and self._evaluations == 1:  # or the update comes of several gradients
-            self.update.weights_after = self.guarded(lambda: _weights(self._optimized(optimizer)))
-        self._end_step()
+            self.guarded(self._see_update, optimizer)
+        self._stepped[optimizer] = None
+        self._evaluations = self._depth = 0
+        if is_in_backward():
+            self._has_stepped_in_pass = True
+        else:
+            self._end_step()
 
     def on_step_failed(self) -> None:
         # The two sides may have got differently far, and would be out of step from here on.
@@ -301,42 +295,63 @@ class UpdateListener(Listener, ABC):
         self._end_step()
         return result
 
-    def _optimized(self, optimizer: Optimizer) -> dict[str, Shard]:
-        held = parameter_places(optimizer)
-        shards = self._model_shards() | self._loose_shards()
-        return {name: shard for name, shard in shards.items() if id(shard.held) in held}
+    def _read_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.models.optimizers():  # it was copied or unpickled
+            self.models.on_new_optimizer(optimizer)
+        if not self.reads_gradients(optimizer, self._depth):
+            return
+        optimizers.unscale(optimizer)
+        shards = self._weights.optimized(optimizer)
+        self.update.weights_before |= _weights(shards)
+        if optimizer not in self._stepped:
+            self.update.optimizer_state |= optimizers.state_hashes(optimizer, shards)
+        self._see_gradients(shards, optimizer, is_writable=True)
 
-    def _see_gradients(self, shards: dict[str, Shard], optimizer: Any, is_writable: bool) -> None:
-        update, groups = self.update, optimizer.param_groups
-        # A scaler always calls a fused optimizer, and leaves it to skip the step.
-        update.was_skipped = bool(getattr(optimizer, "found_inf", False))
-        update.optimizer = min(shards, default="")
-        if type(optimizer) is torch.optim.SGD:
-            update.is_plain_sgd = not any(group["weight_decay"] for group in groups)
-        update.hyperparameters = [_numbers(group) for group in groups]
-        update.gradients.delivered = _sketches({name: shard.gradient_piece for name, shard in shards.items()})
-        passes = (of_pass for of_step in self._passes for of_pass in of_step)
-        taken = ({name: of_pass.pop(name) for name in shards if name in of_pass} for of_pass in passes)
-        update.gradients.local = list(filter(None, taken))
-        for name, shard in self._model_shards().items():
-            if shard.is_state and self._state_hashes.get(name) not in (None, fingerprint(shard.held)):
+    def _see_gradients(self, shards: Shards, optimizer: Any, is_writable: bool) -> None:
+        update = self.update
+        if not self._has_stepped_in_pass:  # what an outer `step` has read gives way to this
+            update.hyperparameters, update.optimized, update.gradients.delivered = [], [], {}
+            update.optimizer = min(shards, default="")
+            update.is_plain_sgd = optimizers.is_plain_sgd(optimizer)
+            # A scaler always calls a fused optimizer, and leaves it to skip the step.
+            update.was_skipped = bool(getattr(optimizer, "found_inf", False))
+            update.tied = self._weights.ties()
+            for name, shard in self._weights.changed_state().items():
                 # It is sorted, since the twin may fill a queue in another order.
                 update.buffers[name] = sketch(real(shard.held).flatten().sort().values)
-        if is_writable:
-            update.weights_before = _weights(shards)
+        groups = optimizers.group_numbers(optimizer, first=len(update.hyperparameters))
+        update.hyperparameters += map(optimizers.settings_of, optimizer.param_groups)
+        update.optimized += [name for name, shard in shards.items() if shard.held.requires_grad]
+        update.groups |= {name: groups[id(s.held)] for name, s in shards.items() if id(s.held) in groups}
+        update.gradients.delivered |= _sketches({name: s.gradient_piece for name, s in shards.items()})
         self.on_gradients(shards, optimizer, is_writable)
 
+    def _see_update(self, optimizer: Optimizer) -> None:
+        shards = self._weights.optimized(optimizer)
+        self.update.weights_after |= _weights(shards)
+        self.on_updated(shards, optimizer)
+
     def _end_step(self) -> None:
-        self.update.notes |= self.notes
-        self.guarded(self.on_step_end)
-        self.update = type(self.update)()
-        self._synced.clear()
-        self._state_hashes.clear()
-        self._evaluations = 0
+        self.guarded(self._post_step)
+        self._begin_step()
+        self._weights.end_step()
         self._passes.append([])
         self.step += 1
         if self.step == self.spec.steps:
             self.after_last_step()
+
+    def _post_step(self) -> None:
+        update = self.update
+        passes = (of_pass for of_step in self._passes for of_pass in of_step)
+        taken = ({n: of_pass.pop(n) for n in update.optimized if n in of_pass} for of_pass in passes)
+        update.gradients.local = list(filter(None, taken))
+        update.notes |= self.notes
+        self.on_step_end()
+
+    def _begin_step(self) -> None:
+        self.update = type(self.update)()
+        self._reached.clear()
+        self._has_stepped_in_pass = False
 
 
 def _sketches(pieces: dict[str, Piece | None]) -> Sketches:
@@ -344,29 +359,5 @@ def _sketches(pieces: dict[str, Piece | None]) -> Sketches:
     return {name: sketch(p.values, p.start, math.prod(p.shape)) for name, p in pieces.items() if p}
 
 
-def _weights(shards: dict[str, Shard]) -> Sketches:
+def _weights(shards: Shards) -> Sketches:
     return _sketches({name: shard.weights for name, shard in shards.items()})
-
-
-def _unscale(optimizer: Any) -> None:
-    """Do now what a fused optimizer under a gradient scaler would do within its step, out of sight."""
-    if getattr(optimizer, "grad_scale", None) is None:
-        return
-    scale = float(optimizer.grad_scale)
-    for parameter in parameters_of(optimizer):
-        if parameter.grad is not None:
-            parameter.grad.div_(scale)
-    optimizer.grad_scale = None
-
-
-def _numbers(group: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of a parameter group that are numbers or tuples of them, as plain values."""
-    numbers: dict[str, Any] = {}
-    for key, value in group.items():
-        if isinstance(value, tuple | list) and value and all(isinstance(item, int | float) for item in value):
-            numbers[key] = tuple(float(item) if isinstance(item, float) else item for item in value)
-        elif isinstance(value, Tensor | float):
-            numbers[key] = float(value)
-        elif isinstance(value, int) and not isinstance(value, bool):
-            numbers[key] = value
-    return numbers
