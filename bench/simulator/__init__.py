@@ -5,7 +5,7 @@ ones. Environment variables alone switch it on, so that it reaches every process
 
 - runtime/ is the C library that takes the place of CUDA, NCCL and NVML. building.py compiles it on first use.
 - kernels/ computes torch's CUDA operations with the CPU's kernels, and streams.py tells it when it may.
-- site/ starts it in a Python process, and nvidia_smi.py answers for the program of that name.
+- __main__.py runs a command on it, and site/ then starts it in each of the command's Python processes.
 
 Every simulated process imports this module as it starts, so it imports next to nothing.
 """
@@ -21,6 +21,7 @@ MISMATCH = "The ranks are out of step"
 PEER_GONE = "Connection closed by peer"
 
 GPU_NAME = "Simulated GPU"
+MOST_GPUS = 256
 # A device pointer is a host address with this bit set. Host code that follows one crashes, as it should.
 DEVICE_BIT = 1 << 55
 COUNT_VARIABLE = "LOCKSTEP_SIMULATED_GPUS"
@@ -42,27 +43,9 @@ def folder() -> Path:
     return Path(os.environ[FOLDER_VARIABLE])
 
 
-def variables(build: Path, gpus: int) -> dict[str, str]:
-    """Return the variables that give a process so many simulated GPUs, and hide any real one from it.
-
-    The preloaded libraries come before CUDA's and NCCL's own, and have the names of the driver's, so that
-    whoever opens those gets ours. Python must also call `on_start`.
-    """
-
-    def before(name: str, *entries: Path) -> str:
-        return os.pathsep.join(filter(None, [*map(str, entries), os.environ.get(name)]))
-
-    found = {
-        FOLDER_VARIABLE: str(build),
-        COUNT_VARIABLE: str(gpus),
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
-        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", build),
-        "PATH": before("PATH", build / "bin"),
-        "TORCH_DISABLE_NATIVE_JIT": "1",  # or torch compiles some eager operations with Triton
-    }
-    if " " not in str(build):  # The loader splits that list at spaces. `on_start` then loads them alone.
-        found["LD_PRELOAD"] = before("LD_PRELOAD", build / CUDA_LIBRARY, build / NVML_LIBRARY)
-    return found
+def showing(gpus: int) -> dict[str, str]:
+    """Return the variables that show a process so many GPUs. `building.prepare` gives all the others."""
+    return {COUNT_VARIABLE: str(gpus), "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
 
 
 @cache
@@ -88,5 +71,6 @@ def _install_kernels(torch: object) -> None:
     del sys.path[0]
     try:
         import_module("bench.simulator.kernels").install()
+        import_module("bench.simulator.deepspeed_ops").install()
     finally:
         sys.path[:] = path
