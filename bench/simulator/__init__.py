@@ -4,7 +4,8 @@ A script, its libraries and torch itself all see GPUs, and so take the paths tha
 ones. Environment variables alone switch it on, so that it reaches every process that a command starts.
 
 - runtime/ is the C library that takes the place of CUDA, NCCL and NVML. building.py compiles it on first use.
-- kernels/ computes torch's CUDA operations with the CPU's kernels, and streams.py tells it when it may.
+- kernels/ computes torch's CUDA operations with the CPU's kernels.
+- deepspeed_ops.py does so for DeepSpeed's own.
 - __main__.py runs a command on it, and site/ then starts it in each of the command's Python processes.
 
 Every simulated process imports this module as it starts, so it imports next to nothing.
@@ -22,8 +23,6 @@ PEER_GONE = "Connection closed by peer"
 
 GPU_NAME = "Simulated GPU"
 MOST_GPUS = 256
-# A device pointer is a host address with this bit set. Host code that follows one crashes, as it should.
-DEVICE_BIT = 1 << 55
 COUNT_VARIABLE = "LOCKSTEP_SIMULATED_GPUS"
 FOLDER_VARIABLE = "LOCKSTEP_SIMULATOR"
 CUDA_LIBRARY = "libcuda.so.1"

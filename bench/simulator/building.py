@@ -10,12 +10,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from bench import simulator
 from bench.errors import BadInput
+from bench.simulator import kernels
 from bench.system.cache import cache_dir, cache_lock
 
 _SOURCES = Path(__file__).with_name("runtime")
@@ -38,7 +38,7 @@ def prepare() -> dict[str, str]:
     Raise `BadInput` if the simulator cannot serve here. Its message is a clause with the fix after it.
     """
     _require_cuda_build()
-    return {**_variables(ensure_built()), **import_module("bench.simulator.kernels").environment()}
+    return _variables(ensure_built()) | kernels.environment()
 
 
 def ensure_built() -> Path:
@@ -71,6 +71,7 @@ def _variables(build: Path) -> dict[str, str]:
         simulator.FOLDER_VARIABLE: str(build),
         "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", build),
         "PATH": before("PATH", build / "bin"),
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # or torch compiles some eager operations with Triton
     }
     if " " not in str(build):  # The loader splits this list at spaces. `on_start` then loads them by itself.
         libraries = build / simulator.CUDA_LIBRARY, build / simulator.NVML_LIBRARY

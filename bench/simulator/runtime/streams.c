@@ -51,7 +51,7 @@ static Stream default_streams[MOST_GPUS];
 static int unfinished;  // tasks, in all streams
 static const char *_Atomic failure;
 
-// Whether a kernel must call lockstep_wait_for_stream before it computes. Reading this is far cheaper.
+// Whether a kernel must synchronize its stream before it computes. Reading this is far cheaper than that.
 EXPORT _Atomic int lockstep_queued;
 
 Stream *stream_of(Stream *handle) {
@@ -169,8 +169,6 @@ void linger(void) {
     while (unfinished && !failure && !pthread_cond_timedwait(&progress, &lock, &deadline)) continue;
     pthread_mutex_unlock(&lock);
 }
-
-EXPORT Status lockstep_wait_for_stream(Stream *handle) { return wait_for(stream_of(handle)); }
 
 EXPORT Status cudaStreamCreateWithPriority(Stream **stream, unsigned flags, int priority) {
     TRY(use_current_device());
