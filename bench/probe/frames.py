@@ -17,6 +17,7 @@ _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _STANDARD = f"{sysconfig.get_path('stdlib')}{os.sep}"
 _FRAMEWORKS = {"accelerate", "deepspeed", "lightning", "transformers"}
+_PIPELINES = ("torch.distributed.pipelining.", "deepspeed.runtime.pipe.")
 
 
 @cache
@@ -77,6 +78,11 @@ def script_line() -> str:
 def script_lines() -> tuple[str, ...]:
     """Return all lines of the script on the stack, which tell apart the callers of one function."""
     return tuple(file_and_line(frame) for frame in stack() if is_script(frame.f_code.co_filename))
+
+
+def is_in_pipeline() -> bool:
+    """Return whether the present code was reached through torch's or DeepSpeed's pipeline parallelism."""
+    return any(str(frame.f_globals.get("__name__")).startswith(_PIPELINES) for frame in stack())
 
 
 def calling_frameworks() -> set[str]:

@@ -23,6 +23,7 @@ from bench.probe.hooks import Listener
 from bench.probe.private import fsdp
 from bench.probe.private.distributed import is_replicated
 from bench.probe.private.modules import WRAPPED_CHILDREN, children, own_buffers, own_parameters
+from bench.probe.private.tensors import has_only_shape
 
 SEPARATOR = ":"  # between a model's name and a path within it
 # By the name of a wrapper's class, the child that it wraps.
@@ -188,6 +189,13 @@ class Models(Listener):
 def has_parameters(module: nn.Module) -> bool:
     """Return whether there are parameters anywhere in a module, even if FSDP has taken them out."""
     return any(own_parameters(member) or fsdp.is_managed(member) for _, member in _walk(module, "", set()))
+
+
+def has_only_shapes(module: nn.Module) -> bool:
+    """Return whether a module has parameters, and none with values, as one has that serves to count FLOPs."""
+    parameters = _parameters(module)
+    first = next(parameters, None)
+    return first is not None and has_only_shape(first) and all(map(has_only_shape, parameters))
 
 
 def is_wrapper(module: nn.Module) -> bool:

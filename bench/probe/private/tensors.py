@@ -1,14 +1,16 @@
 """DTensors, function modes, operations on many tensors at once, and nested containers of tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch._utils import _flatten_dense_tensors
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 # The gamma, beta and Dirichlet distributions draw by these.
 DISTRIBUTION_DRAWS = (torch._standard_gamma, torch._sample_dirichlet)
@@ -21,6 +23,11 @@ REBUILD_TENSOR = (torch._utils, "_rebuild_tensor")
 def is_dtensor(tensor: Tensor) -> bool:
     """Tell a DTensor by its public attribute, since importing the class is slow."""
     return hasattr(tensor, "placements")
+
+
+def has_only_shape(tensor: Tensor) -> bool:
+    """Return whether a tensor has no values: it is on the meta device, or is one of the compiler's fakes."""
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 def local_part(tensor: Any) -> Tensor:
@@ -44,8 +51,12 @@ def active_modes() -> list[TorchFunctionMode]:
 
 @contextmanager
 def plain_operations() -> Iterator[None]:
-    """Run operations without autocast, function modes, or a subclass's `__torch_function__`."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    """Run operations without autocast, any mode, or a subclass's `__torch_function__`.
+
+    A dispatch mode would count them among a model's, as those of selective checkpointing and of FLOPs do.
+    """
+    unseen = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), unseen:
         yield
 
 

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
+from torch.optim import Optimizer
 
 from bench.probe.models import parameters_of
-from bench.probe.private.tensors import local_part
+from bench.probe.private.optimizers import is_zero_redundancy
+from bench.probe.private.tensors import leaves, local_part
 from bench.probe.shards import Shard, is_ordinary
 from bench.system.tensors import fingerprint
 from bench.verify.evidence import Hashes
@@ -16,6 +18,27 @@ from bench.verify.evidence import Hashes
 def has_own_step(optimizer: Any) -> bool:
     """Return whether the optimizer's `step` is other code than torch.optim's, which exchanges nothing."""
     return not str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+
+
+def only_delegates(optimizer: Optimizer) -> bool:
+    """Return whether it holds other optimizers, which have all its tensors in parameter groups of their own.
+
+    Their steps are then the updates, since a schedule moves their rates and not the container's.
+    """
+    if not has_own_step(optimizer) or is_zero_redundancy(optimizer):
+        return False
+    attributes = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
+    inner = [value for value in leaves(attributes) if isinstance(value, Optimizer) and value is not optimizer]
+    shared = {id(group) for group in optimizer.param_groups}
+    groups = [group for each in inner for group in each.param_groups if id(group) not in shared]
+    held = {id(parameter) for group in groups for parameter in group["params"]}
+    return bool(held) and held.issuperset(map(id, parameters_of(optimizer)))
+
+
+def has_no_gradient(optimizer: Optimizer) -> bool:
+    """Return whether this process's part of every gradient is zero or absent."""
+    gradients = (parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None)
+    return not any(local_part(gradient).to_dense().any() for gradient in gradients)
 
 
 def is_plain_sgd(optimizer: Any) -> bool:

@@ -131,6 +131,8 @@ class Recorder(UpdateListener):
 
         A pass that has moved the weights is no rehearsal, though. Sharpness-aware minimization makes such.
         """
+        if frames.is_in_pipeline():
+            raise Unwatchable("it uses pipeline parallelism. Only data parallelism can be checked.")
         lines = frames.script_lines()
         is_elsewhere = self.update.passes and self._call_lines and lines not in self._call_lines
         is_discarded = self._weights.is_setting_up and is_elsewhere and self._weights.have_no_gradient()

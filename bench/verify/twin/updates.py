@@ -4,8 +4,9 @@ A step runs like this. Before a model's first call, `sync` lets a rank post its 
 them. `data` does the same for the inputs of each call. Each backward pass adds a sketch of the local
 gradients. Before the update, `on_gradients` gets what has reached the optimizer, and `on_step_end` posts all.
 
-Until the script has an optimizer it is setting up, and none of its passes counts. Optimizers that step within
-one backward pass, each for a few tensors, make one update together.
+Until the script has an optimizer it is setting up, and none of its passes counts. Nor does a pass on the meta
+device, or a step that comes before any gradient. Optimizers that step within one backward pass, each for a
+few tensors, make one update together.
 """
 
 import math
@@ -24,10 +25,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bench.probe import frameworks
 from bench.probe.hooks import Arguments, BackwardPass, Hook, Listener, is_in_backward, listening
 from bench.probe.mailbox import QUIT, Mailbox
-from bench.probe.models import Models, has_parameters, is_wrapper
+from bench.probe.models import Models, has_only_shapes, has_parameters, is_wrapper
 from bench.probe.positions import Positions
 from bench.probe.private.autograd import SCALE_GRADIENTS
-from bench.probe.private.tensors import local_part
+from bench.probe.private.optimizers import steps_under_way
+from bench.probe.private.tensors import has_only_shape, local_part
 from bench.probe.shards import GradientHooks, Piece, Shard, shards_of
 from bench.system.patching import around
 from bench.verify.evidence.twin import Sketches, Update
@@ -69,7 +71,7 @@ class UpdateListener(Guard, Listener, ABC):
         self.models = Models()
         self.step = 0
         self.notes: dict[str, str] = {}  # by topic
-        self._has_ended = self._is_in_deepspeed_step = False
+        self._has_ended = self._is_in_deepspeed_step = self._is_idle_step = False
         self._calls = _Calls()
         hooks = GradientHooks(lambda *seen: self.guarded(self._see_local_gradient, *seen))
         self._weights = StepWeights(self.models, hooks, self.sync)
@@ -172,6 +174,8 @@ class UpdateListener(Guard, Listener, ABC):
         return None
 
     def _before_outer_call(self, module: nn.Module, use: Use, given: Arguments) -> Arguments | None:
+        if has_only_shapes(module):
+            return None
         is_model = has_parameters(module)
         if is_model and use == Use.TRAINING:
             if not self.update.passes and self._weights.have_changed():
@@ -189,6 +193,9 @@ class UpdateListener(Guard, Listener, ABC):
             return during
         with self.as_ours():
             calls = self._calls
+            if not calls.models and has_only_shapes(module):
+                during.enter_context(self.paused())
+                return during
             is_forward = not is_in_backward()
             if is_forward and calls.trains and not calls.modules:
                 during.enter_context(self.positions.inside("a forward pass"))
@@ -204,8 +211,12 @@ class UpdateListener(Guard, Listener, ABC):
     # Backward passes.
 
     def before_backward(self, backward: BackwardPass) -> None:
-        if self.models.are_built:
+        if self._counts(backward):
             self.guarded(self._begin_pass, backward)
+
+    def _counts(self, backward: BackwardPass) -> bool:
+        outputs = filter(torch.is_tensor, backward.outputs)
+        return self.is_on and self.models.are_built and not any(map(has_only_shape, outputs))
 
     def _begin_pass(self, backward: BackwardPass) -> None:
         self._passes[-1].append({})
@@ -216,7 +227,7 @@ class UpdateListener(Guard, Listener, ABC):
         return self.positions.inside("a backward pass") if self.is_on else nullcontext()
 
     def after_backward(self, backward: BackwardPass) -> None:
-        if self.is_on and self.models.are_built:
+        if self._counts(backward):
             self.update.passes += 1
             self.guarded(self.on_pass_end, next(filter(torch.is_tensor, backward.outputs), None))
             if self._has_stepped_in_pass:
@@ -244,9 +255,16 @@ class UpdateListener(Guard, Listener, ABC):
     # Steps.
 
     def follows(self, optimizer: Optimizer) -> bool:
-        return not self._is_in_deepspeed_step
+        # Outside any step it is a gradient scaler that asks, whose skip of a container counts.
+        is_container = steps_under_way() and self.guarded(optimizers.only_delegates, optimizer)
+        return not (self._is_in_deepspeed_step or is_container)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        # torch's distributed checkpoints step on zeros before they load, to make the optimizer's state.
+        may_be_idle = self._weights.is_setting_up and not (self.update.passes or is_in_backward())
+        self._is_idle_step = may_be_idle and bool(self.guarded(optimizers.has_no_gradient, optimizer))
+        if self._is_idle_step:
+            return
         self._evaluations += 1
         if self._evaluations == 1:
             self.guarded(self._read_optimizer, optimizer)
@@ -258,6 +276,9 @@ class UpdateListener(Guard, Listener, ABC):
             self.guarded(self._read_optimizer, optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
+        if self._is_idle_step:
+            self._is_idle_step = False
+            return
         if self.update.weights_before and self._evaluations == 1:  # or the update comes of several gradients
             self.guarded(self._see_update, optimizer)
         self._stepped[optimizer] = None
