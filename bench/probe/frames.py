@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -18,26 +19,41 @@ _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _STANDARD = f"{sysconfig.get_path('stdlib')}{os.sep}"
 _FRAMEWORKS = {"accelerate", "deepspeed", "lightning", "transformers"}
 _PIPELINES = ("torch.distributed.pipelining.", "deepspeed.runtime.pipe.")
+# We build these two into our cache, and not among the installed packages.
+_BUILT_BY_US = re.compile(r"/(horovod|byteps)/(torch|common|runner)/")
 
 
 @cache
 def is_script(filename: str) -> bool:
-    """Return whether a file is the script's own. An installed package is, if it was started with `-m`."""
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    if spec and f"-packages{os.sep}{spec.name.partition('.')[0]}{os.sep}" in filename:
-        return True
-    libraries = (_OURS, _TORCH, _STANDARD, "<", *_editable_libraries())
-    return not (filename.startswith(libraries) or f"-packages{os.sep}" in filename)
+    """Return whether a file is the script's own. An installed package is, if it is what was started."""
+    if filename.startswith((_OURS, _TORCH, "<")) or _BUILT_BY_US.search(filename):
+        return False
+    if f"-packages{os.sep}" in filename:
+        return f"-packages{os.sep}{_started_package()}{os.sep}" in filename
+    if filename.startswith(_editable_libraries()):
+        return _started_package() in Path(filename).parts
+    return not filename.startswith(_STANDARD)
+
+
+def _started_package() -> str | None:
+    """Return the package that was started with `-m`, or by a console script of its own."""
+    main = sys.modules["__main__"]
+    if getattr(main, "__spec__", None):
+        return str(main.__package__).partition(".")[0] or None
+    file = Path(getattr(main, "__file__", None) or "")
+    if file.suffix or not file.is_file():
+        return None
+    imported = re.search(r"^from (\w+)", file.read_text(errors="replace"), re.MULTILINE)
+    return imported[1] if imported else None
 
 
 @cache
 def _editable_libraries() -> tuple[str, ...]:
     """Return the folders of editable installations, but not one that the script lies or runs in."""
     own = [Path.cwd(), Path(getattr(sys.modules["__main__"], "__file__", None) or ".").absolute()]
+    records = [record for entry in sys.path for record in Path(entry).glob("*.dist-info/direct_url.json")]
     folders = []
-    for record in (
-        record for entry in sys.path for record in Path(entry).glob("*.dist-info/direct_url.json")
-    ):
+    for record in records:
         with suppress(OSError, ValueError, KeyError):  # only an editable one has these keys
             origin = json.loads(record.read_text())
             folder = Path(unquote(urlparse(origin["url"]).path))

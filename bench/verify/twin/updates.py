@@ -257,7 +257,7 @@ class UpdateListener(Guard, Listener, ABC):
     def follows(self, optimizer: Optimizer) -> bool:
         # Outside any step it is a gradient scaler that asks, whose skip of a container counts.
         is_container = steps_under_way() and self.guarded(optimizers.only_delegates, optimizer)
-        return not (self._is_in_deepspeed_step or is_container)
+        return not (self._is_in_deepspeed_step or self._pause.is_paused or is_container)
 
     def before_update(self, optimizer: Optimizer) -> None:
         # torch's distributed checkpoints step on zeros before they load, to make the optimizer's state.
