@@ -66,6 +66,7 @@ class Cause(StrEnum):
     SAMPLES_DROPPED = "samples_dropped"
     SAMPLING_DIFFERS = "sampling_differs"
     OUT_OF_STEP = "out_of_step"
+    PARAMETERS_DIFFER = "parameters_differ"
     UNEXPLAINED = "unexplained"
 
 
@@ -238,6 +239,7 @@ class ScriptCheck:
     kept_apart: list[str] = field(default_factory=list)  # the folders that the script could not change
     # What a passing verdict leaves open, such as the coverage of an endless stream. Its own line says so.
     provisos: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # those of the notes that keep a script from passing
     # What the ranks' updates were seen to use. Each is empty if they made none, and in an early record.
     device: str = ""  # cpu, cuda or simulated
     transport: str = ""

@@ -53,8 +53,11 @@ class Check:
         record, script = self.record, self.script
         lines = [] if record.status == Status.OK else [("status", describe_failure(record))]
         lines += [("verdict", self._verdict_in_words())]
+        lines += [("also", f"{found.message} ({found.cause})") for found in record.further_findings]
         lines += [("ran", self.arrangement)] if self.arrangement else []
-        lines += [("note", note) for note in record.notes]
+        # What stands in the way of a verdict comes first, unless the verdict's own line has it.
+        notes = dict.fromkeys([*script.doubts, *record.notes])
+        lines += [("note", note) for note in notes if note != self._reason]
         lines += [("checked", what) for what in script.checked]
         lines += [("unchecked", what) for what in script.unchecked if record.steps]
         return [*lines, ("writes", self._writes_in_words())]
@@ -67,11 +70,24 @@ class Check:
         parts = [f"on {devices}", script.transport and f"over {script.transport}", f"under {script.strategy}"]
         return ", ".join(filter(None, parts)) if script.device else ""
 
+    @property
+    def causes(self) -> str | None:
+        """Return the causes of all the findings, if there are any."""
+        return ", ".join(str(found.cause) for found in self.record.findings) or None
+
+    @property
+    def _reason(self) -> str | None:
+        """Return the first reason for which a check that ran to its end is `unchecked`."""
+        has_ended = self.record.status == Status.OK and self.verdict == Verdict.UNCHECKED
+        return next(iter(self.script.doubts), None) if has_ended else None
+
     def _verdict_in_words(self) -> str:
         record, steps = self.record, self.script.steps
         stood_in = "; see the notes for what stood in" if self.script.stand_ins else ""
         if record.finding:
             return f"different: {record.finding.message} ({record.finding.cause}{stood_in})"
+        if self._reason:
+            return f"unchecked: {self._reason}"
         if record.verdict == Verdict.UNCHECKED:
             return f"unchecked: {'see the notes' if record.status == Status.OK else 'the script did not end'}"
         verdict = "equivalent to one process" if record.verdict == Verdict.EQUIVALENT else record.verdict

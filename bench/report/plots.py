@@ -260,7 +260,7 @@ def errors_by_step(check: Check, path: Path) -> None:
     shown = [value for value in (*errors, *bounds) if value > 0] or [_FLOAT32_ROUNDING]
     # A log axis has no zero, so zeros lie on a line of their own, below all else.
     floor, top = np.clip([min(shown), max(shown)], *_LOG_AXIS_RANGE) * [0.1, 1]
-    heights, finding = errors.clip(floor, top), check.record.finding
+    heights, findings = errors.clip(floor, top), check.record.findings
     kinds = [
         ("error", (errors > 0) & (errors <= bounds), "o", "C0"),
         ("error past the bound", errors > bounds, "X", "C3"),
@@ -273,9 +273,11 @@ def errors_by_step(check: Check, path: Path) -> None:
         for label, chosen, marker, colour in kinds:
             if chosen.any():
                 axes.plot(steps[chosen], heights[chosen], marker, color=colour, markersize=5, label=label)
-        if finding:
-            axes.axvline(finding.step, color="C3", linestyle=":", zorder=1, label=str(finding.cause))
-        last = max(steps.max(), finding.step if finding else 0)
+        for number, finding in enumerate(findings):
+            axes.axvline(
+                finding.step, color=f"C{3 + number}", linestyle=":", zorder=1, label=str(finding.cause)
+            )
+        last = max([steps.max(), *(finding.step for finding in findings)])
         margin = 0.5 + last / 50
         axes.set(xlim=(-margin, last + margin), xlabel="step")
         axes.set(yscale="log", ylim=(floor / 2, 10 * top), ylabel="relative gradient error")

@@ -121,7 +121,8 @@ class Run:
         """Return where its speed comes from, such as "local" or "emulated, paced"."""
         paced = ", paced" if self["paced"] else ""
         shared = ", shared GPU" if self.record.environment.get("shared_gpus") else ""
-        return self.record.origin + paced + shared
+        simulated = ", simulated GPUs" if self.record.environment.get("device") == "simulated" else ""
+        return self.record.origin + paced + shared + simulated
 
     @cached_property
     def command(self) -> str:

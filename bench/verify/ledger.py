@@ -2,7 +2,8 @@
 
 A `Violation` makes the verdict `different`, a `Doubt` makes it `unchecked`, and a `Note` leaves it as it is.
 The `Ledger` takes them in the order in which a step can go wrong, and closes at the first violation. What a
-user's script may mean to do now and then first goes through a `Streak`.
+user's script may mean to do now and then first goes through a `Streak`. The ledger of a check, which goes on
+after a finding, is in `twin/findings.py`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -63,6 +64,9 @@ class Violation:
     @property
     def message(self) -> str:
         return self._followed_by(self.remedy)
+
+    def as_finding(self) -> Finding:
+        return Finding(self.cause, self.step, self.rank, self.tensor, self.message, self.figures)
 
     def as_doubt(self, excuse: str) -> Doubt:
         """Return a doubt that says what was seen, and then why it may be harmless."""
@@ -148,18 +152,7 @@ class Ledger:
             elif isinstance(found, Doubt):
                 self._doubt(found)
             elif found.stage not in self.waived:
-                self.finding = Finding(
-                    found.cause, found.step, found.rank, found.tensor, found.message, found.figures
-                )
-
-    def take_over(self, other: "Ledger") -> None:
-        """Add the outcome of another look at the same training, and its notes where they explain that."""
-        self.finding = self.finding or other.finding
-        self.is_in_doubt |= other.is_in_doubt
-        self.waived |= other.waived
-        if other.is_in_doubt or other.excused - self.excused:
-            self.notes_by_topic = other.notes_by_topic | self.notes_by_topic
-        self.excused |= other.excused
+                self._find(found)
 
     def expects(self, found: Doubt | Violation) -> bool:
         return found.cause in self.expected_causes
@@ -176,10 +169,13 @@ class Ledger:
 
     def notes(self) -> list[str]:
         notes = list(self.notes_by_topic.values())
-        if self.waived and not self.is_closed:
+        if self.waived and not (self.finding or self.is_closed):
             stages = " and the ".join(stage for stage in Stage if stage in self.waived)
             notes.append(f"That left the {stages} unchecked. No other stage showed a mistake.")
         return notes
+
+    def _find(self, found: Violation) -> None:
+        self.finding = found.as_finding()
 
     def _excuse(self, found: Doubt | Violation) -> None:
         """Turn an intended difference into a note, and waive the stages in which it could hide another."""

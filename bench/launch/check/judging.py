@@ -1,35 +1,49 @@
 """Follows one launch of a check, and hands what the ranks and the twin post to the verifier.
 
 First come the steps. If the ranks end before the last, that may be a finding or a doubt. If the twin is lost,
-they go on alone.
+they go on alone. A finding does not end the launch, since there may be others. But if only the data is left
+to judge, the steps are cut to a few.
 
 Then comes the epilogue, in which each process lists a whole epoch, and the ranks may run on into their
 second. Nothing that the script does there is held against it, since the check has cut its epoch short. If it
 fails or hangs, the verdict only says that the second epoch's order is unknown.
 """
 
-from bench.errors import plural
+from bench.errors import RunFailure, format_error, plural
+from bench.launch.check import blame
 from bench.launch.processes import ProcessStatus
 from bench.launch.script.launch import Launch, Relaunch
 from bench.launch.script.supervisor import LaunchState, Supervisor
 from bench.launch.supervision import exit_reason
 from bench.probe.mailbox import END
+from bench.simulator import GAP
 from bench.system.console import Advance
 from bench.system.processes import Deadline
 from bench.verify.evidence.twin import Epoch
 from bench.verify.ledger import Doubt, Note
 from bench.verify.twin import listing
+from bench.verify.twin.findings import LAST_STEP
 from bench.verify.twin.protocol import EPOCHS, FOR_TWIN, GO_ON, LATER, RELEASED, LaunchStrategy, Side
-from bench.verify.twin.verifier import NeedsControl, TwinVerifier
+from bench.verify.twin.step_judge import NeedsControl
+from bench.verify.twin.verifier import TwinVerifier
 
+# The twin may have made the step after the one that is being judged, and so hears of an earlier end too late.
+_STEPS_TO_WIND_DOWN = 2
 _MOST_LATER_UPDATES = 24
 _MOST_UPDATES_WITHOUT_A_BATCH = 4
+_WITHOUT_A_LOADER = (
+    "That is a limit of Lockstep's: with no DataLoader, the twin gets the ranks' inputs only where they "
+    "enter the model, and other tensors of the batch keep one rank's size. Take the batches from a "
+    "DataLoader, or give the twin the whole batch's size in twin_args."
+)
+_NOT_THAT_FAR = "the script was not followed that far"
 
 
 class Referee:
     """Judges one launch. It raises `RunFailure` if the script fails, and `Relaunch` if it needs another."""
 
     def __init__(self, launch: Launch, strategy: LaunchStrategy, verifier: TwinVerifier, steps: int) -> None:
+        self._launch = launch
         self._script = launch.script
         self._mailbox = launch.mailbox
         self._strategy = strategy
@@ -42,21 +56,53 @@ class Referee:
     def run(self, advance: Advance) -> None:
         """Judge the steps and the data, and close the verifier."""
         verifier = self._verifier
-        while not verifier.ledger.is_closed:
-            self._supervisor.look()
-            if self._has_next_step(self._twins):
-                self._judge_next_step()
-                advance(verifier.steps, self._steps)
-            elif not (self._drop_lost_twin() or self._wait_for_more()):
-                break
+        try:
+            self._judge_steps(advance)
+        except RunFailure as failure:
+            self._on_failure(failure)
+            verifier.conclude(_NOT_THAT_FAR)
+            return
         verifier.conclude(self._judge_epochs())
-        if not verifier.ledger.is_closed:  # a checkpoint may have failed on the way to the second epoch
+        if not (verifier.ledger.is_closed or verifier.ledger.findings):
+            # A checkpoint may have failed on the way to the second epoch.
             self._supervisor.hindrances.prepare_for_writes()
+
+    def _on_failure(self, failure: RunFailure) -> None:
+        """Raise the failure of the ranks again, unless it is our own doing, or there is a finding already."""
+        ranks = self._supervisor.ranks
+        # Ranks that merely stall have no error, unless the simulator has refused one of their threads.
+        reasons = [self._fault_of_ours(status) for status in ranks if status.exitcode]
+        reason = next(filter(None, reasons), None) if reasons else self._gap_in_ranks()
+        if str(failure).startswith(GAP):
+            self._doubt(str(failure))
+        elif reason:
+            self._doubt(reason)
+        elif self._verifier.ledger.findings:
+            after = plural(self._verifier.steps, "update")
+            self._doubt(f"Nothing after {after} was checked, since {format_error(failure)}")
+        else:
+            raise failure
+
+    def _fault_of_ours(self, status: ProcessStatus) -> str | None:
+        log = self._launch.log_of(status.name)
+        return blame.fault_of_ours(status.name, log, status.exitcode, self._script.devices.kind)
+
+    def _gap_in_ranks(self) -> str | None:
+        return blame.gap_in("\n".join(self._launch.log_of(status.name) for status in self._supervisor.ranks))
 
     def _doubt(self, text: str) -> None:
         self._verifier.ledger.add(Doubt(text))
 
     # The steps.
+
+    def _judge_steps(self, advance: Advance) -> None:
+        while not self._verifier.ledger.is_closed:
+            self._supervisor.look()
+            if self._has_next_step(self._twins):
+                self._judge_next_step()
+                advance(self._verifier.steps, self._steps)
+            elif not (self._drop_lost_twin() or self._wait_for_more()):
+                break
 
     def _has_next_step(self, twins: list[str]) -> bool:
         """Return whether all ranks, and these twins, have posted the step that is to be judged next."""
@@ -72,6 +118,10 @@ class Referee:
             self._verifier.judge(ranks, twins.get(Side.TWIN), twins.get(Side.CONTROL))
         except NeedsControl:
             raise Relaunch(with_control=True) from None
+        last = self._verifier.steps + _STEPS_TO_WIND_DOWN
+        if last < self._steps and self._verifier.ledger.has_nothing_but_data(step + 1):
+            self._steps = last
+            mailbox.post(LAST_STEP, last)
         mailbox.remove_step(step)
         self._supervisor.restart_clock()
 
@@ -102,10 +152,17 @@ class Referee:
         reason = supervisor.why_given_up(twin.name)
         if reason is not None:
             supervisor.hindrances.refuse_if_full(reason)
-            return reason
+            return blame.in_words(reason, twin.name)
         if twin.exitcode is None or self._mailbox.has(f"{step}/{twin.name}"):
             return None
-        if twin.exitcode >= 0 and step == 0 and not self._strategy.sees_all_gpus:
+        ours = self._fault_of_ours(twin) if twin.exitcode else None
+        if ours:
+            return ours
+        error = supervisor.error_of(twin) or f"exit status {twin.exitcode}"
+        has_trained = bool(twin.exitcode) and blame.is_about_shapes(error)  # so it is not the GPUs' number
+        if has_trained and not self._mailbox.read(f"{step}/rank0").batches:
+            return f"the twin failed with {error}. {_WITHOUT_A_LOADER}"
+        if twin.exitcode >= 0 and step == 0 and not has_trained and not self._strategy.sees_all_gpus:
             raise Relaunch(sees_all_gpus=True)
         if twin.exitcode == 0:
             return (
@@ -116,7 +173,6 @@ class Referee:
         supervisor.show_log(twin)
         if twin.exitcode < 0:
             return f"the twin {exit_reason(twin)}. It takes all the ranks' samples at once."
-        error = supervisor.error_of(twin) or f"exit status {twin.exitcode}"
         advice = hindrance or (
             "If it takes its batch size or its number of ranks from arguments, set them in twin_args."
         )
@@ -128,7 +184,7 @@ class Referee:
         reason = supervisor.why_given_up()
         if reason is not None:
             supervisor.hindrances.refuse_if_full(reason)
-            self._doubt(f"The script could not be followed: {reason}")
+            self._doubt(f"The script could not be followed: {blame.in_words(reason, 'rank*')}")
             return False
         is_twins_turn = self._has_next_step([])
         match LaunchState.RUNNING if is_twins_turn else supervisor.state(self._steps):
@@ -151,7 +207,7 @@ class Referee:
         if not made:
             hindrance = self._supervisor.hindrances.explain(self._supervisor.ranks[0])
             text = f"The script ended, and its ranks made no update with a torch optimizer. {hindrance}"
-            self._doubt(text.rstrip())
+            self._doubt(self._gap_in_ranks() or text.rstrip())
             return
         for rank in range(self._whereabouts.world_size):
             how = self._whereabouts.how_it_quit(rank)
@@ -182,7 +238,10 @@ class Referee:
     def _report_out_of_step(self) -> None:
         positions = self._whereabouts.positions
         behind = min(positions, key=lambda rank: (positions[rank].step, -rank))
-        self._verifier.on_deadlock(positions[behind].step, behind, self._whereabouts.describe())
+        places, mismatch = self._whereabouts.describe(), self._supervisor.mismatch().rstrip(".")
+        self._verifier.data.on_deadlock(
+            positions[behind].step, behind, f"{places} ({mismatch})" if mismatch else places
+        )
 
     # The epilogue.
 
@@ -195,11 +254,13 @@ class Referee:
             # Each process limits its own listing, and the twin's may take as long as all the ranks' together.
             deadline = Deadline(1.5 * seconds * (len(ranks) + 4))
             listings = [self._epochs_of(rank, deadline) for rank in ranks]
-            verifier.judge_epochs(listings, self._epochs_of(Side.TWIN, deadline) if self._twins else None)
-            if verifier.awaits_second_epoch and None not in listings:
+            verifier.data.judge_epochs(
+                listings, self._epochs_of(Side.TWIN, deadline) if self._twins else None
+            )
+            if verifier.data.awaits_second_epoch and None not in listings:
                 # The first update comes after the script's evaluation and its checkpoint.
                 return self._follow_into_second_epoch(3 * seconds)
-        return "the script was not followed that far"
+        return _NOT_THAT_FAR
 
     def _epochs_of(self, name: str, deadline: Deadline) -> dict[int, Epoch] | None:
         """Wait for a process's listing of its loaders, and return it, or None if it never comes."""
@@ -234,9 +295,9 @@ class Referee:
                     return "the script failed when the first was cut short"
                 return f"it had not begun {seconds_for_an_update:.0f} seconds after the first was cut short"
             batches = self._mailbox.read(f"{LATER}.{number}")
-            verifier.judge_later_batches(batches)
+            verifier.data.judge_later_batches(batches)
             idle = 0 if batches else idle + 1
-            if not verifier.awaits_second_epoch:
+            if not verifier.data.awaits_second_epoch:
                 return None
             if idle == _MOST_UPDATES_WITHOUT_A_BATCH:
                 return "the script trains on without reading its loader again, as itertools.cycle does"

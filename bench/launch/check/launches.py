@@ -1,7 +1,8 @@
 """Carries out one check of a script, from its first record to its last.
 
 What a script needs shows only once it runs, so it is launched again until its `LaunchStrategy` suits it.
-If it then passes, it is launched once more for each thing that could have hidden a mistake.
+Unless its gradient is then known to be wrong, it is launched once more for each thing that could have hidden
+a mistake.
 """
 
 import shlex
@@ -15,6 +16,7 @@ from pathlib import Path
 from bench import records
 from bench.config.check import DEFAULT_RANKS, CheckConfig
 from bench.errors import BadInput, RunFailure, format_error
+from bench.launch.check import blame
 from bench.launch.check.judging import Referee
 from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.devices import choose_devices
@@ -27,6 +29,7 @@ from bench.system import environment
 from bench.system.console import print_stderr, progress
 from bench.system.scratch import scratch_folder
 from bench.system.signals import stop_signals_deferred
+from bench.verify.ledger import Doubt
 from bench.verify.twin.protocol import LaunchStrategy, Side
 from bench.verify.twin.verifier import TwinVerifier
 
@@ -88,6 +91,15 @@ class _Check:
         self.verifier = TwinVerifier(config.expected_causes)
 
     def run(self) -> None:
+        """Give the verdict. An error in our own code leaves it `unchecked`, and keeps any findings."""
+        try:
+            self._judge()
+        except (RunFailure, BadInput, OSError):
+            raise
+        except Exception as error:
+            self.verifier.ledger.add(Doubt(blame.in_launcher(error, self._logs)))
+
+    def _judge(self) -> None:
         """Judge the script as it is written, and then look behind each of its blind spots."""
         self.launch_until_judged()
         while spot := self.verifier.blind_spot():
@@ -134,7 +146,7 @@ class _Check:
     def filled_in(self, record: Record) -> Record:
         """Return the record with all that the verifier has found so far."""
         verifier = self.verifier
-        finding = verifier.finding()
+        findings = [replace(found, message=anonymize(found.message)) for found in verifier.findings()]
         summary = verifier.summary(anonymize(list(self._script.command)))
         if summary.device and self._script.devices.kind == "simulated":
             summary = replace(summary, device=summary.device.replace("cuda", "simulated"))
@@ -142,10 +154,15 @@ class _Check:
             record,
             world_size=verifier.world_size or record.world_size,
             verdict=verifier.verdict() if record.status == Status.OK else Verdict.UNCHECKED,
-            finding=finding and replace(finding, message=anonymize(finding.message)),
-            notes=anonymize([*verifier.notes(), *summary.stand_ins, *record.notes]),
+            finding=findings[0] if findings else None,
+            further_findings=findings[1:],
+            notes=anonymize(list(dict.fromkeys([*verifier.notes(), *summary.stand_ins, *record.notes]))),
             steps=verifier.steps,
-            script=replace(summary, kept_apart=["/"] if self._script.preparations else []),
+            script=replace(
+                summary,
+                doubts=anonymize(summary.doubts),
+                kept_apart=["/"] if self._script.preparations else [],
+            ),
         )
 
     def _roles(self) -> list[Role]:

@@ -6,4 +6,8 @@ So each known mistake is a candidate that predicts a gradient, with weights that
 
 The candidates are listed by what the gradient is held against: the mean of the ranks' own in `exchange`, a
 replay of one rank's passes in `local`, and one process's in `twin`.
+
+The other modules serve `check` alone. `unfitted` locates an error that no candidate fits, and `apart` says
+why the ranks differ from each other. `remedies` words what mends a mistake, after asking `conduct` what the
+script does already.
 """

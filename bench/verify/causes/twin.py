@@ -1,77 +1,31 @@
-"""Why the ranks' gradient is not the twin's, or not each other's, and what usually mends that.
+"""The known mistakes that give the ranks another gradient than the twin's, each with a form of its own.
 
-The candidates are fitted on sketches: of the delivered gradients, and of each backward pass's own. A remedy
-is given in the framework's own terms where the script has one.
+The candidates are fitted on sketches: of the delivered gradients, and of each backward pass's own. What mends
+each is in `remedies`, and `unfitted` describes an error that has none of these forms.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
 
 from bench.errors import listed
 from bench.records import Cause
-from bench.verify.causes.exchange import CLIP_SHARDS
+from bench.verify.causes import remedies
+from bench.verify.causes.conduct import Conduct
 from bench.verify.causes.fitting import SPARE_EQUATIONS, best_factor, explains, fit, is_by_ranks, is_near
-from bench.verify.evidence.twin import RankUpdate, TwinStep, least_bound
+from bench.verify.evidence.twin import TwinStep
 from bench.verify.ledger import Doubt, Note, Observation, Stage, Violation
 from bench.verify.sketch import Vector, norm
 
 _MOST_LEFT = 0.25  # the share of the error that a candidate may leave
 _NEGLIGIBLE_WEIGHT = 0.01
 _MOST_CLIP_MISMATCH = 1.2
+# Beneath another mistake, a factor still counts as the number of ranks if it is this near to it.
+_ROUGHLY = 0.1
 
 PARALLELIZE_ALL = "Give every model that trains to bench.parallelize, and keep all parameters inside them."
-_LAST_PASS = "Exchange on the last backward pass before an update: only the earlier ones go under no_sync()."
-_CLIP_AFTER_EXCHANGE = "Clip once, after the gradients have been averaged."
-_WEIGHTING_REMEDIES = {
-    "transformers": (
-        "Use average_tokens_across_devices=True. Have a loss of your own divide its sum by "
-        "num_items_in_batch, and if it overrides compute_loss, multiply by args.world_size."
-    ),
-    "accelerate": (
-        "Sum the loss, divide by accelerator.reduce(count), and multiply by accelerator.num_processes."
-    ),
-    "lightning": "Sum the loss, divide by self.all_gather(count).sum(), and multiply by trainer.world_size.",
-}
-_NAMES_OF_THE_WORLD_SIZE = {
-    "transformers": "args.world_size",
-    "accelerate": "accelerator.num_processes",
-    "lightning": "trainer.world_size",
-    "deepspeed": "engine.dp_world_size",
-}
-
-
-def not_reduced(ranks: Sequence[RankUpdate], first: int, rank: int, name: str) -> Violation:
-    """Say why `rank` got another gradient for a tensor than the `first` rank that holds the same elements."""
-    left, right = (ranks[number].gradients.delivered.get(name, np.zeros(1)) for number in (first, rank))
-    distance = norm(left - right) / (max(norm(left), norm(right)) or 1)
-    cause = Cause.NOT_REDUCED
-    seen = f"rank {rank}'s gradient of {name} differs from rank {first}'s by {_share(distance)}."
-    remedy = (
-        "Exchange every gradient before the update. Under DDP, call the wrapper and not its .module, and "
-        "keep all parameters inside it."
-    )
-    if ranks[0].strategies:
-        remedy = PARALLELIZE_ALL
-    tolerance = least_bound(ranks[0].roundoff) * norm(right)
-    own, theirs = ([g[name] for g in ranks[number].gradients.local if name in g] for number in (rank, first))
-    factors = fit([left], right, tolerance) if len(left) == len(right) else None
-    if factors is not None and abs(factors[0] - 1) > 1e-6:
-        cause = Cause.LOCAL_GRADIENT
-        seen = f"rank {rank}'s gradient of {name} is {factors[0]:.4g} times rank {first}'s."
-        remedy = "After the exchange, scale or clip by the same number on every rank."
-    elif len(own) > 1 and len(left) == len(right):
-        # Find the backward passes that make up the gap between the two ranks' gradients.
-        weights = fit(own + theirs, right - left, tolerance)
-        sizes = np.zeros(1) if weights is None else abs(weights)
-        kept = np.flatnonzero(sizes[: len(own)] > _NEGLIGIBLE_WEIGHT * sizes.max()) + 1
-        if 0 < len(kept) < len(own):
-            seen += f" A part of it was never exchanged: backward pass {listed(kept)} of {len(own)}."
-            remedy = _LAST_PASS
-    step, figures = ranks[0].evidence.step, {"difference": distance}
-    return Violation(Stage.EXCHANGE, cause, step, rank, name, seen, remedy, figures, splits_replicas=True)
 
 
 def hidden_by_clipping(step: TwinStep) -> Iterator[Observation]:
@@ -82,45 +36,41 @@ def hidden_by_clipping(step: TwinStep) -> Iterator[Observation]:
         yield _scaled(step, own / theirs, is_clipped=True)
 
 
-def explain(step: TwinStep) -> Observation | None:
-    """Return the first known mistake that has the form of the error.
+def explain(step: TwinStep) -> list[Observation]:
+    """Return the first known mistake that has the form of the error, after any wrong scale on top of it.
 
     Other samples could not give the error such a form, but a random weight that the twin lacks could.
     """
-    found = _clipped_apart(step) or _multiple(step) or _multiples(step) or _reweighted(step)
+    found = _clipped_apart(step) or _multiple(step) or _multiples(step)
+    observations = [found] if found else list(_reweighted(step))
+    return [_unless_drawn(step, observation) for observation in observations]
+
+
+def _unless_drawn(step: TwinStep, found: Observation) -> Observation:
     if not (isinstance(found, Violation) and step.twin.other_draw):
         return found
     is_telling = is_by_ranks(found.figures.get("factor", 1), len(step.ranks))
     return found if is_telling else found.as_doubt(f"But {step.twin.other_draw}.")
 
 
+def rough_scale(step: TwinStep) -> Violation | None:
+    """Find a factor of the number of ranks on a gradient that also errs in some other, smaller way."""
+    own, theirs = step.vector(step.twin.gradients.delivered), step.vector(step.delivered)
+    factor = best_factor(own, theirs)
+    clipping = _clipping_ratio(step)
+    if clipping is None or not explains(factor * own, theirs, _MOST_LEFT * norm(theirs)):
+        return None
+    for exact in (len(step.ranks), 1 / len(step.ranks)):
+        if math.isclose(factor / clipping, exact, rel_tol=_ROUGHLY):
+            found = _scaled(step, exact, is_clipped=not is_near(clipping, 1), is_rough=True)
+            return found if isinstance(found, Violation) else None
+    return None
+
+
 def inconclusive(step: TwinStep) -> Doubt:
     """Describe an error of no known form, when the twin may not have had the ranks' inputs."""
-    text = f"at step {step.number} {_differs(step)}. That proves nothing, since {step.twin.uncertain[0]}."
+    text = f"at step {step.number} {differs(step)}. That proves nothing, since {step.twin.uncertain[0]}."
     return Doubt(text, Stage.LOCAL, waives=(Stage.LOCAL,))
-
-
-def unexplained(step: TwinStep) -> Violation:
-    """Describe an error of no known form, when the twin is known to have had the ranks' inputs."""
-    local = [gradient for _, gradient in _passes(step)]
-    if not local:
-        return _violation(step, Cause.UNEXPLAINED, f"{_differs(step)}, and the ranks' own were not seen.", "")
-    own_local = [step.vector(of_pass) for of_pass in step.twin.gradients.local]
-    sides = (local, step.delivered), (own_local, step.twin.gradients.delivered)
-    if all(fit(passes, step.vector(delivered), step.bound) is not None for passes, delivered in sides):
-        seen = f"{_differs(step)}, and no weighting of the ranks' own gradients gives it."
-        remedy = (
-            "The loss ties samples together, and each rank sees only its own: a contrastive or ratio loss, "
-            "or terms with counts of their own. Gather or all-reduce what it needs, with "
-            "torch.distributed.nn to keep the gradient."
-        )
-        return _violation(step, Cause.COUPLED_SAMPLES, seen, remedy)
-    seen = f"{_differs(step)}, and it was changed between the backward pass and the update."
-    remedy = (
-        "Look for clipping or normalising that is done before the exchange or on a shard, and for an "
-        "exchange that loses precision or is not waited for."
-    )
-    return _violation(step, Cause.LOCAL_GRADIENT, seen, remedy)
 
 
 def _clipped_apart(step: TwinStep) -> Observation | None:
@@ -133,7 +83,7 @@ def _clipped_apart(step: TwinStep) -> Observation | None:
         for gradients in (update.gradients for update in step.ranks)
     )
     if explains(step.vector(clipped_alike), step.vector(step.twin.gradients.delivered), _tolerance(step)):
-        return _clipping(step, CLIP_SHARDS)
+        return _clipping(step, remedies.for_clipped_shards(_conduct(step)))
     return None
 
 
@@ -148,7 +98,7 @@ def _multiple(step: TwinStep) -> Observation | None:
         return _scaled(step, factor)
     before_clipping = factor * own / theirs
     if abs(before_clipping - 1) < _MOST_LEFT * abs(factor - 1):
-        return _clipping(step, _CLIP_AFTER_EXCHANGE)
+        return _clipping(step, remedies.CLIP_AFTER_EXCHANGE)
     return _scaled(step, before_clipping, is_clipped=True)
 
 
@@ -169,75 +119,74 @@ def _multiples(step: TwinStep) -> Observation | None:
     alike = sum(is_near(factor, factors[name]) for factor in factors.values())
     others = f" and {alike - 1} more of the {len(own)} tensors" if alike > 1 else ""
     seen = f"the gradient of {name}{others} is {_factor(factors[name])} times one process's."
-    remedy = (
-        "A plain all_gather carries no gradient, so what comes before it gets 1/N of what comes after. "
-        "Gather with torch.distributed.nn.all_gather. If you exchange by hand, divide every tensor by the "
-        "number of ranks."
-    )
-    return _violation(step, Cause.GRADIENT_SCALE, seen, remedy, tensor=name, factor=factors[name])
+    remedy = remedies.for_some_scaled(_conduct(step), factors[name])
+    return wrong_gradient(step, Cause.GRADIENT_SCALE, seen, remedy, tensor=name, factor=factors[name])
 
 
-def _reweighted(step: TwinStep) -> Observation | None:
+def _reweighted(step: TwinStep) -> Iterator[Observation]:
     """Try the candidate that both sides mix the same backward passes, but with other weights."""
-    passes = _passes(step)
+    passes = local_passes(step)
     local = [gradient for _, gradient in passes]
     given = fit(local, step.vector(step.delivered), _tolerance(step))
     due = fit(local, step.vector(step.twin.gradients.delivered), _tolerance(step))
     if given is None or due is None or len(local) < 2:
-        return None
+        return
     if (due <= _NEGLIGIBLE_WEIGHT**2 * abs(due).max()).any():
-        return Doubt(f"at step {step.number} the twin did not use all the ranks' samples.", Stage.LOCAL)
+        yield Doubt(f"at step {step.number} the twin did not use all the ranks' samples.", Stage.LOCAL)
+        return
     if len({update.gradients.clip for update in step.ranks}) > 1 and not step.ranks[0].shards:
-        return _clipping(step, _CLIP_AFTER_EXCHANGE)
+        yield _clipping(step, remedies.CLIP_AFTER_EXCHANGE)
+        return
     ratios = given / abs(given).sum() / (due / due.sum())
     is_accumulated = len(passes) > len(step.ranks)
     if abs(ratios).min() < _NEGLIGIBLE_WEIGHT**2:
         rank = passes[abs(ratios).argmin()][0]
         who = f"a micro-batch of rank {rank}" if is_accumulated else f"rank {rank}"
-        seen = f"{_differs(step)}: {who} has no part in it."
+        seen = f"{differs(step)}: {who} has no part in it."
         remedy = "Every backward pass of every rank must reach the exchange."
-        return _violation(step, Cause.MISSING_RANK, seen, remedy, rank=rank)
+        yield wrong_gradient(step, Cause.MISSING_RANK, seen, remedy, rank=rank)
+        return
+
+    clipping = _clipping_ratio(step) or 1
+    scale = float(given.sum() / due.sum()) / clipping
+    is_scaled = is_by_ranks(scale, len(step.ranks))
+    if is_scaled:
+        yield _scaled(step, scale, is_clipped=not is_near(clipping, 1), is_rough=True)
     worst = abs(ratios - 1).argmax()
     rank = passes[worst][0]
     whose = f"a micro-batch of rank {rank}" if is_accumulated else f"rank {rank}'s share"
-    seen = f"{_differs(step)}: {whose} weighs {ratios[worst]:.3f} times what it should."
-    by_hand = "Sum the loss, divide by the all-reduced count, and multiply by the number of ranks."
-    how = _for_framework(_WEIGHTING_REMEDIES, step.ranks[0].frameworks, by_hand)
-    remedy = f"Each rank takes the mean over its own targets, and their numbers differ. {how}"
-    return _violation(step, Cause.UNEQUAL_WEIGHTING, seen, remedy, rank=rank, weight=float(ratios[worst]))
+    difference = differs(step, scale if is_scaled else 1)
+    seen = f"{difference}: {whose} weighs {ratios[worst]:.3f} times what it should."
+    # Counts of their own would show in what one process makes of the passes, and not in the exchange.
+    if np.ptp(given / given.mean()) > np.ptp(due / due.mean()):
+        remedy = "It is the exchange that weighs them so. The ranks' gradients must count alike in it."
+    else:
+        remedy = remedies.for_weighting(_conduct(step))
+    yield wrong_gradient(step, Cause.UNEQUAL_WEIGHTING, seen, remedy, rank=rank, weight=float(ratios[worst]))
 
 
 def _clipping(step: TwinStep, remedy: str) -> Violation:
     factors = listed(f"{update.gradients.clip or 1:.3g}" for update in step.ranks)
     seen = (
-        f"{_differs(step)}: clipping scaled it by {factors} on the ranks, and by "
+        f"{differs(step)}: clipping scaled it by {factors} on the ranks, and by "
         f"{step.twin.gradients.clip or 1:.3g} in one process."
     )
-    return _violation(step, Cause.LOCAL_GRADIENT, seen, remedy)
+    return wrong_gradient(step, Cause.LOCAL_GRADIENT, seen, remedy)
 
 
-def _scaled(step: TwinStep, factor: float, is_clipped: bool = False) -> Observation:
+def _scaled(step: TwinStep, factor: float, is_clipped: bool = False, is_rough: bool = False) -> Observation:
     """Judge a factor on the whole gradient, which the learning rate or the twin's batch size may excuse."""
     first, twin = step.ranks[0], step.twin
     when = ", before clipping" if is_clipped else ""
-    seen = f"every gradient is {_factor(factor)} times one process's{when}."
+    seen = f"every gradient is {'about ' if is_rough else ''}{_factor(factor)} times one process's{when}."
     rates = zip(first.evidence.rates, (group.get("lr", 0) for group in twin.hyperparameters), strict=False)
     is_made_up_for = all(own and is_near(factor * its, own) for its, own in rates)
     if is_made_up_for and first.is_plain_sgd and not is_clipped:
         return Note(f"{seen} The learning rate makes up for it.", Cause.GRADIENT_SCALE)
 
     is_divided = is_near(factor * len(step.ranks), 1)
-    if is_divided:
-        remedy = (
-            "The ranks' gradients are averaged where they should add up: the loss is a sum, is divided by "
-            "the ranks or by the whole batch's count, or comes after a plain all_gather. Multiply the loss "
-            f"by {_for_framework(_NAMES_OF_THE_WORLD_SIZE, first.frameworks, 'the number of ranks')}."
-        )
-    elif is_near(factor, len(step.ranks)):
-        remedy = "The ranks' gradients are summed, not averaged. Divide by the number of ranks, once."
-    else:
-        remedy = "Look for a factor in the loss or the gradients that depends on the number of ranks."
-    violation = _violation(step, Cause.GRADIENT_SCALE, seen, remedy, factor=factor)
+    remedy = remedies.for_scale(_conduct(step), factor, _scale_by_exchange(step))
+    violation = wrong_gradient(step, Cause.GRADIENT_SCALE, seen, remedy, factor=factor)
 
     batch_sizes = {first.rows, *(len(batch.indices or ()) for batch in first.batches)} - {0}
     divisors = (first.gradients.divisors & twin.gradients.divisors) - {0, 1}
@@ -250,7 +199,33 @@ def _scaled(step: TwinStep, factor: float, is_clipped: bool = False) -> Observat
     return violation
 
 
-def _passes(step: TwinStep) -> list[tuple[int, Vector]]:
+def _scale_by_exchange(step: TwinStep) -> float | None:
+    """Return the factor by which the ranks' gradient is more than their mean, or None if that is unknown.
+
+    It is relative to what the twin makes of its own passes, so that a scaler's factor cancels.
+    """
+    local = [gradient for _, gradient in local_passes(step)]
+    own = [step.vector(of_pass) for of_pass in step.twin.gradients.local]
+    clipping = _clipping_ratio(step)
+    if not (local and own and clipping):
+        return None
+    mean = np.sum(local, axis=0) / len(step.ranks)
+    of_twin = best_factor(np.sum(own, axis=0), step.vector(step.twin.gradients.delivered))
+    return best_factor(mean, step.vector(step.delivered)) / of_twin / clipping if of_twin else None
+
+
+def _clipping_ratio(step: TwinStep) -> float | None:
+    """Return by how much more torch's clipping has left of the ranks' gradient, if they all clipped alike."""
+    clips = {update.gradients.clip or 1 for update in step.ranks}
+    is_alike = is_near(min(clips), max(clips))
+    return max(clips) / (step.twin.gradients.clip or 1) if is_alike else None
+
+
+def _conduct(step: TwinStep) -> Conduct:
+    return Conduct(step.ranks, step.twin)
+
+
+def local_passes(step: TwinStep) -> list[tuple[int, Vector]]:
     """Return the rank and the gradient of each backward pass whose gradient is not zero."""
     passes = ((rank, of_pass) for rank, update in enumerate(step.ranks) for of_pass in update.gradients.local)
     return [(rank, step.vector(of_pass)) for rank, of_pass in passes if any(map(np.any, of_pass.values()))]
@@ -261,25 +236,28 @@ def _tolerance(step: TwinStep) -> float:
     return min(step.bound * (1 + step.error / (step.norm or step.error)), _MOST_LEFT * step.error)
 
 
-def _violation(
+def wrong_gradient(
     step: TwinStep, cause: Cause, seen: str, remedy: str, rank: int = 0, tensor: str = "", **figures: float
 ) -> Violation:
+    """Return a violation in the step's gradient, with its error and its bound among the figures."""
     whole = step.comparison()
     figures |= {"error": whole.error, "bound": whole.bound}
     blamed = tensor or next(iter(step.beyond_bounds), None)
     return Violation(Stage.LOCAL, cause, step.number, rank, blamed, seen, remedy, figures)
 
 
-def _for_framework(choices: Mapping[str, str], frameworks: Collection[str], otherwise: str) -> str:
-    return next((text for framework, text in choices.items() if framework in frameworks), otherwise)
+def differs(step: TwinStep, scale: float = 1) -> str:
+    """Say how large the error is and where, or else how much of it a wrong `scale` does not explain."""
+    if scale == 1:
+        share = as_share(step.comparison().error)
+        return f"the gradient differs from one process's by {share}, most in {step.beyond_bounds[0]}"
+    own, theirs = step.vector(step.twin.gradients.delivered), step.vector(step.delivered)
+    share = as_share(norm(theirs - best_factor(own, theirs) * own) / norm(theirs))
+    return f"the gradient differs from one process's by {share} apart from its scale"
 
 
-def _differs(step: TwinStep) -> str:
-    share = _share(step.comparison().error)
-    return f"the gradient differs from one process's by {share}, most in {step.beyond_bounds[0]}"
-
-
-def _share(relative: float) -> str:
+def as_share(relative: float) -> str:
+    """Format a relative difference, as a percentage unless it is huge."""
     return f"{100 * relative:.3g}%" if relative < 10 else f"{relative:.3g} times its size"
 
 

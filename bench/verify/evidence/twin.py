@@ -17,6 +17,7 @@ from bench.probe.arrangement import Arrangement
 from bench.probe.parallelized import ExchangeStrategy
 from bench.records import Comparison
 from bench.verify.evidence import Hashes, ScriptEvidence
+from bench.verify.evidence.habits import Habits
 from bench.verify.sketch import Vector, norm
 
 # A sketch for each tensor, by its name.
@@ -111,6 +112,7 @@ class Update:
     tied: dict[str, str] = field(default_factory=dict)  # a parameter's further names, each with its first
     # By tensor, a hash of each entry of the optimizer's state before its first step. Later it is empty.
     optimizer_state: dict[str, Hashes] = field(default_factory=dict)
+    habits: Habits = field(default_factory=Habits)
 
 
 class Rehearsal(NamedTuple):

@@ -13,7 +13,8 @@ from bench.verify.ledger import Doubt, Stage, Streak, Violation, wrong_update
 SHARE_THE_DATA = "Give each rank its own share of the data, as DistributedSampler does."
 
 # What `distinct_inputs` finds stands only after three steps.
-duplicates_streak = partial(Streak, 3, "They may be constants, or pad an epoch's end.")
+MAY_BE_CONSTANTS = "They may be constants, or pad an epoch's end."
+duplicates_streak = partial(Streak, 3, MAY_BE_CONSTANTS)
 
 
 def unlike(hashes: Sequence[Hashes | None], *right: Hashes) -> Iterator[tuple[int, str]]:

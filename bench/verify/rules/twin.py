@@ -1,7 +1,7 @@
 """The rules that hold a checked script's state against its twin's.
 
 Given the ranks' gradient and rates, the twin must make their update and end with their buffers. Differences
-that people mean, or that their framework makes, get a note with their size.
+that people mean get a note with their size.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,8 @@ import numpy as np
 
 from bench.records import Cause
 from bench.verify.causes import fitting
-from bench.verify.causes.twin import not_reduced
+from bench.verify.causes.conduct import Conduct
+from bench.verify.causes.remedies import NO_SINGLE_CAUSE
 from bench.verify.evidence.twin import FLOAT32_ROUNDOFF, TIMES_THE_CONTROL, RankUpdate, TwinStep, least_bound
 from bench.verify.ledger import Note, Observation, Stage, Violation, wrong_update
 from bench.verify.sketch import Vector, norm
@@ -18,19 +19,6 @@ from bench.verify.sketch import Vector, norm
 # Two updates may differ by a share of their size, and by some roundings of the weights.
 _SHARE_OF_THE_UPDATE = 0.02
 _ROUNDINGS_OF_THE_WEIGHTS = 32
-_PREPARED = "A prepared scheduler advances once for each process: multiply its steps by num_processes."
-
-
-def equal_gradients(ranks: Sequence[RankUpdate]) -> Violation | None:
-    """Ranks that hold the same elements must get the same gradient for them."""
-    first_holders: dict[tuple[str, object], int] = {}
-    names = dict.fromkeys(name for update in ranks for name in update.evidence.gradients)
-    for rank, update in enumerate(ranks):
-        for name in names:
-            first = first_holders.setdefault((name, update.shards.get(name)), rank)
-            if update.evidence.gradients.get(name) != ranks[first].evidence.gradients.get(name):
-                return not_reduced(ranks, first, rank, name)
-    return None
 
 
 def can_compare_updates(step: TwinStep) -> bool:
@@ -53,12 +41,29 @@ def same_update(step: TwinStep) -> Violation | None:
                 f"from the same gradient and rate, the update of {name} differs from one process's by "
                 f"{share:.1%}."
             )
-            remedy = (
-                "Look for an optimizer that needs whole tensors and is given shards, and for state that "
-                "depends on the number of ranks."
-            )
+            remedy = _why_other_update(step, name, theirs[name] - before[name], after[name] - before[name])
             return wrong_update(step.number, 0, name, seen, remedy, {"error": share})
     return None
+
+
+def _why_other_update(step: TwinStep, name: str, theirs: Vector, own: Vector) -> str:
+    """Return what the evidence says of a change `theirs` to a tensor, where the twin made `own`."""
+    state = step.twin.optimizer_state.get(name)
+    states = [update.optimizer_state[name] for update in step.ranks if name in update.optimizer_state]
+    is_sharded = name in step.ranks[0].shards
+    if state is not None and states:
+        has_other_entries = all(of_rank.keys() != state.keys() for of_rank in states)
+        if has_other_entries or (not is_sharded and state not in states):
+            return (
+                "The ranks' optimizer began with another state than one process's. Look at how a checkpoint "
+                "is loaded into it."
+            )
+    factor = fitting.best_factor(own, theirs)
+    if fitting.explains(factor * own, theirs, _SHARE_OF_THE_UPDATE * norm(own)):
+        return f"It is {factor:.3g} times as large. Look for a factor that depends on the number of ranks."
+    if is_sharded:
+        return "The optimizer gets a shard of it, which will not do for a rule that needs a whole tensor."
+    return f"{NO_SINGLE_CAUSE}: look for settings or state that depend on the number of ranks."
 
 
 def _tolerance(change: float, weights: Vector) -> float:
@@ -118,12 +123,26 @@ def same_buffers(step: TwinStep) -> Violation | None:
             noise = norm(other - own) if other.shape == own.shape else 0
             if error > max(least_bound(update.roundoff) * size, TIMES_THE_CONTROL * noise):
                 seen = f"rank {rank}'s buffer {name} differs from one process's by {100 * error / size:.3g}%."
-                remedy = "It is updated from the rank's own batch. All-reduce or gather what goes into it."
+                remedy = _to_update_alike(step, name)
                 figures = {"error": error / size}
                 return Violation(
                     Stage.BUFFERS, Cause.BUFFERS_DIFFER, step.number, rank, name, seen, remedy, figures
                 )
     return None
+
+
+def _to_update_alike(step: TwinStep, name: str) -> str:
+    """Return the remedy for a buffer, by whether the ranks at least agree with each other on it."""
+    first, *others = (update.buffers.get(name) for update in step.ranks)
+    if first is not None and all(other is not None and np.array_equal(first, other) for other in others):
+        return (
+            "The ranks agree on it, so they do share something, but not the whole batch's value: perhaps one "
+            "rank's, or a sum for a mean."
+        )
+    shared = Conduct(step.ranks).in_forward
+    if shared:
+        return f"The script does call {shared}, but some of what goes into it is still the rank's own."
+    return "It is updated from the rank's own batch. All-reduce or gather what goes into it."
 
 
 def dropout_notes(ranks: Sequence[RankUpdate], shares_masks: bool) -> Iterator[Note]:
@@ -145,25 +164,3 @@ def batch_norm_note(change: float, module: str) -> Note:
         f"of the whole batch would change the output of {module} by {change:.1%}. SyncBatchNorm uses them."
     )
     return Note(text, "batch norm")
-
-
-def other_hyperparameters(step: TwinStep) -> Iterator[tuple[float, Note]]:
-    """Yield the size of each difference between the ranks' hyperparameters and the twin's, with a note."""
-    first = step.ranks[0]
-    for of_ranks, of_twin in zip(first.hyperparameters, step.twin.hyperparameters, strict=False):
-        for name, theirs in of_ranks.items():
-            own = of_twin.get(name)
-            if isinstance(theirs, float) and isinstance(own, float) and abs(theirs - own) > 1e-6 * abs(own):
-                subject = "The learning rate" if name == "lr" else f"The optimizer's {name}"
-                ratio = f", {theirs / own:.3g} times as much," if own else ""
-                text = (
-                    f"{subject} is not one process's: at step {step.number} the ranks have "
-                    f"{theirs:.4g}{ratio} and it has {own:.4g}."
-                )
-                if (
-                    name == "lr"
-                    and "accelerate" in first.frameworks
-                    and "transformers" not in first.frameworks
-                ):
-                    text += f" {_PREPARED}"
-                yield abs(theirs - own), Note(text, f"the hyperparameter {name}")

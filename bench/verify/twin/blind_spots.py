@@ -11,6 +11,14 @@ from bench.verify.sketch import norm
 
 # A wrong scale shows on the first step of each optimizer.
 _STEPS_UNCLIPPED = 4
+_WITHOUT_SHORT_TYPES = (
+    "Raising the types is Lockstep's doing, so that is no fault of the script. Check it with its own switch "
+    "for float32, or without what needs a short type. logs/float32/ has that launch's output."
+)
+_WITHOUT_CLIPPING = (
+    "Scaling the loss down is Lockstep's doing, so that is no fault of the script. Check it with its "
+    "clipping off. logs/unclipped/ has that launch's output."
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class BlindSpot:
 
     hides: str  # a sentence that says what the first launch could not see
     launch: str  # how the further launch differs, as in "with float32"
+    way_out: str  # if the script cannot be checked so
     unclipped: bool = False  # as in `LaunchStrategy`
     most_steps: float = math.inf
 
@@ -48,11 +57,11 @@ class BlindSpots:
         """Return the blind spot to look behind. Short types come first, since they also blur clipping."""
         if self.has_short_types:
             hides = f"Rounding to 16 bits hides any error below {least_bound(self._roundoff):.1%}."
-            return BlindSpot(hides, "in float32")
+            return BlindSpot(hides, "in float32", _WITHOUT_SHORT_TYPES)
         if any(map(self._is_always_clipped, self._factors.values())):
             hides = "The script rescales every gradient, as clipping does, which hides a wrong scale."
             launch = "with gradients too small to be clipped"
-            return BlindSpot(hides, launch, unclipped=True, most_steps=_STEPS_UNCLIPPED)
+            return BlindSpot(hides, launch, _WITHOUT_CLIPPING, unclipped=True, most_steps=_STEPS_UNCLIPPED)
         return None
 
     def _is_always_clipped(self, factors: list[float]) -> bool:

@@ -77,7 +77,7 @@ def install(settings: dict[str, Any]) -> None:
     store = listener.mailbox.folder / f"store.{spec.side}"
     process_group.install(store, spec.side != Side.RANKS, listener.joining)
     FrameworkAdapters(
-        spec.ranks, spec.gpus > 0, on_cpu, refuse, lambda: listener.step >= spec.steps
+        spec.ranks, spec.gpus > 0, on_cpu, refuse, lambda: listener.step >= listener.spec.steps
     ).install()
     # As with TF32 on a GPU, a lower setting lets some CPUs round float32's products to fewer bits.
     change_arguments(torch, "set_float32_matmul_precision", precision=lambda _: "highest")

@@ -14,6 +14,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,9 @@ from bench.verify.evidence.twin import Sketches, Update
 from bench.verify.sketch import real, sketch
 from bench.verify.twin import optimizers
 from bench.verify.twin.data_side import DataSide
+from bench.verify.twin.findings import LAST_STEP
 from bench.verify.twin.guard import Guard
+from bench.verify.twin.habits import HabitListener
 from bench.verify.twin.protocol import ListenerSpec
 from bench.verify.twin.weights import Shards, StepWeights, Use
 
@@ -85,6 +88,8 @@ class UpdateListener(Guard, Listener, ABC):
 
         listening(self.models, self.as_ours())
         listening(hooks, self.as_ours())
+        self._habits = HabitListener(self.guarded, self.models, measures_layers=spec.strategy.with_control)
+        listening(self._habits)
         around(*SCALE_GRADIENTS)(self._clip)
         around(nn.utils, "clip_grads_with_norm_")(self._clip)
         frameworks.patch_once_imported(*frameworks.DEEPSPEED_STEP, self._deepspeed_step)
@@ -358,6 +363,8 @@ class UpdateListener(Guard, Listener, ABC):
         self._weights.end_step()
         self._passes.append([])
         self.step += 1
+        if self.mailbox.has(LAST_STEP):  # the launcher has nothing to learn from later ones
+            self.spec = replace(self.spec, steps=self.mailbox.read(LAST_STEP))
         if self.step == self.spec.steps:
             self.after_last_step()
 
@@ -367,6 +374,7 @@ class UpdateListener(Guard, Listener, ABC):
         taken = ({n: of_pass.pop(n) for n in update.optimized if n in of_pass} for of_pass in passes)
         update.gradients.local = list(filter(None, taken))
         update.notes |= self.notes
+        update.habits = self._habits.take()
         self.on_step_end()
 
     def _begin_step(self) -> None:

@@ -101,29 +101,6 @@ FUSED = """
         optimizer.zero_grad()
 """
 
-ASKS_FOR = {
-    "accelerate": """
-        import torch
-        from accelerate import Accelerator, FullyShardedDataParallelPlugin
-        Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=1))
-    """,
-    "trainer": """
-        import torch, tiny_lm, transformers
-        arguments = transformers.TrainingArguments("out", fsdp="full_shard")
-        transformers.Trainer(tiny_lm.model(), arguments, train_dataset=tiny_lm.rows()).train()
-    """,
-    "trainer with ZeRO": """
-        import torch, tiny_lm, transformers
-        zero = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
-        arguments = transformers.TrainingArguments("out", deepspeed=zero)
-        transformers.Trainer(tiny_lm.model(), arguments, train_dataset=tiny_lm.rows()).train()
-    """,
-    "lightning": """
-        import torch, lightning
-        lightning.Trainer(accelerator="gpu", strategy="fsdp")
-    """,
-}
-
 
 def training(arguments="", steps=3):
     return f"steps={steps} -- train.py {arguments}"
@@ -170,13 +147,6 @@ def test_a_fused_optimizers_update_is_still_checked_after_the_scaler_skips_a_ste
     expected = (3, "optimizer_update") if "--bug" in arguments else (0, None)
     assert (status, record.finding and record.finding.cause) == expected, printed
     assert UPDATES in record.script.checked
-
-
-@pytest.mark.parametrize("framework", first_of(ASKS_FOR))
-def test_a_script_that_would_not_get_its_strategy_is_unchecked(check, framework):
-    status, record, printed = check(training(), ASKS_FOR[framework])
-    assert (status, record.verdict) == (5, "unchecked"), printed
-    assert f"it asks for {'DeepSpeed' if 'ZeRO' in framework else 'FSDP'}" in printed
 
 
 @pytest.mark.exhaustive

@@ -6,7 +6,7 @@ from made_up_evidence import judged, mix, random_gradient, step
 
 from bench.verify.evidence.twin import Batch, Gradients, TwinUpdate
 from bench.verify.twin.checklist import UPDATES
-from bench.verify.twin.verifier import NeedsControl
+from bench.verify.twin.step_judge import NeedsControl
 
 
 def plus_noise(size, seed=99):
@@ -64,7 +64,7 @@ def test_what_no_weights_explain_needs_a_control_and_three_steps():
     with pytest.raises(NeedsControl):
         judged(coupled)
     found = judged(coupled, disturbed(1e-6)).finding()
-    assert (found.cause, found.step) == ("coupled_samples", 0)
+    assert (found.cause, found.step) == ("unexplained", 0)
     assert judged(coupled, disturbed(0.05)).verdict() == "equivalent"
     assert judged([coupled[0], step(1), step(2)], disturbed(1e-6)).verdict() == "unchecked"
 
