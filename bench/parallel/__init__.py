@@ -10,6 +10,7 @@ A user's script calls `parallelize`, in wrapper/.
   lets it go on into the next step.
 - transport/ moves tensors between ranks, and sparse.py sparse ones. exact.py takes the rounding out of a sum.
 - job.py and roll_call.py join a script's ranks. building/ builds a library; services.py says what it runs.
+- own_scripts.py serves a script that is written for Horovod or BytePS itself, with the help of staging.py.
 - registry.py says what each backend can do, and is the only module that reads a run's `Config`.
 - gradients.py has small jobs on a model's gradients.
 - cuts.py, limits.py and rank_order.py are arithmetic that needs no torch, for `predict` and `report` too.

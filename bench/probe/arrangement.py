@@ -10,13 +10,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from bench.probe.libraries import LIBRARIES, joined
 from bench.probe.models import Model, has_ddp
 from bench.probe.parallelized import is_parallelized
 from bench.probe.private import fsdp
 
 OWN_EXCHANGE = "the script's own exchange"
-# By the package of a class, for the libraries that exchange in a wrapper of their own.
-_LIBRARIES = {"byteps": "BytePS", "horovod": "Horovod"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def arrangement_of(models: Iterable[Model], optimizers: Iterable[Any]) -> Arrang
     strategies = {*libraries, *filter(None, map(_strategy_of, modules))}
     if any(type(optimizer).__name__ == "ZeroRedundancyOptimizer" for optimizer in optimizers):
         strategies.add("ZeroRedundancyOptimizer")
-    transports = {library.lower() for library in libraries} or set(map(_transport_of, devices))
+    transports = {library.transport for library in joined} or set(map(_transport_of, devices))
     return Arrangement(_joined(devices), _joined(transports), _joined(strategies) or OWN_EXCHANGE)
 
 
@@ -59,8 +58,8 @@ def _libraries_of(user: object) -> Iterator[str]:
     for name in ("step", "forward"):
         method = getattr(type(user), name, None)
         package = str(getattr(method, "__module__", "")).partition(".")[0]
-        if package in _LIBRARIES:
-            yield _LIBRARIES[package]
+        if package in LIBRARIES:
+            yield LIBRARIES[package].name
 
 
 def _transport_of(device: str) -> str:

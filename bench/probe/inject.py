@@ -10,11 +10,14 @@ train, so this imports little until torch has been imported.
 import json
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 from bench import simulator
-from bench.probe.lines import launchers
+from bench.probe import libraries
+from bench.probe.lines import launchers, messages
 from bench.probe.lines.interception import Interceptor, watch_rank
 from bench.probe.lines.messages import LineSpec
 from bench.probe.sandbox import in_script
@@ -24,6 +27,7 @@ from bench.system.patching import once_imported
 # line that also has the `line`, a `LineSpec`. Otherwise it has the `listener` as "module:function", and that
 # function gets the whole object.
 SPEC_VARIABLE = "LOCKSTEP_PROBE"
+_PROVIDER = "bench.parallel.own_scripts:provide"
 
 
 def on_start() -> None:
@@ -37,19 +41,27 @@ def on_start() -> None:
         interceptor = Interceptor(LineSpec.from_json(settings["line"]))
         interceptor.install()
         launchers.LauncherAdapters(interceptor).install()
+        libraries.on_required_import(interceptor.report_one_process, launcher="")
         return
-    once_imported("torch", lambda _: _start_listener(settings))
+    once_imported("torch", lambda _: _resolved(settings["listener"])(settings))
+    libraries.on_required_import(partial(_provide, settings), settings["launcher"])
     launchers.report_any(settings["mailbox"])
     if not settings["spawns"]:
         watch_rank(settings["mailbox"])
 
 
-def _start_listener(settings: dict[str, Any]) -> None:
+def _provide(settings: dict[str, Any], package: str) -> None:
+    """Give the script Horovod or BytePS, or have it built. The sandbox could neither fetch nor keep it."""
+    if not _resolved(_PROVIDER)(package, settings["builds"].get(package)):
+        messages.post_and_halt(settings["mailbox"], messages.NEEDS_BUILD, package)
+
+
+def _resolved(name: str) -> Callable[..., Any]:
     # The script's folder comes first on the path, and may have a module with the name of one that we need.
     path = sys.path[:]
     del sys.path[0]
     try:
-        install = resolve_name(settings["listener"])
+        function: Callable[..., Any] = resolve_name(name)
     finally:
         sys.path[:] = path
-    install(settings)
+    return function

@@ -20,9 +20,9 @@ from bench.launch.check import blame
 from bench.launch.check.judging import Referee
 from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.devices import choose_devices
-from bench.launch.script.launch import Relaunch, Role, Script, try_sandbox
+from bench.launch.script.launch import NeedsBuild, Relaunch, Role, Script, try_sandbox
 from bench.launch.script.starting import launched
-from bench.parallel.byteps.builder import ensure_built
+from bench.parallel.own_scripts import build_of
 from bench.records import Record, Status, Verdict
 from bench.records.privacy import anonymize, hide_arguments
 from bench.system import environment
@@ -134,7 +134,11 @@ class _Check:
                 self._strategy = replace(self._strategy, **need.changes)
                 self.verifier = TwinVerifier(self._config.expected_causes)
                 if "byteps_archive" in need.changes:
-                    _build_byteps(self._strategy.byteps_archive)
+                    _build("byteps", self._strategy.byteps_archive)
+            except NeedsBuild as need:
+                print_stderr(f"The script imports {need.package}. That is built, and it is started again.")
+                self._script.route.builds[need.package] = str(_build(need.package))
+                self.verifier = TwinVerifier(self._config.expected_causes)
 
     def placed(self, record: Record) -> Record:
         """Return the record with the ranks and the devices of the latest launch."""
@@ -177,9 +181,9 @@ class _Check:
         return [role(Side.RANKS), *(role(twin, arguments) for twin in twins)]
 
 
-def _build_byteps(archive: str | None) -> None:
-    """Build it into the real cache. If that cannot be done, the script would fail of it too."""
+def _build(package: str, archive: str | None = None) -> Path:
+    """Build a library into the real cache. If that cannot be done, the script would fail of it too."""
     try:
-        ensure_built(archive)
+        return build_of(package).ensure(archive)
     except BadInput as error:
         raise RunFailure(str(error)) from error

@@ -39,6 +39,9 @@ class Route:
     calls_launcher: bool = False  # it was given bare, but has to be run as a line
     spawns: bool = False  # what was started as a rank starts all the ranks itself
     programs: dict[str, Program] = field(default_factory=dict)  # by role
+    builds: dict[str, str] = field(
+        default_factory=dict
+    )  # the folders of the libraries that were built for it
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,13 @@ class Relaunch(Exception):
     def __init__(self, reason: str = "", /, **changes: Any) -> None:
         self.reason = reason
         self.changes = changes
+
+
+class NeedsBuild(Exception):
+    """The script imports a library that Lockstep builds. Add it to the route's `builds`, and launch again."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
 
 
 def try_sandbox(scratch: Path, allows_network: bool, in_place: bool) -> Preparations | None:

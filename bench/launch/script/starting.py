@@ -173,6 +173,8 @@ class _Starter:
             "gpus": gpus,
             "gpus_seen": gpus_seen,
             "spawns": not starts[0].is_rank,
+            "launcher": starts[0].demand.launcher,
+            "builds": script.route.builds,
             "timeout": script.timeout,
         }
         ours = variables.imposed(script, role, gpus, own.private)

@@ -18,10 +18,10 @@ from pathlib import Path
 from bench import simulator
 from bench.errors import BadInput, RunFailure
 from bench.launch.processes import ProcessStatus
-from bench.launch.script.launch import Launch, Relaunch
+from bench.launch.script.launch import Launch, NeedsBuild, Relaunch
 from bench.launch.script.whereabouts import Whereabouts
 from bench.launch.supervision import ProcessFailure, blame_exit, is_victim
-from bench.probe.lines.messages import LAUNCHES, RANKS, REFUSED, SPAWNS
+from bench.probe.lines.messages import LAUNCHES, NEEDS_BUILD, RANKS, REFUSED, SPAWNS
 from bench.probe.mailbox import GAVE_UP, RELAUNCH
 from bench.probe.sandbox.in_script import ATTEMPTS, REACH, WRITE
 from bench.probe.sandbox.preparations import mount_points
@@ -111,7 +111,7 @@ class Supervisor:
         self.attend()
 
     def attend(self) -> None:
-        """Feed the script's input, and raise `Relaunch` or `BadInput` if one of its processes asks to."""
+        """Feed the script's input, and raise `Relaunch`, `NeedsBuild` or `BadInput` if it asks to."""
         script, mailbox = self._launch.script, self._launch.mailbox
         script.standard_input.feed()
         if mailbox.has(REFUSED):
@@ -123,6 +123,8 @@ class Supervisor:
         if mailbox.has(LAUNCHES):
             script.route.calls_launcher, script.route.spawns = True, False
             raise Relaunch("The script calls a launcher, so it is started again, once.")
+        if mailbox.has(NEEDS_BUILD):
+            raise NeedsBuild(mailbox.read(NEEDS_BUILD))
         if mailbox.has(SPAWNS):
             script.route.spawns = True
             raise Relaunch("The script starts its own ranks, so it is started again, once.")

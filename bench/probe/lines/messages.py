@@ -14,6 +14,7 @@ WORKER = "worker"  # with a role and a rank, as in `worker.rank.0`: a `WorkerSta
 PROGRAM = "program"  # with a role: a `Program`
 REFUSED = "refused"  # plain text, on why the line cannot be followed. sitecustomize.py may write it too
 SPAWNS, LAUNCHES = "spawns", "launches"  # a rank starts ranks of its own: by itself, or through a launcher
+NEEDS_BUILD = "needs_build"  # the package, Horovod's or BytePS's, that a rank imports and the cache lacks
 FOLLOWED = "followed"  # an empty file, which each Python process of a line keeps open
 # Set once a process has been given its role's arguments, which it then has to pass on.
 HAS_ARGUMENTS = "LOCKSTEP_HAS_ARGUMENTS"

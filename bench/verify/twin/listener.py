@@ -11,6 +11,7 @@ from bench.probe.endings import Endings
 from bench.probe.frames import caller, is_script
 from bench.probe.frameworks import FrameworkAdapters, patch_once_imported
 from bench.probe.hooks import BackwardPass, Hook, Listener, listening
+from bench.probe.libraries import LibraryAdapters
 from bench.probe.parallelized import BYTEPS_BUILDER
 from bench.probe.stand_ins import ON_CPU, STAND_IN, process_group
 from bench.probe.stand_ins.cuda import StandIn
@@ -49,6 +50,9 @@ def install(settings: dict[str, Any]) -> None:
     for stand_in in stand_ins:
         stand_in.install()
 
+    def note(text: str) -> None:
+        listener.notes[text] = text
+
     def on_cpu() -> None:
         listener.notes[f"{STAND_IN} device"] = ON_CPU
 
@@ -76,6 +80,7 @@ def install(settings: dict[str, Any]) -> None:
 
     store = listener.mailbox.folder / f"store.{spec.side}"
     process_group.install(store, spec.side != Side.RANKS, listener.joining)
+    LibraryAdapters(listener.joining, listener.positions.inside, listener.paused, note).install()
     FrameworkAdapters(
         spec.ranks, spec.gpus > 0, on_cpu, refuse, lambda: listener.step >= listener.spec.steps
     ).install()

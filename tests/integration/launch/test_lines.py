@@ -235,9 +235,10 @@ def test_a_program_may_write_a_script_and_call_torchrun_on_it(follow, line, laun
 @pytest.mark.exhaustive
 def test_lightning_is_started_on_the_ranks_that_it_asks_for(follow):
     source = """
-        import os, lightning
+        import os
         os.mkdir("once" + os.environ.get("RANK", "0"))
         if "RANK" not in os.environ:
+            import lightning
             lightning.Fabric(accelerator="gpu", devices=[4, 5, 6])
         import report
     """
