@@ -53,6 +53,9 @@ def provide(package: str, folder: str | None) -> bool:
     if package == "horovod":
         once_imported("horovod.runner", lambda runner: around(runner, "run")(_run_here))
         once_imported("horovod.torch.mpi_ops", _serve_horovod)
+        once_imported(
+            "horovod.torch", lambda horovod: setattr(horovod, "__getattr__", _left_out_of_the_build)
+        )
     else:
         once_imported("byteps.torch.ops", lambda operations: _serve_byteps(operations, build))
         once_imported("byteps.torch", lambda bps: around(bps, "broadcast_optimizer_state")(_with_numbers))
@@ -86,6 +89,14 @@ def _serve_horovod(operations: Any) -> None:
         while not _is_listening(address):  # Horovod itself would give up within two seconds
             time.sleep(_POLL_SECONDS)
         return original(*arguments, **named)
+
+
+def _left_out_of_the_build(name: str) -> Any:
+    """Return what our patches keep `horovod.torch` from importing, once a script asks for it."""
+    if name == "SyncBatchNorm":
+        return import_module("horovod.torch.sync_batch_norm").SyncBatchNorm
+    reason = ", since Lockstep's build has no elastic training" if name == "elastic" else ""
+    raise AttributeError(f"module 'horovod.torch' has no attribute '{name}'{reason}")
 
 
 def _is_listening(address: tuple[str, int]) -> bool:

@@ -79,9 +79,9 @@ class Supervisor:
         for text in launch.notes:
             note(text)
         outer_pid = launch.sandbox.outer_pid if launch.sandbox else lambda pid: pid
-        self.whereabouts = Whereabouts(
-            launch.mailbox, outer_pid, has_nccl=len(launch.script.devices.gpus) > 1
-        )
+        devices = launch.script.devices
+        has_real_nccl = len(devices.gpus) > 1 and devices.kind == "cuda"  # the simulated one does not spin
+        self.whereabouts = Whereabouts(launch.mailbox, outer_pid, has_real_nccl)
         # The statuses by name, as of the last `refresh`. Ranks that the script spawns count as one process.
         self.statuses: dict[str, ProcessStatus] = {}
 

@@ -45,6 +45,8 @@ def install(settings: dict[str, Any]) -> None:
     if spec.strategy.in_float32:
         stand_ins.append(Float32())
     listener.modes = [*stand_ins, Operations(listener)]
+    # A step that is made while the listener is paused only sets an optimizer up.
+    around(listener, "follows")(lambda follows, optimizer: listener.is_on and follows(optimizer))
     listening(listener)
     listening(_SimulatorNotes(listener.notes))
     for stand_in in stand_ins:
