@@ -120,12 +120,7 @@ def test_the_remedies_for_a_trainers_own_loss_lead_to_one_that_is_equivalent(che
 
 @pytest.mark.exhaustive
 def test_synchronised_batch_norm_is_that_of_the_whole_batch(check):
-    first = (
-        "model = torch.nn.Sequential(torch.nn.SyncBatchNorm(6), toy.model()); "
-        "model = torch.nn.parallel.DistributedDataParallel(model); "
-        "optimizer = torch.optim.SGD(model.parameters(), lr=0.05)"
-    )
-    status, record, _ = check("steps=4 -- train.py", loop(first=first))
+    status, record, _ = check("steps=4 -- resnet18.py --sync")
     assert (status, record.verdict, len(record.script.steps)) == (0, "equivalent", 4)
     assert not any(note.startswith("Batch norm") for note in record.notes)
 
@@ -136,7 +131,8 @@ def test_an_expected_cause_that_splits_the_replicas_is_not_followed_by_another(c
     assert (status, record.finding, len(record.script.steps)) == (5, None, 10)
 
 
-def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work):
+@pytest.mark.parametrize(("device", "transport", "stand_ins"), [("simulated", "nccl", 0), ("cpu", "gloo", 2)])
+def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work, device, transport, stand_ins):
     weights = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(6)))
     weights[0], weights[3], weights[5] = (
         torch.nn.Linear(6, 16),
@@ -145,10 +141,15 @@ def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work):
     )
     torch.save((1, weights.state_dict()), work / "snapshot.pt")
     before = {path: path.read_bytes() for path in work.rglob("*.*")}
-    status, record, _ = check("-- spawned_on_cuda.py")
+    status, record, _ = check(f"device={device} -- spawned_on_cuda.py")
     # It resumes after the first of three epochs, of 96 samples in batches of 2 x 4.
     assert (status, record.verdict, len(record.script.steps)) == (0, "equivalent", 24)
-    assert (len(record.script.stand_ins), record.script.kept_apart) == (2, ["/"])
+    assert (len(record.script.stand_ins), record.script.kept_apart) == (stand_ins, ["/"])
+    assert (record.script.device, record.script.transport, record.script.strategy) == (
+        device,
+        transport,
+        "DDP",
+    )
     assert {path: path.read_bytes() for path in work.rglob("*.*")} == before
 
 
