@@ -325,6 +325,7 @@ class Repeats:
             f"{plural(self.failures, 'other launch')} went wrong": self.failures,
             "it went wrong": any(run.record.went_wrong for run in self.runs),
             "more ranks than cores": facts["crowded"],
+            "simulated GPUs": facts.get("device") == "simulated",
             "ranks share a GPU": facts.get("shared_gpus"),
             "no reduction in the node": facts["sends_for_each_rank"],
             DISTURBED: self.is_disturbed,

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from reporting import SUMMED, a_check, different, edit, run_here, save
 from support import ROOT
 
-from bench.records import Comparison, Status, Verdict, read_record
+from bench.records import Cause, Comparison, Status, Verdict, read_record
 from bench.report.checks import Check
 from bench.report.columns import launch_table
 from bench.report.runs import Run
@@ -140,3 +140,23 @@ def test_a_command_that_needs_a_run_refuses_a_check_and_names_the_fix(tmp_path, 
 def test_the_summary_says_what_became_of_the_scripts_writes(tmp_path, kept_apart, config, words):
     record = replace(a_check(script={"kept_apart": kept_apart}), config=config)
     assert dict(Check(tmp_path, record).lines)["writes"].endswith(words)
+
+
+def test_every_finding_is_stored_and_shown_with_what_ran(tmp_path, report):
+    second = replace(SUMMED, cause=Cause.ORDER_REPEATS, message="No set_epoch.", figures={"n": float("inf")})
+    ran = {"device": "simulated", "transport": "nccl", "strategy": "DDP"}
+    save(tmp_path / "in", a=replace(different(script=ran), further_findings=[second]))
+    assert read_record(tmp_path / "in/a").findings == [SUMMED, replace(second, figures={})]
+    tables = report(plots=True)
+    (row,) = tables["checks"]
+    assert row["cause"] == "gradient_scale, order_repeats"
+    assert row["ran"] == "on simulated GPUs, over nccl, under DDP"
+    assert [note["kind"] for note in tables["check_notes"]][:3] == ["verdict", "also", "ran"]
+    assert "No set_epoch. (order_repeats)" in Page(tmp_path / "report/index.html").sections["check_1"]
+
+
+def test_the_reason_for_unchecked_stands_in_the_verdicts_line_and_only_there(tmp_path):
+    notes = ["Dropout was off.", "The twin failed.", "It ended early."]
+    record = a_check(script={"doubts": notes[1:]}, notes=notes, verdict=Verdict.UNCHECKED)
+    lines = Check(tmp_path, record).lines
+    assert lines[:3] == [("verdict", "unchecked: The twin failed."), ("note", notes[2]), ("note", notes[0])]
