@@ -35,10 +35,16 @@ _NEEDS_REAL_GPU = re.compile(
     r"|nvidia[ -](driver|smi)|no kernel image|flash[ _-]?att",
     flags=re.IGNORECASE,
 )
-_MENTIONS_GPU = re.compile(r"cuda|nccl|\bgpus?\b|'CPU' backend|not implemented for '(Half|BFloat16)'", re.I)
+_MENTIONS_GPU = re.compile(
+    r"cuda|nccl|\bgpus?\b|'CPU' backend|not implemented for '(Half|BFloat16)'|dummy base class",
+    flags=re.IGNORECASE,
+)
 # A slip or a missing package is none of a stand-in's doing, whatever its name.
 _SCRIPTS_OWN = re.compile(r"^(Name|Key|Attribute|Type|FileNotFound|ModuleNotFound)Error|install")
 _ABOUT_SHAPES = re.compile(r"size of tensor|shape|sizes? of|batch_size \(|target size|broadcast", re.I)
+_USE_SIMULATED = (
+    "Check it on real GPUs, or with device=simulated, which needs a CUDA build of torch and a C++ compiler."
+)
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL)
 
 
@@ -115,10 +121,13 @@ def _of_stand_in(name: str, error: str, device: str) -> str | None:
         return None
     if not (_NEEDS_REAL_GPU.search(error) or (device == "cpu" and _MENTIONS_GPU.search(error))):
         return None
-    stand_in, other = ("the CPU", "simulated") if device == "cpu" else ("simulated GPUs", "cpu")
+    if device == "cpu":
+        stand_in, way_out = "the CPU", _USE_SIMULATED
+    else:
+        stand_in, way_out = "simulated GPUs", "Check it on real GPUs, or with device=cpu."
     return (
         f"The script needs more of a GPU than it got from {stand_in}: {name} failed with {error}. That need "
-        f"not be a fault of the script. Check it on real GPUs, or try device={other}."
+        f"not be a fault of the script. {way_out}"
     )
 
 
@@ -159,15 +168,18 @@ def _is_library(file: Path) -> bool:
 def _acts_for_script(file: Path, line: int) -> bool:
     """Return whether a line of ours passes a call on, or raises on purpose as the real thing would."""
     nodes = [node for node in _nodes_of(file) if node.lineno <= line <= (node.end_lineno or 0)]
-    functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda))
-    given = {argument.arg for f in functions for argument in (*f.args.posonlyargs, *f.args.args)}
+    signatures = [node.args for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    given = {argument.arg for s in signatures for argument in (*s.posonlyargs, *s.args)} - {"cls"}
+    packed = {"args", *(signature.vararg.arg for signature in signatures if signature.vararg)}
     for node in nodes:
-        if isinstance(node, ast.Raise | ast.Yield):  # an error in a block is thrown in at its context's yield
-            return True
-        if isinstance(node, ast.Call):
-            is_given = isinstance(node.func, ast.Name) and node.func.id in (*given, "next", "iter")
-            forwards = any(isinstance(argument, ast.Starred) for argument in node.args)
-            if is_given or forwards:
+        match node:
+            case ast.Raise() | ast.Yield():  # an error in a block is thrown in at its context's yield
+                return True
+            case ast.Call(ast.Name(name)) if name in given:
+                return True
+            case ast.Call(ast.Name("next" | "iter"), [ast.Name() | ast.Attribute(), *_]):  # of its loader
+                return True
+            case ast.Starred(ast.Name(name) | ast.Attribute(attr=name)) if name in packed:
                 return True
     return False
 

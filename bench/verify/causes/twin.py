@@ -15,7 +15,7 @@ from bench.records import Cause
 from bench.verify.causes import remedies
 from bench.verify.causes.conduct import Conduct
 from bench.verify.causes.fitting import SPARE_EQUATIONS, best_factor, explains, fit, is_by_ranks, is_near
-from bench.verify.evidence.twin import TwinStep
+from bench.verify.evidence.twin import TwinStep, TwinUpdate
 from bench.verify.ledger import Doubt, Note, Observation, Stage, Violation
 from bench.verify.sketch import Vector, norm
 
@@ -24,6 +24,7 @@ _NEGLIGIBLE_WEIGHT = 0.01
 _MOST_CLIP_MISMATCH = 1.2
 # Beneath another mistake, a factor still counts as the number of ranks if it is this near to it.
 _ROUGHLY = 0.1
+_REPLACED = "replaced"  # the topic of the twin's note that its inputs were
 
 PARALLELIZE_ALL = "Give every model that trains to bench.parallelize, and keep all parameters inside them."
 
@@ -185,9 +186,17 @@ def _scaled(step: TwinStep, factor: float, is_clipped: bool = False, is_rough: b
         return Note(f"{seen} The learning rate makes up for it.", Cause.GRADIENT_SCALE)
 
     is_divided = is_near(factor * len(step.ranks), 1)
-    remedy = remedies.for_scale(_conduct(step), factor, _scale_by_exchange(step))
+    by_exchange = _scale_by_exchange(step)
+    remedy = remedies.for_scale(_conduct(step), factor, by_exchange)
     violation = wrong_gradient(step, Cause.GRADIENT_SCALE, seen, remedy, factor=factor)
 
+    is_from_exchange = by_exchange is not None and is_near(by_exchange, factor)
+    if factor < 1 and _may_count_own_batch(twin) and not is_from_exchange:
+        return violation.as_doubt(
+            "But the twin got the ranks' inputs only where they enter the model, so its loss may be divided "
+            "by a count from the smaller batch that it had made itself. Take the batches from a DataLoader, "
+            "or give the twin the whole batch's size in twin_args."
+        )
     batch_sizes = {first.rows, *(len(batch.indices or ()) for batch in first.batches)} - {0}
     divisors = (first.gradients.divisors & twin.gradients.divisors) - {0, 1}
     constants = [divisor for divisor in divisors if any(divisor % size == 0 for size in batch_sizes)]
@@ -197,6 +206,11 @@ def _scaled(step: TwinStep, factor: float, is_clipped: bool = False, is_rough: b
             'give the twin the whole batch\'s, as in twin_args="--batch-size N".'
         )
     return violation
+
+
+def _may_count_own_batch(twin: TwinUpdate) -> bool:
+    """Return whether the twin's batch grew on its way into the model, and its loss is no plain mean."""
+    return twin.is_enlarged and _REPLACED in twin.notes and not twin.habits.loss.is_mean
 
 
 def _scale_by_exchange(step: TwinStep) -> float | None:

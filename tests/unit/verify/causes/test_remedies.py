@@ -76,6 +76,22 @@ def test_a_script_that_shares_a_count_is_not_told_to():
     assert ("does share a count, by all_reduce (a.py:3)" in message, "Divide by" in message) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("made", "is_mean", "verdict"),
+    [
+        (scaled_loss(0.5), False, "unchecked"),
+        (scaled_loss(0.47), False, "unchecked"),
+        (scaled_loss(0.5), True, "different"),
+        (step(0, given=(0.25, 0.25)), False, "different"),
+        (step(0, given=(1, 1)), False, "different"),
+    ],
+)
+def test_a_twin_whose_inputs_were_replaced_may_have_counted_its_own_batch(made, is_mean, verdict):
+    twin = made[1]
+    twin.is_enlarged, twin.notes, twin.habits.loss = True, {"replaced": "They were."}, Loss(is_mean=is_mean)
+    assert judged([made]).verdict() == verdict
+
+
 def unfitted(layers, own_layers, prepare=lambda ranks, twin: None, factor=1):
     """Return the findings for three steps whose twin has a gradient that no weights give."""
     steps = []
