@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from bench.probe import parallelized
+from bench.probe.private.cuda import ALLOW_PLAIN_ATTENTION
 from bench.probe.private.tensors import REBUILD_TENSOR, plain_operations
 from bench.system.patching import around, change_arguments, once_imported
 
@@ -30,6 +31,8 @@ class Float32(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in (Tensor.half, Tensor.bfloat16):
             function = Tensor.float
+        if function is Tensor.type:
+            args = tuple(map(_raised_class, args))
         if function not in _READ_BYTES:
             args = tuple(map(_raised_type, args))
             kwargs = {name: _raised_type(value) for name, value in kwargs.items()}
@@ -39,15 +42,26 @@ class Float32(TorchFunctionMode):
         """Change the settings through which torch and the frameworks choose a type out of a mode's sight."""
         change_arguments(torch.autocast, "__init__", enabled=lambda _: False)
         change_arguments(torch, "set_default_dtype", d=_raised_type)
+        # A script may allow only flash attention or cuDNN's, which take no float32.
+        around(*ALLOW_PLAIN_ATTENTION)(lambda original, _: original(True))
         around(*REBUILD_TENSOR)(_unpickle)
         around(DistributedDataParallel, "register_comm_hook")(_register_comm_hook)
         once_imported(parallelized.ENTRY, _on_parallelize)
         once_imported("torch.distributed.fsdp", _on_fsdp)
         once_imported("deepspeed.runtime.config", _on_deepspeed)
+        once_imported("transformers.modeling_utils", _on_transformers)
 
 
 def _raised_type(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in _SHORT_TYPES else value
+
+
+def _raised_class(value: Any) -> Any:
+    """Raise a class such as `torch.cuda.HalfTensor`, or its name, to the name of its like in float32."""
+    name = f"{value.__module__}.{value.__name__}" if isinstance(value, type) else value
+    if isinstance(name, str) and name.endswith((".HalfTensor", ".BFloat16Tensor")):
+        return f"{name.rpartition('.')[0]}.FloatTensor"
+    return value
 
 
 def _raised_tensor(value: Any) -> Any:
@@ -83,3 +97,14 @@ def _on_deepspeed(module: ModuleType) -> None:
         return {key: value for key, value in config.items() if key not in _DEEPSPEED_KEYS}
 
     change_arguments(module.DeepSpeedConfig, "_initialize_params", param_dict=without_types)
+
+
+def _on_transformers(modeling: ModuleType) -> None:
+    """Give a model its default attention in the place of the flash-attn package, which takes no float32."""
+
+    def without_flash(name: str | None) -> str | None:
+        return None if name and "flash" in name else name
+
+    chooser = "_check_and_adjust_attn_implementation"
+    if hasattr(modeling.PreTrainedModel, chooser):  # Old releases choose elsewhere.
+        change_arguments(modeling.PreTrainedModel, chooser, attn_implementation=without_flash)

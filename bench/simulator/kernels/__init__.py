@@ -4,6 +4,7 @@
   the two, and bridge.py registers the result for every operation that has such a kernel.
 - attention.py, normalization.py, recurrent.py and assorted.py have the kernels that the CPU lacks. They are
   in Python, and register through table.py.
+- substitutes.py answers for GPU code that goes round torch's operations, and interpreter.py for Triton's.
 
 Any other operation raises an error that begins with `GAP`. Importing this package does not import torch.
 """
@@ -13,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 LIBRARY_VARIABLE = "LOCKSTEP_SIMULATOR_KERNELS"
-_IN_PYTHON = ("attention", "normalization", "recurrent", "assorted")
+_IN_PYTHON = ("attention", "normalization", "recurrent", "assorted", "substitutes")
 
 
 def environment() -> dict[str, str]:

@@ -38,6 +38,7 @@ class Treatment(enum.IntFlag):
 _TREATMENTS = {
     r"(add)?(mm|bmm|mv)_?|baddbmm_?|v?dot|_addmm_activation": Treatment.WIDENED_IF_ALIKE,
     r"(_?convolution|grid_sampler_[23]d)(_backward)?": Treatment.WIDENED_IF_ALIKE,
+    r"embedding_dense_backward|nll_loss(2d)?_forward": Treatment.WIDENED_IF_ALIKE,
     r"native_(batch|layer)_norm(_backward)?|_native_batch_norm_legit|_fused_rms_norm": (
         Treatment.WIDENED | Treatment.FLOAT_STATISTICS
     ),

@@ -13,6 +13,8 @@ FINE = 1 + 2**-20  # float32 holds it, and 16 bits round it to 1
     [
         lambda values: values.half(),
         lambda values: values.to(torch.bfloat16),
+        lambda values: values.type(torch.HalfTensor),
+        lambda values: values.type("torch.BFloat16Tensor"),
         lambda values: torch.tensor(values.tolist(), dtype=torch.float16),
     ],
 )
