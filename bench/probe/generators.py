@@ -34,6 +34,13 @@ def torch_state() -> int:
     return fingerprint(torch.get_rng_state()) ^ on_gpu
 
 
+def state_of(source: torch.Generator | torch.device) -> int:
+    """Return a hash of a generator, or of a device's default one."""
+    if isinstance(source, torch.Generator):
+        return fingerprint(source.get_state())
+    return fingerprint(torch.cuda.get_rng_state(source) if source.type == "cuda" else torch.get_rng_state())
+
+
 def state_hashes() -> dict[str, int]:
     """Return a hash of each generator's state, by the name that a message gives the generator."""
     _, key, position, *_ = np.random.get_state()

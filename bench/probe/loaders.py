@@ -7,30 +7,39 @@ gives `Collated` batches, which bring their samples along from the loader's work
 import inspect
 import linecache
 import os
-import pickle
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    default_collate,
+    default_convert,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.probe import frames, generators
-from bench.probe.hooks import Listener, Loader
+from bench.probe.hooks import Hook, Listener, Loader
 from bench.probe.mailbox import dumps
-from bench.probe.private.data import FETCH, NEXT_INDICES, index_sampler, remaining_indices
-from bench.system.patching import around
+from bench.probe.private.data import FETCH, MAKE_ITERATOR, NEXT_INDICES, index_sampler, remaining_indices
+from bench.system.patching import around, once_imported
 
 _MOST_NESTED_SAMPLERS = 4
 _WITH_A_LITERAL = re.compile(r"set_epoch\((epoch\s*=)?\s*\d+\s*\)")
 _SETS_A_LITERAL = re.compile(r"(epoch|seed)\s*=\s*\d+\s*([,)#]|$)")
-_UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
+_STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 
 
 class LoaderIterator:
@@ -62,6 +71,7 @@ class Collated(NamedTuple):
     samples: bytes | None  # pickled, if they can be
     hashes: list[int]  # of a stream's samples
     drawn_from: dict[str, int]  # the generators that the dataset moved, with their states
+    pickled: bytes | None  # the batch, if the script has a collation of its own
 
     @property
     def identities(self) -> list[int]:
@@ -80,12 +90,17 @@ class _RecordingCollate:
 
     def __call__(self, loaded: Any) -> Collated:
         samples = loaded if self.is_batched else [loaded]
-        drawn_from = generators.moved_since(self.states_before) if self.states_before else {}
-        content, hashes = None, []
-        with suppress(*_UNPICKLABLE):
+        content, hashes, drawn_from, pickled = None, [], {}, None
+        with suppress(Exception):  # without these the twin reads its own dataset, and knows that it does
+            drawn_from = generators.moved_since(self.states_before) if self.states_before else {}
             content = dumps(loaded)
             hashes = [digest(dumps(sample)) for sample in samples] if self.is_stream else []
-        return Collated(self.collate(loaded), len(samples), content, hashes, drawn_from)
+        size = len(samples) if isinstance(samples, Sized) else 1
+        batch = self.collate(loaded)
+        if self.collate not in (default_collate, default_convert):
+            with suppress(Exception):
+                pickled = dumps(batch)
+        return Collated(batch, size, content, hashes, drawn_from, pickled)
 
 
 @contextmanager
@@ -97,6 +112,33 @@ def recording_samples(loader: Loader) -> Iterator[None]:
         yield
     finally:
         loader.collate_fn = collate
+
+
+def follow_other_iterators(listener: Listener, *others: Listener) -> None:
+    """Tell of the iterators that do not come from `DataLoader.__iter__`, for the rest of the process's life.
+
+    A subclass may make one itself, and torchdata's `StatefulDataLoader` calls none of its parent's methods.
+    The `others` only hear of new loaders.
+    """
+
+    def iterate(original: Hook, loader: Loader) -> Iterator[Any]:
+        return listener.on_iterate(loader, partial(original, loader))
+
+    @around(*MAKE_ITERATOR)
+    def _(original: Hook, loader: Loader) -> Any:
+        is_in_iter = frames.caller().f_globals.get("__name__") == DataLoader.__module__
+        return original(loader) if is_in_iter else iterate(original, loader)
+
+    def construct(original: Hook, loader: Loader, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        for each in (listener, *others):
+            each.on_new_loader(loader)
+
+    def follow_stateful(module: ModuleType) -> None:
+        around(module.StatefulDataLoader, "__init__")(construct)
+        around(module.StatefulDataLoader, "__iter__")(iterate)
+
+    once_imported(_STATEFUL, follow_stateful)
 
 
 @dataclass
@@ -140,6 +182,7 @@ class OrderChoices(Listener):
 
     def __init__(self) -> None:
         self.last_set_epoch: str | None = None  # its last argument that the script had computed
+        self.set_epoch_calls = 0
         self.other_choices = 0
         self._classes: set[type] = set()
         self._is_in_set_epoch = False
@@ -176,6 +219,7 @@ class OrderChoices(Listener):
         @around(kind, "set_epoch")
         def _(original: Callable[..., Any], holder: Any, *args: Any, **kwargs: Any) -> Any:
             was_inside = self._is_in_set_epoch
+            self.set_epoch_calls += not was_inside
             if not (was_inside or _is_called_with(_WITH_A_LITERAL)):
                 self.last_set_epoch = ", ".join(map(str, [*args, *kwargs.values()]))
             self._is_in_set_epoch = True  # a wrapper passes the call on
@@ -235,6 +279,41 @@ def is_shuffled(loader: Loader) -> bool:
     """Return whether one of a loader's samplers says that it shuffles."""
     samplers = _samplers_of(loader)
     return any(isinstance(each, RandomSampler) or getattr(each, "shuffle", None) is True for each in samplers)
+
+
+def epoch_length(loader: Loader) -> int | None:
+    """Return the batches of an epoch, if the loader states them itself since its sampler repeats for ever."""
+    if is_stream(loader) or isinstance(index_sampler(loader), Sized):
+        return None
+    return size_of(loader) if type(loader).__len__ is not DataLoader.__len__ else None
+
+
+def size_of(container: Any) -> int | None:
+    """Return the length of a dataset or a sampler, or None if it has none."""
+    with suppress(Exception):
+        return len(container)
+    return None
+
+
+def distributed_sampler(loader: Loader) -> Any:
+    """Return that one of a loader's samplers which is made to give each rank a share, or None."""
+    names = "num_replicas", "num_processes", "world_size"
+    return next((each for each in _samplers_of(loader) if any(hasattr(each, name) for name in names)), None)
+
+
+def share_of(loader: Loader, world_size: int) -> tuple[int, int] | None:
+    """Return how many samples a loader gives and how many there are, if it gives just one rank's share."""
+    dataset = loader.dataset
+    if type(dataset) is Subset and getattr(dataset.indices, "step", 1) == world_size:
+        return len(dataset), size_of(dataset.dataset) or 0
+    whole, batches = size_of(dataset), size_of(index_sampler(loader))
+    if not (whole and batches and distributed_sampler(loader)):
+        return None
+    sizes = [getattr(each, "batch_size", None) for each in (loader, *_samplers_of(loader))]
+    batch_size = next(filter(None, sizes), None)
+    if not batch_size or (batches - 1) * batch_size > whole / world_size or batches * batch_size >= whole:
+        return None
+    return min(batches * batch_size, -(-whole // world_size)), whole
 
 
 def whole_numbers(indices: Any) -> list[int] | None:

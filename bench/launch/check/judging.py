@@ -22,6 +22,7 @@ from bench.system.processes import Deadline
 from bench.verify.evidence.twin import Epoch
 from bench.verify.ledger import Doubt, Note
 from bench.verify.twin import listing
+from bench.verify.twin.evaluations import EVALUATED
 from bench.verify.twin.findings import LAST_STEP
 from bench.verify.twin.protocol import EPOCHS, FOR_TWIN, GO_ON, LATER, RELEASED, LaunchStrategy, Side
 from bench.verify.twin.step_judge import NeedsControl
@@ -62,7 +63,10 @@ class Referee:
             self._on_failure(failure)
             verifier.conclude(_NOT_THAT_FAR)
             return
-        verifier.conclude(self._judge_epochs())
+        why_no_second_epoch = self._judge_epochs()
+        if self._mailbox.has(EVALUATED):
+            verifier.ledger.add(Note(self._mailbox.read(EVALUATED)))
+        verifier.conclude(why_no_second_epoch)
         if not (verifier.ledger.is_closed or verifier.ledger.findings):
             # A checkpoint may have failed on the way to the second epoch.
             self._supervisor.hindrances.prepare_for_writes()

@@ -12,6 +12,9 @@ FETCH = (_MapDatasetFetcher, "fetch")
 # An iterator takes each batch's indices by it, in the main process, and for a stream too.
 NEXT_INDICES = (_BaseDataLoaderIter, "_next_index")
 
+# `__iter__` makes its iterator by this method. Some subclasses call it themselves, to keep one for good.
+MAKE_ITERATOR = (DataLoader, "_get_iterator")
+
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
     """Return the loader's batch sampler, or its sampler if it makes no batches."""

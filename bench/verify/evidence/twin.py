@@ -50,6 +50,19 @@ class Batch(NamedTuple):
     digest: int = 0  # of all its samples
     set_epoch: str | None = None  # the last argument of that method which the script had computed
     other_choices: int = 0  # how often it had chosen an order in another way, from a value that it computed
+    set_epoch_calls: int | None = None  # how many it had made, or None if the loader has no such method
+    is_repeating: bool = False  # one iterator gives all of the loader's epochs
+
+
+class Sharing(NamedTuple):
+    """How a loader is set up to give a rank its share, from which a remedy is chosen."""
+
+    is_stream: bool = False
+    sampler: str | None = None  # the class of one that is made for that
+    rank: int | None = None  # as that sampler has them
+    world_size: int | None = None
+    seed: int | None = None
+    subset: int | None = None  # a hash of the indices, if the dataset is a `Subset`
 
 
 @dataclass
@@ -66,6 +79,9 @@ class Epoch:
     batches: int = 0  # how many were read
     read_before: int = 0  # by earlier passes over a stream, which may go on from where they left it
     was_finished: bool = False  # by the script itself, within the steps
+    is_resumed: bool = False  # the script began with an optimizer that had trained before
+    dataset_size: int | None = None
+    sharing: Sharing = field(default_factory=Sharing)
     # Only the twin finds these out.
     further_draws: Numbers | None = None  # more epochs, if each picks its samples at random
     changes_order: bool = False

@@ -12,6 +12,7 @@ import numpy as np
 
 from bench.errors import listed
 from bench.records import Cause
+from bench.verify.causes import sharing
 from bench.verify.evidence.twin import Epoch, Numbers
 from bench.verify.ledger import Note, Observation, Stage, Violation
 
@@ -19,19 +20,7 @@ _NATURAL_REPEATS = 0.05  # the share of a corpus that may be copies, as of empty
 _LEAST_REPEATS = 10  # fewer may fall to the ranks and not to one process, if both draw with replacement
 _PLAIN_SHARE = 1 / 8  # of an epoch. Less may be lost to filtering or packing
 _DEVIATIONS = 5  # chance goes further less than once in a million times
-_REMEDIES = {
-    Cause.DUPLICATE_SAMPLES: (
-        "Give each rank its own share of one order, as a DistributedSampler does. Any shuffle or split that "
-        "comes before the sharing needs the same seed on every rank."
-    ),
-    Cause.SAMPLES_DROPPED: (
-        "Usually the data is shared out twice. Let either the dataset or the sampler or framework do it."
-    ),
-    Cause.SAMPLING_DIFFERS: (
-        "A plain DistributedSampler may have replaced a weighted sampler, or the weights may belong to other "
-        "samples. Draw as one process does, and share that draw out."
-    ),
-}
+_RESUMES = "it begins in the middle of an epoch, as a run does that resumes"
 
 
 @dataclass(frozen=True)
@@ -57,6 +46,12 @@ def judge(ranks: Sequence[Epoch], twin: Epoch | None, step: int, world_size: int
     if any(epoch.by_content != twin.by_content for epoch in ranks):
         return Coverage(unknown="the ranks and one process listed their epochs in different ways")
     both = _Epochs(ranks, twin, step, world_size)
+    found = _compare(both, ranks)
+    is_short = any(getattr(seen, "cause", None) == Cause.SAMPLES_DROPPED for seen in found.observations)
+    return Coverage(unknown=_RESUMES, uneven=found.uneven) if is_short and both.begin_midway() else found
+
+
+def _compare(both: "_Epochs", ranks: Sequence[Epoch]) -> Coverage:
     if both.have_the_same_samples():
         return Coverage(list(both.sample_by_sample()), uneven=_uneven(ranks))
     found = both.overlap() or both.shortfall() or both.never_read() or both.other_frequencies()
@@ -231,6 +226,24 @@ class _Epochs:
         by_chance = len(self._own) ** 2 / 2 / len(distinct)
         return bool(pairs > 1.1 * by_chance + _DEVIATIONS * math.sqrt(by_chance) + _LEAST_REPEATS)
 
+    def begin_midway(self) -> bool:
+        """Return whether the samples that the ranks lack are those before the point at which they resume.
+
+        Each rank skips as many batches as one process would, and so together they skip more samples.
+        """
+        twin, total = self._twin, self._total
+        is_drawn = np.isin(self._own, self._drawn)
+        begins = int(is_drawn.argmax())
+        if begins >= self._slack and (~is_drawn[begins:]).sum() < self._slack:
+            return True
+        skipped = (twin.dataset_size or 0) - (twin.size or 0)  # by one process
+        if total is None or not (twin.size and twin.dataset_size):
+            return self._ranks[0].is_resumed
+        if skipped > 0 and abs(twin.dataset_size - self._world_size * skipped - total) < self._slack:
+            return True
+        is_shared_twice = not skipped and abs(total * self._world_size - twin.size) < self._slack
+        return self._ranks[0].is_resumed and not is_shared_twice
+
     def why_unknown(self) -> str | None:
         """Say why the coverage is unknown, unless the frequencies of random draws have been compared."""
         due = self._twin.size
@@ -251,7 +264,8 @@ class _Epochs:
         return self._violation(Cause.SAMPLES_DROPPED, seen, dropped=due - given)
 
     def _violation(self, cause: Cause, seen: str, **figures: float) -> Violation:
-        return Violation(Stage.DATA, cause, self._step, 0, None, seen, _REMEDIES[cause], figures)
+        remedy = sharing.remedy(cause, self._ranks, self._twin)
+        return Violation(Stage.DATA, cause, self._step, 0, None, seen, remedy, figures)
 
 
 def _occurrences(values: Numbers, among: Numbers) -> Numbers:

@@ -71,12 +71,15 @@ class RepeatedOrder:
         self.undecided: dict[int, str] = {}  # with the reason
         self._latest: dict[int, _Opening] = {}
         self._earlier: dict[int, _Opening] = {}
-        self._repeated_at: dict[int, int] = {}  # the step, where the sampler does not look shuffled
+        # Where the sampler does not look shuffled: the step, and the second epoch's first batch.
+        self._repeated_at: dict[int, tuple[int, Batch]] = {}
 
     def __call__(self, batches: list[Batch], step: int, is_after_cut: bool = False) -> Iterator[Violation]:
         for batch in batches:
             if batch.is_shuffled and batch.is_training:
                 self.shuffled.add(batch.series)
+            if batch.is_repeating and batch.series not in self.compared:
+                self.undecided[batch.series] = "one iterator gives all its epochs, and cannot be cut short"
             if not batch.number:
                 self._latest[batch.series] = _Opening(batch)
             opening = self._latest.get(batch.series)
@@ -87,9 +90,10 @@ class RepeatedOrder:
                 del self._latest[batch.series], opening.samples[LEAST_ORDERED:]
                 earlier, self._earlier[batch.series] = self._earlier.get(batch.series), opening
                 if earlier and self._repeats(earlier, opening, is_after_cut):
-                    self._repeated_at.setdefault(batch.series, step)
+                    remedy = _for_a_new_order(earlier.first, opening.first)
+                    self._repeated_at.setdefault(batch.series, (step, opening.first))
                     if batch.is_shuffled:
-                        yield _order_repeats(step, "Call sampler.set_epoch(epoch) before each epoch.")
+                        yield _order_repeats(step, remedy)
 
     @property
     def unconfirmed(self) -> set[int]:
@@ -99,8 +103,15 @@ class RepeatedOrder:
     def where_one_process_shuffles(self) -> Iterator[Violation]:
         """Blame a repeated order after all, where the twin has turned out to shuffle."""
         for series in self.reshuffled & self._repeated_at.keys():
-            remedy = "Call set_epoch before each epoch, and shuffle on the ranks wherever one process does."
-            yield _order_repeats(self._repeated_at[series], remedy)
+            step, batch = self._repeated_at[series]
+            remedy = (
+                "One process takes a new order each epoch. Shuffle on the ranks too, by the epoch's number."
+            )
+            if batch.set_epoch_calls == 0:
+                remedy = (
+                    "Call set_epoch before each epoch, and shuffle on the ranks wherever one process does."
+                )
+            yield _order_repeats(step, remedy)
 
     def _repeats(self, earlier: _Opening, later: _Opening, is_after_cut: bool) -> bool:
         is_alike = earlier.samples == later.samples
@@ -124,6 +135,27 @@ def _excuse_for_one_order(before: Batch, now: Batch, is_after_cut: bool) -> str 
     return None
 
 
+def _for_a_new_order(before: Batch, now: Batch) -> str:
+    """Return the remedy for a shuffle that repeats, given the first batches of two epochs."""
+    if now.set_epoch_calls is None:
+        return "The sampler has no set_epoch. Put the epoch's number into the seed of its shuffle."
+    if not now.set_epoch_calls:
+        return "Call sampler.set_epoch(epoch) before each epoch."
+    if now.is_repeating:
+        return (
+            "The loader's one iterator reads ahead, and so draws an epoch's order before set_epoch is called "
+            "for it. Advance the epoch inside the sampler that repeats."
+        )
+    if now.set_epoch == before.set_epoch:
+        return (
+            "The script calls set_epoch, but with no new number before this epoch began. Give it the epoch's."
+        )
+    return (
+        "The script calls set_epoch, but that does not change this loader's order. It may be called on "
+        "another sampler, or the shuffle may not use the number."
+    )
+
+
 def _order_repeats(step: int, remedy: str) -> Violation:
     seen = "an epoch has begun with the same samples in the same order as the one before."
     return Violation(Stage.DATA, Cause.ORDER_REPEATS, step, 0, None, seen, remedy)
@@ -135,10 +167,11 @@ def shared_draws(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> tuple[
     if twin and twin.shared_draw:
         seen = f"all ranks drew the same numbers for their different samples, by {twin.shared_draw}."
         remedy = (
-            "Once the model is built, seed each rank differently, as with torch.manual_seed(seed + rank)."
+            "Once the model is built and the data is split, seed each rank differently, as with "
+            "torch.manual_seed(seed + rank). If the draw has its own generator, put the rank into that seed."
         )
-        if "accelerate" in ranks[0].frameworks:
-            remedy = "Use set_seed(seed, device_specific=True)."
+        if ranks[0].frameworks & {"accelerate", "transformers"} == {"accelerate"}:
+            remedy = "Once the data is split, use set_seed(seed, device_specific=True)."
         return Violation(Stage.DATA, Cause.SHARED_RANDOMNESS, step, 1, None, seen, remedy), step
     if not all(update.batches for update in ranks):
         return None
@@ -151,7 +184,10 @@ def shared_draws(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> tuple[
                     f"the datasets of ranks 0 and {rank} drew the same numbers from {name}, so their "
                     "augmentations repeat."
                 )
-                remedy = "Put the rank into the seed, also in a worker_init_fn."
+                remedy = (
+                    "Seed that generator by the rank, once the data is split, or in a worker_init_fn if the "
+                    "loader has workers."
+                )
                 if "lightning" in ranks[0].frameworks:
                     remedy = "Use seed_everything(seed, workers=True), with num_workers of 1 or more."
                 return Violation(Stage.DATA, Cause.SHARED_RANDOMNESS, step, rank, None, seen, remedy), state

@@ -10,7 +10,7 @@ from bench.verify.rules import twin as rules
 from bench.verify.twin import checklist as items
 from bench.verify.twin.findings import ScriptLedger
 
-_NO_LOADER = "no DataLoader gave it two batches in the main thread"
+_NO_LOADER = "no DataLoader gave it two batches"
 
 
 class DataJudge:

@@ -6,7 +6,6 @@ The twin pads its batch to the longest of all samples, so its rows may be longer
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -33,37 +32,56 @@ class SourceRow(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowLayout:
     """The origin of each row of one of the twin's batches."""
 
-    rows: tuple[SourceRow, ...]
+    order: Tensor  # each row's place among the sources' rows, when those are concatenated
     sizes: Mapping[Source, int]  # of each source that has a row here
 
     @classmethod
     def joined(cls, sizes: Mapping[Source, int]) -> Self:
         """Return the layout that has one source after another."""
-        return cls(tuple(SourceRow(source, n) for source, size in sizes.items() for n in range(size)), sizes)
+        return cls(torch.arange(sum(sizes.values())), sizes)
 
     @classmethod
     def along(cls, dim: int, parts: Mapping[Source, Tensor]) -> Self:
         """Return the layout of some tensors that are concatenated along a dimension."""
         return cls.joined({source: part.shape[dim] for source, part in parts.items()})
 
-    @cached_property
-    def _order(self) -> Tensor:
-        """Each row's place among the sources' rows, when those are concatenated."""
-        starts = dict(zip(self.sizes, accumulate(self.sizes.values(), initial=0), strict=False))
-        return torch.tensor([starts[row.source] + row.number for row in self.rows], dtype=torch.long)
+    @property
+    def length(self) -> int:
+        return len(self.order)
 
-    def shares(self, length: int) -> list[Tensor]:
-        """Return each source's indices into a batch with one row or more for each sample, if it is one."""
-        if not self.rows or length % len(self.rows):
-            return []
-        numbers = {source: number for number, source in enumerate(self.sizes)}
-        owners = torch.tensor([numbers[row.source] for row in self.rows])
-        owners = owners.repeat_interleave(length // len(self.rows))
-        return [(owners == number).nonzero().flatten() for number in numbers.values()]
+    @cached_property
+    def rows(self) -> list[SourceRow]:
+        every = [SourceRow(source, number) for source, size in self.sizes.items() for number in range(size)]
+        return [every[place] for place in self.order.tolist()]
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """Each row's source, as its place in `sizes`."""
+        return torch.repeat_interleave(torch.tensor(list(self.sizes.values())))[self.order]
+
+    def unfolded(self, views: int, adjacent: int) -> "RowLayout":
+        """Return the layout once `views` whole batches are stacked, each with `adjacent` rows a sample."""
+        sizes = torch.tensor(list(self.sizes.values()))
+        size, start = sizes[self._owners], (sizes.cumsum(0) - sizes)[self._owners]
+        stacked = start * views + torch.arange(views)[:, None] * size + (self.order - start)
+        order = stacked[:, :, None] * adjacent + torch.arange(adjacent)
+        return RowLayout(order.flatten(), {source: n * views * adjacent for source, n in self.sizes.items()})
+
+    def shares(self) -> list[Tensor]:
+        """Return the indices of each source's rows."""
+        shares = ((self._owners == number).nonzero().flatten() for number in range(len(self.sizes)))
+        return [share for share in shares if len(share)]
+
+    def has_a_row_each(self, parts: Mapping[Source, Tensor]) -> bool:
+        """Return whether the ranks' tensors have just one entry for each row, along some dimension."""
+        if not self.sizes.keys() <= parts.keys():
+            return False
+        dims = range(min(part.dim() for part in parts.values()))
+        return any(all(parts[source].shape[dim] == n for source, n in self.sizes.items()) for dim in dims)
 
     def gather(self, parts: Mapping[Source, Tensor], own: Tensor) -> Tensor | None:
         """Return the ranks' tensors as one like the twin's `own`, whose values fill any further padding.
@@ -79,7 +97,7 @@ class RowLayout:
             each = sum(lengths) // (sum(self.sizes.values()) or 1)
             if not each or lengths != [each * size for size in self.sizes.values()]:
                 continue
-            if dim and own.shape[dim] != each * len(self.rows):
+            if dim and own.shape[dim] != each * self.length:
                 continue
             joined = self._join([part.transpose(0, dim) for part in tensors], own.transpose(0, dim), each)
             if joined is not None:
@@ -99,8 +117,18 @@ class RowLayout:
         )
         return given is not None and are_close(own.flip(trailing), given)
 
+    def gives_but_for_offsets(self, parts: Mapping[Source, Tensor], own: Tensor) -> bool:
+        """Return whether whole numbers are the ranks' but for a shift of each, as places in a batch are."""
+        given = self.gather(parts, own)
+        if given is None or given.shape != own.shape or len(own) % self.length:
+            return False
+        shifts = (real(own) - real(given)).cpu().reshape(self.length, -1, *own.shape[1:])
+        are_whole = bool((shifts == shifts.round()).all())
+        first, *others = (shifts[share].flatten(0, 1) for share in self.shares())
+        return are_whole and not first.any() and all(bool((rows == rows[0]).all()) for rows in others)
+
     def _join(self, parts: Sequence[Tensor], own: Tensor, each: int) -> Tensor | None:
-        order = (self._order[:, None] * each + torch.arange(each)).flatten()
+        order = (self.order[:, None] * each + torch.arange(each)).flatten()
         if all(part.shape[1:] == own.shape[1:] for part in parts):
             return torch.cat(list(parts))[order]
         is_longer = any(np.greater(part.shape[1:], own.shape[1:]).any() for part in parts)
@@ -118,7 +146,7 @@ def are_close(left: Tensor, right: Tensor) -> bool:
     if left.shape != right.shape:
         return False
     if not (left.is_floating_point() or left.is_complex()):
-        return torch.equal(left.cpu(), right.cpu())
+        return left.dtype == right.dtype and torch.equal(left.cpu(), right.cpu())
     first, second = (real(tensor).cpu().nan_to_num(0, 0, 0) for tensor in (left, right))
     return bool((first - second).norm() <= _tolerance(left) * first.norm())
 
@@ -150,7 +178,9 @@ def find_layout(
             rows.append(candidates[nearest])
         else:
             sources = sorted({row.source for row in rows})
-            return RowLayout(tuple(rows), {source: len(parts[source]) for source in sources})
+            joined = RowLayout.along(0, {source: parts[source] for source in sources})
+            places = {row: place for place, row in enumerate(joined.rows)}
+            return RowLayout(torch.tensor([places[row] for row in rows]), joined.sizes)
     return None
 
 

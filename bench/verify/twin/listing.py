@@ -22,7 +22,7 @@ from bench.probe.hooks import Loader
 from bench.probe.mailbox import Mailbox, dumps, wait_until
 from bench.probe.private.data import fetch_samples, index_sampler
 from bench.system.devices import seed_everything
-from bench.verify.evidence.twin import Epoch, Numbers
+from bench.verify.evidence.twin import Epoch, Numbers, Sharing
 from bench.verify.rules.loaders import LEAST_ORDERED
 from bench.verify.twin.protocol import DATASETS
 
@@ -52,7 +52,7 @@ class Listing:
         self._by_index = by_index and not loaders.is_stream(loader)
         self._subsets = _beneath_subsets(loader.dataset)[1] if self._by_index else []
         # Some samplers do all their work in `__iter__`, which `chain` puts off until the reading.
-        self._batches = map(self._numbers_of, chain(batches))
+        self._batches = map(self._numbers_of, islice(chain(batches), loaders.epoch_length(loader)))
         self._kept = [np.empty(0, np.int64)]
         self._modulus = 1
         self._read = self._batches_read = 0
@@ -116,7 +116,7 @@ class Listing:
 
     def _keep(self, chunk: list[int]) -> None:
         numbers = self._translated(chunk)
-        if not self._read and len(numbers) >= _CHUNK and not self._stated_size():
+        if not self._read and len(numbers) >= _CHUNK and self._stated_size() < len(numbers):
             # If the loader gives a few samples over and over, reading on would show no more.
             self._is_given_up = Epoch(numbers, 1, None, len(numbers)).goes_round
         self._read += len(numbers)
@@ -146,7 +146,26 @@ class Listing:
             by_content=not self._by_index,
             workers=max(1, self._loader.num_workers) if loaders.is_stream(self._loader) else 1,
             batches=self._batches_read,
+            dataset_size=loaders.size_of(self._loader.dataset),
+            sharing=_sharing(self._loader, self._subsets),
         )
+
+
+def _sharing(loader: Loader, subsets: list[range | Numbers]) -> Sharing:
+    sampler = loaders.distributed_sampler(loader)
+
+    def number(*names: str) -> int | None:
+        found = (getattr(sampler, name, None) for name in names)
+        return next((value for value in found if type(value) is int), None)
+
+    return Sharing(
+        is_stream=loaders.is_stream(loader),
+        sampler=None if sampler is None else type(sampler).__name__,
+        rank=number("rank", "process_index"),
+        world_size=number("num_replicas", "num_processes", "world_size"),
+        seed=number("seed"),
+        subset=loaders.digest(dumps(subsets)) if subsets else None,
+    )
 
 
 def _indices(batch: Any) -> list[int]:
@@ -200,6 +219,15 @@ def dataset_digest(dataset: Any) -> int | None:
         return None
     finally:
         generators.restore(states)
+
+
+def as_on_rank_0(mailbox: Mailbox, name: str, series: list[int], seconds: float) -> dict[int, int]:
+    """Return rank 0's number for each series that trains. It may have made further loaders before those."""
+    message = f"{DATASETS}.rank0"
+    until = time.monotonic() + seconds / 2
+    wait_until(lambda: name == "rank0" or not series or mailbox.has(message) or time.monotonic() > until)
+    theirs = list(mailbox.read(message)) if mailbox.has(message) else series
+    return dict(zip(series, theirs if len(theirs) == len(series) else series, strict=True))
 
 
 def known_by_index(

@@ -1,7 +1,7 @@
 """Intercepts the operations through which a twin would differ from its ranks for no fault of the script's.
 
-Dropout is switched off. Random draws, the targets of losses and batch norm go to a listener, which records
-them in a rank and replaces them in the twin.
+Dropout is switched off. Random draws and batch norm go to the listener's `data`, which records them in a rank
+and replaces them in the twin. That also hears of every other operation, to follow the labels into the loss.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from bench.probe import frames, generators
 from bench.probe.private.tensors import DISTRIBUTION_DRAWS
-from bench.verify.twin.protocol import Event
+from bench.system.tensors import tensors_in
 from bench.verify.twin.updates import UpdateListener
 
 Function = Callable[..., Any]
@@ -35,10 +35,6 @@ _DRAWS = (
     *(Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_, Tensor.bernoulli, Tensor.multinomial),
     *DISTRIBUTION_DRAWS,
 )
-_LOSSES = (
-    *(F.cross_entropy, F.nll_loss, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div),
-    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
-)
 _DIVISIONS = (torch.div, Tensor.div, Tensor.div_, Tensor.__truediv__)
 _PRODUCTS = (torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__)
 
@@ -52,17 +48,20 @@ class Operations(TorchFunctionMode):
         self._handlers: dict[Function, Function] = {
             **dict.fromkeys([*_DROPOUTS, *_RNNS], self._dropout),
             **dict.fromkeys(_DRAWS, self._draw),
-            **dict.fromkeys(_LOSSES, self._loss),
             **dict.fromkeys([*_DIVISIONS, *_PRODUCTS], self._scaling),
             F.gumbel_softmax: self._gumbel_softmax,
             F.batch_norm: self._batch_norm,
         }
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._listener.is_on:
+            return function(*args, **kwargs or {})
         handler = self._handlers.get(function)
-        if handler and self._listener.is_on:
-            return handler(function, *args, **kwargs or {})
-        return function(*args, **kwargs or {})
+        run = partial(handler, function) if handler else function
+        if not self._listener.models.are_built:
+            return run(*args, **kwargs or {})
+        name = getattr(function, "__name__", "").strip("_")
+        return self._listener.data.on_operation(name, run, (args, kwargs or {}))
 
     def _dropout(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         if function in _RNNS:
@@ -78,19 +77,21 @@ class Operations(TorchFunctionMode):
             kwargs[name] = 0.0
         if probability and kwargs.get("training", True) and torch.is_grad_enabled():
             update = self._listener.update
-            update.dropout_state = update.dropout_state or self._listener.guarded(generators.torch_state)
+            if update.dropout_state is None:
+                device = next(tensors_in((args, kwargs))).device
+                update.dropout_state = self._listener.guarded(generators.state_of, device)
         return function(*args, **kwargs)
 
     def _draw(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs or (args and isinstance(args[0], nn.Parameter)):
             return function(*args, **kwargs)
-        return self._hand_over(function.__name__, partial(function, *args, **kwargs))
+        return self._hand_over(function.__name__, partial(function, *args, **kwargs), kwargs.get("generator"))
 
-    def _hand_over(self, operation: str, draw: Callable[[], Tensor]) -> Tensor:
+    def _hand_over(self, operation: str, draw: Callable[[], Tensor], generator: Any = None) -> Tensor:
         if not self._listener.models.are_built:
             return draw()
         line = frames.file_and_line(frames.caller(skip_torch=True))
-        return self._listener.data.on_draw(f"{operation.strip('_')} at {line}", draw)
+        return self._listener.data.on_draw(f"{operation.strip('_')} at {line}", draw, generator)
 
     def _gumbel_softmax(
         self, _: Function, logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1
@@ -102,14 +103,8 @@ class Operations(TorchFunctionMode):
             return soft
         return torch.zeros_like(soft).scatter_(dim, soft.argmax(dim, True), 1.0) - soft.detach() + soft
 
-    def _loss(self, function: Function, prediction: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if prediction.requires_grad and not target.requires_grad and target.dim() and prediction.dim():
-            event = Event(f"the target of {function.__name__}", True, {"": target}, len(prediction))
-            target = self._listener.guarded(self._listener.data.on_target, event)
-        return function(prediction, target, *args, **kwargs)
-
     def _batch_norm(self, function: Function, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("training"):
+        if not (kwargs.get("training") and self._listener.models.are_built):
             return function(batch, *args, **kwargs)
         return self._listener.data.on_batch_norm(lambda part: function(part, *args, **kwargs), batch)
 
