@@ -108,6 +108,7 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
 def check(*script: str | os.PathLike[str], **settings: Any) -> CheckResult:
     """Run `python -m bench check` in a new process, as in `check("train.py", "--its", "arguments", ranks=2)`.
 
+    The words may also be a launch line, or one string for a shell: `check("torchrun train.py | tee log")`.
     Bad input raises `BadInput`. A script that fails, or is different, gives a result like any other.
     """
     words = list(map(str, script))

@@ -116,7 +116,7 @@ def values_of_flags(words: Sequence[object]) -> Iterator[tuple[int, int]]:
         name, equals, value = word.partition("=")
         if isinstance(before, str) and _NAMES_THE_NEXT_WORD.fullmatch(before) and not word.startswith("--"):
             # A script or a module called secret_sharing is no key, so there only the value can tell.
-            is_module = index == 2 and words[0] == "-m" and before.islower()
+            is_module = index >= 2 and words[index - 2] == "-m" and before.islower()
             is_program = not before.startswith("-") and (before.endswith(".py") or is_module)
             offset = _offset_of_secret(before, word)
             if offset is not None and (not is_program or _looks_like_a_key(word)):

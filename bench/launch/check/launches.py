@@ -47,6 +47,8 @@ _FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, s
 def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Record]:
     """Check a script, and return its folder and its record. A failure or an interruption is not raised."""
     hide_arguments([*command, *shlex.split(config.twin_args), config.label])
+    with suppress(ValueError):  # a word may be a whole line for a shell
+        hide_arguments([part for word in command for part in shlex.split(word)])
     ranks = config.ranks or DEFAULT_RANKS
     devices = choose_devices(config.device, ranks)
     with scratch_folder(for_sockets=False) as scratch:

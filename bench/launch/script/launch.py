@@ -90,6 +90,7 @@ class Launch:
     mailbox: Mailbox
     sandbox: Sandbox | None  # that of the ranks
     logs: Path
+    runs_line: bool = False  # or else the script was given bare
     stopped_lines: Sequence[str] = ()  # the names of the processes that have led to the others
     notes: Sequence[str] = ()  # on what was made of the line
 

@@ -8,6 +8,7 @@ import os
 import shlex
 import site
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,11 +25,13 @@ from bench.launch.script.variables import SITE
 from bench.launch.supervision import exit_reason
 from bench.probe.inject import SPEC_VARIABLE
 from bench.probe.lines.messages import FOLLOWED, GPUS, NO_GPUS, PROGRAM, RANKS, WORKER, WorkerStart
+from bench.records.privacy import without_secrets
 from bench.system.processes import Deadline
 
 _SECONDS_BETWEEN_SEARCHES = 0.5
 _BYTES_FOR_A_RANK = 2**30
 _RANKS_FOR_A_CORE = 4
+_LONGEST_QUOTE = 120
 _PYTHON_PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
 
 
@@ -43,16 +46,17 @@ def most_ranks() -> int:
     return max(2, min(MAX_RANKS, by_cores, psutil.virtual_memory().total // _BYTES_FOR_A_RANK))
 
 
-def write_programs(folder: Path, has_sandbox: bool) -> None:
+def write_programs(folder: Path, has_planted: bool) -> None:
     """Fill a folder, for the front of a line's PATH, with the programs that Lockstep answers for.
 
     The shell takes each for a script that starts Python on the same file. For Python it does nothing, since
-    the probe acts on its name. Without a sandbox, the usual programs also get the probe back on their path.
+    the probe acts on its name. Where `plant_probe` cannot serve, the usual programs are here too, and get the
+    probe back on their path.
     """
     folder.mkdir()
     with_probe = f'"exec" "env" "PYTHONPATH={SITE}${{PYTHONPATH:+:$PYTHONPATH}}"'
     commands = dict.fromkeys((*REPEATING, *REMOTE), f'"{sys.executable}" "$0"')
-    if not has_sandbox:
+    if not has_planted:
         beside = (Path(sys.executable).with_name(name) for name in _PYTHON_PROGRAMS)
         commands |= {path.name: shlex.quote(str(path)) for path in beside if path.exists()}
     for name, command in commands.items():
@@ -60,18 +64,18 @@ def write_programs(folder: Path, has_sandbox: bool) -> None:
         (folder / name).chmod(0o700)
 
 
-def package_folders() -> list[Path]:
-    """Return the folders in which this Python looks for .pth files."""
-    return [Path(folder) for folder in (*site.getsitepackages(), site.getusersitepackages())]
+def folder_for_probe() -> Path | None:
+    """Return a folder in which this Python looks for .pth files, and the user may write."""
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    return next((Path(folder) for folder in folders if os.access(folder, os.W_OK)), None)
 
 
 def plant_probe() -> None:
     """Inside a sandbox: have Python find the probe even if the line sets PYTHONPATH anew."""
-    for folder in package_folders():
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
+    folder = folder_for_probe()
+    if folder:
+        with suppress(OSError):  # a Python that then misses the probe is noticed, and refused
             (folder / "lockstep-probe.pth").write_text(f"import sys; sys.path.insert(0, {str(SITE)!r})\n")
-            return
 
 
 def processes_of(mailbox: Path) -> Iterator[psutil.Process]:
@@ -183,9 +187,10 @@ def notes_on(starts: Sequence[WorkerStart], script: Script, given: Mapping[str, 
     """Say what the line has led to, and where that is not what it asked for. `given` were its variables."""
     first = starts[0]
     demand = first.demand
-    command = shlex.join([Path(first.command[0]).name, *(word for word in first.command[1:] if word != "-u")])
-    who = f"{plural(len(starts), 'rank')}, the first as" if first.is_rank else "one process, as"
-    notes = [f"The line was followed up to its first launch, of {who}: {command}"]
+    words = [Path(first.command[0]).name, *(word for word in first.command[1:] if word != "-u")]
+    command = textwrap.shorten(shlex.join(without_secrets(words)), _LONGEST_QUOTE, placeholder=" ...")
+    who = f"{plural(len(starts), 'rank')} of" if first.is_rank else "the ranks that are started by"
+    notes = [f"The line ran up to its first launch, and no further: {who} `{command}`."]
     if first.is_rank and demand.ranks not in (None, len(starts)):
         notes.append(f"ranks={len(starts)} took the place of the {demand.ranks} that the line asks for.")
     if demand.hosts > 1:

@@ -51,9 +51,9 @@ def launched(script: Script, roles: Sequence[Role], logs: Path) -> Iterator[Laun
         log.unlink()
     line = read_line(script.command)
     runs_line = script.route.calls_launcher or not line.is_bare
-    if runs_line and script.preparations:
-        for folder in filter(Path.is_dir, lines.package_folders()):
-            script.preparations.allow_writing_in(folder)
+    packages = lines.folder_for_probe()
+    if runs_line and script.preparations and packages:
+        script.preparations.allow_writing_in(packages)
     with ExitStack() as stack:
         mailbox = stack.enter_context(folder_in(script.scratch))
         short_paths = stack.enter_context(scratch_folder())
@@ -68,7 +68,7 @@ def launched(script: Script, roles: Sequence[Role], logs: Path) -> Iterator[Laun
         for sandbox in filter(None, (own.sandbox for own in quarters)):
             stack.callback(sandbox.end)
         companions = [role.name for role in roles if role.name != RANKS]
-        launch = Launch(script, running, companions, Mailbox(mailbox), quarters[0].sandbox, logs)
+        launch = Launch(script, running, companions, Mailbox(mailbox), quarters[0].sandbox, logs, runs_line)
         starter = _Starter(launch, stack)
         if runs_line:
             starter.follow_line(line, quarters)
@@ -107,7 +107,7 @@ class _Starter:
     def follow_line(self, line: LaunchLine, quarters: Sequence[_Quarters]) -> None:
         """Run the line for each role, and start its workers as soon as it has described them."""
         programs = self.launch.mailbox.folder / "programs"
-        lines.write_programs(programs, has_sandbox=self.launch.sandbox is not None)
+        lines.write_programs(programs, has_planted=bool(self.launch.sandbox and lines.folder_for_probe()))
         imposed = [self._start_line(own, line, programs) for own in quarters]
         follower = lines.LineFollower(self.launch)
         for own, ours in zip(quarters, imposed, strict=True):

@@ -116,7 +116,7 @@ class Supervisor:
         script.standard_input.feed()
         if mailbox.has(REFUSED):
             raise BadInput(mask_secrets((mailbox.folder / REFUSED).read_text()))
-        if mailbox.has(LAUNCHES) and self._launch.stopped_lines:
+        if mailbox.has(LAUNCHES) and self._launch.runs_line:
             raise BadInput(
                 "The ranks of the line call a launcher in their turn. After -- give the inner one."
             )

@@ -51,7 +51,8 @@ class Interceptor:
             self._stop_if_known()
         hides_gpus = os.environ.get(messages.GPUS) in messages.NO_GPUS
         os.environ.update({k: v for k, v in spec.guards.items() if not (k == messages.GPUS and hides_gpus)})
-        if os.getppid() == spec.launcher:
+        if os.getppid() == spec.launcher and messages.HAS_ARGUMENTS not in os.environ:
+            # This is the program that the user has typed, so it gets the arguments as if they were typed too.
             sys.argv.extend(spec.arguments)
             os.environ[messages.HAS_ARGUMENTS] = "1"
         once_imported("torch", self._watch_torch)

@@ -34,6 +34,7 @@ _LIGHTNING = {
 }
 _MOST_SLOTS = 256  # that DeepSpeed's --include may name on this host
 _COUNT_OPTIONS = ("-np", "--np", "-n", "--n", "-c", "--num-proc")
+_HOST_OPTIONS = ("-H", "-host", "--host", "--hosts")
 _CLEARLY_A_COMMAND = re.compile(r"python[\d.]*|(ba)?sh|env")
 
 
@@ -163,10 +164,7 @@ class LauncherAdapters:
             self._interceptor.refuse(f"The line gives {program} no command that exists here.")
         options = [part for word in words[:start] for part in _split_option(word)]
         pairs = list(pairwise(options))
-        counts = [int(value) for option, value in pairs if option in _COUNT_OPTIONS and value.isdigit()]
-        demand = (
-            _demand_of_bpslaunch() if program == "bpslaunch" else Demand(program, max(counts or [0]) or None)
-        )
+        demand = _demand_of_bpslaunch() if program == "bpslaunch" else _demand_in(program, pairs)
         exported = dict(value.split("=", 1) for option, value in pairs if option == "-x" and "=" in value)
         ranks = self._interceptor.ranks_for(demand)
 
@@ -206,6 +204,12 @@ def _count_for_lightning(devices: Any, accelerator: Any) -> int | None:
     if isinstance(devices, str) and "," in devices:
         return len([gpu for gpu in devices.split(",") if gpu.strip()])
     return int(devices) if isinstance(devices, str | int) else len(devices)
+
+
+def _demand_in(program: str, options: Sequence[tuple[str, str]]) -> Demand:
+    counts = (int(value) for option, value in options if option in _COUNT_OPTIONS and value.isdigit())
+    hosts = (len(value.split(",")) for option, value in options if option in _HOST_OPTIONS)
+    return Demand(program, next(counts, None), next(hosts, 1))
 
 
 def _demand_of_bpslaunch() -> Demand:

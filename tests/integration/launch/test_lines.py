@@ -104,7 +104,7 @@ def test_a_shell_script_leads_through_the_real_launcher_to_its_workers(follow):
             "",
         )
         assert given["PYTHONPATH"].split(":")[-1] == str(Path.cwd() / "library")
-    assert "up to its first launch, of 3 ranks" in outcome.notes
+    assert "up to its first launch, and no further: 3 ranks of `python written.py" in outcome.notes
     assert "for 3 nodes" in outcome.notes
     assert outcome.launches == 1
     assert not Path("made").exists()
@@ -130,6 +130,16 @@ def test_the_ranks_of_a_shells_own_loop_keep_their_own_arguments(follow, has_san
     outcome = follow("run.sh", {"run.sh": shell}, has_sandbox=has_sandbox)
     seeds = {"rank0": ["--seed", "10"], "rank1": ["--seed", "11"], "alone": ["--seed", "10", "--one"]}
     assert outcome.arguments == seeds
+
+
+def test_a_secret_that_the_line_sets_is_masked_wherever_it_is_echoed(follow, tmp_path):
+    shell = "export HUB_PASSWORD=correct-horse-7; mpirun -np 2 python train.py --api-key battery-staple-9"
+    source = "import os, sys; print('I have', os.environ['HUB_PASSWORD'], sys.argv[2]); import report"
+    outcome = follow("run.sh", {"run.sh": shell, "train.py": source})
+    written = outcome.notes + "".join(log.read_text() for log in (tmp_path / "logs").iterdir())
+    assert "I have" in written
+    assert "horse" not in written
+    assert "staple" not in written
 
 
 def test_the_rank_that_fails_is_blamed(follow, tmp_path):
