@@ -36,6 +36,7 @@ _MISMATCH = re.compile(
     + re.escape(simulator.MISMATCH)
 )
 _LOST_UNDER_BYTEPS = re.compile(r"The exchange failed: rank \d+ .* has ended or died")
+_SPAWNED = re.compile(r"(?i)process (\d+) terminated with")  # as torch.multiprocessing puts it
 _LINES_OF_AN_ERROR = 60
 _TRACEBACK = "Traceback (most recent call last):"
 _USE_NETWORK = "Fetch what it needs beforehand, or use network=true, which lets it download and also upload"
@@ -213,7 +214,9 @@ class Supervisor:
         hindrances = [self.hindrances.explain(status) for status in blamed]
         self.show_log(blamed[0])
         failure = blame_exit(blamed, self._launch.logs)
-        raise ProcessFailure(f"{failure.cause} {next(filter(None, hindrances), '')}".rstrip(), failure.advice)
+        spawned = _SPAWNED.search(self._launch.log_of(blamed[0].name))
+        sentences = [failure.cause, spawned and f"That was its process {spawned[1]}.", *hindrances]
+        raise ProcessFailure(" ".join(dict.fromkeys(filter(None, sentences))), failure.advice)
 
     def _follows_from_a_peer(self, status: ProcessStatus) -> bool:
         has_lost_one = is_victim(status) or _LOST_UNDER_BYTEPS.search(status.error or "")

@@ -1,17 +1,12 @@
 """What the launcher tells each process of a check, and what a rank hands the twin through the mailbox.
 
-Rank 0 posts step 3 as `3/rank0.gradients`, `3/rank0.inputs` and, last, `3/rank0`. The twin answers with
-`3/twin`. A rank then waits until the launcher has removed step 2, so the mailbox holds two steps at most.
-What both sides report to the verifier is in `bench.verify.evidence.twin`.
+Rank 0 posts step 3 as `3/rank0.gradients`, `3/rank0.data`, `3/rank0.inputs` and, last, `3/rank0`. The twin
+answers with `3/twin`. A rank then waits until the launcher has removed step 2, so the mailbox holds two steps
+at most. What both sides report to the verifier is in `bench.verify.evidence.twin`.
 """
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
-
-from torch import Tensor
-
-from bench.verify.evidence.twin import Batch
 
 RELEASED = "released"  # the ranks are to go on without a twin
 GO_ON = "go_on"  # the ranks are to cut their epoch short, and begin the next
@@ -59,38 +54,8 @@ class ListenerSpec:
     timeout: float
 
 
-class Event(NamedTuple):
-    """A model's call, a loss's target, or a random draw."""
-
-    name: str  # such as `Net`, `the target of mse_loss` or `randn at train.py:31`
-    is_training: bool  # gradients are enabled
-    tensors: dict[str, Tensor]  # a call's that carry no gradient, by their place. Others have one, under ""
-    rows: int = 0  # the length of a call's first tensor, or of a loss's prediction
-
-    @property
-    def kind(self) -> str:
-        """The name, with an evaluation's events kept apart, since the twin has more of them than a rank."""
-        return self.name if self.is_training else f"{self.name} under no_grad"
-
-
-class Loaded(NamedTuple):
-    """A batch before its collation."""
-
-    batch: Batch
-    size: int
-    samples: bytes | None  # pickled, if they can be
-    generators: tuple[Any, ...]  # as the loading left them
-
-
 @dataclass
 class Inputs:
-    """All that went into one rank's step."""
+    """The files of the weights with which one rank made its step."""
 
     weights: dict[str, list[str]] = field(default_factory=dict)  # files in the mailbox, by model
-    # By the number of the backward pass that followed them, and by their kind.
-    events: dict[tuple[int, str], list[Event]] = field(default_factory=dict)
-    batches: list[Loaded] = field(default_factory=list)
-    ended_iterators: set[int] = field(default_factory=set)
-    # A loader's, by its dataset and the line that asked. Under no line is that of the one that was iterated.
-    lengths: dict[tuple[int, str | None], int] = field(default_factory=dict)
-    batch_norms: set[str] = field(default_factory=set)  # the modules that used this rank's statistics

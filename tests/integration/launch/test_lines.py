@@ -121,7 +121,7 @@ def test_a_shell_script_leads_through_the_real_launcher_to_its_workers(follow):
 def test_a_launcher_that_only_repeats_a_command_need_not_be_installed(follow, line, ranks, count):
     outcome = follow(line, ranks=ranks)
     assert outcome.arguments == {**{f"rank{rank}": [] for rank in range(count)}, "alone": ["--one"]}
-    assert ("took the place of the 8" in outcome.notes) == (ranks is not None)
+    assert ("asks for 8 ranks, but ranks=2 won" in outcome.notes) == (ranks is not None)
 
 
 @pytest.mark.parametrize("has_sandbox", [True, False])

@@ -56,7 +56,7 @@ def test_a_mistake_is_named_on_the_ranks_that_a_shell_script_asks_for(check, wor
 def test_ranks_wins_over_the_devices_that_lightning_is_given(check):
     status, record, printed = check("ranks=2 steps=3 -- python train.py", UNDER_FABRIC)
     assert (status, record.verdict, record.world_size) == (0, "equivalent", 2), printed
-    assert "ranks=2 took the place of the 8" in printed
+    assert "asks for 8 ranks, but ranks=2 won" in printed
 
 
 @pytest.mark.exhaustive
