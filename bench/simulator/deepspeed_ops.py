@@ -28,6 +28,9 @@ def _on_builders(module: ModuleType) -> None:
         if builder.name == "fused_adam":
             simulator.replaced.add(_REPLACED)
             return SimpleNamespace(multi_tensor_adam=multi_tensor_adam)
+        if builder.name == "cpu_adam":
+            simulator.replaced.add("DeepSpeed's Adam for offloading ran as torch's operations.")
+            return OffloadedAdam()
         if any(source.endswith(".cu") for source in builder.sources()):
             raise RuntimeError(f"{simulator.GAP} DeepSpeed's CUDA kernels named {builder.name}.")
         return original(builder, *args, **kwargs)
@@ -65,3 +68,26 @@ def multi_tensor_adam(
         weight = weight - rate / first_correction * first / (deviation + epsilon)
         for target, result in zip(stored[1:], (weight, first, second), strict=True):
             target.copy_(result)
+
+
+class OffloadedAdam:
+    """Stands for DeepSpeed's C++ module for Adam on the CPU, which every launch would compile anew."""
+
+    def create_adam(self, _id: int, *settings: Any) -> None:
+        """Note the one setting that is not given again with each update. Each optimizer loads its own."""
+        self._is_decay_decoupled = settings[5]
+
+    def destroy_adam(self, _id: int) -> None:
+        """Free nothing, since the optimizer holds all the state."""
+
+    def adam_update(self, _id: int, step: int, *arguments: Any) -> None:
+        rate, beta1, beta2, epsilon, decay, corrects_bias, weight, gradient, first, second = arguments
+        tensors = [[gradient], [weight], [first], [second]]
+        settings = (rate, beta1, beta2, epsilon, step, self._is_decay_decoupled, corrects_bias, decay)
+        multi_tensor_adam(0, weight.new_zeros(1), tensors, *settings)
+
+    def adam_copy_supported(self) -> bool:
+        return False
+
+    def adam_grad_scale_supported(self) -> bool:
+        return False
