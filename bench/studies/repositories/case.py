@@ -23,7 +23,7 @@ class Repository:
 
 
 @dataclass(frozen=True)
-class Release:
+class InstalledPackage:
     """A package that has its training loop inside it, and so runs as it is installed."""
 
     name: str  # on PyPI
@@ -65,11 +65,11 @@ class Plant:
 
 
 @dataclass(frozen=True)
-class Case:
+class ScriptCase:
     """One script, with all that it needs to run at a tiny size and without a network."""
 
     name: str
-    source: Repository | Release
+    source: Repository | InstalledPackage
     command: str  # what follows `--`, as for a shell, with relative paths only
     truth: Truth
     # It writes the data and the configs into the folder that it is given, in which the command then starts.

@@ -2,12 +2,12 @@
 
 from bench.errors import not_one_of
 from bench.studies.repositories import language, vision
-from bench.studies.repositories.case import Case
+from bench.studies.repositories.case import ScriptCase
 
 CASES = {case.name: case for case in (*vision.CASES, *language.CASES)}
 
 
-def find_case(name: str) -> Case:
+def find_case(name: str) -> ScriptCase:
     if name not in CASES:
         raise not_one_of("case", name, CASES)
     return CASES[name]

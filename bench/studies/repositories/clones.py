@@ -11,10 +11,10 @@ from importlib import metadata
 from pathlib import Path
 
 from bench.errors import BadInput
-from bench.studies.repositories.case import Case, Edit, Release, Repository
+from bench.studies.repositories.case import Edit, InstalledPackage, Repository, ScriptCase
 
 
-def problems_of(case: Case, clones: Path) -> list[str]:
+def problems_of(case: ScriptCase, clones: Path) -> list[str]:
     """Return what keeps a case from running, as sentences that each name their fix."""
     missing = [name for name in case.packages if installed_version(name) is None]
     problems = [f"The package {name} is not installed. Run: pip install {name}" for name in missing]
@@ -61,13 +61,13 @@ def _git(clone: Path, *arguments: str) -> str:
         raise BadInput(f"git cannot read {clone} ({why}). Clone it again.") from error
 
 
-def copy_code(source: Repository | Release, clones: Path, target: Path) -> None:
+def copy_code(source: Repository | InstalledPackage, clones: Path, target: Path) -> None:
     """Copy the files of the commit, and no others, into the new folder `target`. A release needs none.
 
     Their bytecode comes along, where the user has compiled it, since a sandbox discards what a script caches.
     """
     target.mkdir()
-    if isinstance(source, Release):
+    if isinstance(source, InstalledPackage):
         return
     clone = clones / source.folder
     tracked = [Path(name) for name in _git(clone, "ls-files", "-z", "--", *source.parts).split("\0") if name]

@@ -7,7 +7,7 @@ from functools import partial
 
 from bench.records import Cause
 from bench.studies.repositories import language_data
-from bench.studies.repositories.case import Case, Edit, Plant, Repository, Truth
+from bench.studies.repositories.case import Edit, Plant, Repository, ScriptCase, Truth
 
 _TRL = Repository(
     "huggingface/trl",
@@ -20,7 +20,7 @@ _ACCUMULATION = "examples/by_feature/gradient_accumulation_for_autoregressive_mo
 _HOROVOD_MNIST = "examples/pytorch/pytorch_mnist.py"
 _BYTEPS_MNIST = "example/pytorch/train_mnist_byteps.py"
 
-NANOGPT = Case(
+NANOGPT = ScriptCase(
     "nanogpt",
     Repository("karpathy/nanoGPT", "3adf61e154c3fe3fca428ad6bc3818b27a3b8291"),
     "torchrun --standalone --nproc_per_node=2 train.py --dataset=tiny --n_layer=2 --n_head=2 --n_embd=32 "
@@ -32,7 +32,7 @@ NANOGPT = Case(
     language_data.nanogpt,
 )
 
-TRL_SFT = Case(
+TRL_SFT = ScriptCase(
     "trl_sft",
     _TRL,
     "accelerate launch --config_file examples/accelerate_configs/multi_gpu.yaml --num_processes 2 "
@@ -48,7 +48,7 @@ TRL_SFT = Case(
     variables={"PYTHONPATH": "."},
 )
 
-TRL_DPO = Case(
+TRL_DPO = ScriptCase(
     "trl_dpo",
     _TRL,
     "accelerate launch --config_file examples/accelerate_configs/deepspeed_zero3.yaml --num_processes 2 "
@@ -63,7 +63,7 @@ TRL_DPO = Case(
     variables={"PYTHONPATH": "."},
 )
 
-TORCHTITAN = Case(
+TORCHTITAN = ScriptCase(
     "torchtitan",
     Repository(
         "pytorch/torchtitan",
@@ -81,7 +81,7 @@ TORCHTITAN = Case(
     variables={"NGPU": "2"},
 )
 
-NANOCHAT = Case(
+NANOCHAT = ScriptCase(
     "nanochat",
     Repository("karpathy/nanochat", "92d63d4e8bb4df75c3b71618f31ddde2378b2bcd", ["nanochat", "scripts"]),
     "torchrun --standalone --nproc_per_node=2 -m scripts.base_train -- --depth=2 --aspect-ratio=16 "
@@ -96,7 +96,7 @@ NANOCHAT = Case(
     variables={"NANOCHAT_BASE_DIR": "tiny-base"},
 )
 
-LITGPT = Case(
+LITGPT = ScriptCase(
     "litgpt",
     Repository("Lightning-AI/litgpt", "26857050fe3ff627cd714fe92f5838f51a3d5efa", ["litgpt"]),
     "python -m litgpt finetune_full checkpoints/tiny --devices 2 --data JSON --data.json_path tiny.jsonl "
@@ -111,7 +111,7 @@ LITGPT = Case(
     settings="steps=4 twin_args='--devices 1'",
 )
 
-ACCELERATE_ACCUMULATION = Case(
+ACCELERATE_ACCUMULATION = ScriptCase(
     "accelerate_accumulation",
     _ACCELERATE,
     f"accelerate launch --config_file examples/config_yaml_templates/fsdp.yaml {_ACCUMULATION} "
@@ -124,7 +124,7 @@ ACCELERATE_ACCUMULATION = Case(
     packages=["accelerate", "datasets", "transformers"],
 )
 
-ACCELERATE_DEEPSPEED = Case(
+ACCELERATE_DEEPSPEED = ScriptCase(
     "accelerate_deepspeed",
     _ACCELERATE,
     "accelerate launch --num_processes 2 --use_deepspeed "
@@ -139,7 +139,7 @@ ACCELERATE_DEEPSPEED = Case(
     packages=["accelerate", "datasets", "deepspeed", "transformers"],
 )
 
-DEEPSPEED_EXAMPLE = Case(
+DEEPSPEED_EXAMPLE = ScriptCase(
     "deepspeed_example",
     Repository(
         "deepspeedai/DeepSpeedExamples",
@@ -157,7 +157,7 @@ DEEPSPEED_EXAMPLE = Case(
     folder="training/bf16_master_weight",
 )
 
-HOROVOD_MNIST = Case(
+HOROVOD_MNIST = ScriptCase(
     "horovod_mnist",
     Repository("horovod/horovod", "2626dc87a3a8eb8fb7d2216198ce45bce0f9e65a", [_HOROVOD_MNIST]),
     f"horovodrun -np 2 python {_HOROVOD_MNIST}",
@@ -169,7 +169,7 @@ HOROVOD_MNIST = Case(
     packages=["torchvision"],
 )
 
-BYTEPS_MNIST = Case(
+BYTEPS_MNIST = ScriptCase(
     "byteps_mnist",
     Repository("bytedance/byteps", "f5df52fe2794d4e3d2931a9dcfa5ca56151062a1", [_BYTEPS_MNIST]),
     f"bpslaunch python3 {_BYTEPS_MNIST}",
@@ -181,7 +181,7 @@ BYTEPS_MNIST = Case(
     packages=["torchvision"],
 )
 
-CLEANRL = Case(
+CLEANRL = ScriptCase(
     "cleanrl_ppo",
     Repository(
         "vwxyzjn/cleanrl",

@@ -23,7 +23,7 @@ from bench.errors import BadInput, RunFailure
 from bench.launch.check.launches import check_script
 from bench.records.schema import ScriptCheck
 from bench.studies.registry import ANSWERED
-from bench.studies.repositories.case import Case, Repository
+from bench.studies.repositories.case import Repository, ScriptCase
 from bench.studies.repositories.cases import find_case
 from bench.studies.repositories.clones import apply_edits, copy_code, installed_version, problems_of
 from bench.system.console import print_stderr
@@ -51,7 +51,7 @@ def jobs_of_cases(configs: Sequence[Config]) -> list[Callable[[Path], records.Re
     return [partial(check_case, case, clones, settings) for case in cases]
 
 
-def check_case(case: Case, clones: Path, settings: Sequence[str], folder: Path) -> records.Record:
+def check_case(case: ScriptCase, clones: Path, settings: Sequence[str], folder: Path) -> records.Record:
     """Check a case into `folder`, unless that has its answer already. A failure is an answer too."""
     if (folder / records.RECORD).exists():
         earlier = records.read_record(folder)
@@ -73,7 +73,7 @@ def check_case(case: Case, clones: Path, settings: Sequence[str], folder: Path) 
     return records.read_record(folder)
 
 
-def _check(case: Case, settings: Sequence[str], folder: Path) -> records.Record:
+def _check(case: ScriptCase, settings: Sequence[str], folder: Path) -> records.Record:
     """Run `check` in the working folder. If it refuses a repository's own launch line, it has failed."""
     command = shlex.split(case.command)
     try:
@@ -93,7 +93,7 @@ def _check(case: Case, settings: Sequence[str], folder: Path) -> records.Record:
 
 
 @contextmanager
-def _variables_of(case: Case) -> Iterator[None]:
+def _variables_of(case: ScriptCase) -> Iterator[None]:
     before = dict(os.environ)
     os.environ.update(case.variables)
     if "PYTHONPATH" in case.variables:
@@ -106,7 +106,7 @@ def _variables_of(case: Case) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _prepare(case: Case) -> None:
+def _prepare(case: ScriptCase) -> None:
     """Make the data in another process, so that this one imports none of the repository's libraries."""
     if not case.prepare:
         return
@@ -122,7 +122,7 @@ def _prepare(case: Case) -> None:
         raise RunFailure(f"The data for the case {case.name} could not be made, for the reason above.")
 
 
-def _origin_of(case: Case) -> dict[str, object]:
+def _origin_of(case: ScriptCase) -> dict[str, object]:
     """Return what the record keeps about the code that was checked."""
     source = case.source
     return {

@@ -10,7 +10,7 @@ from bench.records.schema import Claim
 from bench.report.runs import Run, group_by
 from bench.report.table import Row, Table
 from bench.studies.outcome import Outcome, true_of_none
-from bench.studies.repositories.case import Case
+from bench.studies.repositories.case import ScriptCase
 from bench.studies.repositories.cases import find_case
 
 _OWN_FAILURE = "the check itself failed"
@@ -32,10 +32,10 @@ class Score(StrEnum):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ScoredCheck:
     """What `check` said about one case."""
 
-    case: Case
+    case: ScriptCase
     record: Record
 
     @property
@@ -91,7 +91,7 @@ class Answer:
 
 def repositories(runs: Sequence[Run], folder: Path) -> Outcome:
     """Checks of public repositories' training scripts, as they are and with a planted mistake."""
-    return outcome_of([Answer(find_case(run.record.config["label"]), run.record) for run in runs])
+    return outcome_of([ScoredCheck(find_case(run.record.config["label"]), run.record) for run in runs])
 
 
 def first_try(runs: Sequence[Run], folder: Path) -> Outcome:
@@ -99,7 +99,7 @@ def first_try(runs: Sequence[Run], folder: Path) -> Outcome:
     return repositories(runs, folder)
 
 
-def outcome_of(answers: Sequence[Answer]) -> Outcome:
+def outcome_of(answers: Sequence[ScoredCheck]) -> Outcome:
     scripts = [answer for answer in answers if not answer.case.plant]
     planted = [answer for answer in answers if answer.case.plant]
     scores = [answer.score for answer in answers]
@@ -119,7 +119,7 @@ def outcome_of(answers: Sequence[Answer]) -> Outcome:
     return Outcome({name: table for name, table in tables.items() if table.rows}, claims, [_KEY])
 
 
-def _nine_in_ten(text: str, answers: Sequence[Answer]) -> Claim:
+def _nine_in_ten(text: str, answers: Sequence[ScoredCheck]) -> Claim:
     right = sum(answer.score == Score.RIGHT for answer in answers)
     return Claim(f"{right} of {len(answers)} {text}; the target is 9 in 10", 10 * right >= 9 * len(answers))
 
@@ -133,7 +133,7 @@ def _short(revision: str) -> str:
     return revision if "." in revision else revision[:7]
 
 
-def _source_row(answers: Sequence[Answer]) -> Row:
+def _source_row(answers: Sequence[ScoredCheck]) -> Row:
     facts = [answer.record.environment for answer in answers]
     packages = sorted({f"{name}=={version}" for own in facts for name, version in own["packages"].items()})
     return {
@@ -143,7 +143,7 @@ def _source_row(answers: Sequence[Answer]) -> Row:
     }
 
 
-def _script_row(answer: Answer) -> Row:
+def _script_row(answer: ScoredCheck) -> Row:
     facts, truth = answer.record.environment, answer.case.truth
     causes = list(map(str, truth.causes))
     if truth.or_else:
@@ -162,7 +162,7 @@ def _script_row(answer: Answer) -> Row:
     }
 
 
-def _planted_row(answer: Answer) -> Row:
+def _planted_row(answer: ScoredCheck) -> Row:
     plant = answer.case.plant
     assert plant, "this table has only planted mistakes"
     return {

@@ -5,7 +5,7 @@ Each command is the repository's documented one, with a small model, small pictu
 
 from bench.records import Cause
 from bench.studies.repositories import vision_data
-from bench.studies.repositories.case import Case, Edit, Plant, Release, Repository, Truth
+from bench.studies.repositories.case import Edit, InstalledPackage, Plant, Repository, ScriptCase, Truth
 
 _OPEN_CLIP = Repository("mlfoundations/open_clip", "89fb801f1e6087880e951fc8354b8a2077b79c6d", ["src"])
 _DIFFUSERS = Repository(
@@ -18,7 +18,7 @@ _EXAMPLES = Repository(
 )
 _YOLO_OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": "tiny"}
 
-_TIMM = Case(
+_TIMM = ScriptCase(
     "timm",
     Repository("huggingface/pytorch-image-models", "aa4b5850c1543fa488abf260f18390eda46cf85d"),
     "./distributed_train.sh 2 --data-dir tiny --model test_resnet --num-classes 6 --img-size 32 -b 4 -j 1 "
@@ -29,7 +29,7 @@ _TIMM = Case(
     ),
     vision_data.image_folders,
 )
-_OPEN_CLIP_SHARDS = Case(
+_OPEN_CLIP_SHARDS = ScriptCase(
     "open_clip",
     _OPEN_CLIP,
     "torchrun --nproc_per_node 2 -m open_clip_train.main --train-data 'tiny/train-{0..3}.tar' "
@@ -45,7 +45,7 @@ _OPEN_CLIP_SHARDS = Case(
     ["timm", "ftfy", "webdataset", "braceexpand"],
     folder="src",
 )
-_OPEN_CLIP_LOCAL_LOSS = Case(
+_OPEN_CLIP_LOCAL_LOSS = ScriptCase(
     "open_clip_local_loss",
     _OPEN_CLIP,
     "torchrun --nproc_per_node 2 -m open_clip_train.main --train-data tiny/train.csv --model tiny "
@@ -58,7 +58,7 @@ _OPEN_CLIP_LOCAL_LOSS = Case(
     _OPEN_CLIP_SHARDS.packages,
     folder="src",
 )
-_DIT = Case(
+_DIT = ScriptCase(
     "dit",
     Repository("facebookresearch/DiT", "ed81ce2229091fd4ecc9a223645f95cf379d582b"),
     "torchrun --nnodes=1 --nproc_per_node=2 train.py --model DiT-S/8 --data-path tiny/train "
@@ -70,7 +70,7 @@ _DIT = Case(
     vision_data.for_dit,
     ["timm", "diffusers"],
 )
-_UNCONDITIONAL = Case(
+_UNCONDITIONAL = ScriptCase(
     "diffusers_unconditional",
     _DIFFUSERS,
     "accelerate launch --mixed_precision=fp16 --multi_gpu train_unconditional.py --train_data_dir=tiny/train "
@@ -86,7 +86,7 @@ _UNCONDITIONAL = Case(
     folder="examples/unconditional_image_generation",
     variables={"PYTHONPATH": "../../src"},
 )
-_TEXT_TO_IMAGE = Case(
+_TEXT_TO_IMAGE = ScriptCase(
     "diffusers_text_to_image",
     _DIFFUSERS,
     "accelerate launch --mixed_precision=fp16 --multi_gpu train_text_to_image.py "
@@ -102,7 +102,7 @@ _TEXT_TO_IMAGE = Case(
     folder="examples/text_to_image",
     variables={"PYTHONPATH": "../../src"},
 )
-_YOLOV5 = Case(
+_YOLOV5 = ScriptCase(
     "yolov5",
     Repository("ultralytics/yolov5", "5081342f04fb287fc2e5f2b5a4e06752b7937b1c"),
     "python -m torch.distributed.run --nproc_per_node 2 train.py --data tiny.yaml --weights '' "
@@ -118,9 +118,9 @@ _YOLOV5 = Case(
     ["ultralytics", "ultralytics-thop", "opencv-python-headless"],
     variables=_YOLO_OFFLINE | {"YOLOV5_CONFIG_DIR": "tiny/Ultralytics"},
 )
-_ULTRALYTICS = Case(
+_ULTRALYTICS = ScriptCase(
     "ultralytics",
-    Release("ultralytics", "8.4.190"),
+    InstalledPackage("ultralytics", "8.4.190"),
     "yolo detect train data=tiny.yaml model=yolo11n.yaml imgsz=64 batch=8 workers=1 device=0,1",
     Truth(
         "Each rank divides by the sum of its own targets' scores (utils/loss.py:462). And the endless loader "
@@ -133,7 +133,7 @@ _ULTRALYTICS = Case(
     "steps=4 twin_args=device=0",
     variables=_YOLO_OFFLINE,
 )
-_MMENGINE = Case(
+_MMENGINE = ScriptCase(
     "mmengine",
     Repository("open-mmlab/mmengine", "254342938d9bde1775c39ea7d5181c5d294026c4", ["mmengine", "examples"]),
     "torchrun --nproc-per-node 2 examples/distributed_training.py --launcher pytorch",
@@ -147,7 +147,7 @@ _MMENGINE = Case(
     "steps=3",
     variables={"PYTHONPATH": ".:tiny"},
 )
-_DETR = Case(
+_DETR = ScriptCase(
     "detr",
     Repository("facebookresearch/detr", "29901c51d7fe8712168b8d0d64351170bc0f83e0"),
     "python -m torch.distributed.launch --nproc_per_node=2 --use_env main.py --coco_path tiny "
@@ -165,7 +165,7 @@ _DETR = Case(
     "steps=3",
     variables={"TORCH_HOME": "tiny"},
 )
-_IMAGENET = Case(
+_IMAGENET = ScriptCase(
     "imagenet",
     _EXAMPLES,
     "python main.py -a shufflenet_v2_x0_5 -b 4 -j 2 --dist-url tcp://127.0.0.1:23456 --dist-backend nccl "
@@ -177,7 +177,7 @@ _IMAGENET = Case(
     vision_data.image_folders,
     folder="imagenet",
 )
-_MINGPT = Case(
+_MINGPT = ScriptCase(
     "mingpt",
     _EXAMPLES,
     "torchrun --standalone --nproc_per_node=2 main.py data_config.path=tiny.txt data_config.block_size=16 "

@@ -12,7 +12,7 @@ from bench.errors import Exit
 from bench.records import Cause
 from bench.studies.archives import pack
 from bench.studies.publish.tables import analyse_archive
-from bench.studies.repositories.case import Case, Edit, Plant, Release, Repository, Truth
+from bench.studies.repositories.case import Edit, InstalledPackage, Plant, Repository, ScriptCase, Truth
 from bench.studies.repositories.cases import CASES
 from bench.studies.repositories.clones import problems_of
 
@@ -50,7 +50,9 @@ def toy(tmp_path):
         git(clone, *command.split())
     source = Repository("some/toy", git(clone, "rev-parse", "HEAD"))
     variables = {"WIDTH_FILE": "width.txt"}
-    return Case("toy", source, "train.py", Truth("A mean."), write_width, ["torch"], variables=variables)
+    return ScriptCase(
+        "toy", source, "train.py", Truth("A mean."), write_width, ["torch"], variables=variables
+    )
 
 
 def test_other_code_than_the_true_answer_is_about_is_refused_with_the_fix(toy, tmp_path):
@@ -60,7 +62,7 @@ def test_other_code_than_the_true_answer_is_about_is_refused_with_the_fix(toy, t
 
     assert problems_of(toy, tmp_path) == []
     assert problem(replace(toy, packages=["no-such-package"])).endswith("pip install no-such-package")
-    assert problem(replace(toy, source=Release("torch", "0.1"))).endswith("pip install torch==0.1")
+    assert problem(replace(toy, source=InstalledPackage("torch", "0.1"))).endswith("pip install torch==0.1")
     (tmp_path / "toy/train.py").write_text("changed")
     assert problem(toy).startswith("train.py is modified")
     git(tmp_path / "toy", "commit", "-am", "second")

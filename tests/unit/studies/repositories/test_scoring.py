@@ -4,11 +4,11 @@ import pytest
 
 from bench.records import Cause, Finding, Record, Status, Verdict
 from bench.records.schema import ScriptCheck
-from bench.studies.repositories.case import Case, Edit, Plant, Repository, Truth
-from bench.studies.repositories.scoring import Answer, Score, outcome_of
+from bench.studies.repositories.case import Edit, Plant, Repository, ScriptCase, Truth
+from bench.studies.repositories.scoring import Score, ScoredCheck, outcome_of
 
 SCALE, ORDER, NOISE = Cause.GRADIENT_SCALE, Cause.ORDER_REPEATS, Cause.SHARED_RANDOMNESS
-CORRECT = Case("toy", Repository("some/toy", "ab" * 20), "torchrun train.py", Truth("It is right."))
+CORRECT = ScriptCase("toy", Repository("some/toy", "ab" * 20), "torchrun train.py", Truth("It is right."))
 WRONG = replace(CORRECT, truth=Truth("It is wrong twice.", [SCALE, ORDER], or_else=Cause.COUPLED_SAMPLES))
 PLANT = Plant("one seed", NOISE, [Edit("train.py", 3, "seed = 0")], also_true=[Cause.DUPLICATE_SAMPLES])
 
@@ -53,11 +53,11 @@ def said(*causes, verdict=Verdict.EQUIVALENT, **fields):
     ],
 )
 def test_an_answer_is_right_only_with_a_true_cause_and_no_other(case, record, score):
-    assert Answer(case, record).score == score
+    assert ScoredCheck(case, record).score == score
 
 
 def test_the_table_says_which_true_cause_a_right_answer_leaves_out():
-    answers = [Answer(WRONG, said(Cause.COUPLED_SAMPLES)), Answer(WRONG, said(SCALE, ORDER))]
+    answers = [ScoredCheck(WRONG, said(Cause.COUPLED_SAMPLES)), ScoredCheck(WRONG, said(SCALE, ORDER))]
     tables = outcome_of(answers).tables
     partial, whole = tables["scripts"].rows
     assert (partial["remark"], whole["remark"]) == ("it does not name order_repeats", None)
@@ -70,7 +70,7 @@ def test_the_table_says_which_true_cause_a_right_answer_leaves_out():
 @pytest.mark.parametrize(("right", "holds"), [(18, True), (17, False)])
 def test_nine_in_ten_must_be_right_and_the_others_may_be_unchecked(right, holds):
     records = [said()] * right + [said(verdict=Verdict.UNCHECKED)] * (20 - right)
-    claims = outcome_of([Answer(CORRECT, record) for record in records]).claims
+    claims = outcome_of([ScoredCheck(CORRECT, record) for record in records]).claims
     assert claims[0].text.startswith(f"{right} of 20 scripts")
     assert [claim.holds for claim in claims] == [holds, True, True, True]
 
@@ -78,11 +78,11 @@ def test_nine_in_ten_must_be_right_and_the_others_may_be_unchecked(right, holds)
 @pytest.mark.parametrize(
     ("answer", "broken"),
     [
-        (Answer(WRONG, said()), "1 of 20 checks pass what is different"),
-        (Answer(CORRECT, said(SCALE)), "1 of 20 checks raise a false alarm"),
-        (Answer(CORRECT, said(status=Status.FAILED)), "1 of 20 checks crash"),
+        (ScoredCheck(WRONG, said()), "1 of 20 checks pass what is different"),
+        (ScoredCheck(CORRECT, said(SCALE)), "1 of 20 checks raise a false alarm"),
+        (ScoredCheck(CORRECT, said(status=Status.FAILED)), "1 of 20 checks crash"),
     ],
 )
 def test_one_wrong_answer_breaks_a_claim_however_many_are_right(answer, broken):
-    claims = outcome_of([answer, *[Answer(CORRECT, said())] * 19]).claims
+    claims = outcome_of([answer, *[ScoredCheck(CORRECT, said())] * 19]).claims
     assert [claim.text for claim in claims if not claim.holds] == [broken]
