@@ -10,8 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 # A model lists in this attribute the names of the tensors that DDP is to leave alone.
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
-# DDP calls it for a model with SyncBatchNorm, and it refuses the CPU.
-REFUSE_SYNC_BATCH_NORM = (DistributedDataParallel, "_passing_sync_batchnorm_handle")
 # The namespace in `torch.ops` of the collectives that DTensors use.
 FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 # The extension through which symbols are found in the very MPI that torch was built with.

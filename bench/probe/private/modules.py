@@ -82,11 +82,6 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 
 
-def local_batch_norm(layer: nn.SyncBatchNorm, batch: Tensor) -> Tensor:
-    """Apply the layer as a plain batch norm, which leaves the other ranks out."""
-    return _BatchNorm.forward(layer, batch)
-
-
 def set_call_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> None:
     """Set one pair of forward hooks for all modules. They run before a module's own hooks of their kind.
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bench.errors import plural
-from bench.probe import frames, parallelized
+from bench.probe import frames, libraries, parallelized
 from bench.probe.arrangement import arrangement_of
 from bench.probe.hooks import Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
@@ -214,8 +214,8 @@ class Recorder(UpdateListener):
         update.evidence.passes = update.passes
         self.data.on_step_end()
         update.strategies = parallelized.strategies()
-        if any(strategy.is_compressed for strategy in update.strategies):
-            self._compression = "the compression to float16"
+        if libraries.compression() or any(strategy.is_compressed for strategy in update.strategies):
+            self._compression = libraries.compression() or "the compression to float16"
             self._dtypes.add(torch.float16)
         update.roundoff = max(unit_roundoff(d) for d in {torch.float32, *self._dtypes} if d.is_floating_point)
         update.compression = self._compression

@@ -12,7 +12,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.probe.private import distributed
-from bench.system.patching import patched
 
 
 def on_one_rank(test):
@@ -41,14 +40,6 @@ def test_ddp_leaves_the_listed_tensors_alone_and_keeps_its_hooks():
     wrapper.register_comm_hook(None, allreduce_hook)
     assert wrapper.parameters_to_ignore == {"bias"}
     assert distributed.communication_hooks(wrapper) == [(allreduce_hook, None)]
-
-
-@on_one_rank
-def test_ddp_refuses_a_synchronised_batch_norm_on_the_cpu_in_one_place():
-    with pytest.raises(ValueError, match="SyncBatchNorm"):
-        DistributedDataParallel(nn.SyncBatchNorm(1))
-    with patched(*distributed.REFUSE_SYNC_BATCH_NORM, lambda *_: None):
-        assert isinstance(DistributedDataParallel(nn.SyncBatchNorm(1)).module, nn.SyncBatchNorm)
 
 
 @on_one_rank

@@ -27,8 +27,8 @@ CORRECT = {
     "loop fsdp bfloat16 own_clip": ("approximate", 4, 6),
     "loop fsdp2 accumulate no_sync clip": ("consistent", 4, 6),
     "loop fsdp2 bfloat16 accumulate closure": ("approximate", 4, 6),
-    # The evaluation has left the weights gathered, so that step 0 cannot be followed.
-    "loop fsdp2 checkpoint evaluate zero_late": ("consistent", 3, 6),
+    # The evaluation leaves the weights gathered before step 0.
+    "loop fsdp2 checkpoint evaluate zero_late": ("consistent", 4, 6),
     "gan ddp": ("consistent", 4 + 3, 6 + 3),
     "gan fsdp2": ("consistent", 4 + 3, 6 + 3),
     "split": ("consistent", 4 + 4, 6 + 6),

@@ -72,7 +72,6 @@ def test_dropout_goes_through_the_module_of_kernels(monkeypatch):
     assert nn.Dropout()(torch.ones(1)) == "ours"
 
 
-def test_a_synchronised_batch_norm_can_act_alone():
-    layer = nn.SyncBatchNorm(1, eps=1e-20)
-    assert [modules.is_batch_norm(module) for module in (layer, nn.InstanceNorm1d(1))] == [True, False]
-    assert modules.local_batch_norm(layer, torch.tensor([[2.0], [6.0]])).tolist() == [[-1], [1]]
+def test_a_synchronised_batch_norm_is_one_and_an_instance_norm_is_not():
+    layers = nn.SyncBatchNorm(1), nn.InstanceNorm1d(1)
+    assert [modules.is_batch_norm(layer) for layer in layers] == [True, False]

@@ -1,7 +1,9 @@
 """torch's private names for tensors do what we rely on."""
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from bench.probe.private import tensors
 from bench.system.patching import patched
@@ -26,6 +28,22 @@ def test_plain_operations_escape_modes_and_autocast():
             assert ((x @ x).dtype, mode.functions) == (torch.float32, [])
         assert (x @ x).dtype == torch.bfloat16
     assert tensors.active_modes() == []
+
+
+def test_plain_operations_escape_a_counter_of_flops():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        with tensors.plain_operations():
+            x.mm(x)
+        x.mm(x)
+    assert counter.get_total_flops() == 2 * 2**3
+
+
+def test_meta_and_fake_tensors_have_only_a_shape():
+    with FakeTensorMode():
+        fake = torch.ones(1)
+    given = fake, torch.ones(1, device="meta"), torch.ones(1)
+    assert [tensors.has_only_shape(tensor) for tensor in given] == [True, True, False]
 
 
 def test_the_gamma_and_beta_distributions_draw_by_the_listed_functions():
