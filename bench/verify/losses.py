@@ -31,7 +31,7 @@ def describe_loss(backward: BackwardPass) -> Loss:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Tensor) and is_ordinary(value) and value.numel() == 1
+    return isinstance(value, Tensor) and is_ordinary(value) and value.numel() == 1 and not value.is_meta
 
 
 def _last_constants(node: Any) -> tuple[list[float], bool]:
