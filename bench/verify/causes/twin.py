@@ -24,6 +24,7 @@ _NEGLIGIBLE_WEIGHT = 0.01
 _MOST_CLIP_MISMATCH = 1.2
 # Beneath another mistake, a factor still counts as the number of ranks if it is this near to it.
 _ROUGHLY = 0.1
+_EXACTLY = 1e-4  # and where a random number could give any factor, only if it is this near
 _REPLACED = "replaced"  # the topic of the twin's note that its inputs were
 
 PARALLELIZE_ALL = "Give every model that trains to bench.parallelize, and keep all parameters inside them."
@@ -34,7 +35,7 @@ def hidden_by_clipping(step: TwinStep) -> Iterator[Observation]:
     clips = {update.gradients.clip for update in step.ranks}
     theirs, own = clips.pop(), step.twin.gradients.clip
     if not clips and theirs and own and abs(math.log(own / theirs)) > math.log(_MOST_CLIP_MISMATCH):
-        yield _scaled(step, own / theirs, is_clipped=True)
+        yield _unless_drawn(step, _scaled(step, own / theirs, is_clipped=True))
 
 
 def explain(step: TwinStep) -> list[Observation]:
@@ -43,15 +44,18 @@ def explain(step: TwinStep) -> list[Observation]:
     Other samples could not give the error such a form, but a random weight that the twin lacks could.
     """
     found = _clipped_apart(step) or _multiple(step) or _multiples(step)
-    observations = [found] if found else list(_reweighted(step))
-    return [_unless_drawn(step, observation) for observation in observations]
+    if found:
+        return [_unless_drawn(step, found)]
+    return [_unless_drawn(step, observation, may_tell=False) for observation in _reweighted(step)]
 
 
-def _unless_drawn(step: TwinStep, found: Observation) -> Observation:
+def _unless_drawn(step: TwinStep, found: Observation, may_tell: bool = True) -> Observation:
+    """Doubt what a draw that the twin lacks could give, which is all but exactly the number of ranks."""
     if not (isinstance(found, Violation) and step.twin.other_draw):
         return found
-    is_telling = is_by_ranks(found.figures.get("factor", 1), len(step.ranks))
-    return found if is_telling else found.as_doubt(f"But {step.twin.other_draw}.")
+    factor, size = found.figures.get("factor", 1), len(step.ranks)
+    is_exact = any(math.isclose(factor, exact, rel_tol=_EXACTLY) for exact in (size, 1 / size))
+    return found if may_tell and is_exact else found.as_doubt(f"But {step.twin.other_draw}.")
 
 
 def rough_scale(step: TwinStep) -> Violation | None:
@@ -181,7 +185,11 @@ def _scaled(step: TwinStep, factor: float, is_clipped: bool = False, is_rough: b
     when = ", before clipping" if is_clipped else ""
     seen = f"every gradient is {'about ' if is_rough else ''}{_factor(factor)} times one process's{when}."
     rates = zip(first.evidence.rates, (group.get("lr", 0) for group in twin.hyperparameters), strict=False)
-    is_made_up_for = all(own and is_near(factor * its, own) for its, own in rates)
+    # With equal rates, a factor near 1 would otherwise pass as made up for.
+    is_made_up_for = all(
+        is_near(factor * its, own) and abs(factor * its - own) < _MOST_LEFT * abs(its - own)
+        for its, own in rates
+    )
     if is_made_up_for and first.is_plain_sgd and not is_clipped:
         return Note(f"{seen} The learning rate makes up for it.", Cause.GRADIENT_SCALE)
 

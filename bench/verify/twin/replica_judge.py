@@ -34,9 +34,11 @@ class ReplicaJudge:
             elif all(suspect.tensor in update.evidence.weights for update in ranks):
                 ledger.add(suspect.as_doubt(STAYED_EQUAL))
                 self._suspect = None
-        elif place and before:
-            ledger.add(self._other_optimizer or apart.weights_parted(before, ranks, *place))
-        elif place:
+        elif place and self._other_optimizer:
+            ledger.add(self._other_optimizer)
+        elif place and before and not rules.first_weight_apart(before):
+            ledger.add(apart.weights_parted(before, ranks, *place))
+        elif place and not before:
             found = apart.weights_began_apart(ranks, *place)
             unsure = Doubt(found.as_doubt("They may be shards.").message, waives=tuple(Stage))
             ledger.add(found if has_twin else unsure)

@@ -1,6 +1,7 @@
 """Holds each step of a checked script's ranks against their twin's: its gradient, buffers and update."""
 
 import math
+from dataclasses import replace
 
 from bench.records import Cause
 from bench.verify.causes import twin as causes
@@ -131,7 +132,10 @@ class StepJudge:
         is_plain = step.comparison(step.beyond_bounds[0]).error > _LEAST_PLAIN_ERROR
         hook = step.ranks[0].compression
         untrained = unfitted.untrained_apart(step)
-        if explanations and (is_plain or step.control):
+        if step.twin.other_draw and any(isinstance(found, Doubt) for found in explanations):
+            # Of many steps, one would have the form of a mistake by chance.
+            ledger.add(*(replace(f, waives=(Stage.LOCAL,)) for f in explanations if isinstance(f, Doubt)))
+        elif explanations and (is_plain or step.control):
             ledger.add(*explanations)
         elif untrained and self._is_known(untrained.cause):
             return True  # the gradient only follows that tensor

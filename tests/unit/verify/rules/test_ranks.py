@@ -1,5 +1,6 @@
 """What differs between a checked script's ranks, or between their parameters and the twin's."""
 
+import numpy as np
 import pytest
 from made_up_evidence import NAMES, judged, step
 
@@ -57,6 +58,12 @@ def test_another_optimizer_is_named_once_the_weights_are_apart_and_not_before(di
     assert judged(steps).verdict() == "equivalent"
     (found,) = judged([*steps, with_ranks(2, weights=[{FIRST: 2}, {FIRST: 3}])]).findings()
     assert (found.cause, found.step, said in found.message) == ("optimizer_update", 0, True)
+
+
+def test_weights_that_began_apart_do_not_also_blame_the_update():
+    after = [{FIRST: np.zeros(4)}, {FIRST: np.ones(4)}]
+    steps = [with_ranks(n, weights=[{FIRST: 0}, {FIRST: 1}], weights_after=after) for n in range(2)]
+    assert [found.cause for found in judged(steps).findings()] == ["replicas_differ"]
 
 
 TIED, BOTH = {"optimized": [FIRST], "tied": {SECOND: FIRST}}, {"optimized": [FIRST, SECOND]}

@@ -48,6 +48,18 @@ def test_a_rate_that_makes_up_for_a_scale_is_a_note_only_under_plain_sgd():
         assert judged([(ranks, twin)]).verdict() == verdict
 
 
+def test_an_equal_rate_does_not_make_up_for_a_small_factor():
+    ranks, twin = step(0, given=(0.502, 0.502), hyperparameters=[{"lr": 0.1}])
+    ranks[0].is_plain_sgd = True
+    assert judged([(ranks, twin)], disturbed(1e-6)).finding().figures["factor"] == pytest.approx(1.004)
+
+
+@pytest.mark.parametrize("given", [[(0.998, 0.998)], [(0.3, 0.7), (1, 1)], [(1.2, 0.8)]])
+def test_a_draw_that_the_twin_lacks_may_give_the_number_of_ranks_by_chance(given):
+    steps = [step(number, weights, other_draw="it draws from numpy") for number, weights in enumerate(given)]
+    assert judged(steps).verdict() == "unchecked"
+
+
 def test_other_weights_name_the_rank_and_its_weight():
     found = judged([step(0, (1 / 3,) * 3, (0.4, 0.5, 0.1))]).finding()
     assert (found.cause, found.rank, found.figures["weight"]) == (
