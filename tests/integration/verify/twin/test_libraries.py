@@ -20,7 +20,7 @@ SCRIPT = """
     library.broadcast_parameters(model.state_dict(), root_rank=0)
     library.broadcast_optimizer_state(optimizer, root_rank=0)
     mean = library.{mean}(torch.tensor([2.0 * library.rank()], device=device), name="mean")
-    assert (mean.item(), mean.device.type) == (library.size() - 1, device)
+    assert (mean.item(), mean.device) == (library.size() - 1, model.weight.device)
     for step, (x, y) in enumerate(DataLoader(data, 4, sampler=sampler)):
         {each_step}
         optimizer.zero_grad()
