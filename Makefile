@@ -10,7 +10,7 @@ OLDEST = $(shell sed -nE 's/ *"(torch|torchvision)>=(.*)",/\1==\2/p' pyproject.t
 COMPOSE ?= $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
 COMPOSE_FLAGS ?= --build
 
-.PHONY: run test test-integration test-all test-oldest lint bench results tables gpu-kit compose test-patches test-cluster test-gpu setup
+.PHONY: run test test-integration test-all test-oldest lint bench results tables gpu-kit compose test-patches test-cluster test-gpu test-simulated test-simulated-all setup
 
 run: $(READY)
 	$(BIN)/python -m bench -m backend=serial,allreduce,ddp,byteps $(ARGS)
@@ -58,6 +58,16 @@ test-cluster: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m 'gpu or cuda_build' -rs $(ARGS)
+
+# The GPU tests, on simulated GPUs. With only one, the ranks share it over gloo.
+SIMULATED = $(BIN)/python -m bench.simulator $(1) $(BIN)/python -m pytest -n 2 --dist worksteal -rs
+
+test-simulated: $(READY)
+	$(call SIMULATED,3) -m 'gpu and chosen' $(ARGS)
+
+test-simulated-all: $(READY)
+	$(call SIMULATED,3) -m gpu $(ARGS)
+	$(call SIMULATED,1) -m gpu $(ARGS)
 
 # BACKEND, NODES, SERVERS and ARGS reach compose.yaml through the environment.
 compose:

@@ -35,8 +35,9 @@ RUN python -m bench doctor --build device=$VARIANT \
 FROM base
 ARG VARIANT=cpu
 # Triton compiles a launcher for each kernel as it runs, and torch uses Triton even for some eager operations.
+# The simulated GPUs, on which check runs where there are too few, need the C++ compiler.
 RUN if [ "$VARIANT" = cuda ]; then \
-    apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+    apt-get update && apt-get install --yes --no-install-recommends g++ python3-dev \
     && rm -rf /var/lib/apt/lists/*; \
     fi
 COPY --from=build /opt/venv /opt/venv

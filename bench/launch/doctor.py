@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from bench import simulator
 from bench.config.hydra_config import compose
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, RunFailure, plural
@@ -30,6 +31,7 @@ from bench.parallel.byteps.toolchain import find_cuda
 from bench.parallel.horovod.builder import HorovodBuild
 from bench.parallel.horovod.runtime import HorovodRuntime
 from bench.parallel.registry import backend_for
+from bench.simulator import building as simulator_building
 from bench.system import environment
 from bench.system.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
 from bench.system.processes import in_child
@@ -75,6 +77,7 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
             lambda: _built(HorovodBuild(), config, build and needs_horovod, " backend=horovod"),
             needs_horovod,
         ),
+        "simulated GPUs": (_simulated_gpus, False),
         "shared memory": (_shared_memory, False),
         "namespaces": (_namespaces, config.launcher == "emulated"),
         "interface": (lambda: _interface(config, membership), bool(membership or config.interface)),
@@ -177,6 +180,12 @@ def _byteps_for_cuda(config: Config, now: bool) -> str:
     if not build.folder.exists():
         find_cuda()
     return _built(build, config, now, " device=cuda")
+
+
+def _simulated_gpus() -> str:
+    """Build the simulator, which takes some seconds once, since only that shows whether it can be built."""
+    folder = Path(simulator_building.prepare()[simulator.FOLDER_VARIABLE]).parent
+    return f"check can run a script on them; they are built, in {folder}"
 
 
 def _shared_memory() -> str:

@@ -35,7 +35,7 @@ _PARTS = {
 def prepare() -> dict[str, str]:
     """Build what is missing, and return the variables that a simulated process needs for any number of GPUs.
 
-    Raise `BadInput` if the simulator cannot serve here. Its message is a clause with the fix after it.
+    Raise `BadInput`, with the fix, if the simulator cannot serve here.
     """
     _require_cuda_build()
     return _variables(ensure_built()) | kernels.environment()
@@ -49,6 +49,11 @@ def ensure_built() -> Path:
     # A cache in a home folder may be shared by machines with different C libraries.
     parts = ["runtime", platform.machine(), *platform.libc_ver(), digest.hexdigest()[:12]]
     folder = cache_dir() / "simulator" / "-".join(parts)
+    if os.pathsep in str(folder):
+        raise BadInput(
+            f"The simulated GPUs cannot be loaded from {cache_dir()}, since no search path can hold a "
+            "colon. Set LOCKSTEP_CACHE to another folder."
+        )
     if not folder.exists():
         compiler = _find_compiler()
         with cache_lock(folder):
@@ -104,7 +109,10 @@ def _find_compiler() -> list[str]:
 
 
 def _build(compiler: list[str], folder: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix=f"{folder.name}.partial-", dir=folder.parent) as scratch:
+    prefix = f"{folder.name}.partial-"
+    for abandoned in folder.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
         finished = Path(scratch, "finished")
         (finished / "bin").mkdir(parents=True)
         for name, sources in _PARTS.items():

@@ -1,4 +1,4 @@
-"""What needs a real GPU, and BytePS's CUDA build, which needs only the toolkit's headers."""
+"""What needs a GPU, real or simulated, and BytePS's CUDA build, which needs only the toolkit's headers."""
 
 import importlib.util
 import os
@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
+from gpu_marks import DEVICE, choose, chosen, enough_gpus, needs, real_only  # noqa: F401 (a fixture)
 from support import LOSSLESS, LOSSY, ROOT, SHARDED, at, run_command, when_rank_reaches
 
 from bench.config.hydra_config import compose
@@ -48,6 +48,12 @@ def cuda_build():
     return builder.ensure_built(build=builder.Build(cuda=True))
 
 
+def wrappers_build():
+    if DEVICE == "simulated":
+        pytest.skip("BytePS's CUDA build needs the toolkit, which a test on simulated GPUs must do without")
+    return cuda_build()
+
+
 def assert_crossing_is_serial(train, line, backend):
     record = train(f"{line} backend={backend} backend.cross_barrier=true").record
     assert (record.verdict, record.cross_barrier.steps) == ("identical", 5)
@@ -71,18 +77,18 @@ def test_byteps_compiles_and_links_against_cuda_and_nccl():
 
 
 @needs(1)
-@pytest.mark.parametrize("model", ["convnet", "branchnet", "resnet18"])
+@pytest.mark.parametrize("model", ["convnet", choose("branchnet"), "resnet18"])
 def test_two_ranks_on_one_gpu_give_the_same_bits_under_every_lossless_backend(train, model):
     backends = ["serial", *(backend for backend in LOSSLESS if backend not in WRAPPERS)]
     runs = [train(f"{SHARED} model={model} clip=0.1 backend={backend}") for backend in backends]
     assert {run.record.verdict for run in runs} == {"identical"}
     assert len({run.record.weights_sha256 for run in runs}) == 1
-    assert runs[1].record.environment["device"] == "cuda"
+    assert runs[1].record.environment["device"] == DEVICE
     assert runs[1].record.step_seconds > 0
 
 
 @needs(1)
-@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("device", [choose("cuda"), "cpu"])
 def test_the_users_code_may_touch_cuda_when_it_is_imported_or_called(tmp_path, device):
     (tmp_path / "mine.py").write_text(TOUCHES_CUDA)
     line = "model=custom model.factory=mine.py:model dataset=custom dataset.factory=mine.py:data loss=custom"
@@ -108,7 +114,7 @@ def test_attention_gives_the_same_bits_every_time(train, autocast):
 
 @needs(1)
 @pytest.mark.parametrize("backend", SHARDED)
-@pytest.mark.parametrize("layout", ["nodes=1 transport=nccl", "nodes=2"])
+@pytest.mark.parametrize("layout", ["nodes=1 transport=nccl", choose("nodes=2")])
 def test_a_sharded_model_has_the_serial_bits_and_its_memory_is_counted(train, backend, layout):
     if "deepspeed" in backend and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
@@ -119,12 +125,14 @@ def test_a_sharded_model_has_the_serial_bits_and_its_memory_is_counted(train, ba
 
 
 @needs(1)
+@real_only("the kernels that torch.compile makes")
 @pytest.mark.parametrize("backend", ["ddp", "fsdp"])
 def test_compiled_kernels_in_float16_raise_no_alarm(train, backend):
     line = f"model=transformer dataset=text nodes=1 compile=true autocast=float16 backend={backend}"
     assert train(f"device=cuda steps=12 timeout=200 {line}").record.verdict == "equivalent"
 
 
+@chosen
 @needs(1)
 def test_one_wrong_bit_between_replayed_steps_is_caught(train):
     def flip_a_bit(gradients, _):
@@ -149,6 +157,7 @@ def test_doctor_trains_on_the_gpu(tmp_path):
     )
 
 
+@chosen
 @needs(1)
 @pytest.mark.parametrize("backend", LOSSY)
 def test_lossy_backends_keep_their_bounds(train, backend):
@@ -156,7 +165,7 @@ def test_lossy_backends_keep_their_bounds(train, backend):
 
 
 @needs(1)
-@pytest.mark.parametrize("backend", ["allreduce", "bucketed", "ddp", "byteps"])
+@pytest.mark.parametrize("backend", ["allreduce", "bucketed", choose("ddp"), "byteps"])
 def test_one_rank_runs_over_nccl(train, backend):
     record = train(
         f"gpus=1 steps=8 model=branchnet backend={backend} pin_memory=true loader_workers=1"
@@ -196,6 +205,7 @@ def test_three_ranks_that_cross_the_barrier_have_the_serial_bits(train, backend)
     assert_crossing_is_serial(train, f"{SHARED} nodes=3", backend)
 
 
+@chosen
 @needs(3)
 @pytest.mark.parametrize("backend", ["bucketed", "byteps"])
 def test_so_they_have_over_nccl_in_rank_order(train, backend):
@@ -209,6 +219,7 @@ def test_a_step_that_clips_crosses_the_barrier(train, where):
     assert (record.agrees, record.cross_barrier.steps) == (True, 5)
 
 
+@chosen
 @needs(1)
 def test_exact_gives_one_model_on_uneven_nodes(train):
     line = f"{SHARED} reduction=exact global_batch=96"
@@ -217,6 +228,7 @@ def test_exact_gives_one_model_on_uneven_nodes(train):
     assert runs[0].weights_sha256 == runs[1].weights_sha256
 
 
+@chosen
 @needs(1)
 @pytest.mark.parametrize(
     ("fault", "cause"), [("sum_not_mean", "gradient_scale"), ("same_dropout", "shared_randomness")]
@@ -232,6 +244,7 @@ def test_tf32_hides_no_wrong_weighting(train):
     assert train(f"{SHARED} {line}").record.finding.cause == "unequal_weighting"
 
 
+@chosen
 @needs(1)
 def test_a_resumed_run_has_the_same_weights(train):
     line = f"{SHARED} optimizer=adamw checkpoint_every=4 dataset.test_samples=0"
@@ -243,16 +256,17 @@ def test_a_resumed_run_has_the_same_weights(train):
 @needs(1)
 @pytest.mark.parametrize("backend", WRAPPERS)
 def test_bytepss_wrappers_give_the_serial_runs_bits(train, backend):
-    cuda_build()
+    wrappers_build()
     runs = [train(f"{SHARED} model=branchnet backend={name}").record for name in ("serial", backend)]
     assert [(run.verdict, run.weights_sha256) for run in runs] == [("identical", runs[0].weights_sha256)] * 2
 
 
+@chosen
 @needs(2)
 @pytest.mark.parametrize("backend", LOSSLESS)
 def test_two_gpus_over_nccl_give_the_serial_runs_bits(train, backend):
     if backend in WRAPPERS:
-        cuda_build()
+        wrappers_build()
     record = train(f"gpus=2 steps=8 backend={backend}").record
     assert (record.verdict, record.environment["shared_gpus"]) == ("identical", False)
     assert (

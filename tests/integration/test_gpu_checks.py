@@ -4,7 +4,7 @@ import importlib.util
 import textwrap
 
 import pytest
-from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
+from gpu_marks import DEVICE, choose, chosen, enough_gpus, needs  # noqa: F401 (a fixture)
 
 from bench.launch.placement import this_machine
 from bench.verify.twin.checklist import UPDATES
@@ -130,12 +130,13 @@ def on_gpu(check):
 @pytest.mark.parametrize("arguments", ["", "--bf16"])
 def test_a_gpu_hides_no_small_mistake(on_gpu, arguments):
     answer, record, printed = on_gpu(f"train.py {arguments}", TOKEN_MEAN)
-    assert (answer, record.environment["device"]) == ((3, "unequal_weighting"), "cuda"), printed
+    assert (answer, record.environment["device"]) == ((3, "unequal_weighting"), DEVICE), printed
 
 
 @needs(1)
 @pytest.mark.parametrize(
-    "habit", ["asks_for_the_name", "keeps_data_on_the_gpu", "lets_ddp_move_inputs", "scales_a_fused_step"]
+    "habit",
+    ["asks_for_the_name", "keeps_data_on_the_gpu", "lets_ddp_move_inputs", choose("scales_a_fused_step")],
 )
 def test_a_habit_of_gpu_scripts_passes(on_gpu, habit):
     answer, record, printed = on_gpu(f"train.py {habit}", HABITS)
@@ -150,7 +151,7 @@ def test_a_habit_of_gpu_scripts_passes(on_gpu, habit):
         ("fsdp_wrapped.py", "torch"),
         ("spawned_on_cuda.py", "torch"),
         ("lightning_gpus.py", "lightning"),
-        ("deepspeed_zero.py 3", "deepspeed"),
+        choose("deepspeed_zero.py 3", "deepspeed"),
     ],
 )
 def test_a_correct_example_passes(on_gpu, line, library):
@@ -165,6 +166,7 @@ def test_a_script_under_parallelize_passes(on_gpu, backend):
     assert (answer, f"bench.parallelize: {backend}" in printed) == ((0, "equivalent"), True), printed
 
 
+@chosen
 @needs(1)
 def test_fsdps_whole_tensors_can_be_gathered(on_gpu):
     answer, _, printed = on_gpu("train.py", FULL_TENSOR)
@@ -183,10 +185,11 @@ def test_accelerate_is_judged_under_the_strategy_that_it_asks_for(on_gpu, argume
 @needs(1)
 def test_by_default_no_gpu_is_shared(on_gpu):
     answer, record, printed = on_gpu("train.py asks_for_the_name", HABITS, device="auto")
-    device = "cuda" if len(this_machine().gpus) >= 2 else "cpu"
+    device = DEVICE if len(this_machine().gpus) >= 2 else "simulated"
     assert (answer, record.environment["device"]) == ((0, "equivalent"), device), printed
 
 
+@chosen
 @needs(2)
 def test_ranks_that_are_out_of_step_over_nccl_are_named(on_gpu):
     answer, record, printed = on_gpu("train.py waits_alone", HABITS)

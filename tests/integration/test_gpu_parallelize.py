@@ -2,7 +2,7 @@
 
 import own_loops
 import pytest
-from gpu_marks import enough_gpus, needs  # noqa: F401 (a fixture)
+from gpu_marks import choose, enough_gpus, needs  # noqa: F401 (a fixture)
 
 from tests.integration.parallel.test_parallelize import CROSSING, assert_same, launch
 
@@ -38,7 +38,7 @@ def test_three_ranks_over_gloo_have_the_plain_bits(tmp_path, settings):
 
 
 @needs(2)
-@pytest.mark.parametrize("settings", [CROSSING, BARRIER, CROSSING | {"backend": "byteps"}], ids=named)
+@pytest.mark.parametrize("settings", [choose(CROSSING), BARRIER, CROSSING | {"backend": "byteps"}], ids=named)
 def test_two_ranks_over_nccl_have_the_plain_bits(tmp_path, settings):
     assert_plain(tmp_path, settings | {"gpus_over": "nccl"}, ranks=2)
 

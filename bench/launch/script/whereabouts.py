@@ -12,10 +12,11 @@ from contextlib import suppress
 
 import psutil
 
-from bench.errors import listed, plural
+from bench import simulator
+from bench.errors import RunFailure, listed, plural
 from bench.probe.frames import is_script
 from bench.probe.mailbox import END, QUIT, STACK, Mailbox
-from bench.probe.positions import COLLECTIVES, DUMP_STACK, Position, read_position
+from bench.probe.positions import COLLECTIVES, DUMP_STACK, Position, Waiter, read_position
 from bench.system.processes import Deadline
 
 _SECONDS_IDLE = 3.0
@@ -80,13 +81,33 @@ class Whereabouts:
         """Return whether all wait, and have used no CPU between two looks. Call it often.
 
         A position alone would not do: a rank that is in a forward pass may still be computing.
+        Raise `RunFailure` for a deadlock that may be the simulator's doing.
         """
         if not (self._idle.has_passed() and self.are_all_waiting()):
             return False
         before = self._cpu_seconds
         self._cpu_seconds = self._used_cpu_seconds()
         self._idle = Deadline(_SECONDS_IDLE / 3)
-        return abs(self._cpu_seconds - before) < _MOST_CPU_SECONDS_WHILE_IDLE
+        if abs(self._cpu_seconds - before) >= _MOST_CPU_SECONDS_WHILE_IDLE:
+            return False
+        if self._might_real_gpus_go_on():
+            raise RunFailure(
+                f"{simulator.GAP} a script on past a collective that is still waiting, as real GPUs do. So "
+                f"this deadlock may be Lockstep's doing and not the script's: {self.describe()}. Check it on "
+                "real GPUs, or have all ranks make their collectives in one order."
+            )
+        return True
+
+    def _might_real_gpus_go_on(self) -> bool:
+        """Return whether a rank that the simulator holds could have gone on to what its peers wait for.
+
+        A real GPU queues the kernels behind a collective, while a simulated one makes the host wait. That
+        matters only to a later call that would not queue behind it too: one over gloo, or in another stream.
+        """
+        waiters = {position.waiter for position in self.positions.values()}
+        is_mixed = Waiter.SIMULATED_STREAM in waiters and Waiter.HOST in waiters
+        is_anybody_gone = any(self.has_ended(rank) for rank in self.positions)
+        return (is_mixed or Waiter.SIMULATED_SIDE_STREAM in waiters) and not is_anybody_gone
 
     def describe(self) -> str:
         """Return where each rank is, in words."""

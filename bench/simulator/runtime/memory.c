@@ -168,8 +168,19 @@ EXPORT Status cuMemAddressReserve(void **pointer, size_t bytes, size_t alignment
     return map(pointer, bytes, DEVICE);
 }
 
+// A piece's handle holds its size. torch relies on running out of pieces before it runs out of addresses.
+static _Atomic size_t bytes_in_pieces[MOST_GPUS];
+#define DEVICE_SHIFT 56  // The handle's top byte is the device.
+
 EXPORT Status cuMemCreate(uint64_t *handle, size_t bytes, const void *properties, uint64_t flags) {
-    *handle = 1;
+    if (bytes_in_pieces[current_device()] + bytes > total_memory()) return OUT_OF_MEMORY;
+    bytes_in_pieces[current_device()] += bytes;
+    *handle = (uint64_t)current_device() << DEVICE_SHIFT | bytes;
+    return SUCCESS;
+}
+
+EXPORT Status cuMemRelease(uint64_t handle) {
+    bytes_in_pieces[handle >> DEVICE_SHIFT] -= handle & (((uint64_t)1 << DEVICE_SHIFT) - 1);
     return SUCCESS;
 }
 
@@ -185,4 +196,3 @@ EXPORT Status cuMemGetAllocationGranularity(size_t *bytes, const void *propertie
 EXPORT Status cuMemAddressFree(void *pointer, size_t bytes) { return unmap(pointer); }
 EXPORT Status cuMemMap(void) { return SUCCESS; }
 EXPORT Status cuMemSetAccess(void) { return SUCCESS; }
-EXPORT Status cuMemRelease(void) { return SUCCESS; }

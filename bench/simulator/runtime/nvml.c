@@ -95,4 +95,4 @@ READS_ZERO(nvmlDeviceGetComputeRunningProcesses_v3, unsigned *reading)
 // torch insists on finding these, and can do without their answers.
 EXPORT Result nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
 EXPORT Result nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
-EXPORT Result nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
+EXPORT Result nvmlDeviceGetGpuFabricInfoV(void) { return SUCCESS; }  // torch has preset "no fabric"
