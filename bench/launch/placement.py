@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from bench import simulator
 from bench.config.schema import Config
 from bench.errors import BadInput
 from bench.system import environment
@@ -46,6 +47,10 @@ class Placement:
         return "cuda" if self.gpus else "cpu"
 
     @property
+    def is_simulated(self) -> bool:
+        return any(gpu.name == simulator.GPU_NAME for gpu in self.gpus)
+
+    @property
     def shares_gpus(self) -> bool:
         return len(set(self.gpus)) < len(self.gpus)
 
@@ -76,7 +81,10 @@ def place(
             "Ranks on one machine see different GPUs, as under --gpus-per-task. NCCL may then fail with "
             "'invalid device ordinal', or go through host memory. Use --gpus-per-node."
         )
-    return Placement(launcher, machines, gpus, transport, notes)
+    placement = Placement(launcher, machines, gpus, transport, notes)
+    if placement.is_simulated:
+        notes.append("The GPUs were simulated on the CPU, so no time here says anything about real ones.")
+    return placement
 
 
 def _gpus_for(

@@ -38,7 +38,7 @@ def opening_record(
         "launcher": placement.launcher,
         "machines": len({machine.id for machine in placement.machines}),
         "cpus": sorted({machine.cpu for machine in placement.machines}),
-        "device": placement.device,
+        "device": "simulated" if placement.is_simulated else placement.device,
         "gpus": [gpu.name for gpu in dict.fromkeys(placement.gpus)],
         "shared_gpus": placement.shares_gpus,
         "transport": placement.transport,
