@@ -6,7 +6,7 @@ from support import ROOT
 from bench.verify.twin.checklist import EPOCH
 
 CORRECT = [
-    *("rollouts", "masked_tokens", "stacked", "interleaved", "mirrored", "stacked_outside"),
+    *("repeating", "rollouts", "masked_tokens", "stacked", "interleaved", "mirrored", "stacked_outside"),
     *("lists", "in_an_object", "index_column", "mixup_in_collate", "mixup_in_loop", "fixed_size_collate"),
     *("noise_for_each_sample", "numpy_noise", "on_a_thread", "evaluated_on_rank_0", "evaluated_on_shares"),
 ]
@@ -62,3 +62,13 @@ def test_a_difference_is_no_alarm_if_the_twin_had_other_data(check_loops, name, 
 def test_an_evaluation_of_one_ranks_share_gets_a_note(check_loops):
     status, record, _ = check_loops("evaluated_on_shares", "--bug")
     assert (status, sum(ONE_SHARE in note for note in record.notes)) == (0, 1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["skipped_by_accelerate", "stream_that_resumes", "stateful"])
+def test_a_loader_that_resumes_drops_no_samples(check_loops, name):
+    if name == "stateful":
+        pytest.importorskip("torchdata")
+    status, record, printed = check_loops(name)
+    assert (status, len(record.script.steps)) == (0, 2), printed
+    assert "it begins in the middle of an epoch" in record.script.provisos[0]

@@ -23,3 +23,8 @@ def test_samples_are_fetched_by_the_indices_of_the_loaders_sampler_with_or_witho
     for batch_size, expected in ((2, [["a", "b"], ["c"]]), (None, [["a"], ["b"], ["c"]])):
         loader = DataLoader("abc", batch_size)
         assert [data.fetch_samples(loader, indices) for indices in data.index_sampler(loader)] == expected
+
+
+def test_a_loader_makes_its_iterator_through_the_private_name():
+    with patched(*data.MAKE_ITERATOR, lambda *_: iter("made")):
+        assert list(DataLoader("abc")) == list("made")

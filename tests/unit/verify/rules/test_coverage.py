@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from bench.verify.evidence.twin import Epoch
+from bench.verify.evidence.twin import Epoch, Sharing
 from bench.verify.rules import coverage
 from bench.verify.twin import listing
 
@@ -169,3 +169,37 @@ def test_random_draws_are_judged_by_their_frequencies(size):
         assert outcome(shares(weights.roll(1), 0), twin) == "sampling_differs"
     if size == 3000:
         assert outcome(shares(weights, 0), plain) == "sampling_differs"
+
+
+@pytest.mark.parametrize(
+    ("shares", "own", "is_resumed", "expected"),
+    [
+        ([range(40, 100, 2), range(41, 100, 2)], range(100), False, "unknown"),
+        ([range(20, 50), range(70, 100)], range(20, 100), False, "unknown"),
+        ([range(15, 50), range(65, 100)], range(100), True, "unknown"),
+        ([range(15, 50), range(65, 100)], range(100), False, "samples_dropped"),
+        ([range(0, 100, 4), range(3, 100, 4)], range(100), True, "samples_dropped"),
+    ],
+)
+def test_what_comes_before_the_point_of_resuming_is_not_dropped(shares, own, is_resumed, expected):
+    ranks = [whole(share, is_resumed=is_resumed) for share in shares]
+    assert outcome(ranks, whole(own, dataset_size=100)) == expected
+
+
+@pytest.mark.parametrize(
+    ("second", "remedy"),
+    [
+        ({"subset": 1}, "Give the split one seed"),
+        ({"seed": 1}, "has the seeds 0 and 1"),
+        ({"rank": 0}, "Give it the global rank"),
+        ({}, "does not single out a cause"),
+    ],
+)
+def test_the_remedy_for_repeats_goes_by_the_sampler_that_the_script_has(second, remedy):
+    first = Sharing(sampler="DistributedSampler", rank=0, world_size=2, seed=0)
+    setups = first, first._replace(**{"rank": 1} | second)
+    ranks = [
+        whole(range(start, start + 50), sharing=setup) for start, setup in zip((0, 20), setups, strict=True)
+    ]
+    (found,) = coverage.judge(ranks, whole(range(100)), 0, 2).observations
+    assert remedy in found.remedy
