@@ -66,7 +66,7 @@ def _with_their_values(own: Any, theirs: Sequence[Any], sizes: Sequence[int]) ->
         given = layout.gather(parts, tensor) if layout.has_a_row_each(parts) else None
         if given is None or given.shape != tensor.shape:
             doubt = _DRAWS
-        elif not layout.gives_but_for_offsets(parts, tensor):
+        elif not layout.gives_but_for_places(parts, tensor, layout):
             replaced[place] = given
     return with_values(own, replaced), doubt
 

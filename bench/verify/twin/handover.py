@@ -20,7 +20,8 @@ from bench.verify.twin.layout import RowLayout, Source, are_close, find_layout
 from bench.verify.twin.tracing import distance, marks_of, trace_rows
 
 _ELEMENTS_LOOKED_AT = 4096
-_PADDED = "the twin pads to the largest of all the ranks' samples"
+_ROUNDING = 1e-4  # of an output
+PADDED = "the twin pads to the largest of all the ranks' samples"
 
 Parts = Mapping[Source, Tensor]
 
@@ -87,12 +88,17 @@ class Handover:
             return self._check_others(call, varying, events)
         return self._replace(call, main, listed, expected, events)
 
-    def output(self, output: Event) -> None:
-        """Doubt a model whose inputs had more padding than a rank's, unless its output shows no effect."""
+    @property
+    def is_padded(self) -> bool:
+        """Whether the last call's inputs had more padding than a rank's."""
+        return self._padded is not None
+
+    def output(self, output: Event) -> bool:
+        """Return whether further padding has changed a model's output. Doubt it if that cannot be seen."""
         ranks, padded = self._ranks, self._padded
         events = ranks.events(output.kind, ranks.count(output))
         if padded is None:
-            return
+            return False
         self._padded = None
         layout = ranks.layout or ranks.loaded
         distances = []
@@ -100,12 +106,9 @@ class Handover:
             parts = {source: e.marks[number] for source, e in events.items() if number < len(e.marks)}
             distances.append(distance(own, parts, layout) if layout else None)
         known = [found for found in distances if found is not None]
-        if known and max(known) > 1e-4:
-            self._update.doubt(f"{_PADDED}, and that changes {output.name}")
-        elif (
-            not known and padded.is_floating_point
-        ):  # a model of tokens has a mask, but a convolution has none
-            self._update.doubt(f"{_PADDED}, and that may change {output.name}")
+        if not known and padded.is_floating_point:  # a model of tokens has a mask, and a convolution has none
+            self._update.doubt(f"{PADDED}, and that may change {output.name}")
+        return bool(known) and max(known) > _ROUNDING
 
     def _locate(self, own: Tensor, expected: RowLayout, parts: Parts, everywhere: Parts) -> RowLayout | None:
         """Return the layout in which a tensor is the ranks' `parts`, or else rows of any of their passes."""
@@ -258,7 +261,10 @@ class Handover:
         if len(parts) == 1 and len(self._ranks.sources) == 1 and are_close(own, *parts.values()):
             return True
         layouts = [layout for layout in self._layouts(own, parts) if layout.length]
-        return any(each.gives(parts, own) or each.gives_but_for_offsets(parts, own) for each in layouts)
+        if any(layout.gives(parts, own) for layout in layouts):
+            return True
+        batch = self._ranks.layout or self._ranks.loaded
+        return batch is not None and any(each.gives_but_for_places(parts, own, batch) for each in layouts)
 
     def _rows_for(self, own: Tensor, parts: Parts) -> Tensor | None:
         """Return the ranks' tensors in the very shape of the twin's, if they have rows for the samples."""

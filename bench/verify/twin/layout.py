@@ -117,15 +117,18 @@ class RowLayout:
         )
         return given is not None and are_close(own.flip(trailing), given)
 
-    def gives_but_for_offsets(self, parts: Mapping[Source, Tensor], own: Tensor) -> bool:
-        """Return whether whole numbers are the ranks' but for a shift of each, as places in a batch are."""
+    def gives_but_for_places(self, parts: Mapping[Source, Tensor], own: Tensor, batch: "RowLayout") -> bool:
+        """Return whether a tensor is the ranks', but for columns that hold a sample's place in `batch`."""
         given = self.gather(parts, own)
-        if given is None or given.shape != own.shape or len(own) % self.length:
+        if given is None or given.shape != own.shape or not own.numel() or len(own) % self.length:
             return False
-        shifts = (real(own) - real(given)).cpu().reshape(self.length, -1, *own.shape[1:])
-        are_whole = bool((shifts == shifts.round()).all())
-        first, *others = (shifts[share].flatten(0, 1) for share in self.shares())
-        return are_whole and not first.any() and all(bool((rows == rows[0]).all()) for rows in others)
+        if list(batch.sizes) != list(self.sizes):
+            return False
+        sizes = torch.tensor(list(batch.sizes.values()))
+        owners = self._owners.repeat_interleave(len(own) // self.length)[:, None]
+        mine, theirs = (real(tensor).cpu().reshape(len(own), -1) for tensor in (own, given))
+        are_places = (mine - theirs == (sizes.cumsum(0) - sizes)[owners]) & (theirs < sizes[owners])
+        return bool((are_places.all(0) | (mine == theirs).all(0)).all())
 
     def _join(self, parts: Sequence[Tensor], own: Tensor, each: int) -> Tensor | None:
         order = (self.order[:, None] * each + torch.arange(each)).flatten()

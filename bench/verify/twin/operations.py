@@ -58,10 +58,15 @@ class Operations(TorchFunctionMode):
             return function(*args, **kwargs or {})
         handler = self._handlers.get(function)
         run = partial(handler, function) if handler else function
-        if not self._listener.models.are_built:
+        if not self._is_training:
             return run(*args, **kwargs or {})
         name = getattr(function, "__name__", "").strip("_")
         return self._listener.data.on_operation(name, run, (args, kwargs or {}))
+
+    @property
+    def _is_training(self) -> bool:
+        """Whether the script is past its set-up, and is not tracing a model, as for a log of its graph."""
+        return self._listener.models.are_built and not torch.jit.is_tracing()
 
     def _dropout(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         if function in _RNNS:
@@ -88,7 +93,7 @@ class Operations(TorchFunctionMode):
         return self._hand_over(function.__name__, partial(function, *args, **kwargs), kwargs.get("generator"))
 
     def _hand_over(self, operation: str, draw: Callable[[], Tensor], generator: Any = None) -> Tensor:
-        if not self._listener.models.are_built:
+        if not self._is_training:
             return draw()
         line = frames.file_and_line(frames.caller(skip_torch=True))
         return self._listener.data.on_draw(f"{operation.strip('_')} at {line}", draw, generator)
@@ -104,7 +109,7 @@ class Operations(TorchFunctionMode):
         return torch.zeros_like(soft).scatter_(dim, soft.argmax(dim, True), 1.0) - soft.detach() + soft
 
     def _batch_norm(self, function: Function, batch: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (kwargs.get("training") and self._listener.models.are_built):
+        if not (kwargs.get("training") and self._is_training):
             return function(batch, *args, **kwargs)
         return self._listener.data.on_batch_norm(lambda part: function(part, *args, **kwargs), batch)
 

@@ -1,6 +1,7 @@
 """Hands the twin the data of the ranks' step, and says in its update where that is not certain."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,14 +10,16 @@ from torch import Tensor, nn
 
 from bench.errors import plural
 from bench.probe.batches import Place
+from bench.probe.hooks import Arguments
 from bench.system.tensors import tensors_in
 from bench.verify.sketch import real
 from bench.verify.twin.counterparts import Counterparts
 from bench.verify.twin.data_side import DataSide
 from bench.verify.twin.draws import DrawsAndNorms
 from bench.verify.twin.events import Event, LossPath, Operand
-from bench.verify.twin.handover import Handover
+from bench.verify.twin.handover import PADDED, Handover
 from bench.verify.twin.loader_feeding import Feed
+from bench.verify.twin.padding import SeparateCalls
 
 if TYPE_CHECKING:
     from bench.verify.twin.twin import Twin
@@ -24,6 +27,10 @@ if TYPE_CHECKING:
 _REPLACED = (
     "The twin was handed the ranks' inputs where they enter the model or the loss, so what the script does "
     "to a batch before that was not compared."
+)
+_PADDING_MATTERS = (
+    "The output of {} depends on how far a batch is padded, and one process pads to the largest of all the "
+    "ranks' samples. The twin was made to call it on each rank's batch by itself."
 )
 
 
@@ -45,6 +52,8 @@ class TwinData(DataSide):
         super().__init__(listener)
         self._feed = feed
         self._model_gives_loss = False  # in this step
+        self._separately: SeparateCalls | None = None  # for the running call, if it has further padding
+        self._padding_matters = False
 
     @cached_property
     def _of_this_step(self) -> _Handing:
@@ -58,18 +67,38 @@ class TwinData(DataSide):
         self._of_this_step.ranks.loaded_sizes = self._feed.sizes
         return self._of_this_step
 
+    def on_call(self, name: str, is_training: bool, given: Arguments) -> Arguments | None:
+        replaced = super().on_call(name, is_training, given)
+        step = self._step
+        is_padded = is_training and step.inputs.is_padded and self._call is not None
+        self._separately = SeparateCalls(step.ranks, name, replaced or given) if is_padded else None
+        return replaced
+
     def on_inputs(self, call: Event) -> dict[Place, Tensor]:
         return self._step.inputs.call(call)
 
+    def during_call(self, module: nn.Module) -> AbstractContextManager[object]:
+        if self._separately and self._listener.is_on and not self._listener.is_in_model:
+            self._separately.prepare(module)
+        return nullcontext()
+
     def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        is_model = self._call and self._call.is_training and self._name_of(module) == self._call.name
-        if is_model and self._listener.is_on:
+        call, listener = self._call, self._listener
+        if call and call.is_training and listener.is_on and self._name_of(module) == call.name:
             self._model_gives_loss |= any(t.requires_grad and not t.dim() for t in tensors_in(output))
         super().after_call(module, args, kwargs, output)
+        if call and self._padding_matters:
+            separately, self._separately, self._padding_matters = self._separately, None, False
+            with listener.as_ours():
+                if separately and separately.replace(module, output):
+                    listener.update.notes["padding"] = _PADDING_MATTERS.format(call.name)
+                else:
+                    listener.update.doubt(f"{PADDED}, and that changes the output of {call.name}")
 
     def on_output(self, output: Event) -> None:
-        if output.is_training:
-            self._step.inputs.output(output)
+        self._padding_matters = output.is_training and self._step.inputs.output(output)
+        if not self._padding_matters:
+            self._separately = None
 
     def on_operand(self, operand: Operand) -> Tensor | None:
         return self._step.inputs.operand(operand)

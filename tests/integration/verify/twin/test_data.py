@@ -8,6 +8,7 @@ from bench.verify.twin.checklist import EPOCH
 CORRECT = [
     *("repeating", "rollouts", "masked_tokens", "stacked", "interleaved", "mirrored", "stacked_outside"),
     *("lists", "in_an_object", "index_column", "mixup_in_collate", "mixup_in_loop", "fixed_size_collate"),
+    *("padding_in_model", "traced_on_rank_0"),
     *("noise_for_each_sample", "numpy_noise", "on_a_thread", "evaluated_on_rank_0", "evaluated_on_shares"),
 ]
 ONE_SHARE = "saw only one rank's share, 8 of 16 samples"
@@ -36,6 +37,7 @@ def test_correct_loops_of_every_kind_are_equivalent(check_loops):
         ("index_column", "coupled_samples"),
         ("on_a_thread", "coupled_samples"),
         ("rollouts", "coupled_samples"),
+        ("padding_in_model", "gradient_scale"),
         ("masked_tokens", "unequal_weighting"),
     ],
 )
@@ -50,7 +52,7 @@ def test_a_mistake_is_named_whichever_way_the_data_comes(check_loops, name, caus
     [
         ("weight_from_random", "the step draws from Python's random"),
         ("private_generator", "brought into the loss was not the ranks'"),
-        ("padded_signals", "the twin pads to the largest"),
+        ("padding_in_loss", "the twin pads to the largest"),
     ],
 )
 def test_a_difference_is_no_alarm_if_the_twin_had_other_data(check_loops, name, reason):
