@@ -55,10 +55,11 @@ class _Failure(NamedTuple):
     error: str  # the first line of its message
 
 
-def fault_of_ours(name: str, log: str, exitcode: int | None, device: str) -> str | None:
+def fault_of_ours(name: str, log: str, exitcode: int | None, device: str | None) -> str | None:
     """Say why it is Lockstep's doing that a process has failed, with a way out, or return None if it is not.
 
-    `device` is the kind that the launch gave the script: cpu, cuda or simulated.
+    `device` is the kind that the launch gave the script: cpu, cuda or simulated. It is None if the script
+    is known to run on that, as it is when only the twin fails.
     """
     failures = list(_failures_in(log))
     # A script may catch the error, print it and exit. Otherwise a gap that it has got past does not count.
@@ -72,7 +73,7 @@ def fault_of_ours(name: str, log: str, exitcode: int | None, device: str) -> str
                 f"Lockstep's own code failed in {name}, at {place}, with {failure.error}. {FAULT_OF_OURS} "
                 f"Please report it, with logs/{name}.log."
             )
-    if failures:
+    if failures and device:
         return _of_stand_in(name, failures[0].error, device)
     if device == "simulated" and exitcode in _CRASHES:
         return (

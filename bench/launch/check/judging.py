@@ -89,7 +89,8 @@ class Referee:
 
     def _fault_of_ours(self, status: ProcessStatus) -> str | None:
         log = self._launch.log_of(status.name)
-        return blame.fault_of_ours(status.name, log, status.exitcode, self._script.devices.kind)
+        device = None if status.name in self._launch.companions else self._script.devices.kind
+        return blame.fault_of_ours(status.name, log, status.exitcode, device)
 
     def _gap_in_ranks(self) -> str | None:
         return blame.gap_in("\n".join(self._launch.log_of(status.name) for status in self._supervisor.ranks))

@@ -34,13 +34,14 @@ class Conduct:
 
     @property
     def in_forward(self) -> SeenCollective | None:
-        """The first collective within a forward pass or its loss."""
-        return next(self._collectives(Moment.FORWARD), None)
+        """The first collective by which a forward pass or its loss takes in all the ranks."""
+        return next((c for c in self._collectives(Moment.FORWARD) if c.kind != "broadcast"), None)
 
     @property
     def shared_features(self) -> SeenCollective | None:
         """The first of those that carries more than a few numbers, as a contrastive loss needs."""
-        return next(filter(_is_large, self._collectives(Moment.FORWARD)), None)
+        shared = (c for c in self._collectives(Moment.FORWARD) if c.kind != "broadcast")
+        return next(filter(_is_large, shared), None)
 
     @property
     def returns_gradient(self) -> bool:
@@ -56,8 +57,8 @@ class Conduct:
 
     @property
     def broadcast(self) -> SeenCollective | None:
-        """The first broadcast before the step that could be of weights."""
-        return next((c for c in self._collectives(Moment.BEFORE) if c.kind == "broadcast"), None)
+        """The first broadcast so far, which could be that of the weights."""
+        return next((c for c in self._collectives(*Moment) if c.kind == "broadcast"), None)
 
     @property
     def shared_count(self) -> SeenCollective | None:

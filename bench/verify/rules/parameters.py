@@ -3,7 +3,7 @@
 Wrapping or sharding a model replaces its parameters, and so may lose a tie, a freeze or a group.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
 from bench.errors import listed
@@ -19,14 +19,14 @@ def same_parameters(step: TwinStep) -> Iterator[Violation]:
     """Find a parameter that one side trains by itself, and the other does not."""
     theirs = dict.fromkeys(name for update in step.ranks for name in update.optimized)
     own = dict.fromkeys(step.twin.optimized)
-    found = _other_ties(step, list(theirs), list(own)) or _other_trained(step, list(theirs), list(own))
+    found = _other_ties(step, theirs, own) or _other_trained(step, theirs, own)
     if found:
         yield found
 
 
-def _other_ties(step: TwinStep, theirs: list[str], own: list[str]) -> Violation | None:
+def _other_ties(step: TwinStep, theirs: Collection[str], own: Collection[str]) -> Violation | None:
     for name, first in step.twin.tied.items():
-        if name in theirs and first in theirs:
+        if name in theirs and first in theirs and step.ranks[0].tied.keys().isdisjoint((name, first)):
             seen = f"the ranks have a parameter that one process lacks: there {name} is tied to {first}."
             remedy = (
                 "Tie them after whatever replaces parameters, such as to_empty() or loading with "
@@ -34,13 +34,13 @@ def _other_ties(step: TwinStep, theirs: list[str], own: list[str]) -> Violation 
             )
             return _other_parameters(step.number, 0, name, seen, remedy)
     for name, first in step.ranks[0].tied.items():
-        if name in own and first in own:
+        if name in own and first in own and step.twin.tied.keys().isdisjoint((name, first)):
             seen = f"one process has a parameter that the ranks lack: they tie {name} to {first}."
             return _other_parameters(step.number, 0, name, seen, "Tie them for any number of ranks, or none.")
     return None
 
 
-def _other_trained(step: TwinStep, theirs: list[str], own: list[str]) -> Violation | None:
+def _other_trained(step: TwinStep, theirs: Collection[str], own: Collection[str]) -> Violation | None:
     """Find a tensor with a gradient that only one side's optimizer holds, if both hold the same model."""
     models = [{name.partition(SEPARATOR)[0] for name in names} for names in (theirs, own)]
     if models[0] != models[1] or set(theirs).isdisjoint(own):

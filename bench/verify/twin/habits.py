@@ -85,6 +85,8 @@ class HabitListener(Listener):
     def take(self) -> Habits:
         """Return the habits of the step that has just ended, and begin the next."""
         habits, self._habits = self._habits, Habits()
+        # A model may first train on a later step than that before which it was broadcast.
+        self._habits.collectives = [seen for seen in habits.collectives if seen.kind == "broadcast"][:1]
         self._moment = Moment.BEFORE
         self._random_state = None
         habits.gradient_hook = self._gradient_hook
@@ -95,10 +97,9 @@ class HabitListener(Listener):
     # Passes.
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.is_grad_enabled() and not is_in_backward():
-            self._moment = Moment.FORWARD
-            if isinstance(module, DistributedDataParallel):
-                self._habits.ddp_calls.append(module.require_backward_grad_sync)
+        is_news = self._moment != Moment.FORWARD or isinstance(module, DistributedDataParallel)
+        if is_news and torch.is_grad_enabled() and not is_in_backward():
+            self._guarded(self._see_call, module)  # which a loader's transform does not reach
 
     def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self._measures_layers and torch.is_grad_enabled() and next(module.children(), None) is None:
@@ -110,6 +111,11 @@ class HabitListener(Listener):
 
     def after_backward(self, backward: BackwardPass) -> None:
         self._moment = Moment.AFTER
+
+    def _see_call(self, module: nn.Module) -> None:
+        self._moment = Moment.FORWARD
+        if isinstance(module, DistributedDataParallel):
+            self._habits.ddp_calls.append(module.require_backward_grad_sync)
 
     def _measure(self, layer: nn.Module, output: Any) -> None:
         values = next((t for t in tensors_in(output) if t.is_floating_point() and t.dim()), None)
