@@ -54,7 +54,7 @@ def test_a_correct_script_is_equivalent(check, package, line, ran):
 
 @pytest.mark.exhaustive
 def test_a_sum_is_named_once_the_library_that_the_script_lacks_is_built(check, tmp_path):
-    line = f"steps=3 device=cpu -- XDG_CACHE_HOME={tmp_path}/empty train.py"
+    line = f"steps=3 device=cpu -- LOCKSTEP_CACHE={tmp_path}/empty train.py"
     status, record, printed = check(line, script_for("horovod", "op=library.Sum"))
     assert "imports horovod. That is built" in printed
     assert (status, record.finding.cause) == (3, "gradient_scale"), printed
