@@ -154,6 +154,7 @@ class Twin(UpdateListener):
                 )
             if shard.gradient is not None and name not in self._taken:
                 self.update.doubt(f"{name} was used before the twin could be given the ranks' weights")
+                self._has_same_state = False
         means = self._exchange({name: shards[name] for name in in_step.exchanged(ranks) & shards.keys()})
         for name, shard in shards.items():
             given = assemble(self._gradients[name]) if self._gradients[name] else None
