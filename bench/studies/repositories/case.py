@@ -75,7 +75,7 @@ class ScriptCase:
     # It writes the data and the configs into the folder that it is given, in which the command then starts.
     # It runs in a process of its own, with `variables` set, so it must be a module's function or a `partial`.
     prepare: Callable[[Path], None] | None = None
-    packages: Sequence[str] = ()  # that must be installed beyond Lockstep's own, by their names on PyPI
+    packages: Sequence[str] = ()  # that must be installed beyond Lockstep's own, as pip takes them
     settings: str = "steps=4"  # the keys of `check`
     folder: str = "."  # in which the command starts, from the repository's root
     # A PYTHONPATH here is relative to that folder, and goes before the user's own.

@@ -3,6 +3,7 @@
 A clone is only read. Data, configs and planted mistakes all go into the copy.
 """
 
+import shlex
 import shutil
 import subprocess
 import textwrap
@@ -10,26 +11,30 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from bench.errors import BadInput
 from bench.studies.repositories.case import Edit, InstalledPackage, Repository, ScriptCase
 
 
 def problems_of(case: ScriptCase, clones: Path) -> list[str]:
     """Return what keeps a case from running, as sentences that each name their fix."""
-    missing = [name for name in case.packages if installed_version(name) is None]
-    problems = [f"The package {name} is not installed. Run: pip install {name}" for name in missing]
-    source = case.source
+    source, needed, problems = case.source, list(case.packages), []
     if isinstance(source, Repository):
-        return problems + _problems_of_clone(source, clones / source.folder)
-    if installed_version(source.name) != source.version:
-        pinned = f"{source.name}=={source.version}"
-        problems.append(f"The true answer is about {pinned}. Run: pip install {pinned}")
+        problems += _problems_of_clone(source, clones / source.folder)
+    else:
+        needed.append(f"{source.name}=={source.version}")
+    for text in needed:
+        version = installed_version(text)
+        if version is None or not Requirement(text).specifier.contains(version, prereleases=True):
+            found = f"{version} is installed" if version else "it is not installed"
+            problems.append(f"The study needs {text}, but {found}. Run: pip install {shlex.quote(text)}")
     return problems
 
 
-def installed_version(package: str) -> str | None:
+def installed_version(requirement: str) -> str | None:
     try:
-        return metadata.version(package)
+        return metadata.version(Requirement(requirement).name)
     except metadata.PackageNotFoundError:
         return None
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from packaging.requirements import Requirement
 
 from bench import records
 from bench.config.check import DEFAULT_RANKS, CheckConfig, read_check
@@ -129,7 +130,7 @@ def _origin_of(case: ScriptCase) -> dict[str, object]:
         "source": source.name,
         "revision": source.commit if isinstance(source, Repository) else source.version,
         "line": case.line,
-        "packages": {name: installed_version(name) for name in case.packages},
+        "packages": {Requirement(text).name: installed_version(text) for text in case.packages},
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from bench.launch.check.blame import FAULT_OF_OURS
 from bench.records import Cause, Record, Status, Verdict
 from bench.records.schema import Claim
 from bench.report.runs import Run, group_by
@@ -13,7 +14,6 @@ from bench.studies.outcome import Outcome, true_of_none
 from bench.studies.repositories.case import ScriptCase
 from bench.studies.repositories.cases import find_case
 
-_OWN_FAILURE = "the check itself failed"
 _KEY = (
     "The true answers are model-labelled, from each script's source. Every script runs by itself, so one "
     "that fails under `check` counts as a crash of ours."
@@ -50,7 +50,7 @@ class ScoredCheck:
         own = {*truth.causes, *filter(None, [truth.or_else])}
         wanted = {plant.cause} if plant else own
         true = {*wanted, *own, *(plant.also_true if plant else ())}
-        if record.status != Status.OK or any(_OWN_FAILURE in note.lower() for note in record.notes):
+        if record.status != Status.OK or any(FAULT_OF_OURS in note for note in record.notes):
             return Score.CRASH
         if record.verdict == Verdict.UNCHECKED:
             return Score.UNCHECKED
@@ -74,7 +74,7 @@ class ScoredCheck:
         if record.status != Status.OK:
             return record.error
         if record.verdict == Verdict.UNCHECKED:
-            return record.notes[0] if record.notes else None
+            return record.script.doubts[0] if record.script and record.script.doubts else None
         if record.is_different:
             truth = self.case.truth
             causes = truth.causes[1:] if truth.or_else in self.named else truth.causes

@@ -42,7 +42,7 @@ _OPEN_CLIP_SHARDS = ScriptCase(
         [Cause.GRADIENT_SCALE],
     ),
     vision_data.for_open_clip,
-    ["timm", "ftfy", "webdataset", "braceexpand"],
+    ["timm", "ftfy", "webdataset<=0.2.86", "braceexpand"],
     folder="src",
 )
 _OPEN_CLIP_LOCAL_LOSS = ScriptCase(
@@ -168,7 +168,7 @@ _DETR = ScriptCase(
 _IMAGENET = ScriptCase(
     "imagenet",
     _EXAMPLES,
-    "python main.py -a shufflenet_v2_x0_5 -b 4 -j 2 --dist-url tcp://127.0.0.1:23456 --dist-backend nccl "
+    "python main.py -a squeezenet1_1 -b 4 -j 0 --dist-url tcp://127.0.0.1:23456 --dist-backend nccl "
     "--multiprocessing-distributed --world-size 1 --rank 0 tiny",
     Truth(
         "DDP averages means over equal shares (main.py:182, 337). The sampler gets each epoch (283), and the "

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from bench.launch.check.blame import FAULT_OF_OURS
 from bench.records import Cause, Finding, Record, Status, Verdict
 from bench.records.schema import ScriptCheck
 from bench.studies.repositories.case import Edit, Plant, Repository, ScriptCase, Truth
@@ -37,7 +38,7 @@ def said(*causes, verdict=Verdict.EQUIVALENT, **fields):
         (CORRECT, said(Cause.UNEXPLAINED), Score.FALSE_ALARM),
         (CORRECT, said(verdict=Verdict.UNCHECKED), Score.UNCHECKED),
         (CORRECT, said(verdict=Verdict.UNCHECKED, status=Status.FAILED), Score.CRASH),
-        (CORRECT, said(verdict=Verdict.UNCHECKED, notes=["So: the check itself failed in a"]), Score.CRASH),
+        (CORRECT, said(verdict=Verdict.UNCHECKED, notes=[f"It failed. {FAULT_OF_OURS}"]), Score.CRASH),
         (WRONG, said(), Score.FALSE_EQUIVALENT),
         (WRONG, said(verdict=Verdict.APPROXIMATE), Score.FALSE_EQUIVALENT),
         (WRONG, said(ORDER, SCALE), Score.RIGHT),
