@@ -48,7 +48,7 @@ class FusedAttention:
         scores = self._scores(query, key)
         # A query that may see no key has an output of zero.
         log_sum = scores.logsumexp(-1).nan_to_num(nan=math.nan, neginf=0.0)
-        weights = (scores - log_sum[..., None]).exp()
+        weights = scores.softmax(-1).masked_fill_(scores == -math.inf, 0)
         return (weights * self._kept(weights)) @ value, log_sum
 
     def backward(self, gradient: Tensor, output: Tensor, log_sum: Tensor, of_bias: bool = False) -> Gradients:
@@ -87,7 +87,11 @@ class FusedAttention:
         return not (self.dropout or is_empty or has_gaps) and self.key.size(-1) == self.value.size(-1)
 
     def _options(self) -> dict[str, Any]:
-        return {"attn_mask": None if self.bias is None else wide(self.bias), "scale": self._scale()}
+        """Return the CPU kernel's keywords. It wants a mask of four dimensions, without gaps in the last."""
+        mask = self.bias
+        if mask is not None:
+            mask = wide(mask if mask.stride(-1) == 1 else mask.contiguous())[(None,) * (4 - mask.dim())]
+        return {"attn_mask": mask, "scale": self._scale()}
 
     def _scale(self) -> float:
         return 1 / math.sqrt(self.query.size(-1)) if self.scale is None else self.scale
