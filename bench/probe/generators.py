@@ -14,6 +14,7 @@ from bench.system.patching import around
 from bench.system.tensors import fingerprint
 
 TORCH = "a torch operation, such as one in TorchScript"
+TORCH_ON_GPU = "a torch operation on the GPU, such as a fused kernel"
 # They cannot be referred to weakly, so only the latest are kept.
 _NUMPY_GENERATORS: deque[np.random.Generator] = deque(maxlen=16)
 
@@ -28,12 +29,6 @@ def track_numpy_generators() -> None:
         return generator
 
 
-def torch_state() -> int:
-    """Return a hash of torch's default generators."""
-    on_gpu = fingerprint(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else 0
-    return fingerprint(torch.get_rng_state()) ^ on_gpu
-
-
 def state_of(source: torch.Generator | torch.device) -> int:
     """Return a hash of a generator, or of a device's default one."""
     if isinstance(source, torch.Generator):
@@ -44,9 +39,10 @@ def state_of(source: torch.Generator | torch.device) -> int:
 def state_hashes() -> dict[str, int]:
     """Return a hash of each generator's state, by the name that a message gives the generator."""
     _, key, position, *_ = np.random.get_state()
-    made = repr([generator.bit_generator.state for generator in _NUMPY_GENERATORS])
-    return {
-        TORCH: torch_state(),
+    made = repr([generator.bit_generator.state for generator in list(_NUMPY_GENERATORS)])
+    on_gpu = {TORCH_ON_GPU: state_of(torch.device("cuda"))} if torch.cuda.is_initialized() else {}
+    return on_gpu | {
+        TORCH: state_of(torch.device("cpu")),
         "numpy.random": xxhash.xxh3_64_intdigest(np.append(key, position).data),
         "a numpy Generator": xxhash.xxh3_64_intdigest(made.encode()),
         "Python's random": hash(random.getstate()[1]),
@@ -54,8 +50,8 @@ def state_hashes() -> dict[str, int]:
 
 
 def moved_since(hashes: dict[str, int]) -> dict[str, int]:
-    """Return those of the `state_hashes` that are no longer as given."""
-    return {name: state for name, state in state_hashes().items() if state != hashes[name]}
+    """Return those of the `state_hashes` that are no longer as given. To start CUDA is no draw."""
+    return {name: state for name, state in state_hashes().items() if state != hashes.get(name, state)}
 
 
 def global_states() -> tuple[Any, ...]:

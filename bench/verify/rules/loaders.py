@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bench.errors import listed, plural
-from bench.probe.generators import TORCH
+from bench.probe.generators import TORCH, TORCH_ON_GPU
 from bench.records import Cause
 from bench.verify.evidence.twin import Batch, RankUpdate, TwinUpdate
 from bench.verify.ledger import Stage, Violation
@@ -179,7 +179,7 @@ def shared_draws(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> tuple[
     for generator, state in first.drawn_from.items():
         for rank, batch in enumerate(others, 1):
             if batch.drawn_from.get(generator) == state and batch.indices != first.indices:
-                name = "torch's generator" if generator == TORCH else generator
+                name = "torch's generator" if generator in (TORCH, TORCH_ON_GPU) else generator
                 seen = (
                     f"the datasets of ranks 0 and {rank} drew the same numbers from {name}, so their "
                     "augmentations repeat."

@@ -124,7 +124,7 @@ class HabitListener(Listener):
         is_stray = name == type(layer).__name__ and next(layer.parameters(), None) is None
         if values is None or is_stray or not _is_readable(values):
             return
-        state, self._random_state = self._random_state, generators.torch_state()
+        state, self._random_state = self._random_state, generators.state_of(values.device)
         earlier = self._habits.layers.get(name, LayerOutput(0, 0))
         self._habits.layers[name] = LayerOutput(
             earlier.elements + values.numel(),

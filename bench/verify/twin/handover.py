@@ -283,7 +283,7 @@ class Handover:
         """
         has_loaded = bool(self._ranks.loaded_sizes)
         if not own.dim():
-            is_certain = not self._may_replace or (has_loaded and not own.is_floating_point())
+            is_certain = not self._may_replace or (has_loaded and _is_count(own))
         else:
             is_certain = has_loaded and not self._may_replace and self._rows_for(own, parts) is None
         if not is_certain:
@@ -306,6 +306,10 @@ def _in_lists_of_samples(call: Event, events: Events) -> set[Place]:
 
 def _is_everywhere(own: Tensor, parts: Parts, sources: Mapping[Source, object]) -> bool:
     return len(parts) == len(sources) and all(are_close(own, part) for part in parts.values())
+
+
+def _is_count(number: Tensor) -> bool:
+    return not number.is_complex() and float(number).is_integer()
 
 
 def _is_among(own: Tensor, theirs: Iterable[Tensor]) -> bool:
