@@ -172,7 +172,8 @@ class StepWeights:
 
     def _loose_shards(self) -> Shards:
         """Return the optimizers' parameters that are no module's, such as a learned temperature."""
-        in_modules = self._models.parameter_ids()
+        # After a call without gradients, FSDP leaves views in the modules in place of their parameters.
+        in_modules = self._models.parameter_ids() | {id(s.held) for s in self._model_shards().values()}
         loose = [
             parameter
             for key, parameter in self._models.held_parameters().items()
