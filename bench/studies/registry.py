@@ -58,6 +58,7 @@ STUDIES = {
     "faults": Study("faults"),
     "scripts": Study("scripts"),
     "repositories": Study("repositories.scoring", needs_clones=True),
+    "first_try": Study("repositories.scoring", needs_clones=True, is_run_once=True),
     "exact": Study("equivalence"),
     "ordered": Study("equivalence"),
     "collectives": Study("scaling", "medium"),
