@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.probe.models import SEPARATOR
 from bench.records import Cause
 from bench.verify.causes.apart import to_start_alike
 from bench.verify.causes.conduct import Conduct
@@ -123,7 +124,8 @@ def _first_parting(step: TwinStep) -> _Parting | None:
     for name, own in step.twin.habits.layers.items():
         theirs = [update.habits.layers[name] for update in step.ranks if name in update.habits.layers]
         elements = sum(output.elements for output in theirs)
-        if not (elements and own.elements):
+        # A model that was called apart has the ranks' outputs. Its layers were measured in a discarded call.
+        if not (elements and own.elements) or name.partition(SEPARATOR)[0] in step.twin.called_apart:
             continue
         has_drawn |= own.follows_draw
         mean = own.squares / own.elements

@@ -191,6 +191,7 @@ class TwinUpdate(Update):
     slices_batches: bool = False  # every rank loads the whole batch, and takes its slice
     shared_draw: str | None = None  # one for each sample, which was the same on all ranks
     shares_masks: bool = False  # likewise, but of a kind of dropout
+    called_apart: set[str] = field(default_factory=set)  # models that it called on each rank's batch alone
     has_same_state: bool = True  # its optimizer has had the ranks' gradients on every step
     # The most that whole-batch statistics would change a norm layer's output, and that layer's name.
     batch_norm: tuple[float, str] | None = None

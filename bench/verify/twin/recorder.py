@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from bench.errors import plural
 from bench.probe import frames, libraries, parallelized
 from bench.probe.arrangement import arrangement_of
-from bench.probe.hooks import Hook, Unwatchable
+from bench.probe.hooks import BackwardPass, Hook, Unwatchable
 from bench.probe.mailbox import END, wait_until
 from bench.probe.shards import is_ordinary
 from bench.system.patching import around
@@ -155,12 +155,14 @@ class Recorder(UpdateListener):
             yield
             parallelized.wait_for_exchanges()
 
-    def on_pass_end(self, loss: Tensor | None) -> None:
+    def on_pass_end(self, backward: BackwardPass) -> None:
         self.data.on_pass_end()
         self._replica.on_pass_end()
         self._has_set_up_since_pass = False
+        loss = next(filter(torch.is_tensor, backward.outputs), None)
         if loss is not None and is_ordinary(loss) and loss.numel() == 1 and not loss.is_complex():
-            self.update.evidence.loss = Loss(value=float(loss))
+            scale = backward.scaler.get_scale() if backward.scaler else 1
+            self.update.evidence.loss = Loss(value=float(loss) / scale)
 
     def _register_comm_hook(self, original: Hook, ddp: Any, state: Any, hook: Any) -> None:
         name = getattr(hook, "__name__", "")

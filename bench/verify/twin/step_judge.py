@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from bench.errors import plural
 from bench.records import Cause
 from bench.verify.causes import twin as causes
 from bench.verify.causes import unfitted
@@ -20,6 +21,7 @@ from bench.verify.twin.findings import ScriptLedger
 _LEAST_PLAIN_ERROR = 0.01
 _WIDEST_BOUND = 0.3
 _ALL_ROUNDING = "rounding alone changes the gradient by more than a tenth."
+_SKIPPED = "the gradient scaler skipped them."
 
 
 class NeedsControl(Exception):
@@ -71,6 +73,10 @@ class StepJudge:
             ledger.add(*self._hyperparameters.notes())
         if self.blind_spots.has_short_types:  # the launch in float32 will compare those steps
             checklist.left_out.pop(_ALL_ROUNDING, None)
+            skipped = checklist.left_out.pop(_SKIPPED, 0)
+            if skipped:
+                seen = f"The gradient scaler skipped {skipped} of {plural(steps, 'step')}"
+                ledger.add(Note(f"{seen} in 16 bits, as it does until its scale is small enough."))
         if Stage.LOCAL not in ledger.settled_from:
             ledger.add(*checklist.on_steps_left_out(steps))
 
@@ -157,7 +163,7 @@ class StepJudge:
 
 def _why_not_comparable(step: TwinStep) -> str | None:
     if step.twin.was_skipped or any(update.was_skipped for update in step.ranks):
-        return "the gradient scaler skipped them."
+        return _SKIPPED
     if step.weights_apart.difference(step.ranks[0].evidence.may_differ):  # an expected cause may do that
         return "the ranks' weights were apart, and the twin has only rank 0's."
     if not math.isfinite(step.error + step.norm + step.bound):

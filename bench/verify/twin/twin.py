@@ -100,7 +100,7 @@ class Twin(UpdateListener):
         noise = torch.randn(given.shape, generator=generator)
         return (real(given) * noise.mul_(size).add_(1)).to(given.dtype)
 
-    def on_pass_end(self, loss: Tensor | None) -> None:
+    def on_pass_end(self, backward: BackwardPass) -> None:
         self.data.on_pass_end()
 
     # A rehearsal, in which it follows rank 0.

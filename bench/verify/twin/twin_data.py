@@ -92,6 +92,7 @@ class TwinData(DataSide):
             with listener.as_ours():
                 if separately and separately.replace(module, output):
                     listener.update.notes["padding"] = _PADDING_MATTERS.format(call.name)
+                    listener.update.called_apart.add(call.name)
                 else:
                     listener.update.doubt(f"{PADDED}, and that changes the output of {call.name}")
 

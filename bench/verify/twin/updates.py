@@ -105,7 +105,7 @@ class UpdateListener(Guard, Listener, ABC):
         """A model is about to be called with gradients, and its weights are still to be synced."""
 
     @abstractmethod
-    def on_pass_end(self, loss: Tensor | None) -> None:
+    def on_pass_end(self, backward: BackwardPass) -> None:
         """A backward pass has ended."""
 
     @abstractmethod
@@ -234,7 +234,7 @@ class UpdateListener(Guard, Listener, ABC):
     def after_backward(self, backward: BackwardPass) -> None:
         if self._counts(backward):
             self.update.passes += 1
-            self.guarded(self.on_pass_end, next(filter(torch.is_tensor, backward.outputs), None))
+            self.guarded(self.on_pass_end, backward)
             if self._has_stepped_in_pass:
                 self._end_step()
 

@@ -64,10 +64,10 @@ class TwinVerifier:
 
     def blind_spot(self) -> BlindSpot | None:
         """Return what a further launch must look behind, if that could still show a mistake in a gradient."""
-        ledger = self.ledger
-        may_find_more = ledger.is_open(Stage.LOCAL) and items.GRADIENTS in self.checklist.checked
-        is_worth_it = may_find_more if ledger.findings else ledger.is_clear
-        return self._against_twin.blind_spots.first() if is_worth_it else None
+        ledger, spots = self.ledger, self._against_twin.blind_spots
+        can_compare = items.GRADIENTS in self.checklist.checked or spots.has_short_types
+        is_worth_it = ledger.is_open(Stage.LOCAL) and can_compare if ledger.findings else ledger.is_clear
+        return spots.first() if is_worth_it else None
 
     def look_behind(self, spot: BlindSpot, further: "TwinVerifier", failure: str | None = None) -> None:
         """Take in what a further launch found. If it failed or could not tell, the script does not pass."""

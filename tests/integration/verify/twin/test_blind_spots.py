@@ -101,6 +101,24 @@ FUSED = """
         optimizer.zero_grad()
 """
 
+# The scale is far past float16's range, and only halves on each step.
+OVERFLOWING = """
+    import sys
+    import torch, torch.distributed as dist, toy
+    toy.start()
+    model = torch.nn.parallel.DistributedDataParallel(toy.model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    for x, y in toy.batches():
+        with torch.autocast("cpu", torch.float16):
+            output = model(x).float()
+        loss = (output - y).square().mean()
+        scaler.scale(loss * (dist.get_world_size() if "--bug" in sys.argv else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+"""
+
 
 def training(arguments="", steps=3):
     return f"steps={steps} -- train.py {arguments}"
@@ -126,6 +144,15 @@ def test_a_script_that_cannot_run_in_float32_is_unchecked(check):
     status, record, printed = check(training("--bug"), TOKENS.format(precision=precision))
     assert (status, record.verdict) == (5, "unchecked"), printed
     assert "could not be checked in float32" in printed
+
+
+@pytest.mark.parametrize("arguments", first_of(["--bug", ""]))
+def test_the_steps_that_a_scaler_skips_are_compared_in_float32(check, arguments):
+    status, record, printed = check(training(arguments), OVERFLOWING)
+    expected = (3, "gradient_scale") if arguments else (0, None)
+    assert (status, record.finding and record.finding.cause) == expected, printed
+    assert "skipped 3 of 3 steps" in " ".join(record.notes)
+    assert max(record.script.losses) < 100  # they are the script's, without the scale
 
 
 @pytest.mark.parametrize("clip", first_of(CLIPS, 2))

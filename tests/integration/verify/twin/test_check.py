@@ -334,7 +334,7 @@ def test_the_study_sets_a_mistake_beside_its_loss_curve_and_resumes(own_lines, t
     correct, wrong, going_on = (read_record(path) for path in sorted(tmp_path.glob("study/00*")))
     (row,) = pd.read_csv(tmp_path / "study/mistakes.csv").to_dict("records")
     assert (row["cause"], row["step"], row["named"]) == ("unequal_weighting", 0, True)
-    assert (len(wrong.script.losses), len(going_on.script.losses), going_on.verdict) == (1, 24, "unchecked")
+    assert (len(wrong.script.losses), len(going_on.script.losses), going_on.verdict) == (24, 24, "unchecked")
     levels = [sum(record.script.losses[12:]) / record.script.losses[0] for record in (going_on, correct)]
     assert row["loss curve"] == f"silent: {abs(levels[0] / levels[1] - 1):.1%}"
 

@@ -38,6 +38,7 @@ def test_correct_loops_of_every_kind_are_equivalent(check_loops):
         ("on_a_thread", "coupled_samples"),
         ("rollouts", "coupled_samples"),
         ("padding_in_model", "gradient_scale"),
+        ("padding_and_ratio", "coupled_samples"),
         ("masked_tokens", "unequal_weighting"),
     ],
 )
