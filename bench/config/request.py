@@ -67,7 +67,9 @@ class Request:
         kind = _kind_of_study(first.experiment.name, lines)
         strays = given.intersection(_ONLY_FOR_CASES)
         if strays and kind != Kind.CASES:
-            raise BadInput(f"{min(strays)} is a key of experiment=repositories. Add that, or leave it out.")
+            raise BadInput(
+                f"{min(strays)} is a key of experiment=repositories and first_try. Add one, or leave it out."
+            )
         if not any(getattr(config.experiment, config.size) for config in configs):
             return cls(Kind.SWEEP if multirun or first.repeats > 1 else Kind.RUN, variants, given)
         if len({(config.experiment.name, config.size) for config in configs}) > 1:

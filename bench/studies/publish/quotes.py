@@ -21,6 +21,7 @@ from bench.harness.faults.catalogue import FAULTS
 from bench.report.table import MISSING, Table, escape_markdown, to_markdown
 from bench.studies.faults import Deviation
 from bench.studies.outcome import FIGURES, Outcome
+from bench.studies.repositories.scoring import Score
 
 _QUOTE = re.compile(r"(<!-- (?!end)([\w/+]+)(?:: ([^|>]*?)(?: \| (.*?))?)? -->\n)(?s:.*?)(<!-- end -->)")
 _ERROR, _PERFECT = "median error", "perfect scaling's median error"
@@ -84,6 +85,17 @@ def on_faults(runs: pd.DataFrame, examples: pd.DataFrame) -> str:
     )
 
 
+def on_first_try(held_out: "pd.Series[str]", mended_on: "pd.Series[str]") -> str:
+    """Give the scores of `check` on other people's scripts. Only the first is a forecast."""
+    others = held_out[held_out != Score.RIGHT].value_counts().sort_index()
+    rest = ", ".join(f"{score}: {count}" for score, count in others.items())
+    return (
+        f"At its first try, `check` gave the true answer on {(held_out == Score.RIGHT).sum()} of "
+        f"{len(held_out)} scripts from public repositories that it had never seen{rest and f' ({rest})'}. "
+        f"Of the {len(mended_on)} that it was mended on, it gets {(mended_on == Score.RIGHT).sum()}."
+    )
+
+
 def _headlines(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     """Yield the README's headline figures, with a sentence or two for each."""
 
@@ -91,12 +103,7 @@ def _headlines(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
         return pd.DataFrame(outcomes[study].tables[name].rows)
 
     yield on_faults(table("faults", "faults"), table("faults", "by_fault"))
-    mistakes, correct = table("scripts", "mistakes"), table("scripts", "correct")
-    alarms = correct["verdict"].str.contains("different").sum()
-    yield (
-        f"`check` names {mistakes['named'].sum()} of {len(mistakes)} mistakes in the example scripts, and "
-        f"raises an alarm on {alarms} of {len(correct)} correct ones."
-    )
+    yield on_first_try(*(table(name, "scripts")["score"] for name in ("first_try", "repositories")))
     works = table("equivalence", "equivalence")
     drift = works.loc[works["work"].str.startswith("resnet18,"), "drift of loss"].max()
     yield (

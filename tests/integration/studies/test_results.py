@@ -17,7 +17,7 @@ from bench.report import publish
 from bench.report.collect import collect_runs
 from bench.studies import __main__ as maintenance
 from bench.studies.publish import tables
-from bench.studies.registry import STUDIES
+from bench.studies.registry import STUDIES, has_its_result
 from bench.system import environment
 
 
@@ -87,10 +87,12 @@ def test_the_results_are_small_and_name_no_path():
 def test_every_study_is_published_from_finished_runs_of_committed_code():
     quoted = tables.quoted_folders(ROOT)
     assert set(quoted) == set(STUDIES)
-    with collect_runs(list(quoted.values())) as found:
-        assert not found.unreadable
-        assert all(run.record.is_finished for run in found.runs)
-        assert all(re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]) for run in found.runs)
+    for name, folder in quoted.items():
+        with collect_runs([folder]) as found:
+            assert not found.unreadable
+            for run in (*found.runs, *found.checks):
+                assert has_its_result(name, run.record), name
+                assert re.fullmatch("[0-9a-f]{40}", run.record.environment["commit"]), name
 
 
 @pytest.mark.exhaustive

@@ -7,7 +7,7 @@ from bench.errors import BadInput
 from bench.records.benchmark import Figure
 from bench.studies.faults import Deviation
 from bench.studies.outcome import outcome_of_figures
-from bench.studies.publish.quotes import by_case, on_faults, with_quotes
+from bench.studies.publish.quotes import by_case, on_faults, on_first_try, with_quotes
 
 OUTCOMES = {
     "one": outcome_of_figures([Figure("a", [1]), Figure("b", [2])], ""),
@@ -61,3 +61,11 @@ def test_a_cases_row_names_each_of_its_targets_once():
         "at most 2: met; at most 2: MISSED",
         None,
     ]
+
+
+def test_the_headline_of_check_is_its_first_try_with_every_miss():
+    mended_on = pd.Series(["right", "right", "unchecked"])
+    text = on_first_try(pd.Series(["right", "unchecked", "crash", "unchecked"]), mended_on)
+    assert "on 1 of 4 scripts" in text
+    assert text.endswith("seen (crash: 1, unchecked: 2). Of the 3 that it was mended on, it gets 2.")
+    assert "seen. Of" in on_first_try(pd.Series(["right"]), mended_on)
