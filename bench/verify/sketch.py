@@ -40,8 +40,8 @@ def sketch(values: Tensor, start: int = 0, total: int | None = None) -> Vector:
 
 def precise_sketch(values: Tensor, start: int = 0, total: int | None = None) -> Vector:
     """Sketch in float64, so as to add no rounding to that which is to be judged."""
-    blocks = values.detach().to_dense().reshape(-1).split(_BLOCK_ELEMENTS)
-    total = total or values.numel()
+    flat = real(values).reshape(-1)
+    blocks, total = flat.split(_BLOCK_ELEMENTS), max(flat.numel(), total or 0)
     parts = [sketch(block.double(), start + n * _BLOCK_ELEMENTS, total) for n, block in enumerate(blocks)]
     return np.asarray(np.sum(parts, axis=0))
 

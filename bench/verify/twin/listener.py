@@ -13,7 +13,7 @@ from bench.probe.frameworks import FrameworkAdapters, patch_once_imported
 from bench.probe.hooks import BackwardPass, Hook, Listener, listening
 from bench.probe.libraries import LibraryAdapters
 from bench.probe.parallelized import BYTEPS_BUILDER
-from bench.probe.stand_ins import ON_CPU, STAND_IN, process_group
+from bench.probe.stand_ins import ON_CPU, STAND_IN, norms, process_group
 from bench.probe.stand_ins.cuda import StandIn
 from bench.probe.stand_ins.float32 import Float32
 from bench.system.patching import around, change_arguments
@@ -88,4 +88,5 @@ def install(settings: dict[str, Any]) -> None:
     ).install()
     # As with TF32 on a GPU, a lower setting lets some CPUs round float32's products to fewer bits.
     change_arguments(torch, "set_float32_matmul_precision", precision=lambda _: "highest")
+    norms.install()
     Endings(listener.end).install()

@@ -18,7 +18,7 @@ from bench.probe import frames
 from bench.probe.hooks import BackwardPass, Unwatchable
 from bench.probe.shards import Piece, Shard, assemble
 from bench.verify.evidence.twin import TensorError, TwinUpdate
-from bench.verify.sketch import real, sketch
+from bench.verify.sketch import precise_sketch, real
 from bench.verify.twin import in_step, optimizers
 from bench.verify.twin.loader_feeding import Feed
 from bench.verify.twin.protocol import EPOCHS, ListenerSpec, Side
@@ -87,7 +87,7 @@ class Twin(UpdateListener):
         own = shard.weights.values
         has_been_trained = self.spec.side == Side.TWIN and self.step and shard.held.requires_grad
         if has_been_trained and not torch.equal(own.flatten(), given.to(own).flatten()):
-            self.update.replaced_weights.setdefault(name, (sketch(own), sketch(given)))
+            self.update.replaced_weights.setdefault(name, (precise_sketch(own), precise_sketch(given)))
         shard.write(given if shard.is_buffer else self._disturbed(given))
         self._taken.add(name)
 

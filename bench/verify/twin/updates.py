@@ -34,7 +34,7 @@ from bench.probe.private.tensors import has_only_shape, local_part
 from bench.probe.shards import GradientHooks, Piece, Shard, shards_of
 from bench.system.patching import around
 from bench.verify.evidence.twin import Sketches, Update
-from bench.verify.sketch import real, sketch
+from bench.verify.sketch import precise_sketch, real, sketch
 from bench.verify.twin import optimizers
 from bench.verify.twin.data_side import DataSide
 from bench.verify.twin.findings import LAST_STEP
@@ -384,8 +384,8 @@ class UpdateListener(Guard, Listener, ABC):
 
 
 def _sketches(pieces: dict[str, Piece | None]) -> Sketches:
-    """Return each piece's part of the sketch of its whole tensor."""
-    return {name: sketch(p.values, p.start, math.prod(p.shape)) for name, p in pieces.items() if p}
+    """Return each piece's part of the sketch of its whole tensor. In float32 the parts would not add up."""
+    return {name: precise_sketch(p.values, p.start, math.prod(p.shape)) for name, p in pieces.items() if p}
 
 
 def _weights(shards: Shards) -> Sketches:

@@ -82,6 +82,24 @@ CLIPS = {
     "by torch": "torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, total)",
 }
 
+# In float32, the CPU's norms of this gradient and of its halves disagree by more than the bound.
+SHARDED_AND_CLIPPED = """
+    import torch, torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    dist.init_process_group("nccl" if {device!r} == "cuda" else "gloo")
+    rank, world = dist.get_rank(), dist.get_world_size()
+    device = torch.device({device!r}, rank)
+    torch.manual_seed(0)
+    mesh = dist.init_device_mesh(device.type, (world,))
+    model = fully_shard(torch.nn.Linear(2000, 2000).to(device), mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for x in torch.randn(3, 4, 2000)[:, rank::world]:
+        optimizer.zero_grad()
+        model(x.to(device) ** 3).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+"""
+
 FUSED = """
     import sys
     import torch, torch.distributed as dist, toy
@@ -165,6 +183,13 @@ def test_clipping_does_not_hide_a_sum_for_a_mean(check, clip):
 @pytest.mark.parametrize("clip", first_of(CLIPS, 0))
 def test_a_mean_that_is_always_clipped_passes(check, clip):
     status, _, printed = check(training(), CLIPPED.format(clip=CLIPS[clip]))
+    assert status == 0, printed
+
+
+@pytest.mark.parametrize("device", first_of(["cuda", "cpu"]))
+def test_the_rounding_of_a_long_norm_is_no_alarm(check, device):
+    where = "simulated" if device == "cuda" else device
+    status, _, printed = check(f"device={where} {training()}", SHARDED_AND_CLIPPED.format(device=device))
     assert status == 0, printed
 
 
