@@ -107,7 +107,7 @@ LITGPT = ScriptCase(
         "averages over those, so each sample weighs what it does with --devices 1."
     ),
     language_data.litgpt,
-    packages=["jsonargparse", "docstring-parser", "lightning", "tokenizers"],
+    packages=["jsonargparse>=4.37,<=4.41", "docstring-parser", "lightning", "tokenizers"],
     settings="steps=4 twin_args='--devices 1'",
 )
 
@@ -196,7 +196,14 @@ CLEANRL = ScriptCase(
         "and deviation of its own minibatch (:332). One process would take those of all.",
         [Cause.COUPLED_SAMPLES],
     ),
-    packages=["ale-py", "gymnasium", "opencv-python-headless", "shimmy", "tensorboard", "tyro"],
+    packages=[
+        "ale-py==0.8.1",
+        "gymnasium==0.29.1",
+        "opencv-python-headless",
+        "shimmy<2",
+        "tensorboard",
+        "tyro",
+    ],
     variables={"PYTHONPATH": "."},
 )
 
