@@ -86,7 +86,24 @@ class Handover:
             if _is_padded(varying[main], parts_at(events, main), layout):
                 self._padded = varying[main].dtype
             return self._check_others(call, varying, events)
+        if not ranks.used.isdisjoint(expected.rows):
+            ranks.layout = expected = self._left_over(call, ordinal, expected)
+            events = ranks.events(call.kind, ordinal)
         return self._replace(call, main, listed, expected, events)
+
+    def _left_over(self, call: Event, ordinal: int, expected: RowLayout) -> RowLayout:
+        """Return rows that the twin has not had yet, when an earlier pass has come upon some of `expected`.
+
+        A loader that packs documents gives one process some of the ranks' rows, but in other batches.
+        """
+        ranks = self._ranks
+        events = ranks.events(call.kind, ordinal, ranks.all_sources)
+        every = RowLayout.joined({source: event.rows for source, event in events.items()})
+        rows = [row for row in every.rows if row not in ranks.used][: expected.length]
+        if len(rows) == expected.length:
+            return RowLayout.of(rows, every.sizes)
+        self._update.doubt("the twin had some of the ranks' samples twice")
+        return expected
 
     @property
     def is_padded(self) -> bool:

@@ -49,6 +49,13 @@ class RowLayout:
         """Return the layout of some tensors that are concatenated along a dimension."""
         return cls.joined({source: part.shape[dim] for source, part in parts.items()})
 
+    @classmethod
+    def of(cls, rows: Sequence[SourceRow], sizes: Mapping[Source, int]) -> Self:
+        """Return the layout that has just these rows, given the size of every source."""
+        joined = cls.joined({source: sizes[source] for source in sorted({row.source for row in rows})})
+        places = {row: place for place, row in enumerate(joined.rows)}
+        return cls(torch.tensor([places[row] for row in rows]), joined.sizes)
+
     @property
     def length(self) -> int:
         return len(self.order)
@@ -167,7 +174,8 @@ def find_layout(
     crops = [[slice(size) for size in common]]
     if len(shapes) > 1:
         crops.append([slice(-size, None) for size in common])
-    candidates = RowLayout.along(0, parts).rows
+    every = RowLayout.along(0, parts)
+    candidates = every.rows
     for crop in crops:
         theirs = np.concatenate([_signatures(part[:, *crop]) for part in parts.values()])
         theirs[[row in used for row in candidates]] = np.inf
@@ -180,10 +188,7 @@ def find_layout(
             theirs[nearest] = np.inf
             rows.append(candidates[nearest])
         else:
-            sources = sorted({row.source for row in rows})
-            joined = RowLayout.along(0, {source: parts[source] for source in sources})
-            places = {row: place for place, row in enumerate(joined.rows)}
-            return RowLayout(torch.tensor([places[row] for row in rows]), joined.sizes)
+            return RowLayout.of(rows, every.sizes)
     return None
 
 

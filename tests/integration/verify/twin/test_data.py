@@ -62,6 +62,12 @@ def test_a_difference_is_no_alarm_if_the_twin_had_other_data(check_loops, name, 
 
 
 @pytest.mark.exhaustive
+def test_the_twin_gets_each_row_once_though_it_comes_upon_some_by_itself(check_loops):
+    status, record, printed = check_loops("packed", "--long")
+    assert (status, len(record.script.steps)) == (0, 4), printed
+
+
+@pytest.mark.exhaustive
 def test_an_evaluation_of_one_ranks_share_gets_a_note(check_loops):
     status, record, _ = check_loops("evaluated_on_shares", "--bug")
     assert (status, sum(ONE_SHARE in note for note in record.notes)) == (0, 1)
