@@ -25,7 +25,6 @@ from bench.report.plots import loss_curves
 from bench.report.runs import Run, by_config
 from bench.report.table import print_table
 from bench.studies.registry import STUDIES, conclude, has_its_result
-from bench.studies.repositories.cases import find_case
 from bench.system.console import print_stderr
 
 _NETWORK_PLOT = "network.png"
@@ -53,6 +52,8 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
                 if request.kind == Kind.CHECKS:
                     print(f"python -m bench check {shlex.join(variant.varied)}")
                 elif request.kind == Kind.CASES:
+                    from bench.studies.repositories.cases import find_case
+
                     case = find_case(variant.varied[0])
                     print(f"{case.name}: {case.line}")
                 else:

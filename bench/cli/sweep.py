@@ -33,7 +33,6 @@ from bench.report.runs import Run
 from bench.report.table import to_csv
 from bench.studies.outcome import describe_figure
 from bench.studies.registry import find_part
-from bench.studies.repositories.running import jobs_of_cases
 from bench.system.console import print_stderr
 from bench.system.environment import machine
 from bench.system.scratch import scratch_folder
@@ -91,6 +90,8 @@ def jobs_of(request: Request) -> list[Job]:
     """Read all of a study's lines before the first starts, so that a bad one costs no time."""
     config = request.config
     if request.kind == Kind.CASES:
+        from bench.studies.repositories.running import jobs_of_cases  # which an ordinary run has no need of
+
         return list(jobs_of_cases(request.configs))
     jobs: list[Job] = []
     for variant in request.variants:
