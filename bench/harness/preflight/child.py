@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from bench.config.factories import user_code_errors
@@ -27,6 +28,8 @@ def in_trial(config: Config, workload: Workload, gpu: str | None, function: Call
     """Call `function` in a child that has taken its GPU, if any, and has made the user's data and loss."""
 
     def trial() -> T:
+        # Torch renews its thread pool after a fork. Left to them, the GPUs' autograd threads race, and abort.
+        torch.set_num_threads(torch.get_num_threads())
         take_device(config, workload, gpu)
         workload.open()
         return function()
