@@ -85,6 +85,8 @@ class BetweenUpdates:
         for name, weights in before.items():
             after, tolerance = self._after.pop(name, (weights, 0))
             replaced = self._replaced.pop(name, None)
+            if weights.shape != after.shape:  # the name has passed to another tensor
+                continue
             # A change that is undone, as when an average is swapped in for a test, does not count.
             change = norm(weights - after)
             if replaced and change > tolerance:

@@ -102,7 +102,9 @@ class HabitListener(Listener):
             self._guarded(self._see_call, module)  # which a loader's transform does not reach
 
     def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self._measures_layers and torch.is_grad_enabled() and next(module.children(), None) is None:
+        # A model may call itself while it is built, to find a shape.
+        is_training = self._measures_layers and torch.is_grad_enabled() and self._models.are_built
+        if is_training and next(module.children(), None) is None:
             self._guarded(self._measure, module, output)
 
     def before_backward(self, backward: BackwardPass) -> None:
