@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, exhaustive
 
 PAGES = [
-    page
+    exhaustive(page) if page.stem == "tutorial" else page  # its sweep takes minutes
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if "```console" in page.read_text()
 ]

@@ -167,7 +167,7 @@ def test_doctor_names_each_lack_and_fails_only_for_what_the_settings_need(tmp_pa
     assert list(problems) == ["GPUs", "compiler", "interface", "data"]
     for fix in ("apt install g++", "Use one of: lo", "Point data_dir", "--shm-size"):
         assert fix in printed
-    assert not list(tmp_path.iterdir())
+    assert [*tmp_path.iterdir(), *empty_cache.iterdir()] == [empty_cache, empty_cache / "simulator"]
 
 
 def test_doctor_finds_a_collective_that_sums_wrongly(tmp_path, monkeypatch):

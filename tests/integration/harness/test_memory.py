@@ -59,6 +59,7 @@ def test_the_peak_is_without_the_verifiers_memory(train, backend):
     assert checked.memory[0].peak == pytest.approx(plain.memory[0].peak, abs=WHOLE / 10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", first_of(["fsdp", DEEPSPEED[2]]))
 def test_checking_a_sharded_model_takes_less_than_a_copy_of_its_weights(train, tmp_path, backend):
     def sampled(spec):

@@ -390,6 +390,7 @@ def test_a_port_that_is_taken_is_passed_over_unless_it_was_chosen(cluster):
         assert cluster.statuses()[2:] == [0, 0]
 
 
+@pytest.mark.exhaustive
 @NEW_NETWORK
 def test_network_names_the_host_under_another_launcher(cluster):
     for host in range(3):

@@ -226,6 +226,7 @@ def test_where_crossing_is_not_valid_auto_keeps_the_barrier_and_true_is_refused(
         prepare(compose([*line.split(), "backend.cross_barrier=true"]))
 
 
+@pytest.mark.exhaustive
 def test_auto_crosses_where_a_link_leaves_something_to_hide(train):
     line = "backend=bucketed model=payload model.mb=0.5 backend.bucket_mb=0.1 steps=7"
     paced = "paced=true paced_speed=100"

@@ -163,6 +163,7 @@ def test_two_jobs_of_mpirun_whose_ids_give_one_port_keep_apart(job):
     assert [job.answer(n) for n in (0, 4)] == [{plain_hash([2])}] * 2
 
 
+@pytest.mark.exhaustive
 def test_a_build_may_outlast_the_timeout_and_its_failure_is_every_ranks(job, tmp_path, monkeypatch):
     def prepare(_):
         if dist.get_rank() == 1:

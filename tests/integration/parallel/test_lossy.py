@@ -36,6 +36,7 @@ def test_powersgd_is_approximate_and_sends_far_less(train, line):
     assert record.basis.bytes_sent / record.basis.bytes_needed < 0.25
 
 
+@pytest.mark.exhaustive
 def test_powersgd_does_not_hang_with_several_buckets(train):
     assert train("backend=ddp_powersgd model=resnet18 batch_size=4 steps=4").record.verdict == "approximate"
 

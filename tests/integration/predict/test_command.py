@@ -70,6 +70,7 @@ def test_it_takes_a_factory_or_a_name_from_torchvision(tmp_path):
         assert ("did not take a made-up sample" in printed) == ("odd" in model)
 
 
+@pytest.mark.exhaustive
 def test_it_takes_runs_and_a_network_test(tmp_path):
     hosts = "launcher=emulated link=20mbit"
     line = f"-m {hosts} nodes=1,2,3 model=payload model.mb=0.1 paced=true paced_speed=320 steps=6 out=runs"

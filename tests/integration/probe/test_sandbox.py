@@ -96,6 +96,7 @@ class Machine:
         status, printed = run_command(
             "check",
             f"out={self.out}",
+            "device=cpu",  # the simulator would first be built into this user's cache
             *map(str, words),
             cwd=self.work,
             before=lambda: (self.become(), before()),

@@ -122,6 +122,7 @@ def test_an_idle_rank_does_not_count_as_the_quickest(train):
     assert (steps["least_compute"] >= 0.099).all()
 
 
+@pytest.mark.exhaustive
 def test_a_run_beside_busy_programs_has_a_note_and_a_caveat(tmp_path, monkeypatch):
     """All share one core. Whatever else the machine is doing can only add to the wait."""
     monkeypatch.setattr(recording, "disturbance", speed.disturbance)

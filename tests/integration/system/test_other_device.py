@@ -126,6 +126,7 @@ def test_the_host_waits_for_the_device_only_when_the_ranks_gather_their_steps(
     assert 0 < counts[3] == counts[8]
 
 
+@pytest.mark.exhaustive
 def test_the_checks_of_a_step_that_is_not_replayed_stay_on_the_device(train_elsewhere, monkeypatch, tmp_path):
     """ResNet-18 has 62 gradients, 60 buffers and 45 MB."""
 

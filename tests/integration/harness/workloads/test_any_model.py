@@ -102,6 +102,7 @@ def test_a_factory_that_hands_out_one_model_is_replayed_on_a_copy(train):
     assert outcome(record) == ("identical", None, plain_weights(lambda: features.build(names), UNEVEN))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("line", [model("global"), "loss=custom loss.factory=features:AnnealedLoss"])
 def test_state_that_the_replay_shares_is_not_moved_by_it(train, line):
     runs = [train(f"{line} steps=6 {other}").record for other in ("check=none", "", "backend=serial")]

@@ -181,6 +181,7 @@ def test_their_backend_gets_its_verdict(train, line, verdict, cause):
     assert (record.verdict, record.finding and record.finding.cause) == (verdict, cause)
 
 
+@pytest.mark.exhaustive
 def test_python_runs_a_sweep_of_a_function_that_no_module_has(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     width = 784

@@ -138,8 +138,8 @@ OVERFLOWING = """
 """
 
 
-def training(arguments="", steps=3):
-    return f"steps={steps} -- train.py {arguments}"
+def training(arguments="", steps=3, device="cpu"):
+    return f"device={device} steps={steps} -- train.py {arguments}"
 
 
 @pytest.mark.parametrize("precision", first_of(PRECISIONS))
@@ -173,7 +173,7 @@ def test_the_steps_that_a_scaler_skips_are_compared_in_float32(check, arguments)
     assert max(record.script.losses) < 100  # they are the script's, without the scale
 
 
-@pytest.mark.parametrize("clip", first_of(CLIPS, 2))
+@pytest.mark.parametrize("clip", first_of(CLIPS))
 def test_clipping_does_not_hide_a_sum_for_a_mean(check, clip):
     status, record, printed = check(training("--bug"), CLIPPED.format(clip=CLIPS[clip]))
     assert (status, record.finding and record.finding.cause) == (3, "gradient_scale"), printed
@@ -186,10 +186,10 @@ def test_a_mean_that_is_always_clipped_passes(check, clip):
     assert status == 0, printed
 
 
-@pytest.mark.parametrize("device", first_of(["cuda", "cpu"]))
+@pytest.mark.parametrize("device", first_of(["cpu", "cuda"]))
 def test_the_rounding_of_a_long_norm_is_no_alarm(check, device):
     where = "simulated" if device == "cuda" else device
-    status, _, printed = check(f"device={where} {training()}", SHARDED_AND_CLIPPED.format(device=device))
+    status, _, printed = check(training(device=where), SHARDED_AND_CLIPPED.format(device=device))
     assert status == 0, printed
 
 

@@ -42,12 +42,10 @@ def lines_of_the_study(is_wrong):
     return [line for line in lines if ("--bug" in line) == is_wrong and "expect=" not in line]
 
 
+# The docs' commands check those for the Trainer, Lightning and Accelerate.
 ALWAYS = [
-    "-- trainer_tokens.py --bug",
-    "-- lightning_sum.py --bug",
     "-- fsdp_clip.py --bug",
     "-- uneven_join.py --bug",
-    "ranks=3 -- double_shard.py --bug",
     "-- deepspeed_zero.py 3",
 ]
 QUICK = "-- fsdp_clip.py --bug"
@@ -131,7 +129,9 @@ def test_an_expected_cause_that_splits_the_replicas_is_not_followed_by_another(c
     assert (status, record.finding, len(record.script.steps)) == (5, None, 10)
 
 
-@pytest.mark.parametrize(("device", "transport", "stand_ins"), [("simulated", "nccl", 0), ("cpu", "gloo", 2)])
+@pytest.mark.parametrize(
+    ("device", "transport", "stand_ins"), [("simulated", "nccl", 0), exhaustive("cpu", "gloo", 2)]
+)
 def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work, device, transport, stand_ins):
     weights = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(6)))
     weights[0], weights[3], weights[5] = (
@@ -360,6 +360,7 @@ def test_the_study_stops_short_of_a_conclusion_if_a_script_fails(own_lines, tmp_
     assert run_command(*arguments, "nodes=3", cwd=tmp_path)[0] == 2
 
 
+@pytest.mark.exhaustive
 def test_a_script_that_catches_an_error_in_its_optimizers_step_is_unchecked(check):
     first = """
     import contextlib

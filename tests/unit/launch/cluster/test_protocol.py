@@ -60,6 +60,7 @@ def test_nothing_from_another_host_is_unpickled():
     assert users == {
         "api.py",  # the caller's own function
         "formats.py",  # a local file, through an unpickler that cannot run code
-        *("mailbox.py", "loader_feeding.py", "loaders.py"),  # a check's private folder, on one machine
+        *("mailbox.py", "collation.py", "interception.py", "messages.py"),  # a check's private folder
         *("keeper.py", "bare.py"),  # the answer of the process's own child
+        *("vision_data.py", "language_data.py"),  # they only write
     }
