@@ -38,10 +38,9 @@ class Route:
 
     calls_launcher: bool = False  # it was given bare, but has to be run as a line
     spawns: bool = False  # what was started as a rank starts all the ranks itself
+    shows_one_gpu: bool = False  # its ranks choose no GPU, so each must see only its own
     programs: dict[str, Program] = field(default_factory=dict)  # by role
-    builds: dict[str, str] = field(
-        default_factory=dict
-    )  # the folders of the libraries that were built for it
+    builds: dict[str, str] = field(default_factory=dict)  # the folders of the libraries built for it
 
 
 @dataclass(frozen=True)

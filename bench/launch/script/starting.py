@@ -185,7 +185,8 @@ class _Starter:
             if role.name == RANKS:
                 name = f"{RANKS}{rank}" if start.is_rank else "script"
             command = [*start.command, *(() if HAS_ARGUMENTS in start.variables else role.arguments)]
-            self._start(name, own, command, variables.of_worker(starts, rank, ours, port), start.folder)
+            environment = variables.of_worker(starts, rank, ours, port, script.route)
+            self._start(name, own, command, environment, start.folder)
 
     def _start(
         self,

@@ -40,6 +40,11 @@ _SPAWNED = re.compile(r"(?i)process (\d+) terminated with")  # as torch.multipro
 _LINES_OF_AN_ERROR = 60
 _TRACEBACK = "Traceback (most recent call last):"
 _USE_NETWORK = "Fetch what it needs beforehand, or use network=true, which lets it download and also upload"
+_ON_ONE_GPU = "Duplicate GPU detected"  # as NCCL puts it
+_SHOWN_ONE_GPU = (
+    "The script puts all its ranks on one GPU, which NCCL refuses. So each was shown only its own, as by "
+    "Slurm's --gpus-per-task=1. Under torchrun, it must first call torch.cuda.set_device(local_rank)."
+)
 _SHARED_GPU = (
     "The ranks shared one GPU, over gloo, and that may be the cause rather than the script. To find out, "
     "leave out device=cuda."
@@ -79,6 +84,8 @@ class Supervisor:
         self.hindrances = Hindrances(launch, note)
         for text in launch.notes:
             note(text)
+        if launch.script.route.shows_one_gpu:
+            note(_SHOWN_ONE_GPU)
         outer_pid = launch.sandbox.outer_pid if launch.sandbox else lambda pid: pid
         devices = launch.script.devices
         has_real_nccl = len(devices.gpus) > 1 and devices.kind == "cuda"  # the simulated one does not spin
@@ -210,6 +217,11 @@ class Supervisor:
         self.hindrances.refuse_if_full()
         self.refresh()
         failed = [replace(status, error=self.error_of(status)) for status in self.ranks if status.exitcode]
+        route = self._launch.script.route
+        is_on_one_gpu = any(_ON_ONE_GPU in self._launch.log_of(status.name) for status in failed)
+        if is_on_one_gpu and not (route.shows_one_gpu or route.spawns):
+            route.shows_one_gpu = True
+            raise Relaunch("The ranks all took one GPU, so they are started again, with each seeing its own.")
         own = [status for status in failed if not self._follows_from_a_peer(status)]
         if not own and self.whereabouts.positions:
             return

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bench.launch.script.launch import Role, Script
+from bench.launch.script.launch import Role, Route, Script
 from bench.probe.lines.messages import GPUS, NO_GPUS, WorkerStart
 from bench.system.processes import LOOPBACK
 
@@ -73,7 +73,9 @@ def without(given: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]
     return variables
 
 
-def of_worker(starts: Sequence[WorkerStart], rank: int, ours: Mapping[str, str], port: int) -> dict[str, str]:
+def of_worker(
+    starts: Sequence[WorkerStart], rank: int, ours: Mapping[str, str], port: int, route: Route
+) -> dict[str, str]:
     """Return all the variables of one of a role's workers, with those that torchrun would give it."""
     start, count = starts[rank], len(starts)
     variables = combined(start.variables, ours)
@@ -89,8 +91,9 @@ def of_worker(starts: Sequence[WorkerStart], rank: int, ours: Mapping[str, str],
     if "NODE_RANK" in variables:
         variables["NODE_RANK"] = "0"
     gpus = ours[GPUS].split(",")
-    if len({start.variables.get(GPUS) for start in starts}) == len(gpus) == count > 1:
-        variables |= {GPUS: gpus[rank], "LOCAL_RANK": "0"}  # the line shows each rank only its own
+    line_shows_one = len({start.variables.get(GPUS) for start in starts}) == count
+    if (line_shows_one or route.shows_one_gpu) and len(gpus) == count > 1:
+        variables |= {GPUS: gpus[rank], "LOCAL_RANK": "0"}
     if _SHARDS in variables and count != start.demand.ranks:
         is_sharded = variables[_SHARDS] != "1"
         variables |= {_SHARDS: str(count if is_sharded else 1), _REPLICAS: str(1 if is_sharded else count)}

@@ -82,6 +82,22 @@ def test_a_correct_script_is_equivalent(check, line):
     assert len(record.script.steps) >= 8
 
 
+@pytest.mark.exhaustive
+def test_ranks_that_choose_no_gpu_are_each_shown_their_own(check):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for x in torch.arange(36.0).view(3, 4, 3)[:, dist.get_rank() :: dist.get_world_size()]:
+            optimizer.zero_grad()
+            model(x.cuda()).mean().backward()
+            optimizer.step()
+    """
+    status, record, printed = check("device=simulated steps=3 -- train.py", script)
+    assert (status, any("set_device" in note for note in record.notes)) == (0, True), printed
+
+
 OWN_LOSS = """
     import tempfile
     import tiny_lm, torch, transformers
