@@ -259,10 +259,10 @@ class Referee:
             # Each process limits its own listing, and the twin's may take as long as all the ranks' together.
             deadline = Deadline(1.5 * seconds * (len(ranks) + 4))
             listings = [self._epochs_of(rank, deadline) for rank in ranks]
-            verifier.data.judge_epochs(
-                listings, self._epochs_of(Side.TWIN, deadline) if self._twins else None
-            )
-            if verifier.data.awaits_second_epoch and None not in listings:
+            are_listed = None not in listings  # or else the twin waits in vain for what they know
+            of_twin = self._epochs_of(Side.TWIN, deadline) if self._twins and are_listed else None
+            verifier.data.judge_epochs(listings, of_twin)
+            if verifier.data.awaits_second_epoch and are_listed:
                 # The first update comes after the script's evaluation and its checkpoint.
                 return self._follow_into_second_epoch(3 * seconds)
         return _NOT_THAT_FAR

@@ -173,9 +173,6 @@ class Supervisor:
             return LaunchState.FINISHED
         if self.has_exited:
             return LaunchState.EXITED
-        # After a mismatch, torch's NCCL keeps the ranks from exiting for a minute.
-        if whereabouts.are_all_waiting() and self.mismatch():
-            return LaunchState.MISMATCHED
         if whereabouts.are_deadlocked():
             return LaunchState.DEADLOCKED
         if not self.is_late():

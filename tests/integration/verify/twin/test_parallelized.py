@@ -43,7 +43,7 @@ ON_BYTEPS = 'backend="byteps", cross_barrier=True'
 
 
 def check_habit(check, habit, settings=CROSSING):
-    return check(f"device=cpu steps=8 -- train.py {habit}", SCRIPT.format(settings=settings))
+    return check(f"steps=8 -- train.py {habit}", SCRIPT.format(settings=settings))
 
 
 @pytest.mark.parametrize(
