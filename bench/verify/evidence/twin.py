@@ -52,6 +52,7 @@ class Batch(NamedTuple):
     other_choices: int = 0  # how often it had chosen an order in another way, from a value that it computed
     set_epoch_calls: int | None = None  # how many it had made, or None if the loader has no such method
     is_repeating: bool = False  # one iterator gives all of the loader's epochs
+    line: str = ""  # at which the script began to read the loader
 
 
 class Sharing(NamedTuple):

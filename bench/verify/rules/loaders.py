@@ -93,7 +93,7 @@ class RepeatedOrder:
                     remedy = _for_a_new_order(earlier.first, opening.first)
                     self._repeated_at.setdefault(batch.series, (step, opening.first))
                     if batch.is_shuffled:
-                        yield _order_repeats(step, remedy)
+                        yield _order_repeats(step, batch, remedy)
 
     @property
     def unconfirmed(self) -> set[int]:
@@ -111,7 +111,7 @@ class RepeatedOrder:
                 remedy = (
                     "Call set_epoch before each epoch, and shuffle on the ranks wherever one process does."
                 )
-            yield _order_repeats(step, remedy)
+            yield _order_repeats(step, batch, remedy)
 
     def _repeats(self, earlier: _Opening, later: _Opening, is_after_cut: bool) -> bool:
         is_alike = earlier.samples == later.samples
@@ -156,8 +156,9 @@ def _for_a_new_order(before: Batch, now: Batch) -> str:
     )
 
 
-def _order_repeats(step: int, remedy: str) -> Violation:
-    seen = "an epoch has begun with the same samples in the same order as the one before."
+def _order_repeats(step: int, batch: Batch, remedy: str) -> Violation:
+    where = f", in the loader at {batch.line}" if batch.line else ""
+    seen = f"an epoch has begun with the same samples in the same order as the one before{where}."
     return Violation(Stage.DATA, Cause.ORDER_REPEATS, step, 0, None, seen, remedy)
 
 

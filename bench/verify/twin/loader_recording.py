@@ -205,6 +205,7 @@ class LoaderRecording(Listener):
             set_epoch=self._order.last_set_epoch,
             other_choices=self._order.other_choices,
             is_repeating=period is not None,
+            line=line,
         )
         read_before = self._streamed[batch.series]
         return _Reading(loader, batch, line, self._is_cut, read_before, period, self._evaluations.collectives)
