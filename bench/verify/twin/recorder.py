@@ -67,6 +67,10 @@ class Recorder(UpdateListener):
 
     def joining(self, rank: int, world_size: int) -> AbstractContextManager[None]:
         """Return the context in which the script joins its process group."""
+        if world_size == 1 and "mpi4py.MPI" in sys.modules:
+            self.give_up(
+                "it finds its ranks through mpi4py, and a check has no MPI. Have it read RANK and WORLD_SIZE."
+            )
         if world_size == 1 or not (self.spec.spawns or world_size == self.spec.ranks):
             self.give_up(
                 f"the script asked for {plural(world_size, 'rank')}, and not ranks={self.spec.ranks}. Set "
