@@ -178,6 +178,7 @@ def test_an_adaptive_run_stays_in_its_bounds_and_keeps_its_verdict(train, costly
         assert run.steps["lr"][step] == pytest.approx(0.01 * gain)
 
 
+@pytest.mark.exhaustive
 def test_an_adaptive_run_is_resumed_and_replayed_from_its_decisions(
     train, costly_exchange, monkeypatch, tmp_path
 ):

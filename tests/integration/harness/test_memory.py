@@ -49,6 +49,7 @@ def test_a_rank_holds_its_share(train, backend, needed, held, sent):
     assert record.basis.bytes_needed == sent * CONVNET <= record.basis.bytes_sent
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", first_of(["ddp", "fsdp"]))
 def test_the_peak_is_without_the_verifiers_memory(train, backend):
     line = f"{DEEP} backend={backend} batch_size=2 optimizer=adamw steps=2"

@@ -62,6 +62,7 @@ def test_a_resumed_run_has_the_same_weights_losses_and_verdict(train, line, step
     assert [resumption.step for resumption in record.resumed] == [step // 4 * 4]
 
 
+@pytest.mark.exhaustive
 def test_a_launcher_killed_at_any_moment_loses_nothing(train, tmp_path):
     line = "steps=80 optimizer.momentum=0.9 dataset.test_samples=0"
     arguments, out, moments = f"{line} checkpoint_every=1 out=out".split(), tmp_path / "out", random.Random(0)

@@ -110,6 +110,7 @@ def cluster(request, shared_network, tmp_path):
         until(lambda: all(map(is_gone, family)))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("program", "layout", "lossless", "lossy"),
     [

@@ -79,6 +79,7 @@ def test_wrong_elements_are_counted(tmp_path):
     assert "Bandwidth and latency can't be judged: between two hosts" in printed
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_a_link_slows_down_names_that_host(train):
     run = train(SLOWED)
     assert (run.record.shift.cause, run.record.shift.host) == ("network", "node2")

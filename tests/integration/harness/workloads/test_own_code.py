@@ -81,6 +81,7 @@ def test_our_model_takes_their_pictures_and_their_model_can_be_paced(train):
     assert train(f"{LANGUAGE} paced=true steps=2").record.verdict == "identical"
 
 
+@pytest.mark.exhaustive
 def test_a_torchvision_model_trains_by_name(train):
     assert (
         train("model=squeezenet1_1 model.args.dropout=0.2 batch_size=4 steps=2").record.verdict == "identical"

@@ -165,6 +165,7 @@ def test_hybrid_sharding_and_compiled_models_get_their_verdicts(tmp_path):
         } == {}
 
 
+@pytest.mark.exhaustive
 def test_the_compiler_and_the_exporter_see_nothing_of_it(tmp_path):
     def compiled(job, rank):
         graphs, found = [], []
@@ -230,6 +231,7 @@ def test_a_block_around_a_frameworks_whole_script_gives_a_verdict(tmp_path, scri
     assert (result.returncode, result.stderr.count(f"lockstep: {said}")) == (0, 1), result.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_block_may_hold_the_whole_life_of_the_process_group(tmp_path):
     def script(name, rank, plain, optimizer):
         dist.init_process_group("gloo", f"file://{tmp_path}/{name}", rank=rank, world_size=2)

@@ -188,6 +188,7 @@ def under_lightning(subjects=None):
     return watched or callback.watched
 
 
+@pytest.mark.exhaustive
 def test_frameworks_and_token_counts_are_consistent_on_two_ranks(tmp_path):
     def every_case(job, rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
