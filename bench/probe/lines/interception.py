@@ -71,7 +71,8 @@ class Interceptor:
         if asked.ranks < 2:
             self.refuse(
                 f"The line trains in one process, under {asked.launcher}, so it has no ranks to compare. "
-                "Write ranks=2 before -- to run it on two."
+                "Write ranks=2 before -- to run it on two. If that step only prepares the training, run it "
+                "beforehand, and give the line without it."
             )
         if asked.ranks > spec.most_ranks:
             self.refuse(

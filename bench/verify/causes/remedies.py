@@ -70,7 +70,10 @@ def for_scale(conduct: Conduct, factor: float, by_exchange: float | None) -> str
     if by_exchange is not None and is_near(by_exchange, size):
         return "The ranks' gradients are summed, not averaged. Divide by the number of ranks, once."
     if by_exchange is not None and is_near(by_exchange * size, 1):
-        return "After the backward pass the gradients are divided by the number of ranks twice. Do it once."
+        return (
+            "After the backward pass the gradients are divided by the number of ranks twice. Do it once. An "
+            "exchange that averages, as most libraries' do, has done it already."
+        )
     is_from_loss = by_exchange is not None and is_near(by_exchange, 1)
     if is_near(factor, size) and conduct.multiplications:
         return _for_multiplied_loss(conduct)

@@ -90,7 +90,10 @@ def equal_rates(
     """
     if scheduled is None:
         source = "and rank 0's"
-        remedy = "Advance the schedule on every rank, and from the same numbers."
+        remedy = (
+            "The ranks' schedules have parted. Each must advance at the same steps, and a loss or a metric "
+            "that drives it must be all-reduced first."
+        )
     else:
         source = "where the schedule gives"
         remedy = "Advance the schedule once a step, however many ranks there are."
