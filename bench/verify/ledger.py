@@ -60,6 +60,7 @@ class Violation:
     remedy: str = ""
     figures: dict[str, float] = field(default_factory=dict)
     splits_replicas: bool = False  # the ranks' weights will differ after it
+    is_of_an_epoch: bool = False  # no one step shows it, so its message names no step
 
     @property
     def message(self) -> str:
@@ -74,7 +75,8 @@ class Violation:
 
     def _followed_by(self, sentence: str) -> str:
         comma = "," if self.seen[0].isdigit() else ""  # or two numbers would read as one
-        return f"at step {self.step}{comma} {self.seen} {sentence}".rstrip()
+        when = "" if self.is_of_an_epoch else f"at step {self.step}{comma} "
+        return f"{when}{self.seen} {sentence}".rstrip()
 
 
 Observation = Note | Doubt | Violation

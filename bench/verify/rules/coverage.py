@@ -265,7 +265,7 @@ class _Epochs:
 
     def _violation(self, cause: Cause, seen: str, **figures: float) -> Violation:
         remedy = sharing.remedy(cause, self._ranks, self._twin)
-        return Violation(Stage.DATA, cause, self._step, 0, None, seen, remedy, figures)
+        return Violation(Stage.DATA, cause, self._step, 0, None, seen, remedy, figures, is_of_an_epoch=True)
 
 
 def _occurrences(values: Numbers, among: Numbers) -> Numbers:

@@ -158,8 +158,8 @@ def _for_a_new_order(before: Batch, now: Batch) -> str:
 
 def _order_repeats(step: int, batch: Batch, remedy: str) -> Violation:
     where = f", in the loader at {batch.line}" if batch.line else ""
-    seen = f"an epoch has begun with the same samples in the same order as the one before{where}."
-    return Violation(Stage.DATA, Cause.ORDER_REPEATS, step, 0, None, seen, remedy)
+    seen = f"an epoch begins with the same samples in the same order as the one before{where}."
+    return Violation(Stage.DATA, Cause.ORDER_REPEATS, step, 0, None, seen, remedy, is_of_an_epoch=True)
 
 
 def shared_draws(ranks: Sequence[RankUpdate], twin: TwinUpdate | None) -> tuple[Violation, Hashable] | None:

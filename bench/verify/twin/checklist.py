@@ -8,13 +8,14 @@ from bench.records import Comparison
 from bench.verify.evidence.twin import TwinStep
 from bench.verify.ledger import Doubt, Note
 
+# Each names a question and not its answer, since it is also listed when a finding has answered it with no.
 GRADIENTS = "each update's gradient, against one process's from the same weights and samples"
 UPDATES = "the optimizer's update, against one process's"
 BUFFERS = "buffers that training changes, against one process's"
-REPLICAS = "equal weights, gradients and rates on all ranks"
-DRAWS = "that no two ranks have the same batches or random draws"
-EPOCH = "that the loaders' epoch has each of one process's samples once"
-FREQUENCIES = "that the ranks draw each sample as often as one process does, within chance"
+REPLICAS = "the ranks' weights, gradients and rates, against each other"
+DRAWS = "whether two ranks have the same batches or random draws"
+EPOCH = "whether the loaders' epoch has each of one process's samples once"
+FREQUENCIES = "whether the ranks draw each sample as often as one process does, within chance"
 ORDER = "the order of the second epoch"
 IN_ORDER = GRADIENTS, UPDATES, BUFFERS, REPLICAS, DRAWS, EPOCH, FREQUENCIES, ORDER
 LATE_UPDATES = "updates that cross the barrier: each step waited, since its gradients were read"

@@ -43,3 +43,4 @@ def test_a_script_that_calls_set_epoch_is_not_told_to(second, remedy):
     batch = Batch(0, 1, 0, list(range(8)), {}, is_shuffled=True, is_training=True)
     (found,) = RepeatedOrder()([batch, batch._replace(iterator=1, **second)], 0)
     assert remedy in found.remedy
+    assert found.message.startswith("an epoch begins")  # the step at which the check cut it would mislead
