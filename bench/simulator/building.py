@@ -16,7 +16,7 @@ from pathlib import Path
 from bench import simulator
 from bench.errors import BadInput
 from bench.simulator import kernels
-from bench.system.cache import cache_dir, cache_lock
+from bench.system.cache import cache_dir, cache_lock, in_cache
 
 _SOURCES = Path(__file__).with_name("runtime")
 # Signed sums wrap round and no product is fused with a sum, as in NCCL. C++'s exceptions pass through.
@@ -48,7 +48,7 @@ def ensure_built() -> Path:
         digest.update(source.read_bytes())
     # A cache in a home folder may be shared by machines with different C libraries.
     parts = ["runtime", platform.machine(), *platform.libc_ver(), digest.hexdigest()[:12]]
-    folder = cache_dir() / "simulator" / "-".join(parts)
+    folder = in_cache("simulator", "-".join(parts))
     if os.pathsep in str(folder):
         raise BadInput(
             f"The simulated GPUs cannot be loaded from {cache_dir()}, since no search path can hold a "

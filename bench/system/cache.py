@@ -17,7 +17,7 @@ import subprocess
 import sys
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
@@ -36,6 +36,24 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lockstep")
 
 
+def in_cache(*parts: str) -> Path:
+    """Return the path of an entry, which need not exist. Refuse a cache that is closed to this user."""
+    entry = cache_dir().joinpath(*parts)
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            entry.stat()
+    except OSError as error:
+        raise _unusable("read", entry, error) from error
+    return entry
+
+
+def _unusable(action: str, entry: Path, error: OSError) -> BadInput:
+    return BadInput(
+        f"Cannot {action} the cache at {entry.parent}: {error.strerror}. "
+        "Set LOCKSTEP_CACHE to a folder that you can write to."
+    )
+
+
 @contextmanager
 def cache_lock(entry: Path, report: Callable[[str], None] = print_stderr) -> Iterator[None]:
     """Hold the right to create `entry`. The kernel releases it if the holder is killed."""
@@ -48,10 +66,7 @@ def cache_lock(entry: Path, report: Callable[[str], None] = print_stderr) -> Ite
             report(f"Waiting for another run that is preparing {entry}")
             lock.acquire()
     except OSError as error:
-        raise BadInput(
-            f"Cannot write to the cache at {entry.parent}: {error.strerror}. "
-            "Set LOCKSTEP_CACHE to a folder that you can write to."
-        ) from error
+        raise _unusable("write to", entry, error) from error
     try:
         yield
     finally:
@@ -77,7 +92,7 @@ class Release:
 
     @property
     def path(self) -> Path:
-        return cache_dir() / self.project / self.file_name
+        return in_cache(self.project, self.file_name)
 
     def matches(self, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == self.sha256

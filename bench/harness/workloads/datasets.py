@@ -18,7 +18,7 @@ from bench.errors import BadInput, not_one_of
 from bench.harness.workloads.data import CustomData, Data, DataError, Images, Split, Text, validate_counts
 from bench.harness.workloads.folder import read_folder
 from bench.harness.workloads.formats import read_cifar, read_idx_set
-from bench.system.cache import DOWNLOAD_TIMEOUT_SECONDS, cache_dir, cache_lock
+from bench.system.cache import DOWNLOAD_TIMEOUT_SECONDS, cache_lock, in_cache
 from bench.system.console import print_stderr
 
 _MAX_SYNTHETIC_BYTES = 2**31
@@ -124,7 +124,7 @@ def _read_public(name: str, data_dir: str | None) -> tuple[Split, Split]:
 
 def is_missing(name: str) -> bool:
     """Return whether the data set of this name would have to be downloaded."""
-    return not all((cache_dir() / "data" / name / file).exists() for file in _remote_files(name))
+    return not all(in_cache("data", name, file).exists() for file in _remote_files(name))
 
 
 def _remote_files(name: str) -> dict[str, tuple[list[str], str]]:
@@ -141,7 +141,7 @@ def _remote_files(name: str) -> dict[str, tuple[list[str], str]]:
 
 def _downloaded(name: str) -> Path:
     """Return the set's folder in the cache, after fetching the files that it lacks."""
-    folder = cache_dir() / "data" / name
+    folder = in_cache("data", name)
     if is_missing(name):
         with cache_lock(folder):
             for file, (urls, md5) in _remote_files(name).items():

@@ -24,7 +24,7 @@ import torch
 from bench.errors import BadInput
 from bench.parallel.building import rules, toolchain
 from bench.parallel.building.patches import apply_patch
-from bench.system.cache import Release, cache_dir, cache_lock, fetch
+from bench.system.cache import Release, cache_lock, fetch, in_cache
 from bench.system.console import print_stderr, progress
 
 
@@ -80,7 +80,7 @@ class LibraryBuild(ABC):
             digest.update(path.read_bytes())
         python = sysconfig.get_config_var("SOABI")
         parts = [self.release.version, python, f"torch{torch.__version__}", digest.hexdigest()[:12]]
-        return cache_dir() / self.release.project / "-".join([*parts, *self._variant()])
+        return in_cache(self.release.project, "-".join([*parts, *self._variant()]))
 
     def facts(self) -> dict[str, Any]:
         """Return what a record says of this build."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import BadInput
-from bench.system.cache import cache_dir, cache_lock
+from bench.system.cache import cache_lock, in_cache
 from bench.system.console import print_stderr
 
 _HERE = Path(__file__).parent
@@ -25,7 +25,7 @@ def build_bridge() -> Path:
     torch = Path(spec.origin).parent
     inputs = b"".join(path.read_bytes() for path in (*_SOURCES, torch / "version.py"))
     digest = hashlib.sha256(inputs + " ".join(_FLAGS).encode()).hexdigest()[:16]
-    library = cache_dir() / "simulator" / f"kernels-{digest}.so"
+    library = in_cache("simulator", f"kernels-{digest}.so")
     if not library.exists():
         with cache_lock(library):
             if not library.exists():

@@ -54,6 +54,8 @@ class Machine:
         root.chmod(0o755)
         self.work, self.home, self.tmp = (self.folder(name) for name in ("my work, 1:2", "home", "tmp"))
         self.out = self.folder("records") / "out"
+        # The simulator would first be built into this user's cache.
+        self.command = "check", f"out={self.out}", "device=cpu"
 
     def folder(self, name, owner=None, mode=0o755):
         """Make a folder with a checkpoint in it. The folders above it that are new belong to root."""
@@ -94,9 +96,7 @@ class Machine:
         shutil.rmtree(self.out, ignore_errors=True)
         files = self.files()
         status, printed = run_command(
-            "check",
-            f"out={self.out}",
-            "device=cpu",  # the simulator would first be built into this user's cache
+            *self.command,
             *map(str, words),
             cwd=self.work,
             before=lambda: (self.become(), before()),
@@ -204,7 +204,7 @@ def test_a_folder_that_takes_no_overlay_is_kept_too(machine):
         open("{merged}/run/best.pt", "a").write(" and toy")
         print(open("{merged}/run/best.pt").read()[:12])
     """)
-    line = "check", f"out={machine.out}", "--", "train.py"
+    line = *machine.command, "--", "train.py"
     status, printed = run_command(*line, cwd=machine.work, before=machine.become)
     assert (status, machine.log()) == (5, "real and toy\n"), printed
     assert [path.read_text() for path in machine.root.glob("**/run/best.pt")] == ["real"]
@@ -371,6 +371,15 @@ def test_a_cached_model_loads_and_another_names_the_network_key(ours, monkeypatc
     assert "Retrying" not in ours.log()
 
 
+@needs_root
+def test_a_cache_that_is_closed_to_the_user_is_named_with_the_fix(tmp_path, monkeypatch):
+    machine = Machine(tmp_path, USER)
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(machine.folder("cache", (COLLEAGUE, COLLEAGUE), 0o700)))
+    machine.write("")
+    status, _, printed = machine.check("device=simulated", "--", "train.py")
+    assert (status, "Cannot read the cache" in printed, "LOCKSTEP_CACHE" in printed) == (2, True, True)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, exhaustive(signal.SIGTERM), exhaustive(None)])
 def test_no_process_outlives_the_check(machine, stop, tmp_path_factory):
     machine.write("""
@@ -383,7 +392,7 @@ def test_no_process_outlives_the_check(machine, stop, tmp_path_factory):
     logs = [machine.out / f"logs/{name}.log" for name in ("rank0", "rank1", "twin")]
     with (tmp_path_factory.mktemp("printed") / "printed").open("w") as printed:
         launcher = start_command(
-            *("check", f"out={machine.out}", "--", "train.py"),
+            *(*machine.command, "--", "train.py"),
             cwd=machine.work,
             output=printed.fileno(),
             before=lambda: (os.close(writer), os.dup2(reader, 0), machine.become()),
@@ -400,7 +409,7 @@ def test_no_process_outlives_the_check(machine, stop, tmp_path_factory):
         until(lambda: all(map(is_gone, family)))
         machine.write("")
         shutil.rmtree(machine.out)
-        run_command("check", f"out={machine.out}", "--", "train.py", cwd=machine.work, before=machine.become)
+        run_command(*machine.command, "--", "train.py", cwd=machine.work, before=machine.become)
     assert all(map(is_gone, family))
     assert not list(machine.tmp.glob("*lockstep*"))
 
@@ -452,7 +461,7 @@ def test_a_tmpdir_that_cannot_hold_an_overlays_changes_is_no_obstacle(machine):
     options = ",".join(f"{name}dir={machine.folder(name)}" for name in ("lower", "upper", "work"))
     machine.mounts = [("-t", "overlay", "-o", options, "overlay", machine.tmp)]
     machine.write("open('best.pt', 'w')")
-    line = "check", f"out={machine.out}", "--", "train.py"
+    line = *machine.command, "--", "train.py"
     status, printed = run_command(*line, cwd=machine.work, before=machine.become)
     assert (status, (machine.work / "best.pt").read_text()) == (5, "real"), printed
 
@@ -466,7 +475,7 @@ def test_where_the_kernel_allows_no_sandbox_nothing_runs_without_consent(ours):
     ours.write("open('best.pt', 'w')")
     status, record, printed = ours.check("--", "train.py", before=forbid_namespaces)
     assert (status, record, "in_place=true" in printed) == (2, None, True)
-    line = "check", f"out={ours.out}", "in_place=true", "--", "train.py"
+    line = *ours.command, "in_place=true", "--", "train.py"
     status, printed = run_command(*line, cwd=ours.work, before=forbid_namespaces)
     assert (status, (ours.work / "best.pt").read_text()) == (5, "")
     assert "all went to the real files" in printed
