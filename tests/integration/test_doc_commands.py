@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, exhaustive
 
+SLOW = "tutorial", "loss-looks-wrong", "accept-a-cluster", "choose-a-backend"  # each launches many times
 PAGES = [
-    exhaustive(page) if page.stem == "tutorial" else page  # its sweep takes minutes
+    exhaustive(page) if page.stem in SLOW else page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if "```console" in page.read_text()
 ]

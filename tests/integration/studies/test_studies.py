@@ -118,6 +118,7 @@ def test_scaling_gives_efficiency_against_one_plain_process_or_says_why_not(stud
     assert (tmp_path / "scaling.png").exists()
 
 
+@pytest.mark.exhaustive
 def test_the_full_scaling_study_has_the_whole_grid_in_three_launches():
     found = [
         one.config for one in Request.of(["experiment=scaling", "size=full"], False, None).resolved().variants
