@@ -54,7 +54,10 @@ class Loaded(NamedTuple):
     samples: bytes | None  # pickled before their collation, if they can be
     collated: bytes | None  # pickled after it, unless that is torch's own
     generators: tuple[Any, ...] | None  # as the loading left them. None if it was on a thread of its own
-    line: str  # of the script, at which its iterator began
+
+    @property
+    def line(self) -> str:
+        return self.batch.line
 
 
 @dataclass

@@ -51,7 +51,6 @@ class _Reading:
 
     loader: Loader
     batch: Batch  # what all of its batches have in common
-    line: str  # of the script, at which it began
     is_after_cut: bool
     read_before: int  # as in `Epoch`
     period: int | None  # the batches of an epoch, if it goes on into the next by itself
@@ -208,7 +207,7 @@ class LoaderRecording(Listener):
             line=line,
         )
         read_before = self._streamed[batch.series]
-        return _Reading(loader, batch, line, self._is_cut, read_before, period, self._evaluations.collectives)
+        return _Reading(loader, batch, self._is_cut, read_before, period, self._evaluations.collectives)
 
     def _series_of(self, loader: Loader, line: str) -> int:
         """Return a loader's series. A new dataset carries on one that the same line has read to its end."""
@@ -216,7 +215,7 @@ class LoaderRecording(Listener):
         ended = (
             series
             for series, latest in self._latest.items()
-            if latest.line == line and (latest.has_ended or self._is_cut)
+            if latest.batch.line == line and (latest.has_ended or self._is_cut)
             if type(latest.loader.dataset) is type(loader.dataset)
         )
         return self._series.setdefault(dataset, next(ended, dataset))
@@ -270,7 +269,7 @@ class LoaderRecording(Listener):
             and reading.evaluated
             and reading.batch.series not in self._listed
         ):
-            self._evaluations.on_evaluation(reading.loader, reading.line, reading.collectives)
+            self._evaluations.on_evaluation(reading.loader, reading.batch.line, reading.collectives)
 
     def _follow(self, reading: _Reading, collated: Collated, real: Iterator[Any]) -> None:
         """Bring what is known of a reading up to date with its latest batch."""
@@ -310,7 +309,7 @@ class LoaderRecording(Listener):
         )
         is_in_main_thread = threading.current_thread() is threading.main_thread()
         states = generators.global_states() if is_in_main_thread else None
-        loaded = Loaded(batch, collated.size, collated.samples, collated.pickled, states, reading.line)
+        loaded = Loaded(batch, collated.size, collated.samples, collated.pickled, states)
         with self._lock:
             self._fetched.append((reading, loaded))
 

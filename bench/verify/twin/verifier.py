@@ -110,7 +110,9 @@ class TwinVerifier:
         if Stage.LOCAL in ledger.settled_from:
             why_not |= dict.fromkeys([items.GRADIENTS, items.UPDATES], "a finding left nothing to compare")
         if Stage.LOCAL in ledger.waived:
-            waived = [items.GRADIENTS, *([items.REPLICAS, items.DRAWS, items.ORDER] * ledger.is_closed)]
+            waived = [items.GRADIENTS]
+            if ledger.is_closed:
+                waived += [items.REPLICAS, items.DRAWS, items.ORDER]
             checked, why_not = checked.difference(waived), why_not | dict.fromkeys(waived, "see the notes")
         unchecked = [f"{item}: {why}" for item, why in why_not.items() if item not in checked]
         if checklist.may_cross:

@@ -50,7 +50,7 @@ def test_a_rank_holds_its_share(train, backend, needed, held, sent):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("backend", first_of(["ddp", "fsdp"]))
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
 def test_the_peak_is_without_the_verifiers_memory(train, backend):
     line = f"{DEEP} backend={backend} batch_size=2 optimizer=adamw steps=2"
     checked, plain = (train(f"{line} check={check}").record for check in ("every_step", "none"))

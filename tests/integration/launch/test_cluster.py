@@ -120,7 +120,7 @@ def cluster(request, shared_network, tmp_path):
             ["allreduce", "fsdp"],
             [],
         ),  # spares the imports
-        exhaustive("-m bench", [4, 3], [*LOSSLESS, "horovod", "zero", "fsdp", "deepspeed"], LOSSY),
+        ("-m bench", [4, 3], [*LOSSLESS, "horovod", "zero", "fsdp", "deepspeed"], LOSSY),
     ],
 )
 def test_torchrun_runs_a_sweep_of_backends_on_uneven_nodes(cluster, train, program, layout, lossless, lossy):

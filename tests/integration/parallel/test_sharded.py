@@ -168,7 +168,7 @@ def test_a_model_may_keep_references_to_parameters_that_come_and_go(train, backe
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("backend", first_of(["fsdp", DEEPSPEED[2]]))
+@pytest.mark.parametrize("backend", ["fsdp", DEEPSPEED[2]])
 def test_a_paced_model_is_gathered_in_the_real_ones_blocks_and_ends_as_under_ddp(train, backend):
     line = "model=transformer dataset=text batch_size=2 paced=true steps=3"
     sharded, ddp = train(f"{line} backend={backend}").record, train(line).record

@@ -392,7 +392,8 @@ def test_no_process_outlives_the_check(machine, stop, tmp_path_factory):
     logs = [machine.out / f"logs/{name}.log" for name in ("rank0", "rank1", "twin")]
     with (tmp_path_factory.mktemp("printed") / "printed").open("w") as printed:
         launcher = start_command(
-            *(*machine.command, "--", "train.py"),
+            *machine.command,
+            *("--", "train.py"),
             cwd=machine.work,
             output=printed.fileno(),
             before=lambda: (os.close(writer), os.dup2(reader, 0), machine.become()),
