@@ -36,6 +36,8 @@ def _run(arguments: Sequence[str]) -> Exit:
     """Run the command that is named by the first word that is neither a flag nor a flag's value."""
     name, rest = "", list(arguments)
     for index, (previous, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if word == "--":
+            break
         if not word.startswith("-") and previous not in FLAGS_WITH_VALUES:
             if word and word in COMMANDS:
                 name = rest.pop(index)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import yaml
 
-from bench.cli.parser import Answered, Parser, help_text
+from bench.cli.parser import Answered, Parser, help_text, split_at_script
 from bench.config.check import CheckConfig, read_check
 from bench.config.fields import with_overrides
 from bench.config.hydra_config import Variant, single
@@ -50,7 +50,7 @@ def _request(options: Namespace) -> Request:
             print(f"{'' if name else 'usage:':<7}python -m bench {line:<36}{command.__doc__}")
         print(f"\n{help_text(options.config_dir)}")
         raise Answered
-    request = Request.of(options.overrides, options.multirun, options.config_dir)
+    request = Request.of(options.overrides, options.multirun, options.config_dir, options.script)
     if options.cfg:
         configs = map(dataclasses.asdict, request.resolved().configs)
         print(yaml.safe_dump_all(configs, sort_keys=False), end="")
@@ -119,9 +119,8 @@ def _doctor(parser: Parser, arguments: list[str]) -> Exit:
 def _check(parser: Parser, arguments: list[str]) -> Exit:
     """Does your script train what one process would?"""
     parser.usage = f"{parser.usage} [ARGUMENTS]   (or: -- -m MODULE ..., or: -- torchrun ...)"
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    script = arguments[end + 1 :]
-    config = read_check(parser.parse_settings(arguments[:end], CheckConfig()), script)
+    arguments, script = split_at_script(arguments)
+    config = read_check(parser.parse_settings(arguments, CheckConfig()), script)
     refuse_if_taken(Path(config.out or "runs/new").expanduser())
     with importing():
         from bench.launch.check.launches import check_script
@@ -177,7 +176,7 @@ def _predict(parser: Parser, arguments: list[str]) -> Exit:
 
 # Each command's usage and function, by its name. The nameless one trains.
 COMMANDS: dict[str, tuple[str, Callable[[Parser, list[str]], Exit]]] = {
-    "": ("[-m] [KEY=VALUE ...]", _train),
+    "": ("[-m] [KEY=VALUE ...] [-- SCRIPT]", _train),
     "check": ("[KEY=VALUE ...] -- SCRIPT", _check),
     "report": ("DIR... [--out DIR]", _report),
     "compare": ("A B [--threshold 5%]", _compare),

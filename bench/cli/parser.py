@@ -19,6 +19,7 @@ that one process would train from the same micro-batches, and how fast that went
   python -m bench                                         two DDP ranks on real MNIST digits
   python -m bench backend=byteps nodes=2                  the same under BytePS, built on first use
   python -m bench -m backend=allreduce,ddp nodes=1,2,4    a sweep, ending in one table
+  python -m bench -m backend=ddp,bucketed -- train.py     your own script, as it is, under each backend
   python -m bench model=resnet18 dataset=cifar10 steps=50
   python -m bench model=custom model.factory=my_models:build
   python -m bench fault=sum_not_mean                      see a mistake caught
@@ -65,7 +66,8 @@ class Parser(ArgumentParser):
         raise Answered
 
     def parse_run(self, arguments: list[str]) -> Namespace:
-        """Parse a run's keys, as `overrides`, and the flags that Hydra's users know."""
+        """Parse a run's keys, as `overrides`, the flags that Hydra's users know, and any `script`."""
+        arguments, script = split_at_script(arguments)
         self.allow_abbrev = False
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
         self.add_argument("-h", "--help", action="store_true")
@@ -73,7 +75,7 @@ class Parser(ArgumentParser):
         self.add_argument("-c", "--cfg", choices=["job"])
         self.add_argument("-cd", "--config-dir", type=Path)
         self.add_argument("--version", action="version", version=f"Lockstep {__version__}")
-        options = self.parse_intermixed_args(arguments)
+        options = self.parse_intermixed_args(arguments, Namespace(script=script))
         if options.config_dir and not options.config_dir.is_dir():
             raise BadInput(f"{options.config_dir} is not a folder. Give --config-dir one with experiment/.")
         return options
@@ -83,6 +85,16 @@ class Parser(ArgumentParser):
         self.add_argument("settings", nargs="*", metavar="KEY=VALUE")
         self.epilog = "\n".join(["keys, with their defaults:", *_key_lines(defaults, only)])
         return list(self.parse_intermixed_args(arguments).settings)
+
+
+def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Return the words before `--`, which are Lockstep's, and those after it, which are a script's."""
+    if "--" not in arguments:
+        return arguments, []
+    end = arguments.index("--")
+    if not arguments[end + 1 :]:
+        raise BadInput("Nothing follows --. Give a script and its arguments there, as in: -- train.py")
+    return arguments[:end], arguments[end + 1 :]
 
 
 def help_text(config_dir: Path | None) -> str:

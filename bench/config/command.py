@@ -14,6 +14,7 @@ import yaml
 
 from bench.config.fields import DEFAULTS, TEXT, Fields, flat
 from bench.config.schema import CONF, GROUPS
+from bench.config.script import applies_to_scripts
 from bench.errors import as_typed
 
 _BARE_WORD = re.compile(r"[\w./:-]+", re.ASCII)
@@ -21,21 +22,26 @@ _OTHER_TYPE = re.compile(r"true|false|null|inf|nan|[-+]?[\d_]*\.?[\d_]*(e[-+]?\d
 
 
 def overrides_for(work: Fields) -> list[str]:
-    """Return the overrides that give these dotted fields. They always name the backend and the nodes."""
+    """Return the overrides that give these dotted fields, and any script. They name backend and nodes."""
     overrides = []
     defaults = DEFAULTS | {"nodes": None}  # whose default depends on the launcher
+    script = work.get("script")
     for group, usual in _usual_options().items():
+        if script and not applies_to_scripts(group):
+            continue
         is_custom = work.get(f"{group}.factory") or work.get(f"{group}.hook")
         option = "custom" if is_custom else work[f"{group}.name"]
         if option != usual or group == "backend":
             overrides.append(f"{group}={option}")
         defaults |= _set_by(group, option)
     for key, value in work.items():
+        if key == "script" or (script and not applies_to_scripts(key)):
+            continue
         if key.removesuffix(".name") not in GROUPS and value != defaults.get(key):
             overrides.append(f"{key}={value if key in TEXT else for_hydra(value)}")
     if work["dataset.name"] == "folder":
         overrides.append("data_dir=FOLDER")
-    return overrides
+    return [*overrides, "--", *script] if script else overrides
 
 
 def command_for(work: Fields, launcher: str = "local", layout: Sequence[int] = (1,)) -> str:

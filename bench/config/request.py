@@ -14,10 +14,11 @@ from typing import Any, Self
 from bench.config.fields import INCIDENTAL, dotted, to_fields, with_overrides
 from bench.config.hydra_config import Variant, key_of, owner_of, single, study_variants, sweep, words_of
 from bench.config.schema import Config
+from bench.config.script import with_script
 from bench.config.validate import Allocation, resolve_layout
 from bench.errors import BadInput, listed
 from bench.records.credentials import MASK
-from bench.records.privacy import hide_arguments, without_secrets
+from bench.records.privacy import hide_arguments, hide_words, without_secrets
 
 _KEYS_OF_CHECKS = ("size", "device", "timeout", "out", "resume", "dry_run")
 _ONLY_FOR_CASES = ("clones", "case")
@@ -55,14 +56,23 @@ class Request:
     resumed: Path | None = None  # the folder in which the work carries on
 
     @classmethod
-    def of(cls, overrides: Sequence[str], multirun: bool, config_dir: Path | None) -> Self:
-        """Compose the request of a command line. From then on, its secrets are masked in all output."""
+    def of(
+        cls, overrides: Sequence[str], multirun: bool, config_dir: Path | None, script: Sequence[str] = ()
+    ) -> Self:
+        """Compose the request of a command line. From then on, its secrets are masked in all output.
+
+        `script` has the words that followed `--`.
+        """
         variants = sweep(overrides, config_dir) if multirun else [single(overrides, config_dir)]
+        given = frozenset(owner_of(key_of(override)) for override in overrides)
+        if script:
+            hide_words(script)
+            usual = single([], None).config
+            variants = [replace(v, config=with_script(v.config, script, given, usual)) for v in variants]
         configs = [variant.config for variant in variants]
         hide_arguments(list(map(to_fields, configs)))
         _refuse_sweep_over_a_secret(configs)
         first = configs[0]
-        given = frozenset(owner_of(key_of(override)) for override in overrides)
         lines = getattr(first.experiment, first.size)
         kind = _kind_of_study(first.experiment.name, lines)
         strays = given.intersection(_ONLY_FOR_CASES)

@@ -159,6 +159,7 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     experiment: ExperimentConfig = field(default_factory=ExperimentConfig)
+    script: list[str] | None = None  # the words after `--`, if the user's own script is to train
 
     # Where it runs.
     nodes: Any = key(2, "number of nodes")
@@ -171,8 +172,14 @@ class Config:
     paced: bool = key(False, "wait out the model's recorded timeline in place of computing")
     paced_speed: float | None = key(None, "replay it at this many samples a second for each rank", least=0.01)
     pace_changes: Any = key(None, "paced: slow a rank down, such as [{step:10,rank:1,times:2.5}]")
+    time_scale: Any = key("auto", "paced and emulated: slow both by this factor, so that the CPU keeps up")
+    network: bool = key(False, "let a script reach other machines and servers, to download and to upload")
     interface: str | None = key(None, "on a cluster: the network card to use", text=True, incidental=True)
-    device: str = key("auto", "auto is cuda where there is a GPU", choices=("auto", "cpu", "cuda"))
+    device: str = key(
+        "auto",
+        "auto is cuda where there is a GPU; only a script's can be simulated",
+        choices=("auto", "cpu", "cuda", "simulated"),
+    )
     gpus: int = key(0, "short for N CUDA processes a node", least=0, most=MAX_RANKS)
     transport: str = key("auto", "of torch's collectives", choices=("auto", "gloo", "nccl", "mpi"))
     deterministic: bool = key(True, "on a GPU, use kernels that give the same bits each time")
@@ -198,7 +205,7 @@ class Config:
     batch_size: int = key(32, "samples in a micro-batch", least=1)
     accumulate: int = key(1, "micro-batches for each rank and step", least=1)
     global_batch: int | None = key(None, "or: samples in a step, dealt out as micro-batches", least=1)
-    steps: int | None = key(None, "stop after this many steps", least=1, most=10**9)
+    steps: int | None = key(None, "stop after this many steps; 30 for a script", least=1, most=10**9)
     epochs: int | None = key(None, f"stop after this many epochs; {DEFAULT_EPOCHS} without steps", least=1)
     seed: int = key(1234, "fixes the weights, the order, dropout and augmentation", least=0, most=2**32 - 1)
     dtype: str = key("float32", "of weights and gradients", choices=("float32", "float64"))
@@ -244,6 +251,8 @@ class Config:
     replay: str | None = key(None, "run this folder's run again, in a new one", text=True, incidental=True)
     checkpoint_every: int | None = key(None, "steps between checkpoints", least=1, incidental=True)
     save_model: bool = key(False, "keep the final state dict as model.pt", incidental=True)
+    tensorboard: bool = key(False, "write the run's curves for TensorBoard", incidental=True)
+    profile: int = key(0, "trace so many of the last steps with torch.profiler", least=0, most=20)
     repeats: int = key(1, "independent launches of each run, interleaved", least=1, most=100)
     size: str = key("quick", "of an experiment", choices=SIZES)
     clones: str | None = key(

@@ -41,6 +41,7 @@ from bench.records.schema import (
     Record,
     Resumption,
     ScriptCheck,
+    ScriptLoop,
     Shift,
     Status,
     StepRow,

@@ -37,6 +37,13 @@ def hide_arguments(words: Sequence[Any]) -> None:
     _given.update(secrets_in(list(words)))
 
 
+def hide_words(command: Sequence[str]) -> None:
+    """Do likewise for the words after `--`, of which one may be a whole line for a shell."""
+    hide_arguments(command)
+    with suppress(ValueError):
+        hide_arguments([part for word in command for part in shlex.split(word)])
+
+
 def mask_secrets(text: str, also: Iterable[str] = ()) -> str:
     """Mask what looks like a secret, and the secrets of the environment, of the arguments and in `also`.
 

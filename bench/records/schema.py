@@ -90,7 +90,7 @@ class Basis:
     steps_replayed: int
     steps_watched: int
     # The largest error of a delivered element, as a share of its bound.
-    worst_share_of_bound: float
+    worst_share_of_bound: float | None  # None in a run of a script
     # The distance of the delivered gradient from the true mean, relative, over the replayed steps.
     gradient_error: float | None
     # By all ranks in one step; `bytes_needed` is what their algorithm needs without compression.
@@ -252,6 +252,21 @@ class ScriptCheck:
 
 
 @dataclass(frozen=True)
+class ScriptLoop:
+    """How the script of a run was seen to train. Each line is given as `train.py:31`."""
+
+    # What it does by itself: DDP, parallelize, FSDP, DeepSpeed, Horovod, BytePS, or by hand. With one rank
+    # it may be none. Only under DDP did the run's backend take the exchange over.
+    strategy: str
+    framework: str | None = None  # through which it trains: Trainer, Accelerate or Lightning
+    wraps_at: str | None = None  # the line that leads to DDP
+    loader_at: str | None = None  # the line that made its training loader, if it has one
+    loader_workers: int | None = None
+    passes: int = 1  # backward passes in a step
+    exchanges: int = 1  # of those, the ones in which DDP was to exchange
+
+
+@dataclass(frozen=True)
 class Record:
     """The whole of run.json, for a run or for a check of a script."""
 
@@ -294,6 +309,9 @@ class Record:
     decisions: list[Decision] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     script: ScriptCheck | None = None  # only from `check`, whose keys `config` then holds
+    loop: ScriptLoop | None = None  # only of a run of a script, once that has made a step
+    # The pace and the links were slowed by this factor. All times and rates are those of the real cluster.
+    time_scale: Positive = 1.0
 
     def __post_init__(self) -> None:
         if not all("p50" in percentiles for percentiles in self.phases.values()):

@@ -43,7 +43,9 @@ def equivalence(runs: Sequence[Run], folder: Path) -> Outcome:
         row: dict[str, object] = {"work": workload, "runs": len(group)}
         for verdict in (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.DIFFERENT):
             row[str(verdict)] = sum(record.verdict == verdict for record in records)
-        row["share of bound"] = max((r.basis.worst_share_of_bound for r in records if r.basis), default=0)
+        row["share of bound"] = max(
+            (r.basis.worst_share_of_bound or 0 for r in records if r.basis), default=0
+        )
         row["drift of loss"] = (losses.max(axis=1) / losses.min(axis=1) - 1).max()
         rows.append(row)
         if any(run["backend"] == "serial" for run in group):

@@ -24,7 +24,7 @@ from bench.launch.script.launch import NeedsBuild, Relaunch, Role, Script, try_s
 from bench.launch.script.starting import launched
 from bench.parallel.own_scripts import build_of
 from bench.records import Record, Status, Verdict
-from bench.records.privacy import anonymize, hide_arguments
+from bench.records.privacy import anonymize, hide_arguments, hide_words
 from bench.system import environment
 from bench.system.console import print_stderr, progress
 from bench.system.scratch import scratch_folder
@@ -46,9 +46,8 @@ _FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, s
 
 def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Record]:
     """Check a script, and return its folder and its record. A failure or an interruption is not raised."""
-    hide_arguments([*command, *shlex.split(config.twin_args), config.label])
-    with suppress(ValueError):  # a word may be a whole line for a shell
-        hide_arguments([part for word in command for part in shlex.split(word)])
+    hide_arguments([*shlex.split(config.twin_args), config.label])
+    hide_words(command)
     ranks = config.ranks or DEFAULT_RANKS
     devices = choose_devices(config.device, ranks)
     with scratch_folder(for_sockets=False) as scratch:
