@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from bench.config.factories import Factory
 from bench.parallel.ddp import DdpEngine
@@ -26,7 +27,7 @@ class UsersEngine(Engine):
         self.replica: Any
         if factory.key == "backend.hook":
             self.replica = DdpEngine(module, lambda _: self.given_optimizer, options)
-            _register_hook(factory, self.replica)
+            register_hook(factory, self.replica.ddp, options)
         else:
             self.replica = factory(module, self.given_optimizer)
         lacking = [name for name in _PROTOCOL if not hasattr(self.replica, name)]
@@ -49,7 +50,7 @@ class UsersEngine(Engine):
             self.replica.close()
 
 
-def _register_hook(factory: Factory, engine: DdpEngine) -> None:
+def register_hook(factory: Factory, ddp: DistributedDataParallel, options: EngineConfig) -> None:
     """Give DDP the user's communication hook, whose state is the factory's arguments."""
     users_hook = factory.imported()
 
@@ -60,4 +61,4 @@ def _register_hook(factory: Factory, engine: DdpEngine) -> None:
             raise factory.wrong(future, "a torch.futures.Future of the bucket's mean")
         return future  # type: ignore[return-value]
 
-    engine.ddp.register_comm_hook(factory.args and dict(factory.args), hook)
+    ddp.register_comm_hook(factory.args and dict(factory.args), hook)

@@ -26,7 +26,7 @@ from bench.parallel.exact import exactly
 from bench.parallel.gradients import loss_with_gradients, trainable
 from bench.parallel.sparse import SparseExchange
 from bench.parallel.transport import Pending, TorchTransport, connect
-from bench.probe.private.autograd import hook_tables
+from bench.probe.private.autograd import at_end_of_pass, hook_tables, is_engine_running
 from bench.probe.private.distributed import IGNORED_BY_DDP
 from bench.system.collectives import new_group
 from bench.system.tensors import is_dense
@@ -92,13 +92,18 @@ class DdpEngine(DistributedEngine):
 def make_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> DdpEngine:
     """Make the engine of `backend=ddp`, with a hook if DDP by itself cannot do what the options ask."""
     engine = DdpEngine(module, make_optimizer, options)
-    if options.half_precision and options.average:
-        engine.ddp.register_comm_hook(engine.ddp.process_group, fp16_compress_hook)
-    elif options.ordered or (options.sparse and options.transport != "gloo"):  # only gloo sums sparse ones
-        engine.ddp.register_comm_hook(None, _OwnSums(options).start)
-    elif not options.average:
-        engine.ddp.register_comm_hook(engine.ddp.process_group, _sum_hook)
+    register_hook(engine.ddp, options)
     return engine
+
+
+def register_hook(ddp: DistributedDataParallel, options: EngineConfig) -> None:
+    """Give DDP a communication hook, if by itself it cannot do what the options ask."""
+    if options.half_precision and options.average:
+        ddp.register_comm_hook(ddp.process_group, fp16_compress_hook)
+    elif options.ordered or (options.sparse and options.transport != "gloo"):  # only gloo sums sparse ones
+        ddp.register_comm_hook(None, _OwnSums(options).start)
+    elif not options.average:
+        ddp.register_comm_hook(ddp.process_group, _sum_hook)
 
 
 class _OwnSums:
@@ -129,45 +134,24 @@ class _OwnSums:
         return future
 
 
-class PowerSgdEngine(DdpEngine):
-    """`backend=ddp_powersgd`: torch's hook sends each gradient matrix as the product of two thin ones.
+class PowerSgd:
+    """Registers torch's hook that sends each gradient matrix as the product of two thin ones.
 
     What that approximation leaves out is the residual. It is added to the next step's gradient, so that
     nothing is lost for good (error feedback).
     """
 
-    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
-        super().__init__(module, make_optimizer, options)
-        self._residuals: dict[Tensor, Tensor] = {}  # by parameter
+    def __init__(self, ddp: DistributedDataParallel, options: EngineConfig) -> None:
+        self.residuals: dict[Tensor, Tensor] = {}  # by parameter
         self._residuals_before: dict[Tensor, Tensor] = {}
-        self._state = PowerSGDState(
-            self.ddp.process_group,
+        self._find_unused = options.find_unused
+        self.state = PowerSGDState(
+            ddp.process_group,
             options.powersgd_rank,
             _FIRST_COMPRESSED_STEP,
             orthogonalization_epsilon=_EPSILON,
         )
-        self.ddp.register_comm_hook(self._state, self._compress)
-
-    def finish_gradients(self) -> None:
-        super().finish_gradients()
-        if not self._options.find_unused:
-            return
-        # The hook spends the residual of a parameter that no rank used, and DDP throws the result away.
-        for parameter, residual in self._residuals.items():
-            if parameter.grad is None:
-                residual.copy_(self._residuals_before.get(parameter, residual.new_zeros(())))
-        self._residuals_before = dict(self._residuals)
-        # Its factor becomes zero, from which the power iteration would never come back.
-        for factor in self._state.q_memory_dict.values():
-            noise = torch.randn(len(factor), generator=torch.Generator().manual_seed(0)).to(factor)
-            factor.copy_(factor.where(factor != 0, _FAINT * noise))
-
-    def residuals(self) -> list[Tensor | None]:
-        return [self._residuals.get(parameter) for parameter in self._trainable.values()]
-
-    def exchange_state(self) -> dict[str, Tensor]:
-        kinds = {"residual": self._state.error_dict, "factor": self._state.q_memory_dict}
-        return {f"{kind}.{bucket}": tensor for kind, kept in kinds.items() for bucket, tensor in kept.items()}
+        ddp.register_comm_hook(self.state, self._compress)
 
     def _compress(self, state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         done = powerSGD_hook(state, bucket)
@@ -176,8 +160,37 @@ class PowerSgdEngine(DdpEngine):
         done.wait()
         if bucket.index() in state.error_dict:
             pieces = state.error_dict[bucket.index()].split([p.numel() for p in bucket.parameters()])
-            self._residuals.update(zip(bucket.parameters(), pieces, strict=True))
+            self.residuals.update(zip(bucket.parameters(), pieces, strict=True))
+        if self._find_unused and bucket.is_last() and is_engine_running():
+            # In two steps, to come after the call in which DDP sets the gradients, which it has yet to queue.
+            at_end_of_pass(lambda: at_end_of_pass(self._spare_unused))
         return done
+
+    def _spare_unused(self) -> None:
+        # The hook spends the residual of a parameter that no rank used, and DDP throws the result away.
+        for parameter, residual in self.residuals.items():
+            if parameter.grad is None:
+                residual.copy_(self._residuals_before.get(parameter, residual.new_zeros(())))
+        self._residuals_before = dict(self.residuals)
+        # Its factor becomes zero, from which the power iteration would never come back.
+        for factor in self.state.q_memory_dict.values():
+            noise = torch.randn(len(factor), generator=torch.Generator().manual_seed(0)).to(factor)
+            factor.copy_(factor.where(factor != 0, _FAINT * noise))
+
+
+class PowerSgdEngine(DdpEngine):
+    """The engine of `backend=ddp_powersgd`."""
+
+    def __init__(self, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> None:
+        super().__init__(module, make_optimizer, options)
+        self._hook = PowerSgd(self.ddp, options)
+
+    def residuals(self) -> list[Tensor | None]:
+        return [self._hook.residuals.get(parameter) for parameter in self._trainable.values()]
+
+    def exchange_state(self) -> dict[str, Tensor]:
+        kinds = {"residual": self._hook.state.error_dict, "factor": self._hook.state.q_memory_dict}
+        return {f"{kind}.{bucket}": tensor for kind, kept in kinds.items() for bucket, tensor in kept.items()}
 
 
 def make_zero_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> Engine:

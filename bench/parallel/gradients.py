@@ -11,6 +11,13 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def declared_sparse(model: nn.Module) -> list[str]:
+    """Return the names of the trainable weights whose layers say that their gradients are sparse."""
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    sparse = {parameter for layer in embeddings if layer.sparse for parameter in layer.parameters()}
+    return [name for name, p in model.named_parameters() if p in sparse and p.requires_grad]
+
+
 def fill_missing_gradients(parameters: Collection[Tensor]) -> Tensor:
     """Put zeros where a gradient is None. Return 1 for each parameter that had one, and otherwise 0."""
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)

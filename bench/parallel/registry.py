@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from bench.config.factories import Factory, factory_of
 from bench.config.schema import Config
@@ -14,7 +15,7 @@ from bench.parallel.allreduce import AllReduceEngine
 from bench.parallel.byteps import source, transport, wrappers
 from bench.parallel.byteps.builder import Build
 from bench.parallel.byteps.runtime import Runtime
-from bench.parallel.engine import EngineFactory, Sharding, is_ordered
+from bench.parallel.engine import EngineConfig, EngineFactory, Sharding, is_ordered
 from bench.parallel.exact import exactly
 from bench.parallel.horovod.engine import HorovodEngine
 from bench.parallel.horovod.runtime import HorovodRuntime
@@ -22,7 +23,7 @@ from bench.parallel.serial import SerialEngine
 from bench.parallel.services import BackendRuntime
 from bench.parallel.transport import sums_within_nodes
 from bench.parallel.wrapper.driven import WrappedEngine
-from bench.parallel.wrapper.passes import connect_by_torch
+from bench.parallel.wrapper.passes import Connect, connect_by_torch
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Backend:
     factory: Factory | None = None  # the user's code
     sharding: Sharding = Sharding()
     load: Callable[[str], object] = lambda device: None  # imports its library, for that type of device
+    # The part of the engine that a script's own DDP wrapper needs, where that is not the whole of it.
+    register_hook: Callable[[DistributedDataParallel, EngineConfig], object] | None = None
+    connect: Connect | None = None  # the transports of a `Parallelized`
 
     # How many whole gradients all ranks together must send in a step, by ranks a node. This is a ring's.
     traffic: Callable[[Sequence[int]], float] = lambda ranks_per_node: 2 * (sum(ranks_per_node) - 1)
@@ -43,6 +47,7 @@ class Backend:
     negotiates: bool = False  # its ranks keep telling each other which gradients are ready
     single_process: bool = False
     wraps_ddp: bool = False
+    shards: bool = False  # the optimizer's state at least
     overlaps: bool = True  # it sends a gradient as soon as the backward pass has given it
     error_feedback: bool = False
     uses_default_group: bool = False  # of torch's, which must then be on the real link
@@ -88,6 +93,7 @@ BACKENDS = {
     "allreduce": Backend(exactly(AllReduceEngine), overlaps=False, can_order=True, takes_sparse=True),
     "bucketed": Backend(
         exactly(partial(WrappedEngine, connect_by_torch)),
+        connect=connect_by_torch,
         sums_within_nodes=sums_within_nodes,
         slices=True,
         can_cross_barrier=True,
@@ -95,14 +101,26 @@ BACKENDS = {
         takes_sparse=True,
         orders_over=("gloo",),
     ),
-    "ddp": Backend(exactly(ddp.make_engine), wraps_ddp=True, can_order=True, takes_sparse=True),
-    "ddp_fp16": Backend(ddp.make_engine, wraps_ddp=True, can_sum=False),
+    "ddp": Backend(
+        exactly(ddp.make_engine),
+        register_hook=ddp.register_hook,
+        wraps_ddp=True,
+        can_order=True,
+        takes_sparse=True,
+    ),
+    "ddp_fp16": Backend(ddp.make_engine, register_hook=ddp.register_hook, wraps_ddp=True, can_sum=False),
     "ddp_powersgd": Backend(
-        ddp.PowerSgdEngine, wraps_ddp=True, can_sum=False, can_compress=False, error_feedback=True
+        ddp.PowerSgdEngine,
+        register_hook=ddp.PowerSgd,
+        wraps_ddp=True,
+        can_sum=False,
+        can_compress=False,
+        error_feedback=True,
     ),
     "byteps": Backend(
         exactly(partial(WrappedEngine, transport.connect)),
         Runtime(tuned=True),
+        connect=transport.connect,
         traffic=transport.traffic,
         can_cross_barrier=True,
         can_order=True,
@@ -112,9 +130,10 @@ BACKENDS = {
     "byteps_optimizer": _byteps_wrapper(wrappers.OptimizerWrapper),
     "byteps_ddp": replace(_byteps_wrapper(wrappers.DdpWrapper), always_broadcasts=True),
     "horovod": Backend(HorovodEngine, HorovodRuntime(), negotiates=True, can_sum=False),
-    "zero": Backend(ddp.make_zero_engine, wraps_ddp=True, can_order=True),
+    "zero": Backend(ddp.make_zero_engine, shards=True, wraps_ddp=True, can_order=True),
     "fsdp": Backend(
         fsdp.FsdpEngine,
+        shards=True,
         can_order=True,
         can_sum=False,
         can_compress=False,
@@ -123,6 +142,7 @@ BACKENDS = {
     ),
     "deepspeed": Backend(
         deepspeed.DeepSpeedEngine,
+        shards=True,
         can_sum=False,
         can_compress=False,
         uses_default_group=True,
@@ -160,6 +180,7 @@ def _users_backend(factory: Factory) -> Backend:
     return Backend(
         partial(custom.UsersEngine, factory),
         factory=factory,
+        register_hook=partial(custom.register_hook, factory) if is_hook else None,
         traffic=lambda _: 0,
         wraps_ddp=is_hook,
         overlaps=is_hook,

@@ -29,11 +29,12 @@ class ExchangeStrategy:
     is_ordered: bool
     is_compressed: bool  # to float16
     may_cross: bool  # the barrier, here or on a cluster
+    maker: str = "bench.parallelize"
 
     def __str__(self) -> str:
         sums = "in float16" if self.is_compressed else "in rank order" if self.is_ordered else "in any order"
         way = f" over {self.transport}" if self.backend == "bucketed" else ""
-        return f"The exchange was that of bench.parallelize: {self.backend}{way}, adding {sums}."
+        return f"The exchange was that of {self.maker}: {self.backend}{way}, adding {sums}."
 
 
 def is_parallelized(module: nn.Module) -> bool:
@@ -50,6 +51,7 @@ def strategies(parameters: Iterable[Tensor] | None = None) -> list[ExchangeStrat
             is_ordered=wrapper.passes.options.ordered,
             is_compressed=wrapper.settings["compression"] == "fp16",
             may_cross=wrapper.settings["cross_barrier"] is not False,
+            maker=wrapper.maker,
         )
         for wrapper in _wrappers()
         if wanted is None or not wanted.isdisjoint(wrapper.parameters())

@@ -54,7 +54,7 @@ class LateUpdates:
         self._dropped: set[Tensor] = set()
         self._stepped: list[Optimizer] = []  # whose updates are among what is noted
         self._clippable: set[Tensor] = set()  # the parameters whose norms come from `norms`, until their step
-        self._clips = False
+        self.clips_by_slices = False  # a norm has come from `norms`
         self._has_waited = True  # in this step, or else its next forward pass has begun
         run_aside(lambda: None)  # which starts its thread, as Python no longer would once it is exiting
 
@@ -63,7 +63,7 @@ class LateUpdates:
         return bool(self._stepped and self._due)
 
     def plan(self) -> float:
-        return self.planner.plan(not self.barrier.is_crossed, self._clips)
+        return self.planner.plan(not self.barrier.is_crossed, self.clips_by_slices)
 
     def after_sending(self, obstacle: str | None) -> None:
         """End a backward pass that has started the whole exchange. It waits unless the step can cross."""
@@ -193,7 +193,7 @@ class LateUpdates:
 
     def norm_of(self, parameter: Tensor) -> Tensor:
         norms = self.norms if parameter in self._clippable else None
-        self._clips |= norms is not None
+        self.clips_by_slices |= norms is not None
         if norms and self._is_due(parameter) and parameter not in self._changed and norms.are_shared:
             return norms.as_sent(parameter)
         if self.norms:

@@ -68,6 +68,11 @@ class LoopWatch:
             return "the loop does not call the model that bench.parallelize returned"
         return self._found
 
+    def keep_barrier(self, reason: str) -> None:
+        """Let no further step cross."""
+        self._found = reason
+        self._late.release()
+
     def before_forward(self, is_rehearsal: bool) -> None:
         """Begin a forward pass. Of those that could be the rehearsal, only the first is."""
         if self._late.has_updates_due and not self._is_counted:

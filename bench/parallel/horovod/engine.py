@@ -6,6 +6,7 @@ a fusion buffer, and all-reduce it.
 """
 
 import importlib
+import itertools
 import os
 import sys
 import threading
@@ -24,6 +25,7 @@ from bench.parallel.transport import TorchTransport
 from bench.system import collectives
 
 _POLL_SECONDS = 0.01
+_models = itertools.count()  # of this process. Horovod tells tensors apart by their names alone.
 
 
 class HorovodEngine(DistributedEngine):
@@ -41,9 +43,10 @@ class HorovodEngine(DistributedEngine):
         # or keeps. So it gets a stand-in that never steps, and the run's own optimizer makes the updates.
         stand_in = torch.optim.SGD(self._trainable.values())
         compression = self._horovod.Compression
+        number = next(_models)
         self._wrapper = self._horovod.DistributedOptimizer(
             stand_in,
-            self._trainable.items(),
+            [(f"{number}/{name}" if number else name, p) for name, p in self._trainable.items()],
             compression.fp16 if options.half_precision else compression.none,
         )
         self._broadcast_weights()
@@ -74,6 +77,8 @@ def _library(module: str) -> Any:
 def _join(options: EngineConfig) -> Any:
     """Connect this rank to the others, and return `horovod.torch`."""
     horovod = _library("horovod.torch")
+    if horovod.is_initialized():  # for another of a script's models
+        return horovod
     with _rendezvous() if 0 in options.ranks else nullcontext():
         collectives.barrier()  # A rank gives up within two seconds if nobody listens.
         horovod.init()

@@ -61,16 +61,42 @@ def parallelize(
     BytePS `colocate` and `archive`. docs/parallelize.md explains them.
     """
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    settings = _validated(backend, settings)
+    settings = validated(backend, settings, "bench.parallelize")
     _refuse_unfit(model, optimizers)
-    _retire_earlier_wrappers(model)
+    return join_and_wrap(model, optimizers, backend, settings, "bench.parallelize"), optimizer
+
+
+def join_and_wrap(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    backend: str,
+    settings: dict[str, Any],
+    maker: str,
+    within_ddp: bool = False,
+) -> Parallelized:
+    """Join the script's job, start the backend's services, and wrap the model. `maker` names the call.
+
+    `within_ddp`, the weights have been broadcast, and the caller hooks the optimizers as they appear.
+    """
+    retire_earlier_wrappers(model)
     device = next(model.parameters()).device
     if device.type == "cuda":
         torch.cuda.set_device(device)
     job = join(device)
     with using_group(job.group):
-        _refuse_unlike_ranks(model, {"backend": backend, **settings, "archive": None})
-        options, why_barrier = _options(job.options, model, optimizers, settings)
+        _refuse_unlike_ranks(model, {"backend": backend, **settings, "archive": None}, maker)
+        options = replace(
+            job.options,
+            broadcast_weights=not within_ddp,
+            broadcast_buffers=settings["broadcast_buffers"],
+            ordered=is_ordered(
+                settings["reduction"], settings["compression"], job.options.transport == "gloo"
+            ),
+            half_precision=settings["compression"] == "fp16",
+            bucket_mb=settings["bucket_mb"],
+        )
+        options, why_barrier = with_crossing(options, model, optimizers, settings["cross_barrier"])
+        options = measure_link(options)
         connect: Connect = connect_by_torch
         if backend == "byteps":
             # Only now, since these bring the builder with them.
@@ -79,15 +105,29 @@ def parallelize(
 
             served = serve_byteps(job, settings["colocate"], settings["archive"])
             options, connect = replace(options, server_hosts=served.server_hosts), transport.connect
-        wrapper = managed(partial(Parallelized, model, optimizers, connect, options))
-    wrapper.settings = {"backend": backend, **settings}
+        wrapper = wrap(model, [] if within_ddp else optimizers, connect, options, why_barrier)
+    wrapper.settings, wrapper.maker = {"backend": backend, **settings}, maker
+    return wrapper
+
+
+def wrap(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    connect: Connect,
+    options: EngineConfig,
+    why_barrier: str | None,
+) -> Parallelized:
+    """Make a script's wrapper. All ranks call it together, with a group for bookkeeping in use."""
+    # Nobody has tried the loop, so it may leave any parameter unused.
+    options = replace(options, is_supervised=False, find_unused=True)
+    wrapper = managed(partial(Parallelized, model, optimizers, connect, options))
     assert wrapper.passes
     wrapper.passes.barrier.why_kept = why_barrier
     wrappers.add(wrapper)
-    return wrapper, optimizer
+    return wrapper
 
 
-def _validated(backend: str, given: dict[str, Any]) -> dict[str, Any]:
+def validated(backend: str, given: dict[str, Any], maker: str) -> dict[str, Any]:
     """Return all settings, or refuse one that is unknown or has a wrong value."""
     if backend not in ("bucketed", "byteps"):
         raise not_one_of("backend", backend, ["bucketed", "byteps"])
@@ -95,7 +135,7 @@ def _validated(backend: str, given: dict[str, Any]) -> dict[str, Any]:
     rules = {name.removeprefix("backend."): found for name, found, _ in keys(Config())}
     for name, value in given.items():
         if name in _OF_DDP:
-            raise BadInput(f"bench.parallelize needs no {name}. Leave it out.")
+            raise BadInput(f"{maker} needs no {name}. Leave it out.")
         if name not in defaults:
             guess = did_you_mean(near(name, defaults))
             raise BadInput(f'backend="{backend}" has no setting {name}.{guess} It has {listed(defaults)}.')
@@ -118,7 +158,9 @@ def _refuse_unfit(model: object, optimizers: Sequence[Any]) -> None:
             f"bench.parallelize takes an nn.Module first, not a {type(model).__name__}. Call it once for "
             "each model, or put them into an nn.ModuleDict."
         )
-    reason = next(_flaws(model), None)
+    reason = next(flaws(model), None)
+    if not reason and getattr(model, IGNORED_BY_DDP, None):
+        reason = "it has tensors that DDP is told to ignore. Keep them outside the model, or keep DDP"
     if reason:
         raise BadInput(f"bench.parallelize cannot take this model: {reason}.")
     own = set(model.parameters())
@@ -135,13 +177,11 @@ def _refuse_unfit(model: object, optimizers: Sequence[Any]) -> None:
             )
 
 
-def _flaws(model: nn.Module) -> Iterator[str]:
+def flaws(model: nn.Module) -> Iterator[str]:
     """Yield what a model has that cannot be replicated, each with its fix."""
     for path, module in model.named_modules():
         if isinstance(module, DistributedDataParallel | nn.DataParallel) or is_managed(module):
             yield f"{path or 'it'} is already a {type(module).__name__}. Give the plain model"
-    if getattr(model, IGNORED_BY_DDP, None):
-        yield "it has tensors that DDP is told to ignore. Keep them outside the model, or keep DDP"
     parameters = dict(model.named_parameters())
     for name, tensor in (parameters | dict(model.named_buffers())).items():
         if is_lazy(tensor):
@@ -160,7 +200,7 @@ def _flaws(model: nn.Module) -> Iterator[str]:
         yield f"it lies on {listed(sorted(devices))}. Move all of it to one device"
 
 
-def _retire_earlier_wrappers(model: nn.Module) -> None:
+def retire_earlier_wrappers(model: nn.Module) -> None:
     """Take the model over from any wrapper that it, or a part of it, has had."""
     own = set(model.parameters())
     for wrapper in list(wrappers):
@@ -173,7 +213,7 @@ def _retire_earlier_wrappers(model: nn.Module) -> None:
             wrapper.retire()
 
 
-def _refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any]) -> None:
+def _refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any], maker: str) -> None:
     """Refuse, on all ranks, a model or a setting in which two differ. Their exchanges would not pair up."""
     lines = [f"{name}={value!r}" for name, value in settings.items()]
     buffers = model.named_buffers() if settings["broadcast_buffers"] else ()
@@ -186,35 +226,32 @@ def _refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any]) -> None:
         for ours, theirs in zip(first, other, strict=False):
             if ours != theirs:
                 raise BadInput(
-                    f"Rank 0 has {ours} where rank {rank} has {theirs}. Give bench.parallelize the same "
+                    f"Rank 0 has {ours} where rank {rank} has {theirs}. Give {maker} the same "
                     "model and settings on all ranks."
                 )
 
 
-def _options(
-    of_job: EngineConfig, model: nn.Module, optimizers: Sequence[Optimizer], settings: dict[str, Any]
+def with_crossing(
+    options: EngineConfig,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    choice: bool | str,
+    as_key: bool = False,
 ) -> tuple[EngineConfig, str | None]:
-    """Return the wrapper's options, with the reason why no step will cross the barrier if none will."""
-    choice = settings["cross_barrier"]
+    """Return the options with leave to cross the barrier, or with the reason why no step will.
+
+    `choice` is the keyword `cross_barrier`, or `as_key` a run's `backend.cross_barrier`.
+    """
+    given = f"backend.cross_barrier={choice}".lower() if as_key else f"cross_barrier={choice}"
     reason = next(lasting_obstacles(dict(model.named_parameters()), optimizers), None)
     if choice is True and reason:
-        raise BadInput(f'cross_barrier=True cannot be kept: {reason}. Use "auto", or change that.')
+        auto = "auto" if as_key else '"auto"'
+        raise BadInput(f"{given} cannot be kept: {reason}. Use {auto}, or change that.")
     if choice is False:
-        reason = "cross_barrier=False"
+        reason = given
     elif choice == "auto":
-        reason = of_job.why_crossing_is_futile(on_gpu=of_job.device.name == "cuda") or reason
-    options = replace(
-        of_job,
-        is_supervised=False,
-        find_unused=True,
-        broadcast_buffers=settings["broadcast_buffers"],
-        ordered=is_ordered(settings["reduction"], settings["compression"], of_job.transport == "gloo"),
-        half_precision=settings["compression"] == "fp16",
-        bucket_mb=settings["bucket_mb"],
-        cross_barrier=reason is None,
-        always_cross=choice is True,
-    )
-    return measure_link(options), reason
+        reason = options.why_crossing_is_futile(on_gpu=options.device.name == "cuda") or reason
+    return replace(options, cross_barrier=reason is None, always_cross=choice is True), reason
 
 
 # A forked process, such as a loader's worker, would have the guards but not the exchange behind them.

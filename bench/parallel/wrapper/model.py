@@ -44,8 +44,11 @@ class Parallelized(DistributedDataParallel):
         self.static_graph = False
         self.bucket_bytes_cap = int(max(options.bucket_mb or _USUAL_PART_MB, _LEAST_PART_MB) * 2**20)
         self.settings: dict[str, Any] = {}  # as given to bench.parallelize, with the defaults
+        self.maker = "bench.parallelize"  # or whatever has put it within a DDP wrapper
         self.passes: Passes | None = Passes(module, connect, options)
-        self._step_hooks = [StepHook(each, self.passes) for each in optimizers if takes_step_hooks(each)]
+        self._step_hooks: list[StepHook] = []
+        for optimizer in optimizers:
+            self.hook(optimizer)
 
     @uncompiled_itself
     def forward(self, *inputs: Any, **named: Any) -> Any:
@@ -72,6 +75,11 @@ class Parallelized(DistributedDataParallel):
             return CrossBarrier(False, 0, "this model does not train")
         watch = self.passes.watch
         return watch.report() if watch else CrossBarrier(False, 0, self.passes.barrier.why_kept)
+
+    def hook(self, optimizer: Optimizer) -> None:
+        """Take on one of the model's optimizers, whose updates may then be late."""
+        if self.passes and takes_step_hooks(optimizer):
+            self._step_hooks.append(StepHook(optimizer, self.passes))
 
     def retire(self) -> None:
         """Finish what is under way, and let go of the model and the optimizers."""

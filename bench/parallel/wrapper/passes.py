@@ -30,7 +30,7 @@ from bench.parallel.engine import EngineConfig
 from bench.parallel.sparse import SparseExchange
 from bench.parallel.transport import Transport, connect
 from bench.parallel.wrapper.buffers import SharedBuffers
-from bench.probe.private.autograd import at_end_of_pass
+from bench.probe.private.autograd import at_end_of_whole_pass
 from bench.probe.private.compiler import never_compile
 from bench.probe.private.tensors import without_subclasses
 from bench.system.collectives import all_gather_object
@@ -53,6 +53,8 @@ class Passes:
         self.options = options
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
         self.should_exchange = True  # False under `no_sync`
+        # Within a DDP wrapper, which then alone decides: whether it has asked for an exchange yet to come.
+        self.is_asked_by_ddp: bool | None = None
         self.exchanges = 0
         self.updates = 0  # by any of a script's optimizers
         self.unexchanged: set[Tensor] = set()  # the parameters whose gradients are still this rank's own
@@ -73,7 +75,7 @@ class Passes:
         self._sparse_exchange: SparseExchange | None = None
         self._hooks: dict[Tensor, RemovableHandle] = {}  # after each accumulation
         self._early_hooks: list[RemovableHandle] = []
-        self._on_begin, self._on_end = _weakly(self._begin), _weakly(self._end)
+        self._on_begin, self._on_end = weakly(self._begin), weakly(self._end)
         self._usual_additions: dict[Tensor, int] = {}  # to each gradient in a pass, once it has a home
         # Whether a forward pass since the last backward pass was outside `no_sync`, in training mode or not.
         self._asked: dict[bool, bool] = {}
@@ -104,10 +106,7 @@ class Passes:
             self.buffers.before_evaluation()
 
     def follow(self, output: Any) -> None:
-        """Have a backward pass noticed as it reaches these tensors, and so before any that it nests."""
-        for tensor in tensors_within(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._on_begin)
+        follow(output, self._on_begin)
 
     def exchange_now(self) -> None:
         """Join the other ranks' exchange without a pass, with whatever gradients there are."""
@@ -147,7 +146,7 @@ class Passes:
             with without_subclasses():
                 for parameter in self.names:
                     if parameter not in self._hooks and parameter.requires_grad:
-                        hook = _weakly(self._see_gradient)
+                        hook = weakly(self._see_gradient)
                         self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
                         if self.late:  # autograd would add to a gradient that has yet to arrive
                             self._early_hooks.append(parameter.register_hook(self._on_begin))
@@ -163,10 +162,12 @@ class Passes:
             )
         ending = partial(self._on_end, None)
         self._ending = weakref.ref(ending)
-        at_end_of_pass(ending)
+        at_end_of_whole_pass(ending)
         # As under DDP, the forward passes decide. An evaluation that forgot `no_grad` is not among them.
         asked, self._asked = self._asked, {}
         self._is_exchanging = asked.get(True, asked.get(False, self.should_exchange))
+        if self.is_asked_by_ddp is not None:
+            self._is_exchanging = self.is_asked_by_ddp
         self._prepare()
         if self.late:
             self.late.planner.mark("start")
@@ -226,6 +227,8 @@ class Passes:
         self._is_exchanging = False
 
     def _exchange(self) -> None:
+        if self.is_asked_by_ddp:
+            self.is_asked_by_ddp = False
         if self.watch:
             self.watch.end_rehearsal()
             self.barrier.begin_step(needs_update=False)
@@ -280,6 +283,13 @@ class Passes:
         return self._sparse_exchange.mean(parameter)
 
 
+def follow(output: Any, on_begin: Callable[[Any], None]) -> None:
+    """Have a backward pass noticed as it reaches a model's output, and so before any pass that it nests."""
+    for tensor in tensors_within(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(on_begin)
+
+
 def tensors_within(output: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor]:
     """Yield the tensors of a model's output, which may be a container, a dataclass or another object."""
     if isinstance(output, Tensor):
@@ -295,7 +305,7 @@ def tensors_within(output: Any, depth: int = _DEEPEST_OUTPUT) -> Iterator[Tensor
             yield from tensors_within(part, depth - 1)
 
 
-def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+def weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
     """Return a hook that calls the method for as long as its object lives, and that is never compiled."""
     reference = weakref.WeakMethod(method)
 

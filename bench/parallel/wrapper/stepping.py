@@ -36,7 +36,13 @@ class StepHook:
             return None
         passes, hooks = self.passes, list(hooks_before_step(optimizer).values())
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if not passes.options.is_supervised:
+        if passes.is_in_pass and not passes.options.is_supervised:
+            raise RunFailure(
+                "The optimizer steps inside the backward pass, where the gradients are still this rank's "
+                "own. Call optimizer.step() after backward()."
+            )
+        # A script that was written for DDP may do all that DDP lets it, such as to average by hand.
+        if not passes.options.is_supervised and passes.is_asked_by_ddp is None:
             passes.updates += 1
             self._refuse_own_gradients(parameters, [hook for hook in hooks if isinstance(hook, StepHook)])
         if not passes.late:
@@ -51,11 +57,6 @@ class StepHook:
 
     def _refuse_own_gradients(self, parameters: list[Tensor], hooks: list["StepHook"]) -> None:
         """Refuse an update by a gradient that is not the mean, with which the ranks would drift apart."""
-        if self.passes.is_in_pass:
-            raise RunFailure(
-                "The optimizer steps inside the backward pass, where the gradients are still this rank's "
-                "own. Call optimizer.step() after backward()."
-            )
         has_exchanged = self.passes.exchanges > self._exchanges
         self._exchanges = self.passes.exchanges
         applied, self._applied = self._applied, {}

@@ -60,6 +60,24 @@ def at_end_of_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def at_end_of_whole_pass(callback: Callable[[], None]) -> None:
+    """Have a backward pass end with a call, but not the pass that a reentrant checkpoint nests within it."""
+
+    def end() -> None:
+        outer = torch._C._current_autograd_node()
+        if outer is None or "Checkpoint" not in outer.name():
+            callback()
+            return
+
+        def go_on(*_: object) -> None:
+            handle.remove()
+            at_end_of_whole_pass(callback)
+
+        handle = outer.register_hook(go_on)
+
+    at_end_of_pass(end)
+
+
 def is_accumulating() -> bool:
     """Return whether the pass that this thread is in is a plain `backward`, for all leaves."""
     return bool(torch.autograd._is_checkpoint_valid())

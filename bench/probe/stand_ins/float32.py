@@ -83,7 +83,7 @@ def _register_comm_hook(original: Callable[..., None], ddp: Any, state: Any, hoo
 
 
 def _on_parallelize(entry: ModuleType) -> None:
-    change_arguments(entry, "parallelize", settings=lambda given: given | {"compression": "none"})
+    change_arguments(entry, "validated", given=lambda given: given | {"compression": "none"})
 
 
 def _on_fsdp(fsdp: ModuleType) -> None:
