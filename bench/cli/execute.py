@@ -18,6 +18,8 @@ from bench.launch.deployment import Launcher
 from bench.launch.folder import new_folder, refuse_if_taken
 from bench.launch.network_test import run_network_test
 from bench.launch.run import describe
+from bench.launch.script_run.pilot import with_paces
+from bench.launch.time_scale import with_time_scale
 from bench.records import Status
 from bench.report import network, summary
 from bench.report.columns import sweep_table
@@ -89,7 +91,8 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
             print_stderr(f"Leaving out {' '.join(variant.varied)}: {reason}")
     if not specs:
         raise refusals[0]
-    return specs
+    variants, prepared = zip(*specs, strict=True)
+    return list(zip(variants, with_time_scale(with_paces(prepared), request.resumed), strict=True))
 
 
 def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exit:

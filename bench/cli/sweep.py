@@ -22,7 +22,7 @@ from bench.launch.check.launches import check_script
 from bench.launch.deployment import Launcher
 from bench.launch.folder import locked_folder, new_folder
 from bench.launch.run import execute
-from bench.launch.spec import RunSpec
+from bench.launch.spec import Spec
 from bench.records import Status
 from bench.records.benchmark import BENCHMARK, BenchmarkRecord, Figure
 from bench.records.credentials import MASK
@@ -37,18 +37,18 @@ from bench.system.console import print_stderr
 from bench.system.environment import machine
 from bench.system.scratch import scratch_folder
 
-Specs = Sequence[tuple[Variant, RunSpec]]
+Specs = Sequence[tuple[Variant, Spec]]
 # A job does one line's work in the folder that it is given, and returns the record of a check.
 Job = Callable[[Path], records.Record | None]
 # A sweep's folder, its runs so far, and the status for whatever could not be run.
 Swept = tuple[Path, list[Run], Exit]
 
 
-def run_alone(request: Request, spec: RunSpec, launcher: Launcher) -> Run:
+def run_alone(request: Request, spec: Spec, launcher: Launcher) -> Run:
     launcher.build(spec)
     folder = request.resumed or new_folder(spec.config.out, spec.config.backend.name)
     most = "at most " if spec.config.adaptive_batch else ""
-    print_stderr(f"Training {spec.headline}: {most}{spec.plan.total_steps} steps, into {folder}")
+    print_stderr(f"Training {spec.headline}: {most}{spec.steps.stop} steps, into {folder}")
     return _run(request, spec, launcher, folder, "Step")
 
 
@@ -149,7 +149,7 @@ def _finished(folder: Path) -> records.Record | None:
     return record
 
 
-def _run(request: Request, spec: RunSpec, launcher: Launcher, folder: Path, title: str) -> Run:
+def _run(request: Request, spec: Spec, launcher: Launcher, folder: Path, title: str) -> Run:
     """Launch one run and plot its loss, unless a resume finds it finished."""
     earlier = _finished(folder) if request.resumed else None
     run = Run(folder, earlier or execute(spec, folder, title, launcher, bool(request.resumed)))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from bench.config.changes import entries
@@ -16,6 +17,7 @@ from bench.config.schema import Config
 from bench.errors import BadInput, as_typed
 
 MAX_HOSTS = 16
+SLOWEST, FASTEST = 1e5, 1e10  # bits a second that a link is really shaped to, after any `time_scale`
 
 _BITS = {"kbit": Decimal("1e3"), "mbit": Decimal("1e6"), "gbit": Decimal("1e9")}
 _SECONDS = {"us": Decimal("1e-6"), "ms": Decimal("1e-3"), "s": Decimal(1)}
@@ -74,7 +76,7 @@ def links_of(config: Config, names: list[str]) -> list[Link]:
     if len(names) > MAX_HOSTS:
         nodes = len(config.ranks_per_node)
         raise BadInput(f"nodes={nodes} makes {len(names)} hosts with any servers. Use at most {MAX_HOSTS}.")
-    rates = _for_each("link", config.link, names, rate_of)
+    rates = _for_each("link", config.link, names, partial(rate_of, most=_most_rate(config)))
     delays = _for_each("link_delay", 0 if config.link_delay is None else config.link_delay, names, delay_of)
     return list(map(Link, names, rates, delays))
 
@@ -91,7 +93,13 @@ def _for_each(key: str, value: Any, hosts: list[str], parse: Callable[[str, Any]
 def link_changes(config: Config, hosts: int, steps: int) -> list[LinkChange]:
     found = entries(config, "link_changes", {"step": 10, "host": 1, "link": "50mbit"}, step=steps, host=hosts)
     setting = f"link_changes={as_typed(config.link_changes)}"
-    return [LinkChange(entry["step"], entry["host"], rate_of(setting, entry["link"])) for entry in found]
+    most = _most_rate(config)
+    return [LinkChange(each["step"], each["host"], rate_of(setting, each["link"], most)) for each in found]
+
+
+def _most_rate(config: Config) -> str:
+    """Return the fastest link that can be asked for. A paced run can slow it down, along with its pace."""
+    return "3200gbit" if config.paced and config.time_scale != 1 else "10gbit"
 
 
 def rate_of(setting: str, value: Any, most: str = "10gbit") -> float:

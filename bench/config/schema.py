@@ -173,7 +173,6 @@ class Config:
     paced_speed: float | None = key(None, "replay it at this many samples a second for each rank", least=0.01)
     pace_changes: Any = key(None, "paced: slow a rank down, such as [{step:10,rank:1,times:2.5}]")
     time_scale: Any = key("auto", "paced and emulated: slow both by this factor, so that the CPU keeps up")
-    network: bool = key(False, "let a script reach other machines and servers, to download and to upload")
     interface: str | None = key(None, "on a cluster: the network card to use", text=True, incidental=True)
     device: str = key(
         "auto",
@@ -246,6 +245,10 @@ class Config:
     label: str | None = key(None, "your own name for the run", text=True)
     timeout: float = key(
         300.0, "seconds without progress that end a run", least=1, most=10**6, incidental=True
+    )
+    network: bool = key(False, "let a script reach other machines and servers", incidental=True)
+    in_place: bool = key(
+        False, "where no sandbox is allowed, run a script on the real files", incidental=True
     )
     resume: str | None = key(None, "carry on the run or sweep in this folder", text=True, incidental=True)
     replay: str | None = key(None, "run this folder's run again, in a new one", text=True, incidental=True)

@@ -18,8 +18,8 @@ _OWN_GROUPS = ("model", "dataset", "loss", "optimizer")
 _KEYS = {
     *("nodes", "nproc_per_node", "servers", "launcher", "link", "link_delay", "interface", "network"),
     *("paced", "paced_speed", "pace_changes", "time_scale", "device", "gpus", "transport", "threads"),
-    *("steps", "seed", "reduction", "check", "expect", "tensorboard", "profile", "save_model"),
-    *("out", "label", "timeout", "resume", "replay", "repeats", "dry_run", "script"),
+    *("steps", "seed", "reduction", "check", "expect", "tensorboard", "profile"),
+    *("out", "label", "timeout", "resume", "replay", "repeats", "dry_run", "in_place", "script"),
 }
 
 

@@ -21,6 +21,7 @@ _NEEDS = {
     "model.mb": "model=payload",
 }
 
+_MOST_TIME_SCALE = 100_000
 _OVERFLOWS = "it cannot take gradients that overflow. Use autocast=bfloat16"
 _ADASCALES = "it scales the rate by AdaScale itself. Leave it out"
 _EITHER = "Leave one of them out"
@@ -108,6 +109,8 @@ def validate(config: Config) -> None:
     _validate_batch(config)
     _validate_optimizer(config)
     _validate_tables(config)
+    _validate_time_scale(config)
+    _validate_keys_of_scripts(config)
     if config.model.name == "payload" and config.model.mb is None:
         raise BadInput("model=payload needs a size. Use model.mb=16, say.")
     if config.model.name == "payload" and config.paced and not config.paced_speed:
@@ -134,6 +137,27 @@ def _validate_tables(config: Config) -> None:
         if one in typed and all(other in typed for other in others.split()):
             settings = " ".join(typed[other] for other in others.split())
             raise BadInput(f"{typed[one]} does not go with {settings}: {why}.")
+
+
+def _validate_time_scale(config: Config) -> None:
+    factor, setting = config.time_scale, f"time_scale={as_typed(config.time_scale)}"
+    if factor != "auto" and not (type(factor) in (int, float) and 1 <= factor <= _MOST_TIME_SCALE):
+        raise BadInput(f"{setting} is not available. Use auto, or a number from 1 to {_MOST_TIME_SCALE:,}.")
+    if factor not in ("auto", 1) and not (config.paced and config.launcher == "emulated"):
+        raise BadInput(f"{setting} slows the pace and the links alike. Add paced=true launcher=emulated.")
+
+
+def _validate_keys_of_scripts(config: Config) -> None:
+    if config.script:
+        return
+    if config.device == "simulated":
+        raise BadInput(
+            "device=simulated is for a script after --. For our own loop, put python -m bench.simulator 2 "
+            "before the command."
+        )
+    for key in ("network", "in_place"):
+        if getattr(config, key):
+            raise BadInput(f"{key}=true is for the sandbox of a script after --. Leave it out.")
 
 
 def _validate_factories(config: Config) -> None:

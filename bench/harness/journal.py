@@ -21,7 +21,7 @@ _MOST_STEPS_BETWEEN_GATHERS = 128
 Losses = list[tuple[Tensor, int]]
 
 
-def _cpu_wait() -> float | None:
+def cpu_wait() -> float | None:
     """Return the seconds that this thread has spent ready to run, while other threads had the cores."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
@@ -29,7 +29,19 @@ def _cpu_wait() -> float | None:
         return None
 
 
-class _RankStep(NamedTuple):
+class Queueing:
+    """Measures `cpu_wait` from one step to the next, on a clock that runs `time_scale` times too slowly."""
+
+    def __init__(self, time_scale: float) -> None:
+        self._time_scale = time_scale
+        self._so_far = cpu_wait()
+
+    def take(self) -> float | None:
+        before, self._so_far = self._so_far, cpu_wait()
+        return None if before is None or self._so_far is None else (self._so_far - before) / self._time_scale
+
+
+class RankStep(NamedTuple):
     """What one rank measured in one step."""
 
     losses: list[tuple[float, int]]
@@ -52,7 +64,7 @@ class Journal:
         # For each step that awaits the next gather: the fields that every rank knows, and this rank's own.
         self._known: list[dict[str, Any]] = []
         self._own: list[tuple[Losses, Callable[[], list[float]], float | None]] = []
-        self._cpu_wait = _cpu_wait()
+        self._queueing = Queueing(stopwatch.time_scale)
         self._steps_to_gather = 1
 
     def add(
@@ -63,9 +75,7 @@ class Journal:
         timed = is_warm and is_usual and step.place.is_full and not checked
         known = {"step": step.index, "epoch": step.epoch, "samples": step.samples, "lr": rate}
         self._known.append(known | {"noise_scale": noise, "timed": int(timed), "checked": int(checked)})
-        before, self._cpu_wait = self._cpu_wait, _cpu_wait()
-        waited = None if before is None or self._cpu_wait is None else self._cpu_wait - before
-        self._own.append((losses, self._stopwatch.finish(step.index), waited))
+        self._own.append((losses, self._stopwatch.finish(step.index), self._queueing.take()))
         if len(self._known) >= self._steps_to_gather or step.place.ends_run:
             self.flush()
 
@@ -74,23 +84,24 @@ class Journal:
         if not self._known:
             return
         own = [
-            _RankStep([(float(mean), n) for mean, n in losses], laps(), wait)
+            RankStep([(float(mean), n) for mean, n in losses], laps(), wait)
             for losses, laps, wait in self._own
         ]
         rows = []
-        for known, *ranks in zip(self._known, *all_gather_object(own, list[_RankStep]), strict=True):
-            rows.append(_row(known, ranks))
+        for known, *ranks in zip(self._known, *all_gather_object(own, list[RankStep]), strict=True):
+            rows.append(joined_row(known, ranks))
             self.diverged = not math.isfinite(rows[-1].loss)
             if self.diverged:
                 break
         # Every rank has the same times, and so chooses the same step for the next gather.
-        steps = int(_SECONDS_BETWEEN_GATHERS * len(rows) / sum(row.seconds for row in rows))
+        seconds = self._stopwatch.time_scale * sum(row.seconds for row in rows)
+        steps = int(_SECONDS_BETWEEN_GATHERS * len(rows) / seconds)
         self._steps_to_gather = max(1, min(steps, _MOST_STEPS_BETWEEN_GATHERS))
         self._known, self._own = [], []
         self._on_rows(rows)
 
 
-def _row(known: dict[str, Any], ranks: list[_RankStep]) -> StepRow:
+def joined_row(known: dict[str, Any], ranks: list[RankStep]) -> StepRow:
     """Join the ranks' figures of one step. Its phases are those of the rank that computed longest."""
     sums = [mean * n for rank in ranks for mean, n in rank.losses]
     counted = max(1, sum(n for rank in ranks for _, n in rank.losses))

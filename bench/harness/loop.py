@@ -21,6 +21,7 @@ from bench.harness.callback import Callback
 from bench.harness.journal import Journal, Losses
 from bench.harness.loss_scale import LossScale
 from bench.harness.memory import MemoryMeter
+from bench.harness.profiling import StepProfiler
 from bench.harness.recipe import Scaling, Schedule
 from bench.harness.spec import TrainSpec
 from bench.harness.statistics import GradientStatistics
@@ -46,6 +47,7 @@ class TrainingLoop(BarrierListener):
     memory: MemoryMeter
     journal: Journal
     callbacks: Sequence[Callback]
+    profiler: StepProfiler
     _last_was_checked: bool = False
 
     def run(self, data: Iterator[Batch]) -> None:
@@ -66,10 +68,12 @@ class TrainingLoop(BarrierListener):
             if self.journal.diverged:
                 break
         self.engine.barrier.finish_updates()  # a run that diverges may stop with an update under way
+        self.profiler.stop()
 
     def _begin_step(self, step: Step) -> bool:
         """Return whether a callback will check this step closely."""
         barrier = self.engine.barrier
+        self.profiler.before_step(step.index)
         self.memory.before_step(step)
         barrier.begin_step(needs_update=barrier.can_cross and self._keeps_barrier(step.index))
         self.clock.runs_on = barrier.is_crossed
@@ -135,7 +139,8 @@ class TrainingLoop(BarrierListener):
     def _end_step(self, step: Step, losses: Losses, settings: Sequence[Settings], is_checked: bool) -> None:
         self.engine.barrier.end_step()
         rate = fmean(group["lr"] for group in settings)
-        self.journal.add(step, losses, rate, self.statistics.noise_scale, is_checked, self._was_usual())
+        is_usual = self._was_usual() and not self.profiler.disturbs(step.index)
+        self.journal.add(step, losses, rate, self.statistics.noise_scale, is_checked, is_usual)
         self._last_was_checked = is_checked
         for callback in self.callbacks:
             callback.after_step(step)

@@ -40,7 +40,7 @@ class MemoryMeter:
         gc.collect()
         device.free_workspaces()
         tensors = [*model.parameters(), *model.buffers()]
-        allocated_by_model = _bytes_behind(tensors) - _bytes_in_files(tensors)
+        allocated_by_model = bytes_behind(tensors) - _bytes_in_files(tensors)
         self._baseline = device.allocated() - allocated_by_model if device.counts_memory() else None
         self.is_due = False  # in the step that is under way
         self._is_measuring = False
@@ -80,7 +80,7 @@ class MemoryMeter:
     def count(self) -> None:
         """Note what the engine holds. Call it between passes, when no temporary tensor is alive."""
         if self._is_measuring:
-            self._held = list(map(max, self._held, map(_bytes_behind, self._engine.holdings())))
+            self._held = list(map(max, self._held, map(bytes_behind, self._engine.holdings())))
             for name in self._sparse:
                 gradient = self._engine.local_gradients()[name]
                 if gradient is not None:
@@ -116,7 +116,7 @@ class MemoryMeter:
             self._workspaces = self._device.free_workspaces()
 
 
-def _bytes_behind(tensors: Iterable[Tensor]) -> int:
+def bytes_behind(tensors: Iterable[Tensor]) -> int:
     """Return the bytes of their storages, since a view keeps all of its storage alive."""
     parts = (part for tensor in tensors for part in dense_parts(tensor))
     storages = (part.untyped_storage() for part in parts if is_dense(part))
@@ -126,6 +126,6 @@ def _bytes_behind(tensors: Iterable[Tensor]) -> int:
 def _bytes_in_files(tensors: Sequence[Tensor]) -> int:
     """Return the bytes that were never allocated, as pretrained weights are often mapped from their file."""
     files = heap.mapped_files()
-    return _bytes_behind(
+    return bytes_behind(
         t for t in tensors if is_dense(t) and t.is_cpu and any(t.data_ptr() in f for f in files)
     )

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from bench.harness.workloads.rows import RowCounter
-from bench.parallel.engine import Engine
+from bench.parallel.engine import Engine, GradientHook
 from bench.records import PHASES
 from bench.records.timeline import Layer, Timeline
 from bench.system.devices import Cpu
@@ -32,9 +32,11 @@ Span = tuple[float, float]
 
 
 class Stopwatch:
-    """One rank's clock. It tells `entering` of each phase as that begins."""
+    """One rank's clock, which runs `time_scale` times too slowly. It tells `entering` of each new phase."""
 
-    def __init__(self, model: nn.Module, device: Cpu, entering: Callable[[str], None]) -> None:
+    def __init__(self, device: Cpu, entering: Callable[[str], None], time_scale: float = 1.0) -> None:
+        self.time_scale = time_scale
+        self.interrupted = 0.0  # the host's seconds so far in timed waits, and in blocks of `during`
         self._trace: deque[tuple[int, list[Lap]]] = deque(maxlen=TRACED_STEPS)
         # An exchange is under way, so the clock must not stop: a step then lasts until the next one starts.
         self.runs_on = False
@@ -50,17 +52,25 @@ class Stopwatch:
         # Of the warm-up steps, the latest pass that reached the most tensors: its marks, and then its times.
         self._warm_marks: list[tuple[str, Any]] = []
         self._warm_pass: list[tuple[str, float]] = []
+        self._hooks: dict[str, RemovableHandle] = {}
+        self.follow(nn.Module())
+
+    def follow(self, model: nn.Module) -> None:
+        """Take the model whose passes are timed, before a backend shards it."""
         self._shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
         self._rows = RowCounter(model)
         self._model = model
-        self._hooks: dict[str, RemovableHandle] = {}
+
+    def hook_gradients(self, register: Callable[[str, GradientHook], RemovableHandle]) -> None:
+        """Have `register` hook each of the model's gradients, by its name."""
+        for name in self._shapes:
+            self._hooks[name] = register(name, partial(self._see_gradient, name))
 
     def setup(self, engine: Engine) -> None:
-        for name in self._shapes:
-            self._hooks[name] = engine.register_gradient_hook(name, partial(self._see_gradient, name))
+        self.hook_gradients(engine.register_gradient_hook)
         if buffer_slots(self._model):
             # Through the class, since TorchScript hides the method.
-            nn.Module.register_forward_pre_hook(self._model, self._see_forward, prepend=True)
+            nn.Module.register_forward_pre_hook(self._model, self.see_forward, prepend=True)
 
     def time_waits(self, *kinds: type) -> None:
         """Count every `wait` of these classes as exchange. A sharded backend waits in all phases.
@@ -71,15 +81,25 @@ class Stopwatch:
         own_thread = threading.get_ident()  # A transport's threads wait while this one computes.
 
         def timed(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-            started = time.perf_counter()
+            started, before = time.perf_counter(), self.interrupted
             try:
                 return original(*arguments, **named)
             finally:
-                if threading.get_ident() == own_thread and self._phases and self._phases[-1]:
+                if threading.get_ident() == own_thread and self.phase:
                     self._waits.append((started, time.perf_counter()))
+                    self.interrupted = before + time.perf_counter() - started
 
         for kind in kinds:
             around(kind, "wait")(timed)
+
+    @property
+    def phase(self) -> str | None:
+        """The phase that is under way, or None if the clock stands still."""
+        return self._phases[-1] if self._phases else None
+
+    def rename(self, phase: str) -> None:
+        """Count the time since the last mark as this phase, now that it is known what it went on."""
+        self._phases[-1] = phase
 
     def begin(self, phase: str) -> None:
         self._add(phase, self._device.mark())
@@ -93,12 +113,19 @@ class Stopwatch:
     @contextmanager
     def during(self, phase: str | None) -> Iterator[None]:
         """Interrupt the present phase with another, or with a pause."""
-        present = self._phases[-1]
+        present, started, before = self.phase, time.perf_counter(), self.interrupted
         self._add(phase, self._device.mark())
         self._entering(phase or "bookkeeping")
         yield
         self._add(present, self._device.mark())
         self._entering(present or "bookkeeping")
+        self.interrupted = before + time.perf_counter() - started
+
+    def see_forward(self, *_: object) -> None:
+        """Count what came before the forward pass proper as exchange: it was the broadcast of the buffers."""
+        if self.phase == "forward":
+            self.rename("exchange")
+            self.begin("forward")
 
     def end_backward(self) -> None:
         """End the backward phase at its last gradient. The rest of that call was spent on the exchange."""
@@ -135,7 +162,10 @@ class Stopwatch:
         """Return the backward pass, tensor by tensor, as the last steps before the timed ones went."""
         times = [moment for _, moment in self._warm_pass]
         arrivals = zip(self._warm_pass[1:], itertools.pairwise(times), strict=True)
-        seen = {name: (end - start, turn) for turn, ((name, _), (start, end)) in enumerate(arrivals)}
+        seen = {
+            name: ((end - start) / self.time_scale, turn)
+            for turn, ((name, _), (start, end)) in enumerate(arrivals)
+        }
         sparse = self._rows.counted(samples)
         layers = (
             Layer(name, shape, 0, *seen.get(name, (0, len(seen))), sparse.get(name))
@@ -145,9 +175,10 @@ class Stopwatch:
 
     def on_the_wall_clock(self) -> list[tuple[int, list[Lap]]]:
         """Return the last steps' laps, in the one time that hosts roughly agree on."""
-        lead = time.time() - time.perf_counter()
+        lead, scale = time.time() - time.perf_counter(), self.time_scale
         return [
-            (step, [(p, start + lead, end + lead) for p, start, end in laps]) for step, laps in self._trace
+            (step, [(phase, (start + lead) / scale, (end + lead) / scale) for phase, start, end in laps])
+            for step, laps in self._trace
         ]
 
     def _read(self, step: int, phases: list[str | None], marks: list[Any], waits: list[Span]) -> list[float]:
@@ -157,18 +188,12 @@ class Stopwatch:
         self._trace.append((step, laps))
         seconds = dict.fromkeys(PHASES, 0.0)
         for phase, start, end in laps:
-            seconds[phase] += end - start
+            seconds[phase] += (end - start) / self.time_scale
         return list(seconds.values())
 
     def _add(self, phase: str | None, mark: Any) -> None:
         self._phases.append(phase)
         self._marks.append(mark)
-
-    def _see_forward(self, *_: object) -> None:
-        """Count what came before the forward pass proper as exchange: it was the broadcast of the buffers."""
-        if self._phases[-1:] == ["forward"]:
-            self._phases[-1] = "exchange"
-            self.begin("forward")
 
     def _see_gradient(self, name: str, gradient: Tensor) -> None:
         self._gradients.append((name, self._device.mark()))

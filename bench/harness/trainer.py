@@ -4,7 +4,6 @@ The trainer builds the model, then the callbacks and the meters, and last the en
 the model. It restores a checkpoint if the run is a resumed one, runs the loop, and records the outcome.
 """
 
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -26,6 +25,7 @@ from bench.harness.journal import Journal
 from bench.harness.loop import TrainingLoop
 from bench.harness.loss_scale import LossScale
 from bench.harness.memory import MemoryMeter
+from bench.harness.profiling import StepProfiler
 from bench.harness.rank_state import RankState
 from bench.harness.recipe import Scaling, Schedule
 from bench.harness.reporting import ProgressLog, RecordUpdate, Reporter, SampleLog
@@ -35,8 +35,9 @@ from bench.harness.stopwatch import Stopwatch
 from bench.harness.workloads.data import Batch
 from bench.harness.workloads.plan import AdaptivePlan
 from bench.parallel.engine import Engine, EngineConfig
-from bench.records import CrossBarrier, StepRow
+from bench.records import PROFILE, CrossBarrier, StepRow
 from bench.system.collectives import all_gather_object
+from bench.system.heap import peak_resident_bytes
 from bench.system.tensors import assign, is_dense
 
 CallbackFactory = Callable[["Trainer"], Callback]
@@ -65,7 +66,12 @@ class Trainer:
     gatherer: Gatherer
 
     def __init__(
-        self, spec: TrainSpec, callbacks: Iterable[CallbackFactory], folder: Path, reporter: Reporter
+        self,
+        spec: TrainSpec,
+        callbacks: Iterable[CallbackFactory],
+        folder: Path,
+        reporter: Reporter,
+        time_scale: float = 1.0,
     ) -> None:
         _refuse_unequal_steps(spec.plan.total_steps)
         self.spec = spec
@@ -78,7 +84,8 @@ class Trainer:
         self.rank_state = RankState(self.model, spec.workload, spec.ranks, spec.config.reduction == "exact")
         if dist.get_rank():
             _scramble(self.model, dist.get_rank())
-        self.stopwatch = Stopwatch(self.model, spec.workload.device, reporter.entering)
+        self.stopwatch = Stopwatch(spec.workload.device, reporter.entering, time_scale)
+        self.stopwatch.follow(self.model)
         self._journal = Journal(spec.plan, self.stopwatch, self._on_rows)
         self._scaling = Scaling(spec.recipe, spec.plan)
         self._schedule = Schedule(spec.recipe, spec.plan, self.model)
@@ -177,6 +184,7 @@ class Trainer:
             self.notes.append(_RESUME_NOT_TRIED)
 
     def _train(self, data: Iterator[Batch]) -> None:
+        trace = self.folder / PROFILE if dist.get_rank() == 0 else None
         loop = TrainingLoop(
             self.spec,
             self.engine,
@@ -188,6 +196,7 @@ class Trainer:
             self.memory,
             self._journal,
             self._callbacks,
+            StepProfiler(self.spec.config.profile, self.spec.plan.total_steps, trace),
         )
         started = time.perf_counter()
         loop.run(data)
@@ -200,7 +209,7 @@ class Trainer:
             reason = None if barrier.steps else barrier.why_kept or _ALWAYS_NEEDED
             self.record(cross_barrier=CrossBarrier(barrier.steps > 0, barrier.steps, reason))
         self._reporter.entering("end")
-        peak, weights = _peak_memory(), self.engine.local_parameters()
+        peak, weights = peak_resident_bytes(), self.engine.local_parameters()
         are_finite = all(bool(weights[name].isfinite().all()) for name in self.engine.spans.gradients)
         ends = all_gather_object([peak, are_finite])
         self.diverged = self._journal.diverged or not all(is_finite for _, is_finite in ends)
@@ -240,9 +249,3 @@ def _refuse_unequal_steps(total_steps: int) -> None:
             f"rank {steps.index(least)}'s data gives {least} steps and rank {steps.index(most)}'s {most}, so "
             f"one would wait for ever. Give every rank the same data, or set steps={least}"
         )
-
-
-def _peak_memory() -> int:
-    """Return the most bytes that this process has had resident."""
-    status = Path("/proc/self/status").read_text()
-    return 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status)))

@@ -16,6 +16,7 @@ from bench.config.validate import resolve_layout
 from bench.errors import BadInput, Exit
 from bench.harness.gathering import Gatherer
 from bench.launch.deployment import Launcher, process_group
+from bench.launch.prepare import prepare
 from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.launch.supervision import ProcessFailure
@@ -97,7 +98,7 @@ def contract_claims(config: Config) -> list[Claim]:
     if config.world_size != RANKS:
         raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
     launcher = Launcher()
-    spec = launcher.prepare(config)
+    spec = prepare(config)
     launcher.build(spec)
     results: dict[tuple[int, str], Any] = {}
     error = None

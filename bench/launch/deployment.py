@@ -17,10 +17,11 @@ import torch.distributed as dist
 from bench.config.schema import Config
 from bench.config.validate import Allocation
 from bench.harness.workloads.data import Data
-from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network
+from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network, private_loopback
 from bench.launch.prepare import prepare
 from bench.launch.processes import Process, WorkerPipe
-from bench.launch.spec import RunSpec
+from bench.launch.script_run.prepare import prepare_script
+from bench.launch.spec import RunSpec, ScriptSpec, Spec
 from bench.launch.supervision import RemoteStatuses, run_processes
 from bench.parallel.services import BackendRuntime, Topology
 from bench.system import collectives
@@ -49,6 +50,8 @@ class Deployment(Topology):
     # Where the ranks meet: a port on the first host, or else a file in `scratch`.
     store_port: int | None = None
     store_descriptor: int | None = None  # rank 0's listening socket
+    # In a script's run only these ranks have a worker, which starts those up to the next one itself.
+    supervisors: Container[int] | None = None
 
     def run(self, worker: Worker, logs: Path, timeout: float, receive: Callable[[Any], None]) -> None:
         """Run `worker` on every rank, beside the backend's services. `receive` gets the local messages."""
@@ -69,19 +72,28 @@ class Deployment(Topology):
                 if s.host in self.local_hosts
             ]
         for rank, host in enumerate(self.worker_hosts):
-            if rank in self.local_ranks:
-                body = partial(worker, rank)
+            body = partial(worker, rank)
+            if rank in self.local_ranks and self.supervisors is None:
                 processes.append(Process(f"rank{rank}", host, body, self.environment(rank), self._on(host)))
+            elif rank in self.local_ranks and rank in (self.supervisors or ()):
+                processes.append(Process(f"supervisor{host}", host, body, {}, self._on(host)))
         return processes
 
     def environment(self, rank: int) -> dict[str, str]:
         """Return the variables that are set for a rank."""
-        defaults = {"NCCL_SOCKET_IFNAME": f"={self.interface}", **FIXED_WORKSPACE}
-        for_gpus = {name: os.environ.get(name, value) for name, value in defaults.items()}  # the user's win
+        for_gpus = {name: os.environ.get(name, value) for name, value in FIXED_WORKSPACE.items()}
         return {
             **(for_gpus if self.gpus else NO_GPUS),
-            "GLOO_SOCKET_IFNAME": self.interface,
             "TMPDIR": str(self.scratch),
+            **self.link_variables(rank),
+        }
+
+    def link_variables(self, rank: int) -> dict[str, str]:
+        """Return those by which a rank's libraries find the other ranks. The user's own for NCCL wins."""
+        nccl = {"NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", f"={self.interface}")}
+        return {
+            **(nccl if self.gpus else {}),
+            "GLOO_SOCKET_IFNAME": self.interface,
             **(self.runtime.worker_environment(self, rank) if self.runtime else {}),
         }
 
@@ -101,14 +113,14 @@ class Launcher:
     def __init__(self) -> None:
         self._loaded: dict[str, Data] = {}
 
-    def prepare(self, config: Config) -> RunSpec:
-        return prepare(config, self._loaded)
+    def prepare(self, config: Config) -> Spec:
+        return prepare_script(config) if config.script else prepare(config, self._loaded)
 
-    def build(self, spec: RunSpec) -> dict[str, Any]:
+    def build(self, spec: Spec) -> dict[str, Any]:
         """Make ready what the backend needs beyond torch. Return what the record should say of it."""
         return spec.backend.runtime.prepare() if spec.backend.runtime else {}
 
-    def deploy(self, spec: RunSpec) -> AbstractContextManager[Deployment]:
+    def deploy(self, spec: Spec) -> AbstractContextManager[Deployment]:
         return deploy_locally(spec)
 
     def is_healthy(self) -> bool:
@@ -117,11 +129,10 @@ class Launcher:
 
 
 @contextmanager
-def deploy_locally(spec: RunSpec) -> Iterator[Deployment]:
+def deploy_locally(spec: Spec) -> Iterator[Deployment]:
     """Deploy all of a run on this machine: on emulated hosts if it has links, and otherwise on loopback."""
     hosts = range(len(spec.hosts))
-    emulation = emulated_network(spec.links) if spec.links and not spec.config.dry_run else nullcontext()
-    with scratch_folder() as scratch, reserved_port(LOOPBACK) as port, emulation as network:
+    with scratch_folder() as scratch, reserved_port(LOOPBACK) as port, _network_for(spec) as network:
         yield Deployment(
             interface=SHAPED if spec.links else "lo",
             addresses=tuple(address_of(host) if spec.links else LOOPBACK for host in hosts),
@@ -138,7 +149,18 @@ def deploy_locally(spec: RunSpec) -> Iterator[Deployment]:
             local_hosts=hosts,
             side_interface=UNSHAPED if spec.links else "lo",
             network=network,
+            supervisors=[0] if spec.config.script else None,
         )
+
+
+def _network_for(spec: Spec) -> AbstractContextManager[Network | None]:
+    if spec.config.dry_run:
+        return nullcontext()
+    if spec.links:
+        return emulated_network(spec.links, spec.time_scale)
+    # A sandbox's own network would keep the script's ranks from the backend's services too.
+    is_shut_in = isinstance(spec, ScriptSpec) and spec.is_contained and spec.backend.runtime
+    return private_loopback(len(spec.hosts)) if is_shut_in else nullcontext()
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from bench.config.links import Link
 from bench.errors import BadInput
 from bench.parallel.limits import FRAME_BYTES, burst_bytes
 from bench.records import MeasuredLink
-from bench.system.namespaces import NEW_NET, NEW_USER, enter, unshare, unshare_user
+from bench.system.namespaces import NEW_NET, NEW_USER, bring_loopback_up, enter, unshare, unshare_user
 from bench.system.processes import die_with_parent, in_child
 
 SHAPED, UNSHAPED = "eth0", "eth1"
@@ -57,6 +57,8 @@ class Network:
     links: Sequence[Link]
     user: int  # the descriptor of a user namespace
     spaces: Sequence[int]  # those of the network namespaces that it owns
+    # The links are so many times slower than they say. Rates and delays are given as if they were not.
+    time_scale: float = 1.0
 
     def enter(self, host: int) -> None:
         """Move this thread there for good. The first call must come from a process with one thread."""
@@ -84,6 +86,7 @@ class Network:
         self, host: int, bits_per_second: float, directions: Sequence[str] = ("send", "receive")
     ) -> None:
         """Set the rate of a host's link."""
+        bits_per_second /= self.time_scale
         queue = max(int(0.1 * (bits_per_second / 8)), 2**18)
         shaper = f"root tbf rate {bits_per_second:.0f}bit burst {burst_bytes(bits_per_second)} limit {queue}"
         ends = {"send": (host, SHAPED), "receive": (_SWITCH, f"port{host}")}
@@ -111,12 +114,12 @@ class Network:
         return in_child(all_at_once)
 
     def _measure_link(self, host: int) -> MeasuredLink:
-        link = self.links[host]
+        link, scale = self.links[host], self.time_scale
         inside, outside = self._connect(host)
-        round_trip = min(_round_trip(inside, outside) for _ in range(3))
-        up = _bits_per_second(inside, outside, link.delay)
+        round_trip = min(_round_trip(inside, outside) for _ in range(3)) / scale
+        up = scale * _bits_per_second(inside, outside, link.delay * scale)
         inside, outside = self._connect(host)
-        down = _bits_per_second(outside, inside, link.delay)
+        down = scale * _bits_per_second(outside, inside, link.delay * scale)
         return MeasuredLink(link.host, link.bits_per_second, link.delay, up, down, round_trip)
 
     def _connect(self, host: int) -> tuple[socket.socket, socket.socket]:
@@ -131,15 +134,15 @@ class Network:
 
 
 @contextmanager
-def emulated_network(links: Sequence[Link]) -> Iterator[Network]:
+def emulated_network(links: Sequence[Link], time_scale: float = 1.0) -> Iterator[Network]:
     """Make a host for each link, or raise `BadInput` if this machine cannot."""
     with ExitStack() as cleanup:
         user, *spaces = _new_namespaces(len(links) + 1)
         for descriptor in (user, *spaces):
             cleanup.callback(os.close, descriptor)
-        network = Network(links, user, spaces)
+        network = Network(links, user, spaces, time_scale)
         # The shaper would cut a packet larger than its burst into single frames, which costs far more CPU.
-        slowest = min(link.bits_per_second for link in links)
+        slowest = min(link.bits_per_second for link in links) / time_scale
         small = f"gso_max_segs {min(burst_bytes(slowest) // (2 * FRAME_BYTES), 64)}"
         network.configure(_SWITCH, "ip", [*_cabling(network), f"link set dev shaped {small}"])
         for host, link in enumerate(links):
@@ -155,6 +158,24 @@ def emulated_network(links: Sequence[Link]) -> Iterator[Network]:
             cleanup.callback(relay.join)
             cleanup.callback(relay.kill)
         yield network
+
+
+@contextmanager
+def private_loopback(hosts: int) -> Iterator[Network]:
+    """Make one network that has nothing but loopback, for so many hosts to share."""
+    user, space = _new_namespaces(1)
+    network = Network([], user, [space] * hosts)
+
+    def switch_on() -> None:
+        network.enter(0)
+        bring_loopback_up()
+
+    try:
+        in_child(switch_on)
+        yield network
+    finally:
+        os.close(user)
+        os.close(space)
 
 
 @cache
@@ -185,7 +206,10 @@ def _new_namespaces(count: int) -> list[int]:
                 "Allow them (sysctl user.max_user_namespaces; on Ubuntu, "
                 "kernel.apparmor_restrict_unprivileged_userns=0; in Docker, a seccomp profile with unshare)",
             ) from error
-        return socket.recv_fds(receiver, 1, count + 1)[1]
+        descriptors = socket.recv_fds(receiver, 1, count + 1)[1]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return descriptors
 
 
 def _refusal(reason: str, fix: str) -> BadInput:
@@ -246,7 +270,8 @@ def _delay_packets(network: Network) -> None:
     for host, link in enumerate(network.links):
         if link.delay:
             near, far = _packet_socket(f"near{host}"), _packet_socket(f"far{host}")
-            routes |= {near: (far, link.delay), far: (near, link.delay)}
+            delay = link.delay * network.time_scale
+            routes |= {near: (far, delay), far: (near, delay)}
     queue: list[tuple[float, int, socket.socket, bytes]] = []
     arrivals = itertools.count()
     while True:

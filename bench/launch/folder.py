@@ -6,6 +6,7 @@ releases if the launcher is killed.
 
 import fcntl
 import itertools
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from bench.system.signals import stop_signals_deferred
 _RUN_FILES = (
     *(records.RECORD, records.STEPS, records.LOGS, records.PLOT, records.TRACE, records.TIMELINE),
     *(records.CHECKPOINT, records.MODEL, records.SAMPLES, records.SWEEP, records.SWEEP_TABLE),
-    records.NETWORK,
+    *(records.NETWORK, records.PROFILE),
 )
 # A killed launcher's workers hold its lock for a moment longer.
 _TRIES = 20
@@ -103,9 +104,21 @@ def attempt(folder: Path, opening: Record, work: Callable[[], None]) -> tuple[St
                 reserve.unlink()
     except KeyboardInterrupt:
         return Status.INTERRUPTED, None
+    except BadInput:
+        if opening.script or opening.config.get("script"):  # which shows what it refuses only as it runs
+            _remove_record(folder)
+        raise
     except (RunFailure, OSError) as failure:
         return Status.FAILED, anonymize(format_error(failure))
     return Status.OK, None
+
+
+def _remove_record(folder: Path) -> None:
+    for name in (records.RECORD, records.STEPS, records.TIMELINE):
+        (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / records.LOGS, ignore_errors=True)
+    with suppress(OSError):  # it has files of the user's own
+        folder.rmdir()
 
 
 def _is_taken(folder: Path) -> bool:

@@ -28,7 +28,7 @@ from bench.launch.emulation import LEAST_SHARE_OF_RATE
 from bench.launch.folder import locked_folder
 from bench.launch.processes import WorkerPipe
 from bench.launch.recording import hosts_of, timed_steps
-from bench.launch.spec import RunSpec
+from bench.launch.spec import RunSpec, Spec
 from bench.network import compute, outliers
 from bench.network.collectives import measure_collectives
 from bench.network.links import Wire, measure_links, rounds
@@ -47,8 +47,9 @@ _ROUNDS_AFTER_A_RUN = 4
 _SLACK = 1.25
 
 
-def run_network_test(spec: RunSpec, folder: Path, launcher: Launcher) -> NetworkRecord:
+def run_network_test(spec: Spec, folder: Path, launcher: Launcher) -> NetworkRecord:
     """Measure the hosts of `spec`, and write the record into `folder`."""
+    assert isinstance(spec, RunSpec)
     spec = replace(spec, tests_network=True)
     marker = folder / records.NETWORK
     with locked_folder(folder, marker.name, resume=False):

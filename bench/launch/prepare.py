@@ -1,15 +1,12 @@
 """Turns a config into a spec that can start. All bad input is found here, before any worker exists."""
 
-import platform
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
 import torch
 
-from bench.config.changes import pace_changes
-from bench.config.links import host_names, link_changes, links_of, server_hosts
 from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable
 from bench.harness.adaptdl import prepare_adaptdl
@@ -23,11 +20,11 @@ from bench.harness.workloads.plan import AdaptivePlan, Plan
 from bench.harness.workloads.samplers import LoaderPlan, validate_sampler
 from bench.harness.workloads.workload import Workload
 from bench.launch.emulation import try_emulation
+from bench.launch.layout import Cluster, lay_out, machines_of
 from bench.launch.pacing import timeline_for
-from bench.launch.placement import Machine, place, this_machine
+from bench.launch.placement import place
 from bench.launch.spec import RunSpec
 from bench.parallel.barrier import LAST_START
-from bench.parallel.engine import EngineConfig
 from bench.parallel.registry import Backend, backend_for
 from bench.system.gpus import visible_gpus
 from bench.system.scratch import SHARED_MEMORY
@@ -41,26 +38,19 @@ _STEPS_TO_TIME_ONE = LAST_START + 4
 def prepare(
     config: Config,
     loaded: dict[str, Data] | None = None,
-    cluster: tuple[str, Sequence[Machine]] | None = None,
+    cluster: Cluster | None = None,
     rank: int = 0,
 ) -> RunSpec:
-    """Return the spec of a run, or raise `BadInput`.
+    """Return the spec of a run of our own loop, or raise `BadInput`.
 
     `loaded` keeps the data for the other runs of a sweep. `cluster` names the launcher that started the
     ranks, and gives each one's machine. The user's code is tried on the GPU of `rank`, which must be here.
     """
-    if platform.system() != "Linux":
-        raise BadInput(f"Lockstep trains on Linux, and this is {platform.system()}. Use a container or WSL.")
-    if config.interface not in (None, "lo") and not cluster:
-        raise BadInput(
-            f"interface={config.interface} would have no effect: a run on one machine stays on loopback. "
-            "Leave it out, or start the ranks with torchrun or srun."
-        )
+    launcher, machines = machines_of(config, cluster)
     validate_sampler(config)
     torch.set_num_threads(1)  # the user's code may compute here, and a thread pool does not survive a fork
 
     # Choose the devices.
-    launcher, machines = cluster or (config.launcher, [this_machine()] * config.world_size)
     placement = place(config, launcher, machines, backend_for(config).single_process)
     gpu = placement.uuid_of(rank)
 
@@ -80,12 +70,7 @@ def prepare(
     workload, recipe, code = preflight(config, workload, backend, recipe, plan, gpu)
     _validate_workload(config, workload, backend)
 
-    # Lay out the hosts and their links.
-    paces = pace_changes(config, plan.total_steps, len(placement.machines))
-    servers = tuple(server_hosts(config)) if backend.has_servers else ()
-    hosts = host_names(config, servers)
-    links = links_of(config, hosts)
-    changes = link_changes(config, len(hosts), plan.total_steps)
+    layout = lay_out(config, backend, placement, plan.total_steps)
     _validate_shared_memory(config, workload, max(config.ranks_per_node) if cluster else len(machines))
 
     # A paced run trains a stand-in for the model.
@@ -93,41 +78,17 @@ def prepare(
         timeline = timeline_for(config, workload, plan, gpu)
         workload = workload.paced(timeline, in_blocks=backend.sharding.shards_parameters)
 
-    engine_config = EngineConfig(  # the first worker's
-        ranks=range(config.world_size if backend.single_process else 1),
-        ranks_per_node=config.ranks_per_node,
+    layout["engine_config"] = replace(
+        layout["engine_config"],
         find_unused=workload.architecture.sometimes_unused,
         writes_parameters=workload.architecture.writes_parameters,
-        ordered=backend.is_ordered(config.reduction, config.backend.compression, placement.transport),
         exact_terms=plan.divisor if config.reduction == "exact" else None,
-        half_precision=config.backend.compression == "fp16",
-        powersgd_rank=config.backend.powersgd_rank,
-        bucket_mb=config.backend.bucket_mb,
-        link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),
-        link_delay=max((link.delay for link in links), default=0),
         broadcast_weights=workload.timeline is None,  # a stand-in's weights start as zeros
-        sharding=backend.sharding,
-        transport=placement.transport,
-        server_hosts=servers,
-        has_network=len(links) > 1 or len({machine.id for machine in machines}) > 1,
     )
-    spec = RunSpec(
-        config=config,
-        workload=workload,
-        plan=plan,
-        recipe=recipe,
-        engine=backend.engine,
-        engine_config=engine_config,
-        backend=backend,
-        placement=placement,
-        links=links,
-        link_changes=changes,
-        pace_changes=paces,
-        code=code,
-    )
+    spec = RunSpec(**layout, workload=workload, plan=plan, recipe=recipe, engine=backend.engine, code=code)
     spec = _with_crossing(spec, gpu)
     spec = replace(spec, inject=injection(spec))
-    if links and not config.dry_run:
+    if spec.links and not config.dry_run:
         try_emulation()
     return spec
 

@@ -44,11 +44,19 @@ ACTIVITIES = {
 STAGES = tuple(ACTIVITIES)
 
 
+class Explained(Exception):
+    """Ends a worker with an error that says it all, so that its log gets no traceback."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class WorkerPipe:
     """A worker's way to its launcher, for messages and for where in its work it is."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, status: "ProcessStatus") -> None:
         self._pipe = pipe
+        self._status = status
         # The step and the stage, in shared memory: it costs the step nothing, and shows a frozen worker too.
         self.position = memoryview(mmap.mmap(-1, 16)).cast("q")
 
@@ -56,11 +64,26 @@ class WorkerPipe:
         """Send a message. Any message, even None, counts as progress."""
         self._pipe.send(message)
 
+    def log(self, name: str, content: bytes) -> None:
+        """Add to the log of a process that the worker has started itself."""
+        self(_Logged(name, content))
+
+    def report(self, error: BaseException) -> None:
+        """Say why the worker is about to fail."""
+        kind = type(error).__name__
+        self(replace(self._status, error=format_error(error), error_kind=kind, error_at=time.time()))
+
     def entering(self, stage: str, step: int | None = None) -> None:
         """Note that the worker has come to one of the `STAGES`."""
         if step is not None:
             self.position[0] = step
         self.position[1] = STAGES.index(stage)
+
+
+@dataclass(frozen=True)
+class _Logged:
+    name: str
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -86,6 +109,7 @@ class ProcessStatus:
     exitcode: int | None = None  # negative for a signal
     error: str | None = None
     error_at: float = 0
+    error_kind: str = ""  # the name of the error's class
     # The rest costs time to find out, and so is only in a detailed status.
     step: int = 0
     stage: int = 0
@@ -102,7 +126,7 @@ class _Child:
         # A child that ends with an exception sends this back, with the error in it.
         self.known = ProcessStatus(process.name, process.host, is_worker=callable(process.body))
         self.reader, writer = context.Pipe(duplex=False)
-        self._pipe = WorkerPipe(writer)
+        self._pipe = WorkerPipe(writer, self.known)
         self.handle = context.Process(target=self._main, args=[process], name=process.name)
         with writer, log.inlet:
             self.handle.start()
@@ -142,10 +166,10 @@ class _Child:
                 os.execvp(process.body[0], list(process.body))
             process.body(self._pipe)
         except BaseException as error:
-            failed = replace(self.known, error=format_error(error), error_at=time.time())
-            with suppress(OSError):
-                traceback.print_exc()
-            self._pipe(failed)
+            if not isinstance(error, Explained):
+                with suppress(OSError):
+                    traceback.print_exc()
+            self._pipe.report(error.error if isinstance(error, Explained) else error)
             os._exit(1)
         # Without Python's own exit, where BytePS would wait for the other ranks.
         os._exit(0)
@@ -185,6 +209,8 @@ class LocalProcesses:
                 received = True
                 if isinstance(message, ProcessStatus):
                     child.known = message
+                elif isinstance(message, _Logged):
+                    self._write_log(message.name, message.content)
                 else:
                     self._receive(message)
         return received

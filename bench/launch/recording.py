@@ -16,7 +16,7 @@ from bench.errors import BadInput, listed
 from bench.harness.faults.catalogue import FAULTS
 from bench.launch.deployment import Deployment
 from bench.launch.emulation import LEAST_SHARE_OF_RATE
-from bench.launch.spec import RunSpec
+from bench.launch.spec import RunSpec, Spec
 from bench.parallel.rank_order import reference_order
 from bench.records import CrossBarrier, Record, Resumption, Status, Verdict, WholeBatch
 from bench.records.privacy import TEMPLATES, anonymize, templates, without_secrets
@@ -29,11 +29,11 @@ _BEFORE_RESUMING = "Before it was resumed"
 
 
 def opening_record(
-    spec: RunSpec, deployment: Deployment, built: dict[str, Any], compared: WholeBatch | None = None
+    spec: Spec, deployment: Deployment, built: dict[str, Any], compared: WholeBatch | None = None
 ) -> Record:
     """Return the record of a run that is about to start. `built` is what the launcher's build returned."""
-    config, data, placement = spec.config, spec.workload.data, spec.placement
-    busy, cores = placement.crowding(0 if spec.workload.timeline else config.threads)
+    config, placement = spec.config, spec.placement
+    busy, cores = placement.crowding(0 if spec.timeline else config.threads)
     facts = {
         "launcher": placement.launcher,
         "machines": len({machine.id for machine in placement.machines}),
@@ -50,17 +50,11 @@ def opening_record(
         "sends_for_each_rank": spec.backend.sends_for_each_rank and max(config.ranks_per_node) > 1,
         "sums_within_nodes": spec.backend.sums_within_nodes(config.ranks_per_node, placement.transport),
         "ordered": spec.engine_config.ordered,
-        "data": {
-            "sha256": data.sha256,
-            "train": len(data.train),
-            "test": len(data.test),
-            "classes": data.classes,
-        },
         "settings": environment.settings(deployment.inherited_environment()),
         "byteps": None,
         "horovod": None,
         "code": dict(spec.code),
-        "weighting": "targets" if spec.workload.objective.targets else "samples",
+        **spec.facts,
     }
     exact = templates(to_fields(config))
     if exact:
@@ -71,6 +65,7 @@ def opening_record(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         world_size=config.world_size,
         origin=spec.origin,
+        time_scale=spec.time_scale,
         whole_batch=compared and dataclasses.replace(compared, reason=anonymize(compared.reason)),
         cross_barrier=CrossBarrier(False, reason=anonymize(spec.why_barrier)) if spec.why_barrier else None,
         notes=[*_caveats(spec, facts), *anonymize(_on_whole_batch(compared))],
@@ -88,12 +83,12 @@ def _on_whole_batch(found: WholeBatch | None) -> list[str]:
     return [f"The first step's gradient is {far} away from that of {one_pass}: {found.reason}."]
 
 
-def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
+def _caveats(spec: Spec, facts: Mapping[str, Any]) -> Iterator[str]:
     """Yield a note for each thing in the set-up that limits what the speed or the weights say."""
     config, placement = spec.config, spec.placement
     nodes = len(set(spec.worker_hosts))
     yield from placement.notes
-    operation = spec.workload.architecture.nondeterministic_op
+    operation = isinstance(spec, RunSpec) and spec.workload.architecture.nondeterministic_op
     if operation:
         yield f"{operation} has no deterministic kernel, so bits may vary, and attention's too."
     if facts["crowded"]:
@@ -107,14 +102,14 @@ def _caveats(spec: RunSpec, facts: Mapping[str, Any]) -> Iterator[str]:
         yield "This wrapper cannot sum within a node, as BytePS does on GPUs: do not rank its speed."
     senders = config.world_size if spec.backend.sends_for_each_rank else nodes
     has_order = spec.engine_config.ordered or config.reduction == "exact"
-    if spec.server_hosts and senders > 2 and not (has_order or spec.workload.timeline):
+    if spec.server_hosts and senders > 2 and not (has_order or spec.is_mock):
         fix = "reduction=ordered" if spec.backend.can_order else "backend=byteps"
         without = "" if config.backend.compression == "none" else ", and without compression,"
         yield (
             "BytePS's server adds in order of arrival, so the weights differ by rounding from launch to "
             f"launch. With {fix}{without} they repeat."
         )
-    if spec.backend.negotiates and config.world_size > 2 and not spec.workload.timeline:
+    if spec.backend.negotiates and config.world_size > 2 and not spec.is_mock:
         yield (
             "Horovod fuses whichever gradients are ready, which changes the order of its sums. So the "
             "weights differ by rounding from launch to launch."
@@ -156,7 +151,7 @@ def resumed_record(before: Record, record: Record, step: int) -> Record:
 
 
 def closing_record(
-    spec: RunSpec,
+    spec: Spec,
     record: Record,
     updates: dict[str, Any],
     steps: pd.DataFrame,
@@ -167,7 +162,8 @@ def closing_record(
     `cores_of_others` is how many cores other programs kept busy meanwhile, if that was measured.
     """
     fields: dict[str, Any] = updates | {"steps": len(steps)}
-    if len(steps) and not spec.workload.timeline:
+    fields["environment"] = record.environment | fields.pop("facts", {})  # as a script turned out to run
+    if len(steps) and not spec.is_mock:
         last = steps[steps["epoch"] == steps["epoch"].iloc[-1]]
         loss = float((last["loss"] * last["samples"]).sum(skipna=False) / last["samples"].sum())
         fields["loss"] = loss if math.isfinite(loss) else None
@@ -189,7 +185,7 @@ def closing_record(
     if fields["status"] != Status.OK and not fields.get("finding"):
         fields["verdict"] = Verdict.UNCHECKED
     closed = dataclasses.replace(record, **fields)
-    shortfalls = list(_shortfalls(spec, closed))
+    shortfalls = list(_shortfalls(spec, closed, timed))
     notes = [*updates.get("notes", []), *record.notes, *_idle_fault(spec, closed), *shortfalls]
     share = closed.disturbance or 0
     if share >= speed.LEAST_DISTURBANCE:
@@ -200,11 +196,11 @@ def closing_record(
     return dataclasses.replace(closed, notes=without_secrets(notes), emulation_fell_short=bool(shortfalls))
 
 
-def timed_steps(spec: RunSpec, steps: pd.DataFrame) -> pd.DataFrame:
-    return speed.timed_steps(steps, spec.plan.first_step, spec.config.adaptive_batch)
+def timed_steps(spec: Spec, steps: pd.DataFrame) -> pd.DataFrame:
+    return speed.timed_steps(steps, spec.steps.start, spec.config.adaptive_batch)
 
 
-def hosts_of(spec: RunSpec) -> Hosts:
+def hosts_of(spec: Spec) -> Hosts:
     return Hosts(
         by_rank=[spec.hosts[host] for host in spec.worker_hosts],
         have_network=spec.origin != "local" and len({*spec.worker_hosts, *spec.server_hosts}) > 1,
@@ -212,12 +208,14 @@ def hosts_of(spec: RunSpec) -> Hosts:
     )
 
 
-def samples_of_first_worker(spec: RunSpec) -> int:
-    """Return how many samples the first worker takes in the first step."""
+def samples_of_first_worker(spec: Spec, timed: pd.DataFrame) -> float:
+    """Return how many samples the first worker takes in a usual step."""
+    if not isinstance(spec, RunSpec):
+        return float(timed["samples"].median()) / spec.config.world_size
     return sum(len(batch.indices) for batch in spec.plan.step(0).micro_batches(spec.ranks))
 
 
-def _idle_fault(spec: RunSpec, record: Record) -> Iterator[str]:
+def _idle_fault(spec: Spec, record: Record) -> Iterator[str]:
     """Yield a note if a fault was injected, and yet the run agrees with the reference."""
     fault = FAULTS.get(spec.config.fault)
     if fault and fault.cause and record.agrees and fault.cause not in spec.config.expected_causes:
@@ -228,22 +226,26 @@ def _idle_fault(spec: RunSpec, record: Record) -> Iterator[str]:
         )
 
 
-def _shortfalls(spec: RunSpec, record: Record) -> Iterator[str]:
+def _shortfalls(spec: Spec, record: Record, timed: pd.DataFrame) -> Iterator[str]:
     """Yield a note for each emulated link or pace that this machine could not keep up with."""
+    slower = f"Add time_scale={2 * spec.time_scale:g}."
+    if not spec.links:
+        slower = "With launcher=emulated, Lockstep slows the pace and the links until it keeps up."
     for link in record.links:
         achieved = min(link.achieved_up, link.achieved_down)
         if achieved < LEAST_SHARE_OF_RATE * link.bits_per_second:
             yield (
                 f"{link.host}'s link carried only {achieved / 1e6:.0f} of {link.bits_per_second / 1e6:g} "
                 "Mbit/s when measured. This machine may be too slow or busy for it."
+                + (f" {slower}" if spec.config.paced else "")
             )
     is_steady = not (spec.pace_changes or spec.config.adaptive_batch)
-    timeline = spec.workload.timeline
+    timeline = spec.timeline
     if spec.config.paced and timeline and record.phases and is_steady:
         took = record.phases["forward"]["p50"] + record.phases["backward"]["p50"]
-        share = took / (timeline.seconds * samples_of_first_worker(spec) / timeline.samples)
+        share = took / (timeline.seconds * samples_of_first_worker(spec, timed) / timeline.samples)
         if share > _MOST_SHARE_OF_PACE:
             yield (
                 f"Paced compute took {share:.2f} times its timeline, as the backend's hooks or a full CPU "
-                "held it up. A lower paced_speed on a slower link measures the same ratio more cleanly."
+                f"held it up. {slower}"
             )

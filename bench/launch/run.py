@@ -16,17 +16,24 @@ import torch
 
 from bench import records
 from bench.config.fields import to_fields
-from bench.errors import format_error
+from bench.errors import format_error, plural
 from bench.harness import checkpoint
 from bench.harness.preflight.child import in_trial
 from bench.harness.reporting import Progress, RecordUpdate
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.folder import attempt, locked_folder
-from bench.launch.recording import closing_record, opening_record, resumed_record, samples_of_first_worker
-from bench.launch.spec import RunSpec
+from bench.launch.recording import (
+    closing_record,
+    opening_record,
+    resumed_record,
+    samples_of_first_worker,
+    timed_steps,
+)
+from bench.launch.script_run.attempts import train_script
+from bench.launch.spec import RunSpec, ScriptSpec, Spec
 from bench.launch.worker import run_worker
 from bench.records import Record, Status, WholeBatch
-from bench.records.privacy import hide_arguments
+from bench.records.privacy import hide_arguments, without_secrets
 from bench.records.timeline import Timeline
 from bench.report.summary import format_reading
 from bench.system.console import discard_output, print_stderr, progress
@@ -39,7 +46,7 @@ _compared: dict[str, WholeBatch] = {}
 
 
 def execute(
-    spec: RunSpec,
+    spec: Spec,
     folder: Path,
     title: str = "Training",
     launcher: Launcher | None = None,
@@ -54,13 +61,13 @@ def execute(
         if before and before.is_finished:
             return before
         spec = spec.from_step(checkpoint.first_step(folder))
-        compared = _compare_first_step(spec)
+        compared = _compare_first_step(spec) if isinstance(spec, RunSpec) else None
         with launcher.deploy(spec) as deployment:
             record = opening_record(spec, deployment, built, compared)
             if before:
-                record = resumed_record(before, record, spec.plan.first_step)
-                print_stderr(f"Resuming from step {spec.plan.first_step}")
-            records.truncate_steps(folder, spec.plan.first_step)
+                record = resumed_record(before, record, spec.steps.start)
+                print_stderr(f"Resuming from step {spec.steps.start}")
+            records.truncate_steps(folder, spec.steps.start)
             updates: dict[str, Any] = {}
             others = OtherPrograms()
             train = partial(_train, spec, deployment, folder, title, updates, others)
@@ -72,18 +79,19 @@ def execute(
                 elif status != Status.OK:
                     updates |= {"status": status, "error": error}
                 timeline = updates.pop("timeline", None)
-                record = closing_record(spec, record, updates, records.read_steps(folder), others.cores)
+                steps = records.read_steps(folder)
+                record = closing_record(spec, record, updates, steps, others.cores)
                 records.write_record(folder, record)
                 if timeline and record.phases and record.status == Status.OK:
                     # The timeline of one pass is scaled to take as long as the run's median pass did.
-                    scale = timeline.samples / samples_of_first_worker(spec)
+                    scale = timeline.samples / samples_of_first_worker(spec, timed_steps(spec, steps))
                     data, forward, backward = (scale * record.phases[p]["p50"] for p in records.PHASES[:3])
                     _write_timeline(folder, timeline.taking(data + forward, backward))
     return record
 
 
 def _train(
-    spec: RunSpec,
+    spec: Spec,
     deployment: Deployment,
     folder: Path,
     title: str,
@@ -92,30 +100,32 @@ def _train(
 ) -> None:
     """Run the workers and show their progress. Add the record's fields to `updates` as they become known."""
     records.append_steps(folder)
-    if spec.config.paced and spec.workload.timeline:
-        _write_timeline(folder, spec.workload.timeline)
-    network = deployment.network
+    if spec.config.paced and spec.timeline:
+        _write_timeline(folder, spec.timeline)
+    network = deployment.network if spec.links else None
     if network:
         updates["links"] = network.measure()
         before = network.traffic()
-    # The ranks of a cluster's other launchers would pass for other programs.
-    starts_all_ranks = spec.placement.launcher in ("local", "emulated")
     with progress(title) as advance:
 
         def receive(message: object) -> None:
             if isinstance(message, Progress):
-                if starts_all_ranks:
+                if not spec.is_on_a_cluster:  # whose other launchers' ranks would pass for other programs
                     others.sample()
                 done = message.row.step + 1
                 total = max(done, round(done / message.share))  # a forecast, in an adaptive run
-                advance(done, total, "" if spec.workload.timeline else f"loss {message.row.loss:.4f}")
+                advance(done, total, "" if spec.is_mock else f"loss {message.row.loss:.4f}")
             elif isinstance(message, RecordUpdate):
                 updates.update(message.fields)
                 for reading in message.fields.get("readings", [])[-1:]:
                     print_stderr(format_reading(reading))
 
-        worker = partial(run_worker, spec, deployment, folder)
-        deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)
+        if isinstance(spec, ScriptSpec):
+            train_script(spec, deployment, folder, receive)
+        else:
+            assert isinstance(spec, RunSpec)
+            worker = partial(run_worker, spec, deployment, folder)
+            deployment.run(worker, folder / records.LOGS, spec.config.timeout, receive)
     if network:
         updates["links"] = [
             dataclasses.replace(link, bytes_sent=end[0] - start[0], bytes_received=end[1] - start[1])
@@ -153,7 +163,7 @@ def _write_timeline(folder: Path, timeline: Timeline) -> None:
     records.write_atomically(folder / records.TIMELINE, json.dumps(dataclasses.asdict(timeline)).encode())
 
 
-def describe(spec: RunSpec, launcher: Launcher) -> list[str]:
+def describe(spec: Spec, launcher: Launcher) -> list[str]:
     """Return a dry run's lines: the links and the processes that `execute` would start."""
     with launcher.deploy(spec) as deployment:
         processes = deployment.processes()
@@ -164,8 +174,13 @@ def describe(spec: RunSpec, launcher: Launcher) -> list[str]:
     config = spec.config
     for process in processes:
         played = f"all {config.world_size} ranks" if spec.backend.single_process else f"node {process.host}"
-        if callable(process.body):
-            what = f"forked worker for {played}, {config.threads} thread(s), {spec.plan.total_steps} steps"
+        if config.script and callable(process.body):
+            words = shlex.join(without_secrets(config.script))
+            what = (
+                f"starts {plural(config.world_size, 'rank')} in a sandbox, for {config.steps} steps: {words}"
+            )
+        elif callable(process.body):
+            what = f"forked worker for {played}, {config.threads} thread(s), {spec.steps.stop} steps"
         else:
             what = shlex.join(process.body)
         variables = shlex.join(f"{name}={value}" for name, value in process.environment.items())

@@ -37,10 +37,11 @@ _HINTS: dict[int, str] = {
 class ProcessFailure(RunFailure):
     """A process failed or stalled. `cause` leaves out the advice, which names logs that may not be kept."""
 
-    def __init__(self, cause: str, advice: str = "") -> None:
+    def __init__(self, cause: str, advice: str = "", culprit: ProcessStatus | None = None) -> None:
         super().__init__(f"{cause} {advice}" if advice else cause)
         self.cause = cause
         self.advice = advice
+        self.culprit = culprit
 
 
 def run_processes(
@@ -101,7 +102,8 @@ def blame_exit(statuses: Sequence[ProcessStatus], logs: Path) -> ProcessFailure:
         by_reason.setdefault(exit_reason(status), []).append(status.name)
     cause = ". Also, ".join(f"{listed(names)} {reason}" for reason, names in by_reason.items())
     log = logs / f"{culprit.name}.log"
-    return ProcessFailure(f"{cause}.", f"Its log is {log}" if log.exists() else f"The logs are in {logs}")
+    advice = f"Its log is {log}" if log.exists() else f"The logs are in {logs}"
+    return ProcessFailure(f"{cause}.", advice, culprit)
 
 
 def exit_reason(status: ProcessStatus) -> str:

@@ -57,7 +57,10 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
     spec.backend.load(workload.device.name)
     with process_group(spec, deployment, rank) as own_connections:
         print(f"rank {rank} of {config.world_size} joined, with {config.threads} thread(s)")
-        trainer = Trainer(trained, callbacks_for(spec, deployment.network, own_connections), folder, send)
+        callbacks = callbacks_for(spec, deployment.network, own_connections)
+        trainer = Trainer(trained, callbacks, folder, send, spec.time_scale)
+        if isinstance(trainer.model, PacedModel):
+            trainer.model.time_scale = spec.time_scale
         if spec.sharding.stage and workload.device.name == "cpu":
             trainer.stopwatch.time_waits(dist.Work, Task)
         trainer.fit(data)

@@ -32,6 +32,7 @@ class FrameworkAdapters:
     on_cpu: Callable[[], None]  # told that the CPU takes the place of a GPU that the script asked for
     on_other_strategy: Callable[[str], None]  # told which strategy the script asked for, and will not get
     is_cut_short: Callable[[], bool]  # says whether the epoch is being ended early
+    nodes: int = 1  # each of which has `ranks`
     _has_validated: bool = False
 
     def install(self) -> None:
@@ -78,7 +79,7 @@ class FrameworkAdapters:
         for sharded in ("FSDP", "DeepSpeed"):
             if name.lower().startswith(sharded.lower()) and not self.has_gpus:
                 self.on_other_strategy(f"{sharded}, but here there is no GPU, which Lightning needs for that")
-        original(connector, **settings | {"devices": self.ranks, "num_nodes": 1})
+        original(connector, **settings | {"devices": self.ranks, "num_nodes": self.nodes})
 
     def _should_validate(self, original: Hook, loop: Any, *args: Any, **kwargs: Any) -> Any:
         """Make Lightning validate once, when its epoch is cut short.

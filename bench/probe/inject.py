@@ -46,7 +46,7 @@ def on_start() -> None:
     once_imported("torch", lambda _: _resolved(settings["listener"])(settings))
     libraries.on_required_import(partial(_provide, settings), settings["launcher"])
     launchers.report_any(settings["mailbox"])
-    if not settings["spawns"]:
+    if not (settings["spawns"] or settings["is_seated"]):
         watch_rank(settings["mailbox"])
 
 

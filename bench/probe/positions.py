@@ -29,6 +29,7 @@ COLLECTIVES = (
     *("barrier", "monitored_barrier", "all_gather_object", "gather_object", "broadcast_object_list"),
     *("all_gather_single", "reduce_scatter_single", "new_group"),
 )
+UNTRACKED = ""  # the operation of a rank that may be in any
 _BYTES = 512
 _SECONDS_TO_HOLD_THE_HOST = 0.5
 
@@ -115,6 +116,11 @@ class Positions:
         finally:
             self._operations.pop()
         self._write(self._operations[-1] if self._operations else operation, bool(self._operations))
+
+    def after_update(self) -> None:
+        """Count an update, in a rank whose collectives are not tracked."""
+        self.updates += 1
+        self._write(UNTRACKED, False)
 
     def _can_await_gpu(self) -> bool:
         is_in_use = self._pid == os.getpid() and torch.cuda.is_initialized()

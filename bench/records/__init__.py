@@ -15,6 +15,7 @@ from bench.records.files import (
     MODEL,
     NETWORK,
     PLOT,
+    PROFILE,
     READ_ERRORS,
     RECORD,
     SAMPLES,

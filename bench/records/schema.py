@@ -255,8 +255,8 @@ class ScriptCheck:
 class ScriptLoop:
     """How the script of a run was seen to train. Each line is given as `train.py:31`."""
 
-    # What it does by itself: DDP, parallelize, FSDP, DeepSpeed, Horovod, BytePS, or by hand. With one rank
-    # it may be none. Only under DDP did the run's backend take the exchange over.
+    # What it does by itself: DDP, parallelize, FSDP, DeepSpeed, or by hand. With one rank it may be none.
+    # Only under DDP did the run's backend take the exchange over.
     strategy: str
     framework: str | None = None  # through which it trains: Trainer, Accelerate or Lightning
     wraps_at: str | None = None  # the line that leads to DDP
@@ -352,7 +352,9 @@ class Record:
             return Exit.DIFFERENT
         if self.status != Status.OK:
             return Exit.FAILED
-        return Exit.DONE if self.agrees or self.config.get("check") == "none" else Exit.UNCHECKED
+        has_no_exchange = self.loop is not None and self.world_size == 1
+        is_exempt = self.config.get("check") == "none" or has_no_exchange
+        return Exit.DONE if self.agrees or is_exempt else Exit.UNCHECKED
 
 
 class StepRow(NamedTuple):

@@ -47,6 +47,12 @@ def allocated() -> int:
     return int(info.uordblks + info.hblkhd)
 
 
+def peak_resident_bytes() -> int:
+    """Return the most bytes that this process has had resident."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status)))
+
+
 def is_counted() -> bool:
     """Return whether `allocated` sees tensors. It does not before glibc 2.33, or under another allocator."""
     if not hasattr(_LIBC, "mallinfo2"):

@@ -1,7 +1,10 @@
 """The kernel's calls for namespaces. Most work only in a process with one thread, such as a fresh fork."""
 
 import ctypes
+import fcntl
 import os
+import socket
+import struct
 from collections.abc import Collection
 from pathlib import Path
 
@@ -15,6 +18,7 @@ _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITIES_VERSION = 0x20080522
 _MNT_DETACH = 2
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
@@ -38,6 +42,12 @@ def enter(descriptor: int, kind: int) -> None:
     """Join an open namespace. The user namespace that this process is in already cannot be joined."""
     if kind != NEW_USER or not os.path.samestat(os.fstat(descriptor), Path("/proc/self/ns/user").stat()):
         _checked(_LIBC.setns(descriptor, kind))
+
+
+def bring_loopback_up() -> None:
+    """Switch on the loopback interface, which in a new network namespace is off."""
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
 
 def mount(source: str, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -25,6 +25,8 @@ from bench.system.tensors.buffers import buffer_bytes
 _WARM_UP_PASSES = 2
 _TIMED_PASSES = 5
 _OFFSETS = 1 << 16  # A gradient is a window onto one vector of noise, at one of so many offsets.
+# The seconds up to each mark, in their order. A mark is "forward" or "backward", and a tensor's name.
+PassTimes = dict[tuple[str, ...], float]
 
 
 def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, device: Cpu) -> Timeline:
@@ -42,7 +44,7 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
     for name, parameter in named.items():
         parameter.register_hook(partial(mark, "backward", name))
 
-    passes: list[dict[tuple[str, ...], float]] = []  # the seconds up to each mark, in their order
+    passes: list[PassTimes] = []
     for _ in range(_WARM_UP_PASSES + _TIMED_PASSES):
         model.zero_grad()
         marks.clear()
@@ -52,18 +54,37 @@ def record_timeline(model: nn.Module, loss: Callable[[], Tensor], samples: int, 
         passes.append(defaultdict(float))
         for (place, _), (start, end) in zip(marks, itertools.pairwise(times), strict=True):
             passes[-1][place] += end - start  # A module may run several times.
+    shapes = {name: tuple(parameter.shape) for name, parameter in named.items()}
+    return Timeline(samples, median_layers(passes[_WARM_UP_PASSES:], shapes), buffer_bytes(model))
+
+
+def median_layers(passes: Sequence[PassTimes], shapes: Mapping[str, tuple[int, ...]]) -> tuple[Layer, ...]:
+    """Return a layer for each of the tensors, with its median times in the passes that reached it."""
 
     def seconds(*place: str) -> float:
-        return median([spent[place] for spent in passes[_WARM_UP_PASSES:] if place in spent] or [0])
+        return median([spent[place] for spent in passes if place in spent] or [0])
 
     # Some passes may skip a branch, so the longest gives the order.
     order = max(([name for which, name in spent if which == "backward"] for spent in passes), key=len)
     turns = {name: turn for turn, name in enumerate(order)}
-    layers = (
-        Layer(name, tuple(p.shape), seconds("forward", name), seconds("backward", name), turns.get(name, 0))
-        for name, p in named.items()
+    return tuple(
+        Layer(name, shape, seconds("forward", name), seconds("backward", name), turns.get(name, 0))
+        for name, shape in shapes.items()
     )
-    return Timeline(samples, tuple(layers), buffer_bytes(model))
+
+
+class Metronome:
+    """Waits out one layer after another. It makes up for oversleeping, but not for the time in between."""
+
+    def __init__(self) -> None:
+        self.late = 0.0
+
+    def wait(self, seconds: float, since: float) -> None:
+        until = since + seconds - self.late
+        left = until - time.perf_counter()
+        if left > 0:
+            time.sleep(left)
+        self.late = max(0.0, time.perf_counter() - until)
 
 
 class PacedModel(nn.Module):
@@ -76,9 +97,10 @@ class PacedModel(nn.Module):
     def __init__(self, timeline: Timeline, dtype: torch.dtype, in_blocks: bool = False) -> None:
         super().__init__()
         self.waits = True
-        self.slowness = 1.0
+        self.slowness = 1.0  # of this rank
+        self.time_scale = 1.0  # of the whole run
         self._timeline = timeline
-        self._late = 0.0
+        self._metronome = Metronome()
         self.blocks = nn.ModuleList()
         # A run is the layers that follow each other within one block, or outside all, in the forward pass.
         ordered = sorted(enumerate(timeline.layers), key=lambda entry: -entry[1].turn)
@@ -104,10 +126,10 @@ class PacedModel(nn.Module):
         return ((f"{prefix}.{name}" if prefix else name, found[name]) for name in names)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        share = self.slowness * len(inputs) / self._timeline.samples
+        share = self.time_scale * self.slowness * len(inputs) / self._timeline.samples
         offsets = torch.randint(_OFFSETS, [len(self._timeline.layers)]).tolist()
         self._noise = self._noise.to(inputs.device)
-        self._late = 0.0
+        self._metronome.late = 0.0
 
         def compute(layers: list[tuple[int, Layer]], home: nn.Module, output: Tensor) -> Tensor:
             for place, layer in layers:
@@ -125,12 +147,8 @@ class PacedModel(nn.Module):
         return output
 
     def _wait(self, seconds: float, since: float) -> None:
-        """Wait, and make up for earlier oversleeping, but never for time that a backend's hooks took."""
-        until = since + seconds - self._late
-        left = until - time.perf_counter()
-        if self.waits and left > 0:
-            time.sleep(left)
-        self._late = max(0.0, time.perf_counter() - until)
+        if self.waits:
+            self._metronome.wait(seconds, since)
 
 
 class _PacedBlock(nn.Module):

@@ -6,9 +6,7 @@ a mistake.
 """
 
 import shlex
-import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,7 +18,7 @@ from bench.launch.check import blame
 from bench.launch.check.judging import Referee
 from bench.launch.folder import attempt, locked_folder, new_folder
 from bench.launch.script.devices import choose_devices
-from bench.launch.script.launch import NeedsBuild, Relaunch, Role, Script, try_sandbox
+from bench.launch.script.launch import FOR_ITS_FILES, NeedsBuild, Relaunch, Role, Script, try_sandbox
 from bench.launch.script.starting import launched
 from bench.parallel.own_scripts import build_of
 from bench.records import Record, Status, Verdict
@@ -41,7 +39,6 @@ _WHY_AGAIN = {
     "byteps_archive": "The script needs BytePS. That is built outside its sandbox, and it is started again.",
     "with_control": "A gradient differs. The script is started again, to measure what rounding can do to it.",
 }
-_FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, so it is started again."
 
 
 def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Record]:
@@ -63,22 +60,11 @@ def check_script(config: CheckConfig, command: Sequence[str]) -> tuple[Path, Rec
                 world_size=ranks,
             )
             check = _Check(config, script, LaunchStrategy(), folder / records.LOGS)
-            try:
-                status, error = attempt(folder, check.filled_in(check.placed(record)), check.run)
-            except BadInput:  # a line shows what is wrong with it only as it runs
-                _remove_record(folder)
-                raise
+            status, error = attempt(folder, check.filled_in(check.placed(record)), check.run)
             with stop_signals_deferred():
                 record = check.filled_in(check.placed(replace(record, status=status, error=error)))
                 records.write_record(folder, record)
     return folder, record
-
-
-def _remove_record(folder: Path) -> None:
-    (folder / records.RECORD).unlink()
-    shutil.rmtree(folder / records.LOGS, ignore_errors=True)
-    with suppress(OSError):  # it has files of the user's own
-        folder.rmdir()
 
 
 class _Check:
@@ -131,7 +117,7 @@ class _Check:
                 return
             except Relaunch as need:
                 reasons = " ".join(_WHY_AGAIN[change] for change in need.changes)
-                print_stderr(need.reason or reasons or _FOR_ITS_FILES)
+                print_stderr(need.reason or reasons or FOR_ITS_FILES)
                 self._strategy = replace(self._strategy, **need.changes)
                 self.verifier = TwinVerifier(self._config.expected_causes)
                 if "byteps_archive" in need.changes:

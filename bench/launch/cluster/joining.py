@@ -29,7 +29,9 @@ from bench.launch.network_test import run_network_worker
 from bench.launch.placement import this_machine
 from bench.launch.prepare import prepare
 from bench.launch.processes import Process, ProcessStatus, started
-from bench.launch.spec import RunSpec
+from bench.launch.script_run.prepare import prepare_script
+from bench.launch.script_run.supervising import supervise
+from bench.launch.spec import RunSpec, ScriptSpec
 from bench.launch.worker import run_worker
 from bench.parallel.registry import backend_for
 from bench.parallel.services import BackendRuntime
@@ -166,8 +168,10 @@ class _Agent:
     def _reply_to(self, request: protocol.Prepare | protocol.BuildBackend) -> protocol.Reply:
         try:
             if isinstance(request, protocol.Prepare):
-                data = self._spec(request.run).workload.data
-                return protocol.Reply(data.sha256, len(data.train))
+                spec = self._spec(request.run)
+                if isinstance(spec, ScriptSpec):
+                    return protocol.Reply(script_sha256=spec.code["script"])
+                return protocol.Reply(spec.workload.data.sha256, len(spec.workload.data.train))
             runtime = self._runtime(request.run)
             if runtime:
                 runtime.prepare()
@@ -199,6 +203,8 @@ class _Agent:
         if not start.run.ranks:  # a server host, which needs no data
             return deployment.processes()
         spec = self._spec(start.run)
+        if isinstance(spec, ScriptSpec):
+            return deployment.processes(partial(supervise, spec, deployment, self._scratch))
         if start.run.tests_network:
             return deployment.processes(partial(run_network_worker, spec, deployment))
         return deployment.processes(partial(run_worker, spec, deployment, self._scratch))
@@ -206,8 +212,10 @@ class _Agent:
     def _runtime(self, run: Assignment) -> BackendRuntime | None:
         return backend_for(with_overrides(from_fields(run.config), self._overrides), gpus=run.gpus).runtime
 
-    def _spec(self, run: Assignment) -> RunSpec:
+    def _spec(self, run: Assignment) -> RunSpec | ScriptSpec:
         config = with_overrides(from_fields(run.config), self._overrides)
+        if config.script:
+            return replace(prepare_script(config, (run.launcher, run.machines)), pace=run.timeline)
         if run.timeline:
             pacing.remember(config, run.timeline)
         spec = prepare(config, self._loaded, (run.launcher, run.machines), run.ranks[0])

@@ -16,7 +16,8 @@ from bench.launch.cluster import protocol
 from bench.launch.cluster.members import Follower, Member, RemoteProcesses, Rendezvous, followers_among
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
-from bench.launch.spec import RunSpec
+from bench.launch.script_run.prepare import prepare_script
+from bench.launch.spec import Spec
 from bench.parallel.services import BackendRuntime
 from bench.system.console import print_stderr
 from bench.system.membership import SERVERS, Membership, card_of
@@ -40,27 +41,30 @@ class Lead(Launcher):
         for node, address in enumerate(rendezvous.addresses([members[0] for members in nodes])):
             print_stderr(f"node{node} is {nodes[node][0].info.hostname}, at {address}")
 
-    def prepare(self, config: Config) -> RunSpec:
+    def prepare(self, config: Config) -> Spec:
         """Prepare the run here and on each follower that has a rank, and see that all have the same data."""
         by_rank = self._by_rank(config)
-        spec = prepare(config, self._loaded, (self._membership.launcher, [m.info.machine for m in by_rank]))
+        cluster = self._membership.launcher, [member.info.machine for member in by_rank]
+        spec = prepare_script(config, cluster) if config.script else prepare(config, self._loaded, cluster)
         if spec.placement.transport == "mpi":
             self._validate_mpi(spec, by_rank)
         self._wait_for_servers(len(spec.hosts) - len(config.ranks_per_node))
-        data = spec.workload.data
+        data = spec.facts["data"]
         followers = followers_among(by_rank[: len(spec.worker_hosts)])
         for follower in followers:
             follower.channel.send(protocol.Prepare(self._assignment(spec, follower)))
         for follower, reply in _replies(followers, max(config.timeout, LEAST_WAIT_FOR_DATA)):
-            if reply.data_sha256 != data.sha256:
+            if config.script and reply.script_sha256 != spec.code["script"]:
+                raise BadInput(f"{follower} has another script than rank 0. Give every host the same copy.")
+            if reply.data_sha256 != (data["sha256"] or ""):
                 raise BadInput(
                     f"{follower} has other data than rank 0: "
                     f"{reply.samples:,} training samples with sha256 {reply.data_sha256[:12]}, against "
-                    f"{len(data.train):,} with {data.sha256[:12]}. Give every host the same copy."
+                    f"{data['train']:,} with {data['sha256'][:12]}. Give every host the same copy."
                 )
         return spec
 
-    def build(self, spec: RunSpec) -> dict[str, Any]:
+    def build(self, spec: Spec) -> dict[str, Any]:
         if not spec.backend.runtime:
             return {}
         followers = followers_among([*self._by_rank(spec.config), *self._by_host(spec)])
@@ -72,7 +76,7 @@ class Lead(Launcher):
             _replies(followers, math.inf)  # unlike loading data, it takes what it takes
 
     @contextmanager
-    def deploy(self, spec: RunSpec) -> Iterator[Deployment]:
+    def deploy(self, spec: Spec) -> Iterator[Deployment]:
         """Yield the lead's own deployment, which also holds what each follower is to start."""
         by_rank = self._by_rank(spec.config)[: len(spec.worker_hosts)]
         by_host = self._by_host(spec)
@@ -126,7 +130,7 @@ class Lead(Launcher):
             )
         return by_rank
 
-    def _by_host(self, spec: RunSpec) -> list[Member]:
+    def _by_host(self, spec: Spec) -> list[Member]:
         """Return the member that starts each host's services."""
         nodes = [members[0] for members in self._rendezvous.nodes[: len(spec.config.ranks_per_node)]]
         return [*nodes, *self._rendezvous.servers][: len(spec.hosts)]
@@ -146,7 +150,7 @@ class Lead(Launcher):
         print_stderr(f"Waiting for {hosts}. On each, run: python -m bench server {address}")
         self._rendezvous.wait_for_members(count)
 
-    def _validate_mpi(self, spec: RunSpec, by_rank: Sequence[Member]) -> None:
+    def _validate_mpi(self, spec: Spec, by_rank: Sequence[Member]) -> None:
         if self._mpi_was_used or spec.config.repeats > 1:
             raise BadInput(
                 "transport=mpi starts once in a job, so it cannot sweep. Give each run its own job."
@@ -157,15 +161,15 @@ class Lead(Launcher):
             )
         self._mpi_was_used = True
 
-    def _assignment(self, spec: RunSpec, member: Member) -> protocol.Assignment:
+    def _assignment(self, spec: Spec, member: Member) -> protocol.Assignment:
         by_rank = self._by_rank(spec.config)
         return protocol.Assignment(
             config=to_fields(spec.config),
             launcher=self._membership.launcher,
             machines=[other.info.machine for other in by_rank],
             gpus=tuple(gpu.uuid for gpu in spec.placement.gpus),
-            timeline=spec.workload.timeline if spec.config.paced else None,
-            first_step=spec.plan.first_step,
+            timeline=spec.timeline if spec.config.paced else None,
+            first_step=spec.steps.start,
             ranks=[rank for rank in range(len(spec.worker_hosts)) if by_rank[rank] is member],
             tests_network=spec.tests_network,
         )
@@ -195,6 +199,7 @@ def _replies(followers: Sequence[Follower], timeout: float) -> list[tuple[Follow
 def deployment_of(start: protocol.Start, runtime: BackendRuntime | None, scratch: Path) -> Deployment:
     """Return the deployment of the member for which `start` is meant."""
     card = card_of(start.addresses[start.host])
+    firsts = [start.worker_hosts.index(host) for host in set(start.worker_hosts)]
     return Deployment(
         addresses=start.addresses,
         host_names=start.host_names,
@@ -210,4 +215,5 @@ def deployment_of(start: protocol.Start, runtime: BackendRuntime | None, scratch
         runtime=runtime,
         local_ranks=start.run.ranks,
         local_hosts=[start.host] if start.starts_services else [],
+        supervisors=firsts if start.run.config["script"] else None,
     )

@@ -81,6 +81,7 @@ class Reply(Message):
 
     data_sha256: str = ""
     samples: int = 0
+    script_sha256: str | None = None
     error: str | None = None
 
 

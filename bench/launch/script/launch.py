@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +30,7 @@ from bench.system.scratch import remove_tree
 
 # A kernel that allows no more namespaces gives the same error as a full disk.
 _BYTES_FOR_A_SANDBOX = 2**26
+FOR_ITS_FILES = "The script uses a folder that its sandbox was not ready for, so it is started again."
 
 
 @dataclass
@@ -41,6 +42,17 @@ class Route:
     shows_one_gpu: bool = False  # its ranks choose no GPU, so each must see only its own
     programs: dict[str, Program] = field(default_factory=dict)  # by role
     builds: dict[str, str] = field(default_factory=dict)  # the folders of the libraries built for it
+
+
+@dataclass(frozen=True)
+class Seating:
+    """Where each rank of a script has to run, if that is not left to the script and its sandbox."""
+
+    ranks_per_node: Sequence[int]  # as the script is to see them
+    node: int  # whose ranks this launch starts
+    master: tuple[str, int] | None  # where the nodes of a cluster meet, for which they need the real network
+    variables: Callable[[int], Mapping[str, str]]  # that a rank gets on top of all others
+    enter: Callable[[int], None]  # moves a rank's process to its host, once that is in the sandbox
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,13 @@ class Script:
     device: str = "cpu"  # the key by which devices are chosen for another number of ranks
     route: Route = field(default_factory=Route)
     standard_input: StandardInput = field(default_factory=StandardInput)
+    seating: Seating | None = None
+
+    @property
+    def own_ranks(self) -> range:
+        """The numbers of the ranks that are started here."""
+        first = sum(self.seating.ranks_per_node[: self.seating.node]) if self.seating else 0
+        return range(first, first + self.ranks)
 
     @property
     def is_contained(self) -> bool:
@@ -77,6 +96,7 @@ class Role:
     arguments: Sequence[str] = ()  # after the script's own
     variables: Mapping[str, str] = field(default_factory=dict)
     sees_all_gpus: bool = False  # or else a companion sees one
+    files: Mapping[str, object] = field(default_factory=dict)  # in the mailbox, if too large for `settings`
 
 
 @dataclass(frozen=True)
@@ -102,6 +122,7 @@ class Relaunch(Exception):
     """The script must be launched again: with these changes, or with none if only its launch must change."""
 
     def __init__(self, reason: str = "", /, **changes: Any) -> None:
+        super().__init__(reason)
         self.reason = reason
         self.changes = changes
 
@@ -139,7 +160,7 @@ def try_sandbox(scratch: Path, allows_network: bool, in_place: bool) -> Preparat
         print_stderr(problem)
         if Confirm.ask("Run it all the same?", default=False, console=Console(stderr=True)):
             return None
-    raise BadInput(f"{problem} Run the check in a copy of the folder, with in_place=true.")
+    raise BadInput(f"{problem} Work in a copy of the folder, with in_place=true.")
 
 
 @contextmanager

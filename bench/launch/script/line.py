@@ -192,8 +192,9 @@ def notes_on(starts: Sequence[WorkerStart], script: Script, given: Mapping[str, 
     who = f"{plural(len(starts), 'rank')} of" if first.is_rank else "the ranks that are started by"
     notes = [f"The line ran up to its first launch, and no further: {who} `{command}`."]
     if first.is_rank and demand.ranks not in (None, len(starts)):
-        notes.append(f"The line asks for {plural(demand.ranks or 0, 'rank')}, but ranks={len(starts)} won.")
-    if demand.hosts > 1:
+        winner = "nodes and nproc_per_node" if script.seating else f"ranks={len(starts)}"
+        notes.append(f"The line asks for {plural(demand.ranks or 0, 'rank')}, but {winner} won.")
+    if demand.hosts > 1 and not script.seating:
         notes.append(f"The line is for {demand.hosts} nodes, but all ranks ran on this machine, as one node.")
     if Path(first.command[0]).name.startswith("python") and _is_another_python(first):
         notes.append(f"The ranks ran under {first.command[0]}, and the record's versions are Lockstep's own.")

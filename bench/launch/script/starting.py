@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from bench.config.launch_line import LaunchLine, read_line, search_path
-from bench.launch.log import log_files
+from bench.launch.log import LogWriter, log_files
 from bench.launch.processes import Process, started
 from bench.launch.script import line as lines
 from bench.launch.script import variables
@@ -41,14 +41,18 @@ class _Quarters:
 
 
 @contextmanager
-def launched(script: Script, roles: Sequence[Role], logs: Path) -> Iterator[Launch]:
-    """Start the processes of each role, and kill them all afterwards. Their logs replace any in `logs`.
+def launched(
+    script: Script, roles: Sequence[Role], logs: Path, write_log: LogWriter | None = None
+) -> Iterator[Launch]:
+    """Start the processes of each role, and kill them all afterwards.
 
+    Their logs replace any in `logs`, unless `write_log` takes them there.
     The first role is the ranks'. A line that leads to none raises `BadInput`, `RunFailure` or `Relaunch`.
     """
-    logs.mkdir(exist_ok=True)
-    for log in logs.glob("*.log"):
-        log.unlink()
+    if not write_log:
+        logs.mkdir(exist_ok=True)
+        for log in logs.glob("*.log"):
+            log.unlink()
     line = read_line(script.command)
     runs_line = script.route.calls_launcher or not line.is_bare
     packages = lines.folder_for_probe()
@@ -63,7 +67,7 @@ def launched(script: Script, roles: Sequence[Role], logs: Path) -> Iterator[Laun
         ]
         if not script.preparations:
             stack.callback(_kill_descendants, mailbox)
-        running = stack.enter_context(started([], log_files(logs)))
+        running = stack.enter_context(started([], write_log or log_files(logs)))
         # These end first, while the processes that wait for those inside them are still there to reap them.
         for sandbox in filter(None, (own.sandbox for own in quarters)):
             stack.callback(sandbox.end)
@@ -81,10 +85,13 @@ def _quarters_for(role: Role, script: Script, mailbox: Path, private: Path, stac
     # The role's TMPDIR is in the mailbox, behind a link, since the path of a socket must be short.
     (mailbox / role.name).mkdir()
     private.symlink_to(mailbox / role.name)
+    for name, message in role.files.items():
+        Mailbox(mailbox).post(name, message)
     if not script.preparations:
         return _Quarters(role, None, private)
+    has_network = script.allows_network or bool(script.seating and script.seating.master)
     layers = stack.enter_context(folder_in(script.scratch))
-    sandbox = stack.enter_context(sandboxed(mailbox, layers, script.preparations, script.allows_network))
+    sandbox = stack.enter_context(sandboxed(mailbox, layers, script.preparations, has_network))
     return _Quarters(role, sandbox, private)
 
 
@@ -162,6 +169,8 @@ class _Starter:
         script, role = self.launch.script, own.role
         if script.route.spawns:
             starts = [replace(starts[0], is_rank=False)]
+        if script.seating and not starts[0].is_rank:  # each copy plays one of the ranks that it would spawn
+            starts = [replace(starts[0], is_rank=True)] * script.ranks
         ranks = script.ranks if role.name == RANKS else 1
         gpus_seen = script.ranks if role.sees_all_gpus else ranks
         gpus = script.devices.count(ranks, gpus_seen)
@@ -173,6 +182,7 @@ class _Starter:
             "gpus": gpus,
             "gpus_seen": gpus_seen,
             "spawns": not starts[0].is_rank,
+            "is_seated": script.seating is not None,
             "launcher": starts[0].demand.launcher,
             "builds": script.route.builds,
             "timeout": script.timeout,
@@ -180,13 +190,15 @@ class _Starter:
         ours = variables.imposed(script, role, gpus, own.private)
         ours[SPEC_VARIABLE] = json.dumps({**facts, **role.settings})
         port = self._stack.enter_context(reserved_port(LOOPBACK))
-        for rank, start in enumerate(starts):
-            name = role.name
+        for local_rank, start in enumerate(starts):
+            name, rank = role.name, script.own_ranks.start + local_rank
             if role.name == RANKS:
                 name = f"{RANKS}{rank}" if start.is_rank else "script"
             command = [*start.command, *(() if HAS_ARGUMENTS in start.variables else role.arguments)]
-            environment = variables.of_worker(starts, rank, ours, port, script.route)
-            self._start(name, own, command, environment, start.folder)
+            environment = variables.of_worker(starts, local_rank, ours, port, script.route)
+            if script.seating:
+                environment |= variables.of_seat(script.seating, rank)
+            self._start(name, own, command, environment, start.folder, rank)
 
     def _start(
         self,
@@ -195,12 +207,16 @@ class _Starter:
         command: Sequence[str],
         environment: dict[str, str],
         folder: str | None,
+        rank: int | None = None,
     ) -> None:
         """Start a worker in its `folder`, or with none a copy of the line."""
+        seating = self.launch.script.seating
 
         def enter() -> None:
             if own.sandbox:
                 own.sandbox.enter()
+            if seating and rank is not None:
+                seating.enter(rank)
             if folder:
                 os.chdir(folder)
             elif own.sandbox:

@@ -89,7 +89,8 @@ class Supervisor:
         outer_pid = launch.sandbox.outer_pid if launch.sandbox else lambda pid: pid
         devices = launch.script.devices
         has_real_nccl = len(devices.gpus) > 1 and devices.kind == "cuda"  # the simulated one does not spin
-        self.whereabouts = Whereabouts(launch.mailbox, outer_pid, has_real_nccl)
+        seated = launch.script.own_ranks if launch.script.seating else None
+        self.whereabouts = Whereabouts(launch.mailbox, outer_pid, has_real_nccl, seated)
         # The statuses by name, as of the last `refresh`. Ranks that the script spawns count as one process.
         self.statuses: dict[str, ProcessStatus] = {}
 
@@ -255,7 +256,7 @@ class Hindrances:
         if hosts and self._launch.script.is_contained and not self._has_noted_network:
             self._has_noted_network = True
             host = mask_secrets(hosts[0])
-            text = f"The script tried to reach {host}, but a check has no network. {_USE_NETWORK}."
+            text = f"The script tried to reach {host}, but its sandbox has no network. {_USE_NETWORK}."
             print_stderr(text)  # at once, since the script may go on trying for minutes
             self._note(text)
 
@@ -283,9 +284,9 @@ class Hindrances:
         scratch = self._launch.script.scratch
         if _DISK_FULL.search(output) or shutil.disk_usage(scratch).free < _LEAST_FREE_BYTES:
             raise RunFailure(
-                f"the disk that holds {scratch.parent} is full. It takes the weights that the check "
-                "compares, and all that the script writes, once for the ranks and once for the twin. Set "
-                "TMPDIR to a folder with more room."
+                f"the disk that holds {scratch.parent} is full. It takes all that the script writes, and in "
+                "a check also the twin's copy of that and the weights that are compared. Set TMPDIR to a "
+                "folder with more room."
             )
 
     def _of_the_sandbox(self, last: str) -> str:
@@ -297,7 +298,7 @@ class Hindrances:
             if not (mount_points() - self._points).isdisjoint((path, *path.parents)):
                 raise Relaunch
         if self._launch.script.is_contained and _WANTS_NETWORK.search(last):
-            return f"A check has no network. {_USE_NETWORK}."
+            return f"The script's sandbox has no network. {_USE_NETWORK}."
         if _REFUSED_WRITE.search(last):
             return (
                 "That may be the sandbox's doing: it cannot always take a write below a folder of another "

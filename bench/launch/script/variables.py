@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bench.launch.script.launch import Role, Route, Script
+from bench.launch.script.launch import Role, Route, Script, Seating
 from bench.probe.lines.messages import GPUS, NO_GPUS, WorkerStart
 from bench.system.processes import LOOPBACK
 
@@ -98,6 +98,17 @@ def of_worker(
         is_sharded = variables[_SHARDS] != "1"
         variables |= {_SHARDS: str(count if is_sharded else 1), _REPLICAS: str(1 if is_sharded else count)}
     return variables
+
+
+def of_seat(seating: Seating, rank: int) -> dict[str, str]:
+    """Return what a seated rank gets on top of `of_worker`, which knows only its own node."""
+    variables = dict.fromkeys(["RANK", "ROLE_RANK"], str(rank))
+    variables |= dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(sum(seating.ranks_per_node)))
+    variables |= dict.fromkeys(["GROUP_RANK", "NODE_RANK"], str(seating.node))
+    variables["GROUP_WORLD_SIZE"] = str(len(seating.ranks_per_node))
+    if seating.master:
+        variables |= {"MASTER_ADDR": seating.master[0], "MASTER_PORT": str(seating.master[1])}
+    return variables | dict(seating.variables(rank))
 
 
 def _without_a_job(variables: Mapping[str, str]) -> dict[str, str]:

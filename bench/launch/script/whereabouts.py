@@ -28,7 +28,15 @@ _MOST_CPU_SECONDS_WHILE_IDLE = 0.1
 class Whereabouts:
     """The ranks' positions. `outer_pid` turns the id by which a rank knows itself into the launcher's."""
 
-    def __init__(self, mailbox: Mailbox, outer_pid: Callable[[int], int | None], has_nccl: bool) -> None:
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        outer_pid: Callable[[int], int | None],
+        has_nccl: bool,
+        seated: range | None = None,
+    ) -> None:
+        """`seated` are the ranks that run here, if that is not left to the script."""
+        self._seated = seated
         self._mailbox = mailbox
         self._outer_pid = outer_pid
         self._has_nccl = has_nccl
@@ -45,7 +53,7 @@ class Whereabouts:
 
     def look(self) -> None:
         """Read the positions anew."""
-        for rank in range(self.world_size or 1):
+        for rank in self._seated or range(self.world_size or 1):
             position = read_position(self._mailbox, rank)
             if position and position != self.positions.get(rank):
                 self.positions[rank] = position
@@ -112,7 +120,7 @@ class Whereabouts:
     def describe(self) -> str:
         """Return where each rank is, in words."""
         places: dict[str, list[int]] = {}
-        for rank in range(self.world_size):
+        for rank in self._seated or range(self.world_size):
             places.setdefault(self._place(rank), []).append(rank)
         return "; ".join(
             f"{'each of ranks' if len(ranks) > 1 else 'rank'} {listed(ranks)} {place}"
@@ -129,7 +137,8 @@ class Whereabouts:
         if self.has_ended(rank):
             how = self.how_it_quit(rank) if position.step else None
             return f"has ended early, {how}, {during}" if how else f"has ended, {during}"
-        return f"is at {self._present_line(rank) or position.line}, in no collective, {during}"
+        where = f"is at {self._present_line(rank) or position.line}"
+        return f"{where}, {during}" if self._seated else f"{where}, in no collective, {during}"
 
     def _present_line(self, rank: int) -> str | None:
         """Have a rank dump its stack, and return the innermost line of the script in that."""

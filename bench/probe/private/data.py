@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 # It reads a batch of a map-style dataset, in a worker if there are any, and passes it to its `collate_fn`.
 FETCH = (_MapDatasetFetcher, "fetch")
+FETCHERS = (_MapDatasetFetcher, _IterableDatasetFetcher)  # the second does likewise for a stream
 # An iterator takes each batch's indices by it, in the main process, and for a stream too.
 NEXT_INDICES = (_BaseDataLoaderIter, "_next_index")
 

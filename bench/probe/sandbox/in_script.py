@@ -11,12 +11,15 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.system.patching import around, once_imported
 
 ATTEMPTS = "attempts"  # the file in the mailbox. Each line is JSON: one of the kinds below, and a name
+# Where the kernel must leave a script the network, this has the only addresses that Python may connect to.
+REACHABLE_VARIABLE = "LOCKSTEP_REACHABLE"
 WRITE, REMOVE, REACH = "write", "remove", "reach"
 # For each of Python's audit events: what it does, and the places of the path and of its dir_fd.
 _EVENTS: dict[str, list[tuple[str, int, int | None]]] = {
@@ -55,9 +58,17 @@ def install(mailbox: str) -> None:
                         file.write(json.dumps([kind, name]) + "\n")
 
     sys.addaudithook(on_event)
+    if REACHABLE_VARIABLE in os.environ:
+        sys.addaudithook(partial(_fence, os.environ[REACHABLE_VARIABLE].split()))
     once_imported("torch", lambda torch: around(torch, "save")(_save))
     for name in ("rename", "replace"):
         around(os, name)(_rename)
+
+
+def _fence(reachable: list[str], event: str, arguments: tuple[Any, ...]) -> None:
+    is_sending = event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple)
+    if is_sending and isinstance(arguments[1][0], str) and _host(arguments[1]) not in ("", *reachable):
+        raise OSError(errno.ENETUNREACH, os.strerror(errno.ENETUNREACH))
 
 
 def _path(kind: str, given: Any, folder: int) -> str:

@@ -12,7 +12,6 @@ import resource
 import signal
 import socket
 import stat
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,7 +32,6 @@ _KINDS = {"user": NEW_USER, "net": NEW_NET, "ipc": NEW_IPC, "pid": NEW_PID, "mnt
 # What root keeps: its rights over files, users and signals, low ports, locked memory, priorities and limits.
 # It loses those to mount, to make device files, and to change the network, the clock or the kernel.
 _CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 10, 14, 23, 24)
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 _SECONDS_TO_END = 30
 
 
@@ -152,8 +150,7 @@ def _keep(
     layout = View(layers, preparations).enter(shared, has_network)
     if not has_network:
         namespaces.unshare(NEW_NET)
-        with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        namespaces.bring_loopback_up()
     descriptors = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in _kinds(has_network)]
     socket.send_fds(launcher, [b"."], descriptors)
     launcher.sendall(pickle.dumps(layout))

@@ -37,6 +37,7 @@ class StandIn(TorchFunctionMode):
         self._gpus = gpus
         self._gpus_seen = gpus_seen
         self._notes = notes
+        self.has_moved = False  # anything that was meant for a GPU
         self._device = torch.device("cuda", 0) if gpus else torch.device("cpu")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,12 +63,13 @@ class StandIn(TorchFunctionMode):
         """Return the stand-in if `device` names a GPU, and otherwise `device` itself."""
         if type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda")):
             self._notes[f"{STAND_IN} device"] = _SHARED if self._gpus else ON_CPU
+            self.has_moved = True
             return self._device
         return device
 
     def install(self) -> None:
         """Patch the functions that take a device or a backend out of a mode's sight."""
-        self._replace_nccl()
+        replace_nccl(self._notes)
         self._pretend_to_the_script()
         change_arguments(torch, "set_default_device", device=self.mapped)
         change_arguments(torch, "load", map_location=self._map_location)
@@ -96,17 +98,6 @@ class StandIn(TorchFunctionMode):
             return self._device
         return self.mapped(given)
 
-    def _replace_nccl(self) -> None:
-        def backend(name: str | None) -> str:
-            if "nccl" in str(name).lower():
-                self._notes[f"{STAND_IN} transport"] = _GLOO
-            return "gloo"
-
-        options = {"backend": backend, "pg_options": _none, "device_id": _none}
-        change_arguments(distributed_c10d, "init_process_group", dist, device_mesh, **options)
-        change_arguments(distributed_c10d, "new_group", dist, device_mesh, **options)
-        change_arguments(distributed_c10d, "barrier", dist, device_ids=_none)
-
     def _pretend_to_the_script(self) -> None:
         answers: dict[str, Any] = {"device_count": self._gpus_seen}
         if not self._gpus:
@@ -115,6 +106,20 @@ class StandIn(TorchFunctionMode):
             for name, answer in answers.items():
                 if hasattr(library, name):
                     setattr(library, name, _for_the_script(getattr(library, name), answer))
+
+
+def replace_nccl(notes: dict[str, str]) -> None:
+    """Give gloo to a script that asks for NCCL, and then say so in `notes`."""
+
+    def backend(name: str | None) -> str:
+        if "nccl" in str(name).lower():
+            notes[f"{STAND_IN} transport"] = _GLOO
+        return "gloo"
+
+    options = {"backend": backend, "pg_options": _none, "device_id": _none}
+    change_arguments(distributed_c10d, "init_process_group", dist, device_mesh, **options)
+    change_arguments(distributed_c10d, "new_group", dist, device_mesh, **options)
+    change_arguments(distributed_c10d, "barrier", dist, device_ids=_none)
 
 
 _MEMORY = psutil.virtual_memory().total

@@ -1,4 +1,4 @@
-"""Has a script's ranks meet in a private file, however it asks for them."""
+"""Has a script's ranks meet in a store of Lockstep's, however it asks for them."""
 
 import inspect
 import itertools
@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
 from multiprocessing import parent_process
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 import torch.multiprocessing
@@ -24,13 +23,12 @@ _NAMES_OF_THE_SIZE = re.compile(
 )
 
 
-def install(
-    store: Path, as_one_process: bool, joining: Callable[[int, int], AbstractContextManager[object]]
+def meet_in(
+    store: Callable[[int, int], dist.Store], joining: Callable[[int, int], AbstractContextManager[object]]
 ) -> None:
-    """Patch `init_process_group` and `torch.multiprocessing.spawn`.
+    """Patch `init_process_group`. `store` takes the number of its call and the world size.
 
-    The ranks meet in files whose paths begin with `store`. With `as_one_process`, a script that spawns its
-    ranks gets only one. `joining` takes the rank and the world size, and gives the context in which it joins.
+    `joining` takes the rank and the world size, and gives the context in which that rank joins.
     """
     groups = itertools.count()
 
@@ -45,25 +43,46 @@ def install(
         given |= {"rank": rank, "world_size": world_size, "timeout": COLLECTIVE_TIMEOUT}
         with joining(rank, world_size):
             # An address in the script may be another machine's, and its port would be every copy's.
-            given |= {"init_method": None, "store": dist.FileStore(f"{store}.{next(groups)}", world_size)}
+            given |= {"init_method": None, "store": store(next(groups), world_size)}
             original(**given)
         calm_event_threads()
+
+
+def spawn_only_one() -> None:
+    """Give a script that spawns its ranks just one."""
+
+    def spawn(original: Callable[..., Any], given: dict[str, Any]) -> Any:
+        arguments = _with_size(given["fn"], given.get("args", ()), given.get("nprocs"), 1)
+        return original(**given | {"args": arguments, "nprocs": 1})
+
+    _instead_of_spawning(spawn)
+
+
+def play_own_rank(local_rank: int, ranks: int) -> None:
+    """Have a script that spawns its ranks be one of so many itself, since each has been started already."""
+
+    def spawn(original: Callable[..., Any], given: dict[str, Any]) -> NoReturn:
+        given["fn"](local_rank, *_with_size(given["fn"], given.get("args", ()), given.get("nprocs"), ranks))
+        raise SystemExit
+
+    _instead_of_spawning(spawn)
+
+
+def _instead_of_spawning(spawn: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
+    """Patch `torch.multiprocessing.spawn`, until there is a process group. `spawn` gets its arguments."""
 
     @around(import_module("torch.multiprocessing.spawn"), "start_processes", torch.multiprocessing)
     def _(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         given = inspect.signature(original).bind(*arguments, **named).arguments
-        if as_one_process and not dist.is_initialized():
-            given["args"] = _for_one_rank(given["fn"], given.get("args", ()), given.get("nprocs"))
-            given["nprocs"] = 1
-        return original(**given)
+        return original(**given) if dist.is_initialized() else spawn(original, given)
 
 
-def _for_one_rank(
-    function: Callable[..., Any], arguments: tuple[Any, ...], ranks: int | None
+def _with_size(
+    function: Callable[..., Any], arguments: tuple[Any, ...], asked: int | None, ranks: int
 ) -> tuple[Any, ...]:
-    """Replace the world size by 1 among the arguments, as in `spawn(train, (world_size,), world_size)`."""
+    """Replace the world size among the arguments, as in `spawn(train, (world_size,), world_size)`."""
     names = itertools.chain(list(inspect.signature(function).parameters)[1:], itertools.repeat(""))
     return tuple(
-        1 if _NAMES_OF_THE_SIZE.fullmatch(name) and isinstance(value, int) and value == ranks else value
+        ranks if _NAMES_OF_THE_SIZE.fullmatch(name) and isinstance(value, int) and value == asked else value
         for name, value in zip(names, arguments, strict=False)
     )

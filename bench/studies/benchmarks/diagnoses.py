@@ -20,7 +20,7 @@ import torch.distributed as dist
 from bench.config.hydra_config import compose
 from bench.launch import network_test
 from bench.launch.deployment import Deployment, Launcher
-from bench.launch.spec import RunSpec
+from bench.launch.spec import Spec
 from bench.network import compute
 from bench.records import Outlier
 from bench.records.benchmark import Figure
@@ -132,7 +132,7 @@ def measured_with(defects: Collection[Defect], hosts: int, *overrides: str) -> N
         """A launcher whose links are slow in one direction alone, which no key can ask for."""
 
         @contextmanager
-        def deploy(self, spec: RunSpec) -> Iterator[Deployment]:
+        def deploy(self, spec: Spec) -> Iterator[Deployment]:
             with super().deploy(spec) as deployment:
                 assert deployment.network, "only emulated links can be shaped"
                 for defect in defects:

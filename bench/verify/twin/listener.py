@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.distributed import FileStore
 
 from bench import simulator
 from bench.probe.endings import Endings
@@ -81,7 +82,9 @@ def install(settings: dict[str, Any]) -> None:
         return compiled
 
     store = listener.mailbox.folder / f"store.{spec.side}"
-    process_group.install(store, spec.side != Side.RANKS, listener.joining)
+    process_group.meet_in(lambda number, ranks: FileStore(f"{store}.{number}", ranks), listener.joining)
+    if spec.side != Side.RANKS:
+        process_group.spawn_only_one()
     LibraryAdapters(listener.joining, listener.positions.inside, listener.paused, note).install()
     FrameworkAdapters(
         spec.ranks, spec.gpus > 0, on_cpu, refuse, lambda: listener.step >= listener.spec.steps

@@ -42,7 +42,11 @@ def watch(
     optimizer = unwrapped_optimizer(optimizer)
     _refuse_bad_arguments(model, optimizer, every, expected, compression, timeout)
     findings = Findings(expected, COMPRESSIONS[compression])
-    watcher = Watcher(findings, model, optimizer, every, min(float(timeout), _LONGEST_TIMEOUT))
+
+    def is_planned(step: int) -> bool:
+        return step.bit_count() == 1 or not step % every
+
+    watcher = Watcher(findings, model, optimizer, is_planned, min(float(timeout), _LONGEST_TIMEOUT))
     try:
         watcher.guarded(watcher.start)()
         yield findings.result

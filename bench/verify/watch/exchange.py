@@ -8,6 +8,7 @@ factor fits, `causes.exchange` says why. Shards are first joined, so that the ru
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,6 +91,34 @@ class ScaledExchangeCheck:
         seen = f"{where.subject} is gone when the optimizer steps."
         remedy = "Zero gradients only after the update."
         return self.gone.add(where.violation(Cause.GRADIENT_SCALE, seen, remedy, factor=0), step)
+
+    def relative_error(self, own: StepGradients, ranks: int) -> float:
+        """Return how far the delivered gradient is from the mean, by the factor that suits it best.
+
+        That is the sine of their angle, since the script may have unscaled or clipped what was delivered.
+        """
+        sums, got = (own.flat(tensors, own.sizes) for tensors in (own.sums, own.delivered))
+        total, products = sum(own.sizes.values()), torch.zeros(2, 2, dtype=torch.float64)
+        for start in range(0, total, _BLOCK_ELEMENTS):
+            length = min(_BLOCK_ELEMENTS, total - start)
+            mean = self._meeting.all_reduce(sums.read(start, length).clone()) / ranks
+            both = torch.stack([mean, got.read(start, length)])
+            products += both @ both.T
+        (of_mean, shared), (_, of_got) = self._meeting.all_gather("error", products.tolist(), Any)[0]
+        if shared <= 0:
+            return 1.0 if of_mean else 0.0
+        return math.sqrt(max(0, 1 - shared**2 / (of_mean * of_got)))
+
+    def check_likeness(self, ranks: Sequence[WatchEvidence], error: float) -> list[Violation | Doubt]:
+        """Return what is wrong with an exchange that only approximates: all must get one useful gradient."""
+        first = ranks[0]
+        for rank, evidence in enumerate(ranks):
+            for name in first.gradients:
+                if evidence.gradients.get(name) != first.gradients[name]:
+                    seen = f"the gradient of {name} differs between the ranks when the optimizer steps."
+                    return [Violation(Stage.EXCHANGE, Cause.UNEXPLAINED, first.step, rank, name, seen)]
+        seen = f"At step {first.step} the lossy exchange delivered nothing of the mean gradient."
+        return [Doubt(seen, Stage.EXCHANGE)] if error >= 1 else []
 
     def _reduction(self, gradients: StepGradients, losses: StepLosses) -> Reduction:
         """Return the exchange that rounds as much as the script's may, since a script declares none."""

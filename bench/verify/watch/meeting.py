@@ -10,7 +10,8 @@ import atexit
 import json
 import threading
 import time
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -36,7 +37,13 @@ _arrivals: dict[str, int] = {}
 class Meeting:
     """One block's collectives, over a gloo group of its own. Each returns on all ranks or raises on all."""
 
-    def __init__(self, timeout: float, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        cleanup: ExitStack,
+        connecting: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self._connecting = connecting
         self._group: Any = None  # until the first collective
         self._timeout = timeout
         self._cleanup = cleanup
@@ -63,7 +70,8 @@ class Meeting:
         if not self.world_exists:
             raise Unwatchable(DESTROYED)
         if self._group is None:  # only now are all ranks known to have made the same groups of their own
-            self._connect()
+            with self._connecting():
+                self._connect()
         with self.together():
             gathered = all_gather_object((place, msgspec.Raw(encode(value))), tuple[str, msgspec.Raw])
         if any(other != place for other, _ in gathered):

@@ -76,6 +76,13 @@ class Findings:
         self.gaps = {_NEEDS_A_TWIN: None}  # what was not checked, as an ordered set
         self.compressed_to = compressed_to
         self.is_lossy = bool(compressed_to)
+        self.approximates = False  # the exchange is meant to deliver only something like the mean
+        self.gradient_errors: list[float] = []  # of a lossy exchange, relative, in each checked step
+
+    def declare(self, compressed_to: torch.dtype | None, approximates: bool) -> None:
+        """Take what is known of the exchange only once the script has set it up, before its first step."""
+        self.compressed_to, self.approximates = compressed_to, approximates
+        self.is_lossy = bool(compressed_to) or approximates
 
     def update(self) -> None:
         """Bring the result up to date, which the script may read at any time."""
@@ -273,7 +280,13 @@ class ScriptVerifier:
                 seen = f"The ranks' own gradients of {name} were not seen, as in a compiled model."
                 self._ledger.add(Doubt(seen, Stage.EXCHANGE))
                 return
-        found = self._exchange.check(own, ranks)
+        if self._findings.is_lossy and not own.sharded:
+            self._findings.gradient_errors.append(self._exchange.relative_error(own, len(ranks)))
+        if self._findings.approximates:
+            self.note_gap("whether the lossy exchange delivers what its method defines")
+            found = self._exchange.check_likeness(ranks, self._findings.gradient_errors[-1])
+        else:
+            found = self._exchange.check(own, ranks)
         self._add_or_suspect(found, splits_replicas=any(e.gradients != ranks[0].gradients for e in ranks))
         is_blind = all(of_rank.local_gradients == ranks[0].local_gradients for of_rank in ranks)
         if is_blind and not (found or has_duplicates):

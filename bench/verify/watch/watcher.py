@@ -7,7 +7,8 @@ the update and the weights after it.
 
 import os
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -88,13 +89,21 @@ class Watcher(Listener):
     """Follows the optimizers of one block. It goes on counting their steps after watching has ended."""
 
     def __init__(
-        self, findings: Findings, model: nn.Module | None, given: Optimizer | None, every: int, timeout: float
+        self,
+        findings: Findings,
+        model: nn.Module | None,
+        given: Optimizer | None,
+        is_planned: Callable[[int], bool],
+        timeout: float,
     ) -> None:
-        """If the script has named a `model`, or has `given` an optimizer, it follows no others."""
+        """If the script has named a `model`, or has `given` an optimizer, it follows no others.
+
+        It checks each optimizer's first step, those that `is_planned` names, and any that a suspicion needs.
+        """
         self.has_begun = False
         self._findings = findings
         self._model, self._given = model, given
-        self._every, self._timeout = every, timeout
+        self._is_planned, self._timeout = is_planned, timeout
         self._is_on = True
         self._is_stepping = False
         self._rank = 0
@@ -105,6 +114,15 @@ class Watcher(Listener):
         self._verified: dict[ScriptVerifier, _Followed] = {}
         self._until_the_end = ExitStack()
         self._until_a_step = ExitStack()
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether the step that is under way is checked."""
+        return any(followed.probe for followed in self._followed)
+
+    def connecting(self) -> AbstractContextManager[object]:
+        """Return the context in which the watcher's own process group is made."""
+        return nullcontext()
 
     def guarded(self, action: Hook) -> Hook:
         """Wrap an action, so that no error in it reaches the training or keeps the other ranks waiting."""
@@ -122,7 +140,7 @@ class Watcher(Listener):
             self._findings.update()
             if self._is_on and self._findings.result.finding:
                 self._stop()
-                self._print(said(self._findings.result.finding))
+                self.say(said(self._findings.result.finding))
             return outcome
 
         return cast(Hook, uncompiled(run))
@@ -189,13 +207,13 @@ class Watcher(Listener):
             with suppress(Exception):
                 stack.close()
         self._findings.list_what_was_not_checked()
-        self._print(str(self._findings.result))
+        self.say(str(self._findings.result))
 
     def _join(self) -> Meeting | None:
         """Return the meeting, which is opened as soon as there are other ranks. It waits for none of them."""
         if not (self._meeting or is_alone()):
             self._rank = dist.get_rank()
-            self._meeting = Meeting(self._timeout, self._until_the_end)
+            self._meeting = Meeting(self._timeout, self._until_the_end, self.connecting)
         return self._meeting
 
     def _destroy(self, original: Hook, group: Any = None) -> None:
@@ -275,7 +293,7 @@ class Watcher(Listener):
         for other in self._followed:
             if not self._is_on or result.steps - other.last_seen == other.patience:
                 other.release()
-        is_planned = followed.steps.bit_count() == 1 or not followed.steps % self._every
+        is_planned = self._is_planned(followed.steps)
         if self._is_on and verifier and (is_planned or followed.is_owed_a_check or verifier.needs_next_step):
             self.guarded(lambda: self._begin_check(followed, followed.trainee or self._trainee(optimizer)))()
 
@@ -317,7 +335,7 @@ class Watcher(Listener):
         if self._meeting:
             self._meeting.leave()
 
-    def _print(self, text: str) -> None:
+    def say(self, text: str) -> None:
         with suppress(OSError, ValueError):  # standard error may be closed
             if not self._rank:
                 print_stderr(text)

@@ -22,7 +22,8 @@ def test_a_timeline_is_as_fine_after_a_day_as_after_a_second():
             return [self.now - float(np.float32(1000 * (self.now - mark))) / 1000 for mark in marks]
 
     model, device = nn.Linear(2, 2), InFloat32Milliseconds()
-    watch = Stopwatch(model, device, lambda phase: None)
+    watch = Stopwatch(device, lambda phase: None)
+    watch.follow(model)
     watch.setup(engine_of(model))
     watch.begin("backward")
     model(torch.ones(2)).sum().backward()

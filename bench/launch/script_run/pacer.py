@@ -1,0 +1,148 @@
+"""Makes a script take as long as it would on another device, while it really computes.
+
+Each layer ends with a mark: its module's return in the forward pass, and its gradient in the backward pass.
+A `Recorder` notes the CPU's time from one mark to the next, and a `Pacer` waits at each mark until that
+layer's time is up. Neither counts what is spent on waiting for other ranks, or on a late update.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from bench.harness.journal import cpu_wait
+from bench.harness.stopwatch import Stopwatch
+from bench.harness.workloads.paced import Metronome, PassTimes, median_layers
+from bench.probe.hooks import BackwardPass, Listener, is_in_backward, listening
+from bench.probe.models import Model
+from bench.probe.private.data import FETCHERS
+from bench.probe.shards import GradientHooks, shards_of
+from bench.records.timeline import Timeline
+from bench.system.patching import around
+
+Mark = tuple[str, str]  # "forward" or "backward", and a tensor's name
+_SETTLING_STEPS = 2  # DDP lays its buckets out again in the second
+
+
+class Marks(Listener):
+    """Calls `reach` at each mark of the models' training passes."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        shards = shards_of(*models)
+        trained = {name: s for name, s in shards.items() if not s.is_buffer and s.held.requires_grad}
+        self.shapes = {name: shard.weights.shape for name, shard in trained.items()}
+        self.buffer_bytes = sum(shard.held.nbytes for shard in shards.values() if shard.is_buffer)
+        self.is_in_pass = False
+        modules = [member for model in models for member in model.modules()]
+        # A module's time goes to its first parameter. A wrapper gives way to what it wraps.
+        firsts = {
+            name[: len(name) - len(name.replace(":", ".").rpartition(".")[2])]: name
+            for name in reversed(trained)
+        }
+        self._names = {module: firsts[prefix] for prefix, module in dict(modules).items() if prefix in firsts}
+        hooks = GradientHooks(lambda name, _: self._see(("backward", name)))
+        hooks.add(trained, modules)
+        listening(hooks)
+        listening(self)
+
+    def begin_pass(self, samples: int) -> None:
+        self.is_in_pass = True
+
+    def end_step(self, step: int, passes: int) -> None:
+        """Note that a step of so many backward passes has ended."""
+
+    def reach(self, mark: Mark) -> None:
+        raise NotImplementedError
+
+    def after_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if module in self._names and not is_in_backward():
+            self._see(("forward", self._names[module]))
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        self.is_in_pass = False
+
+    def _see(self, mark: Mark) -> None:
+        if self.is_in_pass:
+            self.reach(mark)
+
+
+class Recorder(Marks):
+    """Records the timeline of one pass. It goes by the thread's CPU time, which no other rank can disturb."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        super().__init__(models)
+        self._steps: list[PassTimes] = []  # each with the mean over its passes
+        self._spent: PassTimes = defaultdict(float)
+        self._samples: list[int] = []
+        self._since = 0.0
+
+    def begin_pass(self, samples: int) -> None:
+        super().begin_pass(samples)
+        self._samples.append(samples)
+        self._since = time.thread_time()
+
+    def reach(self, mark: Mark) -> None:
+        before, self._since = self._since, time.thread_time()
+        self._spent[mark] += self._since - before
+
+    def end_step(self, step: int, passes: int) -> None:
+        if step >= _SETTLING_STEPS:
+            self._steps.append({mark: seconds / passes for mark, seconds in self._spent.items()})
+        self._spent.clear()
+
+    def timeline(self) -> Timeline | None:
+        if not (self._steps and self._samples):
+            return None
+        samples = round(sum(self._samples) / len(self._samples))
+        return Timeline(samples, median_layers(self._steps, self.shapes), self.buffer_bytes)
+
+
+class Pacer(Marks):
+    """Waits a timeline out, for as many samples as each pass has."""
+
+    def __init__(self, models: Sequence[Model], timeline: Timeline, clock: Stopwatch) -> None:
+        super().__init__(models)
+        self.slowness = 1.0  # of this rank
+        self._clock = clock
+        self._samples = timeline.samples
+        self._seconds = {("forward", layer.name): layer.forward for layer in timeline.layers}
+        self._seconds |= {("backward", layer.name): layer.backward for layer in timeline.layers}
+        # A module may run several times in a pass, or not in every pass. Its time is shared out accordingly.
+        self._reached: Counter[Mark] = Counter()
+        self._in_a_pass: dict[Mark, float] = {}
+        self._metronome = Metronome()
+        self._share = self._since = 0.0
+
+    def begin_pass(self, samples: int) -> None:
+        super().begin_pass(samples)
+        self._share = self._clock.time_scale * self.slowness * samples / self._samples
+        self._metronome.late = 0.0
+        self._since = time.perf_counter() - self._clock.interrupted
+
+    def reach(self, mark: Mark) -> None:
+        self._reached[mark] += 1
+        seconds = self._share * self._seconds.get(mark, 0) / self._in_a_pass.get(mark, 1)
+        self._metronome.wait(seconds, self._since + self._clock.interrupted)
+        self._since = time.perf_counter() - self._clock.interrupted
+
+    def end_step(self, step: int, passes: int) -> None:
+        self._in_a_pass = {mark: count / passes for mark, count in self._reached.items()}
+        self._reached.clear()
+
+
+def slow_loaders_down(time_scale: float) -> None:
+    """Make each DataLoader's work take so many times as long, in its workers too.
+
+    The real cluster's loaders would run on CPUs like this one, and so must not seem faster than they are.
+    """
+
+    def fetch(original: Callable[..., Any], *arguments: Any) -> Any:
+        started = time.perf_counter() - (cpu_wait() or 0)
+        batch = original(*arguments)
+        time.sleep(max(0, (time_scale - 1) * (time.perf_counter() - (cpu_wait() or 0) - started)))
+        return batch
+
+    for fetcher in FETCHERS:
+        around(fetcher, "fetch")(fetch)

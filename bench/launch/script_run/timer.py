@@ -1,0 +1,208 @@
+"""Splits each step of somebody else's loop into its phases, by the probe's events.
+
+The clock never stops. What a loop does between its passes, such as loading and logging, is `data`, unless it
+leads up to an update, as clipping does. Modules' calls are listened to only until a forward pass has begun,
+so a step costs the same few events however large its model is.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bench.harness.journal import Queueing, RankStep
+from bench.harness.stopwatch import Stopwatch
+from bench.parallel.barrier import BarrierListener
+from bench.probe.batches import values_by_place
+from bench.probe.hooks import BackwardPass, Listener, is_in_backward, listening
+from bench.probe.models import has_parameters, is_wrapper
+from bench.probe.private.scaler import scale_of
+from bench.system.devices import Cpu, Cuda
+
+
+@dataclass
+class TimedStep:
+    """What one step was seen to do."""
+
+    index: int
+    losses: list[Tensor] = field(default_factory=list)  # of each backward pass, still on their device
+    passes: int = 0
+    samples: int = 0
+    rates: list[Any] = field(default_factory=list)  # which may be tensors
+    has_evaluated: bool = False
+    was_skipped: bool = False  # by a gradient scaler, and so has had two tries
+    laps: Callable[[], list[float]] = list
+    cpu_wait: float | None = None
+
+    def measured(self) -> RankStep:
+        """Return its figures. Only this waits for a GPU."""
+        loss = sum(map(float, self.losses))
+        return RankStep([(loss, 1)] if self.losses else [], self.laps(), self.cpu_wait)
+
+    @property
+    def rate(self) -> float:
+        return fmean(map(float, self.rates or [0]))
+
+
+class Observer:
+    """Is told what the timer sees."""
+
+    def on_start(self, clock: Stopwatch, module: nn.Module | None) -> None:
+        """Training begins, with a call of this module if one was heard."""
+
+    def on_forward(self, samples: int) -> None:
+        """A forward pass that trains begins, after any wrapper has done its part."""
+
+    def is_trained(self, module: nn.Module) -> bool:
+        return False
+
+    def ends_step(self, optimizer: Optimizer) -> bool:
+        """Return whether this optimizer's update is the last of a step."""
+        return True
+
+    def on_step(self, step: TimedStep) -> None:
+        """A step has ended, and the next is on the clock."""
+
+
+class StepTimer(Listener, BarrierListener):
+    """One rank's timer. It is also the listener of any barrier, and so times the late updates."""
+
+    def __init__(self, time_scale: float, observer: Observer) -> None:
+        self.clock: Stopwatch | None = None  # from the first pass on, since only that shows the device
+        self.device = Cpu()
+        self.step = TimedStep(0)
+        self.has_counted_samples = True
+        self._time_scale = time_scale
+        self._observer = observer
+        self._queueing = Queueing(time_scale)
+        self._trainer: tuple[int, int] | None = None  # the process and the thread
+        self._kinds = WeakIdKeyDictionary()  # by module: whether it has parameters
+        self._calls = ExitStack()
+        self._samples: int | None = None  # of the pass that is under way
+        self._is_in_wrapper = False
+        self._await_forward()
+
+    # The passes.
+
+    def see_call(self, module: nn.Module, given: Any) -> None:
+        if module not in self._kinds:
+            self._kinds[module] = has_parameters(module)
+        if not self._kinds[module] or is_in_backward() or not self._is_trainer():
+            return
+        trained = (p for p in module.parameters() if p.requires_grad) if torch.is_grad_enabled() else iter(())
+        parameter = next(trained, None)
+        if parameter is None:  # It is a frozen model, or an evaluation.
+            self.step.has_evaluated |= not module.training and self._observer.is_trained(module)
+            if self.clock and self.clock.phase != "forward":
+                self.clock.begin("forward")
+            return
+        clock = self._started(parameter.device, module)
+        if self._samples is None:
+            self._samples = _first_axis(given)
+        if not self._is_in_wrapper:
+            clock.begin("forward")
+        if is_wrapper(module):
+            self._is_in_wrapper = True
+            return
+        if self._is_in_wrapper:
+            clock.see_forward()
+        self._calls.close()
+        self._observer.on_forward(self._samples or 1)
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        loss = backward.outputs[0]
+        if not (isinstance(loss, Tensor) and self._is_trainer()):
+            return
+        clock = self._started(loss.device, None)
+        self._calls.close()
+        if clock.phase == "data":  # the forward pass was compiled, or went through no module
+            clock.rename("forward")
+        clock.begin("backward")
+        self.has_counted_samples &= bool(self.step.passes or self._samples)
+        self.step.samples += self._samples or (0 if self.step.passes else 1)
+        self.step.passes += 1
+        if len(backward.outputs) == 1 and loss.numel() == 1:
+            scale = scale_of(backward.scaler) if backward.scaler else None
+            self.step.losses.append(loss.detach().clone() if scale is None else loss.detach() / scale)
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if self.clock and self.clock.phase == "backward":
+            self.clock.end_backward()
+            self.clock.begin("data")
+            self._await_forward()
+
+    # The updates.
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        return self._is_trainer()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.clock and self.clock.phase == "data":
+            self.clock.rename("optimizer")
+
+    def on_step_skipped(self) -> None:
+        self.step.was_skipped = True
+        self.step.losses.clear()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        clock, step = self.clock, self.step
+        if not clock:  # the step has only set the optimizer up
+            return
+        if not (step.passes and self._observer.ends_step(optimizer)):
+            clock.begin("data")
+            return
+        step.rates = [group.get("lr") or 0 for group in optimizer.param_groups]
+        step.laps, step.cpu_wait = clock.finish(step.index), self._queueing.take()
+        self.step = TimedStep(step.index + 1)
+        self._observer.on_step(step)
+
+    def waiting(self) -> AbstractContextManager[object]:
+        return self.clock.during("exchange") if self.clock else nullcontext()
+
+    def updating(self, gradients: Mapping[str, Tensor | None]) -> AbstractContextManager[object]:
+        return self.clock.during("optimizer") if self.clock else nullcontext()
+
+    def _is_trainer(self) -> bool:
+        """Return whether this is the thread that trains, and not a loader's or one that prefetches."""
+        return self._trainer in (None, (os.getpid(), threading.get_ident()))
+
+    def _started(self, device: torch.device, module: nn.Module | None) -> Stopwatch:
+        if not self.clock:
+            self._trainer = os.getpid(), threading.get_ident()
+            self.device = Cuda() if device.type == "cuda" else Cpu()
+            self.clock = Stopwatch(self.device, lambda phase: None, self._time_scale)
+            self.clock.runs_on = True
+            if device.type == "cpu":  # as under FSDP, or in the script's own collectives
+                self.clock.time_waits(cast(type, dist.Work))
+            self._queueing.take()
+            self._observer.on_start(self.clock, module)
+            self.clock.begin("data")
+        return self.clock
+
+    def _await_forward(self) -> None:
+        self._samples, self._is_in_wrapper = None, False
+        self._calls.close()
+        self._calls = listening(_Calls(self))
+
+
+class _Calls(Listener):
+    def __init__(self, timer: StepTimer) -> None:
+        self._timer = timer
+
+    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._timer.see_call(module, (args, kwargs))
+
+
+def _first_axis(given: Any) -> int | None:
+    """Return the length of the first tensor that a model is given, which counts as its samples."""
+    tensors = (value for value in values_by_place(given).values() if isinstance(value, Tensor))
+    return next((tensor.size(0) for tensor in tensors if tensor.dim()), None)
