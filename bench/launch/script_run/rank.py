@@ -352,4 +352,4 @@ class Rank(Listener, Observer):
         if not self._watcher:
             return Outcome(), [_ALONE] if self._config.world_size == 1 else []
         self._watcher.guarded(self._watcher.conclude)()
-        return self._watcher.outcome(), list(self._watcher.findings.result.notes)
+        return self._watcher.outcome(), self._watcher.notes()

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from bench.config.schema import Config
 from bench.launch.script_run.protocol import Outcome
 from bench.launch.script_run.timer import StepTimer
+from bench.probe.parallelized import strategies
 from bench.verify.replay.traffic import sent_by_connection
 from bench.verify.watch.verifier import Findings
 from bench.verify.watch.watcher import Watcher
@@ -28,6 +29,8 @@ def checked_steps(config: Config) -> Container[int]:
 class ExchangeWatcher(Watcher):
     """Watches off the clock and off the link, and prints nothing."""
 
+    patience = 3  # The hooks that await an idle optimizer's step would keep the others' from being timed.
+
     def __init__(self, config: Config, timer: StepTimer, side_interface: str) -> None:
         self.findings = Findings(config.expected_causes, None)
         self.connections: set[str] = set()  # its own, whose bytes are not the exchange's
@@ -40,6 +43,11 @@ class ExchangeWatcher(Watcher):
         errors = self.findings.gradient_errors
         error = sum(errors) / len(errors) if errors else None
         return Outcome(result.verdict, result.finding, result.steps_checked, error, list(excused))
+
+    def notes(self) -> list[str]:
+        """Return its notes, but for those that only name the backend."""
+        obvious = set(map(str, strategies()))
+        return [note for note in self.findings.result.notes if note not in obvious]
 
     def before_step(self, optimizer: Optimizer) -> None:
         with self._off_the_clock():

@@ -47,7 +47,7 @@ class _Followed:
     """What is known of one optimizer. It holds that, and its models, only while they are in use."""
 
     last_seen: int  # how many steps all optimizers had taken at its last
-    patience: int = 32  # the steps that the others may take before it counts as no longer used
+    patience: int  # the steps that the others may take before it counts as no longer used
     steps: int = 0
     verifier: ScriptVerifier | None = None  # from its first step among several ranks
     trainee: Trainee | None = None
@@ -87,6 +87,8 @@ class _FirstPass(Listener):
 
 class Watcher(Listener):
     """Follows the optimizers of one block. It goes on counting their steps after watching has ended."""
+
+    patience = 32  # with a new optimizer
 
     def __init__(
         self,
@@ -236,7 +238,7 @@ class Watcher(Listener):
         if optimizer not in self._by_optimizer:
             if len(self._followed) == _MOST_OPTIMIZERS or not self._is_meant(optimizer):
                 return None
-            self._followed.append(_Followed(last_seen=self._findings.result.steps))
+            self._followed.append(_Followed(self._findings.result.steps, self.patience))
             self._by_optimizer[optimizer] = self._followed[-1]
         return cast(_Followed, self._by_optimizer[optimizer])
 
