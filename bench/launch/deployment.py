@@ -19,8 +19,8 @@ from bench.config.validate import Allocation
 from bench.harness.workloads.data import Data
 from bench.launch.emulation import SHAPED, UNSHAPED, Network, address_of, emulated_network, private_loopback
 from bench.launch.prepare import prepare
+from bench.launch.prepare_script import prepare_script
 from bench.launch.processes import Process, WorkerPipe
-from bench.launch.script_run.prepare import prepare_script
 from bench.launch.spec import RunSpec, ScriptSpec, Spec
 from bench.launch.supervision import RemoteStatuses, run_processes
 from bench.parallel.services import BackendRuntime, Topology

@@ -28,8 +28,8 @@ from bench.launch.deployment import Launcher
 from bench.launch.network_test import run_network_worker
 from bench.launch.placement import this_machine
 from bench.launch.prepare import prepare
+from bench.launch.prepare_script import prepare_script
 from bench.launch.processes import Process, ProcessStatus, started
-from bench.launch.script_run.prepare import prepare_script
 from bench.launch.script_run.supervising import supervise
 from bench.launch.spec import RunSpec, ScriptSpec
 from bench.launch.worker import run_worker

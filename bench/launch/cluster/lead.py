@@ -16,7 +16,7 @@ from bench.launch.cluster import protocol
 from bench.launch.cluster.members import Follower, Member, RemoteProcesses, Rendezvous, followers_among
 from bench.launch.deployment import Deployment, Launcher
 from bench.launch.prepare import prepare
-from bench.launch.script_run.prepare import prepare_script
+from bench.launch.prepare_script import prepare_script
 from bench.launch.spec import Spec
 from bench.parallel.services import BackendRuntime
 from bench.system.console import print_stderr

@@ -5,7 +5,7 @@ script's ranks in a sandbox, by `bench.launch.script`, and turns what they repor
 
 Outside the script:
 
-- prepare.py makes the spec, and pilot.py records the pace of a paced one.
+- pilot.py records the pace of a paced one, once `bench.launch.prepare_script` has made its spec.
 - supervising.py is that worker, and attempts.py starts it again for as long as the script needs that.
 
 Inside each of its ranks:

@@ -8,8 +8,8 @@ from bench.config.schema import BackendConfig, Config
 from bench.errors import RunFailure
 from bench.harness.reporting import RecordUpdate
 from bench.launch.deployment import deploy_locally
+from bench.launch.prepare_script import prepare_script
 from bench.launch.script_run.attempts import train_script
-from bench.launch.script_run.prepare import prepare_script
 from bench.launch.spec import ScriptSpec, Spec
 from bench.records.timeline import Timeline
 from bench.system.console import print_stderr
