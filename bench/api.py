@@ -10,7 +10,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -83,14 +83,20 @@ class CheckResult:
         return self._summary
 
 
-def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Results:
+def run(
+    *overrides: str | os.PathLike[str],
+    script: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    config_dir: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Results:
     """Run `python -m bench` in a new process. Comma-separated values make a sweep.
 
     A group such as `model` or `optimizer` also takes a factory itself, as does `**{"backend.hook": hook}`.
+    Your own script follows "--", as on the command line, or is given as `script=["train.py", "--fast"]`.
     Bad input raises `BadInput`. A run that fails, or is different, is a row like any other.
     """
+    arguments, after_keys = _split_off_script(list(map(str, overrides)), script)
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        arguments = list(overrides)
         for key, value in settings.items():
             arguments += _overrides(key, value, Path(scratch))
         given = {key_of(argument): argument.partition("=")[2] for argument in arguments}
@@ -100,8 +106,11 @@ def run(*overrides: str, config_dir: str | os.PathLike[str] | None = None, **set
             flags += ["--config-dir", os.fspath(config_dir)]
         # The caller's own path, on which pytest or a notebook may have put the factories' folder.
         path = os.pathsep.join([scratch, *(entry or str(Path.cwd()) for entry in sys.path)])
-        command = ["-m", "bench", *flags, *arguments, f"out={folder}"]
-        status = _python(command, folder, PYTHONPATH=path, PYTHONUNBUFFERED="1")
+        command = [*flags, *arguments, f"out={folder}", *after_keys]
+        if after_keys and given.keys().isdisjoint(["backend.hook", "backend.factory"]):
+            status = _python(["-P", "-c", _MAIN, *command], folder)  # the script would inherit the path
+        else:
+            status = _python(["-m", "bench", *command], folder, PYTHONPATH=path, PYTHONUNBUFFERED="1")
     return replace(load(folder), exit_status=status)
 
 
@@ -153,6 +162,18 @@ def load(folder: str | os.PathLike[str]) -> Results:
     return Results(runs, all_steps, found.unreadable, root, int(most_serious(statuses)), checks)
 
 
+def _split_off_script(
+    words: list[str], script: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+) -> tuple[list[str], list[str]]:
+    """Return the overrides, and the end of the command line: "--" and the script, if there is one."""
+    given = [str(script)] if isinstance(script, str | os.PathLike) else list(map(str, script))
+    if "--" not in words:
+        return words, ["--", *given] if given else []
+    if given:
+        raise BadInput('The script is given twice, after "--" and as script=. Leave one out.')
+    return words[: words.index("--")], words[words.index("--") :]
+
+
 def _folder(out: str | None) -> Path:
     return Path(out or f"runs/{datetime.now():%Y%m%d-%H%M%S-%f}").expanduser()
 
@@ -172,7 +193,9 @@ def _outcome(record: Record) -> dict[str, Any]:
 def _row(launch: Run) -> dict[str, Any]:
     record = launch.record
     return {
-        **{key: launch[key] for key in ("backend", "model", "dataset", "label")},
+        "backend": launch.own_strategy or launch["backend"],
+        **{key: launch[key] for key in ("model", "dataset", "label")},
+        "script": launch["script"] and shlex.join(launch["script"]),
         **_outcome(record),
         "origin": launch.origin,
         "notes": " ".join(record.notes),

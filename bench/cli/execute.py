@@ -10,10 +10,11 @@ from pathlib import Path
 
 from bench import records
 from bench.cli import sweep
+from bench.cli.baseline import missing_baselines
 from bench.cli.resume import request_to_replay, request_to_resume
 from bench.config.request import Kind, Request
 from bench.config.schema import Config
-from bench.errors import BadInput, Exit, Inapplicable, most_serious, plural
+from bench.errors import BadInput, Exit, Inapplicable, listed, most_serious, plural
 from bench.launch.deployment import Launcher
 from bench.launch.folder import new_folder, refuse_if_taken
 from bench.launch.network_test import run_network_test
@@ -21,15 +22,19 @@ from bench.launch.run import describe
 from bench.launch.script_run.pilot import with_paces
 from bench.launch.time_scale import with_time_scale
 from bench.records import Status
+from bench.records.privacy import without_secrets
 from bench.report import network, summary
+from bench.report.answer.diagnosis import answers
+from bench.report.answer.text import format_answers
 from bench.report.columns import sweep_table
-from bench.report.plots import loss_curves
+from bench.report.plots import efficiency_curves, loss_curves
 from bench.report.runs import Run, by_config
+from bench.report.scaling import sweep_efficiencies
 from bench.report.table import print_table
 from bench.studies.registry import STUDIES, conclude, has_its_result
 from bench.system.console import print_stderr
 
-_NETWORK_PLOT = "network.png"
+_NETWORK_PLOT, _SCALING_PLOT = "network.png", "scaling.png"
 
 
 def execute_request(request: Request, launcher: Launcher) -> Exit:
@@ -71,6 +76,8 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
         return Exit.DONE
     if request.kind == Kind.RUN:
         run = sweep.run_alone(request, specs[0][1], launcher)
+        if run["script"]:
+            print(format_answers(answers(by_config([run]))), end="")
         print(summary.format_run(run))
         return run.record.exit_status
     if request.kind == Kind.STUDY and name in STUDIES:
@@ -79,7 +86,7 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
 
 
 def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
-    """Prepare every run. A study leaves out those that its lines cannot make with the typed keys."""
+    """Prepare every run, and any missing baseline. A study leaves out those that the typed keys rule out."""
     specs, refusals = [], []
     for variant in request.variants:
         try:
@@ -91,6 +98,14 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
             print_stderr(f"Leaving out {' '.join(variant.varied)}: {reason}")
     if not specs:
         raise refusals[0]
+    # Baselines come last, so that the other runs keep their numbers, and the first stays the first.
+    for variant in [] if request.resumed else missing_baselines(request, launcher.allocation):
+        named = " ".join(without_secrets(variant.varied))
+        try:
+            specs.append((variant, launcher.prepare(variant.config)))
+            print_stderr(f"Adding {named}, the one process against which efficiency is measured.")
+        except BadInput as reason:
+            print_stderr(f"There will be no efficiency, since {named} cannot run: {reason}")
     variants, prepared = zip(*specs, strict=True)
     return list(zip(variants, with_time_scale(with_paces(prepared), request.resumed), strict=True))
 
@@ -118,15 +133,20 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
 
 
 def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
-    """Print a sweep's table, and plot its losses. `status` is that of the runs not made."""
+    """Print a sweep's answer and its table, and draw its plots. `status` is that of the runs not made."""
     if runs:
+        variants, written = by_config(runs), ["Runs"]
+        print(format_answers(answers(variants)), end="")
         print_table(sweep_table(runs))
-        closing = [summary.INTERVALS] if any(run["repeats"] > 1 for run in runs) else []
-        trained = [variant.first for variant in by_config(runs) if variant.first.has_curve]
+        trained = [variant.first for variant in variants if variant.first.has_curve]
         if trained:
             loss_curves(trained, folder / records.PLOT)
-        written = f"Runs and {records.PLOT}" if trained else "Runs"
-        print(*closing, *summary.notes(runs), f"{written}: {folder}", sep="\n")
+            written.append(records.PLOT)
+        points = sweep_efficiencies(variants)
+        if points:
+            efficiency_curves(points, folder / _SCALING_PLOT)
+            written.append(_SCALING_PLOT)
+        print(*summary.on_the_sweep(runs), *summary.notes(runs), f"{listed(written)}: {folder}", sep="\n")
     if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
     return most_serious([status, summary.exit_status(runs)])

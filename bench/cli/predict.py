@@ -33,7 +33,7 @@ _KINDS = "runs' folders, a CSV of nodes,ranks,batch_size,step_ms, a network.json
 # The keys of a run that change its speed, besides the layout and the backend's name.
 _OF_THE_WORK = (
     *("model", "model.mb", "model.factory", "model.args", "dataset.shape", "paced", "paced_speed"),
-    *("device.used", "dtype", "autocast", "tf32", "compile"),
+    *("device.used", "dtype", "autocast", "tf32", "compile", "script"),
 )
 _OF_THE_NETWORK = ("link", "link_delay")
 _OF_A_BACKEND = ("backend.bucket_mb", "backend.factory", "reduction")
@@ -209,7 +209,8 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
         cautions.append("Those runs were emulated, and so these are predictions of emulated runs.")
     link = first.fields.get("link")
     steps = [_measurement(variant) for variant in usable for _ in variant.runs]
-    return MeasuredSteps.of(steps, first["model"], link if isinstance(link, str) else None, cautions)
+    model = first.name_of("model") if first["script"] else first["model"]
+    return MeasuredSteps.of(steps, model, link if isinstance(link, str) else None, cautions)
 
 
 def _refuse_unlike(variants: Sequence[Repeats], keys: Sequence[str]) -> None:
@@ -225,5 +226,5 @@ def _measurement(variant: Repeats) -> Measurement:
     """Return its mean step, since the median one may exchange nothing. Nodes on loopback are one machine."""
     run = variant.first
     nodes = min(run.hosts, run.nodes)
-    layout = JobSize(nodes, run.ranks, -(-run.config.samples_per_step // run.ranks))
-    return Measurement(layout, run.config.samples_per_step / variant.speed, run.backend_as_predicted)
+    layout = JobSize(nodes, run.ranks, -(-run.samples_per_step // run.ranks))
+    return Measurement(layout, run.samples_per_step / variant.speed, run.backend_as_predicted)

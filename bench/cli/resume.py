@@ -6,18 +6,23 @@ takes only incidental keys such as `timeout`, secrets that the record has masked
 """
 
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from bench import records
+from bench.cli.baseline import missing_baselines
 from bench.config import fields
 from bench.config.fields import INCIDENTAL, Fields, dotted, identity_fields, to_fields, with_overrides
 from bench.config.hydra_config import Variant
+from bench.config.launch_line import read_line
 from bench.config.request import Kind, Request, refuse_masks, with_secrets
 from bench.config.schema import GROUPS, SHARDED, Config
+from bench.config.script import refuse_keys_of_our_loop
 from bench.config.validate import Allocation
 from bench.errors import BadInput, as_typed
 from bench.launch import pacing
+from bench.records.credentials import MASK
 from bench.records.privacy import TEMPLATES, anonymize, deanonymize, templates, without_secrets
 from bench.records.timeline import Timeline
 from bench.report.checks import refuse_check
@@ -57,6 +62,11 @@ def request_to_resume(typed: Request, folder: Path, allocation: Allocation | Non
             f"resume={folder} holds neither {records.RECORD} nor {records.SWEEP}. "
             "Give the folder that a run or a sweep printed, or use out= to start a new one."
         )
+    if typed.config.script and typed.config.script != saved.config.script:
+        raise BadInput(
+            f"resume={folder} did not run this script with these arguments. Give resume={folder} alone."
+        )
+    _validate_script(saved.config, typed)
     _remember_timelines(folder, typed)
     variants = [replace(v, config=with_overrides(v.config, changes)) for v in saved.variants]
     return replace(saved, variants=variants, resumed=folder).resolved(allocation)
@@ -73,6 +83,12 @@ def request_to_replay(typed: Request, folder: Path) -> Request:
         raise BadInput(f"replay={folder} has yet to make all its decisions. Finish it with resume={folder}.")
     if stored.adaptive_batch:
         stored = replace(stored, decisions=[vars(decision) for decision in record.decisions])
+    if typed.config.script and not stored.script:
+        raise BadInput(
+            f"replay={folder} is a run of Lockstep's own loop. Leave it out, or the script after --."
+        )
+    stored = replace(stored, script=typed.config.script or stored.script)
+    _validate_script(stored, typed)
     _remember_timelines(folder, typed)
     variants = []
     for variant in typed.variants:
@@ -93,6 +109,7 @@ def _saved_run(folder: Path, typed: Request, changes: Fields) -> Request:
     """Return the folder's run, in any new layout that was typed. `changes` are the typed incidental keys."""
     record = records.read_record(folder)
     before, for_secrets = with_secrets(_config_of(record, folder), typed.configs)
+    _validate_script(before, typed)
     refuse_masks(with_overrides(before, changes))
     if changes.get("save_model") and record.is_finished and not (folder / records.MODEL).exists():
         raise BadInput(f"resume={folder} has finished without saving. Use replay={folder} save_model=true.")
@@ -119,12 +136,28 @@ def _saved_sweep(folder: Path, typed: Request, allocation: Allocation | None) ->
         raise BadInput(f"{path} is damaged: {error}. Restore it, or resume its runs one by one.") from error
     given = typed.given
     repeats_command = given - INCIDENTAL - for_secrets
-    if repeats_command and not _work_of(saved, given) <= _work_of(typed.resolved(allocation), given):
-        raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
+    if repeats_command:
+        again = typed.resolved(allocation)
+        again = replace(again, variants=[*again.variants, *missing_baselines(again, allocation)])
+        if not _work_of(saved, given) <= _work_of(again, given):
+            raise BadInput(f"resume={folder} holds another sweep than this. Give resume={folder} alone.")
     begun = (records.read_record(run.parent) for run in folder.glob(f"*/{records.RECORD}"))
     if any(record.predates_order for record in begun):
         return replace(saved, variants=[replace(v, config=_with_earlier_sums(v.config)) for v in variants])
     return saved
+
+
+def _validate_script(stored: Config, typed: Request) -> None:
+    """Refuse a stored script that cannot be started again, and the typed keys that it would not honour."""
+    if not stored.script:
+        return
+    refuse_keys_of_our_loop(typed.config, sorted(typed.given))
+    if any(MASK in word for word in stored.script):
+        raise BadInput(
+            f"The script's arguments held a secret, which records keep only as {MASK}. Add them again, with "
+            f"the secret in its place: -- {shlex.join(stored.script)}"
+        )
+    read_line(stored.script)
 
 
 def _with_earlier_sums(config: Config) -> Config:
@@ -166,7 +199,8 @@ def _with_typed(stored: Config, typed: Config, given: frozenset[str]) -> Config:
     if values.get("adaptive_batch") is False:
         values |= {key: offered[key] for key in ("decisions", "min_global_batch", "max_global_batch")}
     after = with_overrides(stored, _implied_layout(stored, typed, values) | values)
-    if after.world_size != stored.world_size and not given & {"global_batch", "accumulate"}:
+    chooses_batch = stored.script or given & {"global_batch", "accumulate"}
+    if after.world_size != stored.world_size and not chooses_batch:
         return replace(after, global_batch=stored.samples_per_step, accumulate=1)  # steps keep their samples
     return after
 

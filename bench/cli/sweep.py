@@ -7,7 +7,7 @@ through `_in_turn`. One that fails does not stop the others. Ctrl-C, a lost host
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, suppress
+from contextlib import chdir, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from bench.cli.resume import write_sweep
 from bench.config.check import SCRIPTS, CheckConfig, read_check
 from bench.config.hydra_config import Variant, group_options
 from bench.config.request import Kind, Request
-from bench.errors import BadInput, Exit, RunFailure, format_error
+from bench.errors import BadInput, Exit, Inapplicable, RunFailure, format_error
 from bench.launch.check.launches import check_script
 from bench.launch.deployment import Launcher
 from bench.launch.folder import locked_folder, new_folder
@@ -30,7 +30,9 @@ from bench.records.privacy import anonymize, in_a_name, without_secrets
 from bench.report.columns import launch_table
 from bench.report.plots import loss_curves
 from bench.report.runs import Run
+from bench.report.scaling import is_baseline
 from bench.report.table import to_csv
+from bench.report.tensorboard import write_events
 from bench.studies.outcome import describe_figure
 from bench.studies.registry import find_part
 from bench.system.console import print_stderr
@@ -53,21 +55,32 @@ def run_alone(request: Request, spec: Spec, launcher: Launcher) -> Run:
 
 
 def run_sweep(request: Request, specs: Specs, launcher: Launcher, name: str) -> Swept:
-    """Launch every repeat of the runs whose runtime can be built. A new folder's name ends in `name`."""
+    """Launch every repeat of the runs that can start. A new folder's name ends in `name`.
+
+    A run cannot if its backend's library cannot be built here, or if its script refuses the backend.
+    """
     build_errors = {}
     for runtime, spec in {spec.backend.runtime: spec for _, spec in specs}.items():
         try:
             launcher.build(spec)
         except BadInput as error:  # this library cannot be built here, but the other runs still work
             build_errors[runtime] = error
-    unbuilt = sum(spec.backend.runtime in build_errors for _, spec in specs)
-    if unbuilt == len(specs):
+    # Why a run cannot start, by the identity of its spec.
+    refusals = {
+        id(spec): build_errors[spec.backend.runtime]
+        for _, spec in specs
+        if spec.backend.runtime in build_errors
+    }
+    others = [spec.config for _, spec in specs if id(spec) not in refusals]
+    # A baseline is of no use without the runs on several ranks that it is for.
+    is_for_scaling = request.kind == Kind.SWEEP and any(spec.config.world_size > 1 for _, spec in specs)
+    if not others or (is_for_scaling and all(map(is_baseline, others))):
         raise next(iter(build_errors.values()))
 
     def launches(sweep: Path) -> Iterator[Run]:
         order = _interleaved(specs)
         for number, (variant, spec) in enumerate(order):
-            if spec.backend.runtime in build_errors:  # it keeps its number, for a resume
+            if id(spec) in refusals:  # it keeps its number, for a resume
                 continue
             if not launcher.is_healthy():
                 raise RunFailure("A host is gone, so the other runs cannot start.")
@@ -75,13 +88,16 @@ def run_sweep(request: Request, specs: Specs, launcher: Launcher, name: str) -> 
             varied = tuple(without_secrets(variant.varied))
             print_stderr(f"{title}: {' '.join(varied) or spec.headline}")
             folder = _run_folder(sweep, number, variant, request.kind)
-            yield replace(_run(request, spec, launcher, folder, title), varied=varied)
+            try:
+                yield replace(_run(request, spec, launcher, folder, title), varied=varied)
+            except Inapplicable as reason:
+                refusals[id(spec)] = reason
 
     prepared = replace(request, variants=[variant for variant, _ in specs])
     folder, runs, status = _in_turn(prepared, name, launches)
-    if build_errors:
-        reasons = " ".join(dict.fromkeys(map(str, build_errors.values())))
-        print_stderr(f"error: {unbuilt} of {len(specs)} runs could not start. {reasons}")
+    if refusals:
+        reasons = " ".join(dict.fromkeys(map(str, refusals.values())))
+        print_stderr(f"error: {len(refusals)} of {len(specs)} runs could not start. {reasons}")
         return folder, runs, status or Exit.BAD_INPUT
     return folder, runs, status
 
@@ -150,12 +166,15 @@ def _finished(folder: Path) -> records.Record | None:
 
 
 def _run(request: Request, spec: Spec, launcher: Launcher, folder: Path, title: str) -> Run:
-    """Launch one run and plot its loss, unless a resume finds it finished."""
+    """Launch one run and plot its loss, unless a resume finds it finished. Write its curves if asked."""
     earlier = _finished(folder) if request.resumed else None
     run = Run(folder, earlier or execute(spec, folder, title, launcher, bool(request.resumed)))
     if not earlier and run.has_curve and run.record.status != Status.INTERRUPTED:
         with suppress(OSError):  # a full disk, which the summary must still be able to name
             loss_curves([run], folder / records.PLOT)
+    if spec.config.tensorboard and run.record.steps:
+        with suppress(OSError) if run.record.went_wrong else nullcontext():
+            write_events(run)
     return run
 
 

@@ -28,6 +28,13 @@ def applies_to_scripts(key: str) -> bool:
     return key in _KEYS or key.partition(".")[0] == "backend"
 
 
+def script_name(words: Sequence[str]) -> str:
+    """Return what titles and tables call the script in these words: its file's name, or how they begin."""
+    parts = [part for word in words for part in word.split()]
+    file = next((part for part in parts if part.endswith((".py", ".sh"))), None)
+    return file.rpartition("/")[2] if file else " ".join(parts[:2])
+
+
 def with_script(config: Config, words: Sequence[str], typed: Collection[str], usual: Config) -> Config:
     """Return the config of a run of `words`, which followed `--`. `usual` is what no keys would give."""
     read_line(words)

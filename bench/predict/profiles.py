@@ -127,8 +127,14 @@ def recorded_profile(folder: Path, record: records.Record) -> Profile:
         ) from error
     profile = Profile(timeline, 8 if record.config["dtype"] == "float64" else 4, update)
     held = record.memory_needed
-    if not (held and (held.gradients or profile.sparse)) or record.config["backend"]["name"] in SHARDED:
+    is_sharded = (
+        record.loop.strategy.lower() if record.loop else record.config["backend"]["name"]
+    ) in SHARDED
+    if not (held and (held.gradients or profile.sparse)) or is_sharded:
         return profile
+    if record.loop and not profile.sparse:  # no key says in which type a script trains
+        elements = sum(math.prod(layer.shape) for layer in timeline.layers)
+        profile = replace(profile, element_bytes=held.gradients / elements)
     trainable = profile.trainable_bytes if profile.sparse else held.gradients
     frozen = max(0, held.parameters - trainable)
     return replace(profile, frozen_bytes=frozen, optimizer_copies=held.optimizer / trainable)

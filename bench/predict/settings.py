@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import records
 from bench.config.links import canonical, delay_of, rate_of
 from bench.config.schema import key
+from bench.config.script import script_name
 from bench.errors import BadInput, plural
 from bench.predict.cluster import Cluster, Fabric
 from bench.predict.network_tests import MeasuredNetwork
@@ -90,9 +92,13 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
         )
     of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
     accumulate = settings.accumulate or of_global_batch or config["accumulate"]
+    name = config["model"]["name"]
+    if record.loop:
+        name, accumulate = script_name(config["script"]), settings.accumulate or record.loop.passes
+        cautions += _cautions_for_script(settings, record.loop)
     may_cross = all(config[key] in values for key, values in _MAY_CROSS.items())
     return Work(
-        config["model"]["name"],
+        name,
         profile.with_batch(batch_size),
         accumulate,
         is_emulated=record.origin == "emulated",
@@ -101,6 +107,19 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
         clips=bool(config["clip"]),
         reduction=config["reduction"] if config["reduction"] in ("ordered", "unordered") else "native",
     )
+
+
+def _cautions_for_script(settings: PredictConfig, loop: records.ScriptLoop) -> Iterator[str]:
+    """Yield where the modelled step may differ from the script's own."""
+    if loop.strategy not in ("DDP", "parallelize", "none"):
+        yield (
+            f"That script exchanges by its own strategy ({loop.strategy}), which its passes may have waited "
+            "for. These predictions are for Lockstep's backends in its place."
+        )
+    if loop.exchanges > 1:
+        yield f"That script exchanges {loop.exchanges} times a step. This predicts one, as with no_sync()."
+    if settings.cross_barrier and not settings.clip:
+        yield "If the script clips, add clip=NORM. If it has a gradient scaler, add cross_barrier=false."
 
 
 def at_the_given_speed(settings: PredictConfig, work: Work, gpus: int) -> tuple[Profile, float]:

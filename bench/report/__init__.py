@@ -9,11 +9,13 @@ Figures:
     statistics   medians and ratios over launches, with their intervals
     ranking      the one rule by which a config counts as faster than another
     scaling      efficiency against one process, and the bandwidth of the exchange
+    answer/      how well a workload scales, what holds it back, and what to change
 
 Tables and plots:
     table        the one kind of table, for the terminal and as Markdown, CSV, JSON and LaTeX
     columns      the columns that any table may show of a config, and the tables of a sweep
     plots        losses, a check's errors, efficiency, bandwidth and the split of a step
+    tensorboard  a run's curves as an event file
 
 What the commands print and write:
     summary, checks        the summaries that end a run and a check

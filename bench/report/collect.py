@@ -173,7 +173,8 @@ def _validated(run: Run) -> Run:
     validate_types(run.record.config)
     repeats, facts = Repeats([run]), run.record.environment
     _ = run.key_without(), run.hosts, repeats.caveat, repeats.phases, run.command, run.config.samples_per_step
-    _ = int(facts["data"]["train"]), "".join([*run.record.notes, *facts["gpus"], *facts["settings"].values()])
+    _ = run["script"] or int(facts["data"]["train"])
+    _ = "".join([*run.record.notes, *facts["gpus"], *facts["settings"].values()])
     if bool(run.record.step_seconds) != bool(run.record.samples_per_second):
         raise ValueError("it has only one of step_seconds and samples_per_second")
     return run

@@ -12,6 +12,7 @@ from bench.config.schema import SHARDED
 from bench.records import PHASES
 from bench.report.ranking import against_the_first
 from bench.report.runs import MEMORY_FIGURES, Repeats, Run, by_config, varied_overrides
+from bench.report.scaling import sweep_efficiencies
 from bench.report.statistics import estimate
 from bench.report.table import Format, Table, format_mb, format_speed
 
@@ -30,6 +31,7 @@ FORMATS: dict[str, Format] = {
     "algbw MB/s": ".2f",
     "busbw MB/s": ".2f",
     "of the limit": ".0%",
+    "efficiency": ".2f",
 }
 
 
@@ -71,6 +73,11 @@ def sweep_table(runs: Sequence[Run]) -> Table:
     """Return the table that ends a sweep, with a row for each config."""
     variants = by_config(runs)
     columns = ["ranks", "verdict", "loss", "accuracy", "samples/s", "sustained"]
+    if all(run["script"] for run in runs):
+        columns.remove("accuracy")
+    efficiency = {id(point.variant): point.value for point in sweep_efficiencies(variants)}
+    if efficiency:
+        columns.append("efficiency")
     if any(run["backend"] in SHARDED for run in runs):
         columns += ["held MB", "needed MB", "peak MB", "sent MB"]
     columns += ["origin", "weights"]
@@ -78,7 +85,12 @@ def sweep_table(runs: Sequence[Run]) -> Table:
     for variant, overrides in zip(variants, varied_overrides(variants, "backend"), strict=True):
         # A key may have the name of a figure, as `loss` has.
         swept = {f"{key}=" if key in columns else key: value for key, value in overrides.items()}
-        row = {"backend": variant.first.name_of("backend"), **swept, **cells(variant, *columns)}
+        figures = cells(variant) | {"efficiency": efficiency.get(id(variant))}
+        row = {
+            "backend": variant.first.name_of("backend"),
+            **swept,
+            **{name: figures[name] for name in columns},
+        }
         if 1 < len(variants) < len(runs):
             row["against the first"] = against_the_first(variant, variants)
         rows.append(row)

@@ -15,6 +15,8 @@ import jinja2
 
 from bench.errors import listed, plural
 from bench.records import Status, Verdict
+from bench.report.answer.diagnosis import answers
+from bench.report.answer.text import labelled_lines
 from bench.report.checks import Check
 from bench.report.collect import Collection
 from bench.report.plots import MOST_PANELS, with_palette
@@ -58,6 +60,9 @@ def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence
     with_checks = set(map(found.study_of, found.checks))
     return environment.get_template("page.html", globals=helpers).render(
         runs=len(found.runs),
+        has_scripts=any(run["script"] for run in found.runs),
+        # A packaged study has claims of its own.
+        answers=list(map(labelled_lines, answers([v for v in sections.variants if not v.first.study]))),
         checks=len(found.checks),
         verdicts=verdicts,
         on_verdicts=list(_on_verdicts(verdicts)),
@@ -120,6 +125,7 @@ def _describe_runs(runs: Sequence[Run], constant: Mapping[str, Any]) -> str:
 def verdict_table(runs: Sequence[Run]) -> Table:
     """Count each backend's verdicts. Injected mistakes say nothing of it, and `serial` is the reference."""
     judged = [run for run in runs if not run.has_injected_mistake and run["backend"] != "serial"]
+    judged = [run for run in judged if not run.is_lone_script]
     counts = Counter((run.backend_and_release, run.record.verdict) for run in judged)
     rows = (
         {"backend": backend} | {str(verdict): counts[backend, verdict] or None for verdict in Verdict}
@@ -136,6 +142,8 @@ def _on_verdicts(table: Table) -> Iterator[str]:
             return "trained approximately the same model: lossy by design"
         if row[Verdict.IDENTICAL] or row[Verdict.EQUIVALENT]:
             return "trained the same model as one process, in every run that was checked"
+        if row[Verdict.CONSISTENT]:
+            return "kept a script's replicas equal, and gave its optimizer the mean gradient"
         return "had no run that was checked to its end"
 
     for rows in sorted(group_by(table.rows, kind), key=lambda rows: not rows[0][Verdict.DIFFERENT]):
@@ -243,7 +251,7 @@ def _problems(found: Collection) -> tuple[list[Problem], list[Problem]]:
     count(problems, qualified, "of a script passed only with a proviso", "checks")
     disturbed = [run for run in runs if run.is_disturbed]
     count(problems, disturbed, "had other programs on the same cores, and so no rank by speed")
-    ended = [run for run in runs if run.record.status == Status.OK]
+    ended = [run for run in runs if run.record.status == Status.OK and not run.is_lone_script]
     unchecked = [run for run in ended if run.record.verdict == Verdict.UNCHECKED and run["check"] != "none"]
     count(problems, unchecked, "reached no verdict")
     for study in found.studies:

@@ -113,7 +113,8 @@ def colour_of(backend: str) -> str:
 
 def backend_order(run: Run) -> tuple[int, str]:
     """Return a sort key that gives backends the same order in every panel."""
-    return [*_COLOURS, run["backend"]].index(run["backend"]), run.backend
+    name = run.own_strategy or run["backend"]
+    return [*_COLOURS, name].index(name), run.backend
 
 
 def shorten(text: str, longest: int = 60) -> str:
@@ -293,7 +294,7 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
     del panels[MOST_PANELS:]
     runs = [max((point.run for point in panel), key=lambda run: run["paced_speed"] or 0) for panel in panels]
     titles = [
-        f"{panel[0].kind} scaling: {_describe(run)}"
+        f"{max(panel, key=lambda point: point.run.ranks).kind} scaling: {_describe(run)}"
         + "\nsome with link and pace slowed down alike" * any(p.run["link"] != run["link"] for p in panel)
         for panel, run in zip(panels, runs, strict=True)
     ]

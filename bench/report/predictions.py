@@ -63,8 +63,9 @@ def _measured_like(row: PredictedRow, ours: Sequence[Repeats], elsewhere: Sequen
     """Return the measured steps that have this prediction's model, link, batch and size of node."""
     points = [(step, "measured") for step in elsewhere if row.link is None]
     for variant in (variant for variant in ours if not variant.caveat):
-        run, samples = variant.first, variant.first.config.samples_per_step
-        if run["model"] == row.model and run["link"] in (None, row.link) and run.hosts > 1:
+        run, samples = variant.first, variant.first.samples_per_step
+        model = run.name_of("model") if run["script"] else run["model"]
+        if model == row.model and run["link"] in (None, row.link) and run.hosts > 1:
             size = JobSize(run.nodes, run.ranks, samples // run.ranks)
             points.append((Measurement(size, samples / variant.speed, run.backend_as_predicted), run.origin))
     wanted = row.batch_size * row.accumulate, row.layout.ranks_per_node

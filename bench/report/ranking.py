@@ -71,7 +71,7 @@ def standings(workload: Sequence[Repeats]) -> list[Standing]:
     ranked = [number for number, reason in enumerate(reasons) if not reason]
     beaten = Counter[int]()
     for a, b in itertools.combinations(ranked, 2):
-        ratio = _detectable_ratio(workload[a], workload[b], len(workload))
+        ratio = detectable_ratio(workload[a], workload[b], len(workload))
         if ratio:
             beaten[a if ratio.low > 1 else b] += 1
     return [
@@ -94,10 +94,10 @@ def against_the_first(variant: Repeats, sweep: Sequence[Repeats]) -> Estimate | 
     # Within the first one's workload, the answer must be the one that `standings` gives.
     workload = by_workload(sweep)[0]
     rivals = workload if any(variant is rival for rival in workload) else sweep
-    return _detectable_ratio(first, variant, len(rivals)) or "no detectable difference"
+    return detectable_ratio(first, variant, len(rivals)) or "no detectable difference"
 
 
-def _detectable_ratio(a: Repeats, b: Repeats, rivals: int) -> Estimate | None:
+def detectable_ratio(a: Repeats, b: Repeats, rivals: int) -> Estimate | None:
     """Return b's speed over a's if its interval excludes 1, allowing for all pairs of so many rivals."""
     ratio = speed_ratio(a, b, confidence_for(math.comb(rivals, 2)))
     return ratio if ratio and not ratio.low <= 1 <= ratio.high else None

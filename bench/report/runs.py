@@ -5,6 +5,7 @@ table. All grouping rests on `Run.key_without`, which spells out everything that
 """
 
 import hashlib
+import shlex
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +16,10 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from bench import records
-from bench.config.command import command_for
+from bench.config.command import command_for, overrides_for
 from bench.config.fields import Fields, from_fields, identity_fields, non_default, with_defaults
 from bench.config.schema import GROUPS, BackendConfig, Config
+from bench.config.script import script_name
 from bench.errors import plural
 from bench.parallel.rank_order import reference_order
 from bench.records import PHASES, Reading, Record, Status, Verdict
@@ -33,7 +35,7 @@ SAME_MATHEMATICS = (
     *ROUNDING_ONLY,
     *("launcher", "link", "link_delay", "link_changes", "transport", "reduction", "label", "check", "expect"),
     *("loader_workers", "pin_memory", "statistics", "test_every", "record_samples", "deterministic"),
-    *("paced_speed", "pace_changes", "model.find_unused"),
+    *("paced_speed", "pace_changes", "time_scale", "profile", "model.find_unused"),
 )
 # With one global batch and one `Run.reference`, none of these changes a bit of an identical run.
 _SAME_BITS = (
@@ -75,9 +77,29 @@ class Run:
         return steps
 
     def name_of(self, group: str) -> str:
-        """Return the name of a group's option. The user's code goes by its config file, factory or hook."""
+        """Return the name of a group's option. The user's code goes by its file, factory or hook.
+
+        A script stands for its model, and one that was timed as it is has its own strategy for a backend.
+        """
+        if group == "model" and self["script"]:
+            return script_name(self["script"])
+        if group == "backend" and self.own_strategy:
+            return self.own_strategy
         code = self[f"{group}.factory"] or self._with_defaults.get(f"{group}.hook")
         return str(code if code and self[group] == "custom" else self[group]).rpartition("/")[2]
+
+    @property
+    def own_strategy(self) -> str | None:
+        """Return how a script exchanges its gradients, if that left the run's backend nothing to replace."""
+        loop = self.record.loop
+        if not loop or loop.strategy == "DDP" or (loop.strategy == "none" and self.ranks == 1):
+            return None
+        return loop.strategy
+
+    @property
+    def is_lone_script(self) -> bool:
+        """Return whether it is a script on one rank, which has no exchange to be judged."""
+        return bool(self["script"]) and self.ranks == 1
 
     @property
     def name(self) -> str:
@@ -114,7 +136,9 @@ class Run:
     @property
     def task(self) -> str:
         model = self.name_of("model")
-        return model if self["model"] == "payload" else f"{model} on {self.name_of('dataset')}"
+        return (
+            model if self["model"] == "payload" or self["script"] else f"{model} on {self.name_of('dataset')}"
+        )
 
     @property
     def origin(self) -> str:
@@ -128,9 +152,38 @@ class Run:
     def command(self) -> str:
         return command_for(self.fields, self.record.environment["launcher"], self.config.ranks_per_node)
 
+    @cached_property
+    def overrides(self) -> list[str]:
+        """Return the overrides of its command, without any script."""
+        words = overrides_for(self.fields)
+        return words[: words.index("--")] if self["script"] else words
+
+    def command_with(self, *overrides: str, without: Sequence[str] = ()) -> str:
+        """Return its command with other overrides, and without some keys. A group stands for all its keys."""
+        gone = {*without, *(override.partition("=")[0] for override in overrides)}
+        keys = {word: word.partition("=")[0] for word in self.overrides}
+        kept = [word for word, key in keys.items() if gone.isdisjoint([key, key.partition(".")[0]])]
+        flag = ["-m"] if any("," in override for override in overrides) else []
+        script = ["--", *self["script"]] if self["script"] else []
+        launcher = self.command.partition(" -m bench ")[0]
+        return f"{launcher} -m bench {shlex.join([*flag, *kept, *overrides, *script])}"
+
     @property
     def ranks(self) -> int:
         return self.record.world_size
+
+    @cached_property
+    def samples_per_step(self) -> int:
+        """Return the samples of all ranks in a usual step. No key gives a script's, so its steps must."""
+        record = self.record
+        if not self["script"]:
+            return self.config.samples_per_step
+        if record.step_seconds and record.samples_per_second:  # both are of the median step
+            return round(record.step_seconds * record.samples_per_second)
+        try:
+            return int(self.steps["samples"].median()) if record.steps else 0
+        except records.READ_ERRORS:
+            return 0
 
     @property
     def reference(self) -> tuple[int, ...] | None:
@@ -177,6 +230,8 @@ class Run:
 
     @property
     def has_curve(self) -> bool:
+        if self["script"]:  # it really computes, even if it is paced, but its loss may not have been seen
+            return self.record.loss is not None or self.record.status == Status.DIVERGED
         return bool(self.record.steps) and not self["paced"] and self["model"] != "payload"
 
     def first_reading_at(self, accuracy: float) -> Reading | None:
@@ -190,7 +245,7 @@ class Run:
         # An early record stored no such speed, or one that missed the rare exchanges of a user's backend.
         is_own = records.is_own_backend(record.config["backend"])
         is_outdated = record.disturbance is None and (stored is None or is_own)
-        timed = self._timed_steps() if is_outdated and record.samples_per_second else None
+        timed = self.timed_steps() if is_outdated and record.samples_per_second else None
         return stored if timed is None else speed.samples_over_time(record, self.steps, timed)
 
     @cached_property
@@ -199,11 +254,11 @@ class Run:
         share = self.record.disturbance
         # An early record is judged by its steps, which tell nothing if the run crowded the cores itself.
         if share is None and self.record.step_seconds and not self.record.environment["crowded"]:
-            timed = self._timed_steps()
+            timed = self.timed_steps()
             share = None if timed is None else speed.disturbance(self.record, timed, None)
         return (share or 0) >= speed.LEAST_DISTURBANCE
 
-    def _timed_steps(self) -> pd.DataFrame | None:
+    def timed_steps(self) -> pd.DataFrame | None:
         """Return None if there are none or they cannot be read, which whoever shows the steps reports."""
         first = self.record.resumed[-1].step if self.record.resumed else 0
         try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from bench.config.schema import SHARDED
+from bench.config.schema import SHARDED, Config
 from bench.parallel import limits
 from bench.records import BadSteps, Verdict, read_steps
 from bench.report.runs import Repeats, Run, group_by
@@ -17,15 +17,32 @@ ALONG_A_LINE = ("nodes", "nproc_per_node", "link", "paced_speed")  # the keys th
 # A run may differ from its baseline in these.
 _LAYOUT = (
     *("backend", "nodes", "nproc_per_node", "servers", "link", "link_delay", "label"),
-    *("launcher", "transport", "device", "gpus", "cpus", "cores"),
+    *("link_changes", "pace_changes", "launcher", "transport", "device", "gpus", "cpus", "cores"),
 )
 # After a pause a link lets a burst through at once, which flatters an exchange of only a few bursts.
 _LEAST_BURSTS = 20
 
 
+def baseline_backend(config: Config) -> str:
+    """Return the backend that adds nothing to one process. Under `ddp`, a script runs as it is written."""
+    return "ddp" if config.script else "serial"
+
+
+def is_baseline(config: Config) -> bool:
+    """Return whether this is the one plain process against which efficiency is measured."""
+    backend = config.backend
+    is_plain = backend.name == baseline_backend(config) and backend.compression == "none"
+    return is_plain and config.world_size == 1 and not config.pace_changes
+
+
+def only_exchanges(config: Config) -> bool:
+    """Return whether a run computes nothing, so that it has a bandwidth and no efficiency."""
+    return config.model.name == "payload" and not config.paced
+
+
 @dataclass(frozen=True)
 class Efficiency:
-    """A config's speed over that of as many lone processes. The baseline is a one-rank `serial` run."""
+    """A config's speed over that of as many lone processes."""
 
     variant: Repeats
     baseline: Repeats | None
@@ -36,7 +53,12 @@ class Efficiency:
 
     @property
     def kind(self) -> str:
-        return "strong" if self.run["global_batch"] else "weak"
+        """Return "strong" if a step keeps its samples as ranks are added, as a script may see to itself."""
+        if self.run["script"] and self.baseline and self.run.ranks > 1:
+            is_fixed = self.run.samples_per_step == self.baseline.first.samples_per_step
+        else:
+            is_fixed = bool(self.run["global_batch"])
+        return "strong" if is_fixed else "weak"
 
     @property
     def layout(self) -> str:
@@ -58,7 +80,7 @@ class Efficiency:
 
     @property
     def caveat(self) -> str:
-        return self.variant.caveat or (self.baseline.caveat if self.baseline else "no serial run")
+        return self.variant.caveat or (self.baseline.caveat if self.baseline else "no one-process run")
 
     @property
     def value(self) -> Estimate | None:
@@ -75,7 +97,11 @@ class Efficiency:
     def limit(self) -> float | None:
         """Return what its algorithm would reach on these links, if all of the exchange were hidden."""
         needed = self.run.record.memory_needed
-        if not (self.value and self.baseline and needed) or self.run["backend"] in SHARDED:
+        if (
+            not (self.value and self.baseline and needed)
+            or self.run["backend"] in SHARDED
+            or self.run.own_strategy
+        ):
             return None
         wire = _wire_seconds(self.run, needed.gradients) / limits.PAYLOAD_SHARE
         samples = self.baseline.median("step_seconds") * self.baseline.median("samples_per_second")
@@ -88,7 +114,7 @@ def efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:
     baselines: dict[str, list[Repeats]] = {}
     parallel = []
     for variant in variants:
-        if variant.first["backend"] == "serial" and variant.first.ranks == 1:
+        if is_baseline(variant.first.config):
             baselines.setdefault(_baseline_key(variant.first), []).append(variant)
         else:
             parallel.append(variant)
@@ -101,6 +127,14 @@ def efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:
         )
 
     return [Efficiency(variant, baseline(variant.first) if baselines else None) for variant in parallel]
+
+
+def sweep_efficiencies(variants: Sequence[Repeats]) -> list[Efficiency]:
+    """Return the efficiencies that have a value, or none at all if no config on several ranks has one."""
+    points = [
+        point for point in efficiencies(variants) if not point.caveat and point.run["backend"] != "serial"
+    ]
+    return points if any(point.run.ranks > 1 for point in points) else []
 
 
 def by_work(points: Sequence[Efficiency]) -> list[list[Efficiency]]:
@@ -158,7 +192,7 @@ class Bandwidth:
     def of(cls, variant: Repeats) -> Self | None:
         """Return None unless the config only exchanges, and all its launches were sound."""
         run = variant.first
-        if run["model"] != "payload" or run["paced"] or run.ranks == 1 or run["backend"] == "serial":
+        if not only_exchanges(run.config) or run.ranks == 1 or run["backend"] == "serial":
             return None
         went_wrong = variant.failures or any(launch.record.went_wrong for launch in variant.runs)
         if went_wrong or variant.is_disturbed or not variant.timed:

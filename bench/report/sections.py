@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.config.command import overrides_for
 from bench.records import LOGS, READ_ERRORS, Comparison, Status
 from bench.report import predictions
 from bench.report.checks import describe_failure
@@ -37,7 +36,7 @@ TITLES = {
     "unreadable": "What could not be read",
     "machines": "Machines: each combination of hardware, software and launcher",
 }
-_FORMATS = FORMATS | {"accuracy": ".1%", "efficiency": ".2f", "cores": "d", "GiB": "d"}
+_FORMATS = FORMATS | {"accuracy": ".1%", "cores": "d", "GiB": "d"}
 _FORMATS |= {"error": ".1e", "bound": ".1e", "error/bound": ".3g"}
 _MODEL_NAME = "model name"  # only for people: a custom model's is its factory
 _HEADINGS = {_MODEL_NAME: "model", "work": "workload", "place": "rank by speed"}
@@ -60,9 +59,10 @@ class SettingsColumn:
                 given = run.inputs["backend.settings"]
                 self.variables[run.folder] = [f"{n}={shlex.quote(given[n])}" for n in names if n in given]
                 self._words[run.folder] = [
-                    *(w for w in overrides_for(run.fields) if w.partition("=")[0] not in _IN_OTHER_COLUMNS),
+                    *(word for word in run.overrides if word.partition("=")[0] not in _IN_OTHER_COLUMNS),
                     *self.variables[run.folder],
                     *(f"({key} {str(run.inputs.get(key))[:8]})" for key in inputs),
+                    *([shlex.join(["--", *run["script"]])] if run["script"] else []),
                 ]
         families = group_by(runs, lambda run: (run.study, run["model"]))
         self._shared = {(runs[0].study, runs[0]["model"]): self._common(runs) for runs in families}
@@ -120,12 +120,12 @@ class Sections:
     def _row(self, variant: Repeats, *columns: str, **more: object) -> Row:
         """Return a config's row with these columns, between those that every table of runs has."""
         run, launches = variant.first, len(variant.runs)
-        repeats = [f"repeats={launches}"] if launches > 1 else []
+        command = run.command_with(f"repeats={launches}") if launches > 1 else run.command
         row = cells(variant) | more
         row[_MODEL_NAME] = run.name_of("model")
         row["settings"] = self.settings.of(run) or None
         row["machine"] = self._machine_of[run.folder]
-        row["command"] = " ".join([*self.settings.variables[run.folder], run.command, *repeats])
+        row["command"] = " ".join([*self.settings.variables[run.folder], command])
         return {column: row[column] for column in (*_FIRST_COLUMNS, *columns, *more, *_LAST_COLUMNS)}
 
     # Each of the following yields rows, each with the name of its table.

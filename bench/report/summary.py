@@ -8,8 +8,10 @@ from bench.errors import Exit, listed, most_serious, plural
 from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
 from bench.report.checks import describe_failure, format_lines
 from bench.report.network import describe_outlier
+from bench.report.ranking import WITHIN_A_WORKLOAD
 from bench.report.runs import HELD, Run, conflicts, group_by
 from bench.report.table import format_mb, format_speed
+from bench.report.tensorboard import EVENTS
 
 INTERVALS = (
     "[Intervals] hold the median over launches with 50% confidence for 2, 75% for 3, and 95% from 6 on."
@@ -38,6 +40,8 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
     record, barrier = run.record, run.record.cross_barrier
     if record.status != Status.OK:
         yield "status", describe_failure(record)
+    if run.own_strategy:
+        yield "strategy", f"{run.own_strategy}: the script was timed as it is, with no backend of Lockstep's"
     if record.loss is not None:
         by_targets = record.environment.get("weighting") == "targets"
         weighing = ", whose micro-batches are weighed by their targets" if by_targets else ""
@@ -48,6 +52,8 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
         yield "speed", _speed(run)
     if record.phases:
         yield "step, ms", ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
+    if record.time_scale != 1:
+        yield "slowed", _time_scale(record.time_scale)
     if barrier and barrier.crossed:
         steps = plural(barrier.steps, "step")
         yield "barrier", f"crossed by {steps}, whose exchange overlapped the next forward pass"
@@ -74,7 +80,7 @@ def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
         sizes = [run.config.samples_per_step, *(decision.global_batch for decision in record.decisions)]
         decisions = plural(len(record.decisions), "decision")
         yield "batch", f"from {sizes[0]} to {sizes[-1]}, at most {max(sizes)}, by {decisions}"
-    if record.resumed:
+    if record.resumed and not run["script"]:  # which has no checkpoints, and so began anew
         yield "resumed", f"at step {record.resumed[-1].step}; the speed is that of the steps since"
     if record.shift:
         yield "shift", _shift(record.shift, record.origin)
@@ -92,9 +98,12 @@ def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
     for label, name in (("plot", PLOT), ("model", MODEL)):
         if (run.folder / name).exists():
             yield label, str(run.folder / name)
+    if (run.folder / EVENTS).exists():
+        yield "curves", shlex.join(["tensorboard", "--logdir", str(run.folder)])
     yield "record", str(run.folder / RECORD)
     if not record.is_finished:
-        yield "carry on", f"python -m bench {shlex.quote(f'resume={run.folder}')}"
+        label = "run anew" if run["script"] else "carry on"
+        yield label, f"python -m bench {shlex.quote(f'resume={run.folder}')}"
     yield from (("note", note) for note in record.notes)
 
 
@@ -108,7 +117,7 @@ def format_reading(reading: Reading) -> str:
 
 def verdict(record: Record) -> str:
     """Return a run's verdict in words, with what it rests on."""
-    basis = record.basis
+    basis, is_script = record.basis, bool(record.config.get("script"))
     if record.finding:
         return f"different: {record.finding.message} ({record.finding.cause})"
     if record.verdict == Verdict.UNCHECKED or basis is None:
@@ -116,15 +125,20 @@ def verdict(record: Record) -> str:
             "the run did not end": not record.is_finished,
             "check=none": record.config["check"] == "none",
             "the numbers were not finite": record.status == Status.DIVERGED,
+            "one rank has no exchange to check": is_script and record.world_size == 1,
         }
         return "unchecked: " + next((why for why, applies in reasons.items() if applies), "see the notes")
     rests_on = f"{basis.steps_replayed} steps replayed, invariants on all {basis.steps_watched}"
+    if is_script:
+        rests_on = f"{plural(basis.steps_watched, 'step')} watched; `check` compares with one process"
     if record.config["expect"] and basis.excused != []:
         return f"{record.verdict}, apart from the expected causes ({rests_on})"
     if record.verdict == Verdict.IDENTICAL:
         return f"identical to the serial reference in every bit ({rests_on})"
     if record.verdict == Verdict.EQUIVALENT:
         return f"equivalent to the serial reference, apart from rounding ({rests_on})"
+    if record.verdict == Verdict.CONSISTENT:
+        return f"consistent: the replicas stayed equal, and the optimizer got the mean ({rests_on})"
     facts = ["lossy as declared"]
     if basis.gradient_error is not None:
         facts.append(f"gradients err by {100 * basis.gradient_error:.3g}%")
@@ -177,9 +191,45 @@ def notes(runs: Sequence[Run]) -> list[str]:
     return [f"{'; '.join(names(some))}\n  {text}" for text, some in about.items()]
 
 
+def on_the_sweep(runs: Sequence[Run]) -> Iterator[str]:
+    """Yield the lines below a sweep's table that are about all its runs."""
+    if any(run["repeats"] > 1 for run in runs):
+        yield INTERVALS
+    for factor in sorted({run.record.time_scale for run in runs} - {1}):
+        yield f"Pace and links were slowed {_time_scale(factor)}."
+    yield from _on_hashes(runs)
+
+
+def _on_hashes(runs: Sequence[Run]) -> Iterator[str]:
+    """Say whether a script's lossless backends ended in the same weights, wherever they had one layout."""
+    lossless = (run for run in runs if run.record.verdict == Verdict.CONSISTENT and run.record.weights_sha256)
+    layouts = group_by(lossless, lambda run: run.key_without(*WITHIN_A_WORKLOAD))
+    compared = [alike for alike in layouts if len({run.key_without() for run in alike}) > 1]
+
+    def outcome(alike: Sequence[Run]) -> str:
+        if len({run.record.weights_sha256 for run in alike}) == 1:
+            return "ended in one hash."
+        apart = "ended in different hashes, which does not make them `different`."
+        if alike[0].ranks > 2 and alike[0]["reduction"] != "ordered":
+            return (
+                f"{apart} From three ranks on, a ring rounds otherwise. reduction=ordered adds in one order."
+            )
+        return f"{apart} Look for randomness that no seed fixes, or for kernels that are not deterministic."
+
+    for same in group_by(compared, outcome):
+        ranks = listed(sorted({alike[0].ranks for alike in same}))
+        yield f"On {ranks} ranks, the lossless backends {outcome(same[0])}"
+
+
+def _time_scale(factor: float) -> str:
+    return f"by time_scale={factor:g}, and all figures are scaled back to the cluster that was asked for"
+
+
 def _speed(run: Run) -> str:
     record, sustained = run.record, run.record.sustained_samples_per_second
     if record.step_seconds is None or record.samples_per_second is None:
+        if run["script"]:
+            return "not timed: every step was warm-up, watched or short. Use more steps"
         return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
     text = (
         f"{format_speed(record.samples_per_second)} samples/s, {1000 * record.step_seconds:,.2f} ms a step "

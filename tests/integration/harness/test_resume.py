@@ -155,7 +155,7 @@ def test_a_running_run_cannot_be_resumed(tmp_path):
 
 
 def test_a_resumed_sweep_skips_what_finished_and_keeps_its_timeline(tmp_path):
-    line = "-m nodes=1,2,3 paced=true paced_speed=1000 steps=30 checkpoint_every=5 dataset.test_samples=0"
+    line = "-m nodes=1,2 paced=true paced_speed=1000 steps=30 checkpoint_every=5 dataset.test_samples=0"
     out = tmp_path / "out"
     with (tmp_path / "printed").open("w") as printed:
         run = start_command(*line.split(), "out=out", cwd=tmp_path, output=printed.fileno())
@@ -163,11 +163,14 @@ def test_a_resumed_sweep_skips_what_finished_and_keeps_its_timeline(tmp_path):
     run.kill()
     run.join()
     first = (out / "000_nodes=1/run.json").read_bytes()
-    assert "another sweep" in resume(out, "-m nodes=1,2")[1]
-    status, printed = resume(out, f"{line} timeout=99")
+    assert "another sweep" in resume(out, "-m nodes=1,3")[1]
+    status, printed = resume(out, f"{line} timeout=99 tensorboard=true")
     assert status == 0, printed
     assert (out / "000_nodes=1/run.json").read_bytes() == first
     assert [records.read_record(folder).steps for folder in sorted(out.glob("00*"))] == [30] * 3
+    assert (out / "002_backend=serial_nodes=1").exists()
+    assert len(list(out.glob("*/*tfevents*"))) == 3
+    assert printed.index("\nscaling ") < printed.index("verdict")
     assert len({path.read_bytes() for path in out.glob("*/timeline.json")}) == 1
     assert len((out / "summary.csv").read_text().splitlines()) == 4
 

@@ -1,0 +1,135 @@
+"""What to change. Each of the `_RULES` yields its advice if it applies.
+
+A change that the sweep has measured is given with its gain. Any other comes with a command to measure it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from bench.errors import plural
+from bench.records import is_own_backend
+from bench.report.answer import edits
+from bench.report.answer.rivals import (
+    LEAST_GAIN,
+    Rivals,
+    is_lossy,
+    is_plain_ddp,
+    overrides_apart,
+)
+from bench.report.answer.schema import Advice, Culprit
+from bench.report.ranking import LEAST_LAUNCHES
+from bench.report.runs import Repeats
+
+_REPEATS = f"repeats={LEAST_LAUNCHES}"
+# A sweep may give these keys to all its backends, and DDP stays as it is.
+_NOT_FOR_DDP = (
+    "backend.hook",
+    "backend.factory",
+    "backend.args",
+    "backend.colocate",
+    "backend.powersgd_rank",
+)
+
+
+def advice_for(rivals: Rivals, culprit: Culprit) -> list[Advice]:
+    return [advice for rule, needs in _RULES if needs in (None, culprit) for advice in rule(rivals)]
+
+
+def _slow_host(rivals: Rivals) -> Iterator[Advice]:
+    yield Advice("see whether that rank has more work than the others, or a slower or busier host")
+
+
+def _slow_loading(rivals: Rivals) -> Iterator[Advice]:
+    run, loop = rivals.run, rivals.run.record.loop
+    if not loop:
+        workers = run["loader_workers"]
+        if (
+            all(rival.first["loader_workers"] == workers for rival in rivals.variants)
+            and not run["adaptive_batch"]
+        ):
+            command = run.command_with(f"loader_workers={workers},{max(2, 2 * workers)}", _REPEATS)
+            yield Advice("try more loader workers", command=command)
+    elif loop.loader_workers is None:
+        text = "no DataLoader was seen, so look in a trace for what runs between the passes"
+        yield Advice(text, command=run.command_with("profile=3"))
+    else:
+        text = f"if it is the loader, give that more workers than its {loop.loader_workers}"
+        yield Advice(text, edits=edits.for_loader(loop, max(2, 2 * loop.loader_workers)), command=run.command)
+
+
+def _needless_exchanges(rivals: Rivals) -> Iterator[Advice]:
+    run, loop = rivals.run, rivals.run.record.loop
+    if loop and loop.exchanges > 1 and run.ranks > 1 and not run.own_strategy:
+        text = f"exchange once a step and not {loop.exchanges} times, if those passes add up to one gradient"
+        yield Advice(text, edits=edits.for_no_sync(loop), command=run.command)
+
+
+def _faster_rival(rivals: Rivals) -> Iterator[Advice]:
+    """Name the fastest lossless rival, and then a lossy one if that is clearly faster still."""
+    lossless, lossy, best = rivals.fastest(lossy=False), rivals.fastest(lossy=True), rivals.present
+    if lossless:
+        gain, name = rivals.gain(lossless), rivals.name(lossless)
+        ran = f"ran {gain.times:.2f} times as fast as {gain.over}"
+        if gain.is_clear:
+            best = lossless
+            yield _switch_to(lossless, rivals)
+        elif gain.times < LEAST_GAIN:
+            yield Advice(f"no other choice helps: the best, {name}, {ran}", gain=gain)
+        else:
+            noise = f"steps. Add {_REPEATS} to tell" if gain.launches < LEAST_LAUNCHES else "repeats"
+            yield Advice(f"none is proven: {name} {ran}, which is within the noise of the {noise}", gain=gain)
+    if lossy and rivals.gain(lossy).is_clear and rivals.is_faster(lossy, best):
+        yield _switch_to(lossy, rivals)
+
+
+def _switch_to(rival: Repeats, rivals: Rivals) -> Advice:
+    run, gain = rival.first, rivals.gain(rival)
+    settings = " ".join(overrides_apart(run, [rivals.run])) or f"backend={run['backend']}"
+    basis = f"{plural(gain.launches, 'launch')} each, {run.origin}"
+    text = f"{settings} ran {gain.times:.2f} times as fast as {gain.over} ({basis})"
+    if is_lossy(rival):
+        text += ", but it is lossy, and trains only approximately the same model"
+    if run.further_hosts > rivals.run.further_hosts:
+        text += f". It took {plural(run.further_hosts, 'further host')} for its servers"
+    lines, command = edits.for_backend(run), None
+    if run["script"] and not lines and run["backend"] == "byteps":
+        text += ". A script by itself has a server on each node, and may gain less"
+        command = run.command_with(
+            "backend=ddp,byteps", "backend.colocate=true", _REPEATS, without=["servers"]
+        )
+    elif run["script"] and not lines and not is_plain_ddp(run):
+        text += ". Lockstep has no lines that bring it into a script"
+    return Advice(text, settings, gain, is_lossy(rival), lines, command)
+
+
+def _missing_original(rivals: Rivals) -> Iterator[Advice]:
+    """Propose to run the script under its own DDP too, since that is what any change would replace."""
+    run = rivals.run
+    if run["script"] and run.ranks > 1 and run["backend"] != "ddp" and not rivals.present.caveat:
+        own = [word for word in run.overrides if word.startswith(_NOT_FOR_DDP)]
+        name = "custom" if is_own_backend(run.record.config["backend"]) else run["backend"]
+        command = run.command_with(f"backend=ddp,{name}", *own, _REPEATS)
+        yield Advice("the gain over the script's own DDP is not known", command=command)
+
+
+def _untried_backend(rivals: Rivals) -> Iterator[Advice]:
+    """Propose the usual remedies for a slow exchange, the lossless one first, unless a rival has helped."""
+    run, fastest = rivals.run, rivals.fastest(lossy=False)
+    if run["backend"] != "ddp" or run.own_strategy or (fastest and rivals.gain(fastest).is_clear):
+        return
+    if not any(rival.first["backend"] == "bucketed" for rival in rivals.variants):
+        command = run.command_with("backend=ddp,bucketed", _REPEATS)
+        yield Advice("try bucketed, which can hide more of the exchange behind the passes", command=command)
+    elif not any(map(is_lossy, rivals.variants)) and run["reduction"] not in ("ordered", "exact"):
+        command = run.command_with("backend=ddp,ddp_fp16", _REPEATS)
+        yield Advice("try ddp_fp16, which sends half the bytes but is lossy", is_lossy=True, command=command)
+
+
+# Each rule with the bottleneck that it is for, or None if it is for any.
+_RULES: Sequence[tuple[Callable[[Rivals], Iterator[Advice]], Culprit | None]] = (
+    (_slow_host, Culprit.STRAGGLER),
+    (_slow_loading, Culprit.DATA),
+    (_needless_exchanges, None),
+    (_faster_rival, None),
+    (_missing_original, None),
+    (_untried_backend, Culprit.EXCHANGE),
+)
