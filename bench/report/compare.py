@@ -184,6 +184,8 @@ def same_model(a: Repeats, b: Repeats) -> tuple[bool, str]:
         keys = ("backend", "backend.compression", "backend.powersgd_rank")
         compress_alike = all(a.first[key] == b.first[key] for key in keys)
         return compress_alike, "approximately: A and B are lossy by declaration"
+    if a.first["script"]:
+        return True, "yes, apart from rounding: the weights differ, but both began alike and are consistent"
     return True, "yes, apart from rounding: the weights differ, but each step follows the same reference"
 
 
@@ -215,9 +217,11 @@ def _mathematics(run: Run) -> Fields:
     """Return all that decides the run's result, apart from rounding."""
     ignored = {*SAME_MATHEMATICS, "gpus", "device", "steps", "epochs"}
     every = (run.fields | run.inputs).items()
-    depends_on_ranks = run["sampler"] != "seeded" or run["same_masks"]
+    depends_on_ranks = run["sampler"] != "seeded" or run["same_masks"] or bool(run["script"])
+    if run["script"]:  # it computes the same whether or not it then waits
+        ignored |= {"paced", "network"}
     return {key: value for key, value in every if ignored.isdisjoint([key, key.partition(".")[0]])} | {
-        "global_batch": run.config.samples_per_step,
+        "global_batch": run.samples_per_step,
         "steps": run.record.steps,
         "ranks": depends_on_ranks and run.ranks,
         "decisions": [vars(decision) for decision in run.record.decisions],
@@ -230,13 +234,16 @@ def _early_gap(a: Run, b: Run, is_lossy: bool) -> str:
     planned = {"samples": "batches"}
     if not (a["lr_scaling"] in ("adascale", "lena") or a["warmup"] == "adaptive" or a["adaptive_batch"]):
         planned["lr"] = "rates"  # since these do not follow the gradients
+    no = "no:" if a["script"] else "no: each follows its own reference, but"
     for column, words in planned.items():
-        alike = np.isclose(left[column], right[column], rtol=_RATE_TOLERANCE, atol=0)
+        alike = np.isclose(left[column], right[column], rtol=_RATE_TOLERANCE, atol=0, equal_nan=True)
         if not alike.all():
-            return f"no: each follows its own reference, but their {words} differ at step {alike.argmin()}"
+            return f"{no} their {words} differ at step {alike.argmin()}"
     gaps = (left["loss"] / right["loss"] - 1).abs()
     if gaps.iloc[0] > _FIRST_LOSS_TOLERANCE:
-        return "no: each follows its own reference, but their first losses differ"
+        return f"{no} their first losses differ"
+    if a["script"] and np.isnan(gaps.iloc[0]):
+        return "unknown: the weights differ, and the script's loss was not seen"
     # A deep model's first update may amplify rounding this much, so it is no proof.
     is_other_code = a.machine["commit"] != b.machine["commit"]
     if is_other_code and not is_lossy and (gaps[1:2] > _SECOND_LOSS_TOLERANCE).any():

@@ -156,7 +156,7 @@ def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[R
     """Return, by title, the runs of the computations that have the most references and then the most runs."""
     trained = (variant.first for variant in variants if variant.first.has_curve)
     alike = (*SAME_MATHEMATICS, "fault")
-    groups = group_by(trained, lambda run: (run.key_without(*alike), run.config.samples_per_step))
+    groups = group_by(trained, lambda run: (run.key_without(*alike), run.samples_per_step))
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
     del groups[plots.MOST_PANELS :]
     curves, common = {}, sections.settings.of_groups(groups)
@@ -171,7 +171,8 @@ def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[R
             except READ_ERRORS as error:
                 sections.found.lacks_steps(run, error)
         if readable:
-            title = f"({letter}) {readable[0].task}, batch {readable[0].config.samples_per_step}"
-            words = [word for word in settings.split() if word.partition("=")[0] not in (*alike, *_SHOWN)]
+            title = f"({letter}) {readable[0].task}, batch {readable[0].samples_per_step}"
+            keys = f" {settings}".partition(" -- ")[0].split()  # the title names any script
+            words = [word for word in keys if word.partition("=")[0] not in (*alike, *_SHOWN)]
             curves[" ".join([title, *words])] = readable
     return curves
