@@ -29,8 +29,7 @@ def overrides_for(work: Fields) -> list[str]:
     for group, usual in _usual_options().items():
         if script and not applies_to_scripts(group):
             continue
-        is_custom = work.get(f"{group}.factory") or work.get(f"{group}.hook")
-        option = "custom" if is_custom else work[f"{group}.name"]
+        option = _option_in(work, group)
         if option != usual or group == "backend":
             overrides.append(f"{group}={option}")
         defaults |= _set_by(group, option)
@@ -42,6 +41,19 @@ def overrides_for(work: Fields) -> list[str]:
     if work["dataset.name"] == "folder":
         overrides.append("data_dir=FOLDER")
     return [*overrides, "--", *script] if script else overrides
+
+
+def defaults_for(work: Fields) -> Fields:
+    """Return the value that each key has if nothing but the options of these dotted fields is typed."""
+    defaults = DEFAULTS | {"nodes": None, "nproc_per_node": None}  # which depend on the launcher
+    for group in _usual_options():
+        defaults |= _set_by(group, _option_in(work, group))
+    return defaults
+
+
+def _option_in(work: Fields, group: str) -> str:
+    is_custom = work.get(f"{group}.factory") or work.get(f"{group}.hook")
+    return "custom" if is_custom else str(work[f"{group}.name"])
 
 
 def command_for(work: Fields, launcher: str = "local", layout: Sequence[int] = (1,)) -> str:

@@ -7,26 +7,28 @@ workers receive a plain `Config`.
 
 import io
 import itertools
+import logging
 import math
 import re
 import shlex
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from bench.config import settings
+from bench.config import deletions, settings
 from bench.config.command import for_hydra
 from bench.config.fields import DEFAULTS, TEXT, TYPES, with_overrides
+from bench.config.own_files import ReadableCopy, readable_copy
 from bench.config.schema import CONF, GROUPS, PLUGGABLE, SIZES, Config, keys
 from bench.config.validate import resolve_layout
 from bench.errors import BadInput
@@ -34,7 +36,9 @@ from bench.records.files import text_of
 
 MAX_RUNS = 2000
 _KEYS = [name for name, _, _ in keys(Config())]
-_GLOBAL = "_global_"  # Hydra's package for a file that may set any key
+_NO_FOLDERS = (
+    "unnamed"  # an option of hydra/output, under which a folder has a name only if the user gave one
+)
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,14 @@ class Variant:
     varied: tuple[str, ...] = ()  # the overrides that tell it from the other runs of its sweep
 
 
-def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
-    """Return one validated config, laid out for this machine."""
-    return resolve_layout(single(overrides, config_dir).config)
+def compose(
+    overrides: Sequence[str] = (), config_dir: Path | None = None, config_name: str | None = None
+) -> Config:
+    """Return one validated config, laid out for this machine. `config_name` is the user's primary config."""
+    return resolve_layout(single(overrides, config_dir, config_name).config)
 
 
-def single(overrides: Sequence[str], config_dir: Path | None) -> Variant:
+def single(overrides: Sequence[str], config_dir: Path | None, config_name: str | None = None) -> Variant:
     """Return the one run that the overrides describe, and refuse a sweep."""
     for override in overrides:
         count = len(alternatives(override))
@@ -58,10 +64,12 @@ def single(overrides: Sequence[str], config_dir: Path | None) -> Variant:
             raise BadInput(
                 f"{override} has {count} values. Add -m to run each of them, or put a list in brackets."
             )
-    return sweep(overrides, config_dir)[0]
+    return sweep(overrides, config_dir, config_name)[0]
 
 
-def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Variant]:
+def sweep(
+    overrides: Sequence[str], config_dir: Path | None = None, config_name: str | None = None
+) -> list[Variant]:
     """Return a run for every combination of the overrides' values. A key given twice takes its last value.
 
     The caller must still apply `resolve_layout`, since a cluster's layout is known only once its ranks meet.
@@ -71,22 +79,57 @@ def sweep(overrides: Sequence[str], config_dir: Path | None = None) -> list[Vari
         raise BadInput(f"This sweep has more than {MAX_RUNS} runs. Split it into several commands.")
     swept = {override for axis in axes if len(axis) > 1 for override in axis}
     variants = []
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"), _readable_copy(config_dir) as copy:
+    with _started(config_dir, config_name) as files:
         for chosen in itertools.product(*axes):
-            config = _compose(_without_unused_code(chosen, swept), copy)
+            config = _compose(_without_unused_code(chosen, swept), files)
             variants.append(Variant(config, tuple(override for override in chosen if override in swept)))
     return variants
 
 
-def study_variants(config: Config, overrides: Sequence[str], config_dir: Path | None) -> list[Variant]:
+def study_variants(
+    config: Config, overrides: Sequence[str], config_dir: Path | None, config_name: str | None = None
+) -> list[Variant]:
     """Return the runs that an experiment lists for its size. The typed overrides win over each line's."""
     typed = {key_of(override) for override in overrides}
     found = []
     for line in getattr(config.experiment, config.size):
         listed = [override for override in words_of(line) if key_of(override) not in typed]
         fixed = tuple(override for override in listed if len(alternatives(override)) == 1)
-        found += [Variant(v.config, v.varied + fixed) for v in sweep([*listed, *overrides], config_dir)]
+        variants = sweep([*listed, *overrides], config_dir, config_name)
+        found += [Variant(variant.config, variant.varied + fixed) for variant in variants]
     return found
+
+
+def hydra_node(overrides: Sequence[str], config_dir: Path | None, config_name: str | None) -> dict[str, Any]:
+    """Return Hydra's own part of the first run's config, as the files set it, and unresolved."""
+    with _started(config_dir, config_name) as files:
+        given, _ = _values([alternatives(override)[0] for override in overrides], files.folder)
+        with _errors_explained(given, files):
+            words = _for_hydra(given, overrides, files)
+            node = hydra.compose(files.primary, words, return_hydra_config=True).hydra
+            node.job.config_name = config_name or files.primary
+            return cast(dict[str, Any], OmegaConf.to_container(node, enum_to_str=True))
+
+
+def hydra_info(topic: str, overrides: Sequence[str], config_dir: Path | None, config_name: str | None) -> str:
+    """Return what Hydra's `--info` says on one topic about the first run."""
+    with _started(config_dir, config_name) as files, redirect_stdout(io.StringIO()) as text:
+        given, _ = _values([alternatives(override)[0] for override in overrides], files.folder)
+        running = GlobalHydra.instance().hydra
+        assert running
+        # Hydra prints through the root logger, and leaves it pointing at `text`.
+        root = logging.getLogger()
+        handlers, level = root.handlers[:], root.level
+        try:
+            running.show_info(topic, files.primary, _for_hydra(given, overrides, files))
+        finally:
+            root.handlers = handlers
+            root.setLevel(level)
+    return (
+        text.getvalue().replace(str(files.folder), str(config_dir.absolute()))
+        if config_dir
+        else text.getvalue()
+    )
 
 
 def words_of(line: str) -> list[str]:
@@ -113,9 +156,12 @@ def _option_files(group: str, config_dir: Path | None) -> dict[str, Path]:
 
 
 def key_of(override: str) -> str:
-    """Return the key that an override sets, and refuse one that does not exist."""
-    name, equals, _ = override.lstrip("+").partition("=")
-    if not equals:
+    """Return the key that an override sets or deletes, and refuse one that does not exist."""
+    deletes = override.startswith("~")
+    name, equals, _ = (override[1:] if deletes else override.lstrip("+")).partition("=")
+    if deletes and name in GROUPS and name not in deletions.OPTIONAL_GROUPS:
+        raise BadInput(f"{override} would leave the run without a {name}. Choose another with {name}=NAME.")
+    if not (equals or deletes):
         raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
     if owner_of(name) not in _KEYS and name not in GROUPS:
         raise settings.unknown_key(override, [*GROUPS, *_KEYS], "python -m bench")
@@ -130,6 +176,8 @@ def owner_of(name: str) -> str:
 def alternatives(override: str) -> list[str]:
     """Return one override for each of its values, such as `seed=0` and `seed=1` for `seed=range(2)`."""
     name, text = key_of(override), override.partition("=")[2]
+    if override.startswith("~"):
+        return [override]
     if name in TEXT:
         return [f"{name}={text}"]
     try:
@@ -166,10 +214,37 @@ def _without_unused_code(chosen: Sequence[str], swept: set[str]) -> list[str]:
     return [override for override in chosen if owner_of(key_of(override)) not in unused]
 
 
-def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
+@contextmanager
+def _started(config_dir: Path | None, config_name: str | None) -> Iterator[ReadableCopy]:
+    """Start Hydra on conf/ and on a copy of the user's files, and yield that."""
+    with (
+        readable_copy(config_dir, config_name) as files,
+        hydra.initialize_config_dir(str(files.search_path[0]), job_name="lockstep", version_base="1.3"),
+    ):
+        yield files
+
+
+def _compose(overrides: Sequence[str], files: ReadableCopy) -> Config:
     """Compose one config from overrides that have one value each, and check each key by itself."""
-    given = {key_of(override): override.partition("=")[2] for override in overrides}
-    # Hydra never sees these values, so that its grammar does not apply to them.
+    given, verbatim = _values(overrides, files.folder)
+    deleted = [override for override in overrides if override.startswith("~")]
+    config = with_overrides(_through_hydra(given, deleted, files), verbatim)
+    for override in deleted:
+        if key_of(override) not in GROUPS:
+            config = deletions.without(config, override)
+    settings.validate_keys(config)
+    sizes = [size for size in SIZES if getattr(config.experiment, size)]
+    if config.size not in (sizes or ["quick"]):
+        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
+        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
+    return config
+
+
+def _values(
+    overrides: Sequence[str], config_dir: Path | None
+) -> tuple[dict[str, str], dict[str, str | None]]:
+    """Return the typed values by key: those for Hydra, and those to which its grammar does not apply."""
+    given = {key_of(o): o.partition("=")[2] for o in overrides if not o.startswith("~")}
     verbatim = {name: settings.unquoted(given.pop(name)) for name in TEXT.intersection(given)}
     for group in [name for name in given if name in GROUPS]:
         option = given[group].strip("'\"")
@@ -181,38 +256,36 @@ def _compose(overrides: Sequence[str], config_dir: Path | None) -> Config:
         # It may be one of torchvision's models, whose names are not known until torch is imported.
         given["model"] = "custom"
         verbatim["model.name"] = option
-    config = with_overrides(_through_hydra(given, config_dir), verbatim)
-    settings.validate_keys(config)
-    sizes = [size for size in SIZES if getattr(config.experiment, size)]
-    if config.size not in (sizes or ["quick"]):
-        fix = f"Use size={sizes[0]}" if sizes else "Add an experiment, such as experiment=faults"
-        raise BadInput(f"size={config.size} selects no runs here. {fix}.")
-    return config
+    return given, verbatim
 
 
-def _through_hydra(given: Mapping[str, str], config_dir: Path | None) -> Config:
-    """Return the config that Hydra composes, with each of the user's own options named after its file."""
+def _for_hydra(given: Mapping[str, str], overrides: Sequence[str], files: ReadableCopy) -> list[str]:
+    """Return the overrides that Hydra gets: the `given` values, and any group that `overrides` delete."""
     # `++` adds a key that the schema lacks, as it does the names of a factory's arguments.
-    overrides = [
+    words = [
         f"++{name}={text}" if owner_of(name).endswith(".args") else f"{name}={text}"
         for name, text in given.items()
     ]
-    if config_dir:
-        overrides.append(f"hydra.searchpath=['file://{config_dir.absolute()}']")
-    try:
-        composed = hydra.compose("config", overrides, return_hydra_config=True)
+    words += [override for override in overrides if override.startswith("~") and key_of(override) in GROUPS]
+    if files.folder:
+        words.append(f"hydra.searchpath=['file://{files.search_path[1]}']")
+    return [*words, f"hydra/output={_NO_FOLDERS}"]
+
+
+def _through_hydra(given: Mapping[str, str], deleted: Sequence[str], files: ReadableCopy) -> Config:
+    """Return the config that Hydra composes, with each of the user's own options named after its file."""
+    with _errors_explained(given, files):
+        composed = hydra.compose(files.primary, _for_hydra(given, deleted, files), return_hydra_config=True)
         with open_dict(composed):
-            files = dict(composed.pop("hydra").runtime.choices)
+            chosen = dict(composed.pop("hydra").runtime.choices)
         _refuse_variables_in_args(composed)
         config = cast(Config, OmegaConf.to_object(composed))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        raise _explained(error, given, config_dir) from error
-    for group in filter(files.get, PLUGGABLE):
+    for group in filter(chosen.get, PLUGGABLE):
         # A file that gives a name keeps it, as does one that extends a built-in option.
         section = getattr(config, group)
         is_own = section.name == "custom" and (section.factory or getattr(section, "hook", None))
         if is_own or section.name == DEFAULTS[f"{group}.name"]:
-            config = with_overrides(config, {f"{group}.name": files[group]})
+            config = with_overrides(config, {f"{group}.name": chosen[group]})
     return config
 
 
@@ -227,6 +300,14 @@ def _refuse_variables_in_args(composed: DictConfig) -> None:
                 )
 
 
+@contextmanager
+def _errors_explained(given: Mapping[str, str], files: ReadableCopy) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise _explained(error, given, files.folder) from error
+
+
 def _explained(error: BaseException, given: Mapping[str, str], copy: Path | None) -> BadInput:
     """Turn an error of Hydra's, OmegaConf's or YAML's into one line that names the fix."""
     cause = error.__cause__ or error
@@ -234,6 +315,7 @@ def _explained(error: BaseException, given: Mapping[str, str], copy: Path | None
     if name in given and name in _KEYS:
         return settings.wrong_type(Config, name, given[name], cause)
     detail = " ".join(re.sub(r"(full_key|reference_type|object_type).*", "", str(error)).split()).rstrip(".")
+    detail = detail.partition(" Config search path:")[0].rstrip(".")
     if copy:  # which is gone by the time that the user reads this
         detail = detail.replace(f"{copy}/", "")
     fix = "python -m bench --help lists the keys"
@@ -241,34 +323,6 @@ def _explained(error: BaseException, given: Mapping[str, str], copy: Path | None
     if group:
         fix = f"To choose an option in a file, write: defaults: [override /{group[1].lower()}: NAME]"
     return BadInput(f"Cannot compose the config: {detail}. {fix}")
-
-
-@contextmanager
-def _readable_copy(config_dir: Path | None) -> Iterator[Path | None]:
-    """Copy the user's config files to a temporary folder, as the UTF-8 files named .yaml that Hydra needs."""
-    if config_dir is None:
-        yield None
-        return
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        for group, suffix in itertools.product(GROUPS, ("yml", "yaml")):
-            for path in config_dir.glob(f"{group}/*.{suffix}"):
-                copy = Path(scratch, group, f"{path.stem}.yaml")
-                copy.parent.mkdir(exist_ok=True)
-                copy.write_text(_normalized(text_of(path, str(path), most_mib=1), group), "utf-8")
-        yield Path(scratch)
-
-
-def _normalized(text: str, group: str) -> str:
-    """Return a file's YAML with whole numbers as integers, and `# @package` on top, where Hydra looks."""
-    header = re.search(r"^# @package +(?!_group_)(\S+)", text, re.MULTILINE)
-    usual_package = _GLOBAL if group == "experiment" else group
-    package = header[1] if header else usual_package
-    try:
-        content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError):
-        return text  # Hydra says what is wrong with it, and only if it is used
-    content = settings.counts_as_ints("" if package == _GLOBAL else package, content, TYPES)
-    return f"# @package {package}\n{OmegaConf.to_yaml(content)}"
 
 
 def _register_schema() -> None:
@@ -279,6 +333,8 @@ def _register_schema() -> None:
         OmegaConf.set_readonly(node, False)
     schema.nodes = schema.nproc_per_node = None  # so that `resolve_layout` can tell whether they were given
     ConfigStore.instance().store("schema", schema)
+    unnamed = {"run": {"dir": ""}, "sweep": {"dir": ""}}
+    ConfigStore.instance().store(_NO_FOLDERS, unnamed, group="hydra/output", package="hydra")
 
 
 _register_schema()

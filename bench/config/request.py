@@ -11,8 +11,18 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
+from bench.config import hydra_keys
 from bench.config.fields import INCIDENTAL, dotted, to_fields, with_overrides
-from bench.config.hydra_config import Variant, key_of, owner_of, single, study_variants, sweep, words_of
+from bench.config.hydra_config import (
+    Variant,
+    hydra_node,
+    key_of,
+    owner_of,
+    single,
+    study_variants,
+    sweep,
+    words_of,
+)
 from bench.config.schema import Config
 from bench.config.script import with_script
 from bench.config.validate import Allocation, resolve_layout
@@ -57,18 +67,52 @@ class Request:
 
     @classmethod
     def of(
-        cls, overrides: Sequence[str], multirun: bool, config_dir: Path | None, script: Sequence[str] = ()
+        cls,
+        overrides: Sequence[str],
+        multirun: bool,
+        config_dir: Path | None,
+        script: Sequence[str] = (),
+        config_name: str | None = None,
     ) -> Self:
         """Compose the request of a command line. From then on, its secrets are masked in all output.
 
-        `script` has the words that followed `--`.
+        `script` has the words that followed `--`, and `config_name` is a primary config in `config_dir`.
         """
-        variants = sweep(overrides, config_dir) if multirun else [single(overrides, config_dir)]
+        typed = list(hydra_keys.typed_values(overrides))
+        own = [override for override in overrides if not hydra_keys.is_for_hydra(override)]
+        request = cls._composed(own, multirun, config_dir, script, config_name)
+        if not (typed or config_dir):
+            return request
+        node = hydra_settings(overrides, config_dir, config_name)
+        if "out" in request.given and {hydra_keys.RUN_DIR, hydra_keys.SWEEP_DIR}.intersection(typed):
+            raise BadInput(f"out and {typed[0]} both name the folder. Leave one of them out.")
+        if "out" in request.given or request.config.resume:
+            return request
+        node = hydra_keys.resolved(node, request.config)
+        out = hydra_keys.folder_of(node, typed, multirun, request.kind == Kind.RUN)
+        if not out:
+            return request
+        variants = [replace(v, config=replace(v.config, out=out)) for v in request.variants]
+        return replace(request, variants=variants, given=request.given | {"out"})
+
+    @classmethod
+    def _composed(
+        cls,
+        overrides: Sequence[str],
+        multirun: bool,
+        config_dir: Path | None,
+        script: Sequence[str],
+        config_name: str | None,
+    ) -> Self:
+        """Return the request of overrides that are all Lockstep's own."""
+        files = config_dir, config_name
+        variants = sweep(overrides, *files) if multirun else [single(overrides, *files)]
         given = frozenset(owner_of(key_of(override)) for override in overrides)
         if script:
             hide_words(script)
             usual = single([], None).config
-            variants = [replace(v, config=with_script(v.config, script, given, usual)) for v in variants]
+            kept = given - {owner_of(key_of(override)) for override in overrides if override.startswith("~")}
+            variants = [replace(v, config=with_script(v.config, script, kept, usual)) for v in variants]
         configs = [variant.config for variant in variants]
         hide_arguments(list(map(to_fields, configs)))
         _refuse_sweep_over_a_secret(configs)
@@ -85,7 +129,7 @@ class Request:
         if len({(config.experiment.name, config.size) for config in configs}) > 1:
             raise BadInput("An experiment is a sweep of its own. Give one experiment and size at a time.")
         if kind == Kind.STUDY:
-            return cls(kind, study_variants(first, overrides, config_dir), given)
+            return cls(kind, study_variants(first, overrides, *files), given)
         taken = _KEYS_TAKEN[kind]
         others = given.difference(taken, ["experiment"])
         if others:
@@ -118,6 +162,17 @@ class Request:
                 firsts.setdefault(repr(variant.config), variant)
             variants = list(firsts.values())
         return replace(self, variants=variants)
+
+
+def hydra_settings(
+    overrides: Sequence[str], config_dir: Path | None, config_name: str | None
+) -> dict[str, Any]:
+    """Return the keys under `hydra` that have a meaning here, as the files and the overrides set them."""
+    own = [override for override in overrides if not hydra_keys.is_for_hydra(override)]
+    composed = hydra_node(own, config_dir, config_name)
+    if config_name:  # earlier releases passed over these keys in a group's file
+        hydra_keys.refuse_in_files(composed)
+    return hydra_keys.honoured_part(composed, overrides)
 
 
 def _kind_of_study(name: str, lines: Sequence[str]) -> Kind:

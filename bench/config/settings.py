@@ -34,11 +34,11 @@ _KEYS_MEANT = {
     **dict.fromkeys(("bandwidth", "rate"), "link"),
     **dict.fromkeys(("delay", "latency"), "link_delay"),
     **dict.fromkeys(("schedule", "lr_schedule", "lr_scheduler"), "decay"),
+    **dict.fromkeys(("output", "hydra.run.dir", "hydra.sweep.dir"), "out"),
     "dataset.size": "dataset.samples",
     "model.size": "model.mb",
     "learning_rate": "lr",
     "num_workers": "loader_workers",
-    "output": "out",
     "speed": "paced_speed",
     "zero_stage": "backend.stage",
 }
@@ -133,7 +133,7 @@ def unavailable(name: str, value: object, choices: Iterable[str]) -> BadInput:
 
 def unknown_key(override: str, known: Sequence[str], command: str) -> BadInput:
     """Return the error for an unknown key. It offers our word for it, or another group's, or one like it."""
-    name = override.lstrip("+").partition("=")[0]
+    name = override.lstrip("+~").partition("=")[0]
     group, dot, last = name.rpartition(".")
     meant = [key for key in known if key == _KEYS_MEANT.get(name)]
     elsewhere = [key for key in known if key.rpartition(".")[2] == last]

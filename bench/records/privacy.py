@@ -158,7 +158,7 @@ def in_a_name(text: str) -> str:
 
 def anonymize(value: Any) -> Any:
     """Return a copy of text, lists and dicts without secrets, the home folder or the user's name."""
-    return _each_text(lambda text: _without_user(text, "~"), without_secrets(value))
+    return each_text(lambda text: _without_user(text, "~"), without_secrets(value))
 
 
 def templates(fields: dict[str, Any]) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def templates(fields: dict[str, Any]) -> dict[str, Any]:
 
     fields = without_secrets(fields)
     guessed = deanonymize(anonymize(fields))
-    return {key: _each_text(template, value) for key, value in fields.items() if guessed[key] != value}
+    return {key: each_text(template, value) for key, value in fields.items() if guessed[key] != value}
 
 
 def deanonymize(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -186,8 +186,8 @@ def deanonymize(fields: dict[str, Any], exact: dict[str, Any] | None = None) -> 
     def fill(text: str) -> str:
         return re.sub("|".join(map(re.escape, marks)), lambda found: marks[found[0]], text)
 
-    config: dict[str, Any] = _each_text(guess, fields)
-    for key, value in _each_text(fill, exact or {}).items():
+    config: dict[str, Any] = each_text(guess, fields)
+    for key, value in each_text(fill, exact or {}).items():
         # A group is merged, since reading an earlier release's config may have added keys to it.
         config[key] = config[key] | value if isinstance(config.get(key), dict) else value
     return config
@@ -199,11 +199,11 @@ def _without_user(text: str, for_home: str) -> str:
     return re.sub(rf"(?<=/){re.escape(user)}(?![\w.-])", _USER, text) if user else text
 
 
-def _each_text(change: Callable[[str], str], value: Any) -> Any:
+def each_text(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(change, item) for key, item in value.items()}
+        return {key: each_text(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_each_text(change, item) for item in value]
+        return [each_text(change, item) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
