@@ -3,18 +3,17 @@
 To add a command, write its function, and give it a row in `COMMANDS`.
 """
 
-import dataclasses
 import gc
 import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-import yaml
-
+from bench.cli import document
+from bench.cli.completion import complete
 from bench.cli.parser import Answered, Parser, help_text, split_at_script
+from bench.cli.showing import show_config, show_info
 from bench.config.check import CheckConfig, read_check
 from bench.config.fields import with_overrides
 from bench.config.hydra_config import Variant, single
@@ -43,17 +42,24 @@ _PREDICT_HELP = """
 
 
 def _request(options: Namespace) -> Request:
-    """Return what a run's keys ask for, unless `--help` or `--cfg` asks only for something to be printed."""
+    """Return what a run's keys ask for, unless a flag such as `--cfg` asks only for text."""
     if options.help:
         for name, (usage, command) in COMMANDS.items():
             line = f"{name} {usage}".strip()
             print(f"{'' if name else 'usage:':<7}python -m bench {line:<36}{command.__doc__}")
         print(f"\n{help_text(options.config_dir)}")
         raise Answered
-    request = Request.of(options.overrides, options.multirun, options.config_dir, options.script)
+    if options.shell_completion:
+        complete(options.overrides, COMMANDS)
+        raise Answered
+    request = Request.of(
+        options.overrides, options.multirun, options.config_dir, options.script, options.config_name
+    )
+    if options.info:
+        show_info(request, options)
+        raise Answered
     if options.cfg:
-        configs = map(dataclasses.asdict, request.resolved().configs)
-        print(yaml.safe_dump_all(configs, sort_keys=False), end="")
+        show_config(request, options)
         raise Answered
     return request
 
@@ -67,7 +73,10 @@ def _execute(request: Request, membership: Membership | None) -> Exit:
         from bench.launch.cluster.joining import join_job
         from bench.launch.deployment import Launcher
 
-    work = partial(execute_request, request)
+    def work(launcher: Launcher) -> Exit:
+        with document.noting_errors():  # a lead passes its error on to the others, and does not raise it
+            return execute_request(request, launcher)
+
     return join_job(membership, request, work) if membership else work(Launcher())
 
 
@@ -79,7 +88,7 @@ def _train(parser: Parser, arguments: list[str]) -> Exit:
 def _server(parser: Parser, arguments: list[str]) -> Exit:
     """Be a BytePS server of a job on a cluster."""
     options = parser.parse_run(arguments)
-    has_address = options.overrides and "=" not in options.overrides[0]
+    has_address = options.overrides and not re.search("[=~]", options.overrides[0])
     address = options.overrides.pop(0) if has_address else None
     return _execute(_request(options), server_membership(address, os.environ))
 
@@ -99,9 +108,12 @@ def _contract(parser: Parser, arguments: list[str]) -> Exit:
     """Test a backend against the contract."""
     config = _request(parser.parse_run(arguments)).config
     with importing():
-        from bench.launch.contract import run_contract
+        from bench.launch.contract import contract_claims
 
-    return run_contract(config)
+    claims = contract_claims(config)
+    document.add(clauses=claims)
+    print(*claims, sep="\n")
+    return Exit.DONE if all(claim.holds for claim in claims) else Exit.DIFFERENT
 
 
 def _doctor(parser: Parser, arguments: list[str]) -> Exit:
@@ -111,9 +123,16 @@ def _doctor(parser: Parser, arguments: list[str]) -> Exit:
     config = _request(options).resolved().config
     membership = detect(os.environ)
     with importing():
-        from bench.launch.doctor import run_doctor
+        from bench.launch.doctor import PROBLEM, examine
 
-    return run_doctor(config, membership, options.build)
+    items = []
+    for item in examine(config, membership, options.build):
+        print(f"{item.state:<8} {item.name:<14} {item.text}", flush=True)
+        items.append(item)
+    document.add(items=items)
+    has_problem = any(item.state == PROBLEM for item in items)
+    print("\nMend each PROBLEM first." if has_problem else "\nA run with these settings can start.")
+    return Exit.BAD_INPUT if has_problem else Exit.DONE
 
 
 def _check(parser: Parser, arguments: list[str]) -> Exit:
@@ -127,6 +146,7 @@ def _check(parser: Parser, arguments: list[str]) -> Exit:
         from bench.report.checks import format_check
 
     folder, record = check_script(config, script)
+    document.add_folder(folder)
     print(format_check(record, folder))
     return record.exit_status
 
@@ -137,10 +157,13 @@ def _report(parser: Parser, arguments: list[str]) -> Exit:
     parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="by default report/")
     options = parser.parse_intermixed_args(arguments)
     with importing():
-        from bench.report.publish import report
+        from bench.report.publish import report, written_tables
 
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    return report(options.folders, options.out.expanduser())
+    out = options.out.expanduser()
+    status = report(options.folders, out)
+    document.add_later(lambda: {"folder": out, "tables": written_tables(out)})
+    return status
 
 
 def _compare(parser: Parser, arguments: list[str]) -> Exit:
@@ -152,7 +175,10 @@ def _compare(parser: Parser, arguments: list[str]) -> Exit:
     with importing():
         from bench.report.compare import compare
 
-    return compare(options.A, options.B, options.threshold)
+    status, pairs, left_out = compare(options.A, options.B, options.threshold)
+    document.add(pairs=pairs, left_out=left_out)
+    document.add_later(lambda: {"a": document.rows_under(options.A), "b": document.rows_under(options.B)})
+    return status
 
 
 def _share(text: str) -> float:

@@ -2,16 +2,25 @@
 
 import textwrap
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NoReturn
 
 from bench import __version__
 from bench.config.hydra_config import compose, group_options
+from bench.config.own_files import PRIMARY, config_file
 from bench.config.schema import GROUPS, keys
 from bench.errors import BadInput, as_typed
 
-FLAGS_WITH_VALUES = ("-c", "--cfg", "-cd", "--config-dir")
+FLAGS_WITH_VALUES = (
+    *("-c", "--cfg", "-p", "--package", "-i", "--info"),
+    *("-cd", "--config-dir", "-cp", "--config-path", "-cn", "--config-name"),
+)
+FLAG_CHOICES = {
+    "--cfg": ("job", "hydra", "all"),
+    "--info": ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"),
+}
 _OPENING = """\
 Lockstep trains one model under a data-parallel backend, and tells you whether it is the same model
 that one process would train from the same micro-batches, and how fast that went.
@@ -28,9 +37,15 @@ that one process would train from the same micro-batches, and how fast that went
   torchrun --nnodes 2 ... -m bench backend=byteps         or srun: the layout is the launcher's
 
   -m, --multirun      run every combination of comma-separated values
-  --cfg job           print the whole config, and stop
+  --json              with any command: print one JSON document, and all else to standard error
+  --cfg job           print the whole config, or with -p KEY one part of it, and stop
+  --info [TOPIC]      print how Hydra composes it, and stop
   --config-dir DIR    also look in DIR for files such as experiment/NAME.yaml
+  --config-name NAME  start from your own NAME.yaml, in that DIR or here
+  -sc install=bash    tab completion, as in: eval "$(lockstep -sc install=bash)"; also zsh and fish
   --version
+
+`lockstep` is short for `python -m bench`. ~KEY, hydra.run.dir and hydra.sweep.dir work as in Hydra.
 """
 
 _CLOSING = """\
@@ -50,7 +65,7 @@ class Parser(ArgumentParser):
     def __init__(self, command: str, usage: str, description: str | None) -> None:
         super().__init__(
             f"python -m bench {command}".strip(),
-            f"%(prog)s {usage.replace('%', '%%')}",
+            f"%(prog)s [--json] {usage.replace('%', '%%')}",
             description,
             formatter_class=RawDescriptionHelpFormatter,
             conflict_handler="resolve",
@@ -59,6 +74,10 @@ class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if "--build" in message.split():
             raise BadInput("--build belongs to doctor. Run: python -m bench doctor --build")
+        if "--experimental-rerun" in message:
+            raise BadInput(
+                "--experimental-rerun takes a pickle of Hydra's. Use replay=DIR with a run's folder."
+            )
         hint = " Settings are written KEY=VALUE." if "KEY=VALUE" in self.format_usage() else ""
         raise BadInput(f"{message}.{hint} See {self.prog} --help.")
 
@@ -70,14 +89,23 @@ class Parser(ArgumentParser):
         arguments, script = split_at_script(arguments)
         self.allow_abbrev = False
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-        self.add_argument("-h", "--help", action="store_true")
+        self.add_argument("-h", "--help", "--hydra-help", action="store_true")
         self.add_argument("-m", "--multirun", action="store_true")
-        self.add_argument("-c", "--cfg", choices=["job"])
+        self.add_argument("-r", "--run", action="store_false", dest="multirun", default=False)
+        self.add_argument("-c", "--cfg", choices=FLAG_CHOICES["--cfg"])
+        self.add_argument("--resolve", action="store_true")
+        self.add_argument("-p", "--package")
+        self.add_argument("-i", "--info", choices=FLAG_CHOICES["--info"])
         self.add_argument("-cd", "--config-dir", type=Path)
+        self.add_argument("-cp", "--config-path", type=Path)
+        self.add_argument("-cn", "--config-name")
+        self.add_argument("-sc", "--shell-completion", action="store_true")
         self.add_argument("--version", action="version", version=f"Lockstep {__version__}")
         options = self.parse_intermixed_args(arguments, Namespace(script=script))
-        if options.config_dir and not options.config_dir.is_dir():
-            raise BadInput(f"{options.config_dir} is not a folder. Give --config-dir one with experiment/.")
+        if (options.resolve or options.package) and not (options.cfg or options.help):
+            flag = "--resolve" if options.resolve else "--package"
+            raise BadInput(f"{flag} says how the config is printed. Add --cfg job, or leave it out.")
+        options.config_dir, options.config_name = _own_files(options)
         return options
 
     def parse_settings(self, arguments: list[str], defaults: object, only: Collection[str] = ()) -> list[str]:
@@ -85,6 +113,63 @@ class Parser(ArgumentParser):
         self.add_argument("settings", nargs="*", metavar="KEY=VALUE")
         self.epilog = "\n".join(["keys, with their defaults:", *_key_lines(defaults, only)])
         return list(self.parse_intermixed_args(arguments).settings)
+
+
+def _own_files(options: Namespace) -> tuple[Path | None, str | None]:
+    """Return the folder of the user's config files, and the name of their primary config if they have one."""
+    folder, name = options.config_dir or options.config_path, options.config_name
+    if options.config_path and folder != options.config_path:
+        raise BadInput("--config-dir and --config-path name two folders. Keep your files in one.")
+    if folder and not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder. Give --config-dir one with experiment/.")
+    if name is None:
+        return folder, PRIMARY if options.config_path and config_file(folder, PRIMARY) else None
+    found = config_file(folder or Path(), name)
+    if found and folder and found.is_relative_to(folder) and not Path(name).is_absolute():
+        return folder, name
+    if found:
+        return found.parent, found.name
+    if name.removesuffix(".yaml") == PRIMARY:
+        return folder, None
+    where = folder or "the working folder"
+    raise BadInput(
+        f"--config-name {name}: {where} has no such YAML file. Give its folder as --config-dir DIR."
+    )
+
+
+def command_in(arguments: Sequence[str], commands: Collection[str]) -> tuple[str, list[str]]:
+    """Return the command, and the other words. It is the first that is neither a flag nor a flag's value."""
+    index = first_plain_word(arguments)
+    if index is None or not arguments[index] or arguments[index] not in commands:
+        return "", list(arguments)
+    return arguments[index], [*arguments[:index], *arguments[index + 1 :]]
+
+
+def first_plain_word(arguments: Sequence[str]) -> int | None:
+    pairs = enumerate(pairwise(["", *_ours(arguments)]))
+    return next(
+        (n for n, (before, word) in pairs if word[:1] != "-" and before not in FLAGS_WITH_VALUES), None
+    )
+
+
+def without_flag(flag: str, arguments: Sequence[str]) -> list[str]:
+    ours = _ours(arguments)
+    return [*(word for word in ours if word != flag), *arguments[len(ours) :]]
+
+
+def _ours(arguments: Sequence[str]) -> list[str]:
+    """Return the words before any `--`. Those after it are a script's, whatever they look like."""
+    return list(takewhile(lambda word: word != "--", arguments))
+
+
+def with_info_topic(arguments: Sequence[str]) -> list[str]:
+    """Give a bare `--info` its topic, so that the next word may be a command or a setting."""
+    words = list(arguments)
+    for index, word in enumerate(_ours(arguments)):
+        following = "".join(arguments[index + 1 : index + 2])
+        if word in ("-i", "--info") and following not in FLAG_CHOICES["--info"]:
+            words[index] = "--info=all"
+    return words
 
 
 def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench import records
+from bench.cli import document
 from bench.config.factories import user_code_errors
 from bench.config.hydra_config import single
 from bench.errors import BadInput, Exit, format_error, listed, plural
@@ -54,6 +55,7 @@ def predict(settings: PredictConfig, given: set[str], paths: list[Path], model_k
                 file.write(to_csv(Table(map(vars, answer.rows))))
         except OSError as error:
             raise BadInput(f"Cannot write out={settings.out}: {error.strerror}. Choose another.") from error
+    document.add(**vars(answer))
     print(*answer.sentences, sep="\n")
     if len(answer.chosen) > 1:
         print_table(predictions.overview(answer.chosen[:_MOST_ROWS_SHOWN]))

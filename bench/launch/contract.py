@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bench.config.schema import Config
 from bench.config.validate import resolve_layout
-from bench.errors import BadInput, Exit
+from bench.errors import BadInput
 from bench.harness.gathering import Gatherer
 from bench.launch.deployment import Launcher, process_group
 from bench.launch.prepare import prepare
@@ -82,12 +82,6 @@ class _KnownGradients(nn.Module):
         self.totals.append(int(self.total))
         self.total += value
         return value * (self.always.sum() + (self.optional.sum() if use_optional else 0))
-
-
-def run_contract(config: Config) -> Exit:
-    claims = contract_claims(config)
-    print(*claims, sep="\n")
-    return Exit.DONE if all(claim.holds for claim in claims) else Exit.DIFFERENT
 
 
 def contract_claims(config: Config) -> list[Claim]:

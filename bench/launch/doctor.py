@@ -7,9 +7,9 @@ import io
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stderr, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from bench import simulator
 from bench.config.hydra_config import compose
 from bench.config.schema import Config
-from bench.errors import BadInput, Exit, RunFailure, plural
+from bench.errors import BadInput, RunFailure, plural
 from bench.harness.workloads.datasets import is_missing, load_data
 from bench.launch.emulation import try_emulation
 from bench.launch.placement import place, this_machine
@@ -36,6 +36,7 @@ from bench.system import environment
 from bench.system.membership import Membership, card_of, cards, chosen_address, is_loopback, resolved
 from bench.system.processes import in_child
 
+PROBLEM = "PROBLEM"
 _AMPLE_SHARED_MEMORY = 256e6
 _LONGEST_WAIT = 60
 
@@ -44,8 +45,17 @@ class _Undecided(Exception):
     """A check neither passed nor failed: it was not tried, or the first run will see to it."""
 
 
-def run_doctor(config: Config, membership: Membership | None, build: bool) -> Exit:
-    """Print a line for each check. A lack is a problem only if a run with `config` would meet it.
+@dataclass(frozen=True)
+class Examined:
+    """What one check found."""
+
+    name: str
+    state: str  # ok, lacking, PROBLEM, or - if it is undecided
+    text: str
+
+
+def examine(config: Config, membership: Membership | None, build: bool) -> Iterator[Examined]:
+    """Make each check in turn. A lack is a problem only if a run with `config` would meet it.
 
     With `build`, it builds Horovod if that is the config's backend, and otherwise BytePS.
     """
@@ -56,11 +66,11 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
     needs_cuda = on_gpu and (build or backend.sends_for_each_rank)
     chosen = HorovodBuild() if needs_horovod else Build(cuda=needs_cuda)
     must_compile = (needs_byteps or needs_horovod) and not chosen.folder.exists()
-    status = Exit.DONE
+    has_problem = False
 
     def trial(check: Callable[[Config], str]) -> str:
         """Make a check that needs all before it to be in order."""
-        if status or build:
+        if has_problem or build:
             raise _Undecided("not tried")
         return check(config)
 
@@ -90,11 +100,9 @@ def run_doctor(config: Config, membership: Membership | None, build: bool) -> Ex
         except _Undecided as pending:
             state, text = "-", str(pending)
         except (BadInput, RunFailure) as error:
-            state, text = "PROBLEM" if is_needed else "lacking", str(error)
-            status = Exit.BAD_INPUT if is_needed else status
-        print(f"{state:<8} {name:<14} {text}", flush=True)
-    print("\nMend each PROBLEM first." if status else "\nA run with these settings can start.")
-    return status
+            state, text = PROBLEM if is_needed else "lacking", str(error)
+            has_problem |= is_needed
+        yield Examined(name, state, text)
 
 
 def _torch() -> str:

@@ -6,6 +6,7 @@ described, and with a threshold the pairs together decide a gate.
 
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,22 @@ _MIXED = "has runs from several machines or versions in one set"
 Pair = tuple[Repeats, Repeats]  # the launches of one config, from A and from B
 
 
-def compare(a: Path, b: Path, threshold: float | None) -> Exit:
-    """Print the comparison, and return the command's status. `threshold` is the gate's share of the speed."""
+@dataclass(frozen=True)
+class ComparedPair:
+    """What is found for one config that both sides have."""
+
+    a: list[str]  # the launches, by the names that `bench.load` gives them
+    b: list[str]
+    same_model: bool
+    speed_ratio: Estimate | None  # B's speed over A's
+    lines: list[tuple[str, str]]  # as they are printed: a label and its text
+
+
+def compare(a: Path, b: Path, threshold: float | None) -> tuple[Exit, list[ComparedPair], list[str]]:
+    """Print the comparison. Return the command's status, the pairs, and a line on each run that is in none.
+
+    `threshold` is the gate's share of the speed.
+    """
     with collect_runs([a]) as left, collect_runs([b]) as right:
         problems, usable = [], dict[str, list[Run]](A=[], B=[])
         for name, root, found in (("A", a, left), ("B", b, right)):
@@ -45,10 +60,18 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
                     problems.append(f"{name}: {found.names[run.folder]} is left out: {run.record.status}.")
         pairs, unpaired = _pair_up(by_config(usable["A"]), by_config(usable["B"]))
         confidence = confidence_for(len(pairs))
-        lines = [f"A  {a}", f"B  {b}"]
+        lines, compared = [f"A  {a}", f"B  {b}"], []
         for in_a, in_b in pairs:
+            pair = ComparedPair(
+                [left.names[run.folder] for run in in_a.runs],
+                [right.names[run.folder] for run in in_b.runs],
+                same_model(in_a, in_b)[0],
+                None if _why_not_speed(in_a, in_b) else speed_ratio(in_a, in_b, confidence),
+                list(_describe(in_a, in_b, confidence)),
+            )
+            compared.append(pair)
             lines += ["", " ".join(overrides_for(in_a.first.fields))] if len(pairs) > 1 else [""]
-            lines += [f"{label:<12} {text}" for label, text in _describe(in_a, in_b, confidence)]
+            lines += [f"{label:<12} {text}" for label, text in pair.lines]
         if unpaired or problems:
             lines += ["", *unpaired, *problems]
         print(*map(one_line, lines), sep="\n")
@@ -56,10 +79,12 @@ def compare(a: Path, b: Path, threshold: float | None) -> Exit:
             fix = "Give two runs, or two sweeps of the same values."
             raise BadInput(f"No run in A has a counterpart in B. {fix}")
         if any(run.record.is_different for run in (*left.runs, *right.runs)):
-            return Exit.DIFFERENT
-        if threshold is None:
-            return Exit.DONE if pairs else Exit.FAILED
-        return Exit.FAILED if problems or unpaired else _gate(pairs, confidence, threshold)
+            status = Exit.DIFFERENT
+        elif threshold is None:
+            status = Exit.DONE if pairs else Exit.FAILED
+        else:
+            status = Exit.FAILED if problems or unpaired else _gate(pairs, confidence, threshold)
+        return status, compared, [*unpaired, *problems]
 
 
 def is_regression(speed: Estimate, threshold: float) -> bool:
@@ -137,13 +162,17 @@ def _describe(a: Repeats, b: Repeats, confidence: float) -> Iterator[tuple[str, 
             yield label, "the same"
 
 
-def _speed_in_words(a: Repeats, b: Repeats, speed: Estimate | None, confidence: float) -> str:
+def _why_not_speed(a: Repeats, b: Repeats) -> str:
+    """Return why the sides' speeds would say nothing, or ""."""
     if any(run.record.is_different for run in (*a.runs, *b.runs)):
-        return "not compared, since a run is different"
-    if a.is_disturbed or b.is_disturbed:
-        return "not compared, since other programs disturbed a run"
-    if speed is None:
-        return "not compared, since a side has no timed steps"
+        return "a run is different"
+    return "other programs disturbed a run" if a.is_disturbed or b.is_disturbed else ""
+
+
+def _speed_in_words(a: Repeats, b: Repeats, speed: Estimate | None, confidence: float) -> str:
+    obstacle = _why_not_speed(a, b)
+    if obstacle or speed is None:
+        return f"not compared, since {obstacle or 'a side has no timed steps'}"
     origins = " against ".join(dict.fromkeys([a.first.origin, b.first.origin]))
     basis = f"{len(a.timed)} and {len(b.timed)} launches, {origins}"
     if speed.confidence < confidence:

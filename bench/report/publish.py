@@ -4,13 +4,14 @@ A plot of runs shows one study. There may be more of them than anyone would look
 chosen.
 """
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from string import ascii_lowercase
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bench.errors import BadInput, Exit, listed, plural
 from bench.records import READ_ERRORS
@@ -66,6 +67,12 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
     copies = f", and {found.copies:,} copies of them that are left out" if found.copies else ""
     print(f"{read}{copies}{': ' if tables else ''}{', '.join(tables)}. Open {out / PAGE}")
     return Exit.DONE
+
+
+def written_tables(out: Path) -> dict[str, Any]:
+    """Return the rows of each table of the report in `out`."""
+    files = (out / f"{name}.json" for name in TITLES)
+    return {file.stem: json.loads(file.read_bytes()) for file in files if file.exists()}
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+_last_words: list[Callable[[], None]] = []
+
 
 @contextmanager
 def stop_signals_deferred() -> Iterator[None]:
@@ -32,10 +34,22 @@ def importing() -> Iterator[None]:
     def stop(number: int, frame: FrameType | None) -> None:
         with suppress(OSError):
             os.write(2, b"Interrupted.\n")
+        for say in _last_words:
+            say()
         os._exit(1)
 
     with _handled_by(stop):
         yield
+
+
+@contextmanager
+def last_words(say: Callable[[], None]) -> Iterator[None]:
+    """Within the block, have `importing` call this before it ends the process."""
+    _last_words.append(say)
+    try:
+        yield
+    finally:
+        _last_words.pop()
 
 
 def ignore_stop_signals() -> None:
