@@ -15,7 +15,7 @@ from contextlib import redirect_stdout, suppress
 from bench.cli import document
 from bench.cli.commands import COMMANDS
 from bench.cli.parser import Answered, Parser, command_in, with_info_topic, without_flag
-from bench.errors import BadInput, Exit
+from bench.errors import BadInput, Exit, format_error
 from bench.records.formats import Json
 from bench.records.privacy import hide_words
 from bench.system.console import UnfailingStream, print_stderr, run_and_report, unfailing_streams
@@ -69,14 +69,16 @@ def _run_for_programs(name: str, arguments: list[str], output: UnfailingStream) 
             output.flush()
 
     hide_words(arguments)  # an error may quote them before any config is composed
-    with last_words(lambda: write(Exit.FAILED, {"error": document.INTERRUPTED})):
-        try:
+    status = Exit.FAILED
+    try:
+        with last_words(lambda: write(Exit.FAILED, {"error": document.INTERRUPTED})):
             status = _run(name, arguments)
-        except Exception:  # a bug of ours
-            traceback.print_exc()
-            status = Exit.FAILED
-    with suppress(KeyboardInterrupt), stop_signals_deferred():  # the work is done, and its status stands
-        write(status, document.collected())
+        with suppress(KeyboardInterrupt), stop_signals_deferred():  # the work is done, and its status stands
+            write(status, document.collected())
+    except Exception as bug:
+        traceback.print_exc()
+        status = status or Exit.FAILED
+        write(status, {"error": format_error(bug)})
     return status
 
 

@@ -111,8 +111,8 @@ def _plain(value: Any) -> Any:
     """Return what JSON can hold of a value that it does not know."""
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "raw"):  # a Table, whose module imports pandas
-        return value.raw.to_dict("records")
+    if hasattr(value, "rows"):  # a Table, whose module imports pandas
+        return [{str(column): row.get(column) for column in value.columns} for row in value.rows]
     if hasattr(value, "tolist"):  # numpy's
         return value.tolist()
     return str(value)

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import records
-from bench.cli import sweep
+from bench.cli import document, sweep
 from bench.cli.baseline import missing_baselines
 from bench.cli.resume import request_to_replay, request_to_resume
+from bench.config.fields import to_fields
+from bench.config.hydra_config import Variant
 from bench.config.request import Kind, Request
 from bench.config.schema import Config
 from bench.errors import BadInput, Exit, Inapplicable, listed, most_serious, plural
@@ -55,25 +57,11 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
             raise BadInput(f"experiment={name} starts its own ranks. Run it without a launcher.")
         jobs = sweep.jobs_of(request)
         if request.config.dry_run:
-            for variant in request.variants:
-                if request.kind == Kind.CHECKS:
-                    print(f"python -m bench check {shlex.join(variant.varied)}")
-                elif request.kind == Kind.CASES:
-                    from bench.studies.repositories.cases import find_case
-
-                    case = find_case(variant.varied[0])
-                    print(f"{case.name}: {case.line}")
-                else:
-                    print(f"repeats={variant.config.repeats} --", *variant.varied)
-            return Exit.DONE
+            return _plan([(variant, [_line_of_job(request.kind, variant)]) for variant in request.variants])
         return _conclude(name, *sweep.run_jobs(request, jobs))
     specs = _specs(request, launcher)
     if any(spec.config.dry_run for _, spec in specs):
-        for variant, spec in specs:
-            if len(specs) > 1:
-                print("#", *variant.varied)
-            print(*describe(spec, launcher), sep="\n")
-        return Exit.DONE
+        return _plan([(variant, describe(spec, launcher)) for variant, spec in specs], len(specs) > 1)
     if request.kind == Kind.RUN:
         run = sweep.run_alone(request, specs[0][1], launcher)
         if run["script"]:
@@ -110,6 +98,29 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
     return list(zip(variants, with_time_scale(with_paces(prepared), request.resumed), strict=True))
 
 
+def _plan(planned: Sequence[tuple[Variant, list[str]]], with_titles: bool = False) -> Exit:
+    """Print a dry run: the lines that say what each variant would start."""
+    entries = []
+    for variant, lines in planned:
+        if with_titles:
+            print("#", *variant.varied)
+        print(*lines, sep="\n")
+        entries.append({"varied": variant.varied, "config": to_fields(variant.config), "lines": lines})
+    document.add(planned=entries)
+    return Exit.DONE
+
+
+def _line_of_job(kind: Kind, variant: Variant) -> str:
+    if kind == Kind.CHECKS:
+        return f"python -m bench check {shlex.join(variant.varied)}"
+    if kind == Kind.CASES:
+        from bench.studies.repositories.cases import find_case
+
+        case = find_case(variant.varied[0])
+        return f"{case.name}: {case.line}"
+    return f"repeats={variant.config.repeats} -- {' '.join(variant.varied)}"
+
+
 def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     """Print a study's tables and claims, if all its runs ended. `status` is that of the runs not made."""
     failed = [run for run in runs if run.record.status in (Status.FAILED, Status.INTERRUPTED)]
@@ -121,6 +132,7 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
         return status or Exit.FAILED
     outcome = conclude(name, runs, folder)
     outcome.write_tables(folder)
+    document.add(tables=outcome.tables)
     for table in outcome.tables.values():
         print_table(table)
     print(*outcome.notes, *outcome.claims, f"Runs, tables and plots are in {folder}", sep="\n")
@@ -158,6 +170,7 @@ def _measure_network(config: Config, launcher: Launcher) -> Exit:
         raise BadInput("network needs two ranks or more. Start more, or use nodes=4 launcher=emulated.")
     spec = launcher.prepare(config)
     folder = new_folder(config.out, "network")
+    document.add_folder(folder)
     size = f"{plural(config.world_size, 'rank')} on {plural(len(spec.hosts), 'host')}"
     print_stderr(f"Measuring {size} over {spec.placement.transport}, into {folder}")
     record = run_network_test(spec, folder, launcher)

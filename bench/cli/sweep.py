@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import records
+from bench.cli import document
 from bench.cli.resume import write_sweep
 from bench.config.check import SCRIPTS, CheckConfig, read_check
 from bench.config.hydra_config import Variant, group_options
@@ -49,6 +50,7 @@ Swept = tuple[Path, list[Run], Exit]
 def run_alone(request: Request, spec: Spec, launcher: Launcher) -> Run:
     launcher.build(spec)
     folder = request.resumed or new_folder(spec.config.out, spec.config.backend.name)
+    document.add_folder(folder)
     most = "at most " if spec.config.adaptive_batch else ""
     print_stderr(f"Training {spec.headline}: {most}{spec.steps.stop} steps, into {folder}")
     return _run(request, spec, launcher, folder, "Step")
@@ -141,6 +143,7 @@ def _in_turn(request: Request, name: str, launches: Callable[[Path], Iterator[Ru
     """Lock the sweep's folder, draw from `launches` until it ends or is stopped, and write summary.csv."""
     folder, runs = request.resumed or new_folder(request.config.out, name), []
     with locked_folder(folder, records.SWEEP_TABLE, resume=bool(request.resumed)):
+        document.add_folder(folder)
         write_sweep(folder, request)
         try:
             for run in launches(folder):
@@ -149,6 +152,7 @@ def _in_turn(request: Request, name: str, launches: Callable[[Path], Iterator[Ru
                     raise KeyboardInterrupt
         except (KeyboardInterrupt, RunFailure, OSError) as reason:
             why = f"error: {format_error(reason)}." if isinstance(reason, OSError) else str(reason)
+            document.add(error=why.removeprefix("error: ") or document.INTERRUPTED)
             print_stderr(f"{why or 'Interrupted.'} Carry the sweep on with resume={folder}")
             return folder, runs, Exit.FAILED
         finally:

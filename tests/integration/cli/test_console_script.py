@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 from script_jobs import free_port
-from support import ROOT
+from support import ROOT, run_command
 
 MODEL = """
 import atexit, os, torch
@@ -34,6 +34,8 @@ def shell(tmp_path):
     script.chmod(0o755)
     (tmp_path / "bench.py").write_text("raise SystemExit('the wrong bench')")
     (tmp_path / "mine.py").write_text(MODEL)
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/few.yaml").write_text("defaults: [exact]\nexperiment: {quick: [nodes=2]}")
     variables = os.environ | {"PATH": f"{script.parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
 
     def shell(line):
@@ -50,13 +52,20 @@ def shell(tmp_path):
     return shell
 
 
-def test_it_finds_a_factory_in_the_working_folder_and_prints_the_record(shell, tmp_path):
+def test_a_runs_document_has_its_record_and_its_row(tmp_path):
+    status, printed = run_command("--json", "nodes=1", *SHORT.split(), "out=o", cwd=tmp_path)
+    found = json.loads(printed[printed.index('{\n  "format_version"') :])
+    assert (status, found["folder"], found["runs"][0]["verdict"]) == (0, "o", "identical")
+    assert found["record"] == json.loads((tmp_path / "o/run.json").read_text())
+
+
+@pytest.mark.exhaustive
+def test_it_finds_a_factory_in_the_working_folder_whose_output_spoils_no_document(shell):
     result = shell(
         f"lockstep --json model=custom model.factory=mine:build {SHORT} 'hydra.run.dir=o${{steps}}'"
     )
     found = json.loads(result.stdout)
     assert (result.returncode, found["folder"], found["runs"][0]["verdict"]) == (0, "o2", "identical")
-    assert found["record"] == json.loads((tmp_path / "o2/run.json").read_text())
 
 
 def test_bash_completes_it_without_torch(shell, tmp_path):
@@ -79,7 +88,7 @@ def test_ctrl_c_during_the_import_of_torch_gives_a_document(shell, tmp_path):
         (f"-m seed=1,2 {SHORT}", "runs", 2),
         ("-m backend=ddp,serial dry_run=true", "planned", 2),
         ("experiment=overhead dry_run=true", "planned", None),
-        ("experiment=exact size=quick " + SHORT, "claims", None),
+        (f"-cd . experiment=few {SHORT}", "tables", None),
         (f"check ranks=2 -- {ROOT}/examples/scripts/toy.py", "checks", 1),
         ("network nodes=2", "record", None),
         ("contract backend=allreduce", "clauses", 7),

@@ -5,6 +5,7 @@ import logging
 import pytest
 import yaml
 from reporting import run_here
+from support import exhaustive
 
 from bench.cli.commands import COMMANDS
 from bench.cli.completion import candidates
@@ -52,7 +53,9 @@ def test_a_package_is_one_part_of_the_config(tmp_path, line, printed):
     assert run_here(*line.split(), cwd=tmp_path) == (0, printed)
 
 
-@pytest.mark.parametrize("flags", ["-cp mine", "-cd mine -cn config", "--config-name mine/config.yaml"])
+@pytest.mark.parametrize(
+    "flags", ["-cp mine", *map(exhaustive, ["-cd mine -cn config", "--config-name mine/config.yaml"])]
+)
 def test_a_printed_config_serves_as_a_primary_one(tmp_path, flags):
     _, printed = run_here("--cfg", "job", "backend=zero", "optimizer=adamw", "steps=7", cwd=tmp_path)
     (tmp_path / "mine").mkdir()

@@ -5,6 +5,7 @@ from datetime import date
 import hydra
 import pytest
 from omegaconf import OmegaConf
+from support import exhaustive
 
 from bench.config.hydra_config import compose
 from bench.config.request import Request
@@ -86,10 +87,10 @@ def test_a_folder_gets_the_name_that_hydra_gives_it(tmp_path):
     [
         ("", "one/ddp-2"),
         ("-m seed=1,2", "many"),
-        ("repeats=2", "many"),
+        exhaustive("repeats=2", "many"),
         ("repeats=2 hydra.run.dir=a,b=c", "a,b=c"),
         ("out=typed", "typed"),
-        ("resume=earlier", None),
+        exhaustive("resume=earlier", None),
     ],
 )
 def test_a_file_may_name_the_folders_of_runs_and_sweeps(tmp_path, line, folder):
