@@ -30,7 +30,7 @@ from bench.report.answer.diagnosis import answers
 from bench.report.answer.text import format_answers
 from bench.report.columns import sweep_table
 from bench.report.plots import efficiency_curves, loss_curves
-from bench.report.runs import Run, by_config
+from bench.report.runs import Repeats, Run, by_config
 from bench.report.scaling import sweep_efficiencies
 from bench.report.table import print_table
 from bench.studies.registry import STUDIES, conclude, has_its_result
@@ -65,7 +65,7 @@ def execute_request(request: Request, launcher: Launcher) -> Exit:
     if request.kind == Kind.RUN:
         run = sweep.run_alone(request, specs[0][1], launcher)
         if run["script"]:
-            print(format_answers(answers(by_config([run]))), end="")
+            _print_answers(by_config([run]))
         print(summary.format_run(run))
         return run.record.exit_status
     if request.kind == Kind.STUDY and name in STUDIES:
@@ -148,7 +148,7 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     """Print a sweep's answer and its table, and draw its plots. `status` is that of the runs not made."""
     if runs:
         variants, written = by_config(runs), ["Runs"]
-        print(format_answers(answers(variants)), end="")
+        _print_answers(variants)
         print_table(sweep_table(runs))
         trained = [variant.first for variant in variants if variant.first.has_curve]
         if trained:
@@ -162,6 +162,12 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
     return most_serious([status, summary.exit_status(runs)])
+
+
+def _print_answers(variants: Sequence[Repeats]) -> None:
+    found = answers(variants)
+    document.add(answers=found)
+    print(format_answers(found), end="")
 
 
 def _measure_network(config: Config, launcher: Launcher) -> Exit:

@@ -99,7 +99,9 @@ def run_sweep(request: Request, specs: Specs, launcher: Launcher, name: str) -> 
     folder, runs, status = _in_turn(prepared, name, launches)
     if refusals:
         reasons = " ".join(dict.fromkeys(map(str, refusals.values())))
-        print_stderr(f"error: {len(refusals)} of {len(specs)} runs could not start. {reasons}")
+        message = f"{len(refusals)} of {len(specs)} runs could not start. {reasons}"
+        document.add(error=message)
+        print_stderr(f"error: {message}")
         return folder, runs, status or Exit.BAD_INPUT
     return folder, runs, status
 
