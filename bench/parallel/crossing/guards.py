@@ -30,7 +30,7 @@ _READ_NO_VALUE = {
 }
 _GRADIENT = cast(Any, Tensor.grad)
 _SEALED = (
-    "This weight still awaits its update, and was read in a way that bench.parallelize cannot make wait, "
+    "This weight still awaits its update, and was read in a way that Lockstep cannot make wait, "
     "such as torch.tensor(weight). Read weight.detach() in its place, or pass cross_barrier=False."
 )
 

@@ -65,7 +65,7 @@ class LoopWatch:
         if has_compiled():
             return "no guard can stop compiled code before it reads a weight"
         if not self._is_rehearsed:
-            return "the loop does not call the model that bench.parallelize returned"
+            return "the loop does not call the model through its wrapper"
         return self._found
 
     def keep_barrier(self, reason: str) -> None:
@@ -96,8 +96,8 @@ class LoopWatch:
         if parameter in self._unseen:
             raise RunFailure(
                 f"The forward pass read {self._names[parameter]} before its update, in a way that Lockstep "
-                "cannot see and that the first steps did not show. Pass cross_barrier=False to "
-                "bench.parallelize."
+                "cannot see and that the first steps did not show. Pass cross_barrier=False, or to a "
+                "run backend.cross_barrier=false."
             )
         if parameter in self._rehearsing:
             self._found = f"the model reads {self._names[parameter]} unseen, as TorchScript does"

@@ -30,8 +30,7 @@ class Choice:
 
 
 _choices: list[Choice | None] = []  # The last one holds. None leaves DDP alone.
-# `check` and `watch` learn from it which wrappers are not what they seem.
-exchanges: weakref.WeakKeyDictionary[DistributedDataParallel, Exchange] = weakref.WeakKeyDictionary()
+_exchanges: weakref.WeakKeyDictionary[DistributedDataParallel, Exchange] = weakref.WeakKeyDictionary()
 _copies: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # that have yet to train
 
 
@@ -86,7 +85,7 @@ def _swap(wrapper: DistributedDataParallel, choice: Choice) -> None:
     exchange = choice.make_exchange(wrapper)
     if isinstance(exchange, OwnExchange):
         replace_reducer(wrapper, exchange)
-    exchanges[wrapper] = exchange
+    _exchanges[wrapper] = exchange
     choice.on_swapped(Swapped(wrapper, exchange))
 
 
@@ -105,12 +104,12 @@ def _own_exchange(wrapper: DistributedDataParallel) -> OwnExchange | None:
     if choice and may_be_due and any(parameter.requires_grad for parameter in wrapper.parameters()):
         _copies.remove(wrapper)
         _swap(wrapper, choice)
-    exchange = exchanges.get(wrapper)
+    exchange = _exchanges.get(wrapper)
     return exchange if isinstance(exchange, OwnExchange) else None
 
 
 def _register_hook(original: Original, wrapper: DistributedDataParallel, state: object, hook: Any) -> None:
-    exchange = exchanges.get(wrapper)
+    exchange = _exchanges.get(wrapper)
     if exchange and not exchange.keeps_hook and updates_weights(hook):
         raise exchange.wording.refusal("its communication hook steps the optimizer. Step after backward()")
     if not exchange or exchange.keeps_hook:
@@ -122,7 +121,7 @@ def _register_hook(original: Original, wrapper: DistributedDataParallel, state: 
 def _register_built_in_hook(
     original: Original, wrapper: DistributedDataParallel, comm_hook_type: Any
 ) -> None:
-    exchange = exchanges.get(wrapper)
+    exchange = _exchanges.get(wrapper)
     if not exchange or exchange.keeps_hook:
         original(wrapper, comm_hook_type)
     if exchange:
@@ -133,7 +132,7 @@ def _join(
     original: Original, join: Join, joinables: Any, enable: bool = True, *more: Any, **named: Any
 ) -> None:
     for joinable in joinables if enable else ():
-        exchange = exchanges.get(joinable)
+        exchange = _exchanges.get(joinable)
         if isinstance(exchange, OwnExchange):
             raise exchange.wording.refusal(
                 "the script calls join(), and all ranks must make equally many steps. Give them equally many "

@@ -8,6 +8,7 @@ parameters whose gradients have arrived.
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -47,11 +48,14 @@ class StepHook:
             self._refuse_own_gradients(parameters, [hook for hook in hooks if isinstance(hook, StepHook)])
         if not passes.late:
             return None
-        if any(closure is not None for closure in (*arguments[1:], *named.values())):
-            passes.late.finish("the optimizer's step has a closure")
-        elif hooks != [self]:
+        closure = arguments[1] if len(arguments) > 1 else named.get("closure")
+        if hooks != [self]:
             passes.late.finish("the optimizer has hooks of its own, or also serves another model")
         elif passes.watch:
+            if closure is not None:  # An optimizer that may be late would call it once, before all else.
+                with torch.enable_grad():
+                    loss = closure()
+                arguments, named = (optimizer, lambda: loss), {}
             passes.watch.before_step(optimizer, parameters)
         return (passes.late.defer_step(optimizer), *arguments[1:]), named
 

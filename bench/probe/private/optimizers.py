@@ -67,8 +67,10 @@ def treat_as_parameter(kind: type) -> None:
 
 
 def clips_or_clears(caller: FrameType) -> bool:
-    """Return whether this is torch's own code for clipping gradients, or one of its two `zero_grad`."""
+    """Return whether this is torch's or Accelerate's code for clipping, or one of torch's two `zero_grad`."""
     module = caller.f_globals.get("__name__")
+    if module == "accelerate.accelerator":  # It sorts the gradients, and hands them to torch's clipping.
+        return caller.f_code.co_qualname.startswith("Accelerator._clip_grad_norm_dtensor_aware")
     if module in ("torch.optim.optimizer", "torch.nn.modules.module"):
         return caller.f_code.co_name == "zero_grad"
     return module == "torch.nn.utils.clip_grad"

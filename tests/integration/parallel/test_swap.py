@@ -53,7 +53,7 @@ def test_every_loop_ends_in_ddps_bits_and_crosses_where_it_can(tmp_path, lines):
             for name, loop in LOOPS.items():
                 assert trained(loop) == expected[name], (line, name)
                 assert not swapped[-1].notes
-                if CROSSING in line and name not in (*ddp_loops.ROUND_THE_WRAPPER, "with_a_closure"):
+                if CROSSING in line and name not in ddp_loops.ROUND_THE_WRAPPER:
                     assert swapped[-1].cross_barrier().crossed, (line, name)
             if CROSSING in line:
                 assert swapped[0].cross_barrier() == CROSSED
