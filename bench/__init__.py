@@ -41,4 +41,7 @@ def __getattr__(name: str) -> Any:
     """Import a public name on its first use, since some import torch and the rest must not."""
     if name not in __all__:
         raise AttributeError(f"module 'bench' has no attribute '{name}'")
+    if name in ("parallelize", "replace_ddp"):
+        # In a run of the script this starts the probe, which must not find their modules half imported.
+        importlib.import_module("torch")
     return getattr(importlib.import_module(f"bench.{_HOMES.get(name, 'api')}"), name)

@@ -15,6 +15,7 @@ from bench.config.schema import Config
 from bench.errors import Inapplicable, plural
 from bench.parallel.engine import Engine, EngineConfig
 from bench.parallel.gradients import declared_sparse, trainable
+from bench.parallel.horovod.runtime import HorovodRuntime
 from bench.parallel.registry import BACKENDS, Backend, backend_for
 from bench.parallel.swap import optimizers
 from bench.parallel.swap.driven import DrivenExchange
@@ -125,7 +126,7 @@ class _RunsBackend:
         for name, parameter in module.named_parameters():
             if backend.error_feedback and parameter.requires_grad and not parameter.ndim:
                 raise refusal(f"{name} is a parameter without an axis. Give it the shape (1,)")
-        if backend.negotiates and options.device.name != "cpu":
+        if isinstance(backend.runtime, HorovodRuntime) and options.device.name != "cpu":
             raise refusal("it is built for CPU tensors only, and the model is on a GPU. Use device=cpu")
         if backend.sends_for_each_rank and self._models > 1:
             raise refusal("it can serve only one model in a process. Use backend=byteps")

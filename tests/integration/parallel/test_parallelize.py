@@ -45,7 +45,7 @@ def test_every_loop_has_the_plain_bits_crosses_where_it_can_and_is_refused_where
     for name in (
         *("plain", "scheduled", "accumulating", "zeroing_in_place", "clipping", "hooking_gradients"),
         *("unused_and_tied", "channels_last", "evaluating", "several_optimizers", "unfreezing"),
-        *("wrapping_again", "checkpointing", "using_weights_elsewhere", "sparse"),
+        *("wrapping_again", "checkpointing", "using_weights_elsewhere", "sparse", "with_a_closure"),
     ):
         assert barriers[name] == crossing, name
     assert by_rank[1]["clipping_while_one_rank_logs"]["ours"]["barriers"] == [crossing]

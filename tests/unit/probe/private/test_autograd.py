@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils.checkpoint import checkpoint
 
 from bench.probe.private import autograd
 from bench.system.patching import patched
@@ -74,3 +75,10 @@ def test_a_backward_pass_uses_a_value_that_was_written_unseen():
         x.fill_(3)
     square.backward()
     assert x.grad == 6
+
+
+def test_a_call_for_the_end_of_the_whole_pass_waits_for_what_lies_before_a_reentrant_checkpoint():
+    before, within, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    within.register_hook(lambda _: autograd.at_end_of_whole_pass(lambda: seen.append(before.grad)))
+    checkpoint(lambda x: x * within, 3 * before, use_reentrant=True).backward()
+    assert seen == [3]
