@@ -32,7 +32,7 @@ class Wording:
         return BadInput(f"{self.backend} cannot take DDP's place: {reason}, or {self.keep_ddp}.")
 
 
-class Exchange:
+class ScriptExchange:
     """An exchange by DDP's own reducer. It never refers to the wrapper, so that the script can free that."""
 
     def __init__(self, wording: Wording, keeps_hook: bool = False) -> None:
@@ -64,7 +64,7 @@ class Exchange:
         self._notes.append(text)
 
 
-class OwnExchange(Exchange, ABC):
+class OwnExchange(ScriptExchange, ABC):
     """An exchange that takes the reducer's place. It is the reducer's `Successor`."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Swapped:
     """One of the script's DDP wrappers, and what is known so far of its exchange."""
 
     model: DistributedDataParallel  # the object that the script holds
-    _exchange: Exchange
+    _exchange: ScriptExchange
 
     @property
     def barrier(self) -> Barrier:

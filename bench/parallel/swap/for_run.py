@@ -19,7 +19,7 @@ from bench.parallel.horovod.runtime import HorovodRuntime
 from bench.parallel.registry import BACKENDS, Backend, backend_for
 from bench.parallel.swap import optimizers
 from bench.parallel.swap.driven import DrivenExchange
-from bench.parallel.swap.exchange import SHORT_TYPES, Exchange, Swapped, Wording, refuse_unfit
+from bench.parallel.swap.exchange import SHORT_TYPES, ScriptExchange, Swapped, Wording, refuse_unfit
 from bench.parallel.swap.interception import Choice, choose, unswapped
 from bench.parallel.swap.wrapped import WrappedExchange
 from bench.parallel.transport import measure_link
@@ -78,9 +78,9 @@ class _RunsBackend:
         self._groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]
         self._groups = weakref.WeakKeyDictionary()
 
-    def make_exchange(self, ddp: DistributedDataParallel) -> Exchange:
+    def make_exchange(self, ddp: DistributedDataParallel) -> ScriptExchange:
         if self._is_untouched:
-            return Exchange(self._wording, keeps_hook=True)
+            return ScriptExchange(self._wording, keeps_hook=True)
         self._models += 1
         refuse_unfit(ddp, self._wording, keeps_reducer=self._backend.wraps_ddp)
         options = self._completed(ddp)
@@ -88,7 +88,7 @@ class _RunsBackend:
         if self._backend.register_hook:
             self._backend.register_hook(ddp, options)
             communication_hooks(ddp).clear()  # or a copy of the wrapper would have to copy our connections
-            exchange = Exchange(self._wording)
+            exchange = ScriptExchange(self._wording)
         else:
             with using_group(self._bookkeeping_group()):
                 exchange = (self._wrap if self._backend.connect else self._drive)(ddp.module, options)
@@ -138,7 +138,7 @@ class _RunsBackend:
             self._groups[world] = new_group("gloo", timeout=self._options.timeout)
         return self._groups[world]
 
-    def _wrap(self, module: nn.Module, options: EngineConfig) -> Exchange:
+    def _wrap(self, module: nn.Module, options: EngineConfig) -> ScriptExchange:
         assert self._backend.connect
         chosen = self._config.backend
         entry.retire_earlier_wrappers(module)
@@ -150,7 +150,7 @@ class _RunsBackend:
         wrapper.settings, wrapper.maker = settings, self._wording.backend
         return WrappedExchange(self._wording, wrapper)
 
-    def _drive(self, module: nn.Module, options: EngineConfig) -> Exchange:
+    def _drive(self, module: nn.Module, options: EngineConfig) -> ScriptExchange:
         make_engine = partial(unswapped, partial(self._make_engine, module, options))
         exchange = DrivenExchange(self._wording, module, make_engine, options.find_unused)
         if (

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.parallel.swap import optimizers
-from bench.parallel.swap.exchange import Exchange, OwnExchange, Swapped
+from bench.parallel.swap.exchange import OwnExchange, ScriptExchange, Swapped
 from bench.probe.private.compiler import uncompiled, uncompiled_itself
 from bench.probe.private.reducer import REGISTER_BUILT_IN_HOOK, RUN_MODULE, replace_reducer, updates_weights
 from bench.system.patching import around
@@ -24,13 +24,13 @@ Original = Callable[..., Any]
 class Choice:
     """The backend for the wrappers that are made from now on."""
 
-    make_exchange: Callable[[DistributedDataParallel], Exchange]  # All ranks call it together.
+    make_exchange: Callable[[DistributedDataParallel], ScriptExchange]  # All ranks call it together.
     on_swapped: Callable[[Swapped], None] = lambda swapped: None
     bucket_mb: float | None = None  # for DDP's own reducer
 
 
 _choices: list[Choice | None] = []  # The last one holds. None leaves DDP alone.
-_exchanges: weakref.WeakKeyDictionary[DistributedDataParallel, Exchange] = weakref.WeakKeyDictionary()
+_exchanges: weakref.WeakKeyDictionary[DistributedDataParallel, ScriptExchange] = weakref.WeakKeyDictionary()
 _copies: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # that have yet to train
 
 

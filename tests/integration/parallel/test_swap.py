@@ -224,7 +224,7 @@ def test_one_line_lets_a_frameworks_steps_cross_and_end_in_ddps_weights(monkeypa
             original(wrapper, *arguments, **named)
             made.append(wrapper)
 
-        runpy.run_path(SCRIPTS / script)
+        runpy.run_path(str(SCRIPTS / script))
         weights = torch.nn.utils.parameters_to_vector(made[0].parameters()).tolist()
         return weights, [wrapper.cross_barrier.reason for wrapper in wrappers]
 

@@ -46,6 +46,6 @@ def test_an_optimizer_in_the_backward_pass_is_known_on_a_parameter_and_in_a_hook
     assert not list(reducer.bound_to_reducer(wrapper))
     torch.distributed.optim._apply_optimizer_in_backward(torch.optim.SGD, wrapper.parameters(), {})
     assert list(reducer.bound_to_reducer(wrapper)) == ["an optimizer in the backward pass"]
-    assert reducer.updates_weights(optimizer_overlap_hooks._apply_optim_in_backward_hook(False))
+    assert reducer.updates_weights(optimizer_overlap_hooks._hook_then_optimizer(None, None))
     assert reducer.updates_weights(ddp_zero_hook.hook_with_zero_step)
     assert not reducer.updates_weights(default_hooks.fp16_compress_hook)
