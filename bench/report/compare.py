@@ -248,7 +248,7 @@ def _mathematics(run: Run) -> Fields:
     every = (run.fields | run.inputs).items()
     depends_on_ranks = run["sampler"] != "seeded" or run["same_masks"] or bool(run["script"])
     if run["script"]:  # it computes the same whether or not it then waits
-        ignored |= {"paced", "network"}
+        ignored |= {"paced"}
     return {key: value for key, value in every if ignored.isdisjoint([key, key.partition(".")[0]])} | {
         "global_batch": run.samples_per_step,
         "steps": run.record.steps,

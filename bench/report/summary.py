@@ -5,7 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from bench.errors import Exit, listed, most_serious, plural
-from bench.records import MODEL, PHASES, PLOT, RECORD, Reading, Record, Shift, Status, Straggler, Verdict
+from bench.records import (
+    MODEL,
+    PHASES,
+    PLOT,
+    PROFILE,
+    RECORD,
+    Reading,
+    Record,
+    Shift,
+    Status,
+    Straggler,
+    Verdict,
+)
 from bench.report.checks import describe_failure, format_lines
 from bench.report.network import describe_outlier
 from bench.report.ranking import WITHIN_A_WORKLOAD
@@ -95,7 +107,7 @@ def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
         yield "one batch", text + mode
     if record.weights_sha256:
         yield "weights", f"sha256 {record.weights_sha256[:16]}"
-    for label, name in (("plot", PLOT), ("model", MODEL)):
+    for label, name in (("plot", PLOT), ("model", MODEL), ("profile", PROFILE)):
         if (run.folder / name).exists():
             yield label, str(run.folder / name)
     if (run.folder / EVENTS).exists():

@@ -5,7 +5,7 @@ A change that the sweep has measured is given with its gain. Any other comes wit
 
 from collections.abc import Callable, Iterator, Sequence
 
-from bench.errors import plural
+from bench.errors import listed, plural
 from bench.records import is_own_backend
 from bench.report.answer import edits
 from bench.report.answer.rivals import (
@@ -14,10 +14,11 @@ from bench.report.answer.rivals import (
     is_lossy,
     is_plain_ddp,
     overrides_apart,
+    why_unfit,
 )
 from bench.report.answer.schema import Advice, Culprit
 from bench.report.ranking import LEAST_LAUNCHES
-from bench.report.runs import Repeats
+from bench.report.runs import Repeats, group_by
 
 _REPEATS = f"repeats={LEAST_LAUNCHES}"
 # A sweep may give these keys to all its backends, and DDP stays as it is.
@@ -101,6 +102,15 @@ def _switch_to(rival: Repeats, rivals: Rivals) -> Advice:
     return Advice(text, settings, gain, is_lossy(rival), lines, command)
 
 
+def _unfit_rivals(rivals: Rivals) -> Iterator[Advice]:
+    """Name the rivals that were passed over, since one of them might be the best."""
+    if rivals.run.ranks == 1 or rivals.present.caveat:
+        return
+    unfit = [rival for rival in rivals.variants if rival is not rivals.present and why_unfit(rival)]
+    for alike in group_by(unfit, why_unfit):
+        yield Advice(f"not judged for {listed(map(rivals.name, alike))}: {why_unfit(alike[0])}")
+
+
 def _missing_original(rivals: Rivals) -> Iterator[Advice]:
     """Propose to run the script under its own DDP too, since that is what any change would replace."""
     run = rivals.run
@@ -119,7 +129,7 @@ def _untried_backend(rivals: Rivals) -> Iterator[Advice]:
     if not any(rival.first["backend"] == "bucketed" for rival in rivals.variants):
         command = run.command_with("backend=ddp,bucketed", _REPEATS)
         yield Advice("try bucketed, which can hide more of the exchange behind the passes", command=command)
-    elif not any(map(is_lossy, rivals.variants)) and run["reduction"] not in ("ordered", "exact"):
+    elif fastest and not any(map(is_lossy, rivals.variants)) and run["reduction"] not in ("ordered", "exact"):
         command = run.command_with("backend=ddp,ddp_fp16", _REPEATS)
         yield Advice("try ddp_fp16, which sends half the bytes but is lossy", is_lossy=True, command=command)
 
@@ -130,6 +140,7 @@ _RULES: Sequence[tuple[Callable[[Rivals], Iterator[Advice]], Culprit | None]] = 
     (_slow_loading, Culprit.DATA),
     (_needless_exchanges, None),
     (_faster_rival, None),
+    (_unfit_rivals, None),
     (_missing_original, None),
     (_untried_backend, Culprit.EXCHANGE),
 )

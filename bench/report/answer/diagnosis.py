@@ -5,10 +5,10 @@ An answer is about the largest layout whose speed can be used.
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
 from bench.errors import listed, plural
-from bench.records import Verdict
 from bench.report.answer.advice import advice_for
 from bench.report.answer.rivals import (
     CHOICES,
@@ -16,6 +16,7 @@ from bench.report.answer.rivals import (
     Rivals,
     overrides_apart,
     same_choices,
+    why_unfit,
 )
 from bench.report.answer.schema import Bottleneck, Culprit, Scalability, WorkloadAnswer
 from bench.report.runs import DISTURBED, Repeats, Run, group_by
@@ -57,7 +58,7 @@ def _title(run: Run, runs: Sequence[Run]) -> str:
         w for w in overrides_apart(run, namesakes) if w.partition("=")[0].partition(".")[0] not in unsaid
     ]
     if any(other["script"] != run["script"] for other in namesakes):
-        words.append(shlex.join(["--", *run["script"]]))
+        return shlex.join(run["script"]) + (f", with {' '.join(words)}" if words else "")
     return " ".join([run.task, *words])
 
 
@@ -68,6 +69,7 @@ def _answer(title: str, workload: Sequence[Repeats], points: Mapping[int, Effici
     present, run = rivals.present, rivals.run
     along = [points[id(v)] for v in workload if v.first.ranks > 1 and same_choices(v.first, run)]
     bottleneck = _bottleneck(present, points.get(id(present)))
+    bottleneck = replace(bottleneck, text=bottleneck.text + _on_scaled_loading(present))
     return WorkloadAnswer(
         workload=title,
         present=rivals.name(present),
@@ -84,7 +86,7 @@ def _scalability(run: Run, points: Sequence[Efficiency]) -> Scalability:
     points = sorted(points, key=lambda point: point.run.ranks)
     known = [(point, point.value.median) for point in points if point.value]
     if not known:
-        caveats = [point.caveat for point in points if point.baseline]
+        caveats = [_why_unknown(point) for point in points if point.baseline]
         if caveats:
             return Scalability(f"not known: {caveats[-1]}")
         return Scalability("not measured", command=_sweep_over_ranks(run))
@@ -101,8 +103,14 @@ def _scalability(run: Run, points: Sequence[Efficiency]) -> Scalability:
     )
     left_out = [point for point in points if point.caveat]
     if left_out:
-        text += f". Not known on {listed(map(size, left_out))}: {left_out[-1].caveat}"
+        text += f". Not known on {listed(map(size, left_out))}: {_why_unknown(left_out[-1])}"
     return Scalability(text, largest.kind, {point.run.ranks: value for point, value in known})
+
+
+def _why_unknown(point: Efficiency) -> str:
+    if point.variant.caveat:
+        return why_unfit(point.variant)
+    return f"in the one-process run, {point.caveat}" if point.baseline else point.caveat
 
 
 def _sweep_over_ranks(run: Run) -> str | None:
@@ -119,12 +127,22 @@ def _sweep_over_ranks(run: Run) -> str | None:
     return run.command_with(f"nodes=1,{max(2, run.nodes)}")
 
 
+def _on_scaled_loading(present: Repeats) -> str:
+    """Return a caution if `time_scale` has hidden a script's loader, which runs at this machine's speed."""
+    factor, phases = present.first.record.time_scale, present.phases
+    if factor == 1 or not present.first["script"] or present.caveat:
+        return ""
+    if factor * phases["data"] < _LEAST_SHARE * sum(phases.values()):
+        return ""
+    took = 1000 * factor * phases["data"]
+    return f". Loading took {took:,.1f} ms a step here, and is taken to be {factor:g} times as fast there"
+
+
 def _bottleneck(present: Repeats, point: Efficiency | None) -> Bottleneck:
     run = present.first
     if present.caveat:
         fix = _FOR_CAVEAT.get(present.caveat)
-        why = "its verdict is different" if present.caveat == Verdict.DIFFERENT else present.caveat
-        return Bottleneck(Culprit.UNKNOWN, f"not known: {why}" + (f". {fix}" if fix else ""))
+        return Bottleneck(Culprit.UNKNOWN, f"not known: {why_unfit(present)}" + (f". {fix}" if fix else ""))
     stragglers = [launch.record.straggler for launch in present.runs if launch.record.straggler]
     slow = max(group_by(stragglers, lambda straggler: straggler.rank), key=len, default=[])
     if 2 * len(slow) > len(present.runs):

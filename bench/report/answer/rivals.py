@@ -65,7 +65,7 @@ class Rivals:
         return bool(above.quantile(0.2) > below.quantile(0.8))
 
     def _may_replace(self, rival: Repeats) -> bool:
-        if rival.caveat or self.present.caveat or not all(run.record.agrees for run in rival.runs):
+        if why_unfit(rival) or self.present.caveat:
             return False
         if (
             self.run.ranks == 1 and rival.first.backend != self.run.backend
@@ -75,6 +75,13 @@ class Rivals:
         return (
             len(sweeps) == 1 and (sweeps.pop() / SWEEP).exists() and not same_choices(rival.first, self.run)
         )
+
+
+def why_unfit(variant: Repeats) -> str:
+    """Return why a config may not be recommended, whatever its speed, or "" if it may."""
+    if variant.caveat == Verdict.DIFFERENT:
+        return "its verdict is different"
+    return variant.caveat or ("" if all(run.record.agrees for run in variant.runs) else "it is unchecked")
 
 
 def overrides_apart(run: Run, others: Sequence[Run]) -> list[str]:

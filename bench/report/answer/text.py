@@ -22,11 +22,9 @@ def labelled_lines(answer: WorkloadAnswer) -> list[tuple[str, str]]:
         lines.append(("change", advice.text))
         for edit in advice.edits:
             lines += [("edit", f"{edit.where}:"), *(("", line) for line in edit.code)]
-        if advice.command:
-            lines += [
-                ("measure", "The gain is not measured. Make the edit, and run again:"),
-                ("", advice.command),
-            ]
+    again = next((advice.command for advice in answer.advice if advice.edits and advice.command), None)
+    if again:
+        lines += [("measure", "To learn what an edit gains, make it and run again:"), ("", again)]
     if not answer.advice and answer.bottleneck.culprit == Culprit.NOTHING:
         lines.append(("change", "nothing"))
     return [(label, one_line(text)) for label, text in lines]

@@ -75,7 +75,8 @@ def test_a_script_that_keeps_its_global_batch_scales_strongly(sweep):
 def test_a_faster_run_with_a_flaw_is_never_recommended(sweep, flaw):
     sweep.add("nodes=2", exchange=100)
     sweep.add("nodes=2 backend=bucketed", **flaw)
-    assert [advice for advice in answer_to(sweep).advice if advice.gain or advice.edits] == []
+    (advice,) = answer_to(sweep).advice
+    assert (advice.text.partition(":")[0], advice.gain, advice.edits) == ("not judged for bucketed", None, [])
 
 
 def test_a_lossy_backend_comes_second_and_says_so(sweep):
@@ -163,6 +164,11 @@ def test_a_layout_that_crowded_the_cores_gives_way_to_a_smaller_one(sweep):
     answer = answer_to(sweep)
     assert (answer.ranks, list(answer.scaling.efficiency)) == (2, [2])
     assert "Not known on 16 ranks: more ranks than cores" in answer.scaling.text
+
+
+def test_a_loader_that_the_time_scale_has_shrunk_is_named_with_its_real_time(sweep):
+    sweep.add("nodes=2", data=2, time_scale=20.0)
+    assert "Loading took 40.0 ms a step here" in answer_to(sweep).bottleneck.text
 
 
 def test_a_script_that_shards_is_offered_no_backend(sweep):
