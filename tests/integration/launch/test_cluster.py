@@ -3,6 +3,7 @@
 One test uses torchrun itself. The others set its variables on forked commands, which spares each the import.
 """
 
+import errno
 import gzip
 import os
 import shutil
@@ -15,6 +16,7 @@ from multiprocessing import get_context
 
 import psutil
 import pytest
+import timed_script
 import torch.distributed.run
 from support import (
     LOSSLESS,
@@ -404,3 +406,18 @@ def test_network_names_the_host_under_another_launcher(cluster):
     assert cluster.statuses() == [4] * 3
     (outlier,) = records.read_json(cluster.out / records.NETWORK)["outliers"]
     assert (outlier["host"], outlier["what"], outlier["direction"]) == (2, "link", "send")
+
+
+@pytest.mark.parametrize(("backend", "layout"), [("byteps", [1, 1]), exhaustive("bucketed", [2, 1])])
+def test_a_script_runs_on_hosts_that_share_no_files_and_reaches_no_other(cluster, backend, layout):
+    hosts = [host for host, ranks in enumerate(layout) for _ in range(ranks)]
+    for rank, host in enumerate(hosts):
+        shutil.copy(timed_script.__file__, cluster.folder(host) / "train.py")
+        cluster.rank(rank, f"backend={backend} steps=5 -- train.py uploads", len(hosts), host)
+    assert cluster.statuses() == [0] * len(hosts)
+    record = records.read_record(cluster.out)
+    assert record.verdict == "consistent"
+    assert not list(cluster.root.glob("host*/checkpoint"))
+    assert f"connected with {errno.ENETUNREACH}" in (cluster.out / "logs/rank1.log").read_text()
+    if layout == [1, 1]:
+        assert record.weights_sha256 == timed_script.as_one_process(2, 5)[0]
