@@ -122,7 +122,7 @@ def jobs_of(request: Request) -> list[Job]:
             with chdir(SCRIPTS):
                 jobs.append(partial(_check, read_check(settings, words[end + 1 :]), words[end + 1 :]))
         else:
-            part = find_part(config.experiment.name, words, variant.config.repeats)
+            part = find_part(config.experiment.name, words, variant.config.repeats, config.clones)
             jobs.append(partial(_measure, part, config.experiment.name))
     return jobs
 

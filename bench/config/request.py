@@ -31,7 +31,7 @@ from bench.records.credentials import MASK
 from bench.records.privacy import hide_arguments, hide_words, without_secrets
 
 _KEYS_OF_CHECKS = ("size", "device", "timeout", "out", "resume", "dry_run")
-_ONLY_FOR_CASES = ("clones", "case")
+_ONLY_FOR_CASES = ("clones", "case")  # and the first also for a benchmark of such scripts
 # A mask in one of these does no harm, since nothing is read from them.
 _ONLY_NAMES = {"label", "out", "resume", "replay"}
 
@@ -52,7 +52,7 @@ class Kind(StrEnum):
 _KEYS_TAKEN = {
     Kind.CHECKS: _KEYS_OF_CHECKS,
     Kind.CASES: (*_ONLY_FOR_CASES, *_KEYS_OF_CHECKS),
-    Kind.BENCHMARK: ("size", "repeats", "out", "resume", "dry_run"),
+    Kind.BENCHMARK: ("size", "repeats", "clones", "out", "resume", "dry_run"),
 }
 
 
@@ -120,7 +120,7 @@ class Request:
         lines = getattr(first.experiment, first.size)
         kind = _kind_of_study(first.experiment.name, lines)
         strays = given.intersection(_ONLY_FOR_CASES)
-        if strays and kind != Kind.CASES:
+        if strays and kind not in (Kind.CASES, Kind.BENCHMARK):
             raise BadInput(
                 f"{min(strays)} is a key of experiment=repositories and first_try. Add one, or leave it out."
             )

@@ -47,6 +47,8 @@ BENCHMARKS = {
     **dict.fromkeys(("checking_scripts", "long_check", "simulator"), Study("benchmarks.checks")),
     "loopback": Study("benchmarks.backends"),
     "crossing": Study("benchmarks.crossing"),
+    "own_script": Study("benchmarks.own_scripts"),
+    "published_scripts": Study("benchmarks.own_scripts", needs_clones=True),
     **dict.fromkeys(("computing", "idle"), Study("benchmarks.backends")),
     **dict.fromkeys(("within_nodes", "wire", "exact_reduction"), Study("benchmarks.backends")),
     **dict.fromkeys(("diagnoses", "alarms"), Study("benchmarks.diagnoses")),
@@ -81,7 +83,9 @@ def has_its_result(name: str, record: records.Record) -> bool:
     return record.status in ANSWERED if counts_failures else record.is_finished
 
 
-def find_part(name: str, words: Sequence[str], repeats: int) -> Callable[[], Iterator[Figure]]:
+def find_part(
+    name: str, words: Sequence[str], repeats: int, clones: str | None = None
+) -> Callable[[], Iterator[Figure]]:
     """Return the call that the words after a line's `--` stand for, without making it."""
     part = BENCHMARKS[name].function(words[0]) if name in BENCHMARKS else None
     if not inspect.isgeneratorfunction(part):
@@ -90,7 +94,9 @@ def find_part(name: str, words: Sequence[str], repeats: int) -> Callable[[], Ite
             "`defaults: [overhead]`, and copy its lines from conf/experiment/."
         )
     pairs = (word.partition("=") for word in words[1:])
-    arguments = {key: int(value) if value.isdecimal() else value for key, _, value in pairs}
+    arguments: dict[str, Any] = {key: int(value) if value.isdecimal() else value for key, _, value in pairs}
+    if BENCHMARKS[name].needs_clones:
+        arguments["clones"] = clones
     try:
         inspect.signature(part).bind(repeats, **arguments)
     except TypeError as error:

@@ -254,16 +254,17 @@ class Rank(Listener, Observer):
                 f"The script {_OWN_EXCHANGES[survey.strategy]}, so {asked} has no DDP to take the place of. "
                 "Leave that out, and the script is timed as it is."
             )
-        if survey.parameters() and not survey.is_sharded:
-            model = survey.as_one_module()
-            named = dict(model.named_parameters())
-            clock.follow(model)
-            clock.hook_gradients(lambda name, hook: named[name].register_hook(hook))
         pace: Timeline | None = self._mailbox.read(protocol.PACE)
         if self._settings.records_pace:
             self._marks = Recorder(survey.models)
         elif pace:
             self._marks = Pacer(survey.models, pace, clock)
+        # The clock's hooks come after the pacer's, so that the last layer's wait is part of the pass.
+        if survey.parameters() and not survey.is_sharded:
+            model = survey.as_one_module()
+            named = dict(model.named_parameters())
+            clock.follow(model)
+            clock.hook_gradients(lambda name, hook: named[name].register_hook(hook))
 
     def _keys_for_ddp(self) -> Iterator[str]:
         """Yield the run's settings that only a script under DDP can be given."""

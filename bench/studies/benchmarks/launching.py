@@ -15,7 +15,7 @@ from bench.config.hydra_config import compose
 from bench.errors import RunFailure
 from bench.launch.prepare import prepare
 from bench.launch.run import execute
-from bench.launch.spec import RunSpec
+from bench.launch.spec import RunSpec, Spec
 from bench.records import Record, read_record
 from bench.report.runs import Run
 from bench.system.scratch import scratch_folder
@@ -65,7 +65,7 @@ def spec_of(line: str) -> RunSpec:
 
 
 @contextmanager
-def launched(spec: RunSpec) -> Iterator[Run]:
+def launched(spec: Spec) -> Iterator[Run]:
     """Fork a run from this process, and yield it once it has ended, while its folder still exists."""
     with scratch_folder() as folder:
         with redirect_stderr(io.StringIO()):

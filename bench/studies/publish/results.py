@@ -31,7 +31,8 @@ def run_benchmarks(words: Sequence[str]) -> Exit:
     for name in chosen:
         if name not in BENCHMARKS:
             raise not_one_of("experiment", name, BENCHMARKS)
-    statuses = {name: _run(name, [*arguments_for(name), *overrides]) for name in chosen or BENCHMARKS}
+    chosen = chosen or [name for name, study in BENCHMARKS.items() if not study.needs_clones]
+    statuses = {name: _run(name, [*arguments_for(name), *overrides]) for name in chosen}
     return Exit.FAILED if _print_outcomes(statuses) else Exit.DONE
 
 
@@ -86,9 +87,11 @@ def arguments_for(name: str, size: str | None = None, data: str | None = None) -
 
 def overrides_for(name: str, overrides: list[str]) -> list[str]:
     """Return those of the overrides for runs that a study takes. Checks of scripts and parts are no runs."""
+    if name in BENCHMARKS:
+        return []
     if name == "scripts" or STUDIES[name].needs_clones:
         return [override for override in overrides if override.startswith(("device=", "timeout="))]
-    return [] if name in BENCHMARKS else overrides
+    return overrides
 
 
 def _run(name: str, arguments: Sequence[str]) -> int:

@@ -62,15 +62,15 @@ def _write_tokenizer(folder: Path) -> None:
     _write(folder / "tokenizer_config.json", json.dumps(settings | _SPECIAL_TOKENS))
 
 
-def _write_llama(folder: Path) -> None:
+def _write_llama(folder: Path, width: int = _WIDTH, layers: int = _LAYERS) -> None:
     """Write a Llama with random weights and its tokenizer, as `from_pretrained` reads them."""
     import transformers
 
     sizes: dict[str, Any] = {
         "vocab_size": _VOCABULARY,
-        "hidden_size": _WIDTH,
-        "intermediate_size": _HIDDEN_WIDTH,
-        "num_hidden_layers": _LAYERS,
+        "hidden_size": width,
+        "intermediate_size": width * _HIDDEN_WIDTH // _WIDTH,
+        "num_hidden_layers": layers,
         "num_attention_heads": _HEADS,
         "max_position_embeddings": _CONTEXT,
     }
@@ -96,10 +96,10 @@ def _register_trl(folder: Path) -> None:
     _write(folder / "trl.dist-info/METADATA", f"Metadata-Version: 2.1\nName: trl\nVersion: {version}\n")
 
 
-def trl_sft(folder: Path) -> None:
+def trl_sft(folder: Path, width: int = _WIDTH, layers: int = _LAYERS, lines: int = 128) -> None:
     _register_trl(folder)
-    _write_llama(folder / "tiny-model")
-    _write_text(folder / "tiny-data/train.jsonl", 128)
+    _write_llama(folder / "tiny-model", width, layers)
+    _write_text(folder / "tiny-data/train.jsonl", lines)
 
 
 def trl_dpo(folder: Path) -> None:

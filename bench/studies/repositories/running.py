@@ -38,18 +38,36 @@ _FOLDERS_OF_A_PATH = re.compile(r"(?<![\w.])(?:\.{1,2}|~)?/(?:[\w.+{}-]+/)+")
 def jobs_of_cases(configs: Sequence[Config]) -> list[Callable[[Path], records.Record]]:
     """Return a job for each config's case. Whatever is missing for any of them is said now, all at once."""
     first = configs[0]
-    if not first.clones:
-        raise BadInput(
-            f"experiment={first.experiment.name} runs other people's scripts. Clone them into one folder, as "
-            "docs/studies/repositories.md says, and add clones=FOLDER."
-        )
-    clones = Path(first.clones).expanduser().absolute()
     cases = [find_case(config.case or "") for config in configs]
-    problems = dict.fromkeys(problem for case in cases for problem in problems_of(case, clones))
-    if problems:
-        raise BadInput("\n".join(problems))
+    clones = require_cases(cases, first.clones)
     settings = [f"device={first.device}", f"timeout={first.timeout}"]
     return [partial(check_case, case, clones, settings) for case in cases]
+
+
+def require_cases(cases: Sequence[ScriptCase], clones: str | None) -> Path:
+    """Return the folder of the clones, or refuse with all that is missing for any of the cases."""
+    if not clones:
+        raise BadInput(
+            "This experiment runs other people's scripts. Clone them into one folder, as "
+            "docs/studies/repositories.md says, and add clones=FOLDER."
+        )
+    folder = Path(clones).expanduser().absolute()
+    problems = dict.fromkeys(problem for case in cases for problem in problems_of(case, folder))
+    if problems:
+        raise BadInput("\n".join(problems))
+    return folder
+
+
+@contextmanager
+def laid_out(case: ScriptCase, clones: Path) -> Iterator[Path]:
+    """Work in a copy of a case's code, with its data and its variables. Give the root of that copy."""
+    with scratch_folder(for_sockets=False) as scratch:
+        root = scratch.resolve() / "code"
+        copy_code(case.source, clones, root)
+        apply_edits(case.plant.edits if case.plant else (), root)
+        with chdir(root / case.folder), _variables_of(case):
+            _prepare(case)
+            yield root
 
 
 def check_case(case: ScriptCase, clones: Path, settings: Sequence[str], folder: Path) -> records.Record:
@@ -60,13 +78,8 @@ def check_case(case: ScriptCase, clones: Path, settings: Sequence[str], folder: 
             print_stderr("It has finished already.")
             return earlier
     shutil.rmtree(folder, ignore_errors=True)
-    with scratch_folder(for_sockets=False) as scratch:
-        root = scratch.resolve() / "code"
-        copy_code(case.source, clones, root)
-        apply_edits(case.plant.edits if case.plant else (), root)
-        with chdir(root / case.folder), _variables_of(case):
-            _prepare(case)
-            record = _check(case, settings, folder)
+    with laid_out(case, clones) as root:
+        record = _check(case, settings, folder)
     records.write_record(folder, record)
     fields = without_paths(records.read_json(folder / records.RECORD), root)
     fields["environment"] |= _origin_of(case)

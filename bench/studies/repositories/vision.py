@@ -18,7 +18,7 @@ _EXAMPLES = Repository(
 )
 _YOLO_OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": "tiny"}
 
-_TIMM = ScriptCase(
+TIMM = ScriptCase(
     "timm",
     Repository("huggingface/pytorch-image-models", "aa4b5850c1543fa488abf260f18390eda46cf85d"),
     "./distributed_train.sh 2 --data-dir tiny --model test_resnet --num-classes 6 --img-size 32 -b 4 -j 1 "
@@ -225,7 +225,7 @@ _UNPREPARED_LOADER = Plant(
 _NO_SET_EPOCH = Plant("no set_epoch", Cause.ORDER_REPEATS, [Edit("imagenet/main.py", 283, "pass")])
 
 CASES = [
-    _TIMM,
+    TIMM,
     _OPEN_CLIP_SHARDS,
     _OPEN_CLIP_LOCAL_LOSS,
     _DIT,
@@ -237,7 +237,7 @@ CASES = [
     _DETR,
     _IMAGENET,
     _MINGPT,
-    _TIMM.planted("timm_never_synced", _NEVER_SYNCED),
+    TIMM.planted("timm_never_synced", _NEVER_SYNCED),
     _OPEN_CLIP_LOCAL_LOSS.planted("open_clip_own_negatives", _OWN_NEGATIVES),
     _DIT.planted("dit_one_seed", _ONE_SEED),
     _UNCONDITIONAL.planted("diffusers_unprepared_loader", _UNPREPARED_LOADER),

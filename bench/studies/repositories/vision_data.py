@@ -81,9 +81,9 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text)
 
 
-def image_folders(folder: Path) -> None:
+def image_folders(folder: Path, train: int = 48) -> None:
     """Write tiny/train and tiny/val, with a folder for each class."""
-    for split, samples in _splits().items():
+    for split, samples in _splits(train).items():
         for picture in samples:
             _save(picture, folder / "tiny" / split / CLASSES[picture.label])
 

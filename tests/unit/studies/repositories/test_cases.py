@@ -17,7 +17,7 @@ from bench.studies.repositories.running import jobs_of_cases, without_paths
 
 
 def test_every_case_is_in_one_study_at_a_whole_commit_and_names_no_absolute_path():
-    files = [CONF / f"experiment/{name}.yaml" for name, study in STUDIES.items() if study.needs_clones]
+    files = [CONF / f"experiment/{name}.yaml" for name in ("repositories", "first_try")]
     lines = [line for path in files for line in yaml.safe_load(path.read_text())["experiment"]["full"]]
     assert sorted(lines) == sorted(f"case={name}" for name in CASES)
     for case in CASES.values():
