@@ -16,7 +16,7 @@ from bench.parallel.registry import Backend
 Cluster = tuple[str, Sequence[Machine]]
 
 
-class Layout(TypedDict):
+class SpecFields(TypedDict):
     """The fields of a `Spec` that do not depend on what is trained."""
 
     config: Config
@@ -41,7 +41,7 @@ def machines_of(config: Config, cluster: Cluster | None) -> Cluster:
     return cluster or (config.launcher, [this_machine()] * config.world_size)
 
 
-def lay_out(config: Config, backend: Backend, placement: Placement, steps: int) -> Layout:
+def lay_out(config: Config, backend: Backend, placement: Placement, steps: int) -> SpecFields:
     """Return the layout of a run of so many steps. `time_scale=auto` is left at 1, for its sweep to set."""
     paces = pace_changes(config, steps, len(placement.machines))
     servers = tuple(server_hosts(config)) if backend.has_servers else ()
@@ -62,7 +62,7 @@ def lay_out(config: Config, backend: Backend, placement: Placement, steps: int) 
         server_hosts=servers,
         has_network=len(links) > 1 or len({machine.id for machine in placement.machines}) > 1,
     )
-    return Layout(
+    return SpecFields(
         config=config,
         engine_config=engine_config,
         backend=backend,

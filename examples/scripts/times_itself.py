@@ -1,5 +1,6 @@
 """A plain DDP script that prints its own median step. Arguments: MODEL STEPS, and `cuda` to ask for GPUs."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -31,5 +32,5 @@ for _, (images, labels) in zip(range(steps), toy.batches(data, 32, epochs=steps)
     optimizer.zero_grad()
     moments.append(time.perf_counter())
 if dist.get_rank() == 0:
-    print("seconds a step:", statistics.median(b - a for a, b in zip(moments[3:], moments[4:], strict=False)))
+    print("seconds a step:", statistics.median(b - a for a, b in itertools.pairwise(moments[3:])))
 dist.destroy_process_group()

@@ -49,6 +49,8 @@ _SHARED_GPU = (
     "The ranks shared one GPU, over gloo, and that may be the cause rather than the script. To find out, "
     "leave out device=cuda."
 )
+_WANTS_CUDA = re.compile(r"no NVIDIA driver|not compiled with CUDA|No CUDA GPUs are available")
+_NO_GPU = "The CPU stood in for the GPUs, and cannot do all that they do. Use device=simulated."
 # As the C library, urllib, requests, httpx, curl, wget, git and Hugging Face's libraries put it.
 _WANTS_NETWORK = re.compile(
     r"name resolution|name or service not known|network is unreachable|connection refused"
@@ -277,7 +279,10 @@ class Hindrances:
         last = "\n".join(self._launch.log_of(status.name).splitlines()[-_LINES_OF_AN_ERROR:])
         self.refuse_if_full(last)
         of_sandbox = self._of_the_sandbox(last) if self._launch.sandbox else ""
-        return of_sandbox or (_SHARED_GPU if len(self._launch.script.devices.gpus) == 1 else "")
+        script = self._launch.script
+        if not script.devices.gpus and _WANTS_CUDA.search(last):
+            return of_sandbox or _NO_GPU
+        return of_sandbox or (_SHARED_GPU if len(script.devices.gpus) == 1 < script.ranks else "")
 
     def refuse_if_full(self, output: str = "") -> None:
         """Raise `RunFailure` if the temporary folder is full, or if `output` says that a disk is."""

@@ -1,7 +1,7 @@
 """Makes a script take as long as it would on another device, while it really computes.
 
 Each layer ends with a mark: its module's return in the forward pass, and its gradient in the backward pass.
-A `Recorder` notes the CPU's time from one mark to the next, and a `Pacer` waits at each mark until that
+A `PaceRecorder` notes the CPU's time from one mark to the next, and a `Pacer` waits at each mark until that
 layer's time is up. Neither counts what is spent on waiting for other ranks, or on a late update.
 """
 
@@ -68,7 +68,7 @@ class Marks(Listener):
             self.reach(mark)
 
 
-class Recorder(Marks):
+class PaceRecorder(Marks):
     """Records the timeline of one pass. It goes by the thread's CPU time, which no other rank can disturb."""
 
     def __init__(self, models: Sequence[Model]) -> None:

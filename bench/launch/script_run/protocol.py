@@ -56,7 +56,7 @@ class StepReport(msgspec.Struct, tag=True):
 
 
 @dataclass
-class Outcome:
+class ExchangeVerdict:
     """The verdict on a script's exchange, which all its ranks share."""
 
     verdict: Verdict = Verdict.UNCHECKED
@@ -71,7 +71,7 @@ class EndReport(msgspec.Struct, tag=True):
 
     loop: ScriptLoop
     device: str
-    outcome: Outcome
+    outcome: ExchangeVerdict
     notes: list[str]
     weights_sha256: str | None
     are_finite: bool  # the weights

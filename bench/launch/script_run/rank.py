@@ -27,8 +27,8 @@ from bench.errors import as_typed
 from bench.harness.profiling import StepProfiler
 from bench.harness.stopwatch import Stopwatch
 from bench.launch.script_run import protocol
-from bench.launch.script_run.pacer import Marks, Pacer, Recorder, slow_loaders_down
-from bench.launch.script_run.protocol import EndReport, Outcome, RankSettings, Reports, StepReport
+from bench.launch.script_run.pacer import Marks, Pacer, PaceRecorder, slow_loaders_down
+from bench.launch.script_run.protocol import EndReport, ExchangeVerdict, RankSettings, Reports, StepReport
 from bench.launch.script_run.survey import Survey
 from bench.launch.script_run.timer import Observer, StepTimer, TimedStep
 from bench.launch.script_run.watching import ExchangeWatcher
@@ -256,7 +256,7 @@ class Rank(Listener, Observer):
             )
         pace: Timeline | None = self._mailbox.read(protocol.PACE)
         if self._settings.records_pace:
-            self._marks = Recorder(survey.models)
+            self._marks = PaceRecorder(survey.models)
         elif pace:
             self._marks = Pacer(survey.models, pace, clock)
         # The clock's hooks come after the pacer's, so that the last layer's wait is part of the pass.
@@ -317,7 +317,7 @@ class Rank(Listener, Observer):
         notes += [note for swapped in self._swapped for note in swapped.notes]
         notes += [*self._notes.values(), *sorted(simulator.replaced)]
         notes += [] if self._timer.has_counted_samples else [_NO_SAMPLES]
-        timeline = self._marks.timeline() if isinstance(self._marks, Recorder) else None
+        timeline = self._marks.timeline() if isinstance(self._marks, PaceRecorder) else None
         if not (self._marks or survey.is_sharded) and steps > 2:
             timeline = clock.timeline(max(1, self._last.samples // self._last.passes))
         report = EndReport(
@@ -349,8 +349,8 @@ class Rank(Listener, Observer):
         )
         return sum(sent) / counted
 
-    def _conclude(self) -> tuple[Outcome, list[str]]:
+    def _conclude(self) -> tuple[ExchangeVerdict, list[str]]:
         if not self._watcher:
-            return Outcome(), [_ALONE] if self._config.world_size == 1 else []
+            return ExchangeVerdict(), [_ALONE] if self._config.world_size == 1 else []
         self._watcher.guarded(self._watcher.conclude)()
         return self._watcher.outcome(), self._watcher.notes()

@@ -191,10 +191,10 @@ class StepTimer(Listener, BarrierListener):
     def _await_forward(self) -> None:
         self._samples, self._is_in_wrapper = None, False
         self._calls.close()
-        self._calls = listening(_Calls(self))
+        self._calls = listening(_FirstCalls(self))
 
 
-class _Calls(Listener):
+class _FirstCalls(Listener):
     def __init__(self, timer: StepTimer) -> None:
         self._timer = timer
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from torch.optim import Optimizer
 
 from bench.config.schema import Config
-from bench.launch.script_run.protocol import Outcome
+from bench.launch.script_run.protocol import ExchangeVerdict
 from bench.launch.script_run.timer import StepTimer
 from bench.probe.parallelized import strategies
 from bench.verify.replay.traffic import sent_by_connection
@@ -38,11 +38,11 @@ class ExchangeWatcher(Watcher):
         self._side_interface = side_interface
         super().__init__(self.findings, None, None, checked_steps(config).__contains__, config.timeout)
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ExchangeVerdict:
         result, excused = self.findings.result, sorted(self.findings.ledger.excused)
         errors = self.findings.gradient_errors
         error = sum(errors) / len(errors) if errors else None
-        return Outcome(result.verdict, result.finding, result.steps_checked, error, list(excused))
+        return ExchangeVerdict(result.verdict, result.finding, result.steps_checked, error, list(excused))
 
     def notes(self) -> list[str]:
         """Return its notes, but for those that only name the backend."""

@@ -6,7 +6,9 @@ told of the GPUs that it expects. Libraries are told the truth, and so take thei
 """
 
 import sys
+import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -19,11 +21,11 @@ from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from bench.probe.frames import is_script
+from bench.probe.frames import caller, is_script
 from bench.probe.private.tensors import PARSE_TO
 from bench.probe.stand_ins import ON_CPU, STAND_IN
 from bench.probe.stand_ins.shared_gpu import share_the_first_gpu
-from bench.system.patching import change_arguments, once_imported
+from bench.system.patching import around, change_arguments, once_imported
 
 _SHARED = "The ranks shared one GPU."
 _GLOO = "Gloo stood in for NCCL."
@@ -55,6 +57,8 @@ class StandIn(TorchFunctionMode):
         if not self._gpus:
             if function is Tensor.pin_memory:
                 return args[0]
+            if function is Tensor.record_stream:
+                return None
             if kwargs.get("pin_memory"):
                 kwargs = kwargs | {"pin_memory": False}
         return function(*args, **kwargs)
@@ -81,6 +85,8 @@ class StandIn(TorchFunctionMode):
             share_the_first_gpu()
         else:
             change_arguments(device_mesh.DeviceMesh, "__init__", device_type=lambda _: "cpu")
+            for kind in (torch.cuda.Stream, torch.cuda.Event):
+                around(kind, "__new__")(_new_queue)
 
     def _device_ids(self, given: Any) -> list[int] | None:
         """Keep DDP's `device_ids` where there is a GPU, since it then moves the inputs there."""
@@ -122,6 +128,36 @@ def replace_nccl(notes: dict[str, str]) -> None:
     change_arguments(distributed_c10d, "barrier", dist, device_ids=_none)
 
 
+class _Done:
+    """Stands for a stream or an event. The CPU does all work at once, so there is never anything to wait for."""
+
+    def __init__(self) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def record(self, *_: object, **__: object) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def record_event(self, event: "_Done | None" = None) -> "_Done":
+        event = event or _Done()
+        event.record()
+        return event
+
+    def elapsed_time(self, end: "_Done") -> float:
+        return 1000 * (end._recorded_at - self._recorded_at)
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self, *_: object, **__: object) -> None:
+        pass
+
+    wait = wait_event = wait_stream = synchronize
+
+
+def _new_queue(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    return _Done() if is_script(caller().f_code.co_filename) else original(*arguments, **named)
+
+
 _MEMORY = psutil.virtual_memory().total
 _ANSWERS_WITHOUT_A_GPU = {
     **dict.fromkeys(["is_available", "is_bf16_supported"], True),
@@ -131,6 +167,8 @@ _ANSWERS_WITHOUT_A_GPU = {
     **dict.fromkeys(
         ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"], 0
     ),
+    **dict.fromkeys(["current_stream", "default_stream"], _Done()),
+    "stream": nullcontext(),
     "current_accelerator": torch.device("cuda"),
     "get_device_name": "CPU",
     "get_device_capability": (8, 0),

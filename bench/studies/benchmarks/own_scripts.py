@@ -99,7 +99,7 @@ def beside_the_harness(rounds: int, backends: str, speed: int, loop_steps: int) 
 def published(
     rounds: int, case: str, backends: str, speed: int, loop_steps: int, clones: str | None = None
 ) -> Iterator[Figure]:
-    """Run a public script, unedited, alone and on an emulated cluster under its own DDP and other backends."""
+    """Run a public script, unedited: alone, and on an emulated cluster under its DDP and other backends."""
     if case not in _PUBLISHED:
         raise not_one_of("case", case, _PUBLISHED)
     script, keys = _PUBLISHED[case], f"{_CLUSTER} paced_speed={speed} steps={loop_steps}"
