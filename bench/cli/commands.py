@@ -100,7 +100,7 @@ def _network(parser: Parser, arguments: list[str]) -> Exit:
     values, _ = read_keys(Config, settings, "network", only=NETWORK_KEYS)
     hide_arguments([values])
     # Its ranks are joined as for the plainest backend.
-    config = with_overrides(single(["backend=allreduce"], None).config, values)
+    config = with_overrides(single(["backend=allreduce", "time_scale=1"], None).config, values)
     return _execute(Request(Kind.NETWORK, [Variant(config)]), detect(os.environ))
 
 

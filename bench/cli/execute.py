@@ -95,7 +95,8 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
         except BadInput as reason:
             print_stderr(f"There will be no efficiency, since {named} cannot run: {reason}")
     variants, prepared = zip(*specs, strict=True)
-    return list(zip(variants, with_time_scale(with_paces(prepared), request.resumed), strict=True))
+    ready = with_time_scale(with_paces(prepared, request.resumed), request.resumed)
+    return list(zip(variants, ready, strict=True))
 
 
 def _plan(planned: Sequence[tuple[Variant, list[str]]], with_titles: bool = False) -> Exit:

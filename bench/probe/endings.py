@@ -14,14 +14,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from multiprocessing.util import Finalize
 from types import FrameType
 from typing import Any
 
 from torch.optim import Optimizer
 
-from bench.probe.frames import file_and_line, is_script, script_line, stack
+from bench.probe.frames import caller, file_and_line, is_script, script_line, stack
 from bench.probe.hooks import Listener, listening
 from bench.system.patching import around
 
@@ -54,9 +54,10 @@ class Endings(Listener):
             self._pid = os.getpid()
             # Unlike atexit, this also runs in a rank that multiprocessing has forked.
             Finalize(None, self._end, exitpriority=100)
-        self._loops = {
-            f: f.f_lineno for f in _own_frames() if _loops_around(f.f_code.co_filename, f.f_lineno)
-        }
+        # Not the step's own frames, whose variables would make it seem that the script keeps its state.
+        stepper = caller(skip_torch=True)
+        frames = dropwhile(lambda frame: frame is not stepper, _own_frames())
+        self._loops = {f: f.f_lineno for f in frames if _loops_around(f.f_code.co_filename, f.f_lineno)}
         self._how = None  # the script may have caught a SystemExit
 
     def _exit(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

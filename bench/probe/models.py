@@ -293,6 +293,9 @@ def _class_name(module: nn.Module) -> str:
 def _instances(*kinds: type) -> list[Any]:
     # No bytecode runs while all objects are held: another thread would fail to resize a tuple among them.
     everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    # `tee` keeps its last few dozen items, and may be one of them. It would then keep the others alive.
-    objects, again = itertools.tee(itertools.chain(everything, [None] * 128))
-    return list(itertools.compress(objects, map(issubclass, map(type, again), itertools.repeat(kinds))))
+    objects, again = itertools.tee(everything)
+    found = list(itertools.compress(objects, map(issubclass, map(type, again), itertools.repeat(kinds))))
+    # `tee` is among its own items, and by that circle would go on holding others, as if the script did.
+    del objects, again
+    gc.collect()
+    return found

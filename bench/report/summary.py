@@ -226,7 +226,10 @@ def _on_hashes(runs: Sequence[Run]) -> Iterator[str]:
             return (
                 f"{apart} From three ranks on, a ring rounds otherwise. reduction=ordered adds in one order."
             )
-        return f"{apart} Look for randomness that no seed fixes, or for kernels that are not deterministic."
+        return (
+            f"{apart} Unless a note below explains it, look for randomness that no seed fixes, or for "
+            "kernels that are not deterministic."
+        )
 
     for same in group_by(compared, outcome):
         ranks = listed(sorted({alike[0].ranks for alike in same}))

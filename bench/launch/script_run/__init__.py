@@ -12,6 +12,7 @@ Inside each of its ranks:
 
 - rank.py installs the rest, swaps DDP's exchange for the backend's, and ends the training.
 - timer.py splits each step into its phases, and pacer.py holds each layer up until its time is over.
+- loading.py slows the loading down, as far as the pace and the links have been.
 - survey.py finds out what the script trains and how, and watching.py gives the verdict on its exchange.
 
 protocol.py has what the two sides tell each other.

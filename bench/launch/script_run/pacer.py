@@ -7,20 +7,17 @@ layer's time is up. Neither counts what is spent on waiting for other ranks, or 
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from bench.harness.journal import cpu_wait
 from bench.harness.stopwatch import Stopwatch
 from bench.harness.workloads.paced import Metronome, PassTimes, median_layers
 from bench.probe.hooks import BackwardPass, Listener, is_in_backward, listening
 from bench.probe.models import Model
-from bench.probe.private.data import FETCHERS
 from bench.probe.shards import GradientHooks, shards_of
 from bench.records.timeline import Timeline
-from bench.system.patching import around
 
 Mark = tuple[str, str]  # "forward" or "backward", and a tensor's name
 _SETTLING_STEPS = 2  # DDP lays its buckets out again in the second
@@ -130,19 +127,3 @@ class Pacer(Marks):
     def end_step(self, step: int, passes: int) -> None:
         self._in_a_pass = {mark: count / passes for mark, count in self._reached.items()}
         self._reached.clear()
-
-
-def slow_loaders_down(time_scale: float) -> None:
-    """Make each DataLoader's work take so many times as long, in its workers too.
-
-    The real cluster's loaders would run on CPUs like this one, and so must not seem faster than they are.
-    """
-
-    def fetch(original: Callable[..., Any], *arguments: Any) -> Any:
-        started = time.perf_counter() - (cpu_wait() or 0)
-        batch = original(*arguments)
-        time.sleep(max(0, (time_scale - 1) * (time.perf_counter() - (cpu_wait() or 0) - started)))
-        return batch
-
-    for fetcher in FETCHERS:
-        around(fetcher, "fetch")(fetch)

@@ -1,7 +1,9 @@
 """Records the pace of a script in a short launch of its own. One recording serves a whole sweep."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from bench import records
 from bench.config.schema import BackendConfig, Config
@@ -18,13 +20,17 @@ from bench.system.scratch import scratch_folder
 _STEPS = 5
 
 
-def with_paces(specs: Sequence[Spec]) -> list[Spec]:
-    """Return the specs, with the timeline to wait out in those that pace a script."""
+def with_paces(specs: Sequence[Spec], resumed: Path | None = None) -> list[Spec]:
+    """Return the specs, with a timeline in those that pace a script. A `resumed` folder keeps its own."""
+    stored = dict(_paces_in(resumed)) if resumed and specs[0].config.script else {}
     recorded: dict[int, Timeline] = {}  # by the number of threads, since a sweep has one script
-    paced = []
+    paced: list[Spec] = []
     for spec in specs:
         config = spec.config
         if isinstance(spec, ScriptSpec) and config.paced and not config.dry_run:
+            if (config.threads, config.paced_speed) in stored:
+                paced.append(replace(spec, pace=stored[config.threads, config.paced_speed]))
+                continue
             if config.threads not in recorded:
                 most = max(each.config.world_size for each in specs)
                 recorded[config.threads] = _record(config, ranks=min(2, most))
@@ -33,6 +39,17 @@ def with_paces(specs: Sequence[Spec]) -> list[Spec]:
             spec = replace(spec, pace=pace, cpu_seconds=own.seconds)
         paced.append(spec)
     return paced
+
+
+def _paces_in(folder: Path) -> Iterator[tuple[tuple[int, float | None], Timeline]]:
+    """Yield the timelines that runs have begun with, by their threads and their speed."""
+    for path in (*folder.glob(records.TIMELINE), *folder.glob(f"*/{records.TIMELINE}")):
+        config = records.read_record(path.parent).config
+        if config["paced"]:
+            yield (
+                (config["threads"], config["paced_speed"]),
+                Timeline.from_json(json.loads(path.read_bytes())),
+            )
 
 
 def _record(config: Config, ranks: int) -> Timeline:

@@ -27,7 +27,8 @@ from bench.errors import as_typed
 from bench.harness.profiling import StepProfiler
 from bench.harness.stopwatch import Stopwatch
 from bench.launch.script_run import protocol
-from bench.launch.script_run.pacer import Marks, Pacer, PaceRecorder, slow_loaders_down
+from bench.launch.script_run.loading import SlowLoading
+from bench.launch.script_run.pacer import Marks, Pacer, PaceRecorder
 from bench.launch.script_run.protocol import EndReport, ExchangeVerdict, RankSettings, Reports, StepReport
 from bench.launch.script_run.survey import Survey
 from bench.launch.script_run.timer import Observer, StepTimer, TimedStep
@@ -37,7 +38,7 @@ from bench.probe import libraries
 from bench.probe.endings import Endings
 from bench.probe.frames import script_line
 from bench.probe.frameworks import FrameworkAdapters
-from bench.probe.hooks import Hook, Listener, listening
+from bench.probe.hooks import BackwardPass, Hook, Listener, listening
 from bench.probe.lines import messages
 from bench.probe.mailbox import Mailbox
 from bench.probe.positions import Positions
@@ -93,6 +94,7 @@ class Rank(Listener, Observer):
         self._stand_in: StandIn | None = None
         self._while_needed = ExitStack()  # the stand-in's mode
         self._marks: Marks | None = None
+        self._loading = SlowLoading(settings.time_scale) if settings.time_scale > 1 else None
         self._stepped: list[Optimizer] = []  # in the first step, of which the last ends every step
         self._loop = ScriptLoop("none")
         self._memory: tuple[Memory, Memory] | None = None
@@ -116,8 +118,6 @@ class Rank(Listener, Observer):
         process_group.play_own_rank(int(os.environ["LOCAL_RANK"]), settings.ranks)
         swap_ddp(config, replace(options, ranks=range(self._rank, self._rank + 1)), self._on_swapped)
         self._adapt_libraries()
-        if settings.time_scale > 1:
-            slow_loaders_down(settings.time_scale)
         listening(self._survey)
         listening(self._timer)
         if self._watcher:
@@ -201,6 +201,10 @@ class Rank(Listener, Observer):
         if self._watcher:
             compressed = (each.compressed_to for each in self._swapped if each.compressed_to)
             self._watcher.findings.declare(next(compressed, None), any(s.is_lossy for s in self._swapped))
+
+    def on_loaded(self, clock: Stopwatch) -> None:
+        if self._loading:
+            self._loading.end(clock)
 
     def on_forward(self, samples: int) -> None:
         if self._marks:
@@ -292,6 +296,14 @@ class Rank(Listener, Observer):
         if self._timer.step.index == self._config.steps:
             self._end()
             messages.halt()
+        self._begin_loading()
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        self._begin_loading()
+
+    def _begin_loading(self) -> None:
+        if self._loading and self._timer.clock:
+            self._loading.begin(self._timer.clock)
 
     def _report_steps(self) -> None:
         steps, self._unreported = self._unreported, []

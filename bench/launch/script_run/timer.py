@@ -59,6 +59,9 @@ class Observer:
     def on_start(self, clock: Stopwatch, module: nn.Module | None) -> None:
         """Training begins, with a call of this module if one was heard."""
 
+    def on_loaded(self, clock: Stopwatch) -> None:
+        """The phase `data` is about to end, since a model is called."""
+
     def on_forward(self, samples: int) -> None:
         """A forward pass that trains begins, after any wrapper has done its part."""
 
@@ -100,6 +103,8 @@ class StepTimer(Listener, BarrierListener):
             return
         trained = (p for p in module.parameters() if p.requires_grad) if torch.is_grad_enabled() else iter(())
         parameter = next(trained, None)
+        if self.clock and self.clock.phase == "data":
+            self._observer.on_loaded(self.clock)
         if parameter is None:  # It is a frozen model, or an evaluation.
             self.step.has_evaluated |= not module.training and self._observer.is_trained(module)
             if self.clock and self.clock.phase != "forward":

@@ -10,6 +10,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 # It reads a batch of a map-style dataset, in a worker if there are any, and passes it to its `collate_fn`.
 FETCH = (_MapDatasetFetcher, "fetch")
 FETCHERS = (_MapDatasetFetcher, _IterableDatasetFetcher)  # the second does likewise for a stream
+NEXT_BATCH = (_BaseDataLoaderIter, "__next__")  # of any loader, in the process that trains
 # An iterator takes each batch's indices by it, in the main process, and for a stream too.
 NEXT_INDICES = (_BaseDataLoaderIter, "_next_index")
 

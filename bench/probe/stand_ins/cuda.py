@@ -129,7 +129,7 @@ def replace_nccl(notes: dict[str, str]) -> None:
 
 
 class _Done:
-    """Stands for a stream or an event. The CPU does all work at once, so there is never anything to wait for."""
+    """Stands for a stream or an event. The CPU does all work at once, and leaves nothing to wait for."""
 
     def __init__(self) -> None:
         self._recorded_at = time.perf_counter()

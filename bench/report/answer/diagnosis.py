@@ -5,7 +5,6 @@ An answer is about the largest layout whose speed can be used.
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from statistics import median
 
 from bench.errors import listed, plural
@@ -69,7 +68,6 @@ def _answer(title: str, workload: Sequence[Repeats], points: Mapping[int, Effici
     present, run = rivals.present, rivals.run
     along = [points[id(v)] for v in workload if v.first.ranks > 1 and same_choices(v.first, run)]
     bottleneck = _bottleneck(present, points.get(id(present)))
-    bottleneck = replace(bottleneck, text=bottleneck.text + _on_scaled_loading(present))
     return WorkloadAnswer(
         workload=title,
         present=rivals.name(present),
@@ -125,17 +123,6 @@ def _sweep_over_ranks(run: Run) -> str | None:
     if run.nodes == 1 < run.ranks:
         return run.command_with("nodes=1", f"nproc_per_node=1,{run.ranks}", without=["gpus"])
     return run.command_with(f"nodes=1,{max(2, run.nodes)}")
-
-
-def _on_scaled_loading(present: Repeats) -> str:
-    """Return a caution if `time_scale` has hidden a script's loader, which runs at this machine's speed."""
-    factor, phases = present.first.record.time_scale, present.phases
-    if factor == 1 or not present.first["script"] or present.caveat:
-        return ""
-    if factor * phases["data"] < _LEAST_SHARE * sum(phases.values()):
-        return ""
-    took = 1000 * factor * phases["data"]
-    return f". Loading took {took:,.1f} ms a step here, and is taken to be {factor:g} times as fast there"
 
 
 def _bottleneck(present: Repeats, point: Efficiency | None) -> Bottleneck:

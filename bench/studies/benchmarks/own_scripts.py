@@ -55,7 +55,7 @@ _PUBLISHED = {
 def probe(rounds: int, model: str, ranks: int, loop_steps: int, names: str = "cpu") -> Iterator[Figure]:
     """Time a script by its own clock, under torchrun and in a run. It `names` cuda or the cpu."""
     words = [_PLAIN, model, str(loop_steps), names]
-    reported = []
+    reported: list[float] = []
 
     def own_clock(is_probed: bool) -> float:
         if not is_probed:

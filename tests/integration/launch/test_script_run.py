@@ -43,7 +43,7 @@ def test_a_script_for_gpus_trains_the_same_model_on_the_cluster_that_was_asked_f
     assert (record.time_scale, record.links[0].bits_per_second) == (8, 40e9)
     # A wait can only take longer than it should. Both are in the real cluster's time.
     assert min((steps["forward"] + steps["backward"])[1:]) >= 0.99 * 2 * BATCH / 400
-    assert min(steps["data"][1:]) >= 2 * 0.02
+    assert min(steps["data"][1:]) >= 0.99 * 2 * (0.02 + 0.01)
     assert record.basis.bytes_needed == 2 * PARAMETER_BYTES
     assert record.basis.bytes_sent == pytest.approx(2 * PARAMETER_BYTES, rel=0.1)
     assert record.memory_needed == records.Memory(*[PARAMETER_BYTES] * 3)
@@ -102,6 +102,14 @@ def test_a_script_is_timed_however_it_starts_and_exchanges(run, words, strategy)
     record = run(words)[0].record
     assert (record.loop.strategy, record.verdict) == (strategy, "consistent")
     assert record.weights_sha256 == as_one_process(2, 6)[0]
+
+
+@pytest.mark.exhaustive
+def test_the_verdicts_checks_do_not_keep_the_other_steps_from_crossing(run):
+    keys = "backend=bucketed backend.cross_barrier=true launcher=emulated link=100mbit steps=12"
+    record = run(f"{keys} -- train.py")[0].record
+    assert record.cross_barrier.steps >= 6
+    assert record.weights_sha256 == as_one_process(2, 12)[0]
 
 
 @pytest.mark.exhaustive

@@ -166,11 +166,6 @@ def test_a_layout_that_crowded_the_cores_gives_way_to_a_smaller_one(sweep):
     assert "Not known on 16 ranks: more ranks than cores" in answer.scaling.text
 
 
-def test_a_loader_that_the_time_scale_has_shrunk_is_named_with_its_real_time(sweep):
-    sweep.add("nodes=2", data=2, time_scale=20.0)
-    assert "Loading took 40.0 ms a step here" in answer_to(sweep).bottleneck.text
-
-
 def test_a_script_that_shards_is_offered_no_backend(sweep):
     sweep.add("nodes=2", exchange=100, loop=ScriptLoop("FSDP"))
     answer = answer_to(sweep)
