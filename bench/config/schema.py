@@ -259,7 +259,7 @@ class Config:
     repeats: int = key(1, "independent launches of each run, interleaved", least=1, most=100)
     size: str = key("quick", "of an experiment", choices=SIZES)
     clones: str | None = key(
-        None, "repositories and first_try: the folder with the clones", text=True, incidental=True
+        None, "studies of public scripts: the folder with the clones", text=True, incidental=True
     )
     case: str | None = key(None, "repositories and first_try: check only this case")
     dry_run: bool = key(False, "print the processes that would start, and stop", incidental=True)

@@ -21,7 +21,8 @@ from bench.records.timeline import Timeline
 from bench.system.collectives import COLLECTIVE_TIMEOUT
 
 LISTENER = "bench.launch.script_run.rank:install"
-PACE = "pace"  # the message in the mailbox that has the timeline to wait out, or None
+# Two messages in the mailbox: the first rank's `EngineConfig`, and the timeline to wait out or None.
+OPTIONS, PACE = "options", "pace"
 RANK_VARIABLE = "LOCKSTEP_RANK"  # since a script may set RANK itself
 
 
@@ -35,7 +36,6 @@ class RankSettings:
     gpus_seen: int
 
     config: dict[str, Any]
-    options: str  # the first rank's `EngineConfig`, pickled and in hexadecimal
     nodes: int  # as the script sees them
     store: tuple[str, int] | None  # its address on a cluster. Otherwise it is a file in the mailbox
     side_interface: str

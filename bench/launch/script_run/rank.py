@@ -5,7 +5,6 @@ that are not there. Dropout and precision stay as the script has them.
 """
 
 import os
-import pickle
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -110,7 +109,7 @@ class Rank(Listener, Observer):
         torch.manual_seed(config.seed + self._rank)
         seed_everything(config.seed + self._rank)
         keep_freed_memory()
-        options = pickle.loads(bytes.fromhex(settings.options))
+        options = self._mailbox.read(protocol.OPTIONS)
         self._stand_in_for_gpus(options.transport)
         process_group.meet_in(
             lambda number, _: dist.PrefixStore(f"group{number}", self._store), self._joining

@@ -6,7 +6,6 @@ supervisor. The first one reads all ranks' reports, and makes the run's steps an
 
 import math
 import os
-import pickle
 import re
 import shutil
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ from bench.harness.reporting import Progress, RecordUpdate
 from bench.harness.stopwatch import WARM_UP_STEPS
 from bench.launch.deployment import Deployment
 from bench.launch.processes import Explained, WorkerPipe
-from bench.launch.script.launch import Launch, NeedsBuild, Relaunch, Role, Route, Script, Seating, try_sandbox
+from bench.launch.script.launch import Launch, NeedsBuild, Relaunch, Role, Script, Seating, try_sandbox
 from bench.launch.script.starting import launched
 from bench.launch.script.supervisor import LaunchState, Supervisor
 from bench.launch.script_run import protocol
@@ -33,6 +32,7 @@ from bench.launch.script_run.protocol import EndReport, Reports, StepReport
 from bench.launch.spec import ScriptSpec
 from bench.launch.supervision import ProcessFailure, blame_exit
 from bench.probe.lines.messages import RANKS
+from bench.probe.mailbox import Mailbox
 from bench.probe.sandbox.in_script import REACHABLE_VARIABLE
 from bench.records import Basis, Cause, Status, StepRow, Verdict
 from bench.report.speed import write_trace
@@ -42,24 +42,23 @@ from bench.system.scratch import scratch_folder
 _POLL_SECONDS = 0.1  # seldom, since the ranks may need every core
 _SECONDS_TO_LEAVE = 10
 _REFUSAL = re.compile(r"bench\.errors\.(?:BadInput|Inapplicable): (.*)")
-_LEARNT = (
-    "learnt.pickle"  # in the launcher's scratch folder: what earlier launches have shown the script needs
-)
+# A message in the launcher's scratch folder: what earlier launches have shown that the script needs.
+_LEARNT = "learnt"
 
 
 def supervise(spec: ScriptSpec, deployment: Deployment, folder: Path, rank: int, send: WorkerPipe) -> None:
     """Launch and follow the ranks from `rank` on. Only the first supervisor uses `folder`."""
-    learnt = deployment.scratch / _LEARNT
+    kept = Mailbox(deployment.scratch)
     with scratch_folder(for_sockets=False) as scratch:
         script = _script(spec, deployment, rank, scratch)
-        if learnt.exists():
-            preparations, route = pickle.loads(learnt.read_bytes())
+        if kept.has(_LEARNT):
+            preparations, route = kept.read(_LEARNT)
             script = replace(script, preparations=preparations, route=route)
         try:
             with launched(script, [_role(spec, deployment)], folder / records.LOGS, send.log) as launch:
                 _Following(spec, deployment, launch, folder, send).run()
         except Relaunch as need:
-            learnt.write_bytes(pickle.dumps((script.preparations, script.route)))
+            kept.post(_LEARNT, (script.preparations, script.route))
             raise Explained(need) from None
         except NeedsBuild as need:
             raise Explained(BadInput(protocol.why_not_timed(need.package))) from None
@@ -94,7 +93,6 @@ def _script(spec: ScriptSpec, deployment: Deployment, first: int, scratch: Path)
         preparations=preparations,
         scratch=scratch,
         insists_on_ranks=True,
-        route=Route(),
         seating=seating,
     )
 
@@ -114,7 +112,6 @@ def _store_address(deployment: Deployment) -> tuple[str, int] | None:
 def _role(spec: ScriptSpec, deployment: Deployment) -> Role:
     settings = {
         "config": to_fields(spec.config),
-        "options": pickle.dumps(spec.engine_config).hex(),
         "nodes": len(spec.config.ranks_per_node) if spec.is_on_a_cluster else 1,
         "store": _store_address(deployment),
         "side_interface": deployment.side_interface,
@@ -124,7 +121,8 @@ def _role(spec: ScriptSpec, deployment: Deployment) -> Role:
     }
     is_fenced = spec.is_on_a_cluster and spec.is_sandboxed and not spec.config.network
     variables = {REACHABLE_VARIABLE: " ".join(deployment.addresses)} if is_fenced else {}
-    return Role(RANKS, protocol.LISTENER, settings, variables=variables, files={protocol.PACE: spec.pace})
+    files = {protocol.OPTIONS: spec.engine_config, protocol.PACE: spec.pace}
+    return Role(RANKS, protocol.LISTENER, settings, variables=variables, files=files)
 
 
 class _Following:

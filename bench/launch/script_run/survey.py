@@ -17,7 +17,7 @@ from bench.probe.models import Model, Models, is_wrapper, parameters_of, unwrapp
 from bench.probe.parallelized import is_parallelized
 from bench.probe.private import fsdp
 from bench.probe.private.tensors import local_part
-from bench.probe.shards import Piece, Shard, assemble, shards_of
+from bench.probe.shards import Shard, assemble, shards_of
 from bench.records import Memory, ScriptLoop
 from bench.system.tensors import host_bytes, stored_bytes, tensors_among
 
@@ -150,8 +150,8 @@ class Survey(Listener):
         for shard in shards:
             whole = shard.weights.values
             if shard.is_sharded:
-                pieces: list[Piece] = [shard.weights] * dist.get_world_size()
-                dist.all_gather_object(pieces, shard.weights._replace(values=whole.detach().cpu().clone()))
-                whole = assemble(pieces)
+                # Each byte is zero on the ranks that lack it, and the same on all that have it.
+                whole = assemble([shard.weights._replace(values=whole.detach().clone())])
+                dist.all_reduce(whole.view(-1).view(torch.uint8), dist.ReduceOp.MAX)
             digest.update(host_bytes(whole).data)
         return digest.hexdigest()

@@ -179,7 +179,7 @@ class ScaledExchangeCheck:
             found = causes.corruption(where, where.tensor)
             if wrong and dist.get_rank() == where.rank:
                 found = causes.diagnose(replace(where, clip=clip), errors)
-            if found.cause == Cause.NOT_REDUCED and strategies():
+            if found.cause == Cause.NOT_REDUCED and any(s.maker == "bench.parallelize" for s in strategies()):
                 found = replace(found, remedy=PARALLELIZE_ALL)
             if found.cause == Cause.PRECISION_LOSS and not _is_rounded(own.delivered[where.tensor]):
                 found = causes.corruption(where, where.tensor)

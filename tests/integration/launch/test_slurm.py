@@ -10,6 +10,7 @@ from pathlib import Path
 
 import launched_script
 import pytest
+import timed_script
 from launched_script import hashes_in, plain_hash
 from script_jobs import script_job
 from support import LOSSLESS, LOSSY, ROOT, has_steps, mount_privately, until
@@ -163,3 +164,11 @@ def test_srun_runs_a_script_with_parallelize(slurm, tmp_path, placing, layout):
         assert slurm("srun", *placing.split(), *script).wait(600) == 0
         assert not job.leftovers()
     assert hashes_in(tmp_path) == [plain_hash(layout)] * 2 * sum(layout)
+
+
+def test_srun_runs_a_script_under_several_backends(slurm, tmp_path):
+    sweep = f"python -m bench -m backend=ddp,bucketed,byteps steps=5 out=out -- {timed_script.__file__}"
+    assert slurm("srun", "-N2", "-n2", *sweep.split(), cwd=tmp_path).wait(600) == 0
+    found = [records.read_record(folder) for folder in sorted(tmp_path.glob("out/0*"))]
+    expected = ("slurm", "consistent", timed_script.as_one_process(2, 5)[0])
+    assert [(r.environment["launcher"], r.verdict, r.weights_sha256) for r in found] == [expected] * 3
