@@ -5,6 +5,7 @@ that are not there. Dropout and precision stay as the script has them.
 """
 
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -58,6 +59,10 @@ _SETTLED_STEP = 1
 _EAGER = "torch.compile ran as eager code, since compiled code can be neither paced nor moved to the CPU."
 _NO_SAMPLES = "No tensor was seen to go into the model, so each step of a rank counts as one sample."
 _ALONE = "One rank has no exchange, and so nothing was checked."
+_HIDDEN = (
+    "The bench.py beside the script hides Lockstep's package. Rename it before you add `import bench`, and "
+    "until then type lockstep for python -m bench."
+)
 _OWN_EXCHANGES = {
     "FSDP": "shards its model with FSDP",
     "DeepSpeed": "trains under DeepSpeed",
@@ -328,6 +333,7 @@ class Rank(Listener, Observer):
         notes += [note for swapped in self._swapped for note in swapped.notes]
         notes += [*self._notes.values(), *sorted(simulator.replaced)]
         notes += [] if self._timer.has_counted_samples else [_NO_SAMPLES]
+        notes += [_HIDDEN] if Path(sys.path[0], "bench.py").is_file() else []
         timeline = self._marks.timeline() if isinstance(self._marks, PaceRecorder) else None
         if not (self._marks or survey.is_sharded) and steps > 2:
             timeline = clock.timeline(max(1, self._last.samples // self._last.passes))

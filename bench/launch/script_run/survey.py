@@ -30,6 +30,7 @@ class Survey(Listener):
     def __init__(self) -> None:
         self.models: list[Model] = []
         self.optimizers: list[Optimizer] = []
+        self.strategy = "none"
         self.first_called: nn.Module | None = None
         self.wraps_at: str | None = None
         self.swapped: list[nn.Module] = []  # the script's DDP models, which have got the backend
@@ -70,6 +71,7 @@ class Survey(Listener):
         if not self.models and self.first_called is not None:  # DeepSpeed's optimizer has copies of its own
             self.models = [found.model_of(self.first_called)]
         self._members = {module for model in self.models for _, module in model.modules()}
+        self.strategy = self._strategy()
         self._until_settled.close()
 
     def holds(self, module: nn.Module) -> bool:
@@ -79,8 +81,7 @@ class Survey(Listener):
     def epoch(self) -> int:
         return 0 if self._loader is None else int(self._begun[self._loader]) - 1
 
-    @property
-    def strategy(self) -> str:
+    def _strategy(self) -> str:
         if self.swapped:
             return "DDP"
         if any(type(module).__name__ == "DeepSpeedEngine" for module in self._members):
