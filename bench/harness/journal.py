@@ -4,8 +4,10 @@ Only then are they read from a GPU. In between the host runs ahead of it, and so
 """
 
 import math
+import os
+import threading
 from collections.abc import Callable
-from pathlib import Path
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,9 +26,15 @@ Losses = list[tuple[Tensor, int]]
 def cpu_wait() -> float | None:
     """Return the seconds that this thread has spent ready to run, while other threads had the cores."""
     try:
-        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
-    except FileNotFoundError:
+        return int(os.pread(_schedule_statistics(threading.get_native_id()), 128, 0).split()[1]) / 1e9
+    except OSError:
         return None
+
+
+@cache
+def _schedule_statistics(thread: int) -> int:
+    """Return a descriptor of this thread's file. To open it anew would cost a small step a percent."""
+    return os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
 
 class Queueing:

@@ -29,7 +29,9 @@ from bench.system.patching import around
 class Endings(Listener):
     """Calls `on_end` as a process that has trained ends, with how it quit, or None if it finished."""
 
-    def __init__(self, on_end: Callable[[str | None], None]) -> None:
+    def __init__(self, on_end: Callable[[str | None], None], tells_how: bool = True) -> None:
+        """Without `tells_how` it always passes None, and costs a step next to nothing."""
+        self._tells_how = tells_how
         self._on_end = on_end
         self._pid = 0  # of the process that trains, as opposed to a loader's worker that it has forked
         # The frames whose loops led to the last update, with their lines then. One that is over still
@@ -54,6 +56,8 @@ class Endings(Listener):
             self._pid = os.getpid()
             # Unlike atexit, this also runs in a rank that multiprocessing has forked.
             Finalize(None, self._end, exitpriority=100)
+        if not self._tells_how:
+            return
         # Not the step's own frames, whose variables would make it seem that the script keeps its state.
         stepper = caller(skip_torch=True)
         frames = dropwhile(lambda frame: frame is not stepper, _own_frames())

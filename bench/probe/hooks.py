@@ -128,6 +128,7 @@ def listening(listener: Listener, guard: Guard = lambda method: method) -> ExitS
     events = (event for of_hook in _EVENTS.values() for event in of_hook)
     overridden = (event for event in events if getattr(type(listener), event) is not getattr(Listener, event))
     subscription = _Subscription(listener, {event: guard(getattr(listener, event)) for event in overridden})
+    subscription.wants_calls = not subscription.handlers.keys().isdisjoint(_EVENTS[_hook_calls])
     with ExitStack() as stack:
         _subscriptions.append(subscription)
         stack.callback(_keep_needed_hooks)
@@ -136,6 +137,17 @@ def listening(listener: Listener, guard: Guard = lambda method: method) -> ExitS
         for mode in listener.modes:
             stack.enter_context(mode)
         return stack.pop_all()
+
+
+def hear_calls(listener: Listener, is_wanted: bool) -> None:
+    """Let a listener do without modules' calls for a while, at less cost than to stop listening.
+
+    It may still hear of some, for as long as another listener wants them.
+    """
+    for each in _subscriptions:
+        if each.listener is listener:
+            each.wants_calls = is_wanted
+    _show_call_hooks(True)
 
 
 def is_in_backward() -> bool:
@@ -154,6 +166,7 @@ class _Subscription:
     handlers: dict[str, Hook]  # by event
     stepping: list[Optimizer] = field(default_factory=list)  # once more for each parent class's `step`
     steps: int = 0
+    wants_calls: bool = False
 
     def tell(self, event: str, *details: Any) -> None:
         if event in self.handlers:
@@ -184,6 +197,8 @@ def _keep_needed_hooks() -> None:
             install(_installed[install])
         elif not is_needed and install in _installed:
             _installed.pop(install).close()
+    if any("before_call" in each.handlers and not each.wants_calls for each in _subscriptions):
+        _show_call_hooks(True)  # which that listener may have taken off
 
 
 def _hook_constructors(undo: ExitStack) -> None:
@@ -223,7 +238,7 @@ def _hide_from(imported: ModuleType) -> None:
 
 
 def _show_call_hooks(are_shown: bool) -> None:
-    if are_shown and _hook_calls in _installed:
+    if are_shown and _hook_calls in _installed and any(each.wants_calls for each in _subscriptions):
         set_call_hooks(_before_call, _after_call)
     else:
         remove_call_hooks()
@@ -255,10 +270,12 @@ def _before_call(module: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         return None
     for handler in _handlers("before_call"):
         args, kwargs = handler(module, args, kwargs) or (args, kwargs)
-    contexts = ExitStack()
-    _call_contexts.setdefault(threading.get_ident(), []).append((module, contexts))
-    for handler in _handlers("during_call"):
-        contexts.enter_context(handler(module))
+    handlers = list(_handlers("during_call"))
+    if handlers:
+        contexts = ExitStack()
+        _call_contexts.setdefault(threading.get_ident(), []).append((module, contexts))
+        for handler in handlers:
+            contexts.enter_context(handler(module))
     return args, kwargs
 
 

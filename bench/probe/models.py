@@ -200,9 +200,12 @@ def has_only_shapes(module: nn.Module) -> bool:
 
 def is_wrapper(module: nn.Module) -> bool:
     """Return whether calling the module only passes the call on to another."""
-    # Under DDP, Lightning reaches `training_step` by replacing its module's `forward`.
-    is_redirected = hasattr(type(module), "training_step") and "forward" in vars(module)
-    return is_redirected or _inner(module) is not None
+    return is_redirected(module) or _inner(module) is not None
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Return whether Lightning has just replaced the module's `forward`, to reach `training_step` by DDP."""
+    return hasattr(type(module), "training_step") and "forward" in vars(module)
 
 
 def unwrapped_model(model: nn.Module) -> nn.Module:

@@ -29,7 +29,6 @@ COLLECTIVES = (
     *("barrier", "monitored_barrier", "all_gather_object", "gather_object", "broadcast_object_list"),
     *("all_gather_single", "reduce_scatter_single", "new_group"),
 )
-UNTRACKED = ""  # the operation of a rank that may be in any
 _BYTES = 512
 _SECONDS_TO_HOLD_THE_HOST = 0.5
 
@@ -120,7 +119,11 @@ class Positions:
     def after_update(self) -> None:
         """Count an update, in a rank whose collectives are not tracked."""
         self.updates += 1
-        self._write(UNTRACKED, False)
+        if self._pid == os.getpid():
+            self._latest = Position(
+                self._pid, self._world_size, self.updates, "", "an unknown line", False, 0
+            )
+            self._publish()
 
     def _can_await_gpu(self) -> bool:
         is_in_use = self._pid == os.getpid() and torch.cuda.is_initialized()

@@ -127,7 +127,7 @@ class Rank(Listener, Observer):
         if self._watcher:
             self._watcher.start()
         listening(self)
-        Endings(lambda _: None if is_ending_with_error() else self._end()).install()
+        Endings(lambda _: None if is_ending_with_error() else self._end(), tells_how=False).install()
 
     # What the script is given.
 

@@ -7,24 +7,24 @@ so a step costs the same few events however large its model is.
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from bench.harness.journal import Queueing, RankStep
 from bench.harness.stopwatch import Stopwatch
 from bench.parallel.barrier import BarrierListener
 from bench.probe.batches import values_by_place
-from bench.probe.hooks import BackwardPass, Listener, is_in_backward, listening
-from bench.probe.models import has_parameters, is_wrapper
+from bench.probe.hooks import BackwardPass, Listener, hear_calls, is_in_backward
+from bench.probe.models import has_parameters, is_redirected, is_wrapper
 from bench.probe.private.scaler import scale_of
 from bench.system.devices import Cpu, Cuda
 
@@ -88,39 +88,40 @@ class StepTimer(Listener, BarrierListener):
         self._observer = observer
         self._queueing = Queueing(time_scale)
         self._trainer: tuple[int, int] | None = None  # the process and the thread
-        self._kinds = WeakIdKeyDictionary()  # by module: whether it has parameters
-        self._calls = ExitStack()
+        self._kinds = weakref.WeakKeyDictionary[nn.Module, _Kind]()
+        self._awaits_forward = True
         self._samples: int | None = None  # of the pass that is under way
         self._is_in_wrapper = False
-        self._await_forward()
 
     # The passes.
 
-    def see_call(self, module: nn.Module, given: Any) -> None:
-        if module not in self._kinds:
-            self._kinds[module] = has_parameters(module)
-        if not self._kinds[module] or is_in_backward() or not self._is_trainer():
+    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._awaits_forward or is_in_backward() or not self._is_trainer():
             return
-        trained = (p for p in module.parameters() if p.requires_grad) if torch.is_grad_enabled() else iter(())
-        parameter = next(trained, None)
+        kind = self._kinds.get(module) or self._kinds.setdefault(module, _Kind.of(module))
+        if not kind.has_parameters:
+            return
+        if torch.is_grad_enabled() and not kind.trained:  # it may have been unfrozen since
+            kind = self._kinds[module] = _Kind.of(module)
+        device = kind.trained if torch.is_grad_enabled() else None
         if self.clock and self.clock.phase == "data":
             self._observer.on_loaded(self.clock)
-        if parameter is None:  # It is a frozen model, or an evaluation.
+        if device is None:  # It is a frozen model, or an evaluation.
             self.step.has_evaluated |= not module.training and self._observer.is_trained(module)
             if self.clock and self.clock.phase != "forward":
                 self.clock.begin("forward")
             return
-        clock = self._started(parameter.device, module)
+        clock = self._started(device, module)
         if self._samples is None:
-            self._samples = _first_axis(given)
+            self._samples = _first_axis(args, kwargs)
         if not self._is_in_wrapper:
             clock.begin("forward")
-        if is_wrapper(module):
+        if kind.is_wrapper or is_redirected(module):
             self._is_in_wrapper = True
             return
         if self._is_in_wrapper:
             clock.see_forward()
-        self._calls.close()
+        self._await_forward(False)
         self._observer.on_forward(self._samples or 1)
 
     def before_backward(self, backward: BackwardPass) -> None:
@@ -128,7 +129,7 @@ class StepTimer(Listener, BarrierListener):
         if not (isinstance(loss, Tensor) and self._is_trainer()):
             return
         clock = self._started(loss.device, None)
-        self._calls.close()
+        self._await_forward(False)
         if clock.phase == "data":  # the forward pass was compiled, or went through no module
             clock.rename("forward")
         clock.begin("backward")
@@ -143,7 +144,8 @@ class StepTimer(Listener, BarrierListener):
         if self.clock and self.clock.phase == "backward":
             self.clock.end_backward()
             self.clock.begin("data")
-            self._await_forward()
+            self._samples, self._is_in_wrapper = None, False
+            self._await_forward(True)
 
     # The updates.
 
@@ -193,21 +195,31 @@ class StepTimer(Listener, BarrierListener):
             self.clock.begin("data")
         return self.clock
 
-    def _await_forward(self) -> None:
-        self._samples, self._is_in_wrapper = None, False
-        self._calls.close()
-        self._calls = listening(_FirstCalls(self))
+    def _await_forward(self, is_awaited: bool) -> None:
+        if is_awaited != self._awaits_forward:
+            self._awaits_forward = is_awaited
+            hear_calls(self, is_awaited)
 
 
-class _FirstCalls(Listener):
-    def __init__(self, timer: StepTimer) -> None:
-        self._timer = timer
+class _Kind(NamedTuple):
+    """What a module is, which is looked up only once."""
 
-    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._timer.see_call(module, (args, kwargs))
+    has_parameters: bool
+    is_wrapper: bool
+    trained: torch.device | None  # where its parameters that train are, if it has any
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        trained = next((p.device for p in module.parameters() if p.requires_grad), None)
+        return cls(has_parameters(module), is_wrapper(module) and not is_redirected(module), trained)
 
 
-def _first_axis(given: Any) -> int | None:
+def _first_axis(args: Any, kwargs: Any) -> int | None:
     """Return the length of the first tensor that a model is given, which counts as its samples."""
-    tensors = (value for value in values_by_place(given).values() if isinstance(value, Tensor))
+    values = (
+        args[:1]
+        if args and isinstance(args[0], Tensor) and args[0].dim()
+        else values_by_place((args, kwargs)).values()
+    )
+    tensors = (value for value in values if isinstance(value, Tensor))
     return next((tensor.size(0) for tensor in tensors if tensor.dim()), None)
