@@ -262,6 +262,7 @@ class ScriptLoop:
     wraps_at: str | None = None  # the line that leads to DDP
     loader_at: str | None = None  # the line that made its training loader, if it has one
     loader_workers: int | None = None
+    models: int = 1  # that train
     passes: int = 1  # backward passes in a step
     exchanges: int = 1  # of those, the ones in which DDP was to exchange
 

@@ -102,6 +102,7 @@ class Survey(Listener):
             wraps_at=self.wraps_at,
             loader_at=None if loader is None else self._made_at.get(loader),
             loader_workers=None if loader is None else loader.num_workers,
+            models=max(1, len(self.models)),
             passes=passes,
             exchanges=exchanges,
         )
