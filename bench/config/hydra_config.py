@@ -162,6 +162,9 @@ def key_of(override: str) -> str:
     if deletes and name in GROUPS and name not in deletions.OPTIONAL_GROUPS:
         raise BadInput(f"{override} would leave the run without a {name}. Choose another with {name}=NAME.")
     if not (equals or deletes):
+        if override.endswith((".py", ".sh")) or override in ("python", "torchrun", "accelerate", "deepspeed"):
+            fix = f"A script goes after --, as in: python -m bench -- {override}"
+            raise BadInput(f"'{override}' is not a setting. {fix}")
         raise BadInput(f"'{override}' is not a setting. Write KEY=VALUE; python -m bench --help lists them.")
     if owner_of(name) not in _KEYS and name not in GROUPS:
         raise settings.unknown_key(override, [*GROUPS, *_KEYS], "python -m bench")

@@ -93,6 +93,12 @@ class Profile:
         timeline = timeline.at(faster * timeline.samples / timeline.seconds)
         return replace(self, timeline=timeline, update_seconds=self.update_seconds / faster)
 
+    def with_loading(self, seconds: float) -> Self:
+        """Return the work with so much more time at the start of each forward pass."""
+        first = max(self.timeline.layers, key=lambda layer: layer.turn)
+        layers = (replace(x, forward=x.forward + seconds) if x is first else x for x in self.timeline.layers)
+        return replace(self, timeline=replace(self.timeline, layers=tuple(layers)))
+
     def with_batch(self, samples: int) -> Self:
         """Return the work at another batch size. The passes grow with it, and the update does not."""
         speed = self.timeline.samples / self.timeline.seconds

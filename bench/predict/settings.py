@@ -17,6 +17,7 @@ from bench.predict.profiles import OPTIMIZER_COPIES, Profile, recorded_profile
 
 NODES = [2**power for power in range(1, 11)]  # the sizes that are always predicted
 RDMA_LATENCY = "5us"
+_LEAST_LOADING = 0.05  # of a step's compute, for `data` to be counted apart
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
 # With any other value of these keys, a run needs the whole gradient before any update.
 _MAY_CROSS = {"reduction": ("native", "ordered", "unordered"), "statistics": ("needed",)}
@@ -96,6 +97,15 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
     if record.loop:
         name, accumulate = script_name(config["script"]), settings.accumulate or record.loop.passes
         cautions += _cautions_for_script(settings, record.loop)
+    passes = record.loop.passes if record.loop else of_global_batch or config["accumulate"]
+    loading, in_timeline = _loading_seconds(folder, record)
+    if loading >= _LEAST_LOADING * profile.compute_seconds(passes):
+        spent = f"That run spent {1000 * loading:,.1f} ms a step in `data`, such as its loader."
+        if takes_its_speed:
+            profile = profile.with_loading(max(0, loading - in_timeline) / passes)
+            cautions.append(f"{spent} These predictions count as much for each sample.")
+        else:
+            cautions.append(f"{spent} These predictions count it only if the given speed does.")
     may_cross = all(config[key] in values for key, values in _MAY_CROSS.items())
     return Work(
         name,
@@ -107,6 +117,21 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
         clips=bool(config["clip"]),
         reduction=config["reduction"] if config["reduction"] in ("ordered", "unordered") else "native",
     )
+
+
+def _loading_seconds(folder: Path, record: records.Record) -> tuple[float, float]:
+    """Return a step's mean seconds in `data`, and how many of them the run's timeline has already.
+
+    A paced run's timeline is only its pace. Any other has the median, which leaves out a loader's stalls.
+    """
+    usual = record.phases["data"]["p50"]
+    try:
+        steps = records.read_steps(folder)
+        timed = steps["data"][steps["timed"] == 1]
+        mean = float(timed.mean()) if len(timed) else usual
+    except records.READ_ERRORS:
+        mean = usual
+    return mean, 0 if record.config["paced"] else usual
 
 
 def _cautions_for_script(settings: PredictConfig, loop: records.ScriptLoop) -> Iterator[str]:

@@ -20,7 +20,7 @@ from bench.report.columns import FORMATS, cells
 from bench.report.ranking import confidence_for, ran_in_turns, speed_ratio
 from bench.report.runs import SAME_MATHEMATICS, Repeats, Run, by_config, conflicts, group_by, varying_keys
 from bench.report.statistics import Estimate, launches_for
-from bench.report.table import one_line
+from bench.report.table import format_speed, one_line
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 _RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
@@ -140,6 +140,8 @@ def _describe(a: Repeats, b: Repeats, confidence: float) -> Iterator[tuple[str, 
         if in_a and in_b:
             yield column, f"{in_a:{FORMATS[column]}} in A, {in_b:{FORMATS[column]}} in B"
     speed = speed_ratio(a, b, confidence)
+    if a.speeds and b.speeds and not _why_not_speed(a, b):
+        yield "samples/s", f"{format_speed(a.speed)} in A, {format_speed(b.speed)} in B, sustained"
     yield "speed", _speed_in_words(a, b, speed, confidence)
     for name, side in (("A", a), ("B", b)):
         if side.caveat not in ("", "different", "not timed"):

@@ -299,7 +299,7 @@ def efficiency_curves(points: Sequence[Efficiency], path: Path) -> None:
         for panel, run in zip(panels, runs, strict=True)
     ]
     shown = [point for panel in panels for point in panel]
-    places = {layout: place for place, layout in enumerate(layouts(shown))}
+    places = {layout: place for place, layout in enumerate(layouts(_from_one_rank(shown)))}
     top = 1.05 * max(1, *(point.value.high for point in shown if point.value))
     with saved_panels(path, len(panels)) as figure:
         _set_titles(figure, titles, runs)
@@ -323,14 +323,25 @@ def _draw_efficiencies(axes: Any, panel: Sequence[Efficiency], places: Mapping[s
     servers = ["servers"] if any(point.has_host_for_each_node for point in panel) else []
     lines = list(_lines(panel, lambda point: point.line, (*ALONG_A_LINE, *servers)))
     for number, (line, name, style) in enumerate(lines):
-        label = _with_verdict(name + line[0].backend.removeprefix(line[0].run.backend), line[0].run)
+        judged = next((point.run for point in line if not point.run.is_lone_script), None)
+        label = name + line[0].backend.removeprefix(line[0].run.backend)
+        label = _with_verdict(label, judged) if judged else label
         dodge = 0.025 * (number - (len(lines) - 1) / 2)  # or equal figures would hide each other
-        for part in _stretches(line, places):
+        for part in _stretches(_from_one_rank(line), places):
             values = [(p.value.low, p.value.median, p.value.high) for p in part if p.value]
             low, middle, high = np.array(values).T
             x = [places[point.layout] + dodge for point in part]
             axes.errorbar(x, middle, [middle - low, high - middle], label=label, **style)
             label = ""
+
+
+def _from_one_rank(points: Sequence[Efficiency]) -> list[Efficiency]:
+    """Add the point of a script's baseline, which is where the curve of its own DDP starts."""
+    if all(point.run.ranks > 1 for point in points):
+        for point in points:
+            if point.run["script"] and point.baseline and point.run["backend"] == "ddp":
+                return [Efficiency(point.baseline, point.baseline), *points]
+    return list(points)
 
 
 def _stretches(line: Sequence[Efficiency], places: Mapping[str, int]) -> list[list[Efficiency]]:

@@ -47,6 +47,7 @@ _LAUNCH_ONLY = ("repeats", "size", "experiment.name")
 HELD = ("parameters", "gradients", "optimizer")  # the kinds of memory that a rank keeps between steps
 MEMORY_FIGURES = (*HELD, "held", "needed", "peak", "sent", "to send")
 DISTURBED = "other programs disturbed it"
+_STRATEGY_IN_WORDS = {"by hand": "its own exchange", "parallelize": "its own choice of our backends"}
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,12 @@ class Run:
         if not loop or loop.strategy == "DDP" or (loop.strategy == "none" and self.ranks == 1):
             return None
         return loop.strategy
+
+    @property
+    def strategy_in_words(self) -> str | None:
+        """Return `own_strategy` as it reads after "under"."""
+        strategy = self.own_strategy
+        return strategy and _STRATEGY_IN_WORDS.get(strategy, strategy)
 
     @property
     def is_lone_script(self) -> bool:
@@ -268,6 +275,19 @@ class Run:
         return timed if len(timed) else None
 
     @cached_property
+    def mean_phases(self) -> dict[str, float]:
+        """Return each phase's mean seconds in a timed step, or its median if the steps cannot be read."""
+        timed = self.timed_steps()
+        if timed is None or not set(PHASES) <= set(timed.columns):
+            return {name: self.record.phases[name]["p50"] for name in PHASES}
+        return {name: float(timed[name].mean()) for name in PHASES}
+
+    def data_share_of(self, rank: int) -> float:
+        """Return the share of `data` in a rank's own work, over the steps in which it was the slowest."""
+        timed = self.timed_steps()
+        return 0.0 if timed is None else speed.data_share(timed, rank)
+
+    @cached_property
     def memory(self) -> dict[str, float | None]:
         """Return, in bytes, the most that any rank has of each kind of memory, and what all send a step."""
         record = self.record
@@ -358,6 +378,13 @@ class Repeats:
         return {name: median(run.record.phases[name]["p50"] for run in self.timed) for name in PHASES}
 
     @cached_property
+    def mean_phases(self) -> dict[str, float]:
+        """Return the same of each phase's mean seconds, which count what happens only now and then."""
+        if not self.timed:
+            return {}
+        return {name: median(run.mean_phases[name] for run in self.timed) for name in PHASES}
+
+    @cached_property
     def verdict(self) -> str:
         """Return the launches' verdicts, joined by slashes where they differ."""
         return "/".join(dict.fromkeys(verdict_or_status(run.record) for run in self.runs))
@@ -378,6 +405,8 @@ class Repeats:
         reasons = {
             "different": any(run.record.is_different for run in self.runs),
             f"{plural(self.failures, 'other launch')} went wrong": self.failures,
+            "it was interrupted": any(run.record.status == Status.INTERRUPTED for run in self.runs),
+            "it has not ended": any(run.record.status == Status.RUNNING for run in self.runs),
             "it went wrong": any(run.record.went_wrong for run in self.runs),
             "more ranks than cores": facts["crowded"],
             "simulated GPUs": facts.get("device") == "simulated",

@@ -127,6 +127,22 @@ def find_straggler(timed: pd.DataFrame, hosts: Hosts) -> Straggler | None:
     return Straggler(rank, hosts.by_rank[rank], float((_slowest_compute(timed) / quickest).median()))
 
 
+def data_share(timed: pd.DataFrame, rank: int) -> float:
+    """Return the share of `data` in a rank's own work. A row has the phases of its slowest rank."""
+    if not {"slowest_rank", *PHASES} <= set(timed.columns):
+        return 0.0
+    own = timed[timed["slowest_rank"] == rank]
+    work = float(_slowest_compute(own).sum())
+    return float(own["data"].sum()) / work if work else 0.0
+
+
+def describe_loading(ratio: float, share: float) -> str | None:
+    """Return how slow a straggler is if `share` of its work is `data`, or None if it only computes."""
+    if share < _LEAST_SHARE_OF_STEP:
+        return None
+    return f"{ratio:.2f} times as long as the quickest rank to load and compute, {share:.0%} of it in `data`"
+
+
 def find_shift(timed: pd.DataFrame, hosts: Hosts) -> Shift | None:
     """Return the step that best parts the run in two, if the parts are far apart and hardly overlap."""
     count = len(timed)

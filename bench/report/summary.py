@@ -22,6 +22,7 @@ from bench.report.checks import describe_failure, format_lines
 from bench.report.network import describe_outlier
 from bench.report.ranking import WITHIN_A_WORKLOAD
 from bench.report.runs import HELD, Run, conflicts, group_by
+from bench.report.speed import describe_loading
 from bench.report.table import format_mb, format_speed
 from bench.report.tensorboard import EVENTS
 
@@ -52,7 +53,9 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
     record, barrier = run.record, run.record.cross_barrier
     if record.status != Status.OK:
         yield "status", describe_failure(record)
-    if run.own_strategy:
+    if run.own_strategy == "parallelize":
+        yield "strategy", f"{run.strategy_in_words}: the script was timed as it is"
+    elif run.own_strategy:
         yield "strategy", f"{run.own_strategy}: the script was timed as it is, with no backend of Lockstep's"
     if record.loss is not None:
         by_targets = record.environment.get("weighting") == "targets"
@@ -62,6 +65,9 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
         yield "accuracy", f"{record.test_accuracy:.2%} of {record.environment['data']['test']:,} test samples"
     if record.steps:
         yield "speed", _speed(run)
+    if run["script"] and run.samples_per_step:
+        counted = "counted along the first axis of the model's first input"
+        yield "samples", f"{run.samples_per_step:,} a step over all ranks, {counted}"
     if record.phases:
         yield "step, ms", ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
     if record.time_scale != 1:
@@ -84,7 +90,7 @@ def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
     """Yield the labelled lines on what happened on the way, and then the verdict, the files and the notes."""
     record, whole = run.record, run.record.whole_batch
     if record.straggler:
-        yield "straggler", _straggler(record.straggler)
+        yield "straggler", _straggler(record.straggler, run)
     scales = run.steps.get("noise_scale") if record.steps else None
     if scales is not None and scales.notna().any():
         yield "noise", f"the gradient noise scale ended at {scales.dropna().iloc[-1]:,.0f} samples"
@@ -95,7 +101,7 @@ def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
     if record.resumed and not run["script"]:  # which has no checkpoints, and so began anew
         yield "resumed", f"at step {record.resumed[-1].step}; the speed is that of the steps since"
     if record.shift:
-        yield "shift", _shift(record.shift, record.origin)
+        yield "shift", _shift(record.shift, run)
     if record.links:
         rates = [rate / 1e6 for link in record.links for rate in (link.achieved_up, link.achieved_down)]
         yield "links", f"{len(record.links)} hosts, measured at {min(rates):.4g} to {max(rates):.4g} Mbit/s"
@@ -187,8 +193,8 @@ def notes(runs: Sequence[Run]) -> list[str]:
         record = run.record
         texts = [describe_failure(record)] if record.status != Status.OK else []
         texts += [verdict(record)] if record.verdict in (Verdict.DIFFERENT, Verdict.APPROXIMATE) else []
-        texts += [_straggler(record.straggler)] if record.straggler else []
-        texts += [_shift(record.shift, record.origin)] if record.shift else []
+        texts += [_straggler(record.straggler, run)] if record.straggler else []
+        texts += [_shift(record.shift, run)] if record.shift else []
         for text in texts + record.notes:
             about.setdefault(text, []).append(run)
     for conflict in conflicts(runs):
@@ -253,14 +259,19 @@ def _speed(run: Run) -> str:
     return f"{text}; {format_speed(sustained)} samples/s sustained" if sustained else text
 
 
-def _straggler(slow: Straggler) -> str:
+def _straggler(slow: Straggler, run: Run) -> str:
+    loading = describe_loading(slow.ratio, run.data_share_of(slow.rank))
+    if loading:
+        return f"Rank {slow.rank}, on {slow.host}, took {loading}."
     return f"Rank {slow.rank}, on {slow.host}, computed {slow.ratio:.2f} times as long as the quickest rank."
 
 
-def _shift(shift: Shift, origin: str) -> str:
+def _shift(shift: Shift, run: Run) -> str:
     """Describe a change of speed. A stored cause is repeated only if today's rules could have found it."""
     why = "The measurements single out no cause."
-    if shift.cause == "network" and origin != "local":  # an earlier version's record may blame loopback
+    if (
+        shift.cause == "network" and run.record.origin != "local"
+    ):  # an earlier version's record may blame loopback
         why = "The network changed: the exchange accounts for it."
         if shift.outliers:
             why += f" In a test after the run, {' '.join(map(describe_outlier, shift.outliers))}"
@@ -269,7 +280,7 @@ def _shift(shift: Shift, origin: str) -> str:
     elif shift.cause == "compute":
         why = "Every rank's compute changed."
     elif shift.rank is not None and shift.host and shift.ratio:
-        why = f"In the slower part: {_straggler(Straggler(shift.rank, shift.host, shift.ratio))}"
+        why = f"In the slower part: {_straggler(Straggler(shift.rank, shift.host, shift.ratio), run)}"
     return (
         f"From step {shift.step} on, a step took {1000 * shift.seconds_after:,.1f} ms and not "
         f"{1000 * shift.seconds_before:,.1f}, so the median mixes two speeds. {why}"

@@ -4,6 +4,7 @@ A change that the sweep has measured is given with its gain. Any other comes wit
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from statistics import median
 
 from bench.errors import listed, plural
 from bench.records import is_own_backend
@@ -21,6 +22,7 @@ from bench.report.ranking import LEAST_LAUNCHES
 from bench.report.runs import Repeats, group_by
 
 _REPEATS = f"repeats={LEAST_LAUNCHES}"
+_MOSTLY = 0.5
 # A sweep may give these keys to all its backends, and DDP stays as it is.
 _NOT_FOR_DDP = (
     "backend.hook",
@@ -36,7 +38,11 @@ def advice_for(rivals: Rivals, culprit: Culprit) -> list[Advice]:
 
 
 def _slow_host(rivals: Rivals) -> Iterator[Advice]:
-    yield Advice("see whether that rank has more work than the others, or a slower or busier host")
+    found = ((run, run.record.straggler) for run in rivals.present.runs)
+    if median(run.data_share_of(slow.rank) for run, slow in found if slow) > _MOSTLY:
+        yield Advice("look at that rank's loader and disk, and at what it alone does between the passes")
+    else:
+        yield Advice("see whether that rank has more work than the others, or a slower or busier host")
 
 
 def _slow_loading(rivals: Rivals) -> Iterator[Advice]:
@@ -59,7 +65,8 @@ def _slow_loading(rivals: Rivals) -> Iterator[Advice]:
 
 def _needless_exchanges(rivals: Rivals) -> Iterator[Advice]:
     run, loop = rivals.run, rivals.run.record.loop
-    if loop and loop.exchanges > 1 and run.ranks > 1 and not run.own_strategy:
+    # The passes of several models, as in a GAN, each need their exchange.
+    if loop and loop.models == 1 and loop.exchanges > 1 and run.ranks > 1 and not run.own_strategy:
         text = f"exchange once a step and not {loop.exchanges} times, if those passes add up to one gradient"
         yield Advice(text, edits=edits.for_no_sync(loop), command=run.command)
 
@@ -85,10 +92,14 @@ def _faster_rival(rivals: Rivals) -> Iterator[Advice]:
 def _switch_to(rival: Repeats, rivals: Rivals) -> Advice:
     run, gain = rival.first, rivals.gain(rival)
     settings = " ".join(overrides_apart(run, [rivals.run])) or f"backend={run['backend']}"
-    basis = f"{plural(gain.launches, 'launch')} each, {run.origin}"
+    launches = f"{plural(gain.launches, 'launch')} each"
+    is_tentative = gain.launches < LEAST_LAUNCHES
+    basis = run.origin if is_tentative else f"{launches}, {run.origin}"
     text = f"{settings} ran {gain.times:.2f} times as fast as {gain.over} ({basis})"
     if is_lossy(rival):
         text += ", but it is lossy, and trains only approximately the same model"
+    if is_tentative:
+        text += f". That rests on only {launches}, so confirm it with {_REPEATS} or more"
     if run.further_hosts > rivals.run.further_hosts:
         text += f". It took {plural(run.further_hosts, 'further host')} for its servers"
     lines, command = edits.for_backend(run), None

@@ -5,6 +5,7 @@ An answer is about the largest layout whose speed can be used.
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
 from bench.errors import listed, plural
@@ -20,6 +21,7 @@ from bench.report.answer.rivals import (
 from bench.report.answer.schema import Bottleneck, Culprit, Scalability, WorkloadAnswer
 from bench.report.runs import DISTURBED, Repeats, Run, group_by
 from bench.report.scaling import Efficiency, efficiencies, layout_of, only_exchanges
+from bench.report.speed import describe_loading
 
 _NO_BEARING = ("seed", "lr")  # on the speed, so one answer serves all their values
 _LEAST_SHARE = 0.1  # of a step, for a phase to be what holds it back
@@ -68,12 +70,16 @@ def _answer(title: str, workload: Sequence[Repeats], points: Mapping[int, Effici
     present, run = rivals.present, rivals.run
     along = [points[id(v)] for v in workload if v.first.ranks > 1 and same_choices(v.first, run)]
     bottleneck = _bottleneck(present, points.get(id(present)))
+    scaling = _scalability(run, along)
+    if run["script"] and run.samples_per_step:  # no key gives the number, and it may be miscounted
+        counted = f"{plural(run.samples_per_step, 'sample')} counted in a step on {plural(run.ranks, 'rank')}"
+        scaling = replace(scaling, text=f"{scaling.text} ({counted})")
     return WorkloadAnswer(
         workload=title,
-        present=rivals.name(present),
+        present=run.strategy_in_words or rivals.name(present),
         ranks=run.ranks,
         origin=run.origin,
-        scaling=_scalability(run, along),
+        scaling=scaling,
         bottleneck=bottleneck,
         advice=advice_for(rivals, bottleneck.culprit),
     )
@@ -134,10 +140,13 @@ def _bottleneck(present: Repeats, point: Efficiency | None) -> Bottleneck:
     slow = max(group_by(stragglers, lambda straggler: straggler.rank), key=len, default=[])
     if 2 * len(slow) > len(present.runs):
         ratio = median(straggler.ratio for straggler in slow)
-        text = f"rank {slow[0].rank}, on {slow[0].host}, computes {ratio:.2f} times as long as the quickest"
-        return Bottleneck(Culprit.STRAGGLER, f"a straggler: {text}")
-    step = sum(present.phases.values())
-    shares = {culprit: present.phases[culprit] / step for culprit in (Culprit.EXCHANGE, Culprit.DATA)}
+        rank, host = slow[0].rank, slow[0].host
+        loading = describe_loading(ratio, median(launch.data_share_of(rank) for launch in present.runs))
+        does = f"takes {loading}" if loading else f"computes {ratio:.2f} times as long as the quickest"
+        return Bottleneck(Culprit.STRAGGLER, f"a straggler: rank {rank}, on {host}, {does}")
+    phases = present.mean_phases
+    step = sum(phases.values())
+    shares = {culprit: phases[culprit] / step for culprit in (Culprit.EXCHANGE, Culprit.DATA)}
     if run.ranks == 1:
         del shares[Culprit.EXCHANGE]
     names = {

@@ -17,7 +17,7 @@ _LIGHTNING_DDP = "from lightning.pytorch.strategies import DDPStrategy"
 _ACCELERATE_DDP = "from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs"
 _AT_THE_TOP = ScriptEdit("At the top of the script", ("import bench", "bench.replace_ddp({settings})"))
 _PARALLELIZE = ScriptEdit(
-    "In place of the DDP{at}, once the optimizer is made",
+    "Or else, in place of the DDP{at}, once the optimizer is made",
     ("import bench", "model, optimizer = bench.parallelize(model, optimizer, {settings})"),
 )
 _BUCKET_SIZE = {
@@ -67,11 +67,17 @@ _TRAINERS_WORKERS = ScriptEdit("Give TrainingArguments this argument", ("dataloa
 _NO_SYNC = {
     None: ScriptEdit(
         "Around each micro-batch's forward and backward pass",
-        ("with contextlib.nullcontext() if is_last_micro_batch else model.no_sync():",),
+        (
+            "import contextlib",
+            "with contextlib.nullcontext() if is_last_micro_batch else model.no_sync():",
+        ),
     ),
     "Accelerate": ScriptEdit(
         "Around each micro-batch's forward and backward pass",
-        ("with contextlib.nullcontext() if is_last_micro_batch else accelerator.no_sync(model):",),
+        (
+            "import contextlib",
+            "with contextlib.nullcontext() if is_last_micro_batch else accelerator.no_sync(model):",
+        ),
     ),
 }
 
@@ -84,8 +90,10 @@ def for_backend(run: Run) -> list[ScriptEdit]:
     at = _at(loop.wraps_at)
     if backend.name in ("bucketed", "byteps"):
         settings = _settings(run)
-        edit = _AT_THE_TOP if loop.framework else _PARALLELIZE
-        return [edit.filled(at=at, settings=settings)] if settings else []
+        ways = [_AT_THE_TOP] if loop.framework or loop.models > 1 else [_AT_THE_TOP, _PARALLELIZE]
+        return [edit.filled(at=at, settings=settings) for edit in ways] if settings else []
+    if loop.models > 1:
+        at += " and every other DDP"
     is_ddp = backend.name in ("ddp", "ddp_fp16", "ddp_powersgd")
     if not is_ddp or run["reduction"] == "ordered" or loop.framework not in _HOOK:
         return []
@@ -109,7 +117,7 @@ def _at(line: str | None) -> str:
 
 
 def _settings(run: Run) -> str | None:
-    """Return the run's keywords for `bench.parallelize`, or None if that cannot place its servers so."""
+    """Return the run's keywords for `bench.replace_ddp`, or None if that cannot place its servers so."""
     backend = run.config.backend
     settings: dict[str, object] = {"backend": backend.name}
     for key in ("bucket_mb", "cross_barrier", "compression"):

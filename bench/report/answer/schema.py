@@ -20,7 +20,7 @@ class Bottleneck:
 
     culprit: Culprit
     text: str
-    share: float | None = None  # of the median step
+    share: float | None = None  # of the mean step
 
 
 @dataclass(frozen=True)

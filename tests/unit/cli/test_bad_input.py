@@ -7,6 +7,7 @@ import pytest
     ("line", "fix"),
     [
         ("model.args.url=${oc.env:HOME} model=custom model.factory=a:b", "read the variable itself"),
+        ("train.py", "python -m bench -- train.py"),
         ("bakend=ddp", "Did you mean backend?"),
         ("+momentum=0.9", "optimizer.momentum"),
         ("backend=bagua", "byteps_ddp"),

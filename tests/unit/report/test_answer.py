@@ -9,6 +9,7 @@ from made_up_runs import BY_HAND, MadeUpSweep
 
 from bench.config.request import Request
 from bench.records import Cause, Finding, ScriptLoop, Straggler, Verdict
+from bench.report import summary
 from bench.report.answer import edits
 from bench.report.answer.diagnosis import answers
 from bench.report.answer.text import format_answers
@@ -38,11 +39,14 @@ def test_it_gives_the_efficiency_the_bottleneck_and_the_lines_with_their_gain(sw
         "",
         "answer    train.py, under ddp on 4 ranks (emulated)",
         "scaling   efficiency 0.80 on 2 ranks and 0.50 on 4 ranks, which is 2.00 times one process's speed, "
-        "with a batch that grows with the ranks",
+        "with a batch that grows with the ranks (40 samples counted in a step on 4 ranks)",
         "limit     the exchange takes 50% of a step",
         "change    backend=bucketed backend.bucket_mb=2.0 ran 1.60 times as fast as ddp "
-        "(1 launch each, emulated)",
-        "edit      In place of the DDP at train.py:31, once the optimizer is made:",
+        "(emulated). That rests on only 1 launch each, so confirm it with repeats=3 or more",
+        "edit      At the top of the script:",
+        "            import bench",
+        '            bench.replace_ddp(backend="bucketed", bucket_mb=2.0)',
+        "edit      Or else, in place of the DDP at train.py:31, once the optimizer is made:",
         "            import bench",
         "            model, optimizer = bench.parallelize(model, optimizer, "
         'backend="bucketed", bucket_mb=2.0)',
@@ -146,8 +150,12 @@ def test_what_was_not_measured_comes_with_a_command_that_is_valid(sweep, tmp_pat
         (
             {"exchange": 50, "loop": replace(BY_HAND, passes=4, exchanges=4)},
             "exchange",
-            ["with contextlib.nullcontext() if is_last_micro_batch else model.no_sync():"],
+            [
+                "import contextlib",
+                "with contextlib.nullcontext() if is_last_micro_batch else model.no_sync():",
+            ],
         ),
+        ({"exchange": 50, "loop": replace(BY_HAND, models=2, passes=3, exchanges=3)}, "exchange", []),
     ],
 )
 def test_each_bottleneck_has_its_remedy(sweep, run, culprit, code):
@@ -237,3 +245,42 @@ def test_the_installed_frameworks_take_the_lines_for_ddp(sweep, framework, line)
     state, hook = call.args or call.kwargs.values()
     assert hook.__name__ == ("fp16_compress_hook" if "fp16" in line else "powerSGD_hook")
     assert "fp16" in line or state.start_powerSGD_iter == 2
+
+
+@pytest.mark.parametrize("phase", ["data", "exchange"])
+def test_a_stall_on_every_fourth_step_is_the_bottleneck(sweep, phase):
+    run = sweep.add("nodes=2", data=0, compute=100)
+    steps = run.steps
+    steps.loc[steps["step"] % 4 == 0, [phase, "seconds"]] += 0.4
+    steps.to_csv(run.folder / "steps.csv", index=False)
+    bottleneck = answer_to(sweep).bottleneck
+    assert (bottleneck.culprit, bottleneck.share) == (phase, pytest.approx(0.5))
+
+
+def test_the_edits_reach_every_model(sweep):
+    loop = replace(BY_HAND, models=2)
+    (edit,) = edits.for_backend(sweep.add("backend=bucketed", loop=loop))
+    assert edit.code[-1] == 'bench.replace_ddp(backend="bucketed")'
+    (edit,) = edits.for_backend(sweep.add("backend=ddp_fp16", loop=loop))
+    assert "every other DDP" in edit.where
+
+
+def test_a_straggler_that_loads_slowly_is_not_said_to_compute_longer(sweep):
+    run = sweep.add("nodes=2", data=75, compute=25, straggler=Straggler(0, "node0", 4.0))
+    answer = answer_to(sweep)
+    for text in (answer.bottleneck.text, summary.format_run(run)):
+        assert "to load and compute, 75% of it in `data`" in text
+    assert "loader" in answer.advice[0].text
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"loop": ScriptLoop("by hand")}, "under its own exchange on 2 ranks"),
+        ({"loop": ScriptLoop("parallelize")}, "under its own choice of our backends on 2 ranks"),
+        ({"status": "interrupted"}, "not known: it was interrupted"),
+    ],
+)
+def test_the_answer_says_how_the_script_ran(sweep, fields, words):
+    sweep.add("nodes=2", **fields)
+    assert words in format_answers([answer_to(sweep)])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from unittest.mock import Mock
 
 import pytest
 from made_up_runs import BY_HAND, MadeUpSweep
@@ -11,10 +12,11 @@ from bench.cli.predict import read_measured, read_work
 from bench.predict.settings import PredictConfig
 from bench.records import TIMELINE, ScriptLoop
 from bench.records.timeline import Timeline
-from bench.report import summary
+from bench.report import plots, summary
 from bench.report.columns import sweep_table
-from bench.report.compare import same_model
-from bench.report.runs import Repeats
+from bench.report.compare import compare, same_model
+from bench.report.runs import Repeats, by_config
+from bench.report.scaling import sweep_efficiencies
 
 
 @pytest.fixture
@@ -65,6 +67,7 @@ def test_a_report_has_the_answer_and_keeps_the_scripts_words_as_they_are(tmp_pat
     assert tables["runs"][0]["command"].endswith("repeats=3 -- train.py 'model=<u>' --")
     page = (tmp_path / "report/index.html").read_text()
     assert "1.60 times as fast as ddp" in page
+    assert "rests on only" not in page
     assert "the DDP at &lt;i&gt;.py:3" in page
     assert "<u>" not in page
     assert "reached no verdict" not in page
@@ -92,3 +95,34 @@ def test_predict_takes_a_scripts_passes_its_batch_and_its_type(sweep, tmp_path):
         other.add(f"nodes={nodes}", samples=80, origin="measured")
     steps = read_measured(PredictConfig(measured=str(other.folder)), []).by_variant["ddp"]
     assert sorted(step.layout.batch_size for step in steps) == [20, 40]
+
+
+def test_the_summary_gives_the_samples_that_were_counted(sweep):
+    assert "70 a step over all ranks" in summary.format_run(sweep.add("nodes=2", samples=70))
+
+
+def test_compare_gives_both_speeds_of_single_launches(sweep):
+    a, b = sweep.add("nodes=2", exchange=100), sweep.add("nodes=2 backend=bucketed")
+    (pair,) = compare(a.folder, b.folder, None)[1]
+    in_a, in_b, _ = dict(pair.lines)["samples/s"].split(", ")
+    assert (float(in_a.removesuffix(" in A")), float(in_b.removesuffix(" in B"))) == (100, 200)
+
+
+def test_each_curve_starts_at_one_rank_and_has_the_verdict_of_its_exchange(sweep):
+    for line in ("nodes=1", "nodes=2", "nodes=1 backend=bucketed", "nodes=2 backend=bucketed"):
+        sweep.add(line)
+    points, axes = sweep_efficiencies(by_config(sweep.runs)), Mock()
+    plots._draw_efficiencies(axes, points, {"1\N{MULTIPLICATION SIGN}1": 0, "2\N{MULTIPLICATION SIGN}1": 1})
+    drawn = {call.kwargs["label"].strip(): len(call.args[0]) for call in axes.errorbar.call_args_list}
+    assert drawn == {"ddp": 2, "bucketed": 2}
+
+
+@pytest.mark.parametrize(("paced", "in_timeline"), [("true", 0.1), ("false", 0.3)])
+def test_predict_counts_the_loader_once(sweep, paced, in_timeline):
+    run = sweep.add(f"nodes=2 paced={paced}", data=200, compute=100)
+    timeline = Timeline.even(1000, 10).at(10 / in_timeline)
+    (run.folder / TIMELINE).write_text(json.dumps(asdict(timeline)))
+    work = read_work(PredictConfig(), [run.folder], [])
+    assert work.profile.compute_seconds() == pytest.approx(0.3)
+    assert "200.0 ms a step in `data`" in work.cautions[-1]
+    assert "only if the given speed" in read_work(PredictConfig(speed=50), [run.folder], []).cautions[-1]
