@@ -6,6 +6,7 @@ Only then are they read from a GPU. In between the host runs ahead of it, and so
 import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -29,6 +30,11 @@ def cpu_wait() -> float | None:
         return int(os.pread(_schedule_statistics(threading.get_native_id()), 128, 0).split()[1]) / 1e9
     except OSError:
         return None
+
+
+def unqueued_seconds() -> float:
+    """Return a time that stands still while this thread waits for a core."""
+    return time.perf_counter() - (cpu_wait() or 0)
 
 
 @cache

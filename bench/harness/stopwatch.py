@@ -53,6 +53,7 @@ class Stopwatch:
         self._warm_marks: list[tuple[str, Any]] = []
         self._warm_pass: list[tuple[str, float]] = []
         self._hooks: dict[str, RemovableHandle] = {}
+        self._needed: set[str] = set()
         self.follow(nn.Module())
 
     def follow(self, model: nn.Module) -> None:
@@ -61,8 +62,14 @@ class Stopwatch:
         self._rows = RowCounter(model)
         self._model = model
 
-    def hook_gradients(self, register: Callable[[str, GradientHook], RemovableHandle]) -> None:
-        """Have `register` hook each of the model's gradients, by its name."""
+    def hook_gradients(
+        self, register: Callable[[str, GradientHook], RemovableHandle], varies: bool = False
+    ) -> None:
+        """Have `register` hook each of the model's gradients, by its name.
+
+        After the warm-up only those that have ended a pass stay hooked, unless what a pass reaches `varies`.
+        """
+        self._needed = set(self._shapes) if varies else set()
         for name in self._shapes:
             self._hooks[name] = register(name, partial(self._see_gradient, name))
 
@@ -135,11 +142,12 @@ class Stopwatch:
             self.begin("exchange")
             return
         last, mark = self._gradients[-1]
+        self._needed.add(last)
         if self._steps < WARM_UP_STEPS:
             if len(self._gradients) + 1 >= max(len(self._warm_marks), len(self._warm_pass)):
                 self._warm_marks = [("", self._marks[-1]), *self._gradients]
-        else:
-            for name in set(self._hooks) - {last}:  # one hook is enough from now on
+        elif len(self._hooks) > len(self._needed):
+            for name in self._hooks.keys() - self._needed:
                 self._hooks.pop(name).remove()
         self._add("exchange", mark)
 

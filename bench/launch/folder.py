@@ -22,7 +22,7 @@ from bench.system.signals import stop_signals_deferred
 _RUN_FILES = (
     *(records.RECORD, records.STEPS, records.LOGS, records.PLOT, records.TRACE, records.TIMELINE),
     *(records.CHECKPOINT, records.MODEL, records.SAMPLES, records.SWEEP, records.SWEEP_TABLE),
-    *(records.NETWORK, records.PROFILE),
+    *(records.NETWORK, records.PROFILE, records.SCALING_PLOT, records.NETWORK_PLOT),
 )
 # A killed launcher's workers hold its lock for a moment longer.
 _TRIES = 20

@@ -179,7 +179,7 @@ def closing_record(
             "disturbance": disturbance(record, timed, cores_of_others),
             "phases": percentiles(timed),
             "slowest_rank": int(timed["slowest_rank"].mode()[0]),
-            "straggler": find_straggler(timed, hosts),
+            "straggler": find_straggler(timed, hosts) or updates.get("straggler"),
             "shift": updates.get("shift") or find_shift(timed, hosts),
         }
     if fields["status"] != Status.OK and not fields.get("finding"):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from bench.config.changes import PaceChange
 from bench.config.links import Link, LinkChange, host_names
-from bench.config.schema import Config
+from bench.config.schema import BackendConfig, Config
 from bench.errors import plural
 from bench.harness.spec import TrainSpec
 from bench.launch.placement import Placement
@@ -96,7 +96,10 @@ class Spec(ABC):
     def headline(self) -> str:
         config = self.config
         ranks = plural(config.world_size, f"{self.placement.device.upper()} rank")
-        return f"{self.trains} under {config.backend.name}, {ranks}"
+        is_untouched = config.script and config.backend == BackendConfig(
+            "ddp", colocate=config.backend.colocate
+        )
+        return f"{self.trains} {'as it is' if is_untouched else f'under {config.backend.name}'}, {ranks}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,9 @@ _SHARED_GPU = (
     "The ranks shared one GPU, over gloo, and that may be the cause rather than the script. To find out, "
     "leave out device=cuda."
 )
-_WANTS_CUDA = re.compile(r"no NVIDIA driver|not compiled with CUDA|No CUDA GPUs are available")
+_WANTS_CUDA = re.compile(
+    r"no NVIDIA driver|not compiled with CUDA|No CUDA GPUs are available|SyncBatchNorm.* GPU"
+)
 _NO_GPU = "The CPU stood in for the GPUs, and cannot do all that they do. Use device=simulated."
 # As the C library, urllib, requests, httpx, curl, wget, git and Hugging Face's libraries put it.
 _WANTS_NETWORK = re.compile(

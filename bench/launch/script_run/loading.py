@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from bench.harness.journal import cpu_wait
+from bench.harness.journal import unqueued_seconds
 from bench.harness.stopwatch import Stopwatch
 from bench.probe.private.data import FETCHERS, NEXT_BATCH
 from bench.system.patching import around
@@ -40,25 +40,20 @@ class SlowLoading:
             time.sleep(self._extra * max(0, min(own, on_cpu) if self._has_prefetcher else own))
 
     def _own_seconds(self, clock: Stopwatch) -> float:
-        return _unqueued_seconds() - clock.interrupted - self._in_loaders
+        return unqueued_seconds() - clock.interrupted - self._in_loaders
 
     def _fetch(self, original: Callable[..., Any], *arguments: Any) -> Any:
-        started = _unqueued_seconds()
+        started = unqueued_seconds()
         batch = original(*arguments)
-        time.sleep(self._extra * max(0, _unqueued_seconds() - started))
+        time.sleep(self._extra * max(0, unqueued_seconds() - started))
         return batch
 
     def _next_batch(self, original: Callable[..., Any], iterator: object) -> Any:
         if threading.get_ident() != self._thread:
             self._has_prefetcher = True
             return original(iterator)
-        started, before = _unqueued_seconds(), self._in_loaders
+        started, before = unqueued_seconds(), self._in_loaders
         try:
             return original(iterator)
         finally:
-            self._in_loaders = before + _unqueued_seconds() - started
-
-
-def _unqueued_seconds() -> float:
-    """Return a time that stands still while this thread waits for a core."""
-    return time.perf_counter() - (cpu_wait() or 0)
+            self._in_loaders = before + unqueued_seconds() - started

@@ -8,10 +8,12 @@ layer's time is up. Neither counts what is spent on waiting for other ranks, or 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from torch import nn
 
+from bench.harness.journal import unqueued_seconds
 from bench.harness.stopwatch import Stopwatch
 from bench.harness.workloads.paced import Metronome, PassTimes, median_layers
 from bench.probe.hooks import BackwardPass, Listener, is_in_backward, listening
@@ -111,18 +113,32 @@ class Pacer(Marks):
         self._in_a_pass: dict[Mark, float] = {}
         self._metronome = Metronome()
         self._share = self._since = 0.0
+        # For each pass: the seconds a sample that this rank has really needed, without the pace.
+        self._own: list[float] = []
+        self._in_pass, self._own_since = 1, 0.0
 
     def begin_pass(self, samples: int) -> None:
         super().begin_pass(samples)
         self._share = self._clock.time_scale * self.slowness * samples / self._samples
         self._metronome.late = 0.0
-        self._since = time.perf_counter() - self._clock.interrupted
+        self._in_pass = samples
+        self._own.append(0.0)
+        self._restart()
 
     def reach(self, mark: Mark) -> None:
         self._reached[mark] += 1
         seconds = self._share * self._seconds.get(mark, 0) / self._in_a_pass.get(mark, 1)
+        self._own[-1] += (unqueued_seconds() - self._clock.interrupted - self._own_since) / self._in_pass
         self._metronome.wait(seconds, self._since + self._clock.interrupted)
+        self._restart()
+
+    def own_seconds(self) -> float | None:
+        """Return the seconds a sample that a usual pass would take unpaced, with a core to itself."""
+        return median(self._own) if self._own else None
+
+    def _restart(self) -> None:
         self._since = time.perf_counter() - self._clock.interrupted
+        self._own_since = unqueued_seconds() - self._clock.interrupted
 
     def end_step(self, step: int, passes: int) -> None:
         self._in_a_pass = {mark: count / passes for mark, count in self._reached.items()}

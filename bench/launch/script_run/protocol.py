@@ -80,6 +80,7 @@ class EndReport(msgspec.Struct, tag=True):
     bytes_sent: float | None  # in a step
     gradient_bytes: int
     cross_barrier: CrossBarrier | None
+    seconds_per_sample: float | None  # that a paced rank's passes really needed
     timeline: Timeline | None
     trace: list[tuple[int, list[Lap]]]
 

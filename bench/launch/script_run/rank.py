@@ -32,8 +32,10 @@ from bench.launch.script_run.pacer import Marks, Pacer, PaceRecorder
 from bench.launch.script_run.protocol import EndReport, ExchangeVerdict, RankSettings, Reports, StepReport
 from bench.launch.script_run.survey import Survey
 from bench.launch.script_run.timer import Observer, StepTimer, TimedStep
-from bench.launch.script_run.watching import ExchangeWatcher
+from bench.launch.script_run.watching import ExchangeWatcher, checked_steps
+from bench.parallel.barrier import Barrier
 from bench.parallel.swap import Swapped, swap_ddp
+from bench.parallel.wrapper.entry import wrappers
 from bench.probe import libraries
 from bench.probe.endings import Endings
 from bench.probe.frames import script_line
@@ -45,7 +47,7 @@ from bench.probe.positions import Positions
 from bench.probe.private.tensors import active_modes
 from bench.probe.stand_ins import ON_CPU, STAND_IN, process_group
 from bench.probe.stand_ins.cuda import StandIn, replace_nccl
-from bench.records import Memory, ScriptLoop
+from bench.records import CrossBarrier, Memory, ScriptLoop
 from bench.records.timeline import Timeline
 from bench.system.devices import seed_everything
 from bench.system.heap import keep_freed_memory, peak_resident_bytes
@@ -92,9 +94,12 @@ class Rank(Listener, Observer):
         self._watcher = (
             ExchangeWatcher(self._config, self._timer, settings.side_interface) if is_watched else None
         )
+        # Also on one rank, which is not watched, so that a baseline is timed on the same steps.
+        self._set_aside = checked_steps(self._config) if self._config.check == "auto" else ()
         trace = self._mailbox.folder / records.PROFILE if self._rank == 0 else None
         self._profiler = StepProfiler(self._config.profile, self._config.steps or 0, trace)
         self._swapped: list[Swapped] = []
+        self._barriers: list[Barrier] = []  # of those, and of the models that the script has parallelized
         self._stand_in: StandIn | None = None
         self._while_needed = ExitStack()  # the stand-in's mode
         self._marks: Marks | None = None
@@ -190,7 +195,6 @@ class Rank(Listener, Observer):
         self._swapped.append(swapped)
         self._survey.swapped.append(swapped.model)
         self._survey.wraps_at = self._survey.wraps_at or script_line()
-        swapped.barrier.listener = self._timer
 
     def _refuse(self, reason: str) -> NoReturn:
         messages.refuse(self._settings.mailbox, reason)
@@ -228,10 +232,11 @@ class Rank(Listener, Observer):
         if step.index == 0:
             self._settle()
         self._loop = self._survey.loop(step.passes)
-        barriers = [each.barrier for each in self._swapped]
+        barriers = self._barriers
         is_usual = (
             all(barrier.was_crossed == barrier.is_crossed for barrier in barriers)
             and not (step.has_evaluated and not self._last.has_evaluated)  # unless every step does
+            and step.index not in self._set_aside
             and not (step.was_skipped or self._profiler.disturbs(step.index))
         )
         is_checked = bool(self._watcher and self._watcher.is_checking)
@@ -251,6 +256,10 @@ class Rank(Listener, Observer):
         survey, config, clock = self._survey, self._config, self._timer.clock
         assert clock
         survey.settle()
+        own = [wrapper.passes.barrier for wrapper in wrappers if wrapper.passes]
+        self._barriers = list(dict.fromkeys([*(swapped.barrier for swapped in self._swapped), *own]))
+        for barrier in self._barriers:
+            barrier.listener = self._timer
         if config.world_size > 1 and survey.strategy == "none":
             self._refuse(
                 f"The script trains without a process group, so each of the {config.world_size} ranks would "
@@ -272,7 +281,7 @@ class Rank(Listener, Observer):
             model = survey.as_one_module()
             named = dict(model.named_parameters())
             clock.follow(model)
-            clock.hook_gradients(lambda name, hook: named[name].register_hook(hook))
+            clock.hook_gradients(lambda name, hook: named[name].register_hook(hook), len(survey.models) > 1)
 
     def _keys_for_ddp(self) -> Iterator[str]:
         """Yield the run's settings that only a script under DDP can be given."""
@@ -348,11 +357,17 @@ class Rank(Listener, Observer):
             peak_memory_bytes=peak_resident_bytes(),
             bytes_sent=sent,
             gradient_bytes=survey.gradient_bytes(),
-            cross_barrier=self._swapped[0].cross_barrier() if self._swapped else None,
+            cross_barrier=self._cross_barrier(),
+            seconds_per_sample=self._marks.own_seconds() if isinstance(self._marks, Pacer) else None,
             timeline=timeline if timeline and timeline.layers else None,
             trace=clock.on_the_wall_clock(),
         )
         self._reports.post([report])
+
+    def _cross_barrier(self) -> CrossBarrier | None:
+        if self._swapped:
+            return self._swapped[0].cross_barrier()
+        return next((wrapper.cross_barrier for wrapper in wrappers if wrapper.passes), None)
 
     def _bytes_sent(self, steps: int) -> float | None:
         counted = steps - _SETTLED_STEP - 1

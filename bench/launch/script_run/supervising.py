@@ -34,13 +34,15 @@ from bench.launch.supervision import ProcessFailure, blame_exit
 from bench.probe.lines.messages import RANKS
 from bench.probe.mailbox import Mailbox
 from bench.probe.sandbox.in_script import REACHABLE_VARIABLE
-from bench.records import Basis, Cause, Status, StepRow, Verdict
+from bench.records import Basis, Cause, ScriptLoop, Status, StepRow, Straggler, Verdict
 from bench.report.speed import write_trace
 from bench.system.processes import Deadline
 from bench.system.scratch import scratch_folder
 
 _POLL_SECONDS = 0.1  # seldom, since the ranks may need every core
 _SECONDS_TO_LEAVE = 10
+# By so much a rank's passes must need longer than the quickest's, in a step. Less may be only noise.
+_LEAST_RATIO, _LEAST_SECONDS = 1.75, 0.01
 _REFUSAL = re.compile(r"bench\.errors\.(?:BadInput|Inapplicable): (.*)")
 # A message in the launcher's scratch folder: what earlier launches have shown that the script needs.
 _LEARNT = "learnt"
@@ -207,7 +209,7 @@ class _Following:
             worst_share_of_bound=None,
             gradient_error=outcome.gradient_error,
             bytes_sent=sum(sent) if len(sent) == len(ends) and spec.placement.transport == "gloo" else None,
-            bytes_needed=_gradients_to_send(spec, first.loop.strategy) * first.gradient_bytes,
+            bytes_needed=_gradients_to_send(spec, first.loop) * first.gradient_bytes,
             excused=list(map(Cause, outcome.excused)),
         )
         notes = [*first.notes, *self._notes]
@@ -215,7 +217,15 @@ class _Following:
             notes.append(f"The script ended by itself, after {plural(len(self._rows), 'step')}.")
         if first.device == "cpu" and spec.placement.gpus:
             notes.append("The script trained on the CPU, though it was given GPUs.")
+        straggler = _hidden_straggler(spec, ends, self._rows)
+        if straggler:
+            change = f"{{step:0,rank:{straggler.rank},times:{straggler.ratio:.3g}}}"
+            notes.append(
+                f"The pace gives all ranks' passes the same time, so the figures leave out that rank "
+                f"{straggler.rank}'s take longer. To count that, add 'pace_changes=[{change}]'."
+            )
         return {
+            "straggler": straggler,
             "status": Status.OK if are_finite else Status.DIVERGED,
             "verdict": outcome.verdict if are_finite or outcome.finding else Verdict.UNCHECKED,
             "finding": outcome.finding,
@@ -245,6 +255,20 @@ def _row(index: int, ranks: Sequence[StepReport]) -> StepRow:
     return joined_row(known, [rank.measured for rank in ranks])
 
 
-def _gradients_to_send(spec: ScriptSpec, strategy: str) -> float:
+def _hidden_straggler(
+    spec: ScriptSpec, ends: Sequence[EndReport], rows: Sequence[StepRow]
+) -> Straggler | None:
+    """Return a paced rank whose passes really need far longer than the others', and so fit its pace too."""
+    needs = [end.seconds_per_sample or 0 for end in ends]
+    if not (min(needs) and rows) or spec.pace_changes:
+        return None
+    rank, longer = needs.index(max(needs)), (max(needs) - min(needs)) * rows[-1].samples / len(ends)
+    if max(needs) < _LEAST_RATIO * min(needs) or longer < _LEAST_SECONDS:
+        return None
+    return Straggler(rank, spec.hosts[spec.worker_hosts[rank]], max(needs) / min(needs))
+
+
+def _gradients_to_send(spec: ScriptSpec, loop: ScriptLoop) -> float:
     """Return how many whole gradients all ranks must send in a step, or 0 if that is not known."""
-    return spec.backend.traffic(spec.config.ranks_per_node) if strategy in ("DDP", "by hand") else 0
+    is_known = loop.strategy not in ("FSDP", "DeepSpeed") and loop.models == 1
+    return spec.backend.traffic(spec.config.ranks_per_node) if is_known else 0

@@ -36,6 +36,7 @@ from bench.verify.watch.trainee import Trainee, require_common_update
 from bench.verify.watch.verifier import Findings, ScriptVerifier, said
 
 _MOST_OPTIMIZERS = 32
+_TRIES_AT_FIRST = 2  # further steps, if an optimizer's first could not be checked
 _ALONE = "There is one rank, or init_process_group was not called in this process."
 _NO_FINAL_WEIGHTS = (
     "The process group was destroyed inside the block, so the final weights were not compared."
@@ -295,7 +296,8 @@ class Watcher(Listener):
         for other in self._followed:
             if not self._is_on or result.steps - other.last_seen == other.patience:
                 other.release()
-        is_planned = self._is_planned(followed.steps)
+        is_overdue = followed.steps <= _TRIES_AT_FIRST and bool(verifier and not verifier.steps_checked)
+        is_planned = self._is_planned(followed.steps) or is_overdue
         if self._is_on and verifier and (is_planned or followed.is_owed_a_check or verifier.needs_next_step):
             self.guarded(lambda: self._begin_check(followed, followed.trainee or self._trainee(optimizer)))()
 

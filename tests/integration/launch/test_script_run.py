@@ -113,6 +113,28 @@ def test_the_verdicts_checks_do_not_keep_the_other_steps_from_crossing(run):
 
 
 @pytest.mark.exhaustive
+def test_a_rank_that_is_slow_within_its_pace_is_named(run):
+    keys = "launcher=emulated link=1gbit paced=true paced_speed=100 time_scale=4"
+    record = run(f"{keys} -- train.py straggles")[0].record
+    assert record.straggler.rank == 1
+    assert any("pace_changes" in note for note in record.notes)
+
+
+@pytest.mark.exhaustive
+def test_one_rank_is_timed_on_the_same_steps_as_several(run):
+    alone, several = (list(run(f"nodes={n} steps=10 -- train.py")[0].steps["timed"]) for n in (1, 2))
+    assert alone == several == [0, 0, 0, 1, 1, 1, 1, 1, 0, 0]
+
+
+@pytest.mark.exhaustive
+def test_a_scripts_own_choice_of_our_backend_is_timed_as_it_is(run):
+    record = run("launcher=emulated link=20mbit steps=10 -- train.py replaces")[0].record
+    assert (record.loop.strategy, record.cross_barrier.crossed) == ("parallelize", True)
+    # Its gradient cannot cross the link in less, and the passes hide next to none of that.
+    assert record.phases["exchange"]["p50"] >= 0.7 * 8 * PARAMETER_BYTES / 20e6
+
+
+@pytest.mark.exhaustive
 def test_a_script_may_end_by_itself(run):
     record = run("backend=bucketed steps=30 -- train.py short")[0].record
     assert (record.steps, record.verdict, record.weights_sha256) == (6, "consistent", as_one_process(2, 6)[0])
