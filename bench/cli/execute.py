@@ -36,8 +36,6 @@ from bench.report.table import print_table
 from bench.studies.registry import STUDIES, conclude, has_its_result
 from bench.system.console import print_stderr
 
-_NETWORK_PLOT, _SCALING_PLOT = "network.png", "scaling.png"
-
 
 def execute_request(request: Request, launcher: Launcher) -> Exit:
     """Carry out a request, print its results, and return the command's exit status."""
@@ -157,8 +155,8 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
             written.append(records.PLOT)
         points = sweep_efficiencies(variants)
         if points:
-            efficiency_curves(points, folder / _SCALING_PLOT)
-            written.append(_SCALING_PLOT)
+            efficiency_curves(points, folder / records.SCALING_PLOT)
+            written.append(records.SCALING_PLOT)
         print(*summary.on_the_sweep(runs), *summary.notes(runs), f"{listed(written)}: {folder}", sep="\n")
     if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
@@ -186,7 +184,7 @@ def _measure_network(config: Config, launcher: Launcher) -> Exit:
     print_table(network.collectives_table(record))
     drawn = ""
     if len(record.hosts) > 1:
-        network.draw_matrices(record, folder / _NETWORK_PLOT)
-        drawn = f" {_NETWORK_PLOT} there shows every pair of hosts."
+        network.draw_matrices(record, folder / records.NETWORK_PLOT)
+        drawn = f" {records.NETWORK_PLOT} there shows every pair of hosts."
     print(f"{size} ({record.origin}, {record.transport}). The record is in {folder}.{drawn}")
     return record.exit_status

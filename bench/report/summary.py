@@ -84,6 +84,8 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
         yield "memory", f"{mb['held']} MB a rank ({parts}), where {mb['needed']} is needed{peak}"
     if run.memory["to send"]:
         yield "sent", f"{mb['sent']} MB a step by all ranks, where {mb['to send']} is needed"
+    elif record.loop and run.memory["sent"] and run.ranks > 1:
+        yield "sent", f"{mb['sent']} MB a step by all ranks"
 
 
 def _events_and_outcome(run: Run) -> Iterator[tuple[str, str]]:
