@@ -33,4 +33,5 @@ for _, (images, labels) in zip(range(steps), toy.batches(data, 32, epochs=steps)
     moments.append(time.perf_counter())
 if dist.get_rank() == 0:
     print("seconds a step:", statistics.median(b - a for a, b in itertools.pairwise(moments[3:])))
+dist.barrier()  # or gloo may abort a rank that ends first
 dist.destroy_process_group()
