@@ -23,6 +23,7 @@ from bench.system.console import print_stderr
 _SURE_BITS_PER_CORE = 1e9
 # An exchange costs so many times the CPU of a bare TCP stream, with its sums, its copies and room to spare.
 _COST_OF_AN_EXCHANGE = 12
+_FLOODS = 3
 # A backend's copies of a gradient are no part of the pace. In this time they are under a tenth of it.
 _PACE_SECONDS_PER_BYTE = 4e-9
 _PACE_SECONDS_PER_LAYER = 2e-4
@@ -80,13 +81,18 @@ def _needed(spec: Spec) -> float:
 
 @cache
 def _bits_per_cpu_second() -> float:
-    """Flood one emulated link, and return what it carried for each second of CPU, whoever else is busy."""
-    with emulated_network([Link("trial", FASTEST, 0)]) as network:
-        before = os.times()
-        network.measure()
-        after = os.times()
-        seconds = sum(after[2:4]) - sum(before[2:4])  # of the child that has measured
-        return 8 * sum(network.traffic()[0]) / seconds
+    """Flood one emulated link a few times, and return the most that it carried for a second of CPU.
+
+    Unlike its rate, that hardly depends on who else is busy.
+    """
+    found = []
+    for _ in range(_FLOODS):
+        with emulated_network([Link("trial", FASTEST, 0)]) as network:
+            before = os.times()
+            network.measure()
+            seconds = sum(os.times()[2:4]) - sum(before[2:4])  # of the child that has measured
+            found.append(8 * sum(network.traffic()[0]) / seconds)
+    return max(found)
 
 
 def _rounded_up(factor: float) -> float:

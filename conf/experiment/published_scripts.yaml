@@ -6,6 +6,6 @@ experiment:
   quick:
     - -- published case=nanogpt backends=bucketed speed=80 loop_steps=12
   full:
-    - repeats=2 -- published case=nanogpt backends=bucketed+byteps speed=80 loop_steps=12
-    - repeats=2 -- published case=timm backends=bucketed+byteps speed=600 loop_steps=12
-    - repeats=2 -- published case=trl_sft backends=bucketed+byteps speed=160 loop_steps=12
+    - -- published case=nanogpt backends=bucketed+byteps speed=80 loop_steps=12
+    - -- published case=timm backends=bucketed+byteps speed=600 loop_steps=12
+    - -- published case=trl_sft backends=bucketed+byteps speed=160 loop_steps=12
