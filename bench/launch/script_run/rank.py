@@ -78,6 +78,13 @@ def install(settings: dict[str, Any]) -> None:
     Rank(msgspec.convert(settings, RankSettings)).install()
 
 
+class _StandingIn(Listener):
+    """Keeps the stand-in's mode in force, also in the backward pass."""
+
+    def __init__(self, mode: StandIn) -> None:
+        self.modes = [mode]
+
+
 class Rank(Listener, Observer):
     """One rank of a script's run. As a listener it comes last, and so ends a step that the rest have seen."""
 
@@ -140,9 +147,7 @@ class Rank(Listener, Observer):
         settings = self._settings
         if settings.gpus < settings.gpus_seen:
             self._stand_in = StandIn(settings.gpus, settings.gpus_seen, self._notes)
-            holder = Listener()
-            holder.modes = [self._stand_in]
-            self._while_needed = listening(holder)
+            self._while_needed = listening(_StandingIn(self._stand_in))
             self._stand_in.install()
         elif transport == "gloo":
             replace_nccl(self._notes)
