@@ -82,7 +82,7 @@ def test_a_claim_that_does_not_hold_exits_4(study, line):
 @pytest.fixture
 def however_slow(monkeypatch):
     """For tests of the arithmetic, which a busy machine must not keep from being done."""
-    monkeypatch.setattr(recording, "_shortfalls", lambda job, record: ())
+    monkeypatch.setattr(recording, "_shortfalls", lambda *_: ())
 
 
 @pytest.mark.exhaustive
