@@ -40,7 +40,7 @@ def with_time_scale(specs: Sequence[Spec], resumed: Path | None = None) -> list[
     scaled = [replace(spec, time_scale=factor) if _is_open(spec) else spec for spec in specs]
     for spec in scaled:
         _refuse_rates_out_of_range(spec)
-    if factor > 1 and any(map(_is_open, specs)):
+    if factor > 1:
         print_stderr(
             f"For this machine to keep up, the pace and the links are slowed {factor:g} times. All figures "
             "are for the cluster that you asked for."

@@ -92,12 +92,12 @@ def work_of_run(settings: PredictConfig, path: Path) -> Work:
             f"seldom follow. Record batch_size={batch_size}, or give speed."
         )
     of_global_batch = -(-(config["global_batch"] or 0) // (config["batch_size"] * record.world_size))
-    accumulate = settings.accumulate or of_global_batch or config["accumulate"]
+    passes = record.loop.passes if record.loop else of_global_batch or config["accumulate"]
+    accumulate = settings.accumulate or passes
     name = config["model"]["name"]
     if record.loop:
-        name, accumulate = script_name(config["script"]), settings.accumulate or record.loop.passes
+        name = script_name(config["script"])
         cautions += _cautions_for_script(settings, record.loop)
-    passes = record.loop.passes if record.loop else of_global_batch or config["accumulate"]
     loading, in_timeline = _loading_seconds(folder, record)
     if loading >= _LEAST_LOADING * profile.compute_seconds(passes):
         spent = f"That run spent {1000 * loading:,.1f} ms a step in `data`, such as its loader."

@@ -110,25 +110,25 @@ class Pacer(Marks):
         self._seconds |= {("backward", layer.name): layer.backward for layer in timeline.layers}
         # A module may run several times in a pass, or not in every pass. Its time is shared out accordingly.
         self._reached: Counter[Mark] = Counter()
-        self._in_a_pass: dict[Mark, float] = {}
+        self._times_per_pass: dict[Mark, float] = {}
         self._metronome = Metronome()
         self._share = self._since = 0.0
         # For each pass: the seconds a sample that this rank has really needed, without the pace.
         self._own: list[float] = []
-        self._in_pass, self._own_since = 1, 0.0
+        self._pass_samples, self._own_since = 1, 0.0
 
     def begin_pass(self, samples: int) -> None:
         super().begin_pass(samples)
         self._share = self._clock.time_scale * self.slowness * samples / self._samples
         self._metronome.late = 0.0
-        self._in_pass = samples
+        self._pass_samples = samples
         self._own.append(0.0)
         self._restart()
 
     def reach(self, mark: Mark) -> None:
         self._reached[mark] += 1
-        seconds = self._share * self._seconds.get(mark, 0) / self._in_a_pass.get(mark, 1)
-        self._own[-1] += (unqueued_seconds() - self._clock.interrupted - self._own_since) / self._in_pass
+        seconds = self._share * self._seconds.get(mark, 0) / self._times_per_pass.get(mark, 1)
+        self._own[-1] += (unqueued_seconds() - self._clock.interrupted - self._own_since) / self._pass_samples
         self._metronome.wait(seconds, self._since + self._clock.interrupted)
         self._restart()
 
@@ -141,5 +141,5 @@ class Pacer(Marks):
         self._own_since = unqueued_seconds() - self._clock.interrupted
 
     def end_step(self, step: int, passes: int) -> None:
-        self._in_a_pass = {mark: count / passes for mark, count in self._reached.items()}
+        self._times_per_pass = {mark: count / passes for mark, count in self._reached.items()}
         self._reached.clear()
