@@ -98,7 +98,7 @@ class Factory:
 
 def factory_of(group: str, section: Any, built_in: bool) -> Factory | None:
     """Return the factory or hook that a group's config names, if any. A `built_in` option may name none."""
-    given = [key for key in ("factory", "hook", "args") if getattr(section, key, None)]
+    given = [key for key in ("factory", "hook", "args", "lossy") if getattr(section, key, None)]
     if given and built_in:
         setting = f"{group}.{given[0]}={as_typed(getattr(section, given[0]))}"
         raise BadInput(f"{setting} would have no effect on {group}={section.name}. Use {group}=custom.")

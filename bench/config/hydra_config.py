@@ -213,7 +213,7 @@ def _respelled(name: str, text: str) -> str:
 def _without_unused_code(chosen: Sequence[str], swept: set[str]) -> list[str]:
     """Keep the hook of `-m backend=ddp,custom backend.hook=...`, and its like, for the custom runs alone."""
     built_in = [group for group in PLUGGABLE if f"{group}=custom" in swept.difference(chosen)]
-    unused = {f"{group}.{key}" for group in built_in for key in ("factory", "hook", "args")}
+    unused = {f"{group}.{key}" for group in built_in for key in ("factory", "hook", "args", "lossy")}
     return [override for override in chosen if owner_of(key_of(override)) not in unused]
 
 

@@ -66,6 +66,10 @@ class BackendConfig:
         choices=("auto", True, False),
     )
     powersgd_rank: int = key(1, "rank of ddp_powersgd's approximation", least=1, most=1024)
+    ratio: float = key(0.01, "topk: the share of each tensor that a rank sends", least=1e-9, most=1)
+    period: int = key(16, "local_sgd: updates from one average to the next", least=1, most=10**9)
+    outer_lr: float = key(1.0, "local_sgd: rate of the outer update; DiLoCo has 0.7", least=1e-9, most=1000)
+    outer_momentum: float = key(0.0, "local_sgd: its Nesterov momentum; DiLoCo has 0.9", least=0, most=0.999)
     shard: int | None = key(None, "fsdp: ranks that share one copy; by default all", least=1, most=MAX_RANKS)
     stage: int = key(2, "deepspeed: ZeRO's stage", least=1, most=3)
     colocate: bool = key(False, "put a server on each node; any more get hosts of their own")
@@ -78,6 +82,7 @@ class BackendConfig:
     factory: str | None = key(None, "custom: your backend's class, as module:Class")
     hook: str | None = key(None, "custom: or your DDP communication hook, as module:function")
     args: Any = key(None, "the class's further arguments, or the hook's state")
+    lossy: bool = key(False, "custom: it changes the gradient, or synchronises rarely")
 
 
 @dataclass(frozen=True)
@@ -236,6 +241,9 @@ class Config:
 
     # Tests and checks.
     test_every: float | None = key(None, "also test after every N epochs, such as 1 or 0.25", least=1e-3)
+    target_accuracy: float | None = key(
+        None, "give the time, steps and bytes to this test accuracy, such as 0.97", least=1e-9, most=1
+    )
     check: str = key("auto", "which steps are replayed", choices=("auto", "every_step", "none"))
     fault: str = key("none", "inject a mistake, such as sum_not_mean; any unknown name lists them")
     expect: Any = key(None, "causes that are intended, such as [duplicate_samples]")

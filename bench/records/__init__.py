@@ -52,5 +52,6 @@ from bench.records.schema import (
     Verdict,
     WholeBatch,
     is_own_backend,
+    may_drift,
 )
 from bench.records.steps import BadSteps, append_steps, read_steps, truncate_steps

@@ -99,6 +99,9 @@ class Basis:
     wrong_elements: int = 0
     # The expected causes that were seen. None in an early record: any of `expect` may have been.
     excused: list[Cause] | None = None
+    # The furthest that the replicas were from their mean, as a root mean square relative to its norm. None
+    # under a backend whose replicas must be equal.
+    drift: float | None = None
 
 
 @dataclass(frozen=True)
@@ -213,6 +216,7 @@ class Reading:
     samples_per_second: float
     train_accuracy: float
     test_accuracy: float
+    bytes_sent: int | None = None  # by all ranks, since the run's first step. None if they were not counted
 
 
 @dataclass(frozen=True)
@@ -405,3 +409,8 @@ class Claims:
 def is_own_backend(backend: Mapping[str, Any]) -> bool:
     """Return whether a config's `backend` section names the user's own class or hook."""
     return bool(backend.get("factory") or backend.get("hook"))
+
+
+def may_drift(backend: Mapping[str, Any]) -> bool:
+    """Return whether a config's `backend` section lets the ranks' weights differ between their meetings."""
+    return backend.get("name") == "local_sgd" or (is_own_backend(backend) and bool(backend.get("lossy")))
