@@ -10,7 +10,7 @@ document.addEventListener("click", event => {
   const body = heading.closest("table").tBodies[0];
   const entries = [...body.rows].map(row => {
     const cell = row.cells[heading.cellIndex];
-    const key = cell.matches(".n") ? parseFloat(cell.textContent.replaceAll(",", "")) : NaN;
+    const key = heading.matches(".n") ? parseFloat(cell.textContent.replaceAll(",", "")) : NaN;
     return {row, text: cell.textContent, key};
   });
   // A missing figure goes last, either way.

@@ -7,9 +7,11 @@ study follows with its tables and plots. This module finds the words, and page.h
 import base64
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
@@ -50,15 +52,26 @@ class Problem(NamedTuple):
     study: str | None = None
 
 
-def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence[Plot]) -> str:
+def render_page(
+    sections: Sections,
+    tables: Mapping[str, Table],
+    plots: Sequence[Plot],
+    files: str = "",
+    beside: Path | None = None,
+) -> str:
+    """Return the page, which lists the `files` that come with it.
+
+    It holds its images, except those that already lie under the folder `beside`, where it is to be kept.
+    """
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    helpers = {"zip": zip, "one_line": one_line, "plural": plural, "embedded": _embedded}
+    helpers = {"zip": zip, "one_line": one_line, "plural": plural, "source": partial(_source, beside)}
     found = sections.found
     verdicts, fastest = verdict_table(found.runs), _fastest_table(sections)
     problems, on_purpose = _problems(found)
     with_checks = set(map(found.study_of, found.checks))
     return environment.get_template("page.html", globals=helpers).render(
+        files=files,
         runs=len(found.runs),
         has_scripts=any(run["script"] for run in found.runs),
         # A packaged study has claims of its own.
@@ -82,7 +95,9 @@ def render_page(sections: Sections, tables: Mapping[str, Table], plots: Sequence
     )
 
 
-def _embedded(plot: Path) -> str:
+def _source(beside: Path | None, plot: Path) -> str:
+    if beside and plot.is_relative_to(beside):
+        return quote(plot.relative_to(beside).as_posix())
     return f"data:image/webp;base64,{base64.b64encode(with_palette(plot, 'WebP')).decode()}"
 
 

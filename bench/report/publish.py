@@ -6,37 +6,30 @@ chosen.
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from string import ascii_lowercase
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from bench.errors import BadInput, Exit, listed, plural
+from bench.errors import Exit, listed, plural
 from bench.records import READ_ERRORS
 from bench.report import plots, predictions
 from bench.report.collect import collect_runs
+from bench.report.folder import PAGE, listing, own_files, replacing_report
+from bench.report.latex import to_latex
 from bench.report.page import MOST_CHECK_PLOTS, Plot, render_page
+from bench.report.plots.losses import MAY_DIFFER, is_lossy, should_agree
 from bench.report.ranking import by_workload
-from bench.report.runs import SAME_MATHEMATICS, Repeats, Run, group_by
+from bench.report.runs import Repeats, Run, group_by
 from bench.report.sections import TITLES, Sections, for_people
-from bench.report.table import escape_markdown, one_line, to_csv, to_json, to_latex, to_markdown
+from bench.report.table import escape_markdown, one_line, to_csv, to_json, to_markdown
 from bench.system.console import print_stderr
 
-PAGE = "index.html"
 _KINDS = ("scaling", "bandwidth", "loss", "split")  # of a study's plots, the most telling first
 _MOST_STUDY_PLOTS, _MOST_CURVES = 16, 60
 # A loss plot shows these keys by its title and its axis.
 _SHOWN = ("model.factory", "dataset", "dataset.factory", "batch_size", "steps", "epochs")
-# All that a report may write or once wrote, and so replaces. It is known by its page, which comes first.
-_FILES = [
-    PAGE,
-    *(f"{name}.png" for name in ("verdicts", "predictions", *_KINDS)),
-    *(f"{kind}_{number}.png" for kind in _KINDS for number in range(2, _MOST_STUDY_PLOTS + 1)),
-    *(f"check_{number}.png" for number in range(1, MOST_CHECK_PLOTS + 1)),
-    *(f"{name}.{suffix}" for name in TITLES for suffix in ("md", "csv", "json", "tex")),
-]
 
 
 class _Candidate(NamedTuple):
@@ -49,11 +42,7 @@ class _Candidate(NamedTuple):
 
 
 def report(roots: Sequence[Path], out: Path) -> Exit:
-    is_a_report = (out / PAGE).is_file() and b'content="Lockstep"' in (out / PAGE).read_bytes()[:500]
-    taken = next((out / name for name in _FILES if (out / name).exists()), None)
-    if taken and not is_a_report:
-        raise BadInput(f"{taken} is not from a report, and would be overwritten. Choose another --out.")
-    with collect_runs(roots) as found, _replacing_report(out) as staged:
+    with collect_runs(roots) as found, replacing_report(out) as staged:
         tables = _write(Sections(found), staged)
     for line in (*(f"{name}: {why}" for name, why in found.unreadable.items()), *found.left_out):
         print_stderr(one_line(line))
@@ -71,29 +60,24 @@ def report(roots: Sequence[Path], out: Path) -> Exit:
 
 def written_tables(out: Path) -> dict[str, Any]:
     """Return the rows of each table of the report in `out`."""
-    files = (out / f"{name}.json" for name in TITLES)
-    return {file.stem: json.loads(file.read_bytes()) for file in files if file.exists()}
+    files, own = (out / f"{name}.json" for name in TITLES), own_files(out)
+    return {file.stem: json.loads(file.read_bytes()) for file in files if file.name in own}
 
 
-@contextmanager
-def _replacing_report(out: Path) -> Iterator[Path]:
-    """Yield a folder whose files then replace the report in `out`, which stays until the new one is whole."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", dir=out) as staged:
-            yield Path(staged)
-            for name in _FILES:
-                if Path(staged, name).exists():
-                    Path(staged, name).replace(out / name)
-                else:
-                    (out / name).unlink(missing_ok=True)
-    except OSError as error:
-        raise BadInput(f"Cannot write to --out {out}: {error.strerror}. Choose another folder.") from error
+def write_published_page(root: Path) -> None:
+    """Write the page alone, into the folder that it reports on. It refers to the studies' plots there."""
+    with collect_runs([root]) as found, TemporaryDirectory(prefix="lockstep-") as scratch:
+        sections = Sections(found)
+        drawn = draw_plots(sections, Path(scratch))
+        printed = {name: for_people(table) for name, table in sections.tables().items()}
+        (root / PAGE).write_text(render_page(sections, printed, drawn, beside=root), "utf-8")
 
 
 def _write(sections: Sections, out: Path) -> list[str]:
     """Write a whole report, and return the names of its tables."""
-    drawn = draw_plots(sections, out)  # first, since it may find steps that the table `unreadable` must name
+    # They come first, since drawing may find steps that the table `unreadable` must name.
+    with plots.also_as_vectors():
+        drawn = draw_plots(sections, out)
     shared_settings = "".join(
         "\n" + escape_markdown(f"All {model} runs{study and f' of {study}'} have {words}") + "\n"
         for study, model, words in sections.settings.shared()
@@ -106,7 +90,7 @@ def _write(sections: Sections, out: Path) -> list[str]:
         (out / f"{name}.json").write_text(to_json(table), "utf-8")
         (out / f"{name}.md").write_text(to_markdown(printed[name]) + below, "utf-8")
         (out / f"{name}.tex").write_text(to_latex(printed[name]), "utf-8")
-    (out / PAGE).write_text(render_page(sections, printed, drawn), "utf-8")
+    (out / PAGE).write_text(render_page(sections, printed, drawn, files=listing(out)), "utf-8")
     return list(printed)
 
 
@@ -161,9 +145,7 @@ def _candidates(sections: Sections, variants: Sequence[Repeats]) -> Iterator[_Ca
 
 def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[Run]]:
     """Return, by title, the runs of the computations that have the most references and then the most runs."""
-    trained = (variant.first for variant in variants if variant.first.has_curve)
-    alike = (*SAME_MATHEMATICS, "fault")
-    groups = group_by(trained, lambda run: (run.key_without(*alike), run.samples_per_step))
+    groups = should_agree([variant.first for variant in variants if variant.first.has_curve])
     groups.sort(key=lambda runs: (-sum(run["backend"] == "serial" for run in runs), -len(runs)))
     del groups[plots.MOST_PANELS :]
     curves, common = {}, sections.settings.of_groups(groups)
@@ -179,7 +161,8 @@ def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[R
                 sections.found.lacks_steps(run, error)
         if readable:
             title = f"({letter}) {readable[0].task}, batch {readable[0].samples_per_step}"
+            title += f", {readable[0].backend} (lossy)" * is_lossy(readable[0])
             keys = f" {settings}".partition(" -- ")[0].split()  # the title names any script
-            words = [word for word in keys if word.partition("=")[0] not in (*alike, *_SHOWN)]
+            words = [word for word in keys if word.partition("=")[0] not in (*MAY_DIFFER, *_SHOWN)]
             curves[" ".join([title, *words])] = readable
     return curves

@@ -1,4 +1,4 @@
-"""The one kind of table, and its forms: for the terminal, and as Markdown, CSV, JSON and LaTeX.
+"""The one kind of table, and its forms: for the terminal, and as Markdown, CSV and JSON.
 
 A `Table` holds raw values and says how each column is printed. People get `text`, and programs get `raw`.
 A cell may hold whatever a user typed, so every form escapes it: the user's text stays text.
@@ -24,20 +24,9 @@ from bench.report.statistics import Estimate
 Row = Mapping[str, Any]
 Format = str | Callable[[Any], str]  # a format spec, or a function from a value to its text
 MISSING = "-"
-_CELLS_CACHED = 2**16  # most of a large table's cells are repeats
+CELLS_CACHED = 2**16  # most of a large table's cells are repeats
 # Where a spreadsheet would see a formula: many split a line at semicolons too.
 _FORMULA = r"""(?=[\s"]*[-=+@])"""
-_LATEX_NAMES = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
-_LATEX_NAMES |= {"|": "bar", "'": "quotesingle", '"': "quotedbl", "`": "asciigrave"}
-_LATEX_ESCAPES = str.maketrans(
-    {char: f"\\{char}" for char in "&%$#_{}"}
-    | {char: f"{{{char}}}" for char in "[]*"}
-    | {char: f"\\text{name}{{}}" for char, name in _LATEX_NAMES.items()}
-)
-_LATEX_HEAD = r"""% Needs \usepackage{booktabs,longtable}, and LuaLaTeX or \usepackage[T1]{fontenc}.
-% Wide tables need a landscape page.
-{\scriptsize\setlength{\tabcolsep}{3pt}"""
-_WIDEST_ON_PAPER = 32
 
 
 class Table:
@@ -114,7 +103,7 @@ def _text(value: Any, how: Format) -> str:
     return format(value, how) if isinstance(how, str) else how(value)
 
 
-@lru_cache(_CELLS_CACHED)
+@lru_cache(CELLS_CACHED)
 def one_line(text: str) -> str:
     """Blank out control characters, those that turn the writing's direction, and bytes that were no UTF-8."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
@@ -150,7 +139,7 @@ def to_markdown(table: Table) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-@lru_cache(_CELLS_CACHED)
+@lru_cache(CELLS_CACHED)
 def escape_markdown(text: str) -> str:
     # Brackets make a link only before a parenthesis, and an underscore within a word is no emphasis.
     special = r"[\\`*<>|~$&@]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]|:(?=//)|(?<=www)\."
@@ -171,7 +160,7 @@ def to_csv(table: Table, formatted: bool = False) -> str:
     return frame.to_csv(index=False, lineterminator="\n")
 
 
-@lru_cache(_CELLS_CACHED)
+@lru_cache(CELLS_CACHED)
 def _escape_csv(text: str, column: str) -> str:
     """Add the apostrophes that keep a spreadsheet from taking text for a formula, or a label for a number."""
     escaped = re.sub(f"(?<=;){_FORMULA}", "'", one_line(text))
@@ -185,33 +174,3 @@ def from_csv(text: str) -> Table:
     header, *lines = filter(None, csv.reader(text.splitlines()))
     rows = ([re.sub(f"(?<![^;])'{_FORMULA}", "", cell) for cell in line] for line in lines)
     return Table((dict(zip(header, row, strict=True)) for row in rows), columns=header)
-
-
-def to_latex(table: Table) -> str:
-    """Return a longtable. A column with long text gets a line of its own under each row."""
-
-    def line(cells: Iterable[str]) -> str:
-        return " & ".join(map(_escape_latex, cells)) + r" \\"
-
-    wide = [name for name in table.columns if table.text[name].str.len().max() > _WIDEST_ON_PAPER]
-    wide = wide[1:] if wide == table.columns else wide
-    narrow = [name for name in table.columns if name not in wide]
-    alignment = "".join("r" if name in table.numeric_columns else "l" for name in narrow)
-    across = rf"\multicolumn{{{len(narrow)}}}{{p{{0.96\linewidth}}}}"
-    lines = [_LATEX_HEAD, rf"\begin{{longtable}}{{{alignment}}}", r"\toprule"]
-    lines += [line(narrow), r"\midrule", r"\endhead"]
-    for cells, below in zip(table.text[narrow].to_numpy(), table.text[wide].to_numpy(), strict=True):
-        lines.append(f"{line(cells)}*" if wide else line(cells))  # no page break before the row's own lines
-        for name, cell in zip(wide, below, strict=True):
-            if cell != MISSING:
-                font = r"\ttfamily" if name == "command" else ""
-                lines.append(rf"{across}{{\raggedright\emph{{{name}:}}{font}{{}} {_escape_latex(cell)}}} \\")
-        if wide:
-            lines.append(r"\addlinespace")
-    return "\n".join([*lines, r"\bottomrule", r"\end{longtable}}", ""])
-
-
-@lru_cache(_CELLS_CACHED)
-def _escape_latex(text: str) -> str:
-    """Escape the special characters, and part a repeated dash or comma, which would become one sign."""
-    return re.sub("([-,])(?=\\1)", r"\1{}", text.translate(_LATEX_ESCAPES))

@@ -39,7 +39,7 @@ _SPEEDS = ("samples_per_second", "sustained_samples_per_second", "straggler", "s
 _NO_SPEEDS: dict[str, Any] = dict.fromkeys(_SPEEDS)
 _INDEX = """# Results
 
-[index.html](index.html) shows all of them on one page, which can be served or opened as it is.
+[index.html](index.html) shows all of them on one page, which can be served or opened from this folder.
 `make tables` writes everything here from each study's `records.tar.xz`.
 `make results` reruns the studies.
 [Reports](../docs/reports.md#published-results) says how to add your machine.
@@ -114,9 +114,7 @@ def rebuild(root: Path) -> None:
 
 def write_report(root: Path) -> None:
     """Write results/index.html, which is `report`'s page of all the records."""
-    with scratch_folder() as scratch:
-        publish.report([root / "results"], scratch)
-        shutil.copy(scratch / publish.PAGE, root / "results")
+    publish.write_published_page(root / "results")
 
 
 def _real_clusters(root: Path, scaling: Table) -> Outcome:
@@ -150,6 +148,8 @@ def analyse_archive(archive: Path) -> PublishedStudy:
         for stale in (*folder.glob("*.csv"), *folder.glob("*.png"), *folder.glob(records.CLAIMS)):
             stale.unlink()
         for made in set(sweep.iterdir()) - stored:
+            if made.suffix in (".pdf", ".svg"):  # they are second copies of a PNG, and room is short
+                continue
             content = with_palette(made) if made.suffix == ".png" else made.read_bytes()
             (folder / made.name).write_bytes(content)
         texts = {path.name: path.read_text("utf-8") for path in stored if path.name in (OVERRIDES, COMMAND)}

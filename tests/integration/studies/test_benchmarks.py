@@ -53,7 +53,7 @@ def test_a_benchmark_is_started_resumed_and_reported_as_a_study(command, own_lin
 
     status, printed = command(f"report {out} --out {tmp_path / 'report'}")
     assert status == 0, printed
-    assert "<td>at most 1.05: MISSED</td>" in (tmp_path / "report/index.html").read_text()
+    assert "<td>at most 1.05: MISSED" in (tmp_path / "report/index.html").read_text()
 
 
 def test_a_part_whose_run_fails_stores_nothing_and_the_study_draws_no_conclusion(

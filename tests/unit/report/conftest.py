@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 from reporting import edit
@@ -54,8 +55,10 @@ def launches(stored, tmp_path):
 def report(tmp_path, monkeypatch):
     """Report on the folder `in`, into `report`. Return the rows of each table, as its JSON has them."""
 
-    def report(plots=False):
+    def report(plots=False, vectors=False):
         with monkeypatch.context() as patch:
+            if not vectors:
+                patch.setattr(publish.plots, "also_as_vectors", nullcontext)
             if not plots:
                 patch.setattr(publish, "draw_plots", lambda *_: [])
             assert publish.report([tmp_path / "in"], tmp_path / "report") == 0

@@ -25,7 +25,7 @@ from bench.report.plots import colour_of, saved_figure
 )
 def test_every_error_lies_within_the_log_axis(monkeypatch, errors, bound, points):
     figure = Figure()
-    monkeypatch.setattr(plots, "saved_figure", contextmanager(lambda *_: (yield figure)))
+    monkeypatch.setattr(plots.checks, "saved_figure", contextmanager(lambda *_: (yield figure)))
     plots.errors_by_step(Check(Path(), a_check(errors, bound)), Path())
     (axes,) = figure.axes
     drawn = {line.get_label(): line.get_xydata().ravel().tolist() for line in axes.lines[1:]}
@@ -36,7 +36,7 @@ def test_every_error_lies_within_the_log_axis(monkeypatch, errors, bound, points
 
 
 def test_a_backend_keeps_a_colour_of_its_own_from_the_colour_blind_palette(tmp_path, monkeypatch):
-    monkeypatch.setattr(plots, "_own_backends", {})  # as in a new process
+    monkeypatch.setattr(plots.figure, "_own_backends", {})  # as in a new process
     with saved_figure(tmp_path / "colours.png", 1, 1):
         colours = {to_rgb(colour_of(backend)) for backend in group_options("backend")}
     assert len(colours) == len(group_options("backend"))

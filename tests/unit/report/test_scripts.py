@@ -112,7 +112,8 @@ def test_each_curve_starts_at_one_rank_and_has_the_verdict_of_its_exchange(sweep
     for line in ("nodes=1", "nodes=2", "nodes=1 backend=bucketed", "nodes=2 backend=bucketed"):
         sweep.add(line)
     points, axes = sweep_efficiencies(by_config(sweep.runs)), Mock()
-    plots._draw_efficiencies(axes, points, {"1\N{MULTIPLICATION SIGN}1": 0, "2\N{MULTIPLICATION SIGN}1": 1})
+    places = {"1\N{MULTIPLICATION SIGN}1": 0, "2\N{MULTIPLICATION SIGN}1": 1}
+    plots.speeds._draw_efficiencies(axes, points, places)
     drawn = {call.kwargs["label"].strip(): len(call.args[0]) for call in axes.errorbar.call_args_list}
     assert drawn == {"ddp": 2, "bucketed": 2}
 

@@ -2,6 +2,7 @@
 
 import json
 
+from bench.report.latex import to_latex
 from bench.report.statistics import estimate
 from bench.report.table import (
     Table,
@@ -10,7 +11,6 @@ from bench.report.table import (
     print_table,
     to_csv,
     to_json,
-    to_latex,
     to_markdown,
 )
 
