@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,12 @@ from bench.config.fields import TEXT
 from bench.config.hydra_config import alternatives, key_of
 from bench.config.schema import GROUPS, PLUGGABLE, key_types
 from bench.errors import BadInput, Exit, RunFailure, most_serious
-from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Record, Verdict, read_record
+from bench.records import PHASES, READ_ERRORS, RECORD, Finding, Reading, Record, Verdict, read_record
 from bench.report import summary
 from bench.report.checks import Check, format_check
 from bench.report.collect import collect_runs, describe_steps_error
-from bench.report.runs import Run
+from bench.report.convergence import convergence_table, convergences
+from bench.report.runs import Repeats, Run
 
 _FIGURES = (
     "loss",
@@ -40,6 +41,7 @@ _FIGURES = (
     "peak_memory_bytes",
     "weights_sha256",
 )
+_OF_A_READINGS_RUN = ("backend", "method", "label", "seed", "origin")
 # `python -m bench`, but this very package, whatever bench.py lies in the working folder. PYTHONPATH would
 # do that too, but the script inherits it.
 _MAIN = (
@@ -58,6 +60,9 @@ class Results:
     folder: Path
     exit_status: int  # the command's, or the most serious of the records'
     checks: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row for each check of a script
+    readings: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row for each test during a run
+    # A row for each method, workload and link among the runs with `target_accuracy`, over their seeds.
+    time_to_accuracy: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,11 +160,17 @@ def load(folder: str | os.PathLike[str]) -> Results:
         runs = pd.DataFrame([_row(launch) for launch in found.runs], index)
         index = pd.Index([found.names[one.folder] for one in found.checks], name="check")
         checks = pd.DataFrame(list(map(_check_row, found.checks)), index)
+        readings = pd.DataFrame(
+            [row for launch in found.runs for row in _reading_rows(launch, found.names[launch.folder])],
+            columns=["run", *_OF_A_READINGS_RUN, *(member.name for member in fields(Reading))],
+        )
+        to_accuracy = convergence_table(convergences(found.runs)).raw.infer_objects()
     all_steps = (
         pd.concat(steps, names=["run"]).reset_index("run").reset_index(drop=True) if steps else pd.DataFrame()
     )
     statuses = [summary.exit_status(found.runs), *(one.record.exit_status for one in found.checks)]
-    return Results(runs, all_steps, found.unreadable, root, int(most_serious(statuses)), checks)
+    status = int(most_serious(statuses))
+    return Results(runs, all_steps, found.unreadable, root, status, checks, readings, to_accuracy)
 
 
 def _split_off_script(
@@ -191,7 +202,7 @@ def _outcome(record: Record) -> dict[str, Any]:
 
 
 def _row(launch: Run) -> dict[str, Any]:
-    record = launch.record
+    record, phases = launch.record, Repeats([launch]).phases
     return {
         "backend": launch.own_strategy or launch["backend"],
         **{key: launch[key] for key in ("model", "dataset", "label")},
@@ -200,12 +211,20 @@ def _row(launch: Run) -> dict[str, Any]:
         "origin": launch.origin,
         "notes": " ".join(record.notes),
         "whole_batch_error": record.whole_batch and record.whole_batch.error,
-        **{name: getattr(record, name) for name in _FIGURES},
-        **{f"{phase}_seconds": record.phases[phase]["p50"] if record.phases else None for phase in PHASES},
+        "gradient_error": record.basis and record.basis.gradient_error,
+        "drift": record.basis and record.basis.drift,
+        **{name: launch.figure(name) for name in _FIGURES},
+        **{f"{phase}_seconds": phases.get(phase) for phase in PHASES},
         **{f"{name.replace(' ', '_')}_bytes": value for name, value in launch.memory.items()},
         "command": command_for(launch.fields),
         **{f"config.{key}": value for key, value in launch.fields.items()},
     }
+
+
+def _reading_rows(launch: Run, name: str) -> list[dict[str, Any]]:
+    values = (launch["backend"], launch.backend, launch["label"], launch["seed"], launch.origin)
+    of_run = {"run": name, **dict(zip(_OF_A_READINGS_RUN, values, strict=True))}
+    return [of_run | vars(reading) for reading in launch.record.readings]
 
 
 def _check_row(found: Check) -> dict[str, Any]:

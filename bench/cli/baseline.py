@@ -23,7 +23,8 @@ _OF_THE_EXCHANGE = (
 
 def missing_baselines(request: Request, allocation: Allocation | None) -> list[Variant]:
     """Return a baseline for each workload of a resolved sweep that has several layouts and none."""
-    if request.kind != Kind.SWEEP:
+    # A sweep with a target is judged by its time to that, and gives no efficiency.
+    if request.kind != Kind.SWEEP or any(config.target_accuracy for config in request.configs):
         return []
     added = []
     for alike in group_by(request.variants, lambda variant: _workload(variant.config)):

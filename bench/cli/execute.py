@@ -6,6 +6,7 @@ its summary, a sweep in one table, and a packaged study in its own tables and cl
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bench import records
@@ -16,12 +17,14 @@ from bench.config.fields import to_fields
 from bench.config.hydra_config import Variant
 from bench.config.request import Kind, Request
 from bench.config.schema import Config
+from bench.config.target import usual_test_every
 from bench.errors import BadInput, Exit, Inapplicable, listed, most_serious, plural
 from bench.launch.deployment import Launcher
 from bench.launch.folder import new_folder, refuse_if_taken
 from bench.launch.network_test import run_network_test
 from bench.launch.run import describe
 from bench.launch.script_run.pilot import with_paces
+from bench.launch.spec import RunSpec, Spec
 from bench.launch.time_scale import with_time_scale
 from bench.records import Status
 from bench.records.privacy import without_secrets
@@ -29,6 +32,7 @@ from bench.report import network, summary
 from bench.report.answer.diagnosis import answers
 from bench.report.answer.text import format_answers
 from bench.report.columns import sweep_table
+from bench.report.convergence import convergence_notes, convergence_table, convergences
 from bench.report.plots import efficiency_curves, loss_curves
 from bench.report.runs import Repeats, Run, by_config
 from bench.report.scaling import sweep_efficiencies
@@ -76,7 +80,7 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
     specs, refusals = [], []
     for variant in request.variants:
         try:
-            specs.append((variant, launcher.prepare(variant.config)))
+            specs.append((variant, _prepare(variant.config, launcher)))
         except Inapplicable as reason:
             if request.kind != Kind.STUDY or request.resumed:  # which has left those out already
                 raise
@@ -95,6 +99,21 @@ def _specs(request: Request, launcher: Launcher) -> sweep.Specs:
     variants, prepared = zip(*specs, strict=True)
     ready = with_time_scale(with_paces(prepared, request.resumed), request.resumed)
     return list(zip(variants, ready, strict=True))
+
+
+def _prepare(config: Config, launcher: Launcher) -> Spec:
+    """Prepare a run. One with a target gets readings, whose usual distance only its plan of steps tells."""
+    spec = launcher.prepare(config)
+    if not config.target_accuracy or config.test_every:
+        return spec
+    if not isinstance(spec, RunSpec) or spec.workload.timeline or not len(spec.workload.data.test):
+        lacks = "model=payload has none" if config.model.name == "payload" else "this run has no test samples"
+        raise BadInput(
+            f"target_accuracy={config.target_accuracy:g} needs a test accuracy, and {lacks}. Use a real model "
+            "and a data set with test samples, or leave it out."
+        )
+    usual = usual_test_every(spec.plan.nominal_steps, spec.plan.steps_per_epoch)
+    return launcher.prepare(replace(config, test_every=usual))
 
 
 def _plan(planned: Sequence[tuple[Variant, list[str]]], with_titles: bool = False) -> Exit:
@@ -146,10 +165,15 @@ def _conclude(name: str, folder: Path, runs: Sequence[Run], status: Exit) -> Exi
 def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
     """Print a sweep's answer and its table, and draw its plots. `status` is that of the runs not made."""
     if runs:
-        variants, written = by_config(runs), ["Runs"]
-        _print_answers(variants)
-        print_table(sweep_table(runs))
-        trained = [variant.first for variant in variants if variant.first.has_curve]
+        rows, written = convergences(runs), ["Runs"]
+        # The runs that give a time to accuracy are judged by that, and not by their steps.
+        judged = {run.folder for row in rows for run in (*row.launches, *row.clock.launches.runs)}
+        others = [run for run in runs if run.folder not in judged]
+        variants = by_config(others)
+        if others:
+            _print_answers(variants)
+            print_table(sweep_table(others))
+        trained = [variant.first for variant in by_config(runs) if variant.first.has_curve]
         if trained:
             loss_curves(trained, folder / records.PLOT)
             written.append(records.PLOT)
@@ -157,7 +181,14 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
         if points:
             efficiency_curves(points, folder / records.SCALING_PLOT)
             written.append(records.SCALING_PLOT)
-        print(*summary.on_the_sweep(runs), *summary.notes(runs), f"{listed(written)}: {folder}", sep="\n")
+        for line in (*summary.on_the_sweep(others), *summary.notes(runs, in_a_table=judged)):
+            print(line)
+        if rows:
+            table = convergence_table(rows)
+            document.add(time_to_accuracy=table)
+            print_table(table.without("target", "seeds").without_empty_columns())
+            print(*convergence_notes(rows), sep="\n")
+        print(f"{listed(written)}: {folder}")
     if not status and not all(run.record.is_finished for run in runs):
         print(f"Carry the failed runs on with resume={folder}")
     return most_serious([status, summary.exit_status(runs)])

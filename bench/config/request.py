@@ -25,6 +25,7 @@ from bench.config.hydra_config import (
 )
 from bench.config.schema import Config
 from bench.config.script import with_script
+from bench.config.target import runs_for_targets
 from bench.config.validate import Allocation, resolve_layout
 from bench.errors import BadInput, listed
 from bench.records.credentials import MASK
@@ -152,7 +153,10 @@ class Request:
         return [variant.config for variant in self.variants]
 
     def resolved(self, allocation: Allocation | None = None) -> Self:
-        """Return the request with every run laid out and validated, and so ready to be prepared."""
+        """Return the request with every run laid out and validated, and so ready to be prepared.
+
+        A paced run with a target accuracy becomes a real training and a timing, and so a sweep.
+        """
         variants = [replace(v, config=resolve_layout(v.config, allocation)) for v in self.variants]
         for variant in variants:
             refuse_masks(variant.config)
@@ -161,7 +165,9 @@ class Request:
             for variant in variants:
                 firsts.setdefault(repr(variant.config), variant)
             variants = list(firsts.values())
-        return replace(self, variants=variants)
+        variants = runs_for_targets(variants)
+        kind = Kind.SWEEP if self.kind == Kind.RUN and len(variants) > 1 else self.kind
+        return replace(self, kind=kind, variants=variants)
 
 
 def hydra_settings(

@@ -42,7 +42,7 @@ def cells(variant: Repeats, *columns: str) -> dict[str, Any]:
     samples = {
         "loss": variant.values("loss"),
         "accuracy": variant.values("test_accuracy"),
-        # These two are of the median step, and `sustained` is samples over time.
+        # These two are of the median step, unless that has no exchange, and `sustained` is samples over time.
         "step ms": [1000 * seconds for seconds in variant.values("step_seconds")],
         "samples/s": variant.values("samples_per_second"),
         "sustained": variant.speeds,
@@ -106,6 +106,6 @@ def launch_table(runs: Sequence[Run]) -> Table:
         record, notes = run.record, run.record.notes
         if record.script and record.script.provisos:
             notes = [f"It is {record.verdict}, but {record.script.joined_provisos}.", *notes]
-        row = {field: getattr(record, field) for field in fields}
+        row = {field: run.figure(field) for field in fields}
         rows.append(row | {"run": run.folder.name, "notes": " ".join(notes)})
     return Table(rows, columns=["run", *fields])

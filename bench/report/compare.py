@@ -13,6 +13,7 @@ import numpy as np
 
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
+from bench.config.target import idle_keys
 from bench.errors import BadInput, Exit, as_typed, listed
 from bench.records import READ_ERRORS, STEPS, Status, Verdict
 from bench.report.collect import collect_runs, describe_steps_error
@@ -24,6 +25,10 @@ from bench.report.table import format_speed, one_line
 
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 _RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
+_LOSSY_KEYS = (
+    *("backend", "backend.compression", "backend.powersgd_rank", "backend.ratio", "backend.period"),
+    *("backend.outer_lr", "backend.outer_momentum", "backend.factory", "backend.hook", "backend.args"),
+)
 _MIXED = "has runs from several machines or versions in one set"
 
 Pair = tuple[Repeats, Repeats]  # the launches of one config, from A and from B
@@ -185,6 +190,11 @@ def _speed_in_words(a: Repeats, b: Repeats, speed: Estimate | None, confidence: 
     else:
         verdict = "B is faster" if speed.median > 1 else "A is faster"
     interval = f"{min(speed.confidence, 0.99):.0%} interval"
+    if (a.is_lossy or b.is_lossy) and not same_model(a, b)[0]:
+        return (
+            f"not ranked: B's steps run {speed:.3f} times as fast as A's ({interval}, {basis}), but a lossy "
+            "method may need more of them. Run both in one sweep with target_accuracy"
+        )
     return f"{verdict}: B runs {speed:.3f} times as fast as A ({interval}, {basis})"
 
 
@@ -212,7 +222,9 @@ def same_model(a: Repeats, b: Repeats) -> tuple[bool, str]:
     if len(lossy) == 1:
         return False, f"approximately: {lossy[0]} is lossy by declaration"
     if lossy:
-        keys = ("backend", "backend.compression", "backend.powersgd_rank")
+        keys = [key for key in _LOSSY_KEYS if key not in idle_keys(a.first["backend"])]
+        # Each rank compresses or drifts by itself, so under most methods the number of ranks matters too.
+        keys += ["nodes", "nproc_per_node"] if a.first["backend"] == "topk" or a.first.may_drift else []
         compress_alike = all(a.first[key] == b.first[key] for key in keys)
         return compress_alike, "approximately: A and B are lossy by declaration"
     if a.first["script"]:

@@ -17,6 +17,8 @@ from bench.report.runs import Repeats, group_by
 from bench.report.statistics import CONFIDENCE, Estimate, launches_for, unpaired_ratio
 
 LEAST_LAUNCHES = 3
+# A lossy method may need more steps than it saves time on, so only its time to accuracy can rank it.
+_USE_A_TARGET = "so use target_accuracy"
 WITHIN_A_WORKLOAD = ("backend", "servers", "label")  # the keys in which its configs may differ
 # A machine's speed drifts, so launches in a row are more alike than chance. Where one side follows the
 # other, less is left to chance. Many launches span more drift, so they are merged, and still less is left.
@@ -85,6 +87,8 @@ def against_the_first(variant: Repeats, sweep: Sequence[Repeats]) -> Estimate | 
     first = sweep[0]
     if variant is first or not (variant.speeds and first.speeds):
         return None
+    if variant.is_lossy or first.is_lossy:
+        return f"not ranked: {'it' if variant.is_lossy else 'the first'} is lossy, {_USE_A_TARGET}"
     if min(len(variant.runs), len(first.runs)) < LEAST_LAUNCHES:
         return f"under {LEAST_LAUNCHES} launches, so no detectable difference"
     if variant.caveat:
@@ -112,7 +116,7 @@ def _why_unranked(variant: Repeats) -> str:
     verdicts = {run.record.verdict for run in variant.runs}
     reasons = {
         "the reference": variant.first["backend"] == "serial",
-        "approximate": Verdict.APPROXIMATE in verdicts,
+        f"approximate, {_USE_A_TARGET}": variant.is_lossy,
         "unchecked": Verdict.UNCHECKED in verdicts,
         f"under {LEAST_LAUNCHES} launches": len(variant.runs) < LEAST_LAUNCHES,
     }

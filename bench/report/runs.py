@@ -27,7 +27,7 @@ from bench.report import speed
 
 T = TypeVar("T")
 # Runs that differ in any of these are never averaged, nor set against each other.
-_MACHINE = ("cpu", "cpus", "cores", "gpus", "python", "torch", "lockstep", "commit", "launcher")
+MACHINE = ("cpu", "cpus", "cores", "gpus", "python", "torch", "lockstep", "commit", "launcher")
 # With one global batch, these change only the rounding.
 ROUNDING_ONLY = ("backend", "nodes", "nproc_per_node", "servers", "threads", "accumulate", "global_batch")
 # The keys that leave the mathematics as it is: those, and all that change only the speed.
@@ -35,6 +35,7 @@ SAME_MATHEMATICS = (
     *ROUNDING_ONLY,
     *("launcher", "link", "link_delay", "link_changes", "transport", "reduction", "label", "check", "expect"),
     *("loader_workers", "pin_memory", "statistics", "test_every", "record_samples", "deterministic"),
+    "target_accuracy",
     *("paced_speed", "pace_changes", "time_scale", "profile", "model.find_unused"),
 )
 # With one global batch and one `Run.reference`, none of these changes a bit of an identical run.
@@ -46,6 +47,7 @@ _SAME_BITS = (
 _LAUNCH_ONLY = ("repeats", "size", "experiment.name")
 HELD = ("parameters", "gradients", "optimizer")  # the kinds of memory that a rank keeps between steps
 MEMORY_FIGURES = (*HELD, "held", "needed", "peak", "sent", "to send")
+_LOSSY = ("ddp_fp16", "ddp_powersgd", "topk", "local_sgd")
 DISTURBED = "other programs disturbed it"
 _STRATEGY_IN_WORDS = {"by hand": "its own exchange", "parallelize": "its own choice of our backends"}
 
@@ -121,7 +123,12 @@ class Run:
 
     @property
     def backend(self) -> str:
-        """Return the backend's name, with how it shards where there is a choice."""
+        """Return the backend's name, with how it shards, or how little it sends, where there is a choice."""
+        if self["backend"] == "topk":
+            return f"topk {100 * self['backend.ratio']:g}%"
+        if self["backend"] == "local_sgd":
+            method = "DiLoCo" if self["backend.outer_momentum"] else "local_sgd"
+            return f"{method} every {self['backend.period']}"
         if self["backend"] == "deepspeed":
             return f"deepspeed stage {self['backend.stage']}"
         is_hybrid = self["backend"] == "fsdp" and self["backend.shard"] not in (None, self.ranks)
@@ -236,6 +243,17 @@ class Run:
         return self["fault"] != "none" or not (self["sampler"] in ("seeded", "distributed") or self["expect"])
 
     @property
+    def is_lossy(self) -> bool:
+        """Return whether its backend changes the gradient or the weights by design, whatever its verdict."""
+        is_declared = self["backend"] in _LOSSY or self["backend.compression"] != "none"
+        return is_declared or self.may_drift or self.record.verdict == Verdict.APPROXIMATE
+
+    @property
+    def may_drift(self) -> bool:
+        """Return whether its backend may exchange only now and then, so that the median step does not."""
+        return records.may_drift(self.record.config["backend"])
+
+    @property
     def has_curve(self) -> bool:
         if self["script"]:  # it really computes, even if it is paced, but its loss may not have been seen
             return self.record.loss is not None or self.record.status == Status.DIVERGED
@@ -254,6 +272,14 @@ class Run:
         is_outdated = record.disturbance is None and (stored is None or is_own)
         timed = self.timed_steps() if is_outdated and record.samples_per_second else None
         return stored if timed is None else speed.samples_over_time(record, self.steps, timed)
+
+    def figure(self, field: str) -> Any:
+        """Return a field of the record. Where the median step may have no exchange, the mean one stands in."""
+        if self.may_drift and field == "samples_per_second":
+            return self.speed
+        if self.may_drift and field == "step_seconds":
+            return self.speed and self.samples_per_step / self.speed
+        return getattr(self.record, field)
 
     @cached_property
     def is_disturbed(self) -> bool:
@@ -280,7 +306,11 @@ class Run:
         timed = self.timed_steps()
         if timed is None or not set(PHASES) <= set(timed.columns):
             return {name: self.record.phases[name]["p50"] for name in PHASES}
-        return {name: float(timed[name].mean()) for name in PHASES}
+        if not self.may_drift:
+            return {name: float(timed[name].mean()) for name in PHASES}
+        steps = self.steps
+        means = {name: speed.lasting_mean(self.record, steps, timed, name) for name in PHASES}
+        return {name: float(timed[name].mean()) if mean is None else mean for name, mean in means.items()}
 
     def data_share_of(self, rank: int) -> float:
         """Return the share of `data` in a rank's own work, over the steps in which it was the slowest."""
@@ -324,7 +354,7 @@ class Run:
     @cached_property
     def machine(self) -> Fields:
         facts = self.record.environment
-        return {key: facts.get(key) for key in _MACHINE} | {"GiB": round(facts["memory_bytes"] / 2**30)}
+        return {key: facts.get(key) for key in MACHINE} | {"GiB": round(facts["memory_bytes"] / 2**30)}
 
     def key_without(self, *keys: str) -> str:
         """Return a key that runs share if their fields, inputs and machines differ only in these keys.
@@ -332,6 +362,10 @@ class Run:
         A group, such as `backend`, stands for all its keys.
         """
         return ", ".join(text for key, group, text in self._identity if key not in keys and group not in keys)
+
+    def key_with(self, *keys: str) -> str:
+        """Return a key that runs share if they agree in these keys, or groups of keys."""
+        return ", ".join(text for key, group, text in self._identity if key in keys or group in keys)
 
     @cached_property
     def _identity(self) -> list[tuple[str, str, str]]:
@@ -352,7 +386,7 @@ class Repeats:
 
     @property
     def timed(self) -> list[Run]:
-        return [run for run in self.runs if run.record.step_seconds]
+        return [run for run in self.runs if run.figure("step_seconds")]
 
     @cached_property
     def speeds(self) -> list[float]:
@@ -364,7 +398,7 @@ class Repeats:
 
     def values(self, field: str) -> list[float]:
         """Return a field of the record, from each launch that has it."""
-        every = (getattr(run.record, field) for run in self.runs)
+        every = (run.figure(field) for run in self.runs)
         return [value for value in every if value is not None]
 
     def median(self, field: str) -> float:
@@ -372,9 +406,12 @@ class Repeats:
 
     @cached_property
     def phases(self) -> dict[str, float]:
-        """Return the median over the launches of each phase's median seconds, or nothing if untimed."""
-        if not self.timed:
-            return {}
+        """Return the median over the launches of each phase's median seconds, or nothing if untimed.
+
+        The median step of a backend that exchanges rarely has no exchange, so that one gets the means.
+        """
+        if not self.timed or self.first.may_drift:
+            return self.mean_phases
         return {name: median(run.record.phases[name]["p50"] for run in self.timed) for name in PHASES}
 
     @cached_property
@@ -388,6 +425,10 @@ class Repeats:
     def verdict(self) -> str:
         """Return the launches' verdicts, joined by slashes where they differ."""
         return "/".join(dict.fromkeys(verdict_or_status(run.record) for run in self.runs))
+
+    @property
+    def is_lossy(self) -> bool:
+        return any(run.is_lossy for run in self.runs)
 
     @property
     def is_disturbed(self) -> bool:

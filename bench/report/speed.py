@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from bench.records import PHASES, Record, Shift, Straggler, is_own_backend, write_atomically
 
@@ -45,6 +46,20 @@ class Hosts:
     share_a_machine: bool
 
 
+@dataclass(frozen=True)
+class Cycle:
+    """The steps of a backend that exchanges once in a period."""
+
+    period: int
+    offset: int  # of the heavy step within a period
+    heavy: pd.DataFrame
+    light: pd.DataFrame
+
+    def heavy_before(self, steps: NDArray[np.int_]) -> NDArray[np.int_]:
+        """Count the heavy steps among the first so many."""
+        return (steps + self.period - 1 - self.offset) // self.period
+
+
 def timed_steps(steps: pd.DataFrame, first_step: int, is_adaptive: bool) -> pd.DataFrame:
     """Return the timed steps since the last resume, as earlier ones may have had another machine."""
     timed: pd.DataFrame = steps[(steps["timed"] == 1) & (steps["step"] >= first_step)]
@@ -61,36 +76,65 @@ def percentiles(timed: pd.DataFrame) -> dict[str, dict[str, float]]:
     }
 
 
-def samples_over_time(record: Record, steps: pd.DataFrame, timed: pd.DataFrame) -> float:
-    """Return the speed that the run would keep up, from `timed`, which is a part of `steps`.
-
-    A built-in backend does the same in every step, so the timed ones are a fair sample. The user's own may
-    exchange only now and then, perhaps always in a step that is not timed, such as an epoch's last.
-    """
-    seconds = float(timed["seconds"].mean())
-    if is_own_backend(record.config["backend"]) and {"exchange", "optimizer"} <= set(steps.columns):
-        warm = steps[steps["step"] >= timed["step"].iloc[0]]
-        seconds = _mean_with_heavy_steps(warm, timed)
-    return float(timed["samples"].mean()) / seconds
+def samples_over_time(record: Record, steps: pd.DataFrame, timed: pd.DataFrame) -> float | None:
+    """Return the speed that the run would keep up, or None if it was too short to show that."""
+    seconds = lasting_mean(record, steps, timed, "seconds")
+    return None if seconds is None else float(timed["samples"].mean()) / seconds
 
 
-def _mean_with_heavy_steps(warm: pd.DataFrame, timed: pd.DataFrame) -> float:
-    """Return a step's mean seconds, with the heavy steps at their true frequency, whether timed or not.
+def lasting_mean(record: Record, steps: pd.DataFrame, timed: pd.DataFrame, column: str) -> float | None:
+    """Return the mean that a column would have in a long run, from `timed`, which is a part of `steps`.
 
+    Most backends do the same in every step, so the timed ones are a fair sample. `local_sgd` and the user's
+    own may exchange only now and then, perhaps always in a step that is not timed, such as an epoch's last.
     The clock stops for checks, so a replayed step's seconds are as good as a timed one's but for some noise.
     """
-    late = warm["exchange"] + warm["optimizer"]
-    is_heavy = late > late.quantile(0.25) + _HEAVY * warm["seconds"].quantile(0.25)
-    heavy = warm["step"][is_heavy]
-    if len(heavy) > 1:
+    cycle = find_cycle(record, steps, timed)
+    if cycle:  # by the period and not by their count, since a run seldom holds a whole number of periods
+        heavy, light = cycle.heavy[column].mean(), cycle.light[column].mean()
+        return float(heavy + (cycle.period - 1) * light) / cycle.period
+    if _declared_period(record) > 1:
+        return None
+    warm = _warm(steps, timed)
+    is_missed = _is_heavy(record, warm) & (warm["timed"] == 0)
+    return float((warm if is_missed.any() else timed)[column].mean())
+
+
+def find_cycle(record: Record, steps: pd.DataFrame, timed: pd.DataFrame) -> Cycle | None:
+    """Return the period of a rare exchange with the steps of either kind, if the run has both kinds.
+
+    `local_sgd` declares its period. That of the user's own backend is found from the steps that took long.
+    """
+    warm, period = _warm(steps, timed), _declared_period(record)
+    offset = period - 1
+    if period == 1:
+        is_heavy = _is_heavy(record, warm)
+        heavy = warm["step"][is_heavy]
+        if len(heavy) < 2:
+            return None
         period = int(heavy.diff().mode()[0])
-        is_due = warm["step"] % period == (heavy % period).mode()[0]
-        others = timed["seconds"].drop(warm.index[is_due], errors="ignore")
-        if len(others) and is_heavy[is_due].mean() >= _LEAST_SHARE_OF_PERIODS:
-            # By the period and not by their count, since a run seldom holds a whole number of periods.
-            return float(warm["seconds"][is_due].mean() + (period - 1) * others.mean()) / period
-    is_missed = is_heavy & (warm["timed"] == 0)
-    return float((warm if is_missed.any() else timed)["seconds"].mean())
+        offset = int((heavy % period).mode()[0])
+        if is_heavy[warm["step"] % period == offset].mean() < _LEAST_SHARE_OF_PERIODS:
+            return None
+    due, others = warm[warm["step"] % period == offset], timed[timed["step"] % period != offset]
+    return Cycle(period, offset, due, others) if len(due) and len(others) else None
+
+
+def _declared_period(record: Record) -> int:
+    backend = record.config["backend"]
+    return int(backend["period"]) if backend["name"] == "local_sgd" and record.world_size > 1 else 1
+
+
+def _warm(steps: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
+    return steps[steps["step"] >= timed["step"].iloc[0]]
+
+
+def _is_heavy(record: Record, warm: pd.DataFrame) -> "pd.Series[bool]":
+    """Return for each step whether the user's backend did far more in it than it usually does."""
+    if not (is_own_backend(record.config["backend"]) and {"exchange", "optimizer"} <= set(warm.columns)):
+        return pd.Series(False, warm.index)
+    late = warm["exchange"] + warm["optimizer"]
+    return late > late.quantile(0.25) + _HEAVY * warm["seconds"].quantile(0.25)
 
 
 def disturbance(record: Record, timed: pd.DataFrame, cores_of_others: float | None) -> float:

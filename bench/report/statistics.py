@@ -70,6 +70,22 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> Estimate:
     return estimate([a / b for a, b in zip(above, below, strict=True)])
 
 
+def paired_speed_up(slow: Sequence[float], fast: Sequence[float]) -> Estimate | None:
+    """Return the ratio of paired times, or None if it has no finite median. A time may be infinite.
+
+    A pair in which both are could have any ratio. It counts as 1 in the median, and widens both ends.
+    """
+
+    def with_ties_as(tie: float) -> Estimate:
+        pairs = zip(slow, fast, strict=True)
+        return estimate([tie if math.isinf(a) and math.isinf(b) else a / b for a, b in pairs])
+
+    if not slow or any(math.isinf(statistics.median(times)) for times in (slow, fast)):
+        return None
+    middle = with_ties_as(1)
+    return Estimate(middle.median, with_ties_as(0).low, with_ties_as(math.inf).high, middle.confidence)
+
+
 def unpaired_ratio(above: Sequence[float], below: Sequence[float], wanted: float = CONFIDENCE) -> Estimate:
     """Return Hodges and Lehmann's estimate of the ratio. Few launches fall short of the wanted confidence."""
     ratios = np.sort(np.divide.outer(above, below), axis=None)

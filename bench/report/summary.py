@@ -2,12 +2,12 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from bench.errors import Exit, listed, most_serious, plural
 from bench.records import (
     MODEL,
-    PHASES,
     PLOT,
     PROFILE,
     RECORD,
@@ -21,7 +21,7 @@ from bench.records import (
 from bench.report.checks import describe_failure, format_lines
 from bench.report.network import describe_outlier
 from bench.report.ranking import WITHIN_A_WORKLOAD
-from bench.report.runs import HELD, Run, conflicts, group_by
+from bench.report.runs import HELD, Repeats, Run, conflicts, group_by
 from bench.report.speed import describe_loading
 from bench.report.table import format_mb, format_speed
 from bench.report.tensorboard import EVENTS
@@ -29,6 +29,7 @@ from bench.report.tensorboard import EVENTS
 INTERVALS = (
     "[Intervals] hold the median over launches with 50% confidence for 2, 75% for 3, and 95% from 6 on."
 )
+NO_AVERAGE = "the timed steps held no whole period. Use more steps, or a shorter backend.period"
 CONFLICT = (
     "These runs have the same workload, and each is identical to its reference, yet their weights differ. So "
     "do not trust that they trained one model: look for randomness that no seed fixes, state that no replay "
@@ -63,13 +64,16 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
         yield "loss", f"{record.loss:.4f}, the mean over the last epoch's steps{weighing}"
     if record.test_accuracy is not None:
         yield "accuracy", f"{record.test_accuracy:.2%} of {record.environment['data']['test']:,} test samples"
+    if run["target_accuracy"] and record.readings:
+        yield "target", _target(run)
     if record.steps:
         yield "speed", _speed(run)
     if run["script"] and run.samples_per_step:
         counted = "counted along the first axis of the model's first input"
         yield "samples", f"{run.samples_per_step:,} a step over all ranks, {counted}"
-    if record.phases:
-        yield "step, ms", ", ".join(f"{phase} {1000 * record.phases[phase]['p50']:,.1f}" for phase in PHASES)
+    phases = Repeats([run]).phases if record.phases else {}
+    if phases:
+        yield "step, ms", ", ".join(f"{phase} {1000 * seconds:,.1f}" for phase, seconds in phases.items())
     if record.time_scale != 1:
         yield "slowed", _time_scale(record.time_scale)
     if barrier and barrier.crossed:
@@ -162,6 +166,8 @@ def verdict(record: Record) -> str:
     facts = ["lossy as declared"]
     if basis.gradient_error is not None:
         facts.append(f"gradients err by {100 * basis.gradient_error:.3g}%")
+    if basis.drift is not None:
+        facts.append(f"replicas drift by up to {100 * basis.drift:.3g}%")
     if basis.bytes_sent is not None and basis.bytes_needed:
         saved = 1 - basis.bytes_sent / basis.bytes_needed
         facts.append(f"{saved:.0%} of the bytes saved" if saved > 0 else "no bytes saved")
@@ -188,13 +194,17 @@ def describe_workload(runs: Sequence[Run]) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
-def notes(runs: Sequence[Run]) -> list[str]:
-    """Return what a table has no room for. A note that several runs share is made once, under their names."""
+def notes(runs: Sequence[Run], in_a_table: Collection[Path] = ()) -> list[str]:
+    """Return what a table has no room for. A note that several runs share is made once, under their names.
+
+    `in_a_table` has the folders of the runs whose error and bytes a table shows already.
+    """
     about: dict[str, list[Run]] = {}
     for run in runs:
         record = run.record
         texts = [describe_failure(record)] if record.status != Status.OK else []
-        texts += [verdict(record)] if record.verdict in (Verdict.DIFFERENT, Verdict.APPROXIMATE) else []
+        is_untold = record.verdict == Verdict.APPROXIMATE and run.folder not in in_a_table
+        texts += [verdict(record)] if record.verdict == Verdict.DIFFERENT or is_untold else []
         texts += [_straggler(record.straggler, run)] if record.straggler else []
         texts += [_shift(record.shift, run)] if record.shift else []
         for text in texts + record.notes:
@@ -248,12 +258,33 @@ def _time_scale(factor: float) -> str:
     return f"by time_scale={factor:g}, and all figures are scaled back to the cluster that was asked for"
 
 
+def _target(run: Run) -> str:
+    target, readings = run["target_accuracy"], run.record.readings
+    goal, reading = f"{100 * target:g}%", run.first_reading_at(target)
+    if not reading:
+        best = max(readings, key=lambda one: one.test_accuracy)
+        return (
+            f"{goal} not reached: the best was {best.test_accuracy:.2%}, after {plural(best.updates, 'step')}"
+        )
+    sent = f", {format_mb(reading.bytes_sent / 1e6)} MB sent" if reading.bytes_sent else ""
+    later = ", but the run then diverged" if run.record.status == Status.DIVERGED else ""
+    cost = f"{plural(reading.updates, 'step')}, {format_mb(reading.seconds)} s ({run.origin}){sent}"
+    return f"{goal} reached at {cost}{later}"
+
+
 def _speed(run: Run) -> str:
     record, sustained = run.record, run.record.sustained_samples_per_second
     if record.step_seconds is None or record.samples_per_second is None:
         if run["script"]:
             return "not timed: every step was warm-up, watched or short. Use more steps"
         return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
+    if run.may_drift:
+        if not run.speed:
+            return f"not timed: {NO_AVERAGE}"
+        return (
+            f"{format_speed(run.speed)} samples/s sustained, {1000 * run.samples_per_step / run.speed:,.2f} ms "
+            f"a step ({run.origin}, the mean with its share of the exchanges)"
+        )
     text = (
         f"{format_speed(record.samples_per_second)} samples/s, {1000 * record.step_seconds:,.2f} ms a step "
         f"({run.origin}, median of {plural(record.steps_timed, 'step')})"
