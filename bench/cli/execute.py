@@ -109,8 +109,8 @@ def _prepare(config: Config, launcher: Launcher) -> Spec:
     if not isinstance(spec, RunSpec) or spec.workload.timeline or not len(spec.workload.data.test):
         lacks = "model=payload has none" if config.model.name == "payload" else "this run has no test samples"
         raise BadInput(
-            f"target_accuracy={config.target_accuracy:g} needs a test accuracy, and {lacks}. Use a real model "
-            "and a data set with test samples, or leave it out."
+            f"target_accuracy={config.target_accuracy:g} needs a test accuracy, and {lacks}. Use a real "
+            "model and a data set with test samples, or leave it out."
         )
     usual = usual_test_every(spec.plan.nominal_steps, spec.plan.steps_per_epoch)
     return launcher.prepare(replace(config, test_every=usual))
@@ -181,7 +181,7 @@ def _summarise(folder: Path, runs: Sequence[Run], status: Exit) -> Exit:
         if points:
             efficiency_curves(points, folder / records.SCALING_PLOT)
             written.append(records.SCALING_PLOT)
-        for line in (*summary.on_the_sweep(others), *summary.notes(runs, in_a_table=judged)):
+        for line in (*summary.on_the_sweep(others), *summary.notes(runs, rows)):
             print(line)
         if rows:
             table = convergence_table(rows)

@@ -20,7 +20,15 @@ from bench.predict.answer import Answer
 from bench.predict.extrapolation import MeasuredSteps, extrapolate
 from bench.predict.network_tests import MeasuredNetwork, is_nccl_tests, of_nccl_tests, of_network_record
 from bench.predict.profiles import Profile, known_profile
-from bench.predict.settings import DATA_KEYS, RDMA_LATENCY, PredictConfig, Work, work_of_run
+from bench.predict.settings import (
+    DATA_KEYS,
+    EMULATE_IT,
+    RDMA_LATENCY,
+    PredictConfig,
+    Work,
+    is_beyond_the_model,
+    work_of_run,
+)
 from bench.records.files import has_column, text_of
 from bench.records.predictions import LAYOUT_COLUMNS, JobSize, Measurement, read_lines, read_measurements
 from bench.report import predictions
@@ -193,10 +201,15 @@ def _of_runs(roots: Sequence[Path]) -> MeasuredSteps:
     """Return the steps of the runs whose speed has no caveat."""
     with collect_runs(roots) as found:
         every = by_config(found.runs)
+    unmodelled = [v for v in every if is_beyond_the_model(v.first.record.config["backend"])]
+    every = [variant for variant in every if variant not in unmodelled]
     caveats = [variant.caveat for variant in every if variant.caveat]
     usable = [variant for variant in every if not variant.caveat]
     usable = [v for v in usable if v.first.ranks == 1 or v.first["backend"] != "serial"]
     cautions = [f"{name}: {why}" for name, why in found.unreadable.items()]
+    if unmodelled:
+        names = listed(dict.fromkeys(variant.first.backend for variant in unmodelled))
+        cautions.insert(0, f"Left out: {names}, which predict does not model. {EMULATE_IT}")
     if caveats:
         cautions.insert(0, f"Left out: {plural(len(caveats), 'config')} ({listed(dict.fromkeys(caveats))}).")
     if not usable:

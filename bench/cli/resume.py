@@ -32,6 +32,7 @@ _LAYOUT = {
     *("backend", "backend.bucket_mb", "backend.colocate", "backend.shard", "backend.stage", "transport"),
     *("nodes", "nproc_per_node", "gpus", "servers", "launcher", "link", "link_delay", "link_changes"),
 }
+_WITH_MEMORY = ("ddp_powersgd", "topk", "local_sgd")
 _ORDERED_UNASKED = ("serial", "bucketed", "byteps")  # which they were not in earlier releases
 
 
@@ -228,9 +229,10 @@ def _refuse_another_model(before: Config, after: Config) -> None:
         config = replace(config, global_batch=config.samples_per_step, accumulate=1, label=None)
         return identity_fields(to_fields(config))
 
-    # Most sharded backends have no exact reduction. PowerSGD's memory belongs to its ranks.
+    # Most sharded backends have no exact reduction. A lossy method's memory belongs to its ranks.
     backends = {before.backend.name, after.backend.name}
-    may_move = before.reduction == "exact" or (backends & set(SHARDED) and "ddp_powersgd" not in backends)
+    has_memory = backends & set(_WITH_MEMORY) or before.backend.lossy or after.backend.lossy
+    may_move = before.reduction == "exact" or (backends & set(SHARDED) and not has_memory)
     unless = ", unless it was started with reduction=exact, or one side is sharded"
     for key, (then, now) in fields.differences(work(before), work(after)).items():
         if not (key in _LAYOUT and may_move):

@@ -7,5 +7,6 @@ A command line becomes a `Request` (request.py). For that, Hydra composes a `Con
   reads.
 - own_files.py, hydra_keys.py and deletions.py serve Hydra's users: their files, `hydra.run.dir` and `~key`.
 - fields.py turns a config into the plain data that records keep, and command.py back into a command line.
+- target.py splits a paced run with `target_accuracy` into a real training and a timing.
 - links.py, changes.py and factories.py interpret the keys whose values have a syntax of their own.
 """

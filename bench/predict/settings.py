@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from bench import records
 from bench.config.links import canonical, delay_of, rate_of
@@ -16,6 +17,7 @@ from bench.predict.network_tests import MeasuredNetwork
 from bench.predict.profiles import OPTIMIZER_COPIES, Profile, recorded_profile
 
 NODES = [2**power for power in range(1, 11)]  # the sizes that are always predicted
+EMULATE_IT = "Emulate such a method instead, with launcher=emulated paced=true and target_accuracy."
 RDMA_LATENCY = "5us"
 _LEAST_LOADING = 0.05  # of a step's compute, for `data` to be counted apart
 _MOST_LINKS, _FASTEST = 8, "10000gbit"
@@ -72,12 +74,22 @@ class Work:
     assumes_rows: bool = False  # of its sparse gradients, since there was no data to count them in
 
 
+def is_beyond_the_model(backend: Mapping[str, Any]) -> bool:
+    """Return whether a config's `backend` section is of a method whose exchange no formula here describes."""
+    return backend["name"] == "topk" or records.may_drift(backend)
+
+
 def work_of_run(settings: PredictConfig, path: Path) -> Work:
     """Return the work of a recorded run, with cautions where its speed is a poor guide."""
     folder = path.parent if path.name == records.RECORD else path
     if not (folder / records.RECORD).exists():
         raise BadInput(f"{folder} holds no {records.RECORD}. Give the folder of one run.")
     record = records.read_record(folder)
+    if is_beyond_the_model(record.config["backend"]):
+        raise BadInput(
+            f"{folder} is a run of backend={record.config['backend']['name']}, which predict does not model. "
+            f"{EMULATE_IT} For the other backends, give a run under ddp."
+        )
     profile, config = recorded_profile(folder, record), record.config
     samples = profile.timeline.samples
     batch_size, cautions = settings.batch_size or samples, []

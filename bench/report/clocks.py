@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from bench import records
 from bench.config.target import LEARNING_KEYS, LENGTH_KEYS, LINK_KEYS, PACE_KEYS, UNSTEADY_KEYS, idle_keys
+from bench.errors import listed
 from bench.report import speed
-from bench.report.runs import MACHINE, Repeats, Run
+from bench.report.runs import MACHINE, Repeats, Run, varying_keys
 
 Floats = NDArray[np.float64]
 LOOPBACK = "loopback"
@@ -54,6 +55,7 @@ class OwnClock:
     """The clock of the training runs themselves, which stops for checks and tests."""
 
     launches: Repeats  # of all seeds
+    strays: Sequence[Run] = ()  # paced runs that fit no training, of which one may have been meant for these
 
     @cached_property
     def caveat(self) -> str:
@@ -65,8 +67,16 @@ class OwnClock:
     @property
     def how(self) -> str:
         run = self.launches.first
-        where = {"local": "on one machine's loopback", "emulated": "on emulated links"}
-        return f"The seconds are the training's own, {where.get(run.record.origin, 'on real hosts')}."
+        text = f"The seconds are the training's own, {_where(run)}."
+        stray = next((paced for paced in self.strays if paced.backend == run.backend), None)
+        if not stray:
+            return text
+        ignored = {*_NOT_JOINED_ON, *idle_keys(run["backend"])}
+        keys = varying_keys([one.fields | one.inputs for one in (run, stray)])
+        apart = [
+            key.removesuffix(".name") for key in keys if ignored.isdisjoint([key, key.partition(".")[0]])
+        ]
+        return f"{text} The paced run of {run.backend} was not joined, since it differs in {listed(apart)}."
 
     def seconds(self, trained: Run) -> Floats:
         """Return the seconds to each of a seed's readings, as the median over that seed's launches."""
@@ -103,15 +113,14 @@ class PacedClock:
     def how(self) -> str:
         run = self.launches.first
         if self.caveat:
-            return f"It has no time, as the runs were {self.caveat}."
-        where = {"local": "on one machine's loopback", "emulated": "on emulated links"}
+            return f"There is no time, as training and timing were {self.caveat}."
         pace = f" at {run['paced_speed']:,g} samples/s a rank" if run["paced_speed"] else ""
         unchecked = (
             "" if self._are_bytes_counted else ", whose bytes could not be held against the training's"
         )
         return (
             "Real training gave the steps to each accuracy, and a run of the same method, paced"
-            f"{pace} {where.get(run.record.origin, 'on real hosts')}, gave their seconds{unchecked}."
+            f"{pace} {_where(run)}, gave their seconds{unchecked}."
         )
 
     def seconds(self, trained: Run) -> Floats:
@@ -127,10 +136,9 @@ class PacedClock:
 
     def _gap_in_bytes(self) -> str:
         """Return a refusal if the stand-in's gradients made the method send more or less than real ones."""
-        backend = self.launches.first.record.config["backend"]
         if not self._are_bytes_counted:
-            is_unknown = records.is_own_backend(backend) and records.may_drift(backend)
-            return "not joined: the bytes of your backend were not counted" if is_unknown else ""
+            is_needed = _is_opaque(self.launches.first)
+            return "not joined: the bytes of your backend were not counted" if is_needed else ""
         paced = np.median([sent for sent in map(_bytes_a_step, self.launches.runs) if sent], axis=0)
         for run in self.trained:
             real = _bytes_a_step(run) if run.record.status == records.Status.OK else None
@@ -146,6 +154,16 @@ class PacedClock:
 Clock = OwnClock | PacedClock
 
 
+def _where(run: Run) -> str:
+    places = {"local": "on one machine's loopback", "emulated": "on emulated links"}
+    return places.get(run.record.origin, "on real hosts")
+
+
+def _is_opaque(run: Run) -> bool:
+    """Return whether it is under the user's own lossy backend, of whose ways nothing is known."""
+    return run.may_drift and records.is_own_backend(run.record.config["backend"])
+
+
 def _seconds_to(paced: Run, steps: NDArray[np.int_]) -> Floats:
     """Return how long the paced run would take for each of these numbers of steps.
 
@@ -154,9 +172,7 @@ def _seconds_to(paced: Run, steps: NDArray[np.int_]) -> Floats:
     """
     record, rows, timed = paced.record, paced.steps, paced.timed_steps()
     assert timed is not None  # or the join was refused
-    backend = record.config["backend"]
-    is_unknown = records.is_own_backend(backend) and records.may_drift(backend)
-    own = np.minimum(steps, len(rows) if is_unknown else int(rows["timed"].argmax()))
+    own = np.minimum(steps, len(rows) if _is_opaque(paced) else int(rows["timed"].argmax()))
     clock = np.concatenate([[0.0], rows["seconds"].cumsum()])[own]
     cycle = speed.find_cycle(record, rows, timed)
     if not cycle:
@@ -180,6 +196,6 @@ def _bytes_a_step(run: Run) -> tuple[float, float] | None:
     if run["backend"] == "local_sgd":
         period = run["backend.period"]
     else:
-        period = cycle.period if cycle and records.may_drift(run.record.config["backend"]) else 1
+        period = cycle.period if cycle and run.may_drift else 1
     periods = run.record.steps / period
     return sent * periods / float(np.ceil(periods)), sent * periods / max(1.0, float(np.floor(periods)))

@@ -20,7 +20,7 @@ from bench.config.target import LINK_KEYS, PACE_KEYS, idle_keys
 from bench.errors import as_typed, listed, plural
 from bench.records import Status, Verdict
 from bench.report.clocks import LOOPBACK, Clock, OwnClock, PacedClock, join_key, link_of
-from bench.report.runs import MACHINE, Repeats, Run, group_by, varying_keys
+from bench.report.runs import MACHINE, Repeats, Run, by_config, group_by, varying_keys
 from bench.report.statistics import Estimate, estimate, paired_speed_up
 from bench.report.table import Format, Table, format_mb
 
@@ -164,7 +164,13 @@ def convergences(runs: Sequence[Run]) -> list[Convergence]:
     timings = {join_key(same[0]): same for same in group_by(paced, join_key)}
     real = [run for run in runs if run["target_accuracy"] and not run["paced"]]
     methods = group_by(real, lambda run: run.key_without(*_NOT_OF_THE_METHOD, *idle_keys(run["backend"])))
-    rows = [row for method in methods for row in _rows_of(method, timings.get(join_key(method[0]), []))]
+    keys = [join_key(method[0]) for method in methods]
+    strays = [same[0] for key, same in timings.items() if key not in keys]
+    rows = [
+        row
+        for method, key in zip(methods, keys, strict=True)
+        for row in _rows_of(method, timings.get(key, []), strays)
+    ]
     workloads = group_by(rows, lambda row: row.workload)
     settings = _apart([_setting_of(workload[0]) for workload in workloads])
     named = []
@@ -175,15 +181,22 @@ def convergences(runs: Sequence[Run]) -> list[Convergence]:
     return named
 
 
-def _rows_of(trainings: Sequence[Run], timings: Sequence[Run]) -> Iterator[Convergence]:
-    """Yield a method's row for each link on which it was timed, or else on which it trained."""
+def _rows_of(
+    trainings: Sequence[Run], timings: Sequence[Run], strays: Sequence[Run]
+) -> Iterator[Convergence]:
+    """Yield a method's row for each link on which it was timed, or else on which it trained.
+
+    `strays` are the paced runs that fit no training.
+    """
     name, joined = _short_name(trainings[0]), set()
-    for alike in group_by(timings, lambda run: (link_of(run), run.key_with(*_OF_THE_CLOCK, *PACE_KEYS))):
+    for alike in group_by(timings, lambda run: (link_of(run), run.key_with(*_OF_THE_CLOCK, "pace_changes"))):
         joined |= {link_of(alike[0]), LOOPBACK}
-        yield Convergence(name, trainings, PacedClock(Repeats(alike), trainings))
+        # A timing that was run again with more steps, or a larger time scale, replaces one that fell short.
+        usable = [run for one in by_config(alike) if one.caveat in ("", "different") for run in one.runs]
+        yield Convergence(name, trainings, PacedClock(Repeats(usable or alike), trainings))
     for alike in group_by(trainings, link_of):
         if link_of(alike[0]) not in joined:
-            yield Convergence(name, alike, OwnClock(Repeats(alike)))
+            yield Convergence(name, alike, OwnClock(Repeats(alike), strays))
 
 
 def _short_name(run: Run) -> str:
@@ -197,7 +210,7 @@ def _short_name(run: Run) -> str:
 
 def _names(workload: Sequence[Convergence]) -> dict[Convergence, str]:
     """Return each row's name, with the settings that tell it from other methods of that name."""
-    names = {}
+    names: dict[Convergence, str] = {}
     for namesakes in group_by(workload, lambda row: row.name):
         runs = [row.first for row in namesakes]
         ignored = {*_NOT_OF_THE_METHOD, *idle_keys(runs[0]["backend"])}
@@ -343,7 +356,8 @@ def _on_the_figures(rows: Sequence[Convergence]) -> Iterator[str]:
         yield "A seed that missed the target counts as infinitely slow. If half do, there is no median."
     if any(run.record.status == Status.DIVERGED for row in rows for run in row.trained):
         yield "A seed that diverged has missed the target, and its final accuracy counts as 0."
-    baselines = dict.fromkeys(base.name for row in rows for base in [baseline_of(row, rows)] if base)
+    found = (baseline_of(row, rows) for row in rows)
+    baselines = dict.fromkeys(base.name for base in found if base and not base.caveat)
     if baselines:
         yield f"The speed-up is over {' or '.join(baselines)} on the same link, seed by seed."
     if any(rank_of(row, rows) for row in rows):
@@ -354,7 +368,10 @@ def _on_the_clocks(rows: Sequence[Convergence]) -> Iterator[str]:
     joined = [row for row in rows if isinstance(row.clock, PacedClock)]
     refused = [row for row in joined if row.clock.caveat]
     yield from (row.how_timed for row in rows if row not in refused)
-    yield from (f"{row.name} on {row.link}: {row.how_timed}" for row in refused)
+    for alike in group_by(refused, lambda row: row.how_timed):
+        yield f"{listed(f'{row.name} on {row.link}' for row in alike)}: {alike[0].how_timed}"
+    if any(row.clock.launches.caveat for row in refused):
+        yield "A paced run can be made again by itself, and `report` on both folders then joins it."
     if any(row.timed_by.record.origin == "emulated" for row in rows):
         yield "The times are emulated on one machine, and not measured on a cluster."
     timed = [row for row in joined if row not in refused]

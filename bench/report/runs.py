@@ -251,7 +251,7 @@ class Run:
     @property
     def may_drift(self) -> bool:
         """Return whether its backend may exchange only now and then, so that the median step does not."""
-        return records.may_drift(self.record.config["backend"])
+        return records.may_drift(self.record.config.get("backend", {}))  # a check has none
 
     @property
     def has_curve(self) -> bool:
@@ -274,11 +274,12 @@ class Run:
         return stored if timed is None else speed.samples_over_time(record, self.steps, timed)
 
     def figure(self, field: str) -> Any:
-        """Return a field of the record. Where the median step may have no exchange, the mean one stands in."""
+        """Return a field of the record. If the median step may lack the exchange, the mean stands in."""
         if self.may_drift and field == "samples_per_second":
             return self.speed
         if self.may_drift and field == "step_seconds":
-            return self.speed and self.samples_per_step / self.speed
+            samples = (self.record.step_seconds or 0) * (self.record.samples_per_second or 0)
+            return self.speed and samples / self.speed
         return getattr(self.record, field)
 
     @cached_property

@@ -190,9 +190,9 @@ class Bandwidth:
 
     @classmethod
     def of(cls, variant: Repeats) -> Self | None:
-        """Return None unless the config only exchanges, and all its launches were sound."""
+        """Return None unless the config only exchanges, in every step, and all its launches were sound."""
         run = variant.first
-        if not only_exchanges(run.config) or run.ranks == 1 or run["backend"] == "serial":
+        if not only_exchanges(run.config) or run.ranks == 1 or run["backend"] == "serial" or run.may_drift:
             return None
         went_wrong = variant.failures or any(launch.record.went_wrong for launch in variant.runs)
         if went_wrong or variant.is_disturbed or not variant.timed:

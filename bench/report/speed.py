@@ -126,7 +126,8 @@ def _declared_period(record: Record) -> int:
 
 
 def _warm(steps: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
-    return steps[steps["step"] >= timed["step"].iloc[0]]
+    warm: pd.DataFrame = steps[steps["step"] >= timed["step"].iloc[0]]
+    return warm
 
 
 def _is_heavy(record: Record, warm: pd.DataFrame) -> "pd.Series[bool]":
@@ -134,7 +135,7 @@ def _is_heavy(record: Record, warm: pd.DataFrame) -> "pd.Series[bool]":
     if not (is_own_backend(record.config["backend"]) and {"exchange", "optimizer"} <= set(warm.columns)):
         return pd.Series(False, warm.index)
     late = warm["exchange"] + warm["optimizer"]
-    return late > late.quantile(0.25) + _HEAVY * warm["seconds"].quantile(0.25)
+    return late.gt(late.quantile(0.25) + _HEAVY * warm["seconds"].quantile(0.25))
 
 
 def disturbance(record: Record, timed: pd.DataFrame, cores_of_others: float | None) -> float:

@@ -2,8 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from bench.errors import Exit, listed, most_serious, plural
 from bench.records import (
@@ -19,6 +18,7 @@ from bench.records import (
     Verdict,
 )
 from bench.report.checks import describe_failure, format_lines
+from bench.report.convergence import Convergence
 from bench.report.network import describe_outlier
 from bench.report.ranking import WITHIN_A_WORKLOAD
 from bench.report.runs import HELD, Repeats, Run, conflicts, group_by
@@ -29,7 +29,8 @@ from bench.report.tensorboard import EVENTS
 INTERVALS = (
     "[Intervals] hold the median over launches with 50% confidence for 2, 75% for 3, and 95% from 6 on."
 )
-NO_AVERAGE = "the timed steps held no whole period. Use more steps, or a shorter backend.period"
+_ON_THE_SPEED = ("Its speed is not ranked", ": the speed is ")  # words of the notes that only doubt that
+_NO_AVERAGE = "the steps after the warm-up held no average. Use more steps, or a shorter backend.period"
 CONFLICT = (
     "These runs have the same workload, and each is identical to its reference, yet their weights differ. So "
     "do not trust that they trained one model: look for randomness that no seed fixes, state that no replay "
@@ -194,20 +195,27 @@ def describe_workload(runs: Sequence[Run]) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
-def notes(runs: Sequence[Run], in_a_table: Collection[Path] = ()) -> list[str]:
+def notes(runs: Sequence[Run], shown: Sequence[Convergence] = ()) -> list[str]:
     """Return what a table has no room for. A note that several runs share is made once, under their names.
 
-    `in_a_table` has the folders of the runs whose error and bytes a table shows already.
+    `shown` are the rows of a table of time to accuracy. That has the lossy runs' errors already, and makes no
+    use of the speed of a training that a paced run has timed.
     """
+    in_a_table = {run.folder for row in shown for run in (*row.launches, *row.clock.launches.runs)}
+    on_a_clock = {run.folder for row in shown for run in row.clock.launches.runs}
     about: dict[str, list[Run]] = {}
     for run in runs:
         record = run.record
         texts = [describe_failure(record)] if record.status != Status.OK else []
         is_untold = record.verdict == Verdict.APPROXIMATE and run.folder not in in_a_table
         texts += [verdict(record)] if record.verdict == Verdict.DIFFERENT or is_untold else []
-        texts += [_straggler(record.straggler, run)] if record.straggler else []
-        texts += [_shift(record.shift, run)] if record.shift else []
-        for text in texts + record.notes:
+        if run.folder in in_a_table and run.folder not in on_a_clock:
+            texts += [note for note in record.notes if not any(words in note for words in _ON_THE_SPEED)]
+        else:
+            texts += [_straggler(record.straggler, run)] if record.straggler else []
+            texts += [_shift(record.shift, run)] if record.shift else []
+            texts += record.notes
+        for text in texts:
             about.setdefault(text, []).append(run)
     for conflict in conflicts(runs):
         about.setdefault(CONFLICT, []).extend(conflict)
@@ -280,9 +288,9 @@ def _speed(run: Run) -> str:
         return "not timed: every step was warm-up, replayed or short. Use more steps, and check=auto"
     if run.may_drift:
         if not run.speed:
-            return f"not timed: {NO_AVERAGE}"
+            return f"not timed: {_NO_AVERAGE}"
         return (
-            f"{format_speed(run.speed)} samples/s sustained, {1000 * run.samples_per_step / run.speed:,.2f} ms "
+            f"{format_speed(run.speed)} samples/s sustained, {1000 * run.figure('step_seconds'):,.2f} ms "
             f"a step ({run.origin}, the mean with its share of the exchanges)"
         )
     text = (

@@ -3,16 +3,17 @@
 A change that the sweep has measured is given with its gain. Any other comes with a command to measure it.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
+from bench.config.target import idle_keys
 from bench.errors import listed, plural
 from bench.records import is_own_backend
 from bench.report.answer import edits
 from bench.report.answer.rivals import (
     LEAST_GAIN,
     Rivals,
-    is_lossy,
     is_plain_ddp,
     overrides_apart,
     why_unfit,
@@ -22,6 +23,7 @@ from bench.report.ranking import LEAST_LAUNCHES
 from bench.report.runs import Repeats, group_by
 
 _REPEATS = f"repeats={LEAST_LAUNCHES}"
+_SEEDS, _USUAL_TARGET = "seed=1,2,3,4,5", 0.9
 _MOSTLY = 0.5
 # A sweep may give these keys to all its backends, and DDP stays as it is.
 _NOT_FOR_DDP = (
@@ -29,7 +31,8 @@ _NOT_FOR_DDP = (
     "backend.factory",
     "backend.args",
     "backend.colocate",
-    "backend.powersgd_rank",
+    "backend.lossy",
+    *idle_keys("ddp"),
 )
 
 
@@ -72,7 +75,7 @@ def _needless_exchanges(rivals: Rivals) -> Iterator[Advice]:
 
 
 def _faster_rival(rivals: Rivals) -> Iterator[Advice]:
-    """Name the fastest lossless rival, and then a lossy one if that is clearly faster still."""
+    """Name the fastest lossless rival, and then a lossy one whose steps are clearly faster still."""
     lossless, lossy, best = rivals.fastest(lossy=False), rivals.fastest(lossy=True), rivals.present
     if lossless:
         gain, name = rivals.gain(lossless), rivals.name(lossless)
@@ -86,18 +89,46 @@ def _faster_rival(rivals: Rivals) -> Iterator[Advice]:
             noise = f"steps. Add {_REPEATS} to tell" if gain.launches < LEAST_LAUNCHES else "repeats"
             yield Advice(f"none is proven: {name} {ran}, which is within the noise of the {noise}", gain=gain)
     if lossy and rivals.gain(lossy).is_clear and rivals.is_faster(lossy, best):
-        yield _switch_to(lossy, rivals)
+        yield _worth_a_trial(lossy, rivals)
+
+
+def _worth_a_trial(rival: Repeats, rivals: Rivals) -> Advice:
+    """Say that a lossy rival's steps are quicker, which is no reason to switch, and how to find out."""
+    run, gain = rival.first, rivals.gain(rival)
+    settings = _settings_of(rival, rivals)
+    text = (
+        f"none yet: the steps of {settings} ran {gain.times:.2f} times as fast as {gain.over}'s "
+        f"({run.origin}), but it is lossy and may need more of them"
+    )
+    if run["script"]:
+        text += ". Before you keep it, compare the time to your own validation score"
+        return Advice(text, settings, gain, True, edits.for_backend(run))
+    text += ". Judge it by its time to your target_accuracy"
+    present, command = rivals.run, None
+    is_named = run["backend"] != present["backend"] and not any(
+        "compression=" in word for word in run.overrides
+    )
+    if is_named and run["model"] != "payload":
+        # Somewhat below where the present config ended, so that most seeds get there.
+        target = math.floor(95 * (present.record.test_accuracy or 0)) / 100 or _USUAL_TARGET
+        keys = [f"backend={present['backend']},{run['backend']}", f"target_accuracy={target:g}", _SEEDS]
+        own = [word for word in run.overrides if word.startswith("backend.")]
+        # The few steps of a paced run were enough to time it, and are too few to train.
+        command = run.command_with(*keys, *own, without=["steps"] if run["paced"] else [])
+    return Advice(text, settings, gain, True, command=command)
+
+
+def _settings_of(rival: Repeats, rivals: Rivals) -> str:
+    return " ".join(overrides_apart(rival.first, [rivals.run])) or f"backend={rival.first['backend']}"
 
 
 def _switch_to(rival: Repeats, rivals: Rivals) -> Advice:
     run, gain = rival.first, rivals.gain(rival)
-    settings = " ".join(overrides_apart(run, [rivals.run])) or f"backend={run['backend']}"
+    settings = _settings_of(rival, rivals)
     launches = f"{plural(gain.launches, 'launch')} each"
     is_tentative = gain.launches < LEAST_LAUNCHES
     basis = run.origin if is_tentative else f"{launches}, {run.origin}"
     text = f"{settings} ran {gain.times:.2f} times as fast as {gain.over} ({basis})"
-    if is_lossy(rival):
-        text += ", but it is lossy, and trains only approximately the same model"
     if is_tentative:
         text += f". That rests on only {launches}, so confirm it with {_REPEATS} or more"
     if run.further_hosts > rivals.run.further_hosts:
@@ -110,7 +141,7 @@ def _switch_to(rival: Repeats, rivals: Rivals) -> Advice:
         )
     elif run["script"] and not lines and not is_plain_ddp(run):
         text += ". Lockstep has no lines that bring it into a script"
-    return Advice(text, settings, gain, is_lossy(rival), lines, command)
+    return Advice(text, settings, gain, False, lines, command)
 
 
 def _unfit_rivals(rivals: Rivals) -> Iterator[Advice]:
@@ -137,10 +168,11 @@ def _untried_backend(rivals: Rivals) -> Iterator[Advice]:
     run, fastest = rivals.run, rivals.fastest(lossy=False)
     if run["backend"] != "ddp" or run.own_strategy or (fastest and rivals.gain(fastest).is_clear):
         return
+    has_lossy = any(rival.is_lossy for rival in rivals.variants)
     if not any(rival.first["backend"] == "bucketed" for rival in rivals.variants):
         command = run.command_with("backend=ddp,bucketed", _REPEATS)
         yield Advice("try bucketed, which can hide more of the exchange behind the passes", command=command)
-    elif fastest and not any(map(is_lossy, rivals.variants)) and run["reduction"] not in ("ordered", "exact"):
+    elif fastest and not has_lossy and run["reduction"] not in ("ordered", "exact"):
         command = run.command_with("backend=ddp,ddp_fp16", _REPEATS)
         yield Advice("try ddp_fp16, which sends half the bytes but is lossy", is_lossy=True, command=command)
 

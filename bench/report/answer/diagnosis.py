@@ -43,6 +43,7 @@ def answers(variants: Sequence[Repeats]) -> list[WorkloadAnswer]:
         for variant in variants
         if variant.speeds and id(variant) not in baselines and not variant.first.has_injected_mistake
         if variant.first.ranks == 1 or variant.first["backend"] != "serial"  # which only plays the ranks
+        if not variant.first["target_accuracy"]  # whose answer is its time to that
     ]
     every = group_by(candidates, lambda variant: variant.first.key_without(*LAYOUT, *CHOICES))
     alike = group_by(every, lambda work: work[0].first.key_without(*LAYOUT, *CHOICES, *_NO_BEARING))

@@ -11,7 +11,7 @@ from bench.report.runs import Run
 _HOOKS = "from torch.distributed.algorithms.ddp_comm_hooks import"
 # The usual hook first compresses at step 1000, and Lockstep's at this one.
 _POWERSGD_OPTIONS = "matrix_approximation_rank={rank}, start_powerSGD_iter=2"
-
+_KEYWORDS = {"topk": ("ratio",), "local_sgd": ("period", "outer_lr", "outer_momentum")}
 
 _LIGHTNING_DDP = "from lightning.pytorch.strategies import DDPStrategy"
 _ACCELERATE_DDP = "from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs"
@@ -88,7 +88,7 @@ def for_backend(run: Run) -> list[ScriptEdit]:
     if not loop or run["reduction"] == "exact" or backend.factory or backend.hook:
         return []
     at = _at(loop.wraps_at)
-    if backend.name in ("bucketed", "byteps"):
+    if backend.name in ("bucketed", "byteps", "topk", "local_sgd"):
         settings = _settings(run)
         ways = [_AT_THE_TOP] if loop.framework or loop.models > 1 else [_AT_THE_TOP, _PARALLELIZE]
         return [edit.filled(at=at, settings=settings) for edit in ways] if settings else []
@@ -120,7 +120,7 @@ def _settings(run: Run) -> str | None:
     """Return the run's keywords for `bench.replace_ddp`, or None if that cannot place its servers so."""
     backend = run.config.backend
     settings: dict[str, object] = {"backend": backend.name}
-    for key in ("bucket_mb", "cross_barrier", "compression"):
+    for key in _KEYWORDS.get(backend.name, ("bucket_mb", "cross_barrier", "compression")):
         if getattr(backend, key) != getattr(BackendConfig, key):
             settings[key] = getattr(backend, key)
     if run["reduction"] != "native":

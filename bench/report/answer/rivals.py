@@ -4,12 +4,14 @@ A gain is quoted only between configs that ran side by side in one sweep, and wh
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 
+from bench.config.fields import DEFAULTS, with_overrides
 from bench.config.schema import BackendConfig
+from bench.config.target import idle_keys
 from bench.records import SWEEP, Verdict
 from bench.report.answer.schema import Gain
 from bench.report.ranking import LEAST_LAUNCHES, detectable_ratio
@@ -32,7 +34,7 @@ class Rivals:
     @cached_property
     def present(self) -> Repeats:
         """Return the config that the user has today: plain DDP, or else the first that is lossless."""
-        return min(self.variants, key=lambda variant: (not is_plain_ddp(variant.first), is_lossy(variant)))
+        return min(self.variants, key=lambda variant: (not is_plain_ddp(variant.first), variant.is_lossy))
 
     @property
     def run(self) -> Run:
@@ -46,7 +48,7 @@ class Rivals:
 
     def fastest(self, lossy: bool) -> Repeats | None:
         """Return the fastest other config of that kind which may be recommended."""
-        usable = (rival for rival in self.variants if is_lossy(rival) == lossy and self._may_replace(rival))
+        usable = (rival for rival in self.variants if rival.is_lossy == lossy and self._may_replace(rival))
         return max(usable, key=lambda rival: rival.speed, default=None)
 
     def gain(self, rival: Repeats) -> Gain:
@@ -90,12 +92,9 @@ def overrides_apart(run: Run, others: Sequence[Run]) -> list[str]:
 
 
 def is_plain_ddp(run: Run) -> bool:
-    # A cluster's launcher sets `colocate` under any backend.
-    return replace(run.config.backend, colocate=False, archive=None) == BackendConfig(name="ddp")
-
-
-def is_lossy(variant: Repeats) -> bool:
-    return any(run.record.verdict == Verdict.APPROXIMATE for run in variant.runs)
+    # A cluster's launcher sets `colocate` under any backend, and a sweep gives ddp the other backends' keys.
+    usual = {key: DEFAULTS[key] for key in ("backend.colocate", "backend.archive", *idle_keys("ddp"))}
+    return with_overrides(run.config, usual).backend == BackendConfig(name="ddp")
 
 
 def same_choices(a: Run, b: Run) -> bool:

@@ -83,13 +83,27 @@ def test_a_faster_run_with_a_flaw_is_never_recommended(sweep, flaw):
     assert (advice.text.partition(":")[0], advice.gain, advice.edits) == ("not judged for bucketed", None, [])
 
 
-def test_a_lossy_backend_comes_second_and_says_so(sweep):
+def test_a_lossy_backend_of_our_loop_comes_with_the_command_that_judges_it(tmp_path):
+    sweep = MadeUpSweep(tmp_path / "sweep", script=())
+    sweep.add("nodes=2", exchange=100, test_accuracy=0.9)
+    sweep.add("nodes=2 backend=topk backend.ratio=0.1", exchange=20, verdict=Verdict.APPROXIMATE)
+    command = answer_to(sweep).advice[0].command
+    assert command.endswith("backend=ddp,topk target_accuracy=0.85 seed=1,2,3,4,5 backend.ratio=0.1")
+
+
+def test_a_script_gets_the_lines_that_try_a_lossy_method(sweep):
+    sweep.add("nodes=2", exchange=100)
+    sweep.add("nodes=2 backend=local_sgd backend.period=4", verdict=Verdict.APPROXIMATE)
+    assert 'bench.replace_ddp(backend="local_sgd", period=4)' in code_of(answer_to(sweep))
+
+
+def test_a_lossy_backend_comes_second_and_is_not_recommended_by_its_step(sweep):
     sweep.add("nodes=2 backend=ddp_fp16", exchange=20, verdict=Verdict.APPROXIMATE)
     sweep.add("nodes=2", exchange=100)
     sweep.add("nodes=2 backend=bucketed", exchange=60)
     lossless, lossy = answer_to(sweep).advice
     assert (lossless.settings, lossless.is_lossy, lossy.is_lossy) == ("backend=bucketed", False, True)
-    assert "lossy" in lossy.text
+    assert (lossy.text.startswith("none yet"), "lossy" in lossy.text) == (True, True)
     assert lossy.edits[0].code[-1] == "model.register_comm_hook(None, default_hooks.fp16_compress_hook)"
 
 
