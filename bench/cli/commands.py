@@ -155,13 +155,20 @@ def _report(parser: Parser, arguments: list[str]) -> Exit:
     """Make tables, plots and a page from records."""
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="all records under it are read")
     parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="by default report/")
+    parser.add_argument(
+        "--columns",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        default=(),
+        metavar="A,B",
+        help="the columns of table.tex, .md and .csv, as in method,lr,accuracy; an unknown name lists them",
+    )
     options = parser.parse_intermixed_args(arguments)
     with importing():
         from bench.report.publish import report, written_tables
 
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     out = options.out.expanduser()
-    status = report(options.folders, out)
+    status = report(options.folders, out, options.columns)
     document.add_later(lambda: {"folder": out, "tables": written_tables(out)})
     return status
 
@@ -204,7 +211,7 @@ def _predict(parser: Parser, arguments: list[str]) -> Exit:
 COMMANDS: dict[str, tuple[str, Callable[[Parser, list[str]], Exit]]] = {
     "": ("[-m] [KEY=VALUE ...] [-- SCRIPT]", _train),
     "check": ("[KEY=VALUE ...] -- SCRIPT", _check),
-    "report": ("DIR... [--out DIR]", _report),
+    "report": ("DIR... [--out DIR] [--columns A,B]", _report),
     "compare": ("A B [--threshold 5%]", _compare),
     "network": ("[KEY=VALUE ...]", _network),
     "predict": ("[RUN] KEY=VALUE ...", _predict),

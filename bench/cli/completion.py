@@ -32,7 +32,7 @@ _OF_A_RUN = (
 _FLAGS = {
     **dict.fromkeys(("", "contract", "server"), _OF_A_RUN),
     "doctor": (*_OF_A_RUN, "--build"),
-    "report": ("--out",),
+    "report": ("--out", "--columns"),
     "compare": ("--threshold",),
 }
 _LONG_FLAGS = {"-c": "--cfg", "-i": "--info", "-p": "--package", "-cn": "--config-name"}

@@ -51,7 +51,7 @@ def replacing_report(out: Path) -> Iterator[Path]:
         out.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".", dir=out) as staged:
             yield Path(staged)
-            old, new = own_files(out), set(os.listdir(staged))
+            old, new = own_files(out), {path.name for path in Path(staged).iterdir()}
             taken = sorted(name for name in new - old if os.path.lexists(out / name))
             if taken:
                 raise BadInput(

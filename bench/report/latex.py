@@ -31,9 +31,10 @@ _GREEK = re.compile(
 )
 _TABULAR_HEAD = r"""% Needs \usepackage{booktabs}. Use it as in:
 %   \begin{table} \centering \input{table} \caption{\lockstepcaption} \end{table}"""
-# In ems of \footnotesize: the text of the class `article` at any of its sizes, the gap between two columns,
-# and the least to which a column of text is narrowed.
-_TEXT_WIDTH, _GAP, _NARROWEST = 38.5, 0.9, 5.0
+# The text of the class `article`, at any of its sizes, is about this many ems of each font wide.
+_TEXT_WIDTHS = {"footnotesize": 39.0, "scriptsize": 42.0}
+_GAP, _NARROWEST = 0.7, 4.0  # in ems: between two columns, and of a column of text that is wrapped
+_LONGEST_WORD = 12.0  # in ems, that a caption does not break
 # Upper bounds on the widths of Computer Modern's letters, in ems. Any other letter counts as 1.05.
 _LETTERS = {
     0.28: "il.,:;[]'!",
@@ -73,18 +74,18 @@ def to_latex(table: Table) -> str:
 def to_tabular(table: Table, caption: str) -> str:
     """Return a tabular for a float, and define `\\lockstepcaption` as the caption.
 
-    Where it would be wider than the text, the intervals go below their figures, and then long text is
-    wrapped. A table of very many columns may remain too wide.
+    Where it would be wider than the text, the intervals go below their figures, then long text is wrapped,
+    and then the font is smaller. A table of very many columns may remain too wide.
     """
     sides = ["r" if name in table.numeric_columns else "l" for name in table.columns]
     columns = [[[text] for text in table.text[name]] for name in table.columns]
-    if _excess(_column_widths(table.columns, columns)) > 0:
+    if _total(_column_widths(table.columns, columns)) > _TEXT_WIDTHS["footnotesize"]:
         columns = [
             [re.split(r" (?=[\[(])|(?<=,) (?=in )", text) if side == "r" else [text] for (text,) in cells]
             for side, cells in zip(sides, columns, strict=True)
         ]
     natural = _column_widths(table.columns, columns)
-    widths = _narrowed(natural, [number for number, side in enumerate(sides) if side == "l"])
+    font, widths = _fitted(natural, [number for number, side in enumerate(sides) if side == "l"])
     headings, body = [], []
     for name, cells, side, width, needed in zip(table.columns, columns, sides, widths, natural, strict=True):
         if width < needed:
@@ -97,8 +98,8 @@ def to_tabular(table: Table, caption: str) -> str:
     rows = [" & ".join(row) + r" \\" for row in zip(*body, strict=True)]
     lines = [
         _TABULAR_HEAD,
-        rf"\gdef\lockstepcaption{{{escape_latex(one_line(caption))}}}%",
-        rf"{{\footnotesize\setlength{{\tabcolsep}}{{{_GAP / 2}em}}%",
+        rf"\gdef\lockstepcaption{{\emergencystretch=3em {_breakable(one_line(caption), _LONGEST_WORD)}}}%",
+        rf"{{\{font}\setlength{{\tabcolsep}}{{{_GAP / 2}em}}%",
         rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
         r"\toprule",
         " & ".join(headings) + r" \\",
@@ -123,19 +124,19 @@ def _column_widths(headings: Sequence[str], columns: Sequence[Sequence[Sequence[
     ]
 
 
-def _excess(widths: Sequence[float]) -> float:
-    return sum(widths) + _GAP * (len(widths) - 1) - _TEXT_WIDTH
+def _total(widths: Sequence[float]) -> float:
+    return sum(widths) + _GAP * (len(widths) - 1)
 
 
-def _narrowed(natural: Sequence[float], of_text: Sequence[int]) -> list[float]:
-    """Take from the widest of the columns of text, until the table fits or they are all narrow."""
-    widths = list(natural)
-    while of_text and _excess(widths) > 0:
-        widest = max(of_text, key=widths.__getitem__)
-        if widths[widest] <= _NARROWEST:
-            break
-        widths[widest] -= 0.1
-    return widths
+def _fitted(natural: Sequence[float], of_text: Sequence[int]) -> tuple[str, list[float]]:
+    """Return the largest font at which the table fits, and its columns' widths. The widest text gives way."""
+    for font, room in _TEXT_WIDTHS.items():
+        widths = list(natural)
+        while _total(widths) > room and any(widths[number] > _NARROWEST for number in of_text):
+            widths[max(of_text, key=widths.__getitem__)] -= 0.1
+        if _total(widths) <= room:
+            return font, widths
+    return font, widths
 
 
 def _heading_lines(heading: str, width: float) -> list[str]:
@@ -150,21 +151,26 @@ def _heading_lines(heading: str, width: float) -> list[str]:
 
 
 def _stacked(lines: Sequence[str], side: str, anchor: str) -> str:
-    """Return a cell of one line or several. Its top or its bottom line, by `anchor`, is level with the row."""
+    """Return a cell of one line or several. By `anchor`, its top or bottom line is level with the row."""
     text = r"\\".join(map(escape_latex, lines))
     return rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}" if lines[1:] else text
 
 
 def _paragraph(text: str, width: float, anchor: str) -> str:
-    """Return a cell that TeX wraps. A word that is too long may break after a sign, or else anywhere."""
+    """Return a cell that TeX wraps to that width."""
     if _ems(text) <= width:
         return escape_latex(text)
+    return rf"\parbox[{anchor}]{{{width:.1f}em}}{{\raggedright\strut {_breakable(text, width)}\strut}}"
+
+
+def _breakable(text: str, width: float) -> str:
+    """Escape a text. A word that is wider than `width` may break after a sign, or else anywhere."""
     words = []
     for word in text.split(" "):
         parts = re.split("(?<=[_=:/,])|(?<=[a-z][.])", word) if _ems(word) > width else [word]
         pieces = [piece for part in parts for piece in (part if _ems(part) > width else [part]) if piece]
         words.append(r"\allowbreak{}".join(map(escape_latex, pieces)))
-    return rf"\parbox[{anchor}]{{{width:.1f}em}}{{\raggedright\strut {' '.join(words)}\strut}}"
+    return " ".join(words)
 
 
 @lru_cache(CELLS_CACHED)
@@ -177,7 +183,9 @@ def escape_latex(text: str) -> str:
     def beyond_ascii(match: re.Match[str]) -> str:
         return _spelled(match[0]) or rf"\ifdefined\Umathchar {match[0]}\else(U+{ord(match[0]):04X})\fi{{}}"
 
-    escaped = re.sub("([-,])(?=\\1)", r"\1{}", unicodedata.normalize("NFC", text).translate(_ESCAPES))
+    # An apostrophe in a word stays. The straight quote is often only a bitmap, which publishers refuse.
+    parts = re.split("(?<=[A-Za-z])'(?=[A-Za-z])", unicodedata.normalize("NFC", text))
+    escaped = re.sub("([-,])(?=\\1)", r"\1{}", "'".join(part.translate(_ESCAPES) for part in parts))
     return re.sub("[^\x00-\x7f]", beyond_ascii, escaped)
 
 

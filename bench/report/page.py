@@ -21,6 +21,7 @@ from bench.report.answer.diagnosis import answers
 from bench.report.answer.text import labelled_lines
 from bench.report.checks import Check
 from bench.report.collect import Collection
+from bench.report.convergence import convergence_notes
 from bench.report.plots import MOST_PANELS, with_palette
 from bench.report.ranking import LEAST_LAUNCHES, WITHIN_A_WORKLOAD, Standing
 from bench.report.runs import Run, conflicts, group_by
@@ -77,6 +78,7 @@ def render_page(
         # A packaged study has claims of its own.
         answers=list(map(labelled_lines, answers([v for v in sections.variants if not v.first.study]))),
         checks=len(found.checks),
+        on_accuracy=convergence_notes(sections.convergences),
         verdicts=verdicts,
         on_verdicts=list(_on_verdicts(verdicts)),
         fastest=fastest,

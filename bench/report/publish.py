@@ -1,4 +1,4 @@
-"""`python -m bench report`: writes the tables in four formats, the plots, and the page that holds them all.
+"""`python -m bench report`: writes the tables, a paper's table, the plots, and the page that holds them.
 
 A plot of runs shows one study. There may be more of them than anyone would look at, so the most telling are
 chosen.
@@ -16,10 +16,12 @@ from bench.errors import Exit, listed, plural
 from bench.records import READ_ERRORS
 from bench.report import plots, predictions
 from bench.report.collect import collect_runs
+from bench.report.convergence import convergence_notes
 from bench.report.folder import PAGE, listing, own_files, replacing_report
 from bench.report.latex import to_latex
 from bench.report.page import MOST_CHECK_PLOTS, Plot, render_page
-from bench.report.plots.losses import MAY_DIFFER, is_lossy, should_agree
+from bench.report.paper.choice import paper_files
+from bench.report.plots.losses import MAY_DIFFER, should_agree
 from bench.report.ranking import by_workload
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.sections import TITLES, Sections, for_people
@@ -27,6 +29,7 @@ from bench.report.table import escape_markdown, one_line, to_csv, to_json, to_ma
 from bench.system.console import print_stderr
 
 _KINDS = ("scaling", "bandwidth", "loss", "split")  # of a study's plots, the most telling first
+_OF_ACCURACY = {"accuracy_time": plots.accuracy_against_time, "accuracy_bytes": plots.accuracy_against_bytes}
 _MOST_STUDY_PLOTS, _MOST_CURVES = 16, 60
 # A loss plot shows these keys by its title and its axis.
 _SHOWN = ("model.factory", "dataset", "dataset.factory", "batch_size", "steps", "epochs")
@@ -41,9 +44,15 @@ class _Candidate(NamedTuple):
     draw: Callable[[Path], None]
 
 
-def report(roots: Sequence[Path], out: Path) -> Exit:
-    with collect_runs(roots) as found, replacing_report(out) as staged:
-        tables = _write(Sections(found), staged)
+def report(roots: Sequence[Path], out: Path, columns: Sequence[str] = ()) -> Exit:
+    """Write the report on these folders to `out`. `columns` are those of the paper's table."""
+    with collect_runs(roots) as found:
+        sections = Sections(found)
+        paper = paper_files(sections, columns)  # first, since it refuses an unknown column
+        with replacing_report(out) as staged:
+            for name, text in paper.items():
+                (staged / name).write_text(text, "utf-8")
+            tables = _write(sections, staged)
     for line in (*(f"{name}: {why}" for name, why in found.unreadable.items()), *found.left_out):
         print_stderr(one_line(line))
     counts = {
@@ -74,7 +83,7 @@ def write_published_page(root: Path) -> None:
 
 
 def _write(sections: Sections, out: Path) -> list[str]:
-    """Write a whole report, and return the names of its tables."""
+    """Write the plots, the tables and the page, and return the names of its tables."""
     # They come first, since drawing may find steps that the table `unreadable` must name.
     with plots.also_as_vectors():
         drawn = draw_plots(sections, out)
@@ -86,6 +95,10 @@ def _write(sections: Sections, out: Path) -> list[str]:
     for name, table in sections.tables().items():
         printed[name] = for_people(table)
         below = shared_settings if "settings" in table.columns else ""
+        if name == "time_to_accuracy":
+            below = "".join(
+                f"\n{escape_markdown(note)}\n" for note in convergence_notes(sections.convergences)
+            )
         (out / f"{name}.csv").write_text(to_csv(table), "utf-8")
         (out / f"{name}.json").write_text(to_json(table), "utf-8")
         (out / f"{name}.md").write_text(to_markdown(printed[name]) + below, "utf-8")
@@ -104,6 +117,9 @@ def draw_plots(sections: Sections, out: Path) -> list[Plot]:
     if found.predictions:
         drawn.append(Plot("predictions", out / "predictions.png"))
         predictions.draw(found.predictions, sections.variants, found.measurements, drawn[-1].path)
+    for kind, draw in _OF_ACCURACY.items() if sections.convergences else ():
+        drawn.append(Plot(kind, out / f"{kind}.png"))
+        draw(sections.convergences, drawn[-1].path)
     chosen = _most_telling(sections)
     for kind in _KINDS:
         for number, plot in enumerate((plot for plot in chosen if plot.kind == kind), 1):
@@ -161,7 +177,7 @@ def _curves(sections: Sections, variants: Sequence[Repeats]) -> dict[str, list[R
                 sections.found.lacks_steps(run, error)
         if readable:
             title = f"({letter}) {readable[0].task}, batch {readable[0].samples_per_step}"
-            title += f", {readable[0].backend} (lossy)" * is_lossy(readable[0])
+            title += f", {readable[0].backend} (lossy)" * readable[0].is_lossy
             keys = f" {settings}".partition(" -- ")[0].split()  # the title names any script
             words = [word for word in keys if word.partition("=")[0] not in (*MAY_DIFFER, *_SHOWN)]
             curves[" ".join([title, *words])] = readable

@@ -15,12 +15,14 @@ from bench.report import predictions
 from bench.report.checks import describe_failure
 from bench.report.collect import Collection
 from bench.report.columns import FORMATS, MEMORY_COLUMNS, PHASE_COLUMNS, cells
+from bench.report.convergence import convergence_table, convergences
 from bench.report.ranking import by_workload, standings
 from bench.report.runs import Repeats, Run, conflicts, group_by, varying_keys, verdict_or_status
 from bench.report.scaling import Bandwidth, efficiencies
 from bench.report.table import Row, Table
 
 TITLES = {
+    "time_to_accuracy": "Time to accuracy",
     "checks": "Checks of scripts",
     "check_notes": "Verdict, notes, and what was and was not checked",
     "check_tensors": "The tensors nearest their bounds, or furthest past",
@@ -106,6 +108,7 @@ class Sections:
                 self.bandwidths += filter(None, [Bandwidth.of(variant)])
             except READ_ERRORS as error:
                 found.lacks_steps(variant.first, error)
+        self.convergences = convergences(found.runs)
         self.settings = SettingsColumn(found.runs)
         self._machines = group_by(found.runs, lambda run: repr(run.machine))
         self._machine_of = {run.folder: n for n, runs in enumerate(self._machines, 1) for run in runs}
@@ -115,7 +118,13 @@ class Sections:
         rows: dict[str, list[Row]] = {name: [] for name in TITLES}
         for name, row in (*self._of_checks(), *self._of_configs(), *self._of_mishaps(), *self._of_the_rest()):
             rows[name].append(row)
-        return {name: Table(own, _FORMATS).without(_MODEL_NAME) for name, own in rows.items() if own}
+        tables = {name: Table(own, _FORMATS).without(_MODEL_NAME) for name, own in rows.items()}
+        tables["time_to_accuracy"] = convergence_table(self.convergences)
+        return {name: table for name, table in tables.items() if table.rows}
+
+    def machine_of(self, run: Run) -> int:
+        """Return the number that a run's kind of machine has in the table `machines`."""
+        return self._machine_of[run.folder]
 
     def _row(self, variant: Repeats, *columns: str, **more: object) -> Row:
         """Return a config's row with these columns, between those that every table of runs has."""
@@ -124,7 +133,7 @@ class Sections:
         row = cells(variant) | more
         row[_MODEL_NAME] = run.name_of("model")
         row["settings"] = self.settings.of(run) or None
-        row["machine"] = self._machine_of[run.folder]
+        row["machine"] = self.machine_of(run)
         row["command"] = " ".join([*self.settings.variables[run.folder], command])
         return {column: row[column] for column in (*_FIRST_COLUMNS, *columns, *more, *_LAST_COLUMNS)}
 

@@ -147,7 +147,10 @@ def escape_markdown(text: str) -> str:
 
 
 def to_json(table: Table) -> str:
-    return "[\n" + ",\n".join(map(json.dumps, table.raw.to_dict("records"))) + "\n]\n"
+    """Return the raw values. JSON has no infinity, so an interval's open end is null."""
+    rows = table.raw.to_dict("records")
+    finite = ({name: None if cell == math.inf else cell for name, cell in row.items()} for row in rows)
+    return "[\n" + ",\n".join(map(json.dumps, finite)) + "\n]\n"
 
 
 def to_csv(table: Table, formatted: bool = False) -> str:
@@ -164,7 +167,9 @@ def to_csv(table: Table, formatted: bool = False) -> str:
 def _escape_csv(text: str, column: str) -> str:
     """Add the apostrophes that keep a spreadsheet from taking text for a formula, or a label for a number."""
     escaped = re.sub(f"(?<=;){_FORMULA}", "'", one_line(text))
-    if text.lstrip().startswith(tuple("=+-@")) or (column in ("label", "arm") and not text[:1].isalpha()):
+    if text.lstrip().startswith(tuple("=+-@")) or (
+        column in ("label", "arm", "method") and not text[:1].isalpha()
+    ):
         return f"'{escaped}"
     return escaped
 

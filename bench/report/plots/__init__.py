@@ -10,6 +10,7 @@ checks    a check's error at each step
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
+from bench.report.plots.accuracy import accuracy_against_bytes, accuracy_against_time
 from bench.report.plots.checks import errors_by_step
 from bench.report.plots.figure import (
     DASHES,

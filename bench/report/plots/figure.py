@@ -24,15 +24,15 @@ MOST_PANELS = 6
 DASHES = ("-", "--", "-.", ":")
 LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}
 # Backends are drawn in this order. The first have the colours of seaborn's colour-blind palette, and as that
-# has only ten, Horovod and the sharded ones have Paul Tol's red, indigo, olive and wine.
+# has too few, Horovod and the sharded ones have Paul Tol's red, indigo, olive and wine.
 _IN_THE_PALETTE = ["ddp", "allreduce", "byteps", "byteps_optimizer", "byteps_ddp", "ddp_fp16", "bucketed"]
-_IN_THE_PALETTE += ["serial", "ddp_powersgd"]
+_IN_THE_PALETTE += ["serial"]
 _COLOURS = {backend: f"C{number}" for number, backend in enumerate(_IN_THE_PALETTE)}
 _COLOURS |= {"horovod": "#cc3311", "fsdp": "#332288", "zero": "#999933", "deepspeed": "#882255"}
-# Paul Tol's dark green and dark yellow, which are darker than the backends that these are set against.
-_COLOURS |= {"topk": "#225522", "local_sgd": "#997700"}
-# For the user's own: the palette's last colour, black, and Paul Tol's purple, green and rose.
-_FOR_OWN = ("C9", "#000000", "#aa4499", "#117733", "#cc6677")
+# The methods that send less have his purple, green and teal.
+_COLOURS |= {"ddp_powersgd": "#aa4499", "topk": "#117733", "local_sgd": "#44aa99"}
+# For the user's own: the palette's sky blue, black, Paul Tol's rose, and last the palette's faint yellow.
+_FOR_OWN = ("C9", "#000000", "#cc6677", "C8")
 _own_backends: dict[str, int] = {}
 
 # The vector formats, each with the metadata that leaves out the date, so that equal figures have equal bytes.

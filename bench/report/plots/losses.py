@@ -12,7 +12,6 @@ from typing import Any
 import pandas as pd
 
 from bench.errors import as_typed, plural
-from bench.records import Verdict
 from bench.report.plots.figure import (
     DASHES,
     MOST_LEGEND_ENTRIES,
@@ -32,17 +31,10 @@ _PLAIN: dict[str, Any] = {"linestyle": "-", "linewidth": 0.8}
 _DIFFERENT: dict[str, Any] = {"linestyle": ":", "linewidth": 1.4}
 _INJECTED: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
 _MOST_IN_A_SWEEP, _COLUMNS = 12, 3  # of panels
-_LOSSY_BACKENDS = ("ddp_fp16", "ddp_powersgd", "topk", "local_sgd")
 # Runs that should agree may differ in these keys. `should_agree` looks at the sampler itself.
 MAY_DIFFER = (*SAME_MATHEMATICS, "fault", "sampler")
 _OF_A_LOSSY_METHOD = ("backend", "nodes", "nproc_per_node", "accumulate")
 _IN_A_TASK = ("model.name", "model.factory", "dataset.name", "dataset.factory")
-
-
-def is_lossy(run: Run) -> bool:
-    """Return whether the run's method is meant to train another model, whatever verdict the run got."""
-    is_declared = run["backend"] in _LOSSY_BACKENDS or run["backend.lossy"]
-    return is_declared or run["backend.compression"] != "none" or run.record.verdict == Verdict.APPROXIMATE
 
 
 def should_agree(runs: Sequence[Run]) -> list[list[Run]]:
@@ -55,9 +47,9 @@ def should_agree(runs: Sequence[Run]) -> list[list[Run]]:
 
     def computation(run: Run) -> Hashable:
         is_wrong_on_purpose = run["sampler"] not in ("seeded", "distributed") and not run["expect"]
-        free = [key for key in MAY_DIFFER if not (is_lossy(run) and key in _OF_A_LOSSY_METHOD)]
+        free = [key for key in MAY_DIFFER if not (run.is_lossy and key in _OF_A_LOSSY_METHOD)]
         sampler = usual if is_wrong_on_purpose else run["sampler"]
-        return run.key_without(*free), run.samples_per_step, sampler, is_lossy(run)
+        return run.key_without(*free), run.samples_per_step, sampler, run.is_lossy
 
     return group_by(runs, computation)
 
@@ -77,7 +69,7 @@ def loss_curves(runs: Sequence[Run], path: Path) -> None:
     with saved_figure(path, *size) as figure:
         for place, number in enumerate(shown, 1):
             axes = figure.add_subplot(rows, columns, place)
-            _draw_overlaid(axes, groups[number])
+            _draw_overlaid(axes, groups[number], titles[number].split(", "))
             axes.set_title(wrapped(titles[number], 80 if len(shown) == 1 else 44), fontsize="medium")
         if len(groups) > 1:
             left_out = len(runs) - sum(len(groups[number]) for number in shown)
@@ -96,14 +88,15 @@ def _titles(groups: Sequence[Sequence[Run]]) -> list[str]:
     for run in firsts:
         parts = [run.task, f"batch {run.samples_per_step}" * has_batches]
         parts += [f"{key.removesuffix('.name')}={as_typed(run[key])}" for key in keys]
-        titles.append(", ".join(filter(None, [*parts, f"{run.backend} (lossy)" * is_lossy(run)])))
+        titles.append(", ".join(filter(None, [*parts, f"{run.backend} (lossy)" * run.is_lossy])))
     return titles
 
 
-def _draw_overlaid(axes: Any, runs: Sequence[Run]) -> None:
+def _draw_overlaid(axes: Any, runs: Sequence[Run], in_title: Sequence[str]) -> None:
     one_each = len({run.name_of("backend") for run in runs}) == len(runs)
     losses, xlabel = _losses(runs)
     for number, (run, loss) in enumerate(zip(runs, losses, strict=True)):
+        name = " ".join(word for word in run.name.split(" ") if word not in in_title) or run.arm
         axes.plot(
             loss,
             # Identical runs lie on top of each other; the dashes let each show.
@@ -111,7 +104,7 @@ def _draw_overlaid(axes: Any, runs: Sequence[Run]) -> None:
             marker="o" if len(loss) == 1 else "",
             linewidth=1.2,
             color=colour_of(run.name_of("backend")) if one_each else None,
-            label=f"{shorten(run.name)}: {run.record.verdict}",
+            label=f"{shorten(name)}: {run.record.verdict}",
         )
     axes.set(xlabel=xlabel, ylabel="training loss")
     if len(runs) <= MOST_LEGEND_ENTRIES:

@@ -3,14 +3,18 @@
 import csv
 import html.parser
 import json
+import re
 import shutil
 
+import pytest
 from markdown_it import MarkdownIt
 from reporting import run_here
 from support import ROOT
 
+from bench.errors import BadInput
 from bench.records.formats import write_claims
 from bench.records.schema import Claims
+from bench.report import publish
 from bench.report.collect import ARCHIVE, unpacked
 from bench.report.plots import saved_figure
 from bench.studies.publish.tables import quoted_folders
@@ -123,6 +127,8 @@ def test_a_label_stays_text_everywhere_and_the_page_needs_nothing_else(launches,
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert NASTY in Cells(MarkdownIt("js-default").render(written["runs.md"])).texts
     assert next(csv.DictReader(written["runs.csv"].splitlines()))["label"] == "'" + NASTY.replace(";=", ";'=")
+    assert NASTY in Cells(MarkdownIt("js-default").render(written["table.md"])).texts
+    assert next(csv.DictReader(written["table.csv"].splitlines()))["method"].startswith("'=1+1 ")
     assert json.loads(written["runs.json"])[0]["label"] == NASTY
     assert r"\$x\textasciicircum{}2\$ 50\% \#1 \{\textbackslash{}g\}" in written["runs.tex"]
 
@@ -132,3 +138,45 @@ def test_a_report_overwrites_nothing_but_a_report(launches, tmp_path):
     (tmp_path / "runs.csv").write_text("mine")
     assert run_here("report", "in", "--out", ".", cwd=tmp_path)[0] == 2
     assert (tmp_path / "runs.csv").read_text() == "mine"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("lists_its_files", [True, False])
+def test_a_users_files_beside_an_earlier_report_are_neither_overwritten_nor_deleted(
+    launches, report, tmp_path, lists_its_files
+):
+    launches("in", [1])
+    launches("in", [1], of="wrong")
+    report()
+    out = tmp_path / "report"
+    if not lists_its_files:  # as an earlier release wrote it
+        (out / "index.html").write_text(re.sub('<meta name="files".*', "", (out / "index.html").read_text()))
+        (out / "table.md").unlink()
+        (out / "table.csv").unlink()
+    for name in ("table.tex", "figure.pdf", "scaling.pdf", "time_to_accuracy.csv"):
+        (out / name).write_text("mine")
+    shutil.rmtree(tmp_path / "in/1")
+    before = contents(out)
+    with pytest.raises(BadInput, match=r"table\.tex is not from a report, or has been changed"):
+        report()
+    assert contents(out) == before
+    (out / "table.tex").unlink()
+    assert "findings" not in report()
+    mine = {name for name, content in contents(out).items() if content == b"mine"}
+    assert mine == {"figure.pdf", "scaling.pdf", "time_to_accuracy.csv"}
+
+
+def test_the_published_page_refers_to_a_studys_plot_and_nothing_else_is_written(
+    launches, tmp_path, monkeypatch
+):
+    launches("in/a study", [100])
+    write_claims(tmp_path / "in/a study", Claims("exact", "About it.", [], []))
+    with saved_figure(tmp_path / "in/a study/exact.png", 1, 1):
+        pass
+    monkeypatch.setattr(publish, "draw_plots", lambda *_: [])
+    publish.write_published_page(tmp_path / "in")
+    assert "a%20study/exact.png" in Cells((tmp_path / "in/index.html").read_text()).links
+    assert {path.name for path in (tmp_path / "in").iterdir()} == {"a study", "index.html"}
