@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bench.api import CheckResult, Results, check, load, run
     from bench.errors import BadInput
-    from bench.parallel.swap.entry import replace_ddp
-    from bench.parallel.wrapper.entry import parallelize
+    from bench.parallel.entry import parallelize, replace_ddp
     from bench.verify.watch.context import Watched, watch
 
 __version__ = "0.1.0"
@@ -32,8 +31,8 @@ _HOMES = {
     "BadInput": "errors",
     "Watched": "verify.watch.context",
     "watch": "verify.watch.context",
-    "parallelize": "parallel.wrapper.entry",
-    "replace_ddp": "parallel.swap.entry",
+    "parallelize": "parallel.entry",
+    "replace_ddp": "parallel.entry",
 }
 
 

@@ -25,11 +25,19 @@ _MOST_TIME_SCALE = 100_000
 _OVERFLOWS = "it cannot take gradients that overflow. Use autocast=bfloat16"
 _ADASCALES = "it scales the rate by AdaScale itself. Leave it out"
 _EITHER = "Leave one of them out"
+_OF_THE_MEAN = "it needs the ranks' mean gradient in every step. Leave it out"
+_NEED_THE_MEAN = (
+    *("lr_scaling=adascale", "lr_scaling=lena", "lr_scaling=linear warmup=adaptive"),
+    *("statistics", "adaptive_batch"),
+)
+_METHODS = ("backend=topk", "backend=local_sgd", "backend.lossy")
 # The first condition of a row excludes the second ones together. The third column says why, and what to do.
 _CONFLICTS = (
     ("autocast", "dtype", "it would leave that type as it is. Use dtype=float32"),
     ("autocast=float16", "reduction=exact", _OVERFLOWS),
     ("autocast=float16", "backend=ddp_powersgd", _OVERFLOWS),
+    *(("autocast=float16", method, _OVERFLOWS) for method in _METHODS),
+    *((method, setting, _OF_THE_MEAN) for method in _METHODS for setting in _NEED_THE_MEAN),
     ("autocast=float16", "lr_scaling=adascale", _OVERFLOWS),
     ("autocast=float16", "lr_scaling=lena", _OVERFLOWS),
     ("autocast=float16", "lr_scaling=linear warmup=adaptive", _OVERFLOWS),

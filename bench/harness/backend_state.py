@@ -1,4 +1,4 @@
-"""What a user's backend remembers from step to step, such as a residual or a count, for the checkpoints."""
+"""What a user's backend or a method remembers from step to step, such as a residual, for the checkpoints."""
 
 import json
 from collections import Counter
@@ -13,6 +13,7 @@ from bench.harness.callback import Callback
 from bench.harness.checkpoint import BACKEND, FROM_THE_START, why_unsaved
 from bench.harness.state import graph
 from bench.harness.state.attributes import Attributes, Changes, lost_in, storage_of
+from bench.harness.state.encoding import decode, encode
 from bench.harness.trainer import Trainer
 from bench.harness.workloads.plan import Step
 from bench.parallel.custom import UsersEngine
@@ -28,20 +29,24 @@ _SHORTEST_PART = 8  # a shorter string could be a part of anything
 
 
 class BackendState(Callback):
-    """Follows the backend's objects as `RankState` does the model's.
+    """Asks a lossy method for its state, or follows the backend's objects as `RankState` does a model's.
 
     State that it cannot save is named in the checkpoint, which a resume then refuses.
     """
 
     checkpoint_key = BACKEND
 
-    def __init__(self, trainer: Trainer, factory: Factory) -> None:
+    def __init__(self, trainer: Trainer, factory: Factory | None) -> None:
         self._trainer = trainer
         self._factory = factory
         self._awaits_state = bool(trainer.spec.plan.first_step)
 
     def after_setup(self, engine: Engine) -> None:
+        self._method = engine.method
+        if self._method:
+            return
         assert isinstance(engine, UsersEngine)
+        assert self._factory
         model, replica, optimizer = self._trainer.model, engine.replica, engine.given_optimizer
         # By their order, since the keys of hooks differ from process to process.
         self._step_hooks = step_hooks(optimizer)
@@ -70,16 +75,22 @@ class BackendState(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """Gather each rank's changes, and the names of what cannot be saved."""
-        changes = self._changes()
+        if self._method:
+            lost: list[object] = []
+            own = encode(self._method.state_dict(), {}, lost)
+            unsaved = [f"a {type(value).__name__} of its state_dict()" for value in lost]
+        else:
+            own = self._changes()
+            unsaved = self._unsaved(own)
         # As JSON, since a generator's state has integers beyond 64 bits.
-        text = json.dumps([changes, [mask_secrets(name) for name in self._unsaved(changes)]])
+        text = json.dumps([own, list(map(mask_secrets, unsaved))])
         for value, name in self._arguments():
             text = text.replace(value, name)
         by_rank = list(map(json.loads, all_gather_object(text)))
         unsaved = list(dict.fromkeys(name for _, names in by_rank for name in names))
         if unsaved and why_unsaved(unsaved) not in self._trainer.notes:
             self._trainer.notes.append(why_unsaved(unsaved))
-        return {"ranks": [changes for changes, _ in by_rank], "unsaved": unsaved}
+        return {"ranks": [own for own, _ in by_rank], "unsaved": unsaved, "is_declared": bool(self._method)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         text = json.dumps(state["ranks"][dist.get_rank()])
@@ -87,6 +98,14 @@ class BackendState(Callback):
             text = text.replace(name, value)
         changes = json.loads(text)
         self._awaits_state = False
+        if bool(self._method) != state.get("is_declared", False):
+            raise RunFailure(
+                f"{self._factory} has gained or lost its state_dict() since the checkpoint. Undo that edit. "
+                f"{FROM_THE_START}"
+            )
+        if self._method:
+            self._method.load_state_dict(decode(changes, {}, next(self._trainer.model.parameters()).device))
+            return
         gone = [path for path in changes if path not in self._attributes.objects]
         if gone:
             raise RunFailure(
@@ -100,7 +119,7 @@ class BackendState(Callback):
 
         It may be a secret that lies beside a count in one dict, and a checkpoint must not hold that.
         """
-        arguments = dict(self._factory.args or {})
+        arguments = dict(self._factory.args or {}) if self._factory else {}
         found = leaves_by_path(arguments).items()
         whole = [
             (json.dumps(value), json.dumps(f"<backend.args{path}>"))

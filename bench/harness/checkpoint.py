@@ -25,7 +25,7 @@ from bench.harness.journal import Journal
 from bench.harness.spec import TrainSpec
 from bench.harness.state.encoding import decode, encode
 from bench.harness.workloads.plan import Step
-from bench.records import CHECKPOINT, STEPS, write_atomically
+from bench.records import CHECKPOINT, STEPS, may_drift, write_atomically
 from bench.records.formats import CHECKPOINT_FORMAT
 from bench.system.collectives import all_gather_object, barrier, broadcast_bytes, gather
 from bench.system.tensors import assign, dense_parts, host_bytes, is_dense
@@ -206,8 +206,9 @@ class Checkpointer(Callback):
         """Return that part of each rank that has its own, as under local SGD."""
         if self.spec.sharding.stage or dist.get_world_size() == 1:
             return {}
-        if part == "buffers" and not self.spec.config.backend.factory:
-            return {}  # our backends replace a rank's buffers with rank 0's in each step
+        backend = self.spec.config.backend
+        if part == "buffers" and not (backend.factory or may_drift(vars(backend))):
+            return {}  # our other backends replace a rank's buffers with rank 0's in each step
         own = self._part(part)
         digests = all_gather_object(own.digest())
         if len(set(digests)) == 1:

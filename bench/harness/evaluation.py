@@ -25,6 +25,7 @@ class Evaluator(Callback):
     every: float
     journal: Journal
     accuracy: Callable[[int, bool], float | None]
+    bytes_sent: Callable[[], int | None]
     record: Callable[..., None]
 
     def __post_init__(self) -> None:
@@ -47,7 +48,7 @@ class Evaluator(Callback):
         if self.journal.diverged:
             return
         since, self._since = self._since, dict.fromkeys(self._since, 0.0)
-        data = self.spec.workload.data
+        data, sent = self.spec.workload.data, self.bytes_sent()
         # The training accuracy is of as many samples as the test set has.
         on_train = self.accuracy(min(len(data.test), len(data.train)), False) or 0.0
         on_test = self.accuracy(len(data.test), True) or 0.0
@@ -56,7 +57,8 @@ class Evaluator(Callback):
             loss = since["loss"] / since["samples"]
             speed = since["samples"] / since["seconds"]
             _, epochs = self._epochs_around(step.place)
-            self._readings.append(Reading(step.index + 1, epochs, seconds, loss, speed, on_train, on_test))
+            reading = Reading(step.index + 1, epochs, seconds, loss, speed, on_train, on_test, sent)
+            self._readings.append(reading)
             self.record(readings=self._readings)
         barrier()  # so that no rank times its wait for the test
 

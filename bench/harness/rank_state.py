@@ -14,9 +14,9 @@ from torch import nn
 
 from bench.errors import RunFailure, listed
 from bench.harness.callback import Callback
+from bench.harness.spec import TrainSpec
 from bench.harness.state.attributes import Changes, Snapshot, lost_in
 from bench.harness.workloads.plan import MicroBatch, Step
-from bench.harness.workloads.workload import Workload
 from bench.parallel.engine import Engine, Settings
 from bench.system.collectives import all_gather_object, broadcast_bytes
 from bench.system.tensors import named_trainable
@@ -26,7 +26,9 @@ from bench.system.tensors.buffers import Layout, lay_out, layout_of
 class RankState(Callback):
     """Gives each pass the attributes that it should see. Make it while the model is as it was built."""
 
-    def __init__(self, model: nn.Module, workload: Workload, ranks: range, exact: bool) -> None:
+    def __init__(self, model: nn.Module, spec: TrainSpec) -> None:
+        workload, ranks, exact = spec.workload, spec.ranks, spec.config.reduction == "exact"
+        self._shares_buffers = spec.shares_buffers
         self.attributes = workload.attributes_of(model)
         self._model = model
         self._is_fixed = not workload.may_keep_state
@@ -59,7 +61,7 @@ class RankState(Callback):
                     f"the model made {name} trainable after it was built, so no optimizer knows of it. "
                     "Have the factory return every parameter that will ever train with requires_grad=True"
                 )
-        if dist.get_world_size() > 1:
+        if dist.get_world_size() > 1 and self._shares_buffers(step.index):
             self._follow_rank_0()
         if self._exact:
             self._at_start = self.attributes.snapshot()

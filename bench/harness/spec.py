@@ -7,6 +7,7 @@ from bench.harness.recipe import Recipe
 from bench.harness.workloads.plan import MicroBatch, Plan, Step
 from bench.harness.workloads.workload import Workload
 from bench.parallel.engine import EngineConfig, EngineFactory, Sharding
+from bench.records import may_drift
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class TrainSpec:
     @property
     def sharding(self) -> Sharding:
         return self.engine_config.sharding
+
+    def shares_buffers(self, step: int) -> bool:
+        """Return whether the backend must begin that step with rank 0's buffers on every rank."""
+        backend = self.config.backend
+        return step % backend.period == 0 if backend.name == "local_sgd" else not may_drift(vars(backend))
 
     def passes(self, step: Step) -> list[MicroBatch]:
         """Return this process's micro-batches, with a filler if all ranks must make equally many passes."""

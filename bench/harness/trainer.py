@@ -78,10 +78,12 @@ class Trainer:
         self.folder = folder
         self.notes: list[str] = []
         self.diverged = False
+        # Gives what all ranks have sent so far. A callback that counts it puts its own function here.
+        self.count_bytes: Callable[[], int | None] = lambda: None
         self._reporter = reporter
         self.loss_scale = LossScale(spec.workload.autocast == torch.float16, spec.sharding.scatters)
         self.model = spec.workload.build_model(spec.config.seed)
-        self.rank_state = RankState(self.model, spec.workload, spec.ranks, spec.config.reduction == "exact")
+        self.rank_state = RankState(self.model, spec)
         if dist.get_rank():
             _scramble(self.model, dist.get_rank())
         self.stopwatch = Stopwatch(spec.workload.device, reporter.entering, time_scale)
@@ -134,7 +136,8 @@ class Trainer:
         if isinstance(plan, AdaptivePlan):
             yield BatchChooser(plan, self._journal, self._statistics, self.record)
         if config.test_every:
-            yield Evaluator(self.spec, config.test_every, self._journal, self.accuracy, self.record)
+            meters = self.accuracy, lambda: self.count_bytes()
+            yield Evaluator(self.spec, config.test_every, self._journal, *meters, self.record)
         if config.record_samples and dist.get_rank() == 0:
             yield SampleLog(self.folder, plan.first_step)
 

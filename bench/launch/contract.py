@@ -93,6 +93,11 @@ def contract_claims(config: Config) -> list[Claim]:
         raise BadInput(f"The contract is for {RANKS} ranks, not {config.world_size}. Leave nodes out.")
     launcher = Launcher()
     spec = prepare(config)
+    if spec.backend.is_method:
+        raise BadInput(
+            "The contract is for backends that deliver the mean, and a lossy method is not meant to. Run it "
+            "instead: its verdict says what holds."
+        )
     launcher.build(spec)
     results: dict[tuple[int, str], Any] = {}
     error = None

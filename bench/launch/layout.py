@@ -9,7 +9,7 @@ from bench.config.links import Link, LinkChange, host_names, link_changes, links
 from bench.config.schema import Config
 from bench.errors import BadInput
 from bench.launch.placement import Machine, Placement, this_machine
-from bench.parallel.engine import EngineConfig
+from bench.parallel.engine import EngineConfig, OuterUpdate
 from bench.parallel.registry import Backend
 
 # The launcher that has started a job's ranks, and each rank's machine.
@@ -53,6 +53,8 @@ def lay_out(config: Config, backend: Backend, placement: Placement, steps: int) 
         ordered=backend.is_ordered(config.reduction, config.backend.compression, placement.transport),
         half_precision=config.backend.compression == "fp16",
         powersgd_rank=config.backend.powersgd_rank,
+        ratio=config.backend.ratio,
+        outer=OuterUpdate(config.backend.period, config.backend.outer_lr, config.backend.outer_momentum),
         bucket_mb=config.backend.bucket_mb,
         # As asked for, whatever the time scale, so that a backend cuts as it would on the real cluster.
         link_bytes_per_second=min((link.bits_per_second / 8 for link in links), default=None),

@@ -107,7 +107,7 @@ def _plan(config: Config, samples: int) -> Plan:
 def _validate_workload(config: Config, workload: Workload, backend: Backend) -> None:
     """Refuse a model that the backend cannot take, and tests that the workload cannot give."""
     architecture = workload.architecture
-    if backend.error_feedback and architecture.has_scalars:
+    if config.backend.name == "ddp_powersgd" and architecture.has_scalars:
         raise Inapplicable(
             f"backend={config.backend.name} cannot take a parameter without an axis. Give it the shape (1,)."
         )

@@ -31,7 +31,7 @@ from bench.launch.processes import WorkerPipe
 from bench.launch.spec import RunSpec
 from bench.parallel.rank_order import reference_order
 from bench.parallel.transport.workers import Task
-from bench.records import Status
+from bench.records import Status, may_drift
 from bench.report.speed import write_trace
 from bench.system.collectives import all_gather_object, barrier
 from bench.system.heap import keep_freed_memory
@@ -61,7 +61,8 @@ def run_worker(spec: RunSpec, deployment: Deployment, folder: Path, rank: int, s
         trainer = Trainer(trained, callbacks, folder, send, spec.time_scale)
         if isinstance(trainer.model, PacedModel):
             trainer.model.time_scale = spec.time_scale
-        if spec.sharding.stage and workload.device.name == "cpu":
+        # These exchange within the passes or the update.
+        if (spec.sharding.stage or may_drift(vars(config.backend))) and workload.device.name == "cpu":
             trainer.stopwatch.time_waits(dist.Work, Task)
         trainer.fit(data)
         traces = all_gather_object(trainer.stopwatch.on_the_wall_clock())
@@ -111,7 +112,7 @@ def callbacks_for(
         yield partial(
             RunVerifier, spec=spec, reduction=_declared_reduction(spec), own_connections=own_connections
         )
-    if spec.backend.factory and (config.checkpoint_every or plan.first_step):
+    if (spec.backend.factory or spec.backend.is_method) and (config.checkpoint_every or plan.first_step):
         yield partial(BackendState, factory=spec.backend.factory)
 
 
@@ -128,7 +129,10 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
         compressed_to=COMPRESSIONS[config.backend.compression],
         error_feedback=backend.error_feedback,
         # At rank 2 torch uses Gram-Schmidt, which loses orthogonality on a gradient of rank 1.
-        projects=backend.error_feedback and config.backend.powersgd_rank != 2,
+        projects=config.backend.name == "ddp_powersgd" and config.backend.powersgd_rank != 2,
+        largest_share=config.backend.ratio if config.backend.name == "topk" else None,
+        outer=spec.engine_config.outer if config.backend.name == "local_sgd" else None,
+        is_undefined=config.backend.lossy,
         traffic=backend.traffic(config.ranks_per_node),
         negotiates=backend.negotiates,
         over_tcp=spec.placement.transport == "gloo",

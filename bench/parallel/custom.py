@@ -20,7 +20,12 @@ class UsersEngine(Engine):
     """Leaves the passes and the exchange to a replica, which has that part of an `Engine` and may `close`."""
 
     def __init__(
-        self, factory: Factory, module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig
+        self,
+        factory: Factory,
+        module: nn.Module,
+        make_optimizer: OptimizerFactory,
+        options: EngineConfig,
+        is_lossy: bool = False,
     ) -> None:
         super().__init__(module, options)
         self.given_optimizer = make_optimizer(module)  # which the replica's may wrap
@@ -34,6 +39,8 @@ class UsersEngine(Engine):
         if lacking:
             raise factory.wrong(self.replica, f"one that also has {', '.join(lacking)}")
         self.optimizer = self.replica.optimizer
+        if is_lossy and _keeps_its_own_state(factory, self.replica):
+            self.method = self.replica
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -48,6 +55,15 @@ class UsersEngine(Engine):
     def close(self) -> None:
         if hasattr(self.replica, "close"):
             self.replica.close()
+
+
+def _keeps_its_own_state(factory: Factory, replica: object) -> bool:
+    """Return whether it has both methods. Those that it inherits as a module would miss its attributes."""
+    names = ("state_dict", "load_state_dict")
+    lacking = [n for n in names if getattr(type(replica), n, None) in (None, getattr(nn.Module, n))]
+    if len(lacking) == 1:
+        raise factory.wrong(replica, f"one that also has {lacking[0]}")
+    return not lacking
 
 
 def register_hook(factory: Factory, ddp: DistributedDataParallel, options: EngineConfig) -> None:

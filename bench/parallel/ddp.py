@@ -50,9 +50,6 @@ class DdpEngine(DistributedEngine):
         transport = TorchTransport(options)
         super().__init__(module, options, transport)
         self.optimizer = make_optimizer(module)
-        known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this argument
-        sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        renamed: dict[str, Any] = {sync_buffers: options.broadcast_buffers}
         self._sparse = SparseOffers({self._trainable[name]: axes for name, axes in options.sparse.items()})
         self.ddp = self._wrapped = DistributedDataParallel(
             _Joinable(module, self._sparse.parameters),
@@ -61,7 +58,7 @@ class DdpEngine(DistributedEngine):
             find_unused_parameters=options.find_unused,
             gradient_as_bucket_view=True,
             init_sync=options.broadcast_weights,
-            **renamed,
+            **buffer_argument(options.broadcast_buffers),
         )
         if options.broadcast_weights:
             transport.broadcast_all(_refused_by_ddp(self._parameters).values(), "weights")
@@ -87,6 +84,12 @@ class DdpEngine(DistributedEngine):
             unsent = _refused_by_ddp(buffers) if self.ddp.modules_buffers else buffers
             self.ddp.parameters_to_ignore.update(unsent)
             self._transport.broadcast_all(unsent.values(), "buffers")
+
+
+def buffer_argument(broadcasts: bool) -> dict[str, Any]:
+    """Return the argument that says whether DDP broadcasts the buffers, which torch has renamed."""
+    known = inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": broadcasts}
 
 
 def make_engine(module: nn.Module, make_optimizer: OptimizerFactory, options: EngineConfig) -> DdpEngine:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +58,22 @@ class Sharding:
         return self.ranks if self.scatters else 1
 
 
+class OuterUpdate(NamedTuple):
+    """How ranks that train apart come together: after so many updates, by an SGD with Nesterov's momentum."""
+
+    period: int = 16
+    lr: float = 1.0
+    momentum: float = 0.0
+
+
+class Stateful(Protocol):
+    """What saves and loads its own state, as torch's modules and optimizers do."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """An engine's options. Only the layout is required; a backend ignores what is meant for another."""
@@ -78,6 +94,8 @@ class EngineConfig:
     exact_terms: int | None = None  # under reduction=exact, the most micro-batches in a step
     half_precision: bool = False
     powersgd_rank: int = 1
+    ratio: float = 0.01  # of each tensor, which top-k sends
+    outer: OuterUpdate = OuterUpdate()  # of local SGD
     bucket_mb: float | None = None  # None leaves it to the backend
     sharding: Sharding = Sharding()
     cross_barrier: bool = False  # steps may overlap, if that saves time
@@ -152,6 +170,7 @@ class Engine(ABC):
 
     optimizer: Optimizer
     rounds_norm_otherwise = False  # than torch does when it clips
+    method: Stateful | None = None  # a lossy one that has this rank's state, such as residuals
 
     def __init__(self, module: nn.Module, options: EngineConfig) -> None:
         """Note the model's parameters and hooks, before the backend replaces those or adds to them."""

@@ -19,6 +19,7 @@ from bench.parallel.engine import EngineConfig, EngineFactory, Sharding, is_orde
 from bench.parallel.exact import exactly
 from bench.parallel.horovod.engine import HorovodEngine
 from bench.parallel.horovod.runtime import HorovodRuntime
+from bench.parallel.methods.engines import LocalSgdEngine, TopKEngine
 from bench.parallel.serial import SerialEngine
 from bench.parallel.services import BackendRuntime
 from bench.parallel.transport import sums_within_nodes
@@ -50,6 +51,8 @@ class Backend:
     shards: bool = False  # the optimizer's state at least
     overlaps: bool = True  # it sends a gradient as soon as the backward pass has given it
     error_feedback: bool = False
+    is_method: bool = False  # it sends less by a method of its own, and so does not keep the contract
+    needs_optimizer: bool = False  # which it hooks, or may
     uses_default_group: bool = False  # of torch's, which must then be on the real link
     always_broadcasts: bool = False  # the weights
 
@@ -77,6 +80,12 @@ class Backend:
 def _byteps_wrapper(engine: EngineFactory) -> Backend:
     runtime = Runtime(tuned=False)
     return Backend(engine, runtime, traffic=wrappers.traffic, sends_for_each_rank=True, can_sum=False)
+
+
+def _method(engine: EngineFactory) -> Backend:
+    return Backend(
+        engine, is_method=True, overlaps=False, uses_default_group=True, can_sum=False, can_compress=False
+    )
 
 
 BACKENDS = {
@@ -117,6 +126,8 @@ BACKENDS = {
         can_compress=False,
         error_feedback=True,
     ),
+    "topk": replace(_method(TopKEngine), error_feedback=True),
+    "local_sgd": replace(_method(LocalSgdEngine), needs_optimizer=True),
     "byteps": Backend(
         exactly(partial(WrappedEngine, transport.connect)),
         Runtime(tuned=True),
@@ -161,7 +172,7 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
     factory = factory_of("backend", config.backend, built_in=name in BACKENDS)
     if not factory and name not in BACKENDS:
         raise not_one_of("backend", name, [*BACKENDS, "custom"])
-    backend = _users_backend(factory) if factory else BACKENDS[name]
+    backend = _users_backend(factory, config.backend.lossy) if factory else BACKENDS[name]
     _refuse_other_keys(config, backend)
     backend = replace(backend, sharding=_sharding(config))
     if gpus and backend.sends_for_each_rank:
@@ -175,13 +186,15 @@ def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
     return backend
 
 
-def _users_backend(factory: Factory) -> Backend:
+def _users_backend(factory: Factory, is_lossy: bool) -> Backend:
     is_hook = factory.key == "backend.hook"
     return Backend(
-        partial(custom.UsersEngine, factory),
+        partial(custom.UsersEngine, factory, is_lossy=is_lossy),
         factory=factory,
         register_hook=partial(custom.register_hook, factory) if is_hook else None,
-        traffic=lambda _: 0,
+        traffic=Backend.traffic if is_lossy else lambda _: 0,  # A lossy one is held against a ring.
+        is_method=is_lossy,
+        needs_optimizer=True,
         wraps_ddp=is_hook,
         overlaps=is_hook,
         can_sum=False,
@@ -193,8 +206,8 @@ def _refuse_other_keys(config: Config, backend: Backend) -> None:
     name, compression = config.backend.name, config.backend.compression
     if compression == "bf16" and not backend.factory:
         raise BadInput("backend.compression=bf16 only declares what backend=custom does. Use fp16.")
-    if backend.factory and config.fault != "none":
-        raise Inapplicable(f"fault={config.fault} is made for the built-in backends. Use backend=ddp.")
+    if (backend.factory or backend.is_method) and config.fault != "none":
+        raise Inapplicable(f"fault={config.fault} is not made for backend={name}. Use backend=ddp.")
     if config.reduction == "exact" and not backend.can_sum:
         able = ", ".join(other for other, candidate in BACKENDS.items() if candidate.can_sum)
         raise BadInput(f"reduction=exact needs a plain sum, which backend={name} cannot give. Use {able}.")

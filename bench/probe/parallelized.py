@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from bench.probe.private.optimizers import hooks_before_step
 
-ENTRY = "bench.parallel.wrapper.entry"  # the module that has the function
+ENTRY = "bench.parallel.wrapper.entry"  # the module that makes the wrappers
+_METHODS = "bench.parallel.swap.methods"
 BYTEPS_BUILDER = "bench.parallel.byteps.builder"
 _STEP_HOOK = ("bench.parallel.wrapper.stepping", "StepHook")
 
@@ -31,7 +32,14 @@ class ExchangeStrategy:
     may_cross: bool  # the barrier, here or on a cluster
     maker: str = "bench.parallelize"
 
+    @property
+    def is_method(self) -> bool:
+        """Whether it sends less than the whole gradient by a method of its own."""
+        return self.backend in ("topk", "local_sgd")
+
     def __str__(self) -> str:
+        if self.is_method:
+            return f"The exchange was that of {self.maker}: {self.backend}, which is lossy."
         sums = "in float16" if self.is_compressed else "in rank order" if self.is_ordered else "in any order"
         way = f" over {self.transport}" if self.backend == "bucketed" else ""
         return f"The exchange was that of {self.maker}: {self.backend}{way}, adding {sums}."
@@ -56,6 +64,10 @@ def strategies(parameters: Iterable[Tensor] | None = None) -> list[ExchangeStrat
         for wrapper in _wrappers()
         if wanted is None or not wanted.isdisjoint(wrapper.parameters())
     }
+    for exchange in getattr(sys.modules.get(_METHODS), "exchanges", ()):
+        if wanted is None or not wanted.isdisjoint(exchange.parameters):
+            maker = exchange.wording.backend
+            found.add(ExchangeStrategy(exchange.backend, exchange.transport, False, False, False, maker))
     return sorted(found, key=repr)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.parallel.engine import Sharding
+from bench.parallel.engine import OuterUpdate, Sharding
 
 # The grid of reduction=exact, stated again here so that the check shares nothing with what it checks.
 GRID = 2.0**-36
@@ -50,6 +50,9 @@ class Reduction:
     compressed_to: torch.dtype | None = None
     error_feedback: bool = False
     projects: bool = False  # delivers an orthogonal projection of the mean
+    largest_share: float | None = None  # a rank sends this share of each tensor, its largest elements
+    outer: OuterUpdate | None = None  # each rank keeps its own gradient, and they meet by this update
+    is_undefined: bool = False  # it is lossy in a way that only its author knows, and can only be measured
     traffic: float = 0  # whole gradients that all ranks must send in a step
     negotiates: bool = False  # the ranks keep telling each other which gradients are ready
     over_tcp: bool = True  # and so the kernel counts them
@@ -59,7 +62,12 @@ class Reduction:
 
     @property
     def is_lossy(self) -> bool:
-        return bool(self.compressed_to) or self.error_feedback
+        return bool(self.compressed_to) or self.error_feedback or self.may_drift
+
+    @property
+    def may_drift(self) -> bool:
+        """Whether the ranks may get different gradients, and so have different weights for a while."""
+        return self.outer is not None or self.is_undefined
 
     @property
     def groups(self) -> tuple[int, ...]:

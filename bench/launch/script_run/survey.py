@@ -14,7 +14,7 @@ from bench.harness.memory import bytes_behind
 from bench.probe.frames import calling_frameworks, script_line
 from bench.probe.hooks import BackwardPass, Listener, Loader, Unwatchable, listening
 from bench.probe.models import Model, Models, is_wrapper, parameters_of, unwrapped_optimizer
-from bench.probe.parallelized import is_parallelized
+from bench.probe.parallelized import is_parallelized, strategies
 from bench.probe.private import fsdp
 from bench.probe.private.tensors import local_part
 from bench.probe.shards import Shard, assemble, shards_of
@@ -88,7 +88,7 @@ class Survey(Listener):
             return "DeepSpeed"
         if any(map(fsdp.is_managed, self._members)):
             return "FSDP"
-        if any(map(is_parallelized, self._members)):
+        if any(map(is_parallelized, self._members)) or any(each.is_method for each in strategies()):
             return "parallelize"
         return "by hand" if dist.is_initialized() and dist.get_world_size() > 1 else "none"
 

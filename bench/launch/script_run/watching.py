@@ -10,6 +10,7 @@ from bench.config.schema import Config
 from bench.launch.script_run.protocol import ExchangeVerdict
 from bench.launch.script_run.timer import StepTimer
 from bench.probe.parallelized import strategies
+from bench.records import may_drift
 from bench.verify.replay.traffic import sent_by_connection
 from bench.verify.watch.verifier import Findings
 from bench.verify.watch.watcher import Watcher
@@ -33,6 +34,7 @@ class ExchangeWatcher(Watcher):
 
     def __init__(self, config: Config, timer: StepTimer, side_interface: str) -> None:
         self.findings = Findings(config.expected_causes, None)
+        self.findings.may_drift = may_drift(vars(config.backend))
         self.connections: set[str] = set()  # its own, whose bytes are not the exchange's
         self._timer = timer
         self._side_interface = side_interface

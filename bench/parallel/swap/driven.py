@@ -45,6 +45,7 @@ class DrivenExchange(OwnExchange):
         # Of the backward pass that is under way. autograd holds its ending for as long as it runs.
         self._ending: Callable[[], object] = lambda: None
         self._has_gradients = False
+        self.has_own_gradients = False  # from a pass that no exchange has followed
         self._on_begin, self._on_end = weakly(self._begin_pass), weakly(self._end_pass)
         for parameter in self._trainable.values():
             parameter.register_hook(self._on_begin)  # before any hook of the engine's has the gradient
@@ -99,6 +100,7 @@ class DrivenExchange(OwnExchange):
             return
         self._micro_batch.close()
         self._is_last = None
+        self.has_own_gradients = not self._is_asked
         if self._is_asked:
             self._is_asked = False
             self._refuse_unused()

@@ -20,7 +20,8 @@ from bench.parallel.registry import BACKENDS, Backend, backend_for
 from bench.parallel.swap import optimizers
 from bench.parallel.swap.driven import DrivenExchange
 from bench.parallel.swap.exchange import SHORT_TYPES, ScriptExchange, Swapped, Wording, refuse_unfit
-from bench.parallel.swap.interception import Choice, choose, unswapped
+from bench.parallel.swap.interception import Choice, choose, with_choice
+from bench.parallel.swap.methods import refuse_scalers
 from bench.parallel.swap.wrapped import WrappedExchange
 from bench.parallel.transport import measure_link
 from bench.parallel.wrapper import entry
@@ -85,6 +86,8 @@ class _RunsBackend:
         refuse_unfit(ddp, self._wording, keeps_reducer=self._backend.wraps_ddp)
         options = self._completed(ddp)
         self._refuse_for_backend(ddp.module, options)
+        if self._backend.is_method:
+            refuse_scalers(ddp.module, self._wording.backend)
         if self._backend.register_hook:
             self._backend.register_hook(ddp, options)
             communication_hooks(ddp).clear()  # or a copy of the wrapper would have to copy our connections
@@ -93,7 +96,7 @@ class _RunsBackend:
             with using_group(self._bookkeeping_group()):
                 exchange = (self._wrap if self._backend.connect else self._drive)(ddp.module, options)
         exchange.compressed_to = SHORT_TYPES.get(self._config.backend.compression)
-        exchange.is_lossy = self._backend.error_feedback
+        exchange.is_lossy = self._backend.error_feedback or self._backend.is_method
         return exchange
 
     def _completed(self, ddp: DistributedDataParallel) -> EngineConfig:
@@ -124,7 +127,7 @@ class _RunsBackend:
         ):
             raise refusal(f"{next(iter(options.sparse))} has a sparse gradient. Build it with sparse=False")
         for name, parameter in module.named_parameters():
-            if backend.error_feedback and parameter.requires_grad and not parameter.ndim:
+            if self._config.backend.name == "ddp_powersgd" and parameter.requires_grad and not parameter.ndim:
                 raise refusal(f"{name} is a parameter without an axis. Give it the shape (1,)")
         if isinstance(backend.runtime, HorovodRuntime) and options.device.name != "cpu":
             raise refusal("it is built for CPU tensors only, and the model is on a GPU. Use device=cpu")
@@ -151,22 +154,21 @@ class _RunsBackend:
         return WrappedExchange(self._wording, wrapper)
 
     def _drive(self, module: nn.Module, options: EngineConfig) -> ScriptExchange:
-        make_engine = partial(unswapped, partial(self._make_engine, module, options))
+        # A user's backend may itself be built on DDP.
+        make_engine = partial(with_choice, None, partial(self._make_engine, module, options))
         exchange = DrivenExchange(self._wording, module, make_engine, options.find_unused)
-        if (
-            not self._backend.factory
-        ):  # which is given the script's optimizer, and so waits for the first pass
+        if not self._backend.needs_optimizer:  # which the script may make as late as its first pass
             exchange.start()
         return exchange
 
     def _make_engine(self, module: nn.Module, options: EngineConfig) -> Engine:
-        if (
-            not self._backend.factory
-        ):  # Ours need an optimizer only to step it, which they are never asked to.
+        if not self._backend.needs_optimizer:  # They need one only to step it, and are never asked to.
             return self._backend.engine(module, lambda _: _idle_optimizer(module), options).__enter__()
         known = optimizers.holding(set(module.parameters()))
         if not known:
             raise self._wording.refusal("the model has no optimizer by its first pass. Make that earlier")
+        if len(known) > 1 and self._config.backend.name == "local_sgd":
+            raise self._wording.refusal("the model has several optimizers. Give it one")
         engine = self._backend.engine(module, lambda _: known[0], options).__enter__()
         if engine.optimizer is not known[0]:
             raise self._wording.refusal(

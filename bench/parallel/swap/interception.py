@@ -29,7 +29,7 @@ class Choice:
     bucket_mb: float | None = None  # for DDP's own reducer
 
 
-_choices: list[Choice | None] = []  # The last one holds. None leaves DDP alone.
+_choices: list[Choice | None] = [None]  # The last one holds. None leaves DDP alone.
 _exchanges: weakref.WeakKeyDictionary[DistributedDataParallel, ScriptExchange] = weakref.WeakKeyDictionary()
 _copies: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # that have yet to train
 
@@ -40,9 +40,10 @@ def choose(choice: Choice) -> None:
     _choices[:] = [choice]
 
 
-def unswapped(make: Callable[[], Any]) -> Any:
-    """Return what `make` makes. A user's backend may itself be built on DDP, which must then be torch's."""
-    _choices.append(None)
+def with_choice(choice: Choice | None, make: Callable[[], Any]) -> Any:
+    """Return what `make` makes under another choice, or under none, with which DDP is torch's."""
+    _patch_ddp()
+    _choices.append(choice)
     try:
         return make()
     finally:

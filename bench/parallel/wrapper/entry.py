@@ -1,4 +1,4 @@
-"""`bench.parallelize` itself: what it refuses, and the options that it chooses."""
+"""What `bench.parallelize` refuses, and the options that it chooses."""
 
 import numbers
 import os
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from bench.config.schema import Config, keys
+from bench.config.schema import BackendConfig, Config, Key, keys
 from bench.errors import BadInput, did_you_mean, listed, near, not_one_of
 from bench.parallel.crossing import guards
 from bench.parallel.crossing.obstacles import lasting_obstacles
 from bench.parallel.engine import EngineConfig, is_ordered
-from bench.parallel.job import join
+from bench.parallel.job import Job, join
 from bench.parallel.transport import measure_link
 from bench.parallel.wrapper.lifetime import managed
 from bench.parallel.wrapper.model import Parallelized
@@ -29,16 +29,14 @@ from bench.probe.private.fsdp import is_managed
 from bench.system.collectives import all_gather_object, using_group
 from bench.system.tensors import is_dense
 
-Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
-
-_DEFAULTS = {
-    "bucket_mb": None,
-    "cross_barrier": "auto",
-    "compression": "none",
-    "reduction": "native",
-    "broadcast_buffers": True,
+_OF_BUCKETS = {"bucket_mb": None, "cross_barrier": "auto", "compression": "none", "reduction": "native"}
+# Each backend's own settings.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "bucketed": _OF_BUCKETS,
+    "byteps": _OF_BUCKETS | {"colocate": True, "archive": None},
+    "topk": {"ratio": BackendConfig.ratio},
+    "local_sgd": {name: getattr(BackendConfig, name) for name in ("period", "outer_lr", "outer_momentum")},
 }
-_OF_BYTEPS = {"colocate": True, "archive": None}
 _CHOICES = {
     "compression": ("none", "fp16"),
     "reduction": ("native", "ordered", "unordered"),
@@ -50,20 +48,13 @@ _OF_DDP = ("device_ids", "output_device", "find_unused_parameters", "gradient_as
 wrappers: weakref.WeakSet[Parallelized] = weakref.WeakSet()
 
 
-def parallelize(
-    model: nn.Module, optimizer: Optimizers, backend: str = "bucketed", **settings: Any
-) -> tuple[Parallelized, Optimizers]:
-    """Return the model in a wrapper that takes DDP's place, and the very optimizer, or list of them.
-
-    All ranks must call it, with the model on its device. They then start from rank 0's weights, and each
-    backward pass outside `no_sync()` gives them the mean gradient. `backend` is "bucketed" or "byteps", and
-    `settings` are `bucket_mb`, `cross_barrier`, `compression`, `reduction` and `broadcast_buffers`, and for
-    BytePS `colocate` and `archive`. docs/parallelize.md explains them.
-    """
-    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    settings = validated(backend, settings, "bench.parallelize")
-    _refuse_unfit(model, optimizers)
-    return join_and_wrap(model, optimizers, backend, settings, "bench.parallelize"), optimizer
+def take_over(model: nn.Module) -> Job:
+    """End any wrapper that the model has had, and join the script's job on the model's device."""
+    retire_earlier_wrappers(model)
+    device = next(model.parameters()).device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return join(device)
 
 
 def join_and_wrap(
@@ -78,13 +69,9 @@ def join_and_wrap(
 
     `within_ddp`, the weights have been broadcast, and the caller hooks the optimizers as they appear.
     """
-    retire_earlier_wrappers(model)
-    device = next(model.parameters()).device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    job = join(device)
+    job = take_over(model)
     with using_group(job.group):
-        _refuse_unlike_ranks(model, {"backend": backend, **settings, "archive": None}, maker)
+        refuse_unlike_ranks(model, {"backend": backend, **settings, "archive": None}, maker)
         options = replace(
             job.options,
             broadcast_weights=not within_ddp,
@@ -129,9 +116,9 @@ def wrap(
 
 def validated(backend: str, given: dict[str, Any], maker: str) -> dict[str, Any]:
     """Return all settings, or refuse one that is unknown or has a wrong value."""
-    if backend not in ("bucketed", "byteps"):
-        raise not_one_of("backend", backend, ["bucketed", "byteps"])
-    defaults: dict[str, Any] = _DEFAULTS | _OF_BYTEPS if backend == "byteps" else _DEFAULTS
+    if backend not in list(_DEFAULTS):
+        raise not_one_of("backend", backend, list(_DEFAULTS))
+    defaults = _DEFAULTS[backend] | {"broadcast_buffers": True}
     rules = {name.removeprefix("backend."): found for name, found, _ in keys(Config())}
     for name, value in given.items():
         if name in _OF_DDP:
@@ -143,16 +130,22 @@ def validated(backend: str, given: dict[str, Any], maker: str) -> dict[str, Any]
         # The types are compared too, since 1 == True.
         if choices and not any(value == choice and type(value) is type(choice) for choice in choices):
             raise BadInput(f"{name}={value!r} is not available. Use one of: {', '.join(map(repr, choices))}.")
+        if not choices and rules[name].most is not None and not (value is defaults[name] is None):
+            _refuse_other_number(name, value, rules[name], defaults[name])
     settings = defaults | given
-    size, least, most = settings["bucket_mb"], rules["bucket_mb"].least or 0, rules["bucket_mb"].most or 0
-    if size is not None and not (isinstance(size, numbers.Real) and least <= float(size) <= most):
-        raise BadInput(f"bucket_mb={size!r} is not available. Use a number from {least} to {most}, or None.")
-    if settings["reduction"] == "ordered" and settings["compression"] != "none":
+    if settings.get("reduction") == "ordered" and settings["compression"] != "none":
         raise BadInput('compression="fp16" does not go with reduction="ordered". Leave one out.')
     return settings
 
 
-def _refuse_unfit(model: object, optimizers: Sequence[Any]) -> None:
+def _refuse_other_number(name: str, value: Any, rules: Key, default: float | None) -> None:
+    kind, what = (numbers.Integral, "whole number") if type(default) is int else (numbers.Real, "number")
+    if not (isinstance(value, kind) and (rules.least or 0) <= float(value) <= (rules.most or 0)):
+        limits = f"from {rules.least} to {rules.most}{', or None' if default is None else ''}"
+        raise BadInput(f"{name}={value!r} is not available. Use a {what} {limits}.")
+
+
+def refuse_unfit(model: object, optimizers: Sequence[Any]) -> None:
     if not isinstance(model, nn.Module):
         raise BadInput(
             f"bench.parallelize takes an nn.Module first, not a {type(model).__name__}. Call it once for "
@@ -213,7 +206,7 @@ def retire_earlier_wrappers(model: nn.Module) -> None:
             wrapper.retire()
 
 
-def _refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any], maker: str) -> None:
+def refuse_unlike_ranks(model: nn.Module, settings: dict[str, Any], maker: str) -> None:
     """Refuse, on all ranks, a model or a setting in which two differ. Their exchanges would not pair up."""
     lines = [f"{name}={value!r}" for name, value in settings.items()]
     buffers = model.named_buffers() if settings["broadcast_buffers"] else ()

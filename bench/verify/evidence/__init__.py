@@ -52,6 +52,15 @@ class GradientSums:
     delivered_squares: list[float] = field(default_factory=list)
 
 
+class Moves(NamedTuple):
+    """Sketches of the trainable weights at four moments of a step, each as the bytes of a float64 vector."""
+
+    begun: bytes
+    found: bytes  # by the update
+    plain: bytes  # what the optimizer alone makes of those
+    left: bytes
+
+
 @dataclass
 class RunEvidence(Evidence):
     """The evidence of our own loop, whose plan is known."""
@@ -68,6 +77,7 @@ class RunEvidence(Evidence):
     early_weights: dict[str, bool] = field(default_factory=dict)
     changed_weights: Hashes = field(default_factory=dict)  # those that the update found unlike `weights`
     written_by_model: list[str] = field(default_factory=list)  # those of them that a replay changed alike
+    moves: Moves | None = None  # where the replicas may drift
     # These come from the checks that need whole tensors, and are therefore made on the spot.
     violations: list[Violation] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)

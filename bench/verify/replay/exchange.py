@@ -21,6 +21,8 @@ from bench.verify.causes.exchange import Mismatch, diagnose
 from bench.verify.elementwise import ErrorStats, Exchange, Flat, Gradient, Gradients
 from bench.verify.evidence import Evidence, Hashes
 from bench.verify.ledger import Stage, Violation
+from bench.verify.replay.definitions import why_not_largest
+from bench.verify.rules.checksums import not_its_own
 
 # The most that the cosine between PowerSGD's result and its residual may be.
 _MOST_COSINE = 1e-3
@@ -146,6 +148,9 @@ class ExchangeCheck:
         spans = list(engine.spans.gradients.values())
         exchange = Exchange(terms, Flat(delivered, self._sizes, reduction.dtype, spans), reduction)
         stats = exchange.verify()
+        if reduction.may_drift:  # The error is measured, and has no bound.
+            self.stats += replace(stats, wrong=0, worst_share=0.0)
+            return self._not_own(evidence.step, local.total(), delivered) if reduction.outer else []
         self.stats += stats
         if reduction.keeps_order and not stats.bit_equal and self.out_of_order_at is None:
             self.out_of_order_at = evidence.step
@@ -154,6 +159,8 @@ class ExchangeCheck:
         if not stats.wrong and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
             if reduction.projects:
                 return self._oblique(evidence.step, delivered, engine.residuals())
+            if reduction.largest_share:
+                return self._not_largest(evidence.step, local, delivered, engine.residuals())
             return list(self._other_rows(evidence.step, local, gradients))
         errors = exchange.inspect()
         wrong = [name for name, tensor in zip(self._names, errors, strict=True) if tensor.wrong]
@@ -197,6 +204,28 @@ class ExchangeCheck:
                 continue
             remedy = "A sparse mean must list every row that some rank lists, and no other."
             yield Violation(Stage.EXCHANGE, Cause.CORRUPT_GRADIENT, step, dist.get_rank(), name, seen, remedy)
+
+    def _not_own(self, step: int, own: Gradient, delivered: Gradient) -> list[Violation]:
+        """Check that a rank of local SGD is left with its own gradient."""
+        for name, made, got in zip(self._names, own, delivered, strict=True):
+            if made is not None and got is not None and not got.allclose(made, 0, 0, equal_nan=True):
+                return [not_its_own(step, dist.get_rank(), name)]
+        return []
+
+    def _not_largest(
+        self, step: int, local: LocalSum, delivered: Gradient, kept: Gradient
+    ) -> list[Violation]:
+        """Check which elements this rank has sent under top-k, which are those that it has not kept."""
+        share, rank = self._reduction.largest_share or 1, dist.get_rank()
+        for name, own, mean, old, new in zip(
+            self._names, local.total(), delivered, local.old_residuals, kept, strict=True
+        ):
+            if mean is not None and old is not None and new is not None:
+                reason = why_not_largest(old if own is None else old + own.reshape(-1), new, share)
+                if reason:
+                    seen, remedy = f"of {name}, rank {rank} {reason}.", "Look at how the elements are chosen."
+                    return [Violation(Stage.EXCHANGE, Cause.CORRUPT_GRADIENT, step, rank, name, seen, remedy)]
+        return []
 
     def _oblique(self, step: int, delivered: Gradient, residuals: Gradient) -> list[Violation]:
         """Check what PowerSGD promises beyond conserving gradient plus residual.

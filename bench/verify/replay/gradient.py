@@ -66,15 +66,19 @@ class GradientReplay:
         self.doubt: Doubt | None = None
 
     def begin(self, step: Step, loss_scale: float) -> None:
-        """Note how the step begins, with rank 0's buffers. All ranks must call it."""
+        """Note how the step begins, with the buffers that it must have. All ranks must call it."""
         self._step = step
         self._attributes = self._state.by_rank()
         self._passes = LocalPasses(self._spec.plan, step, self._spec.ranks, self._count())
         self._loss_scale = loss_scale
-        self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
+        self.take_buffers()
         flat, write_back = flatten(filter(is_dense, self._buffers.values.values()))
-        if len(flat):
+        if len(flat) and self._spec.shares_buffers(step.index):
             write_back(broadcast_from_rank0(flat.cpu()))
+
+    def take_buffers(self) -> None:
+        """Have the replay begin with the model's buffers as they are now."""
+        self._buffers = Buffers.of(self._model, self._workload.architecture.writes_parameters)
 
     def run(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Make the replay. That takes least memory before the step, while the model holds no gradient."""

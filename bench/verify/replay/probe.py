@@ -86,6 +86,7 @@ class RunProbe:
         self._late: _StartedStep | None = None  # a step whose gradients are still arriving
         self._is_in_step = self._is_filling = False
         self._kept: list[tuple[int, Tensor]] = []
+        self._kept_back: list[_Summands] = []  # the residuals after the last exchange
         self._room = 0  # for further kept elements
         self._weight = 1.0  # of the micro-batch
         self._part = 0  # of the `LocalSum`
@@ -185,8 +186,9 @@ class RunProbe:
             doubt = Doubt(f"At step {evidence.step} {text}", waives=(Stage.LOCAL, Stage.EXCHANGE))
             evidence.doubts.append(doubt)
         self._sum_what_was_kept()
-        step.old_residuals = self._start_sums(_present(self._old_residuals))
-        step.new_residuals = self._start_sums(_present(self._engine.residuals()))
+        # As the last step left them, so that a backend which loses them in between is found out.
+        step.old_residuals = self._kept_back or self._start_sums(_present(self._old_residuals))
+        step.new_residuals = self._kept_back = self._start_sums(_present(self._engine.residuals()))
         self._awaited = set(self.sizes) if is_late else set()
         if is_late:
             self._late = step

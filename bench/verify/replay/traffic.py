@@ -81,9 +81,9 @@ class TrafficMeter:
     """
 
     def __init__(
-        self, spec: TrainSpec, model: nn.Module, own_connections: Collection[str], is_users: bool
+        self, spec: TrainSpec, model: nn.Module, own_connections: Collection[str], is_uneven: bool
     ) -> None:
-        """`is_users` says that the backend is the user's, and so nothing is known of it."""
+        """`is_uneven` says that the backend may send in any step, or only in some, as the user's may."""
         self._spec = spec
         sparse = spec.workload.architecture.sparse
         self._sizes = [p.numel() for name, p in named_trainable(model).items() if name not in sparse]
@@ -94,13 +94,15 @@ class TrafficMeter:
         gathering = (model, *map(model.get_submodule, spec.workload.blocks(model)))
         self._gathered = sum(parameter.nbytes for module in gathering for parameter in module.parameters())
         self._own_connections = own_connections
-        self._first_step = spec.plan.first_step + (0 if is_users else _STEPS_OF_SETTING_UP)
+        self._first_step = spec.plan.first_step + (0 if is_uneven else _STEPS_OF_SETTING_UP)
         # A test between two steps gathers sharded weights, which is no part of either.
         self._skips_gaps = spec.sharding.shards_parameters and bool(spec.config.test_every)
         # The user's backend may close a connection in mid-run, and its count goes with it.
-        self._reads_each_step = self._skips_gaps or is_users
+        self._reads_each_step = self._skips_gaps or is_uneven
         self._last: dict[str, int] = {}
         self._bytes = self._steps = self._passes = 0
+        self._set_up_with = 0  # the bytes of the steps before the first that is counted
+        self.before_resume: int | None = 0  # by all ranks
 
     def setup(self, engine: Engine) -> None:
         for name in self._spec.workload.architecture.sparse:
@@ -108,17 +110,28 @@ class TrafficMeter:
 
     def before_step(self, step: Step) -> None:
         self._rows.begin_step(afresh=step.index == self._first_step)
+        if step.index == self._spec.plan.first_step or self._skips_gaps:
+            self._read()
+        if step.index == self._first_step:
+            self._set_up_with, self._bytes = self._bytes + self._read(), 0
         if step.index < self._first_step:
             return
-        if step.index == self._first_step or self._skips_gaps:
-            self._read()
         self._steps += 1
         self._passes += sum(not batch.is_filler for batch in self._spec.passes(step))
 
     def after_update(self) -> None:
         self._rows.end_step()
-        if self._steps and self._reads_each_step:
+        if self._reads_each_step:
             self._bytes += self._read()
+
+    def so_far(self, reduction: Reduction) -> int | None:
+        """Return all that the ranks have sent since the run's first step, if known. All ranks call it."""
+        if not self._skips_gaps:
+            self._bytes += self._read()
+        by_rank = all_gather_object(self._set_up_with + self._bytes if self._last else None)
+        if not reduction.over_tcp or None in by_rank or self.before_resume is None:
+            return None
+        return int(self.before_resume + sum(by_rank))
 
     def close(self, reduction: Reduction) -> tuple[float | None, float, list[str]]:
         """Return the bytes that a step sent, if known, those that it needed, and notes. All ranks call it."""
@@ -173,6 +186,8 @@ def notes_on_excess(
         return [f"{seen} sharding needs: {reason}"]
     if exchanged - headers > 1.5 * needed:
         reason = "The gradients are probably averaged twice, which is harmless but slow."
+        if reduction.may_drift or reduction.largest_share:
+            reason = "So this method saves nothing here."
         if reduction.negotiates:
             reason = "That includes the messages by which they agree, in every cycle, on what is ready."
         return [f"{seen} one exchange needs. {reason}"]

@@ -71,6 +71,7 @@ class UpdateReplay:
 
     def __init__(self, spec: TrainSpec, model: nn.Module, engine: Engine, loss_scale: LossScale) -> None:
         self.always_bit_equal = True
+        self.on_updated: Callable[[str, Tensor], None] = lambda name, weight: None  # hears of `run`'s results
         self._recipe = spec.recipe
         self._sharding = spec.sharding
         self._dtype = spec.workload.dtype
@@ -128,7 +129,10 @@ class UpdateReplay:
         chunks = packed(present, lambda name: present[name][_WEIGHT].numel(), _ELEMENTS_AT_ONCE)
         for chunk in [list(present)] if self._recipe.reach == Reach.MODEL else chunks:
             before = {name: present[name] for name in chunk}
-            self.expected.append(_start_hashes(self._updated(before, self._norms and self._norms.total)))
+            updated = self._updated(before, self._norms and self._norms.total)
+            self.expected.append(_start_hashes(updated))
+            for name in chunk:
+                self.on_updated(name, updated.pop(name)[_WEIGHT])
         if self._may_round:
             self._keep(present)
 
@@ -268,8 +272,12 @@ class EveryUpdate:
         self._states_before = self._replay.start_states()
         self._replay.run()
 
-    def after_update(self, evidence: RunEvidence) -> None:
+    def after_update(self, evidence: RunEvidence, may_write: bool = False) -> None:
+        """With `may_write`, the backend has rightly moved the trainable weights on from the optimizer's."""
         states_before, expected = self._states_before, joined(self._replay.expected)
+        if may_write:
+            weights = self._engine.local_parameters()
+            expected = joined([expected, start_hashes({n: weights[n] for n in self._engine.spans.gradients})])
         after = joined([start_hashes(self._engine.local_parameters()), self._replay.start_states()])
         self._unread.append(lambda: self._judge(evidence, states_before(), expected(), after()))
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch.distributed as dist
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from bench.harness.callback import Callback
 from bench.harness.spec import TrainSpec
@@ -24,19 +24,21 @@ from bench.records import Basis, Cause, Verdict, is_own_backend
 from bench.system.collectives import all_gather_object
 from bench.system.tensors import differing
 from bench.system.tensors.buffers import named_buffers
-from bench.verify.bounds import Reduction
+from bench.verify.bounds import Reduction, unit_roundoff
 from bench.verify.elementwise import ErrorStats, Gradients
 from bench.verify.evidence import Hashes, RunEvidence
 from bench.verify.ledger import Doubt, Ledger, Note, Observation, Stage, wrong_update
 from bench.verify.replay.digests import start_hashes
 from bench.verify.replay.exchange import ExchangeCheck, LocalSum
 from bench.verify.replay.gradient import GradientReplay
+from bench.verify.replay.moves import MoveProbe
 from bench.verify.replay.probe import RunProbe
 from bench.verify.replay.traffic import TrafficMeter
 from bench.verify.replay.update import EveryUpdate, UpdateReplay
 from bench.verify.rules import replicas
 from bench.verify.rules import run as rules
 from bench.verify.rules.checksums import Checksums
+from bench.verify.rules.drift import Drift, DriftState, note_on_end
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
 _EVIDENCE_AT_ONCE = 128
@@ -89,15 +91,22 @@ class RunVerifier(Callback):
         # A user's model may write to its weights, as max_norm does. Under a backend of the user's too, only
         # a replay can tell which of the two it was.
         self._model_may_write = spec.workload.architecture.from_factory
-        self._replays_writes = self._model_may_write and is_users_backend
+        self._replays_writes = self._model_may_write and is_users_backend and not reduction.is_undefined
         self._weights_at_start: dict[str, Tensor] = {}
-        follows_writes = is_users_backend or not self._model_may_write
+        follows_writes = (is_users_backend or not self._model_may_write) and not reduction.is_undefined
         self._probe = RunProbe(trainer.model, spec, reduction, follows_writes)
         self._every_update: EveryUpdate | None = None
+        self._moves: MoveProbe | None = None  # these two where the replicas may drift
+        self._drift: Drift | None = None
+        self._awaits_forward = False
+        if reduction.is_undefined:  # through the class, since TorchScript hides the method
+            nn.Module.register_forward_pre_hook(trainer.model, self._see_forward, prepend=True)
 
         sizes, recipe = self._probe.sizes, spec.recipe
         self._exchange = ExchangeCheck(reduction, sizes, recipe.clip, spec.workload.architecture.sparse)
-        self._traffic = TrafficMeter(spec, trainer.model, own_connections, is_users_backend)
+        is_uneven = is_users_backend or reduction.may_drift
+        self._traffic = TrafficMeter(spec, trainer.model, own_connections, is_uneven)
+        trainer.count_bytes = lambda: self._traffic.so_far(reduction)
         self._samples = rules.PlannedSamples(spec.plan, len(spec.workload.data.train))
         self._rates = rules.ScheduledRates(recipe, spec.plan, self._replay.model)
         self._checksums = Checksums(reduction, sizes, recipe.clip)
@@ -112,11 +121,19 @@ class RunVerifier(Callback):
         self._probe.setup(engine)
         self._traffic.setup(engine)
         self._update = UpdateReplay(self._spec, self._replay.model, engine, self._trainer.loss_scale)
-        if self._spec.config.backend.factory:
+        reduction = self._reduction
+        if (self._spec.config.backend.factory or reduction.outer) and not reduction.is_undefined:
             tests_may_write = self._model_may_write and bool(self._spec.config.test_every)
             self._every_update = EveryUpdate(self._update, engine, tests_may_write)
+        if reduction.may_drift:
+            self._moves = MoveProbe(engine, self._update, reduction.outer)
+            self._drift = Drift(
+                self._moves.widths, self._spec.plan.total_steps, unit_roundoff(reduction.dtype)
+            )
 
     def before_step(self, step: Step) -> bool:
+        if self._moves and step.index == self._spec.plan.first_step > 0:
+            self._moves.resume()
         self._last_step = step.index
         self._traffic.before_step(step)
         if self._ledger.is_closed:
@@ -124,11 +141,13 @@ class RunVerifier(Callback):
         self._is_replaying = self._replays(step.index)
         if self._is_replaying or self._replays_writes:
             self._replay.begin(step, self._trainer.loss_scale.scale)
-        if self._is_replaying and not self._engine.barrier.was_crossed:
+        if self._reduction.is_undefined:  # It may yet change the weights, so the replay follows the passes.
+            self._awaits_forward = self._is_replaying
+        elif self._is_replaying and not self._engine.barrier.was_crossed:
             self._replay.run(self._trainer.gatherer.parameters())
             self._update.before_step(self._replay.weights_at_end)
         elif self._replays_writes and not self._is_replaying:
-            self._weights_at_start = {n: w.detach().clone() for n, w in self._trainer.gatherer.parameters()}
+            self._keep_weights()
         self._evidence = self._probe.begin(step, self._is_replaying, self._trainer.memory.is_due)
         return self._is_replaying
 
@@ -172,16 +191,18 @@ class RunVerifier(Callback):
             self._check_passes(local)
         if self._replays_writes:
             self._explain_writes()
-        if self._is_replaying or self._every_update:
+        if self._is_replaying or self._every_update or self._moves:
             self._update.begin(settings)
         if is_late:
             self._late = _LateStep(self._evidence, local, {})
         elif local:
             self._check_exchange(self._evidence, local, self._engine.local_gradients())
             del local  # to make room for the update's copies
+        if self._moves:
+            self._moves.before_update(self._evidence.step)
         if self._every_update:
             self._every_update.before_update()
-        elif self._is_replaying and not is_late:
+        elif self._moves or (self._is_replaying and not is_late):
             self._update.run()
 
     def after_update(self) -> None:
@@ -191,7 +212,10 @@ class RunVerifier(Callback):
         self._evidence.rates = self._engine.learning_rates()
         self._evidence.is_skipped = self._trainer.loss_scale.has_skipped
         if self._every_update:
-            self._every_update.after_update(self._evidence)
+            may_write = bool(self._moves and self._moves.may_write(self._evidence.step))
+            self._every_update.after_update(self._evidence, may_write)
+        if self._moves:
+            self._moves.after_update(self._evidence)
         if not self._late:
             self._finish(self._evidence)
 
@@ -201,13 +225,16 @@ class RunVerifier(Callback):
         self._before_close = self._hash_result()  # which the backend must leave alone
 
     def after_close(self) -> None:
-        for rank, names in enumerate(all_gather_object(differing(self._before_close, self._hash_result()))):
+        changed = [] if self._reduction.is_undefined else differing(self._before_close, self._hash_result())
+        for rank, names in enumerate(all_gather_object(changed)):
             for name in names:
                 seen = f"rank {rank}'s {name} changed after the last update, as the backend was closed."
                 self._ledger.add(wrong_update(self._last_step, rank, name, seen, "Look at its close()."))
         if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
             text = "The gradient scaler skipped every update, so none was checked. Use more steps."
             self._ledger.add(Doubt(text))
+        if self._drift and not self._trainer.diverged:
+            self._ledger.add(*self._on_drift(self._drift))
         self._note_other_rounding()
         stats = self._stats()
         verdict = self._ledger.verdict(
@@ -216,12 +243,13 @@ class RunVerifier(Callback):
         basis = Basis(
             steps_replayed=self._steps_replayed,
             steps_watched=self._steps_watched,
-            worst_share_of_bound=stats.worst_share,
+            worst_share_of_bound=None if self._reduction.may_drift else stats.worst_share,
             gradient_error=stats.relative_error,
             bytes_sent=self._bytes_sent,
             bytes_needed=self._bytes_needed,
             wrong_elements=stats.wrong,
             excused=sorted(self._ledger.excused),
+            drift=self._drift.state.furthest if self._drift else None,
         )
         self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
         self._trainer.notes += [*self._ledger.notes(), *self._notes_on_bytes]
@@ -239,6 +267,8 @@ class RunVerifier(Callback):
             "ranks": self._reduction.ranks,
             "order": self._reduction.groups,
             "scaling": self._rates.scaling.state_dict(),
+            "bytes_sent": self._traffic.so_far(self._reduction),
+            "drift": self._drift and vars(self._drift.state),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -251,6 +281,9 @@ class RunVerifier(Callback):
             self._exchange.stats.bit_equal = False  # no one reference adds in both ways
         self._steps_replayed, self._steps_watched = state["steps_replayed"], state["steps_watched"]
         self._samples.resume()
+        self._traffic.before_resume = state.get("bytes_sent")
+        if self._drift:
+            self._drift.state = DriftState(**state["drift"])
         if "scaling" in state:
             self._rates.scaling.load_state_dict(state["scaling"])
         self._stop_if_closed()
@@ -263,9 +296,25 @@ class RunVerifier(Callback):
         is_due = config.check == "every_step" or is_replayed(self._spec.plan, config.seed, step)
         return is_early or is_first_to_cross or is_due
 
+    def _keep_weights(self) -> None:
+        self._weights_at_start = {n: w.detach().clone() for n, w in self._trainer.gatherer.parameters()}
+
+    def _see_forward(self, *_: object) -> None:
+        """Note the weights and buffers with which a replayed step's passes begin."""
+        if self._awaits_forward:
+            self._awaits_forward = False
+            self._keep_weights()
+            self._replay.take_buffers()
+
     def _check_passes(self, local: LocalSum) -> None:
         """Hold the gradient, buffers and weights that this step's passes left against the replay's."""
         evidence = self._evidence
+        if self._reduction.is_undefined:  # Its weights and buffers are its own affair.
+            at_start, self._weights_at_start, self._awaits_forward = self._weights_at_start, {}, False
+            self._replay.run(at_start.items() if at_start else self._trainer.gatherer.parameters())
+            evidence.violations += filter(None, [self._replay.check(local.total())])
+            evidence.doubts += filter(None, [self._replay.doubt])
+            return
         was_crossed = self._engine.barrier.was_crossed
         if was_crossed:  # only now are the weights those that the passes had to use
             self._replay.run(self._trainer.gatherer.parameters())
@@ -302,7 +351,7 @@ class RunVerifier(Callback):
 
     def _finish(self, evidence: RunEvidence) -> None:
         """Queue a step for judging, once all of its update has been made."""
-        if evidence.is_replayed:
+        if evidence.is_replayed and not self._moves:
             evidence.violations += self._update.check(evidence.step)
             if self._spec.sharding.stage in (1, 2):
                 evidence.updated_weights = start_hashes(self._engine.local_parameters())()
@@ -336,22 +385,40 @@ class RunVerifier(Callback):
         yield from (doubt for evidence in ranks for doubt in evidence.doubts)
         # The replicas must begin as rank 0 built them, and each step with rank 0's buffers.
         one_copy = [e.initial_weights or e.weights for e in ranks[: sharding.parameter_ranks]]
-        yield from replicas.equal_weights(ranks, *one_copy)
-        yield from replicas.equal_buffers(ranks, ranks[0].buffers_before)
+        if not (self._drift and ranks[0].step):
+            yield from replicas.equal_weights(ranks, *one_copy)
+        if self._spec.shares_buffers(ranks[0].step):
+            yield from replicas.equal_buffers(ranks, ranks[0].buffers_before)
         yield from self._samples(ranks)
         yield from rules.updated_in_time(ranks)
         yield from (found for found in on_the_spot if found.stage == Stage.LOCAL)
         yield from (found for found in on_the_spot if found.stage == Stage.BUFFERS)
         yield from self._checksums.overflow(ranks)
         yield from (found for found in on_the_spot if found.stage == Stage.EXCHANGE)
-        yield from self._checksums(ranks)
+        if self._drift:
+            self._drift.add(ranks)
+            yield from self._checksums.kept_by_each(ranks) if self._reduction.outer else ()
+        else:
+            yield from self._checksums(ranks)
         if self._reduction.may_overflow:
             yield from rules.skipped_when_overflowed(ranks)
         yield from self._rates(ranks, sharding.gradient_ranks)
-        yield from rules.none_when_unused(ranks, list(self._probe.sizes), recipe.moves_on_zero_gradient)
-        yield from rules.untouched_weights(ranks, are_whole=not sharding.stage)
+        if not self._reduction.is_undefined:
+            tensors, moves = list(self._probe.sizes), recipe.moves_on_zero_gradient
+            yield from rules.none_when_unused(ranks, tensors, moves, are_shared=not self._drift)
+        yield from rules.untouched_weights(ranks, are_whole=not (sharding.stage or self._drift))
         yield from (found for found in on_the_spot if found.stage == Stage.UPDATE)
         yield from rules.shared_updates(ranks)
+
+    def _on_drift(self, drift: Drift) -> Iterator[Observation]:
+        """Yield what only the end of a run can tell of replicas that may drift."""
+        final = all_gather_object(start_hashes(self._engine.local_parameters())())
+        outer, steps = self._reduction.outer, self._spec.plan.total_steps
+        if not outer:
+            yield from drift.conclude(self._last_step, final)
+        elif steps < outer.period:
+            yield Doubt(f"The run ended before its first average. Use steps={outer.period} or more.")
+        yield from note_on_end(final)
 
     def _stop_if_closed(self) -> None:
         """Record a finding at once, in case the run fails later, and let it go on without checks."""

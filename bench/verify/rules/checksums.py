@@ -5,6 +5,7 @@ A checksum lets small errors through, but it covers every element and costs one 
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ class Checksums:
         hashes = [evidence.gradients for evidence in ranks]
         previous, self._previous = self._previous, hashes
         holders = self._reduction.sharding.gradient_ranks
-        local, errors = self._measure(ranks)
+        local, errors = self._measure(ranks, self._reduction)
         shares = np.nan_to_num(np.abs(errors), nan=np.inf)
         if shares.max() <= 1 and all(of_rank == hashes[n % holders] for n, of_rank in enumerate(hashes)):
             return []
@@ -80,9 +81,16 @@ class Checksums:
         remedy = "This step was not replayed: use check=every_step to learn more."
         return [mismatch.violation(Cause.UNEXPLAINED, seen, remedy)]
 
-    def _measure(self, ranks: Sequence[RunEvidence]) -> tuple[Vector, Vector]:
+    @np.errstate(invalid="ignore")
+    def kept_by_each(self, ranks: Sequence[RunEvidence]) -> Iterator[Violation]:
+        """The rule for local SGD, in place of the mean: each rank must be left with its own gradient."""
+        for rank, evidence in enumerate(ranks):
+            _, (errors,) = self._measure([evidence], replace(self._reduction, divisor=1))
+            for index in np.flatnonzero(~(np.abs(errors) <= 1)):
+                yield not_its_own(evidence.step, rank, self._names[index])
+
+    def _measure(self, ranks: Sequence[RunEvidence], reduction: Reduction) -> tuple[Vector, Vector]:
         """Return the ranks' own checksums and the delivered ones' errors, in units of their bounds."""
-        reduction = self._reduction
         holders = reduction.sharding.gradient_ranks
         local = np.array([evidence.sums.local for evidence in ranks])
         delivered = np.array([evidence.sums.delivered for evidence in ranks])
@@ -100,6 +108,12 @@ class Checksums:
         allowed = relative * (magnitude + unseen) + self._sizes * self._bound.absolute
         is_judged = norms < self._bound.largest if reduction.may_overflow else True
         return np.where(is_judged, local / allowed, 0), np.where(is_judged, errors / allowed, 0)
+
+
+def not_its_own(step: int, rank: int, name: str) -> Violation:
+    seen = f"rank {rank}'s optimizer got another gradient of {name} than the rank's own."
+    remedy = "Local SGD exchanges only weights."
+    return Violation(Stage.EXCHANGE, Cause.CORRUPT_GRADIENT, step, rank, name, seen, remedy)
 
 
 def _culprit(hashes: Sequence[int | None], shares: Vector) -> int:

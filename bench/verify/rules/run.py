@@ -45,23 +45,25 @@ def skipped_when_overflowed(ranks: Sequence[RunEvidence]) -> Iterator[Violation]
 
 
 def none_when_unused(
-    ranks: Sequence[RunEvidence], tensors: Sequence[str], moves_on_zero: bool
+    ranks: Sequence[RunEvidence], tensors: Sequence[str], moves_on_zero: bool, are_shared: bool = True
 ) -> Iterator[Violation]:
-    """A gradient must exist just where some rank used the parameter.
+    """A gradient must exist just where some rank used the parameter, or this rank, unless they `are_shared`.
 
     `moves_on_zero` says whether the optimizer treats a gradient of zeros unlike none at all.
     """
     for index, name in enumerate(tensors):
         if not moves_on_zero and not any(evidence.sums.local_norms[index] for evidence in ranks):
             continue
-        used = any(evidence.sums.used[index] for evidence in ranks)
+        by_any = any(evidence.sums.used[index] for evidence in ranks)
         for rank, evidence in enumerate(ranks):
+            used = by_any if are_shared else evidence.sums.used[index]
             if (name in evidence.gradients) == used:
                 continue
             if used:
                 seen = f"{name} was used but has no gradient on rank {rank}, so the optimizer skips it."
             else:
-                seen = f"no rank used {name}, yet it got zeros, so decay and momentum move it."
+                who = "no rank used" if are_shared else f"rank {rank} did not use"
+                seen = f"{who} {name}, yet it got zeros, so decay and momentum move it."
             remedy = "A gradient should be None exactly when no rank has one."
             yield wrong_update(evidence.step, rank, name, seen, remedy)
             return

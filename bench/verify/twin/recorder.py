@@ -220,6 +220,11 @@ class Recorder(UpdateListener):
         update.evidence.passes = update.passes
         self.data.on_step_end()
         update.strategies = parallelized.strategies()
+        for strategy in (each for each in update.strategies if each.is_method):
+            raise Unwatchable(
+                f"the script trains under {strategy.backend}, which is not meant to train what one process "
+                'would. To check the rest of it, use backend="bucketed".'
+            )
         if libraries.compression() or any(strategy.is_compressed for strategy in update.strategies):
             self._compression = libraries.compression() or "the compression to float16"
             self._dtypes.add(torch.float16)

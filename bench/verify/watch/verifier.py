@@ -30,6 +30,10 @@ _NO_FORWARD = "The model was not called as a whole, so its inputs and buffers we
 _NOT_CALLED = "the inputs and buffers of a model that was not called as a whole"
 _CHECKED = ", and in them no replicas differed and the optimizer got the mean of the ranks' gradients"
 _LATE_UPDATES = "updates that cross the barrier, since a checked step waits for its whole exchange"
+_DRIFTS = (
+    "The ranks trained apart, as the lossy method lets them. Whether it brings them together again is "
+    "checked only in Lockstep's own loop, without a script."
+)
 _NEEDS_A_TWIN = (
     "whether each rank's own gradient, the weighting of the loss, the schedule and the samples are those of "
     "one process, which `python -m bench check` finds out"
@@ -77,6 +81,7 @@ class Findings:
         self.compressed_to = compressed_to
         self.is_lossy = bool(compressed_to)
         self.approximates = False  # the exchange is meant to deliver only something like the mean
+        self.may_drift = False  # and even to leave the ranks apart for a while
         self.gradient_errors: list[float] = []  # of a lossy exchange, relative, in each checked step
 
     def declare(self, compressed_to: torch.dtype | None, approximates: bool) -> None:
@@ -138,6 +143,9 @@ class ScriptVerifier:
             if strategy.is_compressed:
                 compressed_to = compressed_to or torch.float16
                 findings.is_lossy = True
+            if strategy.is_method:
+                findings.is_lossy = findings.approximates = True
+                findings.may_drift |= strategy.backend == "local_sgd"
         self._exchange = ScaledExchangeCheck(meeting, compressed_to)
         expected = self._ledger.expected_causes
         self._duplicates = replicas.duplicates_streak(expected)
@@ -157,6 +165,8 @@ class ScriptVerifier:
         ledger = self._ledger
         ranks = self._gather("step", evidence)
         self._note_gaps(ranks, own, is_partitioned)
+        if self._findings.may_drift and _have_parted(ranks):
+            ledger.add(Doubt(_DRIFTS, waives=(Stage.WEIGHTS, Stage.BUFFERS, Stage.EXCHANGE, Stage.UPDATE)))
         self._check_weights(ranks)
         ledger.add(*replicas.equal_buffers(ranks))
         has_duplicates = self._check_inputs(ranks)
@@ -177,7 +187,7 @@ class ScriptVerifier:
 
     def after_update(self, evidence: WatchEvidence) -> None:
         ranks = self._gather("update", evidence)
-        if not self._ledger.waived:
+        if not (self._ledger.waived or self._findings.may_drift):
             self._add_or_suspect(replicas.equal_updates(ranks), splits_replicas=True)
 
     def conclude(self, evidence: WatchEvidence | None) -> None:
@@ -303,6 +313,12 @@ class ScriptVerifier:
                 self._ledger.add(replace(found, splits_replicas=splits_replicas))
             elif found.stage not in self._ledger.waived:
                 self.suspect = self.suspect or found
+
+
+def _have_parted(ranks: Sequence[WatchEvidence]) -> bool:
+    """Return whether the ranks have different gradients, or different weights after the first update."""
+    first = ranks[0]
+    return any(e.gradients != first.gradients or (first.step and e.weights != first.weights) for e in ranks)
 
 
 def _was_exchanged(ranks: Sequence[WatchEvidence], tensor: str | None) -> bool:
