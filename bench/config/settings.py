@@ -122,6 +122,8 @@ def validate_keys(settings: object) -> None:
             raise BadInput(f"{name}={value} is not a finite number. Use one, or leave {name} out.")
         if rules.least is not None and value < rules.least:
             raise BadInput(f"{name}={value} is too small. Use {name}={rules.least} or more.")
+        if name == "target_accuracy" and 1 < value <= 100:
+            raise BadInput(f"{name}={value:g} must be a share, not a percentage. Use {name}={value / 100:g}.")
         if rules.most is not None and value > rules.most:
             raise BadInput(f"{name}={value} is too large. Use {name}={rules.most} or less.")
 

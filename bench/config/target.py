@@ -60,6 +60,7 @@ def runs_for_targets(variants: Sequence[Variant]) -> list[Variant]:
             timing = _timing(variant)
             timings.setdefault(repr(_without(timing, LEARNING_KEYS).config), timing)
             variant = _without(variant, (*LINK_KEYS, *PACE_KEYS, "repeats"))
+            variant = replace(variant, varied=variant.varied or ("paced=false",))
         trainings.setdefault(repr(variant.config), variant)
     return [*trainings.values(), *timings.values()]
 

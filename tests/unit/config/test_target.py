@@ -71,7 +71,7 @@ def test_readings_come_each_tenth_of_an_epoch_or_thirty_times_a_run(steps, per_e
 @pytest.mark.parametrize(
     ("line", "script", "said"),
     [
-        ("target_accuracy=97", (), "target_accuracy=97"),
+        ("target_accuracy=97", (), "Use target_accuracy=0.97"),
         (f"link=2mbit adaptive_batch=true {PACED}", (), "adaptive_batch=true does not go with"),
         ("target_accuracy=0.9", (__file__,), "not for a script's"),
     ],
