@@ -264,7 +264,7 @@ def rank_of(row: Convergence, rows: Sequence[Convergence]) -> int | None:
     if _why_unranked(row):
         return None
     rivals = [rival for rival in rivals_of(row, rows) if not _why_unranked(rival)]
-    return 1 + sum(_is_quicker(rival, row) for rival in rivals)
+    return 1 + sum(is_quicker(rival, row) for rival in rivals)
 
 
 def _why_unranked(row: Convergence) -> str:
@@ -275,7 +275,7 @@ def _why_unranked(row: Convergence) -> str:
     return f"under {LEAST_SEEDS} seeds, so no rank" if len(row.trained) < LEAST_SEEDS else ""
 
 
-def _is_quicker(fast: Convergence, slow: Convergence) -> bool:
+def is_quicker(fast: Convergence, slow: Convergence) -> bool:
     """Return whether the speed-up's whole interval is beyond what the noise of the clocks could give."""
     gain = fast.speed_up_over(slow)
     if not gain or len(fast.arrivals.index.intersection(slow.arrivals.index)) < LEAST_SEEDS:

@@ -54,7 +54,7 @@ BENCHMARKS = {
     **dict.fromkeys(("diagnoses", "alarms"), Study("benchmarks.diagnoses")),
     **dict.fromkeys(("network_faults", "network_compute"), Study("benchmarks.diagnoses")),
 }
-# Two cores manage each published size in half an hour at most. Only the scaling grid takes over two hours.
+# Two cores manage each published size in an hour at most. Only the scaling grid takes over two hours.
 STUDIES = {
     "equivalence": Study("equivalence"),
     "faults": Study("faults"),
@@ -67,6 +67,7 @@ STUDIES = {
     "scaling": Study("scaling"),
     "rivals": Study("scaling"),
     "sharding": Study("scaling", "medium"),
+    "sending_less": Study("sending_less"),
     "prediction": Study("prediction", "quick"),
     "byteps_loss_curve": Study("byteps_loss_curve", "medium"),
     "duplicate_data": Study("duplicate_data", "medium"),

@@ -50,6 +50,7 @@ class MethodExchange(DrivenExchange):
             raise wording.refusal(f"{name} has a sparse gradient. Build it with sparse=False")
         super().__init__(wording, ddp.module, self._start_method, find_unused=True)
         self.backend, self.parameters = backend, set(ddp.parameters())
+        self.trained = list(self._trainable.values())
         self._settings = settings
         self._optimizers = given or []
         self._job = join(next(ddp.parameters()).device)
@@ -102,7 +103,7 @@ class MethodExchange(DrivenExchange):
 
     def _refuse_strangers(self, optimizer: Optimizer, *_: object) -> None:
         """Refuse an update with which the ranks would part for good."""
-        known = {parameter for exchange in exchanges for parameter in exchange._trainable.values()}
+        known = {parameter for exchange in exchanges for parameter in exchange.trained}
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None and parameter not in known:
