@@ -9,7 +9,6 @@ Figures:
     statistics   medians and ratios over launches, with their intervals
     ranking      the one rule by which a config counts as faster than another
     scaling      efficiency against one process, and the bandwidth of the exchange
-    convergence  the time to a target accuracy over seeds, with the seconds from `clocks`
     convergence  the time, steps and bytes to a target accuracy, by the seconds of one of the `clocks`
     answer/      how well a workload scales, what holds it back, and what to change
 

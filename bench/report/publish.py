@@ -74,10 +74,20 @@ def written_tables(out: Path) -> dict[str, Any]:
 
 
 def write_published_page(root: Path) -> None:
-    """Write the page alone, into the folder that it reports on. It refers to the studies' plots there."""
+    """Write the page into the folder that it reports on, with its plots in plots/ there, and no tables.
+
+    It embeds no image: that takes a third more bytes, and the studies' own plots are in the folder already.
+    """
     with collect_runs([root]) as found, TemporaryDirectory(prefix="lockstep-") as scratch:
         sections = Sections(found)
-        drawn = draw_plots(sections, Path(scratch))
+        drawn, folder = [], root / "plots"
+        fresh = draw_plots(sections, Path(scratch))
+        folder.mkdir(exist_ok=True)
+        for stale in folder.glob("*.webp"):
+            stale.unlink()
+        for plot in fresh:
+            drawn.append(plot._replace(path=folder / f"{plot.path.stem}.webp"))
+            drawn[-1].path.write_bytes(plots.with_palette(plot.path, "WebP"))
         printed = {name: for_people(table) for name, table in sections.tables().items()}
         (root / PAGE).write_text(render_page(sections, printed, drawn, beside=root), "utf-8")
 

@@ -52,7 +52,10 @@ class PaperTable:
         found = sections.convergences
         self._source = TimesToAccuracy(found) if found else Configs(sections.found.runs)
         self._rows = rows = self._source.rows
-        usual = (name for name in self._source.usual if any(cell is not None for cell in self._cells(name)))
+        # Missing seconds keep their column, so that the caption says why they are missing.
+        usual = (
+            n for n in self._source.usual if n == "seconds" or any(c is not None for c in self._cells(n))
+        )
         picked = dict(map(self._column, names)) if names else {name: self._cells(name) for name in usual}
         self._is_timed = bool(picked.keys() & set(TIMED))
         caveats = [row.caveat if self._is_timed and "caution" not in picked else "" for row in rows]

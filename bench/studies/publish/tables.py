@@ -113,7 +113,7 @@ def rebuild(root: Path) -> None:
 
 
 def write_report(root: Path) -> None:
-    """Write results/index.html, which is `report`'s page of all the records."""
+    """Write results/index.html, which is `report`'s page of all the records, and its results/plots/."""
     publish.write_published_page(root / "results")
 
 

@@ -30,7 +30,9 @@ def texts(root):
         *root.glob("results/**/*"),
     ]
     kept = (path for path in paths if path.is_file())
-    return {str(p.relative_to(root)): p.suffix in (".png", ".html", ".xz") or p.read_text() for p in kept}
+    return {
+        str(p.relative_to(root)): p.suffix in (".png", ".webp", ".html", ".xz") or p.read_text() for p in kept
+    }
 
 
 def test_the_committed_tables_and_quoted_figures_are_what_make_tables_gives(tmp_path):

@@ -169,14 +169,11 @@ def test_a_users_files_beside_an_earlier_report_are_neither_overwritten_nor_dele
     assert mine == {"figure.pdf", "scaling.pdf", "time_to_accuracy.csv"}
 
 
-def test_the_published_page_refers_to_a_studys_plot_and_nothing_else_is_written(
-    launches, tmp_path, monkeypatch
-):
-    launches("in/a study", [100])
-    write_claims(tmp_path / "in/a study", Claims("exact", "About it.", [], []))
-    with saved_figure(tmp_path / "in/a study/exact.png", 1, 1):
-        pass
-    monkeypatch.setattr(publish, "draw_plots", lambda *_: [])
-    publish.write_published_page(tmp_path / "in")
-    assert "a%20study/exact.png" in Cells((tmp_path / "in/index.html").read_text()).links
-    assert {path.name for path in (tmp_path / "in").iterdir()} == {"a study", "index.html"}
+def test_the_published_page_embeds_no_image_and_leaves_no_stale_one(launches, tmp_path):
+    root = launches("in/a study", [100]).parents[1]
+    (root / "plots").mkdir()
+    (root / "plots/stale.webp").touch()
+    publish.write_published_page(root)
+    images = set(re.findall('src="([^"]*)"', (root / "index.html").read_text()))
+    assert images == {f"plots/{path.name}" for path in (root / "plots").iterdir()} != set()
+    assert {path.name for path in root.iterdir()} == {"a study", "index.html", "plots"}
