@@ -211,7 +211,7 @@ def _predict(parser: Parser, arguments: list[str]) -> Exit:
 COMMANDS: dict[str, tuple[str, Callable[[Parser, list[str]], Exit]]] = {
     "": ("[-m] [KEY=VALUE ...] [-- SCRIPT]", _train),
     "check": ("[KEY=VALUE ...] -- SCRIPT", _check),
-    "report": ("DIR... [--out DIR] [--columns A,B]", _report),
+    "report": ("DIR... [--out DIR]", _report),
     "compare": ("A B [--threshold 5%]", _compare),
     "network": ("[KEY=VALUE ...]", _network),
     "predict": ("[RUN] KEY=VALUE ...", _predict),

@@ -6,6 +6,7 @@ verdict that is no pass, and says where its times come from. What all rows share
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 from bench.config.fields import DEFAULTS
@@ -59,9 +60,12 @@ class PaperTable:
         picked = dict(map(self._column, names)) if names else {name: self._cells(name) for name in usual}
         self._is_timed = bool(picked.keys() & set(TIMED))
         caveats = [row.caveat if self._is_timed and "caution" not in picked else "" for row in rows]
-        # One that all rows share needs no mark.
+        # One that all rows share needs no mark. A number in brackets would look like a citation.
         kinds = list(dict.fromkeys(filter(None, caveats)))
-        self._marks = {text: f"[{n}]" if len(set(caveats)) > 1 else "" for n, text in enumerate(kinds, 1)}
+        self._marks = {
+            text: f"({ascii_lowercase[n % 26] * (1 + n // 26)})" if _varies(caveats) else ""
+            for n, text in enumerate(kinds)
+        }
         self._caveats = caveats
         self._columns = self._completed(picked, [sections.machine_of(row.timed_by) for row in rows])
 
@@ -104,7 +108,7 @@ class PaperTable:
             sentences.append(f"Lossy by design: {listed(lossy)}.")
         if any(Verdict.DIFFERENT in verdict for verdict in self._cells("verdict")):
             sentences.append("A run that is different did not compute what its method defines.")
-        sentences += [f"{mark or 'In every row'}: {caveat}." for caveat, mark in self._marks.items()]
+        sentences += [f"{mark or 'In every row:'} {caveat}." for caveat, mark in self._marks.items()]
         return " ".join(sentences)
 
     def _cells(self, column: str) -> list[Any]:
@@ -261,8 +265,9 @@ def _on_origins(origins: Sequence[str]) -> Iterator[str]:
         "emulated": "emulated on one machine, not measured on a cluster",
         "local": "local, with all ranks on one machine",
         "measured": "measured on real hosts",
-        "paced": "paced, with waiting in place of the compute",
         "simulated": "from simulated GPUs",
     }
     found = [text for word, text in meanings.items() if any(word in origin for origin in origins)]
     yield f"Times are{', as each row says,' * _varies(origins)} {'; '.join(found)}."
+    if any("paced" in origin for origin in origins):
+        yield "A paced run waits in place of computing."

@@ -106,8 +106,8 @@ def test_a_doubtful_speed_has_a_mark_that_the_caption_explains(made_up):
     made_up.add("backend=ddp")
     made_up.add("backend=bucketed", environment={"crowded": True})
     rows, caption = printed(made_up, "sustained")
-    assert rows[1:] == [["ddp", "200"], ["bucketed [1]", "200"]]
-    assert caption.endswith("[1]: more ranks than cores.")
+    assert rows[1:] == [["ddp", "200"], ["bucketed (a)", "200"]]
+    assert caption.endswith("(a) more ranks than cores.")
     assert files_of(made_up, "sustained")["table.csv"].endswith(",more ranks than cores\n")
 
 
