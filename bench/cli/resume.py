@@ -230,7 +230,7 @@ def _refuse_another_model(before: Config, after: Config) -> None:
         return identity_fields(to_fields(config))
 
     # Most sharded backends have no exact reduction. A lossy method's memory belongs to its ranks.
-    backends = {before.backend.name, after.backend.name}
+    backends = {before.backend.kind, after.backend.kind}
     has_memory = backends & set(_WITH_MEMORY) or before.backend.lossy or after.backend.lossy
     may_move = before.reduction == "exact" or (backends & set(SHARDED) and not has_memory)
     unless = ", unless it was started with reduction=exact, or one side is sharded"

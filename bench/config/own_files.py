@@ -7,6 +7,7 @@ of conf/config.yaml, so its copy is given the schema and the groups that it does
 import io
 import itertools
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bench.config import hydra_keys, settings
 from bench.config.fields import TYPES
-from bench.config.schema import CONF, GROUPS
+from bench.config.schema import CONF, GROUPS, METHODS
 from bench.errors import BadInput
 from bench.records.files import text_of
 
@@ -44,9 +45,7 @@ class ReadableCopy:
     @property
     def search_path(self) -> list[Path]:
         """The folders for Hydra, which looks for the primary config only in the first."""
-        if self.folder is None:
-            return [CONF]
-        return [self.folder, CONF] if self.own_primary else [CONF, self.folder]
+        return [self.folder, CONF] if self.folder else [CONF]
 
 
 def config_file(folder: Path, name: str) -> Path | None:
@@ -65,7 +64,8 @@ def readable_copy(config_dir: Path | None, config_name: str | None = None) -> It
         folder = Path(scratch)
         for group, suffix in itertools.product(GROUPS, _SUFFIXES):
             for path in config_dir.glob(f"{group}/*.{suffix}"):
-                if config_file(CONF / group, path.stem):  # a built-in option keeps its meaning
+                is_replaceable = group == "backend" and path.stem in METHODS
+                if config_file(CONF / group, path.stem) and not is_replaceable:  # It keeps its meaning.
                     continue
                 text = text_of(path, str(path), most_mib=1)
                 package, content = _read(text, _GLOBAL if group == "experiment" else group)
@@ -75,6 +75,7 @@ def readable_copy(config_dir: Path | None, config_name: str | None = None) -> It
         if config_name:
             yield ReadableCopy(folder, _copy_config(config_dir, config_name, folder, is_primary=True))
         else:
+            shutil.copy(CONF / f"{PRIMARY}.yaml", folder)
             yield ReadableCopy(folder)
 
 

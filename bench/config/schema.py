@@ -20,6 +20,7 @@ DEFAULT_EPOCHS = 3
 SIZES = ("quick", "medium", "full")
 SAMPLERS = ("seeded", "distributed", "none", "extra_call", "rank_seed", "rank_generator", "in_order")
 SHARDED = ("zero", "fsdp", "deepspeed")
+METHODS = ("topk", "local_sgd")  # are meant to be copied, so the user's own may take their names
 GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "scheduler", "experiment")
 PLUGGABLE = GROUPS[:-1]  # the groups in which the user's own code can stand
 # The command `network` takes these of a run's keys.
@@ -83,6 +84,11 @@ class BackendConfig:
     hook: str | None = key(None, "custom: or your DDP communication hook, as module:function")
     args: Any = key(None, "the class's further arguments, or the hook's state")
     lossy: bool = key(False, "custom: it changes the gradient, or synchronises rarely")
+
+    @property
+    def kind(self) -> str:
+        """Which backend it runs: `custom` for the user's own, whatever they call it."""
+        return "custom" if self.factory or self.hook else self.name
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def runs_for_targets(variants: Sequence[Variant]) -> list[Variant]:
             trainings[number] = variant
             continue
         if len(variants) > 1:
-            variant = _without(variant, idle_keys(config.backend.name))
+            variant = _without(variant, idle_keys(config.backend.kind))
         if config.paced:
             _refuse_unsteady(config)
             timing = _timing(variant)
@@ -88,7 +88,7 @@ def _steps_to_time(config: Config) -> int | None:
 
     The user's own lossy backend may exchange at any steps, such as ever more rarely.
     """
-    if config.backend.name == "local_sgd":
+    if config.backend.kind == "local_sgd":
         period = config.backend.period
         steps = period * max(_TIMING_PERIODS, math.ceil(_TIMING_STEPS / period))
         return min(steps, max(config.steps or steps, _TIMING_STEPS))

@@ -136,6 +136,7 @@ def _validate_tables(config: Config) -> None:
     typed: dict[str, str] = {}  # for each condition that holds, the setting which makes it hold
     for key, value in non_default(dotted(config)).items():
         name = key.removesuffix(".name")
+        value = config.backend.kind if name == "backend" else value
         setting = f"{name}={as_typed(value)}"
         typed |= {name: setting, setting: setting}
     for key, need in _NEEDS.items():

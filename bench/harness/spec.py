@@ -36,7 +36,7 @@ class TrainSpec:
     def shares_buffers(self, step: int) -> bool:
         """Return whether the backend must begin that step with rank 0's buffers on every rank."""
         backend = self.config.backend
-        return step % backend.period == 0 if backend.name == "local_sgd" else not may_drift(vars(backend))
+        return step % backend.period == 0 if backend.kind == "local_sgd" else not may_drift(vars(backend))
 
     def passes(self, step: Step) -> list[MicroBatch]:
         """Return this process's micro-batches, with a filler if all ranks must make equally many passes."""

@@ -130,8 +130,8 @@ def _declared_reduction(spec: RunSpec) -> Reduction:
         error_feedback=backend.error_feedback,
         # At rank 2 torch uses Gram-Schmidt, which loses orthogonality on a gradient of rank 1.
         projects=config.backend.name == "ddp_powersgd" and config.backend.powersgd_rank != 2,
-        largest_share=config.backend.ratio if config.backend.name == "topk" else None,
-        outer=spec.engine_config.outer if config.backend.name == "local_sgd" else None,
+        largest_share=config.backend.ratio if config.backend.kind == "topk" else None,
+        outer=spec.engine_config.outer if config.backend.kind == "local_sgd" else None,
         is_undefined=config.backend.lossy,
         traffic=backend.traffic(config.ranks_per_node),
         negotiates=backend.negotiates,

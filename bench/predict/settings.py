@@ -76,7 +76,7 @@ class Work:
 
 def is_beyond_the_model(backend: Mapping[str, Any]) -> bool:
     """Return whether a config's `backend` section is of a method whose exchange no formula here describes."""
-    return backend["name"] == "topk" or records.may_drift(backend)
+    return records.backend_kind(backend) == "topk" or records.may_drift(backend)
 
 
 def work_of_run(settings: PredictConfig, path: Path) -> Work:

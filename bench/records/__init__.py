@@ -51,6 +51,7 @@ from bench.records.schema import (
     Straggler,
     Verdict,
     WholeBatch,
+    backend_kind,
     is_own_backend,
     may_drift,
 )

@@ -411,6 +411,11 @@ def is_own_backend(backend: Mapping[str, Any]) -> bool:
     return bool(backend.get("factory") or backend.get("hook"))
 
 
+def backend_kind(backend: Mapping[str, Any]) -> str:
+    """Return which backend a config's section runs: `custom` for the user's own, whatever they call it."""
+    return "custom" if is_own_backend(backend) else str(backend["name"])
+
+
 def may_drift(backend: Mapping[str, Any]) -> bool:
     """Return whether a config's `backend` section lets the ranks' weights differ between their meetings."""
-    return backend.get("name") == "local_sgd" or (is_own_backend(backend) and bool(backend.get("lossy")))
+    return backend_kind(backend) == "local_sgd" or bool(backend.get("lossy"))

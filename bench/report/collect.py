@@ -23,6 +23,7 @@ from bench.records.predictions import Measurement, PredictedRow, read_measuremen
 from bench.records.privacy import mask_secrets
 from bench.records.schema import Claims
 from bench.report.checks import Check
+from bench.report.folder import own_files
 from bench.report.runs import Repeats, Run, group_by
 from bench.report.table import Table, from_csv
 
@@ -139,7 +140,7 @@ def _walk(root: Path, shown_as: Path, found: Collection, seen: set[Path], scratc
             continue
         seen.add(real)
         below[:] = sorted(one for one in below if not one.startswith((".", "__")) and one != records.LOGS)
-        for file in sorted(files):
+        for file in sorted(set(files) - own_files(folder)):  # An earlier report's tables are no inputs.
             if file.lower().endswith(".csv") and file not in _OUR_TABLES:
                 with found.naming_damage(folder, name / file, f"{file} cannot be read"):
                     _read_csv(folder / file, str(name / file), found)

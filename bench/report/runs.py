@@ -124,9 +124,9 @@ class Run:
     @property
     def backend(self) -> str:
         """Return the backend's name, with how it shards, or how little it sends, where there is a choice."""
-        if self["backend"] == "topk":
+        if self.config.backend.kind == "topk":
             return f"topk {100 * self['backend.ratio']:g}%"
-        if self["backend"] == "local_sgd":
+        if self.config.backend.kind == "local_sgd":
             method = "DiLoCo" if self["backend.outer_momentum"] else "local_sgd"
             return f"{method} every {self['backend.period']}"
         if self["backend"] == "deepspeed":
@@ -245,7 +245,7 @@ class Run:
     @property
     def is_lossy(self) -> bool:
         """Return whether its backend changes the gradient or the weights by design, whatever its verdict."""
-        is_declared = self["backend"] in _LOSSY or self["backend.compression"] != "none"
+        is_declared = self.config.backend.kind in _LOSSY or self["backend.compression"] != "none"
         return is_declared or self.may_drift or self.record.verdict == Verdict.APPROXIMATE
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bench.records import PHASES, Record, Shift, Straggler, is_own_backend, write_atomically
+from bench.records import PHASES, Record, Shift, Straggler, backend_kind, is_own_backend, write_atomically
 
 # From this share of the steps' time on, waiting for other programs spoils a speed.
 LEAST_DISTURBANCE = 0.1
@@ -122,7 +122,7 @@ def find_cycle(record: Record, steps: pd.DataFrame, timed: pd.DataFrame) -> Cycl
 
 def _declared_period(record: Record) -> int:
     backend = record.config["backend"]
-    return int(backend["period"]) if backend["name"] == "local_sgd" and record.world_size > 1 else 1
+    return int(backend["period"]) if backend_kind(backend) == "local_sgd" and record.world_size > 1 else 1
 
 
 def _warm(steps: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:

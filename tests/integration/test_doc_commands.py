@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, exhaustive
 
-SLOW = "tutorial", "loss-looks-wrong", "accept-a-cluster", "choose-a-backend"  # each launches many times
+# Each of these launches many times.
+SLOW = "tutorial", "loss-looks-wrong", "accept-a-cluster", "choose-a-backend", "try-a-method"
 PAGES = [
     exhaustive(page) if page.stem in SLOW else page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))

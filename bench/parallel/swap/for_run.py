@@ -167,7 +167,7 @@ class _RunsBackend:
         known = optimizers.holding(set(module.parameters()))
         if not known:
             raise self._wording.refusal("the model has no optimizer by its first pass. Make that earlier")
-        if len(known) > 1 and self._config.backend.name == "local_sgd":
+        if len(known) > 1 and self._config.backend.kind == "local_sgd":
             raise self._wording.refusal("the model has several optimizers. Give it one")
         engine = self._backend.engine(module, lambda _: known[0], options).__enter__()
         if engine.optimizer is not known[0]:

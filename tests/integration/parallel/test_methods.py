@@ -7,10 +7,12 @@ import plain
 import plain_methods
 import pytest
 import torch
-from support import carried_on, exhaustive, first_of, killed_at
+from support import carried_on, exhaustive, first_of, killed_at, run_command
 from torch import optim
 
 from bench.parallel.methods import engines, local_sgd, topk
+from bench.records import read_record
+from bench.report.runs import Run
 
 TOPK = "backend=topk backend.ratio=0.05"
 LOCAL = "backend=local_sgd backend.period=3"
@@ -216,3 +218,14 @@ def test_one_that_delivers_nothing_or_parts_for_good_is_different(train, line, c
 @pytest.mark.exhaustive
 def test_a_run_too_short_to_tell_is_unchecked(train):
     assert train(f"{OWN}Alone steps=4").record.verdict == "unchecked"
+
+
+@pytest.mark.parametrize("name", first_of(["local_sgd", "topk"]))
+def test_the_users_own_file_of_a_methods_name_still_runs_their_code(tmp_path, name):
+    (tmp_path / "backend").mkdir()
+    (tmp_path / f"backend/{name}.yaml").write_text("defaults: [custom]\nfactory: meddling:Mean\n")
+    status, printed = run_command(
+        f"--config-dir={tmp_path}", f"backend={name}", "steps=3", "out=run", cwd=tmp_path
+    )
+    run = Run(tmp_path / "run", read_record(tmp_path / "run"))
+    assert (status, run.record.verdict, run.backend, run.is_lossy) == (0, "identical", name, False), printed
