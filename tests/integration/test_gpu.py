@@ -117,8 +117,16 @@ def test_attention_gives_the_same_bits_every_time(train, autocast):
 
 
 @needs(1)
-@pytest.mark.parametrize("backend", SHARDED)
-@pytest.mark.parametrize("layout", ["nodes=1 transport=nccl", choose("nodes=2")])
+@pytest.mark.parametrize(
+    ("backend", "layout"),
+    [
+        choose(backend, layout)
+        if layout == "nodes=2" and backend in ("fsdp", SHARDED[3])
+        else (backend, layout)
+        for backend in SHARDED
+        for layout in ("nodes=1 transport=nccl", "nodes=2")
+    ],
+)
 def test_a_sharded_model_has_the_serial_bits_and_its_memory_is_counted(train, backend, layout):
     if "deepspeed" in backend and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
@@ -201,6 +209,14 @@ def test_crossing_the_barrier_changes_no_bit(train, backend, where):
     kept, crossed = (train(f"{line} backend.cross_barrier={on}").record for on in ("false", "true"))
     assert (crossed.verdict, crossed.cross_barrier.steps) == ("identical", 5)
     assert crossed.weights_sha256 == kept.weights_sha256
+
+
+@chosen
+@needs(2)
+@pytest.mark.parametrize("method", ["topk", "local_sgd backend.period=3 backend.outer_momentum=0.9"])
+def test_the_methods_do_over_nccl_what_they_define(train, method):
+    record = train(f"gpus=2 steps=8 model=branchnet backend={method}").record
+    assert (record.verdict, record.environment["transport"]) == ("approximate", "nccl")
 
 
 @needs(1)

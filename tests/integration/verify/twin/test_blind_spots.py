@@ -164,7 +164,7 @@ def test_a_script_that_cannot_run_in_float32_is_unchecked(check):
     assert "could not be checked in float32" in printed
 
 
-@pytest.mark.parametrize("arguments", first_of(["--bug", ""]))
+@pytest.mark.parametrize("arguments", first_of(["--bug", ""], 0))
 def test_the_steps_that_a_scaler_skips_are_compared_in_float32(check, arguments):
     status, record, printed = check(training(arguments), OVERFLOWING)
     expected = (3, "gradient_scale") if arguments else (0, None)
@@ -186,7 +186,7 @@ def test_a_mean_that_is_always_clipped_passes(check, clip):
     assert status == 0, printed
 
 
-@pytest.mark.parametrize("device", first_of(["cpu", "cuda"]))
+@pytest.mark.parametrize("device", first_of(["cpu", "cuda"], 0))
 def test_the_rounding_of_a_long_norm_is_no_alarm(check, device):
     where = "simulated" if device == "cuda" else device
     status, _, printed = check(training(device=where), SHARDED_AND_CLIPPED.format(device=device))

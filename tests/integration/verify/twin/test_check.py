@@ -42,11 +42,10 @@ def lines_of_the_study(is_wrong):
     return [line for line in lines if ("--bug" in line) == is_wrong and "expect=" not in line]
 
 
-# The docs' commands check those for the Trainer, Lightning and Accelerate.
+# The docs' commands check those for the Trainer, Lightning and Accelerate, and a GPU test DeepSpeed's.
 ALWAYS = [
     "-- fsdp_clip.py --bug",
     "-- uneven_join.py --bug",
-    "-- deepspeed_zero.py 3",
 ]
 QUICK = "-- fsdp_clip.py --bug"
 
@@ -173,7 +172,7 @@ def test_a_script_for_gpus_runs_without_them_and_changes_no_file(check, work, de
     ("script", "error"),
     [
         ("import no_such_module", "ModuleNotFoundError: No module named 'no_such_module'"),
-        (loop("1 / (rank != 1 or step != 2)"), "ZeroDivisionError: division by zero"),
+        exhaustive(loop("1 / (rank != 1 or step != 2)"), "ZeroDivisionError: division by zero"),
     ],
     ids=["at once", "on one rank"],
 )

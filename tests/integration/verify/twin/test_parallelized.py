@@ -82,10 +82,9 @@ def test_a_mistake_is_named_without_a_word_of_ddp(check, habit, cause, words):
     assert "DDP" not in printed
 
 
-@pytest.mark.parametrize("settings", [CROSSING, exhaustive(ON_BYTEPS)])
-@pytest.mark.parametrize(
-    ("habit", "place"), [exhaustive("waits_alone", "is in barrier"), ("leaves", "has ended")]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("settings", [CROSSING, ON_BYTEPS])
+@pytest.mark.parametrize(("habit", "place"), [("waits_alone", "is in barrier"), ("leaves", "has ended")])
 def test_ranks_that_are_out_of_step_are_named(check, habit, place, settings):
     status, record, printed = check_habit(check, habit, settings)
     assert (status, record.finding.cause) == (3, "out_of_step"), printed
