@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from bench.config.schema import REPLACEABLE
 from bench.errors import BadInput, as_typed, format_error
 
 _INSTALLED = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
@@ -99,7 +100,8 @@ class Factory:
 def factory_of(group: str, section: Any, built_in: bool) -> Factory | None:
     """Return the factory or hook that a group's config names, if any. A `built_in` option may name none."""
     given = [key for key in ("factory", "hook", "args", "lossy") if getattr(section, key, None)]
-    if given and built_in:
+    is_replaced = f"{group}={section.name}" in REPLACEABLE and {"factory", "hook"} & set(given)
+    if given and built_in and not is_replaced:
         setting = f"{group}.{given[0]}={as_typed(getattr(section, given[0]))}"
         raise BadInput(f"{setting} would have no effect on {group}={section.name}. Use {group}=custom.")
     key = "hook" if "hook" in given else "factory"

@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bench.config import hydra_keys, settings
 from bench.config.fields import TYPES
-from bench.config.schema import CONF, GROUPS, METHODS
+from bench.config.schema import CONF, GROUPS, REPLACEABLE
 from bench.errors import BadInput
 from bench.records.files import text_of
 
@@ -64,7 +64,7 @@ def readable_copy(config_dir: Path | None, config_name: str | None = None) -> It
         folder = Path(scratch)
         for group, suffix in itertools.product(GROUPS, _SUFFIXES):
             for path in config_dir.glob(f"{group}/*.{suffix}"):
-                is_replaceable = group == "backend" and path.stem in METHODS
+                is_replaceable = f"{group}={path.stem}" in REPLACEABLE
                 if config_file(CONF / group, path.stem) and not is_replaceable:  # It keeps its meaning.
                     continue
                 text = text_of(path, str(path), most_mib=1)

@@ -20,7 +20,8 @@ DEFAULT_EPOCHS = 3
 SIZES = ("quick", "medium", "full")
 SAMPLERS = ("seeded", "distributed", "none", "extra_call", "rank_seed", "rank_generator", "in_order")
 SHARDED = ("zero", "fsdp", "deepspeed")
-METHODS = ("topk", "local_sgd")  # are meant to be copied, so the user's own may take their names
+# People write these for themselves, so the user's own code may take their names.
+REPLACEABLE = ("backend=topk", "backend=local_sgd", "model=resnet20")
 GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "scheduler", "experiment")
 PLUGGABLE = GROUPS[:-1]  # the groups in which the user's own code can stand
 # The command `network` takes these of a run's keys.
@@ -229,7 +230,7 @@ class Config:
     warmup_share: float = key(0.05, "of the run's micro-batches", least=1e-9, most=1)
     warmup_steps: int = key(0, "or: warm up from zero over this many steps, and decay after them", least=0)
     decay: str = key(
-        "none", "decay of the rate over the run", choices=("none", "linear", "exponential", "cosine")
+        "none", "decay of the rate over the run", choices=("none", "linear", "exponential", "cosine", "step")
     )
     clip: float | None = key(None, "clip the mean gradient to this norm", least=1e-30)
     reduction: str = key(

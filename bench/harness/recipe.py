@@ -28,6 +28,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: max(0.0, 1 - progress),
     "exponential": lambda progress: _FINAL_SHARE**progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "step": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
 }
 _BUILT_IN = ("sgd", "adamw")
 _RATE_IF_REQUIRED = 1e-3  # torch's default

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.config.factories import Factory, factory_of
-from bench.config.schema import METHODS, Config
+from bench.config.schema import Config
 from bench.errors import BadInput, Inapplicable, not_one_of, plural
 from bench.parallel import custom, ddp, deepspeed, fsdp
 from bench.parallel.allreduce import AllReduceEngine
@@ -169,8 +169,7 @@ BACKENDS = {
 def backend_for(config: Config, gpus: Sequence[str] = ()) -> Backend:
     """Return the config's backend, or refuse the keys that do not go with it. `gpus` are by rank."""
     name = config.backend.name
-    is_ours = config.backend.kind in BACKENDS if name in METHODS else name in BACKENDS
-    factory = factory_of("backend", config.backend, built_in=is_ours)
+    factory = factory_of("backend", config.backend, built_in=name in BACKENDS)
     if not factory and name not in BACKENDS:
         raise not_one_of("backend", name, [*BACKENDS, "custom"])
     backend = _users_backend(factory, config.backend.lossy) if factory else BACKENDS[name]

@@ -4,6 +4,7 @@ Each is an `Architecture`, which builds the model for a set of data and says wha
 A model's blocks are the parts that a sharding backend gathers, and `compile=true` compiles, one at a time.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,6 +76,46 @@ class BranchNet(nn.Module):
         elif torch.rand(()) < self.BRANCH_PROBABILITY:
             x = x + self.branch(x)
         return self.head(F.dropout(x, 0.2, self.training))  # type: ignore[no-any-return]
+
+
+class _ResidualBlock(nn.Module):
+    """Two convolutions and a shortcut without parameters, which is the paper's option A."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride=outputs // inputs, padding=1, bias=False)
+        self.norm1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.norm2 = nn.BatchNorm2d(outputs)
+        self._added_channels = outputs - inputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual: Tensor = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
+        if self._added_channels:  # Take every other pixel, and fill the new channels with zeros.
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self._added_channels))
+        return residual.add_(x).relu_()
+
+
+class ResNet20(nn.Module):
+    """The smallest CIFAR network of He et al. (2016), "Deep residual learning", section 4.2."""
+
+    def __init__(self, shape: Shape, classes: int) -> None:
+        super().__init__()
+        widths = [16] * 4 + [32] * 3 + [64] * 3
+        self.conv = nn.Conv2d(shape[0], widths[0], 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(widths[0])
+        self.blocks = nn.Sequential(*itertools.starmap(_ResidualBlock, itertools.pairwise(widths)))
+        self.head = nn.Linear(widths[-1], classes)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A CPU's kernels are quicker with the channels last. The layers keep the layout of their input, so
+        # the weights can keep the usual one, which every backend takes.
+        x = self.norm(self.conv(x)).contiguous(memory_format=torch.channels_last).relu()
+        return self.head(self.blocks(x).mean((2, 3)))  # type: ignore[no-any-return]
 
 
 class _TransformerBlock(nn.Module):
@@ -179,6 +220,7 @@ MODELS = {
         BranchNet, smallest_side=4, batch_norm=True, dropout=True, sometimes_unused=True
     ),
     "resnet18": Architecture(partial(_resnet, "resnet18"), batch_norm=True),
+    "resnet20": Architecture(ResNet20, batch_norm=True),
     "resnet50": Architecture(partial(_resnet, "resnet50"), batch_norm=True),
     "vgg16": Architecture(_vgg16, dropout=True),
     "transformer": Architecture(

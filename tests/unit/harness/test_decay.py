@@ -10,6 +10,7 @@ from bench.harness.recipe import Recipe
 @pytest.mark.parametrize(
     ("decay", "scheduler"),
     [
+        ("step", lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [25, 38])),
         ("cosine", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50)),
         (
             "exponential",
