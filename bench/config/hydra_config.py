@@ -29,7 +29,7 @@ from bench.config import deletions, settings
 from bench.config.command import for_hydra
 from bench.config.fields import DEFAULTS, TEXT, TYPES, with_overrides
 from bench.config.own_files import ReadableCopy, readable_copy
-from bench.config.schema import CONF, GROUPS, PLUGGABLE, SIZES, Config, keys
+from bench.config.schema import CONF, GROUPS, METHOD_KEYS, PLUGGABLE, SIZES, Config, keys
 from bench.config.validate import resolve_layout
 from bench.errors import BadInput
 from bench.records.files import text_of
@@ -214,6 +214,8 @@ def _without_unused_code(chosen: Sequence[str], swept: set[str]) -> list[str]:
     """Keep the hook of `-m backend=ddp,custom backend.hook=...`, and its like, for the custom runs alone."""
     built_in = [group for group in PLUGGABLE if f"{group}=custom" in swept.difference(chosen)]
     unused = {f"{group}.{key}" for group in built_in for key in ("factory", "hook", "args", "lossy")}
+    if "backend=custom" in chosen:  # and those of a method for that method's runs
+        unused |= {key for key, reader in METHOD_KEYS.items() if f"backend={reader}" in swept}
     return [override for override in chosen if owner_of(key_of(override)) not in unused]
 
 

@@ -22,6 +22,9 @@ SAMPLERS = ("seeded", "distributed", "none", "extra_call", "rank_seed", "rank_ge
 SHARDED = ("zero", "fsdp", "deepspeed")
 # People write these for themselves, so the user's own code may take their names.
 REPLACEABLE = ("backend=topk", "backend=local_sgd", "model=resnet20")
+# The settings of the built-in methods, each with the backend that reads it.
+METHOD_KEYS = {"backend.ratio": "topk"}
+METHOD_KEYS |= dict.fromkeys(("backend.period", "backend.outer_lr", "backend.outer_momentum"), "local_sgd")
 GROUPS = ("backend", "model", "dataset", "loss", "optimizer", "scheduler", "experiment")
 PLUGGABLE = GROUPS[:-1]  # the groups in which the user's own code can stand
 # The command `network` takes these of a run's keys.

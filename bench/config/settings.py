@@ -43,6 +43,7 @@ _KEYS_MEANT = {
     "zero_stage": "backend.stage",
 }
 _SETTINGS_MEANT = {
+    "backend=diloco": "backend=local_sgd backend.outer_lr=0.7 backend.outer_momentum=0.9",
     **dict.fromkeys(("dtype=bfloat16", "dtype=bf16", "autocast=bf16"), "autocast=bfloat16"),
     **dict.fromkeys(("dtype=float16", "dtype=fp16", "dtype=half", "autocast=fp16"), "autocast=float16"),
     **{f"backend=zero{stage}": f"backend=deepspeed backend.stage={stage}" for stage in (1, 2, 3)},

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from bench.config.fields import DEFAULTS, dotted, to_fields, with_overrides
 from bench.config.hydra_config import Variant
-from bench.config.schema import Config
+from bench.config.schema import METHOD_KEYS, Config
 from bench.errors import BadInput, as_typed
 from bench.records import may_drift
 
@@ -26,11 +26,7 @@ LEARNING_KEYS = (
 # With one of these a run has no one speed that could be carried over to another run's steps.
 UNSTEADY_KEYS = ("adaptive_batch", "link_changes", "pace_changes")
 # A sweep gives these keys to all its backends. Of the built-in ones, only the one beside the key reads it.
-_READ_BY = {
-    "backend.powersgd_rank": "ddp_powersgd",
-    "backend.ratio": "topk",
-    **dict.fromkeys(("backend.period", "backend.outer_lr", "backend.outer_momentum"), "local_sgd"),
-}
+_READ_BY = {"backend.powersgd_rank": "ddp_powersgd", **METHOD_KEYS}
 _TIMING_STEPS, _TIMING_PERIODS = 20, 3
 _READINGS_AN_EPOCH, _LEAST_READINGS = 10, 30
 _FINEST_READINGS = 1e-3  # in epochs, which is the least that `test_every` takes
@@ -38,7 +34,7 @@ _FINEST_READINGS = 1e-3  # in epochs, which is the least that `test_every` takes
 
 def idle_keys(backend: str) -> list[str]:
     """Return the settings of other lossy backends, which change nothing under this one."""
-    return [] if backend == "custom" else [key for key, reader in _READ_BY.items() if reader != backend]
+    return [key for key, reader in _READ_BY.items() if reader != backend]
 
 
 def runs_for_targets(variants: Sequence[Variant]) -> list[Variant]:

@@ -7,7 +7,7 @@ rows of two tables. A condition there is `key`, which holds if the key is not at
 from dataclasses import dataclass, replace
 
 from bench.config.fields import dotted, non_default
-from bench.config.schema import MAX_RANKS, PLUGGABLE, Config, OptimizerConfig
+from bench.config.schema import MAX_RANKS, METHOD_KEYS, PLUGGABLE, Config, OptimizerConfig
 from bench.config.settings import validate_keys
 from bench.errors import BadInput, as_typed, not_one_of
 from bench.records import Cause
@@ -142,6 +142,11 @@ def _validate_tables(config: Config) -> None:
     for key, need in _NEEDS.items():
         if key in typed and need not in typed:
             raise BadInput(f"{typed[key]} would have no effect. Leave it out, or use {need}.")
+    for key in METHOD_KEYS.keys() & typed.keys() if config.backend.kind == "custom" else ():
+        own = typed[key].replace("backend.", "backend.args.")
+        raise BadInput(
+            f"{typed[key]} is for backend={METHOD_KEYS[key]}, and does not reach yours. Use {own}."
+        )
     for one, others, why in _CONFLICTS:
         if one in typed and all(other in typed for other in others.split()):
             settings = " ".join(typed[other] for other in others.split())

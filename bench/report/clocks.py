@@ -138,7 +138,7 @@ class PacedClock:
         """Return a refusal if the stand-in's gradients made the method send more or less than real ones."""
         if not self._are_bytes_counted:
             is_needed = _is_opaque(self.launches.first)
-            return "not joined: the bytes of your backend were not counted" if is_needed else ""
+            return "not joined: the method's bytes were not counted, or it sent none" if is_needed else ""
         paced = np.median([sent for sent in map(_bytes_a_step, self.launches.runs) if sent], axis=0)
         for run in self.trained:
             real = _bytes_a_step(run) if run.record.status == records.Status.OK else None

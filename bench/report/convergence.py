@@ -22,7 +22,7 @@ from bench.records import Status, Verdict
 from bench.report.clocks import LOOPBACK, Clock, OwnClock, PacedClock, join_key, link_of
 from bench.report.runs import MACHINE, Repeats, Run, by_config, group_by, varying_keys
 from bench.report.statistics import Estimate, estimate, paired_speed_up
-from bench.report.table import Format, Table, format_mb
+from bench.report.table import Format, Table, format_share
 
 LEAST_SEEDS = 3  # for a rank
 CURVE_COLUMNS = ("seed", "steps", "seconds", "bytes", "accuracy")
@@ -290,7 +290,9 @@ def _significant(value: Any) -> str:
     """Format an estimate to three digits, or to a whole number. A seed that missed reads as "never"."""
 
     def text(number: float) -> str:
-        return "never" if math.isinf(number) else format_mb(number)
+        if math.isinf(number):
+            return "never"
+        return f"{number:,.0f}" if number >= 99.95 or number == round(number) else f"{number:#.3g}"
 
     interval = f" [{text(value.low)}, {text(value.high)}]" if value.low != value.high else ""
     return text(value.median) + interval
@@ -298,7 +300,7 @@ def _significant(value: Any) -> str:
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(("seconds", "steps", "MB"), _significant),
-    **dict.fromkeys(("gradient error", "drift"), lambda share: f"{100 * share:.3g}%"),
+    **dict.fromkeys(("gradient error", "drift"), format_share),
     "accuracy": ".2%",
     "speed-up": ".2f",
     "target": lambda share: f"{100 * share:g}%",

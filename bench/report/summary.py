@@ -23,7 +23,7 @@ from bench.report.network import describe_outlier
 from bench.report.ranking import WITHIN_A_WORKLOAD
 from bench.report.runs import HELD, Repeats, Run, conflicts, group_by
 from bench.report.speed import describe_loading
-from bench.report.table import format_mb, format_speed
+from bench.report.table import format_mb, format_share, format_speed
 from bench.report.tensorboard import EVENTS
 
 INTERVALS = (
@@ -166,9 +166,9 @@ def verdict(record: Record) -> str:
         return f"consistent: the replicas stayed equal, and the optimizer got the mean ({rests_on})"
     facts = ["lossy as declared"]
     if basis.gradient_error is not None:
-        facts.append(f"gradients err by {100 * basis.gradient_error:.3g}%")
+        facts.append(f"gradients err by {format_share(basis.gradient_error)}")
     if basis.drift is not None:
-        facts.append(f"replicas drift by up to {100 * basis.drift:.3g}%")
+        facts.append(f"replicas drift by up to {format_share(basis.drift)}")
     if basis.bytes_sent is not None and basis.bytes_needed:
         saved = 1 - basis.bytes_sent / basis.bytes_needed
         facts.append(f"{saved:.0%} of the bytes saved" if saved > 0 else "no bytes saved")

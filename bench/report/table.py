@@ -118,6 +118,11 @@ def format_mb(megabytes: float) -> str:
     return f"{megabytes:,.0f}" if megabytes >= 100 else f"{megabytes:.3g}"
 
 
+def format_share(share: float) -> str:
+    """Format a share as a percentage of three digits, or a whole one."""
+    return f"{format_mb(100 * share)}%"
+
+
 def print_table(table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for name in table.columns:

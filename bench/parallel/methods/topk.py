@@ -36,7 +36,9 @@ class TopK:
             values.append(totals[-1][places[-1]])
         used = places[0].new_tensor([parameter.grad is not None for parameter in self.parameters])
         *all_places, all_used = gather(torch.cat([*places, used]).int()).split([*self.counts, len(used)], 1)
-        all_values = gather(torch.cat(values)).split(self.counts, 1)
+        messages = gather(torch.cat(values))
+        # A loop may skip a step whose gradient is not finite, so the residuals must not keep that.
+        all_values, is_finite = messages.split(self.counts, 1), bool(messages.isfinite().all())
 
         for index, is_used in enumerate(all_used.any(0).tolist()):
             if not is_used:  # by any rank. It gets no gradient, and keeps its residual
@@ -46,7 +48,8 @@ class TopK:
                 total.index_add_(0, their_places, their_values.to(total.dtype))
             mean = total.div_(dist.get_world_size()).view(parameter.shape)
             parameter.grad = torch.empty_like(parameter).copy_(mean)  # with the parameter's strides
-            self.residuals[index] = totals[index].index_fill_(0, places[index], 0)
+            if is_finite:
+                self.residuals[index] = totals[index].index_fill_(0, places[index], 0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"residuals": list(self.residuals)}

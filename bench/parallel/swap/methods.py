@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from bench.errors import BadInput, RunFailure, plural
 from bench.parallel.engine import Engine, OuterUpdate
@@ -27,6 +28,7 @@ from bench.parallel.swap import optimizers
 from bench.parallel.swap.driven import DrivenExchange
 from bench.parallel.swap.exchange import Wording
 from bench.system.patching import around
+from bench.system.tensors import assign, is_dense
 
 ENGINES = {"topk": TopKEngine, "local_sgd": LocalSgdEngine}
 _KEY = "lockstep"  # in the parameter group
@@ -76,15 +78,21 @@ class MethodExchange(DrivenExchange):
             options = replace(options, outer=outer)
         engine = ENGINES[self.backend](self._module, lambda _: found[0], options)
         self._method = engine.method
-        for optimizer in found:
-            optimizer.register_step_pre_hook(self._refuse_strangers)
+        register_optimizer_step_pre_hook(self._refuse_strangers)
         found[0].register_state_dict_post_hook(self._save)
         found[0].register_load_state_dict_post_hook(self._load)
         self._load(found[0])
         return engine
 
     def _save(self, _: Optimizer, saved: dict[str, Any]) -> None:
-        state = {"backend": self.backend, "rank": dist.get_rank(), "state": self._method.state_dict()}
+        state: dict[str, Any] = {
+            "backend": self.backend,
+            "rank": dist.get_rank(),
+            "state": self._method.state_dict(),
+        }
+        if state["state"].get("updates"):
+            # Within a period each rank has its own, and wrapping a model that is loaded overwrites them.
+            state["own"] = {name: tensor.detach() for name, tensor in self._own_tensors().items()}
         saved["param_groups"][0][_KEY] = state
 
     def _load(self, optimizer: Optimizer) -> None:
@@ -100,17 +108,30 @@ class MethodExchange(DrivenExchange):
                 f"as it would have without the break: under {self.backend}, save and load on every rank."
             )
         self._method.load_state_dict(copy.deepcopy(saved["state"]))
+        for name, tensor in self._own_tensors().items() if "own" in saved else ():
+            assign(tensor, saved["own"][name].to(tensor.device))
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        return self._trainable | {name: b for name, b in self._module.named_buffers() if is_dense(b)}
 
     def _refuse_strangers(self, optimizer: Optimizer, *_: object) -> None:
         """Refuse an update with which the ranks would part for good."""
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if self.parameters.isdisjoint(held):
+            return
+        # A framework's wrapper has the groups of the optimizer within.
+        if not any(optimizer.param_groups is known.param_groups for known in self._optimizers):
+            raise RunFailure(
+                f"This is not the optimizer with which {self.backend} began, and which has its state. Keep "
+                "that one, or build a new model too and load this one's state dict."
+            )
         known = {parameter for exchange in exchanges for parameter in exchange.trained}
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter not in known:
-                    raise RunFailure(
-                        f"The optimizer trains a tensor of shape {list(parameter.shape)} that was frozen, or "
-                        f"not in the model, when {self.backend} began. Have it train from the start."
-                    )
+        for parameter in held:
+            if parameter not in known and parameter.grad is not None:
+                raise RunFailure(
+                    f"The optimizer trains a tensor of shape {list(parameter.shape)} that was frozen, or not "
+                    f"in the model, when {self.backend} began. Have it train from the start."
+                )
         if self.backend == "topk" and self.has_own_gradients:
             raise RunFailure(
                 "The optimizer steps, but the gradients are still this rank's own. Make the step's last "

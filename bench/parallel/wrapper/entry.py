@@ -117,7 +117,8 @@ def wrap(
 def validated(backend: str, given: dict[str, Any], maker: str) -> dict[str, Any]:
     """Return all settings, or refuse one that is unknown or has a wrong value."""
     if backend not in list(_DEFAULTS):
-        raise not_one_of("backend", backend, list(_DEFAULTS))
+        meant = 'backend="local_sgd", outer_lr=0.7, outer_momentum=0.9'
+        raise not_one_of("backend", backend, _DEFAULTS, meant if str(backend).lower() == "diloco" else None)
     defaults = _DEFAULTS[backend] | {"broadcast_buffers": True}
     rules = {name.removeprefix("backend."): found for name, found, _ in keys(Config())}
     for name, value in given.items():

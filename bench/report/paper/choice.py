@@ -107,7 +107,7 @@ class PaperTable:
         if lossy and "verdict" not in self._columns:
             sentences.append(f"Lossy by design: {listed(lossy)}.")
         if any(Verdict.DIFFERENT in verdict for verdict in self._cells("verdict")):
-            sentences.append("A run that is different did not compute what its method defines.")
+            sentences.append("A run that is different failed Lockstep's checks of its method.")
         sentences += [f"{mark or 'In every row:'} {caveat}." for caveat, mark in self._marks.items()]
         return " ".join(sentences)
 

@@ -28,9 +28,9 @@ LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon"
 _IN_THE_PALETTE = ["ddp", "allreduce", "byteps", "byteps_optimizer", "byteps_ddp", "ddp_fp16", "bucketed"]
 _IN_THE_PALETTE += ["serial"]
 _COLOURS = {backend: f"C{number}" for number, backend in enumerate(_IN_THE_PALETTE)}
-_COLOURS |= {"horovod": "#cc3311", "fsdp": "#332288", "zero": "#999933", "deepspeed": "#882255"}
-# The methods that send less have his purple, green and teal.
-_COLOURS |= {"ddp_powersgd": "#aa4499", "topk": "#117733", "local_sgd": "#44aa99"}
+_COLOURS |= {"horovod": "#cc3311", "fsdp": "#44aa99", "zero": "#999933", "deepspeed": "#882255"}
+# The methods that send less have his purple, green and indigo.
+_COLOURS |= {"ddp_powersgd": "#aa4499", "topk": "#117733", "local_sgd": "#332288"}
 # For the user's own: the palette's sky blue, black, Paul Tol's rose, and last the palette's faint yellow.
 _FOR_OWN = ("C9", "#000000", "#cc6677", "C8")
 _own_backends: dict[str, int] = {}

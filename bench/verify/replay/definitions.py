@@ -95,6 +95,8 @@ class OuterReplay:
                 seen = f"a period of local SGD ended, yet rank {apart[0]}'s {name} differs from rank 0's."
                 remedy = "Every rank must take part in every average."
                 yield Violation(Stage.UPDATE, Cause.REPLICAS_DIFFER, step, apart[0], name, seen, remedy)
+            if not weight.numel():  # no optimizer updates it
+                continue
             expected, allowed = self._expected[name]
             is_wrong = ~((weight - expected).abs() <= allowed) & (expected.abs() < torch.finfo().max)
             if bool(is_wrong.any()):

@@ -60,10 +60,10 @@ class MoveProbe:
 
     def _weights(self) -> dict[str, Tensor]:
         weights = self._engine.local_parameters()
-        return {name: weights[name] for name in self._names if weights[name].numel()}
+        return {name: weights[name] for name in self._names}
 
     def _sketched(self) -> dict[str, Vector]:
-        return {name: sketch(weight) for name, weight in self._weights().items()}
+        return {name: sketch(w) if w.numel() else np.zeros(1) for name, w in self._weights().items()}
 
 
 def _joined(sketches: Mapping[str, Vector]) -> bytes:

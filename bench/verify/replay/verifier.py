@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
@@ -38,7 +39,9 @@ from bench.verify.replay.update import EveryUpdate, UpdateReplay
 from bench.verify.rules import replicas
 from bench.verify.rules import run as rules
 from bench.verify.rules.checksums import Checksums
-from bench.verify.rules.drift import Drift, DriftState, note_on_end
+from bench.verify.rules.lossy.delivery import Delivery, DeliveryState
+from bench.verify.rules.lossy.drift import Drift, DriftState, note_on_end
+from bench.verify.rules.lossy.sketches import StepSketches
 
 # Evidence waits until there is this much, from all ranks together, or until a step is replayed.
 _EVIDENCE_AT_ONCE = 128
@@ -96,8 +99,7 @@ class RunVerifier(Callback):
         follows_writes = (is_users_backend or not self._model_may_write) and not reduction.is_undefined
         self._probe = RunProbe(trainer.model, spec, reduction, follows_writes)
         self._every_update: EveryUpdate | None = None
-        self._moves: MoveProbe | None = None  # these two where the replicas may drift
-        self._drift: Drift | None = None
+        self._moves: MoveProbe | None = None  # where the replicas may drift
         self._awaits_forward = False
         if reduction.is_undefined:  # through the class, since TorchScript hides the method
             nn.Module.register_forward_pre_hook(trainer.model, self._see_forward, prepend=True)
@@ -110,6 +112,8 @@ class RunVerifier(Callback):
         self._samples = rules.PlannedSamples(spec.plan, len(spec.workload.data.train))
         self._rates = rules.ScheduledRates(recipe, spec.plan, self._replay.model)
         self._checksums = Checksums(reduction, sizes, recipe.clip)
+        self._drift = Drift(list(sizes), spec.plan.total_steps, not reduction.is_undefined)
+        self._delivery = Delivery(list(sizes), spec.plan.total_steps)
         self._steps_replayed = self._steps_watched = 0
         self._unjudged: list[RunEvidence] = []
         self._previous = self._evidence = RunEvidence(-1)
@@ -127,9 +131,6 @@ class RunVerifier(Callback):
             self._every_update = EveryUpdate(self._update, engine, tests_may_write)
         if reduction.may_drift:
             self._moves = MoveProbe(engine, self._update, reduction.outer)
-            self._drift = Drift(
-                self._moves.widths, self._spec.plan.total_steps, unit_roundoff(reduction.dtype)
-            )
 
     def before_step(self, step: Step) -> bool:
         if self._moves and step.index == self._spec.plan.first_step > 0:
@@ -233,8 +234,8 @@ class RunVerifier(Callback):
         if not (self._trainer.loss_scale.updates or self._spec.plan.first_step):
             text = "The gradient scaler skipped every update, so none was checked. Use more steps."
             self._ledger.add(Doubt(text))
-        if self._drift and not self._trainer.diverged:
-            self._ledger.add(*self._on_drift(self._drift))
+        if self._moves and not self._trainer.diverged:
+            self._ledger.add(*self._on_drift())
         self._note_other_rounding()
         stats = self._stats()
         verdict = self._ledger.verdict(
@@ -249,7 +250,7 @@ class RunVerifier(Callback):
             bytes_needed=self._bytes_needed,
             wrong_elements=stats.wrong,
             excused=sorted(self._ledger.excused),
-            drift=self._drift.state.furthest if self._drift else None,
+            drift=self._drift.state.furthest if self._moves else None,
         )
         self._trainer.record(verdict=verdict, finding=self._ledger.finding, basis=basis)
         self._trainer.notes += [*self._ledger.notes(), *self._notes_on_bytes]
@@ -268,7 +269,7 @@ class RunVerifier(Callback):
             "order": self._reduction.groups,
             "scaling": self._rates.scaling.state_dict(),
             "bytes_sent": self._traffic.so_far(self._reduction),
-            "drift": self._drift and vars(self._drift.state),
+            "lossy": self._moves and [vars(self._drift.state), vars(self._delivery.state)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -282,8 +283,9 @@ class RunVerifier(Callback):
         self._steps_replayed, self._steps_watched = state["steps_replayed"], state["steps_watched"]
         self._samples.resume()
         self._traffic.before_resume = state.get("bytes_sent")
-        if self._drift:
-            self._drift.state = DriftState(**state["drift"])
+        if self._moves:
+            self._drift.state = DriftState(**state["lossy"][0])
+            self._delivery.state = DeliveryState(**state["lossy"][1])
         if "scaling" in state:
             self._rates.scaling.load_state_dict(state["scaling"])
         self._stop_if_closed()
@@ -385,7 +387,7 @@ class RunVerifier(Callback):
         yield from (doubt for evidence in ranks for doubt in evidence.doubts)
         # The replicas must begin as rank 0 built them, and each step with rank 0's buffers.
         one_copy = [e.initial_weights or e.weights for e in ranks[: sharding.parameter_ranks]]
-        if not (self._drift and ranks[0].step):
+        if not (self._moves and ranks[0].step):
             yield from replicas.equal_weights(ranks, *one_copy)
         if self._spec.shares_buffers(ranks[0].step):
             yield from replicas.equal_buffers(ranks, ranks[0].buffers_before)
@@ -395,8 +397,11 @@ class RunVerifier(Callback):
         yield from (found for found in on_the_spot if found.stage == Stage.BUFFERS)
         yield from self._checksums.overflow(ranks)
         yield from (found for found in on_the_spot if found.stage == Stage.EXCHANGE)
-        if self._drift:
-            self._drift.add(ranks)
+        if self._moves:
+            sketches = StepSketches(ranks, self._moves.widths, unit_roundoff(self._reduction.dtype))
+            if np.isfinite(sketches.weights).all():
+                self._drift.add(sketches)
+                self._delivery.add(sketches)
             yield from self._checksums.kept_by_each(ranks) if self._reduction.outer else ()
         else:
             yield from self._checksums(ranks)
@@ -405,17 +410,20 @@ class RunVerifier(Callback):
         yield from self._rates(ranks, sharding.gradient_ranks)
         if not self._reduction.is_undefined:
             tensors, moves = list(self._probe.sizes), recipe.moves_on_zero_gradient
-            yield from rules.none_when_unused(ranks, tensors, moves, are_shared=not self._drift)
-        yield from rules.untouched_weights(ranks, are_whole=not (sharding.stage or self._drift))
+            yield from rules.none_when_unused(ranks, tensors, moves, are_shared=not self._moves)
+        yield from rules.untouched_weights(ranks, are_whole=not (sharding.stage or self._moves))
         yield from (found for found in on_the_spot if found.stage == Stage.UPDATE)
         yield from rules.shared_updates(ranks)
 
-    def _on_drift(self, drift: Drift) -> Iterator[Observation]:
+    def _on_drift(self) -> Iterator[Observation]:
         """Yield what only the end of a run can tell of replicas that may drift."""
         final = all_gather_object(start_hashes(self._engine.local_parameters())())
         outer, steps = self._reduction.outer, self._spec.plan.total_steps
         if not outer:
-            yield from drift.conclude(self._last_step, final)
+            groups = self._engine.optimizer.param_groups
+            momentum = max(float(group.get("momentum") or group.get("betas", [0])[0]) for group in groups)
+            yield from self._delivery.conclude(self._last_step)
+            yield from self._drift.conclude(self._last_step, final, self._bytes_sent == 0, momentum)
         elif steps < outer.period:
             yield Doubt(f"The run ended before its first average. Use steps={outer.period} or more.")
         yield from note_on_end(final)

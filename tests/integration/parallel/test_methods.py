@@ -10,6 +10,8 @@ import torch
 from support import carried_on, exhaustive, first_of, killed_at, run_command
 from torch import optim
 
+from bench.config.request import Request
+from bench.errors import BadInput
 from bench.parallel.methods import engines, local_sgd, topk
 from bench.records import read_record
 from bench.report.runs import Run
@@ -137,7 +139,7 @@ def test_local_sgd_that_never_reaches_an_average_is_unchecked(train):
             f"{DILOCO} model=branchnet nodes=3",
             f"{TOPK} model=branchnet nodes=3",
             f"{OWN}Generates",
-            f"{OWN}Gossip nodes=3",
+            f"{OWN}Gossip nodes=3 optimizer.momentum=0.3",
             f"{DILOCO} backend.period=5",
             f"{DILOCO} check=none",
         ],
@@ -145,7 +147,7 @@ def test_local_sgd_that_never_reaches_an_average_is_unchecked(train):
     ),
 )
 def test_it_resumes_to_the_same_bits_and_figures(train, line):
-    line += " steps=11 batch_size=4 optimizer.momentum=0.9 test_every=1 dataset.test_samples=10"
+    line = f"steps=11 batch_size=4 optimizer.momentum=0.9 test_every=1 dataset.test_samples=10 {line}"
     whole = train(line).record
     record = carried_on(line, train(f"{line} checkpoint_every=5", inject=killed_at(7)).folder)
     assert (record.resumed[0].step, record.error) == (5, None)
@@ -177,6 +179,8 @@ def test_a_copy_runs_as_ones_own_to_the_same_bits(train, tmp_path, line, module,
             (f"{OWN}Gossip nodes=4", True),
             (f"{OWN}AveragesFirst model=custom model.factory=meddling:normed", True),
             (f"{OWN}Hoards", False),
+            (f"{OWN}Votes", False),
+            (f"{OWN}Gossip nodes=4 optimizer.momentum=0.9 steps=40", True),
             (f"{OWN}Signs", False),
             (f"{OWN}Signs lr=0", False),
             (f"{OWN}OneShot", True),
@@ -186,7 +190,7 @@ def test_a_copy_runs_as_ones_own_to_the_same_bits(train, tmp_path, line, module,
     ),
 )
 def test_a_declared_method_is_approximate_with_its_error_and_drift(train, line, drifts):
-    record = train(f"{line} steps=15 batch_size=4").record
+    record = train(f"steps=15 batch_size=4 {line}").record
     assert (record.verdict, record.basis.drift > 0) == ("approximate", drifts), record.notes
     assert record.basis.gradient_error > 0.1
 
@@ -195,7 +199,8 @@ def test_a_declared_method_is_approximate_with_its_error_and_drift(train, line, 
     ("line", "cause", "words"),
     first_of(
         [
-            ("Alone", "replicas_differ", "for 16 steps"),
+            ("Shrinks nodes=3 steps=60", "replicas_differ", "nothing older"),
+            ("Alone", "replicas_differ", "nothing at all in 16 steps"),
             (
                 "Zeros optimizer.weight_decay=0.01",
                 "corrupt_gradient",
@@ -203,6 +208,7 @@ def test_a_declared_method_is_approximate_with_its_error_and_drift(train, line, 
             ),
             ("Pairs nodes=4", "replicas_differ", "ranks 0 and 1 closer to rank 2"),
             ("Undoes", "corrupt_gradient", "nothing"),
+            ("Decays", "replicas_differ", "nothing at all"),
             ("Stops", "replicas_differ", "for 12 steps"),
             ("Forgets", "replicas_differ", "fc2.bias"),
             ("KeepsItsOwn", "replicas_differ", "for 16 steps"),
@@ -211,13 +217,30 @@ def test_a_declared_method_is_approximate_with_its_error_and_drift(train, line, 
     ),
 )
 def test_one_that_delivers_nothing_or_parts_for_good_is_different(train, line, cause, words):
-    finding = train(f"{OWN}{line} steps=16 batch_size=4").record.finding
+    finding = train(f"steps=16 batch_size=4 {OWN}{line}").record.finding
     assert (finding.cause, words in finding.message) == (cause, True), finding.message
 
 
 @pytest.mark.exhaustive
-def test_a_run_too_short_to_tell_is_unchecked(train):
-    assert train(f"{OWN}Alone steps=4").record.verdict == "unchecked"
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("Alone steps=4", "Use more steps"),
+        ("Delays steps=16", "through the gradient"),
+        ("FeedsOne steps=16", "never delivered anything to 7 tensors"),
+    ],
+)
+def test_what_cannot_be_told_is_unchecked(train, line, words):
+    record = train(f"{OWN}{line} batch_size=4").record
+    assert (record.verdict, words in " ".join(record.notes)) == ("unchecked", True), record.notes
+
+
+def test_a_methods_key_is_for_that_method_alone():
+    own = ["backend.factory=my:TopK", "backend.lossy=true", "backend.ratio=0.2"]
+    with pytest.raises(BadInput, match=r"Use backend\.args\.ratio=0\.2"):
+        Request.of(["backend=custom", *own], False, None).resolved()
+    variants = Request.of(["backend=topk,custom", *own], True, None).resolved().variants
+    assert [variant.config.backend.ratio for variant in variants] == [0.2, 0.01]
 
 
 @pytest.mark.parametrize("name", first_of(["local_sgd", "topk"]))

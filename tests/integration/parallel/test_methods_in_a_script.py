@@ -18,11 +18,12 @@ def test_they_train_the_plain_programs_model_resume_to_the_same_bits_and_refuse_
         for name in method_loops.METHODS:
             ours = seen[name]["ours"]
             assert ours == pytest.approx(seen[name]["plain"], abs=1e-12), name
-            assert [*seen[name]["resumed"], seen[name]["replaced"]] == [ours] * 3, name
+            assert [*seen[name]["resumed"], seen[name]["replaced"], seen[name]["skipped"]] == [ours] * 4, name
             assert seen[name]["watched"] == ("approximate" if name == "topk" else "unchecked")
         assert seen["local_sgd"]["ours"] == pytest.approx(seen["averager"], abs=1e-12)
         errors = seen["errors"]
         assert "outside no_sync()" in errors["no_sync"]
+        assert "not the optimizer with which topk began" in errors["new optimizer"]
         assert "Use bfloat16" in errors["scaler"]
         assert "already trains under topk" in errors["again"]
         assert ("save and load on every rank" in (errors["another rank's"] or "")) == (rank > 0)
