@@ -114,7 +114,7 @@ class ResNet20(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # A CPU's kernels are quicker with the channels last. The layers keep the layout of their input, so
         # the weights can keep the usual one, which every backend takes.
-        x = self.norm(self.conv(x)).contiguous(memory_format=torch.channels_last).relu()
+        x = self.norm(self.conv(x.to(memory_format=torch.channels_last))).relu()
         return self.head(self.blocks(x).mean((2, 3)))  # type: ignore[no-any-return]
 
 
