@@ -39,7 +39,7 @@ def sending_less(runs: Sequence[Run], folder: Path) -> Outcome:
         for races in methods
     ]
     sentences = [
-        f"{row['method']} pays on {row['pays on']}, and loses {row[_LOST]:.2f} points of final accuracy."
+        f"{row['method']} pays on {row['pays on']}, and costs {row[_LOST]:.2f} points of final accuracy."
         for row in summary
         if row[_LOST]
     ]
