@@ -413,7 +413,7 @@ def is_own_backend(backend: Mapping[str, Any]) -> bool:
 
 def backend_kind(backend: Mapping[str, Any]) -> str:
     """Return which backend a config's section runs: `custom` for the user's own, whatever they call it."""
-    return "custom" if is_own_backend(backend) else str(backend["name"])
+    return "custom" if is_own_backend(backend) else str(backend.get("name", ""))
 
 
 def may_drift(backend: Mapping[str, Any]) -> bool:

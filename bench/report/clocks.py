@@ -31,7 +31,7 @@ _NOT_JOINED_ON = (
 
 def join_key(run: Run) -> str:
     """Return a key that a training shares with the paced runs which can time it."""
-    return run.key_without(*_NOT_JOINED_ON, *idle_keys(run.config.backend.kind))
+    return run.key_without(*_NOT_JOINED_ON, *idle_keys(run.backend_kind))
 
 
 def link_of(run: Run) -> str:
@@ -71,7 +71,7 @@ class OwnClock:
         stray = next((paced for paced in self.strays if paced.backend == run.backend), None)
         if not stray:
             return text
-        ignored = {*_NOT_JOINED_ON, *idle_keys(run.config.backend.kind)}
+        ignored = {*_NOT_JOINED_ON, *idle_keys(run.backend_kind)}
         keys = varying_keys([one.fields | one.inputs for one in (run, stray)])
         apart = [
             key.removesuffix(".name") for key in keys if ignored.isdisjoint([key, key.partition(".")[0]])
@@ -193,7 +193,7 @@ def _bytes_a_step(run: Run) -> tuple[float, float] | None:
     if not sent:
         return None
     cycle = None if timed is None else speed.find_cycle(run.record, run.steps, timed)
-    if run.config.backend.kind == "local_sgd":
+    if run.backend_kind == "local_sgd":
         period = run["backend.period"]
     else:
         period = cycle.period if cycle and run.may_drift else 1

@@ -222,11 +222,9 @@ def same_model(a: Repeats, b: Repeats) -> tuple[bool, str]:
     if len(lossy) == 1:
         return False, f"approximately: {lossy[0]} is lossy by declaration"
     if lossy:
-        keys = [key for key in _LOSSY_KEYS if key not in idle_keys(a.first.config.backend.kind)]
+        keys = [key for key in _LOSSY_KEYS if key not in idle_keys(a.first.backend_kind)]
         # Each rank compresses or drifts by itself, so under most methods the number of ranks matters too.
-        keys += (
-            ["nodes", "nproc_per_node"] if a.first.config.backend.kind == "topk" or a.first.may_drift else []
-        )
+        keys += ["nodes", "nproc_per_node"] if a.first.backend_kind == "topk" or a.first.may_drift else []
         compress_alike = all(a.first[key] == b.first[key] for key in keys)
         return compress_alike, "approximately: A and B are lossy by declaration"
     if a.first["script"]:

@@ -163,9 +163,7 @@ def convergences(runs: Sequence[Run]) -> list[Convergence]:
     paced = [run for run in runs if run["paced"] and not run["script"]]
     timings = {join_key(same[0]): same for same in group_by(paced, join_key)}
     real = [run for run in runs if run["target_accuracy"] and not run["paced"]]
-    methods = group_by(
-        real, lambda run: run.key_without(*_NOT_OF_THE_METHOD, *idle_keys(run.config.backend.kind))
-    )
+    methods = group_by(real, lambda run: run.key_without(*_NOT_OF_THE_METHOD, *idle_keys(run.backend_kind)))
     keys = [join_key(method[0]) for method in methods]
     strays = [same[0] for key, same in timings.items() if key not in keys]
     rows = [
@@ -215,7 +213,7 @@ def _names(workload: Sequence[Convergence]) -> dict[Convergence, str]:
     names: dict[Convergence, str] = {}
     for namesakes in group_by(workload, lambda row: row.name):
         runs = [row.first for row in namesakes]
-        ignored = {*_NOT_OF_THE_METHOD, *idle_keys(runs[0].config.backend.kind)}
+        ignored = {*_NOT_OF_THE_METHOD, *idle_keys(runs[0].backend_kind)}
         facts = [run.fields | run.inputs | run.machine for run in runs]
         apart = _apart([{key: one[key] for key in one if key not in ignored} for one in facts])
         names |= {row: f"{row.name} {text}".strip() for row, text in zip(namesakes, apart, strict=True)}

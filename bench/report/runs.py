@@ -124,9 +124,9 @@ class Run:
     @property
     def backend(self) -> str:
         """Return the backend's name, with how it shards, or how little it sends, where there is a choice."""
-        if self.config.backend.kind == "topk":
+        if self.backend_kind == "topk":
             return f"topk {100 * self['backend.ratio']:g}%"
-        if self.config.backend.kind == "local_sgd":
+        if self.backend_kind == "local_sgd":
             method = "DiLoCo" if self["backend.outer_momentum"] else "local_sgd"
             return f"{method} every {self['backend.period']}"
         if self["backend"] == "deepspeed":
@@ -245,13 +245,17 @@ class Run:
     @property
     def is_lossy(self) -> bool:
         """Return whether its backend changes the gradient or the weights by design, whatever its verdict."""
-        is_declared = self.config.backend.kind in _LOSSY or self["backend.compression"] != "none"
+        is_declared = self.backend_kind in _LOSSY or self["backend.compression"] != "none"
         return is_declared or self.may_drift or self.record.verdict == Verdict.APPROXIMATE
+
+    @property
+    def backend_kind(self) -> str:
+        return records.backend_kind(self.record.config.get("backend", {}))  # a check has none
 
     @property
     def may_drift(self) -> bool:
         """Return whether its backend may exchange only now and then, so that the median step does not."""
-        return records.may_drift(self.record.config.get("backend", {}))  # a check has none
+        return records.may_drift(self.record.config.get("backend", {}))
 
     @property
     def has_curve(self) -> bool:

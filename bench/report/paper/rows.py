@@ -41,7 +41,7 @@ class PaperRow:
 
     def values_of(self, key: str) -> list[Any]:
         """Return the values that a config key has in its runs, or none if its backend does not read it."""
-        if key in idle_keys(self.runs[0].config.backend.kind):
+        if key in idle_keys(self.runs[0].backend_kind):
             return []
         runs = [self.timed_by] if key in (*LINK_KEYS, *PACE_KEYS) else self.runs
         return [same[0][key] for same in group_by(runs, lambda run: repr(run[key]))]
@@ -93,7 +93,7 @@ class Configs:
     formats: Mapping[str, Format] = FORMATS
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        groups = group_by(runs, lambda run: run.key_without("seed", *idle_keys(run.config.backend.kind)))
+        groups = group_by(runs, lambda run: run.key_without("seed", *idle_keys(run.backend_kind)))
         options = varying_keys([_options(group[0]) for group in groups])
         self.rows = [_config_row(group, options) for group in groups]
 
@@ -139,7 +139,7 @@ def _without_folders(row: Convergence) -> str:
 
 def _options(run: Run) -> Fields:
     """Return the settings of a run's backend that it reads, and that its name does not tell."""
-    told = (*_IN_ITS_NAME, "backend.args", "backend.lossy", *idle_keys(run.config.backend.kind))
+    told = (*_IN_ITS_NAME, "backend.args", "backend.lossy", *idle_keys(run.backend_kind))
     return {k: v for k, v in non_default(run.fields).items() if k.startswith("backend.") and k not in told}
 
 
