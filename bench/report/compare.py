@@ -13,6 +13,7 @@ import numpy as np
 
 from bench.config.command import overrides_for
 from bench.config.fields import Fields
+from bench.config.schema import METHOD_KEYS
 from bench.config.target import idle_keys
 from bench.errors import BadInput, Exit, as_typed, listed
 from bench.records import READ_ERRORS, STEPS, Status, Verdict
@@ -26,8 +27,8 @@ from bench.report.table import format_speed, one_line
 _FIRST_LOSS_TOLERANCE, _SECOND_LOSS_TOLERANCE = 1e-4, 1e-3
 _RATE_TOLERANCE = 1e-4  # a spreadsheet may have rounded the file
 _LOSSY_KEYS = (
-    *("backend", "backend.compression", "backend.powersgd_rank", "backend.ratio", "backend.period"),
-    *("backend.outer_lr", "backend.outer_momentum", "backend.factory", "backend.hook", "backend.args"),
+    *("backend", "backend.compression", "backend.powersgd_rank", *METHOD_KEYS),
+    *("backend.factory", "backend.hook", "backend.args"),
 )
 _MIXED = "has runs from several machines or versions in one set"
 

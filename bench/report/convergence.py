@@ -87,7 +87,7 @@ class Convergence:
 
     @property
     def is_lossy(self) -> bool:
-        return any(run.is_lossy for run in self.launches)
+        return Repeats(self.launches).is_lossy
 
     @cached_property
     def curves(self) -> pd.DataFrame:

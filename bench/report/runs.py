@@ -470,6 +470,12 @@ def verdict_or_status(record: Record) -> str:
     return str(record.verdict) if record.status == Status.OK or record.is_different else f"({record.status})"
 
 
+def doubts_in(verdicts: str) -> list[str]:
+    """Return each verdict or status that is no pass, of several that are joined as in `Repeats.verdict`."""
+    passes = (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.CONSISTENT, Verdict.APPROXIMATE)
+    return list(dict.fromkeys(one.strip("()") for one in verdicts.split("/") if one not in passes))
+
+
 def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Group the items with equal keys, in the order in which they first appear."""
     groups: dict[Hashable, list[T]] = {}

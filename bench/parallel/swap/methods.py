@@ -151,7 +151,7 @@ def refuse_second_method(model: nn.Module) -> None:
 def refuse_scalers(model: nn.Module, backend: str) -> None:
     """Refuse a gradient scaler that steps this model from now on.
 
-    A residual would keep an overflow for ever, and under local SGD one rank alone would skip an update.
+    A residual would keep an earlier scale, and under local SGD one rank alone would skip an update.
     """
     parameters = weakref.WeakValueDictionary({id(parameter): parameter for parameter in model.parameters()})
 

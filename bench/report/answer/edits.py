@@ -3,7 +3,7 @@
 Each table is by the framework through which the script trains, with None for a loop that is written by hand.
 """
 
-from bench.config.schema import BackendConfig
+from bench.config.schema import METHOD_KEYS, BackendConfig
 from bench.records import ScriptLoop
 from bench.report.answer.schema import ScriptEdit
 from bench.report.runs import Run
@@ -11,7 +11,6 @@ from bench.report.runs import Run
 _HOOKS = "from torch.distributed.algorithms.ddp_comm_hooks import"
 # The usual hook first compresses at step 1000, and Lockstep's at this one.
 _POWERSGD_OPTIONS = "matrix_approximation_rank={rank}, start_powerSGD_iter=2"
-_KEYWORDS = {"topk": ("ratio",), "local_sgd": ("period", "outer_lr", "outer_momentum")}
 
 _LIGHTNING_DDP = "from lightning.pytorch.strategies import DDPStrategy"
 _ACCELERATE_DDP = "from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs"
@@ -120,7 +119,8 @@ def _settings(run: Run) -> str | None:
     """Return the run's keywords for `bench.replace_ddp`, or None if that cannot place its servers so."""
     backend = run.config.backend
     settings: dict[str, object] = {"backend": backend.name}
-    for key in _KEYWORDS.get(backend.name, ("bucket_mb", "cross_barrier", "compression")):
+    of_method = [key.removeprefix("backend.") for key, name in METHOD_KEYS.items() if name == backend.name]
+    for key in of_method or ("bucket_mb", "cross_barrier", "compression"):
         if getattr(backend, key) != getattr(BackendConfig, key):
             settings[key] = getattr(backend, key)
     if run["reduction"] != "native":

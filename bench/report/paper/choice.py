@@ -15,13 +15,12 @@ from bench.errors import BadInput, as_typed, did_you_mean, listed, near, plural
 from bench.records import Verdict
 from bench.report.latex import to_tabular
 from bench.report.paper.rows import TIMED, Configs, PaperRow, TimesToAccuracy
-from bench.report.runs import group_by
+from bench.report.runs import doubts_in, group_by
 from bench.report.sections import Sections
 from bench.report.statistics import Estimate
 from bench.report.table import Format, Table, escape_markdown, to_csv, to_markdown
 
 _KEYS = {key.removesuffix(".name"): key for key in DEFAULTS}  # by the name that a user types
-_PASSES = (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.CONSISTENT, Verdict.APPROXIMATE)
 # Other columns tell these keys, or they bear on no figure. They show only if two rows would look alike.
 _LAST_RESORT = (
     *("seed", "label", "backend", "model.name", "model.factory", "dataset.name", "dataset.factory"),
@@ -202,9 +201,7 @@ class PaperTable:
     @staticmethod
     def _method(row: PaperRow, has_verdict: bool) -> str:
         """Return the method's name, and any verdict that is no pass unless the verdict has its own column."""
-        doubts = [
-            verdict.strip("()") for verdict in row.cells["verdict"].split("/") if verdict not in _PASSES
-        ]
+        doubts = doubts_in(row.cells["verdict"])
         return str(row.cells["method"]) + (f" ({', '.join(doubts)})" if doubts and not has_verdict else "")
 
 

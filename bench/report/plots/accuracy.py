@@ -14,10 +14,10 @@ from typing import Any
 import pandas as pd
 
 from bench.errors import listed, plural
-from bench.records import Status, Verdict
+from bench.records import Status
 from bench.report.convergence import Convergence
 from bench.report.plots.figure import backend_order, colour_of, plain_ticks, saved_figure, shorten, wrapped
-from bench.report.runs import group_by
+from bench.report.runs import doubts_in, group_by
 from bench.report.statistics import estimate
 
 _INCHES, _DPI, _POINTS = 6.0, 160, 8  # the figure's width, its PNG's resolution, and the size of its letters
@@ -191,9 +191,7 @@ def _is_different(row: Convergence) -> bool:
 
 def _label(row: Convergence, rows: Sequence[Convergence]) -> str:
     """Return a method's name, with each verdict of any of its rows that is no pass."""
-    verdicts = (v for other in rows if other.name == row.name for v in other.verdict.split("/"))
-    passes = (Verdict.IDENTICAL, Verdict.EQUIVALENT, Verdict.CONSISTENT, Verdict.APPROXIMATE)
-    doubts = dict.fromkeys(verdict.strip("()") for verdict in verdicts if verdict not in passes)
+    doubts = doubts_in("/".join(other.verdict for other in rows if other.name == row.name))
     return shorten(row.name, 70) + (f" ({', '.join(doubts)})" if doubts else "")
 
 

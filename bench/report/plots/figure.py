@@ -24,7 +24,7 @@ MOST_PANELS = 6
 DASHES = ("-", "--", "-.", ":")
 LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}
 # Backends are drawn in this order. The first have the colours of seaborn's colour-blind palette, and as that
-# has too few, Horovod and the sharded ones have Paul Tol's red, indigo, olive and wine.
+# has too few, Horovod and the sharded ones have Paul Tol's red, teal, olive and wine.
 _IN_THE_PALETTE = ["ddp", "allreduce", "byteps", "byteps_optimizer", "byteps_ddp", "ddp_fp16", "bucketed"]
 _IN_THE_PALETTE += ["serial"]
 _COLOURS = {backend: f"C{number}" for number, backend in enumerate(_IN_THE_PALETTE)}

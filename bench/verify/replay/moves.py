@@ -23,7 +23,7 @@ class MoveProbe:
         self._engine = engine
         self._names = list(engine.spans.gradients)
         self._outer = OuterReplay(outer, self._weights()) if outer else None
-        self._outer_is_due = False
+        self.outer_is_due = False  # in the step that is under way
         self._plain: dict[str, Vector] = {}
         self._last = self._sketched()
         self.widths = {name: len(part) for name, part in self._last.items()}
@@ -36,26 +36,22 @@ class MoveProbe:
             assert self._engine.method
             self._outer.resume(self._engine.method, self._weights())
 
-    def may_write(self, step: int) -> bool:
-        """Return whether the backend may leave other weights in that step than the optimizer does."""
-        return self._outer.is_due(step) if self._outer else True
-
     def before_update(self, step: int) -> None:
         """Call it before the update is replayed."""
-        self._outer_is_due = bool(self._outer and self._outer.is_due(step))
+        self.outer_is_due = bool(self._outer and self._outer.is_due(step))
         self._found = self._sketched()
         self._plain = dict(self._found)
 
     def after_update(self, evidence: RunEvidence) -> None:
         begun, self._last = self._last, self._sketched()
         evidence.moves = Moves(*map(_joined, (begun, self._found, self._plain, self._last)))
-        if self._outer and self._outer_is_due:
+        if self._outer and self.outer_is_due:
             weights = self._weights()
             evidence.violations += self._outer.check(evidence.step, weights, start_hashes(weights)())
 
     def _see_plain(self, name: str, weight: Tensor) -> None:
         self._plain[name] = sketch(weight)
-        if self._outer and self._outer_is_due:
+        if self._outer and self.outer_is_due:
             self._outer.see(name, weight)
 
     def _weights(self) -> dict[str, Tensor]:

@@ -213,7 +213,7 @@ class RunVerifier(Callback):
         self._evidence.rates = self._engine.learning_rates()
         self._evidence.is_skipped = self._trainer.loss_scale.has_skipped
         if self._every_update:
-            may_write = bool(self._moves and self._moves.may_write(self._evidence.step))
+            may_write = bool(self._moves and self._moves.outer_is_due)
             self._every_update.after_update(self._evidence, may_write)
         if self._moves:
             self._moves.after_update(self._evidence)
